@@ -1,0 +1,58 @@
+"""A tensor-operator runtime that you can await, cancel, watch and differentiate."""
+
+from serrano_py.core.cancellation import check_cancelled
+from serrano_py.core.engine import bind as _bind
+from serrano_py.core.errors import (
+    DeviceError,
+    InputError,
+    ModelError,
+    NumericsError,
+    OverloadedError,
+    SerranoError,
+)
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.operator import Operator
+from serrano_py.core.protocols import ComputableOperator, OperatorCalculationDelegate
+from serrano_py.core.specs import TensorSpec
+from serrano_py.core.tensor import Tensor
+from serrano_py.engine import Runtime as _Runtime
+from serrano_py.graph.autodiff import gradients
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.elementwise import ElementwiseOperator
+from serrano_py.runtime.loading import load, load_async
+from serrano_py.runtime.model import Model
+from serrano_py.runtime.run import Run, StepRecord
+from serrano_py.runtime.scheduler import Scheduler, default_scheduler, set_default_scheduler
+
+__all__ = [
+    "ComputableOperator",
+    "ComputationMode",
+    "DeviceError",
+    "ElementwiseOperator",
+    "Graph",
+    "InputError",
+    "Model",
+    "ModelError",
+    "NumericsError",
+    "Operation",
+    "Operator",
+    "OperatorCalculationDelegate",
+    "OverloadedError",
+    "Run",
+    "Scheduler",
+    "SerranoError",
+    "StepRecord",
+    "Symbol",
+    "Tensor",
+    "TensorSpec",
+    "check_cancelled",
+    "default_scheduler",
+    "gradients",
+    "load",
+    "load_async",
+    "set_default_scheduler",
+]
+
+_bind(_Runtime())

@@ -1,0 +1,1 @@
+"""Kernels for each kind of device."""

@@ -1,0 +1,1 @@
+"""The CPU back end: kernels written as LLVM IR, at the width of the host's vectors."""

@@ -1,0 +1,106 @@
+"""Attention: two products and the formula between them, a few queries at a time.
+
+A tile is a run of queries of one head. It packs that head's keys and values once, and the scores
+of each strip of queries never leave the cache.
+"""
+
+from __future__ import annotations
+
+from serrano_py.backends.cpu import formulas, panels
+from serrano_py.backends.cpu.matmul import Stack, stacks, with_unit_step
+from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu.values import Value
+from serrano_py.compiler.fused import FusedAttentionOperator
+from serrano_py.compiler.steps import WORKERS, View
+from serrano_py.core import sizes
+from serrano_py.core.sizes import ceil_divide, product, round_up
+
+_STRIP = 24  # queries whose scores exist together
+_FEWEST_QUERIES, _MOST_QUERIES = 48, 384  # in a tile: enough to repay the packing
+
+
+def lower(
+    op: FusedAttentionOperator, inputs: list[View], outputs: list[View], step: Emitter
+) -> None:
+    q, keys, v, *others = inputs
+    # Heads are 32, 64 or 128 wide, so a panel of three vectors would be part padding.
+    tile, dims = Tile.of(step.target, q.dtype, widest=2), outputs[0].dims
+    (queries, features), (depth, length) = dims[-2:], keys.dims[-2:]
+    batch, (q_stack, k_stack, v_stack) = stacks(dims[:-2], with_unit_step(q, step), keys, v)
+    block = formulas.Block(q.dtype)
+    weights = formulas.bind(
+        [op.weights], (*dims[:-1], length), [block, *others[: op.count]], [block]
+    )
+    epilogue = formulas.bind(op.epilogue, dims, [block, *others[op.count :]], outputs)
+    height = sizes.apply(_height, queries, product(batch), WORKERS, nonnegative=True)
+    wide_length, wide_features = round_up(length, tile.width), round_up(features, tile.width)
+    elements = (depth + _STRIP) * wide_length + (length + _STRIP) * wide_features
+    pairs = product(dims[:-1]) * length
+    step.launch(
+        Call(
+            attend, tile=tile, batch=batch, q=q_stack, keys=k_stack, v=v_stack, queries=queries,
+            length=length, depth=depth, features=features, height=height,
+            pack=Call(panels.pack, dtype=q.dtype), multiply=Call(panels.multiply, tile=tile),
+            weigh=weights.call, epilogue=epilogue.call,
+        ),
+        tiles=product(batch) * ceil_divide(queries, height),
+        scratch=elements * q.dtype.itemsize + weights.scratch,
+        cost=pairs * (depth + features) // (2 * tile.lanes) + pairs * weights.cost // 8 + keys.size + v.size,
+    )  # fmt: skip
+
+
+def _height(queries: int, heads: int, workers: int) -> int:
+    """Queries in a tile: all of a head's, unless there are too many or threads would go idle."""
+    shared = min(-(-4 * workers // max(1, heads)), queries // _FEWEST_QUERIES) if workers > 1 else 1
+    parts = max(1, shared, -(-queries // _MOST_QUERIES))
+    return max(1, -(-queries // (parts * _STRIP))) * _STRIP
+
+
+def attend(
+    k: Kernel, index: Value, /, tile: Tile, batch: tuple[Value, ...], q: Stack, keys: Stack,
+    v: Stack, queries: Value, length: Value, depth: Value, features: Value, height: Value,
+    pack: Routine, multiply: Routine, weigh: Routine, epilogue: Routine,
+) -> None:  # fmt: skip
+    down, width = (queries + height - 1) // height, tile.width
+    head, top = index // down, index % down * height
+    place = k.unravel(head, batch)
+    wide_length, wide_features = ((n + width - 1) // width * width for n in (length, features))
+    packed_keys = k.scratch(tile.dtype)
+    packed_values = packed_keys + depth * wide_length
+    scores = packed_values + length * wide_features
+    results = scores + _STRIP * wide_length
+    spare = results + _STRIP * wide_features
+
+    for stack, packed, rows, columns in (
+        (keys, packed_keys, depth, length),
+        (v, packed_values, length, features),
+    ):
+        matrix = stack.matrix(k, place)
+        for column, count in k.blocks(0, columns, width):
+            source, panel = matrix + column * stack.across, packed + column * rows
+            pack(source, stack.down, stack.across, rows, count, panel, width, width)
+
+    lines = q.matrix(k, place)
+    for first, count in k.blocks(top, k.minimum(top + height, queries), _STRIP):
+        k.leave_if_stopped()
+        for column in k.range(0, length, width):
+            panel = packed_keys + column * depth
+            multiply(
+                lines + first * q.down,
+                q.down,
+                panel,
+                scores + column,
+                wide_length,
+                count,
+                depth,
+                0,
+                panel,
+            )
+        weigh(head * queries + first, count, 0, length, scores, wide_length, spare)
+        for column in k.range(0, features, width):
+            panel = packed_values + column * length
+            multiply(
+                scores, wide_length, panel, results + column, wide_features, count, length, 0, panel
+            )
+        epilogue(head * queries + first, count, 0, features, results, wide_features, spare)

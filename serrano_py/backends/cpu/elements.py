@@ -1,0 +1,138 @@
+"""The scalar language's primitives on vectors, and running totals of vectors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from serrano_py.backends.cpu import mathematics
+from serrano_py.backends.cpu.builder import Function
+from serrano_py.backends.cpu.routines import Kernel
+from serrano_py.backends.cpu.state import Fault
+from serrano_py.backends.cpu.values import Value
+from serrano_py.core.dtypes import BOOL, FLOAT64, DType
+from serrano_py.scalar.expression import FUNCTIONS, Scalar
+from serrano_py.scalar.numpy_form import highest, lowest
+
+
+def compute(k: Kernel, part: Scalar, args: Sequence[Value], mask: Value | None) -> Value:
+    """One primitive. Lanes outside `mask` hold no data, and must cause no fault."""
+    name, x = part.primitive, args[0]
+    if name == "cast":
+        return x.to(part.dtype)
+    if name == "where":
+        return k.select(*args)
+    if name == "checked_index":
+        return k.checked_index(args[0], args[1], mask)
+    if name in FUNCTIONS and name != "sqrt":
+        return mathematics.apply(name, x)
+    if name in ("divide", "remainder") and not x.is_float:
+        return _divide_integers(k, name, args[0], args[1], mask)
+    return _PRIMITIVES[name](*args)
+
+
+def _divide_integers(k: Kernel, name: str, a: Value, b: Value, mask: Value | None) -> Value:
+    zero = b == 0
+    with k.when((zero if mask is None else zero & mask).any()):
+        k.leave(Fault.ZERO_DIVISOR)
+    # The most negative integer divided by -1 traps just as division by zero does.
+    negates = (b == -1) if b.dtype.kind == "i" else zero
+    safe = k.select(zero | negates, 1, b)
+    return k.select(negates, -a, a / safe) if name == "divide" else a % safe
+
+
+def _power(a: Value, b: Value) -> Value:
+    if a.is_float:
+        return mathematics.apply("pow", a, b)
+    fn = a.fn
+    a, b = fn.unify(a, b)
+    result, square = fn.variable(fn.constant(1, a.dtype, a.lanes)), fn.variable(a)
+    bits = fn.variable(fn.select(b < 0, b & 1, b))
+    with fn.forever() as loop:
+        loop.leave_if(~(bits.value != 0).any())
+        result.value = fn.select((bits.value & 1) != 0, result.value * square.value, result.value)
+        square.value, bits.value = square.value * square.value, bits.value >> 1
+    return fn.select((b < 0) & (abs(a) != 1), 0, result.value)
+
+
+def _shift(a: Value, b: Value, left: bool) -> Value:
+    """As in NumPy, a shift by the width or more leaves nothing but the sign."""
+    width = 8 * a.dtype.itemsize
+    beyond = (b < 0) | (b >= width)
+    count = a.fn.select(beyond, width - 1, b)
+    shifted = a << count if left else a >> count
+    return shifted if a.dtype.kind == "i" and not left else a.fn.select(beyond, 0, shifted)
+
+
+def _maximum(a: Value, b: Value) -> Value:
+    return a.fn.select(b != b, b, a.fn.maximum(b, a))
+
+
+def _minimum(a: Value, b: Value) -> Value:
+    return a.fn.select(b != b, b, a.fn.minimum(b, a))
+
+
+_PRIMITIVES: dict[str, Callable[..., Value]] = {
+    "negative": operator.neg,
+    "abs": abs,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "remainder": lambda a, b: mathematics.apply("fmod", a, b),
+    "power": _power,
+    "maximum": _maximum,
+    "minimum": _minimum,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shift_left": lambda a, b: _shift(a, b, left=True),
+    "shift_right": lambda a, b: _shift(a, b, left=False),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "round": lambda x: x.intrinsic("rint"),
+    "trunc": lambda x: x.intrinsic("trunc"),
+}
+
+
+def total_type(kind: str, dtype: DType) -> DType:
+    """Floats are added and multiplied in float64, so that a long sum does not stall."""
+    return FLOAT64 if dtype.kind == "f" and kind not in ("max", "min") else dtype
+
+
+class Total:
+    """A running "sum", "mean", "prod", "max" or "min" in each lane."""
+
+    def __init__(self, fn: Function, kind: str, dtype: DType, lanes: int) -> None:
+        self._fn, self._dtype = fn, total_type(kind, dtype)
+        self._combine: Callable[[Value, Value], Value] = {
+            "max": operator.or_ if dtype == BOOL else _maximum,
+            "min": operator.and_ if dtype == BOOL else _minimum,
+            "prod": operator.mul,
+        }.get(kind, operator.add)
+        self._neutral = {"max": lowest(dtype), "min": highest(dtype), "prod": 1}.get(kind, 0)
+        self._total = fn.variable(fn.constant(self._neutral, self._dtype, lanes))
+
+    def take(self, x: Value, mask: Value | None = None) -> None:
+        x = x.to(self._dtype)
+        if mask is not None:
+            x = self._fn.select(mask, x, np.array(self._neutral, self._dtype)[()])
+        self._total.value = self._combine(self._total.value, x)
+
+    @property
+    def by_lane(self) -> Value:
+        return self._total.value
+
+    @property
+    def overall(self) -> Value:
+        total = self._total.value
+        while total.lanes > 1:
+            half = total.lanes // 2
+            total = self._combine(*(total.shuffle(total, range(s, s + half)) for s in (0, half)))
+        return total

@@ -1,0 +1,331 @@
+"""The kernel for any formula: elementwise chains, softmax, layer norm and every epilogue.
+
+It works row by row. What is the same all along a row is computed once for it. Each reduction over
+the row takes a pass, and a last pass stores the results; a costly value that two passes need
+waits in scratch memory between them.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from serrano_py.backends.cpu import elements
+from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu.values import Pointer, Value
+from serrano_py.compiler.steps import View
+from serrano_py.core import sizes
+from serrano_py.core.dtypes import CACHE_LINE, FLOAT64, DType
+from serrano_py.core.layout import collapse
+from serrano_py.core.sizes import Dim, Dims
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.scalar.expression import FUNCTIONS, ROW_REDUCTIONS, Scalar, node, ordered, rewrite
+
+_TILE_CYCLES = 60_000
+_ROW_ELEMENTS = 16  # starting a row costs about as much as this many of its elements
+_POLL_ELEMENTS = 1 << 16
+_WORTH_KEEPING = 3  # instructions that cost more than a store and a load
+
+
+class Step(enum.Enum):
+    """The distances between a row's elements that have code of their own."""
+
+    NONE = 0
+    ONE = 1
+
+
+class Tensor(NamedTuple):
+    """An operand: its first element, its strides from row to row, and its step along a row."""
+
+    data: Any
+    strides: tuple[Any, ...]
+    step: Any
+
+
+@dataclass(frozen=True)
+class Block:
+    """An operand that is the block of rows which the calling kernel has just computed."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Expressions without their float constants, so that those that differ in these share code."""
+
+    roots: tuple[Scalar, ...]
+    #: The arguments that change along a row.
+    moving: frozenset[int]
+
+    @functools.cached_property
+    def parts(self) -> list[Scalar]:
+        return ordered(self.roots)
+
+    @functools.cached_property
+    def varying(self) -> set[Scalar]:
+        found: set[Scalar] = set()
+        for part in self.parts:
+            if part.primitive == "argument":
+                varies = part.detail in self.moving
+            else:
+                inherits = part.primitive not in ROW_REDUCTIONS and not found.isdisjoint(part.args)
+                varies = inherits or part.primitive == "position"
+            if varies:
+                found.add(part)
+        return found
+
+    @functools.cached_property
+    def reductions(self) -> list[Scalar]:
+        return [part for part in self.parts if part.primitive in ROW_REDUCTIONS]
+
+    @functools.cached_property
+    def kept(self) -> list[Scalar]:
+        """The values that one pass leaves in scratch memory for a later one."""
+        costs: dict[Scalar, int] = {}
+        kept: dict[Scalar, None] = {}
+        for roots in [*(reduction.args for reduction in self.reductions), self.roots]:
+            earlier, stack, seen = set(costs), list(roots), set()
+            while stack:
+                part = stack.pop()
+                if part in earlier and costs[part] >= _WORTH_KEEPING:
+                    kept[part] = None
+                elif part in self.varying and part not in seen:
+                    seen.add(part)
+                    stack += part.args
+            for part in filter(seen.__contains__, self.parts):
+                inner = (costs.get(arg, 0) for arg in part.args if arg not in kept)
+                costs[part] = _instructions(part) + sum(inner)
+        return list(kept)
+
+    @functools.cached_property
+    def instructions(self) -> int:
+        return sum(map(_instructions, self.parts)) + 2 * len(self.reductions)
+
+
+def _instructions(part: Scalar) -> int:
+    return 20 if part.primitive in FUNCTIONS or part.primitive == "power" else int(bool(part.args))
+
+
+class Rows(NamedTuple):
+    """A formula, ready to be called on some of the rows of its operands."""
+
+    call: Call
+    count: Dim
+    length: Dim
+    scratch: Dim
+    #: The cycles that eight elements take.
+    cost: int
+    needs_whole_rows: bool
+
+
+def bind(
+    roots: Sequence[Scalar],
+    dims: Dims,
+    inputs: Sequence[View | Block],
+    outputs: Sequence[View | Block],
+) -> Rows:
+    """`roots` over operands that broadcast to `dims`."""
+    operands = [*inputs, *outputs]
+    views = [operand for operand in operands if isinstance(operand, View)]
+    strides = [view.layout.broadcast(dims).strides for view in views]
+    by_row = {*ROW_REDUCTIONS, "position"}
+    if len(views) == len(operands) and not any(p.primitive in by_row for p in ordered(roots)):
+        dims, strides = collapse(dims, strides)
+    if not dims:
+        dims, strides = (1,), [(1,)] * len(views)
+    outer, outer_strides = collapse(dims[:-1], [each[:-1] for each in strides])
+    tensors = iter(
+        Tensor(view, between or (0,), Step(along[-1]) if along[-1] in (0, 1) else along[-1])
+        for view, between, along in zip(views, outer_strides, strides, strict=True)
+    )
+    bound = tuple(next(tensors) if isinstance(each, View) else each for each in operands)
+    moving = [i for i, x in enumerate(bound) if isinstance(x, Block) or x.step is not Step.NONE]
+    roots, constants = _without_constants(roots)
+    formula = Formula(roots, frozenset(index for index in moving if index < len(inputs)))
+    call = Call(
+        rows,
+        formula=formula,
+        outer=outer or (1,),
+        inputs=bound[: len(inputs)],
+        outputs=bound[len(inputs) :],
+        constants=constants,
+    )
+    scratch = sum(part.dtype.itemsize for part in formula.kept) * (dims[-1] + CACHE_LINE)
+    cost = formula.instructions // 2 + 2 * len(operands)
+    return Rows(call, sizes.product(outer), dims[-1], scratch, cost, bool(formula.reductions))
+
+
+def _without_constants(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], tuple[Any, ...]]:
+    constants: list[Any] = []
+
+    def hoist(part: Scalar, _: tuple[Scalar, ...]) -> Scalar | None:
+        if part.primitive != "constant" or part.dtype.kind != "f":
+            return None
+        constants.append(part.detail)
+        return node("hoisted", (), part.dtype, len(constants) - 1)
+
+    return rewrite(roots, hoist), tuple(constants)
+
+
+def lower(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+    assert op.shape is not None
+    bound = bind(op.roots, op.shape, inputs, outputs)
+    count, length = bound.count, bound.length
+    share = sizes.round_up(8 * _TILE_CYCLES // bound.cost, 1024)
+    width = length if bound.needs_whole_rows else share
+    across = 1 if bound.needs_whole_rows else sizes.ceil_divide(length, share)
+    height = sizes.ceil_divide(share, length + _ROW_ELEMENTS)
+    step.launch(
+        Call(
+            tiles, count=count, length=length, height=height, width=width, across=across,
+            rows=bound.call,
+        ),
+        tiles=sizes.ceil_divide(count, height) * across,
+        scratch=bound.scratch,
+        cost=count * (length + _ROW_ELEMENTS) * bound.cost // 8,
+    )  # fmt: skip
+
+
+def tiles(
+    k: Kernel, tile: Value, /, count: Value, length: Value, height: Value, width: Value,
+    across: Value, rows: Routine,
+) -> None:  # fmt: skip
+    """A formula on its own, in tiles of `height` rows and `width` columns."""
+    first, start = tile // across * height, tile % across * width
+    height, width = k.minimum(height, count - first), k.minimum(width, length - start)
+    rows(first, height, start, width, 0, 0, k.scratch())
+
+
+def rows(
+    k: Kernel, first: Value, count: Value, start: Value, length: Value, block: Value, pitch: Value,
+    scratch: Value, /, formula: Formula, outer: tuple[Value, ...],
+    inputs: tuple[Tensor | Block, ...], outputs: tuple[Tensor | Block, ...],
+    constants: tuple[Value, ...],
+) -> None:  # fmt: skip
+    """The formula on `count` rows from `first` on, and `length` columns from `start` on."""
+    widest = max(part.dtype.itemsize for part in formula.parts)
+    lanes = k.target.vector_bytes // max(widest, 4)
+    fixed = {p: constants[p.detail].splat(lanes) for p in formula.parts if p.primitive == "hoisted"}
+
+    def locate(operand: Tensor | Block, place: list[Value], done: Value) -> Tensor:
+        if isinstance(operand, Block):
+            return Tensor(block.pointer(operand.dtype) + done * pitch, (pitch,), Step.ONE)
+        step = operand.step.value if isinstance(operand.step, Step) else operand.step
+        return operand._replace(
+            data=operand.data + (k.offset(place, operand.strides) + start * step)
+        )
+
+    done = k.variable(0)
+    with k.forever() as loop:
+        # Dividing is slow, so a row's coordinates are found once for each evenly spaced run.
+        loop.leave_if(done.value >= count)
+        place = k.unravel(first + done.value, outer)
+        run = k.minimum(count - done.value, outer[-1] - place[-1])
+        located = [locate(operand, place, done.value) for operand in (*inputs, *outputs)]
+        for index in k.range(0, run):
+            here = [each._replace(data=each.data + index * each.strides[-1]) for each in located]
+            row = _Row(k, formula, here[: len(inputs)], start, length, lanes, scratch, fixed)
+            row.write(here[len(inputs) :])
+        done.value = done.value + run
+
+
+class _Row:
+    """Writes the passes over one row."""
+
+    def __init__(
+        self, k: Kernel, formula: Formula, inputs: list[Tensor], start: Value, length: Value,
+        lanes: int, scratch: Value, fixed: dict[Scalar, Value],
+    ) -> None:  # fmt: skip
+        self.k, self.formula, self.inputs = k, formula, inputs
+        self.start, self.length, self.lanes = start, length, lanes
+        #: The values that are the same all along the row, in every lane.
+        self.uniform = dict(fixed)
+        self.waiting: set[Scalar] = set()
+        self.shelves: dict[Scalar, Pointer] = {}
+        for part in formula.kept:
+            self.shelves[part] = scratch.pointer(part.dtype)
+            scratch = scratch + (length + CACHE_LINE - 1 & -CACHE_LINE) * part.dtype.itemsize
+
+    def write(self, outputs: list[Tensor]) -> None:
+        for reduction in self.formula.reductions:
+            self._reduce(reduction)
+        results = list(zip(self.formula.roots, outputs, strict=True))
+        along = [(root, output) for root, output in results if output.step is not Step.NONE]
+        for root, output in results:
+            if output.step is Step.NONE and root not in self.formula.varying:
+                self._prepare([root])
+                output.data.store(self.uniform[root].lane(0))
+            elif output.step is Step.NONE:  # the row has one element
+                along.append((root, output._replace(step=Step.ONE)))
+        for values, index, mask in self._pass([root for root, _ in along]):
+            for root, output in along:
+                target, step = _element(output, index)
+                target.store(values[root], mask, step)
+
+    def _reduce(self, reduction: Scalar) -> None:
+        kind, (x,) = reduction.primitive.removeprefix("row_"), reduction.args
+        total = elements.Total(self.k, kind, x.dtype, self.lanes)
+        for values, _, mask in self._pass([x]):
+            total.take(values[x], mask)
+        result = total.overall / self.length.to(FLOAT64) if kind == "mean" else total.overall
+        self.uniform[reduction] = result.to(reduction.dtype).splat(self.lanes)
+
+    def _pass(
+        self, roots: list[Scalar]
+    ) -> Iterator[tuple[Mapping[Scalar, Value], Value, Value | None]]:
+        """A loop along the row, whose body gets the values of `roots`, the index and the mask."""
+        k, parts = self.k, self._prepare(roots)
+        for index, mask in k.vectors(self.length, self.lanes):
+            if mask is None and self.formula.reductions:  # only such rows can be of any length
+                with k.when((index & (_POLL_ELEMENTS - 1)) == _POLL_ELEMENTS - self.lanes):
+                    k.leave_if_stopped()
+            values: MutableMapping[Scalar, Value] = ChainMap({}, self.uniform)
+            for part in parts:
+                values[part] = self._varying(part, values, index, mask)
+            yield values, index, mask
+        self.waiting.update(part for part in parts if part in self.shelves)
+
+    def _prepare(self, roots: list[Scalar]) -> list[Scalar]:
+        """Compute what `roots` need that is uniform. Returns the rest of what they need."""
+        needed = set(roots)
+        for part in reversed(self.formula.parts):
+            if part in needed and part not in self.uniform and part not in self.waiting:
+                needed.update(part.args)
+        parts = [p for p in self.formula.parts if p in needed and p not in self.uniform]
+        for part in parts:
+            if part not in self.formula.varying:
+                self.uniform[part] = self._uniform(part)
+        return [part for part in parts if part in self.formula.varying]
+
+    def _uniform(self, part: Scalar) -> Value:
+        if part.primitive == "constant":
+            return self.k.constant(part.detail, part.dtype, self.lanes)
+        if part.primitive == "argument":
+            element: Value = self.inputs[part.detail].data.load()
+            return element.splat(self.lanes)
+        return elements.compute(self.k, part, [self.uniform[arg] for arg in part.args], None)
+
+    def _varying(
+        self, part: Scalar, values: MutableMapping[Scalar, Value], index: Value, mask: Value | None
+    ) -> Value:
+        if part in self.waiting:
+            return (self.shelves[part] + index).load(self.lanes)
+        if part.primitive == "position":
+            return self.k.iota(self.lanes) + (self.start + index)
+        if part.primitive == "argument":
+            source, step = _element(self.inputs[part.detail], index)
+            return source.load(self.lanes, mask, step)
+        value = elements.compute(self.k, part, [values[arg] for arg in part.args], mask)
+        if part in self.shelves:
+            (self.shelves[part] + index).store(value)
+        return value
+
+
+def _element(row: Tensor, index: Value) -> tuple[Pointer, Value | None]:
+    if row.step is Step.ONE:
+        return row.data + index, None
+    return row.data + index * row.step, row.step

@@ -1,0 +1,163 @@
+"""The two routines under every product: packing a panel of the right side, and multiplying by it.
+
+A panel is a few vectors wide and as deep as the inner axis, with its rows one after another. The
+product keeps a tile of the result in registers while it runs down the panel once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+
+from serrano_py.backends.cpu.routines import Kernel
+from serrano_py.backends.cpu.target import Target
+from serrano_py.backends.cpu.values import Pointer, Value
+from serrano_py.compiler.recipes import Repacking
+from serrano_py.core.dtypes import CACHE_LINE, Array, DType, aligned_empty
+from serrano_py.core.operator import Options
+from serrano_py.core.sizes import ceil_divide
+from serrano_py.core.specs import TensorSpec
+
+_MOST_ROWS = 8  # each needs an address register
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of a result that lives in registers."""
+
+    dtype: DType
+    lanes: int
+    vectors: int
+    rows: int
+
+    @staticmethod
+    def of(target: Target, dtype: DType, widest: int = 3) -> Tile:
+        """The largest that leaves registers for a row of the panel and a number of the left side."""
+        vectors = min(widest, 2 if target.vector_registers < 32 else 3)
+        rows = min(_MOST_ROWS, (target.vector_registers - vectors - 1) // vectors)
+        return Tile(dtype, target.lanes(dtype), vectors, rows)
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+
+def multiply(
+    k: Kernel, a: Value, a_pitch: Value, panel: Value, c: Value, c_pitch: Value, rows: Value,
+    depth: Value, adds: Value, upcoming: Value, /, tile: Tile,
+) -> None:  # fmt: skip
+    """c = a @ panel, or c += if `adds`. Meanwhile the panel at `upcoming` is fetched."""
+    left, right, result = (address.pointer(tile.dtype) for address in (a, panel, c))
+    ahead = k.variable(upcoming)
+
+    def strip(first: Value, height: int) -> None:
+        zero = k.constant(0, tile.dtype, tile.lanes)
+        sums = [[k.variable(zero) for _ in range(tile.vectors)] for _ in range(height)]
+        lines = [left + (first + row) * a_pitch for row in range(height)]
+
+        def advance(index: Value) -> None:
+            start = right + index * tile.width
+            across = [(start + v * tile.lanes).load(tile.lanes) for v in range(tile.vectors)]
+            for line, totals in zip(lines, sums, strict=True):
+                factor = line[index].splat(tile.lanes)
+                for total, vector in zip(totals, across, strict=True):
+                    total.value = factor.fma(vector, total.value)
+
+        unrolled = depth & -_UNROLL if height == tile.rows else k.size(0)
+        if height == tile.rows:
+            for index in k.range(0, unrolled, _UNROLL):
+                # A quarter of the pace at which the panel is read: four strips fetch the next.
+                for _ in range(ceil_divide(tile.width * tile.dtype.itemsize, CACHE_LINE)):  # type: ignore[arg-type]
+                    ahead.value.pointer().prefetch()
+                    ahead.value = ahead.value + CACHE_LINE
+                for offset in range(_UNROLL):
+                    advance(index + offset)
+        for index in k.range(unrolled, depth):
+            advance(index)
+
+        places = [
+            (result + ((first + row) * c_pitch + v * tile.lanes), total)
+            for row, totals in enumerate(sums)
+            for v, total in enumerate(totals)
+        ]
+        with k.when(adds != 0):
+            for place, total in places:
+                total.value = total.value + place.load(tile.lanes)
+        for place, total in places:
+            place.store(total.value)
+
+    whole = rows - rows % tile.rows
+    for first in k.range(0, whole, tile.rows):
+        strip(first, tile.rows)
+    for height in range(1, tile.rows):
+        with k.when(rows - whole == height):
+            strip(whole, height)
+
+
+def pack(
+    k: Kernel, source: Value, down: Value, across: Value, rows: Value, columns: Value,
+    target: Value, pitch: Value, width: Value, /, dtype: DType,
+) -> None:  # fmt: skip
+    """Copy a matrix with any strides into rows of `width` that are `pitch` apart. Zeros pad them."""
+    lanes = min(k.target.lanes(dtype), 8)
+    start, end = source.pointer(dtype), target.pointer(dtype)
+    turned_rows, turned_columns = k.variable(0), k.variable(0)
+    with k.when((down == 1) & (across != 1)):
+        turned_rows.value, turned_columns.value = rows & -lanes, columns & -lanes
+        for column in k.range(0, turned_columns.value, lanes):
+            for row in k.range(0, turned_rows.value, lanes):
+                block = [(start + ((column + i) * across + row)).load(lanes) for i in range(lanes)]
+                for i, vector in enumerate(_transposed(block)):
+                    (end + ((row + i) * pitch + column)).store(vector)
+    for row in k.range(0, rows):
+        line: Pointer = end + row * pitch
+        done = k.variable(k.select(row < turned_rows.value, turned_columns.value, 0))
+        with k.when(across == 1):
+            done.value = columns & -lanes
+            for column in k.range(0, done.value, lanes):
+                (line + column).store((start + (row * down + column)).load(lanes))
+        for column in k.range(done.value, columns):
+            line[column] = start[row * down + column * across]
+        for column in k.range(columns, width):
+            line[column] = 0
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Swap the off-diagonal blocks, then those within each block, down to single lanes."""
+    lanes, size = len(vectors), len(vectors) // 2
+    while size:
+        low = [lane + lanes - size if lane & size else lane for lane in range(lanes)]
+        high = [lane + lanes if lane & size else lane + size for lane in range(lanes)]
+        vectors = [
+            vectors[i & ~size].shuffle(vectors[i | size], high if i & size else low)
+            for i in range(lanes)
+        ]
+        size //= 2
+    return vectors
+
+
+class PackOperator(Repacking):
+    """A matrix as panels of the given width: how a weight is kept."""
+
+    def __init__(self, width: int, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.width = width
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec((ceil_divide(x.dims[1], self.width), x.dims[0], self.width), x.dtype)]
+
+    def forward(self, x: Array) -> list[Array]:
+        (depth, columns), width = x.shape, self.width
+        whole, rest = divmod(columns, width)
+        panels = aligned_empty((whole + bool(rest), depth, width), x.dtype)
+        panels[:whole] = x[:, : whole * width].reshape(depth, whole, width).transpose(1, 0, 2)
+        if rest:
+            panels[whole] = np.pad(x[:, whole * width :], ((0, 0), (0, width - rest)))
+        return [panels]
+
+    def restore(self, packed: Array, shape: tuple[int, ...]) -> Any:
+        padded = packed.transpose(1, 0, 2).reshape(shape[0], packed.shape[0] * self.width)
+        return padded[:, : shape[1]]

@@ -1,0 +1,90 @@
+"""Reductions over one run of neighbouring axes.
+
+A long run is cut into chunks of a fixed length, whose totals a second launch reduces. So threads
+can share it, and the result still does not depend on how many there are.
+"""
+
+from __future__ import annotations
+
+from serrano_py.backends.cpu.elements import Total, total_type
+from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.values import Pointer, Value
+from serrano_py.compiler.steps import View
+from serrano_py.core.dtypes import FLOAT64
+from serrano_py.core.sizes import Dim, ceil_divide, larger, product
+from serrano_py.operators.reductions import Reduction
+
+_ROW_CHUNK, _COLUMN_CHUNK = 16384, 256
+_TILE_ELEMENTS = 1 << 16
+_COLUMNS = 256  # in a tile
+
+
+def lower(op: Reduction, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+    x, kind = step.dense(inputs[0]), op.operator_kind.removeprefix("Reduce").lower()
+    first, end = op.axes[0], op.axes[-1] + 1
+    outer, length, inner = map(product, (x.dims[:first], x.dims[first:end], x.dims[end:]))
+    chunk, divisor = _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK, length
+    if not isinstance(length, int) or length > chunk:
+        chunks = ceil_divide(length, chunk)
+        totals = step.allocate((outer, chunks, inner), total_type(kind, x.dtype))
+        _launch(
+            "sum" if kind == "mean" else kind,
+            x,
+            totals,
+            outer,
+            length,
+            inner,
+            chunk,
+            chunks,
+            1,
+            step,
+        )
+        x, length = totals, chunks
+    _launch(kind, x, outputs[0], outer, length, inner, length, 1, divisor, step)
+
+
+def _launch(
+    kind: str, x: View, y: View, outer: Dim, length: Dim, inner: Dim, chunk: Dim, chunks: Dim,
+    divisor: Dim, step: Emitter,
+) -> None:  # fmt: skip
+    across = 1 if inner == 1 else ceil_divide(inner, _COLUMNS)
+    units = outer * chunks * across
+    each = larger(length * inner // larger(chunks * across, 1), 16)
+    group = ceil_divide(_TILE_ELEMENTS, each)
+    step.launch(
+        Call(
+            reduce, kind=kind, by_row=inner == 1, x=x, y=y, length=length, inner=inner, chunk=chunk,
+            chunks=chunks, across=across, units=units, group=group, divisor=divisor,
+        ),
+        tiles=ceil_divide(units, group),
+        cost=outer * (length + 8) * inner // 2,
+    )  # fmt: skip
+
+
+def reduce(
+    k: Kernel, tile: Value, /, kind: str, by_row: bool, x: Pointer, y: Pointer, length: Value,
+    inner: Value, chunk: Value, chunks: Value, across: Value, units: Value, group: Value,
+    divisor: Value,
+) -> None:  # fmt: skip
+    """x is (outer, length, inner) and y is (outer, chunks, inner)."""
+    lanes = 2 * k.target.vector_bytes // max(x.dtype.itemsize, 4)
+
+    def finished(total: Value) -> Value:
+        return (total / divisor.to(FLOAT64) if kind == "mean" else total).to(y.dtype)
+
+    for unit in k.range(tile * group, k.minimum((tile + 1) * group, units)):
+        line, left = unit // across, unit % across * _COLUMNS
+        start = line % chunks * chunk
+        count = k.minimum(chunk, length - start)
+        source = x + ((line // chunks * length + start) * inner + left)
+        if by_row:
+            total = Total(k, kind, x.dtype, lanes)
+            for index, mask in k.vectors(count, lanes):
+                total.take((source + index).load(lanes, mask), mask)
+            y[line] = finished(total.overall)
+            continue
+        for column, mask in k.vectors(k.minimum(_COLUMNS, inner - left), lanes):
+            total = Total(k, kind, x.dtype, lanes)
+            for index in k.range(0, count):
+                total.take((source + (index * inner + column)).load(lanes, mask))
+            (y + (line * inner + left + column)).store(finished(total.by_lane), mask)

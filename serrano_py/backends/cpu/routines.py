@@ -1,0 +1,191 @@
+"""How a kernel gets its arguments, and how it is compiled only once.
+
+A routine is a Python function that writes native code. Its positional-only parameters are what
+its native caller passes: a launch passes the tile's number. Its other arguments are bound when a
+plan is made, and what they are decides what the code sees:
+
+    an int or a size    a `Value` that is read at run time, so any size runs on the same code
+    a NumPy scalar      the same, with its dtype
+    a `View`            a `Pointer` to its first element
+    a `Call`            a `Routine`: another routine with its own arguments, called by address
+    a tuple             a tuple of these
+    anything else       itself, at compile time
+
+So the structure of the arguments is the cache key, and a kernel and its launch cannot disagree.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.backends.cpu.builder import Function, Record, module_text
+from serrano_py.backends.cpu.jit import Library
+from serrano_py.backends.cpu.state import Fault, WalkState, WorkerState
+from serrano_py.backends.cpu.target import Target
+from serrano_py.backends.cpu.values import BYTE, Operand, Pointer, Value
+from serrano_py.compiler.lowering import Lowering
+from serrano_py.compiler.steps import KernelLaunch, View, Word
+from serrano_py.core.caches import BoundedCache, compiling
+from serrano_py.core.dtypes import BOOL, INT64, DType
+from serrano_py.core.sizes import Dim, Size
+
+# NumPy's C API keeps an array's data pointer straight after the object header.
+_DATA_OFFSET = object.__basicsize__
+
+_compiled = BoundedCache[Hashable, Library](1024)
+
+
+class Kernel(Function):
+    """A routine under construction."""
+
+    def __init__(self, count: int, target: Target) -> None:
+        super().__init__("routine", count + 2, target)
+        self.words = self.parameters[0].pointer(INT64)
+        self.worker = Record(WorkerState, self.parameters[1])
+        self._walk = Record(WalkState, self.worker.walk)
+
+    def scratch(self, dtype: DType = BYTE) -> Pointer:
+        """The memory that the launch asked for, which is this thread's alone."""
+        return self.worker.scratch.pointer(dtype)
+
+    def base(self, index: Value) -> Pointer:
+        """The first byte of one of the run's arrays."""
+        array = self._walk.arrays.pointer(INT64)[index]
+        return (array + _DATA_OFFSET).pointer(INT64)[0].pointer()
+
+    def leave_if_stopped(self) -> None:
+        with self.when(self._walk.stopped != 0):
+            self.leave(Fault.STOPPED)
+
+    def checked_index(self, index: Value, length: Value, mask: Value | None = None) -> Value:
+        """`index` counted from the front. The routine fails here if it is out of range."""
+        index, length = self.unify(index, length)
+        outside = (index < -length) | (index >= length)
+        outside = outside if mask is None else outside & mask
+        with self.when(outside.any()):
+            for lane in self.range(0, outside.lanes):
+                with self.when(outside.lane(lane)):
+                    self.worker.bad_index = index.lane(lane)
+                    self.worker.bad_length = length.lane(lane)
+                    self.leave(Fault.BAD_INDEX)
+        return self.select(index < 0, index + length, index)
+
+    def unravel(self, index: Value, dims: Sequence[Value]) -> list[Value]:
+        """The coordinates of the element at `index` in a tensor that is not empty."""
+        coordinates = []
+        for length in dims[:0:-1]:
+            coordinates.append(index % length)
+            index = index // length
+        return [index, *reversed(coordinates)][: len(dims)]
+
+    def offset(self, coordinates: Sequence[Value], strides: Sequence[Value]) -> Value:
+        return sum((a * b for a, b in zip(coordinates, strides, strict=True)), self.size(0))
+
+
+class Routine:
+    """Another routine, as its caller sees it. A fault in it is a fault of the caller."""
+
+    def __init__(self, kernel: Kernel, words: Pointer) -> None:
+        self._kernel, self._words = kernel, words
+
+    def __call__(self, *arguments: Operand | Pointer) -> None:
+        k = self._kernel
+        fault = k.call_address(self._words[0], self._words, k.worker.address, *arguments)
+        with k.when(fault != 0):
+            k.leave(fault)
+
+
+class Call:
+    """A routine with the arguments that a plan binds."""
+
+    def __init__(self, routine: Callable[..., None], **arguments: Any) -> None:
+        self.routine, self.arguments = routine, arguments
+
+    def words(self, target: Target) -> list[Word]:
+        """The code, its arguments, and then those of the routines that it calls."""
+        leaves = list(_leaves(tuple(self.arguments.values())))
+        words: list[Word] = [self._compile(target)]
+        count = 1 + sum(map(_width, leaves))
+        nested: list[Word] = []
+        for leaf in leaves:
+            if isinstance(leaf, Call):
+                words.append(count + len(nested))
+                nested += leaf.words(target)
+            elif isinstance(leaf, View):
+                words += [leaf.buffer, leaf]
+            elif isinstance(leaf, np.generic):
+                words.append(int.from_bytes(leaf.tobytes(), "little", signed=True))
+            elif _width(leaf):
+                words.append(leaf)
+        return words + nested
+
+    def source(self, target: Target) -> str:
+        kernel = Kernel(self.routine.__code__.co_posonlyargcount - 1, target)
+        places = itertools.count(1)
+        bound = {name: _read(kernel, value, places) for name, value in self.arguments.items()}
+        self.routine(kernel, *kernel.parameters[2:], **bound)
+        return module_text([kernel])
+
+    def _compile(self, target: Target) -> Library:
+        key = (self.routine, target, *self.arguments, _structure(tuple(self.arguments.values())))
+        with compiling():
+            found = _compiled.get(key)
+            return found or _compiled.put(key, Library(self.source(target), ["routine"], target))
+
+
+class Emitter:
+    """The step in hand, as the lowering of a kernel sees it."""
+
+    def __init__(self, lowering: Lowering, target: Target) -> None:
+        self.target, self._lowering = target, lowering
+        self.allocate, self.dense, self.derive = lowering.allocate, lowering.dense, lowering.derive
+
+    def launch(self, call: Call, *, tiles: Dim, cost: Dim, scratch: Dim = 0) -> None:
+        self._lowering.launch(KernelLaunch(call.words(self.target), tiles, scratch, cost))
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int or isinstance(value, Size)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _width(leaf: Any) -> int:
+    return (
+        2 if isinstance(leaf, View) else int(_is_size(leaf) or isinstance(leaf, Call | np.generic))
+    )
+
+
+def _structure(value: Any) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(map(_structure, value))
+    if isinstance(value, View | np.generic):
+        return isinstance(value, View), value.dtype
+    return int if _is_size(value) else Call if isinstance(value, Call) else (value,)
+
+
+def _read(kernel: Kernel, value: Any, places: Iterator[int]) -> Any:
+    if isinstance(value, tuple):
+        items = [_read(kernel, item, places) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if not _width(value):
+        return value
+    word = kernel.words[next(places)]
+    if isinstance(value, View):
+        return (kernel.base(word) + kernel.words[next(places)]).retyped(value.dtype)
+    if isinstance(value, Call):
+        return Routine(kernel, kernel.words + word)
+    if isinstance(value, np.generic):
+        bits = word.to(np.dtype(f"i{value.itemsize}"))
+        return bits.to(BOOL) if value.dtype == BOOL else bits.bits_as(value.dtype)
+    return word

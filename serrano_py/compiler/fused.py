@@ -1,0 +1,41 @@
+"""The operators that fusion makes. Their compositions say what their kernels must equal."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+from serrano_py.core.operator import Options
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.scalar.expression import Scalar
+
+
+class FusedMatMulOperator(Composite):
+    """The `epilogue` of a @ b and further inputs, applied to each block while it is in cache."""
+
+    def __init__(self, epilogue: tuple[Scalar, ...], **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.epilogue = epilogue
+
+    def compose(self, a: Symbol, b: Symbol, *others: Symbol) -> list[Symbol]:
+        return list(a.record(FormulaOperator(self.epilogue), [a @ b, *others]))
+
+
+class FusedAttentionOperator(Composite):
+    """The `epilogue` of weights(q @ k) @ v, where only a few rows of weights exist at a time.
+
+    `weights` is whatever formula of whole rows the graph had between its two products, and so
+    masks, scales and the softmax mean exactly what they meant unfused. It reads the scores and
+    the first `count` further inputs, and the epilogue reads the result and the others.
+    """
+
+    def __init__(
+        self, weights: Scalar, count: int, epilogue: tuple[Scalar, ...], **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.weights, self.count, self.epilogue = weights, count, epilogue
+
+    def compose(self, q: Symbol, k: Symbol, v: Symbol, *others: Symbol) -> list[Symbol]:
+        weights = FormulaOperator([self.weights])(q @ k, *others[: self.count])
+        return FusedMatMulOperator(self.epilogue).compose(weights, v, *others[self.count :])

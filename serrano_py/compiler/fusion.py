@@ -1,0 +1,277 @@
+"""Joining the nodes of a trace into as few kernels as possible.
+
+There is one mechanism, substitution. Elementwise nodes of one shape become one formula, and so do
+the reductions over the last axis between them: that is all a softmax or a layer norm is, however
+its exporter spelt it. A formula then joins the product before it as its epilogue, and a softmax
+between two products makes attention. Nothing is recognised by its looks, so a graph that merely
+resembles one of these still computes exactly what it says.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from serrano_py.compiler.fused import FusedAttentionOperator, FusedMatMulOperator
+from serrano_py.compiler.trace import Trace
+from serrano_py.core.dtypes import FLOAT32, FLOAT64, DType
+from serrano_py.core.operator import Operator
+from serrano_py.core.sizes import Dims
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.linear import MatMulOperator
+from serrano_py.operators.reductions import (
+    ReduceMaxOperator,
+    ReduceMeanOperator,
+    ReduceSumOperator,
+    Reduction,
+)
+from serrano_py.scalar.expression import FUNCTIONS, Scalar, argument, ordered, unary
+
+# Compile time grows faster than a kernel does, and every operand holds a register or two.
+_HEAVIEST = 160
+_FUNCTION_WEIGHT = 16
+_MOST_OPERANDS = 14
+
+_ROW_PRIMITIVES = {
+    ReduceSumOperator: "row_sum",
+    ReduceMeanOperator: "row_mean",
+    ReduceMaxOperator: "row_max",
+}
+
+
+@dataclass(eq=False)
+class Node:
+    """What one kernel computes, and the nodes of the trace that it stands for."""
+
+    operator: Operator
+    inputs: Sequence[Symbol]
+    outputs: Sequence[Symbol]
+    members: Sequence[Operation]
+
+
+@dataclass(eq=False)
+class _Group:
+    """Nodes that become one formula, which runs where the last of them stood."""
+
+    root: Operation
+    members: set[Operation] = field(default_factory=set)
+    inputs: dict[Symbol, None] = field(default_factory=dict)
+    outputs: list[Symbol] = field(default_factory=list)
+    weight: int = 0
+
+    @property
+    def dims(self) -> Dims:
+        return self.root.outputs[0].spec.dims
+
+    def reduces(self, kind: type[Reduction] = Reduction) -> bool:
+        return any(isinstance(member.operator, kind) for member in self.members)
+
+    def formula(self, first: Symbol | None) -> tuple[tuple[Scalar, ...], list[Symbol]]:
+        """The outputs' expressions, and the inputs that they read after `first`."""
+        others = [x for x in self.inputs if x is not first]
+        arguments = others if first is None else [first, *others]
+        values = {x: argument(index, x.dtype) for index, x in enumerate(arguments)}
+        for member in sorted(self.members, key=_position):
+            op, operands = member.operator, [values[x] for x in member.inputs]
+            if isinstance(op, FormulaOperator):
+                values.update(zip(member.outputs, op.on_elements(operands), strict=True))
+            else:
+                values[member.outputs[0]] = unary(_ROW_PRIMITIVES[type(op)], *operands)  # type: ignore[index]
+        return tuple(values[y] for y in self.outputs), others
+
+
+def fuse(
+    trace: Trace,
+    operations: Sequence[Operation],
+    kept: Collection[Symbol],
+    supported: Callable[[DType], bool],
+) -> list[Node]:
+    """`operations` as nodes, in an order in which they can run. The `kept` values are stored."""
+    return _Fuser(trace, operations, kept, supported).nodes()
+
+
+class _Fuser:
+    def __init__(
+        self,
+        trace: Trace,
+        operations: Sequence[Operation],
+        kept: Collection[Symbol],
+        supported: Callable[[DType], bool],
+    ) -> None:
+        self.trace, self.operations, self.kept, self.supported = trace, operations, kept, supported
+        self.live = set(operations)
+        #: The position at which each node that has been dealt with runs.
+        self.placed: dict[Operation, int] = {}
+
+    def nodes(self) -> list[Node]:
+        found = []
+        for operation in reversed(self.operations):
+            if operation not in self.placed:
+                found.append(self._node(operation))
+                self.placed |= dict.fromkeys(found[-1].members, operation.position)
+        return found[::-1]
+
+    def _node(self, root: Operation) -> Node:
+        if self._is_product(root):
+            (y,) = root.outputs
+            return self._product(root, (argument(0, y.dtype),), [], [y], [])
+        if not self._is_formula(root):
+            return Node(root.operator, root.inputs, root.outputs, [root])
+        group = self._grow(root)
+        product = None if group.reduces() else self._product_before(group)
+        roots, others = group.formula(product and product.outputs[0])
+        members = sorted(group.members, key=_position)
+        if product is None:
+            return Node(FormulaOperator(roots, group.dims), others, group.outputs, members)
+        return self._product(product, roots, others, group.outputs, members)
+
+    def _product(
+        self,
+        product: Operation,
+        epilogue: tuple[Scalar, ...],
+        others: list[Symbol],
+        outputs: list[Symbol],
+        members: list[Operation],
+    ) -> Node:
+        members = [product, *members]
+        if (found := self._softmax_before(product)) is None:
+            return Node(FusedMatMulOperator(epilogue), [*product.inputs, *others], outputs, members)
+        scores, softmax = found
+        (weights,), masks = softmax.formula(scores.outputs[0])
+        return Node(
+            FusedAttentionOperator(weights, len(masks), epilogue),
+            [*scores.inputs, product.inputs[1], *masks, *others],
+            outputs,
+            [scores, *sorted(softmax.members, key=_position), *members],
+        )
+
+    def _grow(self, root: Operation) -> _Group:
+        """The largest group that ends in `root`."""
+        group, queue, seen = _Group(root), [(0, root)], {root}
+        while queue:
+            # Latest first: by the time that a node is tried, all its readers have been.
+            _, candidate = heapq.heappop(queue)
+            if candidate is not root and not self._may_join(candidate, group):
+                continue
+            group.members.add(candidate)
+            group.weight += _weight(candidate)
+            group.outputs += [y for y in candidate.outputs if self._leaves(y, group)]
+            for y in candidate.outputs:
+                group.inputs.pop(y, None)
+            group.inputs |= dict.fromkeys(candidate.inputs)
+            for x in candidate.inputs:
+                if x.operation in self.live and x.operation not in seen:
+                    seen.add(x.operation)
+                    heapq.heappush(queue, (-x.operation.position, x.operation))
+        return group
+
+    def _may_join(self, candidate: Operation, group: _Group) -> bool:
+        if not self._is_free(candidate, group.root):
+            return False
+        dims, own = group.dims, candidate.outputs[0].spec.dims
+        if self._is_formula(candidate):
+            # What is broadcast is computed apart, once, unless it is one number for each row.
+            fitting = own == dims or (bool(dims) and own == (*dims[:-1], 1))
+        else:
+            fitting = _is_row_reduction(candidate) and candidate.inputs[0].spec.dims == dims
+        operands = len(group.inputs) + len(group.outputs) + len(candidate.inputs)
+        return (
+            fitting
+            and group.weight + _weight(candidate) <= _HEAVIEST
+            and operands <= _MOST_OPERANDS
+            and all(self._first_outside(y, group) > group.root.position for y in candidate.outputs)
+        )
+
+    def _product_before(self, group: _Group) -> Operation | None:
+        """A product that only `group` reads, element for element."""
+        products = [
+            x.operation
+            for x in group.inputs
+            if x.operation in self.live
+            and self._is_product(x.operation)
+            and self._is_free(x.operation, group.root)
+            and x.spec.dims == group.dims
+            and not self._leaves(x, group)
+        ]
+        whole = all(y.spec.dims == group.dims for y in group.outputs)
+        return max(products, key=_position, default=None) if whole else None
+
+    def _softmax_before(self, product: Operation) -> tuple[Operation, _Group] | None:
+        """The product and the softmax that give `product` its left side, if it alone reads them."""
+        weights, values = product.inputs
+        root = weights.operation
+        if (
+            root not in self.live
+            or not (self._is_formula(root) and self._is_free(root, product))
+            or weights is values
+            or weights in self.kept
+            or self._readers(weights) != [product]
+            or weights.spec.dims[:-1] != product.outputs[0].spec.dims[:-1]
+        ):
+            return None
+        softmax = self._grow(root)
+        scores = self._product_before(softmax)
+        if scores is None or len(softmax.outputs) > 1 or not softmax.reduces(ReduceMaxOperator):
+            return None
+        weighted = values in self.trace.recipes or scores.inputs[1] in self.trace.recipes
+        return None if weighted or scores.outputs[0].dtype != values.dtype else (scores, softmax)
+
+    def _readers(self, y: Symbol) -> list[Operation]:
+        return [reader for reader in y.readers if reader in self.live]
+
+    def _first_outside(self, y: Symbol, group: _Group) -> float:
+        """The position at which `y` is first needed outside `group`."""
+        outside = (reader for reader in self._readers(y) if reader not in group.members)
+        return min((self.placed.get(each, each.position) for each in outside), default=math.inf)
+
+    def _leaves(self, y: Symbol, group: _Group) -> bool:
+        return y in self.kept or self._first_outside(y, group) < math.inf
+
+    def _is_free(self, candidate: Operation, root: Operation) -> bool:
+        """Whether `candidate` may run in the step of `root`."""
+        a, b = self.trace.origins[candidate], self.trace.origins[root]
+        apart = a is not b and (a in self.trace.pinned or b in self.trace.pinned)
+        return candidate not in self.placed and not apart and a.is_backward == b.is_backward
+
+    def _is_formula(self, operation: Operation) -> bool:
+        op = operation.operator
+        return (
+            type(op) is FormulaOperator
+            and op.shape is not None
+            and all(
+                self.supported(part.dtype) and part.primitive != "position"
+                for part in ordered(op.roots)
+            )
+        )
+
+    def _is_product(self, operation: Operation) -> bool:
+        return type(operation.operator) is MatMulOperator and _is_wide_float(operation.outputs[0])
+
+
+def _position(operation: Operation) -> int:
+    return operation.position
+
+
+def _is_wide_float(x: Symbol) -> bool:
+    return x.dtype in (FLOAT32, FLOAT64)
+
+
+def _is_row_reduction(operation: Operation) -> bool:
+    op, x = operation.operator, operation.inputs[0] if len(operation.inputs) == 1 else None
+    return (
+        x is not None
+        and type(op) in _ROW_PRIMITIVES
+        and isinstance(op, Reduction)
+        and op.axes == (x.ndim - 1,)
+        and _is_wide_float(x)
+    )
+
+
+def _weight(operation: Operation) -> int:
+    op = operation.operator
+    parts = ordered(op.roots) if isinstance(op, FormulaOperator) else []
+    return 1 + sum(_FUNCTION_WEIGHT if p.primitive in FUNCTIONS else bool(p.args) for p in parts)

@@ -1,0 +1,213 @@
+"""From fused nodes to steps. Views and copies are the same on every device; kernels are not."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+from serrano_py.compiler import naming
+from serrano_py.compiler.fusion import Node
+from serrano_py.compiler.recipes import Derived
+from serrano_py.compiler.steps import Buffer, Home, KernelLaunch, Launch, PythonLaunch, Step, View
+from serrano_py.compiler.trace import Trace
+from serrano_py.core import settings
+from serrano_py.core.cancellation import check_cancelled
+from serrano_py.core.dtypes import DType
+from serrano_py.core.layout import Layout
+from serrano_py.core.operator import Operator
+from serrano_py.core.sizes import Dims
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.values import is_pure
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.views import Assembly, IdentityOperator, TransposeOperator, ViewOperator
+from serrano_py.scalar.expression import argument, constant
+
+# Guesses, in cycles, for a NumPy form's call and for each element that it touches.
+_PYTHON_CALL, _PYTHON_ELEMENT = 100_000, 8
+#: The cost that a user's own code is taken to have: too much to run on the caller's thread.
+UNKNOWN_COST = 3_000_000
+
+
+class Backend(Protocol):
+    """The kernels of one device."""
+
+    def supports(self, dtype: DType) -> bool:
+        """Whether formulas can compute with `dtype`."""
+
+    def prefers_any_order(self, op: Operator) -> bool:
+        """Whether the kernel for `op` writes its outputs as fast with their leading axes permuted."""
+
+    def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
+        """Add to `step` the launches that compute `outputs`. False if there is no such kernel."""
+
+
+class Lowering:
+    """Builds the steps of one plan. A back end adds to the step in hand by the public methods."""
+
+    def __init__(self, trace: Trace, backend: Backend, feeds: dict[Symbol, View]) -> None:
+        self.steps: list[Step] = []
+        self._trace, self._backend, self._views = trace, backend, dict(feeds)
+        self._launches: list[Launch] = []
+        self._writes: list[Buffer] = []
+        self._derivable: set[View] = set()
+        self._names = {symbol: source.name for source, symbol in trace.values.items()}
+
+    def allocate(self, dims: Dims, dtype: DType, home: Home = Home.ARENA) -> View:
+        view = View.whole(home, dims, dtype)
+        self._writes.append(view.buffer)
+        return view
+
+    def launch(self, launch: KernelLaunch) -> None:
+        self._launches.append(launch)
+
+    def dense(self, view: View) -> View:
+        """`view` itself if its elements lie in order, and else a copy."""
+        return view if view.layout.is_dense else self.copy(view)
+
+    def copy(self, view: View, target: View | None = None) -> View:
+        target = target or self.allocate(view.dims, view.dtype)
+        self._compute(FormulaOperator([argument(0, view.dtype)], view.dims), [view], [target])
+        return target
+
+    def derive(self, view: View, op: Operator) -> View | None:
+        """`op` of `view`, computed ahead of the runs; None if `view` is not that fixed."""
+        recipe = view.buffer.recipe
+        if recipe is None or view not in self._derivable:
+            return None
+        (spec,) = op.infer(TensorSpec(view.dims, view.dtype))
+        return View.whole(Home.FIXED, spec.dims, spec.dtype, Derived(op, [recipe]))
+
+    # The compiler's side.
+
+    def add_nodes(self, nodes: Sequence[Node]) -> None:
+        for source, group in itertools.groupby(nodes, self._pinned_source):
+            if source is not None:
+                self._add_pinned(source, list(group))
+                continue
+            for node in group:
+                self._lower(node)
+                self._close(node)
+
+    def result(self, symbol: Symbol, name: str) -> View:
+        """`symbol` in an array of its own, which the caller may keep."""
+        view = self.view(symbol)
+        if view.buffer.home is Home.LATE:
+            return view
+        if view.buffer.home is not Home.ARENA or not view.fills_buffer:
+            view = self.copy(view)
+            self._finish(IdentityOperator(operator_label=name), "Copy", name, (), [view], [name])
+        view.buffer.home = Home.RESULT
+        return view
+
+    def view(self, symbol: Symbol) -> View:
+        if symbol not in self._views:
+            recipe = self._trace.recipes.get(symbol) or self._trace.volatile[symbol]
+            self._views[symbol] = View.whole(Home.FIXED, symbol.spec.dims, symbol.dtype, recipe)
+            if symbol in self._trace.recipes:
+                self._derivable.add(self._views[symbol])
+        return self._views[symbol]
+
+    def _pinned_source(self, node: Node) -> Operation | None:
+        source = self._trace.origins.get(node.members[-1])
+        return source if source in self._trace.pinned else None
+
+    def _add_pinned(self, source: Operation, nodes: list[Node]) -> None:
+        inputs, outputs = self._trace.pinned[source]
+        for node in nodes:
+            self._lower(node)
+        for y in outputs:
+            if self.view(y).buffer not in self._writes:
+                self._views[y] = self.copy(self.view(y))
+        op, names = source.operator, [y.name for y in source.outputs]
+        views = [self.view(y) for y in outputs]
+        step = self._finish(op, op.operator_kind, source.name, (source.name,), views, names)
+        step.source, step.is_backward = source, source.is_backward
+        step.inputs = [self.view(x) for x in inputs]
+
+    def _close(self, node: Node) -> None:
+        """Make a step of what lowering `node` launched, if it launched anything."""
+        if not self._launches:
+            return
+        origins = self._trace.origins
+        sources = list(dict.fromkeys(origins[m] for m in node.members if m in origins))
+        names = tuple(source.name for source in sources)
+        kinds = [source.operator.operator_kind for source in sources]
+        kind = naming.kind_of(node, kinds or [node.operator.operator_kind])
+        label = naming.label_of(names or [kind])
+        op = settings.replace(node.operator, _label=label, computation_delegate=None)
+        named = [self._names.get(y, label) for y in node.outputs]
+        step = self._finish(op, kind, label, names, [self.view(y) for y in node.outputs], named)
+        step.is_backward = any(source.is_backward for source in sources)
+
+    def _finish(
+        self,
+        op: Operator,
+        kind: str,
+        label: str,
+        nodes: tuple[str, ...],
+        outputs: list[View],
+        names: list[str],
+    ) -> Step:
+        step = Step(op, kind, label, nodes, self._launches, self._writes, outputs, names)
+        self._launches, self._writes = [], []
+        self.steps.append(step)
+        return step
+
+    def _lower(self, node: Node) -> None:
+        check_cancelled()
+        op, inputs = node.operator, [self.view(x) for x in node.inputs]
+        as_written = node.members[-1] in self._trace.as_written
+        if isinstance(op, ViewOperator) and not as_written:
+            self._views[node.outputs[0]] = self._look(op, inputs[0], node.outputs[0].spec.dims)
+            return
+        outputs = [self._output(op, y) for y in node.outputs]
+        self._views.update(zip(node.outputs, outputs, strict=True))
+        if as_written:
+            self._call_forward(op, inputs, outputs)
+        elif isinstance(op, Assembly):
+            self._assemble(op, inputs, outputs[0])
+        else:
+            self._compute(op, inputs, outputs)
+
+    def _look(self, op: ViewOperator, x: View, dims: Dims) -> View:
+        layout = op.view(x.layout, dims)
+        if layout is None:
+            x = self.copy(x)
+            layout = op.view(x.layout, dims)
+            assert layout is not None
+        return x.laid_out(layout)
+
+    def _output(self, op: Operator, y: Symbol) -> View:
+        """Memory for `y`, in the order that a transpose which follows will make dense."""
+        if y in self._trace.late:
+            return self.allocate((0,) * y.ndim, y.dtype, Home.LATE)
+        view = self.allocate(y.spec.dims, y.dtype)
+        readers = [reader.operator for reader in y.readers]
+        if len(readers) == 1 and type(readers[0]) is TransposeOperator and y.ndim:
+            order = readers[0].order(y.ndim)
+            if order[-1] == y.ndim - 1 and self._backend.prefers_any_order(op):
+                wanted = Layout.dense(tuple(y.spec.dims[axis] for axis in order))
+                return view.laid_out(wanted.permute([order.index(a) for a in range(y.ndim)]))
+        return view
+
+    def _assemble(self, op: Assembly, inputs: list[View], result: View) -> None:
+        if op.has_gaps:
+            self._compute(FormulaOperator([constant(0, result.dtype)], result.dims), [], [result])
+        for x, place in zip(
+            inputs, op.places(result.layout, [x.dims for x in inputs]), strict=True
+        ):
+            self.copy(x, result.laid_out(place))
+
+    def _compute(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
+        launched = len(self._launches)
+        if not (is_pure(op) and self._backend.lower(op, inputs, outputs, self)):
+            del self._launches[launched:]
+            self._call_forward(op, inputs, outputs)
+
+    def _call_forward(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
+        elements = sum(view.size for view in (*inputs, *outputs))
+        fixed = _PYTHON_CALL if is_pure(op) else UNKNOWN_COST
+        self._launches.append(PythonLaunch(op, inputs, outputs, fixed + _PYTHON_ELEMENT * elements))

@@ -1,0 +1,99 @@
+"""Ordering the steps, and sharing one arena among buffers that are never alive together."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from serrano_py.compiler.steps import Buffer, Home, Step
+from serrano_py.core import sizes
+from serrano_py.core.dtypes import CACHE_LINE
+from serrano_py.core.sizes import Dim
+
+# A step takes over memory from steps that it follows anyway, so that sharing costs no
+# concurrency. Steps this far back are waited for instead: they are all but sure to have ended.
+_WINDOW = 48
+_CANDIDATES = 24
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A stretch of the arena that buffers take turns in."""
+
+    example: int = 0
+    tenants: list[Buffer] = field(default_factory=list)
+    users: Sequence[int] = ()
+
+    @property
+    def nbytes(self) -> Dim:
+        distinct = list(dict.fromkeys(buffer.nbytes for buffer in self.tenants))
+        return distinct[0] if len(distinct) == 1 else sizes.apply(max, *distinct, nonnegative=True)
+
+
+def arrange(steps: Sequence[Step], example: Callable[[Dim], int]) -> Dim:
+    """Set each step's predecessors and each buffer's offset. Returns the size of the arena."""
+    users: dict[Buffer, list[int]] = defaultdict(list)
+    writers = {buffer: index for index, step in enumerate(steps) for buffer in step.writes}
+    for index, step in enumerate(steps):
+        for buffer in step.buffers | set(step.writes):
+            users[buffer].append(index)
+            if writers.get(buffer, index) != index:
+                step.after.add(writers[buffer])
+
+    slots: list[_Slot] = []
+    free: dict[_Slot, None] = {}
+    vacated: dict[int, list[_Slot]] = defaultdict(list)
+    ancestry: list[int] = []  # for each step, bit d says that it follows the step d before it
+    for index, step in enumerate(steps):
+        ancestry.append(_ancestry(index, step, ancestry))
+        for buffer in step.writes:
+            if buffer.home is not Home.ARENA:
+                continue
+            need = example(buffer.nbytes)
+            slot = _best_fit(free, buffer, need, index, ancestry[index])
+            if slot is None:
+                slots.append(slot := _Slot())
+            free.pop(slot, None)
+            step.after.update(user for user in slot.users if index - user >= _WINDOW)
+            slot.example, slot.users = max(slot.example, need), users[buffer]
+            slot.tenants.append(buffer)
+            vacated[users[buffer][-1]].append(slot)
+        free |= dict.fromkeys(vacated.pop(index, ()))
+
+    end: Dim = 0
+    for slot in slots:
+        for buffer in slot.tenants:
+            buffer.offset = end
+        end = end + sizes.round_up(slot.nbytes, CACHE_LINE)
+    return end
+
+
+def _ancestry(index: int, step: Step, ancestry: list[int]) -> int:
+    bits = 0
+    for before in step.after:
+        if index - before < _WINDOW:
+            bits |= (ancestry[before] | 1) << (index - before)
+    return bits & ((1 << _WINDOW) - 1)
+
+
+def _best_fit(
+    free: dict[_Slot, None], buffer: Buffer, need: int, index: int, ancestry: int
+) -> _Slot | None:
+    newest, oldest = (itertools.islice(end, _CANDIDATES) for end in (reversed(free), free))
+    usable = [
+        slot
+        for slot in (*newest, *oldest)
+        if slot.example <= 8 * need + CACHE_LINE
+        and all(index - user >= _WINDOW or ancestry >> (index - user) & 1 for user in slot.users)
+    ]
+
+    def misfit(slot: _Slot) -> tuple[bool, bool, int]:
+        return (
+            slot.tenants[-1].nbytes != buffer.nbytes,
+            slot.example < need,
+            abs(slot.example - need),
+        )
+
+    return min(usable, key=misfit, default=None)

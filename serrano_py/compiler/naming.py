@@ -1,0 +1,37 @@
+"""What a step that holds several nodes is called in a profile."""
+
+import os
+from collections.abc import Sequence
+
+from serrano_py.compiler.fused import FusedAttentionOperator, FusedMatMulOperator
+from serrano_py.compiler.fusion import Node
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.scalar.expression import ROW_REDUCTIONS, ordered
+
+_ROW_KINDS = {
+    ("row_max", "row_sum"): "Softmax",
+    ("row_mean", "row_mean"): "LayerNorm",
+}
+
+
+def kind_of(node: Node, kinds: Sequence[str]) -> str:
+    """The kind of a step whose nodes have these `kinds`. It only ever names, and decides nothing."""
+    op = node.operator
+    if isinstance(op, FusedAttentionOperator):
+        return "Attention"
+    if isinstance(op, FusedMatMulOperator):
+        return "MatMul"
+    if len(kinds) == 1 or not isinstance(op, FormulaOperator):
+        return kinds[-1]
+    rows = tuple(part.primitive for part in ordered(op.roots) if part.primitive in ROW_REDUCTIONS)
+    return _ROW_KINDS.get(rows, "Rowwise") if rows else "Elementwise"
+
+
+def label_of(names: Sequence[str]) -> str:
+    """The nodes' names, with the path that they share written once."""
+    if len(names) == 1:
+        return names[0]
+    shared = os.path.commonprefix(list(names)).rpartition("/")[0]
+    if not shared:
+        return "+".join(names)
+    return f"{shared}/{{{'+'.join(name[len(shared) + 1 :] for name in names)}}}"

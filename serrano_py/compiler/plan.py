@@ -1,0 +1,163 @@
+"""A plan, and its binding to the sizes of one run, which is all that a new shape costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.compiler.evaluators import checker, evaluator
+from serrano_py.compiler.recipes import Recipe
+from serrano_py.compiler.section import Section
+from serrano_py.compiler.steps import WORKERS, Buffer, Home, KernelLaunch, Step, View, Word
+from serrano_py.core.assumptions import Guard
+from serrano_py.core.dtypes import Array
+from serrano_py.core.errors import InputError
+from serrano_py.core.sizes import Dim, Size
+from serrano_py.graph.symbol import Symbol
+
+
+class Plan:
+    """The steps that compute a section, for any sizes that pass its guards.
+
+    A run addresses memory through a list of arrays: the arena, the feeds, the results, and then
+    what is fixed. Every argument of every kernel is a word in one table.
+    """
+
+    def __init__(
+        self,
+        section: Section,
+        guards: Sequence[Guard],
+        steps: Sequence[Step],
+        feeds: Mapping[Symbol, View],
+        results: Mapping[Symbol, View],
+        arena: Dim,
+        rest: Section | None,
+    ) -> None:
+        self.section, self.steps, self.rest = section, steps, rest
+        self.feeds, self.results = list(feeds), results
+        self.accepts = checker(section.variables, guards)
+        self.launches = [launch for step in steps for launch in step.launches]
+        self.recipes = self._assign_bases(feeds)
+        #: For the runtime to keep what it derives from the plan, for as long as the plan lives.
+        self.prepared: dict[Any, Any] = {}
+
+        words: list[Dim] = []
+        #: Where each launch's words begin in the table: its tiles, its scratch, and its code.
+        self.offsets: list[int] = []
+        for launch in self.launches:
+            self.offsets.append(len(words))
+            if isinstance(launch, KernelLaunch):
+                words += [launch.tiles, launch.scratch, *map(_number, launch.words)]
+        costs = [launch.cost for launch in self.launches]
+        shown = [*results.values(), *(view for step in steps for view in _shown(step))]
+        numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
+        self._slots = {
+            size: i for i, size in enumerate({n for n in numbers if isinstance(n, Size)})
+        }
+        self._evaluate = evaluator([*section.variables, WORKERS], self._slots)
+        self._arena, self._costs = arena, costs
+        self._words = words
+        self._template: Array | None = None
+        self._open = np.array(
+            [i for i, word in enumerate(words) if isinstance(word, Size)], np.intp
+        )
+        self._sources = np.array([self._slots[w] for w in words if isinstance(w, Size)], np.intp)
+
+    def _assign_bases(self, feeds: Mapping[Symbol, View]) -> list[Recipe]:
+        written = [buffer for step in self.steps for buffer in step.writes]
+        owned = [view.buffer for view in (*feeds.values(), *self.results.values())]
+        owned += [buffer for buffer in written if buffer.home is Home.LATE]
+        self.bases = list(dict.fromkeys(owned))
+        for base, buffer in enumerate(self.bases, 1):
+            buffer.base = base
+        recipes: dict[Recipe, int] = {}
+        for step in self.steps:
+            for buffer in step.buffers:
+                if buffer.recipe is not None:
+                    buffer.base = recipes.setdefault(
+                        buffer.recipe, 1 + len(self.bases) + len(recipes)
+                    )
+        return list(recipes)
+
+    def bind(self, sizes: tuple[int, ...], workers: int) -> Binding:
+        values = self._evaluate((*sizes, workers))
+        try:
+            if self._template is None:
+                fixed = [word if isinstance(word, int) else 0 for word in self._words]
+                self._template = np.array(fixed, np.int64)
+            table = self._template.copy()
+            table[self._open] = np.array(values, np.int64)[self._sources]
+        except OverflowError:
+            raise InputError(
+                "A tensor in this computation has too many elements to count."
+            ) from None
+        return Binding(self, sizes, table, self._slots, values, self._arena, self._costs)
+
+
+class Binding:
+    """A plan's numbers for one set of input sizes. It is never written to, so runs share it."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        sizes: tuple[int, ...],
+        table: Array,
+        slots: Mapping[Size, int],
+        values: Sequence[int],
+        arena: Dim,
+        costs: Sequence[Dim],
+    ) -> None:
+        self.plan, self.sizes, self.table = plan, sizes, table
+        self._slots, self._values = slots, values
+        self.table_address: int = table.ctypes.data
+        self.arena_bytes = self.value(arena)
+        self.costs = [self.value(cost) for cost in costs]
+        self.cost = sum(self.costs)
+        fresh = (view for view in plan.results.values() if view.buffer.home is Home.RESULT)
+        #: The base, shape and dtype of each array that a run allocates for its results.
+        self.allocations = [(view.buffer.base, self.shape(view), view.dtype) for view in fresh]
+        self.nbytes = self.arena_bytes + sum(
+            math.prod(shape) * dtype.itemsize for _, shape, dtype in self.allocations
+        )
+
+    def value(self, dim: Dim) -> int:
+        return dim if isinstance(dim, int) else self._values[self._slots[dim]]
+
+    def shape(self, view: View) -> tuple[int, ...]:
+        return tuple(map(self.value, view.dims))
+
+    def array(self, view: View, arrays: Sequence[Any]) -> Array:
+        """The tensor that `view` describes, among a run's `arrays`."""
+        base: Array = arrays[view.buffer.base]
+        if view.buffer.home is Home.LATE:
+            return base
+        shape, itemsize = self.shape(view), view.dtype.itemsize
+        if 0 in shape:
+            return np.empty(shape, view.dtype)
+        strides = [self.value(stride) * itemsize for stride in view.layout.strides]
+        memory = base.reshape(-1).view(np.uint8)
+        return np.ndarray(shape, view.dtype, memory, self.value(view.byte_offset), strides)
+
+
+def _number(word: Word) -> Dim:
+    if isinstance(word, int | Size):
+        return word
+    if isinstance(word, Buffer):
+        return word.base
+    return word.byte_offset if isinstance(word, View) else word.address
+
+
+def _shown(step: Step) -> list[View]:
+    """The views of a step that Python code may look at."""
+    views = [*step.inputs, *step.outputs]
+    for launch in step.launches:
+        if not isinstance(launch, KernelLaunch):
+            views += [*launch.inputs, *launch.outputs]
+    return views
+
+
+def _numbers_of(view: View) -> list[Dim]:
+    return [*view.dims, *view.layout.strides, view.byte_offset]

@@ -1,0 +1,84 @@
+"""The compiler from end to end: a section goes in, and a plan comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from serrano_py.compiler import memory
+from serrano_py.compiler.fusion import fuse
+from serrano_py.compiler.lowering import Backend, Lowering
+from serrano_py.compiler.plan import Plan
+from serrano_py.compiler.section import Section, Settings
+from serrano_py.compiler.steps import Home, View
+from serrano_py.compiler.trace import Trace
+from serrano_py.core.assumptions import Assumptions, fits
+from serrano_py.core.sizes import Size, variable
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.traversal import ancestors
+
+
+def make_plan(
+    section: Section, options: Settings, backend: Backend, sizes: Sequence[int] | None
+) -> Plan:
+    """A plan that accepts `sizes`. Without them, one for the sizes that are most likely."""
+    atoms = [size.atom for size in section.variables if size.atom is not None]
+    examples = sizes if sizes is not None else [224 + 32 * (i % 3) for i in range(len(atoms))]
+    assumptions = Assumptions(dict(zip(atoms, examples, strict=True)), real=sizes is not None)
+    trace = _trace(section, options, assumptions)
+    rest = _remainder(section, trace)
+    handed_on = [x for x in (rest.inputs if rest else ()) if x not in section.inputs]
+    wanted = {x: y for x in (*section.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
+
+    kept = {*wanted.values(), *trace.roots}
+    nodes = fuse(trace, ancestors(kept, trace.recipes), kept, backend.supports)
+    fed = {x: trace.values[x] for x in section.inputs}
+    feeds = {x: View.whole(Home.FEED, y.spec.dims, y.dtype) for x, y in fed.items()}
+    lowering = Lowering(trace, backend, {fed[x]: view for x, view in feeds.items()})
+    lowering.add_nodes(nodes)
+    results = {x: lowering.result(y, x.name) for x, y in wanted.items()}
+    arena = memory.arrange(lowering.steps, lambda dim: assumptions.example(dim) or 0)
+    return Plan(section, list(assumptions.guards), lowering.steps, feeds, results, arena, rest)
+
+
+def _trace(section: Section, options: Settings, assumptions: Assumptions) -> Trace:
+    with assumptions.active():
+        for a, b in section.namesakes:
+            fits(a, b)
+        while True:
+            # An equality that turns up halfway leaves one size in two forms, so start again.
+            known = len(assumptions.known)
+            trace = Trace(section, options, assumptions)
+            if len(assumptions.known) == known:
+                return trace
+
+
+def _remainder(section: Section, trace: Trace) -> Section | None:
+    """The section that `trace` had to leave for later, if any."""
+    if not trace.deferred:
+        return None
+    # What is fixed is traced again there, where its readers can pack it.
+    done = {
+        x: y
+        for x, y in trace.values.items()
+        if x.role in (Role.INPUT, Role.RESULT) and (y.known is not None or y not in trace.recipes)
+    }
+    operations = ancestors([y for operation in trace.deferred for y in operation.outputs], done)
+    read = {x: done[x] for operation in operations for x in operation.inputs if x in done}
+    inputs: dict[Symbol, TensorSpec] = {}
+    axes: dict[Size, tuple[Symbol, int]] = {}
+    for x, y in read.items():
+        if y.known is None:
+            dims = [variable() if trace.assumptions.example(d) is None else d for d in y.spec.dims]
+            axes |= {
+                d: (x, i) for i, d in enumerate(dims) if isinstance(d, Size) and d != y.spec.dims[i]
+            }
+            inputs[x] = TensorSpec(dims, y.dtype)
+    return Section(
+        operations,
+        inputs,
+        [x for x in section.outputs if trace.value_of(x) is None],
+        [*section.variables, *axes],
+        list(axes.values()),
+        {x: y.known for x, y in read.items() if y.known is not None},
+    )

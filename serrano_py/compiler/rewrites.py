@@ -1,0 +1,132 @@
+"""Rules that put a node in its simplest form as it enters a trace. None changes a result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from serrano_py.core.dtypes import FLOAT64, is_float, widened
+from serrano_py.core.operator import Operator
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, renumbered
+from serrano_py.operators.joining import ConcatOperator
+from serrano_py.operators.linear import MatMulOperator
+from serrano_py.operators.reductions import ReduceMeanOperator, Reduction
+from serrano_py.operators.views import (
+    BroadcastOperator,
+    ReshapeOperator,
+    Reshaping,
+    TransposeOperator,
+)
+from serrano_py.scalar.expression import Scalar, argument, constant, substitute
+from serrano_py.scalar.simplification import simplified
+
+if TYPE_CHECKING:
+    from serrano_py.compiler.trace import Trace
+
+
+def rewrite(
+    trace: Trace, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
+) -> Sequence[Symbol]:
+    """The outputs of `op`, which is not composite, in terms of primitive nodes."""
+    match op:
+        case ElementwiseOperator():
+            return _formula(trace, op, inputs, specs)
+        case Reshaping():
+            return [_reshape(trace, inputs[0], specs[0])]
+        case MatMulOperator():
+            return [_matmul(trace, inputs[0], inputs[1], specs[0])]
+        case Reduction():
+            return [_reduction(trace, op, inputs[0], specs[0])]
+        case BroadcastOperator() if specs[0].dims == inputs[0].spec.dims:
+            return inputs
+        case ConcatOperator() if len(inputs) == 1:
+            return inputs
+        case TransposeOperator() if op.order(inputs[0].ndim) == tuple(range(inputs[0].ndim)):
+            return inputs
+    return trace.primitive(op, inputs, specs)
+
+
+def _input_of(kind: type[Operator], x: Symbol) -> Symbol | None:
+    """What `x` was made from, if it was made by this kind of operator."""
+    made = x.operation
+    if made is None or type(made.operator) is not kind or len(made.inputs) != 1:
+        return None
+    return made.inputs[0] if made.operator.output_type is None else None
+
+
+def _reshape(trace: Trace, x: Symbol, spec: TensorSpec) -> Symbol:
+    if (source := _input_of(ReshapeOperator, x)) is not None:
+        x = source
+    if x.spec.dims == spec.dims:
+        return x
+    return trace.primitive(ReshapeOperator(spec.dims, allowzero=True), [x], [spec])[0]
+
+
+def _regrouped(x: Symbol) -> Symbol | None:
+    """The tensor that `x` reshapes, if both are made of the same rows."""
+    source = _input_of(ReshapeOperator, x)
+    if source is None or min(source.ndim, x.ndim) < 2 or source.spec.dims[-1] != x.spec.dims[-1]:
+        return None
+    return source
+
+
+def _formula(
+    trace: Trace, op: ElementwiseOperator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
+) -> Sequence[Symbol]:
+    """Any elementwise operator as bare expressions, with the scalars that are known put in."""
+    dims = specs[0].dims
+    inputs = [x if (s := _input_of(BroadcastOperator, x)) is None else s for x in inputs]
+    first = {x: index for index, x in reversed(list(enumerate(inputs)))}
+    leaves: dict[Scalar, Scalar] = {}
+    for index, x in enumerate(inputs):
+        is_number = x.known is not None and x.known.size == 1 and x.known.dtype != object
+        leaves[argument(index, x.dtype)] = (
+            constant(x.known.reshape(()), x.dtype)  # type: ignore[union-attr]
+            if is_number
+            else argument(first[x], x.dtype)
+        )
+    roots = simplified(substitute(op.expressions([x.dtype for x in inputs]), leaves))
+    roots, used = renumbered(roots)
+    inputs = [inputs[index] for index in used]
+    if len(roots) == 1 and roots[0].primitive == "argument" and inputs[0].spec.dims == dims:
+        return inputs
+    # Exporters flatten a batch around a Gemm. Working on the rows as they were grouped before
+    # lets the reshapes on its two sides meet and cancel.
+    if inputs and inputs[0].spec.dims == dims and all(x.ndim < 2 for x in inputs[1:]):
+        source = _regrouped(inputs[0])
+        if source is not None:
+            moved = trace.add(FormulaOperator(roots, source.spec.dims), [source, *inputs[1:]])
+            return [y.reshape(dims) for y in moved]
+    return trace.primitive(FormulaOperator(roots, dims), inputs, specs)
+
+
+def _matmul(trace: Trace, a: Symbol, b: Symbol, spec: TensorSpec) -> Symbol:
+    """A product of matrices, or of stacks of them, of one type that has arithmetic."""
+    wide = widened(spec.dtype)
+    if not a.dtype == b.dtype == wide:
+        return (a.astype(wide) @ b.astype(wide)).astype(spec.dtype)
+    if a.ndim == 1 or b.ndim == 1:
+        product = (a[None] if a.ndim == 1 else a) @ (b[:, None] if b.ndim == 1 else b)
+        return product.reshape(spec.dims)
+    if b.ndim == 2 and (source := _regrouped(a)) is not None:
+        return (source @ b).reshape(spec.dims)
+    return trace.primitive(MatMulOperator(), [a, b], [spec])[0]
+
+
+def _reduction(trace: Trace, op: Reduction, x: Symbol, spec: TensorSpec) -> Symbol:
+    """A reduction of one run of neighbouring axes, which it keeps, in the type of its input."""
+    kind = next(kind for kind in type(op).__mro__ if kind.__module__ == Reduction.__module__)
+    axes = op.reduced(x.ndim)
+    wide = FLOAT64 if kind is ReduceMeanOperator and not is_float(x.dtype) else widened(spec.dtype)
+    if not axes:
+        return x.astype(spec.dtype)
+    if x.dtype == wide == spec.dtype and op.keepdims and axes[-1] - axes[0] < len(axes):
+        return trace.primitive(kind(axes, keepdims=True), [x], [spec])[0]
+    y, run = x.astype(wide), []
+    for axis in reversed(axes):
+        run.append(axis)
+        if axis - 1 not in axes:
+            y, run = kind(run, keepdims=True)(y), []
+    return y.astype(spec.dtype).reshape(spec.dims)

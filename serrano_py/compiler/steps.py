@@ -1,0 +1,142 @@
+"""The steps of a run as plain data, over symbolic sizes."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+from serrano_py.compiler.recipes import Recipe
+from serrano_py.core.dtypes import DType
+from serrano_py.core.layout import Layout
+from serrano_py.core.operator import Operator
+from serrano_py.core.sizes import Dim, Dims, product, variable
+from serrano_py.graph.operation import Operation
+
+#: The number of threads that share a run, for a back end to choose its tiles by.
+WORKERS = variable()
+
+
+class Home(enum.Enum):
+    """Whose memory a buffer is."""
+
+    ARENA = "a part of the run's one block of working memory"
+    FEED = "an array that the run was given"
+    FIXED = "a constant, a parameter, or something derived from them"
+    RESULT = "a new array for the caller"
+    LATE = "a new array whose shape depends on data, so that its step allocates it"
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A block of memory that one step writes, or none."""
+
+    home: Home
+    nbytes: Dim
+    recipe: Recipe | None = None
+    #: Where it is: the index of one of the run's arrays, and an offset into that in bytes.
+    base: int = 0
+    offset: Dim = 0
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A tensor in a buffer."""
+
+    buffer: Buffer
+    layout: Layout
+    dtype: DType
+
+    @staticmethod
+    def whole(home: Home, dims: Dims, dtype: DType, recipe: Recipe | None = None) -> View:
+        return View(Buffer(home, product(dims) * dtype.itemsize, recipe), Layout.dense(dims), dtype)
+
+    @property
+    def dims(self) -> Dims:
+        return self.layout.dims
+
+    @property
+    def size(self) -> Dim:
+        return product(self.dims)
+
+    @property
+    def byte_offset(self) -> Dim:
+        return self.buffer.offset + self.layout.offset * self.dtype.itemsize
+
+    @property
+    def fills_buffer(self) -> bool:
+        whole = self.size * self.dtype.itemsize == self.buffer.nbytes
+        return whole and self.layout.is_dense and self.layout.offset == 0
+
+    def laid_out(self, layout: Layout) -> View:
+        return View(self.buffer, layout, self.dtype)
+
+
+class Code(Protocol):
+    """Compiled code, which lives as long as this object does."""
+
+    address: int
+
+
+#: One argument of a kernel. A buffer stands for its base, and a view for its offset from there.
+Word: TypeAlias = Dim | Buffer | View | Code
+
+
+@dataclass(eq=False)
+class KernelLaunch:
+    """A call of native code for each of `tiles` independent parts. `words[0]` is the code."""
+
+    words: Sequence[Word]
+    tiles: Dim
+    #: The working memory that each tile needs, in bytes.
+    scratch: Dim
+    #: Roughly the processor cycles of all tiles together.
+    cost: Dim
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [word for word in self.words if isinstance(word, Buffer)]
+
+
+@dataclass(eq=False)
+class PythonLaunch:
+    """A call of an operator's `forward`."""
+
+    operator: Operator
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    cost: Dim
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [view.buffer for view in (*self.inputs, *self.outputs)]
+
+
+Launch: TypeAlias = KernelLaunch | PythonLaunch
+
+
+@dataclass(eq=False)
+class Step:
+    """What a delegate sees as one operator: launches that run one after another."""
+
+    operator: Operator
+    kind: str
+    label: str
+    nodes: tuple[str, ...]
+    launches: list[Launch]
+    #: The buffers that it allocates and writes.
+    writes: list[Buffer]
+    outputs: Sequence[View]
+    output_names: Sequence[str]
+    is_backward: bool = False
+    #: The graph's node, if the step is exactly that node; and then the node's inputs.
+    source: Operation | None = None
+    inputs: Sequence[View] = ()
+    #: The steps that must have ended before this one begins, by index.
+    after: set[int] = field(default_factory=set)
+
+    @property
+    def buffers(self) -> set[Buffer]:
+        shown = [view.buffer for view in (*self.inputs, *self.outputs)]
+        return {*shown, *(buffer for launch in self.launches for buffer in launch.buffers)}

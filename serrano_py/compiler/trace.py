@@ -1,0 +1,234 @@
+"""A graph that simplifies itself as it is built: the first half of the compiler.
+
+A section is replayed into a trace with its input shapes, and under assumptions about them. Shape
+arithmetic becomes sizes, composite operators become their parts, equal nodes merge, and what
+depends on parameters alone becomes a recipe. Only a handful of primitive operators are left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.compiler import rewrites
+from serrano_py.compiler.recipes import Derived, Literal, Parameter, Recipe
+from serrano_py.compiler.section import Section, Settings
+from serrano_py.core import inference, settings
+from serrano_py.core.assumptions import Assumptions
+from serrano_py.core.cancellation import check_cancelled
+from serrano_py.core.dtypes import Array, DType
+from serrano_py.core.operator import Operator
+from serrano_py.core.sizes import Size
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.values import SMALL, is_pure, known_outputs
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.creation import SizesOperator
+from serrano_py.operators.elementwise import ElementwiseOperator
+from serrano_py.operators.views import IdentityOperator
+
+_DEEPEST_RECIPE = 24
+_LARGEST_EXPANSION = 1 << 16  # elements that a recipe may add; a broadcast is better left a view
+
+
+class _DependsOnDataError(Exception):
+    """A shape is not an expression over the section's variables."""
+
+
+class Trace(Graph):
+    """One section, specialised."""
+
+    def __init__(self, section: Section, options: Settings, assumptions: Assumptions) -> None:
+        super().__init__()
+        self.options, self.assumptions = options, assumptions
+        #: The value here of each symbol of the source graph.
+        self.values: dict[Symbol, Symbol] = {}
+        #: The node of the source graph that each node here stems from.
+        self.origins: dict[Operation, Operation] = {}
+        #: Source nodes that must stay steps of their own, with their inputs and outputs here.
+        self.pinned: dict[Operation, tuple[Sequence[Symbol], Sequence[Symbol]]] = {}
+        self.recipes: dict[Symbol, Recipe] = {}
+        #: Values that are fixed during a run, but not worth deriving anything from.
+        self.volatile: dict[Symbol, Recipe] = {}
+        #: Nodes that run by their `forward`, exactly as the source graph has them.
+        self.as_written: set[Operation] = set()
+        #: Values whose shapes are known only once they have been computed.
+        self.late: set[Symbol] = set()
+        #: Values that must be computed even if nothing reads them.
+        self.roots: list[Symbol] = []
+        self.deferred: list[Operation] = []
+        self._nodes: dict[Hashable, Sequence[Symbol]] = {}
+        self._constants: dict[Hashable, Symbol] = {}
+        self._origin: Operation | None = None
+        self._pin: Operation | None = None
+        self._replay(section)
+
+    def value_of(self, source: Symbol) -> Symbol | None:
+        """What `source` is here; None if it is left for a later section."""
+        if source not in self.values and source.role is Role.CONSTANT:
+            self.values[source] = self.constant(source.array)
+        elif source not in self.values and source.role is Role.PARAMETER:
+            symbol = self.values[source] = self._placeholder(source.spec)
+            kept = self.volatile if source.name in self.options.volatile else self.recipes
+            kept[symbol] = Parameter(source.name)
+        return self.values.get(source)
+
+    def _replay(self, section: Section) -> None:
+        for source, spec in section.inputs.items():
+            self.values[source] = self._placeholder(self._simplified(spec))
+        for source, array in section.known.items():
+            self.values[source] = self._literal(array, source.dtype)
+        for operation in section.operations:
+            check_cancelled()
+            found = [self.value_of(x) for x in operation.inputs]
+            inputs = [x for x in found if x is not None and x not in self.late]
+            if len(inputs) < len(found):
+                self.deferred.append(operation)
+                continue
+            outputs = self._replay_node(operation, inputs)
+            self.values.update(zip(operation.outputs, outputs, strict=True))
+
+    def _replay_node(self, operation: Operation, inputs: list[Symbol]) -> Sequence[Symbol]:
+        op = operation.operator
+        watched = op.computation_delegate is not None or operation.breakpoint is not None
+        pinned = watched or not self.options.optimize or not is_pure(op)
+        self._origin, self._pin = operation, operation if pinned else None
+        start = len(self.operations)
+        try:
+            with inference.blaming(op):
+                outputs = self.add(op, inputs) if is_pure(op) else self._as_written(op, inputs)
+        except _DependsOnDataError:
+            outputs = self._as_written(op, inputs)
+        if pinned:
+            outputs = [self._own(y, start) for y in outputs]
+            self.pinned[operation] = inputs, outputs
+            self.roots += [*inputs, *outputs]
+        return outputs
+
+    def _as_written(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
+        """A node that runs by its `forward`, since nothing more can be known of it now."""
+        specs = self._infer(op, inputs)
+        outputs = self._node(op, inputs, specs, None)
+        self.as_written.add(self.operations[-1])
+        self.late.update(y for y in outputs if not self._is_bound(y.spec))
+        return outputs
+
+    def _own(self, y: Symbol, start: int) -> Symbol:
+        """`y` as the result of a node at or after `start`, so that its step has work to show."""
+        if y.operation is not None and y.operation.position >= start:
+            return y
+        return self._node(IdentityOperator(), [y], [y.spec], [y.known])[0]
+
+    # How nodes are added.
+
+    def length(self, x: Symbol, axis: int) -> Any:
+        return x.spec.dims[axis]
+
+    def constant(self, array: Any, name: str | None = None) -> Symbol:
+        array = np.asarray(array)
+        key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else id(array)
+        if key not in self._constants:
+            symbol = self._constants[key] = super().constant(array)
+            assert symbol.array is not None
+            self.recipes[symbol] = Literal(symbol.array)
+        return self._constants[key]
+
+    def add(
+        self, op: Operator, inputs: Sequence[Symbol], name: str | None = None
+    ) -> Sequence[Symbol]:
+        op, inputs = self._settled(op, inputs)
+        specs = self._infer(op, inputs)
+        if not all(map(self._is_bound, specs)):
+            raise _DependsOnDataError
+        if not is_pure(op):
+            return self._node(op, inputs, specs, None)
+        values = known_outputs(op, inputs, specs)
+        if values is not None and self._pin is None:
+            return [self._literal(v, spec.dtype) for v, spec in zip(values, specs, strict=True)]
+        outputs = self._decomposed(op, inputs, specs)
+        if values is not None:
+            for y, value in zip(outputs, values, strict=True):
+                y.known = value
+        return outputs
+
+    def _decomposed(
+        self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
+    ) -> Sequence[Symbol]:
+        if op.output_type is not None and not isinstance(op, ElementwiseOperator):
+            plain = self.add(settings.replace(op, _output_type=None), inputs)
+            return [y.astype(op.output_type) for y in plain]
+        if isinstance(op, Composite):
+            return op.expand(self, inputs)
+        return rewrites.rewrite(self, op, inputs, specs)
+
+    def primitive(
+        self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
+    ) -> Sequence[Symbol]:
+        """Add a node in its final form, unless there is one like it already."""
+        key = (settings.signature_of(op), self._pin, *map(id, inputs))
+        if key not in self._nodes:
+            outputs = self._nodes[key] = self._node(op, inputs, specs, None)
+            if self._is_derivable(op, inputs, specs):
+                parts = [self.recipes[x] for x in inputs]
+                self.recipes |= {y: Derived(op, parts, index) for index, y in enumerate(outputs)}
+        return self._nodes[key]
+
+    def _node(
+        self,
+        op: Operator,
+        inputs: Sequence[Symbol],
+        specs: Sequence[TensorSpec],
+        values: Sequence[Array | None] | None,
+    ) -> Sequence[Symbol]:
+        operation = self.append(op, inputs, specs, values)
+        if self._origin is not None:
+            self.origins[operation] = self._origin
+        return operation.outputs
+
+    def _literal(self, array: Array, dtype: DType) -> Symbol:
+        if array.dtype != object:
+            return self.constant(array)
+        op = SizesOperator(tuple(array.flat), array.shape, dtype)
+        (symbol,) = self.primitive(op, [], op.infer())
+        symbol.known = array
+        return symbol
+
+    def _placeholder(self, spec: TensorSpec) -> Symbol:
+        return self.input(self.fresh_name("Input") + ":0", spec.dims, spec.dtype)
+
+    def _settled(self, op: Operator, inputs: Sequence[Symbol]) -> tuple[Operator, Sequence[Symbol]]:
+        """`op` with numbers and sizes in its fed settings, and the inputs that are left."""
+        count = len(inputs) - len(settings.fed_names(op))
+        values = [x.known for x in inputs[count:] if x.known is not None]
+        if count + len(values) < len(inputs):
+            raise _DependsOnDataError
+        return settings.fill(op, values) if values else op, inputs[:count]
+
+    def _infer(self, op: Operator, inputs: Sequence[Symbol]) -> list[TensorSpec]:
+        specs = inference.infer(op, [x.spec for x in inputs], [x.known for x in inputs])
+        return [self._simplified(spec) for spec in specs]
+
+    def _simplified(self, spec: TensorSpec) -> TensorSpec:
+        if not self.assumptions.known:
+            return spec
+        return TensorSpec(map(self.assumptions.simplify, spec.dims), spec.dtype)
+
+    def _is_bound(self, spec: TensorSpec) -> bool:
+        return all(self.assumptions.example(dim) is not None for dim in spec.dims)
+
+    def _is_derivable(
+        self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
+    ) -> bool:
+        if self._pin is not None or not all(x in self.recipes for x in inputs):
+            return False
+        growth = sum(spec.size for spec in specs) - sum(x.spec.size for x in inputs)
+        return (
+            not settings.holds_sizes(op)
+            and not isinstance(growth, Size)
+            and growth <= _LARGEST_EXPANSION
+            and all(self.recipes[x].depth < _DEEPEST_RECIPE for x in inputs)
+        )

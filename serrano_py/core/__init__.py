@@ -1,0 +1,1 @@
+"""Tensors, sizes, errors, the protocols and the operator base class."""

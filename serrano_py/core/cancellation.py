@@ -1,0 +1,26 @@
+"""How long-running Python code learns that its run has been stopped."""
+
+from contextvars import ContextVar
+from typing import Protocol
+
+
+class Stopped(BaseException):
+    """Unwinds the work of a stopped run. Its caller gets the reason instead, and never sees this."""
+
+
+class Stoppable(Protocol):
+    @property
+    def stopped(self) -> bool: ...
+
+
+current_run: ContextVar[Stoppable | None] = ContextVar("current_run", default=None)
+
+
+def check_cancelled() -> None:
+    """Raise if the run that this code is part of has been cancelled, or has failed elsewhere.
+
+    Call it now and then in a long `forward`, and let the exception pass.
+    """
+    run = current_run.get()
+    if run is not None and run.stopped:
+        raise Stopped

@@ -1,0 +1,103 @@
+"""Element types, and the arrays that hold them."""
+
+import math
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from serrano_py.core.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+CACHE_LINE = 64
+
+BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+_SMALL_TYPES = [
+    np.dtype(kind)
+    for kind in vars(ml_dtypes).values()
+    if isinstance(kind, type) and issubclass(kind, np.generic)
+]
+_NARROW_FLOATS = {FLOAT16, *(d for d in _SMALL_TYPES if d.name.startswith(("float", "bfloat")))}
+_FLOATS = {FLOAT32, FLOAT64, *_NARROW_FLOATS}
+_INTEGERS = {
+    *(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)),
+    *(d for d in _SMALL_TYPES if d.name.startswith(("int", "uint"))),
+}
+SUPPORTED = frozenset({BOOL, *_FLOATS, *_INTEGERS})
+
+
+def as_dtype(dtype: Any) -> DType:
+    """The supported dtype, in native byte order, that `dtype` spells."""
+    try:
+        found: DType = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise InputError(f"{dtype!r} is not a dtype.") from None
+    if not found.isnative:
+        found = found.newbyteorder("=")
+    if found not in SUPPORTED:
+        raise InputError(f"the dtype {found} is not supported: use floats, integers or bool.")
+    return found
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in _FLOATS
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype in _INTEGERS
+
+
+def widened(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is done in: narrow floats are only for storage."""
+    return FLOAT32 if dtype in _NARROW_FLOATS else dtype
+
+
+def promoted(*operands: DType | float) -> DType:
+    """NumPy's common type, to which a Python number contributes only its kind."""
+    dtypes = {operand for operand in operands if isinstance(operand, np.dtype)}
+    if len(dtypes) == 1 and is_float(only := next(iter(dtypes))):
+        return only
+    try:
+        return np.result_type(*operands)
+    except TypeError:
+        raise InputError(f"{' and '.join(sorted(map(str, dtypes)))} have no common type.") from None
+
+
+def dense(array: Array) -> Array:
+    """`array` as kernels read it: C-contiguous, aligned and in native byte order."""
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An uninitialised array that starts on a cache line, so that no vector load spans two."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def read_only(array: Array) -> Array:
+    """A view through which `array` cannot be written."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def frozen(array: Array) -> Array:
+    """A dense array equal to `array` that nobody can write to, copied unless it is one already."""
+    if array.flags.writeable or not array.flags.owndata or dense(array) is not array:
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        array.flags.writeable = False
+    return array

@@ -1,0 +1,52 @@
+"""The one door from the lower layers to the upper ones.
+
+`Operator.compute` and `Symbol.eval` are conveniences of low layers that need the whole runtime.
+They reach it through this protocol, which the package binds once, when it is imported.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from serrano_py.core.dtypes import Array
+    from serrano_py.core.modes import ComputationMode
+    from serrano_py.core.operator import Operator
+    from serrano_py.graph.graph import Graph
+    from serrano_py.graph.symbol import Symbol
+
+
+class Engine(Protocol):
+    def compute(
+        self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
+    ) -> Any:
+        """Run one operator on its own tensors."""
+
+    async def compute_async(
+        self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
+    ) -> Any:
+        """The same, on the scheduler's pool."""
+
+    def call(self, op: Operator, arrays: Sequence[Array]) -> list[Array]:
+        """Run one operator on `arrays`, and leave its own tensors alone."""
+
+    def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
+        """Run as much of a graph as `symbol` needs."""
+
+    def new_graph(self) -> Graph:
+        """An empty graph."""
+
+    def interpret(self, outputs: Sequence[Symbol], feeds: Mapping[Symbol, Array]) -> list[Array]:
+        """Evaluate symbols by their operators' NumPy forms."""
+
+
+_bound: list[Engine] = []
+
+
+def bind(engine: Engine) -> None:
+    _bound[:] = [engine]
+
+
+def engine() -> Engine:
+    return _bound[0]

@@ -1,0 +1,138 @@
+"""Calling an operator's `infer` and `forward`, with the checks that every caller needs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from serrano_py.core import settings
+from serrano_py.core.assumptions import show
+from serrano_py.core.dtypes import Array, is_float, read_only
+from serrano_py.core.errors import InputError
+from serrano_py.core.specs import TensorSpec
+from serrano_py.core.tensor import as_array
+
+if TYPE_CHECKING:
+    from serrano_py.core.operator import Operator
+
+
+def title(op: Operator) -> str:
+    """How a message names `op`."""
+    kind, label = op.operator_kind, op.operator_label
+    return kind if label == kind else f"{kind} {label!r}"
+
+
+@contextlib.contextmanager
+def blaming(culprit: Operator | str) -> Iterator[None]:
+    """Put the culprit's name before any `InputError`, in place of that of a part of it."""
+    try:
+        yield
+    except InputError as error:
+        problem = vars(error).setdefault("problem", str(error))
+        error.args = (f"{culprit if isinstance(culprit, str) else title(culprit)}: {problem}",)
+        raise
+
+
+def spec_of(array: Array) -> TensorSpec:
+    return TensorSpec(array.shape, array.dtype)
+
+
+def infer(
+    op: Operator, specs: Sequence[TensorSpec], values: Sequence[Array | None]
+) -> list[TensorSpec]:
+    """The outputs of `op` on inputs with these `specs`, some of whose `values` may be known."""
+    with blaming(op):
+        method, count = op.infer, len(specs) - len(settings.fed_names(op))
+        if count < len(specs):
+            fed = [s if v is None else v for s, v in zip(specs, values, strict=True)][count:]
+            op = settings.fill(op, fed)
+            method = op.infer_open if any(isinstance(v, TensorSpec) for v in fed) else op.infer
+        check_count(method, count)
+        for index, spec in enumerate(specs[:count]):
+            if op.input_type is not None and spec.dtype != op.input_type:
+                raise InputError(f"input {index} is {spec.dtype}, not {op.input_type}.")
+        outputs = method(*specs[:count])
+        if not isinstance(outputs, list | tuple) or not all(
+            isinstance(output, TensorSpec) for output in outputs
+        ):
+            raise InputError(f"infer must return a list of TensorSpec, not {outputs!r}.")
+    if op.output_type is None:
+        return list(outputs)
+    return [TensorSpec(output.dims, op.output_type) for output in outputs]
+
+
+def forward(op: Operator, arrays: Sequence[Array]) -> list[Array]:
+    """The NumPy form of `op`, held to what its `infer` promises."""
+    specs = infer(op, [spec_of(array) for array in arrays], arrays)
+    if fed := len(settings.fed_names(op)):
+        op, arrays = settings.fill(op, arrays[-fed:]), arrays[:-fed]
+    if settings.is_builtin(op):
+        with blaming(op), np.errstate(all="ignore"):
+            results = [np.asarray(result) for result in op.forward(*arrays)]
+            return [r.astype(s.dtype, copy=False) for r, s in zip(results, specs, strict=True)]
+    results = op.forward(*map(read_only, arrays))
+    with blaming(op):
+        return conform(results, specs, "forward", cast=op.output_type is not None)
+
+
+def conform(results: Any, specs: Sequence[TensorSpec], source: str, cast: bool) -> list[Array]:
+    """What a user's method returned, as arrays of the promised shapes and types."""
+    if not isinstance(results, list | tuple) or len(results) != len(specs):
+        came = len(results) if isinstance(results, list | tuple) else type(results).__name__
+        raise InputError(f"{source} must return a list of {len(specs)} arrays, not {came}.")
+    arrays = [as_array(result) for result in results]
+    for index, (array, spec) in enumerate(zip(arrays, specs, strict=True)):
+        if not has_shape(array, spec):
+            raise InputError(
+                f"{source} gave the shape {array.shape} for result {index}, not {show(spec.dims)}."
+            )
+        rounding = is_float(array.dtype) and is_float(spec.dtype)
+        if not (cast or rounding or np.can_cast(array.dtype, spec.dtype)):
+            raise InputError(f"{source} gave {array.dtype} for result {index}, not {spec.dtype}.")
+    return [a.astype(spec.dtype, copy=False) for a, spec in zip(arrays, specs, strict=True)]
+
+
+def has_shape(array: Array, spec: TensorSpec) -> bool:
+    """Whether `array` has the rank of `spec`, and each length that `spec` fixes."""
+    return array.ndim == spec.ndim and all(
+        dim == length
+        for dim, length in zip(spec.dims, array.shape, strict=True)
+        if isinstance(dim, int)
+    )
+
+
+def check_count(method: Callable[..., Any], count: int) -> None:
+    """Refuse a number of inputs that the signature of `method` does not take."""
+    least, most = _arity(getattr(method, "__func__", method), inspect.ismethod(method))
+    if count < least or (most is not None and count > most):
+        span = f"at least {least}" if most is None else f"{least} to {most}"
+        wanted = str(least) if least == most else span
+        raise InputError(f"takes {wanted} input{'s' * ((most or least) != 1)}, not {count}.")
+
+
+@functools.lru_cache(maxsize=1024)
+def _arity(function: Callable[..., Any], is_method: bool) -> tuple[int, int | None]:
+    parameters = list(inspect.signature(function).parameters.values())[is_method:]
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    least = sum(p.default is p.empty for p in positional)
+    return least, None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(positional)
+
+
+def check_outputs(op: Operator, supplied: Sequence[Array], specs: Sequence[TensorSpec]) -> None:
+    """Refuse output arrays that cannot hold results of these `specs`."""
+    with blaming(op):
+        if len(supplied) != len(specs):
+            raise InputError(f"has {len(specs)} outputs, but {len(supplied)} were supplied.")
+        for index, (array, spec) in enumerate(zip(supplied, specs, strict=True)):
+            if not has_shape(array, spec) or array.dtype.newbyteorder("=") != spec.dtype:
+                raise InputError(
+                    f"output {index} must be {spec.dtype} {show(spec.dims)},"
+                    f" but {array.dtype} {array.shape} was supplied."
+                )
+            if not array.flags.writeable:
+                raise InputError(f"the array supplied for output {index} is read-only.")

@@ -1,0 +1,282 @@
+"""The base class of every operator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
+
+import numpy as np
+
+from serrano_py.core import inference, settings
+from serrano_py.core.dtypes import FLOAT32, INT64, Array, DType, as_dtype
+from serrano_py.core.engine import engine
+from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.protocols import Check
+from serrano_py.core.settings import Traced
+from serrano_py.core.specs import Shape, ShapeLike, TensorSpec, unknown
+from serrano_py.core.tensor import Tensor, as_array
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+Gradients = Sequence["Symbol | None"]
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every operator's constructor takes."""
+
+    operator_label: str | None
+    computation_delegate: Any
+    input_tensors: Iterable[Any] | None
+    output_tensors: Iterable[Any] | None
+    input_type: Any
+    output_type: Any
+
+
+class Operator:
+    """A function of tensors that runs alone, on a scheduler or as a node of a graph.
+
+    A subclass defines `infer` and `forward`, and for a gradient either `backward` or `gradient`.
+    """
+
+    #: The settings that may be given as symbols, in the order of the inputs that they become.
+    symbolic_settings: ClassVar[tuple[str, ...]] = ()
+    #: The inputs that hold indices, which `output_shape` therefore takes to be integers.
+    index_inputs: ClassVar[tuple[int, ...]] = ()
+    #: Whether `forward` only moves elements about, and so can move symbolic sizes too.
+    moves_elements: ClassVar[bool] = False
+    #: Whether running the operator matters beyond its outputs, so that it runs every time.
+    has_effects: ClassVar[bool] = False
+
+    # Defaults on the class, so that a subclass whose constructor forgets this one still works.
+    computation_delegate: Any = None
+    _label: str | None = None
+    _inputs: list[Any] | None = None
+    _outputs: list[Tensor] | None = None
+    _results: tuple[Tensor, ...] = ()
+    _input_type: DType | None = None
+    _output_type: DType | None = None
+
+    def __init__(
+        self,
+        *,
+        operator_label: str | None = None,
+        computation_delegate: Any = None,
+        input_tensors: Iterable[Any] | None = None,
+        output_tensors: Iterable[Any] | None = None,
+        input_type: Any = None,
+        output_type: Any = None,
+    ) -> None:
+        vars(self).update(_label=operator_label, computation_delegate=computation_delegate)
+        if input_tensors is not None:
+            self.input_tensors = input_tensors
+        if output_tensors is not None:
+            self.output_tensors = output_tensors
+        if input_type is not None or output_type is not None:
+            self.input_type, self.output_type = input_type, output_type
+
+    # What a subclass defines.
+
+    def infer(self, *inputs: Any, **_: Any) -> list[TensorSpec]:
+        """The outputs' specs from the inputs' specs. Raise `InputError` for what does not fit."""
+        raise ModelError(f"{inference.title(self)} defines no infer method.")
+
+    def forward(self, *inputs: Any, **_: Any) -> list[Array]:
+        """The outputs from the inputs, which are read-only NumPy arrays."""
+        raise ModelError(f"{inference.title(self)} defines no forward method.")
+
+    def backward(
+        self, inputs: list[Array], outputs: list[Array], upstream: list[Array]
+    ) -> Sequence[Array | None]:
+        """A gradient, or None, for each input, on arrays. It gives first derivatives only."""
+        raise ModelError(f"{inference.title(self)} has no gradient.")
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        """A gradient, or None, for each input, on symbols. Broadcasting is undone afterwards."""
+        raise ModelError(f"{inference.title(self)} has no gradient.")
+
+    def infer_open(self, *inputs: Any, **_: Any) -> list[TensorSpec]:
+        """Like `infer`, while a symbolic setting depends on data and so holds only its spec."""
+        return [unknown(inputs[0].ndim, inputs[0].dtype)]
+
+    def infer_values(
+        self, specs: Sequence[TensorSpec], values: Sequence[Array | None]
+    ) -> list[Array] | None:
+        """The outputs as arrays of sizes, where shape arithmetic decides them."""
+        if self.moves_elements and all(value is not None for value in values):
+            return [np.asarray(result, object) for result in self.forward(*values)]
+        return None
+
+    # Its attributes.
+
+    @property
+    def operator_kind(self) -> str:
+        """The operator's name in messages and profiles: `MatMul` for a `MatMulOperator`."""
+        return type(self).__name__.replace("Operator", "") or "Operator"
+
+    @property
+    def operator_label(self) -> str:
+        """A name of the caller's choice; by default the operator's kind."""
+        return self._label or self.operator_kind
+
+    @operator_label.setter
+    def operator_label(self, label: str | None) -> None:
+        self._label = label
+
+    @property
+    def input_type(self) -> DType | None:
+        """If set, inputs of any other dtype fail the check."""
+        return self._input_type
+
+    @input_type.setter
+    def input_type(self, dtype: Any) -> None:
+        self._input_type = None if dtype is None else as_dtype(dtype)
+
+    @property
+    def output_type(self) -> DType | None:
+        """If set, the results are cast to it."""
+        return self._output_type
+
+    @output_type.setter
+    def output_type(self, dtype: Any) -> None:
+        self._output_type = None if dtype is None else as_dtype(dtype)
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        """What `compute` and `grad_compute` read."""
+        if self._inputs is None:
+            self._inputs = []
+        return self._inputs
+
+    @input_tensors.setter
+    def input_tensors(self, tensors: Iterable[Any] | None) -> None:
+        self._inputs = self._as_tensors(tensors)
+
+    @property
+    def output_tensors(self) -> list[Tensor]:
+        """The latest results. Tensors that the caller puts here are filled in place."""
+        if self._outputs is None:
+            self._outputs = []
+        return self._outputs
+
+    @output_tensors.setter
+    def output_tensors(self, tensors: Iterable[Any] | None) -> None:
+        self._outputs, self._results = self._as_tensors(tensors), ()
+
+    def _as_tensors(self, values: Iterable[Any] | None) -> list[Tensor]:
+        with inference.blaming(self):
+            if isinstance(values, np.ndarray | Tensor):
+                raise InputError("input_tensors and output_tensors are lists: write [tensor].")
+            return [v if isinstance(v, Tensor) else Tensor(v) for v in values or ()]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and name in settings.setting_names(type(self)):
+            raise AttributeError(f"{name} is a setting and cannot change: make another operator.")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        shown = settings.settings_of(self) | (
+            {"operator_label": self._label} if self._label else {}
+        )
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
+
+    # What it does.
+
+    def output_shape(self, shapes: Sequence[ShapeLike]) -> list[Shape] | None:
+        """The shapes of the outputs for inputs of these shapes, or None if they do not fit."""
+        try:
+            specs = [
+                TensorSpec(shape, INT64 if index in self.index_inputs else FLOAT32)
+                for index, shape in enumerate(shapes)
+            ]
+            untyped = settings.replace(self, _input_type=None)
+            return [spec.shape for spec in inference.infer(untyped, specs, [None] * len(specs))]
+        except ValueError:
+            return None
+
+    def input_output_tensors_check(self) -> Check:
+        """`(True, "")` if `compute` accepts the operator's tensors, else `(False, why)`."""
+        try:
+            arrays = [as_array(tensor) for tensor in self.input_tensors]
+            specs = inference.infer(self, [inference.spec_of(a) for a in arrays], arrays)
+            if supplied := supplied_outputs(self):
+                inference.check_outputs(self, [as_array(tensor) for tensor in supplied], specs)
+        except ValueError as error:
+            return Check(False, str(error))
+        return Check(True, "")
+
+    def compute(self, mode: ComputationMode = ComputationMode.AUTO) -> list[Tensor]:
+        """The results for `input_tensors`, which are also left in `output_tensors`."""
+        results: list[Tensor] = engine().compute(self, mode, False, None)
+        return results
+
+    async def compute_async(self, mode: ComputationMode = ComputationMode.AUTO) -> list[Tensor]:
+        """Like `compute`, with the work on the scheduler's pool."""
+        results: list[Tensor] = await engine().compute_async(self, mode, False, None)
+        return results
+
+    def grad_compute(
+        self, mode: ComputationMode = ComputationMode.AUTO, upstream: Sequence[Any] | None = None
+    ) -> dict[str, Tensor]:
+        """The gradient for each floating input, given one for each output (by default, ones).
+
+        The keys are the inputs' labels, or `input_0`, `input_1`, ... for those that have none.
+        """
+        grads: dict[str, Tensor] = engine().compute(self, mode, True, upstream)
+        return grads
+
+    async def grad_compute_async(
+        self, mode: ComputationMode = ComputationMode.AUTO, upstream: Sequence[Any] | None = None
+    ) -> dict[str, Tensor]:
+        """Like `grad_compute`, with the work on the scheduler's pool."""
+        grads: dict[str, Tensor] = await engine().compute_async(self, mode, True, upstream)
+        return grads
+
+    def __call__(self, *inputs: Any) -> Any:
+        """On arrays, the result; on symbols, a new node's. Several results come as a tuple."""
+        traced = next(
+            (value for value in self._operands(inputs) if isinstance(value, Traced)), None
+        )
+        if traced is not None:
+            results = traced.record(self, inputs)
+        else:
+            with inference.blaming(self):
+                arrays = [as_array(value) for value in self.type_numbers(inputs)]
+            results = engine().call(self, arrays)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """`inputs`, with a dtype given to any plain Python number that should not keep its own."""
+        return inputs
+
+    def _operands(self, inputs: Sequence[Any]) -> Iterable[Any]:
+        yield from inputs
+        for name in self.symbolic_settings:
+            value = getattr(self, name)
+            yield from value if isinstance(value, tuple) else [value]
+
+
+def label_of(op: Operator) -> str | None:
+    """The label that the caller chose, if any."""
+    return op._label
+
+
+def supplied_outputs(op: Operator) -> list[Any]:
+    """The output tensors that the caller put on `op`, as opposed to earlier results."""
+    outputs = op._outputs or []
+    if len(outputs) == len(op._results) and all(map(lambda a, b: a is b, outputs, op._results)):
+        return []
+    return outputs
+
+
+def leave_results(op: Operator, results: list[Tensor]) -> None:
+    """Put new tensors in `op.output_tensors`, where no later call will overwrite them."""
+    vars(op).update(_outputs=list(results), _results=tuple(results))
+
+
+def detached(op: settings.AnyOperator) -> settings.AnyOperator:
+    """A copy of `op` that holds no tensors and no delegate, for a cache to keep."""
+    return settings.replace(op, computation_delegate=None, _inputs=None, _outputs=None, _results=())

@@ -1,0 +1,69 @@
+"""The upper layers, as the conveniences of the lower ones reach them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from serrano_py.core.dtypes import Array
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.operator import Operator
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.values import interpret
+from serrano_py.runtime.awaiting import run_awaiting
+from serrano_py.runtime.blocking import run_blocking
+from serrano_py.runtime.execution import Execution
+from serrano_py.runtime.fibers import Fiber
+from serrano_py.runtime.listeners import listeners_of
+from serrano_py.runtime.model import adopting
+from serrano_py.runtime.operator_runs import OperatorStep
+from serrano_py.runtime.programs import check_mode
+from serrano_py.runtime.scheduler import capacity_of
+
+
+class Runtime:
+    """Implements `core.engine.Engine`."""
+
+    def compute(
+        self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
+    ) -> Any:
+        return run_blocking(_on_own_tensors(op, mode, gradients, upstream))
+
+    async def compute_async(
+        self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
+    ) -> Any:
+        return await run_awaiting(_on_own_tensors(op, mode, gradients, upstream))
+
+    def call(self, op: Operator, arrays: Sequence[Array]) -> list[Array]:
+        results: list[Array] = run_blocking(
+            _alone(op, ComputationMode.AUTO, lambda s: s.call(arrays))
+        )
+        return results
+
+    def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
+        return adopting(symbol.graph.copy(), warm=False).run(feeds, [symbol.name])[symbol.name]
+
+    def new_graph(self) -> Graph:
+        return Graph()
+
+    def interpret(self, outputs: Sequence[Symbol], feeds: Mapping[Symbol, Array]) -> list[Array]:
+        return interpret(outputs, feeds)
+
+
+def _on_own_tensors(
+    op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
+) -> Execution:
+    return _alone(
+        op, mode, (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
+    )
+
+
+def _alone(
+    op: Operator, mode: ComputationMode, work: Callable[[OperatorStep], Fiber[Any]]
+) -> Execution:
+    def body(execution: Execution) -> Fiber[Any]:
+        check_mode(mode)
+        return work(OperatorStep(execution, op, execution.listeners))
+
+    return Execution(capacity_of(None), body, listeners_of(op.computation_delegate))

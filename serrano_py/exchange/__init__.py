@@ -1,0 +1,1 @@
+"""ONNX: reading files, and the differences between its opsets."""

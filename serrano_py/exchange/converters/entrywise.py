@@ -1,0 +1,104 @@
+"""Operators that work element by element."""
+
+import functools
+
+from serrano_py.core.dtypes import is_float
+from serrano_py.core.errors import ModelError
+from serrano_py.core.operator import Operator
+from serrano_py.core.settings import setting_names
+from serrano_py.exchange.nodes import Node, converts
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators import activations, arithmetic, logic, transcendental
+
+#: Operators whose settings are ONNX's attributes, name for name.
+ALIKE: dict[str, type[Operator]] = {
+    "Abs": arithmetic.AbsOperator,
+    "Add": arithmetic.AddOperator,
+    "Ceil": arithmetic.CeilOperator,
+    "Div": arithmetic.DivideOperator,
+    "Floor": arithmetic.FloorOperator,
+    "Mul": arithmetic.MultiplyOperator,
+    "Neg": arithmetic.NegativeOperator,
+    "Reciprocal": arithmetic.ReciprocalOperator,
+    "Round": arithmetic.RoundOperator,
+    "Sign": arithmetic.SignOperator,
+    "Sqrt": arithmetic.SqrtOperator,
+    "Sub": arithmetic.SubtractOperator,
+    "Acos": transcendental.AcosOperator,
+    "Acosh": transcendental.AcoshOperator,
+    "Asin": transcendental.AsinOperator,
+    "Asinh": transcendental.AsinhOperator,
+    "Atan": transcendental.AtanOperator,
+    "Atanh": transcendental.AtanhOperator,
+    "Cos": transcendental.CosOperator,
+    "Cosh": transcendental.CoshOperator,
+    "Erf": transcendental.ErfOperator,
+    "Exp": transcendental.ExpOperator,
+    "Log": transcendental.LogOperator,
+    "Sin": transcendental.SinOperator,
+    "Sinh": transcendental.SinhOperator,
+    "Tan": transcendental.TanOperator,
+    "Tanh": transcendental.TanhOperator,
+    "Elu": activations.ELUOperator,
+    "Gelu": activations.GeluOperator,
+    "LeakyRelu": activations.LeakyReLUOperator,
+    "Relu": activations.ReLUOperator,
+    "Selu": activations.SeluOperator,
+    "Sigmoid": activations.SigmoidOperator,
+    "Softplus": activations.SoftplusOperator,
+    "Softsign": activations.SoftsignOperator,
+    "ThresholdedRelu": activations.ThresholdedReLUOperator,
+    "And": logic.LogicalAndOperator,
+    "BitwiseAnd": logic.BitwiseAndOperator,
+    "BitwiseNot": logic.BitwiseNotOperator,
+    "BitwiseOr": logic.BitwiseOrOperator,
+    "BitwiseXor": logic.BitwiseXorOperator,
+    "Equal": logic.EqualOperator,
+    "Greater": logic.GreaterOperator,
+    "GreaterOrEqual": logic.GreaterEqualOperator,
+    "Less": logic.LessOperator,
+    "LessOrEqual": logic.LessEqualOperator,
+    "Not": logic.LogicalNotOperator,
+    "Or": logic.LogicalOrOperator,
+    "Where": logic.WhereOperator,
+    "Xor": logic.LogicalXorOperator,
+}
+
+
+@converts(*ALIKE)
+def _alike(node: Node) -> Symbol:
+    kind = ALIKE[node.op_type]
+    y: Symbol = node.apply(kind(**{name: node[name] for name in setting_names(kind)}), *node.inputs)
+    return y.astype(node.input(0).dtype) if node.op_type == "Erf" else y
+
+
+@converts("Max", "Min", "Sum")
+def _of_many(node: Node) -> Symbol:
+    kinds = {"Max": arithmetic.MaxOperator, "Min": arithmetic.MinOperator}
+    kind = kinds.get(node.op_type, arithmetic.AddOperator)
+    return functools.reduce(lambda a, b: node.apply(kind(), a, b), node.inputs)
+
+
+@converts("Pow")
+def _pow(node: Node) -> Symbol:
+    base, exponent = node.input(0), node.input(1)
+    if is_float(base.dtype) or not is_float(exponent.dtype):
+        exponent = exponent.astype(base.dtype)
+    y: Symbol = node.apply(arithmetic.PowOperator(), base, exponent)
+    return y.astype(base.dtype)
+
+
+@converts("Mod")
+def _mod(node: Node) -> Symbol:
+    y: Symbol = node.apply(arithmetic.ModOperator(floored=not node["fmod"]), *node.inputs)
+    return y
+
+
+@converts("Cast", "CastLike")
+def _cast(node: Node) -> Symbol:
+    to = node.dtype("to") if node.op_type == "Cast" else node.input(1).dtype
+    node.get("saturate"), node.get("round_mode")  # they apply to 8-bit floats alone
+    if to.name.startswith("float8"):
+        raise ModelError(f"casting to {to} is not supported.")
+    y: Symbol = node.apply(arithmetic.CastOperator(to), node.input(0))
+    return y

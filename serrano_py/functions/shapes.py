@@ -1,0 +1,77 @@
+"""Reshaping, cutting, joining and indexing. A setting such as a shape may be a symbol."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from serrano_py.operators import indexing, joining, views
+
+
+def identity(x: Any) -> Any:
+    """x itself."""
+    return views.IdentityOperator()(x)
+
+
+def stop_gradient(x: Any) -> Any:
+    """x itself, through which no gradient flows."""
+    return views.StopGradientOperator()(x)
+
+
+def reshape(x: Any, shape: Any, allowzero: bool = False) -> Any:
+    """x in another shape: -1 is what is left, and 0 keeps an axis's length unless `allowzero`."""
+    return views.ReshapeOperator(shape, allowzero)(x)
+
+
+def squeeze(x: Any, axes: Any = None) -> Any:
+    """x without the given axes of length 1; by default, without all of them."""
+    return views.SqueezeOperator(axes)(x)
+
+
+def unsqueeze(x: Any, axes: Any) -> Any:
+    """x with axes of length 1 at the given places of the result."""
+    return views.UnsqueezeOperator(axes)(x)
+
+
+def transpose(x: Any, perm: Any = None) -> Any:
+    """x with its axes in the order `perm`; by default, reversed."""
+    return views.TransposeOperator(perm)(x)
+
+
+def broadcast(x: Any, shape: Any) -> Any:
+    """x broadcast against `shape`."""
+    return views.BroadcastOperator(shape)(x)
+
+
+def slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+    """x[start:end:step] on each of the given axes; by default, on the first ones."""
+    return views.SliceOperator(starts, ends, axes, steps)(x)
+
+
+def concat(tensors: Sequence[Any], axis: int = 0) -> Any:
+    """The tensors end to end along `axis`."""
+    return joining.ConcatOperator(axis)(*tensors)
+
+
+def stack(tensors: Sequence[Any], axis: int = 0) -> Any:
+    """The tensors, which have one shape, side by side along a new `axis`."""
+    return joining.StackOperator(axis)(*tensors)
+
+
+def split(x: Any, axis: int = 0, sizes: Any = None, parts: int | None = None) -> tuple[Any, ...]:
+    """x cut along `axis` into pieces of the given `sizes`, or into `parts` equal ones."""
+    pieces = joining.SplitOperator(axis, sizes, parts)(x)
+    return pieces if isinstance(pieces, tuple) else (pieces,)
+
+
+def tile(x: Any, repeats: Any) -> Any:
+    """x repeated along each axis, as often as `repeats` says for it."""
+    return joining.TileOperator(repeats)(x)
+
+
+def gather(data: Any, indices: Any, axis: int = 0) -> Any:
+    """The slices of data at the indices along `axis`, like `np.take`."""
+    return indexing.GatherOperator(axis)(data, indices)
+
+
+def nonzero(x: Any) -> Any:
+    """The coordinates of the nonzero elements of x: a row for each axis, a column for each."""
+    return indexing.NonZeroOperator()(x)

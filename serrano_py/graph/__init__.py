@@ -1,0 +1,1 @@
+"""Graphs of operators: building, inspecting and differentiating them."""

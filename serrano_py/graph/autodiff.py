@@ -1,0 +1,213 @@
+"""Reverse-mode differentiation, which adds ordinary nodes to the graph.
+
+An operator's rule knows its own mathematics. What is common to all of them is done here: leaving
+out what is not needed, adding up where a value is read twice, and undoing broadcasting.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from serrano_py.core import inference, settings
+from serrano_py.core.assumptions import all_fit, show
+from serrano_py.core.dtypes import Array, is_float, read_only
+from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.graph import graph_of
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.traversal import ancestors
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.creation import ones_like, zeros_like
+from serrano_py.operators.reductions import SumToOperator
+from serrano_py.operators.views import IdentityOperator
+
+
+def gradients(objective: Symbol, wrt: Symbol | Iterable[Symbol]) -> list[Symbol]:
+    """The gradient of `objective`, summed over its elements, for each symbol in `wrt`.
+
+    The results are symbols of the same graph, so they can be differentiated again.
+    """
+    targets = [wrt] if isinstance(wrt, Symbol) else list(wrt)
+    graph_of([objective, *targets])
+    return weighted_gradients([(objective, ones_like(objective))], targets)
+
+
+def weighted_gradients(
+    seeds: Sequence[tuple[Symbol, Symbol]], wrt: Sequence[Symbol]
+) -> list[Symbol]:
+    """The gradients for `wrt`, given pairs of a value and the gradient that arrives at it."""
+    for x in wrt:
+        if not is_float(x.dtype):
+            raise InputError(f"There is no gradient for {x.name!r}, which is {x.dtype}.")
+    found = _backpropagate(seeds, wrt)
+    return [zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
+
+
+def as_upstream(g: Symbol, y: Symbol) -> Symbol:
+    """`g`, which a caller has given as the gradient of `y`, held to the shape of `y`."""
+    return UpstreamOperator(operator_label=y.name)(g, y) if is_float(y.dtype) else g
+
+
+def _backpropagate(
+    seeds: Sequence[tuple[Symbol, Symbol]], wrt: Sequence[Symbol]
+) -> list[Symbol | None]:
+    since = min((0 if x.operation is None else x.operation.position for x in wrt), default=0)
+    active, path = {x for x in wrt if is_float(x.dtype)}, []
+    for operation in ancestors([y for y, _ in seeds], since=since):
+        if any(x in active for x in operation.inputs):
+            active.update(y for y in operation.outputs if is_float(y.dtype))
+            path.append(operation)
+
+    totals: dict[Symbol, Symbol] = {}
+
+    def receive(x: Symbol, g: Symbol | None) -> None:
+        if g is not None and x in active:
+            g = _fitted(g, x)
+            totals[x] = totals[x] + g if x in totals else g
+
+    for y, g in seeds:
+        receive(y, g)
+    for operation in reversed(path):
+        if any(y in totals for y in operation.outputs):
+            upstream = [totals[y] if y in totals else zeros_like(y) for y in operation.outputs]
+            for x, each in zip(operation.inputs, _through(operation, upstream), strict=True):
+                receive(x, each)
+    return [totals.get(x) for x in wrt]
+
+
+def _fitted(g: Symbol, x: Symbol) -> Symbol:
+    """`g` in the shape and the type of `x`."""
+    dims = x.spec.dims
+    certain = x.graph.strict_axes or all(isinstance(dim, int) for dim in dims)
+    if g.spec.dims != dims or not certain:
+        g = SumToOperator(x.lengths)(g)
+    return g.astype(x.dtype)
+
+
+def _through(operation: Operation, upstream: list[Symbol]) -> Gradients:
+    op, inputs, outputs = operation.operator, list(operation.inputs), list(operation.outputs)
+    by_arrays = not settings.is_ours(op.backward)
+    if not by_arrays and op.computation_delegate is None:
+        return _by_rule(op, inputs, outputs, upstream)
+    if by_arrays and op.output_type is not None:
+        raise ModelError(f"{inference.title(op)}: a backward method cannot go with output_type.")
+    kind = BackwardOperator if by_arrays else RuleOperator
+    whole = kind(op, len(inputs), computation_delegate=op.computation_delegate)
+    grads = iter(operation.graph.add(whole, inputs + outputs + upstream, f"{operation.name}.grad"))
+    return [next(grads) if is_float(x.dtype) else None for x in inputs]
+
+
+def _by_rule(
+    op: Operator, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+) -> Gradients:
+    graph = inputs[0].graph
+    if op.output_type is not None and settings.is_builtin(op):
+        op = settings.replace(op, _output_type=None, computation_delegate=None)
+        outputs = list(graph.add(op, inputs))
+        if not any(is_float(y.dtype) for y in outputs):
+            return [None] * len(inputs)
+        upstream = [g.astype(y.dtype) for g, y in zip(upstream, outputs, strict=True)]
+    names = settings.fed_names(op)
+    count = len(inputs) - len(names)
+    data = inputs[:count]
+    if not any(is_float(x.dtype) for x in data):
+        raise ModelError(f"{inference.title(op)} has no gradient for its settings.")
+    op = settings.replace(op, **dict(zip(names, inputs[count:], strict=True)))
+    if isinstance(op, Composite) and type(op).gradient is Operator.gradient:
+        # A copy of each input tells the paths through this node from all others.
+        own = [IdentityOperator()(x) for x in data]
+        grads: Gradients = _backpropagate([*zip(op.expand(graph, own), upstream, strict=True)], own)
+    else:
+        grads = op.gradient(data, outputs, upstream)
+    with inference.blaming(op):
+        _check_count(grads, count, "gradient")
+    return [*(None if g is None else graph.lift(g) for g in grads), *[None] * len(names)]
+
+
+def _check_count(grads: Any, count: int, method: str) -> None:
+    if not isinstance(grads, list | tuple) or len(grads) != count:
+        raise InputError(f"{method} must return a list of {count}: a gradient or None per input.")
+
+
+class UpstreamOperator(Composite):
+    def compose(self, g: Symbol, y: Symbol) -> list[Symbol]:
+        if not all_fit(g.spec.dims, y.spec.dims):
+            raise InputError(f"the gradient must be {show(y.spec.dims)}, not {show(g.spec.dims)}.")
+        return [g]
+
+
+class GradientOperator(Operator):
+    """The whole gradient of one node as one node.
+
+    It reads the node's `count` inputs, its outputs and their gradients, and gives a gradient for
+    each floating input.
+    """
+
+    def __init__(self, primal: Operator, count: int, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.primal, self.count = primal, count
+
+    @property
+    def operator_kind(self) -> str:
+        return f"{self.primal.operator_kind}Gradient"
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        return [x for x in inputs[: self.count] if is_float(x.dtype)]
+
+    def names_of_results(self, inputs: Sequence[Symbol]) -> list[str]:
+        return [x.name for x in inputs[: self.count] if is_float(x.dtype)]
+
+    def split(self, values: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        middle = (self.count + len(values)) // 2
+        return list(values[: self.count]), list(values[self.count : middle]), list(values[middle:])
+
+
+class RuleOperator(GradientOperator, Composite):
+    """A `gradient` rule kept together, so that the operator's delegate hears of it once."""
+
+    def compose(self, *values: Symbol) -> list[Symbol]:
+        inputs, outputs, upstream = self.split(values)
+        grads = _by_rule(self.primal, inputs, outputs, upstream)
+        return [
+            zeros_like(x) if g is None else _fitted(g, x)
+            for x, g in zip(inputs, grads, strict=True)
+            if is_float(x.dtype)
+        ]
+
+
+class BackwardOperator(GradientOperator):
+    """A user's `backward` method."""
+
+    has_effects = True
+
+    def forward(self, *values: Array) -> list[Array]:
+        inputs, outputs, upstream = self.split([read_only(value) for value in values])
+        grads = self.primal.backward(inputs, outputs, upstream)
+        _check_count(grads, len(inputs), "backward")
+        pairs = [(x, g) for x, g in zip(inputs, grads, strict=True) if is_float(x.dtype)]
+        results = [np.zeros_like(x) if g is None else _summed_to(g, x.shape) for x, g in pairs]
+        return inference.conform(
+            results, [inference.spec_of(x) for x, _ in pairs], "backward", True
+        )
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        raise ModelError(
+            f"{inference.title(self.primal)} has no second derivative: its backward method works"
+            " on arrays. Define gradient, on symbols, instead."
+        )
+
+
+def _summed_to(g: Any, shape: tuple[int, ...]) -> Array:
+    array: Array = np.asarray(g)
+    extra = array.ndim - len(shape)
+    if extra < 0 or array.shape == shape:
+        return array
+    array = array.sum(tuple(range(extra)))
+    return np.asarray(array.sum(tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True))

@@ -1,0 +1,247 @@
+"""The graph: named values, and the operations that make them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core import inference, settings
+from serrano_py.core.assumptions import all_fit, show
+from serrano_py.core.dtypes import INT64, Array, frozen
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator, label_of
+from serrano_py.core.settings import FED
+from serrano_py.core.sizes import Size
+from serrano_py.core.specs import ShapeLike, TensorSpec
+from serrano_py.core.tensor import as_array
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.values import known_outputs
+from serrano_py.operators.creation import ShapeOperator, SizesOperator
+from serrano_py.operators.joining import ConcatOperator
+
+
+class Graph:
+    """A computation under construction. Calling an operator on its symbols adds a node to it.
+
+    The `seed` fixes initial weights and the draws of random operators.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self.seed = seed
+        self.operations: list[Operation] = []
+        self.inputs: dict[str, Symbol] = {}
+        self.parameters: dict[str, Symbol] = {}
+        self.outputs: dict[str, Symbol] = {}
+        self.assignments: dict[Symbol, Symbol] = {}
+        #: Whether feeds must agree on the length of a named axis. Exported files reuse names
+        #: carelessly, so for them a name only says what is likely.
+        self.strict_axes = True
+        self._values: dict[str, Symbol] = {}
+        self._taken: set[str] = set()
+        self._suffixes: Counter[str] = Counter()
+
+    def input(self, name: str, shape: ShapeLike, dtype: Any = "float32") -> Symbol:
+        """A value that each run is fed."""
+        with inference.blaming(f"Input {name!r}"):
+            spec = TensorSpec(shape, dtype)
+        self.inputs[name] = self._source(self._claim(name), spec, Role.INPUT)
+        return self.inputs[name]
+
+    def parameter(self, name: str, array: Any, trainable: bool = True) -> Symbol:
+        """A value that a model keeps, and that training or `assign` may replace."""
+        with inference.blaming(f"Parameter {name!r}"):
+            value = frozen(as_array(array))
+        symbol = self._source(self._claim(name), inference.spec_of(value), Role.PARAMETER)
+        symbol.array, symbol.trainable = value, bool(trainable)
+        self.parameters[name] = symbol
+        return symbol
+
+    def constant(self, array: Any, name: str | None = None) -> Symbol:
+        """A value that never changes."""
+        value = frozen(as_array(array))
+        name = self.fresh_name("Constant") if name is None else self._claim(name)
+        symbol = self._source(name, inference.spec_of(value), Role.CONSTANT)
+        symbol.array = symbol.known = value
+        return symbol
+
+    def output(self, name: str, symbol: Any) -> Symbol:
+        """Make `symbol` a result of each run, under `name`. Returns the symbol."""
+        value = self.lift(symbol)
+        if name in self.outputs:
+            raise InputError(f"The graph already has an output named {name!r}.")
+        if self._values.get(name) is not value:
+            self._claim(name)
+        self.outputs[name] = value
+        return value
+
+    def assign(self, parameter: Symbol, value: Any) -> None:
+        """Have each run that ends without error leave `value` in `parameter`."""
+        parameter = self.lift(parameter)
+        if parameter.role is not Role.PARAMETER:
+            raise InputError(
+                f"Only a parameter can be assigned to, and {parameter.name!r} is none."
+            )
+        if parameter in self.assignments:
+            raise InputError(f"The parameter {parameter.name!r} is already assigned to.")
+        new = self.lift(np.array(value, parameter.dtype) if np.isscalar(value) else value)
+        if new.dtype != parameter.dtype or not all_fit(new.spec.dims, parameter.spec.dims):
+            raise InputError(
+                f"Cannot assign {new.dtype} {show(new.spec.dims)} to the parameter"
+                f" {parameter.name!r}, which is {parameter.dtype} {parameter.shape}."
+            )
+        self.assignments[parameter] = new
+
+    def __getitem__(self, name: str) -> Symbol:
+        """The output, input, parameter or inner value called `name`."""
+        return self.outputs[name] if name in self.outputs else self._values[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.outputs or name in self._values
+
+    def __repr__(self) -> str:
+        inputs, outputs = list(self.inputs), list(self.outputs)
+        return f"<Graph of {len(self.operations)} operations: {inputs} -> {outputs}>"
+
+    # The rest is internal.
+
+    def lift(self, value: Any) -> Symbol:
+        """`value` as a symbol of this graph."""
+        if isinstance(value, Size):
+            return self.apply(SizesOperator((value,), (), INT64), [])[0]
+        if not isinstance(value, Symbol):
+            return self.constant(value)
+        if value.graph is not self:
+            raise InputError(f"The symbol {value.name!r} belongs to another graph.")
+        return value
+
+    def length(self, x: Symbol, axis: int) -> Any:
+        """The length of one axis of `x`: an int if it is fixed, and else a symbol."""
+        dim = x.spec.dims[axis]
+        return dim if isinstance(dim, int) else ShapeOperator(axis, axis + 1)(x).reshape(())
+
+    def apply(
+        self, op: Operator, inputs: Sequence[Any], name: str | None = None
+    ) -> Sequence[Symbol]:
+        """Call `op` on symbols, arrays and numbers."""
+        with inference.blaming(op):
+            inputs = [self.lift(x) if isinstance(x, Size) else x for x in inputs]
+            symbols = [self.lift(x) for x in op.type_numbers(inputs)]
+            fed = {
+                setting: symbol
+                for setting in op.symbolic_settings
+                if (symbol := self._as_input(getattr(op, setting))) is not None
+            }
+        if fed:
+            op = settings.replace(op, **dict.fromkeys(fed, FED))
+        return self.add(op, [*symbols, *fed.values()], name)
+
+    def add(
+        self, op: Operator, inputs: Sequence[Symbol], name: str | None = None
+    ) -> Sequence[Symbol]:
+        """Append a node, whose symbolic settings are among `inputs` already."""
+        specs = inference.infer(op, [x.spec for x in inputs], [x.known for x in inputs])
+        return self.append(op, inputs, specs, known_outputs(op, inputs, specs), name).outputs
+
+    def append(
+        self,
+        op: Operator,
+        inputs: Sequence[Symbol],
+        specs: Sequence[TensorSpec],
+        values: Sequence[Array | None] | None,
+        name: str | None = None,
+    ) -> Operation:
+        """Append a node whose outputs have been inferred."""
+        name = self.fresh_name(name or label_of(op) or op.operator_kind)
+        operation = Operation(self, name, op, inputs, len(self.operations))
+        names = [name] if len(specs) == 1 else [f"{name}:{i}" for i in range(len(specs))]
+        operation.outputs = tuple(
+            self._source(each if each == name else self.fresh_name(each), spec, Role.RESULT)
+            for each, spec in zip(names, specs, strict=True)
+        )
+        for index, symbol in enumerate(operation.outputs):
+            symbol.operation, symbol.known = operation, values[index] if values else None
+        for symbol in inputs:
+            symbol.readers[operation] = None
+        self.operations.append(operation)
+        return operation
+
+    def rename(self, symbol: Symbol, name: str) -> None:
+        """Give a computed value the name that a file has for it."""
+        if self._values.get(name) is not symbol:
+            self._values[self._claim(name)] = self._values.pop(symbol.name)
+            symbol.name = name
+
+    def fresh_name(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._suffixes[stem] += 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        self._taken.add(name)
+        return name
+
+    def copy(self) -> Graph:
+        """A graph that can be changed apart from this one. Operators and arrays are shared."""
+        twin = Graph(self.seed)
+        twin.strict_axes = self.strict_axes
+        twin._taken, twin._suffixes = set(self._taken), self._suffixes.copy()
+        new = {old: twin._source(name, old.spec, old.role) for name, old in self._values.items()}
+        for old, symbol in new.items():
+            symbol.array, symbol.known, symbol.trainable = old.array, old.known, old.trainable
+        twin.operations = [operation.copy_into(twin, new) for operation in self.operations]
+        twin.inputs, twin.parameters, twin.outputs = (
+            {name: new[old] for name, old in named.items()}
+            for named in (self.inputs, self.parameters, self.outputs)
+        )
+        twin.assignments = {new[target]: new[value] for target, value in self.assignments.items()}
+        return twin
+
+    def _claim(self, name: str) -> str:
+        """Reserve a name that the user chose. A value that was given it by default yields it."""
+        if not isinstance(name, str) or not name:
+            raise InputError(f"A name is a string that is not empty, not {name!r}.")
+        holder = self._values.get(name)
+        if name in self.outputs or (holder is not None and holder.role in _NAMED_BY_USERS):
+            raise InputError(f"The graph already has a value named {name!r}.")
+        if holder is not None:
+            holder.name = self.fresh_name(name)
+            self._values[holder.name] = self._values.pop(name)
+        self._taken.add(name)
+        return name
+
+    def _source(self, name: str, spec: TensorSpec, role: Role) -> Symbol:
+        symbol = self._values[name] = Symbol(self, name, spec, role)
+        return symbol
+
+    def _as_input(self, setting: Any) -> Symbol | None:
+        """The input that a setting becomes, if there is anything symbolic in it."""
+        if isinstance(setting, Symbol):
+            return self.lift(setting)
+        if not isinstance(setting, tuple) or not any(isinstance(i, Symbol | str) for i in setting):
+            return None
+        items = (self._named_axis(item) if isinstance(item, str) else item for item in setting)
+        joined: Symbol = ConcatOperator()(*(self.lift(i).astype(INT64).reshape(1) for i in items))
+        return joined
+
+    def _named_axis(self, name: str) -> Any:
+        for symbol in self.inputs.values():
+            if name in symbol.shape:
+                return self.length(symbol, symbol.shape.index(name))
+        raise InputError(f"no input has an axis named {name!r}.")
+
+
+_NAMED_BY_USERS = (Role.INPUT, Role.PARAMETER)
+
+
+def graph_of(symbols: Iterable[Any]) -> Graph:
+    """The one graph that all of `symbols` belong to."""
+    symbols = list(symbols)
+    if not symbols or not all(isinstance(symbol, Symbol) for symbol in symbols):
+        raise InputError("Expected symbols of a graph, such as those that graph.input returns.")
+    graph: Graph = symbols[0].graph
+    for symbol in symbols:
+        graph.lift(symbol)
+    return graph

@@ -1,0 +1,253 @@
+"""A value in a graph, which behaves like a NumPy array."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from serrano_py.core.dtypes import FLOAT64, INT64, Array, as_dtype, is_float
+from serrano_py.core.engine import engine
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator
+from serrano_py.core.settings import Traced
+from serrano_py.core.specs import Shape, TensorSpec
+from serrano_py.graph.subscripts import subscript
+from serrano_py.graph.traversal import ancestors
+from serrano_py.graph.ufuncs import UFUNCS
+from serrano_py.graph.values import interpret, is_pure
+from serrano_py.operators import arithmetic, linear, logic, reductions, views
+
+if TYPE_CHECKING:
+    from serrano_py.graph.graph import Graph
+    from serrano_py.graph.operation import Operation
+
+
+class Role(enum.Enum):
+    INPUT = "input"
+    PARAMETER = "parameter"
+    CONSTANT = "constant"
+    RESULT = "result"
+
+
+class Symbol(Traced):
+    """A tensor in a graph. Arithmetic, indexing and NumPy's functions on it add nodes."""
+
+    def __init__(self, graph: Graph, name: str, spec: TensorSpec, role: Role) -> None:
+        self.graph, self.name, self.spec, self.role = graph, name, spec, role
+        self.dtype = spec.dtype
+        #: The node that computes this value; None for an input, a parameter or a constant.
+        self.operation: Operation | None = None
+        self.readers: dict[Operation, None] = {}
+        #: The value of a constant, or the initial one of a parameter.
+        self.array: Array | None = None
+        #: The value, where constants and shapes decide it.
+        self.known: Array | None = None
+        self.trainable = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.spec.ndim
+
+    rank = ndim
+
+    @property
+    def lengths(self) -> tuple[Any, ...]:
+        """The shape for use in settings and arithmetic: an axis that is not fixed is a symbol."""
+        return tuple(self.graph.length(self, axis) for axis in range(self.ndim))
+
+    @property
+    def consumers(self) -> list[Operation]:
+        """The operations that read this value."""
+        return list(self.readers)
+
+    @property
+    def is_const(self) -> bool:
+        """Whether it depends on no input, parameter, breakpoint, randomness or side effect."""
+        operations = ancestors([self])
+        symbols = [self, *(x for operation in operations for x in operation.inputs)]
+        return all(x.role in (Role.CONSTANT, Role.RESULT) for x in symbols) and all(
+            is_pure(operation.operator) and operation.breakpoint is None for operation in operations
+        )
+
+    @property
+    def const_value(self) -> Array | None:
+        """The value if it is constant, and else None."""
+        return np.array(interpret([self], {})[0]) if self.is_const else None
+
+    def eval(self, feeds: Mapping[str, Any] | None = None) -> Array:
+        """The value for these feeds, with parameters as the graph has them."""
+        return engine().evaluate(self, feeds or {})
+
+    def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Symbol]:
+        return self.graph.apply(op, inputs)
+
+    def _apply(self, op: Operator, *inputs: Any) -> Symbol:
+        return self.graph.apply(op, inputs)[0]
+
+    def astype(self, dtype: Any) -> Symbol:
+        same = as_dtype(dtype) == self.dtype
+        return self if same else self._apply(arithmetic.CastOperator(dtype), self)
+
+    def reshape(self, *shape: Any) -> Symbol:
+        return self._apply(views.ReshapeOperator(_unpacked(shape), allowzero=True), self)
+
+    def transpose(self, *axes: Any) -> Symbol:
+        return self._apply(views.TransposeOperator(_unpacked(axes) if axes else None), self)
+
+    @property
+    def T(self) -> Symbol:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Symbol:
+        """Each matrix on the last two axes, transposed."""
+        return self.transpose([*range(self.ndim - 2), -1, -2])
+
+    def sum(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+        return self._apply(reductions.ReduceSumOperator(axis, keepdims), self._counted())
+
+    def prod(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+        return self._apply(reductions.ReduceProdOperator(axis, keepdims), self._counted())
+
+    def mean(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+        values = self if is_float(self.dtype) else self.astype(FLOAT64)
+        return self._apply(reductions.ReduceMeanOperator(axis, keepdims), values)
+
+    def max(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+        return self._apply(reductions.ReduceMaxOperator(axis, keepdims), self)
+
+    def min(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+        return self._apply(reductions.ReduceMinOperator(axis, keepdims), self)
+
+    def _counted(self) -> Symbol:
+        """In the type that NumPy sums in, where small integers cannot overflow."""
+        if is_float(self.dtype):
+            return self
+        return self.astype(np.uint64 if self.dtype.kind == "u" else INT64)
+
+    def __getitem__(self, index: Any) -> Symbol:
+        return subscript(self, index)
+
+    def __iter__(self) -> Iterator[Symbol]:
+        if not self.ndim or not isinstance(count := self.shape[0], int):
+            raise InputError(f"Cannot iterate over {self.name!r}, whose shape is {self.shape}.")
+        return (self[index] for index in range(count))
+
+    def __add__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.AddOperator(), self, other)
+
+    def __radd__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.AddOperator(), other, self)
+
+    def __sub__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.SubtractOperator(), self, other)
+
+    def __rsub__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.SubtractOperator(), other, self)
+
+    def __mul__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.MultiplyOperator(), self, other)
+
+    def __rmul__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.MultiplyOperator(), other, self)
+
+    def __truediv__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.TrueDivideOperator(), self, other)
+
+    def __rtruediv__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.TrueDivideOperator(), other, self)
+
+    def __floordiv__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.FloorDivideOperator(), self, other)
+
+    def __rfloordiv__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.FloorDivideOperator(), other, self)
+
+    def __mod__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.ModOperator(floored=True), self, other)
+
+    def __rmod__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.ModOperator(floored=True), other, self)
+
+    def __pow__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.PowOperator(), self, other)
+
+    def __rpow__(self, other: Any) -> Symbol:
+        return self._apply(arithmetic.PowOperator(), other, self)
+
+    def __matmul__(self, other: Any) -> Symbol:
+        return self._apply(linear.MatMulOperator(), self, other)
+
+    def __rmatmul__(self, other: Any) -> Symbol:
+        return self._apply(linear.MatMulOperator(), other, self)
+
+    def __and__(self, other: Any) -> Symbol:
+        return self._apply(logic.BitwiseAndOperator(), self, other)
+
+    def __or__(self, other: Any) -> Symbol:
+        return self._apply(logic.BitwiseOrOperator(), self, other)
+
+    def __xor__(self, other: Any) -> Symbol:
+        return self._apply(logic.BitwiseXorOperator(), self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> Symbol:
+        return self._apply(logic.BitwiseNotOperator(), self)
+
+    def __neg__(self) -> Symbol:
+        return self._apply(arithmetic.NegativeOperator(), self)
+
+    def __pos__(self) -> Symbol:
+        return self
+
+    def __abs__(self) -> Symbol:
+        return self._apply(arithmetic.AbsOperator(), self)
+
+    def __lt__(self, other: Any) -> Symbol:
+        return self._apply(logic.LessOperator(), self, other)
+
+    def __le__(self, other: Any) -> Symbol:
+        return self._apply(logic.LessEqualOperator(), self, other)
+
+    def __gt__(self, other: Any) -> Symbol:
+        return self._apply(logic.GreaterOperator(), self, other)
+
+    def __ge__(self, other: Any) -> Symbol:
+        return self._apply(logic.GreaterEqualOperator(), self, other)
+
+    def __eq__(self, other: Any) -> Symbol:  # type: ignore[override]
+        return self._apply(logic.EqualOperator(), self, other)
+
+    def __ne__(self, other: Any) -> Symbol:  # type: ignore[override]
+        return self._apply(logic.NotEqualOperator(), self, other)
+
+    __hash__ = object.__hash__
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" or options or ufunc not in UFUNCS:
+            return NotImplemented
+        return self._apply(UFUNCS[ufunc](), *inputs)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        raise InputError(f"The symbol {self.name!r} has no values yet: call eval, or run a Model.")
+
+    def __bool__(self) -> bool:
+        raise InputError(
+            f"The symbol {self.name!r} has no value for `if` to test: use F.cond or F.where."
+        )
+
+    def __repr__(self) -> str:
+        return f"<Symbol {self.name!r}: {self.dtype} {self.shape}>"
+
+
+def _unpacked(items: tuple[Any, ...]) -> Any:
+    """The sequence in either `f(2, 3)` or `f((2, 3))`."""
+    return items[0] if len(items) == 1 else items

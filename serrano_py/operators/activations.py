@@ -1,0 +1,122 @@
+"""Activation functions."""
+
+import math
+from typing import Literal, Unpack
+
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Options
+from serrano_py.operators.elementwise import ElementwiseOperator, real
+from serrano_py.scalar import primitives as p
+from serrano_py.scalar.derivatives import Partials
+from serrano_py.scalar.expression import Scalar, to_float, where
+
+
+class ReLUOperator(ElementwiseOperator):
+    """max(x, 0). NaN survives, and the gradient at 0 is 0."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return where(x <= 0, 0, x)
+
+
+class LeakyReLUOperator(ElementwiseOperator):
+    """x where it is positive, and alpha * x elsewhere."""
+
+    def __init__(self, alpha: float = 0.01, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.alpha = real(alpha, "alpha")
+
+    def formula(self, x: Scalar) -> Scalar:
+        return where(x > 0, x, self.alpha * x)
+
+
+class ELUOperator(ElementwiseOperator):
+    """x where it is positive, and alpha * (e ** x - 1) elsewhere."""
+
+    def __init__(self, alpha: float = 1.0, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.alpha = real(alpha, "alpha")
+
+    def formula(self, x: Scalar) -> Scalar:
+        return where(x > 0, x, self.alpha * p.expm1(x))
+
+
+class SeluOperator(ElementwiseOperator):
+    """gamma times the ELU, with the constants that make a network self-normalising."""
+
+    def __init__(
+        self,
+        alpha: float = 1.6732632423543772,
+        gamma: float = 1.0507009873554805,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self.alpha, self.gamma = real(alpha, "alpha"), real(gamma, "gamma")
+
+    def formula(self, x: Scalar) -> Scalar:
+        return self.gamma * where(x > 0, x, self.alpha * p.expm1(x))
+
+
+class ThresholdedReLUOperator(ElementwiseOperator):
+    """x where it exceeds alpha, and 0 elsewhere. NaN survives."""
+
+    def __init__(self, alpha: float = 1.0, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.alpha = real(alpha, "alpha")
+
+    def formula(self, x: Scalar) -> Scalar:
+        return where(x <= self.alpha, 0, x)
+
+
+class GeluOperator(ElementwiseOperator):
+    """x times the normal distribution function of x, exact or by its "tanh" approximation."""
+
+    def __init__(
+        self, approximate: Literal["none", "tanh"] = "none", **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        if approximate not in ("none", "tanh"):
+            raise InputError(f"Gelu: approximate is 'none' or 'tanh', not {approximate!r}.")
+        self.approximate = approximate
+
+    def formula(self, x: Scalar) -> Scalar:
+        x = to_float(x)
+        if self.approximate == "tanh":
+            return 0.5 * x * (1 + p.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        return 0.5 * x * (1 + p.erf(x * math.sqrt(0.5)))
+
+
+class SigmoidOperator(ElementwiseOperator):
+    """1 / (1 + e ** -x)."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        small = p.exp(-abs(to_float(x)))  # never overflows, so the lower tail keeps its digits
+        return where(x < 0, small, 1) / (1 + small)
+
+    def derivative(self, y: Scalar, x: Scalar) -> Partials:
+        return [y * (1 - y)]
+
+
+class SoftplusOperator(ElementwiseOperator):
+    """ln(1 + e ** x), accurate in both tails."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        x = to_float(x)
+        return p.maximum(x, 0) + p.log1p(p.exp(-abs(x)))
+
+    def derivative(self, y: Scalar, x: Scalar) -> Partials:
+        return [SigmoidOperator()(x)]
+
+
+class LogSigmoidOperator(ElementwiseOperator):
+    """ln(sigmoid(x)), accurate in both tails."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        softplus: Scalar = SoftplusOperator()(-to_float(x))
+        return -softplus
+
+
+class SoftsignOperator(ElementwiseOperator):
+    """x / (1 + |x|)."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x / (1 + abs(x))

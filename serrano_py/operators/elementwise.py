@@ -1,0 +1,170 @@
+"""Operators that are one formula over single elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from serrano_py.core import inference
+from serrano_py.core.assumptions import broadcast
+from serrano_py.core.dtypes import Array, DType, is_float, promoted, widened
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.settings import Traced
+from serrano_py.core.sizes import Dims
+from serrano_py.core.specs import TensorSpec
+from serrano_py.core.tensor import as_array
+from serrano_py.scalar import numpy_form, size_form
+from serrano_py.scalar.derivatives import Partials, guided, tangent
+from serrano_py.scalar.expression import (
+    Scalar,
+    argument,
+    cast,
+    common,
+    constant,
+    ordered,
+    substitute,
+)
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+
+class ElementwiseOperator(Operator):
+    """An operator given by a `formula`, whose inputs broadcast as in NumPy.
+
+    Its NumPy form, its vector kernel, its gradient and its fusion with its neighbours all come
+    from the formula.
+    """
+
+    def formula(self, *elements: Any, **_: Any) -> Scalar:
+        """One element of the result, in arithmetic and elementwise functions of the inputs'."""
+        raise InputError("defines no formula method.")
+
+    def derivative(self, y: Scalar, /, *elements: Any, **_: Any) -> Partials:
+        """The partial derivative of the result `y` by each input, or None where it has none.
+
+        Define it only where differentiating the formula would be unstable, or wrong at a kink.
+        """
+        raise NotImplementedError
+
+    def on_elements(self, operands: Sequence[Any]) -> tuple[Scalar, ...]:
+        """The formula with `operands` put in for its inputs."""
+        inference.check_count(self.formula, len(operands))
+        elements = [
+            x if isinstance(x, Scalar) else common(x)[0] for x in self.type_numbers(operands)
+        ]
+        wide = [cast(x, widened(x.dtype)) for x in elements]
+        (y,) = common(self.formula(*wide))
+        if type(self).derivative is not ElementwiseOperator.derivative and is_float(y.dtype):
+            y = guided(y, wide, self.derivative)
+        y = cast(y, self.result_type(y, elements))
+        return (y if self.output_type is None else cast(y, self.output_type),)
+
+    def result_type(self, y: Scalar, elements: list[Scalar]) -> DType:
+        """The type to store `y` in: the inputs' own, if they were widened only to compute it."""
+        floats = {x.dtype for x in elements if is_float(x.dtype)}
+        narrow = floats.pop() if len(floats) == 1 else y.dtype
+        return narrow if widened(narrow) == y.dtype else y.dtype
+
+    def expressions(self, dtypes: Sequence[DType]) -> tuple[Scalar, ...]:
+        """An expression for each output, over arguments of these types."""
+        return self.on_elements([argument(index, dtype) for index, dtype in enumerate(dtypes)])
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        roots = self.expressions([x.dtype for x in inputs])
+        dims = self.result_dims([x.dims for x in inputs])
+        return [TensorSpec(dims, root.dtype) for root in roots]
+
+    def result_dims(self, shapes: Sequence[Dims]) -> Any:
+        return broadcast(*shapes)
+
+    def forward(self, *inputs: Array) -> list[Array]:
+        roots = self.expressions([x.dtype for x in inputs])
+        return numpy_form.evaluate(roots, inputs, self.result_dims([x.shape for x in inputs]))
+
+    def infer_values(
+        self, specs: Sequence[TensorSpec], values: Sequence[Array | None]
+    ) -> list[Array] | None:
+        known = [value for value in values if value is not None]
+        if not known or len(known) < len(values):
+            return None
+        return size_form.evaluate(self.expressions([spec.dtype for spec in specs]), known)
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        (root,) = self.expressions([x.dtype for x in inputs])
+        symbols = [*inputs, *outputs, *upstream]
+        *leaves, result, seed = (argument(i, symbol.dtype) for i, symbol in enumerate(symbols))
+        reused = {root: result} if root.args else {}
+        tangents = [tangent(root, leaf, seed) if is_float(leaf.dtype) else None for leaf in leaves]
+        return [
+            None if each is None else formula_of(substitute([each], reused)[0], symbols)
+            for each in tangents
+        ]
+
+    def type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        numbers = [x for x in inputs if type(x) in (bool, int, float)]
+        if not numbers:
+            return inputs
+        others = [x for x in inputs if type(x) not in (bool, int, float)]
+        dtypes = [x.dtype if isinstance(x, Traced) else as_array(x).dtype for x in others]
+        dtype = promoted(*dtypes, *numbers)
+        return [constant(x, dtype).detail if type(x) in (bool, int, float) else x for x in inputs]
+
+
+class FormulaOperator(ElementwiseOperator):
+    """Ready-made expressions, one for each output: a gradient, or several operators fused.
+
+    The outputs have the given `shape`, or else the one that the inputs broadcast to.
+    """
+
+    def __init__(
+        self, roots: Sequence[Scalar], shape: Dims | None = None, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.roots, self.shape = tuple(roots), shape
+
+    def on_elements(self, operands: Sequence[Any]) -> tuple[Scalar, ...]:
+        return substitute(self.roots, {argument(i, x.dtype): x for i, x in enumerate(operands)})
+
+    def expressions(self, dtypes: Sequence[DType]) -> tuple[Scalar, ...]:
+        return self.roots
+
+    def result_dims(self, shapes: Sequence[Dims]) -> Any:
+        return broadcast(*shapes) if self.shape is None else self.shape
+
+
+def formula_of(root: Scalar, symbols: Sequence[Symbol]) -> Symbol:
+    """`root` as a node that reads only those of `symbols` which it mentions."""
+    if root.primitive == "argument":
+        return symbols[int(root.detail)]
+    (root,), used = renumbered([root])
+    result: Symbol = FormulaOperator([root])(*(symbols[index] for index in used))
+    return result
+
+
+def renumbered(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], list[int]]:
+    """`roots` over arguments 0, 1, ... in order of use, and the numbers that those had before."""
+    leaves = [part for part in ordered(roots) if part.primitive == "argument"]
+    fresh = {leaf: argument(index, leaf.dtype) for index, leaf in enumerate(leaves)}
+    return substitute(roots, fresh), [leaf.detail for leaf in leaves]
+
+
+class WithConstant(ElementwiseOperator):
+    """An operator of a tensor and a number that is one of its settings."""
+
+    def __init__(self, constant: float, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.constant = real(constant, "constant")
+
+
+def real(value: Any, name: str) -> float:
+    """The setting `name` as a Python number, which takes the dtype of the tensor that it meets."""
+    item = value.item() if isinstance(value, np.generic | np.ndarray) and value.size == 1 else value
+    if not isinstance(item, int | float):
+        raise InputError(f"{name} must be a number, not {value!r}.")
+    return item

@@ -1,0 +1,158 @@
+"""Comparisons, logic and selection. Logical operators take any nonzero value as true."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from serrano_py.core.dtypes import BOOL
+from serrano_py.operators.elementwise import ElementwiseOperator, WithConstant
+from serrano_py.scalar.expression import Scalar, cast, where
+
+
+class EqualOperator(ElementwiseOperator):
+    """a == b."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return a == b
+
+
+class NotEqualOperator(ElementwiseOperator):
+    """a != b."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return a != b
+
+
+class LessOperator(ElementwiseOperator):
+    """a < b."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return a < b
+
+
+class LessEqualOperator(ElementwiseOperator):
+    """a <= b."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return a <= b
+
+
+class GreaterOperator(ElementwiseOperator):
+    """a > b."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return a > b
+
+
+class GreaterEqualOperator(ElementwiseOperator):
+    """a >= b."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return a >= b
+
+
+class EqualConstantOperator(WithConstant):
+    """x == constant."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x == self.constant
+
+
+class NotEqualConstantOperator(WithConstant):
+    """x != constant."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x != self.constant
+
+
+class LessConstantOperator(WithConstant):
+    """x < constant."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x < self.constant
+
+
+class LessEqualConstantOperator(WithConstant):
+    """x <= constant."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x <= self.constant
+
+
+class GreaterConstantOperator(WithConstant):
+    """x > constant."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x > self.constant
+
+
+class GreaterEqualConstantOperator(WithConstant):
+    """x >= constant."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x >= self.constant
+
+
+class LogicalNotOperator(ElementwiseOperator):
+    """Whether x is zero."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return ~cast(x, BOOL)
+
+
+class LogicalAndOperator(ElementwiseOperator):
+    """Whether both are nonzero."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return cast(a, BOOL) & cast(b, BOOL)
+
+
+class LogicalOrOperator(ElementwiseOperator):
+    """Whether either is nonzero."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return cast(a, BOOL) | cast(b, BOOL)
+
+
+class LogicalXorOperator(ElementwiseOperator):
+    """Whether exactly one is nonzero."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return cast(a, BOOL) ^ cast(b, BOOL)
+
+
+class BitwiseAndOperator(ElementwiseOperator):
+    """a & b, of integers or bools."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return a & b
+
+
+class BitwiseOrOperator(ElementwiseOperator):
+    """a | b, of integers or bools."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return a | b
+
+
+class BitwiseXorOperator(ElementwiseOperator):
+    """a ^ b, of integers or bools."""
+
+    def formula(self, a: Scalar, b: Scalar) -> Scalar:
+        return a ^ b
+
+
+class BitwiseNotOperator(ElementwiseOperator):
+    """~x, of integers or bools."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return ~x
+
+
+class WhereOperator(ElementwiseOperator):
+    """a where the condition is nonzero, and b elsewhere."""
+
+    def formula(self, condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+        return where(condition, a, b)
+
+    def type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return [*inputs[:1], *super().type_numbers(inputs[1:])]

@@ -1,0 +1,181 @@
+"""Sums, means, products and extremes over axes. A NaN survives each of them."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from serrano_py.core.assumptions import all_fit, broadcast, is_equal, show
+from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.settings import axes_in, integers, is_pending, length_of
+from serrano_py.core.specs import TensorSpec, unknown
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.creation import SizeOperator
+from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.views import BroadcastOperator, UnsqueezeOperator
+from serrano_py.scalar.numpy_form import highest, lowest
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+
+class Reduction(Operator):
+    """Reduces the given axes, by default all. With `keepdims` they stay, with length 1."""
+
+    symbolic_settings = ("axes",)
+
+    def __init__(
+        self, axes: Any = None, keepdims: bool = False, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.axes, self.keepdims = integers(axes, "axes"), bool(keepdims)
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        """The NumPy form, without the reduced axes."""
+        raise NotImplementedError
+
+    def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
+        """The gradient for `x`, up to broadcasting. `y` and its gradient `g` keep their axes."""
+        raise NotImplementedError
+
+    def result_type(self, dtype: DType) -> DType:
+        return INT64 if dtype == BOOL else dtype
+
+    def reduced(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(rank) if self.axes is None else sorted(axes_in(self.axes, rank)))
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        axes = self.reduced(x.ndim)
+        dims = [1 if axis in axes else dim for axis, dim in enumerate(x.dims)]
+        kept = [dim for axis, dim in enumerate(dims) if self.keepdims or axis not in axes]
+        return [TensorSpec(kept, self.result_type(x.dtype))]
+
+    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        rank = x.ndim if self.keepdims else x.ndim - length_of(self.axes)
+        return [unknown(rank, self.result_type(x.dtype))]
+
+    def forward(self, x: Array) -> list[Array]:
+        axes = self.reduced(x.ndim)
+        result = np.asarray(self.reduce(x, axes))
+        return [np.expand_dims(result, axes) if self.keepdims else result]
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        (x,), (y,), (g,) = inputs, outputs, upstream
+        if not self.keepdims:
+            restore = UnsqueezeOperator(
+                self.axes if is_pending(self.axes) else self.reduced(x.ndim)
+            )
+            y, g = restore(y), restore(g)
+        return [BroadcastOperator(x.lengths)(self.partial(x, y, g))]
+
+    def total(self, x: Symbol) -> Symbol:
+        """The sum of `x` over the same axes, which are kept."""
+        result: Symbol = ReduceSumOperator(self.axes, keepdims=True)(x)
+        return result
+
+
+class ReduceSumOperator(Reduction):
+    """The sum over the given axes, by default all."""
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.sum(axes, FLOAT64 if is_float(x.dtype) else self.result_type(x.dtype))
+
+    def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
+        return g
+
+
+class ReduceMeanOperator(Reduction):
+    """The mean over the given axes, by default all. That of integers truncates."""
+
+    def result_type(self, dtype: DType) -> DType:
+        return FLOAT64 if dtype == BOOL else dtype
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.sum(axes, FLOAT64) / math.prod(x.shape[axis] for axis in axes)
+
+    def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
+        share = SizeOperator()(y) / SizeOperator()(x)
+        result: Symbol = g * share.astype(g.dtype)
+        return result
+
+
+class ReduceProdOperator(Reduction):
+    """The product over the given axes, by default all."""
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.prod(axes, FLOAT64 if is_float(x.dtype) else self.result_type(x.dtype))
+
+    def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
+        # The product of the others, without dividing by a zero. Where exactly one of them is
+        # zero it enters as a factor, and not as a literal 0, so second derivatives hold too.
+        where, is_zero = WhereOperator(), x == 0
+        nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
+        others = ReduceProdOperator(self.axes, keepdims=True)(nonzero) / nonzero
+        other_zeros = self.total(is_zero) - is_zero.astype(INT64)
+        factor = where(other_zeros == 0, 1, where(other_zeros == 1, self.total(zero) - zero, 0))
+        result: Symbol = g * others * factor
+        return result
+
+
+class Extreme(Reduction):
+    """A reduction that picks one of its values. Those that tie share the gradient."""
+
+    def result_type(self, dtype: DType) -> DType:
+        return dtype
+
+    def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
+        chosen = x == y
+        result: Symbol = WhereOperator()(chosen, g / self.total(chosen).astype(g.dtype), 0)
+        return result
+
+
+class ReduceMaxOperator(Extreme):
+    """The maximum over the given axes, by default all. That of no values is -inf."""
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.max(axes, initial=lowest(x.dtype))
+
+
+class ReduceMinOperator(Extreme):
+    """The minimum over the given axes, by default all. That of no values is inf."""
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        return x.min(axes, initial=highest(x.dtype))
+
+
+class SumToOperator(Composite):
+    """x summed down to `shape`, which it was broadcast from.
+
+    Whether an axis was broadcast may be known only once it has a length, so the choice of axes
+    waits until the operator is composed.
+    """
+
+    symbolic_settings = ("shape",)
+
+    def __init__(self, shape: Any, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.shape = integers(shape, "shape")
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if not all_fit(broadcast(x.dims, self.shape), x.dims):
+            raise InputError(f"cannot sum {show(x.dims)} down to {show(self.shape)}.")
+        return [TensorSpec(self.shape, x.dtype)]
+
+    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        return [unknown(length_of(self.shape), x.dtype)]
+
+    def compose(self, x: Symbol) -> list[Symbol]:
+        padded = (1,) * (x.ndim - len(self.shape)) + self.shape
+        axes = [axis for axis, dim in enumerate(x.spec.dims) if not is_equal(dim, padded[axis])]
+        return [(x.sum(axes, keepdims=True) if axes else x).reshape(self.shape)]
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        return [BroadcastOperator(inputs[0].lengths)(*upstream)]

@@ -1,0 +1,153 @@
+"""Exponentials, logarithms, trigonometry and the error function."""
+
+import math
+from typing import ClassVar
+
+from serrano_py.operators.elementwise import ElementwiseOperator
+from serrano_py.scalar import primitives as p
+from serrano_py.scalar.derivatives import Partials
+from serrano_py.scalar.expression import Scalar, where
+
+
+class ExpOperator(ElementwiseOperator):
+    """e ** x."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.exp(x)
+
+
+class Expm1Operator(ElementwiseOperator):
+    """e ** x - 1, accurate near 0."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.expm1(x)
+
+
+class LogOperator(ElementwiseOperator):
+    """The natural logarithm."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.log(x)
+
+
+class Log1pOperator(ElementwiseOperator):
+    """ln(1 + x), accurate near 0."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.log1p(x)
+
+
+class SinOperator(ElementwiseOperator):
+    """The sine."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.sin(x)
+
+
+class CosOperator(ElementwiseOperator):
+    """The cosine."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.cos(x)
+
+
+class TanOperator(ElementwiseOperator):
+    """The tangent."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.tan(x)
+
+
+class AsinOperator(ElementwiseOperator):
+    """The inverse sine."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.asin(x)
+
+
+class AcosOperator(ElementwiseOperator):
+    """The inverse cosine."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.acos(x)
+
+
+class AtanOperator(ElementwiseOperator):
+    """The inverse tangent."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.atan(x)
+
+
+class SinhOperator(ElementwiseOperator):
+    """The hyperbolic sine."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.sinh(x)
+
+
+class CoshOperator(ElementwiseOperator):
+    """The hyperbolic cosine."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.cosh(x)
+
+
+class TanhOperator(ElementwiseOperator):
+    """The hyperbolic tangent."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.tanh(x)
+
+
+class AsinhOperator(ElementwiseOperator):
+    """The inverse hyperbolic sine."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.asinh(x)
+
+
+class AcoshOperator(ElementwiseOperator):
+    """The inverse hyperbolic cosine."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.acosh(x)
+
+
+class AtanhOperator(ElementwiseOperator):
+    """The inverse hyperbolic tangent."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.atanh(x)
+
+
+class ErfOperator(ElementwiseOperator):
+    """The error function."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return p.erf(x)
+
+
+class _LogarithmToBase(ElementwiseOperator):
+    base: ClassVar[int]
+
+    def formula(self, x: Scalar) -> Scalar:
+        # The quotient can miss a whole number by a rounding, and floor(log2(8)) must be 3.
+        quotient = p.log(x) / math.log(self.base)
+        whole = p.round_even(quotient)
+        return where((self.base**whole == x) & (abs(whole - quotient) < 1e-4), whole, quotient)
+
+    def derivative(self, y: Scalar, x: Scalar) -> Partials:
+        return [1 / (x * math.log(self.base))]
+
+
+class Log2Operator(_LogarithmToBase):
+    """The logarithm to base 2."""
+
+    base = 2
+
+
+class Log10Operator(_LogarithmToBase):
+    """The logarithm to base 10."""
+
+    base = 10

@@ -1,0 +1,75 @@
+"""Checking what a model is fed, and converting it where nothing is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core import inference
+from serrano_py.core.dtypes import Array, DType, dense, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.sizes import Dim
+from serrano_py.core.tensor import as_array
+from serrano_py.graph.symbol import Symbol
+
+
+def checked_feeds(
+    feeds: Any, inputs: Mapping[str, Symbol], needed: Collection[str]
+) -> dict[Symbol, Array]:
+    """The `needed` inputs as dense arrays of their own dtypes."""
+    if not isinstance(feeds, Mapping):
+        raise InputError(
+            f"Feeds are a dictionary by name, such as {{{next(iter(inputs), 'x')!r}: array}}."
+        )
+    for name in feeds:
+        if name not in inputs:
+            raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
+    if missing := [name for name in needed if name not in feeds]:
+        raise InputError(f"Nothing was fed for the input {', '.join(map(repr, missing))}.")
+    return {inputs[name]: fitted(feeds[name], inputs[name], "Input") for name in needed}
+
+
+def fitted(value: Any, symbol: Symbol, role: str) -> Array:
+    """`value` as a dense array that `symbol` can stand for."""
+    try:
+        array = converted(as_array(value), symbol.dtype)
+        if not inference.has_shape(array, symbol.spec):
+            raise InputError(f"the shape must be {symbol.shape}, not {array.shape}.")
+    except InputError:
+        with inference.blaming(f"{role} {symbol.name!r}"):
+            raise
+    return array
+
+
+def converted(array: Array, dtype: DType) -> Array:
+    """Floats convert to any float, and integers and bools to any dtype that holds their values."""
+    array = dense(array)
+    if array.dtype == dtype:
+        return array
+    if is_float(array.dtype) and not is_float(dtype) and array.size:
+        raise InputError(f"the dtype must be {dtype}, and {array.dtype} would be truncated.")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        if not is_float(array.dtype):
+            changed = (result != array) | (result.astype(array.dtype) != array)
+            if changed.any():
+                raise InputError(
+                    f"the dtype must be {dtype}, which cannot hold {array[changed][0]}."
+                )
+    return result
+
+
+def axis_conflict(values: Mapping[Symbol, Array]) -> str | None:
+    """How the feeds disagree about the length of a named axis, if they do."""
+    seen: dict[Dim, tuple[Symbol, int]] = {}
+    for symbol, array in values.items():
+        for dim, length in zip(symbol.spec.dims, array.shape, strict=True):
+            first, expected = seen.setdefault(dim, (symbol, length))
+            if length != expected:
+                return (
+                    f"The axis {str(dim)!r} has the length {expected} in the input {first.name!r},"
+                    f" and {length} in {symbol.name!r}."
+                )
+    return None

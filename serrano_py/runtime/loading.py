@@ -1,0 +1,78 @@
+"""Models from ONNX files."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from serrano_py.core.cancellation import Stopped, current_run
+from serrano_py.core.modes import ComputationMode
+from serrano_py.exchange.files import Source
+from serrano_py.exchange.reader import read
+from serrano_py.runtime.model import Model, adopting
+from serrano_py.runtime.programs import check_mode
+from serrano_py.runtime.scheduler import Scheduler
+
+
+def load(
+    source: Source,
+    *,
+    scheduler: Scheduler | None = None,
+    mode: ComputationMode = ComputationMode.AUTO,
+    optimize: bool = True,
+    fast_math: bool = False,
+    delegate: Any = None,
+) -> Model:
+    """Read and compile an ONNX model from a path, bytes or a `ModelProto`."""
+    check_mode(mode)
+    return adopting(read(source), scheduler, mode, optimize, fast_math, delegate)
+
+
+async def load_async(
+    source: Source,
+    *,
+    scheduler: Scheduler | None = None,
+    mode: ComputationMode = ComputationMode.AUTO,
+    optimize: bool = True,
+    fast_math: bool = False,
+    delegate: Any = None,
+) -> Model:
+    """Like `load`, on another thread. Cancelling the call stops the work."""
+    check_mode(mode)
+    loading = _Loading()
+
+    def work() -> Model | None:
+        with loading.busy:
+            current_run.set(loading)
+            try:
+                if not loading.stopped:
+                    return adopting(read(source), scheduler, mode, optimize, fast_math, delegate)
+            except Stopped:
+                pass
+            return None
+
+    try:
+        model = await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+    except anyio.get_cancelled_exc_class():
+        loading.stopped = True
+        await loading.ended()
+        raise
+    assert model is not None
+    return model
+
+
+class _Loading:
+    def __init__(self) -> None:
+        self.stopped = False
+        self.busy = threading.Lock()
+
+    async def ended(self) -> None:
+        while self.busy.locked():  # until the next weight or kernel, so a few milliseconds
+            try:
+                with anyio.CancelScope(shield=True):
+                    await anyio.sleep(0.002)
+            except anyio.get_cancelled_exc_class():
+                continue

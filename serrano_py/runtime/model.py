@@ -1,0 +1,293 @@
+"""A graph that is ready to run, with its parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from serrano_py.compiler.section import Settings
+from serrano_py.core.caches import BoundedCache, compiling
+from serrano_py.core.dtypes import Array, frozen, read_only
+from serrano_py.core.errors import InputError
+from serrano_py.core.forking import restart_after_fork
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.graph import Graph
+from serrano_py.runtime import queries
+from serrano_py.runtime.awaiting import run_awaiting
+from serrano_py.runtime.blocking import run_blocking
+from serrano_py.runtime.execution import Execution
+from serrano_py.runtime.feeds import axis_conflict, checked_feeds, fitted
+from serrano_py.runtime.fibers import Fiber, Gate
+from serrano_py.runtime.listeners import listeners_of
+from serrano_py.runtime.programs import backend_for, execute, own_arrays
+from serrano_py.runtime.queries import Answer, Query
+from serrano_py.runtime.run import open_ledger
+from serrano_py.runtime.scheduler import Scheduler, capacity_of
+from serrano_py.runtime.weights import Version, Weight
+from serrano_py.runtime.wiring import Watch
+
+Arrays = dict[str, Array]
+
+_MOST_QUERIES = 32
+
+
+class Model:
+    """A graph, compiled, with the current values of its parameters.
+
+    Any number of threads and tasks may run one model at once. With `optimize=False` every node
+    is a step of its own. `fast_math` trades a little accuracy in exp, tanh and erf for speed.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        scheduler: Scheduler | None = None,
+        mode: ComputationMode = ComputationMode.AUTO,
+        optimize: bool = True,
+        fast_math: bool = False,
+        delegate: Any = None,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise InputError(
+                f"Model takes a Graph, not a {type(graph).__name__}: for a file, call load."
+            )
+        self._adopt(graph.copy(), scheduler, mode, optimize, fast_math, delegate)
+        self._warm_up()
+
+    def _adopt(
+        self,
+        graph: Graph,
+        scheduler: Scheduler | None,
+        mode: ComputationMode,
+        optimize: bool,
+        fast_math: bool,
+        delegate: Any,
+    ) -> None:
+        """Take `graph` over. Its parameters' arrays move out, so that packing can free them."""
+        if scheduler is not None and not isinstance(scheduler, Scheduler):
+            raise InputError(f"scheduler must be a Scheduler, not {scheduler!r}.")
+        self._graph, self._scheduler, self._delegate = graph, scheduler, delegate
+        self._mode, self._backend = mode, backend_for(mode)
+        self._optimize, self._fast_math = bool(optimize), bool(fast_math)
+        weights = {}
+        for name, symbol in graph.parameters.items():
+            assert symbol.array is not None
+            weights[name], symbol.array = Weight(symbol.array), None
+        self._version = Version(weights)
+        self._answers = BoundedCache[Query, Answer](_MOST_QUERIES)
+        own = (operation.operator.computation_delegate for operation in graph.operations)
+        self._watchers = listeners_of(*own)
+        self._turns = _Turns()
+
+    def _warm_up(self) -> None:
+        """Compile for the likeliest shapes now, so that the first run need not."""
+        program = self._answer(Query(Settings(self._optimize, self._fast_math))).program
+        with contextlib.suppress(InputError):  # no guess fits every model; its first run plans
+            self._version.prepare(program.plan(None))
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        return {name: symbol.spec for name, symbol in self._graph.inputs.items()}
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        return {name: symbol.spec for name, symbol in self._graph.outputs.items()}
+
+    @property
+    def parameters(self) -> Arrays:
+        """The current values, as read-only arrays."""
+        return {name: read_only(weight.array) for name, weight in self._version.weights.items()}
+
+    @property
+    def graph(self) -> Graph:
+        """A copy of the graph, with the current parameters, to inspect or to extend."""
+        graph = self._graph.copy()
+        for name, weight in self._version.weights.items():
+            graph.parameters[name].array = weight.array
+        return graph
+
+    def update(self, parameters: Mapping[str, Any]) -> None:
+        """Replace some parameters, all at once: a run sees the old set or the new."""
+        known = self._graph.parameters
+        for name in parameters:
+            if name not in known:
+                raise InputError(f"The model has no parameter {name!r}.")
+        self._commit({n: frozen(fitted(v, known[n], "Parameter")) for n, v in parameters.items()})
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        *,
+        training: bool = False,
+        delegate: Any = None,
+    ) -> Arrays:
+        """The model's outputs for `feeds`, or the values that `outputs` names."""
+        results: Arrays = run_blocking(
+            self._execution(feeds, outputs, None, None, training, delegate)
+        )
+        return results
+
+    async def run_async(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        *,
+        training: bool = False,
+        delegate: Any = None,
+    ) -> Arrays:
+        """Like `run`. Cancelling the call stops the work."""
+        execution = self._execution(feeds, outputs, None, None, training, delegate)
+        results: Arrays = await run_awaiting(execution)
+        return results
+
+    def grad(
+        self,
+        feeds: Mapping[str, Any],
+        of: str | Mapping[str, Any],
+        wrt: Iterable[str] | None = None,
+        *,
+        training: bool = True,
+        delegate: Any = None,
+    ) -> tuple[Arrays, Arrays]:
+        """The outputs, and the gradients for `wrt`: by default, for the trainable parameters.
+
+        `of` is the name of a value whose gradient is ones, or a gradient for each of several.
+        """
+        execution = self._execution(feeds, None, of or {}, wrt, training, delegate)
+        results: tuple[Arrays, Arrays] = run_blocking(execution)
+        return results
+
+    async def grad_async(
+        self,
+        feeds: Mapping[str, Any],
+        of: str | Mapping[str, Any],
+        wrt: Iterable[str] | None = None,
+        *,
+        training: bool = True,
+        delegate: Any = None,
+    ) -> tuple[Arrays, Arrays]:
+        """Like `grad`. Cancelling the call stops the work."""
+        execution = self._execution(feeds, None, of or {}, wrt, training, delegate)
+        results: tuple[Arrays, Arrays] = await run_awaiting(execution)
+        return results
+
+    def __repr__(self) -> str:
+        return f"<Model: {list(self._graph.inputs)} -> {list(self._graph.outputs)}>"
+
+    def _execution(
+        self, feeds: Any, outputs: Any, of: Any, wrt: Any, training: bool, delegate: Any
+    ) -> Execution:
+        listeners = listeners_of(self._delegate, delegate)
+        unfused = any(
+            getattr(each.delegate, "sees_every_node", False) is True for each in listeners
+        )
+
+        def body(execution: Execution) -> Fiber[Any]:
+            settings = Settings(self._optimize and not unfused, self._fast_math, bool(training))
+            upstream = {} if of is None else _upstream(of)
+            given = tuple([(name, value is not None) for name, value in upstream.items()])
+            query = Query(settings, _names(outputs), given, _names(wrt))
+            return self._live(execution, query, feeds, upstream)
+
+        return Execution(capacity_of(self._scheduler), body, listeners, self._watchers)
+
+    def _live(
+        self, execution: Execution, query: Query, feeds: Any, upstream: Mapping[str, Any]
+    ) -> Fiber[Any]:
+        answer = self._answers.get(query)
+        if answer is None:
+            yield from execution.off_loop()
+            answer = execution.call(self._answer, query)
+        values = checked_feeds(feeds, answer.inputs, answer.needed)
+        if self._graph.strict_axes and (conflict := axis_conflict(values)):
+            raise InputError(conflict)
+        fed = dict(values)
+        for name, symbol in answer.upstream.items():
+            values[symbol] = fitted(upstream[name], symbol, "Upstream gradient")
+        if answer.assignments:
+            yield from execution.hold(self._turns.gate)
+        listeners = execution.listeners
+        watch = Watch.ALL if any(each.lock_step for each in listeners) else Watch.OWN
+        account = functools.partial(open_ledger, execution.run) if listeners else None
+        try:
+            yield from execute(execution, answer.program, values, self._version, watch, account)
+        except InputError as error:
+            if conflict := axis_conflict(fed):
+                error.args = (f"{error} {conflict}",)
+            raise
+        groups = answer.outputs, answer.gradients, answer.assignments
+        arrays = iter(own_arrays([symbol for group in groups for symbol in group.values()], values))
+        outputs, gradients, assigned = ({name: next(arrays) for name in group} for group in groups)
+        if assigned:
+            self._assign(assigned)
+        return (outputs, gradients) if query.of else outputs
+
+    def _answer(self, query: Query) -> Answer:
+        with compiling():
+            found = self._answers.get(query)
+            return found or self._answers.put(
+                query, queries.answer(self._graph, query, self._backend)
+            )
+
+    def _assign(self, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            fitted(array, self._graph.parameters[name], "Parameter")
+            array.flags.writeable = False
+        self._commit(arrays)
+
+    def _commit(self, arrays: Arrays) -> None:
+        with self._turns.lock:
+            self._version = self._version.updated(arrays)
+
+
+class _Turns:
+    """Runs that assign pass the gate one at a time, and versions change under the lock."""
+
+    def __init__(self) -> None:
+        self.restart()
+        restart_after_fork(self)
+
+    def restart(self) -> None:
+        self.gate, self.lock = Gate(), threading.Lock()
+
+
+def adopting(
+    graph: Graph,
+    scheduler: Scheduler | None = None,
+    mode: ComputationMode = ComputationMode.AUTO,
+    optimize: bool = True,
+    fast_math: bool = False,
+    delegate: Any = None,
+    *,
+    warm: bool = True,
+) -> Model:
+    """A model of a graph that nobody else has, which it need not copy."""
+    model = Model.__new__(Model)
+    model._adopt(graph, scheduler, mode, optimize, fast_math, delegate)
+    if warm:
+        model._warm_up()
+    return model
+
+
+def _names(names: Any) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    listed = (
+        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    )
+    if not all(isinstance(name, str) for name in listed):
+        raise InputError(f"Expected names of values, not {names!r}.")
+    return listed
+
+
+def _upstream(of: Any) -> Mapping[str, Any]:
+    upstream = {of: None} if isinstance(of, str) else of
+    if not isinstance(upstream, Mapping) or not upstream:
+        raise InputError("`of` is the name of an output, or a dictionary of gradients by name.")
+    return upstream

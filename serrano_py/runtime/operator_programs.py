@@ -1,0 +1,104 @@
+"""The program behind one operator's `compute` or `grad_compute`, cached by what it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from serrano_py.compiler.program import Program
+from serrano_py.compiler.section import Settings, whole
+from serrano_py.core import inference, settings
+from serrano_py.core.caches import BoundedCache
+from serrano_py.core.dtypes import Array, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.operator import Operator, detached
+from serrano_py.graph.autodiff import as_upstream, weighted_gradients
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.creation import ones_like
+from serrano_py.operators.elementwise import ElementwiseOperator
+from serrano_py.runtime.programs import backend_for
+from serrano_py.runtime.weights import Version
+
+
+class Differentiation(NamedTuple):
+    """`slots` says for each input which of the distinct tensors it is."""
+
+    slots: tuple[int, ...]
+    has_upstream: bool
+
+
+class OperatorProgram(NamedTuple):
+    """`inputs` are the operator's distinct tensors, and then any upstream gradients."""
+
+    program: Program
+    inputs: list[Symbol]
+    outputs: list[Symbol]
+    version: Version
+
+
+_programs = BoundedCache[Hashable, OperatorProgram](512)
+
+
+def key_of(op: Operator, arrays: Sequence[Array], how: Differentiation | None) -> Hashable | None:
+    """What calls that can share a program have in common; None for a user's own Python code."""
+    if settings.is_ours(type(op)):
+        identity: Hashable = settings.signature_of(op)
+    elif isinstance(op, ElementwiseOperator) and _is_only_a_formula(op):
+        count = len(how.slots) if how else len(arrays)
+        dtypes = [arrays[how.slots[i] if how else i].dtype for i in range(count)]
+        with inference.blaming(op):
+            identity = type(op), op.input_type, op.expressions(dtypes)
+    else:
+        return None
+    # Lengths stay open, except that an axis of length 1 decides how to broadcast.
+    return (
+        identity,
+        op.operator_label,
+        how,
+        *[(a.dtype, *[n == 1 for n in a.shape]) for a in arrays],
+    )
+
+
+def _is_only_a_formula(op: ElementwiseOperator) -> bool:
+    return all(map(settings.is_ours, (op.infer, op.forward, op.backward, op.gradient)))
+
+
+def cached(key: Hashable | None, arrays: Sequence[Array]) -> OperatorProgram | None:
+    if key is None:
+        return None
+    return _programs.get(key) or _programs.get((key, *[array.shape for array in arrays]))
+
+
+def build(
+    key: Hashable | None, op: Operator, arrays: Sequence[Array], how: Differentiation | None
+) -> OperatorProgram:
+    if key is None:
+        return _build(op, arrays, how, open_axes=False)
+    try:
+        return _programs.put(key, _build(detached(op), arrays, how, open_axes=True))
+    except InputError:
+        # Either the rank of a result depends on a length, or the shapes are wrong. Then this
+        # fails again, with a message that has the numbers in it.
+        fixed = _build(detached(op), arrays, how, open_axes=False)
+        return _programs.put((key, *[array.shape for array in arrays]), fixed)
+
+
+def _build(
+    op: Operator, arrays: Sequence[Array], how: Differentiation | None, open_axes: bool
+) -> OperatorProgram:
+    graph = Graph()
+    inputs = [
+        graph.input(f"input_{i}", [None if open_axes and n != 1 else n for n in a.shape], a.dtype)
+        for i, a in enumerate(arrays)
+    ]
+    outputs = list(graph.add(op, [inputs[slot] for slot in how.slots] if how else inputs))
+    if how is not None:
+        count = len(set(how.slots))
+        given = inputs[count:]
+        upstream = map(as_upstream, given, outputs) if how.has_upstream else map(ones_like, outputs)
+        floating = [x for x in inputs[:count] if is_float(x.dtype)]
+        outputs = weighted_gradients(list(zip(outputs, upstream, strict=True)), floating)
+    program = Program(whole(outputs), Settings(training=True), backend_for(ComputationMode.CPU))
+    return OperatorProgram(program, inputs, outputs, Version({}))

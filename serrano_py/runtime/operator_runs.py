@@ -1,0 +1,185 @@
+"""Computing one operator on its own tensors, as a run or as a step of one."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core import inference
+from serrano_py.core.dtypes import Array, dense, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator, leave_results, supplied_outputs
+from serrano_py.core.specs import TensorSpec
+from serrano_py.core.tensor import Tensor, as_array
+from serrano_py.runtime import operator_programs
+from serrano_py.runtime.execution import Execution
+from serrano_py.runtime.feeds import converted
+from serrano_py.runtime.fibers import Fiber
+from serrano_py.runtime.listeners import Listener
+from serrano_py.runtime.notices import Notice
+from serrano_py.runtime.operator_programs import Differentiation
+from serrano_py.runtime.programs import execute, own_arrays
+from serrano_py.runtime.run import Ledger, StepRecord, open_ledger
+
+
+class OperatorStep:
+    """One call of an operator. To delegates it is one step, however many kernels it takes."""
+
+    def __init__(
+        self, execution: Execution, op: Operator, listeners: Sequence[Listener], share: float = 1.0
+    ) -> None:
+        self._execution, self._op, self._listeners = execution, op, listeners
+        self._ledger = _StepLedger(op, share)
+        if execution.listeners:
+            open_ledger(execution.run, self._ledger)
+
+    def compute(self) -> Fiber[list[Tensor]]:
+        op = self._op
+        arrays = self._arrays(op.input_tensors)
+        supplied = supplied_outputs(op)
+        if supplied:
+            specs = inference.infer(op, [inference.spec_of(array) for array in arrays], arrays)
+            inference.check_outputs(op, [as_array(tensor) for tensor in supplied], specs)
+
+        def land(results: list[Array]) -> list[Tensor]:
+            if not supplied:
+                leave_results(op, tensors := [Tensor(result) for result in results])
+                return tensors
+            # The results were made apart, so an output may overlap an input in any way.
+            targets = [as_array(tensor) for tensor in supplied]
+            inference.check_outputs(op, targets, [inference.spec_of(result) for result in results])
+            for target, result in zip(targets, results, strict=True):
+                np.copyto(target, result)
+            return [t if isinstance(t, Tensor) else Tensor(t) for t in supplied]
+
+        tensors: list[Tensor] = yield from self._run(arrays, None, land)
+        return tensors
+
+    def call(self, arrays: Sequence[Array]) -> Fiber[list[Array]]:
+        tensors = yield from self._run(self._arrays(arrays), None, lambda rs: [*map(Tensor, rs)])
+        return [tensor.numpy() for tensor in tensors]
+
+    def differentiate(self, upstream: Sequence[Any] | None) -> Fiber[dict[str, Tensor]]:
+        op = self._op
+        with inference.blaming(op):
+            tensors, slots = _distinct(
+                [t if isinstance(t, Tensor) else Tensor(t) for t in op.input_tensors]
+            )
+        arrays = self._arrays(list(tensors.values()))
+        given = [arrays[slot] for slot in slots]
+        specs = inference.infer(op, [inference.spec_of(array) for array in given], given)
+        with inference.blaming(op):
+            if upstream is not None:
+                if not isinstance(upstream, list | tuple) or len(upstream) != len(specs):
+                    raise InputError(f"upstream must be a list with {len(specs)} gradients.")
+                for index, (gradient, spec) in enumerate(zip(upstream, specs, strict=True)):
+                    arrays.append(_upstream(gradient, spec, index))
+        keys = [key for key, tensor in tensors.items() if is_float(tensor.dtype.newbyteorder("="))]
+
+        def land(results: list[Array]) -> dict[str, Tensor]:
+            return {key: Tensor(result, key) for key, result in zip(keys, results, strict=True)}
+
+        grads: dict[str, Tensor] = yield from self._run(
+            arrays, Differentiation(slots, upstream is not None), land
+        )
+        return grads
+
+    def _arrays(self, tensors: Sequence[Any]) -> list[Array]:
+        try:
+            return [dense(as_array(tensor)) for tensor in tensors]
+        except InputError:
+            with inference.blaming(self._op):
+                raise
+
+    def _run(self, arrays: list[Array], how: Differentiation | None, land: Any) -> Fiber[Any]:
+        execution, op, ledger = self._execution, self._op, self._ledger
+        key = operator_programs.key_of(op, arrays, how)
+        found = operator_programs.cached(key, arrays)
+        if found is None:
+            yield from execution.off_loop()
+            found = execution.call(operator_programs.build, key, op, arrays, how)
+        values = dict(zip(found.inputs, arrays, strict=True))
+        if not self._listeners:
+            yield from execute(execution, found.program, values, found.version)
+            return land(own_arrays(found.outputs, values))
+        notice = Notice(execution, self._listeners, op, how is not None)
+
+        def begin() -> Fiber[None]:
+            yield from notice.begin()
+            ledger.begin()
+
+        try:
+            yield from execute(
+                execution,
+                found.program,
+                values,
+                found.version,
+                account=ledger.parts.append,
+                before=begin,
+            )
+            results = land(own_arrays(found.outputs, values))
+            ledger.end()
+            yield from notice.end(lambda: results)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            execution.stop(error)
+            yield from notice.fail()
+            raise
+        return results
+
+
+class _StepLedger:
+    total = 1
+
+    def __init__(self, op: Operator, share: float) -> None:
+        self._op, self.share = op, share
+        self.parts: list[Ledger] = []
+        self._thread, self._start, self._end = 0, 0.0, 0.0
+
+    def begin(self) -> None:
+        self._thread, self._start = threading.get_ident(), time.perf_counter()
+
+    def end(self) -> None:
+        self._end = time.perf_counter()
+
+    @property
+    def completed(self) -> int:
+        return int(bool(self._end))
+
+    @property
+    def fraction(self) -> float:
+        return 1.0 if self._end else sum(part.share * part.fraction for part in self.parts)
+
+    def records(self, run_id: int) -> list[StepRecord]:
+        label, kind = self._op.operator_label, self._op.operator_kind
+        record = StepRecord(run_id, label, kind, (label,), self._thread, self._start, self._end)
+        return [record] * self.completed
+
+
+def _distinct(tensors: Sequence[Tensor]) -> tuple[dict[str, Tensor], tuple[int, ...]]:
+    """The different tensors by their gradients' keys, and which of them each input is."""
+    keys: dict[tuple[int, str | None], str] = {}
+    distinct: dict[str, Tensor] = {}
+    slots = []
+    for index, tensor in enumerate(tensors):
+        label = f"input_{index}" if tensor.label is None else tensor.label
+        key = keys.setdefault((id(tensor.numpy()), tensor.label), label)
+        if distinct.setdefault(key, tensor).numpy() is not tensor.numpy():
+            raise InputError(f"two different inputs have the label {key!r}.")
+        slots.append(list(distinct).index(key))
+    return distinct, tuple(slots)
+
+
+def _upstream(gradient: Any, spec: TensorSpec, index: int) -> Array:
+    """An output that is not floating passes no gradient on, so anything will do for it."""
+    if not is_float(spec.dtype):
+        return np.zeros((), spec.dtype)
+    array = converted(as_array(gradient), spec.dtype)
+    if not inference.has_shape(array, spec):
+        raise InputError(f"upstream gradient {index} must be {spec.shape}, not {array.shape}.")
+    return array

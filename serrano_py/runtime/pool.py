@@ -1,0 +1,169 @@
+"""The threads, and Python's side of the native loop that they work in."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from serrano_py.backends.cpu.state import Event, PoolState, WorkerState
+from serrano_py.backends.cpu.walker import walker
+from serrano_py.runtime.fibers import Job
+
+if TYPE_CHECKING:
+    from serrano_py.runtime.walk import Walk
+
+
+def _python_api(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_new_lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)
+_acquire_lock = _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+_free_lock = _python_api("PyThread_free_lock", None, ctypes.c_void_p)
+_free_memory = _python_api("PyMem_RawFree", None, ctypes.c_void_p)
+
+_thread_numbers = itertools.count(1)
+
+
+class _ThisThread(threading.local):
+    pool: Pool | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def current_pool() -> Pool | None:
+    """The pool that the calling thread belongs to."""
+    return _this_thread.pool
+
+
+@contextlib.contextmanager
+def blocking() -> Iterator[None]:
+    """Wait for other runs. A pool's thread gets a stand-in, since they may need its place."""
+    pool = current_pool()
+    if pool is None:
+        yield
+        return
+    pool.add_thread()
+    try:
+        yield
+    finally:
+        pool.post(None)
+
+
+class Walks:
+    """A native list of walks."""
+
+    def __init__(self) -> None:
+        self.native = walker()
+        self._state = PoolState(lock=_new_lock())
+        self.address = ctypes.addressof(self._state)
+
+    def __del__(self, free: Any = _free_lock) -> None:
+        if hasattr(self, "_state"):
+            free(self._state.lock)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.state = WorkerState()
+        self.address = ctypes.addressof(self.state)
+
+    def __del__(self, free_lock: Any = _free_lock, free_memory: Any = _free_memory) -> None:
+        free_memory(self.state.scratch_block)
+        if self.state.bell:
+            free_lock(self.state.bell)
+
+
+_guests: list[tuple[Walks, _Worker]] = []
+_KEPT_GUEST_SCRATCH = 1 << 21
+
+
+def walk_here(walk: Walk) -> None:
+    """Do all of `walk` on the calling thread."""
+    try:
+        walks, worker = _guests.pop()
+    except IndexError:
+        walks, worker = Walks(), _Worker()
+    state, native = worker.state, walks.native
+    state.thread = threading.get_ident()
+    native.admit(walks.address, walk.address, walk.entries)
+    walk.joined(walks)
+    while native.serve(walks.address, worker.address) == Event.ENTRY:
+        walk.enter(state.entry)
+    state.walk = 0
+    if state.scratch_bytes <= _KEPT_GUEST_SCRATCH:
+        _guests.append((walks, worker))
+
+
+class Pool(Walks):
+    """Threads that share the walks admitted to them, and run jobs in between."""
+
+    def __init__(self, workers: int) -> None:
+        super().__init__()
+        self._jobs: deque[Job | None] = deque()
+        #: Keeps each admitted walk, and so its memory, alive while threads may be in it.
+        self._admitted: dict[int, Walk] = {}
+        self._threads: set[threading.Thread] = set()
+        for _ in range(workers):
+            self.add_thread()
+
+    def add_thread(self) -> None:
+        name = f"serrano-{next(_thread_numbers)}"
+        thread = threading.Thread(target=self._work, name=name, daemon=True)
+        thread.start()
+        self._threads.add(thread)
+
+    def post(self, job: Job | None) -> None:
+        """Have a thread call `job`. None tells one thread to end."""
+        self._jobs.append(job)
+        self.native.announce(self.address)
+
+    def admit(self, walk: Walk) -> None:
+        self._admitted[walk.address] = walk
+        self.native.admit(self.address, walk.address, walk.entries)
+        walk.joined(self)
+
+    def retire(self, address: int) -> None:
+        self._admitted.pop(address).resume()
+
+    def shut_down(self, wait: bool) -> None:
+        """End the threads, once they have called the jobs that are already posted."""
+        threads = list(self._threads)
+        for _ in threads:
+            self.post(None)
+        for thread in threads:
+            if wait and thread is not threading.current_thread():
+                thread.join()
+
+    def _work(self) -> None:
+        _this_thread.pool, worker = self, _Worker()
+        worker.state.thread, worker.state.bell = threading.get_ident(), _new_lock()
+        _acquire_lock(worker.state.bell, 0)
+        while True:
+            try:
+                if not self._handle(self.native.serve(self.address, worker.address), worker.state):
+                    break
+            except BaseException:  # runs catch their own errors; the pool must outlive a bug
+                sys.excepthook(*sys.exc_info())
+        self._threads.discard(threading.current_thread())
+
+    def _handle(self, event: int, worker: WorkerState) -> bool:
+        """In a frame of its own, so that an idle thread holds nothing of its last run."""
+        if event == Event.JOB:
+            job = self._jobs.popleft()
+            if job is None:
+                return False
+            job()
+        elif event == Event.RETIRED:
+            address, worker.walk = worker.walk, 0
+            self.retire(address)
+        elif not self._admitted[worker.walk].enter(worker.entry):
+            worker.walk = 0  # the entry is parked, and whoever finishes it settles it
+        return True

@@ -1,0 +1,125 @@
+"""Running a program on arrays: the one path of operators, gradients and models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.backends.cpu.backend import CpuBackend
+from serrano_py.backends.cpu.target import host
+from serrano_py.compiler.lowering import Backend
+from serrano_py.compiler.plan import Binding
+from serrano_py.compiler.program import Program
+from serrano_py.compiler.steps import PythonLaunch
+from serrano_py.core.dtypes import Array
+from serrano_py.core.errors import DeviceError, InputError
+from serrano_py.core.modes import ComputationMode
+from serrano_py.graph.symbol import Symbol
+from serrano_py.runtime.execution import Execution
+from serrano_py.runtime.fibers import Fiber
+from serrano_py.runtime.resources import usable_memory
+from serrano_py.runtime.run import Ledger
+from serrano_py.runtime.walk import Walk, WalkLedger
+from serrano_py.runtime.weights import Version
+from serrano_py.runtime.wiring import Watch, Wiring, wiring_of
+
+#: Cycles of work that are over before other threads could have woken to share them.
+_CHEAP = 400_000
+
+
+def check_mode(mode: ComputationMode) -> None:
+    if not isinstance(mode, ComputationMode):
+        raise InputError(f"mode must be a ComputationMode, not {mode!r}.")
+    if mode is ComputationMode.GPU:
+        raise DeviceError("There is no GPU back end: use ComputationMode.CPU or AUTO.")
+
+
+def backend_for(mode: ComputationMode) -> Backend:
+    check_mode(mode)
+    return CpuBackend(host())
+
+
+def execute(
+    execution: Execution,
+    program: Program,
+    values: dict[Symbol, Array],
+    version: Version,
+    watch: Watch = Watch.NONE,
+    account: Callable[[Ledger], Any] | None = None,
+    before: Callable[[], Fiber[None]] | None = None,
+) -> Fiber[None]:
+    """Add the program's outputs to `values`, which hold its inputs.
+
+    `account` gets a ledger for each section, and `before` runs just before the work begins.
+    """
+    sizes: tuple[int, ...] = ()
+    rest: Program | None = program
+    left = 1.0
+    while rest is not None:
+        section = rest.section
+        sizes += tuple([values[x].shape[axis] for x, axis in section.axes])
+        while (found := rest.find(sizes, execution.capacity.workers)) is None:
+            yield from execution.off_loop()
+            execution.call(rest.plan, sizes)
+        binding, rest = found
+        plan = binding.plan
+        if binding.nbytes > usable_memory():
+            raise InputError(
+                f"These inputs need {binding.nbytes / 2**30:,.1f} GiB of memory,"
+                f" and this process can have {usable_memory() / 2**30:,.1f} GiB."
+            )
+        if (fixed := version.ready(plan)) is None:
+            yield from execution.off_loop()
+            fixed = execution.call(version.prepare, plan)
+        at_once = binding.cost < _CHEAP and execution.may_block
+        yield from execution.admit(binding.nbytes, queue=not at_once)
+        if before is not None:
+            if not at_once and not execution.on_pool:
+                yield from execution.to_pool()
+            yield from before()
+            before = None
+
+        later = len(rest.section.operations) / max(len(section.operations), 1) if rest else 0
+        share, left = left * (1 - later), left * later
+        arenas = execution.capacity.arenas
+        arrays: list[Any] = [None, *[values[x] for x in plan.feeds]]
+        arrays += [None] * (1 + len(plan.bases) - len(arrays)) + fixed
+        for base, shape, dtype in binding.allocations:
+            arrays[base] = np.empty(shape, dtype)
+        arrays[0] = arenas.take(binding.arena_bytes)
+        wiring = wiring_of(plan, watch)
+        walk = Walk(execution, binding, wiring, watch, arrays)
+        if account is not None:
+            account(WalkLedger(binding, wiring, walk.memory, share))
+        try:
+            yield from walk.run(_stays_here(execution, binding, wiring))
+            for symbol, view in plan.results.items():
+                values[symbol] = arrays[view.buffer.base]
+        finally:
+            if walk.is_over:
+                arenas.give_back(arrays[0])
+            del walk, arrays  # an error's traceback keeps this frame
+
+
+def own_arrays(symbols: Sequence[Symbol], values: Mapping[Symbol, Array]) -> list[Array]:
+    """The values of `symbols`, no two of which share memory even if a symbol comes twice."""
+    seen: set[Symbol] = set()
+    arrays = []
+    for symbol in symbols:
+        arrays.append(values[symbol].copy() if symbol in seen else values[symbol])
+        seen.add(symbol)
+    return arrays
+
+
+def _stays_here(execution: Execution, binding: Binding, wiring: Wiring) -> bool:
+    """Whether the thread in hand should walk the plan alone."""
+    if execution.inline:
+        return True
+    if execution.awaits and wiring.has_edges:
+        return False  # its entries may park
+    if binding.cost < _CHEAP:
+        return execution.may_block
+    launches = binding.plan.launches
+    return len(launches) == 1 and isinstance(launches[0], PythonLaunch) and execution.on_pool

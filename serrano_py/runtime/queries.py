@@ -1,0 +1,84 @@
+"""What a call asks of a model, and the program that answers it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from serrano_py.compiler.lowering import Backend
+from serrano_py.compiler.program import Program
+from serrano_py.compiler.section import Settings, whole
+from serrano_py.core.dtypes import is_float
+from serrano_py.core.errors import InputError
+from serrano_py.graph.autodiff import as_upstream, weighted_gradients
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.creation import ones_like
+
+
+class Query(NamedTuple):
+    """Each different one gets a program of its own, so the executor has no flags."""
+
+    settings: Settings
+    #: None for the graph's own outputs, with its assignments.
+    outputs: tuple[str, ...] | None = None
+    #: What to differentiate: names, and whether each comes with an upstream gradient.
+    of: tuple[tuple[str, bool], ...] = ()
+    wrt: tuple[str, ...] | None = None
+
+
+class Answer(NamedTuple):
+    """A program, and what its symbols mean to the caller."""
+
+    program: Program
+    inputs: dict[str, Symbol]
+    needed: list[str]
+    upstream: dict[str, Symbol]
+    outputs: dict[str, Symbol]
+    gradients: dict[str, Symbol]
+    assignments: dict[str, Symbol]
+
+
+def answer(graph: Graph, query: Query, backend: Backend) -> Answer:
+    graph = graph.copy() if query.of else graph
+    inputs = dict(graph.inputs)
+    if query.outputs is None:
+        outputs = dict(graph.outputs)
+        assignments = {target.name: value for target, value in graph.assignments.items()}
+    else:
+        outputs, assignments = {name: _value(graph, name) for name in query.outputs}, {}
+    outputs |= {name: _value(graph, name) for name, _ in query.of}
+    upstream, gradients = _differentiate(graph, query) if query.of else ({}, {})
+    trained = graph.parameters if any(name in graph.parameters for name in gradients) else ()
+    volatile = frozenset([*trained, *(target.name for target in graph.assignments)])
+    section = whole([*outputs.values(), *gradients.values(), *assignments.values()])
+    program = Program(section, dataclasses.replace(query.settings, volatile=volatile), backend)
+    needed = [name for name, x in inputs.items() if query.outputs is None or x in section.inputs]
+    return Answer(program, inputs, needed, upstream, outputs, gradients, assignments)
+
+
+def _value(graph: Graph, name: str) -> Symbol:
+    if name not in graph:
+        raise InputError(f"The model has no value {name!r}. Its outputs are {list(graph.outputs)}.")
+    return graph[name]
+
+
+def _differentiate(graph: Graph, query: Query) -> tuple[dict[str, Symbol], dict[str, Symbol]]:
+    names: Sequence[str] | None = query.wrt
+    if names is None:
+        names = [name for name, w in graph.parameters.items() if w.trainable and is_float(w.dtype)]
+    wrt = [_value(graph, name) for name in names]
+    start, upstream, seeds = len(graph.operations), {}, []
+    for name, given in query.of:
+        y = graph[name]
+        if not is_float(y.dtype):
+            raise InputError(f"Cannot differentiate {name!r}, which is {y.dtype}.")
+        if given:
+            shape = [dim if isinstance(dim, int) else None for dim in y.spec.dims]
+            upstream[name] = graph.input(graph.fresh_name(f"{name}.grad"), shape, y.dtype)
+        seeds.append((y, as_upstream(upstream[name], y) if given else ones_like(y)))
+    gradients = dict(zip(names, weighted_gradients(seeds, wrt), strict=True))
+    for operation in graph.operations[start:]:
+        operation.is_backward = True
+    return upstream, gradients

@@ -1,0 +1,90 @@
+"""A run as its delegates see it."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from typing import NamedTuple, Protocol
+
+_ids = itertools.count(1)
+
+
+class StepRecord(NamedTuple):
+    """One finished step. Times are `time.perf_counter` seconds."""
+
+    run_id: int
+    label: str
+    kind: str
+    #: The names of the graph's nodes that the step computed.
+    nodes: tuple[str, ...]
+    #: The `threading.get_ident()` of the thread that began it. Others may have helped.
+    thread: int
+    start: float
+    end: float
+
+
+class Ledger(Protocol):
+    """The account of a part of a run, which is read while the work goes on."""
+
+    #: The part of the run's estimated cost that this accounts for.
+    share: float
+
+    @property
+    def total(self) -> int: ...
+
+    @property
+    def completed(self) -> int: ...
+
+    @property
+    def fraction(self) -> float: ...
+
+    def records(self, run_id: int) -> list[StepRecord]: ...
+
+
+class Run:
+    """One computation: an operator, a list of them, or a model on one set of feeds.
+
+    `submitted`, `start` and `end` are `time.perf_counter` seconds, or None until they happen.
+    `error` is what ended it early, a cancellation included.
+    """
+
+    def __init__(self) -> None:
+        self.id = next(_ids)
+        self.submitted = time.perf_counter()
+        self.start: float | None = None
+        self.end: float | None = None
+        self.error: BaseException | None = None
+        self._ledgers: list[Ledger] = []
+        self._fraction = 0.0
+
+    @property
+    def total(self) -> int:
+        """The number of steps, as far as they have been planned."""
+        return sum(ledger.total for ledger in self._ledgers)
+
+    @property
+    def completed(self) -> int:
+        """The number of steps that have ended."""
+        return sum(ledger.completed for ledger in self._ledgers)
+
+    @property
+    def fraction(self) -> float:
+        """How much of the estimated cost is done. It never falls, and is 1.0 on success."""
+        done = min(sum(ledger.share * ledger.fraction for ledger in self._ledgers), 1.0)
+        succeeded = self.end is not None and self.error is None
+        self._fraction = max(self._fraction, 1.0 if succeeded else done)
+        return self._fraction
+
+    @property
+    def records(self) -> list[StepRecord]:
+        """The steps that have ended, in the order that they began."""
+        found = [record for ledger in self._ledgers for record in ledger.records(self.id)]
+        return sorted(found, key=lambda record: record.start)
+
+    def __repr__(self) -> str:
+        failure = "" if self.error is None else f", {type(self.error).__name__}"
+        return f"<Run {self.id}: {self.completed} of {self.total} steps{failure}>"
+
+
+def open_ledger(run: Run, ledger: Ledger) -> None:
+    run._ledgers.append(ledger)

@@ -1,0 +1,94 @@
+"""A plan's steps as the entries that the native walker knows.
+
+The walker has no notion of a delegate. A watched step simply has an entry for Python before its
+launches, and another after them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from serrano_py.backends.cpu.state import Entry, Progress, WalkState
+from serrano_py.compiler.plan import Plan
+from serrano_py.compiler.steps import KernelLaunch, PythonLaunch, Step
+
+
+class Watch(enum.Enum):
+    """Which steps are told to delegates."""
+
+    NONE = enum.auto()
+    OWN = enum.auto()
+    ALL = enum.auto()
+
+
+class Edge(enum.Enum):
+    BEGIN = enum.auto()
+    END = enum.auto()
+
+
+class Action(NamedTuple):
+    """What one entry does."""
+
+    step: Step
+    work: KernelLaunch | PythonLaunch | Edge
+
+
+class Wiring:
+    def __init__(self, plan: Plan, watch: Watch) -> None:
+        self.actions: list[Action] = []
+        first, last = [], []
+        for step in plan.steps:
+            watched = watch is Watch.ALL or (watch is Watch.OWN and _has_own_watcher(step))
+            works = [Edge.BEGIN, *step.launches, Edge.END] if watched else step.launches
+            first.append(len(self.actions))
+            self.actions += [Action(step, work) for work in works]
+            last.append(len(self.actions) - 1)
+        works = [action.work for action in self.actions]
+        self.has_edges = any(isinstance(work, Edge) for work in works)
+        #: The entries that are the plan's launches; and each step's first and last of those.
+        self.launches = np.flatnonzero([not isinstance(work, Edge) for work in works])
+        self.starts = np.array([i + isinstance(works[i], Edge) for i in first], np.intp)
+        self.ends = np.array([i - isinstance(works[i], Edge) for i in last], np.intp)
+
+        waits, successors = [1] * len(works), [[index + 1] for index in range(len(works))]
+        for entry in last:
+            successors[entry] = []
+        for index in reversed(range(len(plan.steps))):  # the last to be made ready runs first
+            waits[first[index]] = len(plan.steps[index].after)
+            for before in plan.steps[index].after:
+                successors[last[before]].append(first[index])
+        offsets = dict(zip(plan.launches, plan.offsets, strict=True))
+        entries, lists = (Entry * len(works))(), list[int]()
+        start = ctypes.sizeof(entries) // 8
+        for index, work in enumerate(works):
+            entries[index] = Entry(
+                launch=offsets[work] if isinstance(work, KernelLaunch) else -1,
+                waits=waits[index],
+                first_successor=start + len(lists),
+                end_successor=start + len(lists) + len(successors[index]),
+                glued=work is Edge.END or (index > 0 and works[index - 1] is Edge.BEGIN),
+            )
+            lists += successors[index]
+        self._words = np.concatenate([np.frombuffer(bytes(entries), np.int64), np.int64(lists)])
+        self.address: int = self._words.ctypes.data
+        self.progress_offset = ctypes.sizeof(WalkState)
+        self.ready_offset = self.progress_offset + len(works) * ctypes.sizeof(Progress)
+        self.state_bytes = self.ready_offset + 8 * len(works)
+
+
+def _has_own_watcher(step: Step) -> bool:
+    node = step.source
+    return node is not None and (
+        node.breakpoint is not None or node.operator.computation_delegate is not None
+    )
+
+
+def wiring_of(plan: Plan, watch: Watch) -> Wiring:
+    wiring: Wiring = plan.prepared.get(watch) or plan.prepared.setdefault(
+        watch, Wiring(plan, watch)
+    )
+    return wiring

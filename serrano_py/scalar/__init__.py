@@ -1,0 +1,1 @@
+"""The expression language that elementwise formulas are written in."""
