@@ -123,7 +123,7 @@ class _Fuser:
             return Node(root.operator, root.inputs, root.outputs, [root])
         group = self._grow(root)
         product = None if group.reduces() else self._product_before(group)
-        roots, others = group.formula(product and product.outputs[0])
+        roots, others = group.formula(product.outputs[0] if product else None)
         members = sorted(group.members, key=_position)
         if product is None:
             return Node(FormulaOperator(roots, group.dims), others, group.outputs, members)

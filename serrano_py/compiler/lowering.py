@@ -38,7 +38,7 @@ class Backend(Protocol):
         """Whether formulas can compute with `dtype`."""
 
     def prefers_any_order(self, op: Operator) -> bool:
-        """Whether the kernel for `op` writes its outputs as fast with their leading axes permuted."""
+        """Whether the kernel for `op` writes as fast with the leading axes permuted."""
 
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
         """Add to `step` the launches that compute `outputs`. False if there is no such kernel."""

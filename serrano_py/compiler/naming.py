@@ -8,14 +8,14 @@ from serrano_py.compiler.fusion import Node
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.scalar.expression import ROW_REDUCTIONS, ordered
 
-_ROW_KINDS = {
+_ROW_KINDS: dict[tuple[str, ...], str] = {
     ("row_max", "row_sum"): "Softmax",
     ("row_mean", "row_mean"): "LayerNorm",
 }
 
 
 def kind_of(node: Node, kinds: Sequence[str]) -> str:
-    """The kind of a step whose nodes have these `kinds`. It only ever names, and decides nothing."""
+    """The kind of a step whose nodes have these `kinds`. It names, and decides nothing."""
     op = node.operator
     if isinstance(op, FusedAttentionOperator):
         return "Attention"
@@ -31,7 +31,7 @@ def label_of(names: Sequence[str]) -> str:
     """The nodes' names, with the path that they share written once."""
     if len(names) == 1:
         return names[0]
-    shared = os.path.commonprefix(list(names)).rpartition("/")[0]
+    shared = "/".join(os.path.commonprefix([name.split("/")[:-1] for name in names]))  # noqa: RUF071
     if not shared:
         return "+".join(names)
     return f"{shared}/{{{'+'.join(name[len(shared) + 1 :] for name in names)}}}"

@@ -36,6 +36,6 @@ class Program:
                 if sizes is None or plan.accepts(sizes):
                     return plan  # another thread was first
             plan = make_plan(self.section, self.options, self.backend, sizes)
-            rest = plan.rest and Program(plan.rest, self.options, self.backend)
+            rest = Program(plan.rest, self.options, self.backend) if plan.rest else None
             self._plans = ((plan, rest), *self._plans[: _MOST_PLANS - 1])
             return plan

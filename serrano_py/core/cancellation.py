@@ -5,7 +5,7 @@ from typing import Protocol
 
 
 class Stopped(BaseException):
-    """Unwinds the work of a stopped run. Its caller gets the reason instead, and never sees this."""
+    """Unwinds the work of a stopped run. Its caller gets the reason, and never sees this."""
 
 
 class Stoppable(Protocol):

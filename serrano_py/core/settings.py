@@ -11,7 +11,7 @@ import enum
 import functools
 import inspect
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -56,8 +56,12 @@ def is_builtin(op: Operator) -> bool:
     return is_ours(op.forward)
 
 
+def setting_names(kind: type) -> tuple[str, ...]:
+    return _setting_names(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def setting_names(kind: type[Operator]) -> tuple[str, ...]:
+def _setting_names(kind: type) -> tuple[str, ...]:
     parameters = inspect.signature(next(filter(is_ours, kind.__mro__))).parameters.values()
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
 
@@ -73,12 +77,12 @@ def replace(op: AnyOperator, **changes: Any) -> AnyOperator:
     return twin
 
 
-def signature_of(op: Operator) -> Hashable:
+def signature_of(op: Operator) -> tuple[Any, ...]:
     """What two built-in operators share exactly when they compute the same function."""
     return type(op), op.input_type, op.output_type, *map(_exact, settings_of(op).values())
 
 
-def _exact(value: Any) -> Hashable:
+def _exact(value: Any) -> object:
     """`value` as a key that tells 0.0 from -0.0 and 1 from 1.0, and finds NaN again."""
     if isinstance(value, tuple):
         return tuple(map(_exact, value))

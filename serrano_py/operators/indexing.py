@@ -81,7 +81,8 @@ class ScatterAddOperator(Operator):
 
     def forward(self, updates: Array, indices: Array) -> list[Array]:
         result, axis = np.zeros(self.shape, widened(updates.dtype)), self.axis % len(self.shape)
-        np.add.at(result, (*[slice(None)] * axis, wrapped(indices, self.shape[axis])), updates)
+        places: Any = (*[slice(None)] * axis, wrapped(indices, self.shape[axis]))
+        np.add.at(result, places, updates)
         return [result]
 
     def gradient(

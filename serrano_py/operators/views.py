@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Unpack
 
 import numpy as np
 
@@ -221,7 +221,7 @@ class Cut(NamedTuple):
 class Slicing(Operator):
     """The settings that choose a slice, with ONNX's meaning: bounds are clamped to the axis."""
 
-    symbolic_settings: Any = ("starts", "ends", "axes", "steps")
+    symbolic_settings: ClassVar[tuple[str, ...]] = ("starts", "ends", "axes", "steps")
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, cast
 
 import anyio
 import anyio.lowlevel
@@ -29,11 +29,11 @@ async def run_awaiting(execution: Execution) -> Any:
 
 
 class _Awaiting:
-    thread = None
+    thread: int | None = None
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
-        self._loop: Any = anyio.lowlevel.current_token().native_token
+        self._loop = cast(Any, anyio.lowlevel.current_token().native_token)
         # The loop's own method, because anyio's would block a worker until the loop answers.
         self._call_soon = (
             getattr(self._loop, "call_soon_threadsafe", None) or self._loop.run_sync_soon

@@ -44,7 +44,7 @@ _programs = BoundedCache[Hashable, OperatorProgram](512)
 def key_of(op: Operator, arrays: Sequence[Array], how: Differentiation | None) -> Hashable | None:
     """What calls that can share a program have in common; None for a user's own Python code."""
     if settings.is_ours(type(op)):
-        identity: Hashable = settings.signature_of(op)
+        identity: object = settings.signature_of(op)
     elif isinstance(op, ElementwiseOperator) and _is_only_a_formula(op):
         count = len(how.slots) if how else len(arrays)
         dtypes = [arrays[how.slots[i] if how else i].dtype for i in range(count)]

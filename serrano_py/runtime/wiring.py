@@ -73,7 +73,9 @@ class Wiring:
                 glued=work is Edge.END or (index > 0 and works[index - 1] is Edge.BEGIN),
             )
             lists += successors[index]
-        self._words = np.concatenate([np.frombuffer(bytes(entries), np.int64), np.int64(lists)])
+        self._words = np.concatenate(
+            [np.frombuffer(bytes(entries), np.int64), np.array(lists, np.int64)]
+        )
         self.address: int = self._words.ctypes.data
         self.progress_offset = ctypes.sizeof(WalkState)
         self.ready_offset = self.progress_offset + len(works) * ctypes.sizeof(Progress)

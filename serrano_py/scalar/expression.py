@@ -112,7 +112,7 @@ class Scalar(Traced):
         return binary("shift_right", self, other)
 
     def __invert__(self) -> Scalar:
-        return self ^ ~np.zeros((), BOOL if is_float(self.dtype) else self.dtype)
+        return binary("xor", self, ~np.zeros((), BOOL if is_float(self.dtype) else self.dtype))
 
     def __neg__(self) -> Scalar:
         return unary("negative", self)

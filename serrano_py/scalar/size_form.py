@@ -24,7 +24,7 @@ def evaluate(roots: Sequence[Scalar], arrays: Sequence[Array]) -> list[Array] | 
     results = [np.empty(broadcast[0].shape, object) for _ in roots]
     try:
         for index in np.ndindex(broadcast[0].shape):
-            values = _element(order, [array[index] for array in broadcast])
+            values = _element(order, [array.item(index) for array in broadcast])
             for result, root in zip(results, roots, strict=True):
                 result[index] = values[root]
     except _UndecidedError:

@@ -37,6 +37,7 @@ def lower(
     wide_length, wide_features = round_up(length, tile.width), round_up(features, tile.width)
     elements = (depth + _STRIP) * wide_length + (length + _STRIP) * wide_features
     pairs = product(dims[:-1]) * length
+    products = pairs * (depth + features) // (2 * tile.lanes)
     step.launch(
         Call(
             attend, tile=tile, batch=batch, q=q_stack, keys=k_stack, v=v_stack, queries=queries,
@@ -46,7 +47,7 @@ def lower(
         ),
         tiles=product(batch) * ceil_divide(queries, height),
         scratch=elements * q.dtype.itemsize + weights.scratch,
-        cost=pairs * (depth + features) // (2 * tile.lanes) + pairs * weights.cost // 8 + keys.size + v.size,
+        cost=products + pairs * weights.cost // 8 + keys.size + v.size,
     )  # fmt: skip
 
 

@@ -216,7 +216,7 @@ class Record:
         vars(self).update(_layout=layout, address=address)
 
     def field(self, name: str) -> Pointer:
-        offset = getattr(vars(self)["_layout"], name).offset
+        offset: int = getattr(vars(self)["_layout"], name).offset
         return (self.address.pointer() + offset).retyped(INT64)
 
     def __getattr__(self, name: str) -> Value:

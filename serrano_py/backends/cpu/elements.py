@@ -5,8 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from serrano_py.backends.cpu import mathematics
 from serrano_py.backends.cpu.builder import Function
 from serrano_py.backends.cpu.routines import Kernel
@@ -122,7 +120,7 @@ class Total:
     def take(self, x: Value, mask: Value | None = None) -> None:
         x = x.to(self._dtype)
         if mask is not None:
-            x = self._fn.select(mask, x, np.array(self._neutral, self._dtype)[()])
+            x = self._fn.select(mask, x, self._neutral)
         self._total.value = self._combine(self._total.value, x)
 
     @property

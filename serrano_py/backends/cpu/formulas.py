@@ -114,7 +114,7 @@ class Rows(NamedTuple):
     """A formula, ready to be called on some of the rows of its operands."""
 
     call: Call
-    count: Dim
+    height: Dim
     length: Dim
     scratch: Dim
     #: The cycles that eight elements take.
@@ -174,7 +174,7 @@ def _without_constants(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], tup
 def lower(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     assert op.shape is not None
     bound = bind(op.roots, op.shape, inputs, outputs)
-    count, length = bound.count, bound.length
+    count, length = bound.height, bound.length
     share = sizes.round_up(8 * _TILE_CYCLES // bound.cost, 1024)
     width = length if bound.needs_whole_rows else share
     across = 1 if bound.needs_whole_rows else sizes.ceil_divide(length, share)

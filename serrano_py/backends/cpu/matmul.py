@@ -80,6 +80,7 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     )
     epilogue = formulas.bind(op.epilogue, dims, [formulas.Block(a.dtype), *others], outputs)
     elements = product(dims)
+    products = (elements + 8 * strips * columns) * depth // (2 * tile.lanes)  # or fetching panels
     step.launch(
         Call(
             block, tile=tile, batch=batch, a=left, b=right, rows=rows, columns=columns, depth=depth,
@@ -88,7 +89,7 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
         ),
         tiles=strips * ceil_divide(columns, width),
         scratch=height * width * a.dtype.itemsize,
-        cost=(elements + 8 * strips * columns) * depth // (2 * tile.lanes) + elements * epilogue.cost // 8,
+        cost=products + elements * epilogue.cost // 8,
     )  # fmt: skip
 
 

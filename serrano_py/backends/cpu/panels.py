@@ -35,7 +35,7 @@ class Tile:
 
     @staticmethod
     def of(target: Target, dtype: DType, widest: int = 3) -> Tile:
-        """The largest that leaves registers for a row of the panel and a number of the left side."""
+        """The largest that leaves registers for a row of the panel and for one more number."""
         vectors = min(widest, 2 if target.vector_registers < 32 else 3)
         rows = min(_MOST_ROWS, (target.vector_registers - vectors - 1) // vectors)
         return Tile(dtype, target.lanes(dtype), vectors, rows)
@@ -101,7 +101,7 @@ def pack(
     k: Kernel, source: Value, down: Value, across: Value, rows: Value, columns: Value,
     target: Value, pitch: Value, width: Value, /, dtype: DType,
 ) -> None:  # fmt: skip
-    """Copy a matrix with any strides into rows of `width` that are `pitch` apart. Zeros pad them."""
+    """Copy a matrix of any strides into rows that are `pitch` apart, padded to `width`."""
     lanes = min(k.target.lanes(dtype), 8)
     start, end = source.pointer(dtype), target.pointer(dtype)
     turned_rows, turned_columns = k.variable(0), k.variable(0)

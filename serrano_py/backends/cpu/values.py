@@ -129,7 +129,7 @@ class Value:
         return self._new(f"fneg {self}") if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
-        return self ^ ~self.dtype.type(0)
+        return self ^ (-1 if self.dtype.kind == "i" else int(~self.dtype.type(0)))
 
     def __abs__(self) -> Value:
         return self.intrinsic("fabs") if self.is_float else self.fn.select(self < 0, -self, self)

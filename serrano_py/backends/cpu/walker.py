@@ -39,7 +39,7 @@ _KEPT_SCRATCH = 1 << 21
 class Walker(NamedTuple):
     """The entry points. Only `serve` gives up the GIL: the others return within a microsecond."""
 
-    #: (pool, worker) -> Event. Settles the worker's entry, if any, and works until Python is needed.
+    #: (pool, worker) -> Event. Settles the worker's entry, and works until Python is needed.
     serve: Callable[[int, int], int]
     #: (pool, walk, entries). Starts a walk.
     admit: Callable[[int, int, int], int]
@@ -63,7 +63,7 @@ def walker() -> Walker:
         )(library.addresses[fn.name])
         for fn in functions
     ]
-    return Walker(*calls, library)  # type: ignore[call-arg, arg-type]
+    return Walker(*calls, library)  # type: ignore[call-arg]
 
 
 def write(target: Target) -> list[Function]:

@@ -73,5 +73,5 @@ def _constant_of_shape(node: Node) -> Converted:
 @converts("Range", constant_inputs=(0, 1, 2))
 def _range(node: Node) -> Converted:
     node.choice("stash_type", [None, 1])
-    bounds = map(node.setting, ("start", "limit", "delta"))
-    return node.apply(creation.RangeOperator(*bounds, dtype=node.input(0).dtype))
+    start, limit, delta = map(node.setting, ("start", "limit", "delta"))
+    return node.apply(creation.RangeOperator(start, limit, delta, node.input(0).dtype))
