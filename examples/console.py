@@ -1,0 +1,50 @@
+"""What the examples do alike at the command line: read text, show it, and end."""
+
+import argparse
+import asyncio
+import os
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+import serrano_py as sr
+
+
+def run(main: Coroutine[Any, Any, None]) -> None:
+    """Run `main`. What the user can put right is one line, and Ctrl-C cancels the work."""
+    try:
+        asyncio.run(main)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (sr.SerranoError, OSError) as error:
+        sys.exit(f"error: {printable(str(error))}")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise sr.InputError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with control characters spelt out, so that it cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def text(argument: str) -> str:
+    """An argument type that refuses the undecodable bytes which Python lets through."""
+    argument.encode()
+    return argument
+
+
+def positive(argument: str) -> int:
+    """An argument type for counts."""
+    if not argument.isdecimal() or int(argument) < 1:
+        raise argparse.ArgumentTypeError(f"{argument!r} is not a positive whole number")
+    return int(argument)

@@ -1,0 +1,42 @@
+"""Sentence embeddings from MiniLM's ONNX file."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import checkpoints
+import numpy as np
+from tokenizers import Tokenizer
+
+import serrano_py as sr
+
+REPO = "Xenova/all-MiniLM-L6-v2"
+FILES = ["onnx/model.onnx", "tokenizer.json"]
+#: The most tokens of a text that the model's authors use. It was trained on shorter ones still.
+WINDOW = 256
+
+
+class Embedder:
+    """Turns texts into unit vectors, which lie close together for texts of like meaning."""
+
+    def __init__(self, model: sr.Model, tokenizer: Tokenizer) -> None:
+        self.model, self.tokenizer = model, tokenizer
+
+    @classmethod
+    async def load(cls, folder: Path | None = None, **options: Any) -> Self:
+        """From `folder`, or else from the hub. The `options` are those of `sr.load`."""
+        model, tokenizer = checkpoints.find(REPO, FILES, folder)
+        return cls(await sr.load_async(model, **options), checkpoints.read_tokenizer(tokenizer))
+
+    def tokenize(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.tokenizer.encode_batch(texts)]
+
+    async def embed(self, rows: list[list[int]], delegate: Any = None) -> np.ndarray:
+        """A vector for each row of tokens, from one run of the model."""
+        ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
+        mask = np.zeros_like(ids)
+        for index, row in enumerate(rows):
+            ids[index, : len(row)], mask[index, : len(row)] = row, 1
+        feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        outputs = await self.model.run_async(feeds, ["last_hidden_state"], delegate=delegate)
+        sums = outputs["last_hidden_state"].sum(axis=1, where=mask[..., None] == 1)
+        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
