@@ -3,6 +3,7 @@
 from typing import Any
 
 from serrano_py.operators import linear, normalization
+from serrano_py.operators.attention import AttentionOperator
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -28,3 +29,19 @@ def layer_norm(
     if weight is None:
         return op(x) if bias is None else op(x) + bias
     return op(x, weight) if bias is None else op(x, weight, bias)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    q_num_heads: int | None = None,
+    kv_num_heads: int | None = None,
+) -> Any:
+    """softmax(scale * q @ k.mT + mask) @ v. A bool mask keeps the keys where it is true."""
+    op = AttentionOperator(is_causal, scale, softcap, q_num_heads, kv_num_heads)
+    return op(q, k, v) if mask is None else op(q, k, v, mask)

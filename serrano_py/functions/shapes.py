@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from serrano_py.operators import indexing, joining, views
+from serrano_py.core.errors import InputError
+from serrano_py.operators import indexing, joining, routing, views
 
 
 def identity(x: Any) -> Any:
@@ -75,3 +76,24 @@ def gather(data: Any, indices: Any, axis: int = 0) -> Any:
 def nonzero(x: Any) -> Any:
     """The coordinates of the nonzero elements of x: a row for each axis, a column for each."""
     return indexing.NonZeroOperator()(x)
+
+
+def one_hot(indices: Any, depth: Any, values: Any = None, axis: int = -1) -> Any:
+    """A new `axis` of length `depth`, on at each index. `values` is [off, on], or else 0 and 1."""
+    op = indexing.OneHotOperator(depth, axis)
+    return op(indices) if values is None else op(indices, values)
+
+
+def dynamic_partition(data: Any, partitions: Any, num_partitions: int) -> tuple[Any, ...]:
+    """For each p below `num_partitions`, data[partitions == p]."""
+    pieces = routing.DynamicPartitionOperator(num_partitions)(data, partitions)
+    return pieces if isinstance(pieces, tuple) else (pieces,)
+
+
+def dynamic_stitch(indices: Sequence[Any], data: Sequence[Any]) -> Any:
+    """result[indices[n]] = data[n] for each n. Later writes win, and unwritten rows are zero."""
+    if len(indices) != len(data):
+        raise InputError(
+            f"DynamicStitch: takes as many indices as data, not {len(indices)} and {len(data)}."
+        )
+    return routing.DynamicStitchOperator()(*indices, *data)

@@ -98,3 +98,8 @@ def log2(x: Any) -> Any:
 def log10(x: Any) -> Any:
     """The logarithm to base 10."""
     return transcendental.Log10Operator()(x)
+
+
+def erf_inv(x: Any) -> Any:
+    """The inverse of the error function: infinite at -1 and 1, and NaN beyond."""
+    return transcendental.ErfInvOperator()(x)

@@ -45,23 +45,52 @@ from serrano_py.operators.arithmetic import (
     SubtractConstantOperator,
     SubtractOperator,
 )
+from serrano_py.operators.attention import (
+    AttentionOperator,
+)
 from serrano_py.operators.creation import (
     ConstantOfShapeOperator,
+    EyeOperator,
     FillOperator,
+    OnesLikeOperator,
+    OnesOperator,
     RangeOperator,
     RankOperator,
     ShapeOperator,
     SizeOperator,
+    ZerosLikeOperator,
+    ZerosOperator,
+)
+from serrano_py.operators.debugging import (
+    CheckNumericsOperator,
+    PrintOperator,
+)
+from serrano_py.operators.fast import (
+    FastErfOperator,
+    FastExpOperator,
+    FastSoftmaxOperator,
+    FastTanhOperator,
+)
+from serrano_py.operators.images import (
+    AvgPool2DOperator,
+    ConvOperator2D,
+    MaxPool2DOperator,
+    SumPool2DOperator,
 )
 from serrano_py.operators.indexing import (
     GatherOperator,
     NonZeroOperator,
+    OneHotOperator,
 )
 from serrano_py.operators.joining import (
     ConcatOperator,
     SplitOperator,
     StackOperator,
     TileOperator,
+)
+from serrano_py.operators.layers import (
+    BatchNormOperator,
+    FullyConnectedOperator,
 )
 from serrano_py.operators.linear import (
     MatMulOperator,
@@ -85,17 +114,45 @@ from serrano_py.operators.logic import (
     NotEqualOperator,
     WhereOperator,
 )
+from serrano_py.operators.losses import (
+    BinaryCrossEntropyOperator,
+    BooleanAccuracyOperator,
+    BooleanFalseNegativeOperator,
+    BooleanFalsePositiveOperator,
+    SigmoidBinaryCrossEntropyOperator,
+    SoftmaxCrossEntropyOperator,
+)
 from serrano_py.operators.normalization import (
     LayerNormOperator,
     LogSoftmaxOperator,
     SoftmaxOperator,
 )
+from serrano_py.operators.padding import (
+    PadOperator,
+)
+from serrano_py.operators.random import (
+    DropoutOperator,
+    GlorotUniformOperator,
+    RandomNormalOperator,
+    RandomUniformOperator,
+    TruncatedNormalOperator,
+)
+from serrano_py.operators.ranking import (
+    ArgMaxOperator,
+    ArgMinOperator,
+    TopKOperator,
+)
 from serrano_py.operators.reductions import (
+    CumSumOperator,
     ReduceMaxOperator,
     ReduceMeanOperator,
     ReduceMinOperator,
     ReduceProdOperator,
     ReduceSumOperator,
+)
+from serrano_py.operators.routing import (
+    DynamicPartitionOperator,
+    DynamicStitchOperator,
 )
 from serrano_py.operators.transcendental import (
     AcoshOperator,
@@ -106,6 +163,7 @@ from serrano_py.operators.transcendental import (
     AtanOperator,
     CoshOperator,
     CosOperator,
+    ErfInvOperator,
     ErfOperator,
     Expm1Operator,
     ExpOperator,
@@ -135,31 +193,54 @@ __all__ = [
     "AcoshOperator",
     "AddConstantOperator",
     "AddOperator",
+    "ArgMaxOperator",
+    "ArgMinOperator",
     "AsinOperator",
     "AsinhOperator",
     "AtanOperator",
     "AtanhOperator",
+    "AttentionOperator",
+    "AvgPool2DOperator",
+    "BatchNormOperator",
+    "BinaryCrossEntropyOperator",
+    "BooleanAccuracyOperator",
+    "BooleanFalseNegativeOperator",
+    "BooleanFalsePositiveOperator",
     "BroadcastOperator",
     "CastOperator",
     "CeilOperator",
+    "CheckNumericsOperator",
     "ClampOperator",
     "ConcatOperator",
     "ConstantOfShapeOperator",
     "ConstantSubtractOperator",
+    "ConvOperator2D",
     "CosOperator",
     "CoshOperator",
+    "CumSumOperator",
     "DegreesOperator",
     "DivideOperator",
+    "DropoutOperator",
+    "DynamicPartitionOperator",
+    "DynamicStitchOperator",
     "ELUOperator",
     "EqualConstantOperator",
     "EqualOperator",
+    "ErfInvOperator",
     "ErfOperator",
     "ExpOperator",
     "Expm1Operator",
+    "EyeOperator",
+    "FastErfOperator",
+    "FastExpOperator",
+    "FastSoftmaxOperator",
+    "FastTanhOperator",
     "FillOperator",
     "FloorOperator",
+    "FullyConnectedOperator",
     "GatherOperator",
     "GeluOperator",
+    "GlorotUniformOperator",
     "GreaterConstantOperator",
     "GreaterEqualConstantOperator",
     "GreaterEqualOperator",
@@ -184,6 +265,7 @@ __all__ = [
     "MatMulOperator",
     "MaxConstantOperator",
     "MaxOperator",
+    "MaxPool2DOperator",
     "MinConstantOperator",
     "MinOperator",
     "ModOperator",
@@ -192,8 +274,15 @@ __all__ = [
     "NonZeroOperator",
     "NotEqualConstantOperator",
     "NotEqualOperator",
+    "OneHotOperator",
+    "OnesLikeOperator",
+    "OnesOperator",
+    "PadOperator",
     "PowOperator",
+    "PrintOperator",
     "RadiansOperator",
+    "RandomNormalOperator",
+    "RandomUniformOperator",
     "RangeOperator",
     "RankOperator",
     "ReLUOperator",
@@ -211,12 +300,14 @@ __all__ = [
     "ScaleOperator",
     "SeluOperator",
     "ShapeOperator",
+    "SigmoidBinaryCrossEntropyOperator",
     "SigmoidOperator",
     "SignOperator",
     "SinOperator",
     "SinhOperator",
     "SizeOperator",
     "SliceOperator",
+    "SoftmaxCrossEntropyOperator",
     "SoftmaxOperator",
     "SoftplusOperator",
     "SoftsignOperator",
@@ -229,11 +320,16 @@ __all__ = [
     "StopGradientOperator",
     "SubtractConstantOperator",
     "SubtractOperator",
+    "SumPool2DOperator",
     "TanOperator",
     "TanhOperator",
     "ThresholdedReLUOperator",
     "TileOperator",
+    "TopKOperator",
     "TransposeOperator",
+    "TruncatedNormalOperator",
     "UnsqueezeOperator",
     "WhereOperator",
+    "ZerosLikeOperator",
+    "ZerosOperator",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 import numpy as np
 
@@ -113,6 +113,81 @@ class FillOperator(Composite):
 
     def expand(self, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
         return [BroadcastOperator(self.shape)(graph.constant(self.value))]
+
+
+class ZerosOperator(FillOperator):
+    """Zeros of the given shape."""
+
+    def __init__(self, shape: Any, dtype: Any = "float32", **options: Unpack[Options]) -> None:
+        super().__init__(shape, 0, as_dtype(dtype), **options)
+
+
+class OnesOperator(FillOperator):
+    """Ones of the given shape."""
+
+    def __init__(self, shape: Any, dtype: Any = "float32", **options: Unpack[Options]) -> None:
+        super().__init__(shape, 1, as_dtype(dtype), **options)
+
+
+class FillLike(Composite):
+    """One number throughout the shape of x, in its dtype unless another is given."""
+
+    value: ClassVar[int]
+
+    def __init__(self, dtype: Any = None, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.dtype = None if dtype is None else as_dtype(dtype)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec(x.dims, x.dtype if self.dtype is None else self.dtype)]
+
+    def compose(self, x: Symbol) -> list[Symbol]:
+        return list(x.record(FillOperator(x.lengths, self.value, self.infer(x.spec)[0].dtype), []))
+
+
+class ZerosLikeOperator(FillLike):
+    """Zeros in the shape of x, and in its dtype unless another is given."""
+
+    value = 0
+
+
+class OnesLikeOperator(FillLike):
+    """Ones in the shape of x, and in its dtype unless another is given."""
+
+    value = 1
+
+
+class EyeOperator(Composite):
+    """A matrix, by default square, with ones on the diagonal `k` places right of the main one."""
+
+    symbolic_settings = ("num_rows", "num_columns")
+
+    def __init__(
+        self,
+        num_rows: Any,
+        num_columns: Any = None,
+        k: int = 0,
+        dtype: Any = "float32",
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self.num_rows = integer(num_rows, "num_rows")
+        self.num_columns = integer(num_rows if num_columns is None else num_columns, "num_columns")
+        self.k, self.dtype = integer(k, "k"), as_dtype(dtype)
+
+    def infer(self) -> list[TensorSpec]:
+        return [TensorSpec(checked_shape((self.num_rows, self.num_columns)), self.dtype)]
+
+    def infer_open(self) -> list[TensorSpec]:
+        lengths = (self.num_rows, self.num_columns)
+        return [TensorSpec([None if is_pending(n) else n for n in lengths], self.dtype)]
+
+    def expand(self, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
+        rows, columns = (
+            graph.apply(RangeOperator(length, dtype=INT64), [])[0]
+            for length in (self.num_rows, self.num_columns)
+        )
+        return [(rows[:, None] + self.k == columns).astype(self.dtype)]
 
 
 class ConstantOfShapeOperator(Composite):

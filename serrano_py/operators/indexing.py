@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from serrano_py.core.assumptions import all_fit, concrete, show
-from serrano_py.core.dtypes import INT64, Array, widened
+from serrano_py.core.assumptions import all_fit, concrete, is_less, show
+from serrano_py.core.dtypes import FLOAT32, INT64, Array, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options
-from serrano_py.core.settings import axis_in, integer, integers
-from serrano_py.core.sizes import product
+from serrano_py.core.settings import axis_in, integer, integers, number
+from serrano_py.core.sizes import Dim, product
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import RangeOperator
 from serrano_py.operators.elementwise import ElementwiseOperator
-from serrano_py.operators.views import checked_shape
+from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.views import UnsqueezeOperator, checked_shape
 from serrano_py.scalar import numpy_form, primitives
 from serrano_py.scalar.expression import Scalar
 
@@ -98,6 +100,30 @@ class CheckedIndexOperator(ElementwiseOperator):
         return primitives.checked_index(index, length)
 
 
+class CheckedClassOperator(Operator):
+    """Integers as int64, each of which must name one of `count` classes: none counts from the end.
+
+    The `noun` is what a message calls one of them.
+    """
+
+    symbolic_settings = ("count",)
+    index_inputs = (0,)
+
+    def __init__(self, count: Any, noun: str, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.count, self.noun = integer(count, "count"), noun
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec(x.dims, INT64)]
+
+    infer_open = infer
+
+    def forward(self, x: Array) -> list[Array]:
+        if (outside := (x < 0) | (x >= self.count)).any():
+            raise InputError(f"the {self.noun} {x[outside][0]} is not from 0 to {self.count - 1}.")
+        return [x]
+
+
 def flat_index(coordinates: list[Any], lengths: tuple[Any, ...]) -> Symbol:
     """The place of each element at `coordinates` in a flattened tensor of these lengths."""
     flat: Any = 0
@@ -176,3 +202,46 @@ class NonZeroOperator(Operator):
 
     def forward(self, x: Array) -> list[Array]:
         return [np.argwhere(x != 0).T]
+
+
+class OneHotOperator(Composite):
+    """A new `axis` of length `depth` that is 1 at each index and 0 elsewhere, in float32.
+
+    An optional second input, [off, on], gives other values and their dtype. A negative index counts
+    from the end, and one that is out of range is off throughout.
+    """
+
+    symbolic_settings = ("depth",)
+    index_inputs = (0,)
+
+    def __init__(self, depth: Any, axis: int = -1, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        depth = number(depth, "depth")
+        # ONNX allows a depth of any numeric type, and truncates it.
+        whole = int(depth) if isinstance(depth, float) and math.isfinite(depth) else depth
+        self.depth, self.axis = integer(whole, "depth"), integer(axis, "axis")
+
+    def infer(self, indices: TensorSpec, values: TensorSpec | None = None) -> list[TensorSpec]:
+        if is_less(self.depth, 0):
+            raise InputError(f"depth cannot be negative, as {show(self.depth)} is.")
+        return [self._result(indices, values, self.depth)]
+
+    def infer_open(self, indices: TensorSpec, values: TensorSpec | None = None) -> list[TensorSpec]:
+        return [self._result(indices, values, None)]
+
+    def _result(
+        self, indices: TensorSpec, values: TensorSpec | None, depth: Dim | None
+    ) -> TensorSpec:
+        if values is not None and not all_fit(values.dims, (2,)):
+            raise InputError(f"the values are [off, on], of shape (2,), not {show(values.dims)}.")
+        axis = axis_in(self.axis, indices.ndim + 1)
+        dims = [*indices.dims[:axis], depth, *indices.dims[axis:]]
+        return TensorSpec(dims, FLOAT32 if values is None else values.dtype)
+
+    def compose(self, indices: Symbol, values: Symbol | None = None) -> list[Symbol]:
+        axis, where = axis_in(self.axis, indices.ndim + 1), WhereOperator()
+        depth = indices.graph.lift(self.depth).reshape(()).astype(INT64)
+        classes = RangeOperator(depth)().reshape([depth, *[1] * (indices.ndim - axis)])
+        chosen = UnsqueezeOperator(axis)(indices.astype(INT64))
+        is_on = where(chosen < 0, chosen + depth, chosen) == classes
+        return [is_on.astype(FLOAT32) if values is None else where(is_on, values[1], values[0])]

@@ -11,7 +11,7 @@ from serrano_py.core.assumptions import all_fit, broadcast, is_equal, show
 from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options
-from serrano_py.core.settings import axes_in, integers, is_pending, length_of
+from serrano_py.core.settings import axes_in, axis_in, integer, integers, is_pending, length_of
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import SizeOperator
@@ -147,6 +147,42 @@ class ReduceMinOperator(Extreme):
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
         return x.min(axes, initial=highest(x.dtype))
+
+
+class CumSumOperator(Operator):
+    """Running sums along `axis`: from its end if `reverse`, and without x itself if `exclusive`."""
+
+    symbolic_settings = ("axis",)
+
+    def __init__(
+        self,
+        axis: Any = 0,
+        exclusive: bool = False,
+        reverse: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self.axis = integer(axis, "axis")
+        self.exclusive, self.reverse = bool(exclusive), bool(reverse)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        axis_in(self.axis, x.ndim)
+        return self.infer_open(x)
+
+    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec(x.dims, INT64 if x.dtype == BOOL else x.dtype)]
+
+    def forward(self, x: Array) -> list[Array]:
+        step = -1 if self.reverse else 1
+        lines = np.moveaxis(x, self.axis, 0)[::step]
+        wide = FLOAT64 if is_float(x.dtype) else None
+        sums = np.cumulative_sum(lines, axis=0, dtype=wide, include_initial=self.exclusive)
+        return [np.moveaxis(sums[: len(lines)][::step], 0, self.axis)]
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        return [CumSumOperator(self.axis, self.exclusive, not self.reverse)(*upstream)]
 
 
 class SumToOperator(Composite):

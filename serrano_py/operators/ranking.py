@@ -1,0 +1,134 @@
+"""Finding the largest and the smallest elements along an axis."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from serrano_py.core.assumptions import is_equal, is_less, show
+from serrano_py.core.dtypes import FLOAT64, INT64, Array, is_float, widened
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.settings import axis_in, integer
+from serrano_py.core.sizes import Dim, product
+from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.indexing import ScatterAddOperator, element_index
+from serrano_py.operators.joining import with_length
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+
+class ArgExtreme(Operator):
+    """The index of an extreme along `axis`, which stays, with length 1, if `keepdims`."""
+
+    def __init__(
+        self,
+        axis: int = 0,
+        keepdims: bool = True,
+        select_last_index: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self.axis, self.keepdims = integer(axis, "axis"), bool(keepdims)
+        self.select_last_index = bool(select_last_index)
+
+    def first(self, x: Array) -> Any:
+        """The index of the first extreme."""
+        raise NotImplementedError
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        axis = axis_in(self.axis, x.ndim)
+        if is_equal(x.dims[axis], 0):
+            raise InputError(f"axis {axis} of {show(x.dims)} is empty, and so has no extreme.")
+        return [TensorSpec([*x.dims[:axis], *[1] * self.keepdims, *x.dims[axis + 1 :]], INT64)]
+
+    def forward(self, x: Array) -> list[Array]:
+        x = x.astype(widened(x.dtype), copy=False)
+        if self.select_last_index:
+            return [x.shape[self.axis] - 1 - self.first(np.flip(x, self.axis))]
+        return [self.first(x)]
+
+
+class ArgMaxOperator(ArgExtreme):
+    """The int64 index of the first, or the last, maximum along `axis`. A NaN wins."""
+
+    def first(self, x: Array) -> Any:
+        return x.argmax(self.axis, keepdims=self.keepdims)
+
+
+class ArgMinOperator(ArgExtreme):
+    """The int64 index of the first, or the last, minimum along `axis`. A NaN wins."""
+
+    def first(self, x: Array) -> Any:
+        return x.argmin(self.axis, keepdims=self.keepdims)
+
+
+class TopKOperator(Operator):
+    """The k largest, or smallest, elements along `axis`, and their int64 indices.
+
+    Of equal elements the earlier comes first, and a NaN is larger than any number. Unless they are
+    `sorted`, with the most extreme first, their order is not defined.
+    """
+
+    symbolic_settings = ("k",)
+
+    def __init__(
+        self,
+        k: Any,
+        axis: int = -1,
+        largest: bool = True,
+        sorted: bool = True,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self.k, self.axis = integer(k, "k"), integer(axis, "axis")
+        self.largest, self.sorted = bool(largest), bool(sorted)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        length = x.dims[axis_in(self.axis, x.ndim)]
+        if is_less(self.k, 0) or is_less(length, self.k):
+            raise InputError(f"k must be from 0 to the length {show(length)}, not {show(self.k)}.")
+        return self._results(x, self.k)
+
+    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        return self._results(x, None)
+
+    def _results(self, x: TensorSpec, count: Dim | None) -> list[TensorSpec]:
+        values = with_length(x, axis_in(self.axis, x.ndim), count)
+        return [values, TensorSpec(values.dims, INT64)]
+
+    def forward(self, x: Array) -> list[Array]:
+        keys = np.moveaxis(_ordinals(x), self.axis, -1)
+        chosen = _lowest(~keys if self.largest else keys, self.k)
+        indices = np.moveaxis(chosen, -1, self.axis)
+        return [np.take_along_axis(x, indices, self.axis), indices]
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        (x,) = inputs
+        places = element_index(x, outputs[1], self.axis)
+        return [ScatterAddOperator([product(x.lengths)])(upstream[0], places).reshape(x.lengths)]
+
+
+def _ordinals(x: Array) -> Array:
+    """Integers in the order of `x`, with NaN last. Inverting their bits reverses the order."""
+    if not is_float(x.dtype):
+        return x if x.dtype.kind in "iu" else x.astype(INT64)
+    wide = x.astype(FLOAT64)
+    magnitude = np.abs(wide).view(INT64)
+    return np.where(np.isnan(wide), np.iinfo(INT64).max, np.where(wide < 0, -magnitude, magnitude))
+
+
+def _lowest(keys: Array, count: int) -> Array:
+    """The start of a stable argsort of each row, without sorting the rest of it."""
+    if count == 0:
+        return np.empty((*keys.shape[:-1], 0), INT64)
+    last = np.partition(keys, count - 1)[..., count - 1, None]
+    below, tied = keys < last, keys == last
+    wanted = below | (tied & (tied.cumsum(-1) <= count - below.sum(-1, keepdims=True)))
+    indices = wanted.nonzero()[-1].reshape(*keys.shape[:-1], count)
+    order = np.take_along_axis(keys, indices, -1).argsort(stable=True)
+    return np.take_along_axis(indices, order, -1)
