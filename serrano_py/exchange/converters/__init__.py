@@ -1,5 +1,5 @@
 """ONNX's operators in terms of ours, a module for each family. Importing one registers it."""
 
-from serrano_py.exchange.converters import entrywise, networks, reductions, shapes
+from serrano_py.exchange.converters import entrywise, images, networks, reductions, shapes
 
-__all__ = ["entrywise", "networks", "reductions", "shapes"]
+__all__ = ["entrywise", "images", "networks", "reductions", "shapes"]

@@ -1,0 +1,246 @@
+"""Windows that slide over images, and the two operators that cut them out and add them back.
+
+Below the public operators an image is (batch, *lengths, channels). With the channels last, a
+vector holds neighbouring channels of one pixel, so no stride, dilation or border ever splits one.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Unpack
+
+import numpy as np
+
+from serrano_py.core.assumptions import fits, is_less, show
+from serrano_py.core.dtypes import Array, widened
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.settings import integers
+from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, smaller
+from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.views import TransposeOperator, checked_shape
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+_LARGEST = 2**31 - 1  # of any setting, so that products of them and of lengths fit in 64 bits
+
+#: Where the odd pad goes when a window pads its input just enough to cover it.
+OddPad = Literal["first", "last"]
+
+
+class Slide(NamedTuple):
+    """A window along one axis: tap t of place p is element `p * stride + t * dilation - before`."""
+
+    length: Any
+    places: Any
+    taps: Any
+    stride: Any
+    dilation: Any
+    before: Any
+
+
+class Window(NamedTuple):
+    """The shape of a window, and how it moves. `Window.of` makes one from unchecked settings."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    #: If set, the pads follow from the lengths, and `after` is only added to what is covered.
+    same: OddPad | None = None
+    #: Whether the last place may hang over the end of the padding.
+    ceil: bool = False
+
+    @staticmethod
+    def of(
+        kernel: Sequence[int],
+        strides: Sequence[int] | None = None,
+        dilations: Sequence[int] | None = None,
+        pads: Sequence[int] | None = None,
+        same: OddPad | None = None,
+        ceil: bool = False,
+    ) -> Window:
+        """`pads` are in ONNX's order: those before each axis, and then those after."""
+        rank = len(kernel)
+        if not rank or math.prod(kernel) > _LARGEST:
+            raise InputError(f"a window cannot have the shape {tuple(kernel)}.")
+        pads = checked(pads, 2 * rank, 0, "pads")
+        return Window(
+            checked(kernel, rank, 1, "the kernel's lengths"),
+            checked(strides, rank, 1, "strides"),
+            checked(dilations, rank, 1, "dilations"),
+            pads[:rank],
+            pads[rank:],
+            same,
+            ceil and same is None,
+        )
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The elements from the first tap to the last, on each axis."""
+        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
+
+    def check_rank(self, x: TensorSpec) -> None:
+        if x.ndim != len(self.kernel) + 2:
+            raise InputError(
+                f"the window {self.kernel} needs an input of rank {len(self.kernel) + 2},"
+                f" not {show(x.dims)}."
+            )
+
+    def places(self, lengths: Dims) -> Dims:
+        """How many places the window takes on each axis of an image."""
+        counts = tuple(self._places(axis, length) for axis, length in enumerate(lengths))
+        if self.same is None and any(is_less(count, 1) for count in counts):
+            raise InputError(
+                f"a window that spans {self.extents} does not fit in {show(lengths)}"
+                f" with the pads {self.before + self.after}."
+            )
+        return counts
+
+    def _places(self, axis: int, length: Dim) -> Dim:
+        stride, before = self.strides[axis], self.before[axis]
+        if self.same is not None:
+            return ceil_divide(length, stride)
+        room = length + before + self.after[axis] - self.extents[axis]
+        if not self.ceil:
+            return room // stride + 1
+        # The place that hangs over is dropped if it would start in the padding.
+        starting_inside = larger(ceil_divide(length + before, stride), ceil_divide(room, stride))
+        return smaller(ceil_divide(room, stride) + 1, starting_inside)
+
+    def slides(self, lengths: Dims, places: Dims) -> tuple[Slide, ...]:
+        before = (self._before(axis, *each) for axis, each in enumerate(zip(lengths, places)))  # noqa: B905
+        return tuple(map(Slide, lengths, places, self.kernel, self.strides, self.dilations, before))
+
+    def _before(self, axis: int, length: Dim, places: Dim) -> Dim:
+        if self.same is None:
+            return self.before[axis]
+        covered = (places - 1) * self.strides[axis] + self.extents[axis] + self.after[axis]
+        return (larger(covered - length, 0) + (self.same == "first")) // 2
+
+
+def checked(values: Sequence[int] | None, count: int, least: int, name: str) -> tuple[int, ...]:
+    """`count` integers from `least` up, which is also their default."""
+    found = (least,) * count if values is None else tuple(values)
+    if len(found) != count or not all(type(n) is int and least <= n <= _LARGEST for n in found):
+        raise InputError(f"{name} must be {count} integers from {least} to 2**31, not {found}.")
+    return found
+
+
+def overlaps(slides: Sequence[Slide]) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:
+    """For each tap: its number, and NumPy indices of the places and the pixels that it joins."""
+    for tap, coordinates in enumerate(itertools.product(*(range(s.taps) for s in slides))):
+        places, pixels = zip(*map(_overlap, slides, coordinates), strict=True)
+        yield tap, (slice(None), *places), (slice(None), *pixels)
+
+
+def _overlap(slide: Slide, tap: int) -> tuple[slice, slice]:
+    origin = tap * slide.dilation - slide.before
+    first = max(0, -(origin // slide.stride))
+    end = max(first, min(slide.places, -((origin - slide.length) // slide.stride)))
+    pixels = slice(origin + first * slide.stride, origin + end * slide.stride, slide.stride)
+    return slice(first, end), pixels
+
+
+class UnfoldOperator(Operator):
+    """What each tap of a window sees at each place: (batch, *places, taps, channels).
+
+    Outside the image it sees `fill`. By default the places are those that the window gives.
+    """
+
+    symbolic_settings = ("places",)
+
+    def __init__(
+        self, window: Window, places: Any = None, fill: float = 0, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.window, self.places, self.fill = window, integers(places, "places"), fill
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        self.window.check_rank(x)
+        batch, *lengths, channels = x.dims
+        places = self.window.places(tuple(lengths)) if self.places is None else self.places
+        return [TensorSpec((batch, *checked_shape(places), self.window.taps, channels), x.dtype)]
+
+    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        places = [None] * (x.ndim - 2)
+        return [TensorSpec((x.dims[0], *places, self.window.taps, x.dims[-1]), x.dtype)]
+
+    def forward(self, x: Array) -> list[Array]:
+        shape: Any = self.infer(TensorSpec(x.shape, x.dtype))[0].dims
+        patches = np.full(shape, self.fill, x.dtype)
+        for tap, places, pixels in overlaps(self.window.slides(x.shape[1:-1], shape[1:-2])):
+            patches[(*places, tap)] = x[pixels]
+        return [patches]
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        return [FoldOperator(self.window, inputs[0].lengths[1:-1])(*upstream)]
+
+
+class FoldOperator(Operator):
+    """The transpose of `Unfold`: an image in which each pixel is the sum of the taps on it."""
+
+    symbolic_settings = ("lengths",)
+
+    def __init__(self, window: Window, lengths: Any, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.window, self.lengths = window, integers(lengths, "lengths")
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if x.ndim != len(self.window.kernel) + 3 or not fits(x.dims[-2], self.window.taps):
+            raise InputError(f"{show(x.dims)} are not patches of the window {self.window.kernel}.")
+        return [TensorSpec((x.dims[0], *checked_shape(self.lengths), x.dims[-1]), x.dtype)]
+
+    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec((x.dims[0], *[None] * (x.ndim - 3), x.dims[-1]), x.dtype)]
+
+    def forward(self, x: Array) -> list[Array]:
+        image = np.zeros((x.shape[0], *self.lengths, x.shape[-1]), widened(x.dtype))
+        for tap, places, pixels in overlaps(self.window.slides(self.lengths, x.shape[1:-2])):
+            image[pixels] += x[(*places, tap)]
+        return [image]
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        return [UnfoldOperator(self.window, inputs[0].lengths[1:-2])(*upstream)]
+
+
+class ChannelsFirstOperator(TransposeOperator):
+    """The transpose from our order of axes to the user's.
+
+    The compiler moves it past whatever follows, until it meets the next `ChannelsLast` and both
+    vanish. So a network changes its layout only at its two ends.
+    """
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        return [channels_last(*upstream)]
+
+
+class ChannelsLastOperator(TransposeOperator):
+    """The transpose from the user's order of axes to ours."""
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        return [channels_first(*upstream)]
+
+
+def channels_first(x: Symbol) -> Symbol:
+    return x.record(ChannelsFirstOperator([0, x.ndim - 1, *range(1, x.ndim - 1)]), [x])[0]
+
+
+def channels_last(x: Symbol) -> Symbol:
+    return x.record(ChannelsLastOperator([0, *range(2, x.ndim), 1]), [x])[0]
