@@ -233,6 +233,8 @@ class _Fuser:
 
     def _is_free(self, candidate: Operation, root: Operation) -> bool:
         """Whether `candidate` may run in the step of `root`."""
+        if candidate not in self.trace.origins:  # sizes that an earlier section handed on
+            return False
         a, b = self.trace.origins[candidate], self.trace.origins[root]
         apart = a is not b and (a in self.trace.pinned or b in self.trace.pinned)
         return candidate not in self.placed and not apart and a.is_backward == b.is_backward

@@ -135,6 +135,8 @@ class RandomGraph:
             arrays = [interpret([y], values)[0] for values in self.values]
         except sr.InputError:
             return  # what was added stays, as a dead branch
+        if self.smooth and not all((abs(array) < 100).all() for array in arrays):
+            return  # a finite difference would drown, or meet a NaN
         if max(array.size for array in arrays) <= LARGEST and y.ndim <= 5:
             self.results.append(y)
             for values, array in zip(self.values, arrays, strict=True):
@@ -318,7 +320,6 @@ def jittered(outputs, feeds, seed, sign):
     for node in ancestors(outputs, feeds):
         results = inference.forward(node.operator, [shaken(x) for x in node.inputs])
         for y, array in zip(node.outputs, results, strict=True):
-            free = sign < 0 and y.dtype.kind == "f"
-            free = free and node.operator.operator_kind.startswith(_SIGNLESS_ZEROS)
-            values[y] = np.where(array == 0, -array, array) if free else array
+            free = y.dtype.kind == "f" and node.operator.operator_kind.startswith(_SIGNLESS_ZEROS)
+            values[y] = np.where(array == 0, sign * 0.0, array) if free else array
     return [values.get(y, y.array) for y in outputs]

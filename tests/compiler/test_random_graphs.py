@@ -71,7 +71,7 @@ def check_gradients(seed):
     for order in ("first", "second"):
         grads = zip(sr.gradients(objectives[-1], leaves), directions.values(), strict=True)
         objectives.append(graph.output(order, sum((g * v).sum() for g, v in grads)))
-    model = sr.Model(graph)
+    model, compared = sr.Model(graph), 0
     for values in case.values:
         direction = {x: case.rng.standard_normal(values[x].shape) for x in leaves}
         point = {x: array for x, array in values.items() if x.operation is None}
@@ -79,10 +79,12 @@ def check_gradients(seed):
         results = model.run({name: point[x] for name, x in graph.inputs.items()})
         for objective, (order, got) in zip(objectives, results.items(), strict=False):
             coarse, fine = (slope(objective, point, direction, step) for step in (1e-5, 1e-6))
-            # Differences that disagree have stepped over a kink, or the value is not finite.
+            # Differences that disagree have stepped over a kink.
             if not np.isclose(coarse, fine, rtol=1e-5, atol=1e-6):
                 break
             assert np.isclose(got, fine, rtol=1e-4, atol=1e-5), f"{order}: {got}, {fine}\n{case}"
+            compared += 1
+    assert compared
 
 
 @settings(max_examples=50)

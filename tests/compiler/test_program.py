@@ -1,0 +1,87 @@
+"""One plan serves every shape that it can, and none that it cannot."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py import functions as F
+from serrano_py.backends.cpu import routines
+from serrano_py.compiler import program
+from tests.compiler.checking import assert_close, assert_same, model_of, normal, run, softmax
+
+
+def test_a_new_shape_is_neither_planned_nor_compiled(monkeypatch):
+    w = normal(8, 8) / 3
+
+    def network(x, batch, length):
+        heads = (x @ w).reshape(batch, length, 2, 4).transpose(0, 2, 1, 3)
+        mixed = softmax(heads @ heads.mT) @ heads
+        return mixed.transpose(0, 2, 1, 3).reshape(batch, length, 8).mean(1)
+
+    model = model_of(lambda x: network(x, *x.lengths[:2]), ("batch", "length", 8))
+    monkeypatch.setattr(program, "make_plan", lambda *_: pytest.fail("planned again"))
+    monkeypatch.setattr(routines, "Library", lambda *_: pytest.fail("compiled again"))
+    for batch, length in itertools.product([1, 2, 5], [1, 3, 64, 300]):
+        x = normal(batch, length, 8)
+        assert_close(run(model, x), network(x, batch, length))
+
+
+def test_an_axis_that_turns_out_to_be_one_broadcasts():
+    model = model_of(lambda a, b: a - b, (None, None), (None, None))
+    for shapes in [[(3, 4), (3, 4)], [(1, 4), (3, 1)], [(3, 4), (1, 1)], [(0, 1), (1, 4)]] * 2:
+        a, b = (normal(*shape, seed=seed) for seed, shape in enumerate(shapes))
+        assert_same(run(model, a, b), a - b)
+    with pytest.raises(sr.InputError, match=r"Subtract.*\(3, 4\).*\(2, 4\)"):
+        run(model, normal(3, 4), normal(2, 4))
+
+
+def test_unnamed_axes_are_not_taken_as_equal():
+    model = model_of(lambda a, b: F.concat([a, b]).reshape(-1, 1) * b, [None], [None])
+    for m, n in [(3, 3), (2, 5), (0, 1), (4, 0)]:
+        a, b = normal(m), normal(n, seed=1)
+        assert_same(run(model, a, b), np.concatenate([a, b])[:, None] * b)
+
+
+def test_clamped_and_rounded_sizes_follow_each_run():
+    def cuts(x):
+        return x[:5], x[-3:], x[2:-2], x[::3], x[7:1:-2], x[:5][1:][::2]
+
+    model = model_of(cuts, ["n"])
+    for n in [20, 3, 0, 5, 6, 1, 8, 4, 20]:
+        for pair in zip(run(model, normal(n)), cuts(normal(n)), strict=True):
+            assert_same(*pair)
+
+
+def test_more_plans_than_are_kept():
+    model = model_of(lambda *xs: sum(xs), *[[None]] * 5)
+    for lengths in itertools.product([1, 3], repeat=5):
+        arrays = [normal(n, seed=seed) for seed, n in enumerate(lengths)]
+        assert_close(run(model, *arrays), sum(arrays))
+
+
+def test_shapes_that_depend_on_data():
+    def network(x):
+        kept = x[x[:, 0] > 0] @ normal(4, 3)
+        return kept, kept[kept > 0].sum()
+
+    model = model_of(network, (6, 4))
+    for x in [normal(6, 4), abs(normal(6, 4)), -abs(normal(6, 4)), normal(6, 4, seed=1)]:
+        assert_close(run(model, x), network(x))
+
+
+def test_settings_that_are_fed():
+    model = model_of(lambda x, n: (x.reshape(n) + 1, F.range(n[0])), (12,), np.zeros(2, int))
+    for shape in [(3, 4), (2, 6), (12, 1)]:
+        assert_close(
+            run(model, normal(12), shape), (normal(12).reshape(shape) + 1, range(shape[0]))
+        )
+    with pytest.raises(sr.InputError, match="Reshape"):
+        run(model, normal(12), (5, 5))
+
+
+def test_a_result_too_large_for_the_machine_is_refused():
+    model = model_of(lambda x: x[:, None, None] * x[:, None] * x, ["n"])
+    with pytest.raises(sr.InputError, match="memory"):
+        run(model, np.zeros(100_000, "float32"))
