@@ -7,6 +7,7 @@ import sys
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
+from unicodedata import category
 
 import serrano_py as sr
 
@@ -22,7 +23,7 @@ def run(main: Coroutine[Any, Any, None]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (sr.SerranoError, OSError) as error:
-        sys.exit(f"error: {printable(str(error))}")
+        sys.exit(f"error: {one_line(str(error))}")
 
 
 def read_text(path: Path) -> str:
@@ -32,9 +33,15 @@ def read_text(path: Path) -> str:
         raise sr.InputError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
 
 
-def printable(text: str, keep: str = "") -> str:
+def printable(text: str) -> str:
     """`text` with control characters spelt out, so that it cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+    return "".join(
+        c if c in "\n\t" or category(c) not in ("Cc", "Cs") else ascii(c)[1:-1] for c in text
+    )
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
 
 
 def text(argument: str) -> str:

@@ -50,13 +50,9 @@ def fitted(text: str, row: list[int]) -> list[int]:
     """`row` cut to the model's window. The token that closes it stays."""
     if len(row) <= WINDOW:
         return row
-    note = f"note: only {WINDOW} of {len(row)} tokens are read in: {shown(text[:40])}..."
-    print(note, file=sys.stderr)
+    start = console.one_line(text[:40])
+    print(f"note: only {WINDOW} of {len(row)} tokens are read in: {start}...", file=sys.stderr)
     return [*row[: WINDOW - 1], row[-1]]
-
-
-def shown(text: str) -> str:
-    return console.printable(" ".join(text.split()))
 
 
 def sentences_of(arguments: argparse.Namespace) -> list[str]:
@@ -77,9 +73,9 @@ async def main(arguments: argparse.Namespace) -> None:
     vectors = await embed_all(embedder, [query, *sentences], arguments.batch_size, profiler)
     scores = vectors[1:] @ vectors[0]
     ranking = np.argsort(-scores, kind="stable")[: arguments.top]
-    print(f"\nThe best {len(ranking)} of {len(sentences)} for: {shown(query)}\n")
+    print(f"\nThe best {len(ranking)} of {len(sentences)} for: {console.one_line(query)}\n")
     for index in ranking:
-        print(f"{scores[index]:6.3f}  {shown(sentences[index])}")
+        print(f"{scores[index]:6.3f}  {console.one_line(sentences[index])}")
     print(f"\n{profiler.table()}")
 
 

@@ -1,5 +1,6 @@
 """Tiny models with random weights, in folders like the hub's, and a way to run the examples."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COLOURS = ["red", "green", "blue", "black", "white", "pink", "grey", "gold"]
@@ -47,3 +49,53 @@ def write_embedder(folder, name="model.onnx"):
     onnx.save(model, folder / name)
     write_word_tokenizer(folder)
     return folder
+
+
+def write_distilbert(folder):
+    """Two layers of three heads, with a window of 48 tokens. Returns the weights."""
+    shapes = {
+        "embeddings.word_embeddings.weight": (len(WORDS), 12),
+        "embeddings.position_embeddings.weight": (48, 12),
+        **_layer("embeddings.LayerNorm", 12),
+    }
+    for name in ("transformer.layer.0", "transformer.layer.1"):
+        for part in ("q", "k", "v", "out"):
+            shapes |= _layer(f"{name}.attention.{part}_lin", 12, (12, 12))
+        shapes |= _layer(f"{name}.ffn.lin1", 20, (20, 12)) | _layer(
+            f"{name}.ffn.lin2", 12, (12, 20)
+        )
+        shapes |= _layer(f"{name}.sa_layer_norm", 12) | _layer(f"{name}.output_layer_norm", 12)
+    shapes = {f"distilbert.{name}": shape for name, shape in shapes.items()}
+    write_word_tokenizer(folder)
+    config = {"n_layers": 2, "n_heads": 3, "max_position_embeddings": 48}
+    return _write_network(folder, config, shapes | _layer("qa_outputs", 2, (2, 12)))
+
+
+def write_gpt2(folder):
+    """Two layers of three heads, with a window of 64 one-byte tokens. Returns the weights."""
+    shapes = {"wte.weight": (257, 12), "wpe.weight": (64, 12), **_layer("ln_f", 12)}
+    sizes = {"attn.c_attn": (12, 36), "attn.c_proj": (12, 12)}
+    sizes |= {"mlp.c_fc": (12, 20), "mlp.c_proj": (20, 12)}
+    for name in ("h.0", "h.1"):
+        shapes |= _layer(f"{name}.ln_1", 12) | _layer(f"{name}.ln_2", 12)
+        for part, shape in sizes.items():
+            shapes |= _layer(f"{name}.{part}", shape[1], shape)
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"n_layer": 2, "n_head": 3, "n_embd": 12, "n_positions": 64, "eos_token_id": 256}
+    return _write_network(folder, config | {"layer_norm_epsilon": 1e-5}, shapes)
+
+
+def _layer(name, outputs, shape=None):
+    return {f"{name}.weight": shape or (outputs,), f"{name}.bias": (outputs,)}
+
+
+def _write_network(folder, config, shapes):
+    rng = np.random.default_rng(0)
+    weights = {name: rng.normal(0, 0.7, shape).astype(np.float32) for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return weights
