@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError
@@ -12,12 +14,14 @@ from typing import Any, cast
 import anyio
 import anyio.lowlevel
 
-from serrano_py.core.cancellation import current_run
+from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.runtime.blocking import PROGRESS_INTERVAL
 from serrano_py.runtime.execution import Execution, Request
 from serrano_py.runtime.fibers import Job
 from serrano_py.runtime.listeners import RUN_BEGIN, RUN_END, RUN_PROGRESS, Callback, callbacks
 from serrano_py.runtime.pool import blocking, current_pool
+
+_A_YEAR = 365 * 24 * 3600
 
 
 async def run_awaiting(execution: Execution) -> Any:
@@ -33,6 +37,7 @@ class _Awaiting:
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
+        self.loop_thread: int | None = threading.get_ident()
         self._loop = cast(Any, anyio.lowlevel.current_token().native_token)
         # The loop's own method, because anyio's would block a worker until the loop answers.
         self._call_soon = (
@@ -43,6 +48,7 @@ class _Awaiting:
         self._over = self._gone = False
         #: A cancellation, which must be raised whatever else went wrong before it.
         self._interruption: BaseException | None = None
+        self._tripwire: weakref.ref[Any] | None = None
 
     # Called on any thread.
 
@@ -51,8 +57,7 @@ class _Awaiting:
         self._wake()
 
     def may_start(self) -> None:
-        if self.is_gone():
-            self._execution.stop(CancelledError("The event loop was closed."))
+        pass
 
     def await_callback(self, request: Request) -> None:
         self._requests.append(request)
@@ -60,11 +65,6 @@ class _Awaiting:
 
     def post(self, job: Job) -> None:
         raise AssertionError("No work is done on an event loop.")
-
-    def is_gone(self) -> bool:
-        if self._gone or getattr(self._loop, "is_closed", bool)():
-            self._abandon()
-        return self._gone
 
     def _wake(self) -> None:
         try:
@@ -85,11 +85,13 @@ class _Awaiting:
     # Called on the loop.
 
     async def result(self) -> Any:
-        execution, run = self._execution, self._execution.run
+        execution = self._execution
         if execution.listeners:
             await self._tell(RUN_BEGIN)
+        if not execution.stopped:
+            await self._guarded(anyio.lowlevel.checkpoint_if_cancelled)
         if execution.stopped:
-            run.end = time.perf_counter()
+            execution.run.end = time.perf_counter()
         elif callbacks(execution.listeners, RUN_PROGRESS):
             await self._serve_and_report()
         else:
@@ -97,7 +99,7 @@ class _Awaiting:
         if execution.listeners:
             if execution.error is None:
                 await self._tell(RUN_PROGRESS)
-            run.error = self._interruption or execution.error
+            execution.run.error = self._interruption or execution.error
             await self._tell(RUN_END)
         if self._interruption is None:
             return execution.conclude()
@@ -111,6 +113,8 @@ class _Awaiting:
     async def _serve(self) -> None:
         """Start the run, and await its lock-step callbacks until it is over."""
         self._execution.start(self)
+        if not self._over:
+            self._watch_for_close()
         # A second `Task.cancel` pierces anyio's shield, hence the loop around it.
         while not self._over:
             if self._requests:
@@ -126,6 +130,20 @@ class _Awaiting:
             else:
                 with anyio.CancelScope(shield=True):
                     await self._guarded(self._wait)
+        tripwire, self._tripwire = self._tripwire, None
+        if tripwire is not None and (timer := tripwire()) is not None:
+            timer.cancel()
+
+    def _watch_for_close(self) -> None:
+        """An asyncio loop may close under its tasks, and the only sign is that it drops its timers.
+
+        A run that went on waiting for it would keep its place in the scheduler for ever.
+        """
+        if hasattr(self._loop, "call_later"):
+            self._tripwire = weakref.ref(
+                self._loop.call_later(_A_YEAR, int),
+                lambda _: self._abandon() if self._loop.is_closed() else None,
+            )
 
     async def _wait(self) -> None:
         await self._news.wait()
@@ -163,17 +181,13 @@ class _Awaiting:
                 await self._call(callback, execution.run, shielded=name == RUN_END)
                 continue
             try:
-                outcome = callback.function(execution.run)
-                if callback.is_async:
-                    await outcome
+                await _made(callback, execution.run)
             except Exception as error:
                 execution.stop(error)
 
     async def _call(self, callback: Callback, *arguments: Any, shielded: bool) -> None:
         async def call() -> None:
-            outcome = callback.function(*arguments)
-            if callback.is_async:
-                await outcome
+            await _made(callback, *arguments)
 
         async def call_shielded() -> None:
             with anyio.CancelScope(shield=True):
@@ -190,10 +204,18 @@ class _Awaiting:
         """Whatever `function` raises stops the run, and is kept for the caller."""
         try:
             await function()
-        except GeneratorExit:  # the task is being destroyed, and can await nothing more
-            self._abandon()
-            raise
         except BaseException as error:
-            if not isinstance(error, Exception) and self._interruption is None:
+            if self._gone or isinstance(error, GeneratorExit):
+                # The task is being destroyed, and can await nothing more.
+                self._abandon()
+                raise
+            if not isinstance(error, Exception | Stopped) and self._interruption is None:
                 self._interruption = error
             self._execution.stop(error)
+
+
+async def _made(callback: Callback, *arguments: Any) -> None:
+    if callback.is_async:
+        await callback.function(*arguments)
+    else:
+        callback.call(*arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import queue
 import threading
@@ -11,6 +12,8 @@ from concurrent.futures import CancelledError, Future
 from typing import Any
 
 from serrano_py.core.cancellation import Stopped
+from serrano_py.core.errors import SerranoError
+from serrano_py.runtime import ctrl_c
 from serrano_py.runtime.execution import Body, Execution, Request
 from serrano_py.runtime.fibers import Fiber, Job
 from serrano_py.runtime.listeners import RUN_BEGIN, RUN_END, RUN_PROGRESS, callbacks
@@ -23,6 +26,7 @@ class _WithoutLoop:
     """A caller that makes the `run_*` callbacks by plain calls."""
 
     thread: int | None = None
+    loop_thread: int | None = None
 
     def __init__(self, execution: Execution) -> None:
         self.execution = execution
@@ -33,15 +37,12 @@ class _WithoutLoop:
     def await_callback(self, request: Request) -> None:
         raise AssertionError("An async delegate is refused before the run begins.")
 
-    def is_gone(self) -> bool:
-        return False
-
     def tell(self, name: str) -> None:
         """Every delegate is told, even if one raises. That stops the run."""
         execution = self.execution
         for callback in callbacks(execution.listeners, name):
             try:
-                callback.function(execution.run)
+                callback.call(execution.run)
             except BaseException as error:
                 execution.stop(error)
 
@@ -72,53 +73,62 @@ class _Blocked(_WithoutLoop):
     def post(self, job: Job) -> None:
         self._jobs.put(job)
 
-    def wait(self, report: bool) -> None:
+    def result(self) -> Any:
+        execution = self.execution
+        parent = execution.parent
+        if execution.listeners:
+            self.tell(RUN_BEGIN)
+        try:
+            if parent is not None and not parent.shielded:
+                parent.execution.attach(self._follow_parent)
+            execution.start(self)
+            if not self._over:
+                self._wait()
+        finally:
+            if parent is not None:
+                parent.execution.detach(self._follow_parent)
+            if execution.listeners:
+                self.tell_end()
+        return execution.conclude()
+
+    def _follow_parent(self) -> None:
+        self.execution.stop(Stopped())
+
+    def _wait(self) -> None:
+        interrupted = False
         while not self._over:
             try:
                 job = self._next()
-            except queue.Empty:
-                if report and not self.execution.stopped:
-                    self.tell(RUN_PROGRESS)
+            except BaseException as interruption:
+                if interrupted:  # a second Ctrl-C gives up on a `forward` that will not return
+                    raise
+                interrupted = True
+                self.execution.stop(interruption)
             else:
                 if job is not None:
                     job()
+                elif not self._over and not self.execution.stopped:
+                    self.tell(RUN_PROGRESS)
 
+    @ctrl_c.interruptible
     def _next(self) -> Job | None:
-        if not self._jobs.empty() or current_pool() is None:
-            # The timeout also lets Ctrl-C through on systems where it does not end the wait.
-            return self._jobs.get(timeout=PROGRESS_INTERVAL)
-        with blocking():
-            return self._jobs.get(timeout=PROGRESS_INTERVAL)
+        ctrl_c.deliver()
+        # The timeout also lets Ctrl-C through on systems where it does not end the wait.
+        with contextlib.suppress(queue.Empty):
+            if not self._jobs.empty():
+                return self._jobs.get()
+            with blocking():
+                return self._jobs.get(timeout=PROGRESS_INTERVAL)
+        return None
 
 
 def run_blocking(execution: Execution) -> Any:
     """The run's result. Ctrl-C stops the work, and is raised once that has stopped."""
-    caller, parent = _Blocked(execution), execution.parent
     # A pool's thread does the work itself: waiting for the others could exhaust the pool.
     execution.inline = current_pool() is not None
     if execution.listeners or execution.watchers:
         _refuse_async(execution)
-        caller.tell(RUN_BEGIN)
-
-    def follow_parent() -> None:
-        execution.stop(Stopped())
-
-    try:
-        if parent is not None and not parent.shielded:
-            parent.execution.attach(follow_parent)
-        execution.start(caller)
-        caller.wait(report=True)
-    except BaseException as interruption:
-        execution.stop(interruption)
-        if execution.caller is not None:
-            caller.wait(report=False)
-        raise
-    finally:
-        if parent is not None:
-            parent.execution.detach(follow_parent)
-        if execution.listeners:
-            caller.tell_end()
-    return execution.conclude()
+    return ctrl_c.guarded(_Blocked(execution).result)
 
 
 class _Future(Future[Any]):
@@ -148,34 +158,38 @@ class Submission(_WithoutLoop):
             return (yield from body(execution))
 
         super().__init__(make(on_pool))
-        self.future = _Future()
+        self._future = _Future()
         self._context = contextvars.copy_context()
         self._lock = threading.RLock()
         self._begun = self._running = self._over = False
         self._timer: threading.Timer | None = None
 
     def start(self) -> Future[Any]:
+        _refuse_async(self.execution)
+        return ctrl_c.guarded(self._start)
+
+    def _start(self) -> Future[Any]:
         execution = self.execution
-        _refuse_async(execution)
         try:
             execution.capacity.enrol(execution)
-        except Exception as refusal:
-            self._begin()
+        except SerranoError as refusal:
             execution.stop(refusal)
+            self._begin()
             self.tell_end()
-            raise
-        self.future.add_done_callback(
-            lambda future: execution.stop(CancelledError()) if future.cancelled() else None
+            execution.conclude()
+        future = self._future
+        future.add_done_callback(
+            lambda done: execution.stop(CancelledError()) if done.cancelled() else None
         )
         execution.start(self)
-        return self.future
+        return future
 
     def post(self, job: Job) -> None:
         self.execution.post(job)
 
     def may_start(self) -> None:
         self._running = True
-        if not self.future.set_running_or_notify_cancel():
+        if not self._future.set_running_or_notify_cancel():
             self.execution.stop(CancelledError())
         elif callbacks(self.execution.listeners, RUN_PROGRESS):
             self._report_later()
@@ -211,15 +225,20 @@ class Submission(_WithoutLoop):
             self._over = True
             if self._timer is not None:
                 self._timer.cancel()
+                self._timer = None
             self._begin()
             self.tell_end()
-        future = self.future
-        if not self._running and not future.set_running_or_notify_cancel():
-            return
-        if not future.cancelled():
-            try:
-                result = self.execution.conclude()
-            except BaseException as error:
+        future = self._future
+        del self._future  # it will hold the error, whose traceback leads back here
+        if isinstance(self.execution.error, CancelledError):
+            future.cancel()  # which works only if the run never started
+        wanted = (self._running or future.set_running_or_notify_cancel()) and not future.cancelled()
+        try:
+            result = self.execution.conclude()
+        except BaseException as error:
+            if wanted:
                 future.set_exception(error)
-            else:
+            del future
+        else:
+            if wanted:
                 future.set_result(result)

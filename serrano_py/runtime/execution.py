@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.core.errors import InputError
+from serrano_py.runtime.ctrl_c import interruptible
 from serrano_py.runtime.fibers import Fiber, Gate, Job, Once, Task, Ticket
 from serrano_py.runtime.listeners import Callback, Listener
 from serrano_py.runtime.pool import current_pool
@@ -31,6 +32,8 @@ class Caller(Protocol):
 
     #: The thread that is free to do the run's slow work itself, if there is one.
     thread: int | None
+    #: The thread of the event loop that the call was made on, if any.
+    loop_thread: int | None
 
     def ended(self) -> None:
         """The run is over, and nothing of it runs any more. Called on any thread."""
@@ -43,9 +46,6 @@ class Caller(Protocol):
 
     def post(self, job: Job) -> None:
         """Call `job` on `thread`."""
-
-    def is_gone(self) -> bool:
-        """Whether the caller can no longer be told anything, because its loop has closed."""
 
 
 class Scope:
@@ -83,7 +83,7 @@ class Execution:
         self.run = Run()
         self.capacity, self.listeners, self.watchers = capacity, listeners, watchers
         self.awaits = any(each.awaits for each in (*listeners, *watchers))
-        self.stopped = False
+        self.stopped = self.over = False
         self.result: Any = None
         #: Whether everything is done on the caller's thread, which is itself one of a pool.
         self.inline = False
@@ -91,9 +91,8 @@ class Execution:
         self._body: Body | None = body
         self._context = contextvars.copy_context()
         scope = current_run.get()
-        alive = isinstance(scope, Scope) and scope.execution.run.end is None
         #: The run whose operator or delegate has made this call.
-        self.parent = scope if alive and isinstance(scope, Scope) else None
+        self.parent = scope if isinstance(scope, Scope) and not scope.execution.over else None
         self._errors: list[BaseException] = []
         self._interrupts: set[Job] = set()
         self._held: list[tuple[Gate, Ticket]] = []
@@ -105,6 +104,18 @@ class Execution:
         """The first reason that the run was stopped for."""
         return self._errors[0] if self._errors else None
 
+    def ancestors(self) -> Iterator[Execution]:
+        """The runs that this one is nested in."""
+        scope = self.parent
+        while scope is not None:
+            yield scope.execution
+            scope = scope.execution.parent
+
+    def needs_loop_on(self, thread: int | None) -> bool:
+        """Whether the run may never end while `thread` is blocked."""
+        caller = self.caller
+        return self.awaits and caller is not None and caller.loop_thread == thread
+
     def start(self, caller: Caller) -> None:
         self.caller, body, self._body = caller, self._body, None
         assert body is not None
@@ -112,7 +123,8 @@ class Execution:
 
     def stop(self, reason: BaseException) -> None:
         """Start nothing more, and interrupt whatever is running or waiting."""
-        if not self._errors or isinstance(self._errors[0], Stopped):
+        urgent = isinstance(reason, KeyboardInterrupt | SystemExit)
+        if urgent or not self._errors or isinstance(self._errors[0], Stopped):
             self._errors[:] = [reason]
         if not self.stopped:
             self.stopped = True
@@ -123,6 +135,9 @@ class Execution:
         """Hand over the result, or raise the error."""
         result, self.result = self.result, None
         if self._errors:
+            # The error's traceback leads back here, and `run` holds the error.
+            del self.run, result
+            self._body = None
             raise self._errors.pop()
         return result
 
@@ -134,7 +149,9 @@ class Execution:
     def _end(self, result: Any, error: BaseException | None) -> None:
         if error is not None:
             self.stop(error)
-        for gate, ticket in self._held:
+        self.over, self.parent = True, None
+        while self._held:
+            gate, ticket = self._held.pop()
             gate.leave(ticket)
         self.result, self.run.error, self.run.end = result, self.error, time.perf_counter()
         self.capacity.discharge(self)
@@ -200,11 +217,24 @@ class Execution:
 
     def hold(self, gate: Gate, weight: int = 0) -> Fiber[None]:
         """Get through `gate`, and keep the place until the run ends."""
-        scope = self.parent
-        while scope is not None:
-            if any(held is gate for held, _ in scope.execution._held):
-                raise InputError("A run that assigns cannot call its own model to assign again.")
-            scope = scope.execution.parent
+        if any(run._holds(gate) for run in self.ancestors()):
+            raise InputError("A run that assigns cannot call its own model to assign again.")
+        if any(run._holds(gate) for run in self._blocked_runs()):
+            raise InputError(
+                "This call would block the event loop while it waits for its turn after a run"
+                " whose async delegate needs that loop: use the method that ends in _async."
+            )
+        yield from self._pass(gate, weight)
+
+    def _holds(self, gate: Gate) -> bool:
+        return any(held is gate for held, _ in list(self._held))
+
+    def _blocked_runs(self) -> list[Execution]:
+        """The runs that cannot go on because this sync call was made on their event loop."""
+        thread = self.caller.thread if self.caller else None
+        return [] if thread is None else self.capacity.runs_that_need(thread)
+
+    def _pass(self, gate: Gate, weight: int) -> Fiber[None]:
         ticket = Ticket(weight)
         self._held.append((gate, ticket))
         if not gate.enter(ticket):
@@ -214,9 +244,11 @@ class Execution:
     def admit(self, nbytes: int, queue: bool = True) -> Fiber[None]:
         """Wait until there is room for a run of this size. Only the first call does anything."""
         if self.run.start is None:
-            # A nested run is part of one that is admitted, and which may be waiting for it.
-            if queue and self.parent is None and not self.inline:
-                yield from self.hold(self.capacity.lane(nbytes), nbytes)
+            # A run never queues behind one that is waiting for it, as a nested run's parent is.
+            if queue and self.parent is None and not self.inline and not self._blocked_runs():
+                yield from self._pass(self.capacity.lane(nbytes), nbytes)
+            if queue and not self.may_block and not self.capacity.pool.has_started:
+                yield from self.to_pool()  # or the event loop would wait for the walker's compile
             assert self.caller is not None
             self.caller.may_start()
             self.check()
@@ -224,6 +256,7 @@ class Execution:
 
     # Calling the user's code.
 
+    @interruptible
     def call(
         self, function: Callable[..., Result], *arguments: Any, shielded: bool = False
     ) -> Result:
@@ -237,7 +270,7 @@ class Execution:
         gate = self._callback_gate
         if gate is None:
             with self._callback_lock:
-                self.call(callback.function, *arguments, shielded=shielded)
+                self.call(callback.call, *arguments, shielded=shielded)
             return
         # One of them may be awaited for long, so the others wait without holding a thread.
         ticket = Ticket()
@@ -249,7 +282,7 @@ class Execution:
                     Request(Scope(self, shielded), callback, arguments), resume
                 )
             else:
-                self.call(callback.function, *arguments, shielded=shielded)
+                self.call(callback.call, *arguments, shielded=shielded)
         finally:
             gate.leave(ticket)
         if not shielded:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from serrano_py.core.errors import InputError
 from serrano_py.core.protocols import OperatorCalculationDelegate
+from serrano_py.runtime.ctrl_c import interruptible
 
 BEGIN = {False: "operator_will_begin_computation", True: "operator_will_begin_grads_computation"}
 END = {False: "operator_did_end_computation", True: "operator_did_end_grads_computation"}
@@ -24,6 +25,17 @@ _INHERITED = {
 class Callback(NamedTuple):
     function: Callable[..., Any]
     is_async: bool
+
+    @interruptible
+    def call(self, *arguments: Any) -> None:
+        """Call one that is a plain `def`."""
+        outcome = self.function(*arguments)
+        if outcome is not None and inspect.iscoroutine(outcome):
+            outcome.close()
+            raise InputError(
+                f"A delegate's plain def returned the coroutine {outcome.__qualname__},"
+                " which nothing would await: make it an async def."
+            )
 
 
 class Listener:

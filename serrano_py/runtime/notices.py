@@ -42,5 +42,7 @@ class Notice:
             if callback := self._owed.pop(0).callbacks.get(FAIL):
                 try:
                     yield from execution.notify(callback, self._op, execution.error, shielded=True)
-                except Exception as error:
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
                     execution.stop(error)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
@@ -108,30 +109,40 @@ class OperatorList:
 def _links(operators: Sequence[Operator]) -> list[list[tuple[int, int, int | None]]]:
     if len({id(op) for op in operators}) < len(operators):
         raise InputError("An operator is in the list twice, and would write its outputs twice.")
+    reads = [[as_array(x) for x in op.input_tensors] for op in operators]
+    writes = [[as_array(y) for y in op.output_tensors] for op in operators]
+    region = _regions([array for arrays in (*reads, *writes) for array in arrays])
     written: dict[int, list[tuple[Array, int, int | None]]] = defaultdict(list)
     for index, op in enumerate(operators):
         in_place = bool(supplied_outputs(op))
-        for output, array in enumerate(map(as_array, op.output_tensors)):
-            for other, writer, _ in written[_owner(array)]:
+        for output, array in enumerate(writes[index]):
+            for other, writer, _ in written[region[id(array)]]:
                 if _overlap(array, other):
                     raise InputError(
                         f"{title(operators[writer])} and {title(op)} write one tensor."
                     )
-            written[_owner(array)].append((array, index, None if in_place else output))
+            written[region[id(array)]].append((array, index, None if in_place else output))
     return [
         [
             (place, writer, output)
-            for place, array in enumerate(map(as_array, op.input_tensors))
-            for other, writer, output in written.get(_owner(array), ())
+            for place, array in enumerate(arrays)
+            for other, writer, output in written[region[id(array)]]
             if writer != index and (array is other or (output is None and _overlap(array, other)))
         ]
-        for index, op in enumerate(operators)
+        for index, arrays in enumerate(reads)
     ]
 
 
-def _owner(array: Array) -> int:
-    """Views of one block of memory have one owner, so only those need comparing."""
-    return id(array.base if isinstance(array.base, np.ndarray) else array)
+def _regions(arrays: Sequence[Array]) -> dict[int, int]:
+    """A number for each array, by its id. Arrays with different numbers share no memory.
+
+    By address, because two imports of one DLPack tensor have no base in common.
+    """
+    regions, number, end = {}, 0, 0
+    for (low, high), identity in sorted((byte_bounds(array), id(array)) for array in arrays):
+        number += low >= end
+        regions[identity], end = number, max(end, high, low + 1)
+    return regions
 
 
 def _overlap(a: Array, b: Array) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import os
 import sys
 import threading
 from collections import deque
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from serrano_py.backends.cpu.state import Event, PoolState, WorkerState
-from serrano_py.backends.cpu.walker import walker
+from serrano_py.backends.cpu.walker import Walker, walker
 from serrano_py.runtime.fibers import Job
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
+if hasattr(os, "register_at_fork"):  # an operator may fork, and the child has no pool
+    os.register_at_fork(after_in_child=lambda: setattr(_this_thread, "pool", None))
 
 
 def current_pool() -> Pool | None:
@@ -61,9 +64,12 @@ class Walks:
     """A native list of walks."""
 
     def __init__(self) -> None:
-        self.native = walker()
         self._state = PoolState(lock=_new_lock())
         self.address = ctypes.addressof(self._state)
+
+    @property
+    def native(self) -> Walker:
+        return walker()
 
     def __del__(self, free: Any = _free_lock) -> None:
         if hasattr(self, "_state"):
@@ -111,19 +117,33 @@ class Pool(Walks):
         #: Keeps each admitted walk, and so its memory, alive while threads may be in it.
         self._admitted: dict[int, Walk] = {}
         self._threads: set[threading.Thread] = set()
+        self._lock = threading.RLock()
+        #: Whether the walker has been compiled, and told of the jobs that came before that.
+        self.has_started = False
+        self._has_ended = False
         for _ in range(workers):
             self.add_thread()
 
     def add_thread(self) -> None:
         name = f"serrano-{next(_thread_numbers)}"
         thread = threading.Thread(target=self._work, name=name, daemon=True)
-        thread.start()
-        self._threads.add(thread)
+        with self._lock:
+            thread.start()
+            self._threads.add(thread)
 
     def post(self, job: Job | None) -> None:
         """Have a thread call `job`. None tells one thread to end."""
-        self._jobs.append(job)
-        self.native.announce(self.address)
+        if self.has_started or not self._keep_for_start(job):
+            self._jobs.append(job)
+            self.native.announce(self.address)
+        if self._has_ended:
+            self._end()
+
+    def _keep_for_start(self, job: Job | None) -> bool:
+        with self._lock:
+            if not self.has_started:
+                self._jobs.append(job)
+            return not self.has_started
 
     def admit(self, walk: Walk) -> None:
         self._admitted[walk.address] = walk
@@ -138,21 +158,51 @@ class Pool(Walks):
         threads = list(self._threads)
         for _ in threads:
             self.post(None)
-        for thread in threads:
-            if wait and thread is not threading.current_thread():
-                thread.join()
+        if wait:
+            while threads:  # again, for the stand-ins that those have added
+                for thread in threads:
+                    thread.join()
+                with self._lock:
+                    threads = [thread for thread in self._threads if thread.is_alive()]
+            self._end()
+
+    def _end(self) -> None:
+        """With no thread left, a job that a run needs in order to unwind is called at once."""
+        self._has_ended = True
+        while self._jobs:
+            try:
+                job = self._jobs.popleft()
+            except IndexError:
+                return
+            if job is not None:
+                job()
+
+    def _start(self) -> Walker:
+        native = walker()
+        with self._lock:
+            if not self.has_started:
+                for _ in range(len(self._jobs)):
+                    native.announce(self.address)
+                self.has_started = True
+        return native
 
     def _work(self) -> None:
         _this_thread.pool, worker = self, _Worker()
         worker.state.thread, worker.state.bell = threading.get_ident(), _new_lock()
         _acquire_lock(worker.state.bell, 0)
+        try:
+            serve = self._start().serve
+        except Exception:  # each run now meets the same error itself, and raises it
+            self._end()
+            return
         while True:
             try:
-                if not self._handle(self.native.serve(self.address, worker.address), worker.state):
+                if not self._handle(serve(self.address, worker.address), worker.state):
                     break
             except BaseException:  # runs catch their own errors; the pool must outlive a bug
                 sys.excepthook(*sys.exc_info())
-        self._threads.discard(threading.current_thread())
+        with self._lock:
+            self._threads.discard(threading.current_thread())
 
     def _handle(self, event: int, worker: WorkerState) -> bool:
         """In a frame of its own, so that an idle thread holds nothing of its last run."""

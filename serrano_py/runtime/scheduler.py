@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Self
 
-from serrano_py.core.caches import compiling
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator
@@ -116,23 +115,22 @@ def _work(
     return body, listeners_of(delegate, *(op.computation_delegate for op in checked))
 
 
-_default: list[Scheduler] = []
+_chosen: dict[str, Scheduler] = {}
 
 
 def default_scheduler() -> Scheduler:
     """The scheduler of everything that was given none. `SERRANO_NUM_THREADS` sizes it."""
-    if not _default:
-        with compiling():
-            if not _default:
-                _default.append(Scheduler(_threads_from_environment()))
-    return _default[0]
+    # First calls may race to make one. A scheduler that loses has not started any thread.
+    return _chosen.get("default") or _chosen.setdefault(
+        "default", Scheduler(_threads_from_environment())
+    )
 
 
 def set_default_scheduler(scheduler: Scheduler) -> None:
     """Replace the default scheduler. Runs that are under way end on the old one."""
     if not isinstance(scheduler, Scheduler):
         raise InputError(f"Expected a Scheduler, not {scheduler!r}.")
-    _default[:] = [scheduler]
+    _chosen["default"] = scheduler
 
 
 def capacity_of(scheduler: Scheduler | None) -> Capacity:

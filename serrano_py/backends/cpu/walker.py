@@ -54,9 +54,14 @@ class Walker(NamedTuple):
 
 @functools.cache
 def walker() -> Walker:
-    with compiling():
-        functions = write(host())
-        library = Library(module_text(functions), [fn.name for fn in functions], host())
+    with compiling():  # `cache` lets first calls race, and all of them must get the same code
+        return _compiled()
+
+
+@functools.cache
+def _compiled() -> Walker:
+    functions = write(host())
+    library = Library(module_text(functions), [fn.name for fn in functions], host())
     calls = [
         (ctypes.CFUNCTYPE if fn.name == "serve" else ctypes.PYFUNCTYPE)(
             *[ctypes.c_int64] * (1 + len(fn.parameters))
