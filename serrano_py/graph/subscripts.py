@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from serrano_py.core.assumptions import is_less, show
+from serrano_py.core.assumptions import all_fit, is_less, show
+from serrano_py.core.dtypes import INT64
 from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Options
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Size, product
+from serrano_py.operators.arithmetic import CastOperator
+from serrano_py.operators.composite import Composite
 from serrano_py.operators.indexing import GatherOperator, NonZeroOperator, flat_index
 from serrano_py.operators.views import SliceOperator, SqueezeOperator, UnsqueezeOperator
 from serrano_py.scalar.numpy_form import out_of_range
@@ -27,11 +31,8 @@ def subscript(x: Symbol, index: Any) -> Symbol:
     items = _spelt_out(x, written)
     if None in (item for item in items if not isinstance(item, Traced)):
         x = UnsqueezeOperator([axis for axis, item in enumerate(items) if item is None])(x)
-    cuts = {a: s for a, s in enumerate(items) if isinstance(s, slice) and not _is_whole(s)}
+    x = _sliced(x, {axis: item for axis, item in enumerate(items) if isinstance(item, slice)})
     picks = {axis: item for axis, item in enumerate(items) if isinstance(item, int | Traced)}
-    if cuts:
-        starts, ends, steps = zip(*map(_bounds, cuts.values()), strict=True)
-        x = SliceOperator(starts, ends, list(cuts), steps)(x)
     if any(isinstance(item, Traced) and item.ndim for item in picks.values()):  # type: ignore[attr-defined]
         places = [i for i, item in enumerate(written) if isinstance(item, int | Traced)]
         return _gather(x, picks, adjacent=places[-1] - places[0] < len(places))
@@ -41,8 +42,10 @@ def subscript(x: Symbol, index: Any) -> Symbol:
 
 
 def _item(x: Symbol, item: Any) -> Any:
-    if item is None or item is ... or isinstance(item, slice):
+    if item is None or item is ...:
         return item
+    if isinstance(item, slice):
+        return _checked_slice(item)
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return operator.index(item)
     symbol = x.graph.lift(np.zeros(0, np.int64) if isinstance(item, list) and not item else item)
@@ -64,29 +67,72 @@ def _spelt_out(x: Symbol, written: list[Any]) -> list[Any]:
     items: list[Any] = []
     for item in written if ellipses else [*written, ...]:
         if item is ...:
-            items += [slice(None)] * (x.ndim - used)
+            items += [slice(None, None, 1)] * (x.ndim - used)
         elif is_mask(item):
             axis = sum(each is not None for each in items)
-            for own, other in zip(item.shape, x.shape[axis:], strict=False):
-                if isinstance(own, int) and isinstance(other, int) and own != other:
-                    raise InputError(f"The mask {item.shape} does not fit {x.name!r}: {x.shape}.")
-            coordinates = NonZeroOperator()(item)
+            coordinates = NonZeroOperator()(MaskOperator(axis)(item, x))
             items += [coordinates[each] for each in range(item.ndim)]
         else:
             items.append(item)
     return items
 
 
-def _is_whole(cut: slice) -> bool:
-    return cut.start is None and cut.stop is None and cut.step is None
+class MaskOperator(Composite):
+    """A mask, held to the axes of x from `axis` on. Their lengths may be known only in a run."""
+
+    def __init__(self, axis: int, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.axis = axis
+
+    def compose(self, mask: Symbol, x: Symbol) -> list[Symbol]:
+        dims = x.spec.dims[self.axis : self.axis + mask.ndim]
+        if not all_fit(mask.spec.dims, dims):
+            raise InputError(f"the mask must be {show(dims)}, not {show(mask.spec.dims)}.")
+        return [mask]
 
 
-def _bounds(cut: slice) -> tuple[Any, Any, Any]:
-    step = 1 if cut.step is None else cut.step
-    if isinstance(step, Traced | Size):
+def _checked_slice(cut: slice) -> slice:
+    def bound(value: Any) -> Any:
+        if value is None or isinstance(value, Traced | Size):
+            return value
+        if not isinstance(value, int | np.integer):
+            raise InputError(f"A slice takes integers, not {value!r}.")
+        return int(value)
+
+    if isinstance(cut.step, Traced | Size):
         raise InputError("The step of a slice must be a number.")
-    first, last = (0, _LAST) if step > 0 else (_LAST, _FIRST)
-    return first if cut.start is None else cut.start, last if cut.stop is None else cut.stop, step
+    return slice(bound(cut.start), bound(cut.stop), 1 if cut.step is None else bound(cut.step))
+
+
+def _sliced(x: Symbol, cuts: dict[int, slice]) -> Symbol:
+    # Stepping back from before the first element gives nothing in NumPy, and that element in a
+    # Slice. The two agree on forward steps, so such an axis is reversed and then cut forwards.
+    backwards = [axis for axis, cut in cuts.items() if cut.step < 0]
+    if count := len(backwards):
+        x = SliceOperator([_LAST] * count, [_FIRST] * count, backwards, [-1] * count)(x)
+    for axis in backwards:
+        cuts[axis] = slice(
+            _mirrored(cuts[axis].start), _mirrored(cuts[axis].stop), -cuts[axis].step
+        )
+    bounds = [
+        (
+            0 if cut.start is None else cut.start,
+            _LAST if cut.stop is None else cut.stop,
+            a,
+            cut.step,
+        )
+        for a, cut in cuts.items()
+        if cut.start is not None or cut.stop is not None or cut.step != 1
+    ]
+    sliced: Symbol = SliceOperator(*zip(*bounds, strict=True))(x) if bounds else x
+    return sliced
+
+
+def _mirrored(bound: Any) -> Any:
+    """The same place on a reversed axis."""
+    if isinstance(bound, Traced) and bound.dtype.kind == "u":
+        bound = CastOperator(INT64)(bound)
+    return None if bound is None else -1 - bound
 
 
 def _pick(x: Symbol, axis: int, index: Any) -> Symbol:

@@ -190,3 +190,22 @@ def test_a_chain_too_long_for_one_kernel():
     model = model_of(chain, *arrays)
     assert 1 < len(kinds_of_steps(model, *arrays)) < 20
     assert_close(run(model, *arrays), chain(*arrays))
+
+
+def test_a_column_that_is_also_an_output_is_computed_when_the_rows_are_empty():
+    def function(x, column):
+        inner = np.tanh(column)
+        return inner, inner + x
+
+    model = model_of(function, (3, "n"), (3, 1))
+    for n in (0, 1, 200_000):
+        arrays = normal(3, n), normal(3, 1, seed=n)
+        assert_close(run(model, *arrays), function(*arrays))
+
+
+def test_rows_of_nothing_may_be_regrouped_in_any_way():
+    def function(x, w):
+        return x.reshape(5, 0) @ w
+
+    arrays = normal(2, 3, 0), normal(0, 4)
+    assert_close(run(model_of(function, *arrays), *arrays), function(*arrays))

@@ -178,6 +178,8 @@ def lower(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Em
     share = sizes.round_up(8 * _TILE_CYCLES // bound.cost, 1024)
     width = length if bound.needs_whole_rows else share
     across = 1 if bound.needs_whole_rows else sizes.ceil_divide(length, share)
+    if any(y.dims != op.shape for y in outputs):
+        across = sizes.larger(across, 1)  # one number for each row is due even if rows are empty
     height = sizes.ceil_divide(share, length + _ROW_ELEMENTS)
     step.launch(
         Call(

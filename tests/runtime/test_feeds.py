@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from tests.compiler.checking import assert_same, model_of, run
+
+VALUES = np.arange(6, dtype="float32").reshape(2, 3)
+
+
+def fed(value, dtype):
+    return run(model_of(lambda x: x, sr.TensorSpec([None], dtype)), value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        VALUES.tolist(),
+        sr.Tensor(VALUES),
+        np.asfortranarray(VALUES),
+        VALUES[::-1].copy()[::-1],
+        VALUES.repeat(2, 1)[:, ::2],
+        VALUES.astype(">f4"),
+        VALUES.astype(">i2"),
+        VALUES.astype("float16"),
+        np.frombuffer(b"." + VALUES.tobytes(), "float32", offset=1).reshape(2, 3),
+        memoryview(VALUES),
+    ],
+)
+def test_any_form_of_the_same_numbers(value):
+    assert_same(run(model_of(lambda x: x * 2, ("n", 3)), value), VALUES * 2)
+    np.testing.assert_array_equal(value, VALUES)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [([255], "uint8"), ([0, 1], "bool"), ([True], "float16"), ([], "int64"), ([0.1], "float16")],
+)
+def test_conversions_that_are_allowed(value, dtype):
+    assert_same(fed(value, dtype), np.array(value, dtype))
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        ([1.0], "int64"),
+        ([256], "uint8"),
+        ([-1], "uint64"),
+        (np.uint64([2**63]), "int64"),
+        ([2], "bool"),
+        ([2**24 + 1], "float32"),
+        ([2**53 + 1], "float64"),
+        ([2**63 - 1], "float64"),
+        ([70000], "float16"),
+        (["1"], "float32"),
+        ([1j], "float32"),
+        ([[1], [1, 2]], "float32"),
+        (None, "float32"),
+        ([[1.0]], "float32"),
+    ],
+)
+def test_anything_else_names_the_input(value, dtype):
+    with pytest.raises(sr.InputError, match="Input 'x0'"):
+        fed(value, dtype)
+
+
+@pytest.mark.parametrize(
+    ("feeds", "message"),
+    [
+        ({"x0": VALUES}, "Nothing was fed .* 'x1'"),
+        ({"x0": VALUES, "x1": VALUES, "z": 1}, "no input 'z'"),
+        ([VALUES, VALUES], "dictionary"),
+        ({"x0": VALUES, "x1": VALUES.T}, r"'x1'.*\(3, 2\)"),
+        ({"x0": VALUES, "x1": VALUES[:1]}, "'n' has the length 2 .* 'x0', and 1 in 'x1'"),
+    ],
+)
+def test_feeds_that_do_not_fit(feeds, message):
+    with pytest.raises(sr.InputError, match=message):
+        model_of(lambda a, b: a + b, ("n", 3), ("n", 3)).run(feeds)

@@ -1,0 +1,98 @@
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py import functions as F
+from tests.compiler.checking import assert_close, model_of, normal, run
+
+W, B, X = normal(4, 3), normal(3), normal(5, 4)
+
+
+@pytest.fixture
+def model():
+    graph = sr.Graph()
+    x, shift = graph.input("x", ("batch", 4)), graph.input("shift", ())
+    hidden = graph.output("hidden", x @ graph.parameter("w", W))
+    graph.output("y", np.tanh(hidden + graph.parameter("b", B, trainable=False)) + shift)
+    return sr.Model(graph)
+
+
+def test_inputs_and_outputs_are_in_order(model):
+    assert [(n, x.shape) for n, x in model.inputs.items()] == [("x", ("batch", 4)), ("shift", ())]
+    assert list(model.outputs) == list(model.run({"shift": 1, "x": X})) == ["hidden", "y"]
+
+
+def test_an_inner_value_needs_only_its_own_inputs(model):
+    assert_close(model.run({"x": X}, ["Tanh"])["Tanh"], np.tanh(X @ W + B))
+    assert_close(model.run({}, ["w"])["w"], W)
+    with pytest.raises(sr.InputError, match="'nothing'"):
+        model.run({"x": X}, ["nothing"])
+
+
+async def test_gradients_for_parameters_inputs_and_given_upstreams(model):
+    feeds, g = {"x": X, "shift": 0}, normal(5, 3)
+    slope = 1 - np.tanh(X @ W + B) ** 2
+    outputs, grads = model.grad(feeds, "y")
+    assert (list(outputs), list(grads)) == (["hidden", "y"], ["w"])
+    assert_close(grads["w"], X.T @ slope)
+    _, grads = await model.grad_async(feeds, {"y": g, "hidden": g}, ["x", "b"])
+    assert_close((grads["x"], grads["b"]), ((g * slope + g) @ W.T, (g * slope).sum(0)))
+
+
+@pytest.mark.parametrize(
+    ("of", "wrt"), [("z", None), ({}, None), ("y", ["z"]), ({"y": normal(1, 3)}, None), (3, None)]
+)
+def test_a_bad_request_for_gradients(model, of, wrt):
+    with pytest.raises(sr.InputError):
+        model.grad({"x": X, "shift": 0}, of, wrt)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_results_share_memory_with_nothing(optimize):
+    def aliases(x):
+        w, c, y = x.graph.parameter("w", W), x.graph.constant(B), x * 2
+        late = F.nonzero(x)
+        views = x, x[1:], F.identity(x), x.reshape(-1), w, w.T, w + 1, c, F.shape(x)
+        return *views, y, y, x * 2, y.reshape(-1), y[None], late, late, F.identity(late), late[0]
+
+    model = model_of(aliases, X, optimize=optimize)
+    first, second = run(model, X), run(model, X)
+    for a, b in itertools.combinations([*first, *second, X, *model.parameters.values()], 2):
+        assert not np.shares_memory(a, b)
+    for array in first:
+        array[...] = 0
+    assert_close(run(model, X), second, 0)
+
+
+def test_gradients_share_memory_with_nothing():
+    g, model = normal(5, 4, seed=1), model_of(lambda a, b: a + b, X, X)
+    _, grads = model.grad({"x0": X, "x1": X}, {"y0": g}, ["x0", "x1"])
+    for a, b in itertools.combinations([*grads.values(), g], 2):
+        assert not np.shares_memory(a, b)
+        assert_close(a, b, 0)
+
+
+def test_a_model_is_independent_of_its_graph():
+    graph, w = sr.Graph(), W.copy()
+    graph.output("y", graph.parameter("w", w) + graph.constant(w))
+    model = sr.Model(graph)
+    w[...] = 0
+    graph.output("later", graph["y"] + 1)
+    assert list(model.run({})) == ["y"]
+    assert_close(model.run({})["y"], 2 * W)
+
+
+def test_a_models_graph_extends_into_a_new_model(model):
+    model.update({"w": W * 2})
+    graph = model.graph
+    graph.output("total", graph["hidden"].sum())
+    assert_close(sr.Model(graph).run({"x": X}, ["total"])["total"], (X @ W * 2).sum())
+    assert "total" not in model.outputs
+
+
+def test_a_model_pickles_with_its_current_parameters(model):
+    model.update({"w": W * 2})
+    assert_close(pickle.loads(pickle.dumps(model)).run({"x": X, "shift": 0})["hidden"], X @ W * 2)
