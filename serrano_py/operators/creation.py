@@ -252,6 +252,8 @@ class RangeOperator(Composite):
 
     def expand(self, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
         (steps,) = graph.apply(FormulaOperator([position()], self.infer()[0].dims), [])
+        if (self.start, self.delta) == (0, 1):
+            return [steps.astype(self.dtype)]
         start, delta, steps = (
             graph.lift(value).astype(widened(self.dtype))
             for value in (self.start, self.delta, steps)

@@ -90,12 +90,12 @@ class TopKOperator(Operator):
         length = x.dims[axis_in(self.axis, x.ndim)]
         if is_less(self.k, 0) or is_less(length, self.k):
             raise InputError(f"k must be from 0 to the length {show(length)}, not {show(self.k)}.")
-        return self._results(x, self.k)
+        return self._specs(x, self.k)
 
     def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
-        return self._results(x, None)
+        return self._specs(x, None)
 
-    def _results(self, x: TensorSpec, count: Dim | None) -> list[TensorSpec]:
+    def _specs(self, x: TensorSpec, count: Dim | None) -> list[TensorSpec]:
         values = with_length(x, axis_in(self.axis, x.ndim), count)
         return [values, TensorSpec(values.dims, INT64)]
 
