@@ -8,12 +8,11 @@ from serrano_py.compiler import memory
 from serrano_py.compiler.fusion import fuse
 from serrano_py.compiler.lowering import Backend, Lowering
 from serrano_py.compiler.plan import Plan
-from serrano_py.compiler.section import Section, Settings
+from serrano_py.compiler.section import DRAW, Section, Settings
 from serrano_py.compiler.steps import Home, View
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.assumptions import Assumptions, fits
 from serrano_py.core.sizes import Size, variable
-from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
 
@@ -65,7 +64,7 @@ def _remainder(section: Section, trace: Trace) -> Section | None:
     }
     operations = ancestors([y for operation in trace.deferred for y in operation.outputs], done)
     read = {x: done[x] for operation in operations for x in operation.inputs if x in done}
-    inputs: dict[Symbol, TensorSpec] = {}
+    inputs = {DRAW: DRAW.spec} if DRAW in section.inputs else {}
     axes: dict[Size, tuple[Symbol, int]] = {}
     for x, y in read.items():
         if y.known is None:
@@ -73,7 +72,7 @@ def _remainder(section: Section, trace: Trace) -> Section | None:
             axes |= {
                 d: (x, i) for i, d in enumerate(dims) if isinstance(d, Size) and d != y.spec.dims[i]
             }
-            inputs[x] = TensorSpec(dims, y.dtype)
+            inputs[x] = y.spec.with_dims(dims)
     return Section(
         operations,
         inputs,
@@ -81,4 +80,5 @@ def _remainder(section: Section, trace: Trace) -> Section | None:
         [*section.variables, *axes],
         list(axes.values()),
         {x: y.known for x, y in read.items() if y.known is not None},
+        fixed={x: recipe for x, recipe in section.fixed.items() if x not in read},
     )

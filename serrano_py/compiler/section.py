@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from serrano_py.compiler.recipes import Recipe
 from serrano_py.core.dtypes import Array
-from serrano_py.core.sizes import Size, variable
+from serrano_py.core.sizes import Size, Variable, variable
 from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.bodies import Body
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
+
+#: The hidden input of a section with random nodes: a number that differs from run to run.
+DRAW = Graph(seed=0).input("draw", (), "uint64")
 
 
 @dataclass(frozen=True)
@@ -43,20 +49,38 @@ class Section:
     known: Mapping[Symbol, Array] = field(default_factory=dict)
     #: Pairs of axes that share a name, and so are worth a plan in which they are equal.
     namesakes: Sequence[tuple[Size, Size]] = ()
+    #: Inputs that are not fed, because they are the same in every run.
+    fixed: Mapping[Symbol, Recipe] = field(default_factory=dict)
 
 
 def whole(outputs: Sequence[Symbol]) -> Section:
-    """The first section of all that `outputs` need, with a variable for each open input axis."""
+    """The first section of all that a graph's `outputs` need."""
     operations = ancestors(outputs)
     read = {*outputs, *(x for operation in operations for x in operation.inputs)}
     fed = [x for x in outputs[0].graph.inputs.values() if x in read] if outputs else []
-    inputs, axes, namesakes = {}, {}, []
-    for x in fed:
+    return _first(operations, fed, outputs)
+
+
+def of_body(body: Body, fixed: Mapping[Symbol, Recipe]) -> Section:
+    """The first section of a body, some of whose inputs are the model's own weights."""
+    fed = [x for x in body.inputs if x not in fixed]
+    return replace(_first(body.operations, fed, body.outputs), fixed=fixed)
+
+
+def _first(operations: list[Operation], fed: list[Symbol], outputs: Sequence[Symbol]) -> Section:
+    """Each open axis of each input gets a variable of its own."""
+    inputs: dict[Symbol, TensorSpec] = {}
+    axes: dict[Size, tuple[Symbol, int]] = {}
+    first: dict[Size, Size] = {}
+    namesakes = []
+    for x in [*fed, DRAW] if any(each.operator.is_random for each in operations) else fed:
         dims = list(x.spec.dims)
         for axis, dim in enumerate(dims):
             if isinstance(dim, Size):
-                own = dims[axis] = variable() if dim in axes else dim
+                is_new = dim not in first and isinstance(dim.atom, Variable)
+                own = dims[axis] = dim if is_new else variable()
                 axes[own] = x, axis
-                namesakes += [(dim, own)] if own is not dim else []
-        inputs[x] = TensorSpec(dims, x.dtype)
+                if first.setdefault(dim, own) is not own:
+                    namesakes.append((first[dim], own))
+        inputs[x] = x.spec.with_dims(dims)
     return Section(operations, inputs, outputs, [*axes], [*axes.values()], namesakes=namesakes)

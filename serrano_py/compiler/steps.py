@@ -47,10 +47,13 @@ class View:
     buffer: Buffer
     layout: Layout
     dtype: DType
+    #: Whether it is exactly the array that its buffer's recipe gives.
+    is_as_derived: bool = False
 
     @staticmethod
     def whole(home: Home, dims: Dims, dtype: DType, recipe: Recipe | None = None) -> View:
-        return View(Buffer(home, product(dims) * dtype.itemsize, recipe), Layout.dense(dims), dtype)
+        buffer = Buffer(home, product(dims) * dtype.itemsize, recipe)
+        return View(buffer, Layout.dense(dims), dtype, recipe is not None)
 
     @property
     def dims(self) -> Dims:

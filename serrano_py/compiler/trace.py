@@ -14,21 +14,24 @@ import numpy as np
 
 from serrano_py.compiler import rewrites
 from serrano_py.compiler.recipes import Derived, Literal, Parameter, Recipe
-from serrano_py.compiler.section import Section, Settings
+from serrano_py.compiler.section import DRAW, Section, Settings
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.cancellation import check_cancelled
-from serrano_py.core.dtypes import Array, DType
+from serrano_py.core.dtypes import FLOAT32, Array, DType
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.control import ControlFlow, is_watched
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.values import SMALL, is_pure, known_outputs
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import SizesOperator
-from serrano_py.operators.elementwise import ElementwiseOperator
+from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
+from serrano_py.operators.fast import approximated
+from serrano_py.operators.random import RandomOperator
 from serrano_py.operators.views import IdentityOperator
 
 _DEEPEST_RECIPE = 24
@@ -80,6 +83,9 @@ class Trace(Graph):
     def _replay(self, section: Section) -> None:
         for source, spec in section.inputs.items():
             self.values[source] = self._placeholder(self._simplified(spec))
+        for source, recipe in section.fixed.items():
+            self.values[source] = self._placeholder(source.spec)
+            self.recipes[self.values[source]] = recipe
         for source, array in section.known.items():
             self.values[source] = self._literal(array, source.dtype)
         for operation in section.operations:
@@ -93,9 +99,8 @@ class Trace(Graph):
             self.values.update(zip(operation.outputs, outputs, strict=True))
 
     def _replay_node(self, operation: Operation, inputs: list[Symbol]) -> Sequence[Symbol]:
-        op = operation.operator
-        watched = op.computation_delegate is not None or operation.breakpoint is not None
-        pinned = watched or not self.options.optimize or not is_pure(op)
+        op = operation.operator.for_call(self.options.training)
+        pinned = is_watched(operation) or not self.options.optimize or not is_pure(op)
         self._origin, self._pin = operation, operation if pinned else None
         start = len(self.operations)
         try:
@@ -128,6 +133,9 @@ class Trace(Graph):
     def length(self, x: Symbol, axis: int) -> Any:
         return x.spec.dims[axis]
 
+    def draw(self, op: RandomOperator) -> Symbol:
+        return self.values[DRAW]
+
     def constant(self, array: Any, name: str | None = None) -> Symbol:
         array = np.asarray(array)
         key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else id(array)
@@ -140,7 +148,12 @@ class Trace(Graph):
     def add(
         self, op: Operator, inputs: Sequence[Symbol], name: str | None = None
     ) -> Sequence[Symbol]:
-        op, inputs = self._settled(op, inputs)
+        op, inputs = self._settled(op.for_call(self.options.training), inputs)
+        if isinstance(op, ControlFlow):
+            decided = None if op.has_effects else op.decided(inputs)
+            if decided is None:
+                raise _DependsOnDataError
+            return decided
         specs = self._infer(op, inputs)
         if not all(map(self._is_bound, specs)):
             raise _DependsOnDataError
@@ -163,6 +176,10 @@ class Trace(Graph):
             return [y.astype(op.output_type) for y in plain]
         if isinstance(op, Composite):
             return op.expand(self, inputs)
+        if self.options.fast_math and isinstance(op, ElementwiseOperator):
+            dtypes = [x.dtype for x in inputs]
+            if FLOAT32 in dtypes:
+                op = FormulaOperator(approximated(op.expressions(dtypes)), specs[0].dims)
         return rewrites.rewrite(self, op, inputs, specs)
 
     def primitive(

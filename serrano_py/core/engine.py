@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    import onnx
+
     from serrano_py.core.dtypes import Array
     from serrano_py.core.modes import ComputationMode
     from serrano_py.core.operator import Operator
@@ -33,6 +35,13 @@ class Engine(Protocol):
 
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
         """Run as much of a graph as `symbol` needs."""
+
+    def choose(self, predicate: Any, if_true: Any, if_false: Any) -> Any:
+        """`F.cond` on a symbol."""
+
+    def export_proto(self, op: Operator) -> onnx.NodeProto: ...
+
+    def from_proto(self, node: onnx.NodeProto) -> Operator: ...
 
     def new_graph(self) -> Graph:
         """An empty graph."""

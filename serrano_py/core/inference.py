@@ -115,6 +115,10 @@ def check_count(method: Callable[..., Any], count: int) -> None:
         raise InputError(f"takes {wanted} input{'s' * ((most or least) != 1)}, not {count}.")
 
 
+def fewest_inputs(method: Callable[..., Any]) -> int:
+    return _arity(getattr(method, "__func__", method), inspect.ismethod(method))[0]
+
+
 @functools.lru_cache(maxsize=1024)
 def _arity(function: Callable[..., Any], is_method: bool) -> tuple[int, int | None]:
     parameters = list(inspect.signature(function).parameters.values())[is_method:]

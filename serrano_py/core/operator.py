@@ -16,8 +16,11 @@ from serrano_py.core.protocols import Check
 from serrano_py.core.settings import Traced
 from serrano_py.core.specs import Shape, ShapeLike, TensorSpec, unknown
 from serrano_py.core.tensor import Tensor, as_array
+from serrano_py.core.weights import NewWeight
 
 if TYPE_CHECKING:
+    import onnx
+
     from serrano_py.graph.symbol import Symbol
 
 Gradients = Sequence["Symbol | None"]
@@ -47,7 +50,9 @@ class Operator:
     #: Whether `forward` only moves elements about, and so can move symbolic sizes too.
     moves_elements: ClassVar[bool] = False
     #: Whether running the operator matters beyond its outputs, so that it runs every time.
-    has_effects: ClassVar[bool] = False
+    has_effects: bool = False
+    #: Whether the operator reads the run's draw, and so gives other results on each run.
+    is_random: bool = False
 
     # Defaults on the class, so that a subclass whose constructor forgets this one still works.
     computation_delegate: Any = None
@@ -109,6 +114,18 @@ class Operator:
         if self.moves_elements and all(value is not None for value in values):
             return [np.asarray(result, object) for result in self.forward(*values)]
         return None
+
+    def missing_weights(self, *inputs: Any, **_: Any) -> list[NewWeight]:
+        """The parameters that a graph should make and append to inputs of these specs."""
+        return []
+
+    def running_updates(self) -> dict[int, Operator]:
+        """For inputs that are running statistics, the next value from input 0 and the last one."""
+        return {}
+
+    def for_call(self, training: bool) -> Operator:
+        """The operator in a call that does or does not train: itself, if it does not care."""
+        return self
 
     # Its attributes.
 
@@ -248,6 +265,15 @@ class Operator:
             results = engine().call(self, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
+    def export_proto(self) -> onnx.NodeProto:
+        """The operator as an ONNX node: a standard one where there is one that means the same."""
+        return engine().export_proto(self)
+
+    @staticmethod
+    def from_proto(node: onnx.NodeProto) -> Operator:
+        """The operator that `node` describes."""
+        return engine().from_proto(node)
+
     def type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """`inputs`, with a dtype given to any plain Python number that should not keep its own."""
         return inputs
@@ -257,6 +283,11 @@ class Operator:
         for name in self.symbolic_settings:
             value = getattr(self, name)
             yield from value if isinstance(value, tuple) else [value]
+
+
+def follows_call(op: Operator) -> bool:
+    """Whether what `op` does depends on whether the call trains."""
+    return op.for_call(True) is not op
 
 
 def label_of(op: Operator) -> str | None:

@@ -44,6 +44,9 @@ class TensorSpec:
         """The number of elements."""
         return sizes.product(self.dims)
 
+    def with_dims(self, dims: ShapeLike) -> TensorSpec:
+        return TensorSpec(dims, self.dtype)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorSpec) and (self.shape, self.dtype) == (
             other.shape,

@@ -7,8 +7,8 @@ and what they default to. So most differences between opsets need no code at all
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import onnx
 
@@ -16,11 +16,14 @@ from serrano_py.core import settings
 from serrano_py.core.dtypes import DType
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
-from serrano_py.exchange.files import ModelFile, dtype_of
-from serrano_py.graph.graph import Graph
+from serrano_py.exchange.files import dtype_of
 from serrano_py.graph.symbol import Role, Symbol
 
+if TYPE_CHECKING:
+    from serrano_py.exchange.scopes import Scope
+
 #: A symbol, or one for each output, with None for those that the node does not want.
+#: `NotImplemented` leaves this node to the function body that its schema defines it by.
 Converted: TypeAlias = Any
 
 
@@ -64,21 +67,24 @@ class Node:
     """A converter must read every attribute that the node has: none is ever ignored."""
 
     def __init__(
-        self,
-        proto: onnx.NodeProto,
-        inputs: list[Symbol | None],
-        opset: int,
-        graph: Graph,
-        file: ModelFile,
+        self, proto: onnx.NodeProto, inputs: list[Symbol | None], scope: Scope, name: str
     ) -> None:
-        signature = signature_of(proto.op_type, opset)
+        opset, signature = scope.opset, signature_of(proto.op_type, scope.opset)
         assert signature is not None
-        self.proto, self.graph, self.opset, self.file = proto, graph, opset, file
-        self.op_type, self.name = proto.op_type, proto.name
+        self.proto, self.op_type, self.name, self.schema = (
+            proto,
+            proto.op_type,
+            name,
+            signature.schema,
+        )
+        self.scope, self.graph, self.opset, self.file = scope, scope.graph, opset, scope.file
         self._inputs, self._signature = inputs, signature
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self.unread = set(self._attributes)
         schema = signature.schema
+        for attribute, declared in signature.attributes.items():
+            if declared.required and attribute not in self._attributes:
+                raise ModelError(f"lacks its attribute {attribute!r}.")
         if not schema.min_input <= len(inputs) <= schema.max_input:
             raise ModelError(f"cannot have {len(inputs)} inputs in opset {opset}.")
         if not schema.min_output <= len(proto.output) <= schema.max_output:
@@ -111,8 +117,6 @@ class Node:
         if declared is None:
             return default
         self.unread.discard(name)
-        if name not in self._attributes and declared.required:
-            raise ModelError(f"lacks its attribute {name!r}.")
         attribute = self._attributes.get(name, declared.default_value)
         if name in self._attributes and attribute.type != declared.type.value:
             raise ModelError(f"its attribute {name!r} must be of the type {declared.type.name}.")
@@ -132,6 +136,8 @@ class Node:
     def dtype(self, name: str, default: DType | None = None) -> Any:
         """An attribute that holds an element type."""
         code = self[name]
+        if not code and default is None:
+            raise ModelError(f"its attribute {name!r} names no element type.")
         return dtype_of(code, f"its attribute {name!r}") if code else default
 
     def choice(self, name: str, supported: Sequence[Any], default: Any = None) -> Any:
@@ -153,3 +159,19 @@ class Node:
         if isinstance(value, onnx.TensorProto):
             return self.file.array(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """`nodes`, and those in their subgraphs."""
+    stack = [iter(nodes)]
+    while stack:
+        node = next(stack[-1], None)
+        if node is None:
+            stack.pop()
+        else:
+            yield node
+            stack += [iter(graph.node) for graph in subgraphs(node)]

@@ -15,9 +15,10 @@ from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import all_fit, show
 from serrano_py.core.dtypes import Array, is_float, read_only
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, follows_call
 from serrano_py.core.specs import TensorSpec
-from serrano_py.graph.graph import graph_of
+from serrano_py.graph.bodies import Body
+from serrano_py.graph.graph import Graph, graph_of
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
@@ -92,7 +93,7 @@ def _fitted(g: Symbol, x: Symbol) -> Symbol:
 def _through(operation: Operation, upstream: list[Symbol]) -> Gradients:
     op, inputs, outputs = operation.operator, list(operation.inputs), list(operation.outputs)
     by_arrays = not settings.is_ours(op.backward)
-    if not by_arrays and op.computation_delegate is None:
+    if not by_arrays and op.computation_delegate is None and not follows_call(op):
         return _by_rule(op, inputs, outputs, upstream)
     if by_arrays and op.output_type is not None:
         raise ModelError(f"{inference.title(op)}: a backward method cannot go with output_type.")
@@ -150,7 +151,7 @@ class GradientOperator(Operator):
 
     def __init__(self, primal: Operator, count: int, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.primal, self.count = primal, count
+        self.primal, self.count, self.is_random = primal, count, primal.is_random
 
     @property
     def operator_kind(self) -> str:
@@ -168,9 +169,20 @@ class GradientOperator(Operator):
 
 
 class RuleOperator(GradientOperator, Composite):
-    """A `gradient` rule kept together, so that the operator's delegate hears of it once."""
+    """A `gradient` rule kept as one node until a plan is made.
+
+    So the operator's delegate hears of it once, and the rule can know whether the call trains.
+    """
+
+    def for_call(self, training: bool) -> Operator:
+        primal = self.primal.for_call(training)
+        return self if primal is self.primal else settings.replace(self, primal=primal)
 
     def compose(self, *values: Symbol) -> list[Symbol]:
+        # In a graph of its own: a trace merges and rewrites the nodes that a rule walks back over.
+        return Body.of(self._rule, values).inline(values[0].graph, values)
+
+    def _rule(self, graph: Graph, *values: Symbol) -> list[Symbol]:
         inputs, outputs, upstream = self.split(values)
         grads = _by_rule(self.primal, inputs, outputs, upstream)
         return [

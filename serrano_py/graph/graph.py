@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,11 +18,14 @@ from serrano_py.core.settings import FED
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import ShapeLike, TensorSpec
 from serrano_py.core.tensor import as_array
+from serrano_py.graph import layers
 from serrano_py.graph.operation import Operation
+from serrano_py.graph.pickling import recording, restore
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.values import known_outputs
 from serrano_py.operators.creation import ShapeOperator, SizesOperator
 from serrano_py.operators.joining import ConcatOperator
+from serrano_py.operators.random import RandomOperator
 
 
 class Graph:
@@ -31,7 +35,14 @@ class Graph:
     """
 
     def __init__(self, seed: int | None = None) -> None:
-        self.seed = seed
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise InputError(f"A seed is a whole number that is not negative, not {seed!r}.")
+        self.seed = None if seed is None else int(seed)
+        self.entropy = secrets.randbits(63) if self.seed is None else self.seed
+        #: How many runs have drawn random numbers, and how many random nodes have each seed.
+        self.draws = 0
+        self.streams: Counter[int] = Counter()
+        self.layer_names: dict[Operator, str] = {}
         self.operations: list[Operation] = []
         self.inputs: dict[str, Symbol] = {}
         self.parameters: dict[str, Symbol] = {}
@@ -48,8 +59,7 @@ class Graph:
         """A value that each run is fed."""
         with inference.blaming(f"Input {name!r}"):
             spec = TensorSpec(shape, dtype)
-        self.inputs[name] = self._source(self._claim(name), spec, Role.INPUT)
-        return self.inputs[name]
+        return self.declare(name, spec)
 
     def parameter(self, name: str, array: Any, trainable: bool = True) -> Symbol:
         """A value that a model keeps, and that training or `assign` may replace."""
@@ -106,6 +116,9 @@ class Graph:
         inputs, outputs = list(self.inputs), list(self.outputs)
         return f"<Graph of {len(self.operations)} operations: {inputs} -> {outputs}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (Graph, recording(self, self._values.values()))
+
     # The rest is internal.
 
     def lift(self, value: Any) -> Symbol:
@@ -123,6 +136,10 @@ class Graph:
         dim = x.spec.dims[axis]
         return dim if isinstance(dim, int) else ShapeOperator(axis, axis + 1)(x).reshape(())
 
+    def draw(self, op: RandomOperator) -> Symbol:
+        """The number that differs from run to run. Only a trace has runs; here it is the op's."""
+        return self.constant(op.own_draw())
+
     def apply(
         self, op: Operator, inputs: Sequence[Any], name: str | None = None
     ) -> Sequence[Symbol]:
@@ -130,14 +147,24 @@ class Graph:
         with inference.blaming(op):
             inputs = [self.lift(x) if isinstance(x, Size) else x for x in inputs]
             symbols = [self.lift(x) for x in op.type_numbers(inputs)]
-            fed = {
-                setting: symbol
-                for setting in op.symbolic_settings
-                if (symbol := self._as_input(getattr(op, setting))) is not None
-            }
-        if fed:
-            op = settings.replace(op, **dict.fromkeys(fed, FED))
-        return self.add(op, [*symbols, *fed.values()], name)
+            symbols += layers.weights_for(self, op, op.missing_weights(*(x.spec for x in symbols)))
+            op, fed = self.with_fed_settings(op)
+        if isinstance(op, RandomOperator) and op.stream is None:
+            seed = self.entropy if op.seed is None else op.seed
+            self.streams[seed] += 1
+            op = op.on_stream(seed, self.streams[seed])
+        outputs = self.add(op, [*symbols, *fed], name)
+        layers.track_statistics(self, op, symbols)
+        return outputs
+
+    def with_fed_settings(self, op: Operator) -> tuple[Operator, list[Symbol]]:
+        """`op` with its symbolic settings marked as fed, and the inputs that they become."""
+        fed = {
+            setting: symbol
+            for setting in op.symbolic_settings
+            if (symbol := self._as_input(getattr(op, setting))) is not None
+        }
+        return settings.replace(op, **dict.fromkeys(fed, FED)) if fed else op, list(fed.values())
 
     def add(
         self, op: Operator, inputs: Sequence[Symbol], name: str | None = None
@@ -175,6 +202,20 @@ class Graph:
             self._values[self._claim(name)] = self._values.pop(symbol.name)
             symbol.name = name
 
+    def declare(self, name: str, spec: TensorSpec) -> Symbol:
+        self.inputs[name] = self._source(self._claim(name), spec, Role.INPUT)
+        return self.inputs[name]
+
+    def placeholder(self, spec: TensorSpec) -> Symbol:
+        """A value that whoever runs this part of the graph supplies by position."""
+        return self._source(self.fresh_name("Argument"), spec, Role.INPUT)
+
+    def take(self, symbol: Symbol) -> None:
+        """Move a value here from the graph that has it."""
+        del symbol.graph._values[symbol.name]
+        symbol.graph, symbol.name = self, self.fresh_name(symbol.name)
+        self._values[symbol.name] = symbol
+
     def fresh_name(self, stem: str) -> str:
         name = stem
         while name in self._taken:
@@ -186,7 +227,8 @@ class Graph:
     def copy(self) -> Graph:
         """A graph that can be changed apart from this one. Operators and arrays are shared."""
         twin = Graph(self.seed)
-        twin.strict_axes = self.strict_axes
+        twin.strict_axes, twin.entropy, twin.draws = self.strict_axes, self.entropy, self.draws
+        twin.streams, twin.layer_names = self.streams.copy(), dict(self.layer_names)
         twin._taken, twin._suffixes = set(self._taken), self._suffixes.copy()
         new = {old: twin._source(name, old.spec, old.role) for name, old in self._values.items()}
         for old, symbol in new.items():

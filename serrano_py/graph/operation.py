@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from serrano_py.core import settings
 from serrano_py.core.dtypes import Array
+from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
+from serrano_py.graph import editing, printing
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
@@ -29,6 +32,44 @@ class Operation:
         self.position = position
         #: Whether `Model.grad` made this node, which then reports as a gradient's work.
         self.is_backward = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The operator's settings. One that the graph computes is the symbol for it."""
+        names = settings.fed_names(self.operator)
+        fed = dict(zip(names, self.inputs[len(self.inputs) - len(names) :], strict=True))
+        return settings.settings_of(self.operator) | fed
+
+    def set_input(self, index: int, symbol: Any) -> None:
+        """Read another value. Everything downstream is inferred again, or nothing changes."""
+        if not -len(self.inputs) <= index < len(self.inputs):
+            raise InputError(f"{self.name!r} has {len(self.inputs)} inputs, and no input {index}.")
+        inputs: list[Any] = list(self.inputs)
+        inputs[index] = symbol
+        editing.rewire(
+            self, self.operator, [*map(self.graph.lift, self.operator.type_numbers(inputs))]
+        )
+
+    def set_option(self, key: str, value: Any) -> None:
+        """Change a setting, on a copy of the operator. Otherwise it is like `set_input`."""
+        options = self.options
+        if key not in options:
+            raise InputError(f"{self.name!r} has no option {key!r}. Its options are {[*options]}.")
+        data = self.inputs[: len(self.inputs) - len(settings.fed_names(self.operator))]
+        op, fed = self.graph.with_fed_settings(
+            settings.rebuild(self.operator, options | {key: value})
+        )
+        editing.rewire(self, op, [*data, *fed])
+
+    def to_dict(self) -> dict[str, Any]:
+        """A description that `json.dumps` accepts."""
+        return {
+            "op": self.operator.operator_kind,
+            "name": self.name,
+            "data_type": self.outputs[0].dtype.name if self.outputs else None,
+            "inputs": [x.name for x in self.inputs],
+            "attrs": {key: printing.as_json(value) for key, value in self.options.items()},
+        }
 
     def copy_into(self, graph: Graph, symbols: Mapping[Symbol, Symbol]) -> Operation:
         inputs = [symbols[x] for x in self.inputs]

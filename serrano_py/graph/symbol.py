@@ -14,10 +14,11 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
 from serrano_py.core.specs import Shape, TensorSpec
+from serrano_py.graph.printing import to_math
 from serrano_py.graph.subscripts import subscript
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.ufuncs import UFUNCS
-from serrano_py.graph.values import interpret, is_pure
+from serrano_py.graph.values import interpret, is_determined
 from serrano_py.operators import arithmetic, linear, logic, reductions, views
 
 if TYPE_CHECKING:
@@ -73,7 +74,8 @@ class Symbol(Traced):
         operations = ancestors([self])
         symbols = [self, *(x for operation in operations for x in operation.inputs)]
         return all(x.role in (Role.CONSTANT, Role.RESULT) for x in symbols) and all(
-            is_pure(operation.operator) and operation.breakpoint is None for operation in operations
+            is_determined(operation.operator) and operation.breakpoint is None
+            for operation in operations
         )
 
     @property
@@ -84,6 +86,10 @@ class Symbol(Traced):
     def eval(self, feeds: Mapping[str, Any] | None = None) -> Array:
         """The value for these feeds, with parameters as the graph has them."""
         return engine().evaluate(self, feeds or {})
+
+    def to_math(self, max_depth: int | None = None) -> str:
+        """The value as infix text. Names stand for what is more than `max_depth` nodes deep."""
+        return to_math(self, max_depth)
 
     def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Symbol]:
         return self.graph.apply(op, inputs)

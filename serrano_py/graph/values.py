@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from serrano_py.core import inference, settings
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Operator
+from serrano_py.core.operator import Operator, follows_call
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.traversal import ancestors
@@ -26,6 +26,11 @@ def is_pure(op: Operator) -> bool:
     return settings.is_builtin(op) and not op.has_effects
 
 
+def is_determined(op: Operator) -> bool:
+    """Whether the inputs alone decide the outputs."""
+    return is_pure(op) and not op.is_random and not follows_call(op)
+
+
 def is_small(spec: TensorSpec) -> bool:
     return all(isinstance(dim, int) for dim in spec.dims) and spec.size <= SMALL  # type: ignore[operator]
 
@@ -37,7 +42,7 @@ def known_outputs(
     values = [x.known for x in inputs if x.known is not None and x.known.size <= SMALL]
     if len(values) < len(inputs) and not isinstance(op, Measure):
         return None
-    if not is_pure(op) or not all(map(is_small, specs)):
+    if not is_determined(op) or not all(map(is_small, specs)):
         return None
     try:
         results = _evaluate(op, inputs, values)

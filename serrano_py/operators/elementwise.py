@@ -138,6 +138,18 @@ class FormulaOperator(ElementwiseOperator):
         return broadcast(*shapes) if self.shape is None else self.shape
 
 
+class NamedFormulaOperator(FormulaOperator):
+    """A user's elementwise operator, as a file keeps it."""
+
+    def __init__(self, roots: Sequence[Scalar], name: str, **options: Unpack[Options]) -> None:
+        super().__init__(roots, **options)
+        self.name = str(name)
+
+    @property
+    def operator_kind(self) -> str:
+        return self.name
+
+
 def formula_of(root: Scalar, symbols: Sequence[Symbol]) -> Symbol:
     """`root` as a node that reads only those of `symbols` which it mentions."""
     if root.primitive == "argument":

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from serrano_py.compiler.section import Settings
+import numpy as np
+
+from serrano_py.compiler.section import DRAW, Settings
 from serrano_py.core.caches import BoundedCache, compiling
 from serrano_py.core.dtypes import Array, frozen, read_only
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.specs import TensorSpec
+from serrano_py.exchange.saving import save
+from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
 from serrano_py.runtime import queries
 from serrano_py.runtime.awaiting import run_awaiting
 from serrano_py.runtime.blocking import run_blocking
-from serrano_py.runtime.execution import Execution
+from serrano_py.runtime.execution import Body, Execution
 from serrano_py.runtime.feeds import axis_conflict, checked_feeds, fitted
 from serrano_py.runtime.fibers import Fiber, Gate
 from serrano_py.runtime.listeners import listeners_of
@@ -80,7 +86,10 @@ class Model:
             weights[name], symbol.array = Weight(symbol.array), None
         self._version = Version(weights)
         self._answers = BoundedCache[Query, Answer](_MOST_QUERIES)
-        own = (operation.operator.computation_delegate for operation in graph.operations)
+        own = (
+            operation.operator.computation_delegate
+            for operation in all_operations(graph.operations)
+        )
         self._watchers = listeners_of(*own)
         self._turns = _Turns()
 
@@ -113,11 +122,11 @@ class Model:
 
     def update(self, parameters: Mapping[str, Any]) -> None:
         """Replace some parameters, all at once: a run sees the old set or the new."""
-        known = self._graph.parameters
-        for name in parameters:
-            if name not in known:
-                raise InputError(f"The model has no parameter {name!r}.")
-        self._commit({n: frozen(fitted(v, known[n], "Parameter")) for n, v in parameters.items()})
+        arrays = {
+            name: fitted(value, self._parameter(name), "Parameter")
+            for name, value in parameters.items()
+        }
+        self._commit({name: frozen(array) for name, array in arrays.items()})
 
     def run(
         self,
@@ -177,6 +186,13 @@ class Model:
         results: tuple[Arrays, Arrays] = await run_awaiting(execution)
         return results
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write standard ONNX, with today's parameters. A failure leaves the old file whole."""
+        save(self.graph, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return adopting, (self.graph, None, self._mode, self._optimize, self._fast_math)
+
     def __repr__(self) -> str:
         return f"<Model: {list(self._graph.inputs)} -> {list(self._graph.outputs)}>"
 
@@ -210,6 +226,8 @@ class Model:
         fed = dict(values)
         for name, symbol in answer.upstream.items():
             values[symbol] = fitted(upstream[name], symbol, "Upstream gradient")
+        if DRAW in answer.program.section.inputs:
+            values[DRAW] = self._draw(answer.draws)
         if answer.assignments:
             yield from execution.hold(self._turns.gate)
         listeners = execution.listeners
@@ -235,6 +253,16 @@ class Model:
                 query, queries.answer(self._graph, query, self._backend)
             )
 
+    def _parameter(self, name: str) -> Symbol:
+        if name not in self._graph.parameters:
+            raise InputError(f"The model has no parameter {name!r}.")
+        return self._graph.parameters[name]
+
+    def _draw(self, is_used: bool) -> Array:
+        with self._turns.lock:
+            self._graph.draws += is_used
+            return np.array(self._graph.draws, np.uint64)
+
     def _assign(self, arrays: Arrays) -> None:
         for name, array in arrays.items():
             fitted(array, self._graph.parameters[name], "Parameter")
@@ -255,6 +283,29 @@ class _Turns:
 
     def restart(self) -> None:
         self.gate, self.lock = Gate(), threading.Lock()
+
+
+class Updater:
+    """What an optimizer needs of a model: to read parameters and replace them as one turn."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def execution(self, body: Body) -> Execution:
+        return Execution(capacity_of(self._model._scheduler), body, [])
+
+    def take_turn(self, execution: Execution) -> Fiber[None]:
+        return execution.hold(self._model._turns.gate)
+
+    def weight_and_gradient(self, name: str, gradient: Any) -> tuple[Array, Array]:
+        symbol = self._model._parameter(name)
+        return self._model._version.weights[name].array, fitted(
+            gradient, symbol, "The gradient for"
+        )
+
+    def commit(self, arrays: Arrays) -> None:
+        """`arrays` are new, and nobody else has them."""
+        self._model._assign(arrays)
 
 
 def adopting(

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.compiler.section import DRAW
 from serrano_py.core import inference
 from serrano_py.core.dtypes import Array, dense, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, leave_results, supplied_outputs
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import Tensor, as_array
+from serrano_py.operators.random import RandomOperator
 from serrano_py.runtime import operator_programs
 from serrano_py.runtime.execution import Execution
 from serrano_py.runtime.feeds import converted
@@ -103,6 +105,9 @@ class OperatorStep:
             yield from execution.off_loop()
             found = execution.call(operator_programs.build, key, op, arrays, how)
         values = dict(zip(found.inputs, arrays, strict=True))
+        if isinstance(op, RandomOperator):
+            latest = op.latest_draw if how is not None else None
+            values[DRAW] = np.array(op.next_draw() if latest is None else latest)
         if not self._listeners:
             yield from execute(execution, found.program, values, found.version)
             return land(own_arrays(found.outputs, values))

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.backends.cpu.target import host
 from serrano_py.compiler.lowering import Backend
-from serrano_py.compiler.plan import Binding
+from serrano_py.compiler.plan import Binding, Plan
 from serrano_py.compiler.program import Program
+from serrano_py.compiler.section import DRAW, of_body
 from serrano_py.compiler.steps import PythonLaunch
-from serrano_py.core.dtypes import Array
+from serrano_py.core import inference
+from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.errors import DeviceError, InputError
 from serrano_py.core.modes import ComputationMode
+from serrano_py.graph.bodies import Body
+from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.random import digest
 from serrano_py.runtime.execution import Execution
 from serrano_py.runtime.fibers import Fiber
 from serrano_py.runtime.resources import usable_memory
@@ -58,7 +63,7 @@ def execute(
     rest: Program | None = program
     left = 1.0
     while rest is not None:
-        section = rest.section
+        section, current = rest.section, rest
         sizes += tuple([values[x].shape[axis] for x, axis in section.axes])
         while (found := rest.find(sizes, execution.capacity.workers)) is None:
             yield from execution.off_loop()
@@ -90,7 +95,8 @@ def execute(
             arrays[base] = np.empty(shape, dtype)
         arrays[0] = arenas.take(binding.arena_bytes)
         wiring = wiring_of(plan, watch)
-        walk = Walk(execution, binding, wiring, watch, arrays)
+        nesting = _Nesting(execution, current, plan, version, values.get(DRAW))
+        walk = Walk(execution, binding, wiring, watch, arrays, nesting)
         if account is not None:
             account(WalkLedger(binding, wiring, walk.memory, share))
         try:
@@ -101,6 +107,56 @@ def execute(
             if walk.is_over:
                 arenas.give_back(arrays[0])
             del walk, arrays  # an error's traceback keeps this frame
+
+
+class _Nesting(NamedTuple):
+    execution: Execution
+    program: Program
+    plan: Plan
+    version: Version
+    draw: Any
+
+    def steer(
+        self, launch: PythonLaunch, op: ControlFlow, inputs: list[Array]
+    ) -> Fiber[list[Array]]:
+        steering = op.steer(*inputs)
+        results = None
+        while True:
+            try:
+                with inference.blaming(op):
+                    body, arguments, turn = (
+                        next(steering) if results is None else steering.send(results)
+                    )
+            except StopIteration as stop:
+                outputs: list[Array] = stop.value
+                return outputs
+            program = self._program_of(body, launch, op)
+            values = {x: dense(array) for x, array in zip(body.inputs, arguments, strict=True)}
+            if DRAW in program.section.inputs:
+                values[DRAW] = np.array(
+                    digest(int(self.draw), turn) if turn else self.draw, np.uint64
+                )
+            self.execution.check()
+            yield from execute(self.execution, program, values, self.version, Watch.OWN)
+            results = own_arrays(body.outputs, values)
+
+    def _program_of(self, body: Body, launch: PythonLaunch, op: ControlFlow) -> Program:
+        """Weights that a body reads from outside stay fixed in it, and so are packed only once."""
+        program: Program | None = self.plan.prepared.get((launch, body))
+        if program is None:
+            options, count = self.program.options, op.captured_count
+            pairs = zip(body.inputs[::-1][:count], launch.inputs[::-1], strict=False)
+            fixed = {
+                x: recipe
+                for x, view in pairs
+                if (recipe := view.buffer.recipe) is not None
+                and view.is_as_derived
+                and view.dims == x.spec.dims
+                and recipe.parameters.isdisjoint(options.volatile)
+            }
+            program = Program(of_body(body, fixed), options, self.program.backend)
+            program = self.plan.prepared.setdefault((launch, body), program)
+        return program
 
 
 def own_arrays(symbols: Sequence[Symbol], values: Mapping[Symbol, Array]) -> list[Array]:
@@ -117,7 +173,7 @@ def _stays_here(execution: Execution, binding: Binding, wiring: Wiring) -> bool:
     """Whether the thread in hand should walk the plan alone."""
     if execution.inline:
         return True
-    if execution.awaits and wiring.has_edges:
+    if wiring.steers or (execution.awaits and wiring.has_edges):
         return False  # its entries may park
     if binding.cost < _CHEAP:
         return execution.may_block

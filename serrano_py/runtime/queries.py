@@ -11,10 +11,12 @@ from serrano_py.compiler.program import Program
 from serrano_py.compiler.section import Settings, whole
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
 from serrano_py.graph.graph import Graph
-from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.operators.creation import ones_like
+from serrano_py.operators.layers import RunningStatisticOperator
 
 
 class Query(NamedTuple):
@@ -38,24 +40,49 @@ class Answer(NamedTuple):
     outputs: dict[str, Symbol]
     gradients: dict[str, Symbol]
     assignments: dict[str, Symbol]
+    #: Whether a run uses up one of the model's draws. Evaluating between steps does not.
+    draws: bool
 
 
 def answer(graph: Graph, query: Query, backend: Backend) -> Answer:
     graph = graph.copy() if query.of else graph
     inputs = dict(graph.inputs)
+    training = query.settings.training
+    assigned = {
+        x.name: value for x, value in graph.assignments.items() if not _is_idle(value, training)
+    }
     if query.outputs is None:
         outputs = dict(graph.outputs)
-        assignments = {target.name: value for target, value in graph.assignments.items()}
+        assignments = assigned
     else:
         outputs, assignments = {name: _value(graph, name) for name in query.outputs}, {}
     outputs |= {name: _value(graph, name) for name, _ in query.of}
     upstream, gradients = _differentiate(graph, query) if query.of else ({}, {})
     trained = graph.parameters if any(name in graph.parameters for name in gradients) else ()
-    volatile = frozenset([*trained, *(target.name for target in graph.assignments)])
+    volatile = frozenset([*trained, *assigned])
     section = whole([*outputs.values(), *gradients.values(), *assignments.values()])
     program = Program(section, dataclasses.replace(query.settings, volatile=volatile), backend)
     needed = [name for name, x in inputs.items() if query.outputs is None or x in section.inputs]
-    return Answer(program, inputs, needed, upstream, outputs, gradients, assignments)
+    draws = any(
+        each.operator.is_random and not _is_off(each.operator, training)
+        for each in section.operations
+    )
+    return Answer(program, inputs, needed, upstream, outputs, gradients, assignments, draws)
+
+
+def _is_off(op: Operator, training: bool) -> bool:
+    return getattr(op.for_call(training), "training", None) is False
+
+
+def _is_idle(value: Symbol, training: bool) -> bool:
+    """Whether assigning `value` only keeps a running statistic as it is."""
+    while value.operation and isinstance(op := value.operation.operator, RunningStatisticOperator):
+        if not _is_off(op, training):
+            return False
+        value = value.operation.inputs[1]
+        if value.role is Role.PARAMETER:
+            return True
+    return False
 
 
 def _value(graph: Graph, name: str) -> Symbol:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.errors import InputError
 from serrano_py.core.tensor import Tensor
 from serrano_py.graph.autodiff import GradientOperator
+from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.values import is_pure
+from serrano_py.operators.random import RandomOperator
 from serrano_py.runtime.execution import Execution
 from serrano_py.runtime.fibers import Fiber, Job, Task
 from serrano_py.runtime.listeners import listeners_of, merged
@@ -29,6 +31,18 @@ from serrano_py.scalar.numpy_form import ZERO_DIVISOR, out_of_range
 _PROGRESS = np.dtype(Progress)
 
 
+class Nesting(Protocol):
+    """What a step needs of the run around its walk."""
+
+    @property
+    def draw(self) -> Any: ...
+
+    def steer(
+        self, launch: PythonLaunch, op: ControlFlow, inputs: list[Array]
+    ) -> Fiber[list[Array]]:
+        """The results of `op`, whose bodies run as further walks."""
+
+
 class Walk:
     """`arrays` are the run's memory, in the order of the plan's bases."""
 
@@ -39,7 +53,9 @@ class Walk:
         wiring: Wiring,
         watch: Watch,
         arrays: list[Any],
+        nesting: Nesting,
     ) -> None:
+        self._nesting = nesting
         self._execution, self._binding, self._wiring, self._watch = (
             execution,
             binding,
@@ -131,21 +147,26 @@ class Walk:
                 del self._notices[step]
             elif isinstance(work, PythonLaunch):
                 self._execution.check()
-                self._forward(work)
+                yield from self._forward(work)
         except BaseException as error:
             self._execution.stop(error)
             self.stop()  # in case the run was stopped already, and has yet to reach this walk
 
-    def _forward(self, launch: PythonLaunch) -> None:
+    def _forward(self, launch: PythonLaunch) -> Fiber[None]:
         op, binding = launch.operator, self._binding
-        if is_pure(op):
+        if is_pure(op) or isinstance(op, ControlFlow):
             inputs = [binding.array(view, self.arrays) for view in launch.inputs]
         else:
             inputs = self._copies(launch.inputs)
         if settings.holds_sizes(op):
             variables = (size.atom for size in binding.plan.section.variables if size.atom)
             op = settings.with_sizes(op, dict(zip(variables, binding.sizes, strict=True)))
-        results = self._execution.call(inference.forward, op, inputs)
+        if isinstance(op, ControlFlow):
+            results = yield from self._nesting.steer(launch, op, inputs)
+        else:
+            if isinstance(op, RandomOperator):
+                op = settings.replace(op, latest_draw=self._nesting.draw)
+            results = self._execution.call(inference.forward, op, inputs)
         for view, result in zip(launch.outputs, results, strict=True):
             if view.buffer.home is Home.LATE:
                 self.arrays[view.buffer.base] = dense(np.array(result))

@@ -15,6 +15,7 @@ import numpy as np
 from serrano_py.backends.cpu.state import Entry, Progress, WalkState
 from serrano_py.compiler.plan import Plan
 from serrano_py.compiler.steps import KernelLaunch, PythonLaunch, Step
+from serrano_py.graph.control import ControlFlow, is_watched
 
 
 class Watch(enum.Enum):
@@ -42,13 +43,18 @@ class Wiring:
         self.actions: list[Action] = []
         first, last = [], []
         for step in plan.steps:
-            watched = watch is Watch.ALL or (watch is Watch.OWN and _has_own_watcher(step))
+            own = step.source is not None and is_watched(step.source)
+            watched = watch is Watch.ALL or (watch is Watch.OWN and own)
             works = [Edge.BEGIN, *step.launches, Edge.END] if watched else step.launches
             first.append(len(self.actions))
             self.actions += [Action(step, work) for work in works]
             last.append(len(self.actions) - 1)
         works = [action.work for action in self.actions]
         self.has_edges = any(isinstance(work, Edge) for work in works)
+        self.steers = any(
+            isinstance(work, PythonLaunch) and isinstance(work.operator, ControlFlow)
+            for work in works
+        )
         #: The entries that are the plan's launches; and each step's first and last of those.
         self.launches = np.flatnonzero([not isinstance(work, Edge) for work in works])
         self.starts = np.array([i + isinstance(works[i], Edge) for i in first], np.intp)
@@ -80,13 +86,6 @@ class Wiring:
         self.progress_offset = ctypes.sizeof(WalkState)
         self.ready_offset = self.progress_offset + len(works) * ctypes.sizeof(Progress)
         self.state_bytes = self.ready_offset + 8 * len(works)
-
-
-def _has_own_watcher(step: Step) -> bool:
-    node = step.source
-    return node is not None and (
-        node.breakpoint is not None or node.operator.computation_delegate is not None
-    )
 
 
 def wiring_of(plan: Plan, watch: Watch) -> Wiring:

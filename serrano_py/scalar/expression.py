@@ -112,7 +112,8 @@ class Scalar(Traced):
         return binary("shift_right", self, other)
 
     def __invert__(self) -> Scalar:
-        return binary("xor", self, ~np.zeros((), BOOL if is_float(self.dtype) else self.dtype))
+        ones: Any = ~np.zeros((), BOOL if is_float(self.dtype) else self.dtype)
+        return binary("xor", self, ones)
 
     def __neg__(self) -> Scalar:
         return unary("negative", self)
@@ -158,6 +159,9 @@ class Scalar(Traced):
 
     def __bool__(self) -> bool:
         raise InputError("a formula cannot branch on an element with `if`: use F.where.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return node, (self.primitive, self.args, self.dtype, self.detail)
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {self.primitive}>"

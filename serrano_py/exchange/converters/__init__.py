@@ -1,5 +1,9 @@
 """ONNX's operators in terms of ours, a module for each family. Importing one registers it."""
 
-from serrano_py.exchange.converters import entrywise, images, networks, reductions, shapes
-
-__all__ = ["entrywise", "images", "networks", "reductions", "shapes"]
+from serrano_py.exchange.converters import control as control
+from serrano_py.exchange.converters import entrywise as entrywise
+from serrano_py.exchange.converters import images as images
+from serrano_py.exchange.converters import networks as networks
+from serrano_py.exchange.converters import reductions as reductions
+from serrano_py.exchange.converters import sampling as sampling
+from serrano_py.exchange.converters import shapes as shapes

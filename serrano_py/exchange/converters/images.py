@@ -24,8 +24,8 @@ _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "inwar
 
 
 def window_of(node: Node, weight: Symbol | None = None) -> Window:
-    """The window in the attributes of a node. A `weight` gives the kernel's shape if they do not."""
-    kernel = node["kernel_shape"] or (() if weight is None else weight.shape[2:])
+    """The window in a node's attributes. A `weight` gives the kernel's shape if they do not."""
+    kernel: Any = node["kernel_shape"] or (() if weight is None else weight.shape[2:])
     if not all(isinstance(length, int) for length in kernel):
         raise ModelError(f"needs kernel_shape, since its weight has the open lengths {kernel}.")
     automatic, pads = node.choice("auto_pad", list(_ODD_PADS), "NOTSET"), node["pads"]

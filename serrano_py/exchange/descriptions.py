@@ -1,0 +1,154 @@
+"""An operator as JSON, which is how a file says exactly which of ours a node is.
+
+The class names and settings in it are part of the file format.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core import inference, settings
+from serrano_py.core.dtypes import as_dtype
+from serrano_py.core.errors import ModelError
+from serrano_py.core.operator import Operator, label_of
+from serrano_py.core.settings import FED
+from serrano_py.operators.random import RandomOperator
+from serrano_py.scalar import expression, primitives
+from serrano_py.scalar.expression import Scalar
+
+DOMAIN = "serrano_py"
+ATTRIBUTE = "operator"
+
+_UNARY = expression.FUNCTIONS | expression.ROUNDINGS | {"negative", "abs"}
+_BINARY = expression.COMPARISONS | {
+    "add", "subtract", "multiply", "divide", "remainder", "power", "maximum", "minimum",
+    "and", "or", "xor", "shift_left", "shift_right",
+}  # fmt: skip
+
+
+def describe(op: Operator) -> str:
+    return json.dumps(_encode(op), allow_nan=False, separators=(",", ":"))
+
+
+def described(text: bytes | str) -> Operator:
+    try:
+        op = _decode(json.loads(text))
+    except (
+        AttributeError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise ModelError(f"its description of an operator is damaged: {error!r}") from None
+    if not isinstance(op, Operator):
+        raise ModelError("its description of an operator is damaged.")
+    return op
+
+
+def _encode(value: Any) -> Any:
+    match value:
+        case Operator():
+            return _encode_operator(value)
+        case Scalar():
+            return {"formula": _encode_formula(value)}
+        case np.ndarray() | np.generic():
+            data = np.asarray(value, value.dtype.newbyteorder("<")).tobytes().hex()
+            return {"array": data, "dtype": value.dtype.name, "shape": value.shape}
+        case np.dtype():
+            return {"dtype": value.name}
+        case tuple():
+            return [_encode(item) for item in value]
+        case float() if not math.isfinite(value):
+            return {"float": repr(value)}
+        case None | int() | float() | str():
+            return value
+    if value is FED:
+        return {"fed": True}
+    raise ModelError(f"a setting such as {value!r} cannot be saved.")
+
+
+def _encode_operator(op: Operator) -> dict[str, Any]:
+    if not settings.is_ours(type(op)):
+        raise ModelError(f"{inference.title(op)} is Python code, which a file cannot hold.")
+    options = {
+        "operator_label": label_of(op),
+        "input_type": op.input_type,
+        "output_type": op.output_type,
+    }
+    given = settings.settings_of(op) | {k: v for k, v in options.items() if v is not None}
+    record = {"class": type(op).__name__, "settings": {k: _encode(v) for k, v in given.items()}}
+    has_stream = isinstance(op, RandomOperator) and op.stream is not None
+    return record | {"stream": getattr(op, "stream", None)} if has_stream else record
+
+
+def _encode_formula(root: Scalar) -> list[Any]:
+    """Each part as [primitive, the places of its arguments, dtype, detail]."""
+    places = {part: place for place, part in enumerate(expression.ordered([root]))}
+    return [
+        [part.primitive, [places[arg] for arg in part.args], part.dtype.name, _encode(part.detail)]
+        for part in places
+    ]
+
+
+def _decode(value: Any) -> Any:
+    match value:
+        case list():
+            return tuple(map(_decode, value))
+        case {"class": name, "settings": given}:
+            op = _class_named(name)(**{key: _decode(item) for key, item in given.items()})
+            return settings.replace(op, stream=int(value["stream"])) if "stream" in value else op
+        case {"formula": rows}:
+            parts: list[Scalar] = []
+            for primitive, places, dtype, detail in rows:
+                parts.append(_part(primitive, [parts[p] for p in places], dtype, _decode(detail)))
+            return parts[-1]
+        case {"array": data, "dtype": dtype, "shape": shape}:
+            stored = np.frombuffer(bytes.fromhex(data), as_dtype(dtype).newbyteorder("<"))
+            return stored.astype(as_dtype(dtype)).reshape(shape)[()]
+        case {"dtype": dtype}:
+            return as_dtype(dtype)
+        case {"float": text}:
+            return float(text)
+        case {"fed": True}:
+            return FED
+        case dict():
+            raise ValueError(f"unknown kind of setting {sorted(value)}")
+    return value
+
+
+def _part(primitive: str, args: list[Scalar], dtype: str, detail: Any) -> Scalar:
+    """Through the checked constructors, since a kernel will be generated from it."""
+    if primitive in _UNARY:
+        return expression.unary(primitive, *args)
+    if primitive in _BINARY:
+        return expression.binary(primitive, *args)
+    match primitive, args:
+        case "argument", [] if isinstance(detail, int) and detail >= 0:
+            return expression.argument(detail, as_dtype(dtype))
+        case "constant", [] if isinstance(detail, np.generic):
+            return expression.constant(detail, as_dtype(dtype))
+        case "cast", [x]:
+            return expression.cast(x, as_dtype(dtype))
+        case "where", [condition, a, b]:
+            return expression.where(condition, a, b)
+        case "checked_index", [index, length]:
+            return primitives.checked_index(index, length)
+        case "guided", [result, *inputs] if len(detail) == len(inputs):
+            return expression.node("guided", tuple(args), result.dtype, detail)
+    raise ValueError(f"unknown primitive {primitive!r}")
+
+
+def _class_named(name: str) -> type[Operator]:
+    stack = [Operator]
+    while stack:
+        kind = stack.pop()
+        if kind.__name__ == name:
+            return kind
+        stack += filter(settings.is_ours, kind.__subclasses__())
+    raise ModelError(f"it has the operator {name!r}, which this release of serrano_py lacks.")

@@ -1,0 +1,138 @@
+"""Graphs inside a node: the branches of a choice, and the body of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from serrano_py.core.errors import InputError
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.traversal import ancestors
+
+
+class Body:
+    """A function of symbols, as a graph of its own. Nothing changes it once it is made."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Symbol], outputs: Sequence[Symbol]) -> None:
+        self.graph, self.inputs, self.outputs = graph, tuple(inputs), tuple(outputs)
+        self.operations = ancestors(outputs)
+
+    @staticmethod
+    def of(function: Callable[..., Sequence[Symbol]], like: Sequence[Symbol]) -> Body:
+        """`function`, called on a new graph and on stand-ins for the symbols in `like`."""
+        graph = Graph()
+        graph.strict_axes = all(x.graph.strict_axes for x in like)
+        inputs = [graph.placeholder(x.spec) for x in like]
+        for own, x in zip(inputs, like, strict=True):
+            own.known = x.known
+        return Body(graph, inputs, function(graph, *inputs))
+
+    def inline(self, graph: Graph, arguments: Sequence[Symbol]) -> list[Symbol]:
+        """Add the body's nodes to `graph`."""
+        values = dict(zip(self.inputs, arguments, strict=True))
+
+        def value(symbol: Symbol) -> Symbol:
+            if symbol not in values:
+                values[symbol] = graph.constant(symbol.array)
+            return values[symbol]
+
+        for operation in self.operations:
+            results = graph.add(operation.operator, [value(x) for x in operation.inputs])
+            values.update(zip(operation.outputs, results, strict=True))
+        return [value(y) for y in self.outputs]
+
+    def copy(self) -> Body:
+        return _by_names(self.graph.copy(), *self._names())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_names, (self.graph, *self._names())
+
+    def __repr__(self) -> str:
+        return f"<body of {len(self.operations)} operations>"
+
+    def _names(self) -> tuple[list[str], list[str]]:
+        return [x.name for x in self.inputs], [y.name for y in self.outputs]
+
+
+def _by_names(graph: Graph, inputs: list[str], outputs: list[str]) -> Body:
+    return Body(graph, [graph[name] for name in inputs], [graph[name] for name in outputs])
+
+
+Builder = Callable[..., Sequence[Any]]
+
+
+def carve(
+    graph: Graph, builders: Sequence[Builder], formals: Sequence[TensorSpec] = ()
+) -> tuple[list[Body], list[Symbol]]:
+    """Call each builder, and move the nodes that it adds to `graph` into a body.
+
+    A body's inputs are the `formals`, which its builder is called with, and then the values of
+    `graph` that any of the builders has read. Those are returned too.
+    """
+    parts = [_Part(graph, builder, formals) for builder in builders]
+    captured = list({x: None for part in parts for x in part.outside()})
+    return [part.body(captured) for part in parts], captured
+
+
+class _Part:
+    def __init__(self, graph: Graph, builder: Builder, formals: Sequence[TensorSpec]) -> None:
+        start, named = len(graph.operations), (dict(graph.assignments), dict(graph.outputs))
+        self.formals = [graph.placeholder(spec) for spec in formals]
+        try:
+            self.results = [graph.lift(y) for y in builder(*self.formals)]
+            if any(
+                _differ(old, new)
+                for old, new in zip(named, (graph.assignments, graph.outputs), strict=True)
+            ):
+                raise InputError(
+                    "A branch cannot assign, keep running statistics or add an output:"
+                    " do that with what F.cond returns."
+                )
+        except BaseException:
+            graph.assignments, graph.outputs = named
+            raise
+        finally:
+            self._move(graph, start)
+
+    def _move(self, graph: Graph, start: int) -> None:
+        self.graph = Graph()
+        self.graph.strict_axes = graph.strict_axes
+        self.graph.operations, graph.operations[start:] = graph.operations[start:], []
+        for symbol in self.formals:
+            self.graph.take(symbol)
+        for position, operation in enumerate(self.graph.operations):
+            operation.graph, operation.position = self.graph, position
+            for symbol in operation.outputs:
+                self.graph.take(symbol)
+            for x in operation.inputs:
+                if x.graph is graph:
+                    x.readers.pop(operation, None)
+
+    def _read(self) -> Iterator[Symbol]:
+        operations: list[Operation] = self.graph.operations
+        symbols = [*(x for operation in operations for x in operation.inputs), *self.results]
+        return (x for x in symbols if x.graph is not self.graph)
+
+    def outside(self) -> list[Symbol]:
+        return [x for x in self._read() if x.role is not Role.CONSTANT]
+
+    def body(self, captured: Sequence[Symbol]) -> Body:
+        own = {x: self.graph.placeholder(x.spec) for x in captured}
+        for x in list(self._read()):
+            if x not in own:
+                own[x] = self.graph.constant(x.array)
+        for x in captured:
+            own[x].known = x.known
+        for operation in self.graph.operations:
+            operation.inputs = tuple(own.get(x, x) for x in operation.inputs)
+            for x in operation.inputs:
+                x.readers[operation] = None
+        inputs = [*self.formals, *(own[x] for x in captured)]
+        return Body(self.graph, inputs, [own.get(y, y) for y in self.results])
+
+
+def _differ(old: dict[Any, Symbol], new: dict[Any, Symbol]) -> bool:
+    return any(old.get(key) is not value for key, value in new.items())

@@ -1,0 +1,173 @@
+"""Operators that decide, as they run, which graphs to run."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Unpack
+
+from serrano_py.core.assumptions import fits, show
+from serrano_py.core.dtypes import Array, is_float, promoted
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.settings import Traced
+from serrano_py.core.sizes import Dim
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.autodiff import weighted_gradients
+from serrano_py.graph.bodies import Body, carve
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.values import interpret, is_determined, is_pure
+from serrano_py.scalar.expression import constant
+
+
+class Invocation(NamedTuple):
+    """A request to run `body`. Each `turn` of a loop draws random numbers of its own."""
+
+    body: Body
+    arguments: Sequence[Array]
+    turn: int = 0
+
+
+Steering = Generator[Invocation, list[Array], list[Array]]
+
+
+class ControlFlow(Operator):
+    """An operator whose `steer` yields the bodies to run, and is sent their results.
+
+    So one definition serves both the NumPy form and the runtime, which runs each body on kernels.
+    """
+
+    def hold(self, *bodies: Body, formals: int = 0) -> None:
+        """After their `formals`, the bodies take the node's last inputs as they are."""
+        self.bodies, self.captured_count = bodies, len(bodies[0].inputs) - formals
+        inner = [operation for body in bodies for operation in body.operations]
+        self.has_effects = any(not is_pure(each.operator) or is_watched(each) for each in inner)
+        self.is_random = not all(is_determined(each.operator) for each in inner)
+
+    def steer(self, *inputs: Any, **_: Any) -> Steering:
+        raise NotImplementedError
+
+    def decided(self, inputs: Sequence[Symbol]) -> list[Symbol] | None:
+        """The outputs without this node, if what is known of `inputs` settles its course."""
+        return None
+
+    def as_onnx(
+        self, inputs: list[str], graphs: list[Any]
+    ) -> tuple[str, list[str], dict[str, Any]]:
+        """The node's type, inputs and attributes, given the inputs that are not captured."""
+        raise NotImplementedError
+
+    def forward(self, *inputs: Array) -> list[Array]:
+        steering = self.steer(*inputs)
+        try:
+            body, arguments, _ = next(steering)
+            while True:
+                results = interpret(body.outputs, dict(zip(body.inputs, arguments, strict=True)))
+                body, arguments, _ = steering.send(results)
+        except StopIteration as stop:
+            outputs: list[Array] = stop.value
+            return outputs
+
+
+def is_watched(operation: Operation) -> bool:
+    return operation.breakpoint is not None or operation.operator.computation_delegate is not None
+
+
+def all_operations(operations: Iterable[Operation]) -> Iterator[Operation]:
+    """`operations`, and those inside them."""
+    for operation in operations:
+        yield operation
+        if isinstance(operation.operator, ControlFlow):
+            for body in operation.operator.bodies:
+                yield from all_operations(body.operations)
+
+
+def outside_dims(body: Body, y: Symbol, arguments: Sequence[TensorSpec]) -> list[Dim | None]:
+    """The shape of a body's output in terms of the `arguments` for its last inputs."""
+    actual: dict[Dim, Dim | None] = {}
+    for x, spec in zip(body.inputs[::-1], arguments[::-1], strict=False):
+        for own, dim in zip(x.spec.dims, spec.dims, strict=False):
+            actual[own] = dim if actual.get(own, dim) == dim else None
+    return [dim if isinstance(dim, int) else actual.get(dim) for dim in y.spec.dims]
+
+
+class IfOperator(ControlFlow):
+    """The results of `if_true` if its first input is nonzero, and else those of `if_false`."""
+
+    def __init__(self, if_true: Body, if_false: Body, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.if_true, self.if_false = if_true, if_false
+        self.hold(if_true, if_false)
+
+    def infer(self, predicate: TensorSpec, *captured: TensorSpec) -> list[TensorSpec]:
+        if not fits(predicate.size, 1):
+            raise InputError(f"the predicate must be one value, not {show(predicate.dims)}.")
+        for x, spec in zip(self.if_true.inputs, captured, strict=True):
+            if (x.dtype, x.ndim) != (spec.dtype, spec.ndim):
+                raise InputError(f"its branches were built for {x.spec}, not for {spec}.")
+        first, second = self.if_true.outputs, self.if_false.outputs
+        if [(y.dtype, y.ndim) for y in first] != [(y.dtype, y.ndim) for y in second]:
+            came = " and ".join(str([y.spec for y in outputs]) for outputs in (first, second))
+            raise InputError(f"the branches must agree in dtype and rank, but give {came}.")
+        specs = []
+        for a, b in zip(first, second, strict=True):
+            shapes = (
+                outside_dims(self.if_true, a, captured),
+                outside_dims(self.if_false, b, captured),
+            )
+            specs.append(
+                a.spec.with_dims([m if m == n else None for m, n in zip(*shapes, strict=True)])
+            )
+        return specs
+
+    def steer(self, predicate: Array, *captured: Array) -> Steering:
+        return (yield Invocation(self.if_true if predicate.item() else self.if_false, captured))
+
+    def decided(self, inputs: Sequence[Symbol]) -> list[Symbol] | None:
+        known = inputs[0].known
+        if known is None or known.dtype == object or known.size != 1:
+            return None
+        return (self.if_true if known.item() else self.if_false).inline(inputs[0].graph, inputs[1:])
+
+    def as_onnx(
+        self, inputs: list[str], graphs: list[Any]
+    ) -> tuple[str, list[str], dict[str, Any]]:
+        return "If", inputs, {"then_branch": graphs[0], "else_branch": graphs[1]}
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        """The same choice between the branches' gradients, each of which redoes what it needs."""
+        branches = [_gradient_of(body) for body in self.bodies]
+        grads = iter(inputs[0].record(IfOperator(*branches), [*inputs, *upstream]))
+        return [None, *(next(grads) if is_float(x.dtype) else None for x in inputs[1:])]
+
+
+def _gradient_of(original: Body) -> Body:
+    body = original.copy()
+    upstream = [body.graph.placeholder(y.spec) for y in body.outputs]
+    floating = [x for x in body.inputs if is_float(x.dtype)]
+    grads = weighted_gradients(list(zip(body.outputs, upstream, strict=True)), floating)
+    return Body(body.graph, [*body.inputs, *upstream], grads)
+
+
+def choose(predicate: Symbol, if_true: Any, if_false: Any) -> Any:
+    """`F.cond` on a symbol."""
+    returned: list[Any] = []
+
+    def builder(branch: Any) -> Any:
+        def build() -> list[Any]:
+            returned.append(branch())
+            return list(returned[-1]) if isinstance(returned[-1], tuple | list) else returned[-1:]
+
+        return build
+
+    bodies, captured = carve(predicate.graph, [builder(if_true), builder(if_false)])
+    for index, result in enumerate(returned):
+        other = returned[1 - index]
+        if type(result) in (int, float) and isinstance(other, Traced):
+            body = bodies[index]  # a Python number takes the other branch's dtype
+            typed = body.graph.constant(constant(result, promoted(other.dtype, result)).detail)
+            bodies[index] = Body(body.graph, body.inputs, [typed])
+    results = predicate.record(IfOperator(*bodies), [predicate, *captured])
+    return tuple(results) if isinstance(returned[0], tuple | list) else results[0]

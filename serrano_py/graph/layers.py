@@ -1,0 +1,55 @@
+"""Giving a layer its parameters, and keeping its running statistics up to date."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator, label_of
+from serrano_py.core.weights import NewWeight, fixed
+
+if TYPE_CHECKING:
+    from serrano_py.graph.graph import Graph
+    from serrano_py.graph.symbol import Symbol
+
+
+def weights_for(graph: Graph, op: Operator, wanted: Sequence[NewWeight]) -> list[Symbol]:
+    """The layer's parameters, which a second call of it, or of its namesake, shares."""
+    if not wanted:
+        return []
+    stem = label_of(op) or graph.layer_names.get(op) or _free_stem(graph, op, wanted)
+    graph.layer_names[op] = stem
+    return [_parameter(graph, f"{stem}.{weight.suffix}", weight) for weight in wanted]
+
+
+def _free_stem(graph: Graph, op: Operator, wanted: Sequence[NewWeight]) -> str:
+    kind = op.operator_kind
+    stems = (f"{kind}_{number}" if number else kind for number in itertools.count())
+    return next(s for s in stems if all(f"{s}.{w.suffix}" not in graph for w in wanted))
+
+
+def _parameter(graph: Graph, name: str, weight: NewWeight) -> Symbol:
+    shape, existing = fixed(weight.shape), graph.parameters.get(name)
+    if existing is None:
+        # Seeded by its name, so that adding a layer does not change the others' weights.
+        rng = np.random.default_rng([graph.entropy, *name.encode()])
+        array = weight.initialise(rng, shape).astype(weight.dtype)
+        return graph.parameter(name, array, weight.trainable)
+    if (existing.shape, existing.dtype) != (shape, weight.dtype):
+        raise InputError(
+            f"needs a {weight.dtype} {shape} for {name!r}, which an earlier call made as"
+            f" {existing.dtype} {existing.shape}."
+        )
+    return existing
+
+
+def track_statistics(graph: Graph, op: Operator, inputs: Sequence[Symbol]) -> None:
+    """Assign what `op` learns in training to those of its inputs that are parameters."""
+    for index, update in op.running_updates().items():
+        if index < len(inputs) and (target := inputs[index]).name in graph.parameters:
+            latest = graph.assignments.get(target, target)  # the layer may be called twice
+            (graph.assignments[target],) = graph.add(update, [inputs[0], latest])

@@ -1,0 +1,187 @@
+"""What optimizers share: a step as one cancellable run, and state that can be saved."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from serrano_py.compiler.section import Settings
+from serrano_py.core.caches import BoundedCache
+from serrano_py.core.dtypes import INT64, Array, DType, frozen, is_float, read_only, widened
+from serrano_py.core.errors import InputError
+from serrano_py.core.forking import restart_after_fork
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.tensor import as_array
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
+from serrano_py.runtime import queries
+from serrano_py.runtime.awaiting import run_awaiting
+from serrano_py.runtime.blocking import run_blocking
+from serrano_py.runtime.execution import Execution
+from serrano_py.runtime.fibers import Fiber, Gate
+from serrano_py.runtime.model import Model, Updater
+from serrano_py.runtime.programs import backend_for, execute, own_arrays
+from serrano_py.runtime.weights import Version
+
+LearningRate = float | Callable[[int], float]
+
+FORMAT_VERSION = 1
+
+
+class Optimizer:
+    """A subclass gives `_update`, which becomes one fused kernel for all the parameters."""
+
+    #: The arrays that are kept for each parameter.
+    _slots: ClassVar[tuple[str, ...]]
+
+    def __init__(self, learning_rate: LearningRate) -> None:
+        if not callable(learning_rate):
+            nonnegative(learning_rate, "learning_rate")
+        self.learning_rate = learning_rate
+        self._steps = 0
+        #: For each parameter: its own count of steps, and its slots.
+        self._state: dict[str, tuple[int, list[Array]]] = {}
+        self._answers = BoundedCache[Any, queries.Answer](16)
+        self._turn = Gate()
+        restart_after_fork(self._turn)
+
+    def step(self, model: Model, grads: Mapping[str, Any]) -> None:
+        """Update the parameters that `grads` names: all of them, or on an error none."""
+        run_blocking(self._execution(model, grads))
+
+    async def step_async(self, model: Model, grads: Mapping[str, Any]) -> None:
+        """Like `step`. Cancelling the call stops the work, and then nothing has changed."""
+        await run_awaiting(self._execution(model, grads))
+
+    def state_dict(self) -> dict[str, Array]:
+        """What the optimizer has learnt, without its settings, as arrays for `np.savez`."""
+        state = {"format_version": np.array(FORMAT_VERSION), "step": np.array(self._steps, INT64)}
+        for name, (steps, slots) in self._state.items():
+            state[f"step.{name}"] = np.array(steps, INT64)
+            state |= {f"{s}.{name}": read_only(a) for s, a in zip(self._slots, slots, strict=False)}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned, on an optimizer with the same settings."""
+        kind, arrays = type(self).__name__, {key: as_array(state[key]) for key in state}
+        version, steps = arrays.pop("format_version", None), arrays.pop("step", None)
+        if version is None or steps is None:
+            raise InputError(f"{kind}: this is not an optimizer's state_dict.")
+        if _count(version, kind) != FORMAT_VERSION:
+            raise InputError(f"{kind}: the state has format version {version}: upgrade serrano_py.")
+        loaded = {}
+        for name in [key.removeprefix("step.") for key in arrays if key.startswith("step.")]:
+            keys = [f"{slot}.{name}" for slot in self._slots[: self._slot_count]]
+            if missing := [key for key in keys if key not in arrays]:
+                raise InputError(
+                    f"{kind}: the state lacks {missing[0]!r}: is it another optimizer's?"
+                )
+            loaded[name] = (
+                _count(arrays.pop(f"step.{name}"), kind),
+                [frozen(arrays.pop(k)) for k in keys],
+            )
+        if arrays:
+            raise InputError(f"{kind}: the state has {min(arrays)!r}: is it another optimizer's?")
+        self._steps, self._state = _count(steps, kind), loaded
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_answers", "_turn")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Optimizer.__init__(self, state["learning_rate"])
+        vars(self).update(state)
+
+    @property
+    def _slot_count(self) -> int:
+        return len(self._slots)
+
+    def _numbers(self, rate: float, steps: int) -> list[float]:
+        """What `_update` needs that changes from step to step. `steps` counts this one too."""
+        raise NotImplementedError
+
+    def _update(
+        self, w: Symbol, g: Symbol, slots: list[Symbol], numbers: list[Symbol]
+    ) -> list[Symbol]:
+        """The next weight, and then the next slots."""
+        raise NotImplementedError
+
+    def _execution(self, model: Model, grads: Mapping[str, Any]) -> Execution:
+        if not isinstance(model, Model) or not isinstance(grads, Mapping):
+            raise InputError(
+                "step takes a Model and its gradients by name: the second result of grad."
+            )
+        updater = Updater(model)
+        return updater.execution(lambda execution: self._live(execution, updater, grads))
+
+    def _live(
+        self, execution: Execution, updater: Updater, grads: Mapping[str, Any]
+    ) -> Fiber[None]:
+        yield from execution.off_loop()
+        yield from execution.hold(self._turn)
+        yield from updater.take_turn(execution)
+        rate = self.learning_rate
+        rate = nonnegative(
+            execution.call(rate, self._steps) if callable(rate) else rate, "learning_rate"
+        )
+        weights, state = {}, {}
+        for name, grad in grads.items():
+            w, g = updater.weight_and_gradient(name, grad)
+            steps, slots = self._state_of(name, w)
+            numbers = [np.array(n, widened(w.dtype)) for n in self._numbers(rate, steps + 1)]
+            answer = self._answer(w.dtype, len(numbers))
+            given = [*(array.reshape(-1) for array in (w, g, *slots)), *numbers]
+            values = dict(zip(answer.inputs.values(), given, strict=True))
+            yield from execute(execution, answer.program, values, _NO_WEIGHTS)
+            results = own_arrays(list(answer.outputs.values()), values)
+            weights[name], *slots = (result.reshape(w.shape) for result in results)
+            state[name] = steps + 1, slots
+        execution.check()
+        updater.commit(weights)
+        self._steps, self._state = self._steps + 1, self._state | state
+
+    def _state_of(self, name: str, w: Array) -> tuple[int, list[Array]]:
+        if not is_float(w.dtype):
+            raise InputError(f"The parameter {name!r} is {w.dtype}, and cannot be trained.")
+        dtype = widened(w.dtype)
+        if name not in self._state:
+            return 0, [np.zeros(w.shape, dtype) for _ in range(self._slot_count)]
+        steps, slots = self._state[name]
+        if any((slot.shape, slot.dtype) != (w.shape, dtype) for slot in slots):
+            raise InputError(
+                f"The optimizer's state for {name!r} is not that of a {w.dtype} {w.shape}."
+            )
+        return steps, slots
+
+    def _answer(self, dtype: DType, count: int) -> queries.Answer:
+        found = self._answers.get(dtype)
+        if found is None:
+            graph, wide = Graph(), widened(dtype)
+            w, g = (graph.input(name, ("n",), dtype).astype(wide) for name in ("w", "g"))
+            slots = [graph.input(slot, ("n",), wide) for slot in self._slots[: self._slot_count]]
+            numbers = [graph.input(f"number{index}", (), wide) for index in range(count)]
+            new, *slots = self._update(w, g, slots, numbers)
+            for index, y in enumerate([new.astype(dtype), *slots]):
+                graph.output(f"next{index}", y)
+            answer = queries.answer(
+                graph, queries.Query(Settings()), backend_for(ComputationMode.AUTO)
+            )
+            found = self._answers.put(dtype, answer)
+        return found
+
+
+_NO_WEIGHTS = Version({})
+
+
+def nonnegative(value: Any, name: str) -> float:
+    if not isinstance(value, int | float | np.number) or not 0 <= float(value) < math.inf:
+        raise InputError(f"{name} must be a finite number that is not negative, not {value!r}.")
+    return float(value)
+
+
+def _count(array: Array, kind: str) -> int:
+    if array.size != 1 or array.dtype.kind not in "iu" or array.item() < 0:
+        raise InputError(f"{kind}: the state has {array!r} where it should have a count.")
+    return int(array.item())
