@@ -178,7 +178,17 @@ def _broadcast(a: Dim, b: Dim) -> Dim | None:
         return a if isinstance(a, int) else sizes.variable()  # either may turn out to be 1
     if assumptions.simplify(a) != 1 and assumptions.simplify(b) != 1 and fits(a, b):
         return a
-    return b if is_equal(a, 1) else a if is_equal(b, 1) else None
+    return b if _is_one(a, assumptions) else a if _is_one(b, assumptions) else None
+
+
+def _is_one(dim: Dim, assumptions: Assumptions) -> bool:
+    """Whether `dim` is 1. If so it simplifies to 1, since a layout repeats no other axis."""
+    if not is_equal(dim, 1):
+        return False
+    # An equation such as `a * b == 1` is not solved for any atom, so each is held to its example.
+    for atom in sizes.atoms_of(assumptions.simplify(dim)):
+        concrete(sizes.of_atom(atom))
+    return True
 
 
 def show(dims: Dim | Sequence[Dim]) -> str:

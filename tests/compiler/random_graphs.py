@@ -50,7 +50,7 @@ class RandomGraph:
         self.graph = sr.Graph()
         self.dtype = "float64" if smooth else self.pick(DTYPES)
         self.special = not smooth and self.chance(0.4)
-        lengths = [[2, 3, 5, 9, 17], [1, 1, 4, 33], [0, 1, 2, 8]]
+        lengths = [[2, 3, 5, 9, 17], [1, 1, 4, 33], [0, 0, 1, 2, 8]]
         self.axes = [{name: self.pick(each) for name in "ab"} for each in lengths]
         #: For each set of feeds, the value of every symbol so far.
         self.values = [{} for _ in self.axes]
@@ -121,7 +121,8 @@ class RandomGraph:
 
     def _first_input(self):
         shape = [
-            self.pick(["a", "b", "a", 1, 2, 3, 4, 8, 19]) for _ in range(self.rng.integers(1, 5))
+            self.pick(["a", "b", "a", "b", 1, 2, 3, 4, 8, 19])
+            for _ in range(self.rng.integers(1, 5))
         ]
         x = self.graph.input("x", shape, self.dtype)
         for values, axes in zip(self.values, self.axes, strict=True):
@@ -195,7 +196,9 @@ def cut(r, x):
     needs_rank(x, 1)
     bounds = [None, None, None, 0, 1, 2, 5, -1, -3]
     item = slice(r.pick(bounds), r.pick(bounds), r.pick([1, 1, 2, 3, -1, -2]))
-    return x[(*[slice(None)] * (r.axis(x) % x.ndim), item if r.chance(0.85) else -1)]
+    item = r.pick([item, item, item, item, -1, slice(1), slice(-1, None)])
+    y = x[(*[slice(None)] * (r.axis(x) % x.ndim), item)]
+    return y + x if r.chance(0.3) else y
 
 
 def join(r, x):
@@ -314,7 +317,7 @@ def jittered(outputs, feeds, seed, sign):
         array = values.get(x, x.array)
         if array.dtype.kind != "f":
             return array
-        noise = sign * rng.choice([-4, -3, -2, 2, 3, 4], array.shape) * np.spacing(array)
+        noise = sign * rng.choice([*range(-6, -1), *range(2, 7)], array.shape) * np.spacing(array)
         return np.where(np.isfinite(array) & (array != 0), array + noise, array).astype(array.dtype)
 
     for node in ancestors(outputs, feeds):

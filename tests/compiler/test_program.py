@@ -85,3 +85,15 @@ def test_a_result_too_large_for_the_machine_is_refused():
     model = model_of(lambda x: x[:, None, None] * x[:, None] * x, ["n"])
     with pytest.raises(sr.InputError, match="memory"):
         run(model, np.zeros(100_000, "float32"))
+
+
+@pytest.mark.parametrize("cut", [slice(1), slice(-1, None), slice(0, 2, 2), slice(3, None)])
+def test_a_slice_that_turns_out_to_be_one_long_broadcasts(cut):
+    model = model_of(lambda x: x - x[:, cut], ("m", "n"))
+    assert_same(run(model, normal(3, 4)), normal(3, 4) - normal(3, 4)[:, cut])
+
+
+def test_a_product_of_axes_that_turns_out_to_be_one_broadcasts():
+    model = model_of(lambda x, y: x.reshape(-1) - y, ("a", "b"), ["n"])
+    for shape in [(2, 3), (1, 1), (6, 1), (1, 1)]:
+        assert_same(run(model, normal(*shape), normal(6)), normal(*shape).reshape(-1) - normal(6))

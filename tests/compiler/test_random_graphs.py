@@ -39,7 +39,7 @@ def check_values(seed):
     models = [sr.Model(case.graph), sr.Model(case.graph, optimize=False)]
     for feeds in case.feeds():
         by_symbol = {case.graph.inputs[name]: array for name, array in feeds.items()}
-        variants = [jittered(outputs, by_symbol, s, sign) for s in range(3) for sign in (1, -1)]
+        variants = [jittered(outputs, by_symbol, s, sign) for s in range(4) for sign in (1, -1)]
         wanted = list(zip(case.outputs, interpret(outputs, by_symbol), *variants, strict=True))
         for model in models:
             results = model.run(feeds)
