@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-import threading
 from collections import defaultdict, deque
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from serrano_py.core.errors import InputError
 from serrano_py.core.files import replacing
-from serrano_py.core.text import printable
+from serrano_py.delegates.timeline import caption, draw, lanes_of
 from serrano_py.runtime.run import Run, StepRecord
 
-_WIDEST_NAME = 64
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Profiler:
@@ -23,23 +23,21 @@ class Profiler:
     """
 
     def __init__(self, max_records: int = 100_000) -> None:
-        self._lock = threading.Lock()
+        if not isinstance(max_records, int) or max_records < 1:
+            raise InputError(f"max_records must be at least 1, not {max_records!r}.")
+        # No lock, which a fork could leave held: extending and copying a deque are atomic.
         self._records: deque[StepRecord] = deque(maxlen=max_records)
 
     def run_did_end(self, run: Run) -> None:
-        records = run.records
-        with self._lock:
-            self._records += records
+        self._records.extend(run.records)
 
     @property
     def records(self) -> list[StepRecord]:
         """The steps of the runs that have ended."""
-        with self._lock:
-            return list(self._records)
+        return list(self._records.copy())
 
     def clear(self) -> None:
-        with self._lock:
-            self._records.clear()
+        self._records.clear()
 
     def table(self, by: Literal["kind", "label"] = "kind", top: int | None = 20) -> str:
         """The `top` kinds, or labels, that took longest, as text.
@@ -49,11 +47,10 @@ class Profiler:
         """
         if by not in ("kind", "label"):
             raise InputError(f"A table is by 'kind' or by 'label', not by {by!r}.")
-        groups: dict[str, list[float]] = defaultdict(list)
-        for record in self.records:
-            groups[getattr(record, by)].append(record.end - record.start)
-        ranked = sorted(groups.items(), key=lambda group: -sum(group[1]))
-        rows = [(_shortened(printable(name)), times) for name, times in ranked[:top]]
+        if top is not None and (not isinstance(top, int) or top < 0):
+            raise InputError(f"top must be a number of rows, or None for all, not {top!r}.")
+        ranked = _ranked(self.records, by)
+        rows = [(caption(name), times) for name, times in ranked[:top]]
         if rest := ranked[len(rows) :]:
             rows.append((f"({len(rest)} more)", [time for _, times in rest for time in times]))
         total = sum(sum(times) for _, times in rows) or 1.0
@@ -65,6 +62,11 @@ class Profiler:
             for name, times in rows
         ]
         return "\n".join(lines)
+
+    def plot(self) -> Figure:
+        """A matplotlib timeline, with a lane for each thread and a colour for each kind."""
+        records = self.records
+        return draw(records, [kind for kind, _ in _ranked(records, "kind")])
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the steps in the Chrome trace format, which Perfetto opens."""
@@ -89,25 +91,9 @@ class Profiler:
             file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
 
 
-def lanes_of(records: list[StepRecord]) -> dict[str, list[StepRecord]]:
-    """A lane for each thread, in which no two steps overlap, as trace viewers require.
-
-    A thread may begin a step while others are still finishing its last. Then it has more lanes.
-    """
-    threads: dict[int, list[list[StepRecord]]] = defaultdict(list)
-    for record in sorted(records, key=lambda record: record.start):
-        lanes = threads[record.thread]
-        lane = next((lane for lane in lanes if lane[-1].end <= record.start), None)
-        if lane is None:
-            lanes.append(lane := [])
-        lane.append(record)
-    return {
-        f"thread {number}" + f" ({index + 1})" * bool(index): lane
-        for number, lanes in enumerate(threads.values(), 1)
-        for index, lane in enumerate(lanes)
-    }
-
-
-def _shortened(name: str) -> str:
-    half = _WIDEST_NAME // 2 - 2
-    return name if len(name) <= _WIDEST_NAME else f"{name[:half]}...{name[-half:]}"
+def _ranked(records: list[StepRecord], by: str) -> list[tuple[str, list[float]]]:
+    """Each kind or label with its steps' durations, the most time first."""
+    groups: dict[str, list[float]] = defaultdict(list)
+    for record in records:
+        groups[getattr(record, by)].append(record.end - record.start)
+    return sorted(groups.items(), key=lambda group: -sum(group[1]))

@@ -2,61 +2,96 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from typing import Any
 
-from tqdm.auto import tqdm
+import tqdm
+import tqdm.auto
 
+from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.text import printable
 from serrano_py.runtime.run import Run
 
 _FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _LiveBar(tqdm.auto.tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # or tqdm would leave a thread of its own running
+
+
+class _LoggedBar(tqdm.tqdm):  # type: ignore[type-arg]
+    """For a pipe or a file, where nothing can be redrawn: only its last state is written."""
+
+    monitor_interval = 0
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if self.disable and msg is None:  # which is how `close` calls it
+            self.fp.write(str(self))
 
 
 class Progress:
     """One tqdm bar, in a terminal or a notebook, for all the runs that it watches at a time.
 
     The bar closes when the last of them ends. To keep one bar for runs that come one after
-    another, say how many `runs` there will be. Other keywords go to tqdm.
+    another, say how many `runs` there will be. A pipe or a file gets one line, as the bar closes.
+    Other keywords go to tqdm.
     """
 
     def __init__(self, description: str | None = None, *, runs: int = 0, **options: Any) -> None:
-        self._options = {"bar_format": _FORMAT, **options}
+        # The total is always 1, because a notebook's widget does not follow one that changes.
+        self._options = {
+            "bar_format": _FORMAT,
+            "miniters": 0,
+            "smoothing": 0,
+            **options,
+            "total": 1,
+        }
         if description is not None:
             self._options["desc"] = printable(description)
         self._expected = runs
+        self.restart()
+        restart_after_fork(self)
+
+    def restart(self) -> None:
+        """Forget the runs that are under way, as a forked child must."""
         self._lock = threading.Lock()
-        self._bar: Any = None
-        self._fractions: dict[int, float] = {}
-        self._ended = self._failed = 0
-        self._done = 0.0
+        self._clear()
 
     def run_will_begin(self, run: Run) -> None:
         with self._lock:
-            self._fractions[run.id] = 0.0
             if self._bar is None:
-                self._bar = _Bar(total=max(self._expected, 1), miniters=0, **self._options)
+                file = self._options.get("file") or sys.stderr
+                self._bar = (_LiveBar if _redraws(file) else _LoggedBar)(**self._options)
+            self._fractions[run.id] = 0.0
             self._show()
 
     def run_did_progress(self, run: Run) -> None:
         with self._lock:
-            self._advance(run)
-            self._show()
+            if run.id in self._fractions:
+                self._advance(run)
+                self._show()
 
     def run_did_end(self, run: Run) -> None:
         with self._lock:
+            if run.id not in self._fractions:  # its bar could not be made
+                return
             self._advance(run)
             del self._fractions[run.id]
             self._ended, self._failed = self._ended + 1, self._failed + (run.error is not None)
             self._show()
             if not self._fractions and self._ended >= self._expected:
-                self._bar.n = self._bar.n if self._failed else self._bar.total
-                self._bar.close()
-                self._bar, self._ended, self._failed, self._done = None, 0, 0, 0.0
+                bar = self._bar
+                bar.n = bar.n if self._failed else 1  # a sum of fractions may fall just short
+                self._clear()
+                bar.refresh()  # a widget is not redrawn as it closes
+                bar.close()
+
+    def _clear(self) -> None:
+        self._bar: Any = None
+        self._fractions: dict[int, float] = {}
+        self._ended = self._failed = 0
+        self._done = 0.0
 
     def _advance(self, run: Run) -> None:
         fraction = run.fraction
@@ -64,9 +99,13 @@ class Progress:
         self._fractions[run.id] = fraction
 
     def _show(self) -> None:
-        bar = self._bar
-        bar.total = max(self._expected, self._ended + len(self._fractions))
-        notes = [f"{self._ended}/{bar.total} runs"] * (bar.total > 1)
+        bar, total = self._bar, max(self._expected, self._ended + len(self._fractions))
+        notes = [f"{self._ended}/{total} runs"] * (total > 1)
         notes += [f"{self._failed} stopped"] * bool(self._failed)
         bar.set_postfix_str(", ".join(notes), refresh=False)
-        bar.update(min(self._done, bar.total) - bar.n)
+        bar.update(min(self._done / total, 1) - bar.n)
+
+
+def _redraws(file: Any) -> bool:
+    """Whether `file` is a terminal, or a notebook's output, which does not claim to be one."""
+    return file is not None and (file.isatty() or type(file).__module__.startswith("ipykernel"))

@@ -189,6 +189,19 @@ class _Awaiting:
         async def call() -> None:
             await _made(callback, *arguments)
 
+        async def call_until_stopped() -> None:
+            # Not every stop is this task's cancellation, and `Task.cancel` strikes only once.
+            def interrupt() -> None:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    self._call_soon(scope.cancel)
+
+            with anyio.CancelScope() as scope:
+                self._execution.attach(interrupt)
+                try:
+                    await call()
+                finally:
+                    self._execution.detach(interrupt)
+
         async def call_shielded() -> None:
             with anyio.CancelScope(shield=True):
                 await self._guarded(call)
@@ -198,7 +211,8 @@ class _Awaiting:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(call_shielded)
 
-        await self._guarded(in_task if shielded and callback.is_async else call)
+        awaited = in_task if shielded else call_until_stopped
+        await self._guarded(awaited if callback.is_async else call)
 
     async def _guarded(self, function: Callable[[], Awaitable[None]]) -> None:
         """Whatever `function` raises stops the run, and is kept for the caller."""
