@@ -135,6 +135,7 @@ def _head_dims(x: TensorSpec, heads: int | None) -> Dims:
 
 
 def _split_heads(x: Symbol, heads: int | None) -> Symbol:
+    _head_dims(x.spec, heads)
     batch, length, width = x.lengths
     return x.reshape((batch, length, heads, width // heads)).transpose(0, 2, 1, 3)
 

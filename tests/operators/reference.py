@@ -16,8 +16,8 @@ INTRODUCTION = """\
 
 <!-- Written by `python -m tests.operators.reference > docs/operators.md`. Edit the docstrings. -->
 
-Each operator is a class in `serrano_py.operators` and a function in `serrano_py.functions`. On arrays
-they compute, and on symbols they add a node to the graph.
+Each operator is a class in `serrano_py.operators` and a function in `serrano_py.functions`.
+On arrays they compute, and on symbols they add a node to the graph.
 
 ```python
 import numpy as np
