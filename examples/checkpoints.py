@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
 from tokenizers import Tokenizer
 
 import serrano_py as sr
@@ -31,6 +31,8 @@ def read_tokenizer(path: Path) -> Tokenizer:
 
 def _download(repo: str, names: list[str]) -> Path:
     try:
+        # The download would wait for ever on a hub that takes the connection and says nothing.
+        model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return Path(snapshot_download(repo, allow_patterns=names))
     except Exception as error:  # which class depends on the HTTP client of the hub's version
         raise sr.ModelError(

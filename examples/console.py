@@ -14,6 +14,7 @@ import serrano_py as sr
 
 def run(main: Coroutine[Any, Any, None]) -> None:
     """Run `main`. What the user can put right is one line, and Ctrl-C cancels the work."""
+    sys.stdout.reconfigure(errors="backslashreplace")
     try:
         asyncio.run(main)
     except KeyboardInterrupt:

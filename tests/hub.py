@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
 
 
 def fetch(repo, *names):
@@ -21,7 +21,8 @@ def _folder_or_reason(repo, names):
     if all(isinstance(path, str) for path in cached):
         return Path(cached[0]).parents[names[0].count("/")]
     try:
-        # Unlike hf_hub_download, this does not go on retrying a hub that is not there.
+        # The download would wait for ever on a hub that takes the connection and says nothing.
+        model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         folder = Path(snapshot_download(repo, allow_patterns=list(names)))
     except Exception as error:
         return f"cannot fetch {repo} from the Hugging Face hub: {type(error).__name__}"

@@ -79,11 +79,21 @@ async def test_a_folder_with_a_bad_or_missing_file_is_refused(folder):
         await minilm.Embedder.load(folder)
 
 
-def test_no_hub_and_no_folder_is_one_line(tmp_path):
-    with socket.socket() as refusing:
-        refusing.bind(("127.0.0.1", 0))
-        endpoint = f"http://127.0.0.1:{refusing.getsockname()[1]}"
-        result = miniatures.run("search.py", HF_HOME=str(tmp_path), HF_ENDPOINT=endpoint)
+def test_a_terminal_without_accents_gets_them_spelt_out(folder):
+    result = miniatures.run("search.py", "--model", folder, "café", PYTHONIOENCODING="ascii")
+    assert r"caf\xe9" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("connects", [False, True], ids=["refusing", "silent"])
+def test_no_hub_and_no_folder_is_one_line(tmp_path, connects):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if connects:
+            server.listen()
+        endpoint = f"http://127.0.0.1:{server.getsockname()[1]}"
+        result = miniatures.run(
+            "search.py", HF_HOME=str(tmp_path), HF_ENDPOINT=endpoint, HF_HUB_ETAG_TIMEOUT="1"
+        )
     assert (result.returncode, result.stdout) == (1, "")
     (line,) = result.stderr.splitlines()
     assert "Cannot fetch Xenova/all-MiniLM-L6-v2" in line and "folder" in line
