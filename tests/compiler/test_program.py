@@ -97,3 +97,9 @@ def test_a_product_of_axes_that_turns_out_to_be_one_broadcasts():
     model = model_of(lambda x, y: x.reshape(-1) - y, ("a", "b"), ["n"])
     for shape in [(2, 3), (1, 1), (6, 1), (1, 1)]:
         assert_same(run(model, normal(*shape), normal(6)), normal(*shape).reshape(-1) - normal(6))
+
+
+def test_a_rounded_length_that_turns_out_to_be_one_broadcasts():
+    model = model_of(lambda x: x[:, -3:-1:2] + x, (2, "n"))
+    for n in (2, 33, 3):
+        assert_same(run(model, normal(2, n)), normal(2, n)[:, -3:-1:2] + normal(2, n))
