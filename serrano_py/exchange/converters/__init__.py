@@ -1,5 +1,6 @@
 """ONNX's operators in terms of ours, a module for each family. Importing one registers it."""
 
+from serrano_py.exchange.converters import containers as containers
 from serrano_py.exchange.converters import control as control
 from serrano_py.exchange.converters import entrywise as entrywise
 from serrano_py.exchange.converters import images as images

@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
@@ -9,6 +11,9 @@ from serrano_py.core.settings import setting_names
 from serrano_py.exchange.nodes import Node, converts
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators import activations, arithmetic, logic, transcendental
+from serrano_py.operators.composite import widen
+from serrano_py.operators.rare import entrywise as rare
+from serrano_py.scalar.numpy_form import highest, lowest
 
 #: Operators whose settings are ONNX's attributes, name for name.
 ALIKE: dict[str, type[Operator]] = {
@@ -63,11 +68,24 @@ ALIKE: dict[str, type[Operator]] = {
     "Where": logic.WhereOperator,
     "Xor": logic.LogicalXorOperator,
 }
+#: Likewise, but saved as their formulas: not every runtime has them, or has them for every type.
+_FORMULAS: dict[str, type[Operator]] = {
+    "BitShift": rare.BitShiftOperator,
+    "Expm1": transcendental.Expm1Operator,
+    "HardSigmoid": rare.HardSigmoidOperator,
+    "HardSwish": rare.HardSwishOperator,
+    "IsInf": rare.IsInfOperator,
+    "IsNaN": rare.IsNaNOperator,
+    "Log1p": transcendental.Log1pOperator,
+    "Mish": rare.MishOperator,
+    "PRelu": rare.PReluOperator,
+    "Swish": rare.SwishOperator,
+}
 
 
-@converts(*ALIKE)
+@converts(*ALIKE, *_FORMULAS)
 def _alike(node: Node) -> Symbol:
-    kind = ALIKE[node.op_type]
+    kind = ALIKE.get(node.op_type) or _FORMULAS[node.op_type]
     y: Symbol = node.apply(kind(**{name: node[name] for name in setting_names(kind)}), *node.inputs)
     return y.astype(node.input(0).dtype) if node.op_type == "Erf" else y
 
@@ -77,6 +95,28 @@ def _of_many(node: Node) -> Symbol:
     kinds = {"Max": arithmetic.MaxOperator, "Min": arithmetic.MinOperator}
     kind = kinds.get(node.op_type, arithmetic.AddOperator)
     return functools.reduce(lambda a, b: node.apply(kind(), a, b), node.inputs)
+
+
+@converts("Mean")
+def _mean(node: Node) -> Symbol:
+    total = functools.reduce(arithmetic.AddOperator(), map(widen, node.inputs))
+    y: Symbol = node.apply(arithmetic.DivideOperator(), total, len(node.inputs))
+    return y.astype(node.input(0).dtype)
+
+
+@converts("Clip", constant_inputs=(1, 2))
+def _clip(node: Node) -> Symbol:
+    x = node.input(0)
+
+    def bound(name: str, widest: float) -> Symbol:
+        value = node.setting(name, widest)
+        with np.errstate(over="ignore"):  # a float32 attribute may lie beyond float16
+            given = value if isinstance(value, Symbol) else np.array(value).astype(x.dtype)
+        return node.graph.lift(given).reshape(())
+
+    low, high = bound("min", lowest(x.dtype)), bound("max", highest(x.dtype))
+    y: Symbol = node.apply(rare.ClipOperator(), x, low, high)
+    return y
 
 
 @converts("Pow")

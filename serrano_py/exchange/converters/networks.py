@@ -1,10 +1,14 @@
-"""Products, softmax and normalization."""
+"""Products, softmax and layer normalization."""
 
 from serrano_py.core.dtypes import FLOAT32
 from serrano_py.core.settings import axis_in
 from serrano_py.exchange.nodes import Converted, Node, converts
+from serrano_py.graph.symbol import Symbol
 from serrano_py.operators import linear, normalization
 from serrano_py.operators.composite import widen
+from serrano_py.operators.indexing import positions
+from serrano_py.operators.ranking import ArgMaxOperator
+from serrano_py.operators.rare.einsum import EinsumOperator
 from serrano_py.operators.views import FlattenOperator
 
 
@@ -19,15 +23,25 @@ def _gemm(node: Node) -> Converted:
     return node.apply(op, *node.inputs)
 
 
-@converts("Softmax", "LogSoftmax")
+@converts("Einsum")
+def _einsum(node: Node) -> Converted:
+    return node.apply(EinsumOperator(node["equation"]), *node.inputs)
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: Node) -> Converted:
-    kind = getattr(normalization, f"{node.op_type}Operator")
     x = node.input(0)
     axis = axis_in(node["axis"], x.ndim)
     if node.opset >= 13 or axis == x.ndim - 1:
-        return node.apply(kind(axis), x)
+        return _along(node, x, axis)
     # Before opset 13 it is over all the axes from `axis` on, together.
-    return node.apply(kind(), FlattenOperator(axis)(x)).reshape(x.lengths)
+    return _along(node, FlattenOperator(axis)(x), 1).reshape(x.lengths)
+
+
+def _along(node: Node, x: Symbol, axis: int) -> Converted:
+    if node.op_type == "Hardmax":
+        return (node.apply(ArgMaxOperator(axis), x) == positions(x, axis, x.ndim)).astype(x.dtype)
+    return node.apply(getattr(normalization, f"{node.op_type}Operator")(axis), x)
 
 
 @converts("LayerNormalization")

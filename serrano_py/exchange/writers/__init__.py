@@ -1,6 +1,8 @@
 """Our operators in terms of ONNX's, a module for each family. Importing one registers it."""
 
+from serrano_py.exchange.writers import catalogue as catalogue
 from serrano_py.exchange.writers import entrywise as entrywise
+from serrano_py.exchange.writers import images as images
 from serrano_py.exchange.writers import networks as networks
 from serrano_py.exchange.writers import sampling as sampling
 from serrano_py.exchange.writers import shapes as shapes

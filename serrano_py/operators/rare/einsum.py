@@ -1,0 +1,135 @@
+"""Einstein summation, as transposes and matrix products."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Unpack
+
+from serrano_py.core.assumptions import fits, is_equal, show
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Options
+from serrano_py.operators.composite import Composite, widen
+from serrano_py.operators.indexing import GatherOperator, positions
+from serrano_py.operators.reductions import ReduceSumOperator
+from serrano_py.operators.views import SqueezeOperator
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+_TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
+_EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")
+
+
+class Term(NamedTuple):
+    """A tensor with a label for each axis: a letter, or its place from the end of the ellipsis."""
+
+    x: Symbol
+    labels: list[str]
+
+    def lengths(self, labels: Sequence[str]) -> list[Symbol]:
+        return [self.x.graph.length(self.x, self.labels.index(label)) for label in labels]
+
+    def ordered(self, labels: Sequence[str]) -> Symbol:
+        order = [self.labels.index(label) for label in labels]
+        return self.x if order == sorted(order) else self.x.transpose(order)
+
+    def summed(self, kept: Collection[str]) -> Term:
+        axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
+        labels = [label for label in self.labels if label in kept]
+        return Term(ReduceSumOperator(axes)(self.x), labels) if axes else self
+
+
+class EinsumOperator(Composite):
+    """The product of the inputs, summed over the labels that the equation's result lacks."""
+
+    def __init__(self, equation: str, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.equation = equation.replace(" ", "")
+        if not _EQUATION.fullmatch(self.equation):
+            raise InputError(f"{equation!r} is not an equation such as 'bij,bjk->bik'.")
+
+    def compose(self, *inputs: Symbol) -> list[Symbol]:
+        left, arrow, right = self.equation.partition("->")
+        if len(texts := left.split(",")) != len(inputs):
+            raise InputError(f"{self.equation!r} takes {len(texts)} inputs, not {len(inputs)}.")
+        terms = [Term(widen(x), _labels(text, x)) for text, x in zip(texts, inputs, strict=True)]
+        wanted = _result_labels(right if arrow else None, terms)
+        result, *others = map(_diagonal, terms)
+        while others:
+            other = others.pop(0)
+            result = _contract(result, other, {*wanted, *(n for t in others for n in t.labels)})
+        return [result.summed(wanted).ordered(wanted).astype(inputs[0].dtype)]
+
+
+def _labels(text: str, x: Symbol) -> list[str]:
+    before, ellipsis, after = text.partition("...")
+    spare = x.ndim - len(before) - len(after)
+    if spare < 0 or (spare and not ellipsis):
+        raise InputError(f"the term {text!r} does not fit the shape {show(x.spec.dims)}.")
+    return [*before, *map(str, range(spare, 0, -1)), *after]
+
+
+def _result_labels(text: str | None, terms: list[Term]) -> list[str]:
+    counts = Counter(label for term in terms for label in term.labels)
+    spare = sorted(filter(str.isdigit, counts), key=int, reverse=True)
+    if text is None:
+        return [*spare, *sorted(n for n, count in counts.items() if count == 1 and n.isalpha())]
+    before, ellipsis, after = text.partition("...")
+    labels = [*before, *(spare if ellipsis else ()), *after]
+    if len(set(labels)) < len(labels) or not set(labels) <= counts.keys():
+        raise InputError(f"the result {text!r} must name axes of the inputs, each once.")
+    return labels
+
+
+def _diagonal(term: Term) -> Term:
+    """`term` with each label once."""
+    x, labels = term
+    twice = next((label for label in labels if labels.count(label) > 1), None)
+    if twice is None:
+        return term
+    pair = [axis for axis, label in enumerate(labels) if label == twice][:2]
+    if not fits(*(x.spec.dims[axis] for axis in pair)):
+        raise InputError(f"the axes {twice!r} of {show(x.spec.dims)} differ in length.")
+    rest = [axis for axis in range(x.ndim) if axis not in pair]
+    x = x.transpose([*rest, *pair])
+    *outer, side, _ = x.lengths
+    places = positions(x, x.ndim - 1, x.ndim) * (side + 1)
+    diagonal = GatherOperator(-1)(x.reshape([*outer, side * side]), places)
+    return _diagonal(Term(diagonal, [*(labels[axis] for axis in rest), twice]))
+
+
+def _without_broadcasts(a: Term, b: Term, kept: Collection[str]) -> Term:
+    """`a` without the summed axes that it has only to broadcast them against those of `b`."""
+    axes = []
+    for axis, label in enumerate(a.labels):
+        if label in b.labels and label not in kept:
+            own, other = a.x.spec.dims[axis], b.x.spec.dims[b.labels.index(label)]
+            if own == 1 or (other != 1 and not fits(own, other) and is_equal(own, 1)):
+                axes.append(axis)
+            elif other != 1 and not fits(own, other) and not is_equal(other, 1):
+                raise InputError(f"the axis {label!r} is both {show(own)} and {show(other)} long.")
+    labels = [label for axis, label in enumerate(a.labels) if axis not in axes]
+    return Term(SqueezeOperator(axes)(a.x), labels) if axes else a
+
+
+def _contract(a: Term, b: Term, kept: set[str]) -> Term:
+    a = _without_broadcasts(a, b, kept)
+    b = _without_broadcasts(b, a, kept)
+    a, b = a.summed(kept | set(b.labels)), b.summed(kept | set(a.labels))
+    batch = [label for label in a.labels if label in b.labels and label in kept]
+    inner = [label for label in a.labels if label not in kept]
+    rows = [label for label in a.labels if label not in b.labels]
+    columns = [label for label in b.labels if label not in a.labels]
+
+    def matrices(term: Term, *sides: list[str]) -> Symbol:
+        lengths = [math.prod(term.lengths(side)) for side in sides]
+        x = term.ordered([*batch, *sides[0], *sides[1]])
+        return x.reshape([*term.lengths(batch), *lengths])
+
+    left, right = matrices(a, rows, inner), matrices(b, inner, columns)
+    y = left @ right if inner else left * right
+    y = y.reshape([*y.lengths[:-2], *a.lengths(rows), *b.lengths(columns)])
+    return Term(y, [*batch, *rows, *columns])
