@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Unpack
+from typing import TypeAlias, Unpack
 
 from serrano_py.core.operator import Options
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.composite import Composite
+from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.pooling import WindowReduction
+from serrano_py.operators.windows import FoldOperator
 from serrano_py.scalar.expression import Scalar
+
+Windowed: TypeAlias = CorrelateOperator | WindowReduction | FoldOperator
 
 
 class FusedMatMulOperator(Composite):
@@ -39,3 +44,18 @@ class FusedAttentionOperator(Composite):
     def compose(self, q: Symbol, k: Symbol, v: Symbol, *others: Symbol) -> list[Symbol]:
         weights = FormulaOperator([self.weights])(q @ k, *others[: self.count])
         return FusedMatMulOperator(self.epilogue).compose(weights, v, *others[self.count :])
+
+
+class FusedWindowOperator(Composite):
+    """The `epilogue` of a convolution, a pooling or a fold, and of the inputs after its own."""
+
+    def __init__(
+        self, first: Windowed, epilogue: tuple[Scalar, ...], **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.first, self.epilogue = first, epilogue
+        self.count = 2 if isinstance(first, CorrelateOperator) else 1
+
+    def compose(self, *inputs: Symbol) -> list[Symbol]:
+        own, others = inputs[: self.count], inputs[self.count :]
+        return list(own[0].record(FormulaOperator(self.epilogue), [self.first(*own), *others]))

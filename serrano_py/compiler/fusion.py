@@ -2,9 +2,9 @@
 
 There is one mechanism, substitution. Elementwise nodes of one shape become one formula, and so do
 the reductions over the last axis between them: that is all a softmax or a layer norm is, however
-its exporter spelt it. A formula then joins the product before it as its epilogue, and a softmax
-between two products makes attention. Nothing is recognised by its looks, so a graph that merely
-resembles one of these still computes exactly what it says.
+its exporter spelt it. A formula then joins the product, convolution or pooling before it as its
+epilogue, and a softmax between two products makes attention. Nothing is recognised by its looks,
+so a graph that merely resembles one of these still computes exactly what it says.
 """
 
 from __future__ import annotations
@@ -14,7 +14,12 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from serrano_py.compiler.fused import FusedAttentionOperator, FusedMatMulOperator
+from serrano_py.compiler.fused import (
+    FusedAttentionOperator,
+    FusedMatMulOperator,
+    FusedWindowOperator,
+    Windowed,
+)
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, DType
 from serrano_py.core.operator import Operator
@@ -138,6 +143,9 @@ class _Fuser:
         members: list[Operation],
     ) -> Node:
         members = [product, *members]
+        if isinstance(product.operator, Windowed):
+            fused = FusedWindowOperator(product.operator, epilogue)
+            return Node(fused, [*product.inputs, *others], outputs, members)
         if (found := self._softmax_before(product)) is None:
             return Node(FusedMatMulOperator(epilogue), [*product.inputs, *others], outputs, members)
         scores, softmax = found
@@ -215,7 +223,9 @@ class _Fuser:
             return None
         softmax = self._grow(root)
         scores = self._product_before(softmax)
-        if scores is None or len(softmax.outputs) > 1 or not softmax.reduces(ReduceMaxOperator):
+        if scores is None or isinstance(scores.operator, Windowed):
+            return None
+        if len(softmax.outputs) > 1 or not softmax.reduces(ReduceMaxOperator):
             return None
         weighted = values in self.trace.recipes or scores.inputs[1] in self.trace.recipes
         return None if weighted or scores.outputs[0].dtype != values.dtype else (scores, softmax)
@@ -251,7 +261,10 @@ class _Fuser:
         )
 
     def _is_product(self, operation: Operation) -> bool:
-        return type(operation.operator) is MatMulOperator and _is_wide_float(operation.outputs[0])
+        """Whether the kernel of `operation` can take an epilogue."""
+        op = operation.operator
+        is_windowed = isinstance(op, Windowed) and operation not in self.trace.as_written
+        return (is_windowed or type(op) is MatMulOperator) and _is_wide_float(operation.outputs[0])
 
 
 def _position(operation: Operation) -> int:

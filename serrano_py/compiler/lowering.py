@@ -83,6 +83,11 @@ class Lowering:
     # The compiler's side.
 
     def add_nodes(self, nodes: Sequence[Node]) -> None:
+        # Placing a slice asks the same questions of its bounds as inferring its shape did.
+        with self._trace.assumptions.active():
+            self._add_nodes(nodes)
+
+    def _add_nodes(self, nodes: Sequence[Node]) -> None:
         for source, group in itertools.groupby(nodes, self._pinned_source):
             if source is not None:
                 self._add_pinned(source, list(group))
@@ -178,7 +183,7 @@ class Lowering:
             x = self.copy(x)
             layout = op.view(x.layout, dims)
             assert layout is not None
-        return x.laid_out(layout)
+        return x.laid_out(layout._replace(dims=dims))  # in the very forms that its readers have
 
     def _output(self, op: Operator, y: Symbol) -> View:
         """Memory for `y`, in the order that a transpose which follows will make dense."""

@@ -3,7 +3,11 @@
 import os
 from collections.abc import Sequence
 
-from serrano_py.compiler.fused import FusedAttentionOperator, FusedMatMulOperator
+from serrano_py.compiler.fused import (
+    FusedAttentionOperator,
+    FusedMatMulOperator,
+    FusedWindowOperator,
+)
 from serrano_py.compiler.fusion import Node
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.scalar.expression import ROW_REDUCTIONS, ordered
@@ -21,6 +25,8 @@ def kind_of(node: Node, kinds: Sequence[str]) -> str:
         return "Attention"
     if isinstance(op, FusedMatMulOperator):
         return "MatMul"
+    if isinstance(op, FusedWindowOperator):
+        return kinds[0]
     if len(kinds) == 1 or not isinstance(op, FormulaOperator):
         return kinds[-1]
     rows = tuple(part.primitive for part in ordered(op.roots) if part.primitive in ROW_REDUCTIONS)

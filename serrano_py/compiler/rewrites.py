@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from serrano_py.compiler.layouts import on_channels_last
 from serrano_py.core.dtypes import FLOAT64, is_float, widened
 from serrano_py.core.operator import Operator
+from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, renumbered
@@ -30,9 +32,11 @@ def rewrite(
     trace: Trace, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
 ) -> Sequence[Symbol]:
     """The outputs of `op`, which is not composite, in terms of primitive nodes."""
+    if isinstance(op, ElementwiseOperator):
+        return _formula(trace, op, inputs, specs)
+    if moved := on_channels_last(op, inputs, specs[0].dims if specs else ()):
+        return moved
     match op:
-        case ElementwiseOperator():
-            return _formula(trace, op, inputs, specs)
         case Reshaping():
             return [_reshape(trace, inputs[0], specs[0])]
         case MatMulOperator():
@@ -69,7 +73,7 @@ def _regrouped(x: Symbol) -> Symbol | None:
     source = _input_of(ReshapeOperator, x)
     if source is None or min(source.ndim, x.ndim) < 2 or source.spec.dims[-1] != x.spec.dims[-1]:
         return None
-    return source
+    return source if product(source.spec.dims[:-1]) == product(x.spec.dims[:-1]) else None
 
 
 def _formula(
@@ -92,6 +96,8 @@ def _formula(
     inputs = [inputs[index] for index in used]
     if len(roots) == 1 and roots[0].primitive == "argument" and inputs[0].spec.dims == dims:
         return inputs
+    if turned := on_channels_last(FormulaOperator(roots, dims), inputs, dims):
+        return turned
     # Exporters flatten a batch around a Gemm. Working on the rows as they were grouped before
     # lets the reshapes on its two sides meet and cancel.
     if inputs and inputs[0].spec.dims == dims and all(x.ndim < 2 for x in inputs[1:]):
@@ -108,8 +114,8 @@ def _matmul(trace: Trace, a: Symbol, b: Symbol, spec: TensorSpec) -> Symbol:
     if not a.dtype == b.dtype == wide:
         return (a.astype(wide) @ b.astype(wide)).astype(spec.dtype)
     if a.ndim == 1 or b.ndim == 1:
-        product = (a[None] if a.ndim == 1 else a) @ (b[:, None] if b.ndim == 1 else b)
-        return product.reshape(spec.dims)
+        matrix = (a[None] if a.ndim == 1 else a) @ (b[:, None] if b.ndim == 1 else b)
+        return matrix.reshape(spec.dims)
     if b.ndim == 2 and (source := _regrouped(a)) is not None:
         return (source @ b).reshape(spec.dims)
     return trace.primitive(MatMulOperator(), [a, b], [spec])[0]

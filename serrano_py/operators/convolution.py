@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Unpack
 
 from serrano_py.core.assumptions import all_fit, fits, show
@@ -30,7 +31,8 @@ class Filtering(Operator):
 
     def __init__(self, window: Window, groups: int = 1, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.window, (self.groups,) = window, checked([integer(groups, "groups")], 1, 1, "groups")
+        self.window = Window.restored(window)
+        (self.groups,) = checked([integer(groups, "groups")], 1, 1, "groups")
 
     def check_weight(self, w: TensorSpec) -> None:
         if not all_fit(w.dims[2:], self.window.kernel) or not fits(w.dims[0] % self.groups, 0):
@@ -77,7 +79,7 @@ class CorrelateOperator(Filtering):
     def forward(self, x: Array, w: Array) -> list[Array]:
         (patches,) = UnfoldOperator(self.window).forward(x)
         *places, taps, _ = patches.shape
-        count, filters, channels = product(places), w.shape[0] // self.groups, w.shape[1]
+        count, filters, channels = math.prod(places), w.shape[0] // self.groups, w.shape[1]
         left = patches.reshape(count, taps, self.groups, channels).transpose(2, 0, 3, 1)
         right = w.reshape(self.groups, filters, channels * taps).swapaxes(1, 2)
         y = left.reshape(self.groups, count, channels * taps) @ right

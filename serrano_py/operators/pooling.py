@@ -39,7 +39,7 @@ class Pooling(Operator):
 
     def __init__(self, window: Window, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.window = window
+        self.window = Window.restored(window)
 
 
 class WindowReduction(Pooling):
@@ -113,7 +113,7 @@ class MaxPoolIndicesOperator(Composite):
         self, window: Window, column_major: bool = False, **options: Unpack[Options]
     ) -> None:
         super().__init__(**options)
-        self.window, self.column_major = window, bool(column_major)
+        self.window, self.column_major = Window.restored(window), bool(column_major)
 
     def compose(self, x: Symbol) -> list[Symbol]:
         self.window.check_rank(x.spec)
@@ -145,7 +145,7 @@ class AveragePoolOperator(Composite):
         self, window: Window, count_include_pad: bool = False, **options: Unpack[Options]
     ) -> None:
         super().__init__(**options)
-        self.window, self.count_include_pad = window, bool(count_include_pad)
+        self.window, self.count_include_pad = Window.restored(window), bool(count_include_pad)
 
     def compose(self, x: Symbol) -> list[Symbol]:
         self.window.check_rank(x.spec)

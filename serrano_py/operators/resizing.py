@@ -37,6 +37,16 @@ if TYPE_CHECKING:
 
 _MOST_UNROLLED = 4  # taps that are gathered one by one, so that their sum is a single formula
 
+_CHOICES = {
+    "mode": ("nearest", "linear", "cubic"),
+    "coordinate_transformation_mode": (
+        "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
+        "tf_half_pixel_for_nn", "tf_crop_and_resize",
+    ),
+    "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "inward"),
+    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+}  # fmt: skip
+
 
 class Sampling(NamedTuple):
     """How to resize. The fields are the attributes of ONNX's Resize, with their defaults."""
@@ -51,6 +61,12 @@ class Sampling(NamedTuple):
     antialias: bool = False
     extrapolation_value: float = 0.0
 
+    def checked(self) -> Sampling:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        return self
+
     @property
     def crops(self) -> bool:
         return self.coordinate_transformation_mode == "tf_crop_and_resize"
@@ -63,7 +79,7 @@ class _Stretch(NamedTuple):
     old: Dim
     new: Dim
     scale: float | None
-    region: tuple[float, float]
+    region: tuple[float, ...]
 
 
 class _Taps(NamedTuple):
@@ -90,7 +106,7 @@ class Resampling(Composite):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
-        self.sampling, self.axes = sampling, integers(axes, "axes")
+        self.sampling, self.axes = Sampling(*sampling).checked(), integers(axes, "axes")
         self.scales, self.roi = _numbers(scales, "scales"), _numbers(roi, "roi")
         self.sizes = integers(sizes, "sizes")
 
@@ -171,7 +187,7 @@ class Resampling(Composite):
             case "pytorch_half_pixel":
                 return unless_single(unscaled(index + 0.5) - 0.5, 0)
             case "half_pixel_symmetric":
-                return (old - unscaled(new)) / 2 + unscaled(index + 0.5) - 0.5
+                return unscaled(index - (new - 1) / 2) + (old - 1) / 2
         return unscaled(index + 0.5) - 0.5
 
     def _nearest(self, source: Symbol, stretch: _Stretch) -> Symbol:
@@ -256,8 +272,9 @@ class UnresizeOperator(Resampling):
     def gradient(
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
     ) -> Gradients:
-        linear = {"sampling": self.sampling._replace(extrapolation_value=0.0)}
-        return [ResizeOperator(**settings.settings_of(self) | linear)(*upstream), None]
+        linear = self.sampling._replace(extrapolation_value=0.0)
+        resize = ResizeOperator(linear, self.scales, self.sizes, self.roi, self.axes)
+        return [resize(*upstream), None]
 
 
 def _resampled(x: Symbol, axis: int, taps: _Taps) -> Any:

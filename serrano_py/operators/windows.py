@@ -17,7 +17,7 @@ from serrano_py.core.assumptions import fits, is_less, show
 from serrano_py.core.dtypes import Array, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options
-from serrano_py.core.settings import integers
+from serrano_py.core.settings import integers, number
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, smaller
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.views import TransposeOperator, checked_shape
@@ -78,6 +78,12 @@ class Window(NamedTuple):
             same,
             ceil and same is None,
         )
+
+    @staticmethod
+    def restored(fields: Sequence[Any]) -> Window:
+        """A window from its fields, which may be plain tuples that a file gave."""
+        kernel, strides, dilations, before, after, same, ceil = fields
+        return Window.of(kernel, strides, dilations, (*before, *after), same, bool(ceil))
 
     @property
     def taps(self) -> int:
@@ -162,12 +168,15 @@ class UnfoldOperator(Operator):
         self, window: Window, places: Any = None, fill: float = 0, **options: Unpack[Options]
     ) -> None:
         super().__init__(**options)
-        self.window, self.places, self.fill = window, integers(places, "places"), fill
+        self.window, self.places = Window.restored(window), integers(places, "places")
+        self.fill = number(fill, "fill")
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         self.window.check_rank(x)
         batch, *lengths, channels = x.dims
         places = self.window.places(tuple(lengths)) if self.places is None else self.places
+        if len(places) != len(lengths):
+            raise InputError(f"{show(x.dims)} cannot have the places {show(places)}.")
         return [TensorSpec((batch, *checked_shape(places), self.window.taps, channels), x.dtype)]
 
     def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
@@ -194,10 +203,13 @@ class FoldOperator(Operator):
 
     def __init__(self, window: Window, lengths: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.window, self.lengths = window, integers(lengths, "lengths")
+        self.window, self.lengths = Window.restored(window), integers(lengths, "lengths")
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        if x.ndim != len(self.window.kernel) + 3 or not fits(x.dims[-2], self.window.taps):
+        rank = len(self.window.kernel)
+        if (x.ndim, len(self.lengths)) != (rank + 3, rank) or not fits(
+            x.dims[-2], self.window.taps
+        ):
             raise InputError(f"{show(x.dims)} are not patches of the window {self.window.kernel}.")
         return [TensorSpec((x.dims[0], *checked_shape(self.lengths), x.dims[-1]), x.dtype)]
 

@@ -7,25 +7,42 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu import attention, formulas, gathers, matmul, reductions
+from serrano_py.backends.cpu import (
+    attention,
+    formulas,
+    gathers,
+    matmul,
+    patches,
+    reductions,
+    windows,
+)
 from serrano_py.backends.cpu.jit import UnresolvedError
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.target import Target
 from serrano_py.backends.cpu.values import Pointer, Value
-from serrano_py.compiler.fused import FusedAttentionOperator, FusedMatMulOperator
+from serrano_py.compiler.fused import (
+    FusedAttentionOperator,
+    FusedMatMulOperator,
+    FusedWindowOperator,
+)
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, DType
+from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.operator import Operator
 from serrano_py.operators import reductions as reducing
+from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
+from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
+from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.scalar.expression import ordered
 
 _NATIVE = frozenset(
     np.dtype(code) for code in ["?", "f2", "f4", "f8", *(s + n for s in "iu" for n in "1248")]
 )
+_WIDE_FLOATS_ONLY = (ScatterAddOperator, CorrelateOperator)
 
 
 class CpuBackend:
@@ -47,7 +64,7 @@ class CpuBackend:
         lowering = _LOWERINGS.get(type(op))
         if lowering is None or not dtypes <= _NATIVE:
             return False
-        if isinstance(op, ScatterAddOperator) and outputs[0].dtype not in (FLOAT32, FLOAT64):
+        if isinstance(op, _WIDE_FLOATS_ONLY) and outputs[0].dtype not in (FLOAT32, FLOAT64):
             return False
         try:
             lowering(op, inputs, outputs, Emitter(step, self.target))
@@ -57,17 +74,25 @@ class CpuBackend:
 
 
 def _formula(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
-    if len(op.roots) == 1 and op.roots[0].primitive == "argument" and _turns(inputs[0], outputs[0]):
-        matmul.rearrange(inputs[0], outputs[0], step)
+    is_copy = len(op.roots) == 1 and op.roots[0].primitive == "argument"
+    if is_copy and (matrices := _turned(inputs[0], outputs[0])):
+        matmul.rearrange(*matrices, step)
     else:
         formulas.lower(op, inputs, outputs, step)
 
 
-def _turns(source: View, target: View) -> bool:
-    """Whether a copy transposes the last two axes, which a formula would do lane by lane."""
-    down, across = (None, None, *source.layout.strides)[-2:]
-    same = source.dims == target.dims and source.dtype.itemsize >= 4
-    return same and down == 1 and across != 1 and target.layout.strides[-1] == 1
+def _turned(source: View, target: View) -> tuple[View, View] | None:
+    """Both as stacks of matrices, if a copy transposes those: a formula would go lane by lane."""
+    if source.dims != target.dims or source.dtype.itemsize < 4:
+        return None
+    dims, (read, written) = collapse(source.dims, [source.layout.strides, target.layout.strides])
+    if 1 not in read[:-1] or read[-1] in (0, 1) or written[-1] != 1:
+        return None
+    order = [*sorted(range(len(dims) - 1), key=lambda axis: read[axis] == 1), len(dims) - 1]
+    return (
+        source.laid_out(Layout(dims, read, source.layout.offset).permute(order)),
+        target.laid_out(Layout(dims, written, target.layout.offset).permute(order)),
+    )
 
 
 def _sizes(op: SizesOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
@@ -83,6 +108,12 @@ _LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter]
     FormulaOperator: _formula,
     FusedMatMulOperator: matmul.lower,
     FusedAttentionOperator: attention.lower,
+    FusedWindowOperator: windows.lower,
+    CorrelateOperator: windows.lower_alone,
+    WindowMaxOperator: windows.lower_alone,
+    WindowSumOperator: windows.lower_alone,
+    FoldOperator: windows.lower_alone,
+    UnfoldOperator: patches.lower_unfold,
     GatherOperator: gathers.lower_gather,
     ScatterAddOperator: gathers.lower_scatter_add,
     SizesOperator: _sizes,

@@ -16,11 +16,6 @@ _ODD_PADS: dict[str, OddPad | None] = {
     "SAME_UPPER": "last",
     "SAME_LOWER": "first",
 }
-_COORDINATES = (
-    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
-    "tf_half_pixel_for_nn", "tf_crop_and_resize",
-)  # fmt: skip
-_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "inward")
 
 
 def window_of(node: Node, weight: Symbol | None = None) -> Window:
@@ -104,14 +99,12 @@ def _pad(node: Node) -> Converted:
 
 @converts("Resize", "Upsample", constant_inputs=(1, 2))
 def _resize(node: Node) -> Converted:
-    is_old = node.op_type == "Upsample" or node.opset < 11
+    # The defaults here are what the opsets that lack these attributes do.
     sampling = Sampling(
-        node.choice("mode", ["nearest", "linear", "cubic"][: 2 if is_old else 3]),
-        node.choice("coordinate_transformation_mode", _COORDINATES, "asymmetric"),
-        node.choice("nearest_mode", _ROUNDINGS[: None if is_old else -1], "inward"),
-        node.choice(
-            "keep_aspect_ratio_policy", ["stretch", "not_larger", "not_smaller"], "stretch"
-        ),
+        node["mode"],
+        node.get("coordinate_transformation_mode", "asymmetric"),
+        node.get("nearest_mode", "inward"),
+        node.get("keep_aspect_ratio_policy", "stretch"),
         node.get("cubic_coeff_a", -0.75),
         bool(node["exclude_outside"]),
         bool(node["antialias"]),
@@ -124,4 +117,5 @@ def _resize(node: Node) -> Converted:
 
 def _unless_empty(setting: Any) -> Any:
     """Before opset 13 an input of Resize is left out by giving an empty tensor for it."""
-    return None if isinstance(setting, Symbol) and 0 in setting.shape else setting
+    is_empty = 0 in setting.shape if isinstance(setting, Symbol) else setting == ()
+    return None if is_empty else setting

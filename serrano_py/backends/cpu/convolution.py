@@ -1,0 +1,132 @@
+"""Convolution as a matrix product whose left side, the patches, never exists as a whole.
+
+A tile is some places by some filters of one group. For each slab of the inner axis it gathers that
+much of its patches into the cache, and multiplies them by the packed filters. The slabs are the
+same for every tiling, so a result does not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from serrano_py.backends.cpu import filters, panels, patches
+from serrano_py.backends.cpu.formulas import Rows
+from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.patches import Image
+from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu.target import Target
+from serrano_py.backends.cpu.values import Pointer, Value
+from serrano_py.compiler.steps import WORKERS, View
+from serrano_py.core import sizes
+from serrano_py.core.dtypes import CACHE_LINE, DType
+from serrano_py.core.layout import collapse
+from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, product, round_up
+from serrano_py.operators.convolution import CorrelateOperator
+
+_SLAB_BYTES = 20 << 10  # of a panel, which stays in the first-level cache while patches stream by
+_MOST_ROWS, _MOST_COLUMNS = 108, 256
+# Multiply-adds in a tile: few enough to cancel and to share out, enough to be worth a claim.
+_LARGEST_TILE, _SMALLEST_TILE = 32_000_000, 500_000
+_TILES_PER_WORKER = 4
+#: The time for a multiply-add, by the vectors in a panel: narrow ones wait for their loads.
+_SLOWNESS = {1: 1.7, 2: 1.1, 3: 1.0}
+
+
+class Pixels(NamedTuple):
+    """An image that is its own patches: evenly spaced pixels under a window of one tap."""
+
+    data: Any
+    pitch: Any
+
+
+def launch(
+    op: CorrelateOperator, x: View, w: View, dims: Dims, epilogue: Rows, step: Emitter
+) -> None:
+    rows, columns, channels = product(dims[:-1]), w.dims[0] // op.groups, w.dims[1]
+    tile, depth = _tile(step.target, x.dtype, columns), op.window.taps * channels
+    height = sizes.apply(_even_share, rows, _MOST_ROWS, tile.rows, nonnegative=True)
+    strips = op.groups * ceil_divide(rows, height)
+    width = sizes.apply(
+        _width, strips, height, columns, depth, tile.width, WORKERS, nonnegative=True
+    )
+    deepest = _SLAB_BYTES // (tile.width * x.dtype.itemsize)
+    slab = sizes.apply(_even_share, depth, deepest, tile.lanes, nonnegative=True)
+    step.launch(
+        Call(
+            block, tile=tile, source=_source(op, x, channels, dims, step),
+            weights=filters.packed(w, tile.width, op.groups, step), rows=rows, columns=columns,
+            channels=channels, depth=depth, height=height, width=width, slab=slab,
+            multiply=Call(panels.multiply, tile=tile), epilogue=epilogue.call,
+        ),
+        tiles=strips * ceil_divide(columns, width),
+        scratch=height * (width + slab + tile.lanes) * x.dtype.itemsize + CACHE_LINE,
+        cost=op.groups * rows * round_up(columns, tile.width) * larger(depth, 1) // (2 * tile.lanes)
+        + product(dims) * epilogue.cost // 8,
+    )  # fmt: skip
+
+
+def _source(
+    op: CorrelateOperator, x: View, channels: Dim, dims: Dims, step: Emitter
+) -> Pixels | Call:
+    image, window = Image.of(x, step), op.window
+    slides = window.slides(x.dims[1:-1], dims[1:-1])
+    _, (pitches,) = collapse(x.dims[:-1], [(image.batch, *image.strides)])
+    if len(pitches) <= 1 and all(s[:5] == (s.length, s.length, 1, 1, 1) for s in slides):
+        return Pixels(image.data, sum(pitches))
+    return patches.gatherer(image, slides, channels)
+
+
+def _tile(target: Target, dtype: DType, columns: Dim) -> Tile:
+    """The shape in registers that gets through this many filters soonest, padding included."""
+    if not isinstance(columns, int):
+        return Tile.of(target, dtype)
+    tiles = [Tile.of(target, dtype, vectors) for vectors in _SLOWNESS]
+    return min(tiles, key=lambda t: -(-columns // t.width) * t.width * _SLOWNESS[t.vectors])
+
+
+def _even_share(total: int, most: int, multiple: int) -> int:
+    """The size of each of the fewest parts of `total` that are no larger than about `most`."""
+    each = -(-total // max(1, -(-total // most)))
+    return max(1, -(-each // multiple)) * multiple
+
+
+def _width(strips: int, height: int, columns: int, depth: int, panel: int, workers: int) -> int:
+    """Filters in a tile, in whole panels. The more there are, the less is gathered twice."""
+    work = max(1, height * depth)
+    wanted = -(-workers * _TILES_PER_WORKER // max(1, strips)) if workers > 1 else 1
+    most = min(max(columns // wanted, _SMALLEST_TILE // work), _LARGEST_TILE // work, _MOST_COLUMNS)
+    return _even_share(columns, max(most, panel), panel)
+
+
+def block(
+    k: Kernel, index: Value, /, tile: Tile, source: Pixels | Routine, weights: Pointer,
+    rows: Value, columns: Value, channels: Value, depth: Value, height: Value, width: Value,
+    slab: Value, multiply: Routine, epilogue: Routine,
+) -> None:  # fmt: skip
+    across, down = (columns + width - 1) // width, (rows + height - 1) // height
+    group, strip, part = k.unravel(index, [index, down, across])
+    top, left = strip * height, part * width
+    count, length = k.minimum(height, rows - top), k.minimum(width, columns - left)
+    padded = (columns + tile.width - 1) // tile.width * tile.width
+    panel, sums = weights + (group * padded + left) * depth, k.scratch(tile.dtype)
+    for start in k.range(0, k.maximum(depth, 1), slab):  # with no depth, one slab writes the zeros
+        k.leave_if_stopped()
+        thickness = k.minimum(slab, depth - start)
+        if isinstance(source, Pixels):
+            lines, pitch = (
+                source.data + (top * source.pitch + group * channels + start),
+                source.pitch,
+            )
+        else:
+            lines, pitch = sums + height * width, slab + tile.lanes
+            with k.when(thickness > 0):
+                source(top, count, start, thickness, group * channels, lines, pitch)
+        for column in k.range(0, length, tile.width):
+            here = column * depth + start * tile.width
+            is_last = column + tile.width >= length
+            upcoming = k.select(is_last, (start + slab) * tile.width, here + depth * tile.width)
+            multiply(
+                lines, pitch, panel + here, sums + column, width, count, thickness, start,
+                panel + upcoming,
+            )  # fmt: skip
+    epilogue(top, count, group * columns + left, length, sums, width, 0)

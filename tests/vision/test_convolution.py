@@ -1,0 +1,169 @@
+import numpy as np
+import pytest
+from scipy import signal
+
+import serrano_py as sr
+from serrano_py import functions as F
+from serrano_py.operators import ConvOperator2D
+from serrano_py.operators.convolution import ConvOperator, ConvTransposeOperator
+from serrano_py.operators.windows import Window
+from tests.vision.oracles import (
+    assert_as_onnxruntime,
+    assert_gradients,
+    forbid_numpy_forms,
+    one_node,
+)
+
+
+def random_case(seed):
+    """Odd sizes, from a single channel to more than a slab and a tile hold."""
+    rng = np.random.default_rng(seed)
+    rank = [1, 2, 2, 2, 3][seed % 5]
+    groups, channels, filters = [
+        (1, 3, 17),
+        (1, 131, 5),
+        (3, 2, 19),
+        (43, 1, 1),
+        (4, 1, 2),
+        (1, 9, 277),
+    ][seed % 6]
+    kernel, strides, dilations = (rng.integers(1, top, rank).tolist() for top in (4, 4, 3))
+    pads = rng.integers(0, 4, 2 * rank).tolist()
+    lengths = rng.integers(5, [300, 24, 8][rank - 1], rank).tolist()
+    x = rng.standard_normal((rng.integers(1, 4), groups * channels, *lengths), np.float32)
+    w = rng.standard_normal((groups * filters, channels, *kernel), np.float32) / channels
+    bias = rng.standard_normal(groups * filters, np.float32)
+    return x, w, bias, {"group": groups, "strides": strides, "dilations": dilations, "pads": pads}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_kernels_agree_with_onnxruntime(seed, monkeypatch):
+    forbid_numpy_forms(monkeypatch)
+    x, w, bias, attributes = random_case(seed)
+    feeds, fixed = ({"x": x}, [w, bias]) if seed % 4 else ({"x": x, "w": w}, [bias])
+    model = one_node("Conv", feeds, fixed, open_axes=seed % 7 == 0, **attributes)
+    assert_as_onnxruntime(model, feeds)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_transposed_kernels_agree_with_onnxruntime(seed, monkeypatch):
+    forbid_numpy_forms(monkeypatch)
+    x, w, _, attributes = random_case(seed)
+    w = np.ascontiguousarray(w.reshape(x.shape[1], -1, *w.shape[2:]))
+    attributes["pads"] = [min(pad, 2) for pad in attributes["pads"]]
+    extra = [stride - 1 for stride in attributes["strides"]]
+    model = one_node("ConvTranspose", {"x": x}, [w], output_padding=extra, **attributes)
+    assert_as_onnxruntime(model, {"x": x})
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+def test_automatic_pads_follow_the_lengths_of_each_run(op_type, auto_pad):
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((2, 2, 4, 3), np.float32)
+    for lengths in [(7, 8), (8, 7)]:
+        feeds = {"x": rng.standard_normal((1, 2, *lengths), np.float32)}
+        model = one_node(op_type, feeds, [w], open_axes=True, auto_pad=auto_pad, strides=[3, 2])
+        assert_as_onnxruntime(model, feeds)
+
+
+@pytest.mark.parametrize("shape", [[9], [10], [11], [12]])
+def test_a_transposed_convolution_takes_the_shape_that_it_is_given(shape):
+    x, w = np.float32([[[1, 2, 3, 4, 5]]]), np.float32([[[1, 10, 100]]])
+    model = one_node("ConvTranspose", {"x": x}, [w], strides=[2], output_shape=shape)
+    assert_as_onnxruntime(model, {"x": x})
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_numpy_form_equals_the_kernels(seed):
+    x, w, bias, given = random_case(seed)
+    window = Window.of(w.shape[2:], given["strides"], given["dilations"], given["pads"])
+    op = ConvOperator(window, given["group"])
+    np.testing.assert_allclose(op.forward(x, w, bias)[0], op(x, w, bias), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
+def test_conv2d_is_a_correlation(dtype):
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-4, 5, shape).astype(dtype) for shape in [(3, 9, 7), (2, 3, 2, 4)])
+    wanted = np.stack([signal.correlate(x.astype(int), f.astype(int), "valid")[0] for f in w])
+    np.testing.assert_array_equal(F.conv2d(x, w), wanted.astype(dtype), strict=True)
+    turned = F.conv2d(x.transpose(1, 2, 0), w, channels_last=True)
+    np.testing.assert_array_equal(turned, wanted.transpose(1, 2, 0))
+
+
+@pytest.mark.parametrize(
+    ("padding", "margins"),
+    [
+        ("same", ((0, 1), (1, 2))),
+        (2, ((2, 2), (2, 2))),
+        ((1, 0), ((1, 1), (0, 0))),
+        (((0, 3), (2, 1)),) * 2,
+    ],
+)
+def test_the_spellings_of_padding(padding, margins):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((1, 5, 6)), rng.standard_normal((1, 1, 2, 4))
+    wanted = signal.correlate(np.pad(x[0], margins), w[0, 0], "valid")
+    np.testing.assert_allclose(F.conv2d(x, w, padding=padding), wanted[None])
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_nan_reaches_only_the_windows_that_hold_it(groups):
+    x = np.ones((2, 6, 6), np.float32)
+    x[:, 2, 5] = np.nan
+    y = F.conv2d(x, np.ones((2, 2 // groups, 3, 3), np.float32), padding=1, groups=groups)
+    wanted = np.zeros((2, 6, 6), bool)
+    wanted[:, 1:4, 4:] = True
+    np.testing.assert_array_equal(np.isnan(y), wanted)
+
+
+def test_empty_batches_and_channels():
+    w, bias = np.ones((2, 3, 2, 2), np.float32), np.float32([5, 7])
+    assert F.conv2d(np.ones((0, 3, 4, 4), np.float32), w).shape == (0, 2, 3, 3)
+    y = F.conv2d(np.ones((1, 0, 2, 2), np.float32), w[:, :0], bias)
+    np.testing.assert_array_equal(y, bias.reshape(1, 2, 1, 1))
+
+
+@pytest.mark.parametrize("kind", [ConvOperator, ConvTransposeOperator])
+@pytest.mark.parametrize(("groups", "each"), [(1, 4), (2, 2), (4, 1)])
+def test_gradients_to_second_order_run_on_kernels(kind, groups, each, monkeypatch):
+    forbid_numpy_forms(monkeypatch)
+    rng, window = np.random.default_rng(0), Window.of((3, 2), (2, 1), (1, 2), (1, 0, 2, 1))
+    x, w, bias = (rng.standard_normal(s) / 2 for s in [(2, 4, 6, 5), (4, each, 3, 2), (4,)])
+    assert_gradients(kind(window, groups), x, w, bias, open_axes=(0, 2) if groups == 1 else ())
+
+
+def test_a_layer_makes_its_weights_and_sees_their_updates():
+    graph = sr.Graph(seed=0)
+    layer = ConvOperator2D(4, 3, groups=2, operator_label="conv")
+    graph.output("y", layer(graph.input("x", ("n", 6, 3, 3))))
+    model, x = sr.Model(graph), np.ones((1, 6, 3, 3), np.float32)
+    first = model.run({"x": x})["y"]
+    weight = model.parameters["conv.weight"]
+    np.testing.assert_array_equal(weight, graph.parameters["conv.weight"].array, strict=True)
+    np.testing.assert_allclose(first.ravel(), weight.sum((1, 2, 3)), atol=1e-5)
+    model.update(
+        {"conv.weight": np.ones((4, 3, 3, 3), np.float32), "conv.bias": np.float32([0, 1, 2, 3])}
+    )
+    np.testing.assert_array_equal(model.run({"x": x})["y"].ravel(), [27, 28, 29, 30])
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "settings", "message"),
+    [
+        ((3, 5, 5), (2, 4, 3, 3), {}, r"the weight must be \(2, 3, 3, 3\)"),
+        ((3, 2, 5), (2, 3, 3, 3), {}, r"spans \(3, 3\) does not fit in \(2, 5\)"),
+        ((5, 5), (2, 3, 3, 3), {}, r"takes \(channels, height, width\)"),
+        ((3, 5, 5), (2, 3, 3), {}, r"the weight must be \(filters"),
+        ((3, 5, 5), (2, 1, 3, 3), {"groups": 2}, "3 channels do not divide into 2 groups"),
+        ((3, 5, 5), (2, 3, 3, 3), {"stride": 0}, "stride must be 2 integers from 1"),
+        ((3, 5, 5), (2, 3, 3, 3), {"dilation": 2**40}, "dilation must be"),
+        ((3, 5, 5), (2, 3, 3, 3), {"padding": "full"}, 'padding must be "valid"'),
+        ((3, 5, 5), (2, 3, 3, 3), {"padding": -1}, "padding must be 2 integers from 0"),
+        ((3, 5, 5), (2, 3, 3, 3), {"bias": np.ones(3)}, r"the bias must be \(2,\)"),
+    ],
+)
+def test_what_does_not_fit_is_refused(x, w, settings, message):
+    with pytest.raises(sr.InputError, match=f"Conv2D: .*{message}"):
+        F.conv2d(np.ones(x), np.ones(w), **settings)
