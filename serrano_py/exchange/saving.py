@@ -24,6 +24,7 @@ from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.files import replacing
 from serrano_py.core.specs import TensorSpec
 from serrano_py.exchange.descriptions import ATTRIBUTE, DOMAIN, describe
+from serrano_py.exchange.files import opened
 from serrano_py.exchange.notes import FORMAT_VERSION, Notes
 from serrano_py.exchange.protos import Spelt, spell, storable
 from serrano_py.exchange.writer import IR_VERSION, OPSET, type_code
@@ -45,21 +46,26 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         model, arrays = _Saver(graph).model()
     except (InputError, ModelError) as error:
         raise ModelError(f"Cannot save {target}: {error}") from None
+    replaced = _data_files_of(target)
     if sum(array.nbytes for array in arrays.values()) + model.ByteSize() <= INLINE_BYTES:
         model.graph.initializer.extend(itertools.starmap(_tensor, arrays.items()))
         _write(model, target)
-        _remove_data_files(target, keep=None)
-        return
+    else:
+        _write_apart(model, arrays, target)
+    for data in replaced:
+        data.unlink(missing_ok=True)
+
+
+def _write_apart(model: onnx.ModelProto, arrays: dict[str, Array], target: Path) -> None:
     # Under a new name, so that the old model keeps its own data until it is replaced.
     data = target.with_name(f"{target.name}.{secrets.token_hex(4)}.data")
     try:
         _write_data(model, arrays, data)
         _write(model, target)
     except BaseException:
-        if not _refers_to(target, data):  # an interruption may come just after the replacement
+        if data not in _data_files_of(target):  # an interruption may follow the replacement
             data.unlink(missing_ok=True)
         raise
-    _remove_data_files(target, keep=data)
 
 
 def _write(model: onnx.ModelProto, target: Path) -> None:
@@ -85,18 +91,16 @@ def _write_data(model: onnx.ModelProto, arrays: dict[str, Array], path: Path) ->
             model.graph.initializer.append(tensor)
 
 
-def _refers_to(target: Path, data: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return target.stat().st_size < INLINE_BYTES and data.name.encode() in target.read_bytes()
-    return False
+def _data_files_of(target: Path) -> set[Path]:
+    """Those that a save to `target` wrote, and that the model which is there now still reads.
 
-
-def _remove_data_files(target: Path, keep: Path | None) -> None:
-    """Those that earlier saves to the same path wrote."""
-    pattern = re.compile(re.escape(target.name) + r"\.[0-9a-f]{8}\.data")
-    for other in target.parent.iterdir():
-        if pattern.fullmatch(other.name) and other != keep:
-            other.unlink(missing_ok=True)
+    The name alone does not tell: a model that was moved aside keeps its data under the old one.
+    """
+    ours = re.compile(re.escape(target.name) + r"\.[0-9a-f]{8}\.data")
+    with contextlib.suppress(ModelError, OSError), opened(target) as file:
+        entries = (e for tensor in file.proto.graph.initializer for e in tensor.external_data)
+        return {target.with_name(e.value) for e in entries if ours.fullmatch(str(e.value))}
+    return set()
 
 
 def _tensor(name: str, array: Array) -> onnx.TensorProto:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,7 +33,7 @@ FORMAT_VERSION = 1
 
 
 class Optimizer:
-    """A subclass gives `_update`, which becomes one fused kernel for all the parameters."""
+    """A subclass gives `_update`, which is compiled once and serves every parameter."""
 
     #: The arrays that are kept for each parameter.
     _slots: ClassVar[tuple[str, ...]]
@@ -53,7 +54,7 @@ class Optimizer:
         run_blocking(self._execution(model, grads))
 
     async def step_async(self, model: Model, grads: Mapping[str, Any]) -> None:
-        """Like `step`. Cancelling the call stops the work, and then nothing has changed."""
+        """Like `step`. Cancelling the call stops the work, and never leaves half a step."""
         await run_awaiting(self._execution(model, grads))
 
     def state_dict(self) -> dict[str, Array]:
@@ -66,7 +67,10 @@ class Optimizer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned, on an optimizer with the same settings."""
-        kind, arrays = type(self).__name__, {key: as_array(state[key]) for key in state}
+        kind = type(self).__name__
+        if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+            raise InputError(f"{kind}: a state is a dictionary of arrays by name: see state_dict.")
+        arrays = {key: as_array(state[key]) for key in state}
         version, steps = arrays.pop("format_version", None), arrays.pop("step", None)
         if version is None or steps is None:
             raise InputError(f"{kind}: this is not an optimizer's state_dict.")
@@ -176,7 +180,7 @@ _NO_WEIGHTS = Version({})
 
 
 def nonnegative(value: Any, name: str) -> float:
-    if not isinstance(value, int | float | np.number) or not 0 <= float(value) < math.inf:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise InputError(f"{name} must be a finite number that is not negative, not {value!r}.")
     return float(value)
 

@@ -60,7 +60,7 @@ class AdamW(Optimizer):
         weight_decay: float = 0.01,
     ) -> None:
         super().__init__(learning_rate)
-        self._betas = [nonnegative(beta, "each of betas") for beta in betas]
+        self._betas = [nonnegative(b, "each of betas") for b in betas] if np.iterable(betas) else []
         self._eps = nonnegative(eps, "eps")
         self._weight_decay = nonnegative(weight_decay, "weight_decay")
         if len(self._betas) != 2 or max(self._betas) >= 1:
