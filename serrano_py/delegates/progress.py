@@ -58,6 +58,12 @@ class Progress:
         self._lock = threading.Lock()
         self._clear()
 
+    def _clear(self) -> None:
+        self._bar: Any = None
+        self._fractions: dict[int, float] = {}
+        self._ended = self._failed = 0
+        self._done = 0.0
+
     def run_will_begin(self, run: Run) -> None:
         with self._lock:
             if self._bar is None:
@@ -86,12 +92,6 @@ class Progress:
                 self._clear()
                 bar.refresh()  # a widget is not redrawn as it closes
                 bar.close()
-
-    def _clear(self) -> None:
-        self._bar: Any = None
-        self._fractions: dict[int, float] = {}
-        self._ended = self._failed = 0
-        self._done = 0.0
 
     def _advance(self, run: Run) -> None:
         fraction = run.fraction

@@ -16,6 +16,8 @@ _WIDEST_NAME = 64
 #: Matplotlib's default cycle without its grey, which is for the kinds that are left over.
 _COLOURS = ["C0", "C1", "C2", "C3", "C4", "C5", "C6", "C8", "C9"]
 _GREY = "0.6"
+#: Outlines part neighbours of one kind, but would hide narrower bars altogether.
+_MOST_OUTLINED = 300
 
 
 def lanes_of(records: Sequence[StepRecord]) -> dict[str, list[StepRecord]]:
@@ -58,10 +60,13 @@ def draw(records: Sequence[StepRecord], kinds: Sequence[str]) -> Figure:
             [((step.start - origin) * 1e3, (step.end - step.start) * 1e3) for step in lane],
             (row - 0.4, 0.8),
             facecolors=[colours.get(step.kind, _GREY) for step in lane],
-            linewidth=0,
+            edgecolor="white",
+            linewidth=0.4 if len(records) <= _MOST_OUTLINED else 0,
         )
     axes.set_yticks(range(len(lanes)), list(lanes))
-    axes.set(xlabel="ms", xmargin=0.005, title=f"{len(records)} steps")
+    axes.set(
+        xlabel="ms", xmargin=0.005, title=f"{len(records)} steps, by the thread that began each"
+    )
     axes.invert_yaxis()
 
     keys = [(caption(kind), colour) for kind, colour in colours.items()]

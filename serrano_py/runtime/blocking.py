@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from typing import Any
@@ -178,9 +180,8 @@ class Submission(_WithoutLoop):
             self.tell_end()
             execution.conclude()
         future = self._future
-        future.add_done_callback(
-            lambda done: execution.stop(CancelledError()) if done.cancelled() else None
-        )
+        # Weakly, or a future that is kept would keep the scheduler's threads.
+        future.add_done_callback(functools.partial(_stop_if_cancelled, weakref.ref(execution)))
         execution.start(self)
         return future
 
@@ -242,3 +243,8 @@ class Submission(_WithoutLoop):
         else:
             if wanted:
                 future.set_result(result)
+
+
+def _stop_if_cancelled(reference: weakref.ref[Execution], future: Future[Any]) -> None:
+    if future.cancelled() and (execution := reference()) is not None:
+        execution.stop(CancelledError())

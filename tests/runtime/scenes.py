@@ -161,8 +161,8 @@ def delegate(awaited=False, **functions):
 
     def method(function):
         async def asynchronous(self, *arguments):
-            await anyio.sleep(0)
             function(*arguments)
+            await anyio.sleep(0)
 
         return asynchronous if awaited else lambda self, *arguments: function(*arguments)
 

@@ -158,6 +158,23 @@ def test_the_other_callbacks_are_cancelled(loop, means, name):
     assert is_cancellation(log.run.error)
 
 
+async def test_one_cancel_reaches_every_begin_that_is_waiting(three_workers):
+    entered, log = [], Log()
+
+    class Endless:
+        async def operator_will_begin_computation(self, op):
+            entered.append(op)
+            await anyio.sleep_forever()
+
+    operators = [Doing(input_tensors=[X]) for _ in range(3)]
+    task = asyncio.create_task(three_workers.run_async(operators, [Endless(), log.delegate]))
+    await until(lambda: entered)
+    await asyncio.sleep(0.05)
+    task.cancel()
+    await until(task.cancelled)
+    log.assert_balanced()
+
+
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_call_in_a_scope_that_is_already_cancelled_does_no_work(loop):
     done, log = [], Log()
@@ -337,8 +354,8 @@ def test_a_sync_run_leaves_no_cycle(how, action, watched, one_worker):
 
 
 @pytest.mark.parametrize("caller", ["sync", "asyncio"])
-def test_the_python_that_a_run_executes_does_not_grow_with_its_steps(caller):
-    """A thread takes the GIL in order to execute Python, so this bounds the takes from above."""
+def test_the_pool_takes_the_gil_once_however_many_steps_there_are(caller):
+    """A worker holds the GIL only outside the native loop, and each time it calls `_handle`."""
 
     def entries(depth):
         count, done = [], threading.Event()

@@ -68,14 +68,14 @@ def _compiled() -> Walker:
         )(library.addresses[fn.name])
         for fn in functions
     ]
-    return Walker(*calls, library)  # type: ignore[call-arg]
+    return Walker._make([*calls, library])
 
 
 def write(target: Target) -> list[Function]:
     functions = []
     for method in (_Pool.serve, _Pool.admit, _Pool.stop, _Pool.settle, _Pool.announce):
         fn = Function(method.__name__, method.__code__.co_argcount, target)
-        method(_Pool(fn, fn.parameters[0]), *fn.parameters[1:])  # type: ignore[operator]
+        method(_Pool(fn, fn.parameters[0]), *fn.parameters[1:])
         functions.append(fn)
     return functions
 
