@@ -25,6 +25,14 @@ def make_plan(
     examples = sizes if sizes is not None else [224 + 32 * (i % 3) for i in range(len(atoms))]
     assumptions = Assumptions(dict(zip(atoms, examples, strict=True)), real=sizes is not None)
     trace = _trace(section, options, assumptions)
+    try:
+        return _plan_of(section, trace, backend)
+    finally:
+        trace.dismantle()
+
+
+def _plan_of(section: Section, trace: Trace, backend: Backend) -> Plan:
+    assumptions = trace.assumptions
     rest = _remainder(section, trace)
     handed_on = [x for x in (rest.inputs if rest else ()) if x not in section.inputs]
     wanted = {x: y for x in (*section.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
@@ -32,7 +40,10 @@ def make_plan(
     kept = {*wanted.values(), *trace.roots}
     nodes = fuse(trace, ancestors(kept, trace.recipes), kept, backend.supports)
     fed = {x: trace.values[x] for x in section.inputs}
-    feeds = {x: View.whole(Home.FEED, y.spec.dims, y.dtype) for x, y in fed.items()}
+    feeds = {
+        x: View.whole(Home.LATE if y.dtype == object else Home.FEED, y.spec.dims, y.dtype)
+        for x, y in fed.items()
+    }
     lowering = Lowering(trace, backend, {fed[x]: view for x, view in feeds.items()})
     lowering.add_nodes(nodes)
     results = {x: lowering.result(y, x.name) for x, y in wanted.items()}
@@ -50,6 +61,7 @@ def _trace(section: Section, options: Settings, assumptions: Assumptions) -> Tra
             trace = Trace(section, options, assumptions)
             if len(assumptions.known) == known:
                 return trace
+            trace.dismantle()
 
 
 def _remainder(section: Section, trace: Trace) -> Section | None:

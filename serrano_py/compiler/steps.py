@@ -25,7 +25,7 @@ class Home(enum.Enum):
     FEED = "an array that the run was given"
     FIXED = "a constant, a parameter, or something derived from them"
     RESULT = "a new array for the caller"
-    LATE = "a new array whose shape depends on data, so that its step allocates it"
+    LATE = "a container, or an array whose shape depends on data, which its step allocates"
 
 
 @dataclass(eq=False)

@@ -39,7 +39,7 @@ _LARGEST_EXPANSION = 1 << 16  # elements that a recipe may add; a broadcast is b
 
 
 class _DependsOnDataError(Exception):
-    """A shape is not an expression over the section's variables."""
+    """A node cannot be reduced to kernels, because a setting, a shape or its course is data."""
 
 
 class Trace(Graph):
@@ -59,11 +59,12 @@ class Trace(Graph):
         self.volatile: dict[Symbol, Recipe] = {}
         #: Nodes that run by their `forward`, exactly as the source graph has them.
         self.as_written: set[Operation] = set()
-        #: Values whose shapes are known only once they have been computed.
+        #: Values that their steps allocate: containers, and shapes that depend on data.
         self.late: set[Symbol] = set()
         #: Values that must be computed even if nothing reads them.
         self.roots: list[Symbol] = []
         self.deferred: list[Operation] = []
+        self._unbound: set[Symbol] = set()
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
         self._constants: dict[Hashable, Symbol] = {}
         self._origin: Operation | None = None
@@ -75,23 +76,23 @@ class Trace(Graph):
         if source not in self.values and source.role is Role.CONSTANT:
             self.values[source] = self.constant(source.array)
         elif source not in self.values and source.role is Role.PARAMETER:
-            symbol = self.values[source] = self._placeholder(source.spec)
+            symbol = self.values[source] = self.placeholder(source.spec)
             kept = self.volatile if source.name in self.options.volatile else self.recipes
             kept[symbol] = Parameter(source.name)
         return self.values.get(source)
 
     def _replay(self, section: Section) -> None:
         for source, spec in section.inputs.items():
-            self.values[source] = self._placeholder(self._simplified(spec))
+            self.values[source] = self.placeholder(self._simplified(spec))
         for source, recipe in section.fixed.items():
-            self.values[source] = self._placeholder(source.spec)
+            self.values[source] = self.placeholder(source.spec)
             self.recipes[self.values[source]] = recipe
         for source, array in section.known.items():
             self.values[source] = self._literal(array, source.dtype)
         for operation in section.operations:
             check_cancelled()
             found = [self.value_of(x) for x in operation.inputs]
-            inputs = [x for x in found if x is not None and x not in self.late]
+            inputs = [x for x in found if x is not None and x not in self._unbound]
             if len(inputs) < len(found):
                 self.deferred.append(operation)
                 continue
@@ -119,7 +120,8 @@ class Trace(Graph):
         specs = self._infer(op, inputs)
         outputs = self._node(op, inputs, specs, None)
         self.as_written.add(self.operations[-1])
-        self.late.update(y for y in outputs if not self._is_bound(y.spec))
+        self._unbound.update(y for y in outputs if not self._is_bound(y.spec))
+        self.late.update(y for y in outputs if y in self._unbound or y.dtype == object)
         return outputs
 
     def _own(self, y: Symbol, start: int) -> Symbol:
@@ -155,7 +157,8 @@ class Trace(Graph):
                 raise _DependsOnDataError
             return decided
         specs = self._infer(op, inputs)
-        if not all(map(self._is_bound, specs)):
+        boxes = any(each.dtype == object for each in (*inputs, *specs))
+        if boxes or not all(map(self._is_bound, specs)):
             raise _DependsOnDataError
         if not is_pure(op):
             return self._node(op, inputs, specs, None)
@@ -214,9 +217,6 @@ class Trace(Graph):
         symbol.known = array
         return symbol
 
-    def _placeholder(self, spec: TensorSpec) -> Symbol:
-        return self.input(self.fresh_name("Input") + ":0", spec.dims, spec.dtype)
-
     def _settled(self, op: Operator, inputs: Sequence[Symbol]) -> tuple[Operator, Sequence[Symbol]]:
         """`op` with numbers and sizes in its fed settings, and the inputs that are left."""
         count = len(inputs) - len(settings.fed_names(op))
@@ -232,7 +232,7 @@ class Trace(Graph):
     def _simplified(self, spec: TensorSpec) -> TensorSpec:
         if not self.assumptions.known:
             return spec
-        return TensorSpec(map(self.assumptions.simplify, spec.dims), spec.dtype)
+        return spec.with_dims(map(self.assumptions.simplify, spec.dims))
 
     def _is_bound(self, spec: TensorSpec) -> bool:
         return all(self.assumptions.example(dim) is not None for dim in spec.dims)

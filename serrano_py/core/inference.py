@@ -39,7 +39,10 @@ def blaming(culprit: Operator | str) -> Iterator[None]:
 
 
 def spec_of(array: Array) -> TensorSpec:
-    return TensorSpec(array.shape, array.dtype)
+    spec: TensorSpec = (
+        array.item().spec if array.dtype == object else TensorSpec(array.shape, array.dtype)
+    )
+    return spec
 
 
 def infer(

@@ -56,7 +56,7 @@ class TensorSpec:
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
 
-    def __reduce__(self) -> tuple[type[TensorSpec], tuple[Shape, DType]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return TensorSpec, (self.shape, self.dtype)
 
     def __repr__(self) -> str:

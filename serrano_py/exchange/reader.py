@@ -11,8 +11,9 @@ from serrano_py.core.errors import InputError, ModelError
 from serrano_py.exchange.files import ModelFile, Source, opened
 from serrano_py.exchange.nodes import CONVERTERS, nested_nodes
 from serrano_py.exchange.notes import Notes, notes_of
-from serrano_py.exchange.scopes import Scope, spec_of
+from serrano_py.exchange.scopes import Scope
 from serrano_py.exchange.support import opset_of, refuse_unsupported
+from serrano_py.exchange.types import input_spec
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 
@@ -37,7 +38,7 @@ def _read(file: ModelFile) -> Graph:
         scope.define(name, symbol)
     for value in proto.input:
         if value.name not in scope.values:  # old files list their weights among the inputs
-            scope.define(value.name, graph.declare(value.name, spec_of(value, "the input")))
+            scope.define(value.name, graph.declare(value.name, input_spec(value)))
 
     aliases = set(notes.aliases if notes else ())
     renamed = {

@@ -13,26 +13,26 @@ import onnx
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Operator
-from serrano_py.core.specs import TensorSpec
 from serrano_py.exchange.descriptions import ATTRIBUTE, DOMAIN, described
-from serrano_py.exchange.files import ModelFile, dtype_of
+from serrano_py.exchange.files import ModelFile
 from serrano_py.exchange.nodes import CONVERTERS, Node, nested_nodes, subgraphs
-from serrano_py.exchange.support import DEFAULT_DOMAINS, is_supported, opset_of
+from serrano_py.exchange.support import (
+    DEFAULT_DOMAINS,
+    check_nesting,
+    check_size,
+    is_supported,
+    opset_of,
+)
 from serrano_py.exchange.writer import type_code
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.operators.views import IdentityOperator
 
-#: Subgraphs and function calls within each other. Real models stay below 10.
-MOST_NESTING = 32
-#: Nodes once every function is inlined. The largest exported models have about 50,000.
-MOST_NODES = 500_000
-
 
 @dataclass
 class _Shared:
     functions: dict[tuple[str, str, str], onnx.FunctionProto]
-    nodes_left: int = MOST_NODES
+    nodes: int = 0
 
 
 class Scope:
@@ -65,12 +65,13 @@ class Scope:
         return symbol
 
     def read_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
-        self._shared.nodes_left -= len(nodes)
-        if self._shared.nodes_left < 0:
-            raise ModelError(f"it expands to more than {MOST_NODES:,} nodes.")
+        self._shared.nodes += len(nodes)
+        check_size(self._shared.nodes)
         for proto in _in_order(nodes):
             check_cancelled()
             try:
+                if not isinstance(proto.name, str):  # protobuf gives bytes for what is not UTF-8
+                    raise ModelError("its name is damaged.")
                 self._bind(proto, self._results(proto))
             except (InputError, ModelError) as error:
                 where = f"{proto.op_type} {proto.name!r}" if proto.name else proto.op_type
@@ -97,8 +98,7 @@ class Scope:
         return described(texts[0] if texts else "")
 
     def _child(self, values: ChainMap[str, Symbol | None], opset: int, prefix: str) -> Scope:
-        if self._depth >= MOST_NESTING:
-            raise ModelError(f"its functions and subgraphs nest more than {MOST_NESTING} deep.")
+        check_nesting(self._depth + 1)
         child = object.__new__(Scope)
         vars(child).update(vars(self), values=values, opset=opset, _keeps_names=False, _named=set())
         child._depth, child._prefix = self._depth + 1, prefix
@@ -241,20 +241,6 @@ def _reads(node: onnx.NodeProto) -> set[str]:
         own.update(name for inner in graph.node for name in inner.output)
         names |= {value.name for value in graph.output}.union(*map(_reads, graph.node)) - own
     return names
-
-
-def spec_of(value: onnx.ValueInfoProto, role: str) -> TensorSpec:
-    what = f"{role} {value.name!r}"
-    if not value.type.HasField("tensor_type"):
-        raise ModelError(f"{what} is not a tensor, which is not supported.")
-    tensor = value.type.tensor_type
-    if not tensor.HasField("shape"):
-        raise ModelError(f"{what} has no declared rank, which is not supported.")
-    shape = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in tensor.shape.dim
-    ]
-    return TensorSpec(shape, dtype_of(tensor.elem_type, what))
 
 
 def _type_proto(x: Symbol | None) -> Any:

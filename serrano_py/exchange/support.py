@@ -13,6 +13,10 @@ from serrano_py.exchange.nodes import CONVERTERS, nested_nodes, signature_of
 
 OLDEST_OPSET = 7
 DEFAULT_DOMAINS = ("", "ai.onnx")
+#: Subgraphs and function calls within each other.
+MOST_NESTING = 32
+#: Nodes once every function is inlined. GPT-2 as exported has 2,351.
+MOST_NODES = 500_000
 
 
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int | None = None) -> int:
@@ -45,25 +49,49 @@ def is_supported(op_type: str, opset: int) -> bool:
 
 
 def refuse_unsupported(model: onnx.ModelProto, opset: int) -> None:
-    """One error that names every operator which is not supported."""
-    local = {(function.domain, function.name): function for function in model.functions}
-    unknown, called = set(), set()
-    pending = [(model.graph.node, opset)]
-    while pending:
-        nodes, version = pending.pop()
+    """One error that names every operator which is not supported; or one for a limit."""
+    unknown = unsupported(model, opset)
+    if unknown:
+        names = ", ".join(map(repr, unknown))
+        age = f" (the oldest that is fully supported is {OLDEST_OPSET})" * (opset < OLDEST_OPSET)
+        raise ModelError(f"these operators of opset {opset}{age} are not supported: {names}.")
+
+
+def unsupported(model: onnx.ModelProto, opset: int) -> list[str]:
+    """It measures each function once, so a model that would expand beyond bounds fails at once."""
+    local = {(f.domain, f.name, f.overload): f for f in model.functions}
+    unknown: set[str] = set()
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def measure(nodes: Iterable[onnx.NodeProto], version: int, depth: int) -> int:
+        check_nesting(depth)
+        total = 0
         for node in nested_nodes(nodes):
-            key = node.domain, node.op_type
-            if node.domain == DOMAIN or key in called:
-                continue
-            if key in local:
-                called.add(key)
-                overloads = (f for f in model.functions if (f.domain, f.name) == key)
-                pending += [(f.node, opset_of(f.opset_import, opset)) for f in overloads]
+            key = node.domain, node.op_type, node.overload
+            if node.domain == DOMAIN:
+                pass
+            elif (function := local.get(key)) is not None:
+                if key not in sizes:
+                    sizes[key] = measure(
+                        function.node, opset_of(function.opset_import, opset), depth + 1
+                    )
+                total += sizes[key]
             elif node.domain not in DEFAULT_DOMAINS:
                 unknown.add(f"{node.domain!s}.{node.op_type!s}")
             elif not is_supported(node.op_type, version):
                 unknown.add(str(node.op_type))
-    if unknown:
-        names = ", ".join(map(repr, sorted(unknown)))
-        age = f" (the oldest that is fully supported is {OLDEST_OPSET})" * (opset < OLDEST_OPSET)
-        raise ModelError(f"these operators of opset {opset}{age} are not supported: {names}.")
+            check_size(total := total + 1)
+        return total
+
+    measure(model.graph.node, opset, 0)
+    return sorted(unknown)
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MOST_NESTING:
+        raise ModelError(f"its functions and subgraphs nest more than {MOST_NESTING} deep.")
+
+
+def check_size(nodes: int) -> None:
+    if nodes > MOST_NODES:
+        raise ModelError(f"it expands to more than {MOST_NODES:,} nodes.")

@@ -6,7 +6,8 @@ out what is not needed, adding up where a value is read twice, and undoing broad
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -76,9 +77,21 @@ def _backpropagate(
     for operation in reversed(path):
         if any(y in totals for y in operation.outputs):
             upstream = [totals[y] if y in totals else zeros_like(y) for y in operation.outputs]
-            for x, each in zip(operation.inputs, _through(operation, upstream), strict=True):
-                receive(x, each)
+            with _named_after(operation):
+                for x, each in zip(operation.inputs, _through(operation, upstream), strict=True):
+                    receive(x, each)
     return [totals.get(x) for x in wrt]
+
+
+@contextlib.contextmanager
+def _named_after(operation: Operation) -> Iterator[None]:
+    """So that a profile or a NaN in the backward pass says whose gradient it belongs to."""
+    graph, outer = operation.graph, operation.graph.name_prefix
+    graph.name_prefix = outer or f"{operation.name}.grad/"
+    try:
+        yield
+    finally:
+        graph.name_prefix = outer
 
 
 def _fitted(g: Symbol, x: Symbol) -> Symbol:

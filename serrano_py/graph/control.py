@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Unpack
 
 from serrano_py.core.assumptions import fits, show
+from serrano_py.core.containers import either
 from serrano_py.core.dtypes import Array, is_float, promoted
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options
@@ -105,19 +106,13 @@ class IfOperator(ControlFlow):
         for x, spec in zip(self.if_true.inputs, captured, strict=True):
             if (x.dtype, x.ndim) != (spec.dtype, spec.ndim):
                 raise InputError(f"its branches were built for {x.spec}, not for {spec}.")
-        first, second = self.if_true.outputs, self.if_false.outputs
-        if [(y.dtype, y.ndim) for y in first] != [(y.dtype, y.ndim) for y in second]:
-            came = " and ".join(str([y.spec for y in outputs]) for outputs in (first, second))
-            raise InputError(f"the branches must agree in dtype and rank, but give {came}.")
-        specs = []
-        for a, b in zip(first, second, strict=True):
-            shapes = (
-                outside_dims(self.if_true, a, captured),
-                outside_dims(self.if_false, b, captured),
-            )
-            specs.append(
-                a.spec.with_dims([m if m == n else None for m, n in zip(*shapes, strict=True)])
-            )
+        first, second = (
+            [y.spec.with_dims(outside_dims(body, y, captured)) for y in body.outputs]
+            for body in self.bodies
+        )
+        specs = [spec for spec in map(either, first, second) if spec is not None]
+        if not len(specs) == len(first) == len(second):
+            raise InputError(f"the branches must agree in dtype and rank: {first} and {second}.")
         return specs
 
     def steer(self, predicate: Array, *captured: Array) -> Steering:

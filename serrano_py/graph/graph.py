@@ -51,6 +51,8 @@ class Graph:
         #: Whether feeds must agree on the length of a named axis. Exported files reuse names
         #: carelessly, so for them a name only says what is likely.
         self.strict_axes = True
+        #: Goes before the default names of new nodes.
+        self.name_prefix = ""
         self._values: dict[str, Symbol] = {}
         self._taken: set[str] = set()
         self._suffixes: Counter[str] = Counter()
@@ -182,7 +184,7 @@ class Graph:
         name: str | None = None,
     ) -> Operation:
         """Append a node whose outputs have been inferred."""
-        name = self.fresh_name(name or label_of(op) or op.operator_kind)
+        name = self.fresh_name(name or label_of(op) or self.name_prefix + op.operator_kind)
         operation = Operation(self, name, op, inputs, len(self.operations))
         names = [name] if len(specs) == 1 else [f"{name}:{i}" for i in range(len(specs))]
         operation.outputs = tuple(
@@ -240,6 +242,11 @@ class Graph:
         )
         twin.assignments = {new[target]: new[value] for target, value in self.assignments.items()}
         return twin
+
+    def dismantle(self) -> None:
+        """Break the cycles of a graph that has served, so that what it holds is freed at once."""
+        for part in (*self.operations, *self._values.values(), self):
+            vars(part).clear()
 
     def _claim(self, name: str) -> str:
         """Reserve a name that the user chose. A value that was given it by default yields it."""

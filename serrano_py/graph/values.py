@@ -32,7 +32,11 @@ def is_determined(op: Operator) -> bool:
 
 
 def is_small(spec: TensorSpec) -> bool:
-    return all(isinstance(dim, int) for dim in spec.dims) and spec.size <= SMALL  # type: ignore[operator]
+    return (
+        spec.dtype != object
+        and all(isinstance(dim, int) for dim in spec.dims)
+        and spec.size <= SMALL
+    )  # type: ignore[operator]
 
 
 def known_outputs(

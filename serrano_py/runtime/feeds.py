@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from serrano_py.core import inference
+from serrano_py.core.containers import ContainerSpec, boxed
 from serrano_py.core.dtypes import Array, DType, dense, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Dim
@@ -34,6 +35,8 @@ def checked_feeds(
 def fitted(value: Any, symbol: Symbol, role: str) -> Array:
     """`value` as a dense array that `symbol` can stand for."""
     try:
+        if isinstance(symbol.spec, ContainerSpec):
+            return _container(value, symbol.spec)
         array = converted(as_array(value), symbol.dtype)
         if not inference.has_shape(array, symbol.spec):
             raise InputError(f"the shape must be {symbol.shape}, not {array.shape}.")
@@ -41,6 +44,16 @@ def fitted(value: Any, symbol: Symbol, role: str) -> Array:
         with inference.blaming(f"{role} {symbol.name!r}"):
             raise
     return array
+
+
+def _container(value: Any, spec: ContainerSpec) -> Array:
+    if value is None and spec.is_optional:
+        return boxed(None, spec)
+    if not spec.is_sequence:
+        return boxed(converted(as_array(value), spec.element), spec)
+    if not isinstance(value, list | tuple):
+        raise InputError(f"a sequence is fed as a list of arrays, not as a {type(value).__name__}.")
+    return boxed(tuple(converted(as_array(item), spec.element) for item in value), spec)
 
 
 def converted(array: Array, dtype: DType) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 
 from serrano_py.compiler.section import DRAW, Settings
 from serrano_py.core.caches import BoundedCache, compiling
+from serrano_py.core.containers import unboxed
 from serrano_py.core.dtypes import Array, frozen, read_only
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
@@ -241,7 +242,9 @@ class Model:
             raise
         groups = answer.outputs, answer.gradients, answer.assignments
         arrays = iter(own_arrays([symbol for group in groups for symbol in group.values()], values))
-        outputs, gradients, assigned = ({name: next(arrays) for name in group} for group in groups)
+        outputs, gradients, assigned = (
+            {name: unboxed(next(arrays)) for name in group} for group in groups
+        )
         if assigned:
             self._assign(assigned)
         return (outputs, gradients) if query.of else outputs

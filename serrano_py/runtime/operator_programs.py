@@ -19,7 +19,6 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.creation import ones_like
 from serrano_py.operators.elementwise import ElementwiseOperator
 from serrano_py.runtime.programs import backend_for
-from serrano_py.runtime.weights import Version
 
 
 class Differentiation(NamedTuple):
@@ -35,7 +34,7 @@ class OperatorProgram(NamedTuple):
     program: Program
     inputs: list[Symbol]
     outputs: list[Symbol]
-    version: Version
+    graph: Graph
 
 
 _programs = BoundedCache[Hashable, OperatorProgram](512)
@@ -101,4 +100,4 @@ def _build(
         floating = [x for x in inputs[:count] if is_float(x.dtype)]
         outputs = weighted_gradients(list(zip(outputs, upstream, strict=True)), floating)
     program = Program(whole(outputs), Settings(training=True), backend_for(ComputationMode.CPU))
-    return OperatorProgram(program, inputs, outputs, Version({}))
+    return OperatorProgram(program, inputs, outputs, graph)

@@ -16,6 +16,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, leave_results, supplied_outputs
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import Tensor, as_array
+from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.random import RandomOperator
 from serrano_py.runtime import operator_programs
 from serrano_py.runtime.execution import Execution
@@ -23,9 +24,11 @@ from serrano_py.runtime.feeds import converted
 from serrano_py.runtime.fibers import Fiber
 from serrano_py.runtime.listeners import Listener
 from serrano_py.runtime.notices import Notice
-from serrano_py.runtime.operator_programs import Differentiation
+from serrano_py.runtime.operator_programs import Differentiation, OperatorProgram
 from serrano_py.runtime.programs import execute, own_arrays
 from serrano_py.runtime.run import Ledger, StepRecord, open_ledger
+from serrano_py.runtime.weights import NO_PARAMETERS
+from serrano_py.runtime.wiring import Watch
 
 
 class OperatorStep:
@@ -35,8 +38,8 @@ class OperatorStep:
         self, execution: Execution, op: Operator, listeners: Sequence[Listener], share: float = 1.0
     ) -> None:
         self._execution, self._op, self._listeners = execution, op, listeners
-        self._ledger = _StepLedger(op, share)
         if execution.listeners:
+            self._ledger = _StepLedger(op, share)
             open_ledger(execution.run, self._ledger)
 
     def compute(self) -> Fiber[list[Tensor]]:
@@ -98,7 +101,7 @@ class OperatorStep:
                 raise
 
     def _run(self, arrays: list[Array], how: Differentiation | None, land: Any) -> Fiber[Any]:
-        execution, op, ledger = self._execution, self._op, self._ledger
+        execution, op = self._execution, self._op
         key = operator_programs.key_of(op, arrays, how)
         found = operator_programs.cached(key, arrays)
         if found is None:
@@ -108,10 +111,20 @@ class OperatorStep:
         if isinstance(op, RandomOperator):
             latest = op.latest_draw if how is not None else None
             values[DRAW] = np.array(op.next_draw() if latest is None else latest)
-        if not self._listeners:
-            yield from execute(execution, found.program, values, found.version)
+        try:
+            if execution.listeners:
+                return (yield from self._run_watched(found, values, how is not None, land))
+            yield from execute(execution, found.program, values, NO_PARAMETERS)
             return land(own_arrays(found.outputs, values))
-        notice = Notice(execution, self._listeners, op, how is not None)
+        finally:
+            if key is None:  # or the user's operator and its tensors would wait for the collector
+                found.graph.dismantle()
+
+    def _run_watched(
+        self, found: OperatorProgram, values: dict[Symbol, Array], gradients: bool, land: Any
+    ) -> Fiber[Any]:
+        execution, ledger = self._execution, self._ledger
+        notice = Notice(execution, self._listeners, self._op, gradients)
 
         def begin() -> Fiber[None]:
             yield from notice.begin()
@@ -122,9 +135,10 @@ class OperatorStep:
                 execution,
                 found.program,
                 values,
-                found.version,
-                account=ledger.parts.append,
-                before=begin,
+                NO_PARAMETERS,
+                Watch.NONE,
+                ledger.parts.append,
+                begin,
             )
             results = land(own_arrays(found.outputs, values))
             ledger.end()

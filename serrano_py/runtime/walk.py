@@ -12,6 +12,7 @@ from serrano_py.backends.cpu.state import Fault, Progress, WalkState
 from serrano_py.compiler.plan import Binding
 from serrano_py.compiler.steps import Home, PythonLaunch, Step, View
 from serrano_py.core import inference, settings
+from serrano_py.core.containers import unboxed
 from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.errors import InputError
 from serrano_py.core.tensor import Tensor
@@ -196,7 +197,12 @@ class Walk:
         names, op = step.output_names, step.operator
         if isinstance(op, GradientOperator) and step.source is not None:
             names = op.names_of_results(step.source.inputs)
-        tensors = [Tensor(*pair) for pair in zip(self._copies(step.outputs), names, strict=True)]
+        pairs = zip(map(unboxed, self._copies(step.outputs)), names, strict=True)
+        tensors = [
+            Tensor(array, name)  # a sequence shows as its tensors, and an absent optional as none
+            for value, name in pairs
+            for array in (value if isinstance(value, list) else [] if value is None else [value])
+        ]
         if not _is_gradient(step):
             return tensors
         grads: dict[str, Tensor] = {}

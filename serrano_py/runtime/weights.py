@@ -101,6 +101,10 @@ class Version:
         return done[recipe]
 
 
+#: For programs without parameters. It keeps what is derived from their constants.
+NO_PARAMETERS = Version({})
+
+
 def _unpack(packing: Repacking, packed: Array, shape: tuple[int, ...], turned: bool) -> Array:
     matrix = packing.restore(packed, shape)
     return np.transpose(matrix) if turned else matrix

@@ -60,13 +60,49 @@ FITS = {
 }
 
 
+FITS["FAST_EXP"] = ("e ** r = p(r)", (np.exp, lambda r: np.exp(-r), -HALF_LN2, HALF_LN2, 4))
+
+
+def odd_ratio(function, limit, above, below):
+    """p and q with function(x) = x p(x ** 2) / q(x ** 2), and q(0) = 1.
+
+    The fit is linear once it is multiplied by q, and dividing by the last q takes that back out.
+    It aims a little low, so that roundings never take it past 1.
+    """
+    x = limit * np.sin(np.linspace(0, np.pi / 2, 4001)[1:])
+    y, powers = function(x) * (1 - 5e-7), np.vander(x * x, max(above, below) + 1, increasing=True)
+    basis = np.hstack([powers[:, : above + 1] * x[:, None], -powers[:, 1 : below + 1] * y[:, None]])
+    scale, emphasis, denominator = np.abs(basis).max(0), np.ones_like(x), np.ones_like(x)
+    for _ in range(400):
+        root = np.sqrt(emphasis) / denominator
+        found = np.linalg.lstsq(basis / scale * root[:, None], y * root, rcond=None)[0] / scale
+        p, q = found[: above + 1], np.append(1, found[above + 1 :])
+        denominator = powers[:, : below + 1] @ q
+        emphasis *= np.abs(x * (powers[:, : above + 1] @ p) / denominator - y) ** 0.5 + 1e-30
+        emphasis /= emphasis.sum()
+    return p, q
+
+
+RATIOS = {"FAST_TANH": (np.tanh, 7, 3, 3), "FAST_ERF": (erf, 3.45, 5, 3)}
+
+
+def show(name, meaning, coefficients):
+    print(f"\n#: {meaning}\n{name} = (")
+    for coefficient in coefficients.astype(np.float32):
+        print(f"    {float(f'{coefficient:.9g}')!r},")
+    print(")")
+
+
 def main():
     print('"""Polynomials for float32, lowest power first. Written by `tests/accuracy/fit.py`."""')
     for name, (meaning, arguments) in FITS.items():
-        print(f"\n#: {meaning}\n{name} = (")
-        for coefficient in minimax(*arguments).astype(np.float32):
-            print(f"    {float(f'{coefficient:.9g}')!r},")
-        print(")")
+        show(name, meaning, minimax(*arguments))
+    for name, arguments in RATIOS.items():
+        p, q = odd_ratio(*arguments)
+        show(
+            f"{name}_P", f"{name[5:].lower()}(x) = x p(x ** 2) / q(x ** 2), up to {arguments[1]}", p
+        )
+        show(f"{name}_Q", "its q", q)
 
 
 if __name__ == "__main__":

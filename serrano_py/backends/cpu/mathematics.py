@@ -127,6 +127,22 @@ def _log1p(x: Value) -> Value:
     return x.fn.select(total == 1, x, _log(total) + lost)
 
 
+def _fast_exp(x: Value) -> Value:
+    """Within a relative 3e-6 from -87 to 88. The limits make the exponent that of 0 and of inf."""
+    r, shifted = _split(x.fn.maximum(-88, x.fn.minimum(89, x)))
+    return _polynomial(r, coefficients.FAST_EXP) * _power_of_two(shifted.bits_as(INT32))
+
+
+def _odd_ratio(x: Value, limit: float, above: Sequence[float], below: Sequence[float]) -> Value:
+    """x p(x ** 2) / q(x ** 2), within 3e-6 of a function that is flat beyond the limit.
+
+    The sweep shows that it never leaves [-1, 1], so the result needs no clamping.
+    """
+    x = x.fn.maximum(-limit, x.fn.minimum(limit, x))
+    square = x * x
+    return x * _polynomial(square, above) / _polynomial(square, below)
+
+
 _FLOAT32: dict[str, Callable[..., Value]] = {
     "exp": _exp,
     "expm1": _expm1,
@@ -134,4 +150,7 @@ _FLOAT32: dict[str, Callable[..., Value]] = {
     "erf": _erf,
     "log": _log,
     "log1p": _log1p,
+    "fast_exp": _fast_exp,
+    "fast_tanh": lambda x: _odd_ratio(x, 7, coefficients.FAST_TANH_P, coefficients.FAST_TANH_Q),
+    "fast_erf": lambda x: _odd_ratio(x, 3.45, coefficients.FAST_ERF_P, coefficients.FAST_ERF_Q),
 }

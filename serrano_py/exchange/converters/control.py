@@ -1,9 +1,22 @@
 """Operators with subgraphs."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core.assumptions import fits
+from serrano_py.core.containers import ContainerSpec
 from serrano_py.core.errors import ModelError
+from serrano_py.core.settings import axis_in
 from serrano_py.exchange.nodes import Converted, Node, converts
+from serrano_py.exchange.types import type_of
 from serrano_py.graph.bodies import carve
 from serrano_py.graph.control import IfOperator
+from serrano_py.graph.loops import loop
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators import containers
+from serrano_py.operators.indexing import GatherOperator
 
 
 @converts("If")
@@ -18,3 +31,129 @@ def _if(node: Node) -> Converted:
     builders = [lambda proto=proto: node.scope.read_subgraph(proto, []) for proto in branches]
     bodies, captured = carve(node.graph, builders)
     return node.apply(IfOperator(*bodies), predicate, *captured)
+
+
+@converts("Loop")
+def _loop(node: Node) -> Converted:
+    count, condition, body, graph = node.optional(0), node.optional(1), node["body"], node.graph
+    if count is None and condition is None:
+        raise ModelError("has neither a count nor a condition, and so would never end.")
+
+    def turn(*arguments: Symbol) -> list[Any]:
+        going, *values = node.scope.read_subgraph(body, arguments) or [None]
+        return [True if condition is None else going, *values]  # then the body's is ignored
+
+    initial = [node.input(index) for index in range(2, len(node.proto.input))]
+    limit = graph.lift(np.iinfo(np.int64).max if count is None else count).astype(np.int64)
+    return loop(
+        limit,
+        graph.lift(True if condition is None else condition),
+        initial,
+        turn,
+        node.name or None,
+    )
+
+
+def _repeat(
+    node: Node, count: Any, initial: Sequence[Symbol], step: Callable[..., Any]
+) -> Sequence[Symbol]:
+    """A loop of `count` turns, each of which is `step(number, *carried)`."""
+
+    def turn(number: Symbol, condition: Symbol, *carried: Symbol) -> list[Any]:
+        return [True, *step(number, *carried)]
+
+    return loop(node.graph.lift(count), node.graph.lift(True), initial, turn, node.name or None)
+
+
+@converts("Scan")
+def _scan(node: Node) -> Converted:
+    if node.opset >= 9:
+        return _scan_one(node, node.inputs, node["scan_input_directions"])
+    if node.optional(0) is not None:
+        raise ModelError("sequence_lens, which only opset 8 has, is not supported.")
+    # In opset 8 every input has a batch axis first.
+    batched, directions = (
+        [node.input(i) for i in range(1, len(node.proto.input))],
+        node["directions"],
+    )
+    return _repeat(
+        node,
+        batched[0].lengths[0],
+        [],
+        lambda row: _scan_one(node, [x[row] for x in batched], directions),
+    )
+
+
+def _scan_one(node: Node, inputs: list[Symbol], directions: Any) -> list[Symbol]:
+    body, count = node["body"], node["num_scan_inputs"]
+    if not 0 < count <= len(inputs):
+        raise ModelError(f"cannot scan {count} of its {len(inputs)} inputs.")
+    states, scanned = inputs[:-count], inputs[-count:]
+    axes = [
+        axis_in(a, x.ndim)
+        for a, x in zip(_each(node["scan_input_axes"], count), scanned, strict=True)
+    ]
+    if not all(
+        fits(x.spec.dims[a], scanned[0].spec.dims[axes[0]])
+        for x, a in zip(scanned, axes, strict=True)
+    ):
+        raise ModelError("its scanned inputs have different lengths.")
+
+    def step(number: Symbol, *carried: Symbol) -> list[Symbol]:
+        slices = [
+            GatherOperator(axis)(x, -1 - number if backward else number)
+            for x, axis, backward in zip(scanned, axes, _each(directions, count), strict=True)
+        ]
+        return node.scope.read_subgraph(body, [*carried, *slices])
+
+    results = _repeat(node, scanned[0].lengths[axes[0]], states, step)
+    stacked = results[len(states) :]
+    settings = (_each(node[f"scan_output_{name}"], len(stacked)) for name in ("axes", "directions"))
+    return [
+        *results[: len(states)],
+        *(_placed(*each) for each in zip(stacked, *settings, strict=True)),
+    ]
+
+
+def _each(values: Any, count: int) -> Sequence[int]:
+    if values and len(values) != count:
+        raise ModelError(f"has {len(values)} axes or directions for {count} values.")
+    return values or (0,) * count
+
+
+def _placed(y: Symbol, axis: int, backward: int) -> Symbol:
+    """`y` with its turns on another axis, or in reverse."""
+    order = list(range(1, y.ndim))
+    order.insert(axis_in(axis, y.ndim), 0)
+    return (y[::-1] if backward else y).transpose(order)
+
+
+@converts("SequenceMap")
+def _sequence_map(node: Node) -> Converted:
+    body, inputs = node["body"], node.inputs
+    declared = [
+        type_of(value.type, f"its body's output {value.name!r}")[0] for value in body.output
+    ]
+    empties = [
+        node.graph.apply(containers.EmptyOperator(dtype, None, True, False), [])[0]
+        for dtype in declared
+    ]
+
+    def element(x: Symbol, formal: Any, number: Symbol) -> Any:
+        if not isinstance(x.spec, ContainerSpec):
+            return x
+        tensor = formal.type.tensor_type
+        rank = (
+            len(tensor.shape.dim)
+            if x.spec.rank is None and tensor.HasField("shape")
+            else x.spec.rank
+        )
+        return containers.SequenceAtOperator(rank)(x, number)
+
+    def step(number: Symbol, *lists: Symbol) -> list[Any]:
+        given = [element(x, formal, number) for x, formal in zip(inputs, body.input, strict=False)]
+        return list(
+            map(containers.SequenceInsertOperator(), lists, node.scope.read_subgraph(body, given))
+        )
+
+    return _repeat(node, containers.SequenceLengthOperator()(inputs[0]), empties, step)

@@ -1,0 +1,105 @@
+"""ONNX's Loop, which its Scan and SequenceMap are written in too."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from serrano_py.core.assumptions import fits, show
+from serrano_py.core.containers import either
+from serrano_py.core.dtypes import BOOL, INT64, Array
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Options
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.bodies import Body, carve
+from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
+from serrano_py.graph.symbol import Symbol
+
+
+class LoopOperator(ControlFlow):
+    """Runs `body` at most `count` times, while its condition holds.
+
+    The inputs are the count, the first condition, the `carried` values and what the body reads
+    from outside. The body takes the turn's number and the same, less the count. It gives the next
+    condition, the next carried values, and values that are stacked over the turns.
+    """
+
+    def __init__(self, body: Body, carried: int, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.body, self.carried = body, carried
+        self.hold(body, formals=2 + carried)
+
+    def infer(
+        self, count: TensorSpec, condition: TensorSpec, *others: TensorSpec
+    ) -> list[TensorSpec]:
+        for spec in (count, condition, self.body.outputs[0].spec):
+            if not fits(spec.size, 1):
+                raise InputError(f"a count or a condition is one value, not {show(spec.dims)}.")
+        body, captured = self.body, others[self.carried :]
+        finals = [x.spec for x in body.inputs[2 : 2 + self.carried]]
+        finals = [s.with_dims([d if isinstance(d, int) else None for d in s.dims]) for s in finals]
+        stacked = body.outputs[1 + self.carried :]
+        return finals + [
+            TensorSpec([None, *outside_dims(body, y, captured)], y.dtype) for y in stacked
+        ]
+
+    def steer(self, count: Array, condition: Array, *others: Array) -> Steering:
+        carried, captured = list(others[: self.carried]), others[self.carried :]
+        stacked = self.body.outputs[1 + self.carried :]
+        rows: list[list[Array]] = [[] for _ in stacked]
+        for turn in range(count.item()):
+            if not condition.item():
+                break
+            arguments = [np.array(turn, INT64), np.array(True), *carried, *captured]
+            condition, *results = yield Invocation(self.body, arguments, turn + 1)
+            carried = results[: self.carried]
+            for row, value in zip(rows, results[self.carried :], strict=True):
+                if row and value.shape != row[0].shape:
+                    raise InputError(f"cannot stack a turn's {value.shape} on {row[0].shape}.")
+                row.append(value)
+        specs = [TensorSpec(array.shape, BOOL) for array in captured]
+        shapes = ([dim or 0 for dim in outside_dims(self.body, y, specs)] for y in stacked)
+        return carried + [
+            np.stack(row) if row else np.empty((0, *shape), y.dtype)  # type: ignore[arg-type]
+            for row, y, shape in zip(rows, stacked, shapes, strict=True)
+        ]
+
+    def as_onnx(
+        self, inputs: list[str], graphs: list[Any]
+    ) -> tuple[str, list[str], dict[str, Any]]:
+        return "Loop", inputs, {"body": graphs[0]}
+
+
+def loop(
+    count: Symbol,
+    condition: Symbol,
+    initial: Sequence[Symbol],
+    turn: Callable[..., Sequence[Any]],
+    label: str | None = None,
+) -> Sequence[Symbol]:
+    """A loop whose body is what `turn(number, condition, *carried)` builds."""
+    graph, specs = count.graph, [x.spec for x in initial]
+    for attempt in itertools.count():
+        # A carried value keeps its lengths unless a turn changes them, and then we build again.
+        formals = [TensorSpec((), INT64), TensorSpec((), BOOL), *specs]
+        (body,), captured = carve(graph, [turn], formals)
+        if len(body.outputs) <= len(specs):
+            raise InputError("its body must give a condition, and each carried value.")
+        joined = [
+            _joined(spec, y.spec, attempt) for spec, y in zip(specs, body.outputs[1:], strict=False)
+        ]
+        if joined == specs:
+            break
+        specs = joined
+    op = LoopOperator(body, len(specs), operator_label=label)
+    return graph.apply(op, [count, condition, *initial, *captured])
+
+
+def _joined(before: TensorSpec, after: TensorSpec, attempt: int) -> TensorSpec:
+    joined = either(before, after)
+    if joined is None:
+        raise InputError(f"a turn changes a carried value from {before} to {after}.")
+    return joined.with_dims([None] * joined.ndim) if attempt and joined != before else joined
