@@ -7,6 +7,7 @@ from serrano_py.exchange.converters import images as images
 from serrano_py.exchange.converters import indexing as indexing
 from serrano_py.exchange.converters import networks as networks
 from serrano_py.exchange.converters import normalization as normalization
+from serrano_py.exchange.converters import quantization as quantization
 from serrano_py.exchange.converters import reductions as reductions
 from serrano_py.exchange.converters import sampling as sampling
 from serrano_py.exchange.converters import shapes as shapes

@@ -4,6 +4,7 @@ from serrano_py.exchange.writers import catalogue as catalogue
 from serrano_py.exchange.writers import entrywise as entrywise
 from serrano_py.exchange.writers import images as images
 from serrano_py.exchange.writers import networks as networks
+from serrano_py.exchange.writers import quantization as quantization
 from serrano_py.exchange.writers import rare as rare
 from serrano_py.exchange.writers import sampling as sampling
 from serrano_py.exchange.writers import shapes as shapes

@@ -1,0 +1,187 @@
+"""Linear quantization, in which a level q stands for the number (q - zero) * scale."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Unpack
+
+import ml_dtypes
+import numpy as np
+
+from serrano_py.core.assumptions import all_fit, concrete, show
+from serrano_py.core.dtypes import FLOAT32, INT32, DType, as_dtype, is_float, is_integer, widened
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Options
+from serrano_py.core.settings import axis_in, integer
+from serrano_py.core.sizes import ceil_divide
+from serrano_py.operators.arithmetic import (
+    CastOperator,
+    MaxConstantOperator,
+    MinConstantOperator,
+)
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.creation import RangeOperator
+from serrano_py.operators.indexing import GatherOperator
+from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.small_types import bits_in, cast_to
+from serrano_py.scalar import primitives as p
+from serrano_py.scalar.expression import Scalar, cast
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
+
+
+class NearestLevelOperator(CastOperator):
+    """round(x) + zero as the integer type `to`, which saturates. Ties go to the even number."""
+
+    def formula(self, x: Scalar, zero: Scalar | None = None) -> Scalar:
+        level = p.round_even(x) if zero is None else p.round_even(x) + cast(zero, x.dtype)
+        if bits_in(self.to) < 8:  # a cast saturates only in whole bytes
+            limits = ml_dtypes.iinfo(self.to)
+            level = cast(p.minimum(p.maximum(level, limits.min), limits.max), INT8)
+        return cast(level, self.to)
+
+
+class LevelValueOperator(CastOperator):
+    """(q - zero) * scale, computed in float32, as the float `to`."""
+
+    def formula(self, q: Scalar, scale: Scalar, zero: Scalar | None = None) -> Scalar:  # type: ignore[override]
+        exact = INT32 if is_integer(q.dtype) else q.dtype
+        steps = cast(q, exact) if zero is None else cast(q, exact) - cast(zero, exact)
+        return cast(steps, widened(self.to)) * cast(scale, widened(self.to))
+
+
+class Granular(Composite):
+    """A conversion `to` a type with one scale and zero point, or with one for each index of `axis`.
+
+    With a `block_size` they have the rank of the tensor, and each serves that many indices.
+    """
+
+    def __init__(
+        self, to: Any, axis: int = 1, block_size: int = 0, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.to, self.axis = as_dtype(to), integer(axis, "axis")
+        self.block_size = integer(block_size, "block_size")
+        if self.block_size < 0:
+            raise InputError(f"block_size cannot be negative, as {block_size} is.")
+
+    def convert(self, x: Symbol, scale: Symbol, *zero: Symbol) -> Symbol:
+        """The conversion, given a scale and perhaps a zero point that broadcast to `x`."""
+        raise NotImplementedError
+
+    def compose(self, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> list[Symbol]:
+        given = [scale] if zero is None else [scale, zero]
+        if all(map(is_single, given)):
+            return [self.convert(x, *(each.reshape(()) for each in given))]
+        axis = axis_in(self.axis, x.ndim)
+        if self.block_size:
+            return [self._by_block(x, given, axis)]
+        return [self.convert(x, *(along(each, x, axis) for each in given))]
+
+    def _by_block(self, x: Symbol, given: list[Symbol], axis: int) -> Symbol:
+        dims, size = x.spec.dims, self.block_size
+        wanted = (*dims[:axis], ceil_divide(dims[axis], size), *dims[axis + 1 :])
+        for each in given:
+            if not all_fit(each.spec.dims, wanted):
+                raise InputError(
+                    f"{show(dims)} in blocks of {size} along axis {axis} needs a scale and a zero"
+                    f" point of the shape {show(wanted)}, not {show(each.spec.dims)}."
+                )
+        if concrete(dims[axis] % size) != 0:
+            blocks = x.record(RangeOperator(0, x.lengths[axis]), [])[0] // size
+            return self.convert(x, *(GatherOperator(axis)(each, blocks) for each in given))
+        # Nothing grows this way, so a weight is converted once and not in every run.
+        outer, inner = given[0].lengths[: axis + 1], x.lengths[axis + 1 :]
+        spread = (each.reshape(*outer, 1, *inner) for each in given)
+        return self.convert(x.reshape(*outer, size, *inner), *spread).reshape(x.lengths)
+
+
+class QuantizeLinearOperator(Granular):
+    """The level of the type `to` that is nearest to x / scale + zero.
+
+    The division is done in the type `precision`. `saturate` matters to floats of eight bits alone.
+    """
+
+    def __init__(
+        self,
+        to: Any,
+        axis: int = 1,
+        block_size: int = 0,
+        saturate: bool = True,
+        precision: Any = FLOAT32,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(to, axis, block_size, **options)
+        self.saturate, self.precision = bool(saturate), as_dtype(precision)
+        if not is_float(self.precision):
+            raise InputError(f"precision must be a float type, not {self.precision}.")
+
+    def convert(self, x: Symbol, scale: Symbol, *zero: Symbol) -> Symbol:
+        check_zero_points(self.to, *zero)
+        ratio = x.astype(self.precision) / scale.astype(self.precision)
+        if is_integer(self.to):
+            return ratio.record(NearestLevelOperator(self.to), [ratio, *zero])[0]
+        for each in zero:  # subtracting keeps the sign of a zero, which adding 0 would lose
+            ratio = ratio.astype(FLOAT32) - (0 - each.astype(FLOAT32))
+        level: Symbol = cast_to(self.to, self.saturate)(ratio)
+        return level
+
+
+class DequantizeLinearOperator(Granular):
+    """(x - zero) * scale as the float `to`."""
+
+    def compose(self, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> list[Symbol]:
+        fitting = zero is not None and (zero.dtype, zero.spec.dims) == (x.dtype, scale.spec.dims)
+        is_idle = zero is not None and fitting and is_integer(x.dtype) and is_zero(zero)
+        return super().compose(x, scale, None if is_idle else zero)
+
+    def convert(self, x: Symbol, scale: Symbol, *zero: Symbol) -> Symbol:
+        check_zero_points(x.dtype, *zero)
+        if not is_float(self.to):
+            raise InputError(f"the result must be of a float type, not {self.to}.")
+        value: Symbol = LevelValueOperator(self.to)(x, scale, *zero)
+        return value
+
+
+class DynamicQuantizeLinearOperator(Composite):
+    """x as uint8, with the scale and the zero point that spread its values and 0 over that type."""
+
+    def compose(self, x: Symbol) -> list[Symbol]:
+        if x.dtype != FLOAT32:
+            raise InputError(f"takes float32, not {x.dtype}.")
+        low, high = MinConstantOperator(0)(x.min()), MaxConstantOperator(0)(x.max())
+        scale = WhereOperator()(high == low, 1, (high - low) / 255)
+        zero = NearestLevelOperator(UINT8)(-low / scale)
+        return [NearestLevelOperator(UINT8)(x / scale, zero), scale, zero]
+
+
+def is_single(parameter: Symbol) -> bool:
+    """Whether a scale or a zero point serves a whole tensor."""
+    return parameter.ndim < 2 and concrete(parameter.spec.size) == 1
+
+
+def is_zero(zero: Symbol) -> bool:
+    """Whether a zero point is 0 throughout, in every run."""
+    values = zero.array if zero.array is not None and zero.is_const else zero.known
+    return values is not None and not values.any()
+
+
+def along(parameter: Symbol, x: Symbol, axis: int) -> Symbol:
+    """A scale or a zero point for all of `x`, or for each index of `axis`, ready to broadcast."""
+    if is_single(parameter):
+        return parameter.reshape(())
+    if not all_fit(parameter.spec.dims, x.spec.dims[axis : axis + 1]):
+        raise InputError(
+            f"axis {axis} of {show(x.spec.dims)} needs one scale and zero point, or one for each"
+            f" index, not {show(parameter.spec.dims)}."
+        )
+    return parameter.reshape(*parameter.lengths, *[1] * (x.ndim - axis - 1))
+
+
+def check_zero_points(dtype: DType, *zeros: Symbol) -> None:
+    for zero in zeros:
+        if zero.dtype != dtype:
+            raise InputError(f"the zero point must be {dtype} like the levels, not {zero.dtype}.")
