@@ -119,4 +119,5 @@ class SoftsignOperator(ElementwiseOperator):
     """x / (1 + |x|)."""
 
     def formula(self, x: Scalar) -> Scalar:
+        x = to_float(x)  # the lowest integer has no absolute value
         return x / (1 + abs(x))

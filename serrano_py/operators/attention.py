@@ -12,7 +12,7 @@ from serrano_py.core.operator import Options
 from serrano_py.core.settings import integer
 from serrano_py.core.sizes import Dim, Dims
 from serrano_py.core.specs import TensorSpec
-from serrano_py.operators.arithmetic import RsqrtOperator
+from serrano_py.operators.arithmetic import MaxConstantOperator, RsqrtOperator
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.elementwise import real
 from serrano_py.operators.indexing import positions
@@ -107,7 +107,8 @@ class AttentionOperator(Composite):
     def _attend(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None) -> Symbol:
         where, scale = WhereOperator(), self.scale
         if scale is None:
-            scale = RsqrtOperator()(q.graph.lift(q.lengths[-1]).astype(q.dtype))
+            features = q.graph.lift(q.lengths[-1]).astype(q.dtype)
+            scale = RsqrtOperator()(MaxConstantOperator(1)(features))
         scores = q @ k.mT * scale
         if self.softcap:
             scores = self.softcap * TanhOperator()(scores / self.softcap)

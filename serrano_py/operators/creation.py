@@ -12,12 +12,12 @@ from serrano_py.core.assumptions import is_equal, is_less, maximum, show
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, as_dtype, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, Options
-from serrano_py.core.settings import integer, integers, is_pending, length_of, number
+from serrano_py.core.settings import integer, is_pending, length_of, number
 from serrano_py.core.sizes import Dim, Dims, ceil_divide
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.operators.views import BroadcastOperator, checked_shape
+from serrano_py.operators.views import BroadcastOperator, checked_shape, required
 from serrano_py.scalar.expression import position
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ class FillOperator(Composite):
         self, shape: Any, value: Any = 0.0, dtype: Any = None, **options: Unpack[Options]
     ) -> None:
         super().__init__(**options)
-        self.shape, self.value = integers(shape, "shape"), _typed_scalar(value, dtype)
+        self.shape, self.value = required(shape, "shape"), _typed_scalar(value, dtype)
         self.dtype = self.value.dtype
 
     def infer(self) -> list[TensorSpec]:

@@ -22,6 +22,7 @@ from serrano_py.operators.views import (
     SliceOperator,
     UnsqueezeOperator,
     checked_shape,
+    required,
 )
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ class TileOperator(Composite):
 
     def __init__(self, repeats: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.repeats = integers(repeats, "repeats")
+        self.repeats = required(repeats, "repeats")
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         if len(checked_shape(self.repeats)) != x.ndim:

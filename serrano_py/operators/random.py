@@ -29,7 +29,7 @@ from serrano_py.core.dtypes import (
 )
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options
-from serrano_py.core.settings import Traced, integer, integers, length_of
+from serrano_py.core.settings import Traced, integer, length_of
 from serrano_py.core.sizes import Dims, product
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators import transcendental
@@ -38,7 +38,7 @@ from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.creation import FillOperator
 from serrano_py.operators.elementwise import FormulaOperator, real
 from serrano_py.operators.logic import WhereOperator
-from serrano_py.operators.views import checked_shape
+from serrano_py.operators.views import checked_shape, required
 from serrano_py.scalar.expression import Scalar, argument, position
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Distribution(RandomOperator):
     symbolic_settings = ("shape",)
 
     def _describe(self, shape: Any, dtype: Any, seed: int | None) -> None:
-        self.shape, self.dtype = integers(shape, "shape"), as_dtype(dtype)
+        self.shape, self.dtype = required(shape, "shape"), as_dtype(dtype)
         self._take_seed(seed)
         if not is_float(self.dtype):
             raise InputError(f"{self.operator_kind}: draws floats, not {self.dtype}.")

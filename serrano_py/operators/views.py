@@ -83,10 +83,10 @@ class ReshapeOperator(Reshaping):
 
     def __init__(self, shape: Any, allowzero: bool = False, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.shape, self.allowzero = integers(shape, "shape"), bool(allowzero)
+        self.shape, self.allowzero = required(shape, "shape"), bool(allowzero)
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        dims = list(self.shape)
+        dims = list(_numbered(self.shape))
         for axis, dim in enumerate(dims[: 0 if self.allowzero else x.ndim]):
             if dim != x.dims[axis] and is_equal(dim, 0):
                 dims[axis] = x.dims[axis]
@@ -143,7 +143,7 @@ class UnsqueezeOperator(Reshaping):
 
     def __init__(self, axes: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.axes = integers(axes, "axes")
+        self.axes = required(axes, "axes")
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         dims = list(x.dims)
@@ -189,7 +189,7 @@ class BroadcastOperator(ViewOperator):
 
     def __init__(self, shape: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.shape = integers(shape, "shape")
+        self.shape = required(shape, "shape")
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec(assumptions.broadcast(x.dims, checked_shape(self.shape)), x.dtype)]
@@ -232,7 +232,7 @@ class Slicing(Operator):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
-        self.starts, self.ends = integers(starts, "starts"), integers(ends, "ends")
+        self.starts, self.ends = required(starts, "starts"), required(ends, "ends")
         self.axes, self.steps = integers(axes, "axes"), integers(steps, "steps")
 
     def cuts(self, dims: Dims) -> Iterator[Cut]:
@@ -331,7 +331,7 @@ class UnsliceOperator(Slicing, Assembly):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(starts, ends, axes, steps, **options)
-        self.shape = integers(shape, "shape")
+        self.shape = required(shape, "shape")
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         window = self.window(Layout.dense(checked_shape(self.shape)))
@@ -353,7 +353,20 @@ class UnsliceOperator(Slicing, Assembly):
         return [SliceOperator(self.starts, self.ends, self.axes, self.steps)(*upstream)]
 
 
+def required(value: Any, name: str) -> Any:
+    """The setting `name` as `integers` gives it, where it has no default."""
+    if value is None:
+        raise InputError(f"{name} must be integers, not None.")
+    return integers(value, name)
+
+
+def _numbered(shape: Dims) -> Dims:
+    if any(isinstance(dim, str) for dim in shape):
+        raise InputError(f"the shape {shape} names an axis, which only a graph's inputs can do.")
+    return shape
+
+
 def checked_shape(shape: Dims) -> Dims:
-    if any(is_less(dim, 0) for dim in shape):
+    if any(is_less(dim, 0) for dim in _numbered(shape)):
         raise InputError(f"the shape {show(shape)} has a negative length.")
     return shape

@@ -184,3 +184,11 @@ def test_check_numerics_says_what_and_where(bad):
         sr.NumericsError, match=rf"CheckNumerics: loss: 1 of 4 .* {bad} at \(1, 0\)"
     ):
         F.check_numerics(np.float16([[1, 2], [bad, 4]]), "loss")
+
+
+def test_softsign_of_the_lowest_integer():
+    assert_allclose(F.softsign(np.int8([-128, 127])), [-128 / 129, 127 / 128], rtol=1e-6)
+
+
+def test_attention_without_features_averages_the_values():
+    assert F.attention(np.ones((1, 0)), np.ones((2, 0)), np.array([[1.0], [3.0]])) == [[2]]

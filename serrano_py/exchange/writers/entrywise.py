@@ -16,7 +16,7 @@ from serrano_py.exchange.writer import OPSET, Name, Writer, type_code, writes
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators import arithmetic
 from serrano_py.operators.elementwise import ElementwiseOperator
-from serrano_py.scalar.expression import FUNCTIONS, Scalar, ordered
+from serrano_py.scalar.expression import FUNCTIONS, Scalar, constant, ordered
 
 _STANDARD: dict[type, str] = {kind: op_type for op_type, kind in ALIKE.items()}
 _STANDARD |= {arithmetic.MaxOperator: "Max", arithmetic.MinOperator: "Min"}
@@ -84,6 +84,9 @@ def _part(w: Writer, part: Scalar, args: list[Name]) -> Any:
     name, is_bool = part.primitive, part.dtype == BOOL
     if name in ("less", "less_equal") and part.args[0].dtype == BOOL:
         args = [w.cast(arg, INT64) for arg in args]
+    if name == "divide" and is_float(part.dtype) and part.args[0] is constant(1, part.dtype):
+        # ONNX Runtime's rewrite of x * (1 / y) can lose x, and then it refuses the whole file.
+        return w.node("Reciprocal", args[1])
     if name in _PRIMITIVES:
         return w.node(_PRIMITIVES[name], *args)
     match name, args:

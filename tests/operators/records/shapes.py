@@ -105,7 +105,12 @@ def filled(kind, function):
         kind,
         lambda shape, dtype="float32": function(shape, dtype),
         [Case(shape=(2, 3)), Case(shape=(), dtype="int32"), Case(shape=(0, 2), dtype="bool")],
-        {NEGATIVE: Case(shape=(-1,)), "is not a dtype": Case(shape=(2,), dtype="real")},
+        {
+            NEGATIVE: Case(shape=(-1,)),
+            "is not a dtype": Case(shape=(2,), dtype="real"),
+            "not None": Case(shape=None),
+            "names an axis": Case(shape=("batch",)),
+        },
     )
 
 
@@ -221,7 +226,11 @@ RECORDS = [
         "Reshape",
         lambda x, shape: x.reshape([n or x.shape[axis] for axis, n in enumerate(shape)]),
         [Case(X, shape=(-1, 6)), Case(X, shape=(0, 2, 6))],
-        {"cannot reshape (5, 4, 3) to (7, -1)": Case(X, shape=(7, -1))},
+        {
+            "cannot reshape (5, 4, 3) to (7, -1)": Case(X, shape=(7, -1)),
+            "names an axis": Case(X, shape=("batch", -1)),
+            "not None": Case(X, shape=None),
+        },
     ),
     of_any_numbers(
         "Squeeze",
