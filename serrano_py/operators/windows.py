@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 _LARGEST = 2**31 - 1  # of any setting, so that products of them and of lengths fit in 64 bits
+_MOST_TAPS = 2**24  # a kernel lists them for each place, however small the image is
 
 #: Where the odd pad goes when a window pads its input just enough to cover it.
 OddPad = Literal["first", "last"]
@@ -66,10 +67,8 @@ class Window(NamedTuple):
     ) -> Window:
         """`pads` are in ONNX's order: those before each axis, and then those after."""
         rank = len(kernel)
-        if not rank or math.prod(kernel) > _LARGEST:
-            raise InputError(f"a window cannot have the shape {tuple(kernel)}.")
         pads = checked(pads, 2 * rank, 0, "pads")
-        return Window(
+        window = Window(
             checked(kernel, rank, 1, "the kernel's lengths"),
             checked(strides, rank, 1, "strides"),
             checked(dilations, rank, 1, "dilations"),
@@ -78,6 +77,12 @@ class Window(NamedTuple):
             same,
             ceil and same is None,
         )
+        if not rank or window.taps > _MOST_TAPS or max(window.extents) > _LARGEST:
+            raise InputError(
+                "a window must have an axis, at most 2**24 taps and a span below 2**31,"
+                f" not the shape {window.kernel} and the dilations {window.dilations}."
+            )
+        return window
 
     @staticmethod
     def restored(fields: Sequence[Any]) -> Window:
@@ -142,18 +147,25 @@ def checked(values: Sequence[int] | None, count: int, least: int, name: str) -> 
 
 
 def overlaps(slides: Sequence[Slide]) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:
-    """For each tap: its number, and NumPy indices of the places and the pixels that it joins."""
-    for tap, coordinates in enumerate(itertools.product(*(range(s.taps) for s in slides))):
-        places, pixels = zip(*map(_overlap, slides, coordinates), strict=True)
-        yield tap, (slice(None), *places), (slice(None), *pixels)
+    """For each tap that meets the image: its number, and NumPy indices of its places and pixels."""
+    for by_axis in itertools.product(*map(_overlaps, slides)):
+        taps, places, pixels = zip(*by_axis, strict=True)
+        number = int(np.ravel_multi_index(taps, [slide.taps for slide in slides]))
+        yield number, (slice(None), *places), (slice(None), *pixels)
 
 
-def _overlap(slide: Slide, tap: int) -> tuple[slice, slice]:
-    origin = tap * slide.dilation - slide.before
-    first = max(0, -(origin // slide.stride))
-    end = max(first, min(slide.places, -((origin - slide.length) // slide.stride)))
-    pixels = slice(origin + first * slide.stride, origin + end * slide.stride, slide.stride)
-    return slice(first, end), pixels
+def _overlaps(slide: Slide) -> Iterator[tuple[int, slice, slice]]:
+    stride = slide.stride
+    for tap in range(slide.taps):
+        origin = tap * slide.dilation - slide.before
+        first = max(0, -(origin // stride))
+        end = min(slide.places, -((origin - slide.length) // stride))
+        if first < end:
+            yield (
+                tap,
+                slice(first, end),
+                slice(origin + first * stride, origin + end * stride, stride),
+            )
 
 
 class UnfoldOperator(Operator):

@@ -18,15 +18,15 @@ from serrano_py.backends.cpu.target import Target
 from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.compiler.steps import WORKERS, View
 from serrano_py.core import sizes
-from serrano_py.core.dtypes import CACHE_LINE, DType
+from serrano_py.core.dtypes import DType
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, product, round_up
 from serrano_py.operators.convolution import CorrelateOperator
 
 _SLAB_BYTES = 20 << 10  # of a panel, which stays in the first-level cache while patches stream by
-_MOST_ROWS, _MOST_COLUMNS = 108, 256
+_MOST_ROWS, _MOST_COLUMNS = 108, 512
 # Multiply-adds in a tile: few enough to cancel and to share out, enough to be worth a claim.
-_LARGEST_TILE, _SMALLEST_TILE = 32_000_000, 500_000
+_LARGEST_TILE, _SMALLEST_TILE = 45_000_000, 500_000
 _TILES_PER_WORKER = 4
 #: The time for a multiply-add, by the vectors in a panel: narrow ones wait for their loads.
 _SLOWNESS = {1: 1.7, 2: 1.1, 3: 1.0}
@@ -59,7 +59,7 @@ def launch(
             multiply=Call(panels.multiply, tile=tile), epilogue=epilogue.call,
         ),
         tiles=strips * ceil_divide(columns, width),
-        scratch=height * (width + slab + tile.lanes) * x.dtype.itemsize + CACHE_LINE,
+        scratch=height * (width + slab + tile.lanes) * x.dtype.itemsize,
         cost=op.groups * rows * round_up(columns, tile.width) * larger(depth, 1) // (2 * tile.lanes)
         + product(dims) * epilogue.cost // 8,
     )  # fmt: skip

@@ -1,8 +1,8 @@
-"""Walking over the places of a window, and copying out the patches that it sees there."""
+"""Copying out the patches that a window sees, for a convolution or as a result of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ import numpy as np
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.compiler.steps import View
-from serrano_py.core.dtypes import CACHE_LINE
-from serrano_py.core.sizes import Dim, ceil_divide, larger, product
+from serrano_py.core.dtypes import BOOL
+from serrano_py.core.sizes import Dim, ceil_divide, product, smaller
 from serrano_py.operators.windows import Slide, UnfoldOperator
 
+MOST_LANES = 16  # on any target
 _TILE_ELEMENTS = 1 << 15
 _UNFOLDED_PIECE = 1 << 12
 
@@ -30,31 +31,6 @@ class Image(NamedTuple):
         if x.layout.strides[-1] != 1 and x.dims[-1] != 1:
             x = step.dense(x)
         return Image(x, x.layout.strides[0], x.layout.strides[1:-1])
-
-
-class Odometer:
-    """The coordinates of one element after another, with divisions only for the first."""
-
-    def __init__(self, k: Kernel, first: Sequence[Value], lengths: Sequence[Value]) -> None:
-        """There is no length for the first coordinate, which never turns over."""
-        self._k, self._lengths = k, lengths
-        self._digits = [k.variable(coordinate) for coordinate in first]
-
-    @staticmethod
-    def at(k: Kernel, index: Value, lengths: Sequence[Value]) -> Odometer:
-        return Odometer(k, k.unravel(index, [index, *lengths]), lengths)
-
-    @property
-    def coordinates(self) -> list[Value]:
-        return [digit.value for digit in self._digits]
-
-    def advance(self) -> None:
-        carry = self._k.size(1)
-        for digit, length in zip(self._digits[:0:-1], self._lengths[::-1], strict=True):
-            raised = digit.value + carry
-            digit.value = self._k.select(raised == length, 0, raised)
-            carry = self._k.size(raised == length)
-        self._digits[0].value = self._digits[0].value + carry
 
 
 def origins(places: Sequence[Value], slides: Sequence[Slide]) -> list[Value]:
@@ -78,57 +54,88 @@ def gather(
 
     A patch is a row of taps, each of which is `channels` channels from `channel` on. It is copied
     in runs: a tap at a time, or all the taps of the last axis if they are `joined` in memory.
-    Only whole vectors are stored, so the target needs room for one more after its end.
+    Only whole vectors are stored, so each row of the target needs room for one more at its end.
     """
-    lanes = k.target.vector_bytes // max(fill.dtype.itemsize, 4)
     *outer, last = slides
     stepped = outer if joined else slides
-    run = last.taps * channels if joined else channels
-    first_run, skipped = start // run, start % run
-    first_taps = k.unravel(first_run, [slide.taps for slide in stepped])
-    places = Odometer.at(k, first, [slide.places for slide in slides])
-
-    def pad(line: Pointer, begin: Value, end: Value) -> None:
-        for index in k.range(begin, end, lanes):
-            (line + index).store(fill.splat(lanes))
-
-    for row in k.range(0, count):
-        batch, *place = places.coordinates
-        corner = origins(place, slides)
+    span = last.taps if joined else k.size(1)
+    run, copier = span * channels, _Copier(k, fill, pitch, last.stride * image.strides[-1])
+    done = k.variable(0)
+    with k.forever() as lines:  # of places that differ only on the last axis
+        lines.leave_if(done.value >= count)
+        batch, *place = k.unravel(first + done.value, [first, *(s.places for s in slides)])
+        corner, row = origins(place, slides), done.value
+        places = k.minimum(count - row, last.places - place[-1])
         source = image.data + (batch * image.batch + channel + k.offset(corner, image.strides))
-        left = -corner[-1] * channels if joined else k.size(0)
-        right = (last.length - corner[-1]) * channels if joined else run
-        taps = Odometer(k, first_taps or [first_run], [slide.taps for slide in stepped[1:]])
-        for done in k.range(-skipped, length, run):
-            shifts = [t * slide.dilation for t, slide in zip(taps.coordinates, stepped)]  # noqa: B905
-            begin, end = k.maximum(-done, 0), k.minimum(run, length - done)
-            low, high = k.maximum(left, begin), k.minimum(right, end)
-            is_seen = low < high
-            for origin, shift, slide in zip(corner, shifts, stepped):  # noqa: B905
-                is_seen &= is_inside(origin + shift, slide.length)
-            low, high = k.select(is_seen, low, begin), k.select(is_seen, high, begin)
-            line = target.pointer(fill.dtype) + (row * pitch + done)
-            pixels = source + (k.offset(shifts, image.strides[: len(shifts)]) + low)
-            pad(line, begin, low)
-            for index, mask in k.vectors(high - low, lanes):
-                (line + (low + index)).store((pixels + index).load(lanes, mask))
-            pad(line, high, end)
-            taps.advance()
-        places.advance()
+        for offset in k.range(-(start % run), length, run):
+            taps = k.unravel((start + offset) // run, [slide.taps for slide in stepped])
+            shifts = [tap * slide.dilation for tap, slide in zip(taps, stepped, strict=True)]
+            is_seen = k.constant(True, BOOL)
+            for axis, slide in enumerate(outer):
+                is_seen &= is_inside(corner[axis] + shifts[axis], slide.length)
+            part = _Run(
+                source + k.offset(shifts, image.strides[: len(shifts)]),
+                target.pointer(fill.dtype) + (row * pitch + offset),
+                k.maximum(-offset, 0),
+                k.minimum(run, length - offset),
+            )
+            column = corner[-1] if joined else corner[-1] + shifts[-1]
+            copier.line(
+                part, places, column, last, k.select(is_seen, last.length, 0), span, channels
+            )
+        done.value = row + places
+
+
+class _Run(NamedTuple):
+    """Where a run is at the first of some places, and which of its elements are wanted."""
+
+    source: Pointer
+    target: Pointer
+    begin: Value
+    end: Value
+
+
+class _Copier:
+    """Copies one run at each place of a line. The rows are `pitch` apart, and the runs `step`."""
+
+    def __init__(self, k: Kernel, fill: Value, pitch: Value, step: Value) -> None:
+        self._k, self._pitch, self._step = k, pitch, step
+        self._lanes = k.target.vector_bytes // max(fill.dtype.itemsize, 4)
+        self._fill = fill.splat(self._lanes)
+
+    def line(
+        self, run: _Run, places: Value, column: Value, slide: Slide, pixels: Value, span: Value,
+        channels: Value,
+    ) -> None:  # fmt: skip
+        """The first run is `span` pixels from `column` on, of a line that has `pixels` in all."""
+        k, stride = self._k, slide.stride
+        clear = k.minimum((k.maximum(-column, 0) + stride - 1) // stride, places)
+        room = k.maximum(pixels - span - column + stride, 0)
+        beyond = k.maximum(k.minimum(room // stride, places), clear)
+        for place in k.range(clear, beyond):
+            self._copy(run, place, run.begin, run.end)
+        for index in k.range(0, places - (beyond - clear)):
+            place = k.select(index < clear, index, index + beyond - clear)
+            here = column + place * stride
+            low = k.minimum(k.maximum(-here * channels, run.begin), run.end)
+            high = k.maximum(k.minimum((pixels - here) * channels, run.end), low)
+            self._pad(run, place, run.begin, low)
+            self._copy(run, place, low, high)
+            self._pad(run, place, high, run.end)
+
+    def _copy(self, run: _Run, place: Value, begin: Value, end: Value) -> None:
+        source = run.source + (place * self._step + begin)
+        target = run.target + (place * self._pitch + begin)
+        for index, mask in self._k.vectors(end - begin, self._lanes):
+            (target + index).store((source + index).load(self._lanes, mask))
+
+    def _pad(self, run: _Run, place: Value, begin: Value, end: Value) -> None:
+        for index in self._k.range(begin, end, self._lanes):
+            (run.target + (place * self._pitch + index)).store(self._fill)
 
 
 def is_inside(coordinate: Value, length: Value) -> Value:
     return (coordinate >= 0) & (coordinate < length)
-
-
-def each_tap(k: Kernel, slides: Sequence[Slide]) -> Iterator[list[Value]]:
-    """Nested loops over a window, whose body gets the tap's distances from the first."""
-    if not slides:
-        yield []
-        return
-    for outer in each_tap(k, slides[:-1]):
-        for tap in k.range(0, slides[-1].taps):
-            yield [*outer, tap * slides[-1].dilation]
 
 
 def lower_unfold(
@@ -137,12 +144,12 @@ def lower_unfold(
     (x,), (result,) = inputs, outputs
     slides = op.window.slides(x.dims[1:-1], result.dims[1:-2])
     rows, depth = product(result.dims[:-2]), product(result.dims[-2:])
-    height = ceil_divide(_TILE_ELEMENTS, larger(depth, 1))
+    height = ceil_divide(_TILE_ELEMENTS, depth + MOST_LANES)
     patches = gatherer(Image.of(x, step), slides, x.dims[-1], op.fill)
     step.launch(
         Call(unfold, result=result, rows=rows, depth=depth, height=height, gather=patches),
         tiles=ceil_divide(rows, height),
-        scratch=(_TILE_ELEMENTS + _UNFOLDED_PIECE) * x.dtype.itemsize + CACHE_LINE,
+        scratch=height * (smaller(depth, _UNFOLDED_PIECE) + MOST_LANES) * x.dtype.itemsize,
         cost=result.size // 2,
     )
 
@@ -156,6 +163,7 @@ def unfold(
     count = k.minimum(height, rows - first)
     for start, length in k.blocks(0, depth, _UNFOLDED_PIECE):
         k.leave_if_stopped()
-        gather(first, count, start, length, 0, staged, length)
+        pitch = length + MOST_LANES
+        gather(first, count, start, length, 0, staged, pitch)
         for row in k.range(0, count):
-            (result + ((first + row) * depth + start)).copy_from(staged + row * length, length)
+            (result + ((first + row) * depth + start)).copy_from(staged + row * pitch, length)

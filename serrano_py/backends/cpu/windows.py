@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from serrano_py.backends.cpu import convolution, filters, formulas
 from serrano_py.backends.cpu.elements import Total
-from serrano_py.backends.cpu.patches import Image, Odometer, each_tap, is_inside, origins
+from serrano_py.backends.cpu.patches import MOST_LANES, Image, is_inside, origins
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.compiler.fused import FusedWindowOperator, Windowed
@@ -25,7 +25,6 @@ from serrano_py.scalar.expression import argument
 from serrano_py.scalar.numpy_form import lowest
 
 _TILE_ELEMENTS = 1 << 16  # that a tile reads
-_MOST_LANES = 16
 _UNROLL = 4  # vectors whose totals do not wait for one another
 
 
@@ -52,7 +51,7 @@ def _launch(
 ) -> None:  # fmt: skip
     window, folds = op.first.window, isinstance(op.first, FoldOperator)
     lengths = (dims[1:-1], x.dims[1:-2]) if folds else (x.dims[1:-1], dims[1:-1])
-    rows, pitch = product(dims[:-1]), round_up(larger(dims[-1], 1), _MOST_LANES)
+    rows, pitch = product(dims[:-1]), round_up(larger(dims[-1], 1), MOST_LANES)
     height = ceil_divide(_TILE_ELEMENTS, pitch * window.taps)
     step.launch(
         Call(
@@ -75,9 +74,10 @@ def combine(
     dtype, first = image.data.dtype, tile * height
     block, count = k.scratch(dtype), k.minimum(height, rows - first)
     sources = _Sources(k, image, slides, block + height * pitch, pitch, kind)
-    pixels = Odometer.at(k, first, [s.length if folds else s.places for s in slides])
+    pixels = _Odometer(k, first, [s.length if folds else s.places for s in slides])
     lanes = k.target.vector_bytes // max(dtype.itemsize, 4)
     for row in k.range(0, count):
+        k.leave_if_stopped()
         batch, *pixel = pixels.coordinates
         base = (sources.covering if folds else sources.under)(batch, pixel)
         for channel, width, mask in _spans(k, channels, lanes):
@@ -105,6 +105,37 @@ def _spans(k: Kernel, length: Value, lanes: int) -> Iterator[tuple[Value, int, V
         yield index, _UNROLL * lanes, None
     for index, mask in k.vectors(length - wide, lanes):
         yield wide + index, lanes, mask
+
+
+class _Odometer:
+    """The coordinates of one element after another, with divisions only for the first."""
+
+    def __init__(self, k: Kernel, first: Value, lengths: Sequence[Value]) -> None:
+        """There is no length for the first coordinate, which never turns over."""
+        self._k, self._lengths = k, lengths
+        self._digits = [k.variable(digit) for digit in k.unravel(first, [first, *lengths])]
+
+    @property
+    def coordinates(self) -> list[Value]:
+        return [digit.value for digit in self._digits]
+
+    def advance(self) -> None:
+        carry = self._k.size(1)
+        for digit, length in zip(self._digits[:0:-1], self._lengths[::-1], strict=True):
+            raised = digit.value + carry
+            digit.value = self._k.select(raised == length, 0, raised)
+            carry = self._k.size(raised == length)
+        self._digits[0].value = self._digits[0].value + carry
+
+
+def _each_tap(k: Kernel, slides: Sequence[Slide]) -> Iterator[list[Value]]:
+    """Nested loops over a window, whose body gets the tap's distances from the first."""
+    if not slides:
+        yield []
+        return
+    for outer in _each_tap(k, slides[:-1]):
+        for tap in k.range(0, slides[-1].taps):
+            yield [*outer, tap * slides[-1].dilation]
 
 
 class _Sources:
@@ -136,7 +167,7 @@ class _Sources:
         with k.when(~(is_clear & self._was_clear.value)):
             blank = (self._blank.integer() - base.integer()) // base.dtype.itemsize
             self._count.value = 0
-            for shifts in each_tap(k, self._slides):
+            for shifts in _each_tap(k, self._slides):
                 offset = k.offset(shifts, image.strides)
                 self._append(k.select(self._is_inside(corner, shifts), offset, blank))
         self._was_clear.value = is_clear

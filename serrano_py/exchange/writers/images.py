@@ -140,7 +140,7 @@ def _unfold(w: Writer, op: windows.UnfoldOperator, x: Symbol) -> Any:
 def _fold(w: Writer, op: windows.FoldOperator, x: Symbol) -> Any:
     def build(graph: Graph, x: Symbol, *given: Symbol) -> list[Symbol]:
         batch, *places, _, channels = x.lengths
-        lengths = [(given[0] if given else op.lengths)[axis] for axis in range(len(places))]
+        lengths: Any = [(given[0] if given else op.lengths)[axis] for axis in range(len(places))]
         seen = _pixels_seen(graph, op.window, lengths, places)
         padded = ScatterAddOperator([batch, product(lengths) + 1, channels], 1)(x, seen)
         return [padded[:, :-1].reshape(batch, *lengths, channels)]
