@@ -9,6 +9,8 @@ from scipy import stats
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.core.settings import signature_of
+from serrano_py.exchange.saving import save
+from serrano_py.graph.values import interpret
 from tests.operators.catalogue import (
     DETERMINISTIC,
     RECORDS,
@@ -55,10 +57,10 @@ def test_saved_gradient(record, case, tmp_path):
     floats = [x for x in inputs if x.dtype == np.float32]
     for x, gradient in zip(floats, sr.gradients(np.sin(y.astype("float32")), floats), strict=True):
         graph.output(f"d{x.name}", gradient)
-    model, feeds = sr.Model(graph, optimize=False), feeds_of(arrays)
-    model.save(tmp_path / "model.onnx")
-    theirs = onnxruntime.InferenceSession(tmp_path / "model.onnx", ONE_THREAD).run(None, feeds)
-    for got, wanted in zip(theirs, model.run(feeds).values(), strict=True):
+    save(graph, tmp_path / "model.onnx")  # with no model, nothing is compiled
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", ONE_THREAD)
+    ours = interpret(list(graph.outputs.values()), dict(zip(inputs, arrays, strict=True)))
+    for got, wanted in zip(session.run(None, feeds_of(arrays)), ours, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-3, strict=True)
 
 
