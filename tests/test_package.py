@@ -76,5 +76,5 @@ def test_the_readme_commands_match_the_project_and_ci():
     assert set(commands) == {"examples", "test"} <= set(project["optional-dependencies"])
     assert (ROOT / commands["examples"].removeprefix("python ")).is_file()
     ci = (ROOT / ".ci" / "run").read_text(encoding="utf-8").splitlines()
-    assert 'pip install -q -e ".[test,lint]"' in ci
+    assert 'pip install -q --no-compile -e ".[test,lint]"' in ci
     assert ci[-1] == commands["test"]
