@@ -137,16 +137,18 @@ class _Future(Future[Any]):
     """One that an operator or a delegate may wait for without exhausting the pool."""
 
     def result(self, timeout: float | None = None) -> Any:
-        return self._waited(super().result, timeout)
+        try:
+            with self._waiting():
+                return super().result(timeout)
+        finally:
+            del self  # it holds the error, whose traceback holds this frame
 
-    def exception(self, timeout: float | None = None) -> Any:
-        return self._waited(super().exception, timeout)
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        with self._waiting():
+            return super().exception(timeout)
 
-    def _waited(self, method: Callable[[float | None], Any], timeout: float | None) -> Any:
-        if self.done():
-            return method(timeout)
-        with blocking():
-            return method(timeout)
+    def _waiting(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.done() else blocking()
 
 
 class Submission(_WithoutLoop):
