@@ -13,7 +13,8 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.arithmetic import RsqrtOperator
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.elementwise import real
-from serrano_py.operators.transcendental import ExpOperator, LogOperator
+from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.transcendental import ExpOperator, Log1pOperator
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -63,7 +64,11 @@ class LogSoftmaxOperator(AlongAxis):
 
     def compose(self, x: Symbol) -> list[Symbol]:
         shifted = self.below_maximum(x)
-        return [(shifted - LogOperator()(self.total(ExpOperator()(shifted)))).astype(x.dtype)]
+        # The maximum's own 1 stays out of the sum, or it would swallow the digits of a small loss.
+        is_top = shifted == 0
+        ties = self.total(is_top.astype(shifted.dtype)) - 1
+        others = self.total(WhereOperator()(is_top, 0, ExpOperator()(shifted))) + ties
+        return [(shifted - Log1pOperator()(others)).astype(x.dtype)]
 
     def gradient(
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]

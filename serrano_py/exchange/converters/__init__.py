@@ -1,5 +1,6 @@
 """ONNX's operators in terms of ours, a module for each family. Importing one registers it."""
 
+from serrano_py.exchange.converters import attention as attention
 from serrano_py.exchange.converters import containers as containers
 from serrano_py.exchange.converters import control as control
 from serrano_py.exchange.converters import entrywise as entrywise
@@ -8,6 +9,8 @@ from serrano_py.exchange.converters import indexing as indexing
 from serrano_py.exchange.converters import networks as networks
 from serrano_py.exchange.converters import normalization as normalization
 from serrano_py.exchange.converters import quantization as quantization
+from serrano_py.exchange.converters import rare as rare
+from serrano_py.exchange.converters import rearranging as rearranging
 from serrano_py.exchange.converters import reductions as reductions
 from serrano_py.exchange.converters import sampling as sampling
 from serrano_py.exchange.converters import shapes as shapes

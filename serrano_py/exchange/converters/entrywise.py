@@ -5,7 +5,6 @@ import functools
 import numpy as np
 
 from serrano_py.core.dtypes import is_float
-from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import setting_names
 from serrano_py.exchange.nodes import Node, converts
@@ -131,14 +130,4 @@ def _pow(node: Node) -> Symbol:
 @converts("Mod")
 def _mod(node: Node) -> Symbol:
     y: Symbol = node.apply(arithmetic.ModOperator(floored=not node["fmod"]), *node.inputs)
-    return y
-
-
-@converts("Cast", "CastLike")
-def _cast(node: Node) -> Symbol:
-    to = node.dtype("to") if node.op_type == "Cast" else node.input(1).dtype
-    node.get("saturate"), node.get("round_mode")  # they apply to 8-bit floats alone
-    if to.name.startswith("float8"):
-        raise ModelError(f"casting to {to} is not supported.")
-    y: Symbol = node.apply(arithmetic.CastOperator(to), node.input(0))
     return y

@@ -35,11 +35,13 @@ def _group_normalization(node: Node) -> Converted:
     groups = node.get("num_groups", channels)
     if isinstance(groups, int) and groups < 1:
         raise ModelError(f"cannot have {groups} groups.")
-    grouped = x.reshape([batch, groups, channels // groups, math.prod(space)])
-    y = node.apply(LayerNormOperator(2, node["epsilon"]), grouped)
+    members, pixels = channels // groups, math.prod(space)
+    rows = x.reshape([batch, groups, members * pixels])
+    y = node.apply(LayerNormOperator(2, node["epsilon"]), rows)
+    y = y.reshape([batch, groups, members, pixels])
     # Until opset 21 a group shared one scale and one bias.
     per_group = node.op_type == "InstanceNormalization" or node.opset < 21
-    shape = [groups, 1 if per_group else channels // groups, 1]
+    shape = [groups, 1 if per_group else members, 1]
     scale, bias = (node.input(index).reshape(shape) for index in (1, 2))
     return (y * scale + bias).astype(node.input(0).dtype).reshape(x.lengths)
 

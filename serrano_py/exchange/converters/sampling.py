@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.core.dtypes import FLOAT32, widened
+from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, widened
 from serrano_py.core.errors import ModelError
 from serrano_py.exchange.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators import layers, random
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.normalization import SoftmaxOperator
+from serrano_py.operators.reductions import CumSumOperator
 
 
 def _seed(node: Node) -> int | None:
@@ -86,3 +88,14 @@ def _batch_normalization(node: Node) -> Converted:
     updates = op.running_updates().items()
     statistics = [node.graph.add(update, [flat, given[index - 1]])[0] for index, update in updates]
     return y.reshape(x.lengths) if flatten else y, *statistics
+
+
+@converts("Multinomial")
+def _multinomial(node: Node) -> Converted:
+    logits, dtype = node.input(0), node.dtype("dtype")
+    if logits.ndim != 2 or dtype not in (INT32, INT64):
+        raise ModelError(f"draws int32 or int64 from a matrix, not {dtype} from {logits.shape}.")
+    shape = [logits.lengths[0], node["sample_size"], 1]
+    uniform = node.apply(random.RandomUniformOperator(shape, dtype=FLOAT64, seed=_seed(node)))
+    ends = CumSumOperator(2)(SoftmaxOperator()(logits[:, None].astype(FLOAT64)))
+    return (ends[..., :-1] <= uniform * ends[..., -1:]).sum(-1).astype(dtype)

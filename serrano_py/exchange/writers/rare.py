@@ -23,7 +23,7 @@ def _rare(w: Writer, op: RareOperator, *data: Input) -> Any:
         raise ModelError(f"{inference.title(op)} is newer than opset {OPSET}, which files use.")
     given, others = settings.settings_of(op), iter(data)
     inputs = [
-        w.scalar(given.pop(name)) if name in given else next(others, None)
+        _as_input(w, given.pop(name)) if name in given else next(others, None)
         for name in signature.inputs
     ]
     attributes = {
@@ -34,6 +34,13 @@ def _rare(w: Writer, op: RareOperator, *data: Input) -> Any:
         if value != ()
     }
     return w.node(op.operator_kind, *inputs, outputs=len(signature.schema.outputs), **attributes)
+
+
+def _as_input(w: Writer, setting: Any) -> Input:
+    is_vector = isinstance(setting, tuple) or (
+        isinstance(setting, Symbol) and setting.spec.size != 1
+    )
+    return w.vector(setting) if is_vector else w.scalar(setting)
 
 
 @writes(ScatterNDOperator)
