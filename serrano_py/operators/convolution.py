@@ -47,19 +47,24 @@ class Filtering(Operator):
 
     def spread(self, y: Symbol, w: Symbol) -> Symbol:
         """The patches that the filters `w` paint, given how much of each there is at each place."""
-        *places, _ = y.lengths
-        taps, channels = self.window.taps, w.lengths[1]
+        places, taps = y.lengths[:-1], self.window.taps
+        each, channels = w.lengths[0] // self.groups, w.lengths[1]
         if self.is_depthwise(w.spec):
             return y[..., None, :] * w.reshape(self.groups, taps).T
-        filters = w.reshape(self.groups, w.lengths[0] // self.groups, channels, taps).mT
-        painted = self._by_group(y) @ filters.reshape(*filters.lengths[:2], taps * channels)
+        filters = w.reshape(self.groups, each, channels, taps).mT
+        amounts = y.reshape(product(places), self.groups, each).transpose(1, 0, 2)
+        painted = amounts @ filters.reshape(self.groups, each, taps * channels)
         painted = painted.reshape(self.groups, product(places), taps, channels)
         return painted.transpose(1, 2, 0, 3).reshape(*places, taps, self.groups * channels)
 
-    def _by_group(self, y: Symbol) -> Symbol:
-        """An image as (groups, pixels, channels of a group)."""
-        *pixels, channels = y.lengths
-        return y.reshape(product(pixels), self.groups, channels // self.groups).transpose(1, 0, 2)
+    def for_input(self, x: Symbol, w: Symbol, g: Symbol) -> Any:
+        """The gradient for `x` of its convolution with `w`, given that of the result."""
+        if (window := self.window.mirrored()) is None:
+            return FoldOperator(self.window, x.lengths[1:-1])(self.spread(g, w))
+        each, channels = w.lengths[0] // self.groups, w.lengths[1]
+        turned = w.reshape(self.groups, each, channels, window.taps).transpose(0, 2, 1, 3)
+        flipped = turned[..., ::-1].reshape(self.groups * channels, each, *window.kernel)
+        return CorrelateOperator(window, self.groups)(g, flipped)
 
 
 class CorrelateOperator(Filtering):
@@ -89,16 +94,43 @@ class CorrelateOperator(Filtering):
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
     ) -> Gradients:
         (x, w), (g,) = inputs, upstream
-        for_x = FoldOperator(self.window, x.lengths[1:-1])(self.spread(g, w))
-        return [for_x, self._for_weight(UnfoldOperator(self.window)(x), g, w).reshape(w.lengths)]
-
-    def _for_weight(self, patches: Symbol, g: Symbol, w: Symbol) -> Symbol:
         if self.is_depthwise(w.spec):
-            return (patches * g[..., None, :]).sum(range(g.ndim - 1)).T
-        count, taps, channels = product(g.lengths[:-1]), self.window.taps, w.lengths[1]
+            seen = UnfoldOperator(self.window)(x)
+            for_w = (seen * g[..., None, :]).sum(range(g.ndim - 1)).T
+        else:
+            for_w = FilterGradientOperator(self.window, self.groups)(x, g).mT
+        return [self.for_input(x, w, g), for_w.reshape(w.lengths)]
+
+
+class FilterGradientOperator(Filtering):
+    """The sum over all places of g times the patch of x there: (filters, taps, channels)."""
+
+    def infer(self, x: TensorSpec, g: TensorSpec) -> list[TensorSpec]:
+        self.window.check_rank(x)
+        divides = all(fits(each.dims[-1] % self.groups, 0) for each in (x, g) if each.ndim)
+        wanted = (x.dims[0], *self.window.places(x.dims[1:-1]))
+        if not (divides and all_fit(g.dims[:-1], wanted) and g.dtype == x.dtype):
+            raise InputError(f"{show(g.dims)} is not the result of convolving {show(x.dims)}.")
+        return [TensorSpec((g.dims[-1], self.window.taps, x.dims[-1] // self.groups), x.dtype)]
+
+    def forward(self, x: Array, g: Array) -> list[Array]:
+        (patches,) = UnfoldOperator(self.window).forward(x)
+        return [self.of_patches(patches, g, patches.shape, g.shape[-1])]
+
+    def of_patches(self, patches: Any, g: Any, shape: tuple[Any, ...], filters: Any) -> Any:
+        """The result, on arrays or on symbols, given patches of this `shape`."""
+        count, taps, channels = product(shape[:-2]), self.window.taps, shape[-1] // self.groups
         seen = patches.reshape(count, taps, self.groups, channels).transpose(2, 0, 1, 3)
-        totals = self._by_group(g).mT @ seen.reshape(self.groups, count, taps * channels)
-        return totals.reshape(w.lengths[0], taps, channels).mT
+        turned = g.reshape(count, self.groups, filters // self.groups).transpose(1, 2, 0)
+        totals = turned @ seen.reshape(self.groups, count, taps * channels)
+        return totals.reshape(filters, taps, channels)
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        (x, g), (filters, _, channels) = inputs, outputs[0].lengths
+        w = upstream[0].mT.reshape(filters, channels, *self.window.kernel)
+        return [self.for_input(x, w, g), CorrelateOperator(self.window, self.groups)(x, w)]
 
 
 class ConvOperator(Filtering, Composite):

@@ -99,6 +99,16 @@ class Window(NamedTuple):
         """The elements from the first tap to the last, on each axis."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
 
+    def mirrored(self) -> Window | None:
+        """The window that leads from this one's places back to its pixels, if there is one."""
+        if self.ceil or any(stride != 1 for stride in self.strides):
+            return None
+        if self.same is not None:
+            return self._replace(same="first" if self.same == "last" else "last")
+        margins = zip(self.extents * 2, self.before + self.after, strict=True)
+        pads = [extent - 1 - pad for extent, pad in margins]
+        return Window.of(self.kernel, None, self.dilations, pads) if min(pads) >= 0 else None
+
     def check_rank(self, x: TensorSpec) -> None:
         if x.ndim != len(self.kernel) + 2:
             raise InputError(

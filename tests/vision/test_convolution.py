@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import signal
 
 import serrano_py as sr
@@ -132,6 +133,27 @@ def test_gradients_to_second_order_run_on_kernels(kind, groups, each, monkeypatc
     rng, window = np.random.default_rng(0), Window.of((3, 2), (2, 1), (1, 2), (1, 0, 2, 1))
     x, w, bias = (rng.standard_normal(s) / 2 for s in [(2, 4, 6, 5), (4, each, 3, 2), (4,)])
     assert_gradients(kind(window, groups), x, w, bias, open_axes=(0, 2) if groups == 1 else ())
+
+
+@pytest.mark.parametrize("padding", ["valid", "same", ((0, 2), (1, 0)), 4])
+@pytest.mark.parametrize("groups", [2, 4])
+def test_gradients_without_strides(padding, groups):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((2, 4, 6, 5)), rng.standard_normal((4, 4 // groups, 2, 2)) / 2
+    op = ConvOperator2D(4, 2, padding=padding, dilation=(3, 1), groups=groups)
+    assert_gradients(op, x, w, open_axes=[2])
+
+
+def test_the_filters_gradient_over_many_tiles_and_over_none():
+    rng = np.random.default_rng(0)
+    for batch in (3, 0):
+        x, w = rng.standard_normal((batch, 25, 31, 33)), np.zeros((103, 25, 3, 3))
+        g = rng.standard_normal((batch, 103, 29, 31))
+        wanted = np.einsum(
+            "nchwij,nfhw->fcij", sliding_window_view(x, (3, 3), (2, 3)), g, optimize=True
+        )
+        grads = ConvOperator2D(103, 3, input_tensors=[x, w]).grad_compute(upstream=[g])
+        np.testing.assert_allclose(grads["input_1"], wanted, atol=1e-9)
 
 
 def test_a_layer_makes_its_weights_and_sees_their_updates():

@@ -17,6 +17,7 @@ FUNCTIONS = {
     "conv": lambda x: F.conv2d(x, W, normal(4), stride=2, padding="same", groups=2),
     "dilated": lambda x: F.conv2d(x, W, padding="same", dilation=2, groups=2),
     "one image": lambda x: F.conv2d(x[0].transpose(1, 2, 0), W, groups=2, channels_last=True),
+    "its own filters": lambda x: F.conv2d(x, x[:2, :2, :2, :2].reshape(2, 2, 2, 2), groups=2),
     "transposed": lambda x: ConvTransposeOperator(Window.of((3, 2), (2, 3)), 2, (1, 0))(x, W),
     "max": lambda x: F.max_pool2d(x, 3, 2, "same"),
     "mean": lambda x: F.avg_pool2d(x, 3, 2, 1),

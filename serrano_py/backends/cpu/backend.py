@@ -9,6 +9,8 @@ import numpy as np
 
 from serrano_py.backends.cpu import (
     attention,
+    byte_matmul,
+    filter_gradients,
     formulas,
     gathers,
     matmul,
@@ -22,6 +24,7 @@ from serrano_py.backends.cpu.target import Target
 from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
+    FusedByteMatMulOperator,
     FusedMatMulOperator,
     FusedWindowOperator,
 )
@@ -31,7 +34,7 @@ from serrano_py.core.dtypes import FLOAT32, FLOAT64, DType
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.operator import Operator
 from serrano_py.operators import reductions as reducing
-from serrano_py.operators.convolution import CorrelateOperator
+from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
@@ -42,7 +45,7 @@ from serrano_py.scalar.expression import ordered
 _NATIVE = frozenset(
     np.dtype(code) for code in ["?", "f2", "f4", "f8", *(s + n for s in "iu" for n in "1248")]
 )
-_WIDE_FLOATS_ONLY = (ScatterAddOperator, CorrelateOperator)
+_WIDE_FLOATS_ONLY = (ScatterAddOperator, CorrelateOperator, FilterGradientOperator)
 
 
 class CpuBackend:
@@ -107,11 +110,13 @@ def _write_sizes(k: Kernel, tile: Value, /, result: Pointer, values: tuple[Value
 _LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter], None]] = {
     FormulaOperator: _formula,
     FusedMatMulOperator: matmul.lower,
+    FusedByteMatMulOperator: byte_matmul.lower,
     FusedAttentionOperator: attention.lower,
     FusedWindowOperator: windows.lower,
     CorrelateOperator: windows.lower_alone,
     WindowMaxOperator: windows.lower_alone,
     WindowSumOperator: windows.lower_alone,
+    FilterGradientOperator: filter_gradients.lower,
     FoldOperator: windows.lower_alone,
     UnfoldOperator: patches.lower_unfold,
     GatherOperator: gathers.lower_gather,

@@ -44,13 +44,13 @@ def launch(
 ) -> None:
     rows, columns, channels = product(dims[:-1]), w.dims[0] // op.groups, w.dims[1]
     tile, depth = _tile(step.target, x.dtype, columns), op.window.taps * channels
-    height = sizes.apply(_even_share, rows, _MOST_ROWS, tile.rows, nonnegative=True)
+    height = sizes.apply(even_share, rows, _MOST_ROWS, tile.rows, nonnegative=True)
     strips = op.groups * ceil_divide(rows, height)
     width = sizes.apply(
         _width, strips, height, columns, depth, tile.width, WORKERS, nonnegative=True
     )
     deepest = _SLAB_BYTES // (tile.width * x.dtype.itemsize)
-    slab = sizes.apply(_even_share, depth, deepest, tile.lanes, nonnegative=True)
+    slab = sizes.apply(even_share, depth, deepest, tile.lanes, nonnegative=True)
     step.launch(
         Call(
             block, tile=tile, source=_source(op, x, channels, dims, step),
@@ -84,7 +84,7 @@ def _tile(target: Target, dtype: DType, columns: Dim) -> Tile:
     return min(tiles, key=lambda t: -(-columns // t.width) * t.width * _SLOWNESS[t.vectors])
 
 
-def _even_share(total: int, most: int, multiple: int) -> int:
+def even_share(total: int, most: int, multiple: int) -> int:
     """The size of each of the fewest parts of `total` that are no larger than about `most`."""
     each = -(-total // max(1, -(-total // most)))
     return max(1, -(-each // multiple)) * multiple
@@ -95,7 +95,7 @@ def _width(strips: int, height: int, columns: int, depth: int, panel: int, worke
     work = max(1, height * depth)
     wanted = -(-workers * _TILES_PER_WORKER // max(1, strips)) if workers > 1 else 1
     most = min(max(columns // wanted, _SMALLEST_TILE // work), _LARGEST_TILE // work, _MOST_COLUMNS)
-    return _even_share(columns, max(most, panel), panel)
+    return even_share(columns, max(most, panel), panel)
 
 
 def block(

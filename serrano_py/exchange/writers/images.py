@@ -75,6 +75,15 @@ def _correlate(w: Writer, op: convolution.CorrelateOperator, *inputs: Symbol) ->
     return w.composed(build, inputs)
 
 
+@writes(convolution.FilterGradientOperator)
+def _filter_gradient(w: Writer, op: convolution.FilterGradientOperator, *inputs: Symbol) -> Any:
+    def build(graph: Graph, x: Symbol, g: Symbol) -> list[Symbol]:
+        patches = windows.UnfoldOperator(op.window)(x)
+        return [op.of_patches(patches, g, patches.lengths, g.lengths[-1])]
+
+    return w.composed(build, inputs)
+
+
 @writes(pooling.MaxPoolOperator)
 def _max_pool(w: Writer, op: pooling.MaxPoolOperator, x: Symbol) -> Any:
     if not _is_usual(op.window, x):
