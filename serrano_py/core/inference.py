@@ -102,11 +102,13 @@ def conform(results: Any, specs: Sequence[TensorSpec], source: str, cast: bool) 
 
 def has_shape(array: Array, spec: TensorSpec) -> bool:
     """Whether `array` has the rank of `spec`, and each length that `spec` fixes."""
-    return array.ndim == spec.ndim and all(
-        dim == length
-        for dim, length in zip(spec.dims, array.shape, strict=True)
-        if isinstance(dim, int)
-    )
+    shape, dims = array.shape, spec.dims
+    if len(shape) != len(dims):
+        return False
+    for dim, length in zip(dims, shape):  # noqa: B905, SIM110  (every feed of every run comes here)
+        if type(dim) is int and dim != length:
+            return False
+    return True
 
 
 def check_count(method: Callable[..., Any], count: int) -> None:

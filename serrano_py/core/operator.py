@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import is_
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
 import numpy as np
@@ -298,7 +299,7 @@ def label_of(op: Operator) -> str | None:
 def supplied_outputs(op: Operator) -> list[Any]:
     """The output tensors that the caller put on `op`, as opposed to earlier results."""
     outputs = op._outputs or []
-    if len(outputs) == len(op._results) and all(map(lambda a, b: a is b, outputs, op._results)):
+    if len(outputs) == len(op._results) and all(map(is_, outputs, op._results)):
         return []
     return outputs
 

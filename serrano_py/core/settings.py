@@ -79,7 +79,9 @@ def replace(op: AnyOperator, **changes: Any) -> AnyOperator:
 
 def signature_of(op: Operator) -> tuple[Any, ...]:
     """What two built-in operators share exactly when they compute the same function."""
-    return type(op), op.input_type, op.output_type, *map(_exact, settings_of(op).values())
+    kind: type = type(op)
+    values = map(op.__getattribute__, _setting_names(kind))
+    return kind, op._input_type, op._output_type, *map(_exact, values)
 
 
 def _exact(value: Any) -> object:

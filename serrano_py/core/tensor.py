@@ -69,7 +69,7 @@ class Tensor(NDArrayOperatorsMixin):
 def as_array(data: Any) -> Array:
     """`data` as a NumPy array of a supported dtype, without a copy unless it is a list."""
     if isinstance(data, Tensor):
-        return data.numpy()
+        return data._array
     if type(data) is not np.ndarray:
         foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
         try:

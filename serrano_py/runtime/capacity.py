@@ -40,7 +40,8 @@ class Capacity:
         self.arenas = Arenas(self.workers + 2)
         self._pool: Pool | None = None
         self._retirement: weakref.finalize[[bool], Capacity] | None = None
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._runs: dict[Execution, None] = {}
         self._small = Gate(
             _SMALL_RUNS_PER_WORKER * self.workers, _SMALL_BYTES_PER_WORKER * self.workers
@@ -77,8 +78,13 @@ class Capacity:
 
     def enrol(self, execution: Execution) -> None:
         """Count a run as pending, unless it is refused. One that an accepted run makes never is."""
-        with self._changed:
-            if execution not in self._runs and not self._is_within_a_run(execution.parent):
+        with self._lock:
+            may_refuse = self._closed or self.max_pending is not None
+            if (
+                may_refuse
+                and execution not in self._runs
+                and not self._is_within_a_run(execution.parent)
+            ):
                 if self._closed:
                     raise SerranoError("The scheduler has been closed.")
                 if self.max_pending is not None and len(self._runs) >= self.max_pending:

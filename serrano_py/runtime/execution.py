@@ -82,7 +82,9 @@ class Execution:
         """`listeners` hear of the whole run, and `watchers` only of their own operators."""
         self.run = Run()
         self.capacity, self.listeners, self.watchers = capacity, listeners, watchers
-        self.awaits = any(each.awaits for each in (*listeners, *watchers))
+        self.awaits = False
+        for each in (*listeners, *watchers):
+            self.awaits |= each.awaits
         self.stopped = self.over = False
         self.result: Any = None
         #: Whether everything is done on the caller's thread, which is itself one of a pool.

@@ -20,16 +20,19 @@ def checked_feeds(
     feeds: Any, inputs: Mapping[str, Symbol], needed: Collection[str]
 ) -> dict[Symbol, Array]:
     """The `needed` inputs as dense arrays of their own dtypes."""
-    if not isinstance(feeds, Mapping):
-        raise InputError(
-            f"Feeds are a dictionary by name, such as {{{next(iter(inputs), 'x')!r}: array}}."
-        )
+    if type(feeds) is not dict and not isinstance(feeds, Mapping):
+        example = next(iter(inputs), "x")
+        raise InputError(f"Feeds are a dictionary by name, such as {{{example!r}: array}}.")
     for name in feeds:
         if name not in inputs:
             raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
-    if missing := [name for name in needed if name not in feeds]:
-        raise InputError(f"Nothing was fed for the input {', '.join(map(repr, missing))}.")
-    return {inputs[name]: fitted(feeds[name], inputs[name], "Input") for name in needed}
+    values = {}
+    for name in needed:
+        if name not in feeds:
+            missing = ", ".join(repr(each) for each in needed if each not in feeds)
+            raise InputError(f"Nothing was fed for the input {missing}.")
+        values[inputs[name]] = fitted(feeds[name], inputs[name], "Input")
+    return values
 
 
 def fitted(value: Any, symbol: Symbol, role: str) -> Array:

@@ -41,10 +41,14 @@ class Callback(NamedTuple):
 class Listener:
     """One delegate's callbacks, by name."""
 
-    __slots__ = ("awaits", "callbacks", "delegate", "lock_step")
+    __slots__ = ("awaits", "callbacks", "delegate", "lock_step", "sees_every_node")
 
     def __init__(self, delegate: Any) -> None:
+        if isinstance(delegate, type):
+            raise InputError(f"A delegate is an instance: write {delegate.__name__}().")
         self.delegate = delegate
+        #: Whether it asks for runs in which no node is fused.
+        self.sees_every_node = getattr(delegate, "sees_every_node", False) is True
         self.callbacks = {
             name: Callback(method, inspect.iscoroutinefunction(method))
             for name in _NAMES
@@ -73,10 +77,7 @@ def listeners_of(*delegates: Any) -> list[Listener]:
             # A delegate may be a subclass of list itself.
             several = isinstance(each, list | tuple) and not any(hasattr(each, n) for n in _NAMES)
             found |= {id(d): d for d in (each if several else [each]) if d is not None}
-    for delegate in found.values():
-        if isinstance(delegate, type):
-            raise InputError(f"A delegate is an instance: write {delegate.__name__}().")
-    return [Listener(delegate) for delegate in found.values()]
+    return [*map(Listener, found.values())] if found else []
 
 
 def merged(first: Sequence[Listener], second: Iterable[Listener]) -> list[Listener]:

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.compiler.section import DRAW, Settings
+from serrano_py.compiler.section import DRAW
 from serrano_py.core.caches import BoundedCache, compiling
-from serrano_py.core.containers import unboxed
 from serrano_py.core.dtypes import Array, frozen, read_only
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
@@ -30,7 +29,7 @@ from serrano_py.runtime.execution import Body, Execution
 from serrano_py.runtime.feeds import axis_conflict, checked_feeds, fitted
 from serrano_py.runtime.fibers import Fiber, Gate
 from serrano_py.runtime.listeners import listeners_of
-from serrano_py.runtime.programs import backend_for, execute, own_arrays
+from serrano_py.runtime.programs import backend_for, execute
 from serrano_py.runtime.queries import Answer, Query
 from serrano_py.runtime.run import open_ledger
 from serrano_py.runtime.scheduler import Scheduler, capacity_of
@@ -86,7 +85,7 @@ class Model:
             assert symbol.array is not None
             weights[name], symbol.array = Weight(symbol.array), None
         self._version = Version(weights)
-        self._answers = BoundedCache[Query, Answer](_MOST_QUERIES)
+        self._answers = BoundedCache[tuple[Any, ...], Answer](_MOST_QUERIES)
         own = (
             operation.operator.computation_delegate
             for operation in all_operations(graph.operations)
@@ -96,7 +95,7 @@ class Model:
 
     def _warm_up(self) -> None:
         """Compile for the likeliest shapes now, so that the first run need not."""
-        program = self._answer(Query(Settings(self._optimize, self._fast_math))).program
+        program = self._answer((self._optimize, self._fast_math, False, None)).program
         with contextlib.suppress(InputError):  # no guess fits every model; its first run plans
             self._version.prepare(program.plan(None))
 
@@ -201,22 +200,27 @@ class Model:
         self, feeds: Any, outputs: Any, of: Any, wrt: Any, training: bool, delegate: Any
     ) -> Execution:
         listeners = listeners_of(self._delegate, delegate)
-        unfused = any(
-            getattr(each.delegate, "sees_every_node", False) is True for each in listeners
-        )
-
-        def body(execution: Execution) -> Fiber[Any]:
-            settings = Settings(self._optimize and not unfused, self._fast_math, bool(training))
-            upstream = {} if of is None else _upstream(of)
-            given = tuple([(name, value is not None) for name, value in upstream.items()])
-            query = Query(settings, _names(outputs), given, _names(wrt))
-            return self._live(execution, query, feeds, upstream)
-
+        body = functools.partial(self._live, feeds, outputs, of, wrt, bool(training))
         return Execution(capacity_of(self._scheduler), body, listeners, self._watchers)
 
     def _live(
-        self, execution: Execution, query: Query, feeds: Any, upstream: Mapping[str, Any]
+        self, feeds: Any, outputs: Any, of: Any, wrt: Any, training: bool, execution: Execution
     ) -> Fiber[Any]:
+        optimize, watch, account = self._optimize, Watch.OWN, None
+        for listener in execution.listeners:
+            optimize &= not listener.sees_every_node
+            watch = Watch.ALL if listener.lock_step else watch
+            account = functools.partial(open_ledger, execution.run)
+        query: Any = (
+            optimize,
+            self._fast_math,
+            training,
+            None if outputs is None else _names(outputs),
+        )
+        if of is not None:
+            upstream = _upstream(of)
+            given = tuple((name, value is not None) for name, value in upstream.items())
+            query = *query, given, None if wrt is None else _names(wrt)
         answer = self._answers.get(query)
         if answer is None:
             yield from execution.off_loop()
@@ -224,36 +228,30 @@ class Model:
         values = checked_feeds(feeds, answer.inputs, answer.needed)
         if self._graph.strict_axes and (conflict := axis_conflict(values)):
             raise InputError(conflict)
-        fed = dict(values)
         for name, symbol in answer.upstream.items():
             values[symbol] = fitted(upstream[name], symbol, "Upstream gradient")
         if DRAW in answer.program.section.inputs:
             values[DRAW] = self._draw(answer.draws)
         if answer.assignments:
             yield from execution.hold(self._turns.gate)
-        listeners = execution.listeners
-        watch = Watch.ALL if any(each.lock_step for each in listeners) else Watch.OWN
-        account = functools.partial(open_ledger, execution.run) if listeners else None
         try:
             yield from execute(execution, answer.program, values, self._version, watch, account)
         except InputError as error:
-            if conflict := axis_conflict(fed):
+            if conflict := axis_conflict(
+                {x: values[x] for x in map(answer.inputs.__getitem__, answer.needed)}
+            ):
                 error.args = (f"{error} {conflict}",)
             raise
-        groups = answer.outputs, answer.gradients, answer.assignments
-        arrays = iter(own_arrays([symbol for group in groups for symbol in group.values()], values))
-        outputs, gradients, assigned = (
-            {name: unboxed(next(arrays)) for name in group} for group in groups
-        )
+        results, gradients, assigned = answer.results(values)
         if assigned:
             self._assign(assigned)
-        return (outputs, gradients) if query.of else outputs
+        return results if of is None else (results, gradients)
 
-    def _answer(self, query: Query) -> Answer:
+    def _answer(self, query: tuple[Any, ...]) -> Answer:
         with compiling():
             found = self._answers.get(query)
             return found or self._answers.put(
-                query, queries.answer(self._graph, query, self._backend)
+                query, queries.answer(self._graph, Query(*query), self._backend)
             )
 
     def _parameter(self, name: str) -> Symbol:
@@ -329,9 +327,7 @@ def adopting(
     return model
 
 
-def _names(names: Any) -> tuple[str, ...] | None:
-    if names is None:
-        return None
+def _names(names: Any) -> tuple[str, ...]:
     listed = (
         tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     )

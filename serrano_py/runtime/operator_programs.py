@@ -12,7 +12,7 @@ from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import Array, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.operator import Operator, detached
+from serrano_py.core.operator import Operator, detached, label_of
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
@@ -37,6 +37,7 @@ class OperatorProgram(NamedTuple):
     graph: Graph
 
 
+_IS_ONE = (1).__eq__
 _programs = BoundedCache[Hashable, OperatorProgram](512)
 
 
@@ -54,9 +55,9 @@ def key_of(op: Operator, arrays: Sequence[Array], how: Differentiation | None) -
     # Lengths stay open, except that an axis of length 1 decides how to broadcast.
     return (
         identity,
-        op.operator_label,
+        label_of(op),
         how,
-        *[(a.dtype, *[n == 1 for n in a.shape]) for a in arrays],
+        *[(a.dtype, *map(_IS_ONE, a.shape)) for a in arrays],
     )
 
 

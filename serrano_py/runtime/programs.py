@@ -64,7 +64,8 @@ def execute(
     left = 1.0
     while rest is not None:
         section, current = rest.section, rest
-        sizes += tuple([values[x].shape[axis] for x, axis in section.axes])
+        for x, axis in section.axes:
+            sizes += (values[x].shape[axis],)
         while (found := rest.find(sizes, execution.capacity.workers)) is None:
             yield from execution.off_loop()
             execution.call(rest.plan, sizes)
@@ -89,18 +90,22 @@ def execute(
         later = len(rest.section.operations) / max(len(section.operations), 1) if rest else 0
         share, left = left * (1 - later), left * later
         arenas = execution.capacity.arenas
-        arrays: list[Any] = [None, *[values[x] for x in plan.feeds]]
+        arrays: list[Any] = [None, *map(values.__getitem__, plan.feeds)]
         arrays += [None] * (1 + len(plan.bases) - len(arrays)) + fixed
         for base, shape, dtype in binding.allocations:
             arrays[base] = np.empty(shape, dtype)
         arrays[0] = arenas.take(binding.arena_bytes)
         wiring = wiring_of(plan, watch)
-        nesting = _Nesting(execution, current, plan, version, values.get(DRAW))
+        nesting = (
+            _Nesting(execution, current, plan, version, values.get(DRAW))
+            if wiring.calls_python
+            else None
+        )
         walk = Walk(execution, binding, wiring, watch, arrays, nesting)
         if account is not None:
             account(WalkLedger(binding, wiring, walk.memory, share))
         try:
-            yield from walk.run(_stays_here(execution, binding, wiring))
+            yield from walk.run(_stays_here(execution, binding, wiring, at_once))
             for symbol, view in plan.results.items():
                 values[symbol] = arrays[view.buffer.base]
         finally:
@@ -169,13 +174,13 @@ def own_arrays(symbols: Sequence[Symbol], values: Mapping[Symbol, Array]) -> lis
     return arrays
 
 
-def _stays_here(execution: Execution, binding: Binding, wiring: Wiring) -> bool:
+def _stays_here(execution: Execution, binding: Binding, wiring: Wiring, at_once: bool) -> bool:
     """Whether the thread in hand should walk the plan alone."""
     if execution.inline:
         return True
     if wiring.steers or (execution.awaits and wiring.has_edges):
         return False  # its entries may park
-    if binding.cost < _CHEAP:
-        return execution.may_block
+    if at_once or binding.cost < _CHEAP:
+        return at_once or execution.may_block
     launches = binding.plan.launches
     return len(launches) == 1 and isinstance(launches[0], PythonLaunch) and execution.on_pool

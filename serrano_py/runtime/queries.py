@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from serrano_py.compiler.lowering import Backend
 from serrano_py.compiler.program import Program
 from serrano_py.compiler.section import Settings, whole
-from serrano_py.core.dtypes import is_float
+from serrano_py.core.containers import unboxed
+from serrano_py.core.dtypes import Array, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
@@ -22,7 +22,9 @@ from serrano_py.operators.layers import RunningStatisticOperator
 class Query(NamedTuple):
     """Each different one gets a program of its own, so the executor has no flags."""
 
-    settings: Settings
+    optimize: bool = True
+    fast_math: bool = False
+    training: bool = False
     #: None for the graph's own outputs, with its assignments.
     outputs: tuple[str, ...] | None = None
     #: What to differentiate: names, and whether each comes with an upstream gradient.
@@ -43,11 +45,22 @@ class Answer(NamedTuple):
     #: Whether a run uses up one of the model's draws. Evaluating between steps does not.
     draws: bool
 
+    def results(self, values: Mapping[Symbol, Array]) -> list[dict[str, Array]]:
+        """The outputs, the gradients and the assignments, no two of which share memory."""
+        seen: set[Symbol] = set()
+        groups: list[dict[str, Array]] = [{}, {}, {}]
+        for group, symbols in zip(groups, (self.outputs, self.gradients, self.assignments)):  # noqa: B905
+            for name in symbols:
+                array = values[symbol := symbols[name]]
+                group[name] = unboxed(array.copy() if symbol in seen else array)
+                seen.add(symbol)
+        return groups
+
 
 def answer(graph: Graph, query: Query, backend: Backend) -> Answer:
     graph = graph.copy() if query.of else graph
     inputs = dict(graph.inputs)
-    training = query.settings.training
+    training = query.training
     assigned = {
         x.name: value for x, value in graph.assignments.items() if not _is_idle(value, training)
     }
@@ -61,7 +74,9 @@ def answer(graph: Graph, query: Query, backend: Backend) -> Answer:
     trained = graph.parameters if any(name in graph.parameters for name in gradients) else ()
     volatile = frozenset([*trained, *assigned])
     section = whole([*outputs.values(), *gradients.values(), *assignments.values()])
-    program = Program(section, dataclasses.replace(query.settings, volatile=volatile), backend)
+    program = Program(
+        section, Settings(query.optimize, query.fast_math, training, volatile), backend
+    )
     needed = [name for name, x in inputs.items() if query.outputs is None or x in section.inputs]
     draws = any(
         each.operator.is_random and not _is_off(each.operator, training)

@@ -54,7 +54,7 @@ class Walk:
         wiring: Wiring,
         watch: Watch,
         arrays: list[Any],
-        nesting: Nesting,
+        nesting: Nesting | None,
     ) -> None:
         self._nesting = nesting
         self._execution, self._binding, self._wiring, self._watch = (
@@ -155,6 +155,7 @@ class Walk:
 
     def _forward(self, launch: PythonLaunch) -> Fiber[None]:
         op, binding = launch.operator, self._binding
+        assert self._nesting is not None
         if is_pure(op) or isinstance(op, ControlFlow):
             inputs = [binding.array(view, self.arrays) for view in launch.inputs]
         else:

@@ -18,7 +18,7 @@ from serrano_py.compiler.steps import KernelLaunch, PythonLaunch, Step
 from serrano_py.graph.control import ControlFlow, is_watched
 
 
-class Watch(enum.Enum):
+class Watch(enum.IntEnum):
     """Which steps are told to delegates."""
 
     NONE = enum.auto()
@@ -51,6 +51,7 @@ class Wiring:
             last.append(len(self.actions) - 1)
         works = [action.work for action in self.actions]
         self.has_edges = any(isinstance(work, Edge) for work in works)
+        self.calls_python = any(isinstance(work, PythonLaunch) for work in works)
         self.steers = any(
             isinstance(work, PythonLaunch) and isinstance(work.operator, ControlFlow)
             for work in works

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from serrano_py.compiler.section import Settings
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import INT64, Array, DType, frozen, is_float, read_only, widened
 from serrano_py.core.errors import InputError
@@ -25,7 +24,7 @@ from serrano_py.runtime.execution import Execution
 from serrano_py.runtime.fibers import Fiber, Gate
 from serrano_py.runtime.model import Model, Updater
 from serrano_py.runtime.programs import backend_for, execute, own_arrays
-from serrano_py.runtime.weights import Version
+from serrano_py.runtime.weights import NO_PARAMETERS
 
 LearningRate = float | Callable[[int], float]
 
@@ -138,7 +137,7 @@ class Optimizer:
             answer = self._answer(w.dtype, len(numbers))
             given = [*(array.reshape(-1) for array in (w, g, *slots)), *numbers]
             values = dict(zip(answer.inputs.values(), given, strict=True))
-            yield from execute(execution, answer.program, values, _NO_WEIGHTS)
+            yield from execute(execution, answer.program, values, NO_PARAMETERS)
             results = own_arrays(list(answer.outputs.values()), values)
             weights[name], *slots = (result.reshape(w.shape) for result in results)
             state[name] = steps + 1, slots
@@ -169,14 +168,9 @@ class Optimizer:
             new, *slots = self._update(w, g, slots, numbers)
             for index, y in enumerate([new.astype(dtype), *slots]):
                 graph.output(f"next{index}", y)
-            answer = queries.answer(
-                graph, queries.Query(Settings()), backend_for(ComputationMode.AUTO)
-            )
+            answer = queries.answer(graph, queries.Query(), backend_for(ComputationMode.AUTO))
             found = self._answers.put(dtype, answer)
         return found
-
-
-_NO_WEIGHTS = Version({})
 
 
 def nonnegative(value: Any, name: str) -> float:

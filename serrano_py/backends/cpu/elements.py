@@ -24,11 +24,24 @@ def compute(k: Kernel, part: Scalar, args: Sequence[Value], mask: Value | None) 
         return k.select(*args)
     if name == "checked_index":
         return k.checked_index(args[0], args[1], mask)
+    if name == "exp" and _is_never_positive(part.args[0]):
+        return mathematics.exp_of_nonpositive(x)
     if name in FUNCTIONS and name != "sqrt":
         return mathematics.apply(name, x)
     if name in ("divide", "remainder") and not x.is_float:
         return _divide_integers(k, name, args[0], args[1], mask)
     return _PRIMITIVES[name](*args)
+
+
+def is_below_row_max(x: Scalar) -> bool:
+    """Whether `x` is a value less the maximum of its own row."""
+    if x.primitive != "subtract" or x.args[1].primitive != "row_max":
+        return False
+    return x.args[1].args[0] is x.args[0]
+
+
+def _is_never_positive(x: Scalar) -> bool:
+    return is_below_row_max(x) or (x.primitive == "negative" and x.args[0].primitive == "abs")
 
 
 def _divide_integers(k: Kernel, name: str, a: Value, b: Value, mask: Value | None) -> Value:

@@ -27,6 +27,7 @@ from serrano_py.scalar.expression import FUNCTIONS, ROW_REDUCTIONS, Scalar, node
 
 _TILE_CYCLES = 60_000
 _ROW_ELEMENTS = 16  # starting a row costs about as much as this many of its elements
+_INTERLEAVED = 2
 _POLL_ELEMENTS = 1 << 16
 _WORTH_KEEPING = 3  # instructions that cost more than a store and a load
 
@@ -101,12 +102,19 @@ class Formula:
                 costs[part] = _instructions(part) + sum(inner)
         return list(kept)
 
+    @property
+    def is_serial(self) -> bool:
+        """Whether each element goes through a long chain of dependent instructions."""
+        return bool(self.reductions) or any(part.primitive in FUNCTIONS for part in self.parts)
+
     @functools.cached_property
     def instructions(self) -> int:
         return sum(map(_instructions, self.parts)) + 2 * len(self.reductions)
 
 
 def _instructions(part: Scalar) -> int:
+    if part.primitive in ("divide", "sqrt"):
+        return 4
     return 20 if part.primitive in FUNCTIONS or part.primitive == "power" else int(bool(part.args))
 
 
@@ -144,7 +152,7 @@ def bind(
     )
     bound = tuple(next(tensors) if isinstance(each, View) else each for each in operands)
     moving = [i for i, x in enumerate(bound) if isinstance(x, Block) or x.step is not Step.NONE]
-    roots, constants = _without_constants(roots)
+    roots, constants = _without_constants(rewrite(roots, _by_reciprocal))
     formula = Formula(roots, frozenset(index for index in moving if index < len(inputs)))
     call = Call(
         rows,
@@ -157,6 +165,15 @@ def bind(
     scratch = sum(part.dtype.itemsize for part in formula.kept) * (dims[-1] + CACHE_LINE)
     cost = formula.instructions // 2 + 2 * len(operands)
     return Rows(call, sizes.product(outer), dims[-1], scratch, cost, bool(formula.reductions))
+
+
+def _by_reciprocal(part: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
+    """A softmax's sum is between 1 and the row's length, so its reciprocal cannot overflow."""
+    if part.primitive != "divide" or args[1].primitive != "row_sum":
+        return None
+    (term,) = args[1].args
+    is_softmax = term.primitive.endswith("exp") and elements.is_below_row_max(term.args[0])
+    return args[0] * (1 / args[1]) if is_softmax else None
 
 
 def _without_constants(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], tuple[Any, ...]]:
@@ -210,7 +227,9 @@ def rows(
 ) -> None:  # fmt: skip
     """The formula on `count` rows from `first` on, and `length` columns from `start` on."""
     widest = max(part.dtype.itemsize for part in formula.parts)
-    lanes = k.target.vector_bytes // max(widest, 4)
+    # Two vectors at a time, where a polynomial or a total would leave the processor waiting.
+    interleaved = _INTERLEAVED if formula.is_serial else 1
+    lanes = interleaved * k.target.vector_bytes // max(widest, 4)
     fixed = {p: constants[p.detail].splat(lanes) for p in formula.parts if p.primitive == "hoisted"}
 
     def locate(operand: Tensor | Block, place: list[Value], done: Value) -> Tensor:

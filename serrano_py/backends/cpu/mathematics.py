@@ -76,6 +76,17 @@ def _exp(x: Value) -> Value:
     )
 
 
+def exp_of_nonpositive(x: Value) -> Value:
+    """The same results as `exp`, with fewer instructions, for a softmax or a sigmoid."""
+    if x.dtype != FLOAT32:
+        return apply("exp", x)
+    vanishes = x < -104
+    r, shifted = _split(x.fn.select(vanishes, 0, x))
+    # Nothing overflows, so the power of two is simply raised into the range of normal numbers.
+    lowered = (r * r).fma(_polynomial(r, coefficients.EXP), r).fma(2**-32, 2**-32)
+    return x.fn.select(vanishes, 0, lowered * _power_of_two(shifted.bits_as(INT32) + 32))
+
+
 def _expm1_parts(x: Value) -> tuple[Value, Value]:
     r, shifted = _split(x)
     return (r * r).fma(_polynomial(r, coefficients.EXPM1), r), shifted.bits_as(INT32)

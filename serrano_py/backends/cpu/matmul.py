@@ -19,7 +19,7 @@ from serrano_py.core import sizes
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.sizes import Dims, ceil_divide, product
 
-_SLAB_BYTES = 24 << 10  # of a panel, which stays in the first-level cache while rows stream by
+_SLAB_BYTES = 48 << 10  # of a panel, which stays in the second-level cache while rows stream by
 _MOST_ROWS = 192
 _MOST_COLUMNS = 384
 # Multiply-adds in a tile: few enough to cancel and to share out, enough to be worth a claim.
@@ -73,10 +73,10 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
             right._replace(batch=right.batch[:-1]),
         )
         batch, rows = batch[:-1], batch[-1] * rows
-    height = sizes.apply(_height, rows, tile.rows, nonnegative=True)
+    height = sizes.apply(tile_height, rows, tile.rows, nonnegative=True)
     strips = product(batch) * ceil_divide(rows, height)
     width = sizes.apply(
-        _width, strips, height, columns, depth, tile.width, WORKERS, nonnegative=True
+        tile_width, strips, height, columns, depth, tile.width, WORKERS, nonnegative=True
     )
     epilogue = formulas.bind(op.epilogue, dims, [formulas.Block(a.dtype), *others], outputs)
     elements = product(dims)
@@ -93,13 +93,13 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     )  # fmt: skip
 
 
-def _height(rows: int, multiple: int) -> int:
+def tile_height(rows: int, multiple: int) -> int:
     """Rows in a tile: about the same in each, in whole strips."""
     each = -(-rows // max(1, -(-rows // _MOST_ROWS)))
     return max(1, -(-each // multiple)) * multiple
 
 
-def _width(strips: int, height: int, columns: int, depth: int, panel: int, workers: int) -> int:
+def tile_width(strips: int, height: int, columns: int, depth: int, panel: int, workers: int) -> int:
     """Columns in a tile, in whole panels."""
     count, work = max(1, -(-columns // panel)), max(1, height * panel * depth)
     wanted = -(-workers * _TILES_PER_WORKER // max(1, strips)) if workers > 1 else 1

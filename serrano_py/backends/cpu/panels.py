@@ -21,6 +21,7 @@ from serrano_py.core.sizes import ceil_divide
 from serrano_py.core.specs import TensorSpec
 
 _MOST_ROWS = 8  # each needs an address register
+_LOWEST_STRIP = 3
 _UNROLL = 4
 
 
@@ -51,7 +52,18 @@ def multiply(
 ) -> None:  # fmt: skip
     """c = a @ panel, or c += if `adds`. Meanwhile the panel at `upcoming` is fetched."""
     left, right, result = (address.pointer(tile.dtype) for address in (a, panel, c))
-    ahead = k.variable(upcoming)
+    row_bytes, strips = (
+        tile.width * tile.dtype.itemsize,
+        k.maximum((rows + tile.rows - 1) // tile.rows, 1),
+    )
+    # The strips share the fetching evenly, so that memory is busy for as long as they are.
+    ahead, pace = k.variable(upcoming), (row_bytes + strips - 1) // strips
+
+    def fetch(steps: int) -> None:
+        lines = -(-row_bytes // CACHE_LINE)
+        for line in range(lines):
+            (ahead.value + pace * steps * line // lines).pointer().prefetch()
+        ahead.value = ahead.value + pace * steps
 
     def strip(first: Value, height: int) -> None:
         zero = k.constant(0, tile.dtype, tile.lanes)
@@ -66,17 +78,16 @@ def multiply(
                 for total, vector in zip(totals, across, strict=True):
                     total.value = factor.fma(vector, total.value)
 
-        unrolled = depth & -_UNROLL if height == tile.rows else k.size(0)
-        if height == tile.rows:
-            for index in k.range(0, unrolled, _UNROLL):
-                # A quarter of the pace at which the panel is read: four strips fetch the next.
-                for _ in range(ceil_divide(tile.width * tile.dtype.itemsize, CACHE_LINE)):  # type: ignore[arg-type]
-                    ahead.value.pointer().prefetch()
-                    ahead.value = ahead.value + CACHE_LINE
-                for offset in range(_UNROLL):
-                    advance(index + offset)
-        for index in k.range(unrolled, depth):
-            advance(index)
+        # Whole strips are nearly all of the work, and only they are worth the code for unrolling.
+        unroll = _UNROLL if height == tile.rows else 1
+        for index in k.range(0, depth & -unroll, unroll):
+            for offset in range(unroll):
+                if offset % 2 == 0:
+                    fetch(min(unroll, 2))
+                advance(index + offset)
+        if unroll > 1:
+            for index in k.range(depth & -unroll, depth):
+                advance(index)
 
         places = [
             (result + ((first + row) * c_pitch + v * tile.lanes), total)
@@ -89,12 +100,17 @@ def multiply(
         for place, total in places:
             place.store(total.value)
 
-    whole = rows - rows % tile.rows
-    for first in k.range(0, whole, tile.rows):
-        strip(first, tile.rows)
-    for height in range(1, tile.rows):
-        with k.when(rows - whole == height):
-            strip(whole, height)
+    done = k.variable(0)
+    with k.forever() as loop:
+        first, left_over = done.value, rows - done.value
+        loop.leave_if(left_over <= 0)
+        # A very low strip has too few sums to hide their latency, so the last two share alike.
+        is_shared = (left_over > tile.rows) & (left_over < tile.rows + _LOWEST_STRIP)
+        height = k.select(is_shared, left_over // 2, k.minimum(left_over, tile.rows))
+        for each in range(tile.rows, 0, -1):
+            with k.when(height == each):
+                strip(first, each)
+        done.value = first + height
 
 
 def pack(

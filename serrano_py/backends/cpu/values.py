@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, INT64, DType
+from serrano_py.core.dtypes import BOOL, INT32, INT64, DType
 
 if TYPE_CHECKING:
     from serrano_py.backends.cpu.builder import Function
@@ -155,6 +155,15 @@ class Value:
             return self != 0
         result = Value(self.fn, "", dtype, self.lanes)
         sign = "s" if (dtype if self.is_float else self.dtype).kind == "i" else "u"
+        if self.is_float and not result.is_float and dtype.itemsize < 4 <= self.dtype.itemsize:
+            # LLVM's saturating conversion goes lane by lane on x86, and quantizing is all this.
+            fn, limits = self.fn, np.iinfo(dtype)
+            inside = fn.minimum(
+                fn.maximum(fn.select(self == self, self, 0), limits.min), limits.max
+            )
+            return inside._new(f"fptosi {inside} to {type_name(INT32, self.lanes)}", INT32).to(
+                dtype
+            )
         if self.is_float and not result.is_float:
             name = f"llvm.fpto{sign}i.sat.{result.suffix}.{self.suffix}"
             return Value(self.fn, self.fn.call(name, result.type, self), dtype, self.lanes)
