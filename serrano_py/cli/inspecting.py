@@ -1,0 +1,130 @@
+"""`serrano inspect`: what a file holds, and what would be made of it."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+import onnx
+
+from serrano_py.cli.tables import counted, print_heading, print_table, shape_text
+from serrano_py.compiler.plan import Plan
+from serrano_py.compiler.steps import PythonLaunch, Step
+from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.text import printable
+from serrano_py.exchange.files import opened
+from serrano_py.exchange.nodes import nested_nodes
+from serrano_py.exchange.reader import read
+from serrano_py.exchange.support import DEFAULT_DOMAINS, opset_of, unsupported
+from serrano_py.exchange.types import type_of
+from serrano_py.graph.graph import Graph
+from serrano_py.runtime import queries
+from serrano_py.runtime.programs import backend_for
+
+_LARGEST = 5
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="list every parameter and every step")
+
+
+def inspect(options: argparse.Namespace) -> None:
+    """Show a model's inputs, outputs, parameters and operators, and what its plan fuses."""
+    # From the file's own words, since a model that cannot be loaded has no graph.
+    with opened(options.model) as file:
+        model = file.proto
+        opset = opset_of(model.opset_import)
+        missing = unsupported(model, opset)
+    producer = f"{model.producer_name} {model.producer_version}".strip() or "an unnamed exporter"
+    print(printable(f"{options.model}: opset {opset}, written by {producer}"))
+    stored = {tensor.name for tensor in model.graph.initializer}
+    print_table("Inputs", [_declared(x) for x in model.graph.input if x.name not in stored])
+    print_table("Outputs", map(_declared, model.graph.output))
+    _print_operators(model.graph.node, missing)
+    if missing:
+        rows = [(t.name, shape_text(t.dims), math.prod(t.dims)) for t in model.graph.initializer]
+        _print_largest("Initializers", rows, options.all)
+        print_heading(f"No plan, because these are unsupported: {', '.join(missing)}")
+        return
+    graph = read(options.model)
+    _print_parameters(graph, options.all)
+    _print_plan(graph, options.all)
+
+
+def _declared(value: onnx.ValueInfoProto) -> tuple[str, str]:
+    try:
+        dtype, shape, is_sequence, is_optional = type_of(value.type, "it")
+    except ModelError as error:
+        return value.name, str(error)
+    wrapping = "optional " * is_optional + "sequence of " * is_sequence
+    return value.name, f"{wrapping}{dtype} {'' if shape is None else shape_text(shape)}"
+
+
+def _print_operators(nodes: Iterable[onnx.NodeProto], missing: Collection[str]) -> None:
+    counts = Counter(
+        str(node.op_type) if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
+        for node in nested_nodes(nodes)
+    )
+    print_table(
+        f"Operators: {counted(counts.total(), 'node')} of {counted(len(counts), 'kind')}",
+        [(kind, count, "unsupported" * (kind in missing)) for kind, count in counts.most_common()],
+    )
+
+
+def _print_parameters(graph: Graph, in_full: bool) -> None:
+    rows = [
+        (name, f"{w.dtype} {shape_text(w.shape)}{', not trainable' * (not w.trainable)}", a.size)
+        for name, w in graph.parameters.items()
+        if (a := w.array) is not None
+    ]
+    _print_largest("Parameters", rows, in_full)
+
+
+def _print_largest(title: str, rows: list[tuple[str, str, int]], in_full: bool) -> None:
+    total = f"{counted(sum(row[2] for row in rows), 'number')} in {counted(len(rows), 'tensor')}"
+    if in_full or len(rows) <= _LARGEST:
+        print_table(f"{title}: {total}", rows)
+    else:
+        largest = sorted(rows, key=lambda row: -row[2])[:_LARGEST]
+        print_table(f"{title}: {total}, of which the largest are", largest)
+
+
+def _print_plan(graph: Graph, in_full: bool) -> None:
+    try:
+        plan = _likeliest_plan(graph)
+    except InputError as error:
+        print_heading(f"No plan for guessed sizes, so the first run makes one: {error}")
+        return
+    title = f"Plan: {counted(len(plan.steps), 'step')}"
+    if plan.rest is not None:
+        title += f", and {counted(len(plan.rest.operations), 'node')} left until data gives a shape"
+    if in_full:
+        rows = [(step.kind, _runner(step), ", ".join(step.nodes)) for step in plan.steps]
+        print_table(title, [("kind", "runs as", "nodes"), *rows])
+    else:
+        print_table(title, [("steps", "kind", "runs as", "fuses"), *_alike(plan.steps, graph)])
+
+
+def _likeliest_plan(graph: Graph) -> Plan:
+    backend = backend_for(ComputationMode.AUTO)
+    return queries.answer(graph, queries.Query(), backend).program.plan(None)
+
+
+def _alike(steps: Sequence[Step], graph: Graph) -> list[tuple[int, str, str, str]]:
+    """A row for all the steps that hold the same operators."""
+    kinds = {each.name: each.operator.operator_kind for each in graph.operations}
+    groups: Counter[tuple[str, str, str]] = Counter()
+    for step in steps:
+        held = Counter(kinds.get(name, step.kind) for name in step.nodes)
+        parts = [kind if count == 1 else f"{count} {kind}" for kind, count in held.items()]
+        groups[step.kind, _runner(step), ", ".join(parts) if held.total() > 1 else ""] += 1
+    return [(count, *group) for group, count in groups.most_common()]
+
+
+def _runner(step: Step) -> str:
+    if any(isinstance(launch, PythonLaunch) for launch in step.launches):
+        return "Python"
+    return "kernel" if step.launches else "view"
