@@ -1,0 +1,88 @@
+"""The part that lives on the cluster."""
+
+from __future__ import annotations
+
+import pickle
+import secrets
+import threading
+import time
+import zlib
+from typing import Any, NamedTuple
+
+import distributed
+
+from serrano_py.runtime.model import Arrays, Model, adopting
+from serrano_py.runtime.run import Run
+from serrano_py.runtime.scheduler import Scheduler
+
+
+class Outcome(NamedTuple):
+    outputs: Arrays
+    #: A duration, since the clocks of two machines cannot be compared.
+    seconds: float
+    #: A number that tells this thread from those of other workers.
+    thread: int
+
+
+class Replica(distributed.WorkerPlugin):
+    """One worker's copy of a model.
+
+    Dask sends a plugin once to each worker, later ones included. Scattered data would be lost
+    with the workers that hold it, and Dask drops its idle copies and fetches them again.
+    """
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+        self._model: Model | None = None
+
+    def setup(self, worker: distributed.Worker) -> None:
+        self._lock, self._threads = threading.Lock(), worker.state.nthreads
+
+    def model(self) -> Model:
+        """Compiled by the first task, since `setup` runs on the worker's event loop."""
+        with self._lock:
+            if self._model is None:
+                graph, *options = pickle.loads(self._pickled)
+                graph.draws = secrets.randbits(62)  # or all workers would draw the same numbers
+                self._model = adopting(graph, Scheduler(self._threads), *options)
+                self._pickled = b""
+            return self._model
+
+
+class Lease(distributed.SchedulerPlugin):
+    """Ends a model's replicas with its client, however that ends: plugins would outlive it."""
+
+    def __init__(self, name: str, client: str) -> None:
+        self._name, self._client = name, client
+
+    def remove_client(self, scheduler: distributed.Scheduler, client: str) -> None:
+        if client == self._client:
+            scheduler.loop.add_callback(withdraw, self._name, scheduler)
+
+
+async def withdraw(name: str, dask_scheduler: distributed.Scheduler) -> None:
+    """Remove a model from the cluster, or as much of it as has arrived."""
+    if name in dask_scheduler.plugins:
+        dask_scheduler.remove_plugin(name)
+    if name in dask_scheduler.worker_plugins:
+        await dask_scheduler.unregister_worker_plugin(None, name)
+
+
+def run_batch(name: str, feeds: Arrays) -> Outcome:
+    worker: Any = distributed.get_worker()
+    model, start = worker.plugins[name].model(), time.perf_counter()
+    # Naming the outputs leaves out the assignments, which would set the replicas apart.
+    outputs = model.run(feeds, model.outputs, delegate=_StopsUnwanted(worker))
+    thread = zlib.crc32(f"{worker.address} {threading.get_ident()}".encode())
+    return Outcome(outputs, time.perf_counter() - start, thread)
+
+
+class _StopsUnwanted:
+    """Dask only marks a running task as cancelled, and lets it finish. This stops its kernels."""
+
+    def __init__(self, worker: distributed.Worker) -> None:
+        self._task = worker.state.tasks[worker.get_current_task()]
+
+    def run_did_progress(self, run: Run) -> None:
+        if self._task.state == "cancelled":
+            raise distributed.Reschedule  # no error: Dask may yet come to want the task again

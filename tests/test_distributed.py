@@ -1,0 +1,298 @@
+"""On a real cluster of processes, on the loopback interface."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import os
+import time
+from concurrent.futures import CancelledError
+
+import anyio
+import numpy as np
+import psutil
+import pytest
+from distributed import Client, LocalCluster
+
+import serrano_py as sr
+from serrano_py import functions as F
+from serrano_py.delegates import Profiler
+from serrano_py.distributed import ClusterModel
+from tests.runtime.scenes import LOOPS, Log, delegate, raising, run_on, wait_until
+
+W = np.random.default_rng(0).standard_normal((3, 3))
+BATCHES = [{"x": np.full((1 + index % 4, 3), index / 10)} for index in range(12)]
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": None}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def model_doing(action=int, unpickled=int):
+    """tanh(x @ w), and the id of the process that made it. `action(x)` is called there."""
+
+    class Locate(sr.Operator):  # local, so that it travels by value
+        def infer(self, x):
+            return [sr.TensorSpec((), "int64")]
+
+        def forward(self, x):
+            action(x.flat[0])
+            return [np.array(os.getpid())]
+
+        def __setstate__(self, state):
+            unpickled()
+            vars(self).update(state)
+
+    graph = sr.Graph()
+    x = graph.input("x", ("n", 3), "float64")
+    graph.output("y", np.tanh(x @ graph.parameter("w", W)))
+    graph.output("process", Locate()(x))
+    return sr.Model(graph)
+
+
+def assert_answers(results, batches=BATCHES, w=W):
+    for outputs, feeds in zip(results, batches, strict=True):
+        np.testing.assert_allclose(outputs["y"], np.tanh(feeds["x"] @ w), atol=1e-12)
+
+
+def replicas(client):
+    def count(dask_worker):
+        return sum(name.startswith("serrano") for name in dask_worker.plugins)
+
+    return list(client.run(count).values())
+
+
+def is_idle(client):
+    return not any(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values())
+
+
+@pytest.fixture(scope="module")
+def cluster(client):
+    return ClusterModel(model_doing(), client)
+
+
+def test_results_come_in_order_from_every_worker(client):
+    slow_first = model_doing(lambda first: time.sleep(0.3 * (first == 0)))
+    results = list(ClusterModel(slow_first, client).map(iter(BATCHES)))
+    assert_answers(results)
+    assert {int(each["process"]) for each in results} == set(client.run(os.getpid).values())
+    assert all(each["y"].flags.writeable for each in results)
+
+
+def test_weights_travel_once_to_each_worker_and_again_after_an_update(client, tmp_path):
+    def note():
+        with (tmp_path / "arrivals").open("a") as file:
+            print(os.getpid(), file=file)
+
+    cluster = ClusterModel(model := model_doing(unpickled=note), client)
+    for _ in range(3):
+        assert_answers(cluster.map(BATCHES))
+    arrivals = [int(line) for line in (tmp_path / "arrivals").read_text().split()]
+    workers = client.run(os.getpid).values()
+    assert sorted(each for each in arrivals if each != os.getpid()) == sorted(workers)
+
+    earlier = cluster.map(BATCHES)
+    next(earlier)
+    model.update({"w": -W})
+    assert_answers(cluster.map(BATCHES), w=-W)
+    assert_answers(earlier, BATCHES[1:])
+
+
+def test_weights_leave_with_their_cluster_model_or_their_client(client, cluster):
+    list(cluster.map([]))
+    gc.collect()
+    wait_until(lambda: replicas(client) == [1, 1])
+    with Client(client.scheduler.address, set_as_default=False) as visitor:
+        dropped, kept = ClusterModel(model_doing(), client), ClusterModel(model_doing(), visitor)
+        assert list(dropped.map([])) == list(kept.map([])) == []
+        assert replicas(client) == [3, 3]
+        del dropped
+        wait_until(lambda: replicas(client) == [2, 2])
+    wait_until(lambda: replicas(client) == [1, 1])
+    with pytest.raises(sr.SerranoError, match="client has been closed"):
+        list(kept.map(BATCHES))
+
+
+@pytest.mark.parametrize(("in_flight", "expected"), [(None, 4), (1, 1), (7, 7)])
+def test_an_endless_source_is_read_only_so_far_ahead(client, in_flight, expected):
+    numbers, buffer = itertools.count(), np.empty((1, 3))
+
+    def source():
+        for index in numbers:
+            buffer[:] = index / 10  # the same memory each time
+            yield {"x": buffer}
+
+    results = ClusterModel(model_doing(), client, in_flight=in_flight).map(source())
+    assert_answers(itertools.islice(results, 3), [{"x": each["x"][:1]} for each in BATCHES[:3]])
+    assert next(numbers) == 2 + expected
+
+
+def test_delegates_see_one_run_whose_steps_are_the_batches(cluster):
+    log, profiler, fractions = Log(), Profiler(), []
+    watcher = delegate(run_did_progress=lambda run: fractions.append(run.fraction))
+    for index, _ in enumerate(cluster.map(BATCHES, [log.delegate, profiler, watcher]), 1):
+        assert (log.run.completed, log.run.total, log.run.fraction) == (index, 12, index / 12)
+    log.assert_balanced()
+    assert (log.run.error, fractions[-1]) == (None, 1.0)
+    assert_answers({t.label: t.numpy() for t in tensors} for _, tensors in log.arguments("end"))
+    assert sorted(r.label for r in profiler.records) == sorted(f"batch {i}" for i in range(12))
+    assert all(log.run.start <= r.start <= r.end <= log.run.end for r in profiler.records)
+
+
+def waits_for_cancellation(folder):
+    def action(first):
+        if first > 0:
+            (folder / "started").touch()
+            while True:
+                sr.check_cancelled()
+                time.sleep(0.005)
+
+    return model_doing(action)
+
+
+def test_leaving_the_loop_stops_even_the_batches_that_are_running(client, tmp_path):
+    log, cluster = Log(), ClusterModel(waits_for_cancellation(tmp_path), client)
+    for _ in cluster.map(BATCHES, log.delegate):
+        wait_until((tmp_path / "started").exists)
+        break
+    log.assert_balanced()
+    assert log.events.count("fail") == 3 and isinstance(log.run.error, CancelledError)
+    wait_until(lambda: is_idle(client))
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_an_async_map_takes_async_batches_and_delegates(cluster, loop):
+    log = Log(awaited=True)
+
+    async def source():
+        for feeds in BATCHES:
+            await anyio.sleep(0)
+            yield feeds
+
+    async def main():
+        return [outputs async for outputs in cluster.map_async(source(), log.delegate)]
+
+    assert_answers(run_on(loop, main))
+    log.assert_balanced()
+    assert (log.run.total, log.events.count("end")) == (12, 12)
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_a_cancelled_async_map_stops_its_batches(client, loop, tmp_path):
+    log, cluster = Log(awaited=True), ClusterModel(waits_for_cancellation(tmp_path), client)
+
+    async def main():
+        with anyio.CancelScope() as scope:
+            stop = delegate(
+                run_did_progress=lambda run: (tmp_path / "started").exists() and scope.cancel()
+            )
+            async for _ in cluster.map_async(BATCHES, [log.delegate, stop]):
+                pass
+        return scope.cancelled_caught
+
+    assert run_on(loop, main)
+    log.assert_balanced()
+    wait_until(lambda: is_idle(client))
+
+
+async def test_an_asynchronous_client_serves_async_maps_only(client):
+    address = client.scheduler.address
+    async with Client(address, asynchronous=True, set_as_default=False) as own:
+        cluster = ClusterModel(model_doing(), own)
+        async with contextlib.aclosing(cluster.map_async(BATCHES)) as results:
+            assert_answers([outputs async for outputs in results])
+        with pytest.raises(sr.InputError, match="use map_async"):
+            cluster.map(BATCHES)
+
+
+async def test_a_plain_map_works_under_a_running_loop(cluster):
+    await asyncio.sleep(0)
+    assert_answers(cluster.map(BATCHES))
+
+
+@pytest.mark.parametrize(
+    ("bad", "error", "message"),
+    [
+        (lambda: {"x": np.ones((2, 4))}, sr.InputError, "Input 'x': the shape must be"),
+        (lambda: {"z": np.ones((2, 3))}, sr.InputError, "no input 'z'"),
+        (lambda: np.ones((2, 3)), sr.InputError, "dictionary of feeds"),
+        (raising(KeyError("the source's")), KeyError, "the source's"),
+    ],
+)
+def test_an_error_comes_as_itself_after_the_results_before_it(cluster, bad, error, message):
+    log, results = Log(), []
+    batches = (bad() if index == 5 else feeds for index, feeds in enumerate(BATCHES))
+    with pytest.raises(error, match=message) as raised:
+        results.extend(cluster.map(batches, log.delegate))
+    assert_answers(results, BATCHES[:5])
+    log.assert_balanced()
+    assert log.run.error is raised.value
+
+
+@pytest.mark.parametrize("event", ["run begin", "begin", "end", "progress", "run end"])
+def test_a_delegate_that_raises_stops_the_map(cluster, event):
+    first, second = Log(also=lambda name: name == event and 1 / 0), Log()
+    with pytest.raises(ZeroDivisionError):
+        list(cluster.map(BATCHES, [second.delegate, first.delegate]))
+    first.assert_balanced(), second.assert_balanced()
+
+
+def test_closing_the_client_ends_a_map(client, tmp_path):
+    with Client(client.scheduler.address, set_as_default=False) as own:
+        results = ClusterModel(waits_for_cancellation(tmp_path), own).map(BATCHES)
+        next(results)
+    with pytest.raises(sr.SerranoError):
+        next(results)
+    wait_until(lambda: is_idle(client))
+
+
+def test_workers_draw_different_numbers_and_assign_nothing(client):
+    graph = sr.Graph(seed=0)
+    count = graph.output("count", graph.parameter("calls", np.int64(0)))
+    graph.assign(count, count + 1)
+    graph.output("noise", F.random_normal((4,), graph=graph))
+    results = list(ClusterModel(sr.Model(graph), client).map([{}] * 8))
+    assert len({each["noise"].tobytes() for each in results}) == 8
+    assert [each["count"] for each in results] == [0] * 8
+
+
+def test_bad_arguments_are_refused_at_once(client, cluster):
+    for call, message in [
+        (lambda: ClusterModel("model.onnx", client), "not a str and a Client"),
+        (lambda: ClusterModel(model_doing(), client, in_flight=0), "in_flight"),
+        (lambda: cluster.map(BATCHES[0]), r"such as \[feeds\], not a dict"),
+        (lambda: cluster.map_async(3), "not a int"),
+        (lambda: cluster.map(BATCHES, Log(awaited=True).delegate), "async def"),
+    ]:
+        with pytest.raises(sr.InputError, match=message):
+            call()
+
+
+def test_no_batch_is_lost_with_a_worker_and_its_successor_gets_the_weights(client, tmp_path):
+    marker = tmp_path / "victim"
+
+    def action(first):
+        if first == 0.5 and not marker.exists():
+            (tmp_path / "draft").write_text(str(os.getpid()))
+            (tmp_path / "draft").rename(marker)
+            time.sleep(60)
+
+    def kill(run):
+        if marker.exists() and not killed:
+            killed.append(int(marker.read_text()))
+            assert killed[0] in workers
+            psutil.Process(killed[0]).kill()
+
+    killed, workers = [], set(client.run(os.getpid).values())
+    cluster = ClusterModel(model_doing(action), client)
+    assert_answers(cluster.map(BATCHES, delegate(run_did_progress=kill)))
+    assert len(killed) == 1
+    client.wait_for_workers(2)
+    (successor,) = set(client.run(os.getpid).values()) - workers
+    wait_until(lambda: successor in {int(each["process"]) for each in cluster.map(BATCHES)})
