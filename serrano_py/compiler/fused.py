@@ -9,6 +9,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.integer_products import ByteMatMulOperator
 from serrano_py.operators.pooling import WindowReduction
 from serrano_py.operators.windows import FoldOperator
 from serrano_py.scalar.expression import Scalar
@@ -27,21 +28,38 @@ class FusedMatMulOperator(Composite):
         return list(a.record(FormulaOperator(self.epilogue), [a @ b, *others]))
 
 
+class FusedByteMatMulOperator(FusedMatMulOperator):
+    """The same of uint8 by int8, whose epilogue reads sums in int32."""
+
+    def compose(self, a: Symbol, b: Symbol, *others: Symbol) -> list[Symbol]:
+        return list(a.record(FormulaOperator(self.epilogue), [ByteMatMulOperator()(a, b), *others]))
+
+
 class FusedAttentionOperator(Composite):
     """The `epilogue` of weights(q @ k) @ v, where only a few rows of weights exist at a time.
 
     `weights` is whatever formula of whole rows the graph had between its two products, and so
     masks, scales and the softmax mean exactly what they meant unfused. It reads the scores and
     the first `count` further inputs, and the epilogue reads the result and the others.
+
+    With `splits_heads`, k and v have a matrix for each of those of q, but stack them on other axes.
     """
 
     def __init__(
-        self, weights: Scalar, count: int, epilogue: tuple[Scalar, ...], **options: Unpack[Options]
+        self,
+        weights: Scalar,
+        count: int,
+        epilogue: tuple[Scalar, ...],
+        splits_heads: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
         self.weights, self.count, self.epilogue = weights, count, epilogue
+        self.splits_heads = splits_heads
 
     def compose(self, q: Symbol, k: Symbol, v: Symbol, *others: Symbol) -> list[Symbol]:
+        if self.splits_heads:
+            k, v = (x.reshape((*q.lengths[:-2], *x.lengths[-2:])) for x in (k, v))
         weights = FormulaOperator([self.weights])(q @ k, *others[: self.count])
         return FusedMatMulOperator(self.epilogue).compose(weights, v, *others[self.count :])
 

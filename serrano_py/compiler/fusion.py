@@ -16,10 +16,12 @@ from dataclasses import dataclass, field
 
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
+    FusedByteMatMulOperator,
     FusedMatMulOperator,
     FusedWindowOperator,
     Windowed,
 )
+from serrano_py.compiler.operands import restacked
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, DType
 from serrano_py.core.operator import Operator
@@ -27,6 +29,7 @@ from serrano_py.core.sizes import Dims
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.integer_products import ByteMatMulOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.reductions import (
     ReduceMaxOperator,
@@ -146,16 +149,42 @@ class _Fuser:
         if isinstance(product.operator, Windowed):
             fused = FusedWindowOperator(product.operator, epilogue)
             return Node(fused, [*product.inputs, *others], outputs, members)
+        if type(product.operator) is ByteMatMulOperator:
+            inputs = [*product.inputs, *others]
+            return Node(FusedByteMatMulOperator(epilogue), inputs, outputs, members)
         if (found := self._softmax_before(product)) is None:
             return Node(FusedMatMulOperator(epilogue), [*product.inputs, *others], outputs, members)
         scores, softmax = found
         (weights,), masks = softmax.formula(scores.outputs[0])
+        joins = self._joined_heads(scores, product)
+        keys, values = [each.inputs[0] for each in joins] or (scores.inputs[1], product.inputs[1])
         return Node(
-            FusedAttentionOperator(weights, len(masks), epilogue),
-            [*scores.inputs, product.inputs[1], *masks, *others],
+            FusedAttentionOperator(weights, len(masks), epilogue, bool(joins)),
+            [scores.inputs[0], keys, values, *masks, *others],
             outputs,
-            [scores, *sorted(softmax.members, key=_position), *members],
+            [*joins, scores, *sorted(softmax.members, key=_position), *members],
         )
+
+    def _joined_heads(self, scores: Operation, product: Operation) -> list[Operation]:
+        """The reshapes of keys and values that attention can do without.
+
+        Heads that share their keys get them from a broadcast, which it takes a copy to reshape.
+        """
+        joins, batch = [], product.outputs[0].spec.dims[:-2]
+        for reader in (scores, product):
+            x = reader.inputs[1]
+            if (
+                restacked(x) is None
+                or x.operation not in self.live
+                or not self._is_free(x.operation, product)
+                or x in self.kept
+                or self._readers(x) != [reader]
+                or any(each.spec.dims[:-2] != batch for each in reader.inputs)
+            ):
+                return []
+            joins.append(x.operation)
+        keys, values = (each.inputs[0].spec.dims[:-2] for each in joins)
+        return joins if keys == values else []
 
     def _grow(self, root: Operation) -> _Group:
         """The largest group that ends in `root`."""
@@ -223,7 +252,7 @@ class _Fuser:
             return None
         softmax = self._grow(root)
         scores = self._product_before(softmax)
-        if scores is None or isinstance(scores.operator, Windowed):
+        if scores is None or type(scores.operator) is not MatMulOperator:
             return None
         if len(softmax.outputs) > 1 or not softmax.reduces(ReduceMaxOperator):
             return None
@@ -263,6 +292,8 @@ class _Fuser:
     def _is_product(self, operation: Operation) -> bool:
         """Whether the kernel of `operation` can take an epilogue."""
         op = operation.operator
+        if type(op) is ByteMatMulOperator:
+            return True
         is_windowed = isinstance(op, Windowed) and operation not in self.trace.as_written
         return (is_windowed or type(op) is MatMulOperator) and _is_wide_float(operation.outputs[0])
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Unpack
 
-import ml_dtypes
 import numpy as np
 
 from serrano_py.core.assumptions import all_fit, concrete, show
@@ -22,7 +21,7 @@ from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import RangeOperator
 from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.logic import WhereOperator
-from serrano_py.operators.small_types import bits_in, cast_to
+from serrano_py.operators.small_types import bits_in, cast_to, limits_of
 from serrano_py.scalar import primitives as p
 from serrano_py.scalar.expression import Scalar, cast
 
@@ -39,7 +38,7 @@ class NearestLevelOperator(CastOperator):
     def formula(self, x: Scalar, zero: Scalar | None = None) -> Scalar:
         level = p.round_even(x) if zero is None else p.round_even(x) + cast(zero, x.dtype)
         if bits_in(self.to) < 8:  # a cast saturates only in whole bytes
-            limits = ml_dtypes.iinfo(self.to)
+            limits = limits_of(self.to)
             level = cast(p.minimum(p.maximum(level, limits.min), limits.max), INT8)
         return cast(level, self.to)
 

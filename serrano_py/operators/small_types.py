@@ -20,17 +20,21 @@ ROUND_MODES = ("up", "down", "nearest")
 _BIAS, _NAN = 127, 255  # of a power of two
 
 
+def limits_of(dtype: DType) -> Any:
+    """NumPy's `finfo` or `iinfo`, for the small types too."""
+    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return describe(dtype)
+
+
 def bits_in(dtype: DType) -> int:
-    if dtype == BOOL:
-        return 8
-    return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
+    return 8 if dtype == BOOL else int(limits_of(dtype).bits)
 
 
 class SaturatingCastOperator(CastOperator):
     """x as the float `to`, with the largest finite number in place of any that is larger."""
 
     def formula(self, x: Scalar) -> Scalar:
-        x, largest = to_float(x), float(ml_dtypes.finfo(self.to).max)
+        x, largest = to_float(x), float(limits_of(self.to).max)
         return cast(where(x > largest, largest, where(x < -largest, -largest, x)), self.to)
 
 

@@ -23,6 +23,9 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
 
 def describe(triple: str, cpu: str, features: str) -> Target:
     """The target with these LLVM features, given as in "+avx2,+fma"."""
@@ -41,4 +44,7 @@ def host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the name implies the basics
         features = ""
-    return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if not features and cpu.startswith("apple-m"):
+        features = "+dotprod"
+    return describe(triple, cpu, features)

@@ -5,19 +5,15 @@ import math
 import numpy as np
 
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32, DType, is_float, is_integer
-from serrano_py.core.errors import ModelError
 from serrano_py.exchange.converters.images import window_of
 from serrano_py.exchange.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators import quantization, small_types
 from serrano_py.operators.composite import widen
-from serrano_py.operators.integer_products import (
-    ConvIntegerOperator,
-    MatMulIntegerOperator,
-    for_lines,
-)
+from serrano_py.operators.integer_products import ConvIntegerOperator, MatMulIntegerOperator
 from serrano_py.operators.logic import WhereOperator
-from serrano_py.operators.quantization import UINT8, along
+from serrano_py.operators.quantization import UINT8
+from serrano_py.operators.requantization import QLinearConvOperator, QLinearMatMulOperator
 from serrano_py.operators.small_types import POWER_OF_TWO, bits_in
 
 _INFINITY_SATURATES_SINCE = 24  # in the types without a negative zero; before, it became NaN
@@ -57,10 +53,9 @@ def _quantize(node: Node) -> Converted:
 
 @converts("DequantizeLinear", constant_inputs=(0, 1, 2))
 def _dequantize(node: Node) -> Converted:
-    x, scale = node.input(0), node.input(1)
-    to = node.dtype("output_dtype", _arithmetic_of(scale))
+    to = node.dtype("output_dtype", _arithmetic_of(node.input(1)))
     op = quantization.DequantizeLinearOperator(to, node.get("axis", 1), node.get("block_size", 0))
-    return node.apply(op, x, scale, *node.inputs[2:])
+    return node.apply(op, *node.inputs)
 
 
 def _arithmetic_of(scale: Symbol) -> DType:
@@ -94,43 +89,10 @@ def _with_zero_points(node: Node) -> list[Symbol]:
 
 @converts("QLinearMatMul", constant_inputs=tuple(range(8)))
 def _qlinear_matmul(node: Node) -> Converted:
-    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = map(node.input, range(8))
-    if is_integer(a.dtype) and is_integer(b.dtype):
-        sums = node.apply(MatMulIntegerOperator(), a, b, a_zero, b_zero)
-    else:
-        sums = (widen(a) - _per_line(a_zero, a, -2)) @ (widen(b) - _per_line(b_zero, b, -1))
-    scale = _per_line(a_scale, a, -2) * _per_line(b_scale, b, -1)
-    if min(a.ndim, b.ndim) == 1 and scale.ndim > 1:
-        scale = scale[..., 0, :] if a.ndim == 1 else scale[..., 0]
-    return _requantized(sums, scale, y_scale, y_zero)
-
-
-def _per_line(parameter: Symbol, x: Symbol, axis: int) -> Symbol:
-    if x.ndim > 1:
-        return for_lines(parameter, x, axis).astype(FLOAT32)
-    return _single(parameter, "a vector").astype(FLOAT32)
+    return node.apply(QLinearMatMulOperator(), *node.inputs)
 
 
 @converts("QLinearConv", constant_inputs=tuple(range(9)))
 def _qlinear_conv(node: Node) -> Converted:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero = map(node.input, range(8))
-    sums = node.apply(ConvIntegerOperator(window_of(node, w), node["group"]), x, w, x_zero, w_zero)
-    if (bias := node.optional(8)) is not None:
-        sums = sums + along(bias, sums, 1)
-    scale = _single(x_scale, "the input") * along(w_scale, sums, 1)
-    return _requantized(sums, scale, y_scale, y_zero)
-
-
-def _requantized(sums: Symbol, scale: Symbol, y_scale: Symbol, y_zero: Symbol) -> Converted:
-    """The levels of `sums * scale`."""
-    steps = sums.astype(FLOAT32) * (scale / widen(_single(y_scale, "the result")))
-    one = sums.graph.constant(np.float32(1))
-    return quantization.QuantizeLinearOperator(y_zero.dtype)(
-        steps, one, _single(y_zero, "the result")
-    )
-
-
-def _single(parameter: Symbol, owner: str) -> Symbol:
-    if not quantization.is_single(parameter):
-        raise ModelError(f"{owner} takes one scale and zero point, not {parameter.shape}.")
-    return parameter.reshape(()) if parameter.ndim else parameter
+    op = QLinearConvOperator(window_of(node, node.input(3)), node["group"])
+    return node.apply(op, *node.inputs)

@@ -6,7 +6,7 @@ from serrano_py.core.dtypes import FLOAT32
 from serrano_py.exchange.writer import Writer, type_code, writes
 from serrano_py.exchange.writers.images import _attributes
 from serrano_py.graph.symbol import Symbol
-from serrano_py.operators import integer_products, quantization
+from serrano_py.operators import integer_products, quantization, requantization
 
 
 @writes(quantization.QuantizeLinearOperator)
@@ -48,3 +48,13 @@ def _matmul_integer(w: Writer, op: integer_products.MatMulIntegerOperator, *inpu
 @writes(integer_products.ConvIntegerOperator)
 def _conv_integer(w: Writer, op: integer_products.ConvIntegerOperator, *inputs: Symbol) -> Any:
     return w.node("ConvInteger", *inputs, group=op.groups, **_attributes(op.window))
+
+
+@writes(requantization.QLinearMatMulOperator)
+def _qlinear_matmul(w: Writer, op: requantization.QLinearMatMulOperator, *inputs: Symbol) -> Any:
+    return w.node("QLinearMatMul", *inputs)
+
+
+@writes(requantization.QLinearConvOperator)
+def _qlinear_conv(w: Writer, op: requantization.QLinearConvOperator, *inputs: Symbol) -> Any:
+    return w.node("QLinearConv", *inputs, group=op.groups, **_attributes(op.window))

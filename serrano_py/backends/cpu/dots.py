@@ -1,0 +1,93 @@
+"""The instructions that multiply small integers and add neighbouring products, all exactly.
+
+Each reads 32-bit words that hold a group of two or four factors, and adds a group's products to
+the int32 in the same lane.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from serrano_py.backends.cpu.target import Target
+from serrano_py.backends.cpu.values import Value
+from serrano_py.core.dtypes import FLOAT32, INT32, DType
+from serrano_py.operators.quantization import INT8, UINT8
+
+INT16: DType = np.dtype(np.int16)
+#: x86 can add products of bytes in pairs, but saturates at 16 bits. Factors up to this are safe.
+SMALL_FACTOR = 64
+
+
+@dataclass(frozen=True)
+class Dot:
+    """The types of the factors, and LLVM's names for the instructions; without any, plain IR."""
+
+    left: DType
+    right: DType
+    #: One instruction that multiplies, adds the group up and adds that to the total.
+    whole: str | None = None
+    #: Or those that multiply and add pairs, each into integers that are twice as wide.
+    pairwise: tuple[str, ...] = ()
+
+    @property
+    def group(self) -> int:
+        return INT32.itemsize // self.left.itemsize
+
+    def add_to(self, total: Value, left: Value, right: Value) -> Value:
+        """`total` plus the products in the words `left` and `right`."""
+        count = total.lanes * self.group
+        a, b = left.bits_as(self.left, count), right.bits_as(self.right, count)
+        if self.whole:
+            # LLVM 22 takes bytes for x86 where older ones take words, but upgrades their spelling.
+            operands = (left, right) if self.left == UINT8 else (a, b)
+            return _call(self.whole, total, total, *operands)
+        for name in self.pairwise:
+            ones = total.fn.constant(1, np.dtype(f"i{2 * a.dtype.itemsize}"), a.lanes // 2)
+            a, b = _call(name, ones, a, b), ones
+        return _in_order(total + (a if self.pairwise else self._spelt_out(a, b)))
+
+    def _spelt_out(self, a: Value, b: Value) -> Value:
+        products = a.to(INT32) * b.to(INT32)
+        first, *rest = (
+            products.shuffle(products, range(i, a.lanes, self.group)) for i in range(self.group)
+        )
+        return sum(rest, first)
+
+
+def _call(name: str, like: Value, *operands: Value) -> Value:
+    return Value(like.fn, like.fn.call(name, like.type, *operands), like.dtype, like.lanes)
+
+
+def _in_order(total: Value) -> Value:
+    """`total`, which LLVM may not regroup with later terms: it would run out of registers."""
+    return total.bits_as(FLOAT32).intrinsic("arithmetic.fence").bits_as(INT32)
+
+
+PORTABLE = Dot(INT16, INT16)
+
+# By the feature and the bytes in a vector that they need.
+WHOLE = {
+    ("avx512vnni", 64): Dot(UINT8, INT8, "llvm.x86.avx512.vpdpbusd.512"),
+    ("avxvnni", 32): Dot(UINT8, INT8, "llvm.x86.avx512.vpdpbusd.256"),
+    ("dotprod", 16): Dot(INT8, INT8, "llvm.aarch64.neon.sdot.v4i32.v16i8"),
+}
+_PAIRWISE = {
+    ("avx512bw", 64): ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+    ("avx2", 32): ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    ("ssse3", 16): ("llvm.x86.ssse3.pmadd.ub.sw.128", "llvm.x86.sse2.pmadd.wd"),
+}
+
+
+def best_for(target: Target, is_small: bool) -> Dot:
+    """`is_small` says that no factor on the right is further from 0 than `SMALL_FACTOR`."""
+    for (feature, vector_bytes), dot in WHOLE.items():
+        if target.has(feature) and target.vector_bytes == vector_bytes:
+            return dot
+    for (feature, vector_bytes), (of_bytes, of_halves) in _PAIRWISE.items():
+        if target.has(feature) and target.vector_bytes == vector_bytes:
+            if is_small:
+                return Dot(UINT8, INT8, pairwise=(of_bytes, of_halves))
+            return Dot(INT16, INT16, pairwise=(of_halves,))
+    return PORTABLE

@@ -1,0 +1,100 @@
+"""The integer product is exact with each instruction, whether the host has it or not."""
+
+import dataclasses
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py.backends.cpu import dots, routines
+from serrano_py.backends.cpu.jit import machine_code
+from serrano_py.backends.cpu.target import describe, host
+from serrano_py.core.caches import BoundedCache
+from serrano_py.runtime import programs
+from tests.compiler.checking import assert_same
+from tests.quantization.graphs import forbid_python_steps, levels, node, ours, proto_of
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+PRODUCT = [node("MatMulInteger", "a b")]
+SIZES = [(1, 1, 1), (2, 4, 32), (3, 7, 33), (9, 66, 97), (17, 1031, 50), (200, 13, 400)]
+EMPTY = [(0, 3, 4), (3, 0, 4), (3, 4, 0)]
+
+#: An instruction's operands with plain IR in its place, the bytes in its vectors, and registers.
+EMULATED = {
+    "portable": (dots.PORTABLE, 16, 16),
+    **{
+        feature: (dataclasses.replace(dot, whole=None), size, 32 if size == 16 else 16)
+        for (feature, size), dot in dots.WHOLE.items()
+    },
+}
+
+
+def exact(a, b):
+    return (a.astype(np.int64) @ b.astype(np.int64)).astype(np.int32)
+
+
+@pytest.fixture(params=["host", *EMULATED])
+def every_instruction(request, monkeypatch):
+    forbid_python_steps(monkeypatch)
+    if request.param in EMULATED:
+        dot, size, registers = EMULATED[request.param]
+        target = dataclasses.replace(host(), vector_bytes=size, vector_registers=registers)
+        monkeypatch.setattr(programs, "host", lambda: target)
+        monkeypatch.setattr(dots, "best_for", lambda *_: dot)
+
+
+@pytest.mark.usefixtures("every_instruction")
+class TestWithEveryInstruction:
+    def test_any_size(self):
+        feeds = {"a": levels("uint8", 1, 1), "b": levels("int8", 1, 1)}
+        model = sr.load(proto_of(PRODUCT, feeds, is_open=True))
+        for m, k, n in SIZES + EMPTY:
+            a, b = levels("uint8", m, k), levels("int8", k, n)
+            assert_same(model.run({"a": a, "b": b})["y"], exact(a, b))
+
+    @pytest.mark.parametrize("most", [None, 64])
+    def test_weights(self, most):
+        for m, k, n in SIZES[2:] + EMPTY:
+            a, b = levels("uint8", m, k), levels("int8", k, n, most=most)
+            assert_same(ours(PRODUCT, {"a": a}, {"b": b}), exact(a, b))
+
+    @pytest.mark.parametrize("ends", [(-128, 127), (-64, 64), (-65, 64), (-64, 65)])
+    def test_extremes_do_not_saturate(self, ends):
+        depth = 70_000  # long enough for 255 * 127 to wrap around in int32
+        a = np.repeat(np.uint8([[255], [0], [128]]), depth, 1)
+        b = np.repeat(np.int8([ends]), depth, 0)
+        assert_same(ours(PRODUCT, {"a": a}, {"b": b}), exact(a, b))
+
+
+@pytest.mark.parametrize(
+    ("target", "most", "instruction"),
+    [
+        (describe(X86, "cascadelake", "+avx512f,+avx512vnni"), None, r"vpdpbusd\s.*%zmm"),
+        (describe(X86, "alderlake", "+avx2,+avxvnni"), None, r"\{vex\}\s+vpdpbusd\s.*%ymm"),
+        (describe(X86, "skylake-avx512", "+avx512f,+avx512bw"), None, r"vpmaddwd\s.*%zmm"),
+        (describe(X86, "skylake-avx512", "+avx512f,+avx512bw"), 64, r"vpmaddubsw\s.*%zmm"),
+        (describe(X86, "haswell", "+avx2"), None, r"vpmaddwd\s.*%ymm"),
+        (describe(X86, "haswell", "+avx2"), 64, r"vpmaddubsw\s.*%ymm"),
+        (describe(X86, "nehalem", "+ssse3"), 64, r"pmaddubsw\s.*%xmm"),
+        (describe(ARM, "neoverse-n1", "+neon,+dotprod"), None, r"sdot\s+v\d+\.4s"),
+        (describe(ARM, "cortex-a72", "+neon"), None, r"sm(ul|la)l2?\s+v\d+\.4s"),
+    ],
+)
+def test_the_features_choose_the_instruction(target, most, instruction, monkeypatch):
+    listings = []
+
+    def compile_only(source, names, target):
+        listings.append(machine_code(source, target, assembly=True))
+        return SimpleNamespace(address=0)
+
+    monkeypatch.setattr(programs, "host", lambda: target)
+    monkeypatch.setattr(routines, "Library", compile_only)
+    monkeypatch.setattr(routines, "_compiled", BoundedCache(64))
+    sr.load(
+        proto_of(PRODUCT, {"a": levels("uint8", 9, 64)}, {"b": levels("int8", 64, 9, most=most)})
+    )
+    assembly = "\n".join(listings)
+    assert re.search(instruction, assembly)
+    assert most or "pmaddubsw" not in assembly

@@ -1,0 +1,83 @@
+"""A product of dequantized values is done in integers where that is valid, and only there."""
+
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py.backends.cpu import dots
+from tests.compiler.checking import assert_close, normal
+from tests.quantization.graphs import levels, node, proto_of, scales, theirs
+
+SIDE = 20  # of every axis, so that no mistake shows as a shape that does not fit
+MATMUL = [node("MatMul", "l r")]
+
+
+@pytest.fixture
+def integer_kernels(monkeypatch):
+    """Grows by one for each integer product that is planned."""
+    planned, best_for = [], dots.best_for
+    monkeypatch.setattr(dots, "best_for", lambda *given: planned.append(1) or best_for(*given))
+    return planned
+
+
+def check(rest=MATMUL, left=None, right=None, outputs="y", optimize=True, **changes):
+    """`rest` reads `l` and `r`, which are dequantized with the attributes `left` and `right`."""
+    given = {"a": levels("uint8", SIDE, SIDE), "a_scale": scales(), "a_zero": np.uint8(100)}
+    given |= {"b": levels("int8", SIDE, SIDE), "b_scale": scales(SIDE), "c": normal(SIDE)}
+    given |= {"b_zero": levels("int8", SIDE)} | changes
+    nodes = [
+        node("DequantizeLinear", "a a_scale a_zero", "l", **(left or {})),
+        node("DequantizeLinear", "b b_scale b_zero", "r", **(right or {})),
+    ]
+    feeds = {"a": given.pop("a")}
+    proto = proto_of([*nodes, *rest], feeds, given, outputs)
+    results = sr.load(proto, optimize=optimize).run(feeds)
+    for got, expected in zip(results.values(), theirs(proto, feeds), strict=True):
+        assert_close(got / abs(expected).max(), expected / abs(expected).max(), 1e-4)
+
+
+PER_ROW = {"a_scale": scales(SIDE)[::-1], "a_zero": levels("uint8", SIDE)}
+VALID = {
+    "columns": {},
+    "rows and columns": {"left": {"axis": 0}, **PER_ROW},
+    "no zero points": {"a_zero": np.uint8(0), "b_zero": np.zeros(SIDE, "int8")},
+    "a scale of one": {"a_scale": np.float32(1)},
+    "other types": {"a": levels("int8", 3, 5, SIDE), "a_zero": np.int8(-128)},
+    "gemm": {"rest": [node("Gemm", "l r c", transB=1, alpha=0.5)], "right": {"axis": 0}},
+    "transposed rows": {"rest": [node("Gemm", "l r", transA=1)], **PER_ROW},
+    "other readers": {"outputs": "y l r"},
+    "a square": {"rest": [node("MatMul", "l l")]},
+}
+NEAR_MISSES = {
+    "scales along the right's inner axis": {"right": {"axis": 0}},
+    "scales along the left's inner axis": PER_ROW,
+    "transposed onto the inner axis": {"rest": [node("Gemm", "l r", transB=1)]},
+    "blocks": {
+        "right": {"axis": 0, "block_size": 4},
+        "b_scale": scales(5, SIDE),
+        "b_zero": levels("int8", 5, SIDE),
+    },
+    "16 bits": {"a": levels("uint16", SIDE, SIDE), "a_zero": np.uint16(9)},
+    "something between": {"rest": [node("Relu", "l", "m"), node("MatMul", "m r")]},
+    "a float side": {"rest": [node("MatMul", "l c")]},
+    "a sum that would wrap around": {
+        "a": np.full((2, 40_000), 255, "uint8"),
+        "a_zero": np.uint8(0),
+        "a_scale": np.float32(1 / 255),
+        "b": np.full((40_000, SIDE), 127, "int8"),
+        "b_zero": np.full(SIDE, -128, "int8"),
+    },
+    "unoptimised": {"optimize": False},
+}
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_in_integers(name, integer_kernels):
+    check(**VALID[name])
+    assert integer_kernels
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_stay_in_floats(name, integer_kernels):
+    check(**NEAR_MISSES[name])
+    assert not integer_kernels
