@@ -1,6 +1,7 @@
 """Products, softmax and layer normalization."""
 
 from serrano_py.core.dtypes import FLOAT32
+from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
 from serrano_py.exchange.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
@@ -19,8 +20,20 @@ def _matmul(node: Node) -> Converted:
 
 @converts("Gemm")
 def _gemm(node: Node) -> Converted:
-    op = linear.GemmOperator(node["alpha"], node["beta"], node["transA"], node["transB"])
-    return node.apply(op, *node.inputs)
+    a, *others = node.inputs
+    alpha, beta, transpose_a, transpose_b = map(node.get, ("alpha", "beta", "transA", "transB"))
+    if a.ndim == 2 or node.opset < 29:
+        return node.apply(linear.GemmOperator(alpha, beta, transpose_a, transpose_b), a, *others)
+    if not a.ndim or others[0].ndim != 2:
+        raise ModelError(f"cannot multiply {a.shape} by {others[0].shape}.")
+    b, *addends = map(widen, others)
+    left = widen(a.mT if transpose_a and a.ndim > 1 else a)
+    y = node.apply(linear.MatMulOperator(), left, b.T if transpose_b else b)
+    y = y if alpha == 1 else y * alpha
+    if addends and beta:
+        addend = addends[0] if beta == 1 else addends[0] * beta
+        y = (y + addend).reshape(y.lengths)  # which fails if the addend is the larger
+    return y.astype(a.dtype)
 
 
 @converts("Einsum")

@@ -9,7 +9,7 @@ from serrano_py.core.settings import setting_names
 from serrano_py.exchange.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.creation import FillOperator
-from serrano_py.operators.rare import algebra, detection, recurrent, signals, warping
+from serrano_py.operators.rare import algebra, detection, ngrams, recurrent, signals, warping
 from serrano_py.operators.rare.base import check_shape
 
 #: Operators that need no more than their settings, and how many data inputs each has.
@@ -19,6 +19,7 @@ _PLAIN: dict[str, tuple[type[Operator], int]] = {
     "Det": (algebra.DetOperator, 1),
     "GridSample": (warping.GridSampleOperator, 2),
     "MaxRoiPool": (detection.MaxRoiPoolOperator, 2),
+    "TfIdfVectorizer": (ngrams.TfIdfVectorizerOperator, 1),
     "Unique": (algebra.UniqueOperator, 1),
 }
 
@@ -75,6 +76,7 @@ def _dft(node: Node) -> Converted:
 @converts("STFT", constant_inputs=(2,))
 def _stft(node: Node) -> Converted:
     x, length = node.input(0), node.optional(3)
+    x = x[..., None] if x.ndim == 2 else x  # as PyTorch exports a real signal
     check_shape(x.spec, "the signal", None, None, None)
     shape = x.lengths[1:2] if length is None else length.astype(INT64).reshape(1)
     window = _input_or_filled(node, 2, shape, 1, x.dtype)
@@ -102,7 +104,7 @@ def _recurrent(node: Node) -> Converted:
 
     kind: type[recurrent.Recurrent] = getattr(recurrent, f"{node.op_type}Operator")
     activations = node["activations"]
-    if kind is recurrent.RNNOperator and node["direction"] != "bidirectional":
+    if node.op_type == "RNN" and node["direction"] != "bidirectional" and len(activations) == 2:
         activations = activations[:1]  # the default has two, whatever the direction
     hidden = node.get("hidden_size", r.shape[2])
     op = _configured(node, kind, hidden_size=hidden, activations=activations)

@@ -20,7 +20,8 @@ from serrano_py.operators.normalization import check_float
 from serrano_py.operators.rare.base import RareOperator, check_shape, one_of
 from serrano_py.operators.windows import checked
 
-_MOST_SAMPLES = 1 << 16  # along one side of a region, so that a wild box cannot exhaust memory
+# So that a wild box cannot exhaust memory: samples along a side, and numbers read for a region.
+_MOST_SAMPLES, _MOST_TERMS = 1 << 16, 1 << 28
 
 
 def _regions(x: Array, boxes: Array, owners: Array) -> Iterator[tuple[Array, Array]]:
@@ -75,6 +76,8 @@ class RoiAlignOperator(RareOperator):
         for bins, (image, (x1, y1, x2, y2)) in zip(y, _regions(x, corners, owners), strict=True):
             rows, row_weights = self._taps(y1, y2, self.output_height, x.shape[2])
             columns, column_weights = self._taps(x1, x2, self.output_width, x.shape[3])
+            if rows.size * columns.size * len(image) > _MOST_TERMS:
+                raise InputError(f"a region of {x2 - x1} by {y2 - y1} needs too many samples.")
             if not (rows.size and columns.size and image.size):
                 continue
             # The axes are: channel, bin, sample and tap of the rows, and the same of the columns.

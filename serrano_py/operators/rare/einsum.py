@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Unpack
 
-from serrano_py.core.assumptions import fits, is_equal, show
+from serrano_py.core.assumptions import fits, show
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.indexing import GatherOperator, positions
 from serrano_py.operators.reductions import ReduceSumOperator
-from serrano_py.operators.views import SqueezeOperator
+from serrano_py.operators.views import BroadcastOperator
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -35,6 +35,12 @@ class Term(NamedTuple):
     def ordered(self, labels: Sequence[str]) -> Symbol:
         order = [self.labels.index(label) for label in labels]
         return self.x if order == sorted(order) else self.x.transpose(order)
+
+    def stretched(self, other: Term, labels: Sequence[str]) -> Term:
+        """With these axes broadcast against those of `other`, as a product would not do itself."""
+        lengths = dict(zip(labels, other.lengths(labels), strict=True))
+        shape = [lengths.get(label, 1) for label in self.labels]
+        return Term(BroadcastOperator(shape)(self.x), self.labels) if labels else self
 
     def summed(self, kept: Collection[str]) -> Term:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
@@ -101,28 +107,13 @@ def _diagonal(term: Term) -> Term:
     return _diagonal(Term(diagonal, [*(labels[axis] for axis in rest), twice]))
 
 
-def _without_broadcasts(a: Term, b: Term, kept: Collection[str]) -> Term:
-    """`a` without the summed axes that it has only to broadcast them against those of `b`."""
-    axes = []
-    for axis, label in enumerate(a.labels):
-        if label in b.labels and label not in kept:
-            own, other = a.x.spec.dims[axis], b.x.spec.dims[b.labels.index(label)]
-            if own == 1 or (other != 1 and not fits(own, other) and is_equal(own, 1)):
-                axes.append(axis)
-            elif other != 1 and not fits(own, other) and not is_equal(other, 1):
-                raise InputError(f"the axis {label!r} is both {show(own)} and {show(other)} long.")
-    labels = [label for axis, label in enumerate(a.labels) if axis not in axes]
-    return Term(SqueezeOperator(axes)(a.x), labels) if axes else a
-
-
 def _contract(a: Term, b: Term, kept: set[str]) -> Term:
-    a = _without_broadcasts(a, b, kept)
-    b = _without_broadcasts(b, a, kept)
     a, b = a.summed(kept | set(b.labels)), b.summed(kept | set(a.labels))
     batch = [label for label in a.labels if label in b.labels and label in kept]
     inner = [label for label in a.labels if label not in kept]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
+    a, b = a.stretched(b, inner), b.stretched(a, inner)
 
     def matrices(term: Term, *sides: list[str]) -> Symbol:
         lengths = [math.prod(term.lengths(side)) for side in sides]

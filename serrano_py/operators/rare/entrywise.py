@@ -1,9 +1,13 @@
 """Formulas that ONNX has an operator for. Like all formulas, they have kernels and gradients."""
 
 import math
+from collections.abc import Sequence
 from typing import Unpack
 
+from serrano_py.core.assumptions import all_fit, broadcast, show
+from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
+from serrano_py.core.sizes import Dims
 from serrano_py.operators.activations import SigmoidOperator, SoftplusOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, real
 from serrano_py.operators.rare.base import one_of
@@ -24,6 +28,11 @@ class PReluOperator(ElementwiseOperator):
 
     def formula(self, x: Scalar, slope: Scalar) -> Scalar:
         return where(x < 0, slope * x, x)
+
+    def result_dims(self, shapes: Sequence[Dims]) -> Dims:
+        if not all_fit(broadcast(*shapes), shapes[0]):
+            raise InputError(f"the slope {show(shapes[1])} is larger than x {show(shapes[0])}.")
+        return shapes[0]
 
 
 class HardSigmoidOperator(ElementwiseOperator):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from serrano_py.core import inference
-from serrano_py.core.assumptions import concrete, show
+from serrano_py.core.assumptions import fits, show
 from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, is_float, widened
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Gradients, Options
@@ -36,11 +36,12 @@ class ScatterNDOperator(RareOperator):
 
     def infer(self, data: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> list[TensorSpec]:
         check_indices(indices)
-        depth = concrete(indices.dims[-1]) if indices.ndim else None
-        if not indices.ndim or (depth or 0) > data.ndim:
-            raise InputError(f"cannot index {show(data.dims)} by {show(indices.dims)}.")
-        if depth is not None:
-            check_shape(updates, "the updates", *indices.dims[:-1], *data.dims[depth:])
+        depth = _depth(data, indices, updates)
+        if not (indices.ndim and 0 <= depth <= data.ndim and fits(indices.dims[-1], depth)):
+            raise InputError(
+                f"cannot put {show(updates.dims)} at {show(indices.dims)} in {show(data.dims)}."
+            )
+        check_shape(updates, "the updates", *indices.dims[:-1], *data.dims[depth:])
         if updates.dtype != data.dtype:
             raise InputError(f"cannot update {data.dtype} with {updates.dtype}.")
         if self.reduction == "mean" and data.dtype == BOOL:
@@ -68,9 +69,16 @@ class ScatterNDOperator(RareOperator):
     ) -> Gradients:
         if self.reduction not in ("none", "add"):
             raise ModelError(f"{inference.title(self)} has no gradient with {self.reduction!r}.")
-        (_, indices, updates), (g,) = inputs, upstream
+        (data, indices, updates), (g,) = inputs, upstream
+        depth = _depth(data.spec, indices.spec, updates.spec)
+        indices = indices.reshape([*indices.lengths[:-1], depth])
         kept = g if self.reduction == "add" else self(g, indices, zeros_like(updates))
         return [kept, None, GatherNDOperator()(g, indices)]
+
+
+def _depth(data: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> int:
+    """How many coordinates a tuple has. The ranks say so even while the lengths are open."""
+    return data.ndim + indices.ndim - 1 - updates.ndim
 
 
 def _mean(data: Array, places: Any, updates: Array) -> Array:

@@ -81,7 +81,8 @@ def _sampled(x: Symbol, axes: Sequence[list[Tap]]) -> Symbol:
         )
         is_read = functools.reduce(operator.and_, (tap.is_read for tap in taps))
         terms.append(term if is_read is True else WhereOperator()(is_read[..., None], term, 0))
-    return functools.reduce(operator.add, terms)
+    total: Symbol = functools.reduce(operator.add, terms)
+    return total
 
 
 class GridSampleOperator(RareOperator, Composite):
