@@ -48,10 +48,15 @@ def on_channels_last(op: Operator, inputs: Sequence[Symbol], dims: Dims) -> list
         case GatherOperator() if x is images[0] and inputs[1].ndim == 1:
             return [channels_first(GatherOperator(moved(op.axis))(channels_last(x), inputs[1]))]
         case FormulaOperator() if any(image.spec.dims == dims for image in images):
-            if all(part.primitive not in _ALONG_ROWS for part in ordered(op.roots)):
+            if not reads_rows(op):
                 turned = FormulaOperator(op.roots, (dims[0], *dims[2:], dims[1]))
                 return _applied(turned, inputs, len(dims))
     return None
+
+
+def reads_rows(op: FormulaOperator) -> bool:
+    """Whether it matters to `op` which axis is the last."""
+    return any(part.primitive in _ALONG_ROWS for part in ordered(op.roots))
 
 
 def _is_turned(x: Symbol) -> bool:

@@ -1,4 +1,7 @@
-"""Rules that put a node in its simplest form as it enters a trace. None changes a result."""
+"""Rules that put a node in its simplest form as it enters a trace.
+
+None changes a result, but for the product of levels, which rounds less often than the graph.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from serrano_py.compiler.layouts import on_channels_last
+from serrano_py.compiler.operands import computed_first, turned_first
+from serrano_py.compiler.quantized import product_of_levels
 from serrano_py.core.dtypes import FLOAT64, is_float, widened
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import product
@@ -49,6 +54,8 @@ def rewrite(
             return inputs
         case TransposeOperator() if op.order(inputs[0].ndim) == tuple(range(inputs[0].ndim)):
             return inputs
+        case TransposeOperator() if (y := turned_first(op, inputs[0])) is not None:
+            return [y]
     return trace.primitive(op, inputs, specs)
 
 
@@ -118,7 +125,10 @@ def _matmul(trace: Trace, a: Symbol, b: Symbol, spec: TensorSpec) -> Symbol:
         return matrix.reshape(spec.dims)
     if b.ndim == 2 and (source := _regrouped(a)) is not None:
         return (source @ b).reshape(spec.dims)
-    return trace.primitive(MatMulOperator(), [a, b], [spec])[0]
+    if (y := product_of_levels(trace, a, b)) is not None:
+        return y
+    operands = [x if x in trace.recipes else computed_first(x) for x in (a, b)]
+    return trace.primitive(MatMulOperator(), operands, [spec])[0]
 
 
 def _reduction(trace: Trace, op: Reduction, x: Symbol, spec: TensorSpec) -> Symbol:

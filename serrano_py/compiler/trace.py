@@ -26,7 +26,7 @@ from serrano_py.graph.control import ControlFlow, is_watched
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Role, Symbol
-from serrano_py.graph.values import SMALL, is_pure, known_outputs
+from serrano_py.graph.values import SMALL, is_determined, is_pure, known_outputs
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
@@ -117,8 +117,14 @@ class Trace(Graph):
 
     def _as_written(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         """A node that runs by its `forward`, since nothing more can be known of it now."""
-        specs = self._infer(op, inputs)
-        outputs = self._node(op, inputs, specs, None)
+        # Merged, two such nodes have outputs whose lengths are known to be equal.
+        is_mergeable = self._pin is None and is_determined(op) and not isinstance(op, ControlFlow)
+        key = ("as written", settings.signature_of(op), *map(id, inputs)) if is_mergeable else None
+        if key in self._nodes:
+            return self._nodes[key]
+        outputs = self._node(op, inputs, self._infer(op, inputs), None)
+        if is_mergeable and all(y.dtype != object for y in outputs):
+            self._nodes[key] = outputs
         self.as_written.add(self.operations[-1])
         self._unbound.update(y for y in outputs if not self._is_bound(y.spec))
         self.late.update(y for y in outputs if y in self._unbound or y.dtype == object)

@@ -26,8 +26,11 @@ def lower(
     q, keys, v, *others = inputs
     # Heads are 32, 64 or 128 wide, so a panel of three vectors would be part padding.
     tile, dims = Tile.of(step.target, q.dtype, widest=2), outputs[0].dims
-    (queries, features), (depth, length) = dims[-2:], keys.dims[-2:]
-    batch, (q_stack, k_stack, v_stack) = stacks(dims[:-2], with_unit_step(q, step), keys, v)
+    features, (depth, length) = dims[-1], keys.dims[-2:]
+    q = _stacked_like(q, keys, step) if op.splits_heads else q
+    batch, queries, (q_stack, k_stack, v_stack) = _heads(
+        (keys.dims if op.splits_heads else dims)[:-2], with_unit_step(q, step), keys, v
+    )
     block = formulas.Block(q.dtype)
     weights = formulas.bind(
         [op.weights], (*dims[:-1], length), [block, *others[: op.count]], [block]
@@ -49,6 +52,25 @@ def lower(
         scratch=elements * q.dtype.itemsize + weights.scratch,
         cost=products + pairs * weights.cost // 8 + keys.size + v.size,
     )  # fmt: skip
+
+
+def _stacked_like(q: View, keys: View, step: Emitter) -> View:
+    dims = (*keys.dims[:-2], *q.dims[-2:])
+    layout = q.layout.reshape(dims)
+    return _stacked_like(step.dense(q), keys, step) if layout is None else q.laid_out(layout)
+
+
+def _heads(
+    batch: sizes.Dims, q: View, keys: View, v: View
+) -> tuple[sizes.Dims, sizes.Dim, list[Stack]]:
+    """The axes of heads and the queries in each. Heads that share keys and values count as one."""
+    batch, found = stacks(batch, q, keys, v)
+    own, queries = found[0], q.dims[-2]
+    is_shared = batch and found[1].batch[-1] == found[2].batch[-1] == 0
+    if not (is_shared and (queries == 1 or own.batch[-1] == own.down * queries)):
+        return batch, queries, found
+    found[0] = own._replace(down=own.batch[-1] if queries == 1 else own.down)
+    return batch[:-1], batch[-1] * queries, [each._replace(batch=each.batch[:-1]) for each in found]
 
 
 def _height(queries: int, heads: int, workers: int) -> int:
