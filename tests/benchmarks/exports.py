@@ -1,0 +1,98 @@
+"""PyTorch's exports of the models that the hub has no ONNX file for."""
+
+import torch
+import transformers
+
+from tests.benchmarks.models import DISTILBERT, PAST
+
+TEXT = {0: "batch", 1: "length"}
+
+
+class Positional(torch.nn.Module):
+    def __init__(self, network, function):
+        super().__init__()
+        self.network, self.function = network, function
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self.network, *inputs)
+
+
+def sample(length, total):
+    """With some padding, or the exporter would leave the mask out."""
+    return torch.full((2, length), 1000), (
+        torch.arange(total) < torch.tensor([[total], [3]])
+    ).long()
+
+
+def question_answering():
+    kind = transformers.AutoModelForQuestionAnswering
+    return kind.from_pretrained(DISTILBERT, attn_implementation="eager").eval()
+
+
+def distilbert(path, dynamo=False):
+    module = Positional(question_answering(), lambda net, *text: tuple(net(*text).values()))
+    inputs, outputs = ["input_ids", "attention_mask"], ["start_logits", "end_logits"]
+    if dynamo:
+        axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
+        options = {"dynamic_shapes": [(axes, axes)]}
+    else:
+        options = {"dynamic_axes": dict.fromkeys(inputs + outputs, TEXT), "opset_version": 14}
+    torch.onnx.export(
+        module,
+        sample(7, 7),
+        path,
+        input_names=inputs,
+        output_names=outputs,
+        dynamo=dynamo,
+        **options,
+    )
+
+
+def gpt2(path):
+    def step(network, ids, mask, *past):
+        cache = transformers.DynamicCache()
+        for layer, pair in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(*pair, layer)
+        positions = (mask.cumsum(1) - 1)[:, past[0].shape[2] :]
+        result = network(ids, past_key_values=cache, attention_mask=mask, position_ids=positions)
+        return result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    kind = transformers.AutoModelForCausalLM
+    network = kind.from_pretrained("openai-community/gpt2", attn_implementation="eager")
+    present = [name.replace("past", "present") for name in PAST]
+    axes = {"input_ids": TEXT, "logits": TEXT, "attention_mask": {0: "batch", 1: "total"}}
+    axes |= dict.fromkeys(PAST, {0: "batch", 2: "past"})  # noqa: RUF024
+    axes |= dict.fromkeys(present, {0: "batch", 2: "total"})  # noqa: RUF024
+    torch.onnx.export(
+        Positional(network, step),
+        (*sample(2, 7), *(torch.zeros(2, 12, 5, 64) for _ in PAST)),
+        path,
+        input_names=["input_ids", "attention_mask", *PAST],
+        output_names=["logits", *present],
+        dynamic_axes=axes,
+        opset_version=17,
+        dynamo=False,
+    )
+
+
+def resnet50(path):
+    network = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    torch.onnx.export(
+        Positional(network, lambda net, pixels: net(pixels).logits),
+        (torch.zeros(2, 3, 224, 224),),
+        path,
+        input_names=["pixels"],
+        output_names=["logits"],
+        dynamic_axes={name: {0: "batch"} for name in ("pixels", "logits")},
+        opset_version=17,
+        dynamo=False,
+    )
+
+
+EXPORTS = {
+    "distilbert": distilbert,
+    "distilbert-dynamo": lambda path: distilbert(path, dynamo=True),
+    "gpt2": gpt2,
+    "resnet50": resnet50,
+}

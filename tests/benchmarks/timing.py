@@ -1,0 +1,100 @@
+"""Timing contenders side by side, and this machine's limits."""
+
+import ctypes
+import functools
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from serrano_py.backends.cpu.builder import Function, module_text
+from serrano_py.backends.cpu.jit import Library
+from serrano_py.backends.cpu.target import host
+from serrano_py.core.dtypes import FLOAT32
+from tests.benchmarks.runtimes import THREADS
+
+ROUNDS, BLOCK_SECONDS, REST_SECONDS = 5, 0.15, 0.08
+LIMIT = "limit"
+
+
+class Result(NamedTuple):
+    """`figures` has ours first, and then those of the peers. Lower is better."""
+
+    what: str
+    unit: str
+    figures: dict
+    #: The figure that the machine's limit allows, and which limit that is.
+    floor: float | None = None
+    limit: str = ""
+
+
+def race(contenders):
+    """Each one's median milliseconds a call. They take turns, so that all meet the same noise."""
+    medians = {name: [] for name in contenders}
+    for call in contenders.values():
+        call()
+    for _ in range(ROUNDS):
+        for name, call in contenders.items():
+            time.sleep(REST_SECONDS)  # until the threads of the one before have stopped spinning
+            stamps = [time.perf_counter()]
+            while stamps[-1] - stamps[0] < BLOCK_SECONDS:
+                call()
+                stamps.append(time.perf_counter())
+            medians[name].append(np.median(np.diff(stamps)))
+    return {name: 1e3 * statistics.median(times) for name, times in medians.items()}
+
+
+class Probe(NamedTuple):
+    """A call that does `amount` of work, FLOP or bytes, as fast as the machine can."""
+
+    name: str
+    call: object
+    amount: float
+
+
+def against_limit(what, contenders, probe, amount):
+    times = race(contenders | {LIMIT: probe.call})
+    return Result(what, "ms", times, times.pop(LIMIT) * amount / probe.amount, probe.name)
+
+
+def on_all_threads(fn, arguments):
+    library, pool = Library(module_text([fn]), [fn.name], host()), ThreadPoolExecutor(THREADS)
+    native = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library.address)
+    return lambda alive=library: list(pool.map(native, (row.ctypes.data for row in arguments)))
+
+
+@functools.cache
+def fma_peak(turns=2_000_000):
+    """Independent multiply-adds in three quarters of the vector registers."""
+    fn = Function("peak", 1, host())
+    lanes, count = host().lanes(FLOAT32), host().vector_registers * 3 // 4
+    memory = fn.parameters[0].pointer(FLOAT32)
+    factor, *starts = ((memory + index * lanes).load(lanes) for index in range(count + 1))
+    sums = [fn.variable(start) for start in starts]
+    for _ in fn.range(0, turns):
+        for total in sums:
+            total.value = factor.fma(factor, total.value)
+    for index, total in enumerate(sums):
+        (memory + index * lanes).store(total.value)
+    call = on_all_threads(fn, np.zeros((THREADS, 1024), np.float32))
+    return Probe("FMA peak", call, 2 * lanes * count * turns * THREADS)
+
+
+@functools.cache
+def bandwidth(nbytes=1 << 29):
+    """Reading far more than the caches hold, in four streams on each thread."""
+    fn, lanes, stream = (
+        Function("read", 1, host()),
+        host().lanes(FLOAT32),
+        nbytes // THREADS // 1024 * 64,
+    )
+    memory = fn.parameters[0].pointer(FLOAT32)
+    sums = [fn.variable(fn.constant(0, FLOAT32, lanes)) for _ in range(4)]
+    for index in fn.range(0, stream, lanes):
+        for number, total in enumerate(sums):
+            total.value = total.value + (memory + (index + number * stream)).load(lanes)
+    memory.store(sum(total.value for total in sums))
+    data = np.ones((THREADS, 4 * stream), np.float32)
+    return Probe("bandwidth", on_all_threads(fn, data), data.nbytes)
