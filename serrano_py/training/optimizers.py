@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from serrano_py.core.errors import InputError
+from serrano_py.functions import sqrt
 from serrano_py.graph.symbol import Symbol
 from serrano_py.training.base import LearningRate, Optimizer, nonnegative
 
@@ -76,5 +77,4 @@ class AdamW(Optimizer):
         (first, second), (mean, square), (decay, pace, correction) = self._betas, slots, numbers
         mean = first * mean + (1 - first) * g
         square = second * square + (1 - second) * g * g
-        root: Symbol = np.sqrt(square)
-        return [w * decay - pace * mean / (root * correction + self._eps), mean, square]
+        return [w * decay - pace * mean / (sqrt(square) * correction + self._eps), mean, square]

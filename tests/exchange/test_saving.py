@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 
@@ -335,3 +336,17 @@ def test_an_interruption_just_after_the_replacement_keeps_the_new_data(apart, mo
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent.model\.onnx"):
         wide_model().save(tmp_path / "absent" / "model.onnx")
+
+
+def test_an_imported_loop_is_saved(path):
+    text = """
+    <ir_version: 8, opset_import: ["" : 17]>
+    g (float[2] x, int64 n) => (float[2] y, float[k, 2] all) {
+        y, all = Loop(n, "", x) <body = b (int64 i, bool c, float[2] v) => (
+            bool d, float[2] w, float[2] o
+        ) { d = Identity(c)  w = Add(v, x)  o = Neg(w) }>
+    }"""
+    back = through_a_file(sr.load(onnx.parser.parse_model(text)), path)
+    feeds = {"x": np.array([1, 2], np.float32), "n": np.array(2)}
+    for outputs in (back.run(feeds), elsewhere(path, feeds)):
+        np.testing.assert_equal(outputs, {"y": [3, 6], "all": [[-2, -4], [-3, -6]]})
