@@ -104,3 +104,42 @@ def test_what_does_not_fit_is_refused(scale, zero, attributes, message):
     nodes, feeds = [node("DequantizeLinear", "x s z", **attributes)], {"x": levels("uint8", 4, 6)}
     with pytest.raises(sr.ModelError, match=message):
         ours(nodes, feeds, {"s": scale, "z": zero})
+
+
+@pytest.mark.parametrize(
+    ("shapes", "attributes"),
+    [([(1,), (6,)], {}), ([(4, 2), (4, 2)], {"block_size": 3}), ([(4, 2)] * 2, {"block_size": 4})],
+)
+def test_scales_may_be_fed_in_open_shapes(shapes, attributes):
+    feeds = [{"x": levels("int8", 4, 6), "s": scales(*s), "z": levels("int8", *s)} for s in shapes]
+    proto = proto_of([node("DequantizeLinear", "x s z", **attributes)], feeds[0], is_open=True)
+    model = sr.load(proto)
+    for each in feeds:
+        assert_same(model.run(each)["y"], *theirs(proto, each))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "float8_e4m3fn", "float8_e5m2fnuz"])
+@pytest.mark.parametrize("wide", ["float32", "float16"])
+def test_small_types_survive_saving(dtype, wide, tmp_path):
+    nodes = [
+        node("QuantizeLinear", "x s z", "q"),
+        node("DequantizeLinear", "q s z", "y"),
+        node("CastLike", "x z", "narrow"),
+        node("CastLike", "narrow x", "back"),
+    ]
+    x = np.array([[-3, 0, 1, 2, 6 if dtype == "int4" else 6e4]], wide)
+    constants, path = {"s": np.array(0.5, wide), "z": np.zeros((), dtype)}, tmp_path / "saved.onnx"
+    proto = proto_of(nodes, {"x": x}, constants, "y back")
+    sr.load(proto).save(path)
+    for results in (sr.load(path).run({"x": x}).values(), theirs(path, {"x": x})):
+        for pair in zip(results, theirs(proto, {"x": x}), strict=True):
+            assert_same(*pair)
+
+
+def test_a_gradient_flows_past_a_quantized_weight():
+    w, s = levels("int8", 30, 20), scales(20)
+    nodes = [node("DequantizeLinear", "w s", "v"), node("Mul", "x p", "h"), node("MatMul", "h v")]
+    feeds = {"x": normal(1, 30)}
+    model = sr.load(proto_of(nodes, feeds, {"w": w, "s": s, "p": normal(30)}))
+    _, gradients = model.grad(feeds, of="y")
+    np.testing.assert_allclose(gradients["p"], feeds["x"][0] * (w * s).sum(1), atol=1e-4)

@@ -160,3 +160,11 @@ def test_a_dynamically_quantized_layer_survives_saving(monkeypatch, tmp_path):
     assert_close(y, *theirs(proto, feeds))
     assert_close(y, *theirs(path, feeds))
     assert_same(sr.load(path).run(feeds)["y"], y)
+
+
+def test_a_product_of_float8_levels():
+    a, b = np.float32([[1, 2], [-3, 0.5]]), np.float32([[4, 1], [2, -8]])
+    eight, half = np.dtype("float8_e4m3fn"), np.float32(0.5)
+    constants = {"b": b.astype(eight), "s": half, "z": np.zeros((), eight)}
+    y = ours([node("QLinearMatMul", "a s z b s z s z")], {"a": a.astype(eight)}, constants)
+    assert_same(y.astype(np.float32), a @ b * half)
