@@ -12,7 +12,7 @@ from scipy import special
 
 from serrano_py import functions as F
 
-CHUNK = 1 << 22
+CHUNK = 1 << 17
 
 
 def ulps(x, got, want):
@@ -45,25 +45,29 @@ BOUNDS = {
 
 
 def worst_error(name, x):
-    """The largest error on `x`. A wrong NaN, infinity or sign of zero counts as infinite."""
+    """The largest error on `x`, among the results that are not the exact one rounded.
+
+    A wrong NaN, infinity or sign of zero counts as infinite.
+    """
     exact, measure, _ = BOUNDS[name]
     got = getattr(F, name)(x)
     with np.errstate(all="ignore"):
         want = exact(x.astype(np.float64))
-        errors, rounded = measure(x, got, want), want.astype(np.float32)
+        rounded = want.astype(np.float32)
+        inexact = np.flatnonzero(got.view(np.uint32) != rounded.view(np.uint32))
+        x, got, want, rounded = (each[inexact] for each in (x, got, want, rounded))
+        errors = measure(x, got, want)
     if measure is ulps:
-        strict = np.isinf(rounded) | (want == 0)
-        same = got[strict].view(np.uint32) == rounded[strict].view(np.uint32)
-        errors[strict] = np.where(same, 0, np.inf)
+        errors[np.isinf(rounded) | (want == 0)] = np.inf
     undefined = np.isnan(want)
     errors[undefined] = np.where(np.isnan(got[undefined]), 0, np.inf)
-    return np.inf if np.isnan(errors).any() else errors.max()
+    return np.inf if np.isnan(errors).any() else errors.max(initial=0)
 
 
 def main(names):
-    failed = False
+    failed, first = False, np.arange(CHUNK, dtype=np.uint32)
     for name in names or BOUNDS:
-        chunks = (np.arange(CHUNK, dtype=np.uint32) + np.uint32(s) for s in range(0, 2**32, CHUNK))
+        chunks = (first + np.uint32(start) for start in range(0, 2**32, CHUNK))
         worst = max(worst_error(name, bits.view(np.float32)) for bits in chunks)
         failed |= worst > BOUNDS[name][2]
         print(f"{name}: worst error {worst:.3g}, bound {BOUNDS[name][2]:g}", flush=True)
