@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from serrano_py.compiler import rewrites
+from serrano_py.compiler.measures import Measures
 from serrano_py.compiler.recipes import Derived, Literal, Parameter, Recipe
 from serrano_py.compiler.section import DRAW, Section, Settings
 from serrano_py.core import inference, settings
@@ -67,6 +68,7 @@ class Trace(Graph):
         self._unbound: set[Symbol] = set()
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
         self._constants: dict[Hashable, Symbol] = {}
+        self._measures = Measures()
         self._origin: Operation | None = None
         self._pin: Operation | None = None
         self._replay(section)
@@ -134,7 +136,9 @@ class Trace(Graph):
         """`y` as the result of a node at or after `start`, so that its step has work to show."""
         if y.operation is not None and y.operation.position >= start:
             return y
-        return self._node(IdentityOperator(), [y], [y.spec], [y.known])[0]
+        outputs = self._node(IdentityOperator(), [y], [y.spec], [y.known])
+        self._measures.follow(IdentityOperator(), [y], outputs)
+        return outputs[0]
 
     # How nodes are added.
 
@@ -175,7 +179,17 @@ class Trace(Graph):
         if values is not None:
             for y, value in zip(outputs, values, strict=True):
                 y.known = value
-        return outputs
+            return outputs
+        return [self._measured(y) for y in outputs]
+
+    def _measured(self, y: Symbol) -> Symbol:
+        """`y` as sizes, if floats that were made of sizes have become integers again in it."""
+        if y.known is not None or (lengths := self._measures.lengths(y)) is None:
+            return y
+        if self._pin is None:
+            return self._literal(lengths, y.dtype)
+        y.known = lengths
+        return y
 
     def _decomposed(
         self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
@@ -198,6 +212,7 @@ class Trace(Graph):
         key = (settings.signature_of(op), self._pin, *map(id, inputs))
         if key not in self._nodes:
             outputs = self._nodes[key] = self._node(op, inputs, specs, None)
+            self._measures.follow(op, inputs, outputs)
             if self._is_derivable(op, inputs, specs):
                 parts = [self.recipes[x] for x in inputs]
                 self.recipes |= {y: Derived(op, parts, index) for index, y in enumerate(outputs)}

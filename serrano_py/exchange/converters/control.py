@@ -11,11 +11,14 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
 from serrano_py.exchange.nodes import Converted, Node, converts
 from serrano_py.exchange.types import type_of
-from serrano_py.graph.bodies import carve
+from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.control import IfOperator
 from serrano_py.graph.loops import loop
-from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.requirements import RequireOperator
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.traversal import ancestors
 from serrano_py.operators import containers
+from serrano_py.operators.creation import Measure
 from serrano_py.operators.indexing import GatherOperator
 
 
@@ -30,7 +33,50 @@ def _if(node: Node) -> Converted:
         return node.scope.read_subgraph(branches[not known.item()], [])
     builders = [lambda proto=proto: node.scope.read_subgraph(proto, []) for proto in branches]
     bodies, captured = carve(node.graph, builders)
+    ranks = [[y.spec.ndim for y in body.outputs] for body in bodies]
+    are_tensors = all(x.dtype != object for b in bodies for x in (*b.inputs, *b.outputs))
+    if ranks[0] != ranks[1] and are_tensors and _is_of_shapes(predicate):
+        return _one_branch(node, bodies, captured)
     return node.apply(IfOperator(*bodies), predicate, *captured)
+
+
+def _is_of_shapes(x: Symbol) -> bool:
+    """Whether nothing but shapes and constants decides `x`."""
+    measured = {
+        y for each in ancestors([x]) if isinstance(each.operator, Measure) for y in each.outputs
+    }
+    read = [x, *(y for each in ancestors([x], measured) for y in each.inputs)]
+    return all(y.role in (Role.CONSTANT, Role.RESULT) for y in read)
+
+
+def _one_branch(node: Node, bodies: list[Body], captured: list[Symbol]) -> list[Symbol]:
+    """A choice between ranks, which is how PyTorch exports `squeeze` of an axis that is open.
+
+    A value has one rank, so the model takes only the shapes that lead to one branch: the first,
+    unless the file declares the ranks of the second.
+    """
+    main = node.file.proto.graph
+    declared = {
+        value.name: len(value.type.tensor_type.shape.dim)
+        for value in (*main.value_info, *main.output)
+        if value.type.tensor_type.HasField("shape")
+    }
+    first, second = (
+        all(declared.get(name, y.ndim) == y.ndim for name, y in zip(node.proto.output, b.outputs))  # noqa: B905
+        for b in bodies
+    )
+    taken, predicate = first or not second, node.input(0).reshape(()).astype(np.int64)
+    problem = (
+        f"these shapes choose the {'else' if taken else 'then'} branch, whose results have other"
+        f" ranks. Only shapes that choose the {'then' if taken else 'else'} branch are supported."
+    )
+
+    def checked(x: Symbol) -> Any:
+        return node.apply(RequireOperator(predicate if taken else 1 - predicate, problem), x)
+
+    # Checking what goes in lets this error come before any of the branch's own.
+    arguments = [checked(x) if x.known is None else x for x in captured]
+    return [*map(checked, bodies[not taken].inline(node.graph, arguments))]
 
 
 @converts("Loop")
