@@ -52,7 +52,7 @@ def storable(op: Operator, dtypes: Sequence[DType]) -> Operator:
 def spell(op: Operator, specs: Sequence[TensorSpec], like: Sequence[Symbol] = ()) -> Spelt:
     graph = Graph()
     graph.strict_axes = False
-    inputs = [graph.input(f"x{index}", spec.dims, spec.dtype) for index, spec in enumerate(specs)]
+    inputs = [graph.declare(f"x{index}", spec) for index, spec in enumerate(specs)]
     for own, x in zip(inputs, like, strict=False):
         own.known = x.known
     writer = Writer({x: Name(x.name) for x in inputs})

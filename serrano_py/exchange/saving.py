@@ -27,7 +27,7 @@ from serrano_py.exchange.descriptions import ATTRIBUTE, DOMAIN, describe
 from serrano_py.exchange.files import opened
 from serrano_py.exchange.notes import FORMAT_VERSION, Notes
 from serrano_py.exchange.protos import Spelt, spell, storable
-from serrano_py.exchange.writer import IR_VERSION, OPSET, type_code
+from serrano_py.exchange.writer import IR_VERSION, OPSET, type_proto
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.graph import Graph
@@ -108,7 +108,7 @@ def _tensor(name: str, array: Array) -> onnx.TensorProto:
 
 
 def value_info(name: str, spec: TensorSpec) -> onnx.ValueInfoProto:
-    return onnx.helper.make_tensor_value_info(name, type_code(spec.dtype), spec.shape)
+    return onnx.helper.make_value_info(name, type_proto(spec))
 
 
 class _Saver:

@@ -6,7 +6,6 @@ import graphlib
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
 
@@ -23,7 +22,7 @@ from serrano_py.exchange.support import (
     is_supported,
     opset_of,
 )
-from serrano_py.exchange.writer import type_code
+from serrano_py.exchange.writer import type_proto
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.operators.views import IdentityOperator
@@ -146,7 +145,10 @@ class Scope:
         version = max((v for v in versions if v <= self.opset), default=min(versions, default=None))
         text = b""
         if version is not None and contextual:
-            types = [_type_proto(x).SerializeToString() for x in inputs]
+            types = [
+                (onnx.TypeProto() if x is None else type_proto(x.spec)).SerializeToString()
+                for x in inputs
+            ]
             try:
                 text = schema.get_context_dependent_function_with_opset_version(
                     version, node.proto.SerializeToString(), types
@@ -241,9 +243,3 @@ def _reads(node: onnx.NodeProto) -> set[str]:
         own.update(name for inner in graph.node for name in inner.output)
         names |= {value.name for value in graph.output}.union(*map(_reads, graph.node)) - own
     return names
-
-
-def _type_proto(x: Symbol | None) -> Any:
-    if x is None:
-        return onnx.TypeProto()
-    return onnx.helper.make_tensor_type_proto(type_code(x.dtype), x.shape)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from serrano_py.core import inference, settings
+from serrano_py.core.containers import ContainerSpec
 from serrano_py.core.dtypes import INT64, DType
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
@@ -54,6 +55,15 @@ def writes(*kinds: type[Operator]) -> Callable[[Spelling], Spelling]:
 
 def type_code(dtype: Any) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def type_proto(spec: TensorSpec) -> onnx.TypeProto:
+    if not isinstance(spec, ContainerSpec):
+        return onnx.helper.make_tensor_type_proto(type_code(spec.dtype), spec.shape)
+    shape = None if spec.rank is None else [None] * spec.rank
+    proto = onnx.helper.make_tensor_type_proto(type_code(spec.element), shape)
+    proto = onnx.helper.make_sequence_type_proto(proto) if spec.is_sequence else proto
+    return onnx.helper.make_optional_type_proto(proto) if spec.is_optional else proto
 
 
 class Writer:

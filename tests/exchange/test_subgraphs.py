@@ -1,6 +1,7 @@
 """Control flow, functions and containers in ONNX files, against ONNX Runtime."""
 
 import asyncio
+import tempfile
 
 import numpy as np
 import onnx
@@ -25,6 +26,11 @@ def agree(model, **feeds):
     for optimize in (True, False):
         got = list(sr.load(model, optimize=optimize).run(feeds).values())
         np.testing.assert_equal(got, wanted)
+    with tempfile.TemporaryDirectory() as folder:
+        sr.load(model).save(path := f"{folder}/saved.onnx")
+        onnx.checker.check_model(path, full_check=True)
+        np.testing.assert_equal(list(sr.load(path).run(feeds).values()), wanted)
+        np.testing.assert_equal(onnxruntime.InferenceSession(path).run(None, feeds), wanted)
 
 
 GROWING = """
@@ -114,6 +120,20 @@ def test_sequences_are_fed_and_returned_as_lists():
         sr.load(model).run({"given": [X[0]], "x": X})
     with pytest.raises(sr.InputError, match=r"'given'.*list"):
         sr.load(model).run({"given": X, "x": X})
+
+
+@pytest.mark.parametrize("present", [True, False])
+def test_an_optional_that_a_branch_may_fill(present):
+    model = parse("""
+    g (bool present, float[n, 2] x) => (bool has) {
+        maybe = If (present) <
+                then_branch = a () => (optional(float[?, 2]) o) { o = Optional (x) },
+                else_branch = b () => (optional(float[?, 2]) o) {
+            o = Optional <type: type_proto = float[?, 2]> ()
+        }>
+        has = OptionalHasElement (maybe)
+    }""")
+    agree(model, present=present, x=X)
 
 
 def test_nodes_out_of_order_are_sorted():

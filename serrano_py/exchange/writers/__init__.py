@@ -1,6 +1,7 @@
 """Our operators in terms of ONNX's, a module for each family. Importing one registers it."""
 
 from serrano_py.exchange.writers import catalogue as catalogue
+from serrano_py.exchange.writers import containers as containers
 from serrano_py.exchange.writers import entrywise as entrywise
 from serrano_py.exchange.writers import images as images
 from serrano_py.exchange.writers import networks as networks
