@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +21,9 @@ from serrano_py.core.tensor import as_array
 
 if TYPE_CHECKING:
     from serrano_py.core.operator import Operator
+
+#: The bytes that results may take, for the parts of a composite as for the whole.
+_room: ContextVar[int | None] = ContextVar("room", default=None)
 
 
 def title(op: Operator) -> str:
@@ -59,7 +64,7 @@ def infer(
         for index, spec in enumerate(specs[:count]):
             if op.input_type is not None and spec.dtype != op.input_type:
                 raise InputError(f"input {index} is {spec.dtype}, not {op.input_type}.")
-        outputs = method(*specs[:count])
+        outputs = _call_infer(method, specs[:count])
         if not isinstance(outputs, list | tuple) or not all(
             isinstance(output, TensorSpec) for output in outputs
         ):
@@ -69,9 +74,35 @@ def infer(
     return [TensorSpec(output.dims, op.output_type) for output in outputs]
 
 
+def _call_infer(method: Callable[..., Any], specs: Sequence[TensorSpec]) -> Any:
+    try:
+        return method(*specs)
+    except TypeError as error:
+        if not all(isinstance(dim, int) for spec in specs for dim in spec.dims):
+            error.add_note(
+                f"infer got the shapes {[spec.shape for spec in specs]}. An axis may be a name or"
+                " None, and a length that follows from such an axis is None."
+            )
+        raise
+
+
+def forward_within(room: int, op: Operator, arrays: Sequence[Array]) -> list[Array]:
+    """Like `forward`, but results of more than `room` bytes are refused before they are made."""
+    token = _room.set(room)
+    try:
+        return forward(op, arrays)
+    finally:
+        _room.reset(token)
+
+
 def forward(op: Operator, arrays: Sequence[Array]) -> list[Array]:
     """The NumPy form of `op`, held to what its `infer` promises."""
     specs = infer(op, [spec_of(array) for array in arrays], arrays)
+    if (room := _room.get()) is not None and (needed := sum(map(_known_bytes, specs))) > room:
+        raise InputError(
+            f"{title(op)}: its results need {needed >> 20:,} MiB of memory,"
+            f" and there is room for {room >> 20:,} MiB."
+        )
     if fed := len(settings.fed_names(op)):
         op, arrays = settings.fill(op, arrays[-fed:]), arrays[:-fed]
     if settings.is_builtin(op):
@@ -81,6 +112,11 @@ def forward(op: Operator, arrays: Sequence[Array]) -> list[Array]:
     results = op.forward(*map(read_only, arrays))
     with blaming(op):
         return conform(results, specs, "forward", cast=op.output_type is not None)
+
+
+def _known_bytes(spec: TensorSpec) -> int:
+    lengths = (dim if isinstance(dim, int) else 0 for dim in spec.dims)
+    return math.prod(lengths) * spec.dtype.itemsize
 
 
 def conform(results: Any, specs: Sequence[TensorSpec], source: str, cast: bool) -> list[Array]:

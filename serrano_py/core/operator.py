@@ -50,6 +50,8 @@ class Operator:
     index_inputs: ClassVar[tuple[int, ...]] = ()
     #: Whether `forward` only moves elements about, and so can move symbolic sizes too.
     moves_elements: ClassVar[bool] = False
+    #: Whether it holds graphs of its own, which were built for the shapes that it was given.
+    holds_graphs: ClassVar[bool] = False
     #: Whether running the operator matters beyond its outputs, so that it runs every time.
     has_effects: bool = False
     #: Whether the operator reads the run's draw, and so gives other results on each run.
@@ -311,4 +313,7 @@ def leave_results(op: Operator, results: list[Tensor]) -> None:
 
 def detached(op: settings.AnyOperator) -> settings.AnyOperator:
     """A copy of `op` that holds no tensors and no delegate, for a cache to keep."""
-    return settings.replace(op, computation_delegate=None, _inputs=None, _outputs=None, _results=())
+    inner = {k: detached(v) for k, v in settings.settings_of(op).items() if isinstance(v, Operator)}
+    return settings.replace(
+        op, computation_delegate=None, _inputs=None, _outputs=None, _results=(), **inner
+    )

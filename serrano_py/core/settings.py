@@ -57,7 +57,7 @@ def is_builtin(op: Operator) -> bool:
 
 
 def setting_names(kind: type) -> tuple[str, ...]:
-    return _setting_names(kind)
+    return _setting_names(kind)  # mypy does not take a class as the key of a cached function
 
 
 @functools.lru_cache(maxsize=1024)
@@ -145,7 +145,8 @@ def integer(value: Any, name: str) -> Any:
     try:
         return operator.index(value)
     except TypeError:
-        raise InputError(f"{name} must be an integer, not {value!r}.") from None
+        hint = " For the length of an unknown axis, use F.shape(x)[axis]." * (value is None)
+        raise InputError(f"{name} must be an integer, not {value!r}.{hint}") from None
 
 
 def integers(value: Any, name: str) -> Any:

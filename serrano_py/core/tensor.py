@@ -25,6 +25,14 @@ class Tensor(NDArrayOperatorsMixin):
         return self._array.shape
 
     @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def size(self) -> int:
+        return self._array.size
+
+    @property
     def dtype(self) -> DType:
         return self._array.dtype
 
@@ -57,6 +65,9 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __bool__(self) -> bool:
         return bool(self._array)
+
+    def __int__(self) -> int:
+        return int(self._array.item())
 
     def __float__(self) -> float:
         return float(self._array.item())

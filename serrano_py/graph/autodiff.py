@@ -108,8 +108,6 @@ def _through(operation: Operation, upstream: list[Symbol]) -> Gradients:
     by_arrays = not settings.is_ours(op.backward)
     if not by_arrays and op.computation_delegate is None and not follows_call(op):
         return _by_rule(op, inputs, outputs, upstream)
-    if by_arrays and op.output_type is not None:
-        raise ModelError(f"{inference.title(op)}: a backward method cannot go with output_type.")
     kind = BackwardOperator if by_arrays else RuleOperator
     whole = kind(op, len(inputs), computation_delegate=op.computation_delegate)
     grads = iter(operation.graph.add(whole, inputs + outputs + upstream, f"{operation.name}.grad"))

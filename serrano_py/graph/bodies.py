@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from serrano_py.core.errors import InputError
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
@@ -79,22 +78,13 @@ def carve(
 
 class _Part:
     def __init__(self, graph: Graph, builder: Builder, formals: Sequence[TensorSpec]) -> None:
-        start, named = len(graph.operations), (dict(graph.assignments), dict(graph.outputs))
+        start = len(graph.operations)
         self.formals = [graph.placeholder(spec) for spec in formals]
+        graph.open_bodies += 1
         try:
             self.results = [graph.lift(y) for y in builder(*self.formals)]
-            if any(
-                _differ(old, new)
-                for old, new in zip(named, (graph.assignments, graph.outputs), strict=True)
-            ):
-                raise InputError(
-                    "A branch cannot assign, keep running statistics or add an output:"
-                    " do that with what F.cond returns."
-                )
-        except BaseException:
-            graph.assignments, graph.outputs = named
-            raise
         finally:
+            graph.open_bodies -= 1
             self._move(graph, start)
 
     def _move(self, graph: Graph, start: int) -> None:
@@ -132,7 +122,3 @@ class _Part:
                 x.readers[operation] = None
         inputs = [*self.formals, *(own[x] for x in captured)]
         return Body(self.graph, inputs, [own.get(y, y) for y in self.results])
-
-
-def _differ(old: dict[Any, Symbol], new: dict[Any, Symbol]) -> bool:
-    return any(old.get(key) is not value for key, value in new.items())

@@ -38,6 +38,8 @@ class ControlFlow(Operator):
     So one definition serves both the NumPy form and the runtime, which runs each body on kernels.
     """
 
+    holds_graphs = True
+
     def hold(self, *bodies: Body, formals: int = 0) -> None:
         """After their `formals`, the bodies take the node's last inputs as they are."""
         self.bodies, self.captured_count = bodies, len(bodies[0].inputs) - formals

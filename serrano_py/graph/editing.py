@@ -9,6 +9,7 @@ from serrano_py.core import inference
 from serrano_py.core.assumptions import all_fit
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
+from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.traversal import descendants
 from serrano_py.graph.values import known_outputs
 
@@ -25,9 +26,16 @@ def rewire(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None
         if x.operation in following:
             raise InputError(f"{operation.name!r} cannot read {x.name!r}, which depends on it.")
     old = operation.operator, operation.inputs
+    built_for = {each: _specs_read(each) for each in affected if each.operator.holds_graphs}
     _connect(operation, op, inputs)
     try:
         _infer_again(affected)
+        for each, specs in built_for.items():
+            if _specs_read(each) != specs:
+                raise InputError(
+                    f"The branches or the body of {each.name!r} were built for {specs},"
+                    f" and cannot take {_specs_read(each)}: build that node again."
+                )
         for target, value in graph.assignments.items():
             if value.dtype != target.dtype or not all_fit(value.spec.dims, target.spec.dims):
                 raise InputError(f"{value!r} could no longer be assigned to {target!r}.")
@@ -41,6 +49,10 @@ def rewire(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None
         ] + affected
         for position, each in enumerate(graph.operations):
             each.position = position
+
+
+def _specs_read(operation: Operation) -> list[TensorSpec]:
+    return [x.spec for x in operation.inputs]
 
 
 def _connect(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import all_fit, show
-from serrano_py.core.dtypes import INT64, Array, frozen
+from serrano_py.core.dtypes import INT64, Array, DType, frozen, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, label_of
 from serrano_py.core.settings import FED
@@ -43,6 +43,7 @@ class Graph:
         self.draws = 0
         self.streams: Counter[int] = Counter()
         self.layer_names: dict[Operator, str] = {}
+        self.layer_counts: Counter[str] = Counter()
         self.operations: list[Operation] = []
         self.inputs: dict[str, Symbol] = {}
         self.parameters: dict[str, Symbol] = {}
@@ -53,6 +54,8 @@ class Graph:
         self.strict_axes = True
         #: Goes before the default names of new nodes.
         self.name_prefix = ""
+        #: How many branches and loop bodies are being built, one inside the other.
+        self.open_bodies = 0
         self._values: dict[str, Symbol] = {}
         self._taken: set[str] = set()
         self._suffixes: Counter[str] = Counter()
@@ -82,6 +85,7 @@ class Graph:
 
     def output(self, name: str, symbol: Any) -> Symbol:
         """Make `symbol` a result of each run, under `name`. Returns the symbol."""
+        self.check_outermost("add an output")
         value = self.lift(symbol)
         if name in self.outputs:
             raise InputError(f"The graph already has an output named {name!r}.")
@@ -92,6 +96,7 @@ class Graph:
 
     def assign(self, parameter: Symbol, value: Any) -> None:
         """Have each run that ends without error leave `value` in `parameter`."""
+        self.check_outermost("assign")
         parameter = self.lift(parameter)
         if parameter.role is not Role.PARAMETER:
             raise InputError(
@@ -99,7 +104,7 @@ class Graph:
             )
         if parameter in self.assignments:
             raise InputError(f"The parameter {parameter.name!r} is already assigned to.")
-        new = self.lift(np.array(value, parameter.dtype) if np.isscalar(value) else value)
+        new = self.lift(_typed(value, parameter.dtype))
         if new.dtype != parameter.dtype or not all_fit(new.spec.dims, parameter.spec.dims):
             raise InputError(
                 f"Cannot assign {new.dtype} {show(new.spec.dims)} to the parameter"
@@ -132,6 +137,10 @@ class Graph:
         if value.graph is not self:
             raise InputError(f"The symbol {value.name!r} belongs to another graph.")
         return value
+
+    def check_outermost(self, deed: str) -> None:
+        if self.open_bodies:
+            raise InputError(f"A branch cannot {deed}: do that with what F.cond returns.")
 
     def length(self, x: Symbol, axis: int) -> Any:
         """The length of one axis of `x`: an int if it is fixed, and else a symbol."""
@@ -283,6 +292,16 @@ class Graph:
 
 
 _NAMED_BY_USERS = (Role.INPUT, Role.PARAMETER)
+
+
+def _typed(value: Any, dtype: DType) -> Any:
+    """Numbers and lists take `dtype`, unless it is integral and would change them."""
+    if not np.isscalar(value) and not isinstance(value, list | tuple):
+        return value
+    array = as_array(value)
+    with np.errstate(all="ignore"):
+        typed = array.astype(dtype)
+    return typed if is_float(dtype) or np.array_equal(typed, array) else array
 
 
 def graph_of(symbols: Iterable[Any]) -> Graph:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -28,8 +27,11 @@ def weights_for(graph: Graph, op: Operator, wanted: Sequence[NewWeight]) -> list
 
 def _free_stem(graph: Graph, op: Operator, wanted: Sequence[NewWeight]) -> str:
     kind = op.operator_kind
-    stems = (f"{kind}_{number}" if number else kind for number in itertools.count())
-    return next(s for s in stems if all(f"{s}.{w.suffix}" not in graph for w in wanted))
+    while True:
+        stem = f"{kind}_{number}" if (number := graph.layer_counts[kind]) else kind
+        if all(f"{stem}.{weight.suffix}" not in graph for weight in wanted):
+            return stem
+        graph.layer_counts[kind] += 1
 
 
 def _parameter(graph: Graph, name: str, weight: NewWeight) -> Symbol:
@@ -51,5 +53,6 @@ def track_statistics(graph: Graph, op: Operator, inputs: Sequence[Symbol]) -> No
     """Assign what `op` learns in training to those of its inputs that are parameters."""
     for index, update in op.running_updates().items():
         if index < len(inputs) and (target := inputs[index]).name in graph.parameters:
+            graph.check_outermost("keep running statistics")
             latest = graph.assignments.get(target, target)  # the layer may be called twice
             (graph.assignments[target],) = graph.add(update, [inputs[0], latest])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,9 @@ from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
+from serrano_py.core.sizes import product
 from serrano_py.core.specs import Shape, TensorSpec
+from serrano_py.graph.array_functions import ARRAY_FUNCTIONS
 from serrano_py.graph.printing import to_math
 from serrano_py.graph.subscripts import subscript
 from serrano_py.graph.traversal import ancestors
@@ -57,6 +60,11 @@ class Symbol(Traced):
         return self.spec.ndim
 
     rank = ndim
+
+    @property
+    def size(self) -> Any:
+        """The number of elements: an int if every axis is fixed, and else a symbol."""
+        return product(self.lengths)
 
     @property
     def lengths(self) -> tuple[Any, ...]:
@@ -117,10 +125,10 @@ class Symbol(Traced):
         return self.transpose([*range(self.ndim - 2), -1, -2])
 
     def sum(self, axis: Any = None, keepdims: bool = False) -> Symbol:
-        return self._apply(reductions.ReduceSumOperator(axis, keepdims), self._counted())
+        return self._apply(reductions.ReduceSumOperator(axis, keepdims), self.countable())
 
     def prod(self, axis: Any = None, keepdims: bool = False) -> Symbol:
-        return self._apply(reductions.ReduceProdOperator(axis, keepdims), self._counted())
+        return self._apply(reductions.ReduceProdOperator(axis, keepdims), self.countable())
 
     def mean(self, axis: Any = None, keepdims: bool = False) -> Symbol:
         values = self if is_float(self.dtype) else self.astype(FLOAT64)
@@ -132,7 +140,7 @@ class Symbol(Traced):
     def min(self, axis: Any = None, keepdims: bool = False) -> Symbol:
         return self._apply(reductions.ReduceMinOperator(axis, keepdims), self)
 
-    def _counted(self) -> Symbol:
+    def countable(self) -> Symbol:
         """In the type that NumPy sums in, where small integers cannot overflow."""
         if is_float(self.dtype):
             return self
@@ -141,10 +149,16 @@ class Symbol(Traced):
     def __getitem__(self, index: Any) -> Symbol:
         return subscript(self, index)
 
-    def __iter__(self) -> Iterator[Symbol]:
+    def __len__(self) -> int:
         if not self.ndim or not isinstance(count := self.shape[0], int):
-            raise InputError(f"Cannot iterate over {self.name!r}, whose shape is {self.shape}.")
-        return (self[index] for index in range(count))
+            raise InputError(
+                f"Cannot count or iterate over {self.name!r}, whose shape is {self.shape}:"
+                " F.shape gives lengths as symbols."
+            )
+        return count
+
+    def __iter__(self) -> Iterator[Symbol]:
+        return (self[index] for index in range(len(self)))
 
     def __add__(self, other: Any) -> Symbol:
         return self._apply(arithmetic.AddOperator(), self, other)
@@ -239,8 +253,18 @@ class Symbol(Traced):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc not in UFUNCS:
-            return NotImplemented
+            raise _unsupported(ufunc.__name__, ufunc in UFUNCS)
         return self._apply(UFUNCS[ufunc](), *inputs)
+
+    def __array_function__(
+        self, function: Any, types: Any, arguments: Sequence[Any], options: Mapping[str, Any]
+    ) -> Any:
+        try:
+            ours = ARRAY_FUNCTIONS[function]
+            inspect.signature(ours).bind(*arguments, **options)
+        except (KeyError, TypeError):
+            raise _unsupported(function.__name__, function in ARRAY_FUNCTIONS) from None
+        return ours(*arguments, **options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         raise InputError(f"The symbol {self.name!r} has no values yet: call eval, or run a Model.")
@@ -252,6 +276,11 @@ class Symbol(Traced):
 
     def __repr__(self) -> str:
         return f"<Symbol {self.name!r}: {self.dtype} {self.shape}>"
+
+
+def _unsupported(function: str, is_known: bool) -> InputError:
+    how = " in this form" if is_known else ""
+    return InputError(f"NumPy's {function} does not take symbols{how}: use serrano_py.functions.")
 
 
 def _unpacked(items: tuple[Any, ...]) -> Any:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from serrano_py.core.operator import Operator
-from serrano_py.operators import arithmetic, linear, logic, transcendental
+from serrano_py.operators import arithmetic, linear, logic, transcendental, views
+from serrano_py.operators.rare import entrywise
 
 UFUNCS: dict[np.ufunc, Callable[[], Operator]] = {
     np.add: arithmetic.AddOperator,
@@ -19,6 +20,8 @@ UFUNCS: dict[np.ufunc, Callable[[], Operator]] = {
     np.maximum: arithmetic.MaxOperator,
     np.minimum: arithmetic.MinOperator,
     np.negative: arithmetic.NegativeOperator,
+    np.positive: views.IdentityOperator,
+    np.isnan: entrywise.IsNaNOperator,
     np.absolute: arithmetic.AbsOperator,
     np.sign: arithmetic.SignOperator,
     np.square: arithmetic.SquareOperator,

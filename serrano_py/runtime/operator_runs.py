@@ -184,14 +184,15 @@ def _distinct(tensors: Sequence[Tensor]) -> tuple[dict[str, Tensor], tuple[int, 
     """The different tensors by their gradients' keys, and which of them each input is."""
     keys: dict[tuple[int, str | None], str] = {}
     distinct: dict[str, Tensor] = {}
-    slots = []
+    chosen = []
     for index, tensor in enumerate(tensors):
         label = f"input_{index}" if tensor.label is None else tensor.label
         key = keys.setdefault((id(tensor.numpy()), tensor.label), label)
         if distinct.setdefault(key, tensor).numpy() is not tensor.numpy():
             raise InputError(f"two different inputs have the label {key!r}.")
-        slots.append(list(distinct).index(key))
-    return distinct, tuple(slots)
+        chosen.append(key)
+    slots = {key: slot for slot, key in enumerate(distinct)}
+    return distinct, tuple(slots[key] for key in chosen)
 
 
 def _upstream(gradient: Any, spec: TensorSpec, index: int) -> Array:

@@ -25,6 +25,7 @@ from serrano_py.runtime.fibers import Fiber, Job, Task
 from serrano_py.runtime.listeners import listeners_of, merged
 from serrano_py.runtime.notices import Notice
 from serrano_py.runtime.pool import Pool, Walks, walk_here
+from serrano_py.runtime.resources import usable_memory
 from serrano_py.runtime.run import StepRecord
 from serrano_py.runtime.wiring import Edge, Watch, Wiring
 from serrano_py.scalar.numpy_form import ZERO_DIVISOR, out_of_range
@@ -77,6 +78,7 @@ class Walk:
         self._walks: Walks | None = None
         self._resume: Job | None = None
         self._notices: dict[Step, Notice] = {}
+        self._late_bytes = 0
 
     @property
     def is_over(self) -> bool:
@@ -168,10 +170,11 @@ class Walk:
         else:
             if isinstance(op, RandomOperator):
                 op = settings.replace(op, latest_draw=self._nesting.draw)
-            results = self._execution.call(inference.forward, op, inputs)
+            results = self._execution.call(inference.forward_within, self._room(launch), op, inputs)
         for view, result in zip(launch.outputs, results, strict=True):
             if view.buffer.home is Home.LATE:
-                self.arrays[view.buffer.base] = dense(np.array(result))
+                self.arrays[view.buffer.base] = dense(np.array(result, order="C"))
+                self._late_bytes += result.nbytes
             elif result.shape == binding.shape(view):
                 binding.array(view, self.arrays)[...] = result
             else:
@@ -179,6 +182,11 @@ class Walk:
                     f"{inference.title(op)}: infer promised the shape {binding.shape(view)},"
                     f" and forward gave {result.shape}."
                 )
+
+    def _room(self, launch: PythonLaunch) -> int:
+        """The bytes that a NumPy form may return. One whose size the plan lacks is copied too."""
+        left = max(usable_memory() - self._binding.nbytes - self._late_bytes, 0)
+        return left // 2 if any(y.buffer.home is Home.LATE for y in launch.outputs) else left
 
     def _copies(self, views: Sequence[View]) -> list[Array]:
         """Arrays that a user's code may keep, although the arena will be used again."""

@@ -52,9 +52,10 @@ class Version:
         version = Version(
             {**self.weights, **{name: Weight(array) for name, array in arrays.items()}}
         )
-        for plan, table in self._snapshot():
-            unchanged = {r: a for r, a in table.items() if r.parameters.isdisjoint(arrays)}
-            version._tables[plan] = unchanged
+        changed = set(arrays)
+        for plan, table in self._all_tables():
+            items = table.copy().items()  # a run may be adding to it
+            version._tables[plan] = {r: a for r, a in items if changed.isdisjoint(r.parameters)}
         return version
 
     def ready(self, plan: Plan) -> list[Array] | None:
@@ -68,16 +69,16 @@ class Version:
             with compiling():  # for one weight at a time, and two runs do not both pack it
                 table = self._tables.setdefault(plan, {})
                 if recipe not in table:
-                    shared = (t[recipe] for _, t in self._snapshot() if recipe in t)
+                    shared = (t[recipe] for _, t in self._all_tables() if recipe in t)
                     found = next(shared, None)
                     table[recipe] = self._derive(recipe) if found is None else found
                 arrays.append(table[recipe])
         self._ready[plan] = arrays
         return arrays
 
-    def _snapshot(self) -> list[tuple[Plan, dict[Recipe, Array]]]:
+    def _all_tables(self) -> list[tuple[Plan, dict[Recipe, Array]]]:
         plans = (reference() for reference in self._tables.keyrefs())
-        return [(plan, self._tables[plan].copy()) for plan in plans if plan is not None]
+        return [(plan, self._tables[plan]) for plan in plans if plan is not None]
 
     def _derive(self, recipe: Recipe) -> Array:
         array = dense(self._evaluate(recipe, {}))

@@ -16,6 +16,7 @@ from serrano_py.core.dtypes import BOOL, FLOAT32, INT64, DType, is_float, promot
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import title
 from serrano_py.core.settings import Traced
+from serrano_py.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from serrano_py.core.operator import Operator
@@ -154,7 +155,13 @@ class Scalar(Traced):
             return binary(name, *inputs)
         if name in ("greater", "greater_equal"):
             return binary(name.replace("greater", "less"), *inputs[::-1])
-        others: dict[str, Callable[..., Scalar]] = {"absolute": abs, "divide": true_divide}
+        others: dict[str, Callable[..., Scalar]] = {
+            "absolute": abs,
+            "square": lambda x: x * x,
+            "divide": true_divide,
+            "floor_divide": floor_divide,
+            "remainder": floor_mod,
+        }
         return others[name](*inputs) if name in others else NotImplemented
 
     def __bool__(self) -> bool:
@@ -199,7 +206,11 @@ def constant(value: Any, dtype: DType) -> Scalar:
 def common(*operands: Any) -> tuple[Scalar, ...]:
     """The operands as expressions of one type. A Python number takes that of the others."""
     for operand in operands:
-        if not isinstance(operand, Scalar | int | float) and np.ndim(operand) != 0:
+        if isinstance(operand, Scalar | int | float):
+            continue
+        if not isinstance(operand, np.generic | np.ndarray | Tensor):
+            raise InputError(f"a formula works on elements and numbers, not on {operand!r}.")
+        if operand.ndim:
             raise InputError("a formula takes numbers, not arrays: make the array an input.")
     dtype = promoted(*(getattr(operand, "dtype", operand) for operand in operands))
     return tuple(cast(o, dtype) if isinstance(o, Scalar) else constant(o, dtype) for o in operands)
