@@ -36,6 +36,9 @@ def turned_first(op: TransposeOperator, x: Symbol) -> Symbol | None:
 
 def computed_first(x: Symbol) -> Symbol:
     """`x`, with a function of single elements that it applies to a view applied before the view."""
+    if (reshape := _made_by(x, ReshapeOperator)) is not None:
+        inner = computed_first(reshape.inputs[0])
+        return x if inner is reshape.inputs[0] else inner.reshape(x.spec.dims)
     made = _made_by(x, FormulaOperator)
     if made is None or made.inputs[0].spec.dims != x.spec.dims or len(made.outputs) > 1:
         return x

@@ -12,6 +12,7 @@ from serrano_py.compiler.section import DRAW, Section, Settings
 from serrano_py.compiler.steps import Home, View
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.assumptions import Assumptions, fits
+from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Size, variable
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
@@ -21,10 +22,10 @@ def make_plan(
     section: Section, options: Settings, backend: Backend, sizes: Sequence[int] | None
 ) -> Plan:
     """A plan that accepts `sizes`. Without them, one for the sizes that are most likely."""
-    atoms = [size.atom for size in section.variables if size.atom is not None]
-    examples = sizes if sizes is not None else [224 + 32 * (i % 3) for i in range(len(atoms))]
-    assumptions = Assumptions(dict(zip(atoms, examples, strict=True)), real=sizes is not None)
-    trace = _trace(section, options, assumptions)
+    if sizes is None:
+        trace = _likely_trace(section, options)
+    else:
+        trace = _trace(section, options, sizes, real=True)
     try:
         return _plan_of(section, trace, backend)
     finally:
@@ -51,7 +52,18 @@ def _plan_of(section: Section, trace: Trace, backend: Backend) -> Plan:
     return Plan(section, list(assumptions.guards), lowering.steps, feeds, results, arena, rest)
 
 
-def _trace(section: Section, options: Settings, assumptions: Assumptions) -> Trace:
+def _likely_trace(section: Section, options: Settings) -> Trace:
+    """For the lengths of an image or a text; if the strides leave nothing of those, of a sound."""
+    spread = [32 * (i % 3) for i in range(len(section.variables))]
+    try:
+        return _trace(section, options, [224 + n for n in spread], real=False)
+    except InputError:
+        return _trace(section, options, [16000 + n for n in spread], real=False)
+
+
+def _trace(section: Section, options: Settings, examples: Sequence[int], *, real: bool) -> Trace:
+    atoms = [size.atom for size in section.variables if size.atom is not None]
+    assumptions = Assumptions(dict(zip(atoms, examples, strict=True)), real=real)
     with assumptions.active():
         for a, b in section.namesakes:
             fits(a, b)

@@ -67,7 +67,8 @@ def assert_grouped_agrees(function):
 def test_grouped_keys_are_scaled_once_and_never_repeated(plans, turn):
     assert_grouped_agrees(lambda *inputs: grouped(*inputs, turn))
     assert launches_of(plans) == 2
-    assert plans[0].steps[0].outputs[0].dims[1] == 2
+    scaled, keys = plans[0].steps[0].outputs[0], list(plans[0].section.inputs.values())[1]
+    assert scaled.dims[1:] == keys.dims[1:]
 
 
 @pytest.mark.parametrize(
@@ -137,6 +138,16 @@ def test_lengths_that_pass_through_floats_leave_a_plan_whole(plans, rounding, op
         feeds = {"x": normal(*shape)}
         assert_close(model.run(feeds)["y"], *onnx_runtime_results(proto, feeds))
     assert all(plan.rest is None for plan in plans)
+    assert len(plans) == 1
+
+
+def test_a_model_of_long_sounds_is_compiled_at_load(plans):
+    nodes = [make_node("Conv", ["x", "w"], ["y"], strides=[320])]
+    feeds = {"x": normal(1, 1, 2000)}
+    proto = onnx_model(nodes, feeds, {"w": normal(2, 1, 400) / 20})
+    model = sr.load(proto)
+    assert len(plans) == 1
+    assert_close(model.run(feeds)["y"], *onnx_runtime_results(proto, feeds))
     assert len(plans) == 1
 
 
