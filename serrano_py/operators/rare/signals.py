@@ -106,7 +106,8 @@ class STFTOperator(RareOperator):
 
     def forward(self, x: Array, window: Array) -> list[Array]:
         frames = np.lib.stride_tricks.sliding_window_view(_numbers(x), len(window), axis=1)
-        windowed = frames[:, :: self.frame_step] * window.astype(widened(x.dtype))
+        # In float32 a nearly constant frame cancels to exactly 0, whose phase, 0 / 0, is NaN.
+        windowed = frames[:, :: self.frame_step] * window.astype(FLOAT64)
         return [_parts(np.fft.rfft(windowed) if self.onesided else np.fft.fft(windowed))]
 
 
