@@ -7,7 +7,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.operators import BatchNormOperator, ReLUOperator
+from serrano_py.operators import BatchNormOperator, ConvOperator2D, ReLUOperator
 
 A = np.array([[-2, 5, 0], [1, 2, -3]], np.float32)
 
@@ -134,6 +134,14 @@ def test_assigned_numbers_take_the_parameters_type_unless_that_truncates_them():
     model = sr.Model(graph)
     model.run({})
     assert model.parameters["w"].tolist() == [0.5, 1, 2]
+
+
+def test_a_layer_that_does_not_fit_leaves_no_parameters():
+    graph, image = start((1, 1, 3, 3))
+    with pytest.raises(sr.InputError, match="Conv2D 'conv'"):
+        ConvOperator2D(2, 9, operator_label="conv")(image)
+    assert not graph.parameters
+    assert ConvOperator2D(2, 3, operator_label="conv")(image).shape == (1, 2, 1, 1)
 
 
 def test_a_gradient_pickles_without_the_delegate_of_its_operator():

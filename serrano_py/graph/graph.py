@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -38,7 +39,6 @@ class Graph:
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"A seed is a whole number that is not negative, not {seed!r}.")
         self.seed = None if seed is None else int(seed)
-        self.entropy = secrets.randbits(63) if self.seed is None else self.seed
         #: How many runs have drawn random numbers, and how many random nodes have each seed.
         self.draws = 0
         self.streams: Counter[int] = Counter()
@@ -128,6 +128,11 @@ class Graph:
 
     # The rest is internal.
 
+    @functools.cached_property
+    def entropy(self) -> int:
+        """The seed, or a random one. Most graphs are the compiler's own, and never ask."""
+        return secrets.randbits(63) if self.seed is None else self.seed
+
     def lift(self, value: Any) -> Symbol:
         """`value` as a symbol of this graph."""
         if isinstance(value, Size):
@@ -158,7 +163,7 @@ class Graph:
         with inference.blaming(op):
             inputs = [self.lift(x) if isinstance(x, Size) else x for x in inputs]
             symbols = [self.lift(x) for x in op.type_numbers(inputs)]
-            symbols += layers.weights_for(self, op, op.missing_weights(*(x.spec for x in symbols)))
+            symbols += layers.weights_for(self, op, [x.spec for x in symbols])
             op, fed = self.with_fed_settings(op)
         if isinstance(op, RandomOperator) and op.stream is None:
             seed = self.entropy if op.seed is None else op.seed

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from serrano_py.core import inference
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, label_of
+from serrano_py.core.specs import TensorSpec
 from serrano_py.core.weights import NewWeight, fixed
 
 if TYPE_CHECKING:
@@ -16,10 +18,14 @@ if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 
-def weights_for(graph: Graph, op: Operator, wanted: Sequence[NewWeight]) -> list[Symbol]:
+def weights_for(graph: Graph, op: Operator, inputs: Sequence[TensorSpec]) -> list[Symbol]:
     """The layer's parameters, which a second call of it, or of its namesake, shares."""
+    wanted = op.missing_weights(*inputs)
     if not wanted:
         return []
+    # A call that is going to fail must not leave parameters behind.
+    specs = [*inputs, *(TensorSpec(fixed(weight.shape), weight.dtype) for weight in wanted)]
+    inference.infer(op, specs, [None] * len(specs))
     stem = label_of(op) or graph.layer_names.get(op) or _free_stem(graph, op, wanted)
     graph.layer_names[op] = stem
     return [_parameter(graph, f"{stem}.{weight.suffix}", weight) for weight in wanted]

@@ -63,7 +63,7 @@ class LoopOperator(ControlFlow):
         specs = [TensorSpec(array.shape, BOOL) for array in captured]
         shapes = ([dim or 0 for dim in outside_dims(self.body, y, specs)] for y in stacked)
         return carried + [
-            np.stack(row) if row else np.empty((0, *shape), y.dtype)  # type: ignore[arg-type]
+            np.stack(row) if row else np.empty((0, *shape), y.dtype)  # type: ignore[type-var]
             for row, y, shape in zip(rows, stacked, shapes, strict=True)
         ]
 
