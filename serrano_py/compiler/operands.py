@@ -6,12 +6,17 @@ that multiplies them. In the right order those are views, and the scale is part 
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from serrano_py.compiler.layouts import reads_rows
 from serrano_py.core.sizes import product
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.views import BroadcastOperator, ReshapeOperator, TransposeOperator
+
+if TYPE_CHECKING:
+    from serrano_py.compiler.trace import Trace
 
 _VIEWS = (BroadcastOperator, ReshapeOperator, TransposeOperator)
 
@@ -34,10 +39,10 @@ def turned_first(op: TransposeOperator, x: Symbol) -> Symbol | None:
     return source.mT.reshape([x.spec.dims[axis] for axis in turn])
 
 
-def computed_first(x: Symbol) -> Symbol:
+def computed_first(trace: Trace, x: Symbol) -> Symbol:
     """`x`, with a function of single elements that it applies to a view applied before the view."""
     if (reshape := _made_by(x, ReshapeOperator)) is not None:
-        inner = computed_first(reshape.inputs[0])
+        inner = computed_first(trace, reshape.inputs[0])
         return x if inner is reshape.inputs[0] else inner.reshape(x.spec.dims)
     made = _made_by(x, FormulaOperator)
     if made is None or made.inputs[0].spec.dims != x.spec.dims or len(made.outputs) > 1:
@@ -47,9 +52,10 @@ def computed_first(x: Symbol) -> Symbol:
         source = view.inputs[0]
         views.append(view.operator)
     assert isinstance(made.operator, FormulaOperator)
-    if not views or reads_rows(made.operator):
+    if not views or x in trace.recipes or reads_rows(made.operator) or not trace.may_redo(made):
         return x
-    y: Symbol = FormulaOperator(made.operator.roots, source.spec.dims)(source)
+    with trace.redoing(made):
+        y: Symbol = FormulaOperator(made.operator.roots, source.spec.dims)(source)
     for op in reversed(views):
         y = op(y)
     return y

@@ -127,7 +127,7 @@ def _matmul(trace: Trace, a: Symbol, b: Symbol, spec: TensorSpec) -> Symbol:
         return (source @ b).reshape(spec.dims)
     if (y := product_of_levels(trace, a, b)) is not None:
         return y
-    operands = [x if x in trace.recipes else computed_first(x) for x in (a, b)]
+    operands = [computed_first(trace, x) for x in (a, b)]
     return trace.primitive(MatMulOperator(), operands, [spec])[0]
 
 

@@ -7,7 +7,8 @@ depends on parameters alone becomes a recipe. Only a handful of primitive operat
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,6 +142,20 @@ class Trace(Graph):
         return outputs[0]
 
     # How nodes are added.
+
+    def may_redo(self, operation: Operation) -> bool:
+        """Whether the work of `operation` may be added again in another form."""
+        origin = self.origins.get(operation)
+        return self._pin is None and origin is not None and origin not in self.pinned
+
+    @contextlib.contextmanager
+    def redoing(self, operation: Operation) -> Iterator[None]:
+        """The nodes added meanwhile keep the name of `operation` in a profile."""
+        current, self._origin = self._origin, self.origins[operation]
+        try:
+            yield
+        finally:
+            self._origin = current
 
     def length(self, x: Symbol, axis: int) -> Any:
         return x.spec.dims[axis]

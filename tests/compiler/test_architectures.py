@@ -67,6 +67,7 @@ def assert_grouped_agrees(function):
 def test_grouped_keys_are_scaled_once_and_never_repeated(plans, turn):
     assert_grouped_agrees(lambda *inputs: grouped(*inputs, turn))
     assert launches_of(plans) == 2
+    assert [step.kind for step in plans[0].steps] == ["Multiply", "Attention"]
     scaled, keys = plans[0].steps[0].outputs[0], list(plans[0].section.inputs.values())[1]
     assert scaled.dims[1:] == keys.dims[1:]
 
