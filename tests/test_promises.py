@@ -183,3 +183,13 @@ def test_a_formula_that_returns_nothing_is_an_error():
 
     with pytest.raises(sr.InputError, match=r"Forgetful: .* not on None"):
         Forgetful()(A)
+
+
+@pytest.mark.parametrize("length", [4, 4000])
+def test_a_huge_unsigned_index_does_not_count_from_the_end(length):
+    data, index = np.ones((length, 2), np.float32), np.uint64([2**64 - 1])
+    graph = sr.Graph()
+    x, i = graph.input("x", data.shape), graph.input("i", (1,), "uint64")
+    for y in (x[i], x[i, i], graph.constant(data)[index]):
+        with pytest.raises(sr.InputError, match="out of range"):
+            y.eval({"x": data, "i": index})

@@ -239,7 +239,7 @@ def _reads(node: onnx.NodeProto) -> set[str]:
     """The names that a node reads, those that its subgraphs take from outside included."""
     names = set(node.input)
     for graph in subgraphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
         names |= {value.name for value in graph.output}.union(*map(_reads, graph.node)) - own
     return names

@@ -80,7 +80,7 @@ class Writer:
         while names and not names[-1]:
             names.pop()
         results = [next(self._fresh) for _ in range(outputs)]
-        given = {
+        given: dict[str, Any] = {
             key: onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
             for key, value in attributes.items()
             if value is not None
@@ -156,7 +156,7 @@ def _with_symbols(op: Operator, inputs: Sequence[Symbol]) -> tuple[Any, Sequence
     return settings.replace(op, **dict(zip(names, inputs[count:], strict=True))), inputs[:count]
 
 
-def _expanded(op: Composite, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
+def _expanded(op: Operator, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
     whole, data = _with_symbols(op, inputs)
     results: list[Symbol] = whole.expand(graph, data)
     return results

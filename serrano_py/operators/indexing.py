@@ -33,7 +33,7 @@ def check_indices(indices: TensorSpec) -> None:
 
 def wrapped(indices: Array, length: int) -> Array:
     """`indices` counted from the front, or an `InputError` for one that is out of range."""
-    return numpy_form.checked_index(indices.astype(INT64), length)
+    return numpy_form.checked_index(numpy_form.as_index(indices), length)
 
 
 class GatherOperator(Operator):

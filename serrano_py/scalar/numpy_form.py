@@ -11,6 +11,7 @@ from serrano_py.core.dtypes import FLOAT64, Array, DType, is_float, is_integer
 from serrano_py.core.errors import InputError
 from serrano_py.scalar.expression import FUNCTIONS, ROUNDINGS, Scalar, ordered
 
+LARGEST_INDEX = 2**63 - 1
 ZERO_DIVISOR = "an integer was divided by zero."
 
 
@@ -53,6 +54,11 @@ def cast(x: Array, dtype: DType) -> Array:
     inside = np.where((wide > limits.min) & (wide < limits.max), wide, 0).astype(dtype)
     ends = np.array([limits.max, limits.min], dtype)
     return np.select([wide >= limits.max, wide <= limits.min], list(ends), inside)
+
+
+def as_index(x: Array) -> Array:
+    """As int64. A huge unsigned index stays out of range, and does not turn into a negative one."""
+    return (np.minimum(x, np.uint64(LARGEST_INDEX)) if x.dtype == np.uint64 else x).astype(np.int64)
 
 
 def checked_index(index: Array, length: Any) -> Array:

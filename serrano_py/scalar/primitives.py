@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from serrano_py.core.dtypes import INT64
 from serrano_py.scalar.expression import Operand, Scalar, binary, cast, node, unary
+from serrano_py.scalar.numpy_form import LARGEST_INDEX
 
 
 def _unary(primitive: str) -> Callable[[Scalar], Scalar]:
@@ -26,4 +27,5 @@ divide, remainder, maximum, minimum = map(_binary, ("divide", "remainder", "maxi
 
 def checked_index(index: Scalar, length: Scalar) -> Scalar:
     """`index` counted from the front of an axis. One that is out of range is an `InputError`."""
+    index = minimum(index, LARGEST_INDEX) if index.dtype == "uint64" else index
     return node("checked_index", (cast(index, INT64), cast(length, INT64)), INT64)

@@ -39,7 +39,7 @@ def gather(
     for outer in k.range(first // count, (end - 1) // count + 1):
         base = outer * count
         for place in k.range(k.maximum(first - base, 0), k.minimum(end - base, count)):
-            row = outer * length + k.checked_index(k.size(indices[place]), length)
+            row = outer * length + k.checked_index(indices[place], length)
             if single:
                 result[base + place] = data[row]
             else:
@@ -81,7 +81,7 @@ def scatter_add(
     outer, left = tile // across, tile % across * _SCATTER_COLUMNS
     for place in k.range(0, count):
         k.leave_if_stopped()
-        row = outer * length + k.checked_index(k.size(indices[place]), length)
+        row = outer * length + k.checked_index(indices[place], length)
         source = updates + ((outer * count + place) * inner + left)
         target = result + (row * inner + left)
         for column, mask in k.vectors(k.minimum(_SCATTER_COLUMNS, inner - left), lanes):

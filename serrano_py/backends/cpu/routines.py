@@ -32,6 +32,7 @@ from serrano_py.compiler.steps import KernelLaunch, View, Word
 from serrano_py.core.caches import BoundedCache, compiling
 from serrano_py.core.dtypes import BOOL, INT64, DType
 from serrano_py.core.sizes import Dim, Size
+from serrano_py.scalar.numpy_form import LARGEST_INDEX
 
 # NumPy's C API keeps an array's data pointer straight after the object header.
 _DATA_OFFSET = object.__basicsize__
@@ -63,7 +64,8 @@ class Kernel(Function):
 
     def checked_index(self, index: Value, length: Value, mask: Value | None = None) -> Value:
         """`index` counted from the front. The routine fails here if it is out of range."""
-        index, length = self.unify(index, length)
+        index = self.minimum(index, LARGEST_INDEX) if index.dtype == np.uint64 else index
+        index, length = self.unify(index.to(INT64), length)
         outside = (index < -length) | (index >= length)
         outside = outside if mask is None else outside & mask
         with self.when(outside.any()):

@@ -45,9 +45,8 @@ def _elementwise(w: Writer, op: ElementwiseOperator, *inputs: Symbol) -> Any:
     op_type = _STANDARD.get(type(op))
     if op_type and _takes(op_type, dtypes, roots[0].dtype):
         given = settings.settings_of(op).items()
-        return w.node(
-            op_type, *inputs, **{k: v if isinstance(v, str) else float(v) for k, v in given}
-        )
+        attributes: dict[str, Any] = {k: v if isinstance(v, str) else float(v) for k, v in given}
+        return w.node(op_type, *inputs, **attributes)
     if type(op) is arithmetic.CastOperator:
         return w.node("Cast", *inputs, to=type_code(op.to))
     values: dict[Scalar, Name] = {}

@@ -16,7 +16,8 @@ from serrano_py.operators import random
 
 def _drawn(w: Writer, op: random.Distribution, op_type: str, **parameters: float) -> Any:
     like = w.node("ConstantOfShape", w.vector(op.shape), value=np.zeros(1, widened(op.dtype)))
-    return w.node(op_type, like, **{name: float(value) for name, value in parameters.items()})
+    attributes: dict[str, Any] = {name: float(value) for name, value in parameters.items()}
+    return w.node(op_type, like, **attributes)
 
 
 @writes(random.RandomUniformOperator)
