@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,8 @@ class Measures:
         if len(outputs) > 1 or not is_small(y.spec) or settings.holds_sizes(op):
             return
         if isinstance(op, FormulaOperator) and _cannot_fail(op) and not reads_rows(op):
-            result = self._formulas[y] = np.empty(y.spec.shape, object)
+            shape: Any = y.spec.shape
+            result = self._formulas[y] = np.empty(shape, object)
             operands = [np.broadcast_to(self._of(x), result.shape) for x in inputs]
             for index in np.ndindex(result.shape):
                 (result[index],) = op.on_elements([each[index] for each in operands])

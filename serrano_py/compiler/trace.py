@@ -182,7 +182,7 @@ class Trace(Graph):
                 raise _DependsOnDataError
             return decided
         specs = self._infer(op, inputs)
-        boxes = any(each.dtype == object for each in (*inputs, *specs))
+        boxes = any(spec.dtype == object for spec in (*(x.spec for x in inputs), *specs))
         if boxes or not all(map(self._is_bound, specs)):
             raise _DependsOnDataError
         if not is_pure(op):

@@ -35,8 +35,8 @@ def is_small(spec: TensorSpec) -> bool:
     return (
         spec.dtype != object
         and all(isinstance(dim, int) for dim in spec.dims)
-        and spec.size <= SMALL
-    )  # type: ignore[operator]
+        and spec.size <= SMALL  # type: ignore[operator]
+    )
 
 
 def known_outputs(

@@ -152,6 +152,31 @@ def test_a_model_of_long_sounds_is_compiled_at_load(plans):
     assert len(plans) == 1
 
 
+@pytest.mark.parametrize("space", [(40,), (9, 11)])
+def test_instance_norm_keeps_the_channels_last(plans, space):
+    nodes = [
+        make_node("Conv", ["x", "w"], ["h"]),
+        make_node("InstanceNormalization", ["h", "scale", "bias"], ["n"]),
+        make_node("Relu", ["n"], ["r"]),
+        make_node("Conv", ["r", "w"], ["y"]),
+    ]
+    weights = {"w": normal(5, 5, *[3] * len(space)) / 4, "scale": normal(5), "bias": normal(5) / 2}
+    feeds = {"x": normal(2, 5, *space)}
+    proto = onnx_model(nodes, feeds, weights)
+    assert_close(sr.load(proto).run(feeds)["y"], *onnx_runtime_results(proto, feeds))
+    assert all(step.outputs[0].dims[-1] == 5 for step in plans[-1].steps[:-1])
+
+
+def test_a_huge_unsigned_index_does_not_count_from_the_end():
+    table, index = normal(3, 2), np.array([2**64 - 1], "uint64")
+    model = model_of(F.gather, table, index)
+    assert_close(run(model, table, np.array([2], "uint64")), table[2:])
+    with pytest.raises(sr.InputError, match="out of range"):
+        run(model, table, index)
+    with pytest.raises(sr.InputError, match="out of range"):
+        sr.operators.GatherOperator().forward(table, index)
+
+
 def test_one_mask_gives_one_count_however_often_it_is_asked(plans):
     nodes = [
         make_node("NonZero", ["x"], ["a"]),

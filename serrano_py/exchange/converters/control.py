@@ -86,7 +86,8 @@ def _loop(node: Node) -> Converted:
         raise ModelError("has neither a count nor a condition, and so would never end.")
 
     def turn(*arguments: Symbol) -> list[Any]:
-        going, *values = node.scope.read_subgraph(body, arguments) or [None]
+        results: list[Any] = node.scope.read_subgraph(body, arguments)
+        going, *values = results or [None]
         return [True if condition is None else going, *values]  # then the body's is ignored
 
     initial = [node.input(index) for index in range(2, len(node.proto.input))]

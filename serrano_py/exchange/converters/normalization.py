@@ -32,6 +32,11 @@ def _with_channels(node: Node) -> Symbol:
 def _group_normalization(node: Node) -> Converted:
     x = _with_channels(node)
     batch, channels, *space = x.lengths
+    if node.op_type == "InstanceNormalization" and space:
+        # Without a reshape, the channels stay last from one convolution to the next.
+        scale, bias = (node.input(i).reshape([channels, *[1] * len(space)]) for i in (1, 2))
+        y = node.apply(LayerNormOperator(2, node["epsilon"]), x, scale, bias)
+        return y.astype(node.input(0).dtype)
     groups = node.get("num_groups", channels)
     if isinstance(groups, int) and groups < 1:
         raise ModelError(f"cannot have {groups} groups.")
