@@ -18,7 +18,7 @@ from serrano_py.runtime.ctrl_c import interruptible
 from serrano_py.runtime.fibers import Fiber, Gate, Job, Once, Task, Ticket
 from serrano_py.runtime.listeners import Callback, Listener
 from serrano_py.runtime.pool import current_pool
-from serrano_py.runtime.run import Run
+from serrano_py.runtime.run import Ledger, Run, open_ledger
 
 if TYPE_CHECKING:
     from serrano_py.runtime.capacity import Capacity
@@ -105,6 +105,9 @@ class Execution:
     def error(self) -> BaseException | None:
         """The first reason that the run was stopped for."""
         return self._errors[0] if self._errors else None
+
+    def account(self, ledger: Ledger) -> None:
+        open_ledger(self.run, ledger)
 
     def ancestors(self) -> Iterator[Execution]:
         """The runs that this one is nested in."""

@@ -31,7 +31,6 @@ from serrano_py.runtime.fibers import Fiber, Gate
 from serrano_py.runtime.listeners import listeners_of
 from serrano_py.runtime.programs import backend_for, execute
 from serrano_py.runtime.queries import Answer, Query
-from serrano_py.runtime.run import open_ledger
 from serrano_py.runtime.scheduler import Scheduler, capacity_of
 from serrano_py.runtime.weights import Version, Weight
 from serrano_py.runtime.wiring import Watch
@@ -210,7 +209,7 @@ class Model:
         for listener in execution.listeners:
             optimize &= not listener.sees_every_node
             watch = Watch.ALL if listener.lock_step else watch
-            account = functools.partial(open_ledger, execution.run)
+            account = execution.account
         query: Any = (
             optimize,
             self._fast_math,

@@ -26,7 +26,7 @@ from serrano_py.runtime.listeners import Listener
 from serrano_py.runtime.notices import Notice
 from serrano_py.runtime.operator_programs import Differentiation, OperatorProgram
 from serrano_py.runtime.programs import execute, own_arrays
-from serrano_py.runtime.run import Ledger, StepRecord, open_ledger
+from serrano_py.runtime.run import Ledger, StepRecord
 from serrano_py.runtime.weights import NO_PARAMETERS
 from serrano_py.runtime.wiring import Watch
 
@@ -40,7 +40,7 @@ class OperatorStep:
         self._execution, self._op, self._listeners = execution, op, listeners
         if execution.listeners:
             self._ledger = _StepLedger(op, share)
-            open_ledger(execution.run, self._ledger)
+            execution.account(self._ledger)
 
     def compute(self) -> Fiber[list[Tensor]]:
         op = self._op

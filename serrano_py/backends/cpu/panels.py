@@ -22,7 +22,7 @@ from serrano_py.core.specs import TensorSpec
 
 _MOST_ROWS = 8  # each needs an address register
 _LOWEST_STRIP = 3
-_UNROLL = 4
+_UNROLL = 8
 
 
 @dataclass(frozen=True)
