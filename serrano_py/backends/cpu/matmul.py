@@ -25,6 +25,7 @@ _MOST_COLUMNS = 384
 # Multiply-adds in a tile: few enough to cancel and to share out, enough to be worth a claim.
 _LARGEST_TILE, _SMALLEST_TILE = 12_000_000, 250_000
 _TILES_PER_WORKER = 8
+_THIN = 24  # rows
 _PACK_DEPTH = 512
 
 
@@ -102,7 +103,9 @@ def tile_height(rows: int, multiple: int) -> int:
 def tile_width(strips: int, height: int, columns: int, depth: int, panel: int, workers: int) -> int:
     """Columns in a tile, in whole panels."""
     count, work = max(1, -(-columns // panel)), max(1, height * panel * depth)
-    wanted = -(-workers * _TILES_PER_WORKER // max(1, strips)) if workers > 1 else 1
+    # A thin product waits for memory, and nothing has fetched the first panel of each tile.
+    shares = _TILES_PER_WORKER // 2 if height <= _THIN else _TILES_PER_WORKER
+    wanted = -(-workers * shares // max(1, strips)) if workers > 1 else 1
     each = max(count // wanted, -(-_SMALLEST_TILE // work))
     each = max(1, min(each, count, _LARGEST_TILE // work, _MOST_COLUMNS // panel))
     return -(-count // -(-count // each)) * panel

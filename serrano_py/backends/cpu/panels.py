@@ -6,6 +6,7 @@ product keeps a tile of the result in registers while it runs down the panel onc
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -23,6 +24,8 @@ from serrano_py.core.specs import TensorSpec
 _MOST_ROWS = 8  # each needs an address register
 _LOWEST_STRIP = 3
 _UNROLL = 8
+#: Parts of a panel that are fetched side by side. A single stream cannot keep memory busy.
+_STREAMS = 4
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,13 @@ def multiply(
     )
     # The strips share the fetching evenly, so that memory is busy for as long as they are.
     ahead, pace = k.variable(upcoming), (row_bytes + strips - 1) // strips
+    part, lines_in_row = depth * row_bytes // _STREAMS, -(-row_bytes // CACHE_LINE)
 
     def fetch(steps: int) -> None:
-        lines = -(-row_bytes // CACHE_LINE)
-        for line in range(lines):
-            (ahead.value + pace * steps * line // lines).pointer().prefetch()
-        ahead.value = ahead.value + pace * steps
+        stride = pace * (steps // _STREAMS)
+        for stream, line in itertools.product(range(_STREAMS), range(lines_in_row)):
+            (ahead.value + stream * part + stride * line // lines_in_row).pointer().prefetch()
+        ahead.value = ahead.value + stride
 
     def strip(first: Value, height: int) -> None:
         zero = k.constant(0, tile.dtype, tile.lanes)
@@ -78,16 +82,13 @@ def multiply(
                 for total, vector in zip(totals, across, strict=True):
                     total.value = factor.fma(vector, total.value)
 
-        # Whole strips are nearly all of the work, and only they are worth the code for unrolling.
-        unroll = _UNROLL if height == tile.rows else 1
+        unroll = _UNROLL if height == tile.rows else _STREAMS
         for index in k.range(0, depth & -unroll, unroll):
+            fetch(unroll)
             for offset in range(unroll):
-                if offset % 2 == 0:
-                    fetch(min(unroll, 2))
                 advance(index + offset)
-        if unroll > 1:
-            for index in k.range(depth & -unroll, depth):
-                advance(index)
+        for index in k.range(depth & -unroll, depth):
+            advance(index)
 
         places = [
             (result + ((first + row) * c_pitch + v * tile.lanes), total)
