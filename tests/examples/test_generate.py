@@ -88,7 +88,6 @@ def test_the_real_model_counts_on_until_ctrl_c_stops_it():
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         # A shell's background job ignores the signal, and so would its children.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         start = process.stdout.read(len(expected))
         process.send_signal(signal.SIGINT)
