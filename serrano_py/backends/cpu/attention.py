@@ -25,7 +25,7 @@ def lower(
 ) -> None:
     q, keys, v, *others = inputs
     # Heads are 32, 64 or 128 wide, so a panel of three vectors would be part padding.
-    tile, dims = Tile.of(step.target, q.dtype, widest=2), outputs[0].dims
+    tile, dims = Tile.of(step.target, q.dtype, vectors=2), outputs[0].dims
     features, (depth, length) = dims[-1], keys.dims[-2:]
     q = _stacked_like(q, keys, step) if op.splits_heads else q
     batch, queries, (q_stack, k_stack, v_stack) = _heads(
@@ -45,8 +45,8 @@ def lower(
         Call(
             attend, tile=tile, batch=batch, q=q_stack, keys=k_stack, v=v_stack, queries=queries,
             length=length, depth=depth, features=features, height=height,
-            pack=Call(panels.pack, dtype=q.dtype), multiply=Call(panels.multiply, tile=tile),
-            weigh=weights.call, epilogue=epilogue.call,
+            pack=Call(panels.pack, dtype=q.dtype), weigh=weights.call, epilogue=epilogue.call,
+            multiply=Call(panels.multiply, tile=tile, fetches=False),
         ),
         tiles=product(batch) * ceil_divide(queries, height),
         scratch=elements * q.dtype.itemsize + weights.scratch,

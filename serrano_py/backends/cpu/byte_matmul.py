@@ -12,6 +12,7 @@ from serrano_py.backends.cpu.dots import SMALL_FACTOR, Dot
 from serrano_py.backends.cpu.matmul import Stack, stacks, tile_height, tile_width
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu.target import Target
 from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.compiler.recipes import Derived, Literal, Recipe
@@ -24,8 +25,12 @@ from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.quantization import INT8
 from serrano_py.scalar.expression import argument, cast
 
-_SLAB_BYTES = 24 << 10  # of a panel, which stays in the first-level cache while rows stream by
 _PACKED_IN_A_TILE = 1 << 15
+
+
+def _slab_bytes(target: Target) -> int:
+    """Of a panel, which stays in the first-level cache while rows stream by."""
+    return target.first_cache * 3 // 4
 
 
 def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
@@ -54,7 +59,7 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
             multiply=Call(byte_panels.multiply, tile=tile, dot=dot),
         ),
         tiles=strips * ceil_divide(columns, width),
-        scratch=_SLAB_BYTES + height * width * INT32.itemsize,
+        scratch=_slab_bytes(step.target) + height * width * INT32.itemsize,
         cost=products + elements * epilogue.cost // 8,
     )  # fmt: skip
 
@@ -86,8 +91,8 @@ def block(
     lines = (a.matrix(k, place) + top * a.down).retyped(INT32)
     panels = b.matrix(k, place) + left * groups * dot.group
     count, length = k.minimum(height, rows - top), k.minimum(width, columns - left)
-    sums = (k.scratch() + _SLAB_BYTES).retyped(INT32)
-    slab, size = _SLAB_BYTES // (tile.width * INT32.itemsize), tile.width * dot.group
+    sums = (k.scratch() + _slab_bytes(k.target)).retyped(INT32)
+    slab, size = _slab_bytes(k.target) // (tile.width * INT32.itemsize), tile.width * dot.group
     for start in k.range(0, k.maximum(groups, 1), slab):  # with no depth, one slab writes the zeros
         k.leave_if_stopped()
         thickness = k.minimum(slab, groups - start)

@@ -11,25 +11,22 @@ from typing import Any, NamedTuple
 
 from serrano_py.backends.cpu import filters, panels, patches
 from serrano_py.backends.cpu.formulas import Rows
+from serrano_py.backends.cpu.matmul import even_share
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.patches import Image
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.cpu.target import Target
 from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.compiler.steps import WORKERS, View
 from serrano_py.core import sizes
-from serrano_py.core.dtypes import DType
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, product, round_up
 from serrano_py.operators.convolution import CorrelateOperator
 
-_SLAB_BYTES = 20 << 10  # of a panel, which stays in the first-level cache while patches stream by
+_SLAB_SHARE = 5 / 8  # of the first-level cache, where a panel stays while patches stream by
 _MOST_ROWS, _MOST_COLUMNS = 108, 512
 # Multiply-adds in a tile: few enough to cancel and to share out, enough to be worth a claim.
 _LARGEST_TILE, _SMALLEST_TILE = 45_000_000, 500_000
 _TILES_PER_WORKER = 4
-#: The time for a multiply-add, by the vectors in a panel: narrow ones wait for their loads.
-_SLOWNESS = {1: 1.7, 2: 1.1, 3: 1.0}
 
 
 class Pixels(NamedTuple):
@@ -43,13 +40,13 @@ def launch(
     op: CorrelateOperator, x: View, w: View, dims: Dims, epilogue: Rows, step: Emitter
 ) -> None:
     rows, columns, channels = product(dims[:-1]), w.dims[0] // op.groups, w.dims[1]
-    tile, depth = _tile(step.target, x.dtype, columns), op.window.taps * channels
+    tile, depth = Tile.best(step.target, x.dtype, columns), op.window.taps * channels
     height = sizes.apply(even_share, rows, _MOST_ROWS, tile.rows, nonnegative=True)
     strips = op.groups * ceil_divide(rows, height)
     width = sizes.apply(
         _width, strips, height, columns, depth, tile.width, WORKERS, nonnegative=True
     )
-    deepest = _SLAB_BYTES // (tile.width * x.dtype.itemsize)
+    deepest = int(_SLAB_SHARE * step.target.first_cache) // (tile.width * x.dtype.itemsize)
     slab = sizes.apply(even_share, depth, deepest, tile.lanes, nonnegative=True)
     step.launch(
         Call(
@@ -74,20 +71,6 @@ def _source(
     if len(pitches) <= 1 and all(s[:5] == (s.length, s.length, 1, 1, 1) for s in slides):
         return Pixels(image.data, sum(pitches))
     return patches.gatherer(image, slides, channels)
-
-
-def _tile(target: Target, dtype: DType, columns: Dim) -> Tile:
-    """The shape in registers that gets through this many filters soonest, padding included."""
-    if not isinstance(columns, int):
-        return Tile.of(target, dtype)
-    tiles = [Tile.of(target, dtype, vectors) for vectors in _SLOWNESS]
-    return min(tiles, key=lambda t: -(-columns // t.width) * t.width * _SLOWNESS[t.vectors])
-
-
-def even_share(total: int, most: int, multiple: int) -> int:
-    """The size of each of the fewest parts of `total` that are no larger than about `most`."""
-    each = -(-total // max(1, -(-total // most)))
-    return max(1, -(-each // multiple)) * multiple
 
 
 def _width(strips: int, height: int, columns: int, depth: int, panel: int, workers: int) -> int:

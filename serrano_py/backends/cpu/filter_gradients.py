@@ -7,7 +7,7 @@ fixed length, which threads can share, and a second launch adds up their totals.
 from __future__ import annotations
 
 from serrano_py.backends.cpu import panels, patches, reductions
-from serrano_py.backends.cpu.convolution import even_share
+from serrano_py.backends.cpu.matmul import even_share
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.patches import MOST_LANES, Image
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
@@ -39,7 +39,8 @@ def lower(
             block, tile=tile, g=g, totals=totals, places=places, groups=op.groups, rows=rows,
             columns=columns, channels=channels, height=height, width=width,
             gather=patches.gatherer(Image.of(x, step), slides, channels),
-            pack=Call(panels.pack, dtype=x.dtype), multiply=Call(panels.multiply, tile=tile),
+            pack=Call(panels.pack, dtype=x.dtype),
+            multiply=Call(panels.multiply, tile=tile, fetches=False),
         ),
         tiles=chunks * op.groups * ceil_divide(rows, height) * ceil_divide(columns, width),
         scratch=scratch * x.dtype.itemsize,

@@ -16,17 +16,19 @@ from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.compiler.steps import WORKERS, View
 from serrano_py.core import sizes
+from serrano_py.core.dtypes import CACHE_LINE
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.sizes import Dims, ceil_divide, product
 
-_SLAB_BYTES = 48 << 10  # of a panel, which stays in the second-level cache while rows stream by
+_SLAB_SHARE = 15 / 16  # of the second-level cache, for a tile's rows, its panel and the next
 _MOST_ROWS = 192
 _MOST_COLUMNS = 384
 # Multiply-adds in a tile: few enough to cancel and to share out, enough to be worth a claim.
 _LARGEST_TILE, _SMALLEST_TILE = 12_000_000, 250_000
 _TILES_PER_WORKER = 8
 _THIN = 24  # rows
-_PACK_DEPTH = 512
+#: The rows in a tile of packing and in one call of it, which read memory in few, long streams.
+_PACKING, _TURNED_PACKING = (64, 8), (512, 256)
 
 
 class Stack(NamedTuple):
@@ -63,8 +65,9 @@ def with_unit_step(view: View, step: Emitter) -> View:
 
 def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     a, b, *others = inputs
-    tile, dims = Tile.of(step.target, a.dtype), outputs[0].dims
+    dims = outputs[0].dims
     (rows, columns), depth = dims[-2:], a.dims[-1]
+    tile = Tile.best(step.target, a.dtype, columns)
     batch, (left, right) = stacks(dims[:-2], with_unit_step(a, step), _packed(b, tile, step))
     if batch and right.batch[-1] == 0 and (rows == 1 or left.batch[-1] == left.down * rows):
         # Matrices that follow one another and share their right side are one tall matrix.
@@ -79,13 +82,17 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     width = sizes.apply(
         tile_width, strips, height, columns, depth, tile.width, WORKERS, nonnegative=True
     )
+    room = int(_SLAB_SHARE * step.target.second_cache) // a.dtype.itemsize
+    slab = sizes.apply(
+        even_share, depth, room // (_MOST_ROWS + 2 * tile.width), CACHE_LINE // 4, nonnegative=True
+    )
     epilogue = formulas.bind(op.epilogue, dims, [formulas.Block(a.dtype), *others], outputs)
     elements = product(dims)
     products = (elements + 8 * strips * columns) * depth // (2 * tile.lanes)  # or fetching panels
     step.launch(
         Call(
             block, tile=tile, batch=batch, a=left, b=right, rows=rows, columns=columns, depth=depth,
-            height=height, width=width, multiply=Call(panels.multiply, tile=tile),
+            height=height, width=width, slab=slab, multiply=Call(panels.multiply, tile=tile),
             epilogue=epilogue.call,
         ),
         tiles=strips * ceil_divide(columns, width),
@@ -94,10 +101,15 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     )  # fmt: skip
 
 
+def even_share(total: int, most: int, multiple: int) -> int:
+    """The size of each of the fewest parts of `total` that are no larger than about `most`."""
+    each = -(-total // max(1, -(-total // most)))
+    return max(1, -(-each // multiple)) * multiple
+
+
 def tile_height(rows: int, multiple: int) -> int:
     """Rows in a tile: about the same in each, in whole strips."""
-    each = -(-rows // max(1, -(-rows // _MOST_ROWS)))
-    return max(1, -(-each // multiple)) * multiple
+    return even_share(rows, _MOST_ROWS, multiple)
 
 
 def tile_width(strips: int, height: int, columns: int, depth: int, panel: int, workers: int) -> int:
@@ -113,8 +125,8 @@ def tile_width(strips: int, height: int, columns: int, depth: int, panel: int, w
 
 def block(
     k: Kernel, index: Value, /, tile: Tile, batch: tuple[Value, ...], a: Stack, b: Stack,
-    rows: Value, columns: Value, depth: Value, height: Value, width: Value, multiply: Routine,
-    epilogue: Routine,
+    rows: Value, columns: Value, depth: Value, height: Value, width: Value, slab: Value,
+    multiply: Routine, epilogue: Routine,
 ) -> None:  # fmt: skip
     across, down = (columns + width - 1) // width, (rows + height - 1) // height
     matrix, top, left = (
@@ -125,7 +137,7 @@ def block(
     place = k.unravel(matrix, batch)
     lines, panel = a.matrix(k, place) + top * a.down, b.matrix(k, place) + left * depth
     count, length = k.minimum(height, rows - top), k.minimum(width, columns - left)
-    sums, slab = k.scratch(tile.dtype), _SLAB_BYTES // (tile.width * tile.dtype.itemsize)
+    sums = k.scratch(tile.dtype)
     for start in k.range(0, k.maximum(depth, 1), slab):  # with no depth, one slab writes the zeros
         k.leave_if_stopped()
         thickness = k.minimum(slab, depth - start)
@@ -166,34 +178,35 @@ def _launch_pack(
 ) -> None:  # fmt: skip
     batch, (start, end) = stacks(source.dims[:-2], source, target)
     rows, columns = source.dims[-2:]
-    group = sizes.apply(_group, rows, width, nonnegative=True)
+    height, rows_at_once = _TURNED_PACKING if source.layout.strides[-2] == 1 else _PACKING
+    group = sizes.apply(_group, sizes.smaller(rows, height), width, nonnegative=True)
     step.launch(
         Call(
             pack_panels, batch=batch, source=start, target=end, rows=rows, columns=columns,
             padded=padded, width=width, group=group, spacing=spacing, pitch=pitch,
-            pack=Call(panels.pack, dtype=source.dtype),
+            height=height, rows_at_once=rows_at_once, pack=Call(panels.pack, dtype=source.dtype),
         ),
-        tiles=product(batch) * ceil_divide(rows, _PACK_DEPTH) * ceil_divide(columns, group),
+        tiles=product(batch) * ceil_divide(rows, height) * ceil_divide(columns, group),
         cost=source.size,
     )  # fmt: skip
 
 
 def _group(rows: int, width: int) -> int:
     """Columns in a tile of packing."""
-    return width * max(1, (1 << 16) // (width * max(1, min(rows, _PACK_DEPTH))))
+    return width * max(1, (1 << 16) // (width * max(1, rows)))
 
 
 def pack_panels(
     k: Kernel, index: Value, /, batch: tuple[Value, ...], source: Stack, target: Stack,
     rows: Value, columns: Value, padded: Value, width: Value, group: Value, spacing: Value,
-    pitch: Value, pack: Routine,
+    pitch: Value, height: Value, rows_at_once: Value, pack: Routine,
 ) -> None:  # fmt: skip
     """Panels of `width` columns, which start `spacing` apart and whose rows are `pitch` apart."""
-    across, down = (columns + group - 1) // group, (rows + _PACK_DEPTH - 1) // _PACK_DEPTH
+    across, down = (columns + group - 1) // group, (rows + height - 1) // height
     place = k.unravel(index // across // down, batch)
-    top, left = index // across % down * _PACK_DEPTH, index % across * group
+    top, left = index // across % down * height, index % across * group
     start, end = source.matrix(k, place), target.matrix(k, place)
-    for row, count in k.blocks(top, k.minimum(top + _PACK_DEPTH, rows), 32):
+    for row, count in k.blocks(top, k.minimum(top + height, rows), rows_at_once):
         for column, length in k.blocks(left, k.minimum(left + group, columns), width):
             pack(
                 start + (row * source.down + column * source.across), source.down, source.across,

@@ -18,13 +18,13 @@ from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.compiler.recipes import Repacking
 from serrano_py.core.dtypes import CACHE_LINE, Array, DType, aligned_empty
 from serrano_py.core.operator import Options
-from serrano_py.core.sizes import ceil_divide
+from serrano_py.core.sizes import Dim, ceil_divide
 from serrano_py.core.specs import TensorSpec
 
 _MOST_ROWS = 8  # each needs an address register
 _LOWEST_STRIP = 3
 _UNROLL = 8
-#: Parts of a panel that are fetched side by side. A single stream cannot keep memory busy.
+#: Parts of a panel that a thin product fetches side by side: one stream cannot keep memory busy.
 _STREAMS = 4
 
 
@@ -38,11 +38,23 @@ class Tile:
     rows: int
 
     @staticmethod
-    def of(target: Target, dtype: DType, widest: int = 3) -> Tile:
-        """The largest that leaves registers for a row of the panel and for one more number."""
-        vectors = min(widest, 2 if target.vector_registers < 32 else 3)
+    def of(target: Target, dtype: DType, vectors: int = 3) -> Tile:
+        """The highest that leaves registers for a row of the panel and for one more number."""
         rows = min(_MOST_ROWS, (target.vector_registers - vectors - 1) // vectors)
         return Tile(dtype, target.lanes(dtype), vectors, rows)
+
+    @staticmethod
+    def best(target: Target, dtype: DType, columns: Dim) -> Tile:
+        """The one that gets through this many columns soonest, padding included."""
+        tiles = [Tile.of(target, dtype, vectors) for vectors in (3, 2, 1)]
+        if not isinstance(columns, int):
+            return tiles[0]
+        return min(tiles, key=lambda tile: -(-columns // tile.width) * tile.width * tile.slowness)
+
+    @property
+    def slowness(self) -> float:
+        """The time for a multiply-add, to which each load adds about half as much again."""
+        return 1 + (self.rows + self.vectors) / (2 * self.rows * self.vectors)
 
     @property
     def width(self) -> int:
@@ -51,9 +63,9 @@ class Tile:
 
 def multiply(
     k: Kernel, a: Value, a_pitch: Value, panel: Value, c: Value, c_pitch: Value, rows: Value,
-    depth: Value, adds: Value, upcoming: Value, /, tile: Tile,
+    depth: Value, adds: Value, upcoming: Value, /, tile: Tile, fetches: bool = True,
 ) -> None:  # fmt: skip
-    """c = a @ panel, or c += if `adds`. Meanwhile the panel at `upcoming` is fetched."""
+    """c = a @ panel, or c += if `adds`. Meanwhile it `fetches` the panel at `upcoming`."""
     left, right, result = (address.pointer(tile.dtype) for address in (a, panel, c))
     row_bytes, strips = (
         tile.width * tile.dtype.itemsize,
@@ -61,18 +73,18 @@ def multiply(
     )
     # The strips share the fetching evenly, so that memory is busy for as long as they are.
     ahead, pace = k.variable(upcoming), (row_bytes + strips - 1) // strips
-    part, lines_in_row = depth * row_bytes // _STREAMS, -(-row_bytes // CACHE_LINE)
+    lines_in_row = -(-row_bytes // CACHE_LINE)
 
-    def fetch(steps: int) -> None:
-        stride = pace * (steps // _STREAMS)
-        for stream, line in itertools.product(range(_STREAMS), range(lines_in_row)):
+    def fetch(steps: int, streams: int) -> None:
+        part, stride = depth * row_bytes // streams, pace * (steps // streams)
+        for stream, line in itertools.product(range(streams), range(lines_in_row)):
             (ahead.value + stream * part + stride * line // lines_in_row).pointer().prefetch()
         ahead.value = ahead.value + stride
 
-    def strip(first: Value, height: int) -> None:
+    def strip(first: Value, height: int, streams: int) -> None:
         zero = k.constant(0, tile.dtype, tile.lanes)
         sums = [[k.variable(zero) for _ in range(tile.vectors)] for _ in range(height)]
-        lines = [left + (first + row) * a_pitch for row in range(height)]
+        lines = [(left + (first + row) * a_pitch).opaque() for row in range(height)]
 
         def advance(index: Value) -> None:
             start = right + index * tile.width
@@ -84,7 +96,8 @@ def multiply(
 
         unroll = _UNROLL if height == tile.rows else _STREAMS
         for index in k.range(0, depth & -unroll, unroll):
-            fetch(unroll)
+            if streams:
+                fetch(unroll, streams)
             for offset in range(unroll):
                 advance(index + offset)
         for index in k.range(depth & -unroll, depth):
@@ -102,6 +115,11 @@ def multiply(
             place.store(total.value)
 
     done = k.variable(0)
+    if fetches:  # Many strips have time to spare, and each prefetch takes the place of a load.
+        with k.when(strips >= _UNROLL):
+            for first in k.range(0, rows - tile.rows - _LOWEST_STRIP + 1, tile.rows):
+                strip(first, tile.rows, streams=1)
+                done.value = first + tile.rows
     with k.forever() as loop:
         first, left_over = done.value, rows - done.value
         loop.leave_if(left_over <= 0)
@@ -110,7 +128,7 @@ def multiply(
         height = k.select(is_shared, left_over // 2, k.minimum(left_over, tile.rows))
         for each in range(tile.rows, 0, -1):
             with k.when(height == each):
-                strip(first, each)
+                strip(first, each, _STREAMS if fetches else 0)
         done.value = first + height
 
 

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
 from serrano_py.core.dtypes import DType
 
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_SMALLEST_CACHE = 16  # KiB. Some virtual machines list their caches as empty.
+
 
 @dataclass(frozen=True)
 class Target:
-    """LLVM's name for a processor, and the two facts about it that shape a kernel."""
+    """LLVM's name for a processor, and the facts about it that shape a kernel."""
 
     triple: str
     cpu: str
     features: str
     vector_bytes: int
     vector_registers: int
+    #: The bytes in a core's data caches. The defaults are at the small end of what is sold.
+    first_cache: int = 32 << 10
+    second_cache: int = 512 << 10
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -47,4 +55,16 @@ def host() -> Target:
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if not features and cpu.startswith("apple-m"):
         features = "+dotprod"
-    return describe(triple, cpu, features)
+    return replace(describe(triple, cpu, features), **caches(_CACHES))
+
+
+def caches(folder: Path) -> dict[str, Any]:
+    """The sizes of the data caches that Linux lists in `folder`, as fields of `Target`."""
+    fields = {"1": "first_cache", "2": "second_cache"}
+    found = {}
+    for size in folder.glob("index*/size"):
+        level, kind = (size.with_name(name).read_text().strip() for name in ("level", "type"))
+        kibibytes = int(size.read_text().strip().removesuffix("K"))
+        if level in fields and kind != "Instruction" and kibibytes >= _SMALLEST_CACHE:
+            found[fields[level]] = kibibytes << 10
+    return found

@@ -267,6 +267,12 @@ class Pointer:
         """Write a word that another thread may be peeking at."""
         self.fn.emit(f"store atomic {self.fn.size(value)}, {self} monotonic, align 8")
 
+    def opaque(self) -> Pointer:
+        """The same address in a register of its own, which no loop works out again from others."""
+        slot = self.fn.array(1, INT64)
+        slot.poke(self.integer())
+        return slot.peek().pointer(self.dtype)
+
     def prefetch(self) -> None:
         """Start fetching this cache line into the second-level cache. Any address is harmless."""
         self.fn.call("llvm.prefetch.p0", "void", self, "i32 0", "i32 2", "i32 1")

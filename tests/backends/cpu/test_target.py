@@ -11,7 +11,7 @@ from serrano_py import functions as F
 from serrano_py.backends.cpu import routines, walker
 from serrano_py.backends.cpu.builder import module_text
 from serrano_py.backends.cpu.jit import machine_code
-from serrano_py.backends.cpu.target import describe
+from serrano_py.backends.cpu.target import caches, describe
 from serrano_py.core.caches import BoundedCache
 from serrano_py.runtime import programs
 from tests.compiler.checking import model_of
@@ -64,3 +64,15 @@ def test_the_walker_compiles(name):
 def test_the_features_decide_the_width():
     assert [target.vector_bytes for target, _, _ in TARGETS.values()] == [64, 32, 16]
     assert describe(X86, "x86-64", "-avx512f,-avx2").vector_bytes == 16
+
+
+def test_cache_sizes_are_read_from_the_system(tmp_path):
+    listed = [("1", "Data", "48K"), ("1", "Instruction", "32K"), ("2", "Unified", "2048K")]
+    for index, fields in enumerate([*listed, ("3", "Unified", "107520K")]):
+        (folder := tmp_path / f"index{index}").mkdir()
+        for name, text in zip(("level", "type", "size"), fields, strict=True):
+            (folder / name).write_text(f"{text}\n")
+    assert caches(tmp_path) == {"first_cache": 49152, "second_cache": 2097152}
+    (tmp_path / "index2" / "size").write_text("0K\n")
+    assert caches(tmp_path) == {"first_cache": 49152}
+    assert caches(tmp_path / "absent") == {}
