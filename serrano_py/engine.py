@@ -34,12 +34,14 @@ class Runtime:
     def compute(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        return run_blocking(_on_own_tensors(op, mode, gradients, upstream))
+        work = (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
+        return run_blocking(_alone(op, mode, work))
 
     async def compute_async(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        return await run_awaiting(_on_own_tensors(op, mode, gradients, upstream))
+        work = (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
+        return await run_awaiting(_alone(op, mode, work))
 
     def call(self, op: Operator, arrays: Sequence[Array]) -> list[Array]:
         results: list[Array] = run_blocking(
@@ -68,14 +70,6 @@ class Runtime:
 
     def interpret(self, outputs: Sequence[Symbol], feeds: Mapping[Symbol, Array]) -> list[Array]:
         return interpret(outputs, feeds)
-
-
-def _on_own_tensors(
-    op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
-) -> Execution:
-    return _alone(
-        op, mode, (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
-    )
 
 
 def _alone(

@@ -34,6 +34,9 @@ UNKNOWN_COST = 3_000_000
 class Backend(Protocol):
     """The kernels of one device."""
 
+    #: The cost of work that is over before another thread could have woken to take it.
+    brief: int
+
     def supports(self, dtype: DType) -> bool:
         """Whether formulas can compute with `dtype`."""
 

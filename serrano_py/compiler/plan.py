@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from serrano_py.compiler.evaluators import checker, evaluator
+from serrano_py.compiler.lowering import Backend
 from serrano_py.compiler.recipes import Recipe
 from serrano_py.compiler.section import Section
 from serrano_py.compiler.steps import WORKERS, Buffer, Home, KernelLaunch, Step, View, Word
@@ -29,6 +30,7 @@ class Plan:
     def __init__(
         self,
         section: Section,
+        backend: Backend,
         guards: Sequence[Guard],
         steps: Sequence[Step],
         feeds: Mapping[Symbol, View],
@@ -36,7 +38,7 @@ class Plan:
         arena: Dim,
         rest: Section | None,
     ) -> None:
-        self.section, self.steps, self.rest = section, steps, rest
+        self.section, self.backend, self.steps, self.rest = section, backend, steps, rest
         self.feeds, self.results = list(feeds), results
         self.accepts = checker(section.variables, guards)
         self.launches = [launch for step in steps for launch in step.launches]

@@ -49,7 +49,8 @@ def _plan_of(section: Section, trace: Trace, backend: Backend) -> Plan:
     lowering.add_nodes(nodes)
     results = {x: lowering.result(y, x.name) for x, y in wanted.items()}
     arena = memory.arrange(lowering.steps, lambda dim: assumptions.example(dim) or 0)
-    return Plan(section, list(assumptions.guards), lowering.steps, feeds, results, arena, rest)
+    guards = list(assumptions.guards)
+    return Plan(section, backend, guards, lowering.steps, feeds, results, arena, rest)
 
 
 def _likely_trace(section: Section, options: Settings) -> Trace:

@@ -62,7 +62,7 @@ class Operator:
     _label: str | None = None
     _inputs: list[Any] | None = None
     _outputs: list[Tensor] | None = None
-    _results: tuple[Tensor, ...] = ()
+    _results: Sequence[Tensor] = ()
     _input_type: DType | None = None
     _output_type: DType | None = None
 
@@ -308,7 +308,8 @@ def supplied_outputs(op: Operator) -> list[Any]:
 
 def leave_results(op: Operator, results: list[Tensor]) -> None:
     """Put new tensors in `op.output_tensors`, where no later call will overwrite them."""
-    vars(op).update(_outputs=list(results), _results=tuple(results))
+    state = op.__dict__  # and not through `__setattr__`, which takes a microsecond
+    state["_outputs"], state["_results"] = results[:], results[:]
 
 
 def detached(op: settings.AnyOperator) -> settings.AnyOperator:

@@ -80,8 +80,10 @@ def replace(op: AnyOperator, **changes: Any) -> AnyOperator:
 def signature_of(op: Operator) -> tuple[Any, ...]:
     """What two built-in operators share exactly when they compute the same function."""
     kind: type = type(op)
-    values = map(op.__getattribute__, _setting_names(kind))
-    return kind, op._input_type, op._output_type, *map(_exact, values)
+    signature: tuple[Any, ...] = kind, op._input_type, op._output_type
+    for name in _setting_names(kind):
+        signature += (_exact(getattr(op, name)),)
+    return signature
 
 
 def _exact(value: Any) -> object:

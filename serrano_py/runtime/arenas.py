@@ -7,7 +7,6 @@ import numpy as np
 from serrano_py.core.dtypes import Array, aligned_empty
 
 _MOST_BYTES = 1 << 30
-_NONE = np.empty(0, np.uint8)
 
 
 class Arenas:
@@ -19,21 +18,16 @@ class Arenas:
         self._free: list[Array] = []
 
     def take(self, nbytes: int) -> Array:
-        if not nbytes:
-            return _NONE
         with self._lock:
             fitting = [i for i, block in enumerate(self._free) if nbytes <= block.size]
             if fitting:
                 return self._free.pop(min(reversed(fitting), key=lambda i: self._free[i].size))
             del self._free[:1]  # outgrown, and this run's block will take its place
         # With room to grow, since a decoder's next run needs a little more than this one.
-        return aligned_empty((nbytes + nbytes // 4,), _NONE.dtype)
+        return aligned_empty((nbytes + nbytes // 4,), np.dtype(np.uint8))
 
     def give_back(self, block: Array) -> None:
-        if block.size:
-            with self._lock:
-                self._free.append(block)
-                while (
-                    len(self._free) > self._count or sum(b.size for b in self._free) > _MOST_BYTES
-                ):
-                    del self._free[0]
+        with self._lock:
+            self._free.append(block)
+            while len(self._free) > self._count or sum(b.size for b in self._free) > _MOST_BYTES:
+                del self._free[0]

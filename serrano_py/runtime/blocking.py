@@ -63,8 +63,7 @@ def _refuse_async(execution: Execution) -> None:
 
 class _Blocked(_WithoutLoop):
     def __init__(self, execution: Execution) -> None:
-        super().__init__(execution)
-        self.thread = threading.get_ident()
+        self.execution, self.thread = execution, threading.get_ident()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._over = False
 

@@ -9,6 +9,7 @@ user's code, and elsewhere is put off until the next such wait or the end of the
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds, to make enums
+import os
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -21,6 +22,16 @@ _interruptible: set[CodeType] = set()
 _put_off: list[int] = []
 
 
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.is_main = threading.current_thread() is threading.main_thread()
+
+
+_this_thread = _ThisThread()
+if hasattr(os, "register_at_fork"):  # whichever thread forks is the child's main one
+    os.register_at_fork(after_in_child=lambda: setattr(_this_thread, "is_main", True))
+
+
 def interruptible(function: Function) -> Function:
     """Marks a function whose callers expect any exception from it, at any moment."""
     _interruptible.add(function.__code__)
@@ -29,7 +40,7 @@ def interruptible(function: Function) -> Function:
 
 def guarded(work: Callable[[], Result]) -> Result:
     """Call `work`, which Ctrl-C reaches only within what is `interruptible`."""
-    if threading.get_ident() != threading.main_thread().ident:
+    if not _this_thread.is_main:
         return work()
     # A program's own handler, such as that of `asyncio.run`, is left alone.
     outermost = _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
@@ -46,7 +57,7 @@ def guarded(work: Callable[[], Result]) -> Result:
 
 def deliver() -> None:
     """Raise the interruption that has been put off, if there is one."""
-    if _put_off and threading.current_thread() is threading.main_thread():
+    if _put_off and _this_thread.is_main:
         _put_off.clear()
         raise KeyboardInterrupt
 

@@ -7,6 +7,7 @@ asyncio and trio callers start it, wait to be told that it has ended, and may st
 from __future__ import annotations
 
 import contextvars
+import operator
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 Body = Callable[["Execution"], Fiber[Any]]
+
+_AWAITS = operator.attrgetter("awaits")
 
 
 class Caller(Protocol):
@@ -82,9 +85,7 @@ class Execution:
         """`listeners` hear of the whole run, and `watchers` only of their own operators."""
         self.run = Run()
         self.capacity, self.listeners, self.watchers = capacity, listeners, watchers
-        self.awaits = False
-        for each in (*listeners, *watchers):
-            self.awaits |= each.awaits
+        self.awaits = bool(listeners or watchers) and any(map(_AWAITS, (*listeners, *watchers)))
         self.stopped = self.over = False
         self.result: Any = None
         #: Whether everything is done on the caller's thread, which is itself one of a pool.
@@ -158,7 +159,9 @@ class Execution:
         while self._held:
             gate, ticket = self._held.pop()
             gate.leave(ticket)
-        self.result, self.run.error, self.run.end = result, self.error, time.perf_counter()
+        self.result, self.run.end = result, time.perf_counter()
+        if self._errors:
+            self.run.error = self.error
         self.capacity.discharge(self)
         caller, self.caller = self.caller, None
         assert caller is not None
@@ -246,14 +249,19 @@ class Execution:
             yield from self.wait(lambda wake: gate.when_granted(ticket, lambda: self.post(wake)))
             self.check()
 
-    def admit(self, nbytes: int, queue: bool = True) -> Fiber[None]:
+    def admit(self, nbytes: int) -> Fiber[None]:
         """Wait until there is room for a run of this size. Only the first call does anything."""
         if self.run.start is None:
             # A run never queues behind one that is waiting for it, as a nested run's parent is.
-            if queue and self.parent is None and not self.inline and not self._blocked_runs():
+            if self.parent is None and not self.inline and not self._blocked_runs():
                 yield from self._pass(self.capacity.lane(nbytes), nbytes)
-            if queue and not self.may_block and not self.capacity.pool.has_started:
+            if not self.may_block and not self.capacity.pool.has_started:
                 yield from self.to_pool()  # or the event loop would wait for the walker's compile
+            self.begin()
+
+    def begin(self) -> None:
+        """Mark the start of the work, without waiting for room."""
+        if self.run.start is None:
             assert self.caller is not None
             self.caller.may_start()
             self.check()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ from serrano_py.compiler.program import Program
 from serrano_py.compiler.section import Settings, whole
 from serrano_py.core import inference, settings
 from serrano_py.core.caches import BoundedCache
-from serrano_py.core.dtypes import Array, is_float
+from serrano_py.core.dtypes import Array, DType, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, detached, label_of
@@ -37,7 +39,7 @@ class OperatorProgram(NamedTuple):
     graph: Graph
 
 
-_IS_ONE = (1).__eq__
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 _programs = BoundedCache[Hashable, OperatorProgram](512)
 
 
@@ -52,13 +54,13 @@ def key_of(op: Operator, arrays: Sequence[Array], how: Differentiation | None) -
             identity = type(op), op.input_type, op.expressions(dtypes)
     else:
         return None
-    # Lengths stay open, except that an axis of length 1 decides how to broadcast.
-    return (
-        identity,
-        label_of(op),
-        how,
-        *[(a.dtype, *map(_IS_ONE, a.shape)) for a in arrays],
-    )
+    return identity, label_of(op), how, _outline(*map(_DTYPE_AND_SHAPE, arrays))
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(*tensors: tuple[DType, tuple[int, ...]]) -> Hashable:
+    """Lengths stay open, except that an axis of length 1 decides how to broadcast."""
+    return tuple((dtype, *[length == 1 for length in shape]) for dtype, shape in tensors)
 
 
 def _is_only_a_formula(op: ElementwiseOperator) -> bool:

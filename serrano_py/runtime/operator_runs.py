@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Sequence
@@ -49,20 +50,20 @@ class OperatorStep:
         if supplied:
             specs = inference.infer(op, [inference.spec_of(array) for array in arrays], arrays)
             inference.check_outputs(op, [as_array(tensor) for tensor in supplied], specs)
+            return self._run(arrays, None, functools.partial(self._fill, supplied))
+        return self._run(arrays, None, self._leave)
 
-        def land(results: list[Array]) -> list[Tensor]:
-            if not supplied:
-                leave_results(op, tensors := [Tensor(result) for result in results])
-                return tensors
-            # The results were made apart, so an output may overlap an input in any way.
-            targets = [as_array(tensor) for tensor in supplied]
-            inference.check_outputs(op, targets, [inference.spec_of(result) for result in results])
-            for target, result in zip(targets, results, strict=True):
-                np.copyto(target, result)
-            return [t if isinstance(t, Tensor) else Tensor(t) for t in supplied]
-
-        tensors: list[Tensor] = yield from self._run(arrays, None, land)
+    def _leave(self, results: list[Array]) -> list[Tensor]:
+        leave_results(self._op, tensors := [*map(Tensor, results)])
         return tensors
+
+    def _fill(self, supplied: list[Any], results: list[Array]) -> list[Tensor]:
+        """The results were made apart, so an output may overlap an input in any way."""
+        targets = [as_array(tensor) for tensor in supplied]
+        inference.check_outputs(self._op, targets, [*map(inference.spec_of, results)])
+        for target, result in zip(targets, results, strict=True):
+            np.copyto(target, result)
+        return [t if isinstance(t, Tensor) else Tensor(t) for t in supplied]
 
     def call(self, arrays: Sequence[Array]) -> Fiber[list[Array]]:
         tensors = yield from self._run(self._arrays(arrays), None, lambda rs: [*map(Tensor, rs)])
@@ -95,7 +96,7 @@ class OperatorStep:
 
     def _arrays(self, tensors: Sequence[Any]) -> list[Array]:
         try:
-            return [dense(as_array(tensor)) for tensor in tensors]
+            return [*map(dense, map(as_array, tensors))]
         except InputError:
             with inference.blaming(self._op):
                 raise
@@ -107,7 +108,7 @@ class OperatorStep:
         if found is None:
             yield from execution.off_loop()
             found = execution.call(operator_programs.build, key, op, arrays, how)
-        values = dict(zip(found.inputs, arrays, strict=True))
+        values = dict(zip(found.inputs, arrays))  # noqa: B905
         if isinstance(op, RandomOperator):
             latest = op.latest_draw if how is not None else None
             values[DRAW] = np.array(op.next_draw() if latest is None else latest)

@@ -17,7 +17,7 @@ from serrano_py.backends.cpu.walker import Walker, walker
 from serrano_py.runtime.fibers import Job
 
 if TYPE_CHECKING:
-    from serrano_py.runtime.walk import Walk
+    from serrano_py.runtime.pool_walk import PoolWalk
 
 
 def _python_api(name: str, result: Any, *arguments: Any) -> Any:
@@ -87,25 +87,36 @@ class _Worker:
             free_lock(self.state.bell)
 
 
-_guests: list[tuple[Walks, _Worker]] = []
+class _Guest(_Worker):
+    """A thread from outside, as the only worker of a list of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.walks, self.native = Walks(), walker()
+
+
+_guests: list[_Guest] = []
 _KEPT_GUEST_SCRATCH = 1 << 21
 
 
-def walk_here(walk: Walk) -> None:
-    """Do all of `walk` on the calling thread."""
+def walk_here(address: int, walk: PoolWalk | None = None) -> None:
+    """Do all of a walk on the calling thread. Without `walk` it is only kernels, unstoppable."""
     try:
-        walks, worker = _guests.pop()
+        guest = _guests.pop()
     except IndexError:
-        walks, worker = Walks(), _Worker()
-    state, native = worker.state, walks.native
+        guest = _Guest()
+    state, native, walks = guest.state, guest.native, guest.walks
     state.thread = threading.get_ident()
-    native.admit(walks.address, walk.address, walk.entries)
-    walk.joined(walks)
-    while native.serve(walks.address, worker.address) == Event.ENTRY:
-        walk.enter(state.entry)
+    if walk is None:
+        native.serve(walks.address, guest.address, address)
+    else:
+        native.admit(walks.address, address)
+        walk.joined(walks)
+        while native.serve(walks.address, guest.address, 0) == Event.ENTRY:
+            walk.enter(state.entry)
     state.walk = 0
     if state.scratch_bytes <= _KEPT_GUEST_SCRATCH:
-        _guests.append((walks, worker))
+        _guests.append(guest)
 
 
 class Pool(Walks):
@@ -115,7 +126,7 @@ class Pool(Walks):
         super().__init__()
         self._jobs: deque[Job | None] = deque()
         #: Keeps each admitted walk, and so its memory, alive while threads may be in it.
-        self._admitted: dict[int, Walk] = {}
+        self._admitted: dict[int, PoolWalk] = {}
         self._threads: set[threading.Thread] = set()
         self._lock = threading.RLock()
         #: Whether the walker has been compiled, and told of the jobs that came before that.
@@ -145,9 +156,9 @@ class Pool(Walks):
                 self._jobs.append(job)
             return not self.has_started
 
-    def admit(self, walk: Walk) -> None:
+    def admit(self, walk: PoolWalk) -> None:
         self._admitted[walk.address] = walk
-        self.native.admit(self.address, walk.address, walk.entries)
+        self.native.admit(self.address, walk.address)
         walk.joined(self)
 
     def retire(self, address: int) -> None:
@@ -197,7 +208,7 @@ class Pool(Walks):
             return
         while True:
             try:
-                if not self._handle(serve(self.address, worker.address), worker.state):
+                if not self._handle(serve(self.address, worker.address, 0), worker.state):
                     break
             except BaseException:  # runs catch their own errors; the pool must outlive a bug
                 sys.excepthook(*sys.exc_info())

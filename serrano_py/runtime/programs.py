@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.backends.cpu.target import host
 from serrano_py.compiler.lowering import Backend
-from serrano_py.compiler.plan import Binding, Plan
+from serrano_py.compiler.plan import Plan
 from serrano_py.compiler.program import Program
 from serrano_py.compiler.section import DRAW, of_body
 from serrano_py.compiler.steps import PythonLaunch
@@ -24,20 +25,20 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.random import digest
 from serrano_py.runtime.execution import Execution
 from serrano_py.runtime.fibers import Fiber
+from serrano_py.runtime.pool_walk import PoolWalk
 from serrano_py.runtime.resources import usable_memory
 from serrano_py.runtime.run import Ledger
-from serrano_py.runtime.walk import Walk, WalkLedger
+from serrano_py.runtime.walk import Account
 from serrano_py.runtime.weights import Version
-from serrano_py.runtime.wiring import Watch, Wiring, wiring_of
+from serrano_py.runtime.wiring import Watch, wiring_of
 
-#: Cycles of work that are over before other threads could have woken to share them.
-_CHEAP = 400_000
+_GPU = ComputationMode.GPU
 
 
 def check_mode(mode: ComputationMode) -> None:
     if not isinstance(mode, ComputationMode):
         raise InputError(f"mode must be a ComputationMode, not {mode!r}.")
-    if mode is ComputationMode.GPU:
+    if mode is _GPU:
         raise DeviceError("There is no GPU back end: use ComputationMode.CPU or AUTO.")
 
 
@@ -52,7 +53,7 @@ def execute(
     values: dict[Symbol, Array],
     version: Version,
     watch: Watch = Watch.NONE,
-    account: Callable[[Ledger], Any] | None = None,
+    account: Account | None = None,
     before: Callable[[], Fiber[None]] | None = None,
 ) -> Fiber[None]:
     """Add the program's outputs to `values`, which hold its inputs.
@@ -79,39 +80,29 @@ def execute(
         if (fixed := version.ready(plan)) is None:
             yield from execution.off_loop()
             fixed = execution.call(version.prepare, plan)
-        at_once = binding.cost < _CHEAP and execution.may_block
-        yield from execution.admit(binding.nbytes, queue=not at_once)
+        at_once = binding.cost < plan.backend.brief and execution.may_block
+        if at_once:
+            execution.begin()
+        else:
+            yield from execution.admit(binding.nbytes)
         if before is not None:
             if not at_once and not execution.on_pool:
                 yield from execution.to_pool()
             yield from before()
             before = None
 
-        later = len(rest.section.operations) / max(len(section.operations), 1) if rest else 0
-        share, left = left * (1 - later), left * later
-        arenas = execution.capacity.arenas
-        arrays: list[Any] = [None, *map(values.__getitem__, plan.feeds)]
-        arrays += [None] * (1 + len(plan.bases) - len(arrays)) + fixed
-        for base, shape, dtype in binding.allocations:
-            arrays[base] = np.empty(shape, dtype)
-        arrays[0] = arenas.take(binding.arena_bytes)
-        wiring = wiring_of(plan, watch)
-        nesting = (
-            _Nesting(execution, current, plan, version, values.get(DRAW))
-            if wiring.calls_python
-            else None
-        )
-        walk = Walk(execution, binding, wiring, watch, arrays, nesting)
+        wiring, nesting, enter = wiring_of(plan, watch), None, None
+        if wiring.calls_python:
+            nesting = _Nesting(execution, current, plan, version, values.get(DRAW))
         if account is not None:
-            account(WalkLedger(binding, wiring, walk.memory, share))
-        try:
-            yield from walk.run(_stays_here(execution, binding, wiring, at_once))
-            for symbol, view in plan.results.items():
-                values[symbol] = arrays[view.buffer.base]
-        finally:
-            if walk.is_over:
-                arenas.give_back(arrays[0])
-            del walk, arrays  # an error's traceback keeps this frame
+            later = len(rest.section.operations) / max(len(section.operations), 1) if rest else 0
+            enter, left = functools.partial(_enter, account, left * (1 - later)), left * later
+        yield from PoolWalk(execution, binding, wiring, nesting).run(values, fixed, at_once, enter)
+
+
+def _enter(account: Account, share: float, ledger: Ledger) -> None:
+    ledger.share = share
+    account(ledger)
 
 
 class _Nesting(NamedTuple):
@@ -172,15 +163,3 @@ def own_arrays(symbols: Sequence[Symbol], values: Mapping[Symbol, Array]) -> lis
         arrays.append(values[symbol].copy() if symbol in seen else values[symbol])
         seen.add(symbol)
     return arrays
-
-
-def _stays_here(execution: Execution, binding: Binding, wiring: Wiring, at_once: bool) -> bool:
-    """Whether the thread in hand should walk the plan alone."""
-    if execution.inline:
-        return True
-    if wiring.steers or (execution.awaits and wiring.has_edges):
-        return False  # its entries may park
-    if at_once or binding.cost < _CHEAP:
-        return at_once or execution.may_block
-    launches = binding.plan.launches
-    return len(launches) == 1 and isinstance(launches[0], PythonLaunch) and execution.on_pool

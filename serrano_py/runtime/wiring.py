@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from serrano_py.backends.cpu.state import Entry, Progress, WalkState
+from serrano_py.backends.cpu.state import Entry, walk_memory
 from serrano_py.compiler.plan import Plan
 from serrano_py.compiler.steps import KernelLaunch, PythonLaunch, Step
 from serrano_py.graph.control import ControlFlow, is_watched
@@ -40,6 +40,7 @@ class Action(NamedTuple):
 
 class Wiring:
     def __init__(self, plan: Plan, watch: Watch) -> None:
+        self.watch = watch
         self.actions: list[Action] = []
         first, last = [], []
         for step in plan.steps:
@@ -84,9 +85,7 @@ class Wiring:
             [np.frombuffer(bytes(entries), np.int64), np.array(lists, np.int64)]
         )
         self.address: int = self._words.ctypes.data
-        self.progress_offset = ctypes.sizeof(WalkState)
-        self.ready_offset = self.progress_offset + len(works) * ctypes.sizeof(Progress)
-        self.state_bytes = self.ready_offset + 8 * len(works)
+        self.memory = walk_memory(1 << len(works).bit_length())
 
 
 def wiring_of(plan: Plan, watch: Watch) -> Wiring:

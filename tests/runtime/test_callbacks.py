@@ -265,7 +265,7 @@ def test_inherited_methods_count_as_absent(monkeypatch):
     feeds = {"x": np.ones((2, 256), "f")}
     model.run(feeds, delegate=ends)
     assert ends.count == 3
-    monkeypatch.setattr("serrano_py.runtime.walk.Walk.enter", raising(AssertionError()))
+    monkeypatch.setattr("serrano_py.runtime.pool_walk.PoolWalk.enter", raising(AssertionError()))
     np.testing.assert_array_equal(model.run(feeds, delegate=Heir())["y"], feeds["x"])
 
 

@@ -51,6 +51,8 @@ _WIDE_FLOATS_ONLY = (ScatterAddOperator, CorrelateOperator, FilterGradientOperat
 class CpuBackend:
     """Generates kernels for one target."""
 
+    brief = 400_000  # cycles
+
     def __init__(self, target: Target) -> None:
         self.target = target
 

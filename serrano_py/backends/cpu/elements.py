@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from serrano_py.backends.cpu import mathematics
 from serrano_py.backends.cpu.builder import Function
 from serrano_py.backends.cpu.routines import Kernel
-from serrano_py.backends.cpu.state import Fault
 from serrano_py.backends.cpu.values import Value
+from serrano_py.backends.faults import Fault
 from serrano_py.core.dtypes import BOOL, FLOAT64, DType
 from serrano_py.scalar.expression import FUNCTIONS, Scalar
 from serrano_py.scalar.numpy_form import highest, lowest

@@ -24,9 +24,10 @@ import numpy as np
 
 from serrano_py.backends.cpu.builder import Function, Record, module_text
 from serrano_py.backends.cpu.jit import Library
-from serrano_py.backends.cpu.state import Fault, WalkState, WorkerState
+from serrano_py.backends.cpu.state import WalkState, WorkerState
 from serrano_py.backends.cpu.target import Target
 from serrano_py.backends.cpu.values import BYTE, Operand, Pointer, Value
+from serrano_py.backends.faults import Fault
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.steps import KernelLaunch, View, Word
 from serrano_py.core.caches import BoundedCache, compiling

@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import functools
 
 from serrano_py.backends.cpu.builder import words
 
@@ -44,10 +45,11 @@ class WalkState(ctypes.Structure):
     """One pass through a plan."""
 
     _fields_ = words(
-        "next",
         "wiring",  # an `Entry` for each entry, and then their lists of successors
         "table",  # the binding's words
         "arrays",  # the run's array objects, one after another
+        "entries",
+        "next",
         "progress",  # a `Progress` for each entry
         "ready",  # a stack of the entries that have unclaimed tiles
         "depth",
@@ -82,18 +84,19 @@ class Progress(ctypes.Structure):
     _fields_ = words("arrived", "tiles", "claimed", "done", "start", "end", "thread")
 
 
+@functools.cache
+def walk_memory(room: int) -> type[WalkState]:
+    """A `WalkState` that is followed by the progress, and then the stack, of `room` entries."""
+
+    class WalkMemory(WalkState):
+        _fields_ = [("counters", Progress * room), ("stack", ctypes.c_int64 * room)]
+
+    return WalkMemory
+
+
 class Event(enum.IntEnum):
     """Why a worker has come back to Python."""
 
     JOB = 1
     ENTRY = 2
     RETIRED = 3
-
-
-class Fault(enum.IntEnum):
-    """What a kernel returns if it does not finish."""
-
-    STOPPED = 1
-    BAD_INDEX = 2
-    ZERO_DIVISOR = 3
-    NO_MEMORY = 4

@@ -17,7 +17,6 @@ from serrano_py.backends.cpu.jit import Library
 from serrano_py.backends.cpu.state import (
     Entry,
     Event,
-    Fault,
     PoolState,
     Progress,
     WalkState,
@@ -25,6 +24,7 @@ from serrano_py.backends.cpu.state import (
 )
 from serrano_py.backends.cpu.target import Target, host
 from serrano_py.backends.cpu.values import Value
+from serrano_py.backends.faults import Fault
 from serrano_py.core.caches import compiling
 from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
 
@@ -39,10 +39,11 @@ _KEPT_SCRATCH = 1 << 21
 class Walker(NamedTuple):
     """The entry points. Only `serve` gives up the GIL: the others return within a microsecond."""
 
-    #: (pool, worker) -> Event. Settles the worker's entry, and works until Python is needed.
-    serve: Callable[[int, int], int]
-    #: (pool, walk, entries). Starts a walk.
-    admit: Callable[[int, int, int], int]
+    #: (pool, worker, a walk to start or 0) -> Event. Settles the worker's entry, and works until
+    #: Python is needed.
+    serve: Callable[[int, int, int], int]
+    #: (pool, walk). Starts a walk.
+    admit: Callable[[int, int], int]
     #: (pool, walk) -> whether the walk has retired. Lets no further tile of it be claimed.
     stop: Callable[[int, int], int]
     #: (pool, walk, entry) -> whether the walk has retired. Ends an entry that its worker left.
@@ -64,7 +65,8 @@ def _compiled() -> Walker:
     library = Library(module_text(functions), [fn.name for fn in functions], host())
     calls = [
         (ctypes.CFUNCTYPE if fn.name == "serve" else ctypes.PYFUNCTYPE)(
-            *[ctypes.c_int64] * (1 + len(fn.parameters))
+            ctypes.c_int64,
+            *[ctypes.c_void_p] * len(fn.parameters),  # the word that ctypes converts soonest
         )(library.addresses[fn.name])
         for fn in functions
     ]
@@ -86,9 +88,11 @@ class _Pool:
     def __init__(self, fn: Function, address: Value) -> None:
         self.fn, self.pool = fn, Record(PoolState, address)
 
-    def serve(self, address: Value) -> None:
+    def serve(self, address: Value, newcomer: Value) -> None:
         fn, pool, worker = self.fn, self.pool, Record(WorkerState, address)
         self._lock()
+        with fn.when(newcomer != 0):
+            self._start(newcomer)
         with fn.forever() as loop:
             now, chosen = self._now(), fn.variable(0)
             with fn.when(worker.walk != 0):
@@ -113,14 +117,9 @@ class _Pool:
             loop.repeat_if(chosen.value == 0)
             self._work(worker, Record(WalkState, chosen.value), now)
 
-    def admit(self, address: Value, count: Value) -> None:
-        fn, pool, walk = self.fn, self.pool, Record(WalkState, address)
+    def admit(self, address: Value) -> None:
         self._lock()
-        walk.next, walk.served, walk.remaining, pool.walks = pool.walks, pool.clock, count, address
-        for index in fn.range(0, count):
-            entry = count - 1 - index  # the earliest goes on top
-            with fn.when(self._entry(walk, entry).waits == 0):
-                self._make_ready(walk, entry)
+        self._start(address)
         self._unlock_and_wake()
 
     def stop(self, address: Value) -> None:
@@ -204,6 +203,17 @@ class _Pool:
         worker.scratch_block, worker.scratch_bytes = 0, 0
 
     # Counting.
+
+    def _start(self, address: Value) -> None:
+        fn, pool, walk = self.fn, self.pool, Record(WalkState, address)
+        count = walk.entries
+        walk.progress = address + ctypes.sizeof(WalkState)
+        walk.ready = walk.progress + count * ctypes.sizeof(Progress)
+        walk.next, walk.served, walk.remaining, pool.walks = pool.walks, pool.clock, count, address
+        for index in fn.range(0, count):
+            entry = count - 1 - index  # the earliest goes on top
+            with fn.when(self._entry(walk, entry).waits == 0):
+                self._make_ready(walk, entry)
 
     def _settle(self, walk: Record, entry: Value, now: Value) -> Value:
         """Count one tile of `entry` as done. Returns whether that retired the walk."""
