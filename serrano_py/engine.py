@@ -7,10 +7,13 @@ from typing import Any
 
 import onnx
 
+from serrano_py.backends import devices
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.operator import Operator
+from serrano_py.core.operator import Operator, claim_tensors
+from serrano_py.core.residents import Data, Resident
+from serrano_py.core.tensor import claim
 from serrano_py.exchange import protos
 from serrano_py.graph.control import choose
 from serrano_py.graph.graph import Graph
@@ -24,7 +27,6 @@ from serrano_py.runtime.fibers import Fiber
 from serrano_py.runtime.listeners import listeners_of
 from serrano_py.runtime.model import adopting
 from serrano_py.runtime.operator_runs import OperatorStep
-from serrano_py.runtime.programs import check_mode
 from serrano_py.runtime.scheduler import capacity_of
 
 
@@ -35,17 +37,17 @@ class Runtime:
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
         work = (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
-        return run_blocking(_alone(op, mode, work))
+        return run_blocking(_alone(op, mode, work, upstream))
 
     async def compute_async(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
         work = (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
-        return await run_awaiting(_alone(op, mode, work))
+        return await run_awaiting(_alone(op, mode, work, upstream))
 
-    def call(self, op: Operator, arrays: Sequence[Array]) -> list[Array]:
-        results: list[Array] = run_blocking(
-            _alone(op, ComputationMode.AUTO, lambda s: s.call(arrays))
+    def call(self, op: Operator, arrays: Sequence[Data]) -> list[Any]:
+        results: list[Any] = run_blocking(
+            _alone(op, ComputationMode.AUTO, lambda s: s.call(arrays), arrays)
         )
         return results
 
@@ -65,6 +67,9 @@ class Runtime:
     def from_proto(self, node: onnx.NodeProto) -> Operator:
         return protos.from_proto(node)
 
+    def resident(self, source: Any, gpu: int) -> Resident:
+        return devices.resident(source, gpu)
+
     def new_graph(self) -> Graph:
         return Graph()
 
@@ -73,10 +78,15 @@ class Runtime:
 
 
 def _alone(
-    op: Operator, mode: ComputationMode, work: Callable[[OperatorStep], Fiber[Any]]
+    op: Operator, mode: ComputationMode, work: Callable[[OperatorStep], Fiber[Any]], given: Any
 ) -> Execution:
+    """`given` is what the call itself brings: arrays, if anything."""
+
     def body(execution: Execution) -> Fiber[Any]:
-        check_mode(mode)
-        return work(OperatorStep(execution, op, execution.listeners))
+        devices.check_mode(mode)
+        claim_tensors(op)
+        if isinstance(given, list | tuple):
+            claim(given)
+        return work(OperatorStep(execution, op, mode, execution.listeners))
 
     return Execution(capacity_of(None), body, listeners_of(op.computation_delegate))

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx
 
+from serrano_py.backends.devices import backend_at
 from serrano_py.cli.tables import counted, print_heading, print_table, shape_text
 from serrano_py.compiler.plan import Plan
 from serrano_py.compiler.steps import PythonLaunch, Step
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.modes import ComputationMode
 from serrano_py.core.text import printable
 from serrano_py.exchange.files import opened
 from serrano_py.exchange.nodes import nested_nodes
@@ -22,7 +22,6 @@ from serrano_py.exchange.support import DEFAULT_DOMAINS, opset_of, unsupported
 from serrano_py.exchange.types import type_of
 from serrano_py.graph.graph import Graph
 from serrano_py.runtime import queries
-from serrano_py.runtime.programs import backend_for
 
 _LARGEST = 5
 
@@ -109,7 +108,7 @@ def _print_plan(graph: Graph, in_full: bool) -> None:
 
 
 def _likeliest_plan(graph: Graph) -> Plan:
-    backend = backend_for(ComputationMode.AUTO)
+    backend = backend_at(None)
     return queries.answer(graph, queries.Query(), backend).program.plan(None)
 
 

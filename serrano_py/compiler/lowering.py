@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Protocol
 
 from serrano_py.compiler import naming
+from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.fusion import Node
 from serrano_py.compiler.recipes import Derived
 from serrano_py.compiler.steps import Buffer, Home, KernelLaunch, Launch, PythonLaunch, Step, View
@@ -31,27 +31,12 @@ _PYTHON_CALL, _PYTHON_ELEMENT = 100_000, 8
 UNKNOWN_COST = 3_000_000
 
 
-class Backend(Protocol):
-    """The kernels of one device."""
-
-    #: The cost of work that is over before another thread could have woken to take it.
-    brief: int
-
-    def supports(self, dtype: DType) -> bool:
-        """Whether formulas can compute with `dtype`."""
-
-    def prefers_any_order(self, op: Operator) -> bool:
-        """Whether the kernel for `op` writes as fast with the leading axes permuted."""
-
-    def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
-        """Add to `step` the launches that compute `outputs`. False if there is no such kernel."""
-
-
 class Lowering:
     """Builds the steps of one plan. A back end adds to the step in hand by the public methods."""
 
     def __init__(self, trace: Trace, backend: Backend, feeds: dict[Symbol, View]) -> None:
         self.steps: list[Step] = []
+        self.fast_math = trace.options.fast_math
         self._trace, self._backend, self._views = trace, backend, dict(feeds)
         self._launches: list[Launch] = []
         self._writes: list[Buffer] = []

@@ -9,11 +9,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from serrano_py.compiler.layouts import reads_rows
+from serrano_py.core.dtypes import widened
+from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import product
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.views import BroadcastOperator, ReshapeOperator, TransposeOperator
+from serrano_py.scalar.expression import argument, cast
 
 if TYPE_CHECKING:
     from serrano_py.compiler.trace import Trace
@@ -23,7 +26,7 @@ _VIEWS = (BroadcastOperator, ReshapeOperator, TransposeOperator)
 
 def restacked(x: Symbol) -> Symbol | None:
     """The tensor that `x` reshapes, if both are stacks of the same matrices."""
-    made = _made_by(x, ReshapeOperator)
+    made = made_by(x, ReshapeOperator)
     if made is None or min(x.ndim, made.inputs[0].ndim) < 3:
         return None
     source = made.inputs[0]
@@ -41,27 +44,55 @@ def turned_first(op: TransposeOperator, x: Symbol) -> Symbol | None:
 
 def computed_first(trace: Trace, x: Symbol) -> Symbol:
     """`x`, with a function of single elements that it applies to a view applied before the view."""
-    if (reshape := _made_by(x, ReshapeOperator)) is not None:
+    if (reshape := made_by(x, ReshapeOperator)) is not None:
         inner = computed_first(trace, reshape.inputs[0])
         return x if inner is reshape.inputs[0] else inner.reshape(x.spec.dims)
-    made = _made_by(x, FormulaOperator)
+    made = made_by(x, FormulaOperator)
     if made is None or made.inputs[0].spec.dims != x.spec.dims or len(made.outputs) > 1:
         return x
-    source, views = made.inputs[0], []
-    while (view := _made_by(source, *_VIEWS)) is not None:
-        source = view.inputs[0]
-        views.append(view.operator)
+    source, views = _behind_views(made.inputs[0])
     assert isinstance(made.operator, FormulaOperator)
     if not views or x in trace.recipes or reads_rows(made.operator) or not trace.may_redo(made):
         return x
     with trace.redoing(made):
-        y: Symbol = FormulaOperator(made.operator.roots, source.spec.dims)(source)
-    for op in reversed(views):
-        y = op(y)
-    return y
+        y = FormulaOperator(made.operator.roots, source.spec.dims)(source)
+    return _through(views, y)
 
 
-def _made_by(x: Symbol, *kinds: type) -> Operation | None:
+def narrowed(trace: Trace, a: Symbol, b: Symbol) -> list[Symbol] | None:
+    """Both factors as they were before they were widened, if the device multiplies those."""
+    if not trace.options.narrow_factors or (a in trace.recipes and b in trace.recipes):
+        return None
+    found = []
+    for wide, views in map(_behind_views, (a, b)):
+        made = made_by(wide, FormulaOperator)
+        if made is None or (x := made.inputs[0]).dtype not in trace.options.narrow_factors:
+            return None
+        assert isinstance(made.operator, FormulaOperator)
+        root, *others = made.operator.roots
+        widening = cast(argument(0, x.dtype), widened(x.dtype))
+        if others or root is not widening or x.spec.dims != wide.spec.dims:
+            return None
+        found.append((views, x))
+    return [_through(views, x) for views, x in found]
+
+
+def _behind_views(x: Symbol) -> tuple[Symbol, list[Operator]]:
+    """What `x` is a view of, and the operators that lead from there to it."""
+    views: list[Operator] = []
+    while (view := made_by(x, *_VIEWS)) is not None:
+        x, views = view.inputs[0], [view.operator, *views]
+    return x, views
+
+
+def _through(views: list[Operator], x: Symbol) -> Symbol:
+    for op in views:
+        x = op(x)
+    return x
+
+
+def made_by(x: Symbol, *kinds: type) -> Operation | None:
+    """The node that made `x`, if it is of one of these kinds, has one input and casts nothing."""
     made = x.operation
     if made is None or type(made.operator) not in kinds or len(made.inputs) != 1:
         return None

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.evaluators import checker, evaluator
-from serrano_py.compiler.lowering import Backend
 from serrano_py.compiler.recipes import Recipe
 from serrano_py.compiler.section import Section
 from serrano_py.compiler.steps import WORKERS, Buffer, Home, KernelLaunch, Step, View, Word
@@ -131,8 +131,19 @@ class Binding:
     def shape(self, view: View) -> tuple[int, ...]:
         return tuple(map(self.value, view.dims))
 
-    def array(self, view: View, arrays: Sequence[Any]) -> Array:
-        """The tensor that `view` describes, among a run's `arrays`."""
+    def extent(self, view: View) -> tuple[int, int]:
+        """The offset of the first byte that `view` reaches, and the bytes up to its last."""
+        shape, itemsize = self.shape(view), view.dtype.itemsize
+        if 0 in shape:
+            return 0, 0
+        reaches = [(n - 1) * self.value(s) for n, s in zip(shape, view.layout.strides, strict=True)]
+        back = sum(reach for reach in reaches if reach < 0)
+        return self.value(view.byte_offset) + back * itemsize, (
+            sum(map(abs, reaches)) + 1
+        ) * itemsize
+
+    def array(self, view: View, arrays: Sequence[Any] | Mapping[int, Any], start: int = 0) -> Array:
+        """The tensor that `view` describes, among a run's `arrays`, which begin at `start`."""
         base: Array = arrays[view.buffer.base]
         if view.buffer.home is Home.LATE:
             return base
@@ -141,7 +152,7 @@ class Binding:
             return np.empty(shape, view.dtype)
         strides = [self.value(stride) * itemsize for stride in view.layout.strides]
         memory = base.reshape(-1).view(np.uint8)
-        return np.ndarray(shape, view.dtype, memory, self.value(view.byte_offset), strides)
+        return np.ndarray(shape, view.dtype, memory, self.value(view.byte_offset) - start, strides)
 
 
 def _number(word: Word) -> Dim:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from serrano_py.compiler import memory
+from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.fusion import fuse
-from serrano_py.compiler.lowering import Backend, Lowering
+from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.plan import Plan
 from serrano_py.compiler.section import DRAW, Section, Settings
 from serrano_py.compiler.steps import Home, View
@@ -22,6 +24,7 @@ def make_plan(
     section: Section, options: Settings, backend: Backend, sizes: Sequence[int] | None
 ) -> Plan:
     """A plan that accepts `sizes`. Without them, one for the sizes that are most likely."""
+    options = replace(options, narrow_factors=frozenset(backend.narrow_factors))
     if sizes is None:
         trace = _likely_trace(section, options)
     else:

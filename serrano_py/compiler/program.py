@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from serrano_py.compiler.lowering import Backend
+from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.plan import Binding, Plan
 from serrano_py.compiler.planner import make_plan
 from serrano_py.compiler.section import Section, Settings

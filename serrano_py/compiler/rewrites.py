@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from serrano_py.compiler.layouts import on_channels_last
-from serrano_py.compiler.operands import computed_first, turned_first
+from serrano_py.compiler.operands import computed_first, made_by, narrowed, turned_first
 from serrano_py.compiler.quantized import product_of_levels
 from serrano_py.core.dtypes import FLOAT64, is_float, widened
 from serrano_py.core.operator import Operator
@@ -61,10 +61,8 @@ def rewrite(
 
 def _input_of(kind: type[Operator], x: Symbol) -> Symbol | None:
     """What `x` was made from, if it was made by this kind of operator."""
-    made = x.operation
-    if made is None or type(made.operator) is not kind or len(made.inputs) != 1:
-        return None
-    return made.inputs[0] if made.operator.output_type is None else None
+    made = made_by(x, kind)
+    return None if made is None else made.inputs[0]
 
 
 def _reshape(trace: Trace, x: Symbol, spec: TensorSpec) -> Symbol:
@@ -128,7 +126,7 @@ def _matmul(trace: Trace, a: Symbol, b: Symbol, spec: TensorSpec) -> Symbol:
     if (y := product_of_levels(trace, a, b)) is not None:
         return y
     operands = [computed_first(trace, x) for x in (a, b)]
-    return trace.primitive(MatMulOperator(), operands, [spec])[0]
+    return trace.primitive(MatMulOperator(), narrowed(trace, *operands) or operands, [spec])[0]
 
 
 def _reduction(trace: Trace, op: Reduction, x: Symbol, spec: TensorSpec) -> Symbol:

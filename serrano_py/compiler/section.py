@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from serrano_py.compiler.recipes import Recipe
-from serrano_py.core.dtypes import Array
+from serrano_py.core.dtypes import Array, DType
 from serrano_py.core.sizes import Size, Variable, variable
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
@@ -28,6 +28,8 @@ class Settings:
     training: bool = False
     #: The parameters that change so often that nothing derived from them is worth keeping.
     volatile: frozenset[str] = frozenset()
+    #: As the back end says.
+    narrow_factors: frozenset[DType] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)

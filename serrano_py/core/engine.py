@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from serrano_py.core.dtypes import Array
     from serrano_py.core.modes import ComputationMode
     from serrano_py.core.operator import Operator
+    from serrano_py.core.residents import Data, Resident
     from serrano_py.graph.graph import Graph
     from serrano_py.graph.symbol import Symbol
 
@@ -30,7 +31,7 @@ class Engine(Protocol):
     ) -> Any:
         """The same, on the scheduler's pool."""
 
-    def call(self, op: Operator, arrays: Sequence[Array]) -> list[Array]:
+    def call(self, op: Operator, arrays: Sequence[Data]) -> list[Any]:
         """Run one operator on `arrays`, and leave its own tensors alone."""
 
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
@@ -42,6 +43,9 @@ class Engine(Protocol):
     def export_proto(self, op: Operator) -> onnx.NodeProto: ...
 
     def from_proto(self, node: onnx.NodeProto) -> Operator: ...
+
+    def resident(self, source: Any, gpu: int) -> Resident:
+        """A hold on an array that is on this GPU."""
 
     def new_graph(self) -> Graph:
         """An empty graph."""

@@ -16,6 +16,7 @@ from serrano_py.core import settings
 from serrano_py.core.assumptions import show
 from serrano_py.core.dtypes import Array, is_float, read_only
 from serrano_py.core.errors import InputError
+from serrano_py.core.residents import Data, Resident
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
 
@@ -43,21 +44,24 @@ def blaming(culprit: Operator | str) -> Iterator[None]:
         raise
 
 
-def spec_of(array: Array) -> TensorSpec:
-    spec: TensorSpec = (
-        array.item().spec if array.dtype == object else TensorSpec(array.shape, array.dtype)
-    )
+def spec_of(array: Data) -> TensorSpec:
+    if isinstance(array, Resident) or array.dtype != object:
+        return TensorSpec(array.shape, array.dtype)
+    spec: TensorSpec = array.item().spec
     return spec
 
 
 def infer(
-    op: Operator, specs: Sequence[TensorSpec], values: Sequence[Array | None]
+    op: Operator, specs: Sequence[TensorSpec], values: Sequence[Data | None]
 ) -> list[TensorSpec]:
     """The outputs of `op` on inputs with these `specs`, some of whose `values` may be known."""
     with blaming(op):
         method, count = op.infer, len(specs) - len(settings.fed_names(op))
         if count < len(specs):
-            fed = [s if v is None else v for s, v in zip(specs, values, strict=True)][count:]
+            pairs = zip(specs[count:], values[count:], strict=True)
+            fed = [
+                s if v is None else v.numpy() if isinstance(v, Resident) else v for s, v in pairs
+            ]
             op = settings.fill(op, fed)
             method = op.infer_open if any(isinstance(v, TensorSpec) for v in fed) else op.infer
         check_count(method, count)
@@ -136,7 +140,7 @@ def conform(results: Any, specs: Sequence[TensorSpec], source: str, cast: bool) 
     return [a.astype(spec.dtype, copy=False) for a, spec in zip(arrays, specs, strict=True)]
 
 
-def has_shape(array: Array, spec: TensorSpec) -> bool:
+def has_shape(array: Data, spec: TensorSpec) -> bool:
     """Whether `array` has the rank of `spec`, and each length that `spec` fixes."""
     shape, dims = array.shape, spec.dims
     if len(shape) != len(dims):
@@ -168,7 +172,7 @@ def _arity(function: Callable[..., Any], is_method: bool) -> tuple[int, int | No
     return least, None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(positional)
 
 
-def check_outputs(op: Operator, supplied: Sequence[Array], specs: Sequence[TensorSpec]) -> None:
+def check_outputs(op: Operator, supplied: Sequence[Data], specs: Sequence[TensorSpec]) -> None:
     """Refuse output arrays that cannot hold results of these `specs`."""
     with blaming(op):
         if len(supplied) != len(specs):
@@ -179,5 +183,5 @@ def check_outputs(op: Operator, supplied: Sequence[Array], specs: Sequence[Tenso
                     f"output {index} must be {spec.dtype} {show(spec.dims)},"
                     f" but {array.dtype} {array.shape} was supplied."
                 )
-            if not array.flags.writeable:
+            if not isinstance(array, Resident) and not array.flags.writeable:
                 raise InputError(f"the array supplied for output {index} is read-only.")

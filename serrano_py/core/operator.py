@@ -16,7 +16,7 @@ from serrano_py.core.modes import ComputationMode
 from serrano_py.core.protocols import Check
 from serrano_py.core.settings import Traced
 from serrano_py.core.specs import Shape, ShapeLike, TensorSpec, unknown
-from serrano_py.core.tensor import Tensor, as_array
+from serrano_py.core.tensor import Tensor, as_data, claim
 from serrano_py.core.weights import NewWeight
 
 if TYPE_CHECKING:
@@ -220,10 +220,10 @@ class Operator:
     def input_output_tensors_check(self) -> Check:
         """`(True, "")` if `compute` accepts the operator's tensors, else `(False, why)`."""
         try:
-            arrays = [as_array(tensor) for tensor in self.input_tensors]
+            arrays = [as_data(tensor) for tensor in self.input_tensors]
             specs = inference.infer(self, [inference.spec_of(a) for a in arrays], arrays)
             if supplied := supplied_outputs(self):
-                inference.check_outputs(self, [as_array(tensor) for tensor in supplied], specs)
+                inference.check_outputs(self, [as_data(tensor) for tensor in supplied], specs)
         except ValueError as error:
             return Check(False, str(error))
         return Check(True, "")
@@ -264,7 +264,7 @@ class Operator:
             results = traced.record(self, inputs)
         else:
             with inference.blaming(self):
-                arrays = [as_array(value) for value in self.type_numbers(inputs)]
+                arrays = [as_data(value) for value in self.type_numbers(inputs)]
             results = engine().call(self, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -304,6 +304,10 @@ def supplied_outputs(op: Operator) -> list[Any]:
     if len(outputs) == len(op._results) and all(map(is_, outputs, op._results)):
         return []
     return outputs
+
+
+def claim_tensors(op: Operator) -> None:
+    claim([*(op._inputs or ()), *(op._outputs or ())])
 
 
 def leave_results(op: Operator, results: list[Tensor]) -> None:

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from serrano_py.core.dtypes import SUPPORTED, Array, DType, as_dtype
+from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
+from serrano_py.core.residents import Data, Resident, exported, gpu_of, hand_over, unreadable
 
 
 class Tensor(NDArrayOperatorsMixin):
-    """An array with a label. It shares the memory of what it wraps; arithmetic gives arrays."""
+    """An array with a label. It shares the memory of what it wraps; arithmetic gives arrays.
+
+    It may wrap an array on a GPU. Then whatever gives NumPy arrays makes a copy on the host.
+    """
 
     __slots__ = ("_array", "label")
 
     def __init__(self, data: Any, label: str | None = None) -> None:
-        self._array = as_array(data)
+        self._array = as_data(data)
         self.label: str | None = data.label if label is None and isinstance(data, Tensor) else label
 
     @property
@@ -37,57 +43,84 @@ class Tensor(NDArrayOperatorsMixin):
         return self._array.dtype
 
     def numpy(self) -> Array:
-        """The wrapped array itself."""
-        return self._array
+        """The wrapped array itself, or a copy of one that is on a GPU."""
+        return as_array(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._array, dtype, copy=copy)
+        if copy is False and isinstance(self._array, Resident):
+            raise InputError("A tensor on a GPU cannot become a NumPy array without a copy.")
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         def unwrap(values: tuple[Any, ...]) -> tuple[Any, ...]:
-            return tuple(v._array if isinstance(v, Tensor) else v for v in values)
+            return tuple(v.numpy() if isinstance(v, Tensor) else v for v in values)
 
+        written = inputs[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(y, Tensor) and isinstance(y._array, Resident) for y in written):
+            raise InputError("NumPy cannot write to a tensor on a GPU: use cupy.from_dlpack on it.")
         if "out" in options:
             options["out"] = unwrap(options["out"])
         return getattr(ufunc, method)(*unwrap(inputs), **options)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._array.__dlpack__(**options)
+        return exported(self._array).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._array.__dlpack_device__()
+        device: tuple[int, int] = exported(self._array).__dlpack_device__()
+        return device
 
     def __getitem__(self, index: Any) -> Any:
-        return self._array[index]
+        return self.numpy()[index]
 
     def __len__(self) -> int:
-        return len(self._array)
+        return len(exported(self._array))
 
     def __bool__(self) -> bool:
-        return bool(self._array)
+        return bool(self.numpy())
 
     def __int__(self) -> int:
-        return int(self._array.item())
+        return int(self.numpy().item())
 
     def __float__(self) -> float:
-        return float(self._array.item())
+        return float(self.numpy().item())
 
     def __repr__(self) -> str:
         label = "" if self.label is None else f", label={self.label!r}"
-        return f"Tensor({self._array!r}{label})"
+        return f"Tensor({exported(self._array)!r}{label})"
 
 
 def as_array(data: Any) -> Array:
-    """`data` as a NumPy array of a supported dtype, without a copy unless it is a list."""
+    """`data` as a NumPy array, without a copy unless it is a list or on a GPU."""
+    array = as_data(data)
+    return array.numpy() if isinstance(array, Resident) else array
+
+
+def as_data(data: Any) -> Data:
+    """`data` with a supported dtype, and where it is."""
     if isinstance(data, Tensor):
         return data._array
     if type(data) is not np.ndarray:
+        if isinstance(data, Resident):
+            return data
+        if (gpu := gpu_of(data)) is not None:
+            return engine().resident(data, gpu)
         foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
         try:
             data = np.from_dlpack(data) if foreign else np.asarray(data)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"cannot read a {type(data).__name__} as an array: {error}") from None
+            raise unreadable(data, error) from None
     if data.dtype not in SUPPORTED:
         as_dtype(data.dtype)
     array: Array = data
     return array
+
+
+def claim(values: Iterable[Any]) -> list[int]:
+    """Hand over those of `values` that are on a GPU, and list their GPUs."""
+    gpus = []
+    for value in values:
+        data = value._array if isinstance(value, Tensor) else value
+        if type(data) is not np.ndarray and (gpu := gpu_of(source := exported(data))) is not None:
+            hand_over(source)
+            gpus.append(gpu)
+    return gpus

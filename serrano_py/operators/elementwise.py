@@ -15,7 +15,7 @@ from serrano_py.core.operator import Gradients, Operator, Options
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Dims
 from serrano_py.core.specs import TensorSpec
-from serrano_py.core.tensor import as_array
+from serrano_py.core.tensor import as_data
 from serrano_py.scalar import numpy_form, size_form
 from serrano_py.scalar.derivatives import Partials, guided, tangent
 from serrano_py.scalar.expression import (
@@ -111,7 +111,7 @@ class ElementwiseOperator(Operator):
         if not numbers:
             return inputs
         others = [x for x in inputs if type(x) not in (bool, int, float)]
-        dtypes = [x.dtype if isinstance(x, Traced) else as_array(x).dtype for x in others]
+        dtypes = [x.dtype if isinstance(x, Traced) else as_data(x).dtype for x in others]
         dtype = promoted(*dtypes, *numbers)
         return [constant(x, dtype).detail if type(x) in (bool, int, float) else x for x in inputs]
 

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from serrano_py.backends.devices import Place, readable_at
 from serrano_py.core import inference
 from serrano_py.core.containers import ContainerSpec, boxed
 from serrano_py.core.dtypes import Array, DType, dense, is_float
 from serrano_py.core.errors import InputError
+from serrano_py.core.residents import Data, Resident
 from serrano_py.core.sizes import Dim
-from serrano_py.core.tensor import as_array
+from serrano_py.core.tensor import as_array, as_data, claim
 from serrano_py.graph.symbol import Symbol
 
 
 def checked_feeds(
-    feeds: Any, inputs: Mapping[str, Symbol], needed: Collection[str]
-) -> dict[Symbol, Array]:
-    """The `needed` inputs as dense arrays of their own dtypes."""
-    if type(feeds) is not dict and not isinstance(feeds, Mapping):
-        example = next(iter(inputs), "x")
-        raise InputError(f"Feeds are a dictionary by name, such as {{{example!r}: array}}.")
+    feeds: Mapping[str, Any], inputs: Mapping[str, Symbol], needed: Collection[str], place: Place
+) -> dict[Symbol, Data]:
+    """The `needed` inputs, dense and of their own dtypes, as a run at `place` reads them."""
     for name in feeds:
         if name not in inputs:
             raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
@@ -31,16 +30,30 @@ def checked_feeds(
         if name not in feeds:
             missing = ", ".join(repr(each) for each in needed if each not in feeds)
             raise InputError(f"Nothing was fed for the input {missing}.")
-        values[inputs[name]] = fitted(feeds[name], inputs[name], "Input")
+        values[inputs[name]] = fitted_at(place, feeds[name], inputs[name], "Input")
     return values
 
 
+def claim_named(values: Mapping[str, Any], role: str) -> list[int]:
+    """`claim`, whose errors name the value."""
+    gpus = []
+    for name, value in values.items():
+        if type(value) is not np.ndarray:
+            with inference.blaming(f"{role} {name!r}"):
+                gpus += claim([value])
+    return gpus
+
+
 def fitted(value: Any, symbol: Symbol, role: str) -> Array:
-    """`value` as a dense array that `symbol` can stand for."""
+    """`value` as a dense NumPy array that `symbol` can stand for."""
+    return cast(Array, fitted_at(None, value, symbol, role))
+
+
+def fitted_at(place: Place, value: Any, symbol: Symbol, role: str) -> Data:
     try:
         if isinstance(symbol.spec, ContainerSpec):
             return _container(value, symbol.spec)
-        array = converted(as_array(value), symbol.dtype)
+        array = converted_at(place, as_data(value), symbol.dtype)
         if not inference.has_shape(array, symbol.spec):
             raise InputError(f"the shape must be {symbol.shape}, not {array.shape}.")
     except InputError:
@@ -57,6 +70,16 @@ def _container(value: Any, spec: ContainerSpec) -> Array:
     if not isinstance(value, list | tuple):
         raise InputError(f"a sequence is fed as a list of arrays, not as a {type(value).__name__}.")
     return boxed(tuple(converted(as_array(item), spec.element) for item in value), spec)
+
+
+def converted_at(place: Place, data: Data, dtype: DType) -> Data:
+    """Data on a GPU changes its type by way of the host, where its values can be checked."""
+    if not isinstance(data, Resident):
+        return converted(data, dtype)
+    if data.dtype == dtype:
+        return readable_at(place, data)
+    array = converted(data.numpy(), dtype)
+    return array if place is None else data.beside(array)
 
 
 def converted(array: Array, dtype: DType) -> Array:
@@ -77,7 +100,7 @@ def converted(array: Array, dtype: DType) -> Array:
     return result
 
 
-def axis_conflict(values: Mapping[Symbol, Array]) -> str | None:
+def axis_conflict(values: Mapping[Symbol, Data]) -> str | None:
     """How the feeds disagree about the length of a named axis, if they do."""
     seen: dict[Dim, tuple[Symbol, int]] = {}
     for symbol, array in values.items():

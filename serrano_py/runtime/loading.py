@@ -8,12 +8,12 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
+from serrano_py.backends.devices import check_mode
 from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.core.modes import ComputationMode
 from serrano_py.exchange.files import Source
 from serrano_py.exchange.reader import read
 from serrano_py.runtime.model import Model, adopting
-from serrano_py.runtime.programs import check_mode
 from serrano_py.runtime.scheduler import Scheduler
 
 

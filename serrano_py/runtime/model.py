@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.backends.devices import backend_at, check_mode, place_for
 from serrano_py.compiler.section import DRAW
 from serrano_py.core.caches import BoundedCache, compiling
 from serrano_py.core.dtypes import Array, frozen, read_only
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.modes import ComputationMode
+from serrano_py.core.residents import exported
 from serrano_py.core.specs import TensorSpec
+from serrano_py.core.tensor import as_array
 from serrano_py.exchange.saving import save
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
@@ -26,10 +29,10 @@ from serrano_py.runtime import queries
 from serrano_py.runtime.awaiting import run_awaiting
 from serrano_py.runtime.blocking import run_blocking
 from serrano_py.runtime.execution import Body, Execution
-from serrano_py.runtime.feeds import axis_conflict, checked_feeds, fitted
+from serrano_py.runtime.feeds import axis_conflict, checked_feeds, claim_named, fitted, fitted_at
 from serrano_py.runtime.fibers import Fiber, Gate
 from serrano_py.runtime.listeners import listeners_of
-from serrano_py.runtime.programs import backend_for, execute
+from serrano_py.runtime.programs import execute
 from serrano_py.runtime.queries import Answer, Query
 from serrano_py.runtime.scheduler import Scheduler, capacity_of
 from serrano_py.runtime.weights import Version, Weight
@@ -45,6 +48,7 @@ class Model:
 
     Any number of threads and tasks may run one model at once. With `optimize=False` every node
     is a step of its own. `fast_math` trades a little accuracy in exp, tanh and erf for speed.
+    With `mode=AUTO` a run is on the GPU if a feed is. Its results are then CuPy arrays.
     """
 
     def __init__(
@@ -77,7 +81,8 @@ class Model:
         if scheduler is not None and not isinstance(scheduler, Scheduler):
             raise InputError(f"scheduler must be a Scheduler, not {scheduler!r}.")
         self._graph, self._scheduler, self._delegate = graph, scheduler, delegate
-        self._mode, self._backend = mode, backend_for(mode)
+        check_mode(mode)
+        self._mode = mode
         self._optimize, self._fast_math = bool(optimize), bool(fast_math)
         weights = {}
         for name, symbol in graph.parameters.items():
@@ -94,7 +99,9 @@ class Model:
 
     def _warm_up(self) -> None:
         """Compile for the likeliest shapes now, so that the first run need not."""
-        program = self._answer((self._optimize, self._fast_math, False, None)).program
+        program = self._answer(
+            (place_for(self._mode), self._optimize, self._fast_math, False, None)
+        ).program
         with contextlib.suppress(InputError):  # no guess fits every model; its first run plans
             self._version.prepare(program.plan(None))
 
@@ -210,25 +217,33 @@ class Model:
             optimize &= not listener.sees_every_node
             watch = Watch.ALL if listener.lock_step else watch
             account = execution.account
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            example = next(iter(self._graph.inputs), "x")
+            raise InputError(f"Feeds are a dictionary by name, such as {{{example!r}: array}}.")
+        gpus = claim_named(feeds, "Input")
+        if of is not None:
+            gpus += claim_named(upstream := _upstream(of), "Upstream gradient")
+        place = place_for(self._mode, gpus)
         query: Any = (
+            place,
             optimize,
             self._fast_math,
             training,
             None if outputs is None else _names(outputs),
         )
         if of is not None:
-            upstream = _upstream(of)
             given = tuple((name, value is not None) for name, value in upstream.items())
             query = *query, given, None if wrt is None else _names(wrt)
         answer = self._answers.get(query)
-        if answer is None:
+        if answer is None or gpus:
             yield from execution.off_loop()
+        if answer is None:
             answer = execution.call(self._answer, query)
-        values = checked_feeds(feeds, answer.inputs, answer.needed)
+        values = checked_feeds(feeds, answer.inputs, answer.needed, place)
         if self._graph.strict_axes and (conflict := axis_conflict(values)):
             raise InputError(conflict)
         for name, symbol in answer.upstream.items():
-            values[symbol] = fitted(upstream[name], symbol, "Upstream gradient")
+            values[symbol] = fitted_at(place, upstream[name], symbol, "Upstream gradient")
         if DRAW in answer.program.section.inputs:
             values[DRAW] = self._draw(answer.draws)
         if answer.assignments:
@@ -243,14 +258,18 @@ class Model:
             raise
         results, gradients, assigned = answer.results(values)
         if assigned:
-            self._assign(assigned)
+            self._assign({name: as_array(data) for name, data in assigned.items()})
+        if gpus:
+            for group in (results, gradients):
+                group.update({name: exported(data) for name, data in group.items()})
         return results if of is None else (results, gradients)
 
     def _answer(self, query: tuple[Any, ...]) -> Answer:
+        """`query` is a place, and then the fields of a `Query`."""
         with compiling():
             found = self._answers.get(query)
             return found or self._answers.put(
-                query, queries.answer(self._graph, Query(*query), self._backend)
+                query, queries.answer(self._graph, Query(*query[1:]), backend_at(query[0]))
             )
 
     def _parameter(self, name: str) -> Symbol:

@@ -15,8 +15,10 @@ from numpy.lib.array_utils import byte_bounds
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import title
+from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, supplied_outputs
-from serrano_py.core.tensor import Tensor, as_array
+from serrano_py.core.residents import Data, Resident
+from serrano_py.core.tensor import Tensor, as_data
 from serrano_py.runtime.execution import Execution
 from serrano_py.runtime.fibers import Fiber, Job, Task
 from serrano_py.runtime.listeners import Listener, listeners_of, merged
@@ -31,6 +33,7 @@ class OperatorList:
         execution: Execution,
         operators: Sequence[Operator],
         listeners: Sequence[Listener],
+        mode: ComputationMode,
         gradients: bool,
     ) -> None:
         self._execution, self._operators, self._gradients = execution, operators, gradients
@@ -46,12 +49,13 @@ class OperatorList:
             raise InputError(
                 f"The operators read each other's outputs in a cycle: {names}."
             ) from None
-        self._sizes = [1 + sum(as_array(x).nbytes for x in op.input_tensors) for op in operators]
+        self._sizes = [1 + sum(as_data(x).nbytes for x in op.input_tensors) for op in operators]
         total = sum(self._sizes)
         self._steps = [
             OperatorStep(
                 execution,
                 op,
+                mode,
                 merged(listeners_of(op.computation_delegate), listeners),
                 size / total,
             )
@@ -109,10 +113,10 @@ class OperatorList:
 def _links(operators: Sequence[Operator]) -> list[list[tuple[int, int, int | None]]]:
     if len({id(op) for op in operators}) < len(operators):
         raise InputError("An operator is in the list twice, and would write its outputs twice.")
-    reads = [[as_array(x) for x in op.input_tensors] for op in operators]
-    writes = [[as_array(y) for y in op.output_tensors] for op in operators]
+    reads = [[as_data(x) for x in op.input_tensors] for op in operators]
+    writes = [[as_data(y) for y in op.output_tensors] for op in operators]
     region = _regions([array for arrays in (*reads, *writes) for array in arrays])
-    written: dict[int, list[tuple[Array, int, int | None]]] = defaultdict(list)
+    written: dict[int, list[tuple[Data, int, int | None]]] = defaultdict(list)
     for index, op in enumerate(operators):
         in_place = bool(supplied_outputs(op))
         for output, array in enumerate(writes[index]):
@@ -133,17 +137,24 @@ def _links(operators: Sequence[Operator]) -> list[list[tuple[int, int, int | Non
     ]
 
 
-def _regions(arrays: Sequence[Array]) -> dict[int, int]:
+def _regions(arrays: Sequence[Data]) -> dict[int, int]:
     """A number for each array, by its id. Arrays with different numbers share no memory.
 
     By address, because two imports of one DLPack tensor have no base in common.
     """
     regions, number, end = {}, 0, 0
-    for (low, high), identity in sorted((byte_bounds(array), id(array)) for array in arrays):
+    for (low, high), identity in sorted(
+        (byte_bounds(_footprint(array)), id(array)) for array in arrays
+    ):
         number += low >= end
         regions[identity], end = number, max(end, high, low + 1)
     return regions
 
 
-def _overlap(a: Array, b: Array) -> bool:
-    return a is b or bool(np.shares_memory(a, b))
+def _overlap(a: Data, b: Data) -> bool:
+    return a is b or bool(np.shares_memory(_footprint(a), _footprint(b)))
+
+
+def _footprint(data: Data) -> Array:
+    """The host and its GPUs have one address space between them."""
+    return data.footprint() if isinstance(data, Resident) else data

@@ -7,20 +7,20 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from serrano_py.backends.devices import Place, backend_at
 from serrano_py.compiler.program import Program
 from serrano_py.compiler.section import Settings, whole
 from serrano_py.core import inference, settings
 from serrano_py.core.caches import BoundedCache
-from serrano_py.core.dtypes import Array, DType, is_float
+from serrano_py.core.dtypes import DType, is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, detached, label_of
+from serrano_py.core.residents import Data
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.creation import ones_like
 from serrano_py.operators.elementwise import ElementwiseOperator
-from serrano_py.runtime.programs import backend_for
 
 
 class Differentiation(NamedTuple):
@@ -43,7 +43,9 @@ _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 _programs = BoundedCache[Hashable, OperatorProgram](512)
 
 
-def key_of(op: Operator, arrays: Sequence[Array], how: Differentiation | None) -> Hashable | None:
+def key_of(
+    op: Operator, arrays: Sequence[Data], how: Differentiation | None, place: Place
+) -> Hashable | None:
     """What calls that can share a program have in common; None for a user's own Python code."""
     if settings.is_ours(type(op)):
         identity: object = settings.signature_of(op)
@@ -54,7 +56,7 @@ def key_of(op: Operator, arrays: Sequence[Array], how: Differentiation | None) -
             identity = type(op), op.input_type, op.expressions(dtypes)
     else:
         return None
-    return identity, label_of(op), how, _outline(*map(_DTYPE_AND_SHAPE, arrays))
+    return identity, label_of(op), how, place, _outline(*map(_DTYPE_AND_SHAPE, arrays))
 
 
 @functools.lru_cache(maxsize=256)
@@ -67,28 +69,32 @@ def _is_only_a_formula(op: ElementwiseOperator) -> bool:
     return all(map(settings.is_ours, (op.infer, op.forward, op.backward, op.gradient)))
 
 
-def cached(key: Hashable | None, arrays: Sequence[Array]) -> OperatorProgram | None:
+def cached(key: Hashable | None, arrays: Sequence[Data]) -> OperatorProgram | None:
     if key is None:
         return None
     return _programs.get(key) or _programs.get((key, *[array.shape for array in arrays]))
 
 
 def build(
-    key: Hashable | None, op: Operator, arrays: Sequence[Array], how: Differentiation | None
+    key: Hashable | None,
+    op: Operator,
+    arrays: Sequence[Data],
+    how: Differentiation | None,
+    place: Place,
 ) -> OperatorProgram:
     if key is None:
-        return _build(op, arrays, how, open_axes=False)
+        return _build(op, arrays, how, place, open_axes=False)
     try:
-        return _programs.put(key, _build(detached(op), arrays, how, open_axes=True))
+        return _programs.put(key, _build(detached(op), arrays, how, place, open_axes=True))
     except InputError:
         # Either the rank of a result depends on a length, or the shapes are wrong. Then this
         # fails again, with a message that has the numbers in it.
-        fixed = _build(detached(op), arrays, how, open_axes=False)
+        fixed = _build(detached(op), arrays, how, place, open_axes=False)
         return _programs.put((key, *[array.shape for array in arrays]), fixed)
 
 
 def _build(
-    op: Operator, arrays: Sequence[Array], how: Differentiation | None, open_axes: bool
+    op: Operator, arrays: Sequence[Data], how: Differentiation | None, place: Place, open_axes: bool
 ) -> OperatorProgram:
     graph = Graph()
     inputs = [
@@ -102,5 +108,5 @@ def _build(
         upstream = map(as_upstream, given, outputs) if how.has_upstream else map(ones_like, outputs)
         floating = [x for x in inputs[:count] if is_float(x.dtype)]
         outputs = weighted_gradients(list(zip(outputs, upstream, strict=True)), floating)
-    program = Program(whole(outputs), Settings(training=True), backend_for(ComputationMode.CPU))
+    program = Program(whole(outputs), Settings(training=True), backend_at(place))
     return OperatorProgram(program, inputs, outputs, graph)

@@ -10,24 +10,27 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.backends.devices import place_for, readable_at
 from serrano_py.compiler.section import DRAW
 from serrano_py.core import inference
-from serrano_py.core.dtypes import Array, dense, is_float
+from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
+from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, leave_results, supplied_outputs
+from serrano_py.core.residents import Data, Resident, exported, gpu_of
 from serrano_py.core.specs import TensorSpec
-from serrano_py.core.tensor import Tensor, as_array
+from serrano_py.core.tensor import Tensor, as_array, as_data
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.random import RandomOperator
 from serrano_py.runtime import operator_programs
 from serrano_py.runtime.execution import Execution
-from serrano_py.runtime.feeds import converted
+from serrano_py.runtime.feeds import converted_at
 from serrano_py.runtime.fibers import Fiber
 from serrano_py.runtime.listeners import Listener
 from serrano_py.runtime.notices import Notice
 from serrano_py.runtime.operator_programs import Differentiation, OperatorProgram
 from serrano_py.runtime.programs import execute, own_arrays
-from serrano_py.runtime.run import Ledger, StepRecord
+from serrano_py.runtime.run import ON_CPU, TO_CPU, TO_GPU, Ledger, StepRecord
 from serrano_py.runtime.weights import NO_PARAMETERS
 from serrano_py.runtime.wiring import Watch
 
@@ -36,9 +39,14 @@ class OperatorStep:
     """One call of an operator. To delegates it is one step, however many kernels it takes."""
 
     def __init__(
-        self, execution: Execution, op: Operator, listeners: Sequence[Listener], share: float = 1.0
+        self,
+        execution: Execution,
+        op: Operator,
+        mode: ComputationMode,
+        listeners: Sequence[Listener],
+        share: float = 1.0,
     ) -> None:
-        self._execution, self._op, self._listeners = execution, op, listeners
+        self._execution, self._op, self._mode, self._listeners = execution, op, mode, listeners
         if execution.listeners:
             self._ledger = _StepLedger(op, share)
             execution.account(self._ledger)
@@ -49,25 +57,28 @@ class OperatorStep:
         supplied = supplied_outputs(op)
         if supplied:
             specs = inference.infer(op, [inference.spec_of(array) for array in arrays], arrays)
-            inference.check_outputs(op, [as_array(tensor) for tensor in supplied], specs)
+            inference.check_outputs(op, [*map(as_data, supplied)], specs)
             return self._run(arrays, None, functools.partial(self._fill, supplied))
         return self._run(arrays, None, self._leave)
 
-    def _leave(self, results: list[Array]) -> list[Tensor]:
+    def _leave(self, results: list[Data]) -> list[Tensor]:
         leave_results(self._op, tensors := [*map(Tensor, results)])
         return tensors
 
-    def _fill(self, supplied: list[Any], results: list[Array]) -> list[Tensor]:
+    def _fill(self, supplied: list[Any], results: list[Data]) -> list[Tensor]:
         """The results were made apart, so an output may overlap an input in any way."""
-        targets = [as_array(tensor) for tensor in supplied]
+        targets = [*map(as_data, supplied)]
         inference.check_outputs(self._op, targets, [*map(inference.spec_of, results)])
         for target, result in zip(targets, results, strict=True):
-            np.copyto(target, result)
+            if isinstance(target, Resident):
+                target.fill(result)
+            else:
+                np.copyto(target, as_array(result))
         return [t if isinstance(t, Tensor) else Tensor(t) for t in supplied]
 
-    def call(self, arrays: Sequence[Array]) -> Fiber[list[Array]]:
+    def call(self, arrays: Sequence[Data]) -> Fiber[list[Any]]:
         tensors = yield from self._run(self._arrays(arrays), None, lambda rs: [*map(Tensor, rs)])
-        return [tensor.numpy() for tensor in tensors]
+        return [exported(as_data(tensor)) for tensor in tensors]
 
     def differentiate(self, upstream: Sequence[Any] | None) -> Fiber[dict[str, Tensor]]:
         op = self._op
@@ -82,11 +93,13 @@ class OperatorStep:
             if upstream is not None:
                 if not isinstance(upstream, list | tuple) or len(upstream) != len(specs):
                     raise InputError(f"upstream must be a list with {len(specs)} gradients.")
+                if any(gpu_of(gradient) is not None for gradient in upstream):
+                    yield from self._execution.off_loop()
                 for index, (gradient, spec) in enumerate(zip(upstream, specs, strict=True)):
                     arrays.append(_upstream(gradient, spec, index))
         keys = [key for key, tensor in tensors.items() if is_float(tensor.dtype.newbyteorder("="))]
 
-        def land(results: list[Array]) -> dict[str, Tensor]:
+        def land(results: list[Data]) -> dict[str, Tensor]:
             return {key: Tensor(result, key) for key, result in zip(keys, results, strict=True)}
 
         grads: dict[str, Tensor] = yield from self._run(
@@ -94,20 +107,24 @@ class OperatorStep:
         )
         return grads
 
-    def _arrays(self, tensors: Sequence[Any]) -> list[Array]:
+    def _arrays(self, tensors: Sequence[Any]) -> list[Data]:
         try:
-            return [*map(dense, map(as_array, tensors))]
+            return [*map(as_data, tensors)]
         except InputError:
             with inference.blaming(self._op):
                 raise
 
-    def _run(self, arrays: list[Array], how: Differentiation | None, land: Any) -> Fiber[Any]:
+    def _run(self, arrays: list[Data], how: Differentiation | None, land: Any) -> Fiber[Any]:
         execution, op = self._execution, self._op
-        key = operator_programs.key_of(op, arrays, how)
+        if gpus := [x.gpu for x in arrays if isinstance(x, Resident)]:
+            yield from execution.off_loop()
+        place = place_for(self._mode, gpus)
+        arrays = [readable_at(place, x) for x in arrays]
+        key = operator_programs.key_of(op, arrays, how, place)
         found = operator_programs.cached(key, arrays)
         if found is None:
             yield from execution.off_loop()
-            found = execution.call(operator_programs.build, key, op, arrays, how)
+            found = execution.call(operator_programs.build, key, op, arrays, how, place)
         values = dict(zip(found.inputs, arrays))  # noqa: B905
         if isinstance(op, RandomOperator):
             latest = op.latest_draw if how is not None else None
@@ -122,7 +139,7 @@ class OperatorStep:
                 found.graph.dismantle()
 
     def _run_watched(
-        self, found: OperatorProgram, values: dict[Symbol, Array], gradients: bool, land: Any
+        self, found: OperatorProgram, values: dict[Symbol, Data], gradients: bool, land: Any
     ) -> Fiber[Any]:
         execution, ledger = self._execution, self._ledger
         notice = Notice(execution, self._listeners, self._op, gradients)
@@ -177,8 +194,11 @@ class _StepLedger:
 
     def records(self, run_id: int) -> list[StepRecord]:
         label, kind = self._op.operator_label, self._op.operator_kind
+        parts = [record for part in self.parts for record in part.records(run_id)]
+        kind += ON_CPU if any(part.kind.endswith(ON_CPU) for part in parts) else ""
         record = StepRecord(run_id, label, kind, (label,), self._thread, self._start, self._end)
-        return [record] * self.completed
+        copies = [part._replace(label=label) for part in parts if part.kind in (TO_CPU, TO_GPU)]
+        return [record, *copies] * self.completed
 
 
 def _distinct(tensors: Sequence[Tensor]) -> tuple[dict[str, Tensor], tuple[int, ...]]:
@@ -188,19 +208,21 @@ def _distinct(tensors: Sequence[Tensor]) -> tuple[dict[str, Tensor], tuple[int, 
     chosen = []
     for index, tensor in enumerate(tensors):
         label = f"input_{index}" if tensor.label is None else tensor.label
-        key = keys.setdefault((id(tensor.numpy()), tensor.label), label)
-        if distinct.setdefault(key, tensor).numpy() is not tensor.numpy():
+        array = exported(as_data(tensor))
+        key = keys.setdefault((id(array), tensor.label), label)
+        if exported(as_data(distinct.setdefault(key, tensor))) is not array:
             raise InputError(f"two different inputs have the label {key!r}.")
         chosen.append(key)
     slots = {key: slot for slot, key in enumerate(distinct)}
     return distinct, tuple(slots[key] for key in chosen)
 
 
-def _upstream(gradient: Any, spec: TensorSpec, index: int) -> Array:
+def _upstream(gradient: Any, spec: TensorSpec, index: int) -> Data:
     """An output that is not floating passes no gradient on, so anything will do for it."""
     if not is_float(spec.dtype):
         return np.zeros((), spec.dtype)
-    array = converted(as_array(gradient), spec.dtype)
+    data = as_data(gradient)
+    array = converted_at(data.gpu if isinstance(data, Resident) else None, data, spec.dtype)
     if not inference.has_shape(array, spec):
         raise InputError(f"upstream gradient {index} must be {spec.shape}, not {array.shape}.")
     return array

@@ -8,17 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from serrano_py.backends.cpu.backend import CpuBackend
-from serrano_py.backends.cpu.target import host
-from serrano_py.compiler.lowering import Backend
 from serrano_py.compiler.plan import Plan
 from serrano_py.compiler.program import Program
 from serrano_py.compiler.section import DRAW, of_body
 from serrano_py.compiler.steps import PythonLaunch
 from serrano_py.core import inference
 from serrano_py.core.dtypes import Array, dense
-from serrano_py.core.errors import DeviceError, InputError
-from serrano_py.core.modes import ComputationMode
+from serrano_py.core.errors import InputError
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.symbol import Symbol
@@ -26,37 +22,24 @@ from serrano_py.operators.random import digest
 from serrano_py.runtime.execution import Execution
 from serrano_py.runtime.fibers import Fiber
 from serrano_py.runtime.pool_walk import PoolWalk
+from serrano_py.runtime.queue_walk import QueueWalk
 from serrano_py.runtime.resources import usable_memory
 from serrano_py.runtime.run import Ledger
 from serrano_py.runtime.walk import Account
 from serrano_py.runtime.weights import Version
 from serrano_py.runtime.wiring import Watch, wiring_of
 
-_GPU = ComputationMode.GPU
-
-
-def check_mode(mode: ComputationMode) -> None:
-    if not isinstance(mode, ComputationMode):
-        raise InputError(f"mode must be a ComputationMode, not {mode!r}.")
-    if mode is _GPU:
-        raise DeviceError("There is no GPU back end: use ComputationMode.CPU or AUTO.")
-
-
-def backend_for(mode: ComputationMode) -> Backend:
-    check_mode(mode)
-    return CpuBackend(host())
-
 
 def execute(
     execution: Execution,
     program: Program,
-    values: dict[Symbol, Array],
+    values: dict[Symbol, Any],
     version: Version,
     watch: Watch = Watch.NONE,
     account: Account | None = None,
     before: Callable[[], Fiber[None]] | None = None,
 ) -> Fiber[None]:
-    """Add the program's outputs to `values`, which hold its inputs.
+    """Add the program's outputs to `values`, which hold its inputs: dense, and where it can read.
 
     `account` gets a ledger for each section, and `before` runs just before the work begins.
     """
@@ -72,7 +55,8 @@ def execute(
             execution.call(rest.plan, sizes)
         binding, rest = found
         plan = binding.plan
-        if binding.nbytes > usable_memory():
+        on_pool = plan.backend.queue is None
+        if on_pool and binding.nbytes > usable_memory():
             raise InputError(
                 f"These inputs need {binding.nbytes / 2**30:,.1f} GiB of memory,"
                 f" and this process can have {usable_memory() / 2**30:,.1f} GiB."
@@ -97,7 +81,8 @@ def execute(
         if account is not None:
             later = len(rest.section.operations) / max(len(section.operations), 1) if rest else 0
             enter, left = functools.partial(_enter, account, left * (1 - later)), left * later
-        yield from PoolWalk(execution, binding, wiring, nesting).run(values, fixed, at_once, enter)
+        walk = (PoolWalk if on_pool else QueueWalk)(execution, binding, wiring, nesting)
+        yield from walk.run(values, fixed, at_once, enter)
 
 
 def _enter(account: Account, share: float, ledger: Ledger) -> None:
@@ -155,7 +140,7 @@ class _Nesting(NamedTuple):
         return program
 
 
-def own_arrays(symbols: Sequence[Symbol], values: Mapping[Symbol, Array]) -> list[Array]:
+def own_arrays(symbols: Sequence[Symbol], values: Mapping[Symbol, Any]) -> list[Any]:
     """The values of `symbols`, no two of which share memory even if a symbol comes twice."""
     seen: set[Symbol] = set()
     arrays = []

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from serrano_py.compiler.lowering import Backend
+from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.program import Program
 from serrano_py.compiler.section import Settings, whole
 from serrano_py.core.containers import unboxed
-from serrano_py.core.dtypes import Array, is_float
+from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
@@ -45,10 +45,10 @@ class Answer(NamedTuple):
     #: Whether a run uses up one of the model's draws. Evaluating between steps does not.
     draws: bool
 
-    def results(self, values: Mapping[Symbol, Array]) -> list[dict[str, Array]]:
+    def results(self, values: Mapping[Symbol, Any]) -> list[dict[str, Any]]:
         """The outputs, the gradients and the assignments, no two of which share memory."""
         seen: set[Symbol] = set()
-        groups: list[dict[str, Array]] = [{}, {}, {}]
+        groups: list[dict[str, Any]] = [{}, {}, {}]
         for group, symbols in zip(groups, (self.outputs, self.gradients, self.assignments)):  # noqa: B905
             for name in symbols:
                 array = values[symbol := symbols[name]]

@@ -8,6 +8,9 @@ from typing import NamedTuple, Protocol
 
 _ids = itertools.count(1)
 
+#: In a run on a GPU: the kinds of the records of copies, and the end of the kind of a CPU's step.
+TO_GPU, TO_CPU, ON_CPU = "Copy to GPU", "Copy to CPU", " on CPU"
+
 
 class StepRecord(NamedTuple):
     """One finished step. Times are `time.perf_counter` seconds."""
@@ -77,7 +80,7 @@ class Run:
 
     @property
     def records(self) -> list[StepRecord]:
-        """The steps that have ended, in the order that they began."""
+        """The steps that have ended, in the order that they began; and copies to or from a GPU."""
         found = [record for ledger in self._ledgers for record in ledger.records(self.id)]
         return sorted(found, key=lambda record: record.start)
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Self
 
+from serrano_py.backends.devices import check_mode
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.operator import Operator
+from serrano_py.core.operator import Operator, claim_tensors
 from serrano_py.runtime.awaiting import run_awaiting
 from serrano_py.runtime.blocking import Submission, run_blocking
 from serrano_py.runtime.capacity import Capacity
@@ -17,7 +18,6 @@ from serrano_py.runtime.execution import Body, Execution
 from serrano_py.runtime.fibers import Fiber
 from serrano_py.runtime.listeners import Listener, listeners_of
 from serrano_py.runtime.operator_lists import OperatorList
-from serrano_py.runtime.programs import check_mode
 from serrano_py.runtime.resources import usable_cpus
 
 _MOST_WORKERS = 1024
@@ -105,12 +105,14 @@ def _work(
 ) -> tuple[Body, list[Listener]]:
     listed = list(operators) if isinstance(operators, Iterable) else [None]
     checked = [op for op in listed if isinstance(op, Operator)]
+    for op in checked:
+        claim_tensors(op)  # here, since `submit` begins on another thread
 
     def body(execution: Execution) -> Fiber[list[Any]]:
         check_mode(mode)
         if len(checked) < len(listed):
             raise InputError("A scheduler takes a list of instances of serrano_py.Operator.")
-        return OperatorList(execution, checked, listeners_of(delegate), gradients).run()
+        return OperatorList(execution, checked, listeners_of(delegate), mode, gradients).run()
 
     return body, listeners_of(delegate, *(op.computation_delegate for op in checked))
 

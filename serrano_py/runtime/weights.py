@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
+from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.plan import Plan
 from serrano_py.compiler.recipes import Derived, Literal, Parameter, Recipe, Repacking
 from serrano_py.core import inference
@@ -42,10 +44,10 @@ class Version:
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         self.weights = weights
         #: What each plan reads, by recipe. This is what keeps derived arrays alive.
-        self._tables: weakref.WeakKeyDictionary[Plan, dict[Recipe, Array]] = (
+        self._tables: weakref.WeakKeyDictionary[Plan, dict[Recipe, Any]] = (
             weakref.WeakKeyDictionary()
         )
-        self._ready: weakref.WeakKeyDictionary[Plan, list[Array]] = weakref.WeakKeyDictionary()
+        self._ready: weakref.WeakKeyDictionary[Plan, list[Any]] = weakref.WeakKeyDictionary()
 
     def updated(self, arrays: Mapping[str, Array]) -> Version:
         """The next version, which inherits whatever does not depend on the new `arrays`."""
@@ -58,25 +60,29 @@ class Version:
             version._tables[plan] = {r: a for r, a in items if changed.isdisjoint(r.parameters)}
         return version
 
-    def ready(self, plan: Plan) -> list[Array] | None:
-        """The arrays for the plan's recipes, if they have been made."""
+    def ready(self, plan: Plan) -> list[Any] | None:
+        """What the plan's back end keeps for its recipes, if that has been made."""
         return self._ready.get(plan)
 
-    def prepare(self, plan: Plan) -> list[Array]:
+    def prepare(self, plan: Plan) -> list[Any]:
         arrays = []
         for recipe in plan.recipes:
             check_cancelled()
             with compiling():  # for one weight at a time, and two runs do not both pack it
                 table = self._tables.setdefault(plan, {})
                 if recipe not in table:
-                    shared = (t[recipe] for _, t in self._all_tables() if recipe in t)
-                    found = next(shared, None)
-                    table[recipe] = self._derive(recipe) if found is None else found
+                    table[recipe] = self._kept(recipe, plan.backend)
                 arrays.append(table[recipe])
         self._ready[plan] = arrays
         return arrays
 
-    def _all_tables(self) -> list[tuple[Plan, dict[Recipe, Array]]]:
+    def _kept(self, recipe: Recipe, backend: Backend) -> Any:
+        for plan, table in self._all_tables():
+            if recipe in table and plan.backend == backend:
+                return table[recipe]
+        return backend.keep(self._derive(recipe))
+
+    def _all_tables(self) -> list[tuple[Plan, dict[Recipe, Any]]]:
         plans = (reference() for reference in self._tables.keyrefs())
         return [(plan, self._tables[plan]) for plan in plans if plan is not None]
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +87,21 @@ class Wiring:
         )
         self.address: int = self._words.ctypes.data
         self.memory = walk_memory(1 << len(works).bit_length())
+
+    @functools.cached_property
+    def stretches(self) -> list[range | int]:
+        """The entries in order: one that Python runs by its number, and kernels as launches."""
+        found: list[range | int] = []
+        launch = 0
+        for entry, (_, work) in enumerate(self.actions):
+            if not isinstance(work, KernelLaunch):
+                found.append(entry)
+            elif found and isinstance(last := found[-1], range):
+                found[-1] = range(last.start, launch + 1)
+            else:
+                found.append(range(launch, launch + 1))
+            launch += not isinstance(work, Edge)
+        return found
 
 
 def wiring_of(plan: Plan, watch: Watch) -> Wiring:

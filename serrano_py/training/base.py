@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from serrano_py.backends.devices import backend_at
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import INT64, Array, DType, frozen, is_float, read_only, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
-from serrano_py.core.modes import ComputationMode
 from serrano_py.core.tensor import as_array
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
@@ -21,9 +21,10 @@ from serrano_py.runtime import queries
 from serrano_py.runtime.awaiting import run_awaiting
 from serrano_py.runtime.blocking import run_blocking
 from serrano_py.runtime.execution import Execution
+from serrano_py.runtime.feeds import claim_named
 from serrano_py.runtime.fibers import Fiber, Gate
 from serrano_py.runtime.model import Model, Updater
-from serrano_py.runtime.programs import backend_for, execute, own_arrays
+from serrano_py.runtime.programs import execute, own_arrays
 from serrano_py.runtime.weights import NO_PARAMETERS
 
 LearningRate = float | Callable[[int], float]
@@ -122,6 +123,7 @@ class Optimizer:
     def _live(
         self, execution: Execution, updater: Updater, grads: Mapping[str, Any]
     ) -> Fiber[None]:
+        claim_named(grads, "The gradient for")
         yield from execution.off_loop()
         yield from execution.hold(self._turn)
         yield from updater.take_turn(execution)
@@ -168,7 +170,7 @@ class Optimizer:
             new, *slots = self._update(w, g, slots, numbers)
             for index, y in enumerate([new.astype(dtype), *slots]):
                 graph.output(f"next{index}", y)
-            answer = queries.answer(graph, queries.Query(), backend_for(ComputationMode.AUTO))
+            answer = queries.answer(graph, queries.Query(), backend_at(None))
             found = self._answers.put(dtype, answer)
         return found
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
+from serrano_py.backends import devices
 from serrano_py.backends.cpu import dots, routines
 from serrano_py.backends.cpu.jit import machine_code
 from serrano_py.backends.cpu.target import describe, host
 from serrano_py.core.caches import BoundedCache
-from serrano_py.runtime import programs
 from tests.compiler.checking import assert_same
 from tests.quantization.graphs import forbid_python_steps, levels, node, ours, proto_of
 
@@ -41,7 +41,7 @@ def every_instruction(request, monkeypatch):
     if request.param in EMULATED:
         dot, size, registers = EMULATED[request.param]
         target = dataclasses.replace(host(), vector_bytes=size, vector_registers=registers)
-        monkeypatch.setattr(programs, "host", lambda: target)
+        monkeypatch.setattr(devices, "host", lambda: target)
         monkeypatch.setattr(dots, "best_for", lambda *_: dot)
 
 
@@ -89,7 +89,7 @@ def test_the_features_choose_the_instruction(target, most, instruction, monkeypa
         listings.append(machine_code(source, target, assembly=True))
         return SimpleNamespace(address=0)
 
-    monkeypatch.setattr(programs, "host", lambda: target)
+    monkeypatch.setattr(devices, "host", lambda: target)
     monkeypatch.setattr(routines, "Library", compile_only)
     monkeypatch.setattr(routines, "_compiled", BoundedCache(64))
     sr.load(

@@ -8,12 +8,12 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.backends import devices
 from serrano_py.backends.cpu import routines
 from serrano_py.backends.cpu.jit import machine_code
 from serrano_py.backends.cpu.target import describe, host
 from serrano_py.core.caches import BoundedCache
 from serrano_py.graph.values import interpret
-from serrano_py.runtime import programs
 from tests.compiler.checking import assert_close, normal
 
 
@@ -33,7 +33,7 @@ def network():
 def test_other_widths_equal_the_numpy_forms(vector_bytes, monkeypatch):
     # LLVM splits or widens a vector that the host has no register for, so any width runs anywhere.
     target = dataclasses.replace(host(), vector_bytes=vector_bytes, vector_registers=32)
-    monkeypatch.setattr(programs, "host", lambda: target)
+    monkeypatch.setattr(devices, "host", lambda: target)
     graph = network()
     feeds = {x: normal(*x.shape) / 2 for x in graph.inputs.values()}
     results = sr.Model(graph).run({x.name: array for x, array in feeds.items()})
@@ -54,7 +54,7 @@ def test_they_compile_for_other_processors(triple, cpu, features, register, monk
         listings.append(machine_code(source, target, assembly=True))
         return SimpleNamespace(address=0)
 
-    monkeypatch.setattr(programs, "host", lambda: describe(triple, cpu, features))
+    monkeypatch.setattr(devices, "host", lambda: describe(triple, cpu, features))
     monkeypatch.setattr(routines, "Library", compile_only)
     monkeypatch.setattr(routines, "_compiled", BoundedCache(64))
     sr.Model(network())

@@ -11,6 +11,7 @@ from serrano_py.backends.cpu.matmul import Stack, stacks, with_unit_step
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.values import Value
+from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedAttentionOperator
 from serrano_py.compiler.steps import WORKERS, View
 from serrano_py.core import sizes
@@ -31,7 +32,7 @@ def lower(
     batch, queries, (q_stack, k_stack, v_stack) = _heads(
         (keys.dims if op.splits_heads else dims)[:-2], with_unit_step(q, step), keys, v
     )
-    block = formulas.Block(q.dtype)
+    block = Block(q.dtype)
     weights = formulas.bind(
         [op.weights], (*dims[:-1], length), [block, *others[: op.count]], [block]
     )

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from serrano_py.backends.cpu import (
     attention,
@@ -22,6 +21,7 @@ from serrano_py.backends.cpu.jit import UnresolvedError
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.target import Target
 from serrano_py.backends.cpu.values import Pointer, Value
+from serrano_py.backends.scope import NATIVE, REDUCTIONS, has_kernel_types
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
     FusedByteMatMulOperator,
@@ -30,52 +30,45 @@ from serrano_py.compiler.fused import (
 )
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.steps import View
-from serrano_py.core.dtypes import FLOAT32, FLOAT64, DType
+from serrano_py.core.dtypes import Array, DType
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.operator import Operator
-from serrano_py.operators import reductions as reducing
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
-from serrano_py.scalar.expression import ordered
-
-_NATIVE = frozenset(
-    np.dtype(code) for code in ["?", "f2", "f4", "f8", *(s + n for s in "iu" for n in "1248")]
-)
-_WIDE_FLOATS_ONLY = (ScatterAddOperator, CorrelateOperator, FilterGradientOperator)
 
 
+@dataclass(frozen=True)
 class CpuBackend:
     """Generates kernels for one target."""
 
-    brief = 400_000  # cycles
+    target: Target
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    brief = 400_000  # cycles, about the time that it takes to wake a thread
+    narrow_factors = ()
+    queue = None
 
     def supports(self, dtype: DType) -> bool:
-        return dtype in _NATIVE
+        return dtype in NATIVE
 
     def prefers_any_order(self, op: Operator) -> bool:
         return isinstance(op, FusedAttentionOperator)
 
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
-        dtypes = {view.dtype for view in (*inputs, *outputs)}
-        if isinstance(op, FormulaOperator):
-            dtypes.update(part.dtype for part in ordered(op.roots))
         lowering = _LOWERINGS.get(type(op))
-        if lowering is None or not dtypes <= _NATIVE:
-            return False
-        if isinstance(op, _WIDE_FLOATS_ONLY) and outputs[0].dtype not in (FLOAT32, FLOAT64):
+        if lowering is None or not has_kernel_types(op, inputs, outputs):
             return False
         try:
             lowering(op, inputs, outputs, Emitter(step, self.target))
         except UnresolvedError:
             return False
         return True
+
+    def keep(self, array: Array) -> Array:
+        return array
 
 
 def _formula(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
@@ -124,9 +117,5 @@ _LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter]
     GatherOperator: gathers.lower_gather,
     ScatterAddOperator: gathers.lower_scatter_add,
     SizesOperator: _sizes,
-    reducing.ReduceSumOperator: reductions.lower,
-    reducing.ReduceMeanOperator: reductions.lower,
-    reducing.ReduceProdOperator: reductions.lower,
-    reducing.ReduceMaxOperator: reductions.lower,
-    reducing.ReduceMinOperator: reductions.lower,
+    **dict.fromkeys(REDUCTIONS, reductions.lower),
 }

@@ -14,6 +14,7 @@ from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.target import Target
 from serrano_py.backends.cpu.values import Pointer, Value
+from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.compiler.recipes import Derived, Literal, Recipe
 from serrano_py.compiler.steps import WORKERS, View
@@ -49,7 +50,7 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     width = sizes.apply(
         tile_width, strips, height, columns, groups, tile.width, WORKERS, nonnegative=True
     )
-    epilogue = formulas.bind(op.epilogue, dims, [formulas.Block(INT32), *others], outputs)
+    epilogue = formulas.bind(op.epilogue, dims, [Block(INT32), *others], outputs)
     elements = product(dims)
     products = (elements + 8 * strips * columns) * groups // (2 * tile.lanes)  # or fetching panels
     step.launch(

@@ -10,9 +10,10 @@ from serrano_py.backends.cpu.builder import Function
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.backends.cpu.values import Value
 from serrano_py.backends.faults import Fault
-from serrano_py.core.dtypes import BOOL, FLOAT64, DType
+from serrano_py.backends.rows import is_below_row_max
+from serrano_py.backends.totals import neutral, total_type
+from serrano_py.core.dtypes import BOOL, DType
 from serrano_py.scalar.expression import FUNCTIONS, Scalar
-from serrano_py.scalar.numpy_form import highest, lowest
 
 
 def compute(k: Kernel, part: Scalar, args: Sequence[Value], mask: Value | None) -> Value:
@@ -31,13 +32,6 @@ def compute(k: Kernel, part: Scalar, args: Sequence[Value], mask: Value | None) 
     if name in ("divide", "remainder") and not x.is_float:
         return _divide_integers(k, name, args[0], args[1], mask)
     return _PRIMITIVES[name](*args)
-
-
-def is_below_row_max(x: Scalar) -> bool:
-    """Whether `x` is a value less the maximum of its own row."""
-    if x.primitive != "subtract" or x.args[1].primitive != "row_max":
-        return False
-    return x.args[1].args[0] is x.args[0]
 
 
 def _is_never_positive(x: Scalar) -> bool:
@@ -112,11 +106,6 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
 }
 
 
-def total_type(kind: str, dtype: DType) -> DType:
-    """Floats are added and multiplied in float64, so that a long sum does not stall."""
-    return FLOAT64 if dtype.kind == "f" and kind not in ("max", "min") else dtype
-
-
 class Total:
     """A running "sum", "mean", "prod", "max" or "min" in each lane."""
 
@@ -127,7 +116,7 @@ class Total:
             "min": operator.and_ if dtype == BOOL else _minimum,
             "prod": operator.mul,
         }.get(kind, operator.add)
-        self._neutral = {"max": lowest(dtype), "min": highest(dtype), "prod": 1}.get(kind, 0)
+        self._neutral = neutral(kind, dtype)
         self._total = fn.variable(fn.constant(self._neutral, self._dtype, lanes))
 
     def take(self, x: Value, mask: Value | None = None) -> None:

@@ -13,6 +13,7 @@ from serrano_py.backends.cpu import formulas, panels
 from serrano_py.backends.cpu.panels import PackOperator, Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.values import Pointer, Value
+from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.compiler.steps import WORKERS, View
 from serrano_py.core import sizes
@@ -86,7 +87,7 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     slab = sizes.apply(
         even_share, depth, room // (_MOST_ROWS + 2 * tile.width), CACHE_LINE // 4, nonnegative=True
     )
-    epilogue = formulas.bind(op.epilogue, dims, [formulas.Block(a.dtype), *others], outputs)
+    epilogue = formulas.bind(op.epilogue, dims, [Block(a.dtype), *others], outputs)
     elements = product(dims)
     products = (elements + 8 * strips * columns) * depth // (2 * tile.lanes)  # or fetching panels
     step.launch(

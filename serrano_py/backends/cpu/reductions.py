@@ -1,52 +1,27 @@
-"""Reductions over one run of neighbouring axes.
-
-A long run is cut into chunks of a fixed length, whose totals a second launch reduces. So threads
-can share it, and the result still does not depend on how many there are.
-"""
+"""Reductions over one run of neighbouring axes."""
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu.elements import Total, total_type
+from serrano_py.backends.cpu.elements import Total
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.values import Pointer, Value
+from serrano_py.backends.totals import Pass, passes
 from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import FLOAT64
-from serrano_py.core.sizes import Dim, ceil_divide, larger, product
+from serrano_py.core.sizes import ceil_divide, larger
 from serrano_py.operators.reductions import Reduction
 
-_ROW_CHUNK, _COLUMN_CHUNK = 16384, 256
 _TILE_ELEMENTS = 1 << 16
 _COLUMNS = 256  # in a tile
 
 
 def lower(op: Reduction, inputs: list[View], outputs: list[View], step: Emitter) -> None:
-    x, kind = step.dense(inputs[0]), op.operator_kind.removeprefix("Reduce").lower()
-    first, end = op.axes[0], op.axes[-1] + 1
-    outer, length, inner = map(product, (x.dims[:first], x.dims[first:end], x.dims[end:]))
-    chunk, divisor = _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK, length
-    if not isinstance(length, int) or length > chunk:
-        chunks = ceil_divide(length, chunk)
-        totals = step.allocate((outer, chunks, inner), total_type(kind, x.dtype))
-        _launch(
-            "sum" if kind == "mean" else kind,
-            x,
-            totals,
-            outer,
-            length,
-            inner,
-            chunk,
-            chunks,
-            1,
-            step,
-        )
-        x, length = totals, chunks
-    _launch(kind, x, outputs[0], outer, length, inner, length, 1, divisor, step)
+    for each in passes(op, step.dense(inputs[0]), outputs[0], step.allocate):
+        _launch(each, step)
 
 
-def _launch(
-    kind: str, x: View, y: View, outer: Dim, length: Dim, inner: Dim, chunk: Dim, chunks: Dim,
-    divisor: Dim, step: Emitter,
-) -> None:  # fmt: skip
+def _launch(reduction: Pass, step: Emitter) -> None:
+    kind, x, y, outer, length, inner, chunk, chunks, divisor = reduction
     across = 1 if inner == 1 else ceil_divide(inner, _COLUMNS)
     units = outer * chunks * across
     each = larger(length * inner // larger(chunks * across, 1), 16)

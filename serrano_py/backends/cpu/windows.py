@@ -13,6 +13,7 @@ from serrano_py.backends.cpu.elements import Total
 from serrano_py.backends.cpu.patches import MOST_LANES, Image, is_inside, origins
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.values import Pointer, Value
+from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedWindowOperator, Windowed
 from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import BOOL, INT64
@@ -30,9 +31,7 @@ _UNROLL = 4  # vectors whose totals do not wait for one another
 
 def lower(op: FusedWindowOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     first, x, dims = op.first, inputs[0], outputs[0].dims
-    epilogue = formulas.bind(
-        op.epilogue, dims, [formulas.Block(x.dtype), *inputs[op.count :]], outputs
-    )
+    epilogue = formulas.bind(op.epilogue, dims, [Block(x.dtype), *inputs[op.count :]], outputs)
     if not isinstance(first, CorrelateOperator):
         _launch(op, x, None, dims, epilogue, step)
     elif first.is_depthwise(TensorSpec(inputs[1].dims, x.dtype)):

@@ -8,8 +8,8 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.backends import devices
 from serrano_py.backends.cpu.target import describe, host
-from serrano_py.runtime import programs
 from tests.compiler.checking import (
     assert_close,
     assert_same,
@@ -38,7 +38,7 @@ INTEGERS = ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
 
 @pytest.fixture(params=TARGETS)
 def every_width(request, monkeypatch):
-    monkeypatch.setattr(programs, "host", lambda: TARGETS[request.param])
+    monkeypatch.setattr(devices, "host", lambda: TARGETS[request.param])
 
 
 def all_pairs(values, dtype):

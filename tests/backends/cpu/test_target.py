@@ -8,12 +8,12 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.backends import devices
 from serrano_py.backends.cpu import routines, walker
 from serrano_py.backends.cpu.builder import module_text
 from serrano_py.backends.cpu.jit import machine_code
 from serrano_py.backends.cpu.target import caches, describe
 from serrano_py.core.caches import BoundedCache
-from serrano_py.runtime import programs
 from tests.compiler.checking import model_of
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -44,7 +44,7 @@ def test_kernels_compile_to_the_widest_registers(name, kernel, monkeypatch):
         listings.append(machine_code(source, target, assembly=True))
         return SimpleNamespace(address=0)
 
-    monkeypatch.setattr(programs, "host", lambda: target)
+    monkeypatch.setattr(devices, "host", lambda: target)
     monkeypatch.setattr(routines, "Library", compile_only)
     monkeypatch.setattr(routines, "_compiled", BoundedCache(64))
     model_of(KERNELS[kernel], ("n", "n"), sr.TensorSpec(["n"], "int32"))

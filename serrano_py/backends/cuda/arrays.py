@@ -1,0 +1,106 @@
+"""Arrays on a GPU, which CuPy holds."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import numpy as np
+
+from serrano_py.backends.cuda.gpus import Gpu
+from serrano_py.core.dtypes import Array, as_dtype
+from serrano_py.core.residents import Data, Resident, hand_over, unreadable
+
+
+class CupyResident(Resident):
+    def __init__(self, device: Gpu, array: Any, source: Any = None) -> None:
+        self._device, self._array = device, array
+        self.source = array if source is None else source
+        self.gpu, self.address = device.number, array.data.ptr
+        self.shape, self.dtype = array.shape, as_dtype(array.dtype)
+
+    @staticmethod
+    def of(source: Any, device: Gpu) -> CupyResident:
+        """`source` in place, whichever library it is from."""
+        with device.on_default_stream():
+            if isinstance(source, device.cupy.ndarray):
+                return CupyResident(device, source)
+            try:
+                array = device.cupy.from_dlpack(source)
+            except (BufferError, RuntimeError, TypeError, ValueError) as error:
+                raise unreadable(source, error) from None
+        return CupyResident(device, array, source)
+
+    def numpy(self) -> Array:
+        hand_over(self.source)
+        self._device.settle()  # which sleeps, where the copy would spin
+        with self._device.on_default_stream():
+            array: Array = self._array.get(order="C")
+        return array
+
+    def copy(self) -> Resident:
+        with self._device.on_default_stream():
+            array = self._array.copy(order="C")
+        self._device.settle()
+        return CupyResident(self._device, array)
+
+    def dense(self) -> Resident:
+        return self if self._array.flags.c_contiguous else self.copy()
+
+    def beside(self, array: Array) -> Resident:
+        return CupyResident(self._device, uploaded(array, self._device))
+
+    def fill(self, values: Data) -> None:
+        if not isinstance(values, CupyResident) or values.gpu != self.gpu:
+            values = self.beside(values.numpy() if isinstance(values, Resident) else values)
+        with self._device.on_default_stream():
+            self._device.cupy.copyto(self._array, values.source)
+        self._device.settle()
+
+    def footprint(self) -> Array:
+        interface = {
+            "version": 3,
+            "data": (self.address or 1, True),  # CuPy gives an empty array no address
+            "shape": self.shape,
+            "strides": self._array.strides,
+            "typestr": f"V{self.dtype.itemsize}",
+        }
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+class Weight:
+    """A fixed array on the device. It may be of a type that CuPy lacks, so that holds its bytes."""
+
+    def __init__(self, device: Gpu, array: Array) -> None:
+        self._bytes = CupyResident(device, uploaded(bytes_of(array), device))
+        self.address: int = self._bytes.address
+        self._on_host: Array | None = None
+
+    @property
+    def is_on_host(self) -> bool:
+        return self._on_host is not None
+
+    def on_host(self) -> Array:
+        """Its bytes, for steps on the CPU. They come back only once."""
+        if self._on_host is None:
+            self._on_host = self._bytes.numpy()
+            self._on_host.flags.writeable = False
+        return self._on_host
+
+
+def uploaded(array: Array, device: Gpu) -> Any:
+    """A new CuPy array, which any stream may read at once."""
+    result, host = device.empty(array.shape, array.dtype), bytes_of(array)
+    if host.size:
+        device.settle()
+        with device.active():
+            runtime = device.cuda.runtime
+            runtime.memcpyAsync(
+                result.data.ptr, host.ctypes.data, host.size, runtime.memcpyHostToDevice, 0
+            )
+        device.settle()
+    return result
+
+
+def bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

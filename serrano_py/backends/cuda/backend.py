@@ -1,0 +1,90 @@
+"""Which kernel computes which operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from serrano_py.backends.cuda import convolution, formulas, gathers, products, reductions, windows
+from serrano_py.backends.cuda.arrays import Weight
+from serrano_py.backends.cuda.gpus import Gpu
+from serrano_py.backends.cuda.kernels import Emitter, c_type
+from serrano_py.backends.cuda.queues import StreamQueue
+from serrano_py.backends.scope import NATIVE, REDUCTIONS, has_kernel_types
+from serrano_py.compiler.fused import (
+    FusedAttentionOperator,
+    FusedByteMatMulOperator,
+    FusedMatMulOperator,
+    FusedWindowOperator,
+)
+from serrano_py.compiler.lowering import Lowering
+from serrano_py.compiler.plan import Binding
+from serrano_py.compiler.steps import View
+from serrano_py.core.dtypes import FLOAT16, Array, DType
+from serrano_py.core.operator import Operator
+from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
+from serrano_py.operators.creation import SizesOperator
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
+from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
+from serrano_py.operators.windows import FoldOperator, UnfoldOperator
+
+_SIZES_AT_ONCE = 256  # a kernel's arguments may take 4 KiB
+
+
+@dataclass(frozen=True)
+class CudaBackend:
+    """Generates kernels for one GPU."""
+
+    gpu: Gpu
+
+    brief = 2_500_000  # nanoseconds
+    narrow_factors = (FLOAT16,)
+
+    def supports(self, dtype: DType) -> bool:
+        return dtype in NATIVE
+
+    def prefers_any_order(self, op: Operator) -> bool:
+        return isinstance(op, FusedAttentionOperator)
+
+    def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
+        lowering = _LOWERINGS.get(type(op))
+        if lowering is None or not has_kernel_types(op, inputs, outputs):
+            return False
+        lowering(op, inputs, outputs, Emitter(step, self.gpu))
+        return True
+
+    def keep(self, array: Array) -> Weight:
+        return Weight(self.gpu, array)
+
+    def queue(self, binding: Binding, check: Callable[[], None]) -> StreamQueue:
+        return StreamQueue(self.gpu, binding, check)
+
+
+def _sizes(op: SizesOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+    kind = c_type(outputs[0].dtype)
+    for first in range(0, len(op.values), _SIZES_AT_ONCE):
+        values = dict(enumerate(op.values[first : first + _SIZES_AT_ONCE], first))
+        body = "\n".join(["if (threadIdx.x) return;", *(f"y[{i}] = {kind}(n{i});" for i in values)])
+        named = {f"n{index}": value for index, value in values.items()}
+        step.launch("sizes", body, 1, step.cost(0), y=outputs[0], **named)
+
+
+_LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter], None]] = {
+    FormulaOperator: formulas.lower,
+    FusedMatMulOperator: products.lower,
+    FusedByteMatMulOperator: products.lower_bytes,
+    FusedAttentionOperator: products.lower_attention,
+    FusedWindowOperator: convolution.lower,
+    FilterGradientOperator: convolution.lower_filter_gradient,
+    UnfoldOperator: windows.lower_unfold,
+    GatherOperator: gathers.lower_gather,
+    ScatterAddOperator: gathers.lower_scatter_add,
+    SizesOperator: _sizes,
+    **dict.fromkeys(
+        (CorrelateOperator, WindowMaxOperator, WindowSumOperator, FoldOperator),
+        convolution.lower_alone,
+    ),
+    **dict.fromkeys(REDUCTIONS, reductions.lower),
+}

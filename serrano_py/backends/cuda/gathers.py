@@ -1,0 +1,50 @@
+"""Reading slices at indices, and adding them back. Every index is checked before it is used."""
+
+from __future__ import annotations
+
+from serrano_py.backends.cuda import formulas
+from serrano_py.backends.cuda.kernels import Emitter
+from serrano_py.compiler.steps import View
+from serrano_py.core.sizes import larger, product
+from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
+from serrano_py.scalar.expression import constant
+
+# `whole` is (outer, length, inner), and `slices` is (outer, count, inner).
+_PAIRING = """
+const i64 element = thread_number();
+if (element >= size) return;
+i64 outer = element;
+const i64 column = peel(outer, maximum(inner, 1LL));
+const i64 index = checked_index(report, indices[peel(outer, count)], length);
+if (index < 0 || inner == 0) return;
+whole += (outer * length + index) * inner + column;
+"""
+
+
+def lower_gather(
+    op: GatherOperator, inputs: list[View], outputs: list[View], step: Emitter
+) -> None:
+    data, indices = map(step.dense, inputs)
+    _launch("gather", "slices[element] = *whole;", op.axis, data, indices, outputs[0], step)
+
+
+def lower_scatter_add(
+    op: ScatterAddOperator, inputs: list[View], outputs: list[View], step: Emitter
+) -> None:
+    """Repeated indices add up in whichever order the threads come."""
+    (updates, indices), (y,) = map(step.dense, inputs), outputs
+    formulas.launch([constant(0, y.dtype)], y.dims, [], [y], step)
+    _launch("scatter_add", "atomicAdd(whole, slices[element]);", op.axis, y, indices, updates, step)
+
+
+def _launch(
+    name: str, action: str, axis: int, whole: View, indices: View, slices: View, step: Emitter
+) -> None:
+    axis %= len(whole.dims)
+    inner = product(whole.dims[axis + 1 :])
+    size = product(whole.dims[:axis]) * indices.size * larger(inner, 1)
+    step.launch(
+        name, _PAIRING + action, size, step.cost(4 * size * whole.dtype.itemsize), whole=whole,
+        indices=indices, slices=slices, size=size, length=whole.dims[axis], inner=inner,
+        count=indices.size,
+    )  # fmt: skip

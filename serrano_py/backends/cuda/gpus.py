@@ -1,0 +1,133 @@
+"""Finding a GPU through CuPy, and saying why there is none."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from serrano_py.core.caches import compiling
+from serrano_py.core.dtypes import DType
+from serrano_py.core.errors import DeviceError
+
+Owned = TypeVar("Owned")
+
+_INSTALL = "install serrano_py with its `cuda` extra"
+_FORKED = (
+    "CUDA cannot be used in a process that was forked after its parent had used it:"
+    " start the process with 'spawn', or keep to the CPU in it."
+)
+_NO_DRIVER = "There is no NVIDIA driver, or it is older than this CuPy needs."
+_NO_MEMORY = "The GPU is out of memory."
+#: By `cudaError_t`. The driver's own codes are the same.
+_REASONS = {
+    2: _NO_MEMORY,
+    3: "CUDA could not start. It never can in a process that was forked after its parent used it.",
+    34: _NO_DRIVER,
+    35: _NO_DRIVER,
+    100: "There is no CUDA device: the driver lists none, or CUDA_VISIBLE_DEVICES hides them.",
+}
+
+
+class Toolkit:
+    """CuPy, and the two libraries that it has no call for. Tests put a stand-in in its place."""
+
+    def __init__(self) -> None:
+        try:
+            self.cupy: Any = importlib.import_module("cupy")
+        except ImportError as error:
+            raise DeviceError(f"The GPU back end needs CuPy: {_INSTALL}. ({error})") from None
+
+    def library(self, name: str) -> Any:
+        """One of CUDA's, found as CuPy finds them: among Python's packages, or on the system."""
+        try:
+            found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name)
+        except (ImportError, RuntimeError) as error:
+            raise DeviceError(f"The CUDA library {name} is missing: {_INSTALL}.") from error
+        return ctypes.CDLL(found.abs_path)
+
+    def driver(self) -> Any:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+class Gpu:
+    """One device, in this process."""
+
+    def __init__(self, toolkit: Toolkit, number: int) -> None:
+        self.toolkit, self.number, self._process = toolkit, number, os.getpid()
+        self.cupy, self.cuda = toolkit.cupy, toolkit.cupy.cuda
+        runtime = self.cuda.runtime
+        with self._explained():
+            if number >= (count := runtime.getDeviceCount()):
+                raise DeviceError(f"There is no CUDA device {number}: the driver lists {count}.")
+            properties = runtime.getDeviceProperties(number)
+        self.name: str = properties["name"].decode()
+        self.capability: int = 10 * properties["major"] + properties["minor"]
+        self.processors: int = properties["multiProcessorCount"]
+        toolkit.library("nvrtc")
+        self._owned: dict[Any, Any] = {}
+
+    def own(self, kind: Callable[[Gpu], Owned]) -> Owned:
+        """This device's one instance of `kind`."""
+        found: Owned = self._owned.get(kind) or self._owned.setdefault(kind, kind(self))
+        return found
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Every call of CUDA is made in here: a run moves from thread to thread."""
+        if os.getpid() != self._process:
+            raise DeviceError(_FORKED)
+        runtime = self.cuda.runtime
+        with self._explained():
+            before = runtime.getDevice()
+            runtime.setDevice(self.number)  # even if it is the same: a new thread has no context
+            try:
+                yield
+            finally:
+                if before != self.number:
+                    runtime.setDevice(before)
+
+    @contextlib.contextmanager
+    def on_default_stream(self) -> Iterator[None]:
+        """For CuPy's own calls. Callers' arrays are ordered with this stream, and so are ours."""
+        with self.active(), self.cuda.Stream.null:
+            yield
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """From CuPy's pool, so work on the default stream may still be reading this memory."""
+        with self.on_default_stream():
+            return self.cupy.empty(shape, dtype)
+
+    def settle(self) -> None:
+        """Sleep until the default stream has done what it has been given."""
+        with self.active():
+            event = self.cuda.Event(block=True, disable_timing=True)
+            event.record(self.cuda.Stream.null)
+            event.synchronize()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        cuda = self.cuda
+        try:
+            yield
+        except cuda.memory.OutOfMemoryError as error:
+            raise DeviceError(f"{_NO_MEMORY} ({error})") from None
+        except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            raise DeviceError(f"{_REASONS.get(error.status, 'CUDA failed.')} ({error})") from None
+
+
+_found: dict[int, Gpu] = {}
+
+
+def gpu_number(number: int) -> Gpu:
+    if number not in _found:
+        with compiling():
+            if any(gpu._process != os.getpid() for gpu in _found.values()):
+                raise DeviceError(_FORKED)
+            if number not in _found:
+                _found[number] = Gpu(Toolkit(), number)
+    return _found[number]

@@ -1,0 +1,156 @@
+"""What a run has to itself on a GPU: a stream, its events and graphs, and a block of memory."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from serrano_py.backends.cuda.blas import Blas
+from serrano_py.backends.cuda.gpus import Gpu
+from serrano_py.backends.cuda.kernels import THREADS
+from serrano_py.core.caches import BoundedCache
+from serrano_py.core.errors import DeviceError
+
+_MOST_GRAPHS = 128
+_MOST_IDLE_BYTES = 1 << 30
+_EXTERNAL = 1  # `CU_EVENT_RECORD_EXTERNAL`
+
+
+class Lane:
+    """Its methods are called with the GPU active, and only `reach` and `finish` wait."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._cuda = gpu, gpu.cuda
+        self._stream = gpu.cuda.Stream(non_blocking=True)
+        self._marks: dict[int, Any] = {}
+        # Whoever waits for one of these events sleeps. By default CUDA would spin.
+        self._signal = gpu.cuda.Event(block=True, disable_timing=True)
+        self._is_capturing = False
+        #: Whether the stream may have work that nobody has waited for.
+        self.is_busy = False
+        self.vacate()
+
+    def vacate(self) -> None:
+        """Give the block back to CuPy. The graphs hold its address, so they are of no more use."""
+        self.block: Any = None
+        self.nbytes = 0
+        self._seen = BoundedCache[int, bool](4 * _MOST_GRAPHS)
+        self._graphs = BoundedCache[Hashable, tuple[Any, Any]](_MOST_GRAPHS)
+
+    @functools.cached_property
+    def blas(self) -> Blas:
+        return Blas(self._gpu, self._stream.ptr)
+
+    def grow(self, nbytes: int) -> None:
+        self.vacate()
+        self.block, self.nbytes = self._gpu.empty((nbytes,), np.dtype(np.uint8)), nbytes
+        self._gpu.settle()
+
+    def follow_default_stream(self) -> None:
+        self.is_busy = True
+        self._signal.record(self._cuda.Stream.null)
+        self._stream.wait_event(self._signal)
+
+    def launch(self, function: int, blocks: int, arguments: int) -> None:
+        self._cuda.driver.launchKernel(
+            function, blocks, 1, 1, THREADS, 1, 1, 0, self._stream.ptr, arguments, 0
+        )
+
+    def clear(self, address: int, nbytes: int) -> None:
+        self.is_busy = True
+        self._cuda.runtime.memsetAsync(address, 0, nbytes, self._stream.ptr)
+
+    def copy(self, target: int, source: int, nbytes: int, to_device: bool) -> None:
+        """With the host's ordinary memory CUDA may spin until the stream gets to it."""
+        runtime, self.is_busy = self._cuda.runtime, True
+        direction = runtime.memcpyHostToDevice if to_device else runtime.memcpyDeviceToHost
+        runtime.memcpyAsync(target, source, nbytes, direction, self._stream.ptr)
+
+    def mark(self, number: int) -> None:
+        """Have the event of this number happen when the stream gets here."""
+        if number not in self._marks:
+            self._marks[number] = self._cuda.Event(block=True)
+        event = self._marks[number]
+        if not self._is_capturing:
+            event.record(self._stream)
+        # In a capture, CuPy's call would only order the work, and the event would have no time.
+        elif status := self._driver.cuEventRecordWithFlags(
+            ctypes.c_void_p(event.ptr), ctypes.c_void_p(self._stream.ptr), _EXTERNAL
+        ):
+            raise DeviceError(f"CUDA failed to record an event, with the status {status}.")
+
+    def reach(self, number: int) -> None:
+        self._marks[number].synchronize()
+
+    def seconds_between(self, first: int, last: int) -> float:
+        return float(self._cuda.get_elapsed_time(self._marks[first], self._marks[last])) / 1e3
+
+    def finish(self) -> None:
+        if self.is_busy:
+            self._signal.record(self._stream)
+            self._signal.synchronize()
+            self.is_busy = False
+
+    def replay(self, key: Hashable, launch: Callable[[], None], code: Any) -> None:
+        """Do what `launch` does, which from the second time for this `key` on is one graph.
+
+        The key must hold every argument of the launches. Their `code` is kept with the graph.
+        """
+        found = self._graphs.get(key)
+        if found is None and self._seen.get(hash(key)):
+            self._seen.put(hash(key), False)
+            # Another thread can spoil a capture. An error of our own will come again below.
+            with contextlib.suppress(DeviceError), self._gpu.active():
+                found = self._graphs.put(key, (self._capture(launch), code))
+        elif found is None:
+            self._seen.put(hash(key), True)
+        if found is None:
+            launch()
+        else:
+            found[0].launch(self._stream)
+
+    def _capture(self, launch: Callable[[], None]) -> Any:
+        self._stream.begin_capture()
+        try:
+            self._is_capturing = True
+            launch()
+        finally:
+            self._is_capturing = False
+            graph = self._stream.end_capture()
+        return graph
+
+    @functools.cached_property
+    def _driver(self) -> Any:
+        return self._gpu.toolkit.driver()
+
+
+class Lanes:
+    """The lanes of one GPU that no run has. Together they keep at most a gibibyte."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._lock = gpu, threading.Lock()
+        self._idle: list[Lane] = []
+
+    def take(self) -> Lane:
+        """The one that was used last, which is the likeliest to have the run's graphs."""
+        with self._lock:
+            lane = self._idle.pop() if self._idle else None
+        return lane or Lane(self._gpu)
+
+    def give_back(self, lane: Lane) -> None:
+        with self._lock:
+            self._idle.append(lane)
+        self.trim(_MOST_IDLE_BYTES)
+
+    def trim(self, nbytes: int) -> None:
+        with self._lock:
+            for lane in reversed(self._idle):
+                if lane.nbytes > nbytes:
+                    lane.vacate()
+                nbytes -= lane.nbytes

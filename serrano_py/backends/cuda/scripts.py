@@ -1,0 +1,60 @@
+"""A plan's launches, in the form that makes handing them to CUDA cheap."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.backends.cuda.products import Product
+from serrano_py.compiler.plan import Binding, Plan
+from serrano_py.compiler.steps import KernelLaunch, View
+from serrano_py.core.caches import BoundedCache
+from serrano_py.core.dtypes import Array
+
+#: Where a launch's words are, from its first. Those from `RECORD` on are a kernel's arguments.
+TILES, CODE, RECORD, NUMBER, OWN = 0, 2, 3, 4, 5
+
+
+class Script:
+    def __init__(self, plan: Plan) -> None:
+        kernels = {n: x for n, x in enumerate(plan.launches) if isinstance(x, KernelLaunch)}
+        self.code: dict[int, Any] = {number: x.words[0] for number, x in kernels.items()}
+        self.may_fault = any(code.may_fault for code in self.code.values())
+        self.multiplies = Product in self.code.values()
+        self._bases = {n: {buffer.base for buffer in x.buffers} for n, x in kernels.items()}
+        views = [
+            (plan.offsets[number] + CODE + index, word.buffer.base)
+            for number, launch in kernels.items()
+            for index, word in enumerate(launch.words)
+            if isinstance(word, View)
+        ]
+        self._views, self._view_bases = np.array(views, np.intp).reshape(-1, 2).T
+        self._numbers = np.array(list(kernels), np.intp)
+        self._starts = np.array(plan.offsets, np.intp)[self._numbers]
+        self._pieces = BoundedCache[Any, list[tuple[range, bool]]](4 * len(plan.steps))
+
+    @staticmethod
+    def of(plan: Plan) -> Script:
+        script: Script = plan.prepared.get(Script) or plan.prepared.setdefault(Script, Script(plan))
+        return script
+
+    def words(self, binding: Binding, addresses: Sequence[int], record: int) -> Array:
+        """The table for one run, whose arrays are at these `addresses`."""
+        words = binding.table.copy()
+        words[self._views] += np.array(addresses, np.int64)[self._view_bases]
+        words[self._starts + RECORD] = record
+        words[self._starts + NUMBER] = self._numbers
+        return words
+
+    def pieces(self, launches: range, moving: frozenset[int]) -> list[tuple[range, bool]]:
+        """Runs of `launches`, and whether each avoids the arrays that are `moving` between runs."""
+        found = self._pieces.get((launches, moving))
+        if found is None:
+            groups = itertools.groupby(launches, lambda n: moving.isdisjoint(self._bases[n]))
+            listed = [(list(group), is_steady) for is_steady, group in groups]
+            found = [(range(group[0], group[-1] + 1), is_steady) for group, is_steady in listed]
+            self._pieces.put((launches, moving), found)
+        return found

@@ -1,0 +1,51 @@
+"""Choosing the device for a run. A place is the number of a GPU, or None for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from serrano_py.backends.cpu.backend import CpuBackend
+from serrano_py.backends.cpu.target import host
+from serrano_py.backends.cuda.arrays import CupyResident
+from serrano_py.backends.cuda.backend import CudaBackend
+from serrano_py.backends.cuda.gpus import gpu_number
+from serrano_py.compiler.backend import Backend
+from serrano_py.core.dtypes import dense
+from serrano_py.core.errors import InputError
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.residents import Data, Resident
+
+Place: TypeAlias = int | None
+
+_CPU, _GPU = ComputationMode.CPU, ComputationMode.GPU
+
+
+def check_mode(mode: ComputationMode) -> None:
+    if not isinstance(mode, ComputationMode):
+        raise InputError(f"mode must be a ComputationMode, not {mode!r}.")
+
+
+def place_for(mode: ComputationMode, gpus: Sequence[int] = ()) -> Place:
+    """Where to compute on data that is on these `gpus`. It does not look for the device."""
+    if not gpus or mode is _CPU:
+        return 0 if mode is _GPU else None
+    if min(gpus) != max(gpus):
+        raise InputError(f"The inputs are on the GPUs {sorted(set(gpus))}: put them on one.")
+    return gpus[0]
+
+
+def backend_at(place: Place) -> Backend:
+    """A `DeviceError` if there is no such device. The first call for a GPU takes a second."""
+    return CpuBackend(host()) if place is None else CudaBackend(gpu_number(place))
+
+
+def resident(source: Any, gpu: int) -> Resident:
+    return CupyResident.of(source, gpu_number(gpu))
+
+
+def readable_at(place: Place, data: Data) -> Data:
+    """`data` as a run at this place is fed it."""
+    if isinstance(data, Resident):
+        return data.numpy() if place is None else data.dense()
+    return dense(data)

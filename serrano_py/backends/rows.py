@@ -1,0 +1,170 @@
+"""A formula as the kernels of every device see it: evenly spaced rows of its operands."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from serrano_py.compiler.steps import View
+from serrano_py.core.dtypes import DType
+from serrano_py.core.layout import collapse
+from serrano_py.core.sizes import Dim, Dims
+from serrano_py.scalar.expression import FUNCTIONS, ROW_REDUCTIONS, Scalar, node, ordered, rewrite
+
+_WORTH_KEEPING = 3  # instructions that cost more than a store and a load
+
+
+class Step(enum.Enum):
+    """The distances between a row's elements that have code of their own."""
+
+    NONE = 0
+    ONE = 1
+
+
+class Tensor(NamedTuple):
+    """An operand: its first element, its strides from row to row, and its step along a row."""
+
+    data: Any
+    strides: tuple[Any, ...]
+    step: Any
+
+
+@dataclass(frozen=True)
+class Block:
+    """An operand that is the block of rows which the calling kernel has just computed."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Expressions without their float constants, so that those that differ in these share code."""
+
+    roots: tuple[Scalar, ...]
+    #: The arguments that change along a row.
+    moving: frozenset[int]
+
+    @functools.cached_property
+    def parts(self) -> list[Scalar]:
+        return ordered(self.roots)
+
+    @functools.cached_property
+    def varying(self) -> set[Scalar]:
+        found: set[Scalar] = set()
+        for part in self.parts:
+            if part.primitive == "argument":
+                varies = part.detail in self.moving
+            else:
+                inherits = part.primitive not in ROW_REDUCTIONS and not found.isdisjoint(part.args)
+                varies = inherits or part.primitive == "position"
+            if varies:
+                found.add(part)
+        return found
+
+    @functools.cached_property
+    def reductions(self) -> list[Scalar]:
+        return [part for part in self.parts if part.primitive in ROW_REDUCTIONS]
+
+    @functools.cached_property
+    def kept(self) -> list[Scalar]:
+        """The values that one pass leaves in scratch memory for a later one."""
+        costs: dict[Scalar, int] = {}
+        kept: dict[Scalar, None] = {}
+        for roots in [*(reduction.args for reduction in self.reductions), self.roots]:
+            earlier, stack, seen = set(costs), list(roots), set()
+            while stack:
+                part = stack.pop()
+                if part in earlier and costs[part] >= _WORTH_KEEPING:
+                    kept[part] = None
+                elif part in self.varying and part not in seen:
+                    seen.add(part)
+                    stack += part.args
+            for part in filter(seen.__contains__, self.parts):
+                inner = (costs.get(arg, 0) for arg in part.args if arg not in kept)
+                costs[part] = _instructions(part) + sum(inner)
+        return list(kept)
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether each element goes through a long chain of dependent instructions."""
+        return bool(self.reductions) or any(part.primitive in FUNCTIONS for part in self.parts)
+
+    @functools.cached_property
+    def instructions(self) -> int:
+        return sum(map(_instructions, self.parts)) + 2 * len(self.reductions)
+
+
+def _instructions(part: Scalar) -> int:
+    if part.primitive in ("divide", "sqrt"):
+        return 4
+    return 20 if part.primitive in FUNCTIONS or part.primitive == "power" else int(bool(part.args))
+
+
+class Spread(NamedTuple):
+    """A formula over rows of `length` elements, which the axes `outer` count."""
+
+    formula: Formula
+    outer: Dims
+    length: Dim
+    inputs: tuple[Tensor | Block, ...]
+    outputs: tuple[Tensor | Block, ...]
+    constants: tuple[Any, ...]
+
+
+def spread(
+    roots: Sequence[Scalar],
+    dims: Dims,
+    inputs: Sequence[View | Block],
+    outputs: Sequence[View | Block],
+) -> Spread:
+    """`roots` over operands that broadcast to `dims`, in as few and as long rows as can be."""
+    operands = [*inputs, *outputs]
+    views = [operand for operand in operands if isinstance(operand, View)]
+    strides = [view.layout.broadcast(dims).strides for view in views]
+    by_row = {*ROW_REDUCTIONS, "position"}
+    if len(views) == len(operands) and not any(p.primitive in by_row for p in ordered(roots)):
+        dims, strides = collapse(dims, strides)
+    if not dims:
+        dims, strides = (1,), [(1,)] * len(views)
+    outer, outer_strides = collapse(dims[:-1], [each[:-1] for each in strides])
+    tensors = iter(
+        Tensor(view, between or (0,), Step(along[-1]) if along[-1] in (0, 1) else along[-1])
+        for view, between, along in zip(views, outer_strides, strides, strict=True)
+    )
+    bound = tuple(next(tensors) if isinstance(each, View) else each for each in operands)
+    moving = [i for i, x in enumerate(bound) if isinstance(x, Block) or x.step is not Step.NONE]
+    roots, constants = _without_constants(rewrite(roots, _by_reciprocal))
+    formula = Formula(roots, frozenset(index for index in moving if index < len(inputs)))
+    count = len(inputs)
+    return Spread(formula, outer or (1,), dims[-1], bound[:count], bound[count:], constants)
+
+
+def is_below_row_max(x: Scalar) -> bool:
+    """Whether `x` is a value less the maximum of its own row."""
+    if x.primitive != "subtract" or x.args[1].primitive != "row_max":
+        return False
+    return x.args[1].args[0] is x.args[0]
+
+
+def _by_reciprocal(part: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
+    """A softmax's sum is between 1 and the row's length, so its reciprocal cannot overflow."""
+    if part.primitive != "divide" or args[1].primitive != "row_sum":
+        return None
+    (term,) = args[1].args
+    is_softmax = term.primitive.endswith("exp") and is_below_row_max(term.args[0])
+    return args[0] * (1 / args[1]) if is_softmax else None
+
+
+def _without_constants(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], tuple[Any, ...]]:
+    constants: list[Any] = []
+
+    def hoist(part: Scalar, _: tuple[Scalar, ...]) -> Scalar | None:
+        if part.primitive != "constant" or part.dtype.kind != "f":
+            return None
+        constants.append(part.detail)
+        return node("hoisted", (), part.dtype, len(constants) - 1)
+
+    return rewrite(roots, hoist), tuple(constants)

@@ -1,0 +1,35 @@
+"""The types and the operators that every back end has kernels for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from serrano_py.compiler.steps import View
+from serrano_py.core.dtypes import FLOAT32, FLOAT64
+from serrano_py.core.operator import Operator
+from serrano_py.operators import reductions
+from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.indexing import ScatterAddOperator
+from serrano_py.scalar.expression import ordered
+
+NATIVE = frozenset(
+    np.dtype(code) for code in ["?", "f2", "f4", "f8", *(s + n for s in "iu" for n in "1248")]
+)
+REDUCTIONS = (
+    reductions.ReduceSumOperator,
+    reductions.ReduceMeanOperator,
+    reductions.ReduceProdOperator,
+    reductions.ReduceMaxOperator,
+    reductions.ReduceMinOperator,
+)
+_WIDE_FLOATS_ONLY = (ScatterAddOperator, CorrelateOperator, FilterGradientOperator)
+
+
+def has_kernel_types(op: Operator, inputs: list[View], outputs: list[View]) -> bool:
+    dtypes = {view.dtype for view in (*inputs, *outputs)}
+    if isinstance(op, FormulaOperator):
+        dtypes.update(part.dtype for part in ordered(op.roots))
+    if isinstance(op, _WIDE_FLOATS_ONLY) and outputs[0].dtype not in (FLOAT32, FLOAT64):
+        return False
+    return dtypes <= NATIVE

@@ -1,0 +1,84 @@
+"""What the compiler and the runtime need of a device. Nothing outside `backends` knows more."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from serrano_py.compiler.lowering import Lowering
+    from serrano_py.compiler.plan import Binding
+    from serrano_py.compiler.steps import View
+    from serrano_py.core.dtypes import Array, DType
+    from serrano_py.core.operator import Operator
+    from serrano_py.core.residents import Data
+
+#: Is told the number of a launch, and the times at which it began and each from there on ended.
+Stamp = Callable[[int, Sequence[float]], Any]
+
+
+class Backend(Protocol):
+    """The kernels of one device. Back ends that are equal share what they `keep`."""
+
+    @property
+    def brief(self) -> int:
+        """The cost of work that a caller who waits had better do on its own thread."""
+
+    @property
+    def narrow_factors(self) -> Collection[DType]:
+        """The types below float32 whose products it sums in float32 without a wider copy."""
+
+    @property
+    def queue(self) -> Callable[[Binding, Callable[[], None]], Queue] | None:
+        """Opens a queue, given what raises once the run is stopped.
+
+        None if its kernels are run by the pool's threads, in the host's memory.
+        """
+
+    def supports(self, dtype: DType) -> bool:
+        """Whether formulas can compute with `dtype`."""
+
+    def prefers_any_order(self, op: Operator) -> bool:
+        """Whether the kernel for `op` writes as fast with the leading axes permuted."""
+
+    def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
+        """Add to `step` the launches that compute `outputs`. False if there is no such kernel."""
+
+    def keep(self, array: Array) -> Any:
+        """A weight or a constant, in the memory that the kernels read."""
+
+
+class Failure(NamedTuple):
+    """What a kernel has reported. The last two are for an index that is out of range."""
+
+    fault: int
+    launch: int
+    bad_index: int
+    bad_length: int
+
+
+class Queue(Protocol):
+    """One pass through a plan, on a device that has its own memory and works on its own.
+
+    Every method sleeps until the device has done what it was asked, so none is for an event loop.
+    """
+
+    def load(self, feeds: Sequence[Data], fixed: Sequence[Any]) -> None:
+        """Find memory for the run, and bring to it the feeds that are not on the device."""
+
+    def submit(self, launches: range, stamp: Stamp | None) -> Failure | None:
+        """Run these of the plan's launches, all of which are kernels."""
+
+    def must_copy(self, view: View) -> bool:
+        """Whether the host lacks the tensor, so that reading it crosses the bus."""
+
+    def read(self, view: View) -> Array:
+        """The tensor in the host's memory."""
+
+    def write(self, view: View, array: Array) -> None: ...
+
+    def result(self, view: View, late: Array | None) -> Data:
+        """A result of the plan: on the device if a feed was. `late` is one that Python made."""
+
+    def close(self) -> None:
+        """Wait for what a stopped run has launched, and give the memory back."""

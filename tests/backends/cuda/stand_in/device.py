@@ -1,0 +1,279 @@
+"""A stand-in for a GPU, behind the part of CuPy that the back end uses.
+
+It is as unhelpful as CUDA may be. A stream does nothing until somebody waits for it, and a thread
+has no context until it sets the device. What would only be slow on a device, such as a copy that
+spins behind kernels, is noted in `complaints`. NVRTC is the real one.
+"""
+
+import collections
+import ctypes
+import functools
+import itertools
+import threading
+import time
+from types import SimpleNamespace
+
+import numpy as np
+
+from serrano_py.backends.cuda.gpus import Toolkit
+from tests.backends.cuda.stand_in import blas
+from tests.backends.cuda.stand_in.kernels import HostKernel
+from tests.backends.cuda.stand_in.memory import Memory, OutOfMemoryError
+
+TO_DEVICE, TO_HOST = 1, 2
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"status {status}")
+        self.status = status
+
+
+class CUDADriverError(CUDARuntimeError):
+    pass
+
+
+class Current(threading.local):
+    stream, has_context = 0, False
+
+
+class Device:
+    """`counts` has the launches, the graphs, and the bytes that have crossed the bus."""
+
+    def __init__(self):
+        self.complaints, self.counts = [], collections.Counter()
+        self.memory, self.current = Memory(self.complaints.append), Current()
+        self.pending = collections.defaultdict(collections.deque)
+        #: The work of each stream that is being captured, and the threads that have waited.
+        self.captures, self.waiters = {}, set()
+        self.handles, self.numbers = {}, itertools.count(16)
+        self._lock = threading.RLock()
+
+    def handle(self, item):
+        self.handles[number := next(self.numbers)] = item
+        return number
+
+    def enqueue(self, stream, work):
+        self.captures.get(stream, self.pending[stream]).append(work)
+
+    def drain(self, stream, is_done=lambda: False):
+        while self.pending[stream] and not is_done():
+            with self._lock:
+                if self.pending[stream] and not is_done():
+                    self.pending[stream][0]()
+                    self.pending[stream].popleft()
+        with self._lock:
+            pass
+
+
+class StandIn(Toolkit):
+    def __init__(self, real):
+        self.device = device = Device()
+        self._blas = blas.library(device)
+        Stream, Event = streams_of(device)
+        cuda = SimpleNamespace(
+            Stream=Stream,
+            Event=Event,
+            get_elapsed_time=lambda start, end: 1e3 * (end.latest[0] - start.latest[0]),
+            memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+            runtime=runtime_of(device),
+            **compilers_of(device, real.cuda.nvrtc),
+        )
+        self.cupy = SimpleNamespace(cuda=cuda, **arrays_of(device, cuda))
+
+    def library(self, name):
+        return {"cublas": self._blas, "nvrtc": None}[name]
+
+    def driver(self):
+        def record(event, stream, flags):
+            assert flags == 1 and stream.value in self.device.captures
+            self.device.enqueue(stream.value, self.device.handles[event.value].happen)
+            return 0
+
+        return SimpleNamespace(cuEventRecordWithFlags=record)
+
+
+def streams_of(device):
+    class Event:
+        def __init__(self, block=False, disable_timing=False):
+            self.ptr, self._block, self._is_timed = device.handle(self), block, not disable_timing
+            self.latest, self._stream = [None], 0
+
+        def happen(self, latest=None):
+            (self.latest if latest is None else latest).insert(0, self._is_timed and time.time())
+
+        def record(self, stream):
+            assert stream.ptr not in device.captures, "this event would have no time"
+            self.latest, self._stream = [], stream.ptr
+            device.enqueue(stream.ptr, functools.partial(self.happen, self.latest))
+
+        def waiting(self):
+            return functools.partial(device.drain, self._stream, self.latest.__len__)
+
+        def synchronize(self):
+            if not self._block:
+                device.complaints.append("A wait would spin.")
+            device.waiters.add(threading.get_ident())
+            self.waiting()()
+
+    class Graph:
+        def __init__(self, works):
+            self._works = works
+
+        def launch(self, stream):
+            device.counts["graph launches"] += 1
+            for work in self._works:
+                device.enqueue(stream.ptr, work)
+
+    class Stream:
+        def __init__(self, null=False, non_blocking=False):
+            assert null or non_blocking
+            self.ptr = 0 if null else next(device.numbers)
+            self._before = Current()
+
+        def __enter__(self):
+            self._before.stream, device.current.stream = device.current.stream, self.ptr
+            return self
+
+        def __exit__(self, *_):
+            device.current.stream = self._before.stream
+
+        def wait_event(self, event):
+            device.enqueue(self.ptr, event.waiting())
+
+        def begin_capture(self):
+            device.captures[self.ptr] = []
+
+        def end_capture(self):
+            device.counts["graphs"] += 1
+            return Graph(device.captures.pop(self.ptr))
+
+    Stream.null = Stream(null=True)
+    return Stream, Event
+
+
+def runtime_of(device):
+    def set_device(number):
+        device.current.has_context = True
+
+    def memcpy(target, source, nbytes, kind, stream):
+        if (
+            any(not hasattr(work, "is_transfer") for work in list(device.pending[stream]))
+            and stream
+        ):
+            device.complaints.append("A copy would spin behind other work.")
+        device.counts["bytes to device" if kind == TO_DEVICE else "bytes to host"] += nbytes
+        device.memory.check(target if kind == TO_DEVICE else source, nbytes)
+        transfer(stream, lambda: ctypes.memmove(target, source, nbytes))
+
+    def memset(address, value, nbytes, stream):
+        transfer(stream, functools.partial(device.memory.check(address, nbytes).fill, value))
+
+    def transfer(stream, work):
+        work.is_transfer = True
+        device.enqueue(stream, work)
+
+    properties = {"name": b"Stand-in", "major": 8, "minor": 0, "multiProcessorCount": 1}
+    return SimpleNamespace(
+        CUDARuntimeError=CUDARuntimeError,
+        getDeviceCount=lambda: 1,
+        getDeviceProperties=lambda number: properties,
+        getDevice=lambda: 0,
+        setDevice=set_device,
+        memcpyHostToDevice=TO_DEVICE,
+        memcpyDeviceToHost=TO_HOST,
+        memcpyAsync=memcpy,
+        memsetAsync=memset,
+    )
+
+
+def compilers_of(device, real):
+    by_program, by_image = {}, {}
+
+    def create_program(source, name, headers, include_names):
+        by_program[program := real.createProgram(source, name, headers, include_names)] = source
+        return program
+
+    def get_cubin(program):
+        by_image[image := real.getCUBIN(program)] = by_program.pop(program)
+        return image
+
+    def get_function(module, name):
+        assert device.handles[module].name == name
+        return module
+
+    def launch(function, blocks, y, z, threads, ty, tz, shared, stream, pointers, extra):
+        assert device.current.has_context and 0 < blocks < 2**31
+        assert (y, z, ty, tz, shared, extra) == (1, 1, 1, 1, 0, 0)
+        device.counts["launches"] += 1
+        device.counts[f"launches on {stream}"] += 1
+        device.enqueue(stream, device.handles[function].bound(blocks, threads, pointers))
+
+    names = "NVRTCError getSupportedArchs compileProgram getPTX getProgramLog destroyProgram"
+    passed_on = {name: getattr(real, name) for name in names.split()}
+    return {
+        "nvrtc": SimpleNamespace(createProgram=create_program, getCUBIN=get_cubin, **passed_on),
+        "driver": SimpleNamespace(
+            CUDADriverError=CUDADriverError,
+            moduleLoadData=lambda image: device.handle(HostKernel(by_image.pop(image))),
+            moduleGetFunction=get_function,
+            moduleUnload=device.handles.pop,
+            launchKernel=launch,
+        ),
+    }
+
+
+def arrays_of(device, cuda):
+    class ndarray:
+        def __init__(self, block, values):
+            self._block, self._values = block, values
+            self.data = SimpleNamespace(ptr=values.ctypes.data if values.size else 0)
+            for name in ("shape", "dtype", "strides", "flags"):
+                setattr(self, name, getattr(values, name))
+
+        def __array__(self, *_, **__):
+            raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+        def __len__(self):
+            return len(self._values)
+
+        def __getitem__(self, index):
+            return ndarray(self._block, self._values[index])
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, *, stream=None, max_version=None, copy=None):
+            assert stream == 1
+            if device.current.stream:
+                (event := cuda.Event()).record(SimpleNamespace(ptr=device.current.stream))
+                cuda.Stream.null.wait_event(event)
+            return SimpleNamespace(array=self)
+
+        def get(self, order="C"):
+            device.waiters.add(threading.get_ident())
+            device.drain(device.current.stream)
+            device.counts["bytes to host"] += self._values.nbytes
+            return self._values.copy(order)
+
+        def copy(self, order="C"):
+            copyto(result := empty(self.shape, self.dtype), self)
+            return result
+
+    def empty(shape, dtype):
+        if np.dtype(dtype).kind not in "biuf":
+            raise ValueError(f"Unsupported dtype {dtype}")
+        block = device.memory.allocate(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+        return ndarray(block, block.memory.view(dtype).reshape(shape))
+
+    def asarray(array):
+        (result := empty(array.shape, array.dtype))._values[...] = array
+        return result
+
+    def copyto(target, source):
+        device.enqueue(device.current.stream, lambda: np.copyto(target._values, source._values))
+
+    def from_dlpack(source):
+        return source.__dlpack__(stream=1).array[...]
+
+    return {each.__name__: each for each in (ndarray, empty, asarray, copyto, from_dlpack)}
