@@ -66,8 +66,11 @@ class Queue(Protocol):
     def load(self, feeds: Sequence[Data], fixed: Sequence[Any]) -> None:
         """Find memory for the run, and bring to it the feeds that are not on the device."""
 
-    def submit(self, launches: range, stamp: Stamp | None) -> Failure | None:
-        """Run these of the plan's launches, all of which are kernels."""
+    def submit(self, launches: range, stamp: Stamp | None, may_replay: bool) -> Failure | None:
+        """Run these of the plan's launches, all of which are kernels.
+
+        If it `may_replay`, the device may record them, to run them again as one.
+        """
 
     def must_copy(self, view: View) -> bool:
         """Whether the host lacks the tensor, so that reading it crosses the bus."""

@@ -84,7 +84,7 @@ class QueueWalk(Walk):
         binding, stamp = self._binding, None if self._ledger is None else self._ledger.stamp
         is_long = sum(binding.costs[launches.start : launches.stop]) > binding.plan.backend.brief
         with blocking() if is_long else contextlib.nullcontext():
-            failure = self._queue.submit(launches, stamp)
+            failure = self._queue.submit(launches, stamp, not self._wiring.has_edges)
         if failure is not None:
             step = self._wiring.actions[self._wiring.launches[failure.launch]].step
             raise error_for(failure.fault, step, failure.bad_index, failure.bad_length)

@@ -44,13 +44,13 @@ BOUNDS = {
 }
 
 
-def worst_error(name, x):
+def worst_error(name, x, got=None):
     """The largest error on `x`, among the results that are not the exact one rounded.
 
-    A wrong NaN, infinity or sign of zero counts as infinite.
+    A wrong NaN, infinity or sign of zero counts as infinite. `got` is by default the CPU's result.
     """
     exact, measure, _ = BOUNDS[name]
-    got = getattr(F, name)(x)
+    got = getattr(F, name)(x) if got is None else got
     with np.errstate(all="ignore"):
         want = exact(x.astype(np.float64))
         rounded = want.astype(np.float32)

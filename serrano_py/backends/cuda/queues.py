@@ -100,14 +100,14 @@ class StreamQueue:
 
     # Launching.
 
-    def submit(self, launches: range, stamp: Stamp | None) -> Failure | None:
+    def submit(self, launches: range, stamp: Stamp | None, may_replay: bool) -> Failure | None:
         lane = self._lane
         clock = None if stamp is None else _Clock(launches.start, lane.seconds_between, stamp)
         with self._gpu.active():
             lane.is_busy = True
             if clock is not None:
                 lane.mark(launches.start)
-            if self._binding.cost <= AHEAD:
+            if may_replay and self._binding.cost <= AHEAD:
                 self._replay(launches, clock is not None)
             else:
                 self._feed_in(launches, clock)

@@ -1,0 +1,160 @@
+"""Arrays that are on the device: where a run goes, what it returns, and what crosses the bus."""
+
+import gc
+import pickle
+
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py import functions as F
+from serrano_py.delegates import Profiler
+from serrano_py.operators import AddOperator, ExpOperator, MultiplyOperator, NegativeOperator
+from tests.backends.cuda.networks import assert_near, by_numpy, decoder, encoder, text
+from tests.compiler.checking import model_of, normal, run
+from tests.runtime.scenes import CALLERS, call
+
+CPU, GPU, AUTO = sr.ComputationMode
+X = normal(5, 6)
+
+
+class Foreign:
+    """An array of a library that we know only through DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("mode", [CPU, GPU, AUTO])
+@pytest.mark.parametrize("is_on_device", [False, True])
+def test_the_mode_and_the_feeds_decide_the_place(gpu, mode, is_on_device):
+    profiler, feed = Profiler(), gpu.put(X) if is_on_device else X
+    y = run(model_of(np.add, X, X, mode=mode), feed, X, delegate=profiler)
+    ran_on_gpu = "Copy to GPU" in [record.kind for record in profiler.records]
+    assert ran_on_gpu == (mode is GPU or (mode is AUTO and is_on_device))
+    assert isinstance(y, gpu.cupy.ndarray if ran_on_gpu and is_on_device else np.ndarray)
+    np.testing.assert_array_equal(sr.Tensor(y).numpy(), X + X)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_feeds_of_any_library_strides_and_type(gpu, caller):
+    model = model_of(lambda x: x * 2, ("a", "b"))
+    feeds = [gpu.put(X)[::-1, 1::2], gpu.put(X.astype("f8")), gpu.put(X[:0]), gpu.put(X > 0)]
+    for feed in feeds:
+        for given in (feed, Foreign(feed), sr.Tensor(Foreign(feed))):
+            y = call(caller, model, "run", {"x0": given})["y0"]
+            np.testing.assert_array_equal(y.get(), 2 * feed.get().astype("f4"), strict=True)
+
+
+def test_a_bad_feed_on_the_device_is_named(gpu):
+    model = model_of(np.negative, np.zeros(3, np.int8))
+    with pytest.raises(sr.InputError, match=r"Input 'x0': the shape must be \(3,\), not \(2,\)"):
+        run(model, gpu.put(np.int8([1, 2])))
+    with pytest.raises(sr.InputError, match="Input 'x0': the dtype must be int8, which cannot"):
+        run(model, gpu.put(np.array([1, 2, 300])))
+
+
+def test_feeds_on_two_gpus_are_refused(stand_in):
+    other = Foreign(stand_in.put(X))
+    other.__dlpack_device__ = lambda: (2, 1)
+    with pytest.raises(sr.InputError, match=r"on the GPUs \[0, 1\]"):
+        run(model_of(np.add, X, X), stand_in.put(X), other)
+
+
+def test_results_are_the_callers_own(gpu):
+    model, feed = model_of(lambda x: (x, x + 1, x + 1), X), gpu.put(X)
+    results = [y for _ in range(3) for y in run(model, feed)]
+    assert len({y.data.ptr for y in [feed, *results]}) == 10
+    np.testing.assert_array_equal([y.get() for y in results], [X, X + 1, X + 1] * 3)
+
+
+@pytest.mark.parametrize("wrap", [Foreign, sr.Tensor])
+@pytest.mark.parametrize("way", [*CALLERS, "compute", "submit"])
+def test_work_that_is_pending_on_the_callers_stream_comes_first(gpu, wrap, way):
+    """The stand-in's streams do nothing until they are waited for, so a missing wait shows."""
+    model, target, source = model_of(np.negative, X), gpu.put(0 * X), gpu.put(X)
+    op = NegativeOperator(input_tensors=[feed := wrap(target)])
+    np.testing.assert_array_equal(target.get(), 0)
+    with gpu.cupy.cuda.Stream(non_blocking=True):
+        gpu.cupy.copyto(target, source)
+        if way in CALLERS:
+            y = call(way, model, "run", {"x0": feed})["y0"]
+        else:
+            (y,) = op.compute() if way == "compute" else sr.Scheduler(1).submit([op]).result()[0]
+    np.testing.assert_array_equal(sr.Tensor(y).numpy(), -X)
+
+
+def test_past_keys_never_cross_the_bus(gpu):
+    model, nothing = sr.Model(graph := decoder()), np.zeros((1, 3, 0, 8), np.float32)
+    past, wanted = [gpu.put(nothing)] * 2, [nothing] * 2
+    for token in range(5):
+        ids = np.array([[token]])
+        before = None if gpu.is_real else gpu.device.counts.copy()
+        results = model.run({"ids": ids, "keys": past[0], "values": past[1]})
+        if token > 2 and not gpu.is_real:
+            moved = gpu.device.counts - before
+            assert (moved["bytes to device"], moved["bytes to host"]) == (ids.nbytes, 32)
+        expected = by_numpy(graph, {"ids": ids, "keys": wanted[0], "values": wanted[1]})
+        assert_near(results, expected)
+        (_, *past), (_, *wanted) = results.values(), expected.values()
+
+
+def test_weights_are_uploaded_once_for_a_version_and_freed_with_it(stand_in):
+    counts, memory = stand_in.device.counts, stand_in.device.memory
+    model = sr.Model(graph := encoder(words=50_000), mode=GPU)
+    table = model.parameters["words"]
+    for feeds in (text(2, 3), text(1, 1), text(3, 9)):
+        model.run(feeds)
+    model.update({"0.q.bias": np.ones(24)})
+    model.run(feeds, ["y"])
+    assert table.nbytes < counts["bytes to device"] < 1.1 * table.nbytes
+    model.update({"words": -table})
+    assert_near(model.run(feeds), by_numpy(model.graph, feeds))
+    gc.collect()
+    used = memory.used
+    del model, graph
+    gc.collect()
+    assert table.nbytes < used - memory.used < 2 * table.nbytes
+
+
+def test_operators_follow_their_tensors(gpu):
+    x = sr.Tensor(gpu.put(X), "x")
+    op = MultiplyOperator(input_tensors=[x, x])
+    assert op.input_output_tensors_check() == (True, "")
+    grads = op.grad_compute(upstream=[gpu.put(X.astype("f8"))])
+    for tensor, wanted in [(op.compute()[0], X * X), (grads["x"], 2 * X * X)]:
+        np.testing.assert_allclose(gpu.cupy.from_dlpack(tensor).get(), wanted, 1e-6)
+    np.testing.assert_array_equal(F.add(gpu.put(X), 1).get(), X + 1, strict=True)
+    assert op.compute(CPU)[0].__dlpack_device__() == (1, 0)
+
+
+@pytest.mark.parametrize("is_on_device", [False, True])
+def test_supplied_outputs_are_filled_wherever_they_are(gpu, is_on_device):
+    whole, on_host = gpu.put(np.zeros((5, 12), np.float32)), np.zeros_like(X)
+    x = gpu.put(X) if is_on_device else X
+    for target in (whole[:, ::2], on_host):
+        NegativeOperator(input_tensors=[x], output_tensors=[target]).compute()
+    np.testing.assert_array_equal([whole.get()[:, ::2], on_host], [-X, -X])
+    assert not whole.get()[:, 1::2].any()
+
+
+def test_a_scheduler_orders_operators_by_their_memory_on_the_device(gpu):
+    middle = gpu.put(np.zeros_like(X))
+    first = ExpOperator(input_tensors=[X], output_tensors=[middle])
+    second = AddOperator(input_tensors=[middle[1:], X[1:]])
+    with sr.Scheduler(2) as scheduler:
+        (y,), _ = scheduler.run([second, first], mode=GPU)
+        np.testing.assert_allclose(y, (np.exp(X) + X)[1:], 1e-6, 1e-6)
+        with pytest.raises(sr.InputError, match="write one tensor"):
+            scheduler.run([first, ExpOperator(input_tensors=[X[2]], output_tensors=[middle[2]])])
+
+
+def test_a_tensor_on_the_device_gives_numpy_copies(gpu):
+    tensor = sr.Tensor(gpu.put(X))
+    assert (tensor.shape, tensor.dtype, len(tensor), tensor[1, 2]) == (X.shape, X.dtype, 5, X[1, 2])
+    for copy in (np.asarray(tensor), tensor + 0, pickle.loads(pickle.dumps(tensor)).numpy()):
+        np.testing.assert_array_equal(copy, X, strict=True)
+    with pytest.raises(sr.InputError, match="cannot write to a tensor on a GPU"):
+        tensor += 1
+    with pytest.raises(ValueError, match="without a copy"):
+        np.asarray(tensor, copy=False)
