@@ -10,6 +10,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+#: Its code is run among the tests of the CUDA back end.
+GPU_PAGE = ROOT / "docs" / "gpu.md"
+
 
 def program_of(page):
     """The page's Python blocks, each on its own lines, so that a traceback points into the page."""
@@ -32,7 +35,9 @@ def test_the_blocks_of_a_page_keep_their_line_numbers(tmp_path):
     assert program_of(page) == "\n\na\n\n\n\n\n\nif b:\n  c\n"
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if program_of(p).strip()], ids=name_of)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if program_of(p).strip() and p != GPU_PAGE], ids=name_of
+)
 def test_python_blocks_run(page, tmp_path):
     # In a process of its own, since a page may replace the default scheduler or start a cluster.
     script = tmp_path / f"page_{page.stem}.py"

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.backends.cuda.networks import assert_near, by_numpy, encoder, residua
 from tests.compiler.checking import model_of, normal, run
 from tests.compiler.test_random_graphs import check_values
 from tests.runtime.scenes import Doing, counting_model
+from tests.test_docs import GPU_PAGE, program_of
 from tests.vision.oracles import forbid_numpy_forms
 
 GPU = sr.ComputationMode.GPU
@@ -112,3 +114,9 @@ def test_a_numerics_check_names_the_node(gpu):
     model = model_of(lambda x: np.exp(np.log(x)), (2,), mode=GPU, delegate=NumericsCheck())
     with pytest.raises(sr.NumericsError, match="Log"):
         run(model, np.float32([1, -1]))
+
+
+def test_the_code_in_the_docs(gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", gpu.cupy)
+    exec(compile(program_of(GPU_PAGE), GPU_PAGE, "exec"), names := {})
+    assert names["past"].shape == (4, 8)
