@@ -10,6 +10,7 @@ from serrano_py.cli.feeds import generated_feeds, read_feeds
 from serrano_py.cli.tables import counted, print_table, shape_text
 from serrano_py.core.errors import InputError
 from serrano_py.core.files import replacing
+from serrano_py.core.modes import ComputationMode
 from serrano_py.core.text import printable
 from serrano_py.delegates import Profiler
 from serrano_py.runtime.loading import load
@@ -38,6 +39,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=_picture, metavar="FILE", help=f"draw the last run: {', '.join(_PICTURES)}")
     add("--no-optimize", action="store_true", help="make each node a step of its own")
     add("--fast-math", action="store_true", help="use the fast forms of exp, tanh and erf")
+    add("--gpu", action="store_true", help="run on the GPU")
 
 
 def profile(options: argparse.Namespace) -> None:
@@ -48,6 +50,7 @@ def profile(options: argparse.Namespace) -> None:
         model = load(
             options.model,
             scheduler=scheduler,
+            mode=ComputationMode.GPU if options.gpu else ComputationMode.CPU,
             optimize=not options.no_optimize,
             fast_math=options.fast_math,
         )
@@ -56,7 +59,8 @@ def profile(options: argparse.Namespace) -> None:
             (name, f"{x.dtype} {shape_text(x.shape)}", "generated" * (name not in given))
             for name, x in feeds.items()
         ]
-        print(printable(f"{options.model} on {counted(scheduler.workers, 'thread')}"))
+        place = "the GPU" if options.gpu else counted(scheduler.workers, "thread")
+        print(printable(f"{options.model} on {place}"))
         print_table("Feeds", rows)
         model.run(feeds)  # untimed: the first run may have to plan
         stopwatch, every, last = _Stopwatch(), Profiler(), Profiler()

@@ -18,6 +18,14 @@ from serrano_py.core.tensor import as_array, as_data, claim
 from serrano_py.graph.symbol import Symbol
 
 
+def as_dictionary(feeds: Any, inputs: Collection[str]) -> dict[str, Any]:
+    """A mapping may make its values as they are asked for, so it is read only once."""
+    if not isinstance(feeds, Mapping):
+        example = next(iter(inputs), "x")
+        raise InputError(f"Feeds are a dictionary by name, such as {{{example!r}: array}}.")
+    return dict(feeds)
+
+
 def checked_feeds(
     feeds: Mapping[str, Any], inputs: Mapping[str, Symbol], needed: Collection[str], place: Place
 ) -> dict[Symbol, Data]:
@@ -37,8 +45,8 @@ def checked_feeds(
 def claim_named(values: Mapping[str, Any], role: str) -> list[int]:
     """`claim`, whose errors name the value."""
     gpus = []
-    for name, value in values.items():
-        if type(value) is not np.ndarray:
+    for name in values:
+        if type(value := values[name]) is not np.ndarray:
             with inference.blaming(f"{role} {name!r}"):
                 gpus += claim([value])
     return gpus

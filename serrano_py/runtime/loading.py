@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
-from serrano_py.backends.devices import check_mode
+from serrano_py.backends.devices import backend_at, check_mode, place_for
 from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.core.modes import ComputationMode
 from serrano_py.exchange.files import Source
@@ -28,6 +28,7 @@ def load(
 ) -> Model:
     """Read and compile an ONNX model from a path, bytes or a `ModelProto`."""
     check_mode(mode)
+    backend_at(place_for(mode))  # a missing device is reported before a long read
     return adopting(read(source), scheduler, mode, optimize, fast_math, delegate)
 
 
@@ -41,7 +42,6 @@ async def load_async(
     delegate: Any = None,
 ) -> Model:
     """Like `load`, on another thread. Cancelling the call stops the work."""
-    check_mode(mode)
     loading = _Loading()
 
     def work() -> Model | None:
@@ -49,7 +49,10 @@ async def load_async(
             current_run.set(loading)
             try:
                 if not loading.stopped:
-                    return adopting(read(source), scheduler, mode, optimize, fast_math, delegate)
+                    return load(
+                        source, scheduler=scheduler, mode=mode, optimize=optimize,
+                        fast_math=fast_math, delegate=delegate,
+                    )  # fmt: skip
             except Stopped:
                 pass
             return None

@@ -29,7 +29,14 @@ from serrano_py.runtime import queries
 from serrano_py.runtime.awaiting import run_awaiting
 from serrano_py.runtime.blocking import run_blocking
 from serrano_py.runtime.execution import Body, Execution
-from serrano_py.runtime.feeds import axis_conflict, checked_feeds, claim_named, fitted, fitted_at
+from serrano_py.runtime.feeds import (
+    as_dictionary,
+    axis_conflict,
+    checked_feeds,
+    claim_named,
+    fitted,
+    fitted_at,
+)
 from serrano_py.runtime.fibers import Fiber, Gate
 from serrano_py.runtime.listeners import listeners_of
 from serrano_py.runtime.programs import execute
@@ -217,9 +224,8 @@ class Model:
             optimize &= not listener.sees_every_node
             watch = Watch.ALL if listener.lock_step else watch
             account = execution.account
-        if type(feeds) is not dict and not isinstance(feeds, Mapping):
-            example = next(iter(self._graph.inputs), "x")
-            raise InputError(f"Feeds are a dictionary by name, such as {{{example!r}: array}}.")
+        if type(feeds) is not dict:
+            feeds = as_dictionary(feeds, self._graph.inputs)
         gpus = claim_named(feeds, "Input")
         if of is not None:
             gpus += claim_named(upstream := _upstream(of), "Upstream gradient")

@@ -28,11 +28,11 @@ class Notice:
                 yield from self._execution.notify(callback, self._op, shielded=False)
 
     def end(self, results: Callable[[], Any]) -> Fiber[None]:
-        """`results` is called only if somebody wants them."""
-        made = None
+        """`results` is called only if somebody wants them. If it raises, all are owed a fail."""
+        name = END[self._gradients]
+        made = results() if any(name in each.callbacks for each in self._owed) else None
         while self._owed:
-            if callback := self._owed.pop(0).callbacks.get(END[self._gradients]):
-                made = results() if made is None else made
+            if callback := self._owed.pop(0).callbacks.get(name):
                 yield from self._execution.notify(callback, self._op, made, shielded=True)
 
     def fail(self) -> Fiber[None]:

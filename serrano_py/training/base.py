@@ -123,7 +123,8 @@ class Optimizer:
     def _live(
         self, execution: Execution, updater: Updater, grads: Mapping[str, Any]
     ) -> Fiber[None]:
-        claim_named(grads, "The gradient for")
+        if isinstance(grads, dict):  # another mapping may be slow to read, like an .npz
+            claim_named(grads, "The gradient for")
         yield from execution.off_loop()
         yield from execution.hold(self._turn)
         yield from updater.take_turn(execution)

@@ -9,6 +9,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.cli import main
 from serrano_py.delegates import NumericsCheck, Profiler
 from serrano_py.operators import ArgMaxOperator
 from serrano_py.training import SGD
@@ -120,3 +121,9 @@ def test_the_code_in_the_docs(gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", gpu.cupy)
     exec(compile(program_of(GPU_PAGE), GPU_PAGE, "exec"), names := {})
     assert names["past"].shape == (4, 8)
+
+
+def test_the_command_line_profiles_on_the_gpu(gpu, tmp_path, capsys):
+    model_of(lambda x: F.argmax(x, axis=0), (3, 4)).save(path := tmp_path / "model.onnx")
+    assert main(["profile", str(path), "--gpu", "--runs", "2"]) == 0
+    assert "ArgMax on CPU" in capsys.readouterr().out

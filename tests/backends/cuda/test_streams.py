@@ -124,6 +124,18 @@ def test_a_failure_ends_the_step_and_the_run(gpu):
     assert raised.value is error and log.events == ["run begin", "begin", "fail", "run end"]
 
 
+def test_a_step_whose_values_cannot_be_fetched_fails(stand_in, monkeypatch):
+    def lose_the_device(event):
+        if event == "begin":
+            runtime = stand_in.cupy.cuda.runtime
+            monkeypatch.setattr(runtime, "memcpyAsync", raising(runtime.CUDARuntimeError(999)))
+
+    log = Log(also=lose_the_device)
+    with pytest.raises(sr.DeviceError):
+        run(model_of(np.negative, (1,), mode=GPU), [0], delegate=log.delegate)
+    assert log.events == ["run begin", "begin", "fail", "run end"]
+
+
 @pytest.mark.parametrize("watcher", [None, Profiler()], ids=["unwatched", "profiled"])
 @pytest.mark.parametrize("is_on_device", [False, True])
 def test_a_repeated_shape_is_one_graph_that_sees_new_data(stand_in, is_on_device, watcher):
