@@ -156,6 +156,25 @@ def waits_for_cancellation(folder):
     return model_doing(action)
 
 
+def test_leaving_the_loop_while_a_result_is_fetched_harms_nobody_else(client, monkeypatch):
+    fetch, fetches = client._gather_remote, []
+
+    async def slowly(*arguments):
+        fetches.append(arguments)
+        await asyncio.sleep(0.2)
+        return await fetch(*arguments)
+
+    monkeypatch.setattr(client, "_gather_remote", slowly)
+    slow_second = model_doing(lambda first: time.sleep(0.4 * (first > 0)))
+    cluster = ClusterModel(slow_second, client)
+    for _ in cluster.map(BATCHES[:2]):
+        wait_until(lambda: len(fetches) == 2)
+        break
+    assert client.submit(abs, -3).result() == 3
+    assert_answers(cluster.map(BATCHES[:1]), BATCHES[:1])
+    wait_until(lambda: is_idle(client))
+
+
 def test_leaving_the_loop_stops_even_the_batches_that_are_running(client, tmp_path):
     log, cluster = Log(), ClusterModel(waits_for_cancellation(tmp_path), client)
     for _ in cluster.map(BATCHES, log.delegate):

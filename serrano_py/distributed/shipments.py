@@ -69,12 +69,23 @@ class Shipment:
 
     async def _compute(self, feeds: Arrays) -> tuple[Outcome, float]:
         task = self._client.submit(run_batch, self._name, feeds, pure=False)
+
+        def forget(fetch: asyncio.Future[Outcome]) -> None:
+            task.release()
+            if not fetch.cancelled():
+                fetch.exception()  # or asyncio would log one that nobody is waiting for
+
+        # Dask has all who fetch results at once share one request. So a fetch is never cancelled:
+        # that would cancel theirs too, and can leave the client unable to fetch anything.
+        (fetch := asyncio.ensure_future(task)).add_done_callback(forget)
         try:
-            return await task, time.perf_counter()
+            await asyncio.wait([fetch])
+            return fetch.result(), time.perf_counter()
         except CancelledError as error:  # Dask's, which is no asyncio cancellation
             raise SerranoError(f"The cluster gave up a batch: {error}") from None
         finally:
-            task.release()
+            if not task.done():
+                task.release()
 
 
 def _pickled(model: Model) -> bytes:
