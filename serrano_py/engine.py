@@ -13,7 +13,6 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, claim_tensors
 from serrano_py.core.residents import Data, Resident
-from serrano_py.core.tensor import claim
 from serrano_py.exchange import protos
 from serrano_py.graph.control import choose
 from serrano_py.graph.graph import Graph
@@ -67,8 +66,11 @@ class Runtime:
     def from_proto(self, node: onnx.NodeProto) -> Operator:
         return protos.from_proto(node)
 
-    def resident(self, source: Any, gpu: int) -> Resident:
-        return devices.resident(source, gpu)
+    def resident(self, source: Any) -> Resident | None:
+        return devices.resident(source)
+
+    def claim(self, source: Any) -> list[int]:
+        return devices.claim(source)
 
     def new_graph(self) -> Graph:
         return Graph()
@@ -84,9 +86,14 @@ def _alone(
 
     def body(execution: Execution) -> Fiber[Any]:
         devices.check_mode(mode)
-        claim_tensors(op)
-        if isinstance(given, list | tuple):
-            claim(given)
-        return work(OperatorStep(execution, op, mode, execution.listeners))
+        step = OperatorStep(execution, op, mode, execution.listeners)
+        if claim_tensors(op, given if isinstance(given, list | tuple) else ()):
+            return off_loop(execution, step)
+        return work(step)
+
+    def off_loop(execution: Execution, step: OperatorStep) -> Fiber[Any]:
+        """Even the checks may wait for a GPU, to read a setting that is fed from there."""
+        yield from execution.off_loop()
+        return (yield from work(step))
 
     return Execution(capacity_of(None), body, listeners_of(op.computation_delegate))

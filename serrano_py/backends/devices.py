@@ -9,6 +9,7 @@ from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.backends.cpu.target import host
 from serrano_py.backends.cuda.arrays import CupyResident
 from serrano_py.backends.cuda.backend import CudaBackend
+from serrano_py.backends.cuda.dlpack import gpu_of, hand_over
 from serrano_py.backends.cuda.gpus import gpu_number
 from serrano_py.compiler.backend import Backend
 from serrano_py.core.dtypes import dense
@@ -40,8 +41,15 @@ def backend_at(place: Place) -> Backend:
     return CpuBackend(host()) if place is None else CudaBackend(gpu_number(place))
 
 
-def resident(source: Any, gpu: int) -> Resident:
-    return CupyResident.of(source, gpu_number(gpu))
+def resident(source: Any) -> Resident | None:
+    return None if (gpu := gpu_of(source)) is None else CupyResident.of(source, gpu_number(gpu))
+
+
+def claim(source: Any) -> list[int]:
+    if (gpu := gpu_of(source)) is None:
+        return []
+    hand_over(source, gpu)
+    return [gpu]
 
 
 def readable_at(place: Place, data: Data) -> Data:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from serrano_py.compiler.steps import View
     from serrano_py.core.dtypes import Array, DType
     from serrano_py.core.operator import Operator
-    from serrano_py.core.residents import Data
+    from serrano_py.core.residents import Data, Resident
 
 #: Is told the number of a launch, and the times at which it began and each from there on ended.
 Stamp = Callable[[int, Sequence[float]], Any]
@@ -63,7 +63,7 @@ class Queue(Protocol):
     Every method sleeps until the device has done what it was asked, so none is for an event loop.
     """
 
-    def load(self, feeds: Sequence[Data], fixed: Sequence[Any]) -> None:
+    def load(self, feeds: Sequence[Data], fixed: Sequence[Any], results_stay: bool) -> None:
         """Find memory for the run, and bring to it the feeds that are not on the device."""
 
     def submit(self, launches: range, stamp: Stamp | None, may_replay: bool) -> Failure | None:
@@ -78,10 +78,13 @@ class Queue(Protocol):
     def read(self, view: View) -> Array:
         """The tensor in the host's memory."""
 
+    def lend(self, view: View) -> Resident | None:
+        """The tensor in place, until the next launch. None if its type is only NumPy's."""
+
     def write(self, view: View, array: Array) -> None: ...
 
-    def result(self, view: View, late: Array | None) -> Data:
-        """A result of the plan: on the device if a feed was. `late` is one that Python made."""
+    def result(self, view: View, late: Data | None) -> Data:
+        """A result of the plan, on the device if results stay. `late` is one that Python made."""
 
     def close(self) -> None:
         """Wait for what a stopped run has launched, and give the memory back."""

@@ -44,8 +44,11 @@ class Engine(Protocol):
 
     def from_proto(self, node: onnx.NodeProto) -> Operator: ...
 
-    def resident(self, source: Any, gpu: int) -> Resident:
-        """A hold on an array that is on this GPU."""
+    def resident(self, source: Any) -> Resident | None:
+        """A hold on a DLPack array, if it is on a GPU."""
+
+    def claim(self, source: Any) -> list[int]:
+        """The GPU that a DLPack array is on, if any. Its pending work then comes before ours."""
 
     def new_graph(self) -> Graph:
         """An empty graph."""

@@ -306,8 +306,12 @@ def supplied_outputs(op: Operator) -> list[Any]:
     return outputs
 
 
-def claim_tensors(op: Operator) -> None:
-    claim([*(op._inputs or ()), *(op._outputs or ())])
+def claim_tensors(op: Operator, others: Sequence[Any] = ()) -> list[int]:
+    try:
+        return claim([*(op._inputs or ()), *(op._outputs or ()), *others])
+    except InputError:
+        with inference.blaming(op):
+            raise
 
 
 def leave_results(op: Operator, results: list[Tensor]) -> None:

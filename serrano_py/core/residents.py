@@ -10,8 +10,8 @@ import numpy as np
 from serrano_py.core.dtypes import Array, DType
 from serrano_py.core.errors import InputError
 
-_CUDA = 2  # DLPack's number for this kind of memory
-_DEFAULT_STREAM = 1
+#: What libraries raise when they will not hand an array over.
+REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
 class Resident:
@@ -43,6 +43,9 @@ class Resident:
         """A copy in the host's memory."""
         raise NotImplementedError
 
+    def item(self) -> Any:
+        return self.numpy().item()
+
     def copy(self) -> Resident:
         raise NotImplementedError
 
@@ -66,26 +69,6 @@ class Resident:
 
 
 Data: TypeAlias = Array | Resident
-
-
-def gpu_of(value: Any) -> int | None:
-    """The number of the GPU that `value` is on, if it is an array on one."""
-    if not hasattr(value, "__dlpack_device__"):
-        return None
-    kind, number = value.__dlpack_device__()
-    return int(number) if kind == _CUDA else None
-
-
-def hand_over(source: Any) -> None:
-    """Have the work that is pending on an array on a GPU come before any run from now on.
-
-    Runs wait for a GPU's default stream, and DLPack makes that wait for the owner's current stream.
-    Which stream that is depends on the thread, so this is called on the caller's.
-    """
-    try:
-        source.__dlpack__(stream=_DEFAULT_STREAM)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise unreadable(source, error) from None
 
 
 def unreadable(value: Any, error: Exception) -> InputError:

@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from serrano_py.core.dtypes import SUPPORTED, Array, DType, as_dtype
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
-from serrano_py.core.residents import Data, Resident, exported, gpu_of, hand_over, unreadable
+from serrano_py.core.residents import REFUSALS, Data, Resident, exported, unreadable
 
 
 class Tensor(NDArrayOperatorsMixin):
@@ -102,12 +102,12 @@ def as_data(data: Any) -> Data:
     if type(data) is not np.ndarray:
         if isinstance(data, Resident):
             return data
-        if (gpu := gpu_of(data)) is not None:
-            return engine().resident(data, gpu)
+        if hasattr(data, "__dlpack_device__") and (found := engine().resident(data)) is not None:
+            return found
         foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
         try:
             data = np.from_dlpack(data) if foreign else np.asarray(data)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        except REFUSALS as error:
             raise unreadable(data, error) from None
     if data.dtype not in SUPPORTED:
         as_dtype(data.dtype)
@@ -120,7 +120,6 @@ def claim(values: Iterable[Any]) -> list[int]:
     gpus = []
     for value in values:
         data = value._array if isinstance(value, Tensor) else value
-        if type(data) is not np.ndarray and (gpu := gpu_of(source := exported(data))) is not None:
-            hand_over(source)
-            gpus.append(gpu)
+        if type(data) is not np.ndarray and hasattr(source := exported(data), "__dlpack_device__"):
+            gpus += engine().claim(source)
     return gpus

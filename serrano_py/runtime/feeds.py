@@ -18,12 +18,12 @@ from serrano_py.core.tensor import as_array, as_data, claim
 from serrano_py.graph.symbol import Symbol
 
 
-def as_dictionary(feeds: Any, inputs: Collection[str]) -> dict[str, Any]:
-    """A mapping may make its values as they are asked for, so it is read only once."""
+def as_dictionary(feeds: Any, inputs: Collection[str], needed: Collection[str]) -> dict[str, Any]:
+    """A mapping may make its values as they are asked for, so the `needed` ones are read once."""
     if not isinstance(feeds, Mapping):
         example = next(iter(inputs), "x")
         raise InputError(f"Feeds are a dictionary by name, such as {{{example!r}: array}}.")
-    return dict(feeds)
+    return {name: feeds[name] if name in needed else None for name in feeds}
 
 
 def checked_feeds(

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,7 @@ class Model:
             weights[name], symbol.array = Weight(symbol.array), None
         self._version = Version(weights)
         self._answers = BoundedCache[tuple[Any, ...], Answer](_MOST_QUERIES)
+        self._needs = BoundedCache[tuple[str, ...], frozenset[str]](_MOST_QUERIES)
         own = (
             operation.operator.computation_delegate
             for operation in all_operations(graph.operations)
@@ -224,19 +225,14 @@ class Model:
             optimize &= not listener.sees_every_node
             watch = Watch.ALL if listener.lock_step else watch
             account = execution.account
+        names = None if outputs is None else _names(outputs)
         if type(feeds) is not dict:
-            feeds = as_dictionary(feeds, self._graph.inputs)
+            feeds = as_dictionary(feeds, self._graph.inputs, self._inputs_for(names))
         gpus = claim_named(feeds, "Input")
         if of is not None:
             gpus += claim_named(upstream := _upstream(of), "Upstream gradient")
         place = place_for(self._mode, gpus)
-        query: Any = (
-            place,
-            optimize,
-            self._fast_math,
-            training,
-            None if outputs is None else _names(outputs),
-        )
+        query: Any = (place, optimize, self._fast_math, training, names)
         if of is not None:
             given = tuple((name, value is not None) for name, value in upstream.items())
             query = *query, given, None if wrt is None else _names(wrt)
@@ -277,6 +273,12 @@ class Model:
             return found or self._answers.put(
                 query, queries.answer(self._graph, Query(*query[1:]), backend_at(query[0]))
             )
+
+    def _inputs_for(self, outputs: tuple[str, ...] | None) -> Collection[str]:
+        if outputs is None:
+            return self._graph.inputs
+        found = self._needs.get(outputs)
+        return found or self._needs.put(outputs, queries.inputs_for(self._graph, outputs))
 
     def _parameter(self, name: str) -> Symbol:
         if name not in self._graph.parameters:

@@ -17,7 +17,7 @@ from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, leave_results, supplied_outputs
-from serrano_py.core.residents import Data, Resident, exported, gpu_of
+from serrano_py.core.residents import Data, Resident, exported
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import Tensor, as_array, as_data
 from serrano_py.graph.symbol import Symbol
@@ -36,7 +36,10 @@ from serrano_py.runtime.wiring import Watch
 
 
 class OperatorStep:
-    """One call of an operator. To delegates it is one step, however many kernels it takes."""
+    """One call of an operator. To delegates it is one step, however many kernels it takes.
+
+    If any of its tensors is on a GPU, it must not be started on an event loop.
+    """
 
     def __init__(
         self,
@@ -93,8 +96,6 @@ class OperatorStep:
             if upstream is not None:
                 if not isinstance(upstream, list | tuple) or len(upstream) != len(specs):
                     raise InputError(f"upstream must be a list with {len(specs)} gradients.")
-                if any(gpu_of(gradient) is not None for gradient in upstream):
-                    yield from self._execution.off_loop()
                 for index, (gradient, spec) in enumerate(zip(upstream, specs, strict=True)):
                     arrays.append(_upstream(gradient, spec, index))
         keys = [key for key, tensor in tensors.items() if is_float(tensor.dtype.newbyteorder("="))]
@@ -116,9 +117,7 @@ class OperatorStep:
 
     def _run(self, arrays: list[Data], how: Differentiation | None, land: Any) -> Fiber[Any]:
         execution, op = self._execution, self._op
-        if gpus := [x.gpu for x in arrays if isinstance(x, Resident)]:
-            yield from execution.off_loop()
-        place = place_for(self._mode, gpus)
+        place = place_for(self._mode, [x.gpu for x in arrays if isinstance(x, Resident)])
         arrays = [readable_at(place, x) for x in arrays]
         key = operator_programs.key_of(op, arrays, how, place)
         found = operator_programs.cached(key, arrays)

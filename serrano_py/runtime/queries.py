@@ -85,6 +85,11 @@ def answer(graph: Graph, query: Query, backend: Backend) -> Answer:
     return Answer(program, inputs, needed, upstream, outputs, gradients, assignments, draws)
 
 
+def inputs_for(graph: Graph, outputs: Sequence[str]) -> frozenset[str]:
+    read = set(whole([_value(graph, name) for name in outputs]).inputs)
+    return frozenset(name for name, x in graph.inputs.items() if x in read)
+
+
 def _is_off(op: Operator, training: bool) -> bool:
     return getattr(op.for_call(training), "training", None) is False
 

@@ -19,7 +19,7 @@ from serrano_py.backends.faults import error_for
 from serrano_py.compiler.plan import Binding
 from serrano_py.compiler.steps import Home, PythonLaunch, Step, View
 from serrano_py.core.dtypes import Array
-from serrano_py.core.residents import Resident
+from serrano_py.core.residents import Data, Resident
 from serrano_py.graph.symbol import Symbol
 from serrano_py.runtime.fibers import Fiber
 from serrano_py.runtime.pool import blocking
@@ -61,9 +61,10 @@ class QueueWalk(Walk):
     def _walk(self, values: dict[Symbol, Any], fixed: list[Any]) -> Fiber[None]:
         plan, queue = self._binding.plan, self._queue
         feeds = [values[symbol] for symbol in plan.feeds]
-        self._late: dict[int, Array] = dict(enumerate(feeds, 1))
+        self._late: dict[int, Data] = dict(enumerate(feeds, 1))
+        results_stay = any(isinstance(value, Resident) for value in values.values())
         with self._copying(TO_GPU, "feeds", any(not isinstance(x, Resident) for x in feeds)):
-            queue.load(feeds, fixed)
+            queue.load(feeds, fixed, results_stay)
         for stretch in self._wiring.stretches:
             if isinstance(stretch, range):
                 self._submit(stretch)
@@ -74,7 +75,7 @@ class QueueWalk(Walk):
             if self._ledger is not None:
                 self._ledger.performed(stretch, began)
         self._execution.check()
-        with self._copying(TO_CPU, "results", not any(isinstance(x, Resident) for x in feeds)):
+        with self._copying(TO_CPU, "results", not results_stay):
             for symbol, view in plan.results.items():
                 late = self._late[view.buffer.base] if view.buffer.home is Home.LATE else None
                 values[symbol] = queue.result(view, late)
@@ -91,16 +92,27 @@ class QueueWalk(Walk):
 
     def _read(self, view: View) -> Array:
         if view.buffer.home is Home.LATE:
-            return self._late[view.buffer.base]
+            late = self._late[view.buffer.base]
+            with self._copying(TO_CPU, self._step.label, isinstance(late, Resident)):
+                return late.numpy() if isinstance(late, Resident) else late
         with self._copying(TO_CPU, self._step.label, self._queue.must_copy(view)):
             return self._queue.read(view)
 
-    def _write(self, view: View, array: Array) -> None:
+    def _lend(self, view: View) -> Data:
+        if view.buffer.home is Home.LATE:
+            return self._late[view.buffer.base]
+        return self._queue.lend(view) or self._read(view)
+
+    def _write(self, view: View, array: Data) -> None:
         if view.buffer.home is Home.LATE:
             self._late[view.buffer.base] = array
-            return
-        with self._copying(TO_GPU, self._step.label, True):
-            self._queue.write(view, array)
+        elif isinstance(array, Resident):
+            target = self._queue.lend(view)
+            assert target is not None
+            target.fill(array)
+        else:
+            with self._copying(TO_GPU, self._step.label, True):
+                self._queue.write(view, array)
 
     @contextlib.contextmanager
     def _copying(self, kind: str, label: str, crosses: bool) -> Iterator[None]:

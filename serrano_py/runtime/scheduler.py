@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from serrano_py.backends.devices import check_mode
-from serrano_py.core.errors import InputError
+from serrano_py.core.errors import InputError, SerranoError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, claim_tensors
 from serrano_py.runtime.awaiting import run_awaiting
@@ -105,11 +105,17 @@ def _work(
 ) -> tuple[Body, list[Listener]]:
     listed = list(operators) if isinstance(operators, Iterable) else [None]
     checked = [op for op in listed if isinstance(op, Operator)]
-    for op in checked:
-        claim_tensors(op)  # here, since `submit` begins on another thread
+    refusals = []
+    try:
+        for op in checked:
+            claim_tensors(op)  # here, since `submit` begins on another thread
+    except SerranoError as error:
+        refusals.append(error)  # for the run to raise, so that its delegates hear of it
 
     def body(execution: Execution) -> Fiber[list[Any]]:
         check_mode(mode)
+        if refusals:
+            raise refusals.pop()
         if len(checked) < len(listed):
             raise InputError("A scheduler takes a list of instances of serrano_py.Operator.")
         return OperatorList(execution, checked, listeners_of(delegate), mode, gradients).run()

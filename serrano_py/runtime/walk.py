@@ -13,6 +13,7 @@ from serrano_py.core import inference, settings
 from serrano_py.core.containers import unboxed
 from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.errors import InputError
+from serrano_py.core.residents import Data, Resident
 from serrano_py.core.tensor import Tensor
 from serrano_py.graph.autodiff import GradientOperator
 from serrano_py.graph.control import ControlFlow
@@ -36,9 +37,7 @@ class Nesting(Protocol):
     @property
     def draw(self) -> Any: ...
 
-    def steer(
-        self, launch: PythonLaunch, op: ControlFlow, inputs: list[Array]
-    ) -> Fiber[list[Array]]:
+    def steer(self, launch: PythonLaunch, op: ControlFlow, inputs: list[Data]) -> Fiber[list[Data]]:
         """The results of `op`, whose bodies run as further walks."""
 
 
@@ -51,7 +50,7 @@ class Walk:
         self._execution, self._binding, self._wiring = execution, binding, wiring
         self._nesting = nesting
         self._notices: dict[Step, Notice] = {}
-        self._late_bytes = 0
+        self._host_bytes = binding.nbytes if binding.plan.backend.queue is None else 0
 
     def run(
         self, values: dict[Symbol, Any], fixed: list[Any], at_once: bool, account: Account | None
@@ -66,7 +65,12 @@ class Walk:
         """The tensor, which may share the run's memory."""
         raise NotImplementedError
 
-    def _write(self, view: View, array: Array) -> None:
+    def _lend(self, view: View) -> Data:
+        """The tensor for the bodies of a branch or a loop, which run on the same device."""
+        return self._read(view)
+
+    def _write(self, view: View, array: Any) -> None:
+        """`array` is on a GPU only if it comes from a body, and so only in a walk there."""
         raise NotImplementedError
 
     def _conclude(self) -> Fiber[None]:
@@ -90,23 +94,25 @@ class Walk:
     def _forward(self, launch: PythonLaunch) -> Fiber[None]:
         op, binding = launch.operator, self._binding
         assert self._nesting is not None
-        if is_pure(op) or isinstance(op, ControlFlow):
-            inputs = [*map(self._read, launch.inputs)]
-        else:
-            inputs = self._copies(launch.inputs)
         if settings.holds_sizes(op):
             variables = (size.atom for size in binding.plan.section.variables if size.atom)
             op = settings.with_sizes(op, dict(zip(variables, binding.sizes, strict=True)))
+        results: Sequence[Data]
         if isinstance(op, ControlFlow):
-            results = yield from self._nesting.steer(launch, op, inputs)
+            results = yield from self._nesting.steer(launch, op, [*map(self._lend, launch.inputs)])
         else:
+            inputs = (
+                [*map(self._read, launch.inputs)] if is_pure(op) else self._copies(launch.inputs)
+            )
             if isinstance(op, RandomOperator):
                 op = settings.replace(op, latest_draw=self._nesting.draw)
             results = self._execution.call(inference.forward_within, self._room(launch), op, inputs)
         for view, result in zip(launch.outputs, results, strict=True):
-            if view.buffer.home is Home.LATE:
+            if view.buffer.home is Home.LATE and isinstance(result, Resident):
+                self._write(view, result.copy())
+            elif view.buffer.home is Home.LATE:
                 self._write(view, dense(np.array(result, order="C")))
-                self._late_bytes += result.nbytes
+                self._host_bytes += result.nbytes
             elif result.shape == binding.shape(view):
                 self._write(view, result)
             else:
@@ -117,7 +123,7 @@ class Walk:
 
     def _room(self, launch: PythonLaunch) -> int:
         """The bytes that a NumPy form may return. One whose size the plan lacks is copied too."""
-        left = max(usable_memory() - self._binding.nbytes - self._late_bytes, 0)
+        left = max(usable_memory() - self._host_bytes, 0)
         return left // 2 if any(y.buffer.home is Home.LATE for y in launch.outputs) else left
 
     def _copies(self, views: Sequence[View]) -> list[Array]:

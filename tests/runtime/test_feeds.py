@@ -76,3 +76,22 @@ def test_anything_else_names_the_input(value, dtype):
 def test_feeds_that_do_not_fit(feeds, message):
     with pytest.raises(sr.InputError, match=message):
         model_of(lambda a, b: a + b, ("n", 3), ("n", 3)).run(feeds)
+
+
+def test_a_mapping_is_asked_only_for_what_is_needed(tmp_path):
+    np.savez(path := tmp_path / "feeds.npz", x0=[1, 2], x1=np.array([None], object))
+    model = model_of(lambda a, b: (-a, -b), (2,), (1,))
+    with np.load(path) as feeds:  # which refuses to read the objects
+        assert model.run(feeds, ["y0"])["y0"].tolist() == [-1, -2]
+
+
+def test_an_array_that_will_not_say_where_it_is_is_named():
+    class Nowhere:
+        def __dlpack__(self, **_):
+            raise BufferError("it has no memory")
+
+        def __dlpack_device__(self):
+            raise ValueError("unknown device")
+
+    with pytest.raises(sr.InputError, match="Input 'x0': cannot read a Nowhere"):
+        run(model_of(np.negative, (2,)), Nowhere())

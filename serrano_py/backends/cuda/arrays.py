@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cuda.gpus import Gpu
+from serrano_py.backends.cuda.dlpack import hand_over
+from serrano_py.backends.cuda.gpus import Gpu, explain
 from serrano_py.core.dtypes import Array, as_dtype
-from serrano_py.core.residents import Data, Resident, hand_over, unreadable
+from serrano_py.core.errors import DeviceError
+from serrano_py.core.residents import REFUSALS, Data, Resident, unreadable
 
 
 class CupyResident(Resident):
@@ -27,34 +29,38 @@ class CupyResident(Resident):
                 return CupyResident(device, source)
             try:
                 array = device.cupy.from_dlpack(source)
-            except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            except REFUSALS as error:
+                explain(error)
                 raise unreadable(source, error) from None
         return CupyResident(device, array, source)
 
     def numpy(self) -> Array:
-        hand_over(self.source)
+        hand_over(self.source, self.gpu)
+        dense = self.dense()
         self._device.settle()  # which sleeps, where the copy would spin
         with self._device.on_default_stream():
-            array: Array = self._array.get(order="C")
+            array: Array = dense._array.get()
         return array
 
-    def copy(self) -> Resident:
-        with self._device.on_default_stream():
-            array = self._array.copy(order="C")
-        self._device.settle()
-        return CupyResident(self._device, array)
+    def copy(self) -> CupyResident:
+        copy = CupyResident(self._device, self._device.empty(self.shape, self.dtype))
+        copy.fill(self)
+        return copy
 
-    def dense(self) -> Resident:
+    def dense(self) -> CupyResident:
         return self if self._array.flags.c_contiguous else self.copy()
 
-    def beside(self, array: Array) -> Resident:
+    def beside(self, array: Array) -> CupyResident:
         return CupyResident(self._device, uploaded(array, self._device))
 
     def fill(self, values: Data) -> None:
         if not isinstance(values, CupyResident) or values.gpu != self.gpu:
             values = self.beside(values.numpy() if isinstance(values, Resident) else values)
-        with self._device.on_default_stream():
-            self._device.cupy.copyto(self._array, values.source)
+        try:
+            with self._device.on_default_stream():
+                self._device.cupy.copyto(self._array, values._array)
+        except RuntimeError as error:  # with strides CuPy compiles a kernel, from CUDA's headers
+            raise DeviceError(f"CuPy could not copy an array on the GPU: {error}") from None
         self._device.settle()
 
     def footprint(self) -> Array:
@@ -72,7 +78,7 @@ class Weight:
     """A fixed array on the device. It may be of a type that CuPy lacks, so that holds its bytes."""
 
     def __init__(self, device: Gpu, array: Array) -> None:
-        self._bytes = CupyResident(device, uploaded(bytes_of(array), device))
+        self._bytes = CupyResident(device, uploaded(bytes_of(array), device, may_grow=False))
         self.address: int = self._bytes.address
         self._on_host: Array | None = None
 
@@ -88,9 +94,9 @@ class Weight:
         return self._on_host
 
 
-def uploaded(array: Array, device: Gpu) -> Any:
+def uploaded(array: Array, device: Gpu, may_grow: bool = True) -> Any:
     """A new CuPy array, which any stream may read at once."""
-    result, host = device.empty(array.shape, array.dtype), bytes_of(array)
+    result, host = device.empty(array.shape, array.dtype, may_grow), bytes_of(array)
     if host.size:
         device.settle()
         with device.active():

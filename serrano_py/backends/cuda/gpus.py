@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from serrano_py.core.errors import DeviceError
 
 Owned = TypeVar("Owned")
 
+_SMALL = 1 << 16  # bytes
 _INSTALL = "install serrano_py with its `cuda` extra"
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent had used it:"
@@ -61,7 +63,7 @@ class Gpu:
         self.toolkit, self.number, self._process = toolkit, number, os.getpid()
         self.cupy, self.cuda = toolkit.cupy, toolkit.cupy.cuda
         runtime = self.cuda.runtime
-        with self._explained():
+        with _explained():
             if number >= (count := runtime.getDeviceCount()):
                 raise DeviceError(f"There is no CUDA device {number}: the driver lists {count}.")
             properties = runtime.getDeviceProperties(number)
@@ -70,6 +72,8 @@ class Gpu:
         self.processors: int = properties["multiProcessorCount"]
         toolkit.library("nvrtc")
         self._owned: dict[Any, Any] = {}
+        #: Each gives up memory that is only kept for later runs.
+        self.releases: list[Callable[[], None]] = []
 
     def own(self, kind: Callable[[Gpu], Owned]) -> Owned:
         """This device's one instance of `kind`."""
@@ -82,7 +86,7 @@ class Gpu:
         if os.getpid() != self._process:
             raise DeviceError(_FORKED)
         runtime = self.cuda.runtime
-        with self._explained():
+        with _explained():
             before = runtime.getDevice()
             runtime.setDevice(self.number)  # even if it is the same: a new thread has no context
             try:
@@ -97,10 +101,23 @@ class Gpu:
         with self.active(), self.cuda.Stream.null:
             yield
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        """From CuPy's pool, so work on the default stream may still be reading this memory."""
+    def allocate(self, nbytes: int, may_grow: bool = True) -> Any:
+        """From CuPy's pool, so work on the default stream may still be reading this memory.
+
+        The pool keeps what is freed, and can use it only for what is no larger. A decoder needs a
+        little more in each run, so sizes that `may_grow` are rounded up to three significant bits.
+        """
+        step = 1 << max(nbytes.bit_length() - 3, 0) if may_grow and nbytes > _SMALL else 1
         with self.on_default_stream():
-            return self.cupy.empty(shape, dtype)
+            with contextlib.suppress(MemoryError):
+                return self.cuda.alloc(-(-nbytes // step) * step)
+            for release in self.releases:
+                release()
+            return self.cuda.alloc(nbytes)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, may_grow: bool = True) -> Any:
+        memory = self.allocate(math.prod(shape) * dtype.itemsize, may_grow)
+        return self.cupy.ndarray(shape, dtype, memory)
 
     def settle(self) -> None:
         """Sleep until the default stream has done what it has been given."""
@@ -109,18 +126,30 @@ class Gpu:
             event.record(self.cuda.Stream.null)
             event.synchronize()
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        cuda = self.cuda
-        try:
-            yield
-        except cuda.memory.OutOfMemoryError as error:
+
+def explain(error: Any) -> None:
+    """Raise a `DeviceError` if `error` is CUDA's. By name, so that CuPy need not be imported."""
+    match type(error).__name__:
+        case "OutOfMemoryError":
             raise DeviceError(f"{_NO_MEMORY} ({error})") from None
-        except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+        case "CUDARuntimeError" | "CUDADriverError":
             raise DeviceError(f"{_REASONS.get(error.status, 'CUDA failed.')} ({error})") from None
 
 
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        explain(error)
+        raise
+
+
 _found: dict[int, Gpu] = {}
+
+
+def has_started() -> bool:
+    return bool(_found)
 
 
 def gpu_number(number: int) -> Gpu:

@@ -9,8 +9,6 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
-
 from serrano_py.backends.cuda.blas import Blas
 from serrano_py.backends.cuda.gpus import Gpu
 from serrano_py.backends.cuda.kernels import THREADS
@@ -49,7 +47,8 @@ class Lane:
 
     def grow(self, nbytes: int) -> None:
         self.vacate()
-        self.block, self.nbytes = self._gpu.empty((nbytes,), np.dtype(np.uint8)), nbytes
+        self.block = self._gpu.allocate(nbytes)
+        self.nbytes = self.block.mem.size
         self._gpu.settle()
 
     def follow_default_stream(self) -> None:
@@ -136,6 +135,7 @@ class Lanes:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._lock = gpu, threading.Lock()
         self._idle: list[Lane] = []
+        gpu.releases.append(functools.partial(self.trim, 0))
 
     def take(self) -> Lane:
         """The one that was used last, which is the likeliest to have the run's graphs."""

@@ -17,14 +17,14 @@ from serrano_py.compiler.fused import (
     FusedMatMulOperator,
 )
 from serrano_py.compiler.steps import View, Word
-from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32, widened
+from serrano_py.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, widened
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims, is_nonnegative
 
 if TYPE_CHECKING:
     from serrano_py.backends.cuda.lanes import Lane
 
-_DOUBLE_SLOWNESS = 16
+_DOUBLE_SLOWNESS, _TENSOR_CORE_GAIN = 16, 4
 _ITEMSIZES = {code: dtype.itemsize for dtype, code in TYPE_CODES.items()}
 
 
@@ -83,6 +83,8 @@ def multiply(a: View, b: View, c: View, step: Emitter) -> None:
         words += [view, TYPE_CODES[view.dtype], pitch, int(turned)]
     words += [len(batch), *itertools.chain(*zip(batch, *strides, strict=True))]
     operations = 2 * c.size * depth * (_DOUBLE_SLOWNESS if a.dtype == FLOAT64 else 1)
+    if a.dtype == FLOAT16 or arithmetic == Arithmetic.TENSOR_FLOAT32:
+        operations //= _TENSOR_CORE_GAIN
     nbytes = sum(view.size * view.dtype.itemsize for view in (a, b, c))
     step.add(Product, words, c.size, step.cost(nbytes, operations))
 

@@ -48,16 +48,15 @@ class StreamQueue:
         #: The feeds and results that are arrays of their own on the device, by base.
         self._residents: dict[int, Resident] = {}
 
-    def load(self, feeds: Sequence[Data], fixed: Sequence[Weight]) -> None:
+    def load(self, feeds: Sequence[Data], fixed: Sequence[Weight], results_stay: bool) -> None:
         self._feeds = dict(enumerate(feeds, 1))
         self._fixed = dict(enumerate(fixed, 1 + len(self._binding.plan.bases)))
-        self._stays = any(isinstance(feed, Resident) for feed in feeds)
+        self._stays = results_stay
         try:
             self._find_memory()
-        except DeviceError:
+        except DeviceError:  # the lane may have more than this run needs
             self._lane.vacate()
-            self._gpu.own(Lanes).trim(0)
-            self._find_memory(room_to_grow=False)
+            self._find_memory()
         lane, script = self._lane, self._script
         self._words = script.words(self._binding, self._addresses, self._record)
         self._arguments = self._words.ctypes.data + 8 * np.arange(len(self._words))
@@ -72,7 +71,7 @@ class StreamQueue:
             if self._stays:
                 lane.follow_default_stream()
 
-    def _find_memory(self, room_to_grow: bool = True) -> None:
+    def _find_memory(self) -> None:
         binding, lane = self._binding, self._lane
         needs = {0: binding.arena_bytes}
         for base, feed in self._feeds.items():
@@ -88,9 +87,9 @@ class StreamQueue:
         offsets, end = {}, _ALIGNMENT + WORKSPACE * self._script.multiplies
         for base, nbytes in needs.items():
             offsets[base], end = end, end + -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-        if end > lane.nbytes:  # a decoder's next run needs a little more than this one
-            lane.grow(end + end // 8 * room_to_grow)
-        self._record: int = lane.block.data.ptr
+        if end > lane.nbytes:
+            lane.grow(end)
+        self._record: int = lane.block.ptr
         self._addresses = [
             self._residents[base].address
             if base in self._residents
@@ -179,6 +178,19 @@ class StreamQueue:
             memory = self._download(self._addresses[base] + start, nbytes)
         return self._binding.array(view, {base: memory}, start)
 
+    def lend(self, view: View) -> Resident | None:
+        if view.dtype not in NATIVE:
+            return None
+        binding, cuda, base = self._binding, self._gpu.cuda, self._addresses[view.buffer.base]
+        start, nbytes = binding.extent(view)
+        memory = cuda.UnownedMemory(base + start, nbytes, None, self._gpu.number)
+        first = cuda.MemoryPointer(memory, binding.value(view.byte_offset) - start if nbytes else 0)
+        strides = [binding.value(stride) * view.dtype.itemsize for stride in view.layout.strides]
+        with self._gpu.active():
+            self._lane.finish()
+            array = self._gpu.cupy.ndarray(binding.shape(view), view.dtype, first, strides)
+        return CupyResident(self._gpu, array)
+
     def write(self, view: View, array: Array) -> None:
         (start, nbytes), base = self._binding.extent(view), view.buffer.base
         address = self._addresses[base] + start
@@ -192,7 +204,9 @@ class StreamQueue:
             self._copy(memory, address, to_device=True)
             self._lane.finish()
 
-    def result(self, view: View, late: Array | None) -> Data:
+    def result(self, view: View, late: Data | None) -> Data:
+        if isinstance(late, Resident):
+            return late if self._stays else late.numpy()
         if late is not None:
             stays = self._stays and late.dtype in NATIVE
             return CupyResident(self._gpu, uploaded(late, self._gpu)) if stays else late

@@ -1,6 +1,7 @@
 """Arrays that are on the device: where a run goes, what it returns, and what crosses the bus."""
 
 import gc
+import itertools
 import pickle
 
 import numpy as np
@@ -8,11 +9,13 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.backends.cuda import gpus
 from serrano_py.delegates import Profiler
+from serrano_py.graph.loops import loop
 from serrano_py.operators import AddOperator, ExpOperator, MultiplyOperator, NegativeOperator
 from tests.backends.cuda.networks import assert_near, by_numpy, decoder, encoder, text
 from tests.compiler.checking import model_of, normal, run
-from tests.runtime.scenes import CALLERS, call
+from tests.runtime.scenes import CALLERS, Log, call, raising
 
 CPU, GPU, AUTO = sr.ComputationMode
 X = normal(5, 6)
@@ -54,11 +57,74 @@ def test_a_bad_feed_on_the_device_is_named(gpu):
         run(model, gpu.put(np.array([1, 2, 300])))
 
 
-def test_feeds_on_two_gpus_are_refused(stand_in):
+def test_feeds_on_two_gpus_are_refused(stand_in, monkeypatch):
+    monkeypatch.setitem(gpus._found, 1, stand_in.gpu)
     other = Foreign(stand_in.put(X))
     other.__dlpack_device__ = lambda: (2, 1)
     with pytest.raises(sr.InputError, match=r"on the GPUs \[0, 1\]"):
         run(model_of(np.add, X, X), stand_in.put(X), other)
+
+
+def test_an_array_is_handed_over_with_its_own_gpu_current(stand_in, monkeypatch):
+    """PyTorch refuses otherwise, and CuPy would wait for a stream of the wrong device."""
+    feed, current, seen = Foreign(stand_in.put(X)), [3], []
+    monkeypatch.setattr(stand_in.cupy.cuda.runtime, "getDevice", lambda: current[-1])
+    monkeypatch.setattr(stand_in.cupy.cuda.runtime, "setDevice", current.append)
+    export = feed.__dlpack__
+    feed.__dlpack__ = lambda **options: seen.append(current[-1]) or export(**options)
+    np.testing.assert_array_equal(run(model_of(np.negative, X, mode=CPU), feed), -X)
+    assert set(seen) == {0} and current[-1] == 3
+
+
+def test_a_tensor_that_is_refused_fails_the_schedulers_run(stand_in):
+    feed, log = Foreign(stand_in.put(X)), Log()
+    op = ExpOperator(input_tensors=[sr.Tensor(feed)], operator_label="mine")
+    feed.__dlpack__ = raising(BufferError("it requires a gradient"))
+    with sr.Scheduler(1) as scheduler:
+        future = scheduler.submit([op], log.delegate)
+    with pytest.raises(sr.InputError, match="Exp 'mine': cannot read a Foreign"):
+        future.result()
+    assert log.events == ["run begin", "run end"]
+
+
+def test_results_stay_even_if_only_the_shape_of_the_feed_is_read(gpu):
+    y = run(model_of(lambda x, y: F.zeros_like(x) + y, ("n", 6), ("n", 6)), gpu.put(X), X)
+    np.testing.assert_array_equal(y.get(), X)
+
+
+def test_growing_results_come_in_few_sizes(stand_in):
+    """CuPy's pool keeps every block, and has no use for one that is too small."""
+    model, counts = model_of(np.negative, ("n",)), stand_in.device.counts
+    whole = stand_in.put(normal(1 << 16))
+    counts.clear()
+    for length in range(1 << 15, 1 << 16, 1 << 9):
+        np.testing.assert_array_equal(run(model, whole[:length]).get(), -whole[:length].get())
+    assert 4 <= sum(name.startswith("blocks of") for name in counts) <= 6
+
+
+def test_branches_and_loops_read_their_tensors_where_they_are(gpu):
+    def function(x, keeps):
+        turned, w = np.tanh(x).T[::-1], x.graph.parameter("w", normal(200, 200))
+        longer = F.cond(keeps, lambda: F.concat([turned, turned @ w]), lambda: turned)
+        same = F.cond(keeps, lambda: x * 2, lambda: x)
+        count, go = x.graph.constant(np.array(3)), x.graph.constant(np.array(True))
+        state, sums = loop(count, go, [x], lambda _, on, y: [on, y - x * 2, y.sum()])
+        return longer, longer + 1, same, state, sums
+
+    x = normal(200, 50)
+    model, turned = model_of(function, ("n", "m"), np.array(True)), np.tanh(x).T[::-1]
+    for keeps, feed in itertools.product([True, False, True], [x, gpu.put(x)]):
+        before = None if gpu.is_real else gpu.device.counts.copy()
+        got = run(model, feed, np.array(keeps) if feed is not x else gpu.put(np.array(keeps)))
+        moved = None if gpu.is_real else gpu.device.counts - before
+        longer = np.concatenate([turned, turned @ normal(200, 200)]) if keeps else turned
+        wanted = longer, longer + 1, x * (1 + keeps), -5 * x, x.sum() * np.array([1, -1, -3])
+        for y, value in zip(got, wanted, strict=True):
+            np.testing.assert_allclose(y.get(), value, 1e-4, 1e-4)
+    assert gpu.is_real or moved["bytes to device"] + moved["bytes to host"] < 1000
+    on_host = run(sr.Model(model.graph, mode=GPU), x, np.array(True))
+    for y, value in zip(on_host, wanted, strict=True):
+        np.testing.assert_allclose(y, value, 1e-4, 1e-4)
 
 
 def test_results_are_the_callers_own(gpu):

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
+from serrano_py import functions as F
 from serrano_py.backends.cuda import gpus
 from serrano_py.operators import ExpOperator
+from serrano_py.runtime import walk
 from tests.compiler.checking import model_of, normal, run
 from tests.runtime.scenes import python, raising
 
@@ -77,6 +79,26 @@ def test_idle_memory_gives_way_to_a_run(stand_in, monkeypatch):
     run(model, x := normal(1 << 20))
     monkeypatch.setattr(memory, "limit", memory.used + x.nbytes)
     np.testing.assert_array_equal(run(model, stand_in.put(x)).get(), -x)
+
+
+def test_and_to_weights_and_copies(stand_in, monkeypatch):
+    model, memory = model_of(np.negative, ("n",), mode=GPU), stand_in.device.memory
+    x = stand_in.put(normal(1 << 19))
+    for needs_memory in (
+        lambda: model_of(lambda y: y + y.graph.parameter("w", normal(1 << 18)), (1,), mode=GPU),
+        lambda: sr.Tensor(x[::2]).numpy(),
+    ):
+        monkeypatch.setattr(memory, "limit", 1 << 32)
+        run(model, normal(1 << 20))
+        monkeypatch.setattr(memory, "limit", used := memory.used)
+        needs_memory()
+        assert memory.used < used - (1 << 22)
+
+
+def test_the_devices_memory_does_not_count_against_the_hosts(gpu, monkeypatch):
+    monkeypatch.setattr(walk, "usable_memory", lambda: 1 << 16)
+    model, x = model_of(lambda x: F.argmax((x[:, None] * x).sum(0), axis=0), ("n",)), normal(500)
+    assert run(model, gpu.put(x)).get() == np.argmax(x * x.sum())
 
 
 def test_after_a_fork_the_gpu_is_refused_and_the_cpu_works(gpu):

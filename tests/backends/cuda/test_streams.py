@@ -10,7 +10,9 @@ import pytest
 
 import serrano_py as sr
 from serrano_py.backends.cuda import lanes
+from serrano_py.core.settings import FED
 from serrano_py.delegates import Profiler
+from serrano_py.operators import ReshapeOperator
 from tests.backends.cuda.networks import assert_near, by_numpy, encoder, text
 from tests.compiler.checking import model_of, normal, run
 from tests.runtime.scenes import (
@@ -64,6 +66,10 @@ async def test_the_loop_never_waits_for_the_device(stand_in):
     for _ in range(3):
         await asyncio.gather(model.run_async(on_device), on_cpu.run_async(on_device))
         await Doing(input_tensors=[on_device["mask"][:, ::2]]).compute_async()
+        shape = stand_in.put(np.array([3, 2]))
+        reshape = ReshapeOperator(FED, input_tensors=[normal(2, 3), shape])
+        await reshape.grad_compute_async()
+        await Doing(input_tensors=[[1, 2]], output_tensors=[shape]).compute_async()
     assert stand_in.device.waiters and threading.get_ident() not in stand_in.device.waiters
 
 

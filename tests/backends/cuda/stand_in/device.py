@@ -9,6 +9,7 @@ import collections
 import ctypes
 import functools
 import itertools
+import os
 import threading
 import time
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ import numpy as np
 from serrano_py.backends.cuda.gpus import Toolkit
 from tests.backends.cuda.stand_in import blas
 from tests.backends.cuda.stand_in.kernels import HostKernel
-from tests.backends.cuda.stand_in.memory import Memory, OutOfMemoryError
+from tests.backends.cuda.stand_in.memory import Memory
 
 TO_DEVICE, TO_HOST = 1, 2
 
@@ -75,7 +76,7 @@ class StandIn(Toolkit):
             Stream=Stream,
             Event=Event,
             get_elapsed_time=lambda start, end: 1e3 * (end.latest[0] - start.latest[0]),
-            memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+            **pointers_of(device),
             runtime=runtime_of(device),
             **compilers_of(device, real.cuda.nvrtc),
         )
@@ -223,10 +224,31 @@ def compilers_of(device, real):
     }
 
 
+def pointers_of(device):
+    class UnownedMemory:
+        def __init__(self, ptr, size, owner, device_id):
+            self.memory = device.memory.check(ptr, size) if size else np.empty(0, np.uint8)
+
+    class MemoryPointer:
+        def __init__(self, mem, offset):
+            self.mem, self.offset = mem, offset
+            self.ptr = mem.memory.ctypes.data + offset
+
+    def alloc(size):
+        device.counts[f"blocks of {size}"] += 1
+        return MemoryPointer(device.memory.allocate(size), 0)
+
+    return {each.__name__: each for each in (UnownedMemory, MemoryPointer, alloc)}
+
+
 def arrays_of(device, cuda):
+    process = os.getpid()
+
     class ndarray:
-        def __init__(self, block, values):
-            self._block, self._values = block, values
+        def __init__(self, shape, dtype, memptr, strides=None):
+            assert np.dtype(dtype).kind in "biuf"
+            self._mem, memory = memptr.mem, memptr.mem.memory
+            self._values = values = np.ndarray(shape, dtype, memory, memptr.offset, strides)
             self.data = SimpleNamespace(ptr=values.ctypes.data if values.size else 0)
             for name in ("shape", "dtype", "strides", "flags"):
                 setattr(self, name, getattr(values, name))
@@ -238,9 +260,14 @@ def arrays_of(device, cuda):
             return len(self._values)
 
         def __getitem__(self, index):
-            return ndarray(self._block, self._values[index])
+            part = self._values[index]
+            offset = part.ctypes.data - self._mem.memory.ctypes.data if part.size else 0
+            first = cuda.MemoryPointer(self._mem, offset)
+            return ndarray(part.shape, part.dtype, first, part.strides)
 
         def __dlpack_device__(self):
+            if os.getpid() != process:
+                raise CUDARuntimeError(3)
             return 2, 0
 
         def __dlpack__(self, *, stream=None, max_version=None, copy=None):
@@ -256,15 +283,8 @@ def arrays_of(device, cuda):
             device.counts["bytes to host"] += self._values.nbytes
             return self._values.copy(order)
 
-        def copy(self, order="C"):
-            copyto(result := empty(self.shape, self.dtype), self)
-            return result
-
     def empty(shape, dtype):
-        if np.dtype(dtype).kind not in "biuf":
-            raise ValueError(f"Unsupported dtype {dtype}")
-        block = device.memory.allocate(int(np.prod(shape)) * np.dtype(dtype).itemsize)
-        return ndarray(block, block.memory.view(dtype).reshape(shape))
+        return ndarray(shape, dtype, cuda.alloc(int(np.prod(shape)) * np.dtype(dtype).itemsize))
 
     def asarray(array):
         (result := empty(array.shape, array.dtype))._values[...] = array

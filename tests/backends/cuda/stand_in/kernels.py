@@ -22,7 +22,7 @@ def library_of(source, *flags, mode=ctypes.RTLD_LOCAL):
     if COMPILER is None:
         pytest.skip("NVRTC has compiled the kernels, and running them takes a C++ compiler")
     with tempfile.TemporaryDirectory() as folder:
-        command = [COMPILER, *FLAGS, *flags, "-x", "c++", "-", "-o", f"{folder}/kernel.so"]
+        command = [COMPILER, *FLAGS, "-x", "c++", "-", *flags, "-o", f"{folder}/kernel.so"]
         done = subprocess.run(command, input=source, text=True, capture_output=True)
         assert done.returncode == 0, done.stderr
         return ctypes.CDLL(f"{folder}/kernel.so", mode)

@@ -15,7 +15,7 @@ class Block:
     """It is freed when the last array in it goes."""
 
     def __init__(self, memory):
-        self.memory = memory
+        self.memory, self.size = memory, memory.size
 
 
 class Memory:
