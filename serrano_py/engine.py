@@ -11,7 +11,7 @@ from serrano_py.backends import devices
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.operator import Operator, claim_tensors
+from serrano_py.core.operator import Operator
 from serrano_py.core.residents import Data, Resident
 from serrano_py.exchange import protos
 from serrano_py.graph.control import choose
@@ -36,17 +36,17 @@ class Runtime:
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
         work = (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
-        return run_blocking(_alone(op, mode, work, upstream))
+        return run_blocking(_alone(op, mode, work))
 
     async def compute_async(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
         work = (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
-        return await run_awaiting(_alone(op, mode, work, upstream))
+        return await run_awaiting(_alone(op, mode, work))
 
     def call(self, op: Operator, arrays: Sequence[Data]) -> list[Any]:
         results: list[Any] = run_blocking(
-            _alone(op, ComputationMode.AUTO, lambda s: s.call(arrays), arrays)
+            _alone(op, ComputationMode.AUTO, lambda s: s.call(arrays))
         )
         return results
 
@@ -80,20 +80,10 @@ class Runtime:
 
 
 def _alone(
-    op: Operator, mode: ComputationMode, work: Callable[[OperatorStep], Fiber[Any]], given: Any
+    op: Operator, mode: ComputationMode, work: Callable[[OperatorStep], Fiber[Any]]
 ) -> Execution:
-    """`given` is what the call itself brings: arrays, if anything."""
-
     def body(execution: Execution) -> Fiber[Any]:
         devices.check_mode(mode)
-        step = OperatorStep(execution, op, mode, execution.listeners)
-        if claim_tensors(op, given if isinstance(given, list | tuple) else ()):
-            return off_loop(execution, step)
-        return work(step)
-
-    def off_loop(execution: Execution, step: OperatorStep) -> Fiber[Any]:
-        """Even the checks may wait for a GPU, to read a setting that is fed from there."""
-        yield from execution.off_loop()
-        return (yield from work(step))
+        return work(OperatorStep(execution, op, mode, execution.listeners))
 
     return Execution(capacity_of(None), body, listeners_of(op.computation_delegate))

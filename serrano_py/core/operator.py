@@ -16,7 +16,7 @@ from serrano_py.core.modes import ComputationMode
 from serrano_py.core.protocols import Check
 from serrano_py.core.settings import Traced
 from serrano_py.core.specs import Shape, ShapeLike, TensorSpec, unknown
-from serrano_py.core.tensor import Tensor, as_data, claim
+from serrano_py.core.tensor import Tensor, as_data
 from serrano_py.core.weights import NewWeight
 
 if TYPE_CHECKING:
@@ -304,14 +304,6 @@ def supplied_outputs(op: Operator) -> list[Any]:
     if len(outputs) == len(op._results) and all(map(is_, outputs, op._results)):
         return []
     return outputs
-
-
-def claim_tensors(op: Operator, others: Sequence[Any] = ()) -> list[int]:
-    try:
-        return claim([*(op._inputs or ()), *(op._outputs or ()), *others])
-    except InputError:
-        with inference.blaming(op):
-            raise
 
 
 def leave_results(op: Operator, results: list[Tensor]) -> None:

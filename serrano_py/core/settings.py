@@ -48,7 +48,8 @@ class Traced:
 
 def is_ours(definition: Any) -> bool:
     """Whether a class or a method is the library's, and not a user's."""
-    return bool(definition.__module__.startswith("serrano_py."))
+    module: str = definition.__module__
+    return module.startswith("serrano_py.")
 
 
 def is_builtin(op: Operator) -> bool:

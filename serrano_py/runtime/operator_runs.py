@@ -13,13 +13,13 @@ import numpy as np
 from serrano_py.backends.devices import place_for, readable_at
 from serrano_py.compiler.section import DRAW
 from serrano_py.core import inference
-from serrano_py.core.dtypes import is_float
+from serrano_py.core.dtypes import dense, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, leave_results, supplied_outputs
 from serrano_py.core.residents import Data, Resident, exported
 from serrano_py.core.specs import TensorSpec
-from serrano_py.core.tensor import Tensor, as_array, as_data
+from serrano_py.core.tensor import Tensor, as_array, as_data, claim
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.random import RandomOperator
 from serrano_py.runtime import operator_programs
@@ -36,10 +36,7 @@ from serrano_py.runtime.wiring import Watch
 
 
 class OperatorStep:
-    """One call of an operator. To delegates it is one step, however many kernels it takes.
-
-    If any of its tensors is on a GPU, it must not be started on an event loop.
-    """
+    """One call of an operator. To delegates it is one step, however many kernels it takes."""
 
     def __init__(
         self,
@@ -57,12 +54,17 @@ class OperatorStep:
     def compute(self) -> Fiber[list[Tensor]]:
         op = self._op
         arrays = self._arrays(op.input_tensors)
-        supplied = supplied_outputs(op)
-        if supplied:
-            specs = inference.infer(op, [inference.spec_of(array) for array in arrays], arrays)
-            inference.check_outputs(op, [*map(as_data, supplied)], specs)
-            return self._run(arrays, None, functools.partial(self._fill, supplied))
+        if supplied := supplied_outputs(op):
+            return self._compute_into(supplied, arrays)
         return self._run(arrays, None, self._leave)
+
+    def _compute_into(self, supplied: list[Any], arrays: list[Data]) -> Fiber[list[Tensor]]:
+        yield from self._take_over([*arrays, *supplied])
+        specs = inference.infer(self._op, [inference.spec_of(array) for array in arrays], arrays)
+        inference.check_outputs(self._op, [*map(as_data, supplied)], specs)
+        fill = functools.partial(self._fill, supplied)
+        filled: list[Tensor] = yield from self._run(arrays, None, fill)
+        return filled
 
     def _leave(self, results: list[Data]) -> list[Tensor]:
         leave_results(self._op, tensors := [*map(Tensor, results)])
@@ -91,6 +93,9 @@ class OperatorStep:
             )
         arrays = self._arrays(list(tensors.values()))
         given = [arrays[slot] for slot in slots]
+        yield from self._take_over(
+            [*arrays, *(upstream if isinstance(upstream, list | tuple) else ())]
+        )
         specs = inference.infer(op, [inference.spec_of(array) for array in given], given)
         with inference.blaming(op):
             if upstream is not None:
@@ -115,10 +120,22 @@ class OperatorStep:
             with inference.blaming(self._op):
                 raise
 
-    def _run(self, arrays: list[Data], how: Differentiation | None, land: Any) -> Fiber[Any]:
+    def _take_over(self, values: list[Any]) -> Fiber[list[int]]:
+        """The GPUs of `values`. Even a check may wait for one, so with any we leave the loop."""
+        with inference.blaming(self._op):
+            gpus = claim(values)
+        if gpus:
+            yield from self._execution.off_loop()
+        return gpus
+
+    def _run(self, given: list[Data], how: Differentiation | None, land: Any) -> Fiber[Any]:
         execution, op = self._execution, self._op
-        place = place_for(self._mode, [x.gpu for x in arrays if isinstance(x, Resident)])
-        arrays = [readable_at(place, x) for x in arrays]
+        arrays: Sequence[Data] = [dense(x) for x in given if not isinstance(x, Resident)]
+        if len(arrays) == len(given):
+            place = place_for(self._mode)
+        else:
+            place = place_for(self._mode, (yield from self._take_over(given)))
+            arrays = [readable_at(place, x) for x in given]
         key = operator_programs.key_of(op, arrays, how, place)
         found = operator_programs.cached(key, arrays)
         if found is None:

@@ -9,8 +9,10 @@ from typing import Any, Self
 
 from serrano_py.backends.devices import check_mode
 from serrano_py.core.errors import InputError, SerranoError
+from serrano_py.core.inference import blaming
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.operator import Operator, claim_tensors
+from serrano_py.core.operator import Operator, supplied_outputs
+from serrano_py.core.tensor import claim
 from serrano_py.runtime.awaiting import run_awaiting
 from serrano_py.runtime.blocking import Submission, run_blocking
 from serrano_py.runtime.capacity import Capacity
@@ -108,7 +110,8 @@ def _work(
     refusals = []
     try:
         for op in checked:
-            claim_tensors(op)  # here, since `submit` begins on another thread
+            with blaming(op):  # here, since `submit` begins on another thread
+                claim([*op.input_tensors, *supplied_outputs(op)])
     except SerranoError as error:
         refusals.append(error)  # for the run to raise, so that its delegates hear of it
 

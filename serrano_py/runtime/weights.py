@@ -62,7 +62,7 @@ class Version:
 
     def ready(self, plan: Plan) -> list[Any] | None:
         """What the plan's back end keeps for its recipes, if that has been made."""
-        return self._ready.get(plan)
+        return self._ready.get(plan) if plan.recipes else []
 
     def prepare(self, plan: Plan) -> list[Any]:
         arrays = []
