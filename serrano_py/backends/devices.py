@@ -12,10 +12,9 @@ from serrano_py.backends.cuda.backend import CudaBackend
 from serrano_py.backends.cuda.dlpack import gpu_of, hand_over
 from serrano_py.backends.cuda.gpus import gpu_number
 from serrano_py.compiler.backend import Backend
-from serrano_py.core.dtypes import dense
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.residents import Data, Resident
+from serrano_py.core.residents import Data, Resident, made_dense, on_host
 
 Place: TypeAlias = int | None
 
@@ -54,6 +53,4 @@ def claim(source: Any) -> list[int]:
 
 def readable_at(place: Place, data: Data) -> Data:
     """`data` as a run at this place is fed it."""
-    if isinstance(data, Resident):
-        return data.numpy() if place is None else data.dense()
-    return dense(data)
+    return made_dense(on_host(data) if place is None else data)

@@ -16,7 +16,7 @@ from serrano_py.core import settings
 from serrano_py.core.assumptions import show
 from serrano_py.core.dtypes import Array, is_float, read_only
 from serrano_py.core.errors import InputError
-from serrano_py.core.residents import Data, Resident
+from serrano_py.core.residents import Data, Resident, on_host
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
 
@@ -59,9 +59,7 @@ def infer(
         method, count = op.infer, len(specs) - len(settings.fed_names(op))
         if count < len(specs):
             pairs = zip(specs[count:], values[count:], strict=True)
-            fed = [
-                s if v is None else v.numpy() if isinstance(v, Resident) else v for s, v in pairs
-            ]
+            fed = [s if v is None else on_host(v) for s, v in pairs]
             op = settings.fill(op, fed)
             method = op.infer_open if any(isinstance(v, TensorSpec) for v in fed) else op.infer
         check_count(method, count)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from serrano_py.core.dtypes import Array, DType
+from serrano_py.core.dtypes import Array, DType, dense
 from serrano_py.core.errors import InputError
 
 #: What libraries raise when they will not hand an array over.
@@ -73,6 +73,16 @@ Data: TypeAlias = Array | Resident
 
 def unreadable(value: Any, error: Exception) -> InputError:
     return InputError(f"cannot read a {type(value).__name__} as an array: {error}")
+
+
+def on_host(data: Data) -> Array:
+    """`data` itself, or a copy of what is on a GPU."""
+    return data.numpy() if isinstance(data, Resident) else data
+
+
+def made_dense(data: Data) -> Data:
+    """`data` as kernels read it, on the device where it is."""
+    return data.dense() if isinstance(data, Resident) else dense(data)
 
 
 def exported(data: Data) -> Any:

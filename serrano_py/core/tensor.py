@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from serrano_py.core.dtypes import SUPPORTED, Array, DType, as_dtype
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
-from serrano_py.core.residents import REFUSALS, Data, Resident, exported, unreadable
+from serrano_py.core.residents import REFUSALS, Data, Resident, exported, on_host, unreadable
 
 
 class Tensor(NDArrayOperatorsMixin):
@@ -91,8 +91,7 @@ class Tensor(NDArrayOperatorsMixin):
 
 def as_array(data: Any) -> Array:
     """`data` as a NumPy array, without a copy unless it is a list or on a GPU."""
-    array = as_data(data)
-    return array.numpy() if isinstance(array, Resident) else array
+    return on_host(as_data(data))
 
 
 def as_data(data: Any) -> Data:

@@ -13,7 +13,7 @@ from serrano_py.core.containers import either
 from serrano_py.core.dtypes import BOOL, INT64, Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
-from serrano_py.core.residents import Resident
+from serrano_py.core.residents import on_host
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
@@ -60,7 +60,7 @@ class LoopOperator(ControlFlow):
             for row, value in zip(rows, results[self.carried :], strict=True):
                 if row and value.shape != row[0].shape:
                     raise InputError(f"cannot stack a turn's {value.shape} on {row[0].shape}.")
-                row.append(value.numpy() if isinstance(value, Resident) else value)
+                row.append(on_host(value))
         specs = [TensorSpec(array.shape, BOOL) for array in captured]
         shapes = ([dim or 0 for dim in outside_dims(self.body, y, specs)] for y in stacked)
         return carried + [

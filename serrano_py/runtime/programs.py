@@ -13,9 +13,8 @@ from serrano_py.compiler.program import Program
 from serrano_py.compiler.section import DRAW, of_body
 from serrano_py.compiler.steps import PythonLaunch
 from serrano_py.core import inference
-from serrano_py.core.dtypes import dense
 from serrano_py.core.errors import InputError
-from serrano_py.core.residents import Data, Resident
+from serrano_py.core.residents import Data, made_dense
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.symbol import Symbol
@@ -111,7 +110,7 @@ class _Nesting(NamedTuple):
                 outputs: list[Data] = stop.value
                 return outputs
             program = self._program_of(body, launch, op)
-            values = dict(zip(body.inputs, map(_dense, arguments), strict=True))
+            values = dict(zip(body.inputs, map(made_dense, arguments), strict=True))
             if DRAW in program.section.inputs:
                 values[DRAW] = np.array(
                     digest(int(self.draw), turn) if turn else self.draw, np.uint64
@@ -137,10 +136,6 @@ class _Nesting(NamedTuple):
             program = Program(of_body(body, fixed), options, self.program.backend)
             program = self.plan.prepared.setdefault((launch, body), program)
         return program
-
-
-def _dense(data: Data) -> Data:
-    return data.dense() if isinstance(data, Resident) else dense(data)
 
 
 def own_arrays(symbols: Sequence[Symbol], values: Mapping[Symbol, Any]) -> list[Any]:

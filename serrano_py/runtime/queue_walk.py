@@ -19,7 +19,7 @@ from serrano_py.backends.faults import error_for
 from serrano_py.compiler.plan import Binding
 from serrano_py.compiler.steps import Home, PythonLaunch, Step, View
 from serrano_py.core.dtypes import Array
-from serrano_py.core.residents import Data, Resident
+from serrano_py.core.residents import Data, Resident, on_host
 from serrano_py.graph.symbol import Symbol
 from serrano_py.runtime.fibers import Fiber
 from serrano_py.runtime.pool import blocking
@@ -94,7 +94,7 @@ class QueueWalk(Walk):
         if view.buffer.home is Home.LATE:
             late = self._late[view.buffer.base]
             with self._copying(TO_CPU, self._step.label, isinstance(late, Resident)):
-                return late.numpy() if isinstance(late, Resident) else late
+                return on_host(late)
         with self._copying(TO_CPU, self._step.label, self._queue.must_copy(view)):
             return self._queue.read(view)
 

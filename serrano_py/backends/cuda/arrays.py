@@ -11,7 +11,7 @@ from serrano_py.backends.cuda.dlpack import hand_over
 from serrano_py.backends.cuda.gpus import Gpu, explain
 from serrano_py.core.dtypes import Array, as_dtype
 from serrano_py.core.errors import DeviceError
-from serrano_py.core.residents import REFUSALS, Data, Resident, unreadable
+from serrano_py.core.residents import REFUSALS, Data, Resident, on_host, unreadable
 
 
 class CupyResident(Resident):
@@ -55,7 +55,7 @@ class CupyResident(Resident):
 
     def fill(self, values: Data) -> None:
         if not isinstance(values, CupyResident) or values.gpu != self.gpu:
-            values = self.beside(values.numpy() if isinstance(values, Resident) else values)
+            values = self.beside(on_host(values))
         try:
             with self._device.on_default_stream():
                 self._device.cupy.copyto(self._array, values._array)
