@@ -13,7 +13,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator
 from serrano_py.core.residents import Data, Resident
-from serrano_py.exchange import protos
+from serrano_py.onnx_io import protos
 from serrano_py.graph.control import choose
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
@@ -52,7 +52,7 @@ class Runtime:
 
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
         model = adopting(symbol.graph.copy(), warm=False)
-        symbol.graph.draws += any(each.operator.is_random for each in ancestors([symbol]))
+        symbol.graph.draws += any(each.operator._is_random for each in ancestors([symbol]))
         return model.run(feeds, [symbol.name])[symbol.name]
 
     def choose(self, predicate: Any, if_true: Any, if_false: Any) -> Any:

@@ -15,11 +15,11 @@ from serrano_py.compiler.plan import Plan
 from serrano_py.compiler.steps import PythonLaunch, Step
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.text import printable
-from serrano_py.exchange.files import opened
-from serrano_py.exchange.nodes import nested_nodes
-from serrano_py.exchange.reader import read
-from serrano_py.exchange.support import DEFAULT_DOMAINS, opset_of, unsupported
-from serrano_py.exchange.types import type_of
+from serrano_py.onnx_io.files import opened
+from serrano_py.onnx_io.nodes import nested_nodes
+from serrano_py.onnx_io.reader import read
+from serrano_py.onnx_io.support import DEFAULT_DOMAINS, opset_of, unsupported
+from serrano_py.onnx_io.types import type_of
 from serrano_py.graph.graph import Graph
 from serrano_py.runtime import queries
 

@@ -86,7 +86,7 @@ class _Group:
         for member in sorted(self.members, key=_position):
             op, operands = member.operator, [values[x] for x in member.inputs]
             if isinstance(op, FormulaOperator):
-                values.update(zip(member.outputs, op.on_elements(operands), strict=True))
+                values.update(zip(member.outputs, op._on_elements(operands), strict=True))
             else:
                 values[member.outputs[0]] = unary(_ROW_PRIMITIVES[type(op)], *operands)  # type: ignore[index]
         return tuple(values[y] for y in self.outputs), others

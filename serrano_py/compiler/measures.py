@@ -63,10 +63,10 @@ class Measures:
             result = self._formulas[y] = np.empty(shape, object)
             operands = [np.broadcast_to(self._of(x), result.shape) for x in inputs]
             for index in np.ndindex(result.shape):
-                (result[index],) = op.on_elements([each[index] for each in operands])
-        elif op.moves_elements and not op.index_inputs:
+                (result[index],) = op._on_elements([each[index] for each in operands])
+        elif op._moves_elements and not op._index_inputs:
             self._move(op, [self._of(x) for x in inputs], y)
-        elif op.moves_elements and op.index_inputs == (1,) and _is_constant(inputs[1]):
+        elif op._moves_elements and op._index_inputs == (1,) and _is_constant(inputs[1]):
             self._move(op, [self._of(inputs[0]), inputs[1].known], y)
 
     def lengths(self, y: Symbol) -> Array | None:

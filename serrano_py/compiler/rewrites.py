@@ -96,7 +96,7 @@ def _formula(
             if is_number
             else argument(first[x], x.dtype)
         )
-    roots = simplified(substitute(op.expressions([x.dtype for x in inputs]), leaves))
+    roots = simplified(substitute(op._expressions([x.dtype for x in inputs]), leaves))
     roots, used = renumbered(roots)
     inputs = [inputs[index] for index in used]
     if len(roots) == 1 and roots[0].primitive == "argument" and inputs[0].spec.dims == dims:

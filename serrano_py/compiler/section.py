@@ -75,7 +75,7 @@ def _first(operations: list[Operation], fed: list[Symbol], outputs: Sequence[Sym
     axes: dict[Size, tuple[Symbol, int]] = {}
     first: dict[Size, Size] = {}
     namesakes = []
-    for x in [*fed, DRAW] if any(each.operator.is_random for each in operations) else fed:
+    for x in [*fed, DRAW] if any(each.operator._is_random for each in operations) else fed:
         dims = list(x.spec.dims)
         for axis, dim in enumerate(dims):
             if isinstance(dim, Size):

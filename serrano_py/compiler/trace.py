@@ -103,7 +103,7 @@ class Trace(Graph):
             self.values.update(zip(operation.outputs, outputs, strict=True))
 
     def _replay_node(self, operation: Operation, inputs: list[Symbol]) -> Sequence[Symbol]:
-        op = operation.operator.for_call(self.options.training)
+        op = operation.operator._for_call(self.options.training)
         pinned = is_watched(operation) or not self.options.optimize or not is_pure(op)
         self._origin, self._pin = operation, operation if pinned else None
         start = len(self.operations)
@@ -175,9 +175,9 @@ class Trace(Graph):
     def add(
         self, op: Operator, inputs: Sequence[Symbol], name: str | None = None
     ) -> Sequence[Symbol]:
-        op, inputs = self._settled(op.for_call(self.options.training), inputs)
+        op, inputs = self._settled(op._for_call(self.options.training), inputs)
         if isinstance(op, ControlFlow):
-            decided = None if op.has_effects else op.decided(inputs)
+            decided = None if op._has_effects else op.decided(inputs)
             if decided is None:
                 raise _DependsOnDataError
             return decided
@@ -217,7 +217,7 @@ class Trace(Graph):
         if self.options.fast_math and isinstance(op, ElementwiseOperator):
             dtypes = [x.dtype for x in inputs]
             if FLOAT32 in dtypes:
-                op = FormulaOperator(approximated(op.expressions(dtypes)), specs[0].dims)
+                op = FormulaOperator(approximated(op._expressions(dtypes)), specs[0].dims)
         return rewrites.rewrite(self, op, inputs, specs)
 
     def primitive(

@@ -61,7 +61,7 @@ def infer(
             pairs = zip(specs[count:], values[count:], strict=True)
             fed = [s if v is None else on_host(v) for s, v in pairs]
             op = settings.fill(op, fed)
-            method = op.infer_open if any(isinstance(v, TensorSpec) for v in fed) else op.infer
+            method = op._infer_open if any(isinstance(v, TensorSpec) for v in fed) else op.infer
         check_count(method, count)
         for index, spec in enumerate(specs[:count]):
             if op.input_type is not None and spec.dtype != op.input_type:

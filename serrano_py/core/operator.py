@@ -45,17 +45,17 @@ class Operator:
     """
 
     #: The settings that may be given as symbols, in the order of the inputs that they become.
-    symbolic_settings: ClassVar[tuple[str, ...]] = ()
+    _symbolic_settings: ClassVar[tuple[str, ...]] = ()
     #: The inputs that hold indices, which `output_shape` therefore takes to be integers.
-    index_inputs: ClassVar[tuple[int, ...]] = ()
+    _index_inputs: ClassVar[tuple[int, ...]] = ()
     #: Whether `forward` only moves elements about, and so can move symbolic sizes too.
-    moves_elements: ClassVar[bool] = False
+    _moves_elements: ClassVar[bool] = False
     #: Whether it holds graphs of its own, which were built for the shapes that it was given.
-    holds_graphs: ClassVar[bool] = False
+    _holds_graphs: ClassVar[bool] = False
     #: Whether running the operator matters beyond its outputs, so that it runs every time.
-    has_effects: bool = False
+    _has_effects: bool = False
     #: Whether the operator reads the run's draw, and so gives other results on each run.
-    is_random: bool = False
+    _is_random: bool = False
 
     # Defaults on the class, so that a subclass whose constructor forgets this one still works.
     computation_delegate: Any = None
@@ -106,27 +106,27 @@ class Operator:
         """A gradient, or None, for each input, on symbols. Broadcasting is undone afterwards."""
         raise ModelError(f"{inference.title(self)} has no gradient.")
 
-    def infer_open(self, *inputs: Any, **_: Any) -> list[TensorSpec]:
+    def _infer_open(self, *inputs: Any, **_: Any) -> list[TensorSpec]:
         """Like `infer`, while a symbolic setting depends on data and so holds only its spec."""
         return [unknown(inputs[0].ndim, inputs[0].dtype)]
 
-    def infer_values(
+    def _infer_values(
         self, specs: Sequence[TensorSpec], values: Sequence[Array | None]
     ) -> list[Array] | None:
         """The outputs as arrays of sizes, where shape arithmetic decides them."""
-        if self.moves_elements and all(value is not None for value in values):
+        if self._moves_elements and all(value is not None for value in values):
             return [np.asarray(result, object) for result in self.forward(*values)]
         return None
 
-    def missing_weights(self, *inputs: Any, **_: Any) -> list[NewWeight]:
+    def _missing_weights(self, *inputs: Any, **_: Any) -> list[NewWeight]:
         """The parameters that a graph should make and append to inputs of these specs."""
         return []
 
-    def running_updates(self) -> dict[int, Operator]:
+    def _running_updates(self) -> dict[int, Operator]:
         """For inputs that are running statistics, the next value from input 0 and the last one."""
         return {}
 
-    def for_call(self, training: bool) -> Operator:
+    def _for_call(self, training: bool) -> Operator:
         """The operator in a call that does or does not train: itself, if it does not care."""
         return self
 
@@ -209,7 +209,7 @@ class Operator:
         """The shapes of the outputs for inputs of these shapes, or None if they do not fit."""
         try:
             specs = [
-                TensorSpec(shape, INT64 if index in self.index_inputs else FLOAT32)
+                TensorSpec(shape, INT64 if index in self._index_inputs else FLOAT32)
                 for index, shape in enumerate(shapes)
             ]
             untyped = settings.replace(self, _input_type=None)
@@ -264,7 +264,7 @@ class Operator:
             results = traced.record(self, inputs)
         else:
             with inference.blaming(self):
-                arrays = [as_data(value) for value in self.type_numbers(inputs)]
+                arrays = [as_data(value) for value in self._type_numbers(inputs)]
             results = engine().call(self, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -277,20 +277,20 @@ class Operator:
         """The operator that `node` describes."""
         return engine().from_proto(node)
 
-    def type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """`inputs`, with a dtype given to any plain Python number that should not keep its own."""
         return inputs
 
     def _operands(self, inputs: Sequence[Any]) -> Iterable[Any]:
         yield from inputs
-        for name in self.symbolic_settings:
+        for name in self._symbolic_settings:
             value = getattr(self, name)
             yield from value if isinstance(value, tuple) else [value]
 
 
 def follows_call(op: Operator) -> bool:
     """Whether what `op` does depends on whether the call trains."""
-    return op.for_call(True) is not op
+    return op._for_call(True) is not op
 
 
 def label_of(op: Operator) -> str | None:

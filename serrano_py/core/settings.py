@@ -99,7 +99,7 @@ def _exact(value: Any) -> object:
 
 
 def fed_names(op: Operator) -> list[str]:
-    return [name for name in op.symbolic_settings if getattr(op, name) is FED]
+    return [name for name in op._symbolic_settings if getattr(op, name) is FED]
 
 
 def fill(op: AnyOperator, values: Sequence[Array | TensorSpec]) -> AnyOperator:

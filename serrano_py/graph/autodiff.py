@@ -162,7 +162,7 @@ class GradientOperator(Operator):
 
     def __init__(self, primal: Operator, count: int, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.primal, self.count, self.is_random = primal, count, primal.is_random
+        self.primal, self.count, self._is_random = primal, count, primal._is_random
 
     @property
     def operator_kind(self) -> str:
@@ -185,8 +185,8 @@ class RuleOperator(GradientOperator, Composite):
     So the operator's delegate hears of it once, and the rule can know whether the call trains.
     """
 
-    def for_call(self, training: bool) -> Operator:
-        primal = self.primal.for_call(training)
+    def _for_call(self, training: bool) -> Operator:
+        primal = self.primal._for_call(training)
         return self if primal is self.primal else settings.replace(self, primal=primal)
 
     def compose(self, *values: Symbol) -> list[Symbol]:
@@ -206,7 +206,7 @@ class RuleOperator(GradientOperator, Composite):
 class BackwardOperator(GradientOperator):
     """A user's `backward` method."""
 
-    has_effects = True
+    _has_effects = True
 
     def forward(self, *values: Array) -> list[Array]:
         inputs, outputs, upstream = self.split([read_only(value) for value in values])

@@ -39,14 +39,14 @@ class ControlFlow(Operator):
     There a tensor may be a `Resident`, which has a `shape` and an `item` as an array has.
     """
 
-    holds_graphs = True
+    _holds_graphs = True
 
     def hold(self, *bodies: Body, formals: int = 0) -> None:
         """After their `formals`, the bodies take the node's last inputs as they are."""
         self.bodies, self.captured_count = bodies, len(bodies[0].inputs) - formals
         inner = [operation for body in bodies for operation in body.operations]
-        self.has_effects = any(not is_pure(each.operator) or is_watched(each) for each in inner)
-        self.is_random = not all(is_determined(each.operator) for each in inner)
+        self._has_effects = any(not is_pure(each.operator) or is_watched(each) for each in inner)
+        self._is_random = not all(is_determined(each.operator) for each in inner)
 
     def steer(self, *inputs: Any, **_: Any) -> Steering:
         raise NotImplementedError

@@ -26,7 +26,7 @@ def rewire(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None
         if x.operation in following:
             raise InputError(f"{operation.name!r} cannot read {x.name!r}, which depends on it.")
     old = operation.operator, operation.inputs
-    built_for = {each: _specs_read(each) for each in affected if each.operator.holds_graphs}
+    built_for = {each: _specs_read(each) for each in affected if each.operator._holds_graphs}
     _connect(operation, op, inputs)
     try:
         _infer_again(affected)

@@ -162,7 +162,7 @@ class Graph:
         """Call `op` on symbols, arrays and numbers."""
         with inference.blaming(op):
             inputs = [self.lift(x) if isinstance(x, Size) else x for x in inputs]
-            symbols = [self.lift(x) for x in op.type_numbers(inputs)]
+            symbols = [self.lift(x) for x in op._type_numbers(inputs)]
             symbols += layers.weights_for(self, op, [x.spec for x in symbols])
             op, fed = self.with_fed_settings(op)
         if isinstance(op, RandomOperator) and op.stream is None:
@@ -177,7 +177,7 @@ class Graph:
         """`op` with its symbolic settings marked as fed, and the inputs that they become."""
         fed = {
             setting: symbol
-            for setting in op.symbolic_settings
+            for setting in op._symbolic_settings
             if (symbol := self._as_input(getattr(op, setting))) is not None
         }
         return settings.replace(op, **dict.fromkeys(fed, FED)) if fed else op, list(fed.values())

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def weights_for(graph: Graph, op: Operator, inputs: Sequence[TensorSpec]) -> list[Symbol]:
     """The layer's parameters, which a second call of it, or of its namesake, shares."""
-    wanted = op.missing_weights(*inputs)
+    wanted = op._missing_weights(*inputs)
     if not wanted:
         return []
     # A call that is going to fail must not leave parameters behind.
@@ -57,7 +57,7 @@ def _parameter(graph: Graph, name: str, weight: NewWeight) -> Symbol:
 
 def track_statistics(graph: Graph, op: Operator, inputs: Sequence[Symbol]) -> None:
     """Assign what `op` learns in training to those of its inputs that are parameters."""
-    for index, update in op.running_updates().items():
+    for index, update in op._running_updates().items():
         if index < len(inputs) and (target := inputs[index]).name in graph.parameters:
             graph.check_outermost("keep running statistics")
             latest = graph.assignments.get(target, target)  # the layer may be called twice

@@ -47,7 +47,7 @@ class Operation:
         inputs: list[Any] = list(self.inputs)
         inputs[index] = symbol
         editing.rewire(
-            self, self.operator, [*map(self.graph.lift, self.operator.type_numbers(inputs))]
+            self, self.operator, [*map(self.graph.lift, self.operator._type_numbers(inputs))]
         )
 
     def set_option(self, key: str, value: Any) -> None:

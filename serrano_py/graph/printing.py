@@ -124,7 +124,7 @@ def _number(value: Any) -> _Term:
 def _node(operation: Operation, symbol: Symbol, args: list[_Term]) -> _Term:
     op, dtypes = operation.operator, [x.dtype for x in operation.inputs]
     if isinstance(op, FormulaOperator | WithConstant):
-        return _formula(op.expressions(dtypes)[0], args)
+        return _formula(op._expressions(dtypes)[0], args)
     if isinstance(op, ElementwiseOperator) and not settings.is_ours(op.formula):
         return _users_formula(op, operation, args)
     fed = settings.fed_names(op)

@@ -18,7 +18,7 @@ class RequireOperator(Reshaping):
     A condition on shapes is settled when a plan is made, and costs a run nothing.
     """
 
-    symbolic_settings = ("condition",)
+    _symbolic_settings = ("condition",)
 
     def __init__(self, condition: Any, problem: str, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -29,5 +29,5 @@ class RequireOperator(Reshaping):
             raise InputError(self.problem)
         return [x]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [x]

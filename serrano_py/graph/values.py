@@ -23,12 +23,12 @@ SMALL = 256
 
 def is_pure(op: Operator) -> bool:
     """Whether calls of `op` may be folded, merged and dropped."""
-    return settings.is_builtin(op) and not op.has_effects
+    return settings.is_builtin(op) and not op._has_effects
 
 
 def is_determined(op: Operator) -> bool:
     """Whether the inputs alone decide the outputs."""
-    return is_pure(op) and not op.is_random and not follows_call(op)
+    return is_pure(op) and not op._is_random and not follows_call(op)
 
 
 def is_small(spec: TensorSpec) -> bool:
@@ -62,15 +62,15 @@ def known_outputs(
 
 def _evaluate(op: Operator, inputs: Sequence[Symbol], values: list[Array]) -> list[Array] | None:
     if isinstance(op, Measure | SizesOperator):
-        return op.infer_values([x.spec for x in inputs], [])
+        return op._infer_values([x.spec for x in inputs], [])
     if not any(map(_holds_sizes, values)):
         return None if settings.holds_sizes(op) else inference.forward(op, values)
     count = len(inputs) - len(settings.fed_names(op))
     if count < len(inputs):
         op = settings.fill(op, values[count:])
-    if settings.holds_sizes(op) or any(_holds_sizes(values[i]) for i in op.index_inputs):
+    if settings.holds_sizes(op) or any(_holds_sizes(values[i]) for i in op._index_inputs):
         return None
-    return op.infer_values([x.spec for x in inputs[:count]], [x.known for x in inputs[:count]])
+    return op._infer_values([x.spec for x in inputs[:count]], [x.known for x in inputs[:count]])
 
 
 def _holds_sizes(array: Array) -> bool:

@@ -261,7 +261,7 @@ class CastOperator(ElementwiseOperator):
     def formula(self, x: Scalar) -> Scalar:
         return cast(x, self.to)
 
-    def result_type(self, y: Scalar, elements: list[Scalar]) -> DType:
+    def _result_type(self, y: Scalar, elements: list[Scalar]) -> DType:
         return self.to
 
 

@@ -34,7 +34,7 @@ class Measure(Operator):
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec(np.array(self.measure(x.dims), object).shape, INT64)]
 
-    def infer_values(
+    def _infer_values(
         self, specs: Sequence[TensorSpec], values: Sequence[Array | None]
     ) -> list[Array]:
         return [np.array(self.measure(specs[0].dims), object)]
@@ -81,7 +81,7 @@ class SizesOperator(Operator):
     def infer(self) -> list[TensorSpec]:
         return [TensorSpec(self.shape, self.dtype)]
 
-    def infer_values(
+    def _infer_values(
         self, specs: Sequence[TensorSpec], values: Sequence[Array | None]
     ) -> list[Array]:
         return [np.array(self.values, object).reshape(self.shape)]
@@ -96,7 +96,7 @@ class FillOperator(Composite):
     Without a `dtype`, a Python float gives float32 and a Python int gives int64.
     """
 
-    symbolic_settings = ("shape",)
+    _symbolic_settings = ("shape",)
 
     def __init__(
         self, shape: Any, value: Any = 0.0, dtype: Any = None, **options: Unpack[Options]
@@ -108,7 +108,7 @@ class FillOperator(Composite):
     def infer(self) -> list[TensorSpec]:
         return [TensorSpec(checked_shape(self.shape), self.dtype)]
 
-    def infer_open(self) -> list[TensorSpec]:
+    def _infer_open(self) -> list[TensorSpec]:
         return [unknown(length_of(self.shape), self.dtype)]
 
     def expand(self, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
@@ -160,7 +160,7 @@ class OnesLikeOperator(FillLike):
 class EyeOperator(Composite):
     """A matrix, by default square, with ones on the diagonal `k` places right of the main one."""
 
-    symbolic_settings = ("num_rows", "num_columns")
+    _symbolic_settings = ("num_rows", "num_columns")
 
     def __init__(
         self,
@@ -178,7 +178,7 @@ class EyeOperator(Composite):
     def infer(self) -> list[TensorSpec]:
         return [TensorSpec(checked_shape((self.num_rows, self.num_columns)), self.dtype)]
 
-    def infer_open(self) -> list[TensorSpec]:
+    def _infer_open(self) -> list[TensorSpec]:
         lengths = (self.num_rows, self.num_columns)
         return [TensorSpec([None if is_pending(n) else n for n in lengths], self.dtype)]
 
@@ -193,7 +193,7 @@ class EyeOperator(Composite):
 class ConstantOfShapeOperator(Composite):
     """A tensor that is `value` throughout, whose shape is the input: a vector of integers."""
 
-    index_inputs = (0,)
+    _index_inputs = (0,)
 
     def __init__(self, value: Any = 0.0, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -212,7 +212,7 @@ class RangeOperator(Composite):
     Without a `dtype`, integers give int64 and floats give float32.
     """
 
-    symbolic_settings = ("start", "limit", "delta")
+    _symbolic_settings = ("start", "limit", "delta")
 
     def __init__(
         self,
@@ -224,7 +224,7 @@ class RangeOperator(Composite):
     ) -> None:
         super().__init__(**options)
         bounds = (0, start, delta) if limit is None else (start, limit, delta)
-        self.start, self.limit, self.delta = map(number, bounds, self.symbolic_settings)
+        self.start, self.limit, self.delta = map(number, bounds, self._symbolic_settings)
         if dtype is None:
             typed = [bound.dtype for bound in bounds if hasattr(bound, "dtype")]
             fractional = any(type(bound) is float for bound in bounds)
@@ -247,7 +247,7 @@ class RangeOperator(Composite):
     def infer(self) -> list[TensorSpec]:
         return [TensorSpec([self._count()], self.dtype)]
 
-    def infer_open(self) -> list[TensorSpec]:
+    def _infer_open(self) -> list[TensorSpec]:
         return [unknown(1, self.dtype)]
 
     def expand(self, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:

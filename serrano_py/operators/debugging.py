@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Probe(Operator):
     """An operator whose result, and whose gradient, is that of its first input unchanged."""
 
-    has_effects = True
+    _has_effects = True
 
     def __init__(self, message: str = "", **options: Unpack[Options]) -> None:
         super().__init__(**options)

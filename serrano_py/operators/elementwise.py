@@ -50,53 +50,53 @@ class ElementwiseOperator(Operator):
         """
         raise NotImplementedError
 
-    def on_elements(self, operands: Sequence[Any]) -> tuple[Scalar, ...]:
+    def _on_elements(self, operands: Sequence[Any]) -> tuple[Scalar, ...]:
         """The formula with `operands` put in for its inputs."""
         inference.check_count(self.formula, len(operands))
         elements = [
-            x if isinstance(x, Scalar) else common(x)[0] for x in self.type_numbers(operands)
+            x if isinstance(x, Scalar) else common(x)[0] for x in self._type_numbers(operands)
         ]
         wide = [cast(x, widened(x.dtype)) for x in elements]
         (y,) = common(self.formula(*wide))
         if type(self).derivative is not ElementwiseOperator.derivative and is_float(y.dtype):
             y = guided(y, wide, self.derivative)
-        y = cast(y, self.result_type(y, elements))
+        y = cast(y, self._result_type(y, elements))
         return (y if self.output_type is None else cast(y, self.output_type),)
 
-    def result_type(self, y: Scalar, elements: list[Scalar]) -> DType:
+    def _result_type(self, y: Scalar, elements: list[Scalar]) -> DType:
         """The type to store `y` in: the inputs' own, if they were widened only to compute it."""
         floats = {x.dtype for x in elements if is_float(x.dtype)}
         narrow = floats.pop() if len(floats) == 1 else y.dtype
         return narrow if widened(narrow) == y.dtype else y.dtype
 
-    def expressions(self, dtypes: Sequence[DType]) -> tuple[Scalar, ...]:
+    def _expressions(self, dtypes: Sequence[DType]) -> tuple[Scalar, ...]:
         """An expression for each output, over arguments of these types."""
-        return self.on_elements([argument(index, dtype) for index, dtype in enumerate(dtypes)])
+        return self._on_elements([argument(index, dtype) for index, dtype in enumerate(dtypes)])
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
-        roots = self.expressions([x.dtype for x in inputs])
-        dims = self.result_dims([x.dims for x in inputs])
+        roots = self._expressions([x.dtype for x in inputs])
+        dims = self._result_dims([x.dims for x in inputs])
         return [TensorSpec(dims, root.dtype) for root in roots]
 
-    def result_dims(self, shapes: Sequence[Dims]) -> Any:
+    def _result_dims(self, shapes: Sequence[Dims]) -> Any:
         return broadcast(*shapes)
 
     def forward(self, *inputs: Array) -> list[Array]:
-        roots = self.expressions([x.dtype for x in inputs])
-        return numpy_form.evaluate(roots, inputs, self.result_dims([x.shape for x in inputs]))
+        roots = self._expressions([x.dtype for x in inputs])
+        return numpy_form.evaluate(roots, inputs, self._result_dims([x.shape for x in inputs]))
 
-    def infer_values(
+    def _infer_values(
         self, specs: Sequence[TensorSpec], values: Sequence[Array | None]
     ) -> list[Array] | None:
         known = [value for value in values if value is not None]
         if not known or len(known) < len(values):
             return None
-        return size_form.evaluate(self.expressions([spec.dtype for spec in specs]), known)
+        return size_form.evaluate(self._expressions([spec.dtype for spec in specs]), known)
 
     def gradient(
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
     ) -> Gradients:
-        (root,) = self.expressions([x.dtype for x in inputs])
+        (root,) = self._expressions([x.dtype for x in inputs])
         symbols = [*inputs, *outputs, *upstream]
         *leaves, result, seed = (argument(i, symbol.dtype) for i, symbol in enumerate(symbols))
         reused = {root: result} if root.args else {}
@@ -106,7 +106,7 @@ class ElementwiseOperator(Operator):
             for each in tangents
         ]
 
-    def type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
         numbers = [x for x in inputs if type(x) in (bool, int, float)]
         if not numbers:
             return inputs
@@ -128,13 +128,13 @@ class FormulaOperator(ElementwiseOperator):
         super().__init__(**options)
         self.roots, self.shape = tuple(roots), shape
 
-    def on_elements(self, operands: Sequence[Any]) -> tuple[Scalar, ...]:
+    def _on_elements(self, operands: Sequence[Any]) -> tuple[Scalar, ...]:
         return substitute(self.roots, {argument(i, x.dtype): x for i, x in enumerate(operands)})
 
-    def expressions(self, dtypes: Sequence[DType]) -> tuple[Scalar, ...]:
+    def _expressions(self, dtypes: Sequence[DType]) -> tuple[Scalar, ...]:
         return self.roots
 
-    def result_dims(self, shapes: Sequence[Dims]) -> Any:
+    def _result_dims(self, shapes: Sequence[Dims]) -> Any:
         return broadcast(*shapes) if self.shape is None else self.shape
 
 

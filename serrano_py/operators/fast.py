@@ -30,8 +30,8 @@ class FastFunction(ElementwiseOperator):
     def formula(self, x: Scalar) -> Scalar:
         return unary(self.primitive, x)
 
-    def on_elements(self, operands: Sequence[Any]) -> tuple[Scalar, ...]:
-        exact = super().on_elements(operands)
+    def _on_elements(self, operands: Sequence[Any]) -> tuple[Scalar, ...]:
+        exact = super()._on_elements(operands)
         if operands[0].dtype != FLOAT32:
             return exact
         fast = unary(f"fast_{self.primitive}", operands[0])

@@ -89,7 +89,7 @@ class ConvOperator2D(ImageLayer):
             raise InputError(f"{show(channels)} channels do not divide into {self.groups} groups.")
         return self.num_filters, channels // self.groups, *self.kernel_size
 
-    def missing_weights(self, *inputs: TensorSpec) -> list[NewWeight]:
+    def _missing_weights(self, *inputs: TensorSpec) -> list[NewWeight]:
         if len(inputs) != 1:
             return []
         (x,), taps = inputs, self.general().window.taps

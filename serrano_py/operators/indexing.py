@@ -39,8 +39,8 @@ def wrapped(indices: Array, length: int) -> Array:
 class GatherOperator(Operator):
     """The slices of data at the indices along `axis`, like `np.take`."""
 
-    index_inputs = (1,)
-    moves_elements = True
+    _index_inputs = (1,)
+    _moves_elements = True
 
     def __init__(self, axis: int = 0, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -64,8 +64,8 @@ class GatherOperator(Operator):
 class ScatterAddOperator(Operator):
     """Zeros of the given shape, plus each update at its index: the transpose of a gather."""
 
-    symbolic_settings = ("shape",)
-    index_inputs = (1,)
+    _symbolic_settings = ("shape",)
+    _index_inputs = (1,)
 
     def __init__(self, shape: Any, axis: int = 0, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -78,7 +78,7 @@ class ScatterAddOperator(Operator):
             raise InputError(f"the updates must be {show(wanted.dims)}, not {show(updates.dims)}.")
         return [result]
 
-    def infer_open(self, updates: TensorSpec, indices: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, updates: TensorSpec, indices: TensorSpec) -> list[TensorSpec]:
         return [unknown(updates.ndim - indices.ndim + 1, updates.dtype)]
 
     def forward(self, updates: Array, indices: Array) -> list[Array]:
@@ -106,8 +106,8 @@ class CheckedClassOperator(Operator):
     The `noun` is what a message calls one of them.
     """
 
-    symbolic_settings = ("count",)
-    index_inputs = (0,)
+    _symbolic_settings = ("count",)
+    _index_inputs = (0,)
 
     def __init__(self, count: Any, noun: str, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -116,7 +116,7 @@ class CheckedClassOperator(Operator):
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec(x.dims, INT64)]
 
-    infer_open = infer
+    _infer_open = infer
 
     def forward(self, x: Array) -> list[Array]:
         if (outside := (x < 0) | (x >= self.count)).any():
@@ -145,7 +145,7 @@ class GatherNDOperator(Composite):
     The first `batch_dims` axes of the two correspond.
     """
 
-    index_inputs = (1,)
+    _index_inputs = (1,)
 
     def __init__(self, batch_dims: int = 0, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -171,7 +171,7 @@ class GatherNDOperator(Composite):
 class GatherElementsOperator(Composite):
     """One element of data for each index, which replaces its own coordinate along `axis`."""
 
-    index_inputs = (1,)
+    _index_inputs = (1,)
 
     def __init__(self, axis: int = 0, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -211,8 +211,8 @@ class OneHotOperator(Composite):
     from the end, and one that is out of range is off throughout.
     """
 
-    symbolic_settings = ("depth",)
-    index_inputs = (0,)
+    _symbolic_settings = ("depth",)
+    _index_inputs = (0,)
 
     def __init__(self, depth: Any, axis: int = -1, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -226,7 +226,7 @@ class OneHotOperator(Composite):
             raise InputError(f"depth cannot be negative, as {show(self.depth)} is.")
         return [self._result(indices, values, self.depth)]
 
-    def infer_open(self, indices: TensorSpec, values: TensorSpec | None = None) -> list[TensorSpec]:
+    def _infer_open(self, indices: TensorSpec, values: TensorSpec | None = None) -> list[TensorSpec]:
         return [self._result(indices, values, None)]
 
     def _result(

@@ -36,7 +36,7 @@ def with_length(x: TensorSpec, axis: int, length: Dim | None) -> TensorSpec:
 class ConcatOperator(Assembly):
     """The inputs end to end along `axis`."""
 
-    moves_elements = True
+    _moves_elements = True
     has_gaps = False
 
     def __init__(self, axis: int = 0, **options: Unpack[Options]) -> None:
@@ -89,7 +89,7 @@ class SplitOperator(Composite):
     Where the axis does not divide evenly, the last part is the shorter.
     """
 
-    symbolic_settings = ("sizes",)
+    _symbolic_settings = ("sizes",)
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class SplitOperator(Composite):
         axis = axis_in(self.axis, x.ndim)
         return [with_length(x, axis, size) for size in self._sizes(x.dims[axis])]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         axis = axis_in(self.axis, x.ndim)
         return [with_length(x, axis, None) for _ in range(length_of(self.sizes))]
 
@@ -134,7 +134,7 @@ class SplitOperator(Composite):
 class TileOperator(Composite):
     """x repeated along each axis, as often as `repeats` says for it."""
 
-    symbolic_settings = ("repeats",)
+    _symbolic_settings = ("repeats",)
 
     def __init__(self, repeats: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)

@@ -39,7 +39,7 @@ class FullyConnectedOperator(Composite):
         if self.num_units < 1:
             raise InputError(f"FullyConnected: num_units must be at least 1, not {num_units}.")
 
-    def missing_weights(self, *inputs: TensorSpec) -> list[NewWeight]:
+    def _missing_weights(self, *inputs: TensorSpec) -> list[NewWeight]:
         if len(inputs) != 1:
             return []
         (x,), units = inputs, self.num_units
@@ -71,7 +71,7 @@ class PerChannel(Composite):
     training: bool | None
     channels_last: bool
 
-    def for_call(self, training: bool) -> Operator:
+    def _for_call(self, training: bool) -> Operator:
         return self if self.training is not None else settings.replace(self, training=training)
 
     def channel_axis(self, rank: int) -> int:
@@ -105,7 +105,7 @@ class BatchNormOperator(PerChannel):
         self.training = None if training is None else bool(training)
         self.channels_last = bool(channels_last)
 
-    def missing_weights(self, *inputs: TensorSpec) -> list[NewWeight]:
+    def _missing_weights(self, *inputs: TensorSpec) -> list[NewWeight]:
         if not inputs:
             return []
         (x,) = self.infer(*inputs[:5])
@@ -117,7 +117,7 @@ class BatchNormOperator(PerChannel):
             NewWeight("running_var", shape, x.dtype, filled(1), trainable=False),
         ][len(inputs) - 1 :]
 
-    def running_updates(self) -> dict[int, Operator]:
+    def _running_updates(self) -> dict[int, Operator]:
         if self.training is False:
             return {}
         return {

@@ -154,5 +154,5 @@ class WhereOperator(ElementwiseOperator):
     def formula(self, condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
         return where(condition, a, b)
 
-    def type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return [*inputs[:1], *super().type_numbers(inputs[1:])]
+    def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return [*inputs[:1], *super()._type_numbers(inputs[1:])]

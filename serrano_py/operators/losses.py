@@ -83,7 +83,7 @@ class SoftmaxCrossEntropyOperator(Composite):
     A label that is negative, or not below the number of classes, is an `InputError`.
     """
 
-    index_inputs = (1,)
+    _index_inputs = (1,)
 
     def infer(self, logits: TensorSpec, labels: TensorSpec) -> list[TensorSpec]:
         check_float(logits)

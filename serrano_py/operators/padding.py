@@ -33,7 +33,7 @@ class PadOperator(Composite):
     takes elements off, before any are added. The `mode` is "constant", "reflect", "edge" or "wrap".
     """
 
-    symbolic_settings = ("pads", "constant_value", "axes")
+    _symbolic_settings = ("pads", "constant_value", "axes")
 
     def __init__(
         self,
@@ -75,9 +75,9 @@ class PadOperator(Composite):
                 raise InputError(f"the pads {show(self.pads)} take too much off {show(x.dims)}.")
         return [TensorSpec(dims, x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         if is_pending(self.axes):
-            return super().infer_open(x)
+            return super()._infer_open(x)
         if not is_pending(self.pads):
             return self.infer(x)
         axes = range(x.ndim) if self.axes is None else axes_in(self.axes, x.ndim)

@@ -171,8 +171,8 @@ class AveragePoolOperator(Composite):
 class MaxUnpoolOperator(Operator):
     """Zeros of the given shape, with each element of x at its index into them, flattened."""
 
-    symbolic_settings = ("shape",)
-    index_inputs = (1,)
+    _symbolic_settings = ("shape",)
+    _index_inputs = (1,)
 
     def __init__(self, shape: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)

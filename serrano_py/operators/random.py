@@ -64,7 +64,7 @@ def digest(*numbers: int) -> int:
 class RandomOperator(Composite):
     """The base of operators that draw. A graph gives each of their nodes a `stream` of its own."""
 
-    is_random = True
+    _is_random = True
     seed: int | None = None
     stream: int | None = None
     #: How often `compute` has drawn, and what it drew last.
@@ -101,7 +101,7 @@ class RandomOperator(Composite):
 class Distribution(RandomOperator):
     """A tensor of floats of the given shape, which `sample` fills."""
 
-    symbolic_settings = ("shape",)
+    _symbolic_settings = ("shape",)
 
     def _describe(self, shape: Any, dtype: Any, seed: int | None) -> None:
         self.shape, self.dtype = required(shape, "shape"), as_dtype(dtype)
@@ -115,7 +115,7 @@ class Distribution(RandomOperator):
     def infer(self) -> list[TensorSpec]:
         return [TensorSpec(checked_shape(self.shape), self.dtype)]
 
-    def infer_open(self) -> list[TensorSpec]:
+    def _infer_open(self) -> list[TensorSpec]:
         return [unknown(length_of(self.shape), self.dtype)]
 
     def expand(self, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
@@ -242,7 +242,7 @@ class DropoutOperator(RandomOperator):
             return settings.replace(self, ratio=None)(*inputs, self.ratio)
         return super().__call__(*inputs)
 
-    def for_call(self, training: bool) -> Operator:
+    def _for_call(self, training: bool) -> Operator:
         return self if self.training is not None else settings.replace(self, training=training)
 
     def infer(self, x: TensorSpec, ratio: TensorSpec | None = None) -> list[TensorSpec]:

@@ -72,7 +72,7 @@ class TopKOperator(Operator):
     `sorted`, with the most extreme first, their order is not defined.
     """
 
-    symbolic_settings = ("k",)
+    _symbolic_settings = ("k",)
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class TopKOperator(Operator):
             raise InputError(f"k must be from 0 to the length {show(length)}, not {show(self.k)}.")
         return self._specs(x, self.k)
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return self._specs(x, None)
 
     def _specs(self, x: TensorSpec, count: Dim | None) -> list[TensorSpec]:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Reduction(Operator):
     """Reduces the given axes, by default all. With `keepdims` they stay, with length 1."""
 
-    symbolic_settings = ("axes",)
+    _symbolic_settings = ("axes",)
 
     def __init__(
         self, axes: Any = None, keepdims: bool = False, **options: Unpack[Options]
@@ -42,7 +42,7 @@ class Reduction(Operator):
         """The gradient for `x`, up to broadcasting. `y` and its gradient `g` keep their axes."""
         raise NotImplementedError
 
-    def result_type(self, dtype: DType) -> DType:
+    def _result_type(self, dtype: DType) -> DType:
         return INT64 if dtype == BOOL else dtype
 
     def reduced(self, rank: int) -> tuple[int, ...]:
@@ -52,11 +52,11 @@ class Reduction(Operator):
         axes = self.reduced(x.ndim)
         dims = [1 if axis in axes else dim for axis, dim in enumerate(x.dims)]
         kept = [dim for axis, dim in enumerate(dims) if self.keepdims or axis not in axes]
-        return [TensorSpec(kept, self.result_type(x.dtype))]
+        return [TensorSpec(kept, self._result_type(x.dtype))]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         rank = x.ndim if self.keepdims else x.ndim - length_of(self.axes)
-        return [unknown(rank, self.result_type(x.dtype))]
+        return [unknown(rank, self._result_type(x.dtype))]
 
     def forward(self, x: Array) -> list[Array]:
         axes = self.reduced(x.ndim)
@@ -84,7 +84,7 @@ class ReduceSumOperator(Reduction):
     """The sum over the given axes, by default all."""
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
-        return x.sum(axes, FLOAT64 if is_float(x.dtype) else self.result_type(x.dtype))
+        return x.sum(axes, FLOAT64 if is_float(x.dtype) else self._result_type(x.dtype))
 
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
         return g
@@ -93,7 +93,7 @@ class ReduceSumOperator(Reduction):
 class ReduceMeanOperator(Reduction):
     """The mean over the given axes, by default all. That of integers truncates."""
 
-    def result_type(self, dtype: DType) -> DType:
+    def _result_type(self, dtype: DType) -> DType:
         return FLOAT64 if dtype == BOOL else dtype
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
@@ -109,7 +109,7 @@ class ReduceProdOperator(Reduction):
     """The product over the given axes, by default all."""
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
-        return x.prod(axes, FLOAT64 if is_float(x.dtype) else self.result_type(x.dtype))
+        return x.prod(axes, FLOAT64 if is_float(x.dtype) else self._result_type(x.dtype))
 
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
         # The product of the others, without dividing by a zero. Where exactly one of them is
@@ -126,7 +126,7 @@ class ReduceProdOperator(Reduction):
 class Extreme(Reduction):
     """A reduction that picks one of its values. Those that tie share the gradient."""
 
-    def result_type(self, dtype: DType) -> DType:
+    def _result_type(self, dtype: DType) -> DType:
         return dtype
 
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
@@ -152,7 +152,7 @@ class ReduceMinOperator(Extreme):
 class CumSumOperator(Operator):
     """Running sums along `axis`: from its end if `reverse`, and without x itself if `exclusive`."""
 
-    symbolic_settings = ("axis",)
+    _symbolic_settings = ("axis",)
 
     def __init__(
         self,
@@ -167,9 +167,9 @@ class CumSumOperator(Operator):
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         axis_in(self.axis, x.ndim)
-        return self.infer_open(x)
+        return self._infer_open(x)
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec(x.dims, INT64 if x.dtype == BOOL else x.dtype)]
 
     def forward(self, x: Array) -> list[Array]:
@@ -192,7 +192,7 @@ class SumToOperator(Composite):
     waits until the operator is composed.
     """
 
-    symbolic_settings = ("shape",)
+    _symbolic_settings = ("shape",)
 
     def __init__(self, shape: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -203,7 +203,7 @@ class SumToOperator(Composite):
             raise InputError(f"cannot sum {show(x.dims)} down to {show(self.shape)}.")
         return [TensorSpec(self.shape, x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [unknown(length_of(self.shape), x.dtype)]
 
     def compose(self, x: Symbol) -> list[Symbol]:

@@ -94,7 +94,7 @@ class _Taps(NamedTuple):
 class Resampling(Composite):
     """The settings of ONNX's Resize: `scales` or `sizes` for the given axes, by default all."""
 
-    symbolic_settings = ("scales", "sizes", "roi")
+    _symbolic_settings = ("scales", "sizes", "roi")
 
     def __init__(
         self,
@@ -223,7 +223,7 @@ class ResizeOperator(Resampling):
         news = {stretch.axis: stretch.new for stretch in self.stretches(x.dims)}
         return [TensorSpec([news.get(axis, dim) for axis, dim in enumerate(x.dims)], x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         axes = self.named_axes(x.ndim)
         return [TensorSpec([None if i in axes else d for i, d in enumerate(x.dims)], x.dtype)]
 
@@ -255,7 +255,7 @@ class UnresizeOperator(Resampling):
     def infer(self, g: TensorSpec, x: TensorSpec) -> list[TensorSpec]:
         return [x]
 
-    infer_open = infer
+    _infer_open = infer
 
     def compose(self, g: Symbol, x: Symbol) -> list[Symbol]:
         g = g.astype(widened(g.dtype))

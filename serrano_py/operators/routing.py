@@ -42,7 +42,7 @@ def _rows(data: Symbol, indices: Symbol) -> Symbol:
 class DynamicPartitionOperator(Composite):
     """For each p below `num_partitions`, data[partitions == p]. Any other p is an `InputError`."""
 
-    index_inputs = (1,)
+    _index_inputs = (1,)
 
     def __init__(self, num_partitions: int, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -68,7 +68,7 @@ class DynamicStitchOperator(Composite):
     """
 
     def output_shape(self, shapes: Sequence[ShapeLike]) -> list[Shape] | None:
-        typed = settings.replace(self, index_inputs=tuple(range(len(shapes) // 2)))
+        typed = settings.replace(self, _index_inputs=tuple(range(len(shapes) // 2)))
         return Operator.output_shape(typed, shapes)
 
     def compose(self, *inputs: Symbol) -> list[Symbol]:

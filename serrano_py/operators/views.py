@@ -26,7 +26,7 @@ _ENDLESS = 2**62  # no axis is this long, so exporters write larger numbers for 
 class ViewOperator(Operator):
     """An operator whose result is its input's memory under another layout."""
 
-    moves_elements = True
+    _moves_elements = True
 
     def view(self, layout: Layout, dims: Dims) -> Layout | None:
         """Where the result, of shape `dims`, lies; None if the input must be made dense first."""
@@ -79,7 +79,7 @@ class ReshapeOperator(Reshaping):
     Unless `allowzero` is set, 0 stands for the length that x has on that axis, as in ONNX.
     """
 
-    symbolic_settings = ("shape",)
+    _symbolic_settings = ("shape",)
 
     def __init__(self, shape: Any, allowzero: bool = False, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -99,7 +99,7 @@ class ReshapeOperator(Reshaping):
             raise InputError(f"cannot reshape {show(x.dims)} to {show(self.shape)}.")
         return [TensorSpec(dims, x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [unknown(length_of(self.shape), x.dtype)]
 
 
@@ -118,7 +118,7 @@ class FlattenOperator(Reshaping):
 class SqueezeOperator(Reshaping):
     """x without the given axes of length 1; by default, without all of them."""
 
-    symbolic_settings = ("axes",)
+    _symbolic_settings = ("axes",)
 
     def __init__(self, axes: Any = None, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -132,14 +132,14 @@ class SqueezeOperator(Reshaping):
             raise InputError(f"cannot drop the axes {axes} of {show(x.dims)}: each must be 1.")
         return [TensorSpec([d for axis, d in enumerate(x.dims) if axis not in axes], x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [unknown(x.ndim - length_of(self.axes), x.dtype)]
 
 
 class UnsqueezeOperator(Reshaping):
     """x with axes of length 1 at the given places of the result."""
 
-    symbolic_settings = ("axes",)
+    _symbolic_settings = ("axes",)
 
     def __init__(self, axes: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -151,7 +151,7 @@ class UnsqueezeOperator(Reshaping):
             dims.insert(axis, 1)
         return [TensorSpec(dims, x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [unknown(x.ndim + length_of(self.axes), x.dtype)]
 
 
@@ -185,7 +185,7 @@ class TransposeOperator(ViewOperator):
 class BroadcastOperator(ViewOperator):
     """x broadcast against `shape`."""
 
-    symbolic_settings = ("shape",)
+    _symbolic_settings = ("shape",)
 
     def __init__(self, shape: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -194,7 +194,7 @@ class BroadcastOperator(ViewOperator):
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec(assumptions.broadcast(x.dims, checked_shape(self.shape)), x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [unknown(max(x.ndim, length_of(self.shape)), x.dtype)]
 
     def view(self, layout: Layout, dims: Dims) -> Layout:
@@ -221,7 +221,7 @@ class Cut(NamedTuple):
 class Slicing(Operator):
     """The settings that choose a slice, with ONNX's meaning: bounds are clamped to the axis."""
 
-    symbolic_settings: ClassVar[tuple[str, ...]] = ("starts", "ends", "axes", "steps")
+    _symbolic_settings: ClassVar[tuple[str, ...]] = ("starts", "ends", "axes", "steps")
 
     def __init__(
         self,
@@ -286,7 +286,7 @@ class SliceOperator(Slicing, ViewOperator):
             dims[cut.axis] = cut.length
         return [TensorSpec(dims, x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         if isinstance(self.axes, TensorSpec):
             return [unknown(x.ndim, x.dtype)]
         axes = axes_in(range(length_of(self.starts)) if self.axes is None else self.axes, x.ndim)
@@ -319,7 +319,7 @@ class Assembly(Operator):
 class UnsliceOperator(Slicing, Assembly):
     """Zeros of the given shape, with x in the given slice of them."""
 
-    symbolic_settings = ("shape", *Slicing.symbolic_settings)
+    _symbolic_settings = ("shape", *Slicing._symbolic_settings)
 
     def __init__(
         self,

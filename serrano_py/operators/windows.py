@@ -184,7 +184,7 @@ class UnfoldOperator(Operator):
     Outside the image it sees `fill`. By default the places are those that the window gives.
     """
 
-    symbolic_settings = ("places",)
+    _symbolic_settings = ("places",)
 
     def __init__(
         self, window: Window, places: Any = None, fill: float = 0, **options: Unpack[Options]
@@ -201,7 +201,7 @@ class UnfoldOperator(Operator):
             raise InputError(f"{show(x.dims)} cannot have the places {show(places)}.")
         return [TensorSpec((batch, *checked_shape(places), self.window.taps, channels), x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         places = [None] * (x.ndim - 2)
         return [TensorSpec((x.dims[0], *places, self.window.taps, x.dims[-1]), x.dtype)]
 
@@ -221,7 +221,7 @@ class UnfoldOperator(Operator):
 class FoldOperator(Operator):
     """The transpose of `Unfold`: an image in which each pixel is the sum of the taps on it."""
 
-    symbolic_settings = ("lengths",)
+    _symbolic_settings = ("lengths",)
 
     def __init__(self, window: Window, lengths: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -235,7 +235,7 @@ class FoldOperator(Operator):
             raise InputError(f"{show(x.dims)} are not patches of the window {self.window.kernel}.")
         return [TensorSpec((x.dims[0], *checked_shape(self.lengths), x.dims[-1]), x.dtype)]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec((x.dims[0], *[None] * (x.ndim - 3), x.dims[-1]), x.dtype)]
 
     def forward(self, x: Array) -> list[Array]:

@@ -11,8 +11,8 @@ import anyio.to_thread
 from serrano_py.backends.devices import backend_at, check_mode, place_for
 from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.core.modes import ComputationMode
-from serrano_py.exchange.files import Source
-from serrano_py.exchange.reader import read
+from serrano_py.onnx_io.files import Source
+from serrano_py.onnx_io.reader import read
 from serrano_py.runtime.model import Model, adopting
 from serrano_py.runtime.scheduler import Scheduler
 

@@ -21,7 +21,7 @@ from serrano_py.core.modes import ComputationMode
 from serrano_py.core.residents import exported
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
-from serrano_py.exchange.saving import save
+from serrano_py.onnx_io.saving import save
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol

@@ -53,7 +53,7 @@ def key_of(
         count = len(how.slots) if how else len(arrays)
         dtypes = [arrays[how.slots[i] if how else i].dtype for i in range(count)]
         with inference.blaming(op):
-            identity = type(op), op.input_type, op.expressions(dtypes)
+            identity = type(op), op.input_type, op._expressions(dtypes)
     else:
         return None
     return identity, label_of(op), how, place, _outline(*map(_DTYPE_AND_SHAPE, arrays))

@@ -79,7 +79,7 @@ def answer(graph: Graph, query: Query, backend: Backend) -> Answer:
     )
     needed = [name for name, x in inputs.items() if query.outputs is None or x in section.inputs]
     draws = any(
-        each.operator.is_random and not _is_off(each.operator, training)
+        each.operator._is_random and not _is_off(each.operator, training)
         for each in section.operations
     )
     return Answer(program, inputs, needed, upstream, outputs, gradients, assignments, draws)
@@ -91,7 +91,7 @@ def inputs_for(graph: Graph, outputs: Sequence[str]) -> frozenset[str]:
 
 
 def _is_off(op: Operator, training: bool) -> bool:
-    return getattr(op.for_call(training), "training", None) is False
+    return getattr(op._for_call(training), "training", None) is False
 
 
 def _is_idle(value: Symbol, training: bool) -> bool:

@@ -46,7 +46,7 @@ class Scalar(Traced):
     detail: Any
 
     def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Any]:
-        substitute_into = getattr(op, "on_elements", None)
+        substitute_into = getattr(op, "_on_elements", None)
         if substitute_into is None:
             raise InputError(f"{title(op)} is not elementwise, so a formula cannot use it.")
         results: Sequence[Scalar] = substitute_into(inputs)

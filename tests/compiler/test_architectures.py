@@ -10,7 +10,7 @@ from serrano_py import functions as F
 from serrano_py.compiler import program
 from serrano_py.compiler.steps import PythonLaunch
 from tests.compiler.checking import assert_close, kinds_of_steps, model_of, normal, run, softmax
-from tests.exchange.small_models import onnx_model, onnx_runtime_results
+from tests.onnx_io.small_models import onnx_model, onnx_runtime_results
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper
 
 from tests.compiler.checking import normal
-from tests.exchange.small_models import onnx_model
+from tests.onnx_io.small_models import onnx_model
 
 
 class Fixed(NamedTuple):

@@ -11,8 +11,8 @@ from onnx.backend.test.loader import load_model_tests
 
 import serrano_py as sr
 from serrano_py.core import inference
-from serrano_py.exchange.nodes import CONVERTERS
-from serrano_py.exchange.support import OLDEST_OPSET, is_supported
+from serrano_py.onnx_io.nodes import CONVERTERS
+from serrano_py.onnx_io.support import OLDEST_OPSET, is_supported
 from serrano_py.graph.control import ControlFlow
 from tests.onnx import nodes
 from tests.onnx.nodes import IMAGES, Case, X

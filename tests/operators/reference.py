@@ -74,8 +74,8 @@ def prose(text):
 def row(kind):
     op = CLASSES[kind]
     meaning = prose(op.__doc__)
-    if op.symbolic_settings:
-        meaning += f" May be symbols: {', '.join(f'`{name}`' for name in op.symbolic_settings)}."
+    if op._symbolic_settings:
+        meaning += f" May be symbols: {', '.join(f'`{name}`' for name in op._symbolic_settings)}."
     return f"| {call(op, setting_names(op))}<br>{call(FUNCTIONS[kind.lower()])} | {meaning} |"
 
 

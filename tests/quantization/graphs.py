@@ -6,7 +6,7 @@ import onnxruntime
 
 import serrano_py as sr
 from serrano_py.compiler import lowering
-from serrano_py.exchange.writer import type_code
+from serrano_py.onnx_io.writer import type_code
 
 
 def node(op_type, inputs, outputs="y", **attributes):

@@ -7,7 +7,7 @@ import pytest
 from numpy import inf, nan
 
 import serrano_py as sr
-from serrano_py.exchange.writer import type_code
+from serrano_py.onnx_io.writer import type_code
 from tests.quantization.graphs import node, ours, proto_of
 
 

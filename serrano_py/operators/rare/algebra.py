@@ -33,7 +33,7 @@ class DetOperator(RareOperator):
 class CumProdOperator(RareOperator):
     """Running products along `axis`, with the settings of `CumSumOperator`."""
 
-    symbolic_settings = ("axis",)
+    _symbolic_settings = ("axis",)
 
     def __init__(
         self, axis: Any, exclusive: bool, reverse: bool, **options: Unpack[Options]
@@ -46,7 +46,7 @@ class CumProdOperator(RareOperator):
         axis_in(self.axis, x.ndim)
         return [x]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [x]
 
     def forward(self, x: Array) -> list[Array]:

@@ -38,7 +38,7 @@ def _regions(x: Array, boxes: Array, owners: Array) -> Iterator[tuple[Array, Arr
 class RoiAlignOperator(RareOperator):
     """Each region (x1, y1, x2, y2) cut into bins, which pool bilinear samples of the image."""
 
-    index_inputs = (2,)
+    _index_inputs = (2,)
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ class PReluOperator(ElementwiseOperator):
     def formula(self, x: Scalar, slope: Scalar) -> Scalar:
         return where(x < 0, slope * x, x)
 
-    def result_dims(self, shapes: Sequence[Dims]) -> Dims:
+    def _result_dims(self, shapes: Sequence[Dims]) -> Dims:
         if not all_fit(broadcast(*shapes), shapes[0]):
             raise InputError(f"the slope {show(shapes[1])} is larger than x {show(shapes[0])}.")
         return shapes[0]

@@ -28,7 +28,7 @@ _REDUCTIONS = ("none", *_COMBINERS, "mean")
 class ScatterNDOperator(RareOperator):
     """data, with an update put in, or combined with, the slice at each tuple of coordinates."""
 
-    index_inputs = (1,)
+    _index_inputs = (1,)
 
     def __init__(self, reduction: str = "none", **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -97,7 +97,7 @@ def _mean(data: Array, places: Any, updates: Array) -> Array:
 class ScatterElementsOperator(Composite):
     """data, with each update at its own coordinates, but for its index along `axis`."""
 
-    index_inputs = (1,)
+    _index_inputs = (1,)
 
     def __init__(self, axis: int = 0, reduction: str = "none", **options: Unpack[Options]) -> None:
         super().__init__(**options)

@@ -46,7 +46,7 @@ class DFTOperator(RareOperator):
     If `onesided`, the signal is real and the spectrum lacks its redundant half.
     """
 
-    symbolic_settings = ("dft_length", "axis")
+    _symbolic_settings = ("dft_length", "axis")
 
     def __init__(
         self, dft_length: Any, axis: Any, inverse: bool, onesided: bool, **options: Unpack[Options]
@@ -70,7 +70,7 @@ class DFTOperator(RareOperator):
         dims[axis] = None if is_pending(self.dft_length) else self._result_length(x.dims[axis])
         return [x.with_dims(dims)]
 
-    infer_open = infer
+    _infer_open = infer
 
     def _result_length(self, given: Dim) -> Dim:
         usual = 2 * (given - 1) if self.onesided and self.inverse else given
@@ -85,7 +85,7 @@ class DFTOperator(RareOperator):
 class STFTOperator(RareOperator):
     """The Fourier transform of each frame of a signal, times a window as long as the frame."""
 
-    symbolic_settings = ("frame_step",)
+    _symbolic_settings = ("frame_step",)
 
     def __init__(self, frame_step: Any, onesided: bool, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -102,7 +102,7 @@ class STFTOperator(RareOperator):
         frames = None if step is None else (length - frame) // step + 1
         return [x.with_dims([batch, frames, frame // 2 + 1 if self.onesided else frame, 2])]
 
-    infer_open = infer
+    _infer_open = infer
 
     def forward(self, x: Array, window: Array) -> list[Array]:
         frames = np.lib.stride_tricks.sliding_window_view(_numbers(x), len(window), axis=1)
@@ -114,7 +114,7 @@ class STFTOperator(RareOperator):
 class MelWeightMatrixOperator(RareOperator):
     """Triangular filters, evenly spaced in mels, whose corners are rounded down to whole bins."""
 
-    symbolic_settings = ("num_mel_bins", "dft_length")
+    _symbolic_settings = ("num_mel_bins", "dft_length")
 
     def __init__(self, num_mel_bins: Any, dft_length: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -125,7 +125,7 @@ class MelWeightMatrixOperator(RareOperator):
         bins = _positive(self.dft_length, "dft_length") // 2 + 1
         return [TensorSpec([bins, self.num_mel_bins], "float32")]
 
-    def infer_open(self, rate: TensorSpec, low: TensorSpec, high: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, rate: TensorSpec, low: TensorSpec, high: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec([None, None], "float32")]
 
     def forward(self, rate: Array, low: Array, high: Array) -> list[Array]:

@@ -203,7 +203,7 @@ class DeformConvOperator(Windowed):
 class Col2ImOperator(Windowed):
     """Images that are the sums of the blocks in x, which is (batch, channels * taps, places)."""
 
-    symbolic_settings = ("image_shape", "block_shape")
+    _symbolic_settings = ("image_shape", "block_shape")
 
     def __init__(
         self,
@@ -227,7 +227,7 @@ class Col2ImOperator(Windowed):
         check_shape(x, "the input", None, images.dims[1] * window.taps, places)
         return [images]
 
-    def infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [unknown(2 + length_of(self.image_shape), x.dtype)]
 
     def compose(self, x: Symbol) -> list[Symbol]:

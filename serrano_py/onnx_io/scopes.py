@@ -1,0 +1,245 @@
+"""Reading lists of nodes: the main graph's, a subgraph's, or a function's, which is inlined."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from serrano_py.core.cancellation import check_cancelled
+from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.operator import Operator
+from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, described
+from serrano_py.onnx_io.files import ModelFile
+from serrano_py.onnx_io.nodes import CONVERTERS, Node, nested_nodes, subgraphs
+from serrano_py.onnx_io.support import (
+    DEFAULT_DOMAINS,
+    check_nesting,
+    check_size,
+    is_supported,
+    opset_of,
+)
+from serrano_py.onnx_io.writer import type_proto
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.operators.views import IdentityOperator
+
+
+@dataclass
+class _Shared:
+    functions: dict[tuple[str, str, str], onnx.FunctionProto]
+    nodes: int = 0
+
+
+class Scope:
+    """The names that some nodes can see, and the graph that those nodes are added to."""
+
+    def __init__(
+        self,
+        file: ModelFile,
+        graph: Graph,
+        opset: int,
+        values: Mapping[str, Symbol | None] | None = None,
+        *,
+        keeps_names: bool = False,
+    ) -> None:
+        self.file, self.graph, self.opset = file, graph, opset
+        self.values: ChainMap[str, Symbol | None] = ChainMap(dict(values or {}))
+        self._keeps_names, self._named = keeps_names, set[Symbol]()
+        self._depth, self._prefix = 0, ""
+        self._shared = _Shared({(f.domain, f.name, f.overload): f for f in file.proto.functions})
+
+    def define(self, name: str, symbol: Symbol) -> None:
+        if name in self.values.maps[0]:
+            raise ModelError(f"the value {name!r} is defined twice.")
+        self.values[name] = symbol
+        self._named.add(symbol)
+
+    def value(self, name: str) -> Symbol:
+        if (symbol := self.values.get(name)) is None:
+            raise ModelError(f"the value {name!r} is read, and nothing defines it.")
+        return symbol
+
+    def read_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        self._shared.nodes += len(nodes)
+        check_size(self._shared.nodes)
+        for proto in _in_order(nodes):
+            check_cancelled()
+            try:
+                if not isinstance(proto.name, str):  # protobuf gives bytes for what is not UTF-8
+                    raise ModelError("its name is damaged.")
+                self._bind(proto, self._results(proto))
+            except (InputError, ModelError) as error:
+                where = f"{proto.op_type} {proto.name!r}" if proto.name else proto.op_type
+                raise ModelError(f"{where}: {getattr(error, 'problem', error)}") from None
+
+    def read_subgraph(self, proto: onnx.GraphProto, arguments: Sequence[Symbol]) -> list[Symbol]:
+        """Add a subgraph's nodes, which can also see every name here. Returns its outputs."""
+        inner = self._child(self.values.new_child(), self.opset, self._prefix)
+        for tensor in proto.initializer:
+            inner.define(tensor.name, self.graph.constant(self.file.array(tensor)))
+        formals = [value.name for value in proto.input if value.name not in inner.values.maps[0]]
+        if len(formals) != len(arguments):
+            raise ModelError(
+                f"its body takes {len(formals)} inputs, and is given {len(arguments)}."
+            )
+        inner.values.update(zip(formals, arguments, strict=True))
+        inner.read_nodes(proto.node)
+        return [inner.value(value.name) for value in proto.output]
+
+    @staticmethod
+    def our_operator(proto: onnx.NodeProto) -> Operator:
+        """The operator that a node in our own domain describes."""
+        texts = [attribute.s for attribute in proto.attribute if attribute.name == ATTRIBUTE]
+        return described(texts[0] if texts else "")
+
+    def _child(self, values: ChainMap[str, Symbol | None], opset: int, prefix: str) -> Scope:
+        check_nesting(self._depth + 1)
+        child = object.__new__(Scope)
+        vars(child).update(vars(self), values=values, opset=opset, _keeps_names=False, _named=set())
+        child._depth, child._prefix = self._depth + 1, prefix
+        return child
+
+    def _results(self, proto: onnx.NodeProto) -> Sequence[Symbol | None]:
+        # A function's input that its caller left out is defined, as None.
+        inputs = [
+            None if not name or self.values.get(name, ...) is None else self.value(name)
+            for name in proto.input
+        ]
+        if proto.domain == DOMAIN:
+            present = [self.value(name) for name in proto.input]
+            return self.graph.add(self.our_operator(proto), present, proto.name or None)
+        function = self._shared.functions.get((proto.domain, proto.op_type, proto.overload))
+        if function is not None:
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            return self._call(function, proto, inputs, defaults)
+        if proto.domain not in DEFAULT_DOMAINS or not is_supported(proto.op_type, self.opset):
+            raise ModelError(f"is not supported in opset {self.opset}.")
+        node = Node(
+            proto, inputs, self, self._prefix + proto.name if proto.name else self._prefix[:-1]
+        )
+        converter = CONVERTERS.get(proto.op_type)
+        results = converter.convert(node) if converter else NotImplemented
+        if results is NotImplemented:
+            return self._call_definition(node, inputs)
+        if node.unread:
+            raise ModelError(f"its attribute {min(node.unread, key=str)!r} is not supported.")
+        return [results] if isinstance(results, Symbol) else list(results)
+
+    def _call_definition(self, node: Node, inputs: list[Symbol | None]) -> list[Symbol | None]:
+        """Inline the body that ONNX's schema defines the operator by."""
+        schema = node.schema
+        for name in list(node.unread):
+            node.get(name)
+        if node.unread:
+            raise ModelError(f"its attribute {min(node.unread, key=str)!r} is not supported.")
+        contextual = schema.has_context_dependent_function
+        versions = (
+            schema.context_dependent_function_opset_versions
+            if contextual
+            else schema.function_opset_versions
+        )
+        version = max((v for v in versions if v <= self.opset), default=min(versions, default=None))
+        text = b""
+        if version is not None and contextual:
+            types = [
+                (onnx.TypeProto() if x is None else type_proto(x.spec)).SerializeToString()
+                for x in inputs
+            ]
+            try:
+                text = schema.get_context_dependent_function_with_opset_version(
+                    version, node.proto.SerializeToString(), types
+                )
+            except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+                raise ModelError(str(error)) from None
+        elif version is not None:
+            text = schema.get_function_with_opset_version(version)
+        function = onnx.FunctionProto.FromString(text)
+        if not function.node:
+            raise ModelError("is not supported with these attributes and types.")
+        defaults = {
+            name: a.default_value for name, a in schema.attributes.items() if a.default_value.type
+        }
+        return self._call(function, node.proto, inputs, defaults, version)
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        caller: onnx.NodeProto,
+        inputs: list[Symbol | None],
+        defaults: Mapping[str, onnx.AttributeProto],
+        opset: int | None = None,
+    ) -> list[Symbol | None]:
+        if len(inputs) > len(function.input):
+            raise ModelError(f"takes at most {len(function.input)} inputs, not {len(inputs)}.")
+        given = [*inputs, *[None] * (len(function.input) - len(inputs))]
+        values: ChainMap[str, Symbol | None] = ChainMap(
+            dict(zip(function.input, given, strict=True))
+        )
+        version = opset_of(function.opset_import, opset or self.opset)
+        inner = self._child(values, version, f"{self._prefix}{caller.name or caller.op_type}/")
+        attributes = {**defaults, **{attribute.name: attribute for attribute in caller.attribute}}
+        inner.read_nodes([_with_attributes(node, attributes) for node in function.node])
+        return [values.get(name) for name in function.output]
+
+    def _bind(self, proto: onnx.NodeProto, results: Sequence[Symbol | None]) -> None:
+        for index, name in enumerate(proto.output):
+            if not name:
+                continue
+            symbol = results[index] if index < len(results) else None
+            if symbol is None:
+                raise ModelError(f"its output {index} is not supported.")
+            if self._keeps_names:
+                if symbol in self._named or symbol.role in (Role.INPUT, Role.PARAMETER):
+                    (symbol,) = self.graph.add(IdentityOperator(), [symbol], proto.name or None)
+                self.define(name, symbol)
+                self.graph.rename(symbol, name)
+            else:
+                self.define(name, symbol)
+
+
+def _with_attributes(
+    node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]
+) -> onnx.NodeProto:
+    """A function's node, with its caller's attributes in place of its references to them."""
+    if not any(a.ref_attr_name for each in nested_nodes([node]) for a in each.attribute):
+        return node
+    twin = onnx.NodeProto()
+    twin.CopyFrom(node)
+    for each in list(nested_nodes([twin])):
+        for index, attribute in reversed(list(enumerate(each.attribute))):
+            name, source = attribute.name, attribute.ref_attr_name
+            if source in given:
+                attribute.CopyFrom(given[source])
+                attribute.name = name
+            elif source:
+                del each.attribute[index]
+    return twin
+
+
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
+    """The format wants each node after those that it reads, but graph editors forget."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {
+        index: {makers[name] for name in _reads(node) if name in makers}
+        for index, node in enumerate(nodes)
+    }
+    if all(max(earlier, default=-1) < index for index, earlier in needs.items()):
+        return nodes
+    try:
+        return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError:
+        raise ModelError("its nodes read each other's outputs in a cycle.") from None
+
+
+def _reads(node: onnx.NodeProto) -> set[str]:
+    """The names that a node reads, those that its subgraphs take from outside included."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        names |= {value.name for value in graph.output}.union(*map(_reads, graph.node)) - own
+    return names

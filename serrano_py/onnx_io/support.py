@@ -1,0 +1,97 @@
+"""Deciding, before anything is built, whether all of a model is supported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx
+
+from serrano_py.core.errors import ModelError
+from serrano_py.onnx_io import converters as converters
+from serrano_py.onnx_io.descriptions import DOMAIN
+from serrano_py.onnx_io.nodes import CONVERTERS, nested_nodes, signature_of
+
+OLDEST_OPSET = 7
+DEFAULT_DOMAINS = ("", "ai.onnx")
+#: Subgraphs and function calls within each other.
+MOST_NESTING = 32
+#: Nodes once every function is inlined. GPT-2 as exported has 2,351.
+MOST_NODES = 500_000
+
+
+def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int | None = None) -> int:
+    """The version of the default domain."""
+    imports, newest = list(imports), onnx.defs.onnx_opset_version()
+    if not imports and default is None:
+        raise ModelError("it names no opset: it is truncated, or not an ONNX model.")
+    versions = [each.version for each in imports if each.domain in DEFAULT_DOMAINS]
+    version: int = max(versions, default=default or newest)
+    if version > newest:
+        raise ModelError(f"its opset {version} is newer than {newest}: upgrade the onnx package.")
+    if version < 1:
+        raise ModelError(f"its opset {version} does not exist.")
+    return version
+
+
+def is_supported(op_type: str, opset: int) -> bool:
+    """Whether we have a converter for the operator, or its schema has a body to inline."""
+    signature = signature_of(op_type, opset)
+    if signature is None:
+        return False
+    if opset < OLDEST_OPSET:  # only an operator that has not changed since can be read
+        oldest = signature_of(op_type, OLDEST_OPSET)
+        if oldest is None or oldest.schema.since_version != signature.schema.since_version:
+            return False
+    schema = signature.schema
+    return op_type in CONVERTERS or bool(
+        schema.has_function or schema.has_context_dependent_function
+    )
+
+
+def refuse_unsupported(model: onnx.ModelProto, opset: int) -> None:
+    """One error that names every operator which is not supported; or one for a limit."""
+    unknown = unsupported(model, opset)
+    if unknown:
+        names = ", ".join(map(repr, unknown))
+        age = f" (the oldest that is fully supported is {OLDEST_OPSET})" * (opset < OLDEST_OPSET)
+        raise ModelError(f"these operators of opset {opset}{age} are not supported: {names}.")
+
+
+def unsupported(model: onnx.ModelProto, opset: int) -> list[str]:
+    """It measures each function once, so a model that would expand beyond bounds fails at once."""
+    local = {(f.domain, f.name, f.overload): f for f in model.functions}
+    unknown: set[str] = set()
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def measure(nodes: Iterable[onnx.NodeProto], version: int, depth: int) -> int:
+        check_nesting(depth)
+        total = 0
+        for node in nested_nodes(nodes):
+            key = node.domain, node.op_type, node.overload
+            if node.domain == DOMAIN:
+                pass
+            elif (function := local.get(key)) is not None:
+                if key not in sizes:
+                    sizes[key] = measure(
+                        function.node, opset_of(function.opset_import, opset), depth + 1
+                    )
+                total += sizes[key]
+            elif node.domain not in DEFAULT_DOMAINS:
+                unknown.add(f"{node.domain!s}.{node.op_type!s}")
+            elif not is_supported(node.op_type, version):
+                unknown.add(str(node.op_type))
+            check_size(total := total + 1)
+        return total
+
+    measure(model.graph.node, opset, 0)
+    return sorted(unknown)
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MOST_NESTING:
+        raise ModelError(f"its functions and subgraphs nest more than {MOST_NESTING} deep.")
+
+
+def check_size(nodes: int) -> None:
+    if nodes > MOST_NODES:
+        raise ModelError(f"it expands to more than {MOST_NODES:,} nodes.")

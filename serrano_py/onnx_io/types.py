@@ -1,0 +1,44 @@
+"""The types that a file declares."""
+
+from typing import NamedTuple
+
+import onnx
+
+from serrano_py.core.containers import ContainerSpec
+from serrano_py.core.dtypes import DType
+from serrano_py.core.errors import ModelError
+from serrano_py.core.specs import Shape, TensorSpec
+from serrano_py.onnx_io.files import dtype_of
+
+
+class Declared(NamedTuple):
+    dtype: DType
+    shape: Shape | None
+    is_sequence: bool
+    is_optional: bool
+
+
+def type_of(proto: onnx.TypeProto, what: str) -> Declared:
+    if is_optional := proto.HasField("optional_type"):
+        proto = proto.optional_type.elem_type
+    if is_sequence := proto.HasField("sequence_type"):
+        proto = proto.sequence_type.elem_type
+    if not proto.HasField("tensor_type"):
+        raise ModelError(f"{what} is not a tensor, or a sequence or an optional of tensors.")
+    tensor = proto.tensor_type
+    shape = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    )
+    dtype = dtype_of(tensor.elem_type, what)
+    return Declared(dtype, shape if tensor.HasField("shape") else None, is_sequence, is_optional)
+
+
+def input_spec(value: onnx.ValueInfoProto) -> TensorSpec:
+    what = f"the input {value.name!r}"
+    dtype, shape, is_sequence, is_optional = type_of(value.type, what)
+    if is_sequence or is_optional:
+        return ContainerSpec(dtype, None if shape is None else len(shape), is_sequence, is_optional)
+    if shape is None:
+        raise ModelError(f"{what} has no declared rank, which ONNX requires of a model's inputs.")
+    return TensorSpec(shape, dtype)
