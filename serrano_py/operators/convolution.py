@@ -160,7 +160,7 @@ class ConvTransposeOperator(Filtering, Composite):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(window, groups, **options)
-        rank = len(window.kernel)
+        rank = len(self.window.kernel)
         self.output_padding = checked(integers(output_padding, "pads"), rank, 0, "output_padding")
         self.lengths = None if lengths is None else checked(lengths, rank, 0, "output_shape")
 
