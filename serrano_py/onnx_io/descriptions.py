@@ -1,6 +1,7 @@
 """An operator as JSON, which is how a file says exactly which of ours a node is.
 
-The class names and settings in it are part of the file format.
+All of it is the file format: the operator's name in `names.py`, its settings under the names of its
+constructor's arguments, the order of a named tuple's fields, and the names of primitives.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from serrano_py.core.dtypes import as_dtype
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator, label_of
 from serrano_py.core.settings import FED
+from serrano_py.onnx_io.names import NAMES, OPERATORS
+from serrano_py.operators.elementwise import NamedFormulaOperator
 from serrano_py.operators.random import RandomOperator
 from serrano_py.scalar import expression, primitives
 from serrano_py.scalar.expression import Scalar
@@ -28,6 +31,12 @@ _BINARY = expression.COMPARISONS | {
     "add", "subtract", "multiply", "divide", "remainder", "power", "maximum", "minimum",
     "and", "or", "xor", "shift_left", "shift_right",
 }  # fmt: skip
+
+
+def op_type_of(op: Operator) -> str:
+    """What a node that describes `op` is called. Only people and other runtimes read it."""
+    is_users = isinstance(op, NamedFormulaOperator)
+    return op.operator_kind if is_users else _name_of(op).replace("Operator", "")
 
 
 def describe(op: Operator) -> str:
@@ -73,16 +82,21 @@ def _encode(value: Any) -> Any:
     raise ModelError(f"a setting such as {value!r} cannot be saved.")
 
 
+def _name_of(op: Operator) -> str:
+    if type(op) not in NAMES:
+        why = "has no ONNX form" if settings.is_ours(type(op)) else "is Python code"
+        raise ModelError(f"{inference.title(op)} {why}, which a file cannot hold.")
+    return NAMES[type(op)]
+
+
 def _encode_operator(op: Operator) -> dict[str, Any]:
-    if not settings.is_ours(type(op)):
-        raise ModelError(f"{inference.title(op)} is Python code, which a file cannot hold.")
     options = {
         "operator_label": label_of(op),
         "input_type": op.input_type,
         "output_type": op.output_type,
     }
     given = settings.settings_of(op) | {k: v for k, v in options.items() if v is not None}
-    record = {"class": type(op).__name__, "settings": {k: _encode(v) for k, v in given.items()}}
+    record = {"class": _name_of(op), "settings": {k: _encode(v) for k, v in given.items()}}
     has_stream = isinstance(op, RandomOperator) and op.stream is not None
     return record | {"stream": getattr(op, "stream", None)} if has_stream else record
 
@@ -101,7 +115,11 @@ def _decode(value: Any) -> Any:
         case list():
             return tuple(map(_decode, value))
         case {"class": name, "settings": given}:
-            op = _class_named(name)(**{key: _decode(item) for key, item in given.items()})
+            if name not in OPERATORS:
+                raise ModelError(
+                    f"it has the operator {name!r}, which this release of serrano_py lacks."
+                )
+            op = OPERATORS[name](**{key: _decode(item) for key, item in given.items()})
             return settings.replace(op, stream=int(value["stream"])) if "stream" in value else op
         case {"formula": rows}:
             parts: list[Scalar] = []
@@ -142,13 +160,3 @@ def _part(primitive: str, args: list[Scalar], dtype: str, detail: Any) -> Scalar
         case "guided", [result, *inputs] if len(detail) == len(inputs):
             return expression.node("guided", tuple(args), result.dtype, detail)
     raise ValueError(f"unknown primitive {primitive!r}")
-
-
-def _class_named(name: str) -> type[Operator]:
-    stack = [Operator]
-    while stack:
-        kind = stack.pop()
-        if kind.__name__ == name:
-            return kind
-        stack += filter(settings.is_ours, kind.__subclasses__())
-    raise ModelError(f"it has the operator {name!r}, which this release of serrano_py lacks.")

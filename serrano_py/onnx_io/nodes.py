@@ -16,8 +16,8 @@ from serrano_py.core import settings
 from serrano_py.core.dtypes import DType
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
-from serrano_py.onnx_io.files import dtype_of
 from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.onnx_io.files import dtype_of
 
 if TYPE_CHECKING:
     from serrano_py.onnx_io.scopes import Scope

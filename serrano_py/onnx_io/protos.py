@@ -14,13 +14,13 @@ from serrano_py.core.errors import InputError, ModelError, SerranoError
 from serrano_py.core.operator import Operator, detached, label_of
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.core.tensor import as_data
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io import writers as writers
-from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe
+from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
 from serrano_py.onnx_io.files import ModelFile
 from serrano_py.onnx_io.scopes import Scope
 from serrano_py.onnx_io.writer import OPSET, Name, Writer
-from serrano_py.graph.graph import Graph
-from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import ElementwiseOperator, NamedFormulaOperator
 
 
@@ -97,7 +97,7 @@ def export_proto(op: Operator) -> onnx.NodeProto:
             if settings.signature_of(from_proto(node)) == settings.signature_of(op):
                 return node
     return onnx.helper.make_node(
-        op.operator_kind,
+        op_type_of(op),
         inputs,
         _output_names(count),
         label_of(op),

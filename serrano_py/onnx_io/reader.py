@@ -8,14 +8,14 @@ import onnx
 
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError, ModelError
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.files import ModelFile, Source, opened
 from serrano_py.onnx_io.nodes import CONVERTERS, nested_nodes
 from serrano_py.onnx_io.notes import Notes, notes_of
 from serrano_py.onnx_io.scopes import Scope
 from serrano_py.onnx_io.support import opset_of, refuse_unsupported
 from serrano_py.onnx_io.types import input_spec
-from serrano_py.graph.graph import Graph
-from serrano_py.graph.symbol import Symbol
 
 
 def read(source: Source) -> Graph:

@@ -23,17 +23,17 @@ from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.files import replacing
 from serrano_py.core.specs import TensorSpec
-from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe
-from serrano_py.onnx_io.files import opened
-from serrano_py.onnx_io.notes import FORMAT_VERSION, Notes
-from serrano_py.onnx_io.protos import Spelt, spell, storable
-from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_proto
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
+from serrano_py.onnx_io.files import opened
+from serrano_py.onnx_io.notes import FORMAT_VERSION, Notes
+from serrano_py.onnx_io.protos import Spelt, spell, storable
+from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_proto
 
 #: Protobuf holds at most 2 GiB. Weights beyond this many bytes go to a file of their own.
 INLINE_BYTES = 2**31 - 2**26
@@ -166,7 +166,7 @@ class _Saver:
         op = storable(operation.operator, [x.dtype for x in operation.inputs])
         spelt = self._spell(op, operation.inputs)
         if not spelt.is_standard:
-            function = self._function(op.operator_kind, len(inputs), spelt)
+            function = self._function(op_type_of(op), len(inputs), spelt)
             described = {ATTRIBUTE: describe(op)}
             yield onnx.helper.make_node(function, inputs, outputs, name, domain=DOMAIN, **described)
             return

@@ -12,6 +12,8 @@ import onnx
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Operator
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, described
 from serrano_py.onnx_io.files import ModelFile
 from serrano_py.onnx_io.nodes import CONVERTERS, Node, nested_nodes, subgraphs
@@ -23,8 +25,6 @@ from serrano_py.onnx_io.support import (
     opset_of,
 )
 from serrano_py.onnx_io.writer import type_proto
-from serrano_py.graph.graph import Graph
-from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.operators.views import IdentityOperator
 
 

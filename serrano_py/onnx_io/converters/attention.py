@@ -9,8 +9,8 @@ import numpy as np
 
 from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from serrano_py.core.errors import ModelError
-from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.operators.arithmetic import AddOperator
 from serrano_py.operators.attention import AttentionOperator
 from serrano_py.operators.composite import widen

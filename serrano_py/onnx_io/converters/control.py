@@ -9,14 +9,14 @@ from serrano_py.core.assumptions import fits
 from serrano_py.core.containers import ContainerSpec
 from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
-from serrano_py.onnx_io.nodes import Converted, Node, converts
-from serrano_py.onnx_io.types import type_of
 from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.control import IfOperator
 from serrano_py.graph.loops import loop
 from serrano_py.graph.requirements import RequireOperator
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.types import type_of
 from serrano_py.operators import containers
 from serrano_py.operators.creation import Measure
 from serrano_py.operators.indexing import GatherOperator

@@ -7,8 +7,8 @@ import numpy as np
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import setting_names
-from serrano_py.onnx_io.nodes import Node, converts
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Node, converts
 from serrano_py.operators import activations, arithmetic, logic, transcendental
 from serrano_py.operators.composite import widen
 from serrano_py.operators.rare import entrywise as rare

@@ -3,8 +3,8 @@
 from typing import Any
 
 from serrano_py.core.errors import ModelError
-from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.operators import convolution, padding, pooling, reductions
 from serrano_py.operators.composite import widen
 from serrano_py.operators.resizing import ResizeOperator, Sampling

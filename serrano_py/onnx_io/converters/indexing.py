@@ -7,8 +7,8 @@ import numpy as np
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
-from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.operators import creation, indexing
 from serrano_py.operators.indexing import positions
 from serrano_py.operators.logic import WhereOperator

@@ -3,8 +3,8 @@
 from serrano_py.core.dtypes import FLOAT32
 from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
-from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.operators import linear, normalization
 from serrano_py.operators.composite import widen
 from serrano_py.operators.indexing import positions

@@ -6,8 +6,8 @@ import math
 from serrano_py.core.dtypes import FLOAT32, FLOAT64
 from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
-from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.operators.arithmetic import AddOperator, RsqrtOperator, SqrtOperator
 from serrano_py.operators.composite import widen
 from serrano_py.operators.logic import WhereOperator

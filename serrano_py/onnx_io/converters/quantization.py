@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32, DType, is_float, is_integer
+from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.converters.images import window_of
 from serrano_py.onnx_io.nodes import Converted, Node, converts
-from serrano_py.graph.symbol import Symbol
 from serrano_py.operators import quantization, small_types
 from serrano_py.operators.composite import widen
 from serrano_py.operators.integer_products import ConvIntegerOperator, MatMulIntegerOperator

@@ -6,8 +6,8 @@ from serrano_py.core.dtypes import FLOAT32, INT32, INT64
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import setting_names
-from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.operators.creation import FillOperator
 from serrano_py.operators.rare import algebra, detection, ngrams, recurrent, signals, warping
 from serrano_py.operators.rare.base import check_shape

@@ -6,8 +6,8 @@ from typing import Any
 
 from serrano_py.core.dtypes import FLOAT64, is_float
 from serrano_py.core.settings import integers, length_of
-from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.operators import ranking, reductions
 from serrano_py.operators.arithmetic import SqrtOperator
 from serrano_py.operators.composite import widen

@@ -6,8 +6,8 @@ import numpy as np
 
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, widened
 from serrano_py.core.errors import ModelError
-from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
 from serrano_py.operators import layers, random
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import SoftmaxOperator

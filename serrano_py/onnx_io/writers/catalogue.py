@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from serrano_py.core.dtypes import INT64, DType, is_float, widened
-from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.descriptions import op_type_of
+from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import attention, debugging, indexing, ranking, reductions, routing
 
 
@@ -20,7 +21,7 @@ def _working(dtype: DType) -> DType:
 @writes(ranking.ArgExtreme)
 def _arg_extreme(w: Writer, op: ranking.ArgExtreme, x: Symbol) -> Any:
     return w.node(
-        op.operator_kind, w.cast(x, _working(x.dtype)),
+        op_type_of(op), w.cast(x, _working(x.dtype)),
         axis=op.axis, keepdims=int(op.keepdims), select_last_index=int(op.select_last_index),
     )  # fmt: skip
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from serrano_py.core import settings
 from serrano_py.core.containers import ContainerSpec
-from serrano_py.onnx_io.writer import Writer, type_code, type_proto, writes
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.descriptions import op_type_of
+from serrano_py.onnx_io.writer import Writer, type_code, type_proto, writes
 from serrano_py.operators import containers
 
 
@@ -21,7 +22,7 @@ from serrano_py.operators import containers
 )
 def _alike(w: Writer, op: Any, *inputs: Symbol) -> Any:
     given = settings.settings_of(op).items()
-    return w.node(op.operator_kind, *inputs, **{k: int(v) for k, v in given if k != "rank"})
+    return w.node(op_type_of(op), *inputs, **{k: int(v) for k, v in given if k != "rank"})
 
 
 @writes(containers.EmptyOperator)

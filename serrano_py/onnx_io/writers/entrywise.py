@@ -11,9 +11,9 @@ import onnx
 
 from serrano_py.core import settings
 from serrano_py.core.dtypes import BOOL, INT64, DType, is_float
+from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.converters.entrywise import ALIKE
 from serrano_py.onnx_io.writer import OPSET, Name, Writer, type_code, writes
-from serrano_py.graph.symbol import Symbol
 from serrano_py.operators import arithmetic
 from serrano_py.operators.elementwise import ElementwiseOperator
 from serrano_py.scalar.expression import FUNCTIONS, Scalar, constant, ordered

@@ -11,9 +11,9 @@ from serrano_py.core import inference
 from serrano_py.core.dtypes import FLOAT32, INT64, is_float, promoted
 from serrano_py.core.errors import ModelError
 from serrano_py.core.sizes import product
-from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import convolution, pooling, resizing, windows
 from serrano_py.operators.arithmetic import MaxOperator
 from serrano_py.operators.creation import RangeOperator

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from serrano_py.core.dtypes import promoted
-from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import layers, linear, normalization
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from serrano_py.core.dtypes import FLOAT32
+from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.writer import Writer, type_code, writes
 from serrano_py.onnx_io.writers.images import _attributes
-from serrano_py.graph.symbol import Symbol
 from serrano_py.operators import integer_products, quantization, requantization
 
 

@@ -9,16 +9,17 @@ import onnx
 from serrano_py.core import inference, settings
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.errors import ModelError
+from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.descriptions import op_type_of
 from serrano_py.onnx_io.nodes import signature_of
 from serrano_py.onnx_io.writer import OPSET, Input, Writer, writes
-from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.rare.base import RareOperator
 from serrano_py.operators.rare.scattering import ScatterNDOperator
 
 
 @writes(RareOperator)
 def _rare(w: Writer, op: RareOperator, *data: Input) -> Any:
-    signature = signature_of(op.operator_kind, OPSET)
+    signature = signature_of(op_type_of(op), OPSET)
     if signature is None:
         raise ModelError(f"{inference.title(op)} is newer than opset {OPSET}, which files use.")
     given, others = settings.settings_of(op), iter(data)
@@ -33,7 +34,7 @@ def _rare(w: Writer, op: RareOperator, *data: Input) -> Any:
         for name, value in given.items()
         if value != ()
     }
-    return w.node(op.operator_kind, *inputs, outputs=len(signature.schema.outputs), **attributes)
+    return w.node(op_type_of(op), *inputs, outputs=len(signature.schema.outputs), **attributes)
 
 
 def _as_input(w: Writer, setting: Any) -> Input:

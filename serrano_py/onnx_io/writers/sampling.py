@@ -9,8 +9,8 @@ import numpy as np
 from serrano_py.core.dtypes import BOOL, widened
 from serrano_py.core.settings import length_of
 from serrano_py.core.specs import unknown
-from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import random
 
 

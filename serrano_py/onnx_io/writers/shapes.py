@@ -9,8 +9,9 @@ import numpy as np
 
 from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float
 from serrano_py.core.settings import length_of
-from serrano_py.onnx_io.writer import Input, Writer, writes
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.descriptions import op_type_of
+from serrano_py.onnx_io.writer import Input, Writer, writes
 from serrano_py.operators import creation, indexing, joining, reductions, views
 
 _FLAT = np.array([-1], INT64)
@@ -35,7 +36,7 @@ def _flatten(w: Writer, op: views.FlattenOperator, x: Symbol) -> Any:
 def _squeeze(w: Writer, op: Any, x: Symbol) -> Any:
     if op.axes is not None and not length_of(op.axes):
         return w.node("Identity", x)
-    return w.node(op.operator_kind, x, w.vector(op.axes))
+    return w.node(op_type_of(op), x, w.vector(op.axes))
 
 
 @writes(views.TransposeOperator)
@@ -142,12 +143,11 @@ def added_back(w: Writer, shape: Input, pick: Callable[[Input], Input], updates:
 
 @writes(reductions.Reduction)
 def _reduction(w: Writer, op: reductions.Reduction, x: Symbol) -> Any:
-    op_type = next(k for k in type(op).__mro__ if k.__module__ == reductions.__name__).__name__
     result: DType = op._result_type(x.dtype)
     working = INT32 if result.kind in "biu" and result.itemsize < 4 else result
     none = op.axes is not None and not length_of(op.axes)
     y = w.node(
-        op_type.removesuffix("Operator"), w.cast(x, working), w.vector(op.axes),
+        op_type_of(op), w.cast(x, working), w.vector(op.axes),
         keepdims=int(op.keepdims), noop_with_empty_axes=int(none) or None,
     )  # fmt: skip
     return y if working == result else w.cast(y, result)

@@ -1,7 +1,8 @@
 """Writes the files of the current format version: `python -m tests.onnx_io.saved.write`.
 
 Run it once, when the version is raised. A folder that exists stands for users' files, and is
-never written again.
+never written again. An operator, a setting or a primitive that is new within a version gets a file
+of its own there, from `pin`.
 """
 
 import os
@@ -15,6 +16,7 @@ from serrano_py import operators as O
 from serrano_py.onnx_io.notes import FORMAT_VERSION
 from serrano_py.training import SGD, AdamW
 
+FOLDER = Path(__file__).parent / f"v{FORMAT_VERSION}"
 RNG = np.random.default_rng(0)
 FEEDS = {"x": RNG.standard_normal((6, 2, 6, 6), np.float32), "labels": RNG.integers(0, 3, 6)}
 
@@ -56,6 +58,17 @@ def network():
     return sr.Model(graph)
 
 
+def pin(name, op, *arrays):
+    """Save one call of `op`, and its results. With an `input_type` it is never a standard node."""
+    graph = sr.Graph(seed=0)
+    for index, y in enumerate(graph.apply(op, arrays)):
+        graph.output(f"y{index}", y)
+    model, path = sr.Model(graph), FOLDER / f"{name}.onnx"
+    path.touch(exist_ok=False)
+    model.save(path)
+    np.savez(path.with_suffix(".npz"), **model.run({}))
+
+
 def write(folder):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime  # noqa: PLC0415
@@ -74,4 +87,4 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    write(Path(__file__).parent / f"v{FORMAT_VERSION}")
+    write(FOLDER)

@@ -1,0 +1,89 @@
+"""Every name in the file format is held in place by a file that uses it.
+
+Commit 9fc1efc saved `operators.onnx`, whose nodes read constants. It also described the nodes in
+`nodes.onnx`, which only `export_proto` writes so. Beside each file are the results that it computed.
+"""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import serrano_py as sr
+from serrano_py import operators
+from serrano_py.core import settings
+from serrano_py.onnx_io import descriptions
+from serrano_py.onnx_io.names import NAMES, OPERATORS
+
+SAVED = Path(__file__).parent / "saved"
+FILES = [path for path in sorted(SAVED.glob("v*/*.onnx")) if path.with_suffix(".npz").exists()]
+#: Branches and loops are saved as ONNX's, with subgraphs. The rest hold Python or a plan's sizes.
+NEVER_DESCRIBED = {"If", "Loop", "Backward", "Require", "Sizes", "ByteMatMul"}
+
+
+@pytest.fixture(scope="module")
+def used():
+    """The settings that the files give each operator, and the primitives in their formulas."""
+    given, primitives = defaultdict(set), set()
+
+    def note(value):
+        if "class" in value:
+            given[value["class"]].update(value["settings"])
+        primitives.update(row[0] for row in value.get("formula", ()))
+        return value
+
+    for path in FILES:
+        for node in onnx.load(path).graph.node:
+            if node.domain == "serrano_py":
+                json.loads(node.attribute[0].s, object_hook=note)
+    return given, primitives
+
+
+def leaves(kind):
+    children = [child for child in kind.__subclasses__() if settings.is_ours(child)]
+    return {leaf for child in children for leaf in leaves(child)} if children else {kind}
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_file_computes_what_it_did_when_it_was_saved(path):
+    outputs = sr.load(path).run({})
+    with np.load(path.with_suffix(".npz")) as expected:
+        assert list(outputs) == list(expected)
+        for name, array in expected.items():
+            np.testing.assert_allclose(outputs[name], array, 1e-4, 1e-5, err_msg=name, strict=True)
+
+
+def test_every_operator_that_a_graph_can_hold_has_a_name():
+    packages = ("serrano_py.operators.", "serrano_py.graph.")
+    kinds = {kind for kind in leaves(sr.Operator) if kind.__module__.startswith(packages)}
+    kinds |= {getattr(operators, name) for name in operators.__all__}
+    assert {
+        kind.__name__.removesuffix("Operator") for kind in kinds - set(NAMES)
+    } <= NEVER_DESCRIBED
+    assert len(NAMES) == len(OPERATORS)
+
+
+def test_the_files_use_every_name_and_setting(used):
+    options = {"operator_label", "input_type", "output_type"}
+    assert {name: given - options for name, given in used[0].items()} == {
+        name: set(settings.setting_names(kind)) for name, kind in OPERATORS.items()
+    }
+
+
+def test_the_files_use_every_primitive(used):
+    others = {"argument", "constant", "cast", "where", "checked_index", "guided"}
+    assert used[1] == descriptions._UNARY | descriptions._BINARY | others
+
+
+def test_renaming_a_class_does_not_change_a_file(monkeypatch, tmp_path):
+    source = SAVED / "v1" / "operators.onnx"
+    graph = sr.load(source).graph
+    for kind in NAMES:
+        monkeypatch.setattr(kind, "__name__", "Renamed")
+    sr.Model(graph).save(tmp_path / "again.onnx")
+    content = (tmp_path / "again.onnx").read_bytes()
+    assert b"Renamed" not in content.replace(b'"operator_label":"Renamed"', b"")
+    assert list(sr.load(content).outputs) == list(graph.outputs)
