@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.backends.cpu.target import host
-from serrano_py.backends.cuda.arrays import CupyResident
+from serrano_py.backends.cuda.arrays import CupyResident, ManagedArray
 from serrano_py.backends.cuda.backend import CudaBackend
-from serrano_py.backends.cuda.dlpack import gpu_of, hand_over
+from serrano_py.backends.cuda.dlpack import hand_over, locate
 from serrano_py.backends.cuda.gpus import gpu_number
 from serrano_py.compiler.backend import Backend
 from serrano_py.core.errors import InputError
@@ -19,6 +19,8 @@ from serrano_py.core.residents import Data, Resident, made_dense, on_host
 Place: TypeAlias = int | None
 
 _CPU, _GPU = ComputationMode.CPU, ComputationMode.GPU
+#: Stands in a list of GPUs for managed memory, which is waited for but decides no place.
+_MANAGED = -1
 
 
 def check_mode(mode: ComputationMode) -> None:
@@ -28,6 +30,8 @@ def check_mode(mode: ComputationMode) -> None:
 
 def place_for(mode: ComputationMode, gpus: Sequence[int] = ()) -> Place:
     """Where to compute on data that is on these `gpus`. It does not look for the device."""
+    if _MANAGED in gpus:
+        gpus = [gpu for gpu in gpus if gpu != _MANAGED]
     if not gpus or mode is _CPU:
         return 0 if mode is _GPU else None
     if min(gpus) != max(gpus):
@@ -41,16 +45,18 @@ def backend_at(place: Place) -> Backend:
 
 
 def resident(source: Any) -> Resident | None:
-    return None if (gpu := gpu_of(source)) is None else CupyResident.of(source, gpu_number(gpu))
+    if (found := locate(source)) is None:
+        return None
+    return (ManagedArray if found.is_managed else CupyResident).of(source, gpu_number(found.gpu))
 
 
 def claim(source: Any) -> list[int]:
-    if (gpu := gpu_of(source)) is None:
+    if (found := locate(source)) is None:
         return []
-    hand_over(source, gpu)
-    return [gpu]
+    hand_over(source, found.gpu)
+    return [_MANAGED if found.is_managed else found.gpu]
 
 
 def readable_at(place: Place, data: Data) -> Data:
     """`data` as a run at this place is fed it."""
-    return made_dense(on_host(data) if place is None else data)
+    return made_dense(on_host(data) if place is None or isinstance(data, ManagedArray) else data)

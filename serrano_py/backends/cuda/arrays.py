@@ -21,18 +21,18 @@ class CupyResident(Resident):
         self.gpu, self.address = device.number, array.data.ptr
         self.shape, self.dtype = array.shape, as_dtype(array.dtype)
 
-    @staticmethod
-    def of(source: Any, device: Gpu) -> CupyResident:
+    @classmethod
+    def of(cls, source: Any, device: Gpu) -> CupyResident:
         """`source` in place, whichever library it is from."""
         with device.on_default_stream():
             if isinstance(source, device.cupy.ndarray):
-                return CupyResident(device, source)
+                return cls(device, source)
             try:
                 array = device.cupy.from_dlpack(source)
             except REFUSALS as error:
                 explain(error)
                 raise unreadable(source, error) from None
-        return CupyResident(device, array, source)
+        return cls(device, array, source)
 
     def numpy(self) -> Array:
         hand_over(self.source, self.gpu)
@@ -54,11 +54,13 @@ class CupyResident(Resident):
         return CupyResident(self._device, uploaded(array, self._device))
 
     def fill(self, values: Data) -> None:
-        if not isinstance(values, CupyResident) or values.gpu != self.gpu:
-            values = self.beside(on_host(values))
+        if isinstance(values, CupyResident) and values.gpu == self.gpu:
+            source = values._array
+        else:
+            source = uploaded(on_host(values), self._device)
         try:
             with self._device.on_default_stream():
-                self._device.cupy.copyto(self._array, values._array)
+                self._device.cupy.copyto(self._array, source)
         except RuntimeError as error:  # with strides CuPy compiles a kernel, from CUDA's headers
             raise DeviceError(f"CuPy could not copy an array on the GPU: {error}") from None
         self._device.settle()
@@ -72,6 +74,20 @@ class CupyResident(Resident):
             "typestr": f"V{self.dtype.itemsize}",
         }
         return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+class ManagedArray(CupyResident):
+    """An array in managed memory, which counts as the host's once the GPU has finished with it."""
+
+    def numpy(self) -> Array:
+        """The memory itself, and no copy."""
+        hand_over(self.source, self.gpu)
+        self._device.settle()
+        with self._device.on_default_stream():
+            return np.from_dlpack(self._array)
+
+    def beside(self, array: Array) -> Any:
+        return array
 
 
 class Weight:

@@ -3,34 +3,48 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
-from serrano_py.backends.cuda.gpus import explain, gpu_number, has_started
+from serrano_py.backends.cuda.gpus import explain, gpu_number
 from serrano_py.core.residents import REFUSALS, unreadable
 
-_CUDA = 2  # DLPack's number for this kind of memory
+_CUDA, _CUDA_MANAGED = 2, 13  # DLPack's numbers for these kinds of memory
 _DEFAULT_STREAM = 1
 
 
-def gpu_of(value: Any) -> int | None:
-    """The number of the GPU that `value` is on. If it will not say, NumPy may yet read it."""
+class CudaLocation(NamedTuple):
+    gpu: int
+    #: Whether the host can address the memory too.
+    is_managed: bool
+
+
+def locate(value: Any) -> CudaLocation | None:
+    """None if no GPU writes to `value`, or if it will not say: NumPy may yet read it."""
     try:
         kind, number = value.__dlpack_device__()
     except REFUSALS as error:
         explain(error)  # CuPy asks CUDA, which fails after a fork
         return None
-    return int(number) if kind == _CUDA else None
+    if kind not in (_CUDA, _CUDA_MANAGED):
+        return None
+    return CudaLocation(int(number), kind == _CUDA_MANAGED)
 
 
 def hand_over(source: Any, gpu: int) -> None:
     """Have the work that is pending on an array on this GPU come before any run from now on.
 
     Runs wait for a GPU's default stream, and DLPack makes that wait for the owner's current stream.
-    Which stream that is depends on the thread, so this is called on the caller's.
+    Which stream that is depends on the thread, so this is called on the caller's. It depends on
+    the current device too.
     """
-    # It depends on the current device too. Starting CuPy to choose that would stall an event loop
-    # for a second, and GPU 0 is current unless the program has chosen another.
-    with gpu_number(gpu).active() if gpu or has_started() else contextlib.nullcontext():
+    if gpu == 0 and "cupy" not in sys.modules:
+        # Importing CuPy to set the device would stall an event loop for a second. GPU 0 is current
+        # unless the program has chosen another, and then PyTorch refuses.
+        with contextlib.suppress(*REFUSALS):
+            source.__dlpack__(stream=_DEFAULT_STREAM)
+            return
+    with gpu_number(gpu).active():
         try:
             source.__dlpack__(stream=_DEFAULT_STREAM)
         except REFUSALS as error:

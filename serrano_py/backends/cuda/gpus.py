@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import math
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+
+import numpy as np
 
 from serrano_py.core.caches import compiling
 from serrano_py.core.dtypes import DType
@@ -18,6 +21,7 @@ from serrano_py.core.errors import DeviceError
 Owned = TypeVar("Owned")
 
 _SMALL = 1 << 16  # bytes
+_OLDEST_CUPY = "14.0.1"  # the first whose arrays can hold the types of ml_dtypes
 _INSTALL = "install serrano_py with its `cuda` extra"
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent had used it:"
@@ -43,6 +47,8 @@ class Toolkit:
             self.cupy: Any = importlib.import_module("cupy")
         except ImportError as error:
             raise DeviceError(f"The GPU back end needs CuPy: {_INSTALL}. ({error})") from None
+        if np.lib.NumpyVersion(found := self.cupy.__version__) < _OLDEST_CUPY:
+            raise DeviceError(f"The GPU back end needs CuPy {_OLDEST_CUPY} or later, not {found}.")
 
     def library(self, name: str) -> Any:
         """One of CUDA's, found as CuPy finds them: among Python's packages, or on the system."""
@@ -52,6 +58,7 @@ class Toolkit:
             raise DeviceError(f"The CUDA library {name} is missing: {_INSTALL}.") from error
         return ctypes.CDLL(found.abs_path)
 
+    @functools.cached_property
     def driver(self) -> Any:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
@@ -92,14 +99,31 @@ class Gpu:
             try:
                 yield
             finally:
-                if before != self.number:
+                # A thread that has chosen no device reports 0. Setting a device opens a context
+                # on it, which takes much of its memory, so one that has none is not restored.
+                if before != self.number and self._has_context(before):
                     runtime.setDevice(before)
+
+    def _has_context(self, number: int) -> bool:
+        flags, is_active = ctypes.c_uint(), ctypes.c_int()
+        status = self.toolkit.driver.cuDevicePrimaryCtxGetState(
+            number, ctypes.byref(flags), ctypes.byref(is_active)
+        )
+        if status:
+            raise DeviceError(f"CUDA failed to describe GPU {number}, with the status {status}.")
+        return bool(is_active)
 
     @contextlib.contextmanager
     def on_default_stream(self) -> Iterator[None]:
         """For CuPy's own calls. Callers' arrays are ordered with this stream, and so are ours."""
-        with self.active(), self.cuda.Stream.null:
-            yield
+        with self.active():
+            # Leaving a `with stream` would forget a stream that the caller had set by `use`.
+            before = self.cuda.get_current_stream()
+            self.cuda.Stream.null.use()
+            try:
+                yield
+            finally:
+                before.use()
 
     def allocate(self, nbytes: int, may_grow: bool = True) -> Any:
         """From CuPy's pool, so work on the default stream may still be reading this memory.
@@ -146,10 +170,6 @@ def _explained() -> Iterator[None]:
 
 
 _found: dict[int, Gpu] = {}
-
-
-def has_started() -> bool:
-    return bool(_found)
 
 
 def gpu_number(number: int) -> Gpu:

@@ -79,7 +79,7 @@ class Lane:
         if not self._is_capturing:
             event.record(self._stream)
         # In a capture, CuPy's call would only order the work, and the event would have no time.
-        elif status := self._driver.cuEventRecordWithFlags(
+        elif status := self._gpu.toolkit.driver.cuEventRecordWithFlags(
             ctypes.c_void_p(event.ptr), ctypes.c_void_p(self._stream.ptr), _EXTERNAL
         ):
             raise DeviceError(f"CUDA failed to record an event, with the status {status}.")
@@ -123,10 +123,6 @@ class Lane:
             self._is_capturing = False
             graph = self._stream.end_capture()
         return graph
-
-    @functools.cached_property
-    def _driver(self) -> Any:
-        return self._gpu.toolkit.driver()
 
 
 class Lanes:

@@ -23,6 +23,14 @@ class Rig:
     def put(self, array):
         return self.cupy.asarray(array)
 
+    def managed(self, array):
+        """A copy of `array` in managed memory, which is under way on the current stream."""
+        memory = self.cupy.cuda.malloc_managed(array.nbytes)
+        self.cupy.copyto(
+            copy := self.cupy.ndarray(array.shape, array.dtype, memory), self.put(array)
+        )
+        return copy
+
 
 @functools.cache
 def rig_or_reason(is_real):
@@ -42,11 +50,16 @@ def installed(is_real, monkeypatch):
     if is_real:
         yield rig
         return
-    for record in (rig.device.counts, rig.device.complaints, rig.device.waiters):
+    for record in (
+        rig.device.counts,
+        rig.device.complaints,
+        rig.device.waiters,
+        rig.device.pending,
+    ):
         record.clear()
     yield rig
     assert rig.device.complaints == []
-    assert not any(work for stream, work in rig.device.pending.items() if stream)
+    assert not any(work for stream, work in rig.device.pending.items() if stream > 0)
 
 
 @pytest.fixture(
@@ -63,3 +76,13 @@ def gpu(request, monkeypatch):
 def stand_in(request, monkeypatch):
     """For tests that look inside the device."""
     yield from installed(request.param, monkeypatch)
+
+
+@pytest.fixture
+def two_gpus(stand_in, monkeypatch):
+    """A stand-in that nothing has used yet, in a process that has not looked for a GPU."""
+    toolkit = StandIn(gpus.Toolkit().cupy)
+    monkeypatch.setattr(gpus, "Toolkit", lambda: toolkit)
+    monkeypatch.setattr(gpus, "_found", {})
+    monkeypatch.setattr(operator_programs, "_programs", BoundedCache(512))
+    return toolkit

@@ -4,28 +4,22 @@ import gc
 import itertools
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends.cuda import gpus
 from serrano_py.delegates import Profiler
 from serrano_py.graph.loops import loop
 from serrano_py.operators import AddOperator, ExpOperator, MultiplyOperator, NegativeOperator
 from tests.backends.cuda.networks import assert_near, by_numpy, decoder, encoder, text
+from tests.backends.cuda.test_dlpack import Foreign
 from tests.compiler.checking import model_of, normal, run
 from tests.runtime.scenes import CALLERS, Log, call, raising
 
 CPU, GPU, AUTO = sr.ComputationMode
 X = normal(5, 6)
-
-
-class Foreign:
-    """An array of a library that we know only through DLPack."""
-
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 @pytest.mark.parametrize("mode", [CPU, GPU, AUTO])
@@ -49,31 +43,20 @@ def test_feeds_of_any_library_strides_and_type(gpu, caller):
             np.testing.assert_array_equal(y.get(), 2 * feed.get().astype("f4"), strict=True)
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_feed_on_the_device_converts_to_a_type_of_ml_dtypes(gpu, name):
+    small = X.astype(getattr(ml_dtypes, name))
+    same, wide = run(model_of(lambda x: (x, x.astype("float32")), small), gpu.put(X))
+    assert same.tobytes() == small.tobytes()
+    np.testing.assert_array_equal(wide.get(), small.astype("float32"), strict=True)
+
+
 def test_a_bad_feed_on_the_device_is_named(gpu):
     model = model_of(np.negative, np.zeros(3, np.int8))
     with pytest.raises(sr.InputError, match=r"Input 'x0': the shape must be \(3,\), not \(2,\)"):
         run(model, gpu.put(np.int8([1, 2])))
     with pytest.raises(sr.InputError, match="Input 'x0': the dtype must be int8, which cannot"):
         run(model, gpu.put(np.array([1, 2, 300])))
-
-
-def test_feeds_on_two_gpus_are_refused(stand_in, monkeypatch):
-    monkeypatch.setitem(gpus._found, 1, stand_in.gpu)
-    other = Foreign(stand_in.put(X))
-    other.__dlpack_device__ = lambda: (2, 1)
-    with pytest.raises(sr.InputError, match=r"on the GPUs \[0, 1\]"):
-        run(model_of(np.add, X, X), stand_in.put(X), other)
-
-
-def test_an_array_is_handed_over_with_its_own_gpu_current(stand_in, monkeypatch):
-    """PyTorch refuses otherwise, and CuPy would wait for a stream of the wrong device."""
-    feed, current, seen = Foreign(stand_in.put(X)), [3], []
-    monkeypatch.setattr(stand_in.cupy.cuda.runtime, "getDevice", lambda: current[-1])
-    monkeypatch.setattr(stand_in.cupy.cuda.runtime, "setDevice", current.append)
-    export = feed.__dlpack__
-    feed.__dlpack__ = lambda **options: seen.append(current[-1]) or export(**options)
-    np.testing.assert_array_equal(run(model_of(np.negative, X, mode=CPU), feed), -X)
-    assert set(seen) == {0} and current[-1] == 3
 
 
 def test_a_tensor_that_is_refused_fails_the_schedulers_run(stand_in):
@@ -132,22 +115,6 @@ def test_results_are_the_callers_own(gpu):
     results = [y for _ in range(3) for y in run(model, feed)]
     assert len({y.data.ptr for y in [feed, *results]}) == 10
     np.testing.assert_array_equal([y.get() for y in results], [X, X + 1, X + 1] * 3)
-
-
-@pytest.mark.parametrize("wrap", [Foreign, sr.Tensor])
-@pytest.mark.parametrize("way", [*CALLERS, "compute", "submit"])
-def test_work_that_is_pending_on_the_callers_stream_comes_first(gpu, wrap, way):
-    """The stand-in's streams do nothing until they are waited for, so a missing wait shows."""
-    model, target, source = model_of(np.negative, X), gpu.put(0 * X), gpu.put(X)
-    op = NegativeOperator(input_tensors=[feed := wrap(target)])
-    np.testing.assert_array_equal(target.get(), 0)
-    with gpu.cupy.cuda.Stream(non_blocking=True):
-        gpu.cupy.copyto(target, source)
-        if way in CALLERS:
-            y = call(way, model, "run", {"x0": feed})["y0"]
-        else:
-            (y,) = op.compute() if way == "compute" else sr.Scheduler(1).submit([op]).result()[0]
-    np.testing.assert_array_equal(sr.Tensor(y).numpy(), -X)
 
 
 def test_past_keys_never_cross_the_bus(gpu):

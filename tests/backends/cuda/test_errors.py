@@ -54,6 +54,15 @@ def test_the_real_cupy_with_no_device_in_sight():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("version", ["13.6.0", "14.0.0rc1", "14.0.0"])
+def test_a_cupy_that_is_too_old(monkeypatch, version):
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__version__=version))
+    monkeypatch.setattr(gpus, "_found", {})
+    with pytest.raises(sr.DeviceError, match=f"needs CuPy 14.0.1 or later, not {version}"):
+        model_of(np.exp, X, mode=GPU)
+
+
 @pytest.mark.parametrize(("status", "words"), [(35, "no NVIDIA driver"), (100, "no CUDA device")])
 def test_no_driver_and_no_device(stand_in, monkeypatch, status, words):
     runtime, model = stand_in.cupy.cuda.runtime, model_of(np.exp, X)

@@ -1,8 +1,11 @@
-"""A stand-in for a GPU, behind the part of CuPy that the back end uses.
+"""A stand-in for two GPUs, behind the part of CuPy that the back end uses.
 
 It is as unhelpful as CUDA may be. A stream does nothing until somebody waits for it, and a thread
-has no context until it sets the device. What would only be slow on a device, such as a copy that
-spins behind kernels, is noted in `complaints`. NVRTC is the real one.
+has no context until it sets the device, which opens one. What would only be slow on a device, such
+as a copy that spins behind kernels, is noted in `complaints`. NVRTC is the real one.
+
+Current streams and DLPack follow CuPy 14's `cuda/stream.pyx`, `_core/core.pyx` and
+`_core/dlpack.pyx`.
 """
 
 import collections
@@ -22,6 +25,7 @@ from tests.backends.cuda.stand_in.kernels import HostKernel
 from tests.backends.cuda.stand_in.memory import Memory
 
 TO_DEVICE, TO_HOST = 1, 2
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13  # DLPack's kinds of memory
 
 
 class CUDARuntimeError(RuntimeError):
@@ -35,7 +39,11 @@ class CUDADriverError(CUDARuntimeError):
 
 
 class Current(threading.local):
-    stream, has_context = 0, False
+    """For each GPU a thread has a current stream and, apart from it, a stack for `with`."""
+
+    def __init__(self):
+        self.gpu, self.has_context = 0, False
+        self.streams, self.entered = {}, collections.defaultdict(list)
 
 
 class Device:
@@ -48,14 +56,21 @@ class Device:
         #: The work of each stream that is being captured, and the threads that have waited.
         self.captures, self.waiters = {}, set()
         self.handles, self.numbers = {}, itertools.count(16)
+        #: The GPUs that have a context.
+        self.contexts = set()
         self._lock = threading.RLock()
+
+    def resolve(self, stream):
+        """The key in `pending`. 0 means the current GPU's default stream, which has the key -gpu."""
+        self.contexts.add(self.current.gpu)
+        return stream or -self.current.gpu
 
     def handle(self, item):
         self.handles[number := next(self.numbers)] = item
         return number
 
     def enqueue(self, stream, work):
-        self.captures.get(stream, self.pending[stream]).append(work)
+        self.captures.get(stream, self.pending[self.resolve(stream)]).append(work)
 
     def drain(self, stream, is_done=lambda: False):
         while self.pending[stream] and not is_done():
@@ -71,10 +86,8 @@ class StandIn(Toolkit):
     def __init__(self, real):
         self.device = device = Device()
         self._blas = blas.library(device)
-        Stream, Event = streams_of(device)
         cuda = SimpleNamespace(
-            Stream=Stream,
-            Event=Event,
+            **streams_of(device),
             get_elapsed_time=lambda start, end: 1e3 * (end.latest[0] - start.latest[0]),
             **pointers_of(device),
             runtime=runtime_of(device),
@@ -85,13 +98,18 @@ class StandIn(Toolkit):
     def library(self, name):
         return {"cublas": self._blas, "nvrtc": None}[name]
 
+    @property
     def driver(self):
         def record(event, stream, flags):
             assert flags == 1 and stream.value in self.device.captures
             self.device.enqueue(stream.value, self.device.handles[event.value].happen)
             return 0
 
-        return SimpleNamespace(cuEventRecordWithFlags=record)
+        def get_state(gpu, flags, is_active):
+            is_active._obj.value = gpu in self.device.contexts
+            return 0
+
+        return SimpleNamespace(cuEventRecordWithFlags=record, cuDevicePrimaryCtxGetState=get_state)
 
 
 def streams_of(device):
@@ -105,7 +123,7 @@ def streams_of(device):
 
         def record(self, stream):
             assert stream.ptr not in device.captures, "this event would have no time"
-            self.latest, self._stream = [], stream.ptr
+            self.latest, self._stream = [], device.resolve(stream.ptr)
             device.enqueue(stream.ptr, functools.partial(self.happen, self.latest))
 
         def waiting(self):
@@ -130,14 +148,22 @@ def streams_of(device):
         def __init__(self, null=False, non_blocking=False):
             assert null or non_blocking
             self.ptr = 0 if null else next(device.numbers)
-            self._before = Current()
+            self._gpu = None if null else device.current.gpu
+
+        def use(self):
+            if self._gpu not in (None, device.current.gpu):
+                raise RuntimeError("The stream's device does not match the current device.")
+            device.current.streams[device.current.gpu] = self
+            return self
 
         def __enter__(self):
-            self._before.stream, device.current.stream = device.current.stream, self.ptr
+            device.current.entered[device.current.gpu].append(self.use())
             return self
 
         def __exit__(self, *_):
-            device.current.stream = self._before.stream
+            """What becomes current is the enclosing `with`'s stream, not the one from before."""
+            (entered := device.current.entered[device.current.gpu]).pop()
+            (entered[-1] if entered else Stream.null).use()
 
         def wait_event(self, event):
             device.enqueue(self.ptr, event.waiting())
@@ -149,13 +175,17 @@ def streams_of(device):
             device.counts["graphs"] += 1
             return Graph(device.captures.pop(self.ptr))
 
+    def get_current_stream():
+        return device.current.streams.get(device.current.gpu, Stream.null)
+
     Stream.null = Stream(null=True)
-    return Stream, Event
+    return {each.__name__: each for each in (Stream, Event, get_current_stream)}
 
 
 def runtime_of(device):
     def set_device(number):
-        device.current.has_context = True
+        device.current.gpu, device.current.has_context = number, True
+        device.contexts.add(number)
 
     def memcpy(target, source, nbytes, kind, stream):
         if (
@@ -177,9 +207,9 @@ def runtime_of(device):
     properties = {"name": b"Stand-in", "major": 8, "minor": 0, "multiProcessorCount": 1}
     return SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
-        getDeviceCount=lambda: 1,
+        getDeviceCount=lambda: 2,
         getDeviceProperties=lambda number: properties,
-        getDevice=lambda: 0,
+        getDevice=lambda: device.current.gpu,
         setDevice=set_device,
         memcpyHostToDevice=TO_DEVICE,
         memcpyDeviceToHost=TO_HOST,
@@ -228,6 +258,7 @@ def pointers_of(device):
     class UnownedMemory:
         def __init__(self, ptr, size, owner, device_id):
             self.memory = device.memory.check(ptr, size) if size else np.empty(0, np.uint8)
+            self.dlpack_device = CUDA, device_id
 
     class MemoryPointer:
         def __init__(self, mem, offset):
@@ -236,9 +267,14 @@ def pointers_of(device):
 
     def alloc(size):
         device.counts[f"blocks of {size}"] += 1
-        return MemoryPointer(device.memory.allocate(size), 0)
+        device.contexts.add(device.current.gpu)
+        return MemoryPointer(device.memory.allocate(size, (CUDA, device.current.gpu)), 0)
 
-    return {each.__name__: each for each in (UnownedMemory, MemoryPointer, alloc)}
+    def malloc_managed(size):
+        (pointer := alloc(size)).mem.dlpack_device = CUDA_MANAGED, device.current.gpu
+        return pointer
+
+    return {each.__name__: each for each in (UnownedMemory, MemoryPointer, alloc, malloc_managed)}
 
 
 def arrays_of(device, cuda):
@@ -246,7 +282,6 @@ def arrays_of(device, cuda):
 
     class ndarray:
         def __init__(self, shape, dtype, memptr, strides=None):
-            assert np.dtype(dtype).kind in "biuf"
             self._mem, memory = memptr.mem, memptr.mem.memory
             self._values = values = np.ndarray(shape, dtype, memory, memptr.offset, strides)
             self.data = SimpleNamespace(ptr=values.ctypes.data if values.size else 0)
@@ -268,20 +303,30 @@ def arrays_of(device, cuda):
         def __dlpack_device__(self):
             if os.getpid() != process:
                 raise CUDARuntimeError(3)
-            return 2, 0
+            return self._mem.dlpack_device
 
-        def __dlpack__(self, *, stream=None, max_version=None, copy=None):
-            assert stream == 1
-            if device.current.stream:
-                (event := cuda.Event()).record(SimpleNamespace(ptr=device.current.stream))
+        def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+            """It orders the current stream of the current GPU, wherever the array is."""
+            if self.dtype.type.__module__ != "numpy" and self.dtype.name != "bfloat16":
+                raise BufferError("dtype is not supported for dlpack export")
+            assert stream in (None, 1) and dl_device in (None, (CPU, 0))
+            if dl_device:
+                synchronize()
+            elif (current := cuda.get_current_stream()).ptr:
+                (event := cuda.Event()).record(current)
                 cuda.Stream.null.wait_event(event)
+            if stream is None and self._mem.dlpack_device[0] == CUDA_MANAGED:
+                return self._values.__dlpack__(max_version=max_version)  # NumPy reads these
             return SimpleNamespace(array=self)
 
         def get(self, order="C"):
-            device.waiters.add(threading.get_ident())
-            device.drain(device.current.stream)
+            synchronize()
             device.counts["bytes to host"] += self._values.nbytes
             return self._values.copy(order)
+
+    def synchronize():
+        device.waiters.add(threading.get_ident())
+        device.drain(device.resolve(cuda.get_current_stream().ptr))
 
     def empty(shape, dtype):
         return ndarray(shape, dtype, cuda.alloc(int(np.prod(shape)) * np.dtype(dtype).itemsize))
@@ -291,9 +336,15 @@ def arrays_of(device, cuda):
         return result
 
     def copyto(target, source):
-        device.enqueue(device.current.stream, lambda: np.copyto(target._values, source._values))
+        stream = cuda.get_current_stream().ptr
+        device.enqueue(stream, lambda: np.copyto(target._values, source._values))
 
     def from_dlpack(source):
-        return source.__dlpack__(stream=1).array[...]
+        before = cuda.runtime.getDevice()
+        try:
+            cuda.runtime.setDevice(source.__dlpack_device__()[1])
+            return source.__dlpack__(stream=cuda.get_current_stream().ptr or 1).array[...]
+        finally:
+            cuda.runtime.setDevice(before)
 
     return {each.__name__: each for each in (ndarray, empty, asarray, copyto, from_dlpack)}

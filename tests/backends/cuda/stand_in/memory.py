@@ -14,8 +14,8 @@ class OutOfMemoryError(MemoryError):
 class Block:
     """It is freed when the last array in it goes."""
 
-    def __init__(self, memory):
-        self.memory, self.size = memory, memory.size
+    def __init__(self, memory, dlpack_device):
+        self.memory, self.size, self.dlpack_device = memory, memory.size, dlpack_device
 
 
 class Memory:
@@ -27,12 +27,12 @@ class Memory:
     def used(self):
         return sum(block.size for block in list(self._blocks.values()))
 
-    def allocate(self, nbytes):
+    def allocate(self, nbytes, dlpack_device):
         if self.used + nbytes > self.limit:
             raise OutOfMemoryError(f"Out of memory allocating {nbytes:,} bytes")
         whole = np.full(nbytes + 3 * FENCE, POISON, np.uint8)
         start = FENCE + -whole.ctypes.data % FENCE
-        block = Block(whole[start : start + nbytes])
+        block = Block(whole[start : start + nbytes], dlpack_device)
         self._blocks[whole.ctypes.data + start] = block.memory
         weakref.finalize(block, self._free, whole, start, nbytes).atexit = False
         return block
