@@ -1,7 +1,7 @@
 """Every name in the file format is held in place by a file that uses it.
 
 Commit 9fc1efc saved `operators.onnx`, whose nodes read constants. It also described the nodes in
-`nodes.onnx`, which only `export_proto` writes so. Beside each file are the results that it computed.
+`nodes.onnx`, which only `export_proto` writes so. Beside each file are the results of that commit.
 """
 
 import json
@@ -60,9 +60,8 @@ def test_every_operator_that_a_graph_can_hold_has_a_name():
     packages = ("serrano_py.operators.", "serrano_py.graph.")
     kinds = {kind for kind in leaves(sr.Operator) if kind.__module__.startswith(packages)}
     kinds |= {getattr(operators, name) for name in operators.__all__}
-    assert {
-        kind.__name__.removesuffix("Operator") for kind in kinds - set(NAMES)
-    } <= NEVER_DESCRIBED
+    unnamed = {kind.__name__.removesuffix("Operator") for kind in kinds - set(NAMES)}
+    assert unnamed <= NEVER_DESCRIBED
     assert len(NAMES) == len(OPERATORS)
 
 
@@ -78,12 +77,15 @@ def test_the_files_use_every_primitive(used):
     assert used[1] == descriptions._UNARY | descriptions._BINARY | others
 
 
-def test_renaming_a_class_does_not_change_a_file(monkeypatch, tmp_path):
-    source = SAVED / "v1" / "operators.onnx"
-    graph = sr.load(source).graph
-    for kind in NAMES:
-        monkeypatch.setattr(kind, "__name__", "Renamed")
-    sr.Model(graph).save(tmp_path / "again.onnx")
-    content = (tmp_path / "again.onnx").read_bytes()
-    assert b"Renamed" not in content.replace(b'"operator_label":"Renamed"', b"")
-    assert list(sr.load(content).outputs) == list(graph.outputs)
+def test_renaming_the_classes_does_not_change_a_file(tmp_path):
+    model = sr.load(SAVED / "v1" / "operators.onnx")
+    model.save(tmp_path / "before.onnx")
+    names = {kind: kind.__name__ for kind in NAMES}
+    try:
+        for kind in names:
+            kind.__name__ = "Renamed"
+        model.save(tmp_path / "after.onnx")
+    finally:
+        for kind, name in names.items():
+            kind.__name__ = name
+    assert (tmp_path / "after.onnx").read_bytes() == (tmp_path / "before.onnx").read_bytes()
