@@ -76,7 +76,7 @@ class Trace(Graph):
 
     def value_of(self, source: Symbol) -> Symbol | None:
         """What `source` is here; None if it is left for a later section."""
-        if source not in self.values and source.role is Role.CONSTANT:
+        if source not in self.values and source.role in (Role.CONSTANT, Role.DEFAULT):
             self.values[source] = self.constant(source.array)
         elif source not in self.values and source.role is Role.PARAMETER:
             symbol = self.values[source] = self.placeholder(source.spec)
@@ -88,8 +88,11 @@ class Trace(Graph):
         for source, spec in section.inputs.items():
             self.values[source] = self.placeholder(self._simplified(spec))
         for source, recipe in section.fixed.items():
-            self.values[source] = self.placeholder(source.spec)
-            self.recipes[self.values[source]] = recipe
+            if isinstance(recipe, Literal):
+                self.values[source] = self.constant(recipe.array)
+            else:
+                self.values[source] = self.placeholder(source.spec)
+                self.recipes[self.values[source]] = recipe
         for source, array in section.known.items():
             self.values[source] = self._literal(array, source.dtype)
         for operation in section.operations:

@@ -49,6 +49,10 @@ class Graph:
         self.parameters: dict[str, Symbol] = {}
         self.outputs: dict[str, Symbol] = {}
         self.assignments: dict[Symbol, Symbol] = {}
+        #: The values that a run may feed and need not: a file's initializers that are inputs too.
+        self.defaults: dict[str, Symbol] = {}
+        #: What a loaded file said of itself, as a serialized `ModelProto`, for a save to keep.
+        self.header = b""
         #: Whether feeds must agree on the length of a named axis. Exported files reuse names
         #: carelessly, so for them a name only says what is likely.
         self.strict_axes = True
@@ -222,6 +226,21 @@ class Graph:
         self.inputs[name] = self._source(self._claim(name), spec, Role.INPUT)
         return self.inputs[name]
 
+    def default(self, name: str, spec: TensorSpec, array: Array) -> Symbol:
+        """A value that is `array` unless a run feeds it."""
+        self.defaults[name] = self._source(self._claim(name), spec, Role.DEFAULT)
+        self.defaults[name].array = array
+        return self.defaults[name]
+
+    def feeding(self, names: Iterable[str]) -> Graph:
+        """A copy in which these of the `defaults` are inputs."""
+        twin = self.copy()
+        for name in names:
+            x = twin.inputs[name] = twin.defaults.pop(name)
+            x.role, x.array = Role.INPUT, None
+            twin.parameters.pop(name, None)
+        return twin
+
     def placeholder(self, spec: TensorSpec) -> Symbol:
         """A value that whoever runs this part of the graph supplies by position."""
         return self._source(self.fresh_name("Argument"), spec, Role.INPUT)
@@ -250,9 +269,10 @@ class Graph:
         for old, symbol in new.items():
             symbol.array, symbol.known, symbol.trainable = old.array, old.known, old.trainable
         twin.operations = [operation.copy_into(twin, new) for operation in self.operations]
-        twin.inputs, twin.parameters, twin.outputs = (
+        twin.header = self.header
+        twin.inputs, twin.parameters, twin.outputs, twin.defaults = (
             {name: new[old] for name, old in named.items()}
-            for named in (self.inputs, self.parameters, self.outputs)
+            for named in (self.inputs, self.parameters, self.outputs, self.defaults)
         )
         twin.assignments = {new[target]: new[value] for target, value in self.assignments.items()}
         return twin
@@ -296,7 +316,7 @@ class Graph:
         raise InputError(f"no input has an axis named {name!r}.")
 
 
-_NAMED_BY_USERS = (Role.INPUT, Role.PARAMETER)
+_NAMED_BY_USERS = (Role.INPUT, Role.PARAMETER, Role.DEFAULT)
 
 
 def _typed(value: Any, dtype: DType) -> Any:

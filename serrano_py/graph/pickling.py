@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
     from serrano_py.graph.symbol import Symbol
 
-_PLAIN = ("seed", "entropy", "draws", "streams", "strict_axes")
+_PLAIN = ("seed", "entropy", "draws", "streams", "strict_axes", "header")
 
 
 def recording(graph: Graph, symbols: Iterable[Symbol]) -> dict[str, Any]:
@@ -28,6 +28,7 @@ def recording(graph: Graph, symbols: Iterable[Symbol]) -> dict[str, Any]:
             (each.name, operators[id(each.operator)], _names(each.inputs), _names(each.outputs))
             for each in graph.operations
         ],
+        "defaults": list(graph.defaults),
         "outputs": {name: y.name for name, y in graph.outputs.items()},
         "assignments": {target.name: value.name for target, value in graph.assignments.items()},
     }
@@ -42,6 +43,8 @@ def restore(kind: type[Graph], record: dict[str, Any]) -> Graph:
             values[name] = graph.parameter(name, array, trainable)
         elif role == "constant":
             values[name] = graph.constant(array, name)
+        elif role == "default":
+            values[name] = graph.default(name, spec, array)
         elif is_named:
             values[name] = graph.declare(name, spec)
         else:
@@ -52,6 +55,7 @@ def restore(kind: type[Graph], record: dict[str, Any]) -> Graph:
             graph.rename(values.setdefault(output, y), output)
     for name, value in record["outputs"].items():
         graph.output(name, values[value])
+    graph.defaults = {name: values[name] for name in record["defaults"]}
     graph.assignments = {values[a]: values[b] for a, b in record["assignments"].items()}
     return graph
 

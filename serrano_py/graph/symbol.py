@@ -33,6 +33,8 @@ class Role(enum.Enum):
     INPUT = "input"
     PARAMETER = "parameter"
     CONSTANT = "constant"
+    #: A constant that a run may feed. Nothing is known of its value until a plan is made.
+    DEFAULT = "default"
     RESULT = "result"
 
 

@@ -1,10 +1,11 @@
-"""What a saved model says of itself beyond ONNX, in its metadata."""
+"""What a file says of itself: its author's words, and in its metadata our own notes."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import onnx
 
@@ -31,11 +32,30 @@ class Notes:
 
     def write_into(self, model: onnx.ModelProto) -> None:
         notes = json.dumps(asdict(self), separators=(",", ":"))
-        onnx.helper.set_model_props(model, {_VERSION_KEY: str(FORMAT_VERSION), _NOTES_KEY: notes})
+        model.metadata_props.add(key=_VERSION_KEY, value=str(FORMAT_VERSION))
+        model.metadata_props.add(key=_NOTES_KEY, value=notes)
 
     @property
     def stream_counts(self) -> Counter[int]:
         return Counter(dict(self.streams))
+
+
+def header_of(model: onnx.ModelProto) -> bytes:
+    """The author's part, serialized, which a save merges into the file that it writes."""
+    header = _copied(model, "doc_string", "domain", "model_version")
+    header.graph.CopyFrom(_copied(model.graph, "name", "doc_string", "metadata_props"))
+    ours = (_VERSION_KEY, _NOTES_KEY)
+    header.metadata_props.extend(entry for entry in model.metadata_props if entry.key not in ours)
+    content: bytes = header.SerializeToString()
+    return content
+
+
+def _copied(message: Any, *names: str) -> Any:
+    """A message with only these fields. Text that is not UTF-8 cannot be set, and is mended."""
+    fields = {each.name: value for each, value in message.ListFields() if each.name in names}
+    return type(message)(
+        **{k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in fields.items()}
+    )
 
 
 def notes_of(model: onnx.ModelProto) -> Notes | None:

@@ -2,42 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
 
 import onnx
 
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.inference import spec_of
 from serrano_py.graph.graph import Graph
-from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.files import ModelFile, Source, opened
 from serrano_py.onnx_io.nodes import CONVERTERS, nested_nodes
-from serrano_py.onnx_io.notes import Notes, notes_of
+from serrano_py.onnx_io.notes import Notes, header_of, notes_of
 from serrano_py.onnx_io.scopes import Scope
 from serrano_py.onnx_io.support import opset_of, refuse_unsupported
-from serrano_py.onnx_io.types import input_spec
+from serrano_py.onnx_io.types import default_spec, input_spec
+
+#: Before this, every initializer had to be listed among the inputs, and none could be fed.
+_FIRST_IR_WITH_DEFAULTS = 4
 
 
 def read(source: Source) -> Graph:
     with opened(source) as file:
+        main = file.proto.graph
+        inputs = {value.name: value for value in main.input}
+        defaults = {t.name: inputs[t.name] for t in main.initializer if t.name in inputs}
+        if defaults and file.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+            # This fails if a rank depends on one of them, which then has to stay as it is.
+            with contextlib.suppress(InputError, ModelError):
+                return _read(file, defaults)
         try:
-            return _read(file)
+            return _read(file, {})
         except InputError as error:
             raise ModelError(str(error)) from None
 
 
-def _read(file: ModelFile) -> Graph:
+def _read(file: ModelFile, defaults: Mapping[str, onnx.ValueInfoProto]) -> Graph:
     model, proto = file.proto, file.proto.graph
     if not model.HasField("graph"):
         raise ModelError("it has no graph: it is empty, truncated or not an ONNX model.")
     opset, notes = opset_of(model.opset_import), notes_of(model)
     refuse_unsupported(model, opset)
     graph = _empty_graph(notes)
+    graph.header = header_of(model)
     scope = Scope(file, graph, opset, keeps_names=True)
-    for name, symbol in _initializers(file, graph, notes):
-        scope.define(name, symbol)
+    _add_initializers(scope, notes, defaults)
     for value in proto.input:
-        if value.name not in scope.values:  # old files list their weights among the inputs
+        if value.name not in scope.values:
             scope.define(value.name, graph.declare(value.name, input_spec(value)))
 
     aliases = set(notes.aliases if notes else ())
@@ -67,26 +78,30 @@ def _empty_graph(notes: Notes | None) -> Graph:
     return graph
 
 
-def _initializers(
-    file: ModelFile, graph: Graph, notes: Notes | None
-) -> Iterable[tuple[str, Symbol]]:
-    proto = file.proto.graph
+def _add_initializers(
+    scope: Scope, notes: Notes | None, defaults: Mapping[str, onnx.ValueInfoProto]
+) -> None:
+    proto, graph = scope.file.proto.graph, scope.graph
     if proto.sparse_initializer:
         raise ModelError("sparse initializers are not supported.")
     settings, statistics = _special_values(proto.node)
     for index, tensor in enumerate(proto.initializer):
-        name, array = tensor.name, file.initializer(index)
+        name, array = tensor.name, scope.file.initializer(index)
+        spec = default_spec(defaults[name], array) if name in defaults else spec_of(array)
         if notes:
             trainable = notes.parameters.get(name)
         else:
-            is_parameter = is_float(array.dtype) and array.ndim > 0 and name not in settings
-            trainable = name not in statistics if is_parameter else None
-        yield (
-            name,
-            graph.constant(array, name)
-            if trainable is None
-            else graph.parameter(name, array, trainable),
-        )
+            is_weight = is_float(array.dtype) and array.ndim > 0 and spec.shape == array.shape
+            trainable = name not in statistics if is_weight and name not in settings else None
+        if trainable is not None:
+            symbol = graph.parameter(name, array, trainable)
+        elif name in defaults:
+            symbol = graph.default(name, spec, array)
+        else:
+            symbol = graph.constant(array, name)
+        if name in defaults:
+            graph.defaults[name] = symbol
+        scope.define(name, symbol)
 
 
 def _special_values(nodes: Iterable[onnx.NodeProto]) -> tuple[set[str], set[str]]:

@@ -125,6 +125,7 @@ class _Saver:
         operations = ancestors(roots)
         read = [
             *graph.parameters.values(),
+            *graph.defaults.values(),
             *roots,
             *(x for each in operations for x in each.inputs),
         ]
@@ -135,7 +136,7 @@ class _Saver:
         nodes += [onnx.helper.make_node("Identity", [graph[name].name], [name]) for name in aliases]
         inputs, outputs = (
             [value_info(name, x.spec) for name, x in named.items()]
-            for named in (graph.inputs, graph.outputs)
+            for named in (graph.inputs | graph.defaults, graph.outputs)
         )
         model = onnx.helper.make_model(
             onnx.helper.make_graph(nodes, "main", inputs, outputs),
@@ -144,6 +145,7 @@ class _Saver:
             opset_imports=_opsets(ours=bool(self._functions)),
             functions=list(self._functions.values()),
         )
+        model.MergeFromString(graph.header)
         Notes(
             {name: w.trainable for name, w in graph.parameters.items()},
             {target.name: value.name for target, value in graph.assignments.items()},

@@ -13,7 +13,7 @@ from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.graph.graph import Graph
-from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, described
 from serrano_py.onnx_io.files import ModelFile
 from serrano_py.onnx_io.nodes import CONVERTERS, Node, nested_nodes, subgraphs
@@ -193,7 +193,7 @@ class Scope:
             if symbol is None:
                 raise ModelError(f"its output {index} is not supported.")
             if self._keeps_names:
-                if symbol in self._named or symbol.role in (Role.INPUT, Role.PARAMETER):
+                if symbol in self._named:
                     (symbol,) = self.graph.add(IdentityOperator(), [symbol], proto.name or None)
                 self.define(name, symbol)
                 self.graph.rename(symbol, name)

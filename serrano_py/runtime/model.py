@@ -21,10 +21,10 @@ from serrano_py.core.modes import ComputationMode
 from serrano_py.core.residents import exported
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
-from serrano_py.onnx_io.saving import save
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.saving import save
 from serrano_py.runtime import queries
 from serrano_py.runtime.awaiting import run_awaiting
 from serrano_py.runtime.blocking import run_blocking
@@ -48,6 +48,7 @@ from serrano_py.runtime.wiring import Watch
 Arrays = dict[str, Array]
 
 _MOST_QUERIES = 32
+_NONE_FED = frozenset[str]()
 
 
 class Model:
@@ -108,7 +109,7 @@ class Model:
     def _warm_up(self) -> None:
         """Compile for the likeliest shapes now, so that the first run need not."""
         program = self._answer(
-            (place_for(self._mode), self._optimize, self._fast_math, False, None)
+            (place_for(self._mode), self._optimize, self._fast_math, False, None, _NONE_FED)
         ).program
         with contextlib.suppress(InputError):  # no guess fits every model; its first run plans
             self._version.prepare(program.plan(None))
@@ -232,7 +233,9 @@ class Model:
         if of is not None:
             gpus += claim_named(upstream := _upstream(of), "Upstream gradient")
         place = place_for(self._mode, gpus)
-        query: Any = (place, optimize, self._fast_math, training, names)
+        defaults = self._graph.defaults
+        fed = frozenset(defaults.keys() & feeds.keys()) if defaults else _NONE_FED
+        query: Any = (place, optimize, self._fast_math, training, names, fed)
         if of is not None:
             given = tuple((name, value is not None) for name, value in upstream.items())
             query = *query, given, None if wrt is None else _names(wrt)
@@ -276,7 +279,7 @@ class Model:
 
     def _inputs_for(self, outputs: tuple[str, ...] | None) -> Collection[str]:
         if outputs is None:
-            return self._graph.inputs
+            return self._graph.inputs | self._graph.defaults
         found = self._needs.get(outputs)
         return found or self._needs.put(outputs, queries.inputs_for(self._graph, outputs))
 

@@ -27,6 +27,8 @@ class Query(NamedTuple):
     training: bool = False
     #: None for the graph's own outputs, with its assignments.
     outputs: tuple[str, ...] | None = None
+    #: Those of the graph's defaults that the call feeds.
+    fed: frozenset[str] = frozenset()
     #: What to differentiate: names, and whether each comes with an upstream gradient.
     of: tuple[tuple[str, bool], ...] = ()
     wrt: tuple[str, ...] | None = None
@@ -58,7 +60,7 @@ class Answer(NamedTuple):
 
 
 def answer(graph: Graph, query: Query, backend: Backend) -> Answer:
-    graph = graph.copy() if query.of else graph
+    graph = graph.feeding(query.fed) if query.of or query.fed else graph
     inputs = dict(graph.inputs)
     training = query.training
     assigned = {
@@ -87,7 +89,7 @@ def answer(graph: Graph, query: Query, backend: Backend) -> Answer:
 
 def inputs_for(graph: Graph, outputs: Sequence[str]) -> frozenset[str]:
     read = set(whole([_value(graph, name) for name in outputs]).inputs)
-    return frozenset(name for name, x in graph.inputs.items() if x in read)
+    return frozenset(name for name, x in graph.inputs.items() if x in read).union(graph.defaults)
 
 
 def _is_off(op: Operator, training: bool) -> bool:

@@ -259,6 +259,23 @@ def test_a_damaged_description_is_refused(description, message, path):
         sr.load(proto)
 
 
+def test_what_a_loaded_file_said_of_itself_is_kept(path):
+    text = """
+    <ir_version: 8, opset_import: ["" : 17], domain: "org.zoo", model_version: 7,
+     doc_string: "Finds cats.", metadata_props: ["names": "cat,dog", "license": "MIT"]>
+    finder (float[2] x) => (float[2] y) { y = Relu(x) }"""
+    model = sr.load(onnx.parser.parse_model(text))
+    through_a_file(pickle.loads(pickle.dumps(sr.Model(model.graph))), path).save(path)
+    saved = onnx.load(path)
+    onnx.checker.check_model(saved)  # which refuses a key that comes twice
+    said = saved.domain, saved.model_version, saved.doc_string, saved.graph.name
+    assert said == ("org.zoo", 7, "Finds cats.", "finder")
+    assert [(p.key, p.value) for p in saved.metadata_props[:2]] == [
+        ("names", "cat,dog"),
+        ("license", "MIT"),
+    ]
+
+
 def wide_model(scale=1):
     graph = sr.Graph()
     big = graph.parameter("big", np.full((4, 300), scale, np.float32))
