@@ -21,7 +21,7 @@ import onnx
 from serrano_py.core import settings
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.files import replacing
+from serrano_py.core.files import create_like, flush_to_disk, replacing
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import ControlFlow
@@ -38,44 +38,39 @@ from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_proto
 #: Protobuf holds at most 2 GiB. Weights beyond this many bytes go to a file of their own.
 INLINE_BYTES = 2**31 - 2**26
 _SMALLEST_EXTERNAL, _ALIGNMENT = 1024, 4096
+_DATA_FILE = re.compile(r"[^/\\]+\.[0-9a-f]{8}\.data")
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    target = Path(path)
     try:
         model, arrays = _Saver(graph).model()
     except (InputError, ModelError) as error:
-        raise ModelError(f"Cannot save {target}: {error}") from None
-    replaced = _data_files_of(target)
-    if sum(array.nbytes for array in arrays.values()) + model.ByteSize() <= INLINE_BYTES:
-        model.graph.initializer.extend(itertools.starmap(_tensor, arrays.items()))
-        _write(model, target)
-    else:
-        _write_apart(model, arrays, target)
-    for data in replaced:
-        data.unlink(missing_ok=True)
-
-
-def _write_apart(model: onnx.ModelProto, arrays: dict[str, Array], target: Path) -> None:
+        raise ModelError(f"Cannot save {path}: {error}") from None
+    target = Path(os.path.realpath(path))
     # Under a new name, so that the old model keeps its own data until it is replaced.
     data = target.with_name(f"{target.name}.{secrets.token_hex(4)}.data")
+    is_large = sum(array.nbytes for array in arrays.values()) + model.ByteSize() > INLINE_BYTES
+    if is_large and os.path.exists(path) and not target.is_file():
+        raise ModelError(f"Cannot save {path}: a model this large needs a folder for its data.")
+    replaced = _data_files_of(target)
     try:
-        _write_data(model, arrays, data)
-        _write(model, target)
+        with replacing(path) as file:
+            if is_large:
+                _write_data(model, arrays, data, like=target)
+            else:
+                model.graph.initializer.extend(itertools.starmap(_tensor, arrays.items()))
+            file.write(model.SerializeToString())
     except BaseException:
-        if data not in _data_files_of(target):  # an interruption may follow the replacement
-            data.unlink(missing_ok=True)
+        # An interruption may follow the replacement.
+        if is_large and data.exists() and data not in _data_files_of(target):
+            data.unlink()
         raise
+    if replaced:
+        _remove_unless_named(replaced, target.parent)
 
 
-def _write(model: onnx.ModelProto, target: Path) -> None:
-    content = model.SerializeToString()
-    with replacing(target) as file:
-        file.write(content)
-
-
-def _write_data(model: onnx.ModelProto, arrays: dict[str, Array], path: Path) -> None:
-    with replacing(path) as file:
+def _write_data(model: onnx.ModelProto, arrays: dict[str, Array], path: Path, like: Path) -> None:
+    with create_like(path, like) as file:
         for name, array in arrays.items():
             tensor = _tensor(name, array[:0] if array.nbytes >= _SMALLEST_EXTERNAL else array)
             if array.nbytes >= _SMALLEST_EXTERNAL:
@@ -89,18 +84,27 @@ def _write_data(model: onnx.ModelProto, arrays: dict[str, Array], path: Path) ->
                 )
                 tensor.ClearField("raw_data")
             model.graph.initializer.append(tensor)
+        flush_to_disk(file)
 
 
-def _data_files_of(target: Path) -> set[Path]:
-    """Those that a save to `target` wrote, and that the model which is there now still reads.
-
-    The name alone does not tell: a model that was moved aside keeps its data under the old one.
-    """
-    ours = re.compile(re.escape(target.name) + r"\.[0-9a-f]{8}\.data")
-    with contextlib.suppress(ModelError, OSError), opened(target) as file:
+def _data_files_of(path: Path) -> set[Path]:
+    """Those that a save of ours wrote, and that the model at `path` names. It may be no model."""
+    with contextlib.suppress(ModelError, OSError), opened(path) as file:
         entries = (e for tensor in file.proto.graph.initializer for e in tensor.external_data)
-        return {target.with_name(e.value) for e in entries if ours.fullmatch(str(e.value))}
+        names = {os.path.normpath(str(e.value)) for e in entries if e.key == "location"}
+        return {path.with_name(name) for name in names if _DATA_FILE.fullmatch(name)}
     return set()
+
+
+def _remove_unless_named(unused: set[Path], folder: Path) -> None:
+    """A copy of a model, under any name, reads the same data file as the original did."""
+    with contextlib.suppress(OSError):  # the save has succeeded, and in doubt the data stays
+        for other in filter(Path.is_file, folder.iterdir()):
+            if not os.access(other, os.R_OK):
+                return
+            unused = unused - _data_files_of(other)
+        for data in unused:
+            data.unlink(missing_ok=True)
 
 
 def _tensor(name: str, array: Array) -> onnx.TensorProto:

@@ -1,5 +1,6 @@
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -316,6 +317,33 @@ def test_a_model_that_was_moved_aside_keeps_its_data_file(apart, path):
     best = path.rename(path.with_name("best.onnx"))
     wide_model(2).save(path)
     assert_is_wide(sr.load(best).run({"x": X}))
+
+
+@pytest.mark.parametrize("name", ["best.onnx", "model.onnx.bak"])
+def test_a_data_file_stays_until_the_last_model_that_names_it_is_replaced(name, apart, path):
+    wide_model().save(path)
+    copy = shutil.copy(path, path.with_name(name))
+    wide_model(2).save(path)
+    assert_is_wide(sr.load(copy).run({"x": X}))
+    wide_model(3).save(copy)
+    assert len(contents(path.parent)) == 4
+
+
+def test_a_data_file_lies_beside_a_links_target_and_is_as_private(apart, path):
+    (link := path.parent / "links" / "current.onnx").parent.mkdir()
+    link.symlink_to(path)
+    path.touch(0o600)
+    for scale in (1, 2):
+        wide_model(scale).save(link)
+    (data,) = path.parent.rglob("*.data")
+    assert data.parent == path.parent and data.stat().st_mode == path.stat().st_mode == 0o100600
+    assert_is_wide(sr.load(link).run({"x": X}), 2)
+
+
+def test_a_model_with_a_data_file_cannot_go_down_a_pipe(apart, path):
+    os.mkfifo(path)
+    with pytest.raises(sr.ModelError, match="needs a folder"):
+        wide_model().save(path)
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left"), KeyboardInterrupt()], ids=repr)
