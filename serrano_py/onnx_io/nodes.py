@@ -54,8 +54,20 @@ class Signature(NamedTuple):
     inputs: list[str]
 
 
+#: What ONNX Runtime runs, and its optimizers write, in opsets that lack it; and the standard
+#: operator that it became.
+_AHEAD_OF_THE_STANDARD = {
+    "LayerNormalization": ("LayerNormalization", 17),
+    "SimplifiedLayerNormalization": ("RMSNormalization", 23),
+    "ThresholdedRelu": ("ThresholdedRelu", 10),
+}
+
+
 @functools.lru_cache(maxsize=4096)
 def signature_of(op_type: str, opset: int) -> Signature | None:
+    if op_type in _AHEAD_OF_THE_STANDARD:
+        op_type, since = _AHEAD_OF_THE_STANDARD[op_type]
+        opset = max(opset, since)
     try:
         schema = onnx.defs.get_schema(op_type, opset)
     except (onnx.defs.SchemaError, TypeError):

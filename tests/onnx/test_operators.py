@@ -6,10 +6,10 @@ import pytest
 
 import serrano_py as sr
 from tests.compiler.checking import normal, softmax
-from tests.onnx_io.small_models import onnx_runtime_results
 from tests.onnx import nodes
 from tests.onnx.nodes import IMAGES, Case, X, einsum, fixed, floats, ints, recurrent
 from tests.onnx.reference import numpy_forms
+from tests.onnx_io.small_models import onnx_runtime_results
 
 
 def results(case):
@@ -52,6 +52,19 @@ def test_gradients_are_the_slopes_of_onnx_runtimes_results(case):
     assert slope == pytest.approx(
         (slopes * upstream).sum(), abs=0.02 * (1 + np.linalg.norm(slopes))
     )
+
+
+@pytest.mark.parametrize(
+    ("case", "slopes"),
+    [
+        (Case("Clip", 7, floats(-4, -3, 0, 3, 4), min=-3.0, max=3.0), [0, 1, 1, 1, 0]),
+        (Case("Clip", 13, floats(-4, -3, 0, 3, 4), *floats(-3, 3)), [0, 1, 1, 1, 0]),
+        (Case("HardSigmoid", 13, floats(-4, -2, 0, 2, 4), alpha=0.25), [0, 0, 0.25, 0, 0]),
+    ],
+    ids=["Clip-7", "Clip-13", "HardSigmoid"],
+)
+def test_the_gradient_at_a_bound_is_pytorchs(case, slopes):
+    assert sr.load(case.model).grad(case.feeds, "y0", ["x0"])[1]["x0"].tolist() == slopes
 
 
 def test_a_negative_index_is_off_in_the_first_one_hot():

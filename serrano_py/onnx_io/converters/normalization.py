@@ -51,7 +51,7 @@ def _group_normalization(node: Node) -> Converted:
     return (y * scale + bias).astype(node.input(0).dtype).reshape(x.lengths)
 
 
-@converts("RMSNormalization")
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
 def _rms_normalization(node: Node) -> Converted:
     x, scale = _stashed(node), node.input(1)
     power = (x * x).mean(range(axis_in(node["axis"], x.ndim), x.ndim), keepdims=True)

@@ -9,6 +9,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
 from serrano_py.core.sizes import Dims
 from serrano_py.operators.activations import SigmoidOperator, SoftplusOperator
+from serrano_py.operators.arithmetic import ClampOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, real
 from serrano_py.operators.rare.base import one_of
 from serrano_py.scalar import primitives as p
@@ -16,11 +17,14 @@ from serrano_py.scalar.expression import Scalar, where
 
 
 class ClipOperator(ElementwiseOperator):
-    """A clamp whose bounds are tensors. Where they cross, the upper one wins."""
+    """A clamp whose bounds are tensors. Where they cross, the upper one wins.
+
+    At a bound the gradient goes to x, as in PyTorch's `clamp`.
+    """
 
     def formula(self, x: Scalar, low: Scalar, high: Scalar) -> Scalar:
-        x = where(x <= low, low, x)
-        return where(x >= high, high, x)
+        x = where(x < low, low, x)
+        return where(x > high, high, x)
 
 
 class PReluOperator(ElementwiseOperator):
@@ -43,7 +47,7 @@ class HardSigmoidOperator(ElementwiseOperator):
         self.alpha, self.beta = real(alpha, "alpha"), real(beta, "beta")
 
     def formula(self, x: Scalar) -> Scalar:
-        y: Scalar = ClipOperator()(self.alpha * x + self.beta, 0, 1)
+        y: Scalar = ClampOperator(0, 1)(self.alpha * x + self.beta)
         return y
 
 
