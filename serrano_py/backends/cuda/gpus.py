@@ -21,7 +21,7 @@ from serrano_py.core.errors import DeviceError
 Owned = TypeVar("Owned")
 
 _SMALL = 1 << 16  # bytes
-_OLDEST_CUPY = "14.0.1"  # the first whose arrays can hold the types of ml_dtypes
+_OLDEST_CUPY = "14.0.1"  # 14.0.0 makes no array of a small type of ml_dtypes
 _INSTALL = "install serrano_py with its `cuda` extra"
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent had used it:"

@@ -26,9 +26,8 @@ class Rig:
     def managed(self, array):
         """A copy of `array` in managed memory, which is under way on the current stream."""
         memory = self.cupy.cuda.malloc_managed(array.nbytes)
-        self.cupy.copyto(
-            copy := self.cupy.ndarray(array.shape, array.dtype, memory), self.put(array)
-        )
+        copy = self.cupy.ndarray(array.shape, array.dtype, memory)
+        self.cupy.copyto(copy, self.put(array))
         return copy
 
 
@@ -50,16 +49,12 @@ def installed(is_real, monkeypatch):
     if is_real:
         yield rig
         return
-    for record in (
-        rig.device.counts,
-        rig.device.complaints,
-        rig.device.waiters,
-        rig.device.pending,
-    ):
+    device = rig.device
+    for record in (device.counts, device.complaints, device.waiters, device.pending):
         record.clear()
     yield rig
-    assert rig.device.complaints == []
-    assert not any(work for stream, work in rig.device.pending.items() if stream > 0)
+    assert device.complaints == []
+    assert not any(work for stream, work in device.pending.items() if stream > 0)
 
 
 @pytest.fixture(

@@ -61,7 +61,7 @@ class Device:
         self._lock = threading.RLock()
 
     def resolve(self, stream):
-        """The key in `pending`. 0 means the current GPU's default stream, which has the key -gpu."""
+        """The key in `pending`. 0 is the current GPU's default stream, whose key is -gpu."""
         self.contexts.add(self.current.gpu)
         return stream or -self.current.gpu
 
