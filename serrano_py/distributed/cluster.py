@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
 import operator
-import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
 from typing import Any
 
@@ -12,11 +12,14 @@ import distributed
 from serrano_py.core.errors import InputError
 from serrano_py.distributed.callers import Awaiting, Blocking, iterate
 from serrano_py.distributed.maps import Map
-from serrano_py.distributed.shipments import Shipment
+from serrano_py.distributed.remote import RemoteModel
 from serrano_py.runtime.listeners import listeners_of
 from serrano_py.runtime.model import Arrays, Model
 
 Feeds = Mapping[str, Any]
+
+#: One to work on, and one that is ready for when that ends.
+_BATCHES_PER_THREAD = 2
 
 
 class ClusterModel:
@@ -37,8 +40,8 @@ class ClusterModel:
         if in_flight is not None and not (isinstance(in_flight, int) and in_flight >= 1):
             raise InputError(f"in_flight must be a whole number from 1 up, not {in_flight!r}.")
         self._model, self._client, self._in_flight = model, client, in_flight
-        self._lock = threading.Lock()
-        self._shipment: Shipment | None = None
+        self._lock = asyncio.Lock()
+        self._remote: RemoteModel | None = None
 
     def map(self, batches: Iterable[Feeds], delegate: Any = None) -> Generator[Arrays, None, None]:
         """The outputs for each batch of feeds, in order. Leaving the loop cancels the rest."""
@@ -48,8 +51,8 @@ class ClusterModel:
         listeners = listeners_of(self._model._delegate, delegate)
         for listener in listeners:
             listener.refuse_async()
-        each = Map(Blocking(batches), listeners, operator.length_hint(batches))
-        return iterate(each.results(self._shipped, self._in_flight))
+        each = Map(self._client, Blocking(batches), listeners, operator.length_hint(batches))
+        return iterate(each.results(self._prepare))
 
     def map_async(
         self, batches: Iterable[Feeds] | AsyncIterable[Feeds], delegate: Any = None
@@ -57,15 +60,25 @@ class ClusterModel:
         """Like `map`, for `async for`. The batches may come from an async iterable too."""
         _check_batches(batches, Iterable, AsyncIterable)
         listeners = listeners_of(self._model._delegate, delegate)
-        each = Map(Awaiting(batches), listeners, operator.length_hint(batches))
-        return each.results(self._shipped, self._in_flight)
+        each = Map(self._client, Awaiting(batches), listeners, operator.length_hint(batches))
+        return each.results(self._prepare)
 
-    def _shipped(self) -> Shipment:
-        """The model's current parameters. Earlier ones stay until the last map on them ends."""
-        with self._lock:
-            if self._shipment is None or not self._shipment.serves(self._model):
-                self._shipment = Shipment(self._model, self._client)
-            return self._shipment
+    async def _prepare(self) -> tuple[RemoteModel, int]:
+        """The model's current parameters on the cluster, and how many batches may be in flight.
+
+        Earlier parameters stay there until the last map on them ends.
+        """
+        client = await self._client  # an asynchronous one may not have connected yet
+        while client.status == "connecting":  # Dask has no event for the end of a reconnection
+            await asyncio.sleep(0.05)
+        async with self._lock:
+            if (remote := self._remote) is None or not await remote.serves(self._model):
+                self._remote = None  # so that the workers need not hold both
+                await (remote := RemoteModel(self._model, client)).send(self._model)
+                self._remote = remote
+        if self._in_flight is not None:
+            return remote, self._in_flight
+        return remote, _BATCHES_PER_THREAD * max(sum((await client.nthreads()).values()), 1)
 
 
 def _check_batches(batches: Any, *kinds: type) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
@@ -14,8 +14,8 @@ from serrano_py.core.errors import InputError, SerranoError
 from serrano_py.core.operator import Operator
 from serrano_py.core.tensor import Tensor, as_array
 from serrano_py.distributed.callers import EXHAUSTED, Awaiting, Blocking
-from serrano_py.distributed.shipments import Shipment
-from serrano_py.distributed.workers import Outcome
+from serrano_py.distributed.remote import RemoteModel, check_open, on_loop
+from serrano_py.distributed.workers import BatchResult
 from serrano_py.runtime.blocking import PROGRESS_INTERVAL
 from serrano_py.runtime.listeners import (
     BEGIN,
@@ -31,8 +31,6 @@ from serrano_py.runtime.run import Run, StepRecord, open_ledger
 
 Result = TypeVar("Result")
 
-#: One to work on, and one that is ready for when that ends.
-_BATCHES_PER_THREAD = 2
 #: A stream may have no end.
 _MOST_RECORDS = 100_000
 
@@ -44,7 +42,7 @@ class BatchOperator(Operator):
 class _Step:
     def __init__(self, index: int) -> None:
         self.op = BatchOperator(operator_label=f"batch {index}")
-        self.future: Future[tuple[Outcome, float]] = Future()
+        self.future: Future[tuple[BatchResult, float]] = Future()
         #: Those that have heard of its beginning, and not yet of an end.
         self.owed: list[Listener] = []
 
@@ -72,9 +70,9 @@ class _Tally:
 
 class Map:
     def __init__(
-        self, caller: Blocking | Awaiting, listeners: Sequence[Listener], expected: int
+        self, client: Any, caller: Blocking | Awaiting, listeners: Sequence[Listener], expected: int
     ) -> None:
-        self._caller, self._listeners = caller, listeners
+        self._client, self._caller, self._listeners = client, caller, listeners
         self._run, self._tally = Run(), _Tally(expected)
         open_ledger(self._run, self._tally)
         self._steps: deque[_Step] = deque()
@@ -85,20 +83,16 @@ class Map:
         self._reported = time.perf_counter()
 
     async def results(
-        self, ship: Callable[[], Shipment], in_flight: int | None
+        self, prepare: Callable[[], Coroutine[Any, Any, tuple[RemoteModel, int]]]
     ) -> AsyncGenerator[Arrays, None]:
         try:
             for listener in self._listeners:
                 self._owed.append(listener)
                 await self._tell([listener], RUN_BEGIN, self._run)
-            shipment = ship()
-            await self._result(shipment.arrived, shipment)
-            if in_flight is None:
-                threads = await self._result(shipment.count_threads(), shipment)
-                in_flight = _BATCHES_PER_THREAD * max(threads, 1)
+            remote, in_flight = await self._result(on_loop(self._client, prepare))
             self._run.start = time.perf_counter()
-            while await self._fill(shipment, in_flight):
-                yield await self._next_result(shipment)
+            while await self._fill(remote, in_flight):
+                yield await self._next_result()
             if self._bad_batch is not None:
                 raise self._bad_batch
         except GeneratorExit:
@@ -111,7 +105,7 @@ class Map:
         finally:
             await self._end()
 
-    async def _fill(self, shipment: Shipment, in_flight: int) -> bool:
+    async def _fill(self, remote: RemoteModel, in_flight: int) -> bool:
         """Send batches while there is room. Returns whether any is under way."""
         tally = self._tally
         while not self._exhausted and len(self._steps) < in_flight:
@@ -123,7 +117,7 @@ class Map:
             for listener in self._listeners:
                 step.owed.append(listener)
                 await self._tell([listener], BEGIN[False], step.op)
-            step.future = shipment.compute(feeds)
+            step.future = on_loop(self._client, remote.compute, feeds)
         return bool(self._steps)
 
     async def _take(self) -> Arrays | None:
@@ -134,9 +128,9 @@ class Map:
             self._bad_batch = error
             return None
 
-    async def _next_result(self, shipment: Shipment) -> Arrays:
+    async def _next_result(self) -> Arrays:
         step, tally = self._steps[0], self._tally
-        (outputs, seconds, thread), end = await self._result(step.future, shipment)
+        (outputs, seconds, thread), end = await self._result(step.future)
         label, kind = step.op.operator_label, step.op.operator_kind
         tally.kept.append(StepRecord(self._run.id, label, kind, (), thread, end - seconds, end))
         tally.completed += 1
@@ -147,16 +141,17 @@ class Map:
         self._steps.popleft()
         return outputs
 
-    async def _result(self, future: Future[Result], shipment: Shipment) -> Result:
+    async def _result(self, future: Future[Result]) -> Result:
         while True:
             if time.perf_counter() - self._reported >= PROGRESS_INTERVAL:
                 self._reported = time.perf_counter()
                 await self._tell(list(self._listeners), RUN_PROGRESS, self._run)
             if future.cancelled():
                 raise SerranoError("The event loop of the Dask client has been shut down.")
+            if not future.done() or future.exception():
+                check_open(self._client)  # which says more than a broken connection's error
             if future.done():
                 return future.result()
-            shipment.check_connected()
             await self._caller.wait(future)
 
     async def _end(self) -> None:

@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 import distributed
 
+from serrano_py.core.errors import SerranoError
 from serrano_py.runtime.model import Arrays, Model, adopting
 from serrano_py.runtime.run import Run
 from serrano_py.runtime.scheduler import Scheduler
 
+_ATTEMPTS = 3  # to send a model to a worker that lives
 
-class Outcome(NamedTuple):
+
+class BatchResult(NamedTuple):
     outputs: Arrays
     #: A duration, since the clocks of two machines cannot be compared.
     seconds: float
@@ -57,24 +60,59 @@ class Lease(distributed.SchedulerPlugin):
 
     def remove_client(self, scheduler: distributed.Scheduler, client: str) -> None:
         if client == self._client:
-            scheduler.loop.add_callback(withdraw, self._name, scheduler)
+            scheduler.loop.add_callback(uninstall, self._name, scheduler)
 
 
-async def withdraw(name: str, dask_scheduler: distributed.Scheduler) -> None:
-    """Remove a model from the cluster, or as much of it as has arrived."""
-    if name in dask_scheduler.plugins:
+async def install(
+    name: str, client: str, pickled: bytes, dask_scheduler: distributed.Scheduler
+) -> None:
+    """Give each worker a replica, as `Client.register_plugin` would.
+
+    That fails as soon as one worker does, while the others are still receiving.
+    """
+    dask_scheduler.worker_plugins[name] = plugin = pickle.dumps(Replica(pickled))
+    try:
+        await _broadcast({"op": "plugin-add", "name": name, "plugin": plugin}, dask_scheduler)
+    finally:
+        # The lease begins only now, since a removal could overtake the weights.
+        dask_scheduler.add_plugin(Lease(name, client), name=name)
+        if client not in dask_scheduler.clients:
+            await uninstall(name, dask_scheduler)
+
+
+async def _broadcast(message: dict[str, Any], scheduler: distributed.Scheduler) -> None:
+    """Returns once each worker has had `message`, or has left the cluster."""
+    workers = list(scheduler.workers)
+    for _ in range(_ATTEMPTS):
+        replies = await scheduler.broadcast(msg=message, workers=workers, on_error="return")
+        workers = [w for w in scheduler.workers if isinstance(replies.get(w), Exception)]
+        if not workers:
+            return
+    raise replies[workers[0]]
+
+
+def is_installed(name: str, dask_scheduler: distributed.Scheduler) -> bool:
+    return name in dask_scheduler.plugins
+
+
+async def uninstall(name: str, dask_scheduler: distributed.Scheduler) -> None:
+    if is_installed(name, dask_scheduler):
         dask_scheduler.remove_plugin(name)
-    if name in dask_scheduler.worker_plugins:
         await dask_scheduler.unregister_worker_plugin(None, name)
 
 
-def run_batch(name: str, feeds: Arrays) -> Outcome:
+def run_batch(name: str, feeds: Arrays) -> BatchResult:
     worker: Any = distributed.get_worker()
-    model, start = worker.plugins[name].model(), time.perf_counter()
+    if (replica := worker.plugins.get(name)) is None:
+        raise SerranoError(
+            "The model left the cluster when the Dask client lost its connection:"
+            " start a new map, which sends it again."
+        )
+    model, start = replica.model(), time.perf_counter()
     # Naming the outputs leaves out the assignments, which would set the replicas apart.
     outputs = model.run(feeds, model.outputs, delegate=_StopsUnwanted(worker))
     thread = zlib.crc32(f"{worker.address} {threading.get_ident()}".encode())
-    return Outcome(outputs, time.perf_counter() - start, thread)
+    return BatchResult(outputs, time.perf_counter() - start, thread)
 
 
 class _StopsUnwanted:

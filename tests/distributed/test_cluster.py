@@ -315,3 +315,135 @@ def test_no_batch_is_lost_with_a_worker_and_its_successor_gets_the_weights(clien
     client.wait_for_workers(2)
     (successor,) = set(client.run(os.getpid).values()) - workers
     wait_until(lambda: successor in {int(each["process"]) for each in cluster.map(BATCHES)})
+
+
+def reconnect(client):
+    """Cut the client's stream to the scheduler, and wait until Dask has made another."""
+    before = client.scheduler_comm
+    client.loop.add_callback(before.comm.abort)
+    wait_until(lambda: client.scheduler_comm not in (before, None) and client.status == "running")
+
+
+def test_a_map_after_a_reconnection_sends_the_model_again(client):
+    with Client(client.scheduler.address, set_as_default=False) as own:
+        cluster = ClusterModel(model_doing(), own)
+        for _ in range(3):
+            assert_answers(cluster.map(BATCHES))
+            reconnect(own)
+
+
+def test_a_map_waits_for_a_reconnection_that_is_under_way(client, monkeypatch):
+    async def slowly(timeout):
+        await asyncio.sleep(0.3)
+        await connect(timeout)
+
+    with Client(client.scheduler.address, set_as_default=False) as own:
+        assert_answers((cluster := ClusterModel(model_doing(), own)).map(BATCHES))
+        connect = own._ensure_connected
+        monkeypatch.setattr(own, "_ensure_connected", slowly)
+        own.loop.add_callback(own.scheduler_comm.comm.abort)
+        wait_until(lambda: own.status == "connecting")
+        assert_answers(cluster.map(BATCHES))
+
+
+@pytest.mark.parametrize("is_running", [False, True], ids=["between batches", "during a batch"])
+def test_a_reconnection_ends_the_map_that_is_under_way(client, tmp_path, is_running):
+    with Client(client.scheduler.address, set_as_default=False) as own:
+        model = waits_for_cancellation(tmp_path) if is_running else model_doing()
+        cluster = ClusterModel(model, own, in_flight=1 + is_running)
+        next(results := cluster.map(BATCHES))
+        before = replicas(client)
+        reconnect(own)
+        wait_until(lambda: all(map(int.__lt__, replicas(client), before)))
+        with pytest.raises(sr.SerranoError, match="connection"):
+            next(results)
+        assert_answers(cluster.map(BATCHES[:1]), BATCHES[:1])
+    wait_until(lambda: is_idle(client))
+
+
+def on_next_model(client, action, workers):
+    """Have these workers await `action(comm)` when a model next arrives, before they take it."""
+
+    def intercept(dask_worker):
+        take = dask_worker.handlers["plugin-add"]
+
+        async def once(comm, plugin, name):
+            dask_worker.handlers["plugin-add"] = take
+            await action(comm)
+            return None if comm.closed() else await take(plugin=plugin, name=name)
+
+        dask_worker.handlers["plugin-add"] = once
+
+    client.run(intercept, workers=workers)
+
+
+def test_a_worker_that_dies_while_the_weights_are_sent_fails_no_map(client):
+    async def die(comm):
+        os._exit(1)
+
+    async def dawdle(comm):
+        await asyncio.sleep(0.5)
+
+    victim, survivor = before = client.run(os.getpid)
+    on_next_model(client, die, [victim])
+    on_next_model(client, dawdle, [survivor])
+    cluster = ClusterModel(model_doing(), client)
+    try:
+        assert_answers(cluster.map(BATCHES))
+    finally:
+        wait_until(lambda: len(now := client.nthreads()) == 2 and victim not in now)
+    (successor,) = set(client.run(os.getpid).values()) - set(before.values())
+    wait_until(lambda: successor in {int(each["process"]) for each in cluster.map(BATCHES)})
+
+
+def test_a_living_worker_whose_transfer_breaks_is_sent_the_weights_again(client):
+    async def hang_up(comm):
+        comm.abort()
+
+    on_next_model(client, hang_up, list(workers := client.run(os.getpid)))
+    slow_first = model_doing(lambda first: time.sleep(0.3 * (first == 0)))
+    assert_answers(results := list(ClusterModel(slow_first, client).map(BATCHES)))
+    assert {int(each["process"]) for each in results} == set(workers.values())
+
+
+def test_a_worker_that_cannot_take_the_model_fails_the_map_with_its_own_error(client):
+    def refuse(dask_worker):
+        def fail(plugin, name):
+            raise ImportError("an older release")
+
+        dask_worker.handlers["plugin-add"] = fail
+
+    def accept(dask_worker):
+        dask_worker.handlers["plugin-add"] = dask_worker.plugin_add
+
+    cluster = ClusterModel(model_doing(), client)
+    client.run(refuse)
+    try:
+        with pytest.raises(Exception, match="an older release"):
+            list(cluster.map(BATCHES))
+    finally:
+        client.run(accept)
+    assert_answers(cluster.map(BATCHES))
+
+
+def test_a_client_that_leaves_while_the_weights_are_sent_leaves_none_behind(client, tmp_path):
+    async def hold(comm):
+        (tmp_path / "arriving").touch()
+        while not (tmp_path / "left").exists():
+            await asyncio.sleep(0.01)
+
+    def names(dask_worker):
+        return set(dask_worker.plugins)
+
+    before = client.run(names)
+    on_next_model(client, hold, list(before))
+    with Client(client.scheduler.address, set_as_default=False) as own:
+        leave = delegate(
+            run_did_progress=lambda _: (tmp_path / "arriving").exists() and own.close()
+        )
+        with pytest.raises(sr.SerranoError, match="closed"):
+            list(ClusterModel(model_doing(), own).map(BATCHES, leave))
+    time.sleep(0.2)  # for a removal to overtake the weights, if it can
+    (tmp_path / "left").touch()
+    time.sleep(0.2)
+    wait_until(lambda: all(now <= before[worker] for worker, now in client.run(names).items()))
