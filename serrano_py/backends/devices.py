@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.backends.cpu.target import host
-from serrano_py.backends.cuda.arrays import CupyResident, ManagedArray
+from serrano_py.backends.cuda.arrays import CupyArray, ManagedArray
 from serrano_py.backends.cuda.backend import CudaBackend
 from serrano_py.backends.cuda.dlpack import hand_over, locate
 from serrano_py.backends.cuda.gpus import gpu_number
@@ -47,7 +47,7 @@ def backend_at(place: Place) -> Backend:
 def resident(source: Any) -> Resident | None:
     if (found := locate(source)) is None:
         return None
-    return (ManagedArray if found.is_managed else CupyResident).of(source, gpu_number(found.gpu))
+    return (ManagedArray if found.is_managed else CupyArray).of(source, gpu_number(found.gpu))
 
 
 def claim(source: Any) -> list[int]:

@@ -39,7 +39,7 @@ class BatchOperator(Operator):
     """What delegates are shown for one batch."""
 
 
-class _Step:
+class _Batch:
     def __init__(self, index: int) -> None:
         self.op = BatchOperator(operator_label=f"batch {index}")
         self.future: Future[tuple[BatchResult, float]] = Future()
@@ -47,7 +47,7 @@ class _Step:
         self.owed: list[Listener] = []
 
 
-class _Tally:
+class _BatchLog:
     """The run's ledger. Its `expected` is 0 for as long as the number of batches is unknown."""
 
     share = 1.0
@@ -73,9 +73,9 @@ class Map:
         self, client: Any, caller: Blocking | Awaiting, listeners: Sequence[Listener], expected: int
     ) -> None:
         self._client, self._caller, self._listeners = client, caller, listeners
-        self._run, self._tally = Run(), _Tally(expected)
-        open_ledger(self._run, self._tally)
-        self._steps: deque[_Step] = deque()
+        self._run, self._log = Run(), _BatchLog(expected)
+        open_ledger(self._run, self._log)
+        self._steps: deque[_Batch] = deque()
         self._owed: list[Listener] = []
         self._exhausted = False
         #: What taking a batch raised. It waits its turn, so that no earlier result is lost.
@@ -107,13 +107,13 @@ class Map:
 
     async def _fill(self, remote: RemoteModel, in_flight: int) -> bool:
         """Send batches while there is room. Returns whether any is under way."""
-        tally = self._tally
+        log = self._log
         while not self._exhausted and len(self._steps) < in_flight:
             if (feeds := await self._take()) is None:
-                self._exhausted, tally.expected = True, tally.taken
+                self._exhausted, log.expected = True, log.taken
                 break
-            self._steps.append(step := _Step(tally.taken))
-            tally.taken += 1
+            self._steps.append(step := _Batch(log.taken))
+            log.taken += 1
             for listener in self._listeners:
                 step.owed.append(listener)
                 await self._tell([listener], BEGIN[False], step.op)
@@ -129,11 +129,11 @@ class Map:
             return None
 
     async def _next_result(self) -> Arrays:
-        step, tally = self._steps[0], self._tally
+        step, log = self._steps[0], self._log
         (outputs, seconds, thread), end = await self._result(step.future)
         label, kind = step.op.operator_label, step.op.operator_kind
-        tally.kept.append(StepRecord(self._run.id, label, kind, (), thread, end - seconds, end))
-        tally.completed += 1
+        log.kept.append(StepRecord(self._run.id, label, kind, (), thread, end - seconds, end))
+        log.completed += 1
         if any(END[False] in listener.callbacks for listener in step.owed):
             # Delegates may keep what they are shown, and the caller may write to its own.
             tensors = [Tensor(read_only(y.copy()), name) for name, y in outputs.items()]

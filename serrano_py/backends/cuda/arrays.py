@@ -9,12 +9,12 @@ import numpy as np
 
 from serrano_py.backends.cuda.dlpack import hand_over
 from serrano_py.backends.cuda.gpus import Gpu, explain
-from serrano_py.core.dtypes import Array, as_dtype
+from serrano_py.core.dtypes import Array, as_dtype, read_only
 from serrano_py.core.errors import DeviceError
 from serrano_py.core.residents import REFUSALS, Data, Resident, on_host, unreadable
 
 
-class CupyResident(Resident):
+class CupyArray(Resident):
     def __init__(self, device: Gpu, array: Any, source: Any = None) -> None:
         self._device, self._array = device, array
         self.source = array if source is None else source
@@ -22,7 +22,7 @@ class CupyResident(Resident):
         self.shape, self.dtype = array.shape, as_dtype(array.dtype)
 
     @classmethod
-    def of(cls, source: Any, device: Gpu) -> CupyResident:
+    def of(cls, source: Any, device: Gpu) -> CupyArray:
         """`source` in place, whichever library it is from."""
         with device.on_default_stream():
             if isinstance(source, device.cupy.ndarray):
@@ -37,24 +37,24 @@ class CupyResident(Resident):
     def numpy(self) -> Array:
         hand_over(self.source, self.gpu)
         dense = self.dense()
-        self._device.settle()  # which sleeps, where the copy would spin
+        self._device.synchronize()  # which sleeps, where the copy would spin
         with self._device.on_default_stream():
             array: Array = dense._array.get()
         return array
 
-    def copy(self) -> CupyResident:
-        copy = CupyResident(self._device, self._device.empty(self.shape, self.dtype))
+    def copy(self) -> CupyArray:
+        copy = CupyArray(self._device, self._device.empty(self.shape, self.dtype))
         copy.fill(self)
         return copy
 
-    def dense(self) -> CupyResident:
+    def dense(self) -> CupyArray:
         return self if self._array.flags.c_contiguous else self.copy()
 
-    def beside(self, array: Array) -> CupyResident:
-        return CupyResident(self._device, uploaded(array, self._device))
+    def beside(self, array: Array) -> CupyArray:
+        return CupyArray(self._device, uploaded(array, self._device))
 
     def fill(self, values: Data) -> None:
-        if isinstance(values, CupyResident) and values.gpu == self.gpu:
+        if isinstance(values, CupyArray) and values.gpu == self.gpu:
             source = values._array
         else:
             source = uploaded(on_host(values), self._device)
@@ -63,7 +63,7 @@ class CupyResident(Resident):
                 self._device.cupy.copyto(self._array, source)
         except RuntimeError as error:  # with strides CuPy compiles a kernel, from CUDA's headers
             raise DeviceError(f"CuPy could not copy an array on the GPU: {error}") from None
-        self._device.settle()
+        self._device.synchronize()
 
     def footprint(self) -> Array:
         interface = {
@@ -76,13 +76,13 @@ class CupyResident(Resident):
         return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-class ManagedArray(CupyResident):
+class ManagedArray(CupyArray):
     """An array in managed memory, which counts as the host's once the GPU has finished with it."""
 
     def numpy(self) -> Array:
         """The memory itself, and no copy."""
         hand_over(self.source, self.gpu)
-        self._device.settle()
+        self._device.synchronize()
         with self._device.on_default_stream():
             return np.from_dlpack(self._array)
 
@@ -90,37 +90,32 @@ class ManagedArray(CupyResident):
         return array
 
 
-class Weight:
+class CudaConstant:
     """A fixed array on the device. It may be of a type that CuPy lacks, so that holds its bytes."""
 
     def __init__(self, device: Gpu, array: Array) -> None:
-        self._bytes = CupyResident(device, uploaded(bytes_of(array), device, may_grow=False))
+        self._bytes = CupyArray(device, uploaded(bytes_of(array), device, may_grow=False))
         self.address: int = self._bytes.address
-        self._on_host: Array | None = None
-
-    @property
-    def is_on_host(self) -> bool:
-        return self._on_host is not None
+        self.host_copy: Array | None = None
 
     def on_host(self) -> Array:
         """Its bytes, for steps on the CPU. They come back only once."""
-        if self._on_host is None:
-            self._on_host = self._bytes.numpy()
-            self._on_host.flags.writeable = False
-        return self._on_host
+        if self.host_copy is None:
+            self.host_copy = read_only(self._bytes.numpy())
+        return self.host_copy
 
 
 def uploaded(array: Array, device: Gpu, may_grow: bool = True) -> Any:
     """A new CuPy array, which any stream may read at once."""
     result, host = device.empty(array.shape, array.dtype, may_grow), bytes_of(array)
     if host.size:
-        device.settle()
+        device.synchronize()
         with device.active():
             runtime = device.cuda.runtime
             runtime.memcpyAsync(
                 result.data.ptr, host.ctypes.data, host.size, runtime.memcpyHostToDevice, 0
             )
-        device.settle()
+        device.synchronize()
     return result
 
 

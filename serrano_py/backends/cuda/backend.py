@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from serrano_py.backends.cuda import convolution, formulas, gathers, products, reductions, windows
-from serrano_py.backends.cuda.arrays import Weight
+from serrano_py.backends.cuda.arrays import CudaConstant
 from serrano_py.backends.cuda.gpus import Gpu
-from serrano_py.backends.cuda.kernels import Emitter, c_type
+from serrano_py.backends.cuda.kernels import CudaEmitter, c_type
 from serrano_py.backends.cuda.queues import StreamQueue
 from serrano_py.backends.scope import NATIVE, REDUCTIONS, has_kernel_types
 from serrano_py.compiler.fused import (
@@ -52,26 +52,26 @@ class CudaBackend:
         lowering = _LOWERINGS.get(type(op))
         if lowering is None or not has_kernel_types(op, inputs, outputs):
             return False
-        lowering(op, inputs, outputs, Emitter(step, self.gpu))
+        lowering(op, inputs, outputs, CudaEmitter(step, self.gpu))
         return True
 
-    def keep(self, array: Array) -> Weight:
-        return Weight(self.gpu, array)
+    def keep(self, array: Array) -> CudaConstant:
+        return CudaConstant(self.gpu, array)
 
     def queue(self, binding: Binding, check: Callable[[], None]) -> StreamQueue:
         return StreamQueue(self.gpu, binding, check)
 
 
-def _sizes(op: SizesOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+def _sizes(op: SizesOperator, inputs: list[View], outputs: list[View], step: CudaEmitter) -> None:
     kind = c_type(outputs[0].dtype)
     for first in range(0, len(op.values), _SIZES_AT_ONCE):
         values = dict(enumerate(op.values[first : first + _SIZES_AT_ONCE], first))
-        body = "\n".join(["if (threadIdx.x) return;", *(f"y[{i}] = {kind}(n{i});" for i in values)])
+        body = "\n".join(f"y[{i}] = {kind}(n{i});" for i in values)
         named = {f"n{index}": value for index, value in values.items()}
-        step.launch("sizes", body, 1, step.cost(0), y=outputs[0], **named)
+        step.for_each("sizes", body, 1, step.cost(0), y=outputs[0], **named)
 
 
-_LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter], None]] = {
+_LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], CudaEmitter], None]] = {
     FormulaOperator: formulas.lower,
     FusedMatMulOperator: products.lower,
     FusedByteMatMulOperator: products.lower_bytes,

@@ -17,7 +17,7 @@ WORKSPACE = 32 << 20
 #: `cudaDataType`.
 TYPE_CODES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2}
 
-_DEFAULT_ALGORITHM = -1
+_ANY_ALGO = -1  # `CUBLAS_GEMM_DEFAULT`
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 _ALLOC_FAILED = 3
 _LARGEST = 2**31 - 1
@@ -34,7 +34,7 @@ SIGNATURES: dict[str, list[Any]] = {
 }  # fmt: skip
 
 
-class Arithmetic(enum.IntEnum):
+class ComputeType(enum.IntEnum):
     """`cublasComputeType_t`."""
 
     FLOAT32 = 68
@@ -44,13 +44,13 @@ class Arithmetic(enum.IntEnum):
 
 
 class Matrices(NamedTuple):
-    """`stride` elements apart. In each the rows are `pitch` apart, or if `turned` the columns."""
+    """`stride` elements apart. The rows of each, or if `transposed` columns, are `pitch` apart."""
 
     address: int
     type_code: int
     pitch: int
     stride: int
-    turned: int
+    transposed: int
 
 
 class Blas:
@@ -69,18 +69,18 @@ class Blas:
         self._call("cublasSetWorkspace_v2", self._handle, address, WORKSPACE)
 
     def multiply(
-        self, a: Matrices, b: Matrices, c: Matrices, sizes: Sequence[int], arithmetic: int
+        self, a: Matrices, b: Matrices, c: Matrices, sizes: Sequence[int], compute_type: int
     ) -> None:
         """c = a @ b, for `sizes` of matrices, rows, columns and depth."""
         if max(*sizes, a.pitch, b.pitch, c.pitch) > _LARGEST:
             raise DeviceError("cuBLAS cannot multiply matrices with an axis of 2**31 or more.")
         count, rows, columns, depth = sizes
-        number = ctypes.c_double if arithmetic == Arithmetic.FLOAT64 else ctypes.c_float
+        number = ctypes.c_double if compute_type == ComputeType.FLOAT64 else ctypes.c_float
         one, zero = number(1), number(0)
         # cuBLAS goes by columns, so it sees every matrix transposed, and c.T is b.T @ a.T.
         self._call(
-            "cublasGemmStridedBatchedEx", self._handle, b.turned, a.turned, columns, rows, depth,
-            byref(one), *b[:4], *a[:4], byref(zero), *c[:4], count, arithmetic, _DEFAULT_ALGORITHM,
+            "cublasGemmStridedBatchedEx", self._handle, b.transposed, a.transposed, columns, rows,
+            depth, byref(one), *b[:4], *a[:4], byref(zero), *c[:4], count, compute_type, _ANY_ALGO,
         )  # fmt: skip
 
     def _call(self, name: str, *arguments: Any) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from serrano_py.backends.cuda import windows
-from serrano_py.backends.cuda.epilogues import with_epilogue
-from serrano_py.backends.cuda.kernels import Emitter
+from serrano_py.backends.cuda.formulas import with_epilogue
+from serrano_py.backends.cuda.kernels import CudaEmitter
 from serrano_py.backends.cuda.products import multiply
 from serrano_py.compiler.fused import FusedWindowOperator, Windowed
 from serrano_py.compiler.steps import View
@@ -19,16 +19,18 @@ from serrano_py.operators.views import TransposeOperator
 from serrano_py.operators.windows import FoldOperator
 
 
-def lower(op: FusedWindowOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+def lower(
+    op: FusedWindowOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
+) -> None:
     compute = functools.partial(_compute, op.first, inputs[: op.count], step=step)
     with_epilogue(compute, inputs[0].dtype, op.epilogue, inputs[op.count :], outputs, step)
 
 
-def lower_alone(op: Windowed, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+def lower_alone(op: Windowed, inputs: list[View], outputs: list[View], step: CudaEmitter) -> None:
     _compute(op, inputs, outputs[0], step)
 
 
-def _compute(op: Windowed, inputs: list[View], y: View, step: Emitter) -> None:
+def _compute(op: Windowed, inputs: list[View], y: View, step: CudaEmitter) -> None:
     x = inputs[0]
     if isinstance(op, FoldOperator):
         windows.fold(op.window, x, y, step)
@@ -46,7 +48,7 @@ def _compute(op: Windowed, inputs: list[View], y: View, step: Emitter) -> None:
 
 
 def lower_filter_gradient(
-    op: FilterGradientOperator, inputs: list[View], outputs: list[View], step: Emitter
+    op: FilterGradientOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
     x, g, (result,) = inputs[0], step.dense(inputs[1]), outputs
     each, patches = result.dims[0] // op.groups, _patches(op, x, g.dims, step)
@@ -56,7 +58,7 @@ def lower_filter_gradient(
     )  # fmt: skip
 
 
-def _patches(op: Filtering, x: View, dims: Dims, step: Emitter) -> View:
+def _patches(op: Filtering, x: View, dims: Dims, step: CudaEmitter) -> View:
     """(groups, places, taps times channels), for a result with these `dims`."""
     slides = op.window.slides(x.dims[1:-1], dims[1:-1])
     depth = op.window.taps * (x.dims[-1] // op.groups)
@@ -75,9 +77,9 @@ def _seen_as(dense: View, dims: Dims, *order: int) -> View:
     return dense.laid_out(Layout.dense(dims, dense.layout.offset).permute(order))
 
 
-def _permuted(w: View, order: list[int], step: Emitter) -> View:
+def _permuted(w: View, order: list[int], step: CudaEmitter) -> View:
     """Dense in this order of axes: made ahead of the runs if it is that fixed."""
-    turned = w.laid_out(w.layout.permute(order))
-    if turned.layout.is_dense:
-        return turned
-    return step.derive(w, TransposeOperator(order)) or step.copy(turned)
+    permuted = w.laid_out(w.layout.permute(order))
+    if permuted.layout.is_dense:
+        return permuted
+    return step.derive(w, TransposeOperator(order)) or step.copy(permuted)

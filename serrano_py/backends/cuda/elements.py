@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,8 +61,8 @@ _FUNCTIONS = {
 def expression(part: Scalar, names: Sequence[str]) -> str:
     """One primitive of the variables with these names, as a value of its own type."""
     name, kind = part.primitive, c_type(part.dtype)
-    if name == "constant":
-        return literal(part.detail, part.dtype)
+    if name == "constant":  # floats are arguments, so that kernels which differ in them are one
+        return f"{kind}({int(part.detail) % 2**64}ULL)"
     args = [f"f32({x})" if arg.dtype == FLOAT16 else x for x, arg in zip(names, part.args)]  # noqa: B905
     given = part.args[-1].dtype
     if name == "cast":
@@ -77,29 +77,24 @@ def expression(part: Scalar, names: Sequence[str]) -> str:
     return f"{kind}({form.format(*args, sign='negated' if given.kind == 'i' else '')})"
 
 
-def literal(value: Any, dtype: DType) -> str:
-    """An integer or a bool. Floats are arguments, so that kernels which differ in them are one."""
-    return f"{c_type(dtype)}({int(value) % 2**64}ULL)"
-
-
-class Total(NamedTuple):
+class CudaAccumulator(NamedTuple):
     """How to keep a "sum", "mean", "prod", "max" or "min" of elements of some type."""
 
     #: The struct in the prelude that combines two values, and the type that they have.
-    way: str
+    combiner: str
     type: str
     start: np.generic
 
     @staticmethod
-    def of(kind: str, dtype: DType) -> Total:
+    def of(kind: str, dtype: DType) -> CudaAccumulator:
         if dtype.kind == "f":
             wide = widened(total_type(kind, dtype))
         else:
             wide = INT64 if kind in ("max", "min") and dtype.kind == "i" else _UINT64
-        way = "Sum" if kind == "mean" else kind.title()
+        combiner = "Sum" if kind == "mean" else kind.title()
         if dtype == BOOL and kind == "sum":
-            way = "Max"
-        return Total(way, c_type(wide), wide.type(neutral(kind, dtype)))
+            combiner = "Max"
+        return CudaAccumulator(combiner, c_type(wide), wide.type(neutral(kind, dtype)))
 
     def take(self, total: str, value: str) -> str:
-        return f"{total} = {self.way}::of({total}, {self.type}({value}));"
+        return f"{total} = {self.combiner}::of({total}, {self.type}({value}));"

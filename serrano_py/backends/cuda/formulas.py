@@ -7,16 +7,17 @@ all that it needs before it stores anything, so an output may be one of the inpu
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from serrano_py.backends.cuda.elements import Total, expression
-from serrano_py.backends.cuda.kernels import SHARE, Emitter, c_type, indented, team_for
+from serrano_py.backends.cuda.elements import CudaAccumulator, expression
+from serrano_py.backends.cuda.kernels import SHARE, CudaEmitter, c_type, indented, team_for
 from serrano_py.backends.rows import Spread, Step, Tensor, spread
 from serrano_py.compiler.steps import View
+from serrano_py.core.dtypes import DType
 from serrano_py.core.sizes import Dims, ceil_divide, larger, product
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.scalar.expression import Scalar, ordered
+from serrano_py.scalar.expression import Scalar, argument, cast, ordered
 
 # A team that has no row repeats the last one with no columns, and so meets every barrier.
 _PLACING = """\
@@ -28,29 +29,54 @@ const i64 end = has_row ? length : 0;
 row = has_row ? row : rows - 1;"""
 
 
-def lower(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+def lower(op: FormulaOperator, inputs: list[View], outputs: list[View], step: CudaEmitter) -> None:
     assert op.shape is not None
     launch(op.roots, op.shape, inputs, outputs, step)
 
 
 def launch(
-    roots: Sequence[Scalar], dims: Dims, inputs: list[View], outputs: list[View], step: Emitter
+    roots: Sequence[Scalar], dims: Dims, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
     bound = spread(roots, dims, inputs, outputs)
     rows, length, team = product(bound.outer), bound.length, team_for(bound.length)
     across = 1 if bound.formula.reductions else ceil_divide(length, team * SHARE)
     if any(y.dims != dims for y in outputs):
         across = larger(across, 1)  # one number for each row is due even if rows are empty
-    writer = _Writer(bound)
+    source = _FormulaSource(bound)
     nbytes = sum(view.size * view.dtype.itemsize for view in (*inputs, *outputs))
     step.launch(
-        "formula", writer.body(), rows * across * team,
+        "formula", source.body(), rows * across * team,
         step.cost(nbytes, 2 * rows * length * bound.formula.instructions),
-        rows=rows, length=length, team=team, across=across, **writer.arguments,
+        rows=rows, length=length, team=team, across=across, **source.arguments,
     )  # fmt: skip
 
 
-class _Writer:
+def with_epilogue(
+    compute: Callable[[View], None],
+    dtype: DType,
+    epilogue: Sequence[Scalar],
+    others: Sequence[View],
+    outputs: list[View],
+    step: CudaEmitter,
+    *,
+    takes: Callable[[View], bool] | None = None,
+) -> None:
+    """`compute` writes a tensor of `dtype`, which is the first argument of the epilogue.
+
+    It can write to any dense view of that type, and rounds to any other view that it `takes`.
+    The epilogue is a launch of its own.
+    """
+    first, value = outputs[0], argument(0, dtype)
+    is_bare = len(epilogue) == 1 and epilogue[0] is cast(value, first.dtype)
+    fitting = [y for y in outputs if y.dtype == dtype and y.layout.is_dense]
+    if is_bare and (fitting or (takes is not None and takes(first))):
+        compute(first)
+        return
+    compute(target := fitting[0] if fitting else step.allocate(first.dims, dtype))
+    launch(epilogue, first.dims, [target, *others], outputs, step)
+
+
+class _FormulaSource:
     def __init__(self, bound: Spread) -> None:
         self.arguments: dict[str, Any] = {f"c{i}": c for i, c in enumerate(bound.constants)}
         self._formula, self._outer = bound.formula, bound.outer
@@ -86,10 +112,12 @@ class _Writer:
 
     def _reduce(self, reduction: Scalar) -> list[str]:
         kind, (x,), name = reduction.primitive[4:], reduction.args, self._names[reduction]
-        total = Total.of(kind, x.dtype)
+        total = CudaAccumulator.of(kind, x.dtype)
         self.arguments[f"{name}_total"] = total.start
         lines = self._pass([x], [total.take(f"{name}_total", self._names[x])])
-        result = f"team_total<{total.way}>({name}_total, team)" + " / length" * (kind == "mean")
+        result = f"team_total<{total.combiner}>({name}_total, team)" + " / length" * (
+            kind == "mean"
+        )
         self._known.add(reduction)
         return [*lines, self._define(reduction, f"{c_type(reduction.dtype)}({result})")]
 

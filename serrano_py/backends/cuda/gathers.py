@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 from serrano_py.backends.cuda import formulas
-from serrano_py.backends.cuda.kernels import Emitter
+from serrano_py.backends.cuda.kernels import CudaEmitter
 from serrano_py.compiler.steps import View
 from serrano_py.core.sizes import larger, product
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
 from serrano_py.scalar.expression import constant
 
 # `whole` is (outer, length, inner), and `slices` is (outer, count, inner).
-_PAIRING = """
-const i64 element = thread_number();
-if (element >= size) return;
-i64 outer = element;
-const i64 column = peel(outer, maximum(inner, 1LL));
-const i64 index = checked_index(report, indices[peel(outer, count)], length);
+_PAIRING = """\
+const i64 column = peel(rest, maximum(inner, 1LL));
+const i64 index = checked_index(report, indices[peel(rest, count)], length);
 if (index < 0 || inner == 0) return;
-whole += (outer * length + index) * inner + column;
+whole += (rest * length + index) * inner + column;
 """
 
 
 def lower_gather(
-    op: GatherOperator, inputs: list[View], outputs: list[View], step: Emitter
+    op: GatherOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
     data, indices = map(step.dense, inputs)
     _launch("gather", "slices[element] = *whole;", op.axis, data, indices, outputs[0], step)
 
 
 def lower_scatter_add(
-    op: ScatterAddOperator, inputs: list[View], outputs: list[View], step: Emitter
+    op: ScatterAddOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
     """Repeated indices add up in whichever order the threads come."""
     (updates, indices), (y,) = map(step.dense, inputs), outputs
@@ -38,13 +35,12 @@ def lower_scatter_add(
 
 
 def _launch(
-    name: str, action: str, axis: int, whole: View, indices: View, slices: View, step: Emitter
+    name: str, action: str, axis: int, whole: View, indices: View, slices: View, step: CudaEmitter
 ) -> None:
     axis %= len(whole.dims)
     inner = product(whole.dims[axis + 1 :])
     size = product(whole.dims[:axis]) * indices.size * larger(inner, 1)
-    step.launch(
+    step.for_each(
         name, _PAIRING + action, size, step.cost(4 * size * whole.dtype.itemsize), whole=whole,
-        indices=indices, slices=slices, size=size, length=whole.dims[axis], inner=inner,
-        count=indices.size,
+        indices=indices, slices=slices, length=whole.dims[axis], inner=inner, count=indices.size,
     )  # fmt: skip

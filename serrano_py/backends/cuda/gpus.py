@@ -74,7 +74,6 @@ class Gpu:
             if number >= (count := runtime.getDeviceCount()):
                 raise DeviceError(f"There is no CUDA device {number}: the driver lists {count}.")
             properties = runtime.getDeviceProperties(number)
-        self.name: str = properties["name"].decode()
         self.capability: int = 10 * properties["major"] + properties["minor"]
         self.processors: int = properties["multiProcessorCount"]
         toolkit.library("nvrtc")
@@ -143,7 +142,7 @@ class Gpu:
         memory = self.allocate(math.prod(shape) * dtype.itemsize, may_grow)
         return self.cupy.ndarray(shape, dtype, memory)
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Sleep until the default stream has done what it has been given."""
         with self.active():
             event = self.cuda.Event(block=True, disable_timing=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from serrano_py.backends.cuda.gpus import Gpu
-from serrano_py.backends.cuda.modules import Modules
+from serrano_py.backends.cuda.modules import ModuleCache
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.steps import KernelLaunch, View, Word
 from serrano_py.core import sizes
@@ -25,6 +25,12 @@ SHARE = 4
 _LAUNCH = 2_000
 _BYTES, _OPERATIONS = 8, 128  # in a nanosecond, on one multiprocessor
 
+_FOR_EACH = """\
+const i64 element = thread_number();
+if (element >= size) return;
+i64 rest = element;
+"""
+
 
 def c_type(dtype: DType) -> str:
     return "bool" if dtype == BOOL else f"{dtype.kind}{8 * dtype.itemsize}"
@@ -39,7 +45,7 @@ def _team(length: int) -> int:
     return min(THREADS, 1 << max(0, (length - 1) // SHARE).bit_length())
 
 
-class Emitter:
+class CudaEmitter:
     """The step in hand, as the lowering of a kernel sees it."""
 
     def __init__(self, lowering: Lowering, gpu: Gpu) -> None:
@@ -75,8 +81,12 @@ class Emitter:
             f"{textwrap.indent(textwrap.dedent(body).strip(), '    ')}\n}}\n"
         )
         may_fault = re.search(r"\breport\b", body) is not None
-        kernel = self._gpu.own(Modules).kernel(name, source, may_fault)
+        kernel = self._gpu.own(ModuleCache).kernel(name, source, may_fault)
         self.add(kernel, words, ceil_divide(threads, THREADS), cost)
+
+    def for_each(self, name: str, body: str, size: Dim, cost: Dim, /, **arguments: Any) -> None:
+        """Run `body` once for each `element` below `size`. `rest` is a copy of that, to `peel`."""
+        self.launch(name, _FOR_EACH + body, size, cost, size=size, **arguments)
 
     def add(self, code: Any, arguments: list[Word], tiles: Dim, cost: Dim) -> None:
         """Each run fills in the two words after the code, and turns the views into addresses."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
@@ -40,33 +41,34 @@ def machine_code(nvrtc: Any, source: str, capability: int) -> bytes:
     return image
 
 
-class Kernel:
+@dataclass(eq=False)
+class CudaKernel:
     """Loaded code, which is unloaded some time after the last reference to it has gone."""
 
-    def __init__(self, address: int, may_fault: bool) -> None:
-        self.address, self.may_fault = address, may_fault
+    address: int
+    may_fault: bool
 
 
-class Modules:
+class ModuleCache:
     """The kernels on one device, by their source."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._loaded = BoundedCache[str, Kernel](_MOST_KERNELS)
+        self._loaded = BoundedCache[str, CudaKernel](_MOST_KERNELS)
         #: The collector only lists these, since it may run on any thread, and inside a capture.
         self._retired: list[int] = []
 
-    def kernel(self, name: str, source: str, may_fault: bool) -> Kernel:
+    def kernel(self, name: str, source: str, may_fault: bool) -> CudaKernel:
         with compiling():
             found = self._loaded.get(source)
             return found or self._loaded.put(source, self._load(name, source, may_fault))
 
-    def _load(self, name: str, source: str, may_fault: bool) -> Kernel:
+    def _load(self, name: str, source: str, may_fault: bool) -> CudaKernel:
         gpu, driver = self._gpu, self._gpu.cuda.driver
         with gpu.active():
             while self._retired:
                 driver.moduleUnload(self._retired.pop())
             module = driver.moduleLoadData(machine_code(gpu.cuda.nvrtc, source, gpu.capability))
-            kernel = Kernel(driver.moduleGetFunction(module, name), may_fault)
+            kernel = CudaKernel(driver.moduleGetFunction(module, name), may_fault)
         weakref.finalize(kernel, self._retired.append, module).atexit = False
         return kernel

@@ -105,7 +105,7 @@ __device__ inline f32 fast_tanh(f32 x) {
     return copysignf(1.0f - __fdividef(2.0f, __expf(2.0f * fabsf(x)) + 1.0f), x);
 }
 
-// Ways to total, on f32, f64, i64 or u64.
+// Combiners, on f32, f64, i64 or u64.
 struct Sum {
     template <class T> __device__ static T of(T a, T b) { return a + b; }
 };
@@ -121,10 +121,10 @@ struct Min {
 
 // The total over a team: neighbouring threads, whose number is a power of two. Every thread of the
 // block must come here, whether or not its team has anything to do.
-template <class Way, class T> __device__ T team_total(T x, int team) {
+template <class Combiner, class T> __device__ T team_total(T x, int team) {
     __shared__ T by_warp[THREADS / WARP];
     for (int distance = 1; distance < team && distance < WARP; distance *= 2) {
-        x = Way::of(x, __shfl_xor_sync(0xffffffffu, x, distance));
+        x = Combiner::of(x, __shfl_xor_sync(0xffffffffu, x, distance));
     }
     if (team <= WARP) return x;
     __syncthreads();  // until all have read the total before this one
@@ -132,7 +132,7 @@ template <class Way, class T> __device__ T team_total(T x, int team) {
     __syncthreads();
     int first = (threadIdx.x & -team) / WARP;
     x = by_warp[first];
-    for (int warp = 1; warp < team / WARP; ++warp) x = Way::of(x, by_warp[first + warp]);
+    for (int warp = 1; warp < team / WARP; ++warp) x = Combiner::of(x, by_warp[first + warp]);
     return x;
 }
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 from operator import mul
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from serrano_py.backends.cuda import formulas
-from serrano_py.backends.cuda.blas import TYPE_CODES, Arithmetic, Matrices
-from serrano_py.backends.cuda.epilogues import with_epilogue
-from serrano_py.backends.cuda.kernels import Emitter
+from serrano_py.backends.cuda.blas import TYPE_CODES, ComputeType, Matrices
+from serrano_py.backends.cuda.kernels import CudaEmitter
+from serrano_py.backends.cuda.streams import CudaStream
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
     FusedByteMatMulOperator,
@@ -21,23 +21,22 @@ from serrano_py.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, widened
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims, is_nonnegative
 
-if TYPE_CHECKING:
-    from serrano_py.backends.cuda.lanes import Lane
-
 _DOUBLE_SLOWNESS, _TENSOR_CORE_GAIN = 16, 4
 _ITEMSIZES = {code: dtype.itemsize for dtype, code in TYPE_CODES.items()}
 
 
-def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+def lower(
+    op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
+) -> None:
     a, b, *others = inputs
-    with_epilogue(
+    formulas.with_epilogue(
         functools.partial(multiply, a, b, step=step), widened(a.dtype), op.epilogue, others,
         outputs, step, takes=lambda y: y.dtype == a.dtype and y.layout.is_dense,
     )  # fmt: skip
 
 
 def lower_attention(
-    op: FusedAttentionOperator, inputs: list[View], outputs: list[View], step: Emitter
+    op: FusedAttentionOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
     q, keys, values, *others = inputs
     dims = outputs[0].dims
@@ -59,58 +58,62 @@ def lower_attention(
 
     multiply(dense_stacked(q), keys, dense_stacked(scores), step)
     formulas.launch([op.weights], scores.dims, [scores, *others[: op.count]], [scores], step)
-    with_epilogue(
+    formulas.with_epilogue(
         lambda y: multiply(dense_stacked(scores), values, dense_stacked(y), step), values.dtype,
         op.epilogue, others[op.count :], outputs, step, takes=takes,
     )  # fmt: skip
 
 
-def multiply(a: View, b: View, c: View, step: Emitter) -> None:
+def multiply(a: View, b: View, c: View, step: CudaEmitter) -> None:
     """c = a @ b. The elements of c fill its buffer, and those of a row lie side by side."""
-    (a, a_turned, a_pitch), (b, b_turned, b_pitch) = _factor(a, step), _factor(b, step)
+    (a, a_transposed, a_pitch), (b, b_transposed, b_pitch) = _factor(a, step), _factor(b, step)
     c_pitch, (rows, columns), depth = _pitch(c, False), c.dims[-2:], a.dims[-1]
     assert c_pitch is not None
     batch, strides = _batch(c.dims[:-2], a, b, c)
     tall = [a_pitch * rows, 0, c_pitch * rows]
-    if batch and not a_turned and [each[-1] for each in strides] == tall:
+    if batch and not a_transposed and [each[-1] for each in strides] == tall:
         # Matrices that follow one another and share their right side are one tall matrix.
         rows, batch, strides = rows * batch[-1], batch[:-1], [each[:-1] for each in strides]
-    arithmetic = Arithmetic.FLOAT64 if a.dtype == FLOAT64 else Arithmetic.FLOAT32
+    compute_type = ComputeType.FLOAT64 if a.dtype == FLOAT64 else ComputeType.FLOAT32
     if step.fast_math and a.dtype == FLOAT32:
-        arithmetic = Arithmetic.TENSOR_FLOAT32
-    words: list[Word] = [int(arithmetic), rows, columns, depth, c.buffer.nbytes]
-    for view, pitch, turned in ((a, a_pitch, a_turned), (b, b_pitch, b_turned), (c, c_pitch, 0)):
-        words += [view, TYPE_CODES[view.dtype], pitch, int(turned)]
+        compute_type = ComputeType.TENSOR_FLOAT32
+    words: list[Word] = [int(compute_type), rows, columns, depth, c.buffer.nbytes]
+    for view, pitch, transposed in (
+        (a, a_pitch, a_transposed),
+        (b, b_pitch, b_transposed),
+        (c, c_pitch, 0),
+    ):
+        words += [view, TYPE_CODES[view.dtype], pitch, int(transposed)]
     words += [len(batch), *itertools.chain(*zip(batch, *strides, strict=True))]
     operations = 2 * c.size * depth * (_DOUBLE_SLOWNESS if a.dtype == FLOAT64 else 1)
-    if a.dtype == FLOAT16 or arithmetic == Arithmetic.TENSOR_FLOAT32:
+    if a.dtype == FLOAT16 or compute_type == ComputeType.TENSOR_FLOAT32:
         operations //= _TENSOR_CORE_GAIN
     nbytes = sum(view.size * view.dtype.itemsize for view in (a, b, c))
-    step.add(Product, words, c.size, step.cost(nbytes, operations))
+    step.add(Gemm, words, c.size, step.cost(nbytes, operations))
 
 
-class Product:
+class Gemm:
     """Stands for the code of a launch that `multiply` has made, and reads its words."""
 
     address, may_fault = 0, False
 
     @staticmethod
-    def launch(lane: Lane, words: list[int]) -> None:
-        arithmetic, rows, columns, depth, nbytes = words[:5]
+    def launch(stream: CudaStream, words: list[int]) -> None:
+        compute_type, rows, columns, depth, nbytes = words[:5]
         operands = [words[start : start + 4] for start in (5, 9, 13)]
         if not depth:
-            lane.clear(operands[2][0], nbytes)
+            stream.clear(operands[2][0], nbytes)
             return
         # One call takes one evenly spaced axis of matrices, so it gets the longest.
         axes = sorted(words[18 + 4 * axis : 22 + 4 * axis] for axis in range(words[17]))
         *outer, (count, *strides) = axes or [[1, 0, 0, 0]]
         for place in itertools.product(*(range(axis[0]) for axis in outer)):
             matrices = []
-            for index, (address, code, pitch, turned) in enumerate(operands):
+            for index, (address, code, pitch, transposed) in enumerate(operands):
                 address += _ITEMSIZES[code] * sum(map(mul, place, (a[1 + index] for a in outer)))
-                matrices.append(Matrices(address, code, pitch, strides[index], turned))
+                matrices.append(Matrices(address, code, pitch, strides[index], transposed))
             a, b, c = matrices
-            lane.blas.multiply(a, b, c, (count, rows, columns, depth), arithmetic)
+            stream.blas.multiply(a, b, c, (count, rows, columns, depth), compute_type)
 
 
 def _batch(batch: Dims, *views: View) -> tuple[Dims, list[Dims]]:
@@ -118,19 +121,19 @@ def _batch(batch: Dims, *views: View) -> tuple[Dims, list[Dims]]:
     return collapse(batch, [x.layout.broadcast((*batch, *x.dims[-2:])).strides[:-2] for x in views])
 
 
-def _factor(x: View, step: Emitter) -> tuple[View, bool, Dim]:
+def _factor(x: View, step: CudaEmitter) -> tuple[View, bool, Dim]:
     """`x` where cuBLAS can read it, whether it lies there by columns, and its pitch."""
-    for turned in (False, True):
-        if (pitch := _pitch(x, turned)) is not None:
-            return x, turned, pitch
+    for transposed in (False, True):
+        if (pitch := _pitch(x, transposed)) is not None:
+            return x, transposed, pitch
     return step.copy(x), False, x.dims[-1]
 
 
-def _pitch(x: View, turned: bool) -> Dim | None:
+def _pitch(x: View, transposed: bool) -> Dim | None:
     """The distance between rows, or columns, if they are dense and surely do not overlap."""
-    if x.layout.is_dense and not turned:
+    if x.layout.is_dense and not transposed:
         return x.dims[-1]
-    order = -1 if turned else 1
+    order = -1 if transposed else 1
     (lines, length), (pitch, stride) = x.dims[-2:][::order], x.layout.strides[-2:][::order]
     pitch = length if lines == 1 else pitch
     forwards = all(map(is_nonnegative, (pitch - length, *x.layout.strides[:-2])))
@@ -138,7 +141,7 @@ def _pitch(x: View, turned: bool) -> Dim | None:
 
 
 def lower_bytes(
-    op: FusedByteMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter
+    op: FusedByteMatMulOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
     """cuBLAS has no product of unsigned by signed bytes. This one is exact, and not tuned."""
     a, b, *others = inputs
@@ -151,24 +154,20 @@ def lower_bytes(
             (*b_strides, 0, b.layout.strides[-1]),
             strict=True,
         )
-        moves, numbers = [], dict[str, Any]()
+        lines, numbers = [], dict[str, Any]()
         for n, axis in reversed(list(enumerate(axes))):
-            moves.append(f"at = peel(rest, length{n}), a += at * a{n}, b += at * b{n};")
+            lines.append(f"{{ i64 at = peel(rest, length{n}); a += at * a{n}, b += at * b{n}; }}")
             numbers |= zip((f"length{n}", f"a{n}", f"b{n}"), axis, strict=True)
-        step.launch(
-            "multiply_bytes", _BYTES.replace("MOVES", "\n".join(moves)), c.size,
-            step.cost(4 * c.size, 16 * c.size * a.dims[-1]), a=a, b=b, c=c, size=c.size,
-            depth=a.dims[-1], a_step=a.layout.strides[-1], b_step=b.layout.strides[-2], **numbers,
+        step.for_each(
+            "multiply_bytes", "\n".join([*lines, _DOT_OF_BYTES]), c.size,
+            step.cost(4 * c.size, 16 * c.size * a.dims[-1]), a=a, b=b, c=c, depth=a.dims[-1],
+            a_step=a.layout.strides[-1], b_step=b.layout.strides[-2], **numbers,
         )  # fmt: skip
 
-    with_epilogue(compute, INT32, op.epilogue, others, outputs, step)
+    formulas.with_epilogue(compute, INT32, op.epilogue, others, outputs, step)
 
 
-_BYTES = """
-const i64 element = thread_number();
-if (element >= size) return;
-i64 rest = element, at;
-MOVES
+_DOT_OF_BYTES = """\
 u32 total = 0;
 for (i64 k = 0; k < depth; ++k) total += u32(a[k * a_step] * b[k * b_step]);
 c[element] = i32(total);

@@ -10,13 +10,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from serrano_py.backends.cuda import scripts
-from serrano_py.backends.cuda.arrays import CupyResident, Weight, bytes_of, uploaded
+from serrano_py.backends.cuda.arrays import CudaConstant, CupyArray, bytes_of, uploaded
 from serrano_py.backends.cuda.blas import WORKSPACE
 from serrano_py.backends.cuda.gpus import Gpu
-from serrano_py.backends.cuda.lanes import Lanes
-from serrano_py.backends.cuda.products import Product
-from serrano_py.backends.cuda.scripts import Script
+from serrano_py.backends.cuda.launches import OWN, RECORD, TILES, LaunchTable
+from serrano_py.backends.cuda.products import Gemm
+from serrano_py.backends.cuda.streams import StreamPool
 from serrano_py.backends.scope import NATIVE
 from serrano_py.compiler.backend import Failure, Stamp
 from serrano_py.compiler.plan import Binding
@@ -27,7 +26,7 @@ from serrano_py.core.residents import Data, Resident
 
 #: The nanoseconds of work that may be launched and not done, which is what a cancel waits for.
 AHEAD = 4_000_000
-_BETWEEN_MARKS = AHEAD // 4
+_BETWEEN_EVENTS = AHEAD // 4
 _SHORTEST_GRAPH = 3  # launches
 _ALIGNMENT = 256
 _COPY_BYTES = 16 << 20  # between looks at the cancel flag
@@ -36,135 +35,137 @@ _COPY_BYTES = 16 << 20  # between looks at the cancel flag
 class StreamQueue:
     """Implements `compiler.backend.Queue`.
 
-    The lane's block holds a record for faults, cuBLAS's workspace, the arena, and the feeds and
+    The stream's block holds a record for faults, cuBLAS's workspace, the arena, and the feeds and
     results that are the host's. So the same shape has the same addresses in the next run.
     """
 
     def __init__(self, gpu: Gpu, binding: Binding, check: Callable[[], None]) -> None:
         self._gpu, self._binding, self._check = gpu, binding, check
-        self._script = Script.of(binding.plan)
+        self._table = LaunchTable.of(binding.plan)
         with gpu.active():
-            self._lane = gpu.own(Lanes).take()
+            self._stream = gpu.own(StreamPool).take()
         #: The feeds and results that are arrays of their own on the device, by base.
-        self._residents: dict[int, Resident] = {}
+        self._device_arrays: dict[int, Resident] = {}
 
-    def load(self, feeds: Sequence[Data], fixed: Sequence[Weight], results_stay: bool) -> None:
+    def load(
+        self, feeds: Sequence[Data], fixed: Sequence[CudaConstant], results_stay: bool
+    ) -> None:
         self._feeds = dict(enumerate(feeds, 1))
         self._fixed = dict(enumerate(fixed, 1 + len(self._binding.plan.bases)))
         self._stays = results_stay
         try:
             self._find_memory()
-        except DeviceError:  # the lane may have more than this run needs
-            self._lane.vacate()
+        except DeviceError:  # the stream may have more than this run needs
+            self._stream.free_memory()
             self._find_memory()
-        lane, script = self._lane, self._script
-        self._words = script.words(self._binding, self._addresses, self._record)
+        stream, table = self._stream, self._table
+        self._words = table.words(self._binding, self._addresses, self._block)
         self._arguments = self._words.ctypes.data + 8 * np.arange(len(self._words))
         with self._gpu.active():
             for base, feed in self._feeds.items():
                 if isinstance(feed, np.ndarray) and feed.dtype != object:
                     self._copy(bytes_of(feed), self._addresses[base], to_device=True)
-            if script.may_fault:
-                lane.clear(self._record, _ALIGNMENT)
-            if script.multiplies:
-                lane.blas.work_in(self._record + _ALIGNMENT)
+            if table.may_fault:
+                stream.clear(self._block, _ALIGNMENT)
+            if table.multiplies:
+                stream.blas.work_in(self._block + _ALIGNMENT)
             if self._stays:
-                lane.follow_default_stream()
+                stream.follow_default_stream()
 
     def _find_memory(self) -> None:
-        binding, lane = self._binding, self._lane
+        binding, stream = self._binding, self._stream
         needs = {0: binding.arena_bytes}
         for base, feed in self._feeds.items():
             if isinstance(feed, Resident):
-                self._residents[base] = feed
+                self._device_arrays[base] = feed
             else:
                 needs[base] = feed.nbytes
         for base, shape, dtype in binding.allocations:
             if self._stays and dtype in NATIVE:
-                self._residents[base] = CupyResident(self._gpu, self._gpu.empty(shape, dtype))
+                self._device_arrays[base] = CupyArray(self._gpu, self._gpu.empty(shape, dtype))
             else:
                 needs[base] = math.prod(shape) * dtype.itemsize
-        offsets, end = {}, _ALIGNMENT + WORKSPACE * self._script.multiplies
+        offsets, end = {}, _ALIGNMENT + WORKSPACE * self._table.multiplies
         for base, nbytes in needs.items():
             offsets[base], end = end, end + -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-        if end > lane.nbytes:
-            lane.grow(end)
-        self._record: int = lane.block.ptr
+        if end > stream.nbytes:
+            stream.grow(end)
+        self._block: int = stream.block.ptr
         self._addresses = [
-            self._residents[base].address
-            if base in self._residents
-            else self._record + offsets.get(base, 0)
+            self._device_arrays[base].address
+            if base in self._device_arrays
+            else self._block + offsets.get(base, 0)
             for base in range(1 + len(binding.plan.bases))
         ] + [weight.address for weight in self._fixed.values()]
 
     # Launching.
 
     def submit(self, launches: range, stamp: Stamp | None, may_replay: bool) -> Failure | None:
-        lane = self._lane
-        clock = None if stamp is None else _Clock(launches.start, lane.seconds_between, stamp)
+        stream = self._stream
+        clock = (
+            None if stamp is None else _EventClock(launches.start, stream.seconds_between, stamp)
+        )
         with self._gpu.active():
-            lane.is_busy = True
+            stream.is_busy = True
             if clock is not None:
-                lane.mark(launches.start)
+                stream.record(launches.start)
             if may_replay and self._binding.cost <= AHEAD:
                 self._replay(launches, clock is not None)
             else:
                 self._feed_in(launches, clock)
-            lane.finish()
+            stream.synchronize()
             if clock is not None:
                 clock.reached(launches.stop)
-            if not self._script.may_fault:
-                return None
-            failure = Failure(*self._download(self._record, 32).view(np.int64).tolist())
+        if not self._table.may_fault:
+            return None
+        failure = Failure(*self._download(self._block, 32).view(np.int64).tolist())
         return failure if failure.fault else None
 
     def _replay(self, launches: range, timed: bool) -> None:
         """A graph holds addresses, so it takes in no launch that touches the caller's arrays."""
-        offsets = self._binding.plan.offsets
-        for piece, is_steady in self._script.pieces(launches, frozenset(self._residents)):
+        offsets = self._table.offsets
+        for piece, is_steady in self._table.pieces(launches, frozenset(self._device_arrays)):
             launch = functools.partial(self._launch, piece, timed)
             if not is_steady or len(piece) < _SHORTEST_GRAPH:
                 launch()
                 continue
-            end = offsets[piece.stop] if piece.stop < len(offsets) else None
-            words = self._words[offsets[piece.start] : end].tobytes()
-            self._lane.replay((words, timed), launch, self._script.code)
+            words = self._words[offsets[piece.start] : offsets[piece.stop]].tobytes()
+            self._stream.replay((words, timed), launch, self._table.code)
 
-    def _feed_in(self, launches: range, clock: _Clock | None) -> None:
+    def _feed_in(self, launches: range, clock: _EventClock | None) -> None:
         """Stay a little ahead of the device: enough to keep it busy, and no more."""
-        marks, launched, marked, done = deque[tuple[int, int]](), 0, 0, 0
+        events, launched, recorded, done = deque[tuple[int, int]](), 0, 0, 0
         for number in launches:
             self._check()
             self._launch(range(number, number + 1), clock is not None)
             launched += self._binding.costs[number]
-            if launched - marked >= _BETWEEN_MARKS:
+            if launched - recorded >= _BETWEEN_EVENTS:
                 if clock is None:
-                    self._lane.mark(number + 1)
-                marks.append((number + 1, marked := launched))
+                    self._stream.record(number + 1)
+                events.append((number + 1, recorded := launched))
             while launched - done > AHEAD:
-                mark, done = marks.popleft()
-                self._lane.reach(mark)
+                event, done = events.popleft()
+                self._stream.wait_for(event)
                 if clock is not None:
-                    clock.reached(mark)
+                    clock.reached(event)
 
     def _launch(self, launches: range, timed: bool) -> None:
-        lane, words, offsets = self._lane, self._words, self._binding.plan.offsets
-        arguments = self._arguments.ctypes.data + 8 * scripts.RECORD
+        stream, words, offsets = self._stream, self._words, self._table.offsets
+        arguments = self._arguments.ctypes.data + 8 * RECORD
         for number in launches:
-            start, code = offsets[number], self._script.code[number]
-            if (tiles := words.item(start + scripts.TILES)) and code is Product:
-                end = offsets[number + 1] if number + 1 < len(offsets) else None
-                Product.launch(lane, words[start + scripts.OWN : end].tolist())
+            start, code = offsets[number], self._table.code[number]
+            if (tiles := words.item(start + TILES)) and code is Gemm:
+                Gemm.launch(stream, words[start + OWN : offsets[number + 1]].tolist())
             elif tiles:
-                lane.launch(code.address, tiles, arguments + 8 * start)
+                stream.launch(code.address, tiles, arguments + 8 * start)
             if timed:
-                lane.mark(number + 1)
+                stream.record(number + 1)
 
     # Moving data.
 
     def must_copy(self, view: View) -> bool:
         if view.buffer.home is Home.FIXED:
-            return not self._fixed[view.buffer.base].is_on_host
+            return self._fixed[view.buffer.base].host_copy is None
         return not isinstance(self._feeds.get(view.buffer.base), np.ndarray)
 
     def read(self, view: View) -> Array:
@@ -174,8 +175,7 @@ class StreamQueue:
         if isinstance(feed := self._feeds.get(base), np.ndarray):
             return self._binding.array(view, {base: feed})
         start, nbytes = self._binding.extent(view)
-        with self._gpu.active():
-            memory = self._download(self._addresses[base] + start, nbytes)
+        memory = self._download(self._addresses[base] + start, nbytes)
         return self._binding.array(view, {base: memory}, start)
 
     def lend(self, view: View) -> Resident | None:
@@ -187,71 +187,69 @@ class StreamQueue:
         first = cuda.MemoryPointer(memory, binding.value(view.byte_offset) - start if nbytes else 0)
         strides = [binding.value(stride) * view.dtype.itemsize for stride in view.layout.strides]
         with self._gpu.active():
-            self._lane.finish()
+            self._stream.synchronize()
             array = self._gpu.cupy.ndarray(binding.shape(view), view.dtype, first, strides)
-        return CupyResident(self._gpu, array)
+        return CupyArray(self._gpu, array)
 
     def write(self, view: View, array: Array) -> None:
         (start, nbytes), base = self._binding.extent(view), view.buffer.base
         address = self._addresses[base] + start
-        with self._gpu.active():
-            if view.layout.is_dense:
-                memory = bytes_of(array.astype(view.dtype, copy=False))
-            else:  # what lies between its elements belongs to others
-                memory = self._download(address, nbytes)
-                self._binding.array(view, {base: memory}, start)[...] = array
-            self._lane.finish()
-            self._copy(memory, address, to_device=True)
-            self._lane.finish()
+        if view.layout.is_dense:
+            memory = bytes_of(array.astype(view.dtype, copy=False))
+        else:  # what lies between its elements belongs to others
+            memory = self._download(address, nbytes)
+            self._binding.array(view, {base: memory}, start)[...] = array
+        self._transfer(memory, address, to_device=True)
 
     def result(self, view: View, late: Data | None) -> Data:
         if isinstance(late, Resident):
             return late if self._stays else late.numpy()
         if late is not None:
             stays = self._stays and late.dtype in NATIVE
-            return CupyResident(self._gpu, uploaded(late, self._gpu)) if stays else late
-        if view.buffer.base in self._residents:
-            return self._residents[view.buffer.base]
+            return CupyArray(self._gpu, uploaded(late, self._gpu)) if stays else late
+        if view.buffer.base in self._device_arrays:
+            return self._device_arrays[view.buffer.base]
         array = np.empty(self._binding.shape(view), view.dtype)
-        with self._gpu.active():
-            self._fetch(bytes_of(array), self._addresses[view.buffer.base])
+        self._transfer(bytes_of(array), self._addresses[view.buffer.base], to_device=False)
         return array
 
     def close(self) -> None:
         with self._gpu.active():
-            self._lane.finish()  # if that fails the lane is dropped
-        self._gpu.own(Lanes).give_back(self._lane)
+            self._stream.synchronize()  # if that fails the stream is dropped
+        self._gpu.own(StreamPool).give_back(self._stream)
         vars(self).clear()  # an error's traceback keeps this object
 
     def _download(self, address: int, nbytes: int) -> Array:
-        self._fetch(memory := np.empty(nbytes, np.uint8), address)
+        self._transfer(memory := np.empty(nbytes, np.uint8), address, to_device=False)
         return memory
 
-    def _fetch(self, memory: Array, address: int) -> None:
-        self._lane.finish()
-        try:
-            self._copy(memory, address, to_device=False)
-        finally:
-            self._lane.finish()
+    def _transfer(self, memory: Array, address: int, to_device: bool) -> None:
+        """A copy that has ended when this does, and that does not spin behind kernels."""
+        with self._gpu.active():
+            self._stream.synchronize()
+            try:
+                self._copy(memory, address, to_device)
+            finally:
+                self._stream.synchronize()
 
     def _copy(self, memory: Array, address: int, to_device: bool) -> None:
         for start in range(0, memory.size, _COPY_BYTES):
             self._check()
             ends = address + start, memory.ctypes.data + start
             target, source = ends if to_device else ends[::-1]
-            self._lane.copy(target, source, min(_COPY_BYTES, memory.size - start), to_device)
+            self._stream.copy(target, source, min(_COPY_BYTES, memory.size - start), to_device)
 
 
-class _Clock:
-    """Puts the events from the mark `first` on into the host's time."""
+class _EventClock:
+    """Puts the events from the event `first` on into the host's time."""
 
     def __init__(self, first: int, between: Callable[[int, int], float], stamp: Stamp) -> None:
         self._first, self._between, self._stamp = first, between, stamp
         self._since_first, self._origin = [0.0], math.inf
 
-    def reached(self, mark: int) -> None:
+    def reached(self, event: int) -> None:
         """We wake some time after an event, so the earliest origin that any gives is the best."""
         now, known = time.perf_counter(), self._first + len(self._since_first)
-        self._since_first += [self._between(self._first, n) for n in range(known, mark + 1)]
+        self._since_first += [self._between(self._first, n) for n in range(known, event + 1)]
         self._origin = min(self._origin, now - self._since_first[-1])
         self._stamp(self._first, [self._origin + t for t in self._since_first])

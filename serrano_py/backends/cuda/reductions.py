@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from serrano_py.backends.cuda.elements import Total
-from serrano_py.backends.cuda.kernels import Emitter, c_type, team_for
+from serrano_py.backends.cuda.elements import CudaAccumulator
+from serrano_py.backends.cuda.kernels import CudaEmitter, c_type, team_for
 from serrano_py.backends.totals import passes
 from serrano_py.compiler.steps import View
 from serrano_py.core import sizes
@@ -13,9 +13,12 @@ from serrano_py.operators.reductions import Reduction
 _SIDE_BY_SIDE = 8
 
 
-def lower(op: Reduction, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+def lower(op: Reduction, inputs: list[View], outputs: list[View], step: CudaEmitter) -> None:
     for each in passes(op, step.dense(inputs[0]), outputs[0], step.allocate):
-        total, size = Total.of(each.kind, each.x.dtype), each.outer * each.chunks * each.inner
+        total, size = (
+            CudaAccumulator.of(each.kind, each.x.dtype),
+            each.outer * each.chunks * each.inner,
+        )
         team = sizes.apply(_team, team_for(each.chunk), each.inner, nonnegative=True)
         body = f"""
             const i64 element = thread_number() / team, lane = threadIdx.x & (team - 1);
@@ -27,7 +30,7 @@ def lower(op: Reduction, inputs: list[View], outputs: list[View], step: Emitter)
                 #pragma unroll 4
                 for (i64 i = lane; i < count; i += team) {total.take("total", "x[i * inner]")}
             }}
-            total = team_total<{total.way}>(total, team){" / divisor" * (each.kind == "mean")};
+            total = team_total<{total.combiner}>(total, team){" / divisor" * (each.kind == "mean")};
             if (element < size && lane == 0) y[element] = {c_type(each.y.dtype)}(total);
         """
         step.launch(

@@ -11,33 +11,27 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cuda.elements import Total
-from serrano_py.backends.cuda.kernels import Emitter, c_type, indented
+from serrano_py.backends.cuda.elements import CudaAccumulator
+from serrano_py.backends.cuda.kernels import CudaEmitter, c_type, indented
 from serrano_py.compiler.steps import View
 from serrano_py.core.sizes import Dim
 from serrano_py.operators.windows import Slide, UnfoldOperator, Window
 
-_OPENING = [
-    "const i64 element = thread_number();",
-    "if (element >= size) return;",
-    "i64 rest = element;",
-]
 
-
-def pool(kind: str, window: Window, x: View, y: View, step: Emitter) -> None:
-    total = Total.of(kind, x.dtype)
+def pool(kind: str, window: Window, x: View, y: View, step: CudaEmitter) -> None:
+    total = CudaAccumulator.of(kind, x.dtype)
     each = [f"if (is_inside) {total.take('total', 'x[offset]')}"]
     _under_window("pool", window, x, y, each, step, total=total.start)
 
 
-def depthwise(window: Window, x: View, weights: View, y: View, step: Emitter) -> None:
+def depthwise(window: Window, x: View, weights: View, y: View, step: CudaEmitter) -> None:
     """`weights` are (taps, channels). Padding is multiplied too, as it is in a product."""
     each = [f"total += (is_inside ? x[offset] : {c_type(x.dtype)}(0)) * w[tap++ * channels + c];"]
     _under_window("depthwise", window, x, y, each, step, total=x.dtype.type(0), w=weights, tap=0)
 
 
 def _under_window(
-    name: str, window: Window, x: View, y: View, each: list[str], step: Emitter, **more: Any
+    name: str, window: Window, x: View, y: View, each: list[str], step: CudaEmitter, **more: Any
 ) -> None:
     """Do `each` for the taps at each place of y, and store the `total`."""
     slides = window.slides(x.dims[1:-1], y.dims[1:-1])
@@ -51,14 +45,14 @@ def _under_window(
 
 
 def lower_unfold(
-    op: UnfoldOperator, inputs: list[View], outputs: list[View], step: Emitter
+    op: UnfoldOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
     (x,), (y,) = inputs, outputs
     unfold(op.window.slides(x.dims[1:-1], y.dims[1:-2]), x, y, step, fill=op.fill)
 
 
 def unfold(
-    slides: Sequence[Slide], x: View, y: View, step: Emitter, groups: Dim = 1, fill: float = 0
+    slides: Sequence[Slide], x: View, y: View, step: CudaEmitter, groups: Dim = 1, fill: float = 0
 ) -> None:
     """The patches of x, which lie in y as (batch, *places, groups, taps, channels of a group)."""
     lines = ["i64 c = peel(rest, group_channels);"]
@@ -70,9 +64,9 @@ def unfold(
     _launch("unfold", lines, slides, x, y, 1, step, fill=np.array(fill, x.dtype)[()], **more)
 
 
-def fold(window: Window, x: View, y: View, step: Emitter) -> None:
+def fold(window: Window, x: View, y: View, step: CudaEmitter) -> None:
     """Each pixel of y adds up the taps that fall on it, from the places whose windows cover it."""
-    slides, total = window.slides(y.dims[1:-1], x.dims[1:-2]), Total.of("sum", x.dtype)
+    slides, total = window.slides(y.dims[1:-1], x.dims[1:-2]), CudaAccumulator.of("sum", x.dtype)
     tap = "0"
     for a, s in enumerate(slides):
         tap = f"({tap}) * {s.taps} + distance{a} / {s.dilation}"
@@ -116,11 +110,10 @@ def _offset(coordinates: list[str]) -> str:
 
 def _launch(
     name: str, lines: list[str], slides: Sequence[Slide], x: View, y: View, taps: int,
-    step: Emitter, **more: Any,
+    step: CudaEmitter, **more: Any,
 ) -> None:  # fmt: skip
     for a, slide in enumerate(slides):
         more |= {f"pixels{a}": slide.length, f"places{a}": slide.places, f"before{a}": slide.before}
     more |= {f"stride{a}": stride for a, stride in enumerate(x.layout.strides)}
     cost = step.cost((x.size + y.size) * x.dtype.itemsize, y.size * (200 + 32 * taps))
-    body = "\n".join([*_OPENING, *lines])
-    step.launch(name, body, y.size, cost, x=x, y=y, size=y.size, channels=x.dims[-1], **more)
+    step.for_each(name, "\n".join(lines), y.size, cost, x=x, y=y, channels=x.dims[-1], **more)

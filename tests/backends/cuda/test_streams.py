@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
-from serrano_py.backends.cuda import lanes
+from serrano_py.backends.cuda import streams
 from serrano_py.core.settings import FED
 from serrano_py.delegates import Profiler
 from serrano_py.operators import ReshapeOperator
@@ -168,14 +168,14 @@ def test_long_runs_and_those_in_lock_step_are_not_replayed(stand_in):
 
 
 def test_graphs_are_bounded(stand_in, monkeypatch):
-    monkeypatch.setattr(lanes, "_MOST_GRAPHS", 4)
-    stand_in.gpu.own(lanes.Lanes).trim(0)
+    monkeypatch.setattr(streams, "_MOST_GRAPHS", 4)
+    stand_in.gpu.own(streams.StreamPool).trim(0)
     model, counts = deep_model(3, 8, mode=GPU), stand_in.device.counts
     for rows in [*range(2, 9), 2]:
         for _ in range(2):
             np.testing.assert_array_equal(model.run({"x": normal(rows, 8)})["y"], normal(rows, 8))
     assert counts["graphs"] == 8
-    stand_in.gpu.own(lanes.Lanes).trim(0)
+    stand_in.gpu.own(streams.StreamPool).trim(0)
 
 
 def test_a_spoilt_capture_is_launched_instead(stand_in, monkeypatch):

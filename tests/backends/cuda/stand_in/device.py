@@ -204,7 +204,7 @@ def runtime_of(device):
         work.is_transfer = True
         device.enqueue(stream, work)
 
-    properties = {"name": b"Stand-in", "major": 8, "minor": 0, "multiProcessorCount": 1}
+    properties = {"major": 8, "minor": 0, "multiProcessorCount": 1}
     return SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
         getDeviceCount=lambda: 2,

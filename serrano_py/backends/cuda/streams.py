@@ -1,4 +1,4 @@
-"""What a run has to itself on a GPU: a stream, its events and graphs, and a block of memory."""
+"""What a run has to itself on a GPU: a stream, with its events, graphs and block of memory."""
 
 from __future__ import annotations
 
@@ -20,21 +20,21 @@ _MOST_IDLE_BYTES = 1 << 30
 _EXTERNAL = 1  # `CU_EVENT_RECORD_EXTERNAL`
 
 
-class Lane:
-    """Its methods are called with the GPU active, and only `reach` and `finish` wait."""
+class CudaStream:
+    """Its methods are called with the GPU active. Only `wait_for` and `synchronize` wait."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._cuda = gpu, gpu.cuda
-        self._stream = gpu.cuda.Stream(non_blocking=True)
-        self._marks: dict[int, Any] = {}
+        self._handle = gpu.cuda.Stream(non_blocking=True)
+        self._events: dict[int, Any] = {}
         # Whoever waits for one of these events sleeps. By default CUDA would spin.
         self._signal = gpu.cuda.Event(block=True, disable_timing=True)
         self._is_capturing = False
         #: Whether the stream may have work that nobody has waited for.
         self.is_busy = False
-        self.vacate()
+        self.free_memory()
 
-    def vacate(self) -> None:
+    def free_memory(self) -> None:
         """Give the block back to CuPy. The graphs hold its address, so they are of no more use."""
         self.block: Any = None
         self.nbytes = 0
@@ -43,56 +43,56 @@ class Lane:
 
     @functools.cached_property
     def blas(self) -> Blas:
-        return Blas(self._gpu, self._stream.ptr)
+        return Blas(self._gpu, self._handle.ptr)
 
     def grow(self, nbytes: int) -> None:
-        self.vacate()
+        self.free_memory()
         self.block = self._gpu.allocate(nbytes)
         self.nbytes = self.block.mem.size
-        self._gpu.settle()
+        self._gpu.synchronize()
 
     def follow_default_stream(self) -> None:
         self.is_busy = True
         self._signal.record(self._cuda.Stream.null)
-        self._stream.wait_event(self._signal)
+        self._handle.wait_event(self._signal)
 
     def launch(self, function: int, blocks: int, arguments: int) -> None:
         self._cuda.driver.launchKernel(
-            function, blocks, 1, 1, THREADS, 1, 1, 0, self._stream.ptr, arguments, 0
+            function, blocks, 1, 1, THREADS, 1, 1, 0, self._handle.ptr, arguments, 0
         )
 
     def clear(self, address: int, nbytes: int) -> None:
         self.is_busy = True
-        self._cuda.runtime.memsetAsync(address, 0, nbytes, self._stream.ptr)
+        self._cuda.runtime.memsetAsync(address, 0, nbytes, self._handle.ptr)
 
     def copy(self, target: int, source: int, nbytes: int, to_device: bool) -> None:
         """With the host's ordinary memory CUDA may spin until the stream gets to it."""
         runtime, self.is_busy = self._cuda.runtime, True
         direction = runtime.memcpyHostToDevice if to_device else runtime.memcpyDeviceToHost
-        runtime.memcpyAsync(target, source, nbytes, direction, self._stream.ptr)
+        runtime.memcpyAsync(target, source, nbytes, direction, self._handle.ptr)
 
-    def mark(self, number: int) -> None:
+    def record(self, number: int) -> None:
         """Have the event of this number happen when the stream gets here."""
-        if number not in self._marks:
-            self._marks[number] = self._cuda.Event(block=True)
-        event = self._marks[number]
+        if number not in self._events:
+            self._events[number] = self._cuda.Event(block=True)
+        event = self._events[number]
         if not self._is_capturing:
-            event.record(self._stream)
+            event.record(self._handle)
         # In a capture, CuPy's call would only order the work, and the event would have no time.
         elif status := self._gpu.toolkit.driver.cuEventRecordWithFlags(
-            ctypes.c_void_p(event.ptr), ctypes.c_void_p(self._stream.ptr), _EXTERNAL
+            ctypes.c_void_p(event.ptr), ctypes.c_void_p(self._handle.ptr), _EXTERNAL
         ):
             raise DeviceError(f"CUDA failed to record an event, with the status {status}.")
 
-    def reach(self, number: int) -> None:
-        self._marks[number].synchronize()
+    def wait_for(self, number: int) -> None:
+        self._events[number].synchronize()
 
     def seconds_between(self, first: int, last: int) -> float:
-        return float(self._cuda.get_elapsed_time(self._marks[first], self._marks[last])) / 1e3
+        return float(self._cuda.get_elapsed_time(self._events[first], self._events[last])) / 1e3
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         if self.is_busy:
-            self._signal.record(self._stream)
+            self._signal.record(self._handle)
             self._signal.synchronize()
             self.is_busy = False
 
@@ -112,41 +112,41 @@ class Lane:
         if found is None:
             launch()
         else:
-            found[0].launch(self._stream)
+            found[0].launch(self._handle)
 
     def _capture(self, launch: Callable[[], None]) -> Any:
-        self._stream.begin_capture()
+        self._handle.begin_capture()
         try:
             self._is_capturing = True
             launch()
         finally:
             self._is_capturing = False
-            graph = self._stream.end_capture()
+            graph = self._handle.end_capture()
         return graph
 
 
-class Lanes:
-    """The lanes of one GPU that no run has. Together they keep at most a gibibyte."""
+class StreamPool:
+    """The streams of one GPU that no run has. Together they keep at most a gibibyte."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._lock = gpu, threading.Lock()
-        self._idle: list[Lane] = []
+        self._idle: list[CudaStream] = []
         gpu.releases.append(functools.partial(self.trim, 0))
 
-    def take(self) -> Lane:
+    def take(self) -> CudaStream:
         """The one that was used last, which is the likeliest to have the run's graphs."""
         with self._lock:
-            lane = self._idle.pop() if self._idle else None
-        return lane or Lane(self._gpu)
+            stream = self._idle.pop() if self._idle else None
+        return stream or CudaStream(self._gpu)
 
-    def give_back(self, lane: Lane) -> None:
+    def give_back(self, stream: CudaStream) -> None:
         with self._lock:
-            self._idle.append(lane)
+            self._idle.append(stream)
         self.trim(_MOST_IDLE_BYTES)
 
     def trim(self, nbytes: int) -> None:
         with self._lock:
-            for lane in reversed(self._idle):
-                if lane.nbytes > nbytes:
-                    lane.vacate()
-                nbytes -= lane.nbytes
+            for stream in reversed(self._idle):
+                if stream.nbytes > nbytes:
+                    stream.free_memory()
+                nbytes -= stream.nbytes

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cuda.products import Product
+from serrano_py.backends.cuda.products import Gemm
 from serrano_py.compiler.plan import Binding, Plan
 from serrano_py.compiler.steps import KernelLaunch, View
 from serrano_py.core.caches import BoundedCache
@@ -18,12 +18,14 @@ from serrano_py.core.dtypes import Array
 TILES, CODE, RECORD, NUMBER, OWN = 0, 2, 3, 4, 5
 
 
-class Script:
+class LaunchTable:
     def __init__(self, plan: Plan) -> None:
         kernels = {n: x for n, x in enumerate(plan.launches) if isinstance(x, KernelLaunch)}
         self.code: dict[int, Any] = {number: x.words[0] for number, x in kernels.items()}
         self.may_fault = any(code.may_fault for code in self.code.values())
-        self.multiplies = Product in self.code.values()
+        self.multiplies = Gemm in self.code.values()
+        #: Where each launch's words begin, and where the last one's end.
+        self.offsets: list[Any] = [*plan.offsets, None]
         self._bases = {n: {buffer.base for buffer in x.buffers} for n, x in kernels.items()}
         views = [
             (plan.offsets[number] + CODE + index, word.buffer.base)
@@ -36,10 +38,10 @@ class Script:
         self._starts = np.array(plan.offsets, np.intp)[self._numbers]
         self._pieces = BoundedCache[Any, list[tuple[range, bool]]](4 * len(plan.steps))
 
-    @staticmethod
-    def of(plan: Plan) -> Script:
-        script: Script = plan.prepared.get(Script) or plan.prepared.setdefault(Script, Script(plan))
-        return script
+    @classmethod
+    def of(cls, plan: Plan) -> LaunchTable:
+        table: LaunchTable = plan.prepared.get(cls) or plan.prepared.setdefault(cls, cls(plan))
+        return table
 
     def words(self, binding: Binding, addresses: Sequence[int], record: int) -> Array:
         """The table for one run, whose arrays are at these `addresses`."""
@@ -51,8 +53,7 @@ class Script:
 
     def pieces(self, launches: range, moving: frozenset[int]) -> list[tuple[range, bool]]:
         """Runs of `launches`, and whether each avoids the arrays that are `moving` between runs."""
-        found = self._pieces.get((launches, moving))
-        if found is None:
+        if (found := self._pieces.get((launches, moving))) is None:
             groups = itertools.groupby(launches, lambda n: moving.isdisjoint(self._bases[n]))
             listed = [(list(group), is_steady) for is_steady, group in groups]
             found = [(range(group[0], group[-1] + 1), is_steady) for group, is_steady in listed]
