@@ -24,7 +24,7 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.operators.composite import Composite
-from serrano_py.operators.creation import ones_like, zeros_like
+from serrano_py.operators.creation import ShapeOperator, ones_like, zeros_like
 from serrano_py.operators.reductions import SumToOperator
 from serrano_py.operators.views import IdentityOperator
 
@@ -99,7 +99,7 @@ def _fitted(g: Symbol, x: Symbol) -> Symbol:
     dims = x.spec.dims
     certain = x.graph.strict_axes or all(isinstance(dim, int) for dim in dims)
     if g.spec.dims != dims or not certain:
-        g = SumToOperator(x.lengths)(g)
+        g = SumToOperator(ShapeOperator()(x))(g)  # whatever rank a plan finds x to have
     return g.astype(x.dtype)
 
 

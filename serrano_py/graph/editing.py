@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from serrano_py.core import inference
+from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import all_fit
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
@@ -14,6 +14,7 @@ from serrano_py.graph.traversal import descendants
 from serrano_py.graph.values import known_outputs
 
 if TYPE_CHECKING:
+    from serrano_py.graph.graph import Graph
     from serrano_py.graph.operation import Operation
     from serrano_py.graph.symbol import Symbol
 
@@ -49,6 +50,19 @@ def rewire(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None
         ] + affected
         for position, each in enumerate(graph.operations):
             each.position = position
+
+
+def settle(graph: Graph, constants: Sequence[Symbol]) -> None:
+    """Let the graph know the values of `constants`, as if it had been built with them."""
+    for x in constants:
+        assert x.array is not None
+        x.known, x.spec = x.array, inference.spec_of(x.array)
+    for operation in {reader: None for x in constants for reader in x.readers}:
+        count = len(operation.inputs) - len(settings.fed_names(operation.operator))
+        values = [x.known for x in operation.inputs[count:] if x.is_const and x.known is not None]
+        if values and count + len(values) == len(operation.inputs):
+            _connect(operation, settings.fill(operation.operator, values), operation.inputs[:count])
+    _infer_again(graph.operations)
 
 
 def _specs_read(operation: Operation) -> list[TensorSpec]:

@@ -19,7 +19,7 @@ from serrano_py.core.settings import FED
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import ShapeLike, TensorSpec
 from serrano_py.core.tensor import as_array
-from serrano_py.graph import layers
+from serrano_py.graph import editing, layers
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.pickling import recording, restore
 from serrano_py.graph.symbol import Role, Symbol
@@ -233,12 +233,17 @@ class Graph:
         return self.defaults[name]
 
     def feeding(self, names: Iterable[str]) -> Graph:
-        """A copy in which these of the `defaults` are inputs."""
+        """A copy in which these of the `defaults` are inputs, and the rest are settled."""
         twin = self.copy()
         for name in names:
-            x = twin.inputs[name] = twin.defaults.pop(name)
+            x = twin.inputs[name] = twin.defaults[name]
             x.role, x.array = Role.INPUT, None
             twin.parameters.pop(name, None)
+        if unfed := [x for x in twin.defaults.values() if x.role is Role.DEFAULT]:
+            for x in unfed:
+                x.role = Role.CONSTANT
+            editing.settle(twin, unfed)
+        twin.defaults = {}
         return twin
 
     def placeholder(self, spec: TensorSpec) -> Symbol:

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 Converted: TypeAlias = Any
 
 
+class RankChoiceError(Exception):
+    """Shapes choose between ranks, so the main graph's node that is being read must be deferred."""
+
+
 class Converter(NamedTuple):
     convert: Callable[[Node], Converted]
     #: The inputs that are settings or scales, and so do not make an initializer a parameter.

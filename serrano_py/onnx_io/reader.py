@@ -12,9 +12,9 @@ from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.inference import spec_of
 from serrano_py.graph.graph import Graph
 from serrano_py.onnx_io.files import ModelFile, Source, opened
+from serrano_py.onnx_io.main_scope import MainScope
 from serrano_py.onnx_io.nodes import CONVERTERS, nested_nodes
 from serrano_py.onnx_io.notes import Notes, header_of, notes_of
-from serrano_py.onnx_io.scopes import Scope
 from serrano_py.onnx_io.support import opset_of, refuse_unsupported
 from serrano_py.onnx_io.types import default_spec, input_spec
 
@@ -24,20 +24,37 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 def read(source: Source) -> Graph:
     with opened(source) as file:
-        main = file.proto.graph
-        inputs = {value.name: value for value in main.input}
-        defaults = {t.name: inputs[t.name] for t in main.initializer if t.name in inputs}
-        if defaults and file.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
-            # This fails if a rank depends on one of them, which then has to stay as it is.
-            with contextlib.suppress(InputError, ModelError):
-                return _read(file, defaults)
         try:
-            return _read(file, {})
+            return _read_as_openly_as_possible(file)
         except InputError as error:
             raise ModelError(str(error)) from None
 
 
-def _read(file: ModelFile, defaults: Mapping[str, onnx.ValueInfoProto]) -> Graph:
+def _read_as_openly_as_possible(file: ModelFile) -> Graph:
+    """Every value needs a rank. If one depends on a default, the defaults cannot be fed."""
+    main = file.proto.graph
+    inputs = {value.name: value for value in main.input}
+    defaults = {t.name: inputs[t.name] for t in main.initializer if t.name in inputs}
+    if defaults and file.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+        with contextlib.suppress(InputError, ModelError):
+            return _read_for_either_rank(file, defaults)
+    return _read_for_either_rank(file, {})
+
+
+def _read_for_either_rank(file: ModelFile, defaults: Mapping[str, onnx.ValueInfoProto]) -> Graph:
+    """What follows a choice between ranks may fit only the second."""
+    try:
+        return _read(file, defaults, expects_then=True)
+    except (InputError, ModelError):
+        if any(node.op_type == "If" for node in nested_nodes(file.proto.graph.node)):
+            with contextlib.suppress(InputError, ModelError):
+                return _read(file, defaults, expects_then=False)
+        raise
+
+
+def _read(
+    file: ModelFile, defaults: Mapping[str, onnx.ValueInfoProto], expects_then: bool
+) -> Graph:
     model, proto = file.proto, file.proto.graph
     if not model.HasField("graph"):
         raise ModelError("it has no graph: it is empty, truncated or not an ONNX model.")
@@ -45,7 +62,7 @@ def _read(file: ModelFile, defaults: Mapping[str, onnx.ValueInfoProto]) -> Graph
     refuse_unsupported(model, opset)
     graph = _empty_graph(notes)
     graph.header = header_of(model)
-    scope = Scope(file, graph, opset, keeps_names=True)
+    scope = MainScope(file, graph, opset, expects_then)
     _add_initializers(scope, notes, defaults)
     for value in proto.input:
         if value.name not in scope.values:
@@ -79,7 +96,7 @@ def _empty_graph(notes: Notes | None) -> Graph:
 
 
 def _add_initializers(
-    scope: Scope, notes: Notes | None, defaults: Mapping[str, onnx.ValueInfoProto]
+    scope: MainScope, notes: Notes | None, defaults: Mapping[str, onnx.ValueInfoProto]
 ) -> None:
     proto, graph = scope.file.proto.graph, scope.graph
     if proto.sparse_initializer:

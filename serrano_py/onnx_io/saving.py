@@ -25,6 +25,7 @@ from serrano_py.core.files import create_like, flush_to_disk, replacing
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import ControlFlow
+from serrano_py.graph.deferred import DeferredOperator
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Role, Symbol
@@ -166,6 +167,8 @@ class _Saver:
         self, operation: Operation, names: dict[Symbol, str], name: str
     ) -> Iterator[onnx.NodeProto]:
         inputs, outputs = ([names[x] for x in xs] for xs in (operation.inputs, operation.outputs))
+        if isinstance(operation.operator, DeferredOperator):
+            raise ModelError(f"the rank of {operation.name!r} depends on the shapes that are fed.")
         if isinstance(operation.operator, ControlFlow):
             yield from self._control_flow(operation, operation.operator, inputs, outputs, name)
             return

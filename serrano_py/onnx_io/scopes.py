@@ -25,7 +25,6 @@ from serrano_py.onnx_io.support import (
     opset_of,
 )
 from serrano_py.onnx_io.writer import type_proto
-from serrano_py.operators.views import IdentityOperator
 
 
 @dataclass
@@ -43,12 +42,14 @@ class Scope:
         graph: Graph,
         opset: int,
         values: Mapping[str, Symbol | None] | None = None,
-        *,
-        keeps_names: bool = False,
+        expects_then: bool = True,
     ) -> None:
         self.file, self.graph, self.opset = file, graph, opset
         self.values: ChainMap[str, Symbol | None] = ChainMap(dict(values or {}))
-        self._keeps_names, self._named = keeps_names, set[Symbol]()
+        #: Which branch of a choice between ranks is taken to be the likelier.
+        self.expects_then = expects_then
+        #: Whether such a choice may be left to each plan, with the whole node that it is in.
+        self.may_defer = False
         self._depth, self._prefix = 0, ""
         self._shared = _Shared({(f.domain, f.name, f.overload): f for f in file.proto.functions})
 
@@ -56,7 +57,6 @@ class Scope:
         if name in self.values.maps[0]:
             raise ModelError(f"the value {name!r} is defined twice.")
         self.values[name] = symbol
-        self._named.add(symbol)
 
     def value(self, name: str) -> Symbol:
         if (symbol := self.values.get(name)) is None:
@@ -71,7 +71,7 @@ class Scope:
             try:
                 if not isinstance(proto.name, str):  # protobuf gives bytes for what is not UTF-8
                     raise ModelError("its name is damaged.")
-                self._bind(proto, self._results(proto))
+                self.bind(proto, self.results(proto))
             except (InputError, ModelError) as error:
                 where = f"{proto.op_type} {proto.name!r}" if proto.name else proto.op_type
                 raise ModelError(f"{where}: {getattr(error, 'problem', error)}") from None
@@ -99,11 +99,11 @@ class Scope:
     def _child(self, values: ChainMap[str, Symbol | None], opset: int, prefix: str) -> Scope:
         check_nesting(self._depth + 1)
         child = object.__new__(Scope)
-        vars(child).update(vars(self), values=values, opset=opset, _keeps_names=False, _named=set())
+        vars(child).update(vars(self), values=values, opset=opset)
         child._depth, child._prefix = self._depth + 1, prefix
         return child
 
-    def _results(self, proto: onnx.NodeProto) -> Sequence[Symbol | None]:
+    def results(self, proto: onnx.NodeProto) -> Sequence[Symbol | None]:
         # A function's input that its caller left out is defined, as None.
         inputs = [
             None if not name or self.values.get(name, ...) is None else self.value(name)
@@ -185,20 +185,17 @@ class Scope:
         inner.read_nodes([_with_attributes(node, attributes) for node in function.node])
         return [values.get(name) for name in function.output]
 
-    def _bind(self, proto: onnx.NodeProto, results: Sequence[Symbol | None]) -> None:
+    def bind(self, proto: onnx.NodeProto, results: Sequence[Symbol | None]) -> None:
         for index, name in enumerate(proto.output):
             if not name:
                 continue
             symbol = results[index] if index < len(results) else None
             if symbol is None:
                 raise ModelError(f"its output {index} is not supported.")
-            if self._keeps_names:
-                if symbol in self._named:
-                    (symbol,) = self.graph.add(IdentityOperator(), [symbol], proto.name or None)
-                self.define(name, symbol)
-                self.graph.rename(symbol, name)
-            else:
-                self.define(name, symbol)
+            self._define_result(name, symbol, proto)
+
+    def _define_result(self, name: str, symbol: Symbol, proto: onnx.NodeProto) -> None:
+        self.define(name, symbol)
 
 
 def _with_attributes(
@@ -224,7 +221,7 @@ def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
     """The format wants each node after those that it reads, but graph editors forget."""
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = {
-        index: {makers[name] for name in _reads(node) if name in makers}
+        index: {makers[name] for name in names_read_by(node) if name in makers}
         for index, node in enumerate(nodes)
     }
     if all(max(earlier, default=-1) < index for index, earlier in needs.items()):
@@ -235,11 +232,11 @@ def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
         raise ModelError("its nodes read each other's outputs in a cycle.") from None
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
+def names_read_by(node: onnx.NodeProto) -> set[str]:
     """The names that a node reads, those that its subgraphs take from outside included."""
     names = set(node.input)
     for graph in subgraphs(node):
         own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
-        names |= {value.name for value in graph.output}.union(*map(_reads, graph.node)) - own
+        names |= {value.name for value in graph.output}.union(*map(names_read_by, graph.node)) - own
     return names

@@ -273,8 +273,8 @@ def _typed_scalar(value: Any, dtype: Any) -> Any:
 
 
 def zeros_like(x: Symbol) -> Symbol:
-    return x.record(FillOperator(x.lengths, 0, x.dtype), [])[0]
+    return x.record(FillOperator(ShapeOperator()(x), 0, x.dtype), [])[0]
 
 
 def ones_like(x: Symbol) -> Symbol:
-    return x.record(FillOperator(x.lengths, 1, x.dtype), [])[0]
+    return x.record(FillOperator(ShapeOperator()(x), 1, x.dtype), [])[0]

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from onnx import helper
 from onnx.helper import make_node
 
 import serrano_py as sr
@@ -186,47 +185,3 @@ def test_one_mask_gives_one_count_however_often_it_is_asked(plans):
     x = np.array([0, 3, 0, 1, 1], "float32")
     assert sr.load(onnx_model(nodes, {"x": x})).run({"x": x})["y"].tolist() == [[2, 6, 8]]
     assert len(plans[0].launches) == 1
-
-
-def squeezed_if_single(condition=None):
-    """PyTorch's `x.squeeze(1)` on an axis that is open."""
-
-    def branch(name, *node):
-        result = helper.make_empty_tensor_value_info(name)
-        return helper.make_graph([make_node(*node, [name])], name, [], [result])
-
-    branches = {
-        "then_branch": branch("dropped", "Squeeze", ["x", "one"]),
-        "else_branch": branch("kept", "Identity", ["x"]),
-    }
-    nodes = [
-        make_node("Shape", ["x"], ["length"], start=1, end=2),
-        make_node("Equal", ["length", "one"], ["single"]),
-        make_node("Cast", ["x"], ["data"], to=9),
-        make_node("If", [condition or "single"], ["z"], "choice", **branches),
-        make_node("Neg", ["z"], ["y"]),
-    ]
-    return onnx_model(nodes, {"x": normal(1, 1, 1)}, {"one": [1]})
-
-
-@pytest.mark.parametrize("optimize", [True, False])
-def test_a_choice_of_ranks_by_shape_takes_its_first_branch(optimize):
-    model = sr.load(squeezed_if_single(), optimize=optimize)
-    for x in (normal(2, 1, 3), normal(1, 1, 5)):
-        assert_close(model.run({"x": x})["y"], -x[:, 0])
-    with pytest.raises(sr.InputError, match=r"choice.*these shapes choose the else branch"):
-        model.run({"x": normal(2, 4, 3)})
-
-
-def test_a_choice_of_ranks_takes_the_branch_that_the_file_declares():
-    proto, x = squeezed_if_single(), normal(2, 4, 3)
-    proto.graph.value_info.append(helper.make_tensor_value_info("z", 1, [None] * 3))
-    model = sr.load(proto)
-    assert_close(model.run({"x": x})["y"], -x)
-    with pytest.raises(sr.InputError, match="these shapes choose the then branch"):
-        model.run({"x": x[:, :1]})
-
-
-def test_a_choice_of_ranks_by_data_is_refused():
-    with pytest.raises(sr.ModelError, match="branches must agree in dtype and rank"):
-        sr.load(squeezed_if_single("data"))

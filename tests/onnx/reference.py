@@ -11,9 +11,9 @@ from onnx.backend.test.loader import load_model_tests
 
 import serrano_py as sr
 from serrano_py.core import inference
+from serrano_py.graph.control import ControlFlow
 from serrano_py.onnx_io.nodes import CONVERTERS
 from serrano_py.onnx_io.support import OLDEST_OPSET, is_supported
-from serrano_py.graph.control import ControlFlow
 from tests.onnx import nodes
 from tests.onnx.nodes import IMAGES, Case, X
 
@@ -67,6 +67,9 @@ def with_constant_settings(case):
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(x), value.name))
         else:
             feeds[value.name] = np.asarray(x)
+    fed = [value for value in model.graph.input if value.name in feeds]
+    model.graph.ClearField("input")
+    model.graph.input.extend(fed)
     return model, feeds
 
 

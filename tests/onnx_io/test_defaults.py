@@ -98,6 +98,15 @@ def test_a_fed_weight_has_a_gradient_and_leaves_the_parameter_alone():
         model.run({"x": X, "d": fed[:2]})
 
 
+def test_a_gradient_can_rely_on_the_value_of_a_default_that_is_not_fed():
+    nodes = """s = Constant<value_ints = [1, 4, 3]>()  size = Constant<value_ints = [2, 4]>()
+        h = Reshape(x, s)  image = Col2Im(h, size, d)  y = Flatten(image)"""
+    proto = model_text("int64[2]", "int64[2] d = {2, 2}", nodes)
+    proto.opset_import[0].version = 18
+    _, grads = sr.load(proto).grad({"x": X}, "y", ["x"])
+    np.testing.assert_array_equal(grads["x"], np.ones((2, 6)))  # each element is added once
+
+
 def test_an_old_file_lists_initializers_that_cannot_be_fed():
     *text, other = CASES["weight"]
     with pytest.raises(sr.InputError, match="no input 'd'"):

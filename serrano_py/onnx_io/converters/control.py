@@ -11,11 +11,11 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
 from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.control import IfOperator
+from serrano_py.graph.deferred import RequireOperator
 from serrano_py.graph.loops import loop
-from serrano_py.graph.requirements import RequireOperator
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, Node, RankChoiceError, converts
 from serrano_py.onnx_io.types import type_of
 from serrano_py.operators import containers
 from serrano_py.operators.creation import Measure
@@ -35,8 +35,11 @@ def _if(node: Node) -> Converted:
     bodies, captured = carve(node.graph, builders)
     ranks = [[y.spec.ndim for y in body.outputs] for body in bodies]
     are_tensors = all(x.dtype != object for b in bodies for x in (*b.inputs, *b.outputs))
-    if ranks[0] != ranks[1] and are_tensors and _is_of_shapes(predicate):
-        return _one_branch(node, bodies, captured)
+    if ranks[0] != ranks[1] and are_tensors:
+        if not node.scope.may_defer:
+            return _one_branch(node, bodies, captured)
+        if _is_of_shapes(predicate):
+            raise RankChoiceError
     return node.apply(IfOperator(*bodies), predicate, *captured)
 
 
@@ -46,14 +49,13 @@ def _is_of_shapes(x: Symbol) -> bool:
         y for each in ancestors([x]) if isinstance(each.operator, Measure) for y in each.outputs
     }
     read = [x, *(y for each in ancestors([x], measured) for y in each.inputs)]
-    return all(y.role in (Role.CONSTANT, Role.RESULT) for y in read)
+    return all(y.role in (Role.CONSTANT, Role.DEFAULT, Role.RESULT) for y in read)
 
 
 def _one_branch(node: Node, bodies: list[Body], captured: list[Symbol]) -> list[Symbol]:
-    """A choice between ranks, which is how PyTorch exports `squeeze` of an axis that is open.
+    """A choice between ranks whose predicate is not known: one branch, and a check of it.
 
-    A value has one rank, so the model takes only the shapes that lead to one branch: the first,
-    unless the file declares the ranks of the second.
+    It is the branch whose ranks the file declares, or else the one that is expected.
     """
     main = node.file.proto.graph
     declared = {
@@ -65,10 +67,11 @@ def _one_branch(node: Node, bodies: list[Body], captured: list[Symbol]) -> list[
         all(declared.get(name, y.ndim) == y.ndim for name, y in zip(node.proto.output, b.outputs))  # noqa: B905
         for b in bodies
     )
-    taken, predicate = first or not second, node.input(0).reshape(()).astype(np.int64)
+    taken = node.scope.expects_then if first == second else first
+    predicate = node.input(0).reshape(()).astype(np.int64)
     problem = (
-        f"these shapes choose the {'else' if taken else 'then'} branch, whose results have other"
-        f" ranks. Only shapes that choose the {'then' if taken else 'else'} branch are supported."
+        f"these inputs choose the {'else' if taken else 'then'} branch, whose results have other"
+        " ranks. That is supported only where shapes decide it, and not data."
     )
 
     def checked(x: Symbol) -> Any:

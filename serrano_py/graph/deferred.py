@@ -1,0 +1,135 @@
+"""Nodes that are built anew for each plan, because a rank in them depends on the shapes fed.
+
+PyTorch exports `x.squeeze(axis)` of an open axis as a choice between two ranks. A symbol has one
+rank, and whoever builds on it relies on that. So the choice and each node that follows from it keep
+the function that builds them, and their symbols describe only the likeliest case.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+from serrano_py.core.assumptions import Assumptions, is_equal
+from serrano_py.core.caches import BoundedCache
+from serrano_py.core.dtypes import Array, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.inference import spec_of
+from serrano_py.core.operator import Gradients, Options, label_of
+from serrano_py.core.settings import integer
+from serrano_py.core.sizes import Size
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.autodiff import weighted_gradients
+from serrano_py.graph.bodies import Body
+from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.views import Reshaping
+
+#: `build(graph, *inputs)` adds the nodes, or raises `InputError`. It can be pickled.
+Build = Callable[..., Sequence[Symbol]]
+
+
+def defer(build: Build, inputs: Sequence[Symbol], kind: str, label: str = "") -> Sequence[Symbol]:
+    """One node that stands for what `build` makes of the inputs."""
+    op = DeferredOperator(build, Body.of(build, inputs), kind, operator_label=label or None)
+    specs, values = zip(*((y.spec, y.known) for y in op.likeliest.outputs), strict=True)
+    return inputs[0].graph.append(op, inputs, specs, values).outputs
+
+
+class DeferredOperator(ControlFlow):
+    """A plan puts the nodes in its place. Only if they need data first do they run as a body."""
+
+    def __init__(
+        self, build: Build, likeliest: Body, kind: str, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.build, self.likeliest, self.kind = build, likeliest, kind
+        self.hold(likeliest)
+        self._by_shapes = BoundedCache[tuple[TensorSpec, ...], Body](64)
+        self._by_choices: dict[tuple[Any, ...], Body] = {}
+
+    @property
+    def operator_kind(self) -> str:
+        return self.kind
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        labelled = functools.partial(DeferredOperator, operator_label=label_of(self))
+        return labelled, (self.build, self.likeliest, self.kind)
+
+    def decided(self, inputs: Sequence[Symbol]) -> list[Symbol] | None:
+        return Body.of(self.build, inputs).inline(inputs[0].graph, inputs)
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        try:
+            body = self._body_for(inputs)
+        except InputError:  # building it needs values, which `decided` may have
+            body = self.likeliest
+        return [y.spec.with_dims(outside_dims(body, y, inputs)) for y in body.outputs]
+
+    def steer(self, *inputs: Array) -> Steering:
+        actual = tuple(map(spec_of, inputs))
+        body = self._by_shapes.get(actual) or self._by_shapes.put(actual, self._body_to_run(actual))
+        return (yield Invocation(body, inputs))
+
+    def gradient(
+        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    ) -> Gradients:
+        build = functools.partial(_gradient, self.build, len(inputs))
+        grads = iter(defer(build, [*inputs, *upstream], f"{self.kind}Gradient"))
+        return [next(grads) if is_float(x.dtype) else None for x in inputs]
+
+    def _body_for(self, specs: Sequence[TensorSpec]) -> Body:
+        graph = Graph()
+        graph.strict_axes = False
+        return Body.of(self.build, [graph.placeholder(spec) for spec in specs])
+
+    def _body_to_run(self, actual: Sequence[TensorSpec]) -> Body:
+        """Each body is compiled apart, so shapes that make the same choices share one."""
+        specs = tuple(map(_opened, itertools.count(), actual, self.likeliest.inputs))
+        examples = {
+            dim.atom: length
+            for spec, given in zip(specs, actual, strict=True)
+            for dim, length in zip(spec.dims, given.dims, strict=True)
+            if isinstance(dim, Size) and dim.atom is not None and isinstance(length, int)
+        }
+        with (assumed := Assumptions(examples, real=True)).active():
+            body = self._body_for(specs)
+        return self._by_choices.setdefault((specs, *assumed.guards), body)
+
+
+def _opened(index: int, actual: TensorSpec, likeliest: Symbol) -> TensorSpec:
+    """`actual` with a name for each length that may differ from run to run."""
+    usual = likeliest.spec.dims if actual.ndim == likeliest.spec.ndim else ()
+    if len(usual) == 1 and isinstance(usual[0], int):
+        return actual  # it may be a shape, whose length is another value's rank
+    return actual.with_dims(n if n in usual else f"{index}.{i}" for i, n in enumerate(actual.dims))
+
+
+def _gradient(build: Build, count: int, graph: Graph, *values: Symbol) -> list[Symbol]:
+    inputs, upstream = values[:count], values[count:]
+    seeds = list(zip(build(graph, *inputs), upstream, strict=True))
+    return weighted_gradients(seeds, [x for x in inputs if is_float(x.dtype)])
+
+
+class RequireOperator(Reshaping):
+    """x itself, or an `InputError` that states the `problem` if `condition` is 0.
+
+    A condition on shapes is settled when a plan is made, and costs a run nothing.
+    """
+
+    _symbolic_settings = ("condition",)
+
+    def __init__(self, condition: Any, problem: str, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.condition, self.problem = integer(condition, "condition"), str(problem)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if is_equal(self.condition, 0):
+            raise InputError(self.problem)
+        return [x]
+
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        return [x]
