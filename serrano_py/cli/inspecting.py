@@ -15,12 +15,12 @@ from serrano_py.compiler.plan import Plan
 from serrano_py.compiler.steps import PythonLaunch, Step
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.text import printable
-from serrano_py.onnx_io.files import opened
-from serrano_py.onnx_io.nodes import nested_nodes
-from serrano_py.onnx_io.reader import read
-from serrano_py.onnx_io.support import DEFAULT_DOMAINS, opset_of, unsupported
-from serrano_py.onnx_io.types import type_of
 from serrano_py.graph.graph import Graph
+from serrano_py.onnx_io.files import opened
+from serrano_py.onnx_io.nodes import name_of, nested_nodes
+from serrano_py.onnx_io.reader import read
+from serrano_py.onnx_io.support import opset_of, unsupported
+from serrano_py.onnx_io.types import type_of
 from serrano_py.runtime import queries
 
 _LARGEST = 5
@@ -63,10 +63,7 @@ def _declared(value: onnx.ValueInfoProto) -> tuple[str, str]:
 
 
 def _print_operators(nodes: Iterable[onnx.NodeProto], missing: Collection[str]) -> None:
-    counts = Counter(
-        str(node.op_type) if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in nested_nodes(nodes)
-    )
+    counts = Counter(map(name_of, nested_nodes(nodes)))
     print_table(
         f"Operators: {counted(counts.total(), 'node')} of {counted(len(counts), 'kind')}",
         [(kind, count, "unsupported" * (kind in missing)) for kind, count in counts.most_common()],

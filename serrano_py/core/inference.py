@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from serrano_py.core import settings
-from serrano_py.core.assumptions import show
+from serrano_py.core.assumptions import fits, show
 from serrano_py.core.dtypes import Array, is_float, read_only
 from serrano_py.core.errors import InputError
 from serrano_py.core.residents import Data, Resident, on_host
+from serrano_py.core.sizes import Dim
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
 
@@ -183,3 +184,12 @@ def check_outputs(op: Operator, supplied: Sequence[Data], specs: Sequence[Tensor
                 )
             if not isinstance(array, Resident) and not array.flags.writeable:
                 raise InputError(f"the array supplied for output {index} is read-only.")
+
+
+def check_shape(x: TensorSpec, name: str, *wanted: Dim | None) -> None:
+    """Refuse an input of another shape. None stands for any length."""
+    if x.ndim != len(wanted) or not all(
+        length is None or fits(dim, length) for dim, length in zip(x.dims, wanted, strict=True)
+    ):
+        lengths = ", ".join("any" if length is None else show(length) for length in wanted)
+        raise InputError(f"{name} must have the shape ({lengths}), not {show(x.dims)}.")

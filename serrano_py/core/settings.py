@@ -172,6 +172,12 @@ def number(value: Any, name: str) -> Any:
     return item
 
 
+def one_of(value: Any, name: str, *choices: Any) -> Any:
+    if value not in choices:
+        raise InputError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
 def axis_in(axis: Dim, rank: int) -> int:
     """`axis` counted from the front."""
     index = concrete(axis)

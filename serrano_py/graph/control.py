@@ -55,12 +55,6 @@ class ControlFlow(Operator):
         """The outputs without this node, if what is known of `inputs` settles its course."""
         return None
 
-    def as_onnx(
-        self, inputs: list[str], graphs: list[Any]
-    ) -> tuple[str, list[str], dict[str, Any]]:
-        """The node's type, inputs and attributes, given the inputs that are not captured."""
-        raise NotImplementedError
-
     def forward(self, *inputs: Array) -> list[Array]:
         steering = self.steer(*inputs)
         try:
@@ -126,11 +120,6 @@ class IfOperator(ControlFlow):
         if known is None or known.dtype == object or known.size != 1:
             return None
         return (self.if_true if known.item() else self.if_false).inline(inputs[0].graph, inputs[1:])
-
-    def as_onnx(
-        self, inputs: list[str], graphs: list[Any]
-    ) -> tuple[str, list[str], dict[str, Any]]:
-        return "If", inputs, {"then_branch": graphs[0], "else_branch": graphs[1]}
 
     def gradient(
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]

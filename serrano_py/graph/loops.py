@@ -68,11 +68,6 @@ class LoopOperator(ControlFlow):
             for row, y, shape in zip(rows, stacked, shapes, strict=True)
         ]
 
-    def as_onnx(
-        self, inputs: list[str], graphs: list[Any]
-    ) -> tuple[str, list[str], dict[str, Any]]:
-        return "Loop", inputs, {"body": graphs[0]}
-
 
 def loop(
     count: Symbol,

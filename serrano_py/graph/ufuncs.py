@@ -6,7 +6,6 @@ import numpy as np
 
 from serrano_py.core.operator import Operator
 from serrano_py.operators import arithmetic, linear, logic, transcendental, views
-from serrano_py.operators.rare import entrywise
 
 UFUNCS: dict[np.ufunc, Callable[[], Operator]] = {
     np.add: arithmetic.AddOperator,
@@ -21,7 +20,7 @@ UFUNCS: dict[np.ufunc, Callable[[], Operator]] = {
     np.minimum: arithmetic.MinOperator,
     np.negative: arithmetic.NegativeOperator,
     np.positive: views.IdentityOperator,
-    np.isnan: entrywise.IsNaNOperator,
+    np.isnan: logic.IsNaNOperator,
     np.absolute: arithmetic.AbsOperator,
     np.sign: arithmetic.SignOperator,
     np.square: arithmetic.SquareOperator,

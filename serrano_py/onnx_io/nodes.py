@@ -7,6 +7,7 @@ and what they default to. So most differences between opsets need no code at all
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -18,6 +19,7 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.onnx_io.files import dtype_of
+from serrano_py.operators.creation import FillOperator
 
 if TYPE_CHECKING:
     from serrano_py.onnx_io.scopes import Scope
@@ -37,23 +39,36 @@ class Converter(NamedTuple):
     constant_inputs: tuple[int, ...]
 
 
-CONVERTERS: dict[str, Converter] = {}
+#: An operator's domain, which is "" for the default one, and its name.
+OpId: TypeAlias = tuple[str, str]
+DEFAULT_DOMAINS = ("", "ai.onnx")
+
+CONVERTERS: dict[OpId, Converter] = {}
+
+
+def id_of(node: onnx.NodeProto) -> OpId:
+    return "" if node.domain in DEFAULT_DOMAINS else node.domain, node.op_type
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    """How a message names the node's operator."""
+    return ".".join(str(part) for part in id_of(node) if part)
 
 
 def converts(
-    *op_types: str, constant_inputs: tuple[int, ...] = ()
+    *op_types: str, domain: str = "", constant_inputs: tuple[int, ...] = ()
 ) -> Callable[[Callable[[Node], Converted]], Callable[[Node], Converted]]:
     def register(convert: Callable[[Node], Converted]) -> Callable[[Node], Converted]:
-        CONVERTERS.update(dict.fromkeys(op_types, Converter(convert, constant_inputs)))
+        CONVERTERS.update({(domain, n): Converter(convert, constant_inputs) for n in op_types})
         return convert
 
     return register
 
 
-class Signature(NamedTuple):
-    """What the schema of one operator in one opset says."""
+class Schema(NamedTuple):
+    """The definition of one operator in one opset, with the parts that are slow to fetch."""
 
-    schema: Any
+    whole: Any
     attributes: dict[str, Any]
     inputs: list[str]
 
@@ -68,15 +83,16 @@ _AHEAD_OF_THE_STANDARD = {
 
 
 @functools.lru_cache(maxsize=4096)
-def signature_of(op_type: str, opset: int) -> Signature | None:
-    if op_type in _AHEAD_OF_THE_STANDARD:
+def schema_of(op_id: OpId, opset: int) -> Schema | None:
+    domain, op_type = op_id
+    if not domain and op_type in _AHEAD_OF_THE_STANDARD:
         op_type, since = _AHEAD_OF_THE_STANDARD[op_type]
         opset = max(opset, since)
     try:
-        schema = onnx.defs.get_schema(op_type, opset)
+        whole = onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
-    return Signature(schema, dict(schema.attributes), [each.name for each in schema.inputs])
+    return Schema(whole, dict(whole.attributes), [each.name for each in whole.inputs])
 
 
 class Node:
@@ -85,32 +101,31 @@ class Node:
     def __init__(
         self, proto: onnx.NodeProto, inputs: list[Symbol | None], scope: Scope, name: str
     ) -> None:
-        opset, signature = scope.opset, signature_of(proto.op_type, scope.opset)
-        assert signature is not None
-        self.proto, self.op_type, self.name, self.schema = (
-            proto,
-            proto.op_type,
-            name,
-            signature.schema,
-        )
-        self.scope, self.graph, self.opset, self.file = scope, scope.graph, opset, scope.file
-        self._inputs, self._signature = inputs, signature
+        schema = schema_of(id_of(proto), scope.opset)
+        assert schema is not None
+        self.proto, self.op_type, self.name, self.schema = proto, proto.op_type, name, schema
+        self.scope, self.graph, self.opset, self.file = scope, scope.graph, scope.opset, scope.file
+        self._inputs = inputs
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self.unread = set(self._attributes)
-        schema = signature.schema
-        for attribute, declared in signature.attributes.items():
+        for attribute, declared in schema.attributes.items():
             if declared.required and attribute not in self._attributes:
                 raise ModelError(f"lacks its attribute {attribute!r}.")
-        if not schema.min_input <= len(inputs) <= schema.max_input:
-            raise ModelError(f"cannot have {len(inputs)} inputs in opset {opset}.")
-        if not schema.min_output <= len(proto.output) <= schema.max_output:
-            raise ModelError(f"cannot have {len(proto.output)} outputs in opset {opset}.")
+        if not schema.whole.min_input <= len(inputs) <= schema.whole.max_input:
+            raise ModelError(f"cannot have {len(inputs)} inputs in opset {self.opset}.")
+        if not schema.whole.min_output <= len(proto.output) <= schema.whole.max_output:
+            raise ModelError(f"cannot have {len(proto.output)} outputs in opset {self.opset}.")
 
     @property
     def inputs(self) -> list[Symbol]:
         """All the inputs up to the last that is present."""
+        return self.inputs_but(())
+
+    def inputs_but(self, names: Sequence[str]) -> list[Symbol]:
+        """Like `inputs`, without those that the schema calls by these names."""
         count = max((i + 1 for i, x in enumerate(self._inputs) if x is not None), default=0)
-        return [self.input(index) for index in range(count)]
+        left_out = [index for index, name in enumerate(self.schema.inputs) if name in names]
+        return [self.input(index) for index in range(count) if index not in left_out]
 
     def input(self, index: int) -> Symbol:
         found = self.optional(index)
@@ -121,6 +136,12 @@ class Node:
     def optional(self, index: int) -> Symbol | None:
         return self._inputs[index] if index < len(self._inputs) else None
 
+    def input_or_filled(self, index: int, shape: Any, value: float, dtype: DType) -> Symbol:
+        given = self.optional(index)
+        return (
+            self.graph.apply(FillOperator(shape, value, dtype), [])[0] if given is None else given
+        )
+
     def wants(self, output: int) -> bool:
         return output < len(self.proto.output) and bool(self.proto.output[output])
 
@@ -129,7 +150,7 @@ class Node:
 
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute, or its default in this opset; `default` where the opset has neither."""
-        declared = self._signature.attributes.get(name)
+        declared = self.schema.attributes.get(name)
         if declared is None:
             return default
         self.unread.discard(name)
@@ -142,9 +163,9 @@ class Node:
 
     def setting(self, name: str, default: Any = None) -> Any:
         """What is an attribute in some opsets and an input in others: numbers, or a symbol."""
-        if name not in self._signature.inputs:
+        if name not in self.schema.inputs:
             return self.get(name, default)
-        symbol = self.optional(self._signature.inputs.index(name))
+        symbol = self.optional(self.schema.inputs.index(name))
         if symbol is not None and symbol.role is Role.CONSTANT and symbol.array is not None:
             return settings.plain(symbol.array)
         return default if symbol is None else symbol
@@ -163,6 +184,12 @@ class Node:
             raise ModelError(f"its attribute {name}={value!r} is not supported.")
         return value
 
+    def operator(self, kind: type[Operator], **given: Any) -> Operator:
+        """One with the node's settings of the same names, except for those that are `given`."""
+        found = {name: self.setting(name) for name in settings.setting_names(kind)} | given
+        optional = _with_defaults(kind.__init__)
+        return kind(**{k: v for k, v in found.items() if v is not None or k not in optional})
+
     def apply(self, op: Operator, *inputs: Any) -> Any:
         """Call `op` under the node's name. Several results come as a tuple."""
         op.operator_label = self.name or None
@@ -175,6 +202,12 @@ class Node:
         if isinstance(value, onnx.TensorProto):
             return self.file.array(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+@functools.cache
+def _with_defaults(constructor: Callable[..., None]) -> set[str]:
+    parameters = inspect.signature(constructor).parameters.values()
+    return {each.name for each in parameters if each.default is not each.empty}
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

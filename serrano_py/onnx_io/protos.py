@@ -16,7 +16,6 @@ from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.core.tensor import as_data
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io import writers as writers
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
 from serrano_py.onnx_io.files import ModelFile
 from serrano_py.onnx_io.scopes import Scope

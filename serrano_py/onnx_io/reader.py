@@ -13,7 +13,7 @@ from serrano_py.core.inference import spec_of
 from serrano_py.graph.graph import Graph
 from serrano_py.onnx_io.files import ModelFile, Source, opened
 from serrano_py.onnx_io.main_scope import MainScope
-from serrano_py.onnx_io.nodes import CONVERTERS, nested_nodes
+from serrano_py.onnx_io.nodes import CONVERTERS, id_of, nested_nodes
 from serrano_py.onnx_io.notes import Notes, header_of, notes_of
 from serrano_py.onnx_io.support import opset_of, refuse_unsupported
 from serrano_py.onnx_io.types import default_spec, input_spec
@@ -125,7 +125,7 @@ def _special_values(nodes: Iterable[onnx.NodeProto]) -> tuple[set[str], set[str]
     """The values that are read only as settings or scales, and the running statistics."""
     as_setting, as_data, statistics = set[str](), set[str](), set[str]()
     for node in nested_nodes(nodes):
-        converter = CONVERTERS.get(node.op_type)
+        converter = CONVERTERS.get(id_of(node))
         for index, name in enumerate(node.input):
             (as_setting if converter and index in converter.constant_inputs else as_data).add(name)
         if node.op_type == "BatchNormalization":

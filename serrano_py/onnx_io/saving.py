@@ -1,40 +1,22 @@
-"""A graph as a standard ONNX file, which we read back as the same graph.
-
-A node that ONNX has is written as such. Any other calls a function of standard nodes, for other
-runtimes, and carries a description of our operator, for us.
-"""
+"""Putting a model on disk, with a file of their own for weights that protobuf cannot hold."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import re
 import secrets
-from collections import Counter
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
+from onnx.numpy_helper import from_array
 
-from serrano_py.core import settings
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.files import create_like, flush_to_disk, replacing
-from serrano_py.core.specs import TensorSpec
-from serrano_py.graph.bodies import Body
-from serrano_py.graph.control import ControlFlow
-from serrano_py.graph.deferred import DeferredOperator
 from serrano_py.graph.graph import Graph
-from serrano_py.graph.operation import Operation
-from serrano_py.graph.symbol import Role, Symbol
-from serrano_py.graph.traversal import ancestors
-from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
+from serrano_py.onnx_io.exporting import export
 from serrano_py.onnx_io.files import opened
-from serrano_py.onnx_io.notes import FORMAT_VERSION, Notes
-from serrano_py.onnx_io.protos import Spelt, spell, storable
-from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_proto
 
 #: Protobuf holds at most 2 GiB. Weights beyond this many bytes go to a file of their own.
 INLINE_BYTES = 2**31 - 2**26
@@ -44,7 +26,7 @@ _DATA_FILE = re.compile(r"[^/\\]+\.[0-9a-f]{8}\.data")
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     try:
-        model, arrays = _Saver(graph).model()
+        model, arrays = export(graph)
     except (InputError, ModelError) as error:
         raise ModelError(f"Cannot save {path}: {error}") from None
     target = Path(os.path.realpath(path))
@@ -59,7 +41,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
             if is_large:
                 _write_data(model, arrays, data, like=target)
             else:
-                model.graph.initializer.extend(itertools.starmap(_tensor, arrays.items()))
+                model.graph.initializer.extend(from_array(x, name) for name, x in arrays.items())
             file.write(model.SerializeToString())
     except BaseException:
         # An interruption may follow the replacement.
@@ -73,12 +55,12 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 def _write_data(model: onnx.ModelProto, arrays: dict[str, Array], path: Path, like: Path) -> None:
     with create_like(path, like) as file:
         for name, array in arrays.items():
-            tensor = _tensor(name, array[:0] if array.nbytes >= _SMALLEST_EXTERNAL else array)
+            tensor = from_array(array[:0] if array.nbytes >= _SMALLEST_EXTERNAL else array, name)
             if array.nbytes >= _SMALLEST_EXTERNAL:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 offset, flat = file.tell(), array.reshape(-1)
                 for start in range(0, flat.size, 1 << 24):
-                    file.write(_tensor("", flat[start : start + (1 << 24)]).raw_data)
+                    file.write(from_array(flat[start : start + (1 << 24)]).raw_data)
                 tensor.dims[:] = array.shape
                 onnx.external_data_helper.set_external_data(
                     tensor, path.name, offset, file.tell() - offset
@@ -106,166 +88,3 @@ def _remove_unless_named(unused: set[Path], folder: Path) -> None:
             unused = unused - _data_files_of(other)
         for data in unused:
             data.unlink(missing_ok=True)
-
-
-def _tensor(name: str, array: Array) -> onnx.TensorProto:
-    return onnx.numpy_helper.from_array(array, name)
-
-
-def value_info(name: str, spec: TensorSpec) -> onnx.ValueInfoProto:
-    return onnx.helper.make_value_info(name, type_proto(spec))
-
-
-class _Saver:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._functions: dict[bytes, onnx.FunctionProto] = {}
-        self._kinds: Counter[str] = Counter()
-        self._spelt: dict[Any, Spelt] = {}
-
-    def model(self) -> tuple[onnx.ModelProto, dict[str, Array]]:
-        """The model without its initializers, and those."""
-        graph = self._graph
-        roots = [*graph.outputs.values(), *graph.assignments.values()]
-        operations = ancestors(roots)
-        read = [
-            *graph.parameters.values(),
-            *graph.defaults.values(),
-            *roots,
-            *(x for each in operations for x in each.inputs),
-        ]
-        names = {x: x.name for x in (*read, *graph.inputs.values())}
-        names |= {y: y.name for operation in operations for y in operation.outputs}
-        nodes = [node for each in operations for node in self._nodes(each, names, each.name)]
-        aliases = [name for name, y in graph.outputs.items() if name != y.name]
-        nodes += [onnx.helper.make_node("Identity", [graph[name].name], [name]) for name in aliases]
-        inputs, outputs = (
-            [value_info(name, x.spec) for name, x in named.items()]
-            for named in (graph.inputs | graph.defaults, graph.outputs)
-        )
-        model = onnx.helper.make_model(
-            onnx.helper.make_graph(nodes, "main", inputs, outputs),
-            ir_version=IR_VERSION,
-            producer_name="serrano_py",
-            opset_imports=_opsets(ours=bool(self._functions)),
-            functions=list(self._functions.values()),
-        )
-        model.MergeFromString(graph.header)
-        Notes(
-            {name: w.trainable for name, w in graph.parameters.items()},
-            {target.name: value.name for target, value in graph.assignments.items()},
-            aliases,
-            graph.seed,
-            graph.entropy,
-            graph.draws,
-            list(graph.streams.items()),
-            graph.strict_axes,
-        ).write_into(model)
-        return model, {x.name: x.array for x in read if x.array is not None}
-
-    def _nodes(
-        self, operation: Operation, names: dict[Symbol, str], name: str
-    ) -> Iterator[onnx.NodeProto]:
-        inputs, outputs = ([names[x] for x in xs] for xs in (operation.inputs, operation.outputs))
-        if isinstance(operation.operator, DeferredOperator):
-            raise ModelError(f"the rank of {operation.name!r} depends on the shapes that are fed.")
-        if isinstance(operation.operator, ControlFlow):
-            yield from self._control_flow(operation, operation.operator, inputs, outputs, name)
-            return
-        op = storable(operation.operator, [x.dtype for x in operation.inputs])
-        spelt = self._spell(op, operation.inputs)
-        if not spelt.is_standard:
-            function = self._function(op_type_of(op), len(inputs), spelt)
-            described = {ATTRIBUTE: describe(op)}
-            yield onnx.helper.make_node(function, inputs, outputs, name, domain=DOMAIN, **described)
-            return
-        actual = {f"x{index}": x for index, x in enumerate(inputs)} | {"": ""}
-        actual |= dict(zip(spelt.outputs, outputs, strict=True))
-        actual |= {node.output[0]: self._fresh(f"{name}.setting") for node in spelt.nodes[:-1]}
-        for template in spelt.nodes:
-            node = onnx.NodeProto(op_type=template.op_type, attribute=template.attribute)
-            node.input[:], node.output[:] = (
-                [actual[x] for x in xs] for xs in (template.input, template.output)
-            )
-            node.name = name if template is spelt.nodes[-1] else ""
-            yield node
-
-    def _spell(self, op: Any, inputs: Sequence[Symbol]) -> Spelt:
-        count = len(settings.fed_names(op))
-        known = [
-            x.known.tobytes() if x.known is not None else None
-            for x in inputs[len(inputs) - count :]
-        ]
-        key = (settings.signature_of(op), *(x.spec for x in inputs), *known)
-        if key not in self._spelt:
-            self._spelt[key] = spell(op, [x.spec for x in inputs], inputs)
-        return self._spelt[key]
-
-    def _function(self, kind: str, count: int, spelt: Spelt) -> str:
-        """The name of a function with this body, which equal nodes share."""
-        outputs = [f"y{index}" for index in range(len(spelt.outputs))]
-        copies = [
-            onnx.helper.make_node("Identity", [x], [y])
-            for x, y in zip(spelt.outputs, outputs, strict=True)
-        ]
-        stem = re.sub(r"\W", "_", kind, flags=re.ASCII)
-        inputs, nodes = [f"x{index}" for index in range(count)], [*spelt.nodes, *copies]
-        function = onnx.helper.make_function(
-            DOMAIN, stem, inputs, outputs, nodes, _opsets(), [ATTRIBUTE]
-        )
-        if self._functions.setdefault(key := function.SerializeToString(), function) is function:
-            function.name = f"{stem}.{self._kinds[stem]}" if self._kinds[stem] else stem
-            self._kinds[stem] += 1
-        return self._functions[key].name
-
-    def _control_flow(
-        self,
-        operation: Operation,
-        op: ControlFlow,
-        inputs: list[str],
-        outputs: list[str],
-        name: str,
-    ) -> Iterator[onnx.NodeProto]:
-        own = len(inputs) - op.captured_count
-        graphs = [self._subgraph(body, inputs[own:], name) for body in op.bodies]
-        op_type, given, attributes = op.as_onnx(inputs[:own], graphs)
-        if op_type == "If" and operation.inputs[0].dtype != bool:
-            given = [self._fresh(f"{name}.predicate")]
-            yield onnx.helper.make_node("Cast", inputs[:1], given, to=onnx.TensorProto.BOOL)
-        yield onnx.helper.make_node(op_type, given, outputs, name, **attributes)
-
-    def _subgraph(self, body: Body, captured: list[str], prefix: str) -> onnx.GraphProto:
-        """ONNX wants each name once in the whole file, so those inside get a prefix."""
-        formals = body.inputs[: len(body.inputs) - len(captured)]
-        names = dict(zip(body.inputs[len(formals) :], captured, strict=True))
-        used = [x for each in body.operations for x in (*each.inputs, *each.outputs)]
-        for x in (*formals, *used, *body.outputs):
-            if x not in names:
-                names[x] = self._fresh(f"{prefix}/{x.name}")
-        nodes = [
-            onnx.helper.make_node("Constant", [], [name], value=_tensor(name, x.array))
-            for x, name in names.items()
-            if x.role is Role.CONSTANT and x.array is not None
-        ]
-        for each in body.operations:
-            nodes += self._nodes(each, names, self._fresh(f"{prefix}/{each.name}.node"))
-        results = [self._fresh(f"{prefix}/result") for _ in body.outputs]
-        nodes += [
-            onnx.helper.make_node("Identity", [names[y]], [r])
-            for y, r in zip(body.outputs, results, strict=True)
-        ]
-        outputs = [
-            value_info(r, y.spec.with_dims([None] * y.ndim))
-            for y, r in zip(body.outputs, results, strict=True)
-        ]
-        return onnx.helper.make_graph(
-            nodes, prefix, [value_info(names[x], x.spec) for x in formals], outputs
-        )
-
-    def _fresh(self, stem: str) -> str:
-        return self._graph.fresh_name(stem)
-
-
-def _opsets(ours: bool = False) -> list[onnx.OperatorSetIdProto]:
-    standard = [onnx.helper.make_opsetid("", OPSET)]
-    return [*standard, onnx.helper.make_opsetid(DOMAIN, FORMAT_VERSION)] if ours else standard

@@ -16,14 +16,8 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, described
 from serrano_py.onnx_io.files import ModelFile
-from serrano_py.onnx_io.nodes import CONVERTERS, Node, nested_nodes, subgraphs
-from serrano_py.onnx_io.support import (
-    DEFAULT_DOMAINS,
-    check_nesting,
-    check_size,
-    is_supported,
-    opset_of,
-)
+from serrano_py.onnx_io.nodes import CONVERTERS, Node, id_of, nested_nodes, subgraphs
+from serrano_py.onnx_io.support import check_nesting, check_size, is_supported, opset_of
 from serrano_py.onnx_io.writer import type_proto
 
 
@@ -116,12 +110,12 @@ class Scope:
         if function is not None:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, proto, inputs, defaults)
-        if proto.domain not in DEFAULT_DOMAINS or not is_supported(proto.op_type, self.opset):
+        if not is_supported(id_of(proto), self.opset):
             raise ModelError(f"is not supported in opset {self.opset}.")
         node = Node(
             proto, inputs, self, self._prefix + proto.name if proto.name else self._prefix[:-1]
         )
-        converter = CONVERTERS.get(proto.op_type)
+        converter = CONVERTERS.get(id_of(proto))
         results = converter.convert(node) if converter else NotImplemented
         if results is NotImplemented:
             return self._call_definition(node, inputs)
@@ -131,7 +125,7 @@ class Scope:
 
     def _call_definition(self, node: Node, inputs: list[Symbol | None]) -> list[Symbol | None]:
         """Inline the body that ONNX's schema defines the operator by."""
-        schema = node.schema
+        schema = node.schema.whole
         for name in list(node.unread):
             node.get(name)
         if node.unread:

@@ -7,12 +7,19 @@ from collections.abc import Iterable
 import onnx
 
 from serrano_py.core.errors import ModelError
-from serrano_py.onnx_io import converters as converters
+from serrano_py.onnx_io import families as families
 from serrano_py.onnx_io.descriptions import DOMAIN
-from serrano_py.onnx_io.nodes import CONVERTERS, nested_nodes, signature_of
+from serrano_py.onnx_io.nodes import (
+    CONVERTERS,
+    DEFAULT_DOMAINS,
+    OpId,
+    id_of,
+    name_of,
+    nested_nodes,
+    schema_of,
+)
 
 OLDEST_OPSET = 7
-DEFAULT_DOMAINS = ("", "ai.onnx")
 #: Subgraphs and function calls within each other.
 MOST_NESTING = 32
 #: Nodes once every function is inlined. GPT-2 as exported has 2,351.
@@ -33,19 +40,18 @@ def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int | None = N
     return version
 
 
-def is_supported(op_type: str, opset: int) -> bool:
-    """Whether we have a converter for the operator, or its schema has a body to inline."""
-    signature = signature_of(op_type, opset)
-    if signature is None:
+def is_supported(op_id: OpId, opset: int) -> bool:
+    """Whether we have a converter for the operator, or the standard has a body to inline."""
+    if (schema := schema_of(op_id, opset)) is None:
         return False
+    if op_id[0]:
+        return op_id in CONVERTERS
     if opset < OLDEST_OPSET:  # only an operator that has not changed since can be read
-        oldest = signature_of(op_type, OLDEST_OPSET)
-        if oldest is None or oldest.schema.since_version != signature.schema.since_version:
+        oldest = schema_of(op_id, OLDEST_OPSET)
+        if oldest is None or oldest.whole.since_version != schema.whole.since_version:
             return False
-    schema = signature.schema
-    return op_type in CONVERTERS or bool(
-        schema.has_function or schema.has_context_dependent_function
-    )
+    has_body = schema.whole.has_function or schema.whole.has_context_dependent_function
+    return op_id in CONVERTERS or bool(has_body)
 
 
 def refuse_unsupported(model: onnx.ModelProto, opset: int) -> None:
@@ -76,10 +82,8 @@ def unsupported(model: onnx.ModelProto, opset: int) -> list[str]:
                         function.node, opset_of(function.opset_import, opset), depth + 1
                     )
                 total += sizes[key]
-            elif node.domain not in DEFAULT_DOMAINS:
-                unknown.add(f"{node.domain!s}.{node.op_type!s}")
-            elif not is_supported(node.op_type, version):
-                unknown.add(str(node.op_type))
+            elif not is_supported(id_of(node), version):
+                unknown.add(name_of(node))
             check_size(total := total + 1)
         return total
 

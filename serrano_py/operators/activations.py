@@ -1,10 +1,14 @@
 """Activation functions."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, Unpack
 
+from serrano_py.core.assumptions import all_fit, broadcast, show
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
+from serrano_py.core.sizes import Dims
+from serrano_py.operators.arithmetic import ClampOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, real
 from serrano_py.scalar import primitives as p
 from serrano_py.scalar.derivatives import Partials
@@ -121,3 +125,54 @@ class SoftsignOperator(ElementwiseOperator):
     def formula(self, x: Scalar) -> Scalar:
         x = to_float(x)  # the lowest integer has no absolute value
         return x / (1 + abs(x))
+
+
+class PReluOperator(ElementwiseOperator):
+    """x, times the slope where it is negative."""
+
+    def formula(self, x: Scalar, slope: Scalar) -> Scalar:
+        return where(x < 0, slope * x, x)
+
+    def _result_dims(self, shapes: Sequence[Dims]) -> Dims:
+        if not all_fit(broadcast(*shapes), shapes[0]):
+            raise InputError(f"the slope {show(shapes[1])} is larger than x {show(shapes[0])}.")
+        return shapes[0]
+
+
+class HardSigmoidOperator(ElementwiseOperator):
+    """alpha * x + beta, limited to [0, 1]."""
+
+    def __init__(self, alpha: float, beta: float, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.alpha, self.beta = real(alpha, "alpha"), real(beta, "beta")
+
+    def formula(self, x: Scalar) -> Scalar:
+        y: Scalar = ClampOperator(0, 1)(self.alpha * x + self.beta)
+        return y
+
+
+class HardSwishOperator(ElementwiseOperator):
+    """x times its hard sigmoid."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        gate: Scalar = HardSigmoidOperator(1 / 6, 0.5)(x)
+        return x * gate
+
+
+class SwishOperator(ElementwiseOperator):
+    """x * sigmoid(alpha * x)."""
+
+    def __init__(self, alpha: float, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.alpha = real(alpha, "alpha")
+
+    def formula(self, x: Scalar) -> Scalar:
+        gate: Scalar = SigmoidOperator()(self.alpha * x)
+        return x * gate
+
+
+class MishOperator(ElementwiseOperator):
+    """x * tanh(softplus(x))."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x * p.tanh(SoftplusOperator()(x))

@@ -251,6 +251,17 @@ class ClampOperator(ElementwiseOperator):
         return x if self.max is None else where(x >= self.max, self.max, x)
 
 
+class ClipOperator(ElementwiseOperator):
+    """A clamp whose bounds are tensors. Where they cross, the upper one wins.
+
+    At a bound the gradient goes to x, as in PyTorch's `clamp`.
+    """
+
+    def formula(self, x: Scalar, low: Scalar, high: Scalar) -> Scalar:
+        x = where(x < low, low, x)
+        return where(x > high, high, x)
+
+
 class CastOperator(ElementwiseOperator):
     """x as the dtype `to`. Floats truncate toward zero and saturate in integers; NaN gives 0."""
 

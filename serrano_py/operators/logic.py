@@ -1,9 +1,12 @@
 """Comparisons, logic and selection. Logical operators take any nonzero value as true."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from serrano_py.core.dtypes import BOOL
+from serrano_py.core.operator import Options
+from serrano_py.core.settings import one_of
 from serrano_py.operators.elementwise import ElementwiseOperator, WithConstant
 from serrano_py.scalar.expression import Scalar, cast, where
 
@@ -156,3 +159,39 @@ class WhereOperator(ElementwiseOperator):
 
     def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return [*inputs[:1], *super()._type_numbers(inputs[1:])]
+
+
+class IsNaNOperator(ElementwiseOperator):
+    """Whether x is NaN."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x != x
+
+
+class IsInfOperator(ElementwiseOperator):
+    """Whether x is one of the chosen infinities."""
+
+    def __init__(
+        self, detect_negative: bool, detect_positive: bool, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.detect_negative, self.detect_positive = bool(detect_negative), bool(detect_positive)
+
+    def formula(self, x: Scalar) -> Scalar:
+        return ((x == -math.inf) & self.detect_negative) | ((x == math.inf) & self.detect_positive)
+
+
+class BitShiftOperator(ElementwiseOperator):
+    """x shifted by a number of bits. A negative number, or too large a one, shifts them all out."""
+
+    def __init__(self, direction: str, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.direction = one_of(direction, "direction", "LEFT", "RIGHT")
+
+    def formula(self, x: Scalar, count: Scalar) -> Scalar:
+        last = 8 * x.dtype.itemsize - 1
+        within = (count >= 0) & (count <= last)
+        count = where(within, count, last)
+        if self.direction == "LEFT":
+            return where(within, x << count, 0)
+        return x >> count if x.dtype.kind == "i" else where(within, x >> count, 0)

@@ -132,3 +132,29 @@ def _lowest(keys: Array, count: int) -> Array:
     indices = wanted.nonzero()[-1].reshape(*keys.shape[:-1], count)
     order = np.take_along_axis(keys, indices, -1).argsort(stable=True)
     return np.take_along_axis(indices, order, -1)
+
+
+class UniqueOperator(Operator):
+    """The distinct elements, or slices along `axis`, in ascending order or as they first occur.
+
+    Then where each first occurs, which of them each element of x is, and how often each occurs.
+    """
+
+    def __init__(self, axis: int | None, sorted: bool, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.axis, self.sorted = None if axis is None else integer(axis, "axis"), bool(sorted)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        x = x.with_dims([x.size]) if self.axis is None else x
+        axis = axis_in(self.axis or 0, x.ndim)
+        values = with_length(x, axis, None)
+        each = TensorSpec([values.dims[axis]], INT64)
+        return [values, each, TensorSpec([x.dims[axis]], INT64), each]
+
+    def forward(self, x: Array) -> list[Array]:
+        _, first, inverse, counts = np.unique(
+            x.astype(widened(x.dtype)), True, True, True, self.axis
+        )
+        order = np.arange(len(first)) if self.sorted else first.argsort()
+        first = first[order]
+        return [x.take(first, self.axis), first, order.argsort()[inverse.ravel()], counts[order]]

@@ -185,6 +185,32 @@ class CumSumOperator(Operator):
         return [CumSumOperator(self.axis, self.exclusive, not self.reverse)(*upstream)]
 
 
+class CumProdOperator(Operator):
+    """Running products along `axis`, with the settings of `CumSumOperator`."""
+
+    _symbolic_settings = ("axis",)
+
+    def __init__(
+        self, axis: Any, exclusive: bool, reverse: bool, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.axis = integer(axis, "axis")
+        self.exclusive, self.reverse = bool(exclusive), bool(reverse)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        axis_in(self.axis, x.ndim)
+        return [x]
+
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        return [x]
+
+    def forward(self, x: Array) -> list[Array]:
+        step = -1 if self.reverse else 1
+        lines = np.moveaxis(x.astype(FLOAT64) if is_float(x.dtype) else x, self.axis, 0)[::step]
+        products = np.cumulative_prod(lines, axis=0, include_initial=self.exclusive)
+        return [np.moveaxis(products[: len(lines)][::step], 0, self.axis)]
+
+
 class SumToOperator(Composite):
     """x summed down to `shape`, which it was broadcast from.
 

@@ -55,7 +55,7 @@ def with_constant_settings(case):
     """The model and the feeds of one of ONNX's cases, with its settings as initializers."""
     model, feeds = onnx.ModelProto.FromString(case.model.SerializeToString()), {}
     (node,) = model.graph.node
-    converter = CONVERTERS.get(node.op_type)
+    converter = CONVERTERS.get(("", node.op_type))
     for value, given in zip(model.graph.input, case.data_sets[0][0], strict=True):
         x = onnx.numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto) else given
         index = list(node.input).index(value.name)
@@ -118,7 +118,9 @@ def row(op_type, opsets):
 
 def table():
     names = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
-    opsets = {n: [v for v in range(OLDEST_OPSET, NEWEST + 1) if is_supported(n, v)] for n in names}
+    opsets = {
+        n: [v for v in range(OLDEST_OPSET, NEWEST + 1) if is_supported(("", n), v)] for n in names
+    }
     refused = ", ".join(name for name in names if not opsets[name])
     return "\n".join(
         [

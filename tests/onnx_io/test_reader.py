@@ -7,6 +7,7 @@ from onnx import TensorProto
 from onnx.helper import make_node, make_tensor, make_tensor_value_info
 
 import serrano_py as sr
+from serrano_py.onnx_io.nodes import CONVERTERS, Converter
 from tests.compiler.checking import assert_close, normal
 from tests.onnx_io.small_models import B, W, X, dense_layer, onnx_model, onnx_runtime_results
 
@@ -112,6 +113,19 @@ def test_tensors_in_typed_fields_and_constant_nodes():
     model = onnx_model(nodes, {})
     model.graph.initializer.append(make_tensor("w", TensorProto.FLOAT, [2], [10.0, 20.0]))
     assert sr.load(model.SerializeToString()).run({})["y"].tolist() == [11, 22]
+
+
+def test_a_converter_is_found_by_domain_and_name(monkeypatch):
+    scaler = make_node("Scaler", ["x"], ["y"], domain="ai.onnx.ml", offset=[1.0], scale=[2.0])
+    model = onnx_model([scaler], {"x": X})
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    converter = Converter(lambda node: (node.input(0) - node["offset"][0]) * node["scale"][0], ())
+    monkeypatch.setitem(CONVERTERS, ("", "Scaler"), converter)
+    with pytest.raises(sr.ModelError, match=r"'ai\.onnx\.ml\.Scaler'"):
+        sr.load(model)
+    monkeypatch.setitem(CONVERTERS, ("ai.onnx.ml", "Scaler"), converter)
+    (expected,) = onnx_runtime_results(model, {"x": X})
+    np.testing.assert_allclose(sr.load(model).run({"x": X})["y"], expected, 1e-6)
 
 
 def test_every_unsupported_operator_is_named_at_once():

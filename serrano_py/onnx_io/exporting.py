@@ -1,0 +1,199 @@
+"""A graph as a standard ONNX model, which we read back as the same graph.
+
+A node that ONNX has is written as such. Any other calls a function of standard nodes, for other
+runtimes, and carries a description of our operator, for us.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx
+from onnx.numpy_helper import from_array
+
+from serrano_py.core import settings
+from serrano_py.core.dtypes import Array
+from serrano_py.core.errors import ModelError
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.bodies import Body
+from serrano_py.graph.control import ControlFlow, IfOperator
+from serrano_py.graph.deferred import DeferredOperator
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.traversal import ancestors
+from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
+from serrano_py.onnx_io.notes import FORMAT_VERSION, Notes
+from serrano_py.onnx_io.protos import Spelt, spell, storable
+from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_proto
+
+
+def export(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """The model without its initializers, and those."""
+    return _Exporter(graph).model()
+
+
+def _value_info(name: str, spec: TensorSpec) -> onnx.ValueInfoProto:
+    return onnx.helper.make_value_info(name, type_proto(spec))
+
+
+class _Exporter:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._functions: dict[bytes, onnx.FunctionProto] = {}
+        self._kinds: Counter[str] = Counter()
+        self._spelt: dict[Any, Spelt] = {}
+
+    def model(self) -> tuple[onnx.ModelProto, dict[str, Array]]:
+        graph = self._graph
+        roots = [*graph.outputs.values(), *graph.assignments.values()]
+        operations = ancestors(roots)
+        read = [
+            *graph.parameters.values(),
+            *graph.defaults.values(),
+            *roots,
+            *(x for each in operations for x in each.inputs),
+        ]
+        names = {x: x.name for x in (*read, *graph.inputs.values())}
+        names |= {y: y.name for operation in operations for y in operation.outputs}
+        nodes = [node for each in operations for node in self._nodes(each, names, each.name)]
+        aliases = [name for name, y in graph.outputs.items() if name != y.name]
+        nodes += [onnx.helper.make_node("Identity", [graph[name].name], [name]) for name in aliases]
+        inputs, outputs = (
+            [_value_info(name, x.spec) for name, x in named.items()]
+            for named in (graph.inputs | graph.defaults, graph.outputs)
+        )
+        model = onnx.helper.make_model(
+            onnx.helper.make_graph(nodes, "main", inputs, outputs),
+            ir_version=IR_VERSION,
+            producer_name="serrano_py",
+            opset_imports=_opsets(ours=bool(self._functions)),
+            functions=list(self._functions.values()),
+        )
+        model.MergeFromString(graph.header)
+        Notes(
+            {name: w.trainable for name, w in graph.parameters.items()},
+            {target.name: value.name for target, value in graph.assignments.items()},
+            aliases,
+            graph.seed,
+            graph.entropy,
+            graph.draws,
+            list(graph.streams.items()),
+            graph.strict_axes,
+        ).write_into(model)
+        return model, {x.name: x.array for x in read if x.array is not None}
+
+    def _nodes(
+        self, operation: Operation, names: dict[Symbol, str], name: str
+    ) -> Iterator[onnx.NodeProto]:
+        inputs, outputs = ([names[x] for x in xs] for xs in (operation.inputs, operation.outputs))
+        if isinstance(operation.operator, DeferredOperator):
+            raise ModelError(f"the rank of {operation.name!r} depends on the shapes that are fed.")
+        if isinstance(operation.operator, ControlFlow):
+            yield from self._control_flow(operation, operation.operator, inputs, outputs, name)
+            return
+        op = storable(operation.operator, [x.dtype for x in operation.inputs])
+        spelt = self._spell(op, operation.inputs)
+        if not spelt.is_standard:
+            function = self._function(op_type_of(op), len(inputs), spelt)
+            described = {ATTRIBUTE: describe(op)}
+            yield onnx.helper.make_node(function, inputs, outputs, name, domain=DOMAIN, **described)
+            return
+        actual = {f"x{index}": x for index, x in enumerate(inputs)} | {"": ""}
+        actual |= dict(zip(spelt.outputs, outputs, strict=True))
+        actual |= {node.output[0]: self._fresh(f"{name}.setting") for node in spelt.nodes[:-1]}
+        for template in spelt.nodes:
+            node = onnx.NodeProto(op_type=template.op_type, attribute=template.attribute)
+            node.input[:], node.output[:] = (
+                [actual[x] for x in xs] for xs in (template.input, template.output)
+            )
+            node.name = name if template is spelt.nodes[-1] else ""
+            yield node
+
+    def _spell(self, op: Any, inputs: Sequence[Symbol]) -> Spelt:
+        count = len(settings.fed_names(op))
+        known = [
+            x.known.tobytes() if x.known is not None else None
+            for x in inputs[len(inputs) - count :]
+        ]
+        key = (settings.signature_of(op), *(x.spec for x in inputs), *known)
+        if key not in self._spelt:
+            self._spelt[key] = spell(op, [x.spec for x in inputs], inputs)
+        return self._spelt[key]
+
+    def _function(self, kind: str, count: int, spelt: Spelt) -> str:
+        """The name of a function with this body, which equal nodes share."""
+        outputs = [f"y{index}" for index in range(len(spelt.outputs))]
+        copies = [
+            onnx.helper.make_node("Identity", [x], [y])
+            for x, y in zip(spelt.outputs, outputs, strict=True)
+        ]
+        stem = re.sub(r"\W", "_", kind, flags=re.ASCII)
+        inputs, nodes = [f"x{index}" for index in range(count)], [*spelt.nodes, *copies]
+        function = onnx.helper.make_function(
+            DOMAIN, stem, inputs, outputs, nodes, _opsets(), [ATTRIBUTE]
+        )
+        if self._functions.setdefault(key := function.SerializeToString(), function) is function:
+            function.name = f"{stem}.{self._kinds[stem]}" if self._kinds[stem] else stem
+            self._kinds[stem] += 1
+        return self._functions[key].name
+
+    def _control_flow(
+        self,
+        operation: Operation,
+        op: ControlFlow,
+        inputs: list[str],
+        outputs: list[str],
+        name: str,
+    ) -> Iterator[onnx.NodeProto]:
+        own = len(inputs) - op.captured_count
+        graphs = [self._subgraph(body, inputs[own:], name) for body in op.bodies]
+        given = inputs[:own]
+        if not isinstance(op, IfOperator):
+            yield onnx.helper.make_node("Loop", given, outputs, name, body=graphs[0])
+            return
+        if operation.inputs[0].dtype != bool:
+            given = [self._fresh(f"{name}.predicate")]
+            yield onnx.helper.make_node("Cast", inputs[:1], given, to=onnx.TensorProto.BOOL)
+        yield onnx.helper.make_node(
+            "If", given, outputs, name, then_branch=graphs[0], else_branch=graphs[1]
+        )
+
+    def _subgraph(self, body: Body, captured: list[str], prefix: str) -> onnx.GraphProto:
+        """ONNX wants each name once in the whole file, so those inside get a prefix."""
+        formals = body.inputs[: len(body.inputs) - len(captured)]
+        names = dict(zip(body.inputs[len(formals) :], captured, strict=True))
+        used = [x for each in body.operations for x in (*each.inputs, *each.outputs)]
+        for x in (*formals, *used, *body.outputs):
+            if x not in names:
+                names[x] = self._fresh(f"{prefix}/{x.name}")
+        nodes = [
+            onnx.helper.make_node("Constant", [], [name], value=from_array(x.array, name))
+            for x, name in names.items()
+            if x.role is Role.CONSTANT and x.array is not None
+        ]
+        for each in body.operations:
+            nodes += self._nodes(each, names, self._fresh(f"{prefix}/{each.name}.node"))
+        results = [self._fresh(f"{prefix}/result") for _ in body.outputs]
+        nodes += [
+            onnx.helper.make_node("Identity", [names[y]], [r])
+            for y, r in zip(body.outputs, results, strict=True)
+        ]
+        outputs = [
+            _value_info(r, y.spec.with_dims([None] * y.ndim))
+            for y, r in zip(body.outputs, results, strict=True)
+        ]
+        return onnx.helper.make_graph(
+            nodes, prefix, [_value_info(names[x], x.spec) for x in formals], outputs
+        )
+
+    def _fresh(self, stem: str) -> str:
+        return self._graph.fresh_name(stem)
+
+
+def _opsets(ours: bool = False) -> list[onnx.OperatorSetIdProto]:
+    standard = [onnx.helper.make_opsetid("", OPSET)]
+    return [*standard, onnx.helper.make_opsetid(DOMAIN, FORMAT_VERSION)] if ours else standard

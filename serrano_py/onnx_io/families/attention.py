@@ -1,0 +1,127 @@
+"""Attention and rotary positions, whose bodies in the schema copy far more than they need to."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from serrano_py.core.errors import ModelError
+from serrano_py.core.inference import check_shape
+from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.writer import Writer, writes
+from serrano_py.operators import attention
+from serrano_py.operators.arithmetic import AddOperator
+from serrano_py.operators.attention import AttentionOperator
+from serrano_py.operators.composite import widen
+from serrano_py.operators.creation import FillOperator
+from serrano_py.operators.indexing import GatherOperator, positions
+from serrano_py.operators.joining import ConcatOperator
+from serrano_py.operators.logic import WhereOperator
+
+
+def _by_head(node: Node, x: Symbol, attribute: str) -> Symbol:
+    """`x` as (batch, heads, length, features). If it has 3 axes, the attribute counts its heads."""
+    heads = node[attribute]
+    if x.ndim == 4:
+        check_shape(x.spec, "an input", None, heads or None, None, None)
+        return x
+    if x.ndim != 3 or (heads or 0) < 1:
+        raise ModelError(f"takes 4 axes, or 3 and {attribute}, not {x.shape} and {heads}.")
+    batch, length, width = x.lengths
+    return x.reshape([batch, length, heads, width // heads]).transpose(0, 2, 1, 3)
+
+
+def _like_input(node: Node, y: Symbol) -> Symbol:
+    """The inverse of `_by_head`, in the type and the rank of the node's first input."""
+    (batch, heads, length, features), y = y.lengths, y.astype(node.input(0).dtype)
+    if node.input(0).ndim == 4:
+        return y
+    return y.transpose(0, 2, 1, 3).reshape([batch, length, heads * features])
+
+
+@converts("Attention")
+def _read_attention(node: Node) -> Converted:
+    node.get("qk_matmul_output_mode")  # it only says what the last output is
+    if node.wants(3) or node.dtype("softmax_precision", FLOAT32) == FLOAT64:
+        return NotImplemented
+    q = _by_head(node, node.input(0), "q_num_heads")
+    k, v = (_by_head(node, node.input(index), "kv_num_heads") for index in (1, 2))
+    offset: Any = None
+    if node.optional(4) is not None or node.optional(5) is not None:
+        k, v = (ConcatOperator(2)(node.input(index), new) for index, new in ((4, k), (5, v)))
+        offset = node.input(4).lengths[2]
+    mask, causal = _given_mask(node, k), bool(node["is_causal"])
+    if (visible := _visible_keys(node, q, k, offset)) is not None:
+        causal = False
+        if mask is None or mask.dtype == BOOL:
+            mask = visible if mask is None else mask & visible
+        else:
+            mask = WhereOperator()(visible, mask, -math.inf)
+    op = AttentionOperator(causal, node["scale"], node["softcap"])
+    return _like_input(node, node.apply(op, q, k, v, *([] if mask is None else [mask]))), k, v
+
+
+def _given_mask(node: Node, k: Symbol) -> Symbol | None:
+    if (mask := node.optional(3)) is None:
+        return None
+    mask = mask if mask.dtype == BOOL else mask.astype(widen(k).dtype)
+    if node.opset < 24 or not mask.ndim or mask.spec.dims[-1] == k.spec.dims[2]:
+        return mask
+    shape = [*mask.lengths[:-1], k.lengths[2] - mask.lengths[-1]]
+    hidden = FillOperator(shape, False if mask.dtype == BOOL else -math.inf, mask.dtype)
+    padded: Symbol = ConcatOperator(-1)(mask, *node.graph.apply(hidden, []))
+    return padded
+
+
+def _visible_keys(node: Node, q: Symbol, k: Symbol, offset: Any) -> Symbol | None:
+    """Which keys each query's position lets it see; None where `is_causal` alone says it."""
+    before, after = (node.get(f"{side}_window_size", -1) for side in ("left", "right"))
+    if min(before, after) < -1:
+        raise ModelError(f"a window's size is -1 or more, not {min(before, after)}.")
+    keys, conditions = positions(k, 2, 3), []
+    if (valid := node.optional(6)) is not None:
+        if offset is not None:
+            raise ModelError("cannot have both nonpad_kv_seqlen and past keys.")
+        valid = valid.astype(INT64).reshape([q.lengths[0], 1, 1, 1])
+        offset = valid - q.lengths[2]
+        conditions.append(keys < valid)
+    if offset is None and before == after == -1:
+        return None
+    ahead = keys - (positions(q, 2, 4) + (0 if offset is None else offset))
+    after = 0 if node["is_causal"] else after
+    conditions += [side <= size for side, size in ((-ahead, before), (ahead, after)) if size >= 0]
+    return functools.reduce(operator.and_, conditions) if conditions else None
+
+
+@converts("RotaryEmbedding", constant_inputs=(1, 2))
+def _read_rotary_embedding(node: Node) -> Converted:
+    x, places = widen(_by_head(node, node.input(0), "num_heads")), node.optional(3)
+    (*outer, features), turned = x.lengths, node["rotary_embedding_dim"]
+    half, interleaved = (turned or features) // 2, node["interleaved"]
+    pair = [half, 2] if interleaved else [2, half]
+
+    def table(index: int) -> Symbol:
+        rows = node.input(index) if places is None else GatherOperator()(node.input(index), places)
+        check_shape(rows.spec, "the sines and cosines of the positions", None, None, None)
+        batch, length, _ = rows.lengths
+        return widen(rows).reshape([batch, 1, length, *([half, 1] if interleaved else [1, half])])
+
+    # With the two numbers of a pair on an axis of their own, the rotation is one formula.
+    pairs = (x[..., :turned] if turned else x).reshape([*outer, *pair])
+    partners = pairs[..., ::-1] if interleaved else pairs[..., ::-1, :]
+    signs = np.array([-1, 1] if interleaved else [[-1], [1]], x.dtype)
+    y = node.apply(AddOperator(), pairs * table(1), partners * table(2) * signs)
+    y = y.reshape([*outer, 2 * half])
+    if turned and turned != x.shape[-1]:
+        y = ConcatOperator(-1)(y, x[..., turned:])
+    return _like_input(node, y)
+
+
+@writes(attention.MaskedSoftmaxOperator)
+def _write_masked_softmax(w: Writer, op: attention.MaskedSoftmaxOperator, x: Symbol) -> Any:
+    """Not as the softmax that it derives from, which gives NaN where all is masked."""
+    return w.composed(lambda graph, own: op.compose(own), [x])

@@ -1,0 +1,209 @@
+"""Operators with subgraphs. They are saved as If and Loop, with the graph that holds them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core.assumptions import fits
+from serrano_py.core.containers import ContainerSpec
+from serrano_py.core.errors import ModelError
+from serrano_py.core.settings import axis_in
+from serrano_py.graph.bodies import Body, carve
+from serrano_py.graph.control import IfOperator
+from serrano_py.graph.deferred import RequireOperator
+from serrano_py.graph.loops import loop
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.traversal import ancestors
+from serrano_py.onnx_io.nodes import Converted, Node, RankChoiceError, converts
+from serrano_py.onnx_io.types import type_of
+from serrano_py.operators import containers
+from serrano_py.operators.creation import Measure
+from serrano_py.operators.indexing import GatherOperator
+
+
+@converts("If")
+def _read_if(node: Node) -> Converted:
+    predicate, branches = node.input(0), [node["then_branch"], node["else_branch"]]
+    if any(len(branch.output) != len(node.proto.output) for branch in branches):
+        raise ModelError("each branch must have as many outputs as the node.")
+    known = predicate.known
+    if known is not None and known.size == 1 and known.dtype != object:
+        # Exporters choose by a shape between branches of which only one could be built.
+        return node.scope.read_subgraph(branches[not known.item()], [])
+    builders = [lambda proto=proto: node.scope.read_subgraph(proto, []) for proto in branches]
+    bodies, captured = carve(node.graph, builders)
+    ranks = [[y.spec.ndim for y in body.outputs] for body in bodies]
+    are_tensors = all(x.dtype != object for b in bodies for x in (*b.inputs, *b.outputs))
+    if ranks[0] != ranks[1] and are_tensors:
+        if not node.scope.may_defer:
+            return _one_branch(node, bodies, captured)
+        if _is_of_shapes(predicate):
+            raise RankChoiceError
+    return node.apply(IfOperator(*bodies), predicate, *captured)
+
+
+def _is_of_shapes(x: Symbol) -> bool:
+    """Whether nothing but shapes and constants decides `x`."""
+    measured = {
+        y for each in ancestors([x]) if isinstance(each.operator, Measure) for y in each.outputs
+    }
+    read = [x, *(y for each in ancestors([x], measured) for y in each.inputs)]
+    return all(y.role in (Role.CONSTANT, Role.DEFAULT, Role.RESULT) for y in read)
+
+
+def _one_branch(node: Node, bodies: list[Body], captured: list[Symbol]) -> list[Symbol]:
+    """A choice between ranks whose predicate is not known: one branch, and a check of it.
+
+    It is the branch whose ranks the file declares, or else the one that is expected.
+    """
+    main = node.file.proto.graph
+    declared = {
+        value.name: len(value.type.tensor_type.shape.dim)
+        for value in (*main.value_info, *main.output)
+        if value.type.tensor_type.HasField("shape")
+    }
+    first, second = (
+        all(declared.get(name, y.ndim) == y.ndim for name, y in zip(node.proto.output, b.outputs))  # noqa: B905
+        for b in bodies
+    )
+    taken = node.scope.expects_then if first == second else first
+    predicate = node.input(0).reshape(()).astype(np.int64)
+    problem = (
+        f"these inputs choose the {'else' if taken else 'then'} branch, whose results have other"
+        " ranks. That is supported only where shapes decide it, and not data."
+    )
+
+    def checked(x: Symbol) -> Any:
+        return node.apply(RequireOperator(predicate if taken else 1 - predicate, problem), x)
+
+    # Checking what goes in lets this error come before any of the branch's own.
+    arguments = [checked(x) if x.known is None else x for x in captured]
+    return [*map(checked, bodies[not taken].inline(node.graph, arguments))]
+
+
+@converts("Loop")
+def _read_loop(node: Node) -> Converted:
+    count, condition, body, graph = node.optional(0), node.optional(1), node["body"], node.graph
+    if count is None and condition is None:
+        raise ModelError("has neither a count nor a condition, and so would never end.")
+
+    def turn(*arguments: Symbol) -> list[Any]:
+        results: list[Any] = node.scope.read_subgraph(body, arguments)
+        going, *values = results or [None]
+        return [True if condition is None else going, *values]  # then the body's is ignored
+
+    initial = [node.input(index) for index in range(2, len(node.proto.input))]
+    limit = graph.lift(np.iinfo(np.int64).max if count is None else count).astype(np.int64)
+    return loop(
+        limit,
+        graph.lift(True if condition is None else condition),
+        initial,
+        turn,
+        node.name or None,
+    )
+
+
+def _repeat(
+    node: Node, count: Any, initial: Sequence[Symbol], step: Callable[..., Any]
+) -> Sequence[Symbol]:
+    """A loop of `count` turns, each of which is `step(number, *carried)`."""
+
+    def turn(number: Symbol, condition: Symbol, *carried: Symbol) -> list[Any]:
+        return [True, *step(number, *carried)]
+
+    return loop(node.graph.lift(count), node.graph.lift(True), initial, turn, node.name or None)
+
+
+@converts("Scan")
+def _read_scan(node: Node) -> Converted:
+    if node.opset >= 9:
+        return _scan_one(node, node.inputs, node["scan_input_directions"])
+    if node.optional(0) is not None:
+        raise ModelError("sequence_lens, which only opset 8 has, is not supported.")
+    # In opset 8 every input has a batch axis first.
+    batched, directions = (
+        [node.input(i) for i in range(1, len(node.proto.input))],
+        node["directions"],
+    )
+    return _repeat(
+        node,
+        batched[0].lengths[0],
+        [],
+        lambda row: _scan_one(node, [x[row] for x in batched], directions),
+    )
+
+
+def _scan_one(node: Node, inputs: list[Symbol], directions: Any) -> list[Symbol]:
+    body, count = node["body"], node["num_scan_inputs"]
+    if not 0 < count <= len(inputs):
+        raise ModelError(f"cannot scan {count} of its {len(inputs)} inputs.")
+    states, scanned = inputs[:-count], inputs[-count:]
+    axes = [
+        axis_in(a, x.ndim)
+        for a, x in zip(_each(node["scan_input_axes"], count), scanned, strict=True)
+    ]
+    if not all(
+        fits(x.spec.dims[a], scanned[0].spec.dims[axes[0]])
+        for x, a in zip(scanned, axes, strict=True)
+    ):
+        raise ModelError("its scanned inputs have different lengths.")
+
+    def step(number: Symbol, *carried: Symbol) -> list[Symbol]:
+        slices = [
+            GatherOperator(axis)(x, -1 - number if backward else number)
+            for x, axis, backward in zip(scanned, axes, _each(directions, count), strict=True)
+        ]
+        return node.scope.read_subgraph(body, [*carried, *slices])
+
+    results = _repeat(node, scanned[0].lengths[axes[0]], states, step)
+    stacked = results[len(states) :]
+    settings = (_each(node[f"scan_output_{name}"], len(stacked)) for name in ("axes", "directions"))
+    return [
+        *results[: len(states)],
+        *(_placed(*each) for each in zip(stacked, *settings, strict=True)),
+    ]
+
+
+def _each(values: Any, count: int) -> Sequence[int]:
+    if values and len(values) != count:
+        raise ModelError(f"has {len(values)} axes or directions for {count} values.")
+    return values or (0,) * count
+
+
+def _placed(y: Symbol, axis: int, backward: int) -> Symbol:
+    """`y` with its turns on another axis, or in reverse."""
+    order = list(range(1, y.ndim))
+    order.insert(axis_in(axis, y.ndim), 0)
+    return (y[::-1] if backward else y).transpose(order)
+
+
+@converts("SequenceMap")
+def _read_sequence_map(node: Node) -> Converted:
+    body, inputs = node["body"], node.inputs
+    declared = [
+        type_of(value.type, f"its body's output {value.name!r}")[0] for value in body.output
+    ]
+    empties = [
+        node.graph.apply(containers.EmptyOperator(dtype, None, True, False), [])[0]
+        for dtype in declared
+    ]
+
+    def element(x: Symbol, formal: Any, number: Symbol) -> Any:
+        if not isinstance(x.spec, ContainerSpec):
+            return x
+        tensor = formal.type.tensor_type
+        rank = (
+            len(tensor.shape.dim)
+            if x.spec.rank is None and tensor.HasField("shape")
+            else x.spec.rank
+        )
+        return containers.SequenceAtOperator(rank)(x, number)
+
+    def step(number: Symbol, *lists: Symbol) -> list[Any]:
+        given = [element(x, formal, number) for x, formal in zip(inputs, body.input, strict=False)]
+        return list(
+            map(containers.SequenceInsertOperator(), lists, node.scope.read_subgraph(body, given))
+        )
+
+    return _repeat(node, containers.SequenceLengthOperator()(inputs[0]), empties, step)

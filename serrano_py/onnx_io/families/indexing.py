@@ -1,0 +1,183 @@
+"""Operators that pick elements, or write to them, by their coordinates."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core import inference
+from serrano_py.core.dtypes import BOOL, FLOAT32, INT32, INT64
+from serrano_py.core.errors import ModelError
+from serrano_py.core.inference import check_shape
+from serrano_py.core.settings import axis_in
+from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.alike import reads_alike, written_alike
+from serrano_py.onnx_io.families.shapes import written_slice
+from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.writer import OPSET, Input, Writer, writes
+from serrano_py.operators import creation, indexing, routing, views
+from serrano_py.operators.indexing import positions
+from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.scattering import ScatterElementsOperator, ScatterNDOperator
+from serrano_py.operators.views import BroadcastOperator
+
+reads_alike("Gather", indexing.GatherOperator)
+reads_alike("GatherElements", indexing.GatherElementsOperator)
+reads_alike("GatherND", indexing.GatherNDOperator)
+reads_alike("NonZero", indexing.NonZeroOperator)
+
+
+def _as_indices(w: Writer, x: Symbol) -> Input:
+    return x if x.dtype == INT32 else w.cast(x, INT64)
+
+
+@writes(indexing.GatherOperator, indexing.GatherElementsOperator)
+def _write_gather(w: Writer, op: Any, data: Symbol, indices: Symbol) -> Any:
+    op_type = "Gather" if isinstance(op, indexing.GatherOperator) else "GatherElements"
+    return w.node(op_type, data, _as_indices(w, indices), axis=op.axis)
+
+
+@writes(indexing.GatherNDOperator)
+def _write_gather_nd(
+    w: Writer, op: indexing.GatherNDOperator, data: Symbol, indices: Symbol
+) -> Any:
+    return w.node("GatherND", data, w.cast(indices, INT64), batch_dims=op.batch_dims)
+
+
+@writes(indexing.NonZeroOperator)
+def _write_nonzero(w: Writer, op: Any, x: Symbol) -> Any:
+    return w.node("NonZero", x if x.dtype in (BOOL, FLOAT32, INT32, INT64) else w.cast(x, BOOL))
+
+
+@converts("ScatterND")
+def _read_scatter_nd(node: Node) -> Converted:
+    return node.apply(ScatterNDOperator(node.get("reduction", "none")), *node.inputs)
+
+
+@writes(ScatterNDOperator)
+def _write_scatter(
+    w: Writer, op: ScatterNDOperator, data: Symbol, indices: Symbol, updates: Symbol
+) -> Any:
+    if op.reduction == "mean":
+        raise ModelError(f"{inference.title(op)} has no mean in opset {OPSET}, which files use.")
+    return written_alike("ScatterND", w, op, data, w.cast(indices, INT64), updates)
+
+
+@converts("Scatter", "ScatterElements")
+def _read_scatter_elements(node: Node) -> Converted:
+    op = ScatterElementsOperator(node["axis"], node.get("reduction", "none"))
+    return node.apply(op, *node.inputs)
+
+
+@converts("TensorScatter")
+def _read_tensor_scatter(node: Node) -> Converted:
+    cache, update, starts = node.input(0), node.input(1), node.optional(2)
+    axis = axis_in(node["axis"], cache.ndim)
+    if axis == 0 or update.ndim != cache.ndim:
+        raise ModelError(f"cannot update {cache.shape} along axis {axis} with {update.shape}.")
+    coordinates = [positions(update, each, axis + 1) for each in range(axis + 1)]
+    if starts is not None:
+        coordinates[axis] += starts.reshape([cache.lengths[0], *[1] * axis])
+    if node.choice("mode", ["linear", "circular"]) == "circular":
+        coordinates[axis] %= cache.lengths[axis]
+    else:
+        checked = indexing.CheckedClassOperator(cache.lengths[axis], "position")
+        coordinates[axis] = checked(coordinates[axis])
+    indexed = cache.lengths[: axis + 1]
+    rows = cache.reshape([math.prod(indexed), *cache.lengths[axis + 1 :]])
+    places = indexing.flat_index(coordinates, indexed)[..., None]
+    return node.apply(ScatterNDOperator(), rows, places, update).reshape(cache.lengths)
+
+
+@converts("OneHot", constant_inputs=(1, 2))
+def _read_one_hot(node: Node) -> Converted:
+    indices, depth = node.input(0).astype(INT64), node.setting("depth")
+    if node.opset < 11:  # a negative index was out of range, and did not count from the end
+        indices = WhereOperator()(indices < 0, np.iinfo(INT64).max, indices)
+    depth = depth.astype(INT64) if isinstance(depth, Symbol) else depth
+    return node.apply(indexing.OneHotOperator(depth, node["axis"]), indices, node.input(2))
+
+
+@converts("Trilu")
+def _read_trilu(node: Node) -> Converted:
+    x, k = node.input(0), node.optional(1)
+    if x.ndim < 2:
+        raise ModelError(f"takes matrices, not {x.shape}.")
+    diagonal = positions(x, x.ndim - 1, x.ndim) - positions(x, x.ndim - 2, x.ndim)
+    edge = 0 if k is None else k.reshape(())
+    kept = diagonal >= edge if node["upper"] else diagonal <= edge
+    return node.apply(WhereOperator(), kept, x, np.zeros((), x.dtype))
+
+
+@converts("EyeLike")
+def _read_eye_like(node: Node) -> Converted:
+    x = node.input(0)
+    check_shape(x.spec, "its input", None, None)
+    rows, columns = x.lengths
+    return node.apply(creation.EyeOperator(rows, columns, node["k"], node.dtype("dtype", x.dtype)))
+
+
+@converts("Compress")
+def _read_compress(node: Node) -> Converted:
+    x, condition, axis = node.input(0), node.input(1), node["axis"]
+    check_shape(condition.spec, "the condition", None)
+    chosen = indexing.NonZeroOperator()(condition)[0]
+    gather = indexing.GatherOperator(axis or 0)
+    return node.apply(gather, x.reshape(-1) if axis is None else x, chosen)
+
+
+@converts("ReverseSequence")
+def _read_reverse_sequence(node: Node) -> Converted:
+    x, time = node.input(0), node.choice("time_axis", [0, 1])
+    batch = node.choice("batch_axis", [1 - time])
+    if x.ndim < 2:
+        raise ModelError(f"needs a batch axis and a time axis, which {x.shape} lacks.")
+    counts = node.input(1).reshape([x.lengths[batch], *[1] * (x.ndim - batch - 1)])
+    counts = indexing.CheckedClassOperator(x.lengths[time] + 1, "length")(counts)
+    steps = positions(x, time, x.ndim)
+    sources = BroadcastOperator(x.lengths)(
+        WhereOperator()(steps < counts, counts - 1 - steps, steps)
+    )
+    return node.apply(indexing.GatherElementsOperator(time), x, sources)
+
+
+@writes(indexing.ScatterAddOperator)
+def _write_scatter_add(
+    w: Writer, op: indexing.ScatterAddOperator, updates: Symbol, indices: Symbol
+) -> Any:
+    def pick(places: Input) -> Any:
+        return w.node("Gather", places, _as_indices(w, indices), axis=op.axis)
+
+    return _added_back(w, w.vector(op.shape), pick, updates)
+
+
+@writes(views.UnsliceOperator)
+def _write_unslice(w: Writer, op: views.UnsliceOperator, x: Symbol) -> Any:
+    return _added_back(w, w.vector(op.shape), lambda places: written_slice(w, op, places), x)
+
+
+def _added_back(w: Writer, shape: Input, pick: Callable[[Input], Input], updates: Symbol) -> Any:
+    """The transpose of any `pick` of elements: it is applied to their own places, to find them."""
+    zeros = w.node("ConstantOfShape", shape, value=np.zeros(1, updates.dtype))
+    places = w.node("Range", np.int64(0), w.node("Size", zeros), np.int64(1))
+    picked = pick(w.node("Reshape", places, shape, allowzero=1))
+    flat = (w.node("Reshape", each, w.vector(-1)) for each in (zeros, picked, updates))
+    return w.node("Reshape", w.node("ScatterElements", *flat, reduction="add"), shape, allowzero=1)
+
+
+@writes(indexing.CheckedClassOperator)
+def _write_checked_class(w: Writer, op: indexing.CheckedClassOperator, x: Symbol) -> Any:
+    """ONNX has no assertion, but a Gather out of range is an error, which serves as one."""
+    count, zero, classes = w.scalar(op.count), np.int64(0), w.cast(x, INT64)
+    unwrapped = w.node("Where", w.node("Less", classes, zero), count, classes)
+    return w.node("Gather", w.node("Range", zero, count, np.int64(1)), unwrapped)
+
+
+@writes(routing.LastWriterOperator)
+def _write_last_writer(w: Writer, op: routing.LastWriterOperator, targets: Symbol) -> Any:
+    nobody, one = np.array([-1], INT64), np.int64(1)
+    last = w.node("ReduceMax", w.node("Concat", targets, nobody, axis=0))
+    unwritten = w.node("ConstantOfShape", w.node("Add", last, one), value=nobody)
+    places = w.node("Range", np.int64(0), w.node("Size", targets), one)
+    return w.node("ScatterElements", unwritten, targets, places, reduction="max")

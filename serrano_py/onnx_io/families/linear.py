@@ -1,0 +1,49 @@
+"""Matrix products and determinants."""
+
+from typing import Any
+
+from serrano_py.core.dtypes import promoted
+from serrano_py.core.errors import ModelError
+from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.alike import mirrors, reads_alike
+from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.writer import Writer, writes
+from serrano_py.operators import linear
+from serrano_py.operators.composite import widen
+from serrano_py.operators.einsum import EinsumOperator
+
+reads_alike("MatMul", linear.MatMulOperator)
+reads_alike("Einsum", EinsumOperator)
+mirrors("Det", linear.DetOperator)
+
+
+@writes(linear.MatMulOperator)
+def _write_matmul(w: Writer, op: Any, a: Symbol, b: Symbol) -> Any:
+    dtype = promoted(a.dtype, b.dtype)
+    return w.node("MatMul", w.cast(a, dtype), w.cast(b, dtype))
+
+
+@converts("Gemm")
+def _read_gemm(node: Node) -> Converted:
+    a, *others = node.inputs
+    alpha, beta, transpose_a, transpose_b = map(node.get, ("alpha", "beta", "transA", "transB"))
+    if a.ndim == 2 or node.opset < 29:
+        return node.apply(linear.GemmOperator(alpha, beta, transpose_a, transpose_b), a, *others)
+    if not a.ndim or others[0].ndim != 2:
+        raise ModelError(f"cannot multiply {a.shape} by {others[0].shape}.")
+    b, *addends = map(widen, others)
+    left = widen(a.mT if transpose_a and a.ndim > 1 else a)
+    y = node.apply(linear.MatMulOperator(), left, b.T if transpose_b else b)
+    y = y if alpha == 1 else y * alpha
+    if addends and beta:
+        addend = addends[0] if beta == 1 else addends[0] * beta
+        y = (y + addend).reshape(y.lengths)  # which fails if the addend is the larger
+    return y.astype(a.dtype)
+
+
+@writes(linear.GemmOperator)
+def _write_gemm(w: Writer, op: linear.GemmOperator, *inputs: Symbol) -> Any:
+    return w.node(
+        "Gemm", *inputs, alpha=float(op.alpha), beta=float(op.beta),
+        transA=int(op.transpose_a), transB=int(op.transpose_b),
+    )  # fmt: skip

@@ -1,0 +1,99 @@
+"""Resizing, and moving pixels between an image's space and its channels."""
+
+from typing import Any
+
+from serrano_py.core import inference
+from serrano_py.core.dtypes import FLOAT32
+from serrano_py.core.errors import ModelError
+from serrano_py.core.inference import check_shape
+from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.writer import Writer, writes
+from serrano_py.operators import resizing
+from serrano_py.operators.resizing import ResizeOperator, Sampling
+from serrano_py.operators.views import TransposeOperator
+
+
+@converts("Resize", "Upsample", constant_inputs=(1, 2))
+def _read_resize(node: Node) -> Converted:
+    # The defaults here are what the opsets that lack these attributes do.
+    sampling = Sampling(
+        node["mode"],
+        node.get("coordinate_transformation_mode", "asymmetric"),
+        node.get("nearest_mode", "inward"),
+        node.get("keep_aspect_ratio_policy", "stretch"),
+        node.get("cubic_coeff_a", -0.75),
+        bool(node["exclude_outside"]),
+        bool(node["antialias"]),
+        node.get("extrapolation_value", 0.0),
+    )
+    scales, sizes = _unless_empty(node.setting("scales")), _unless_empty(node.setting("sizes"))
+    roi = _unless_empty(node.setting("roi")) if sampling.crops else None
+    return node.apply(ResizeOperator(sampling, scales, sizes, roi, node["axes"]), node.input(0))
+
+
+def _unless_empty(setting: Any) -> Any:
+    """Before opset 13 an input of Resize is left out by giving an empty tensor for it."""
+    is_empty = 0 in setting.shape if isinstance(setting, Symbol) else setting == ()
+    return None if is_empty else setting
+
+
+@writes(ResizeOperator)
+def _write_resize(w: Writer, op: ResizeOperator, x: Symbol) -> Any:
+    sampling = op.sampling
+    if sampling.nearest_mode == "inward" and isinstance(op.scales, tuple) and min(op.scales) >= 1:
+        sampling = sampling._replace(nearest_mode="floor")
+    is_retired = sampling.coordinate_transformation_mode == "tf_half_pixel_for_nn" or (
+        sampling.nearest_mode == "inward" and sampling.mode == "nearest"
+    )
+    if is_retired:
+        return _write_by_tables(w, op, x)
+    attributes = sampling._asdict()
+    if sampling.mode != "nearest":
+        del attributes["nearest_mode"]
+    roi, scales = w.vector(op.roi, FLOAT32), w.vector(op.scales, FLOAT32)
+    return w.node("Resize", x, roi, scales, w.vector(op.sizes), axes=op.axes, **attributes)
+
+
+@writes(resizing.UnresizeOperator)
+def _write_by_tables(w: Writer, op: resizing.Resampling, *inputs: Symbol) -> Any:
+    """As the gathers and sums that it stands for, whose tables need the lengths to be known."""
+    x, given = inputs[-1], (op.scales, op.sizes, op.roi)
+    is_fixed = not any(isinstance(each, Symbol) for each in given) and all(
+        isinstance(n, int) for each in op.stretches(x.spec.dims) for n in (each.old, each.new)
+    )
+    if not is_fixed:
+        raise ModelError(
+            f"{inference.title(op)} can be saved only if the axes that it resizes have fixed"
+            f" lengths before and after, but its input is {x.shape}."
+        )
+    return w.composed(lambda graph, *own: op.compose(*own), inputs)
+
+
+def _block(node: Node) -> tuple[int, bool]:
+    """A block's side, and whether the channel varies more slowly than the place in the block."""
+    check_shape(node.input(0).spec, "its input", None, None, None, None)
+    if (side := node["blocksize"]) < 1:
+        raise ModelError(f"its blocksize must be positive, not {side}.")
+    return side, node.choice("mode", ["DCR", "CRD"], "DCR") == "CRD"
+
+
+@converts("DepthToSpace")
+def _read_depth_to_space(node: Node) -> Converted:
+    (side, channel_first), x = _block(node), node.input(0)
+    batch, depth, height, width = x.lengths
+    channels = depth // side**2
+    split = [channels, side, side] if channel_first else [side, side, channels]
+    order = TransposeOperator([0, 1, 4, 2, 5, 3] if channel_first else [0, 3, 4, 1, 5, 2])
+    y = node.apply(order, x.reshape([batch, *split, height, width]))
+    return y.reshape([batch, channels, height * side, width * side])
+
+
+@converts("SpaceToDepth")
+def _read_space_to_depth(node: Node) -> Converted:
+    (side, channel_first), x = _block(node), node.input(0)
+    batch, channels, height, width = x.lengths
+    rows, columns = height // side, width // side
+    order = TransposeOperator([0, 1, 3, 5, 2, 4] if channel_first else [0, 3, 5, 1, 2, 4])
+    y = node.apply(order, x.reshape([batch, channels, rows, side, columns, side]))
+    return y.reshape([batch, channels * side**2, rows, columns])

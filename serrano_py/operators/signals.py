@@ -1,0 +1,142 @@
+"""Fourier transforms and the mel scale. A complex number is a last axis of length 2."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+import numpy as np
+
+from serrano_py.core.assumptions import concrete, is_less, show
+from serrano_py.core.dtypes import FLOAT64, Array, widened
+from serrano_py.core.errors import InputError
+from serrano_py.core.inference import check_shape
+from serrano_py.core.operator import Operator, Options
+from serrano_py.core.settings import axis_in, integer, is_pending
+from serrano_py.core.sizes import Dim
+from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.normalization import check_float
+
+
+def _check_signal(x: TensorSpec, *parts: int) -> None:
+    """Refuse a signal whose numbers do not have one of these counts of parts."""
+    check_float(x)
+    if x.ndim < 2 or concrete(x.dims[-1]) not in (None, *parts):
+        wanted = " or ".join(map(str, parts))
+        raise InputError(f"takes a signal whose last axis is {wanted} long, not {show(x.dims)}.")
+
+
+def _positive(length: Dim, name: str) -> Dim:
+    if is_less(length, 1):
+        raise InputError(f"{name} must be at least 1, not {show(length)}.")
+    return length
+
+
+def _numbers(x: Array) -> Array:
+    wide = x.astype(widened(x.dtype), copy=False)
+    return wide[..., 0] + 1j * wide[..., 1] if x.shape[-1] == 2 else wide[..., 0]
+
+
+def _parts(z: Array) -> Array:
+    return np.stack([z.real, z.imag], -1) if np.iscomplexobj(z) else z[..., None]
+
+
+class DFTOperator(Operator):
+    """The discrete Fourier transform along `axis`, or its inverse.
+
+    If `onesided`, the signal is real and the spectrum lacks its redundant half.
+    """
+
+    _symbolic_settings = ("dft_length", "axis")
+
+    def __init__(
+        self, dft_length: Any, axis: Any, inverse: bool, onesided: bool, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.dft_length = None if dft_length is None else integer(dft_length, "dft_length")
+        self.axis, self.inverse, self.onesided = (
+            integer(axis, "axis"),
+            bool(inverse),
+            bool(onesided),
+        )
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        _check_signal(x, *([2 if self.inverse else 1] if self.onesided else [1, 2]))
+        to_real = self.onesided and self.inverse
+        dims: list[Dim | None] = [*x.dims[:-1], 1 if to_real else 2]
+        if is_pending(self.axis):
+            return [x.with_dims([*[None] * (x.ndim - 1), dims[-1]])]
+        if (axis := axis_in(self.axis, x.ndim)) == x.ndim - 1:
+            raise InputError("the last axis holds the parts of each number, and is no signal.")
+        dims[axis] = None if is_pending(self.dft_length) else self._result_length(x.dims[axis])
+        return [x.with_dims(dims)]
+
+    _infer_open = infer
+
+    def _result_length(self, given: Dim) -> Dim:
+        usual = 2 * (given - 1) if self.onesided and self.inverse else given
+        length = _positive(usual if self.dft_length is None else self.dft_length, "the length")
+        return length // 2 + 1 if self.onesided and not self.inverse else length
+
+    def forward(self, x: Array) -> list[Array]:
+        pair: Any = (np.fft.rfft, np.fft.irfft) if self.onesided else (np.fft.fft, np.fft.ifft)
+        return [_parts(pair[self.inverse](_numbers(x), self.dft_length, self.axis % x.ndim))]
+
+
+class STFTOperator(Operator):
+    """The Fourier transform of each frame of a signal, times a window as long as the frame."""
+
+    _symbolic_settings = ("frame_step",)
+
+    def __init__(self, frame_step: Any, onesided: bool, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.frame_step, self.onesided = integer(frame_step, "frame_step"), bool(onesided)
+
+    def infer(self, x: TensorSpec, window: TensorSpec) -> list[TensorSpec]:
+        check_shape(x, "the signal", None, None, None)
+        check_shape(window, "the window", None)
+        _check_signal(x, *([1] if self.onesided else [1, 2]))
+        (batch, length, _), frame = x.dims, _positive(window.dims[0], "a frame's length")
+        if is_less(length, frame):
+            raise InputError(f"a frame of {show(frame)} does not fit in {show(x.dims)}.")
+        step = None if is_pending(self.frame_step) else _positive(self.frame_step, "frame_step")
+        frames = None if step is None else (length - frame) // step + 1
+        return [x.with_dims([batch, frames, frame // 2 + 1 if self.onesided else frame, 2])]
+
+    _infer_open = infer
+
+    def forward(self, x: Array, window: Array) -> list[Array]:
+        frames = np.lib.stride_tricks.sliding_window_view(_numbers(x), len(window), axis=1)
+        # In float32 a nearly constant frame cancels to exactly 0, whose phase, 0 / 0, is NaN.
+        windowed = frames[:, :: self.frame_step] * window.astype(FLOAT64)
+        return [_parts(np.fft.rfft(windowed) if self.onesided else np.fft.fft(windowed))]
+
+
+class MelWeightMatrixOperator(Operator):
+    """Triangular filters, evenly spaced in mels, whose corners are rounded down to whole bins."""
+
+    _symbolic_settings = ("num_mel_bins", "dft_length")
+
+    def __init__(self, num_mel_bins: Any, dft_length: Any, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.num_mel_bins = integer(num_mel_bins, "num_mel_bins")
+        self.dft_length = integer(dft_length, "dft_length")
+
+    def infer(self, rate: TensorSpec, low: TensorSpec, high: TensorSpec) -> list[TensorSpec]:
+        bins = _positive(self.dft_length, "dft_length") // 2 + 1
+        return [TensorSpec([bins, self.num_mel_bins], "float32")]
+
+    def _infer_open(self, rate: TensorSpec, low: TensorSpec, high: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec([None, None], "float32")]
+
+    def forward(self, rate: Array, low: Array, high: Array) -> list[Array]:
+        if not (0 <= low <= high <= rate / 2 and rate > 0):
+            raise InputError(f"{low} to {high} Hz is not a band of a signal sampled at {rate} Hz.")
+        first, last = 2595 * np.log10(1 + np.array([low, high], FLOAT64) / 700)
+        mels = np.linspace(first, last, self.num_mel_bins + 2, endpoint=False)
+        corners = (self.dft_length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate
+        left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+        bins = np.arange(self.dft_length // 2 + 1)[:, None]
+        slopes = np.where(
+            bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak)
+        )
+        return [np.where(bins == peak, 1, slopes.clip(0))]
