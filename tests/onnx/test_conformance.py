@@ -14,7 +14,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py.onnx import backend
-from tests.onnx.reference import node_cases
+from tests.onnx_io.families.reference import node_cases
 
 #: Each of these must be a `ModelError` at load.
 REFUSED = {

@@ -14,7 +14,7 @@ from serrano_py.scalar import numpy_form
 from serrano_py.scalar.expression import FUNCTIONS, ROUNDINGS, argument, binary, cast, unary
 from tests.accuracy.sweep import BOUNDS, worst_error
 from tests.compiler.checking import assert_close, layer_norm, model_of, normal, run, softmax
-from tests.vision.oracles import by_onnxruntime, forbid_numpy_forms, one_node
+from tests.operators.oracles import by_onnxruntime, forbid_numpy_forms, one_node
 
 GPU = sr.ComputationMode.GPU
 DTYPES = sorted(NATIVE, key=str)

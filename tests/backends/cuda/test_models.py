@@ -16,9 +16,9 @@ from serrano_py.training import SGD
 from tests.backends.cuda.networks import assert_near, by_numpy, encoder, residual_network, text
 from tests.compiler.checking import model_of, normal, run
 from tests.compiler.test_random_graphs import check_values
+from tests.operators.oracles import forbid_numpy_forms
 from tests.runtime.scenes import Doing, counting_model
 from tests.test_docs import GPU_PAGE, program_of
-from tests.vision.oracles import forbid_numpy_forms
 
 GPU = sr.ComputationMode.GPU
 

@@ -10,7 +10,7 @@ import pytest
 import serrano_py as sr
 from serrano_py import functions as F
 from tests.compiler.checking import layer_norm, model_of, normal, run, softmax
-from tests.vision.oracles import forbid_numpy_forms
+from tests.operators.oracles import forbid_numpy_forms
 
 
 class Difference(sr.ElementwiseOperator):

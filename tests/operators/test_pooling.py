@@ -7,7 +7,7 @@ from serrano_py import functions as F
 from serrano_py.operators import MaxPool2DOperator
 from serrano_py.operators.pooling import AveragePoolOperator, MaxPoolOperator, SumPoolOperator
 from serrano_py.operators.windows import Window
-from tests.vision.oracles import (
+from tests.operators.oracles import (
     assert_as_onnxruntime,
     assert_gradients,
     by_onnxruntime,

@@ -9,7 +9,7 @@ from serrano_py.operators.convolution import ConvTransposeOperator
 from serrano_py.operators.resizing import ResizeOperator, Sampling
 from serrano_py.operators.windows import Window
 from tests.compiler.checking import model_of, normal, run
-from tests.vision.oracles import by_onnxruntime
+from tests.operators.oracles import by_onnxruntime
 
 X, W = normal(2, 4, 7, 6), normal(4, 2, 3, 2)
 CEILING = Window.of((3, 2), (2, 2), pads=(1, 0, 0, 1), ceil=True)

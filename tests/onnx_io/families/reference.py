@@ -1,4 +1,7 @@
-"""The table in docs/onnx.md, from a run of each operator: `python -m tests.onnx.reference`."""
+"""The table in docs/onnx.md, by running each operator.
+
+Write it with `python -m tests.onnx_io.families.reference`.
+"""
 
 import functools
 import warnings
@@ -14,10 +17,10 @@ from serrano_py.core import inference
 from serrano_py.graph.control import ControlFlow
 from serrano_py.onnx_io.nodes import CONVERTERS
 from serrano_py.onnx_io.support import OLDEST_OPSET, is_supported
-from tests.onnx import nodes
-from tests.onnx.nodes import IMAGES, Case, X
+from tests.onnx_io.families import nodes
+from tests.onnx_io.families.nodes import IMAGES, Case, X
 
-PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+PAGE = Path(__file__).parents[3] / "docs" / "onnx.md"
 HEADING = "## Operators\n"
 NEWEST = onnx.defs.onnx_opset_version()
 VERSION = f"onnx {'.'.join(onnx.__version__.split('.')[:2])}"
@@ -125,7 +128,7 @@ def table():
     return "\n".join(
         [
             HEADING,
-            f"Generated with {VERSION} by `python -m tests.onnx.reference`.\n",
+            f"Generated with {VERSION} by `python -m tests.onnx_io.families.reference`.\n",
             f"Refused: {refused}.\n",
             "| Operator | Opsets | Runs as | Gradient |",
             "| --- | --- | --- | --- |",

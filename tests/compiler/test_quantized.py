@@ -6,7 +6,7 @@ import pytest
 import serrano_py as sr
 from serrano_py.backends.cpu import dots
 from tests.compiler.checking import assert_close, normal
-from tests.quantization.graphs import levels, node, proto_of, scales, theirs
+from tests.operators.quantized_models import levels, node, proto_of, scales, theirs
 
 SIDE = 20  # of every axis, so that no mistake shows as a shape that does not fit
 MATMUL = [node("MatMul", "l r")]

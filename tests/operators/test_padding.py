@@ -3,7 +3,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from tests.vision.oracles import (
+from tests.operators.oracles import (
     assert_as_onnxruntime,
     assert_gradients,
     forbid_numpy_forms,

@@ -6,9 +6,9 @@ import pytest
 
 import serrano_py as sr
 from tests.compiler.checking import normal, softmax
-from tests.onnx import nodes
-from tests.onnx.nodes import IMAGES, Case, X, einsum, fixed, floats, ints, recurrent
-from tests.onnx.reference import numpy_forms
+from tests.onnx_io.families import nodes
+from tests.onnx_io.families.nodes import IMAGES, Case, X, einsum, fixed, floats, ints, recurrent
+from tests.onnx_io.families.reference import numpy_forms
 from tests.onnx_io.small_models import onnx_runtime_results
 
 

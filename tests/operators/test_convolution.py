@@ -8,7 +8,7 @@ from serrano_py import functions as F
 from serrano_py.operators import ConvOperator2D
 from serrano_py.operators.convolution import ConvOperator, ConvTransposeOperator
 from serrano_py.operators.windows import Window
-from tests.vision.oracles import (
+from tests.operators.oracles import (
     assert_as_onnxruntime,
     assert_gradients,
     forbid_numpy_forms,

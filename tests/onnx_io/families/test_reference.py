@@ -1,6 +1,6 @@
 import pytest
 
-from tests.onnx import reference
+from tests.onnx_io.families import reference
 
 
 def test_the_table_of_operators_is_current():

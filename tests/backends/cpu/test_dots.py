@@ -14,7 +14,7 @@ from serrano_py.backends.cpu.jit import machine_code
 from serrano_py.backends.cpu.target import describe, host
 from serrano_py.core.caches import BoundedCache
 from tests.compiler.checking import assert_same
-from tests.quantization.graphs import forbid_python_steps, levels, node, ours, proto_of
+from tests.operators.quantized_models import forbid_python_steps, levels, node, ours, proto_of
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 PRODUCT = [node("MatMulInteger", "a b")]

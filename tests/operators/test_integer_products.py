@@ -7,7 +7,7 @@ import pytest
 
 import serrano_py as sr
 from tests.compiler.checking import assert_close, assert_same, normal
-from tests.quantization.graphs import (
+from tests.operators.quantized_models import (
     forbid_python_steps,
     levels,
     node,

@@ -8,7 +8,7 @@ from numpy import inf, nan
 
 import serrano_py as sr
 from serrano_py.onnx_io.writer import type_code
-from tests.quantization.graphs import node, ours, proto_of
+from tests.operators.quantized_models import node, ours, proto_of
 
 
 def cast(x, to, opset=24, **attributes):
