@@ -13,7 +13,7 @@ from serrano_py.core import inference, settings
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.nodes import Converted, Node, converts, schema_of
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts, schema_of
 from serrano_py.onnx_io.writer import OPSET, Input, Writer, writes
 
 
@@ -24,7 +24,7 @@ def mirrors(op_type: str, kind: type[Operator], constant_inputs: tuple[int, ...]
 
 def reads_alike(op_type: str, kind: type[Operator], constant_inputs: tuple[int, ...] = ()) -> None:
     @converts(op_type, constant_inputs=constant_inputs)
-    def read(node: Node) -> Converted:
+    def read(node: OnnxNode) -> Converted:
         return node.apply(node.operator(kind), *node.inputs_but(settings.setting_names(kind)))
 
 

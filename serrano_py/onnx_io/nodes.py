@@ -34,7 +34,7 @@ class RankChoiceError(Exception):
 
 
 class Converter(NamedTuple):
-    convert: Callable[[Node], Converted]
+    convert: Callable[[OnnxNode], Converted]
     #: The inputs that are settings or scales, and so do not make an initializer a parameter.
     constant_inputs: tuple[int, ...]
 
@@ -57,8 +57,8 @@ def name_of(node: onnx.NodeProto) -> str:
 
 def converts(
     *op_types: str, domain: str = "", constant_inputs: tuple[int, ...] = ()
-) -> Callable[[Callable[[Node], Converted]], Callable[[Node], Converted]]:
-    def register(convert: Callable[[Node], Converted]) -> Callable[[Node], Converted]:
+) -> Callable[[Callable[[OnnxNode], Converted]], Callable[[OnnxNode], Converted]]:
+    def register(convert: Callable[[OnnxNode], Converted]) -> Callable[[OnnxNode], Converted]:
         CONVERTERS.update({(domain, n): Converter(convert, constant_inputs) for n in op_types})
         return convert
 
@@ -95,7 +95,7 @@ def schema_of(op_id: OpId, opset: int) -> Schema | None:
     return Schema(whole, dict(whole.attributes), [each.name for each in whole.inputs])
 
 
-class Node:
+class OnnxNode:
     """A converter must read every attribute that the node has: none is ever ignored."""
 
     def __init__(

@@ -16,7 +16,7 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, described
 from serrano_py.onnx_io.files import ModelFile
-from serrano_py.onnx_io.nodes import CONVERTERS, Node, id_of, nested_nodes, subgraphs
+from serrano_py.onnx_io.nodes import CONVERTERS, OnnxNode, id_of, nested_nodes, subgraphs
 from serrano_py.onnx_io.support import check_nesting, check_size, is_supported, opset_of
 from serrano_py.onnx_io.writer import type_proto
 
@@ -112,7 +112,7 @@ class Scope:
             return self._call(function, proto, inputs, defaults)
         if not is_supported(id_of(proto), self.opset):
             raise ModelError(f"is not supported in opset {self.opset}.")
-        node = Node(
+        node = OnnxNode(
             proto, inputs, self, self._prefix + proto.name if proto.name else self._prefix[:-1]
         )
         converter = CONVERTERS.get(id_of(proto))
@@ -123,7 +123,7 @@ class Scope:
             raise ModelError(f"its attribute {min(node.unread, key=str)!r} is not supported.")
         return [results] if isinstance(results, Symbol) else list(results)
 
-    def _call_definition(self, node: Node, inputs: list[Symbol | None]) -> list[Symbol | None]:
+    def _call_definition(self, node: OnnxNode, inputs: list[Symbol | None]) -> list[Symbol | None]:
         """Inline the body that ONNX's schema defines the operator by."""
         schema = node.schema.whole
         for name in list(node.unread):

@@ -11,7 +11,7 @@ from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import attention
 from serrano_py.operators.arithmetic import AddOperator
@@ -23,7 +23,7 @@ from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
 
 
-def _by_head(node: Node, x: Symbol, attribute: str) -> Symbol:
+def _by_head(node: OnnxNode, x: Symbol, attribute: str) -> Symbol:
     """`x` as (batch, heads, length, features). If it has 3 axes, the attribute counts its heads."""
     heads = node[attribute]
     if x.ndim == 4:
@@ -35,7 +35,7 @@ def _by_head(node: Node, x: Symbol, attribute: str) -> Symbol:
     return x.reshape([batch, length, heads, width // heads]).transpose(0, 2, 1, 3)
 
 
-def _like_input(node: Node, y: Symbol) -> Symbol:
+def _like_input(node: OnnxNode, y: Symbol) -> Symbol:
     """The inverse of `_by_head`, in the type and the rank of the node's first input."""
     (batch, heads, length, features), y = y.lengths, y.astype(node.input(0).dtype)
     if node.input(0).ndim == 4:
@@ -44,7 +44,7 @@ def _like_input(node: Node, y: Symbol) -> Symbol:
 
 
 @converts("Attention")
-def _read_attention(node: Node) -> Converted:
+def _read_attention(node: OnnxNode) -> Converted:
     node.get("qk_matmul_output_mode")  # it only says what the last output is
     if node.wants(3) or node.dtype("softmax_precision", FLOAT32) == FLOAT64:
         return NotImplemented
@@ -65,7 +65,7 @@ def _read_attention(node: Node) -> Converted:
     return _like_input(node, node.apply(op, q, k, v, *([] if mask is None else [mask]))), k, v
 
 
-def _given_mask(node: Node, k: Symbol) -> Symbol | None:
+def _given_mask(node: OnnxNode, k: Symbol) -> Symbol | None:
     if (mask := node.optional(3)) is None:
         return None
     mask = mask if mask.dtype == BOOL else mask.astype(widen(k).dtype)
@@ -77,7 +77,7 @@ def _given_mask(node: Node, k: Symbol) -> Symbol | None:
     return padded
 
 
-def _visible_keys(node: Node, q: Symbol, k: Symbol, offset: Any) -> Symbol | None:
+def _visible_keys(node: OnnxNode, q: Symbol, k: Symbol, offset: Any) -> Symbol | None:
     """Which keys each query's position lets it see; None where `is_causal` alone says it."""
     before, after = (node.get(f"{side}_window_size", -1) for side in ("left", "right"))
     if min(before, after) < -1:
@@ -98,7 +98,7 @@ def _visible_keys(node: Node, q: Symbol, k: Symbol, offset: Any) -> Symbol | Non
 
 
 @converts("RotaryEmbedding", constant_inputs=(1, 2))
-def _read_rotary_embedding(node: Node) -> Converted:
+def _read_rotary_embedding(node: OnnxNode) -> Converted:
     x, places = widen(_by_head(node, node.input(0), "num_heads")), node.optional(3)
     (*outer, features), turned = x.lengths, node["rotary_embedding_dim"]
     half, interleaved = (turned or features) // 2, node["interleaved"]

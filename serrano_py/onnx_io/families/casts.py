@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from serrano_py.core.dtypes import is_float, is_integer
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.operators import small_types
 from serrano_py.operators.composite import widen
 from serrano_py.operators.logic import WhereOperator
@@ -15,7 +15,7 @@ _INFINITY_SATURATES_SINCE = 24  # in the types without a negative zero; before, 
 
 
 @converts("Cast", "CastLike")
-def _read_cast(node: Node) -> Converted:
+def _read_cast(node: OnnxNode) -> Converted:
     x, to = node.input(0), node.dtype("to") if node.op_type == "Cast" else node.input(1).dtype
     saturate = bool(node.get("saturate", 1))
     round_mode = node.choice("round_mode", small_types.ROUND_MODES, "up")
@@ -29,5 +29,5 @@ def _read_cast(node: Node) -> Converted:
 
 
 @converts("BitCast")
-def _read_bit_cast(node: Node) -> Converted:
+def _read_bit_cast(node: OnnxNode) -> Converted:
     return node.apply(small_types.BitCastOperator(node.dtype("to")), node.input(0))

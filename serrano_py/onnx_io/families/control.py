@@ -15,7 +15,7 @@ from serrano_py.graph.deferred import RequireOperator
 from serrano_py.graph.loops import loop
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
-from serrano_py.onnx_io.nodes import Converted, Node, RankChoiceError, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, RankChoiceError, converts
 from serrano_py.onnx_io.types import type_of
 from serrano_py.operators import containers
 from serrano_py.operators.creation import Measure
@@ -23,7 +23,7 @@ from serrano_py.operators.indexing import GatherOperator
 
 
 @converts("If")
-def _read_if(node: Node) -> Converted:
+def _read_if(node: OnnxNode) -> Converted:
     predicate, branches = node.input(0), [node["then_branch"], node["else_branch"]]
     if any(len(branch.output) != len(node.proto.output) for branch in branches):
         raise ModelError("each branch must have as many outputs as the node.")
@@ -52,7 +52,7 @@ def _is_of_shapes(x: Symbol) -> bool:
     return all(y.role in (Role.CONSTANT, Role.DEFAULT, Role.RESULT) for y in read)
 
 
-def _one_branch(node: Node, bodies: list[Body], captured: list[Symbol]) -> list[Symbol]:
+def _one_branch(node: OnnxNode, bodies: list[Body], captured: list[Symbol]) -> list[Symbol]:
     """A choice between ranks whose predicate is not known: one branch, and a check of it.
 
     It is the branch whose ranks the file declares, or else the one that is expected.
@@ -83,7 +83,7 @@ def _one_branch(node: Node, bodies: list[Body], captured: list[Symbol]) -> list[
 
 
 @converts("Loop")
-def _read_loop(node: Node) -> Converted:
+def _read_loop(node: OnnxNode) -> Converted:
     count, condition, body, graph = node.optional(0), node.optional(1), node["body"], node.graph
     if count is None and condition is None:
         raise ModelError("has neither a count nor a condition, and so would never end.")
@@ -105,7 +105,7 @@ def _read_loop(node: Node) -> Converted:
 
 
 def _repeat(
-    node: Node, count: Any, initial: Sequence[Symbol], step: Callable[..., Any]
+    node: OnnxNode, count: Any, initial: Sequence[Symbol], step: Callable[..., Any]
 ) -> Sequence[Symbol]:
     """A loop of `count` turns, each of which is `step(number, *carried)`."""
 
@@ -116,7 +116,7 @@ def _repeat(
 
 
 @converts("Scan")
-def _read_scan(node: Node) -> Converted:
+def _read_scan(node: OnnxNode) -> Converted:
     if node.opset >= 9:
         return _scan_one(node, node.inputs, node["scan_input_directions"])
     if node.optional(0) is not None:
@@ -134,7 +134,7 @@ def _read_scan(node: Node) -> Converted:
     )
 
 
-def _scan_one(node: Node, inputs: list[Symbol], directions: Any) -> list[Symbol]:
+def _scan_one(node: OnnxNode, inputs: list[Symbol], directions: Any) -> list[Symbol]:
     body, count = node["body"], node["num_scan_inputs"]
     if not 0 < count <= len(inputs):
         raise ModelError(f"cannot scan {count} of its {len(inputs)} inputs.")
@@ -179,7 +179,7 @@ def _placed(y: Symbol, axis: int, backward: int) -> Symbol:
 
 
 @converts("SequenceMap")
-def _read_sequence_map(node: Node) -> Converted:
+def _read_sequence_map(node: OnnxNode) -> Converted:
     body, inputs = node["body"], node.inputs
     declared = [
         type_of(value.type, f"its body's output {value.name!r}")[0] for value in body.output

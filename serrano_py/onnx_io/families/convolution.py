@@ -8,13 +8,13 @@ from serrano_py.core.dtypes import is_float, promoted
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.families.windows import attributes_of, window_of, with_known_pads
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import convolution, windows
 
 
 @converts("Conv")
-def _read_conv(node: Node) -> Converted:
+def _read_conv(node: OnnxNode) -> Converted:
     op = convolution.ConvOperator(window_of(node, node.input(1)), node["group"])
     return node.apply(op, *node.inputs)
 
@@ -32,7 +32,7 @@ def _write_conv(w: Writer, op: convolution.ConvOperator, x: Symbol, *weights: Sy
 
 
 @converts("ConvTranspose")
-def _read_conv_transpose(node: Node) -> Converted:
+def _read_conv_transpose(node: OnnxNode) -> Converted:
     window, lengths = window_of(node, node.input(1)), node["output_shape"]
     if lengths is not None:
         window = window._replace(same=window.same or "first")

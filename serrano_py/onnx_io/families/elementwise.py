@@ -12,7 +12,7 @@ from serrano_py.core.dtypes import BOOL, INT64, DType, is_float
 from serrano_py.core.operator import Operator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import written_alike
-from serrano_py.onnx_io.nodes import Node, converts
+from serrano_py.onnx_io.nodes import OnnxNode, converts
 from serrano_py.onnx_io.writer import OPSET, Name, Writer, type_code, writes
 from serrano_py.operators import activations, arithmetic, logic, transcendental
 from serrano_py.operators.composite import widen
@@ -91,28 +91,28 @@ _FORMULAS: dict[str, type[Operator]] = {
 
 
 @converts(*_STANDARD, *_FORMULAS)
-def _read_alike(node: Node) -> Symbol:
+def _read_alike(node: OnnxNode) -> Symbol:
     kind = _STANDARD.get(node.op_type) or _FORMULAS[node.op_type]
     y: Symbol = node.apply(node.operator(kind), *node.inputs)
     return y.astype(node.input(0).dtype) if node.op_type == "Erf" else y
 
 
 @converts("Max", "Min", "Sum")
-def _read_of_many(node: Node) -> Symbol:
+def _read_of_many(node: OnnxNode) -> Symbol:
     kinds = {"Max": arithmetic.MaxOperator, "Min": arithmetic.MinOperator}
     kind = kinds.get(node.op_type, arithmetic.AddOperator)
     return functools.reduce(lambda a, b: node.apply(kind(), a, b), node.inputs)
 
 
 @converts("Mean")
-def _read_mean(node: Node) -> Symbol:
+def _read_mean(node: OnnxNode) -> Symbol:
     total = functools.reduce(arithmetic.AddOperator(), map(widen, node.inputs))
     y: Symbol = node.apply(arithmetic.DivideOperator(), total, len(node.inputs))
     return y.astype(node.input(0).dtype)
 
 
 @converts("Clip", constant_inputs=(1, 2))
-def _read_clip(node: Node) -> Symbol:
+def _read_clip(node: OnnxNode) -> Symbol:
     x = node.input(0)
 
     def bound(name: str, widest: float) -> Symbol:
@@ -127,7 +127,7 @@ def _read_clip(node: Node) -> Symbol:
 
 
 @converts("Pow")
-def _read_pow(node: Node) -> Symbol:
+def _read_pow(node: OnnxNode) -> Symbol:
     base, exponent = node.input(0), node.input(1)
     if is_float(base.dtype) or not is_float(exponent.dtype):
         exponent = exponent.astype(base.dtype)
@@ -136,7 +136,7 @@ def _read_pow(node: Node) -> Symbol:
 
 
 @converts("Mod")
-def _read_mod(node: Node) -> Symbol:
+def _read_mod(node: OnnxNode) -> Symbol:
     y: Symbol = node.apply(arithmetic.ModOperator(floored=not node["fmod"]), *node.inputs)
     return y
 

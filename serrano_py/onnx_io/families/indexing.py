@@ -14,7 +14,7 @@ from serrano_py.core.settings import axis_in
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import reads_alike, written_alike
 from serrano_py.onnx_io.families.shapes import written_slice
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import OPSET, Input, Writer, writes
 from serrano_py.operators import creation, indexing, routing, views
 from serrano_py.operators.indexing import positions
@@ -51,7 +51,7 @@ def _write_nonzero(w: Writer, op: Any, x: Symbol) -> Any:
 
 
 @converts("ScatterND")
-def _read_scatter_nd(node: Node) -> Converted:
+def _read_scatter_nd(node: OnnxNode) -> Converted:
     return node.apply(ScatterNDOperator(node.get("reduction", "none")), *node.inputs)
 
 
@@ -65,13 +65,13 @@ def _write_scatter(
 
 
 @converts("Scatter", "ScatterElements")
-def _read_scatter_elements(node: Node) -> Converted:
+def _read_scatter_elements(node: OnnxNode) -> Converted:
     op = ScatterElementsOperator(node["axis"], node.get("reduction", "none"))
     return node.apply(op, *node.inputs)
 
 
 @converts("TensorScatter")
-def _read_tensor_scatter(node: Node) -> Converted:
+def _read_tensor_scatter(node: OnnxNode) -> Converted:
     cache, update, starts = node.input(0), node.input(1), node.optional(2)
     axis = axis_in(node["axis"], cache.ndim)
     if axis == 0 or update.ndim != cache.ndim:
@@ -91,7 +91,7 @@ def _read_tensor_scatter(node: Node) -> Converted:
 
 
 @converts("OneHot", constant_inputs=(1, 2))
-def _read_one_hot(node: Node) -> Converted:
+def _read_one_hot(node: OnnxNode) -> Converted:
     indices, depth = node.input(0).astype(INT64), node.setting("depth")
     if node.opset < 11:  # a negative index was out of range, and did not count from the end
         indices = WhereOperator()(indices < 0, np.iinfo(INT64).max, indices)
@@ -100,7 +100,7 @@ def _read_one_hot(node: Node) -> Converted:
 
 
 @converts("Trilu")
-def _read_trilu(node: Node) -> Converted:
+def _read_trilu(node: OnnxNode) -> Converted:
     x, k = node.input(0), node.optional(1)
     if x.ndim < 2:
         raise ModelError(f"takes matrices, not {x.shape}.")
@@ -111,7 +111,7 @@ def _read_trilu(node: Node) -> Converted:
 
 
 @converts("EyeLike")
-def _read_eye_like(node: Node) -> Converted:
+def _read_eye_like(node: OnnxNode) -> Converted:
     x = node.input(0)
     check_shape(x.spec, "its input", None, None)
     rows, columns = x.lengths
@@ -119,7 +119,7 @@ def _read_eye_like(node: Node) -> Converted:
 
 
 @converts("Compress")
-def _read_compress(node: Node) -> Converted:
+def _read_compress(node: OnnxNode) -> Converted:
     x, condition, axis = node.input(0), node.input(1), node["axis"]
     check_shape(condition.spec, "the condition", None)
     chosen = indexing.NonZeroOperator()(condition)[0]
@@ -128,7 +128,7 @@ def _read_compress(node: Node) -> Converted:
 
 
 @converts("ReverseSequence")
-def _read_reverse_sequence(node: Node) -> Converted:
+def _read_reverse_sequence(node: OnnxNode) -> Converted:
     x, time = node.input(0), node.choice("time_axis", [0, 1])
     batch = node.choice("batch_axis", [1 - time])
     if x.ndim < 2:

@@ -6,7 +6,7 @@ from serrano_py.core.dtypes import promoted
 from serrano_py.core.errors import ModelError
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import mirrors, reads_alike
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import linear
 from serrano_py.operators.composite import widen
@@ -24,7 +24,7 @@ def _write_matmul(w: Writer, op: Any, a: Symbol, b: Symbol) -> Any:
 
 
 @converts("Gemm")
-def _read_gemm(node: Node) -> Converted:
+def _read_gemm(node: OnnxNode) -> Converted:
     a, *others = node.inputs
     alpha, beta, transpose_a, transpose_b = map(node.get, ("alpha", "beta", "transA", "transB"))
     if a.ndim == 2 or node.opset < 29:

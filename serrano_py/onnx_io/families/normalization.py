@@ -9,7 +9,7 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import writes_alike
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import layers, normalization
 from serrano_py.operators.arithmetic import AddOperator, RsqrtOperator, SqrtOperator
@@ -25,7 +25,7 @@ writes_alike("LogSoftmax", normalization.LogSoftmaxOperator)
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")
-def _read_softmax(node: Node) -> Converted:
+def _read_softmax(node: OnnxNode) -> Converted:
     x = node.input(0)
     axis = axis_in(node["axis"], x.ndim)
     if node.opset >= 13 or axis == x.ndim - 1:
@@ -34,7 +34,7 @@ def _read_softmax(node: Node) -> Converted:
     return _along(node, FlattenOperator(axis)(x), 1).reshape(x.lengths)
 
 
-def _along(node: Node, x: Symbol, axis: int) -> Converted:
+def _along(node: OnnxNode, x: Symbol, axis: int) -> Converted:
     if node.op_type == "Hardmax":
         return (node.apply(ArgMaxOperator(axis), x) == positions(x, axis, x.ndim)).astype(x.dtype)
     is_log = node.op_type == "LogSoftmax"
@@ -43,7 +43,7 @@ def _along(node: Node, x: Symbol, axis: int) -> Converted:
 
 
 @converts("LayerNormalization")
-def _read_layer_normalization(node: Node) -> Converted:
+def _read_layer_normalization(node: OnnxNode) -> Converted:
     op, x = LayerNormOperator(node["axis"], node["epsilon"]), node.input(0)
     stash = node.dtype("stash_type", FLOAT32)
     y = node.apply(op, *node.inputs)
@@ -60,7 +60,7 @@ def _write_layer_norm(w: Writer, op: LayerNormOperator, x: Symbol, *factors: Sym
 
 
 @converts("BatchNormalization")
-def _read_batch_normalization(node: Node) -> Converted:
+def _read_batch_normalization(node: OnnxNode) -> Converted:
     x, *vectors = node.inputs
     training, momentum = bool(node["training_mode"]), node["momentum"]
     if not training and any(map(node.wants, range(1, len(node.proto.output)))):
@@ -89,21 +89,21 @@ def _write_batch_norm(w: Writer, op: layers.BatchNormOperator, x: Symbol, *vecto
     )
 
 
-def _stashed(node: Node) -> Symbol:
+def _stashed(node: OnnxNode) -> Symbol:
     """The first input, in at least the precision that the node asks its statistics to have."""
     x = node.input(0)
     check_float(x.spec)
     return x.astype(FLOAT64) if node.dtype("stash_type", FLOAT32) == FLOAT64 else widen(x)
 
 
-def _with_channels(node: Node) -> Symbol:
+def _with_channels(node: OnnxNode) -> Symbol:
     if (x := _stashed(node)).ndim < 2:
         raise ModelError(f"takes (batch, channels, ...), not {x.shape}.")
     return x
 
 
 @converts("InstanceNormalization", "GroupNormalization")
-def _read_group_normalization(node: Node) -> Converted:
+def _read_group_normalization(node: OnnxNode) -> Converted:
     x = _with_channels(node)
     batch, channels, *space = x.lengths
     if node.op_type == "InstanceNormalization" and space:
@@ -126,7 +126,7 @@ def _read_group_normalization(node: Node) -> Converted:
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
-def _read_rms_normalization(node: Node) -> Converted:
+def _read_rms_normalization(node: OnnxNode) -> Converted:
     x, scale = _stashed(node), node.input(1)
     power = (x * x).mean(range(axis_in(node["axis"], x.ndim), x.ndim), keepdims=True)
     y = x * node.apply(RsqrtOperator(), power + node["epsilon"])
@@ -134,7 +134,7 @@ def _read_rms_normalization(node: Node) -> Converted:
 
 
 @converts("MeanVarianceNormalization")
-def _read_mean_variance_normalization(node: Node) -> Converted:
+def _read_mean_variance_normalization(node: OnnxNode) -> Converted:
     x, axes = _stashed(node), node["axes"] or None
     centred = x - x.mean(axes, keepdims=True)
     deviation = node.apply(SqrtOperator(), (centred * centred).mean(axes, keepdims=True))
@@ -142,7 +142,7 @@ def _read_mean_variance_normalization(node: Node) -> Converted:
 
 
 @converts("LpNormalization")
-def _read_lp_normalization(node: Node) -> Converted:
+def _read_lp_normalization(node: OnnxNode) -> Converted:
     x, p = _stashed(node), node.choice("p", [1, 2])
     total = (abs(x) ** p).sum(node["axis"], keepdims=True)
     total = node.apply(WhereOperator(), total == 0, 1, total)
@@ -150,7 +150,7 @@ def _read_lp_normalization(node: Node) -> Converted:
 
 
 @converts("LRN")
-def _read_local_response_normalization(node: Node) -> Converted:
+def _read_local_response_normalization(node: OnnxNode) -> Converted:
     x, size = _with_channels(node), node["size"]
     if not 1 <= size <= 1024:
         raise ModelError(f"its size must be from 1 to 1024, not {size}.")

@@ -9,7 +9,7 @@ from serrano_py.core.errors import ModelError
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.families.windows import attributes_of, window_of, with_known_pads
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import pooling, reductions, windows
 from serrano_py.operators.composite import widen
@@ -18,7 +18,7 @@ from serrano_py.scalar.numpy_form import lowest
 
 
 @converts("MaxPool")
-def _read_max_pool(node: Node) -> Converted:
+def _read_max_pool(node: OnnxNode) -> Converted:
     x, window = node.input(0), window_of(node)
     indices = pooling.MaxPoolIndicesOperator(window, node.choice("storage_order", [0, 1], 0))
     return node.apply(pooling.MaxPoolOperator(window), x), indices(x) if node.wants(1) else None
@@ -32,7 +32,7 @@ def _write_max_pool(w: Writer, op: pooling.MaxPoolOperator, x: Symbol) -> Any:
 
 
 @converts("AveragePool")
-def _read_average_pool(node: Node) -> Converted:
+def _read_average_pool(node: OnnxNode) -> Converted:
     op = pooling.AveragePoolOperator(window_of(node), node["count_include_pad"])
     return node.apply(op, node.input(0))
 
@@ -46,14 +46,14 @@ def _write_average_pool(w: Writer, op: pooling.AveragePoolOperator, x: Symbol) -
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
-def _read_global_pool(node: Node) -> Converted:
+def _read_global_pool(node: OnnxNode) -> Converted:
     x, is_max = node.input(0), node.op_type == "GlobalMaxPool"
     kind = reductions.ReduceMaxOperator if is_max else reductions.ReduceMeanOperator
     return node.apply(kind(range(2, x.ndim), keepdims=True), x)
 
 
 @converts("LpPool", "GlobalLpPool")
-def _read_lp_pool(node: Node) -> Converted:
+def _read_lp_pool(node: OnnxNode) -> Converted:
     x, p = node.input(0), node["p"]
     if p < 1:
         raise ModelError(f"its attribute p must be at least 1, not {p}.")
@@ -92,7 +92,7 @@ def _write_window_reduction(w: Writer, op: pooling.WindowReduction, x: Symbol) -
 
 
 @converts("MaxUnpool")
-def _read_max_unpool(node: Node) -> Converted:
+def _read_max_unpool(node: OnnxNode) -> Converted:
     x, window, shape = node.input(0), window_of(node), node.setting("output_shape")
     window.check_rank(x.spec)
     if shape is None:

@@ -8,7 +8,7 @@ from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32, DType
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import mirrors, writes_alike
 from serrano_py.onnx_io.families.windows import attributes_of, window_of
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, type_code, writes
 from serrano_py.operators import quantization
 from serrano_py.operators.integer_products import ConvIntegerOperator, MatMulIntegerOperator
@@ -22,7 +22,7 @@ writes_alike("MatMulInteger", MatMulIntegerOperator)
 
 
 @converts("QuantizeLinear", constant_inputs=(1, 2))
-def _read_quantize(node: Node) -> Converted:
+def _read_quantize(node: OnnxNode) -> Converted:
     scale, zero = node.input(1), node.optional(2)
     op = quantization.QuantizeLinearOperator(
         node.dtype("output_dtype", UINT8 if zero is None else zero.dtype),
@@ -51,7 +51,7 @@ def _write_quantize(
 
 
 @converts("DequantizeLinear", constant_inputs=(0, 1, 2))
-def _read_dequantize(node: Node) -> Converted:
+def _read_dequantize(node: OnnxNode) -> Converted:
     to = node.dtype("output_dtype", _arithmetic_of(node.input(1)))
     op = quantization.DequantizeLinearOperator(to, node.get("axis", 1), node.get("block_size", 0))
     return node.apply(op, *node.inputs)
@@ -73,12 +73,12 @@ def _arithmetic_of(scale: Symbol) -> DType:
 
 
 @converts("MatMulInteger")
-def _read_matmul_integer(node: Node) -> Converted:
+def _read_matmul_integer(node: OnnxNode) -> Converted:
     return node.apply(MatMulIntegerOperator(), *_with_zero_points(node))
 
 
 @converts("ConvInteger")
-def _read_conv_integer(node: Node) -> Converted:
+def _read_conv_integer(node: OnnxNode) -> Converted:
     op = ConvIntegerOperator(window_of(node, node.input(1)), node["group"])
     return node.apply(op, *_with_zero_points(node))
 
@@ -88,7 +88,7 @@ def _write_conv_integer(w: Writer, op: ConvIntegerOperator, *inputs: Symbol) -> 
     return w.node("ConvInteger", *inputs, group=op.groups, **attributes_of(op.window))
 
 
-def _with_zero_points(node: Node) -> list[Symbol]:
+def _with_zero_points(node: OnnxNode) -> list[Symbol]:
     """The inputs without a gap, though a node may have the second zero point alone."""
     a, b, a_zero, b_zero = node.input(0), node.input(1), node.optional(2), node.optional(3)
     if a_zero is None and b_zero is not None:
@@ -97,7 +97,7 @@ def _with_zero_points(node: Node) -> list[Symbol]:
 
 
 @converts("QLinearConv", constant_inputs=tuple(range(9)))
-def _read_qlinear_conv(node: Node) -> Converted:
+def _read_qlinear_conv(node: OnnxNode) -> Converted:
     op = QLinearConvOperator(window_of(node, node.input(3)), node["group"])
     return node.apply(op, *node.inputs)
 

@@ -9,7 +9,7 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import length_of
 from serrano_py.core.specs import unknown
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import random
 from serrano_py.operators.logic import WhereOperator
@@ -17,12 +17,12 @@ from serrano_py.operators.normalization import SoftmaxOperator
 from serrano_py.operators.reductions import CumSumOperator
 
 
-def _seed(node: Node) -> int | None:
+def _seed(node: OnnxNode) -> int | None:
     seed = node["seed"]
     return int(np.float32(seed).view(np.uint32)) if isinstance(seed, float) else seed
 
 
-def _like(node: Node) -> tuple[Any, Any]:
+def _like(node: OnnxNode) -> tuple[Any, Any]:
     """The shape and the dtype of what is drawn."""
     if not node.inputs:
         return node["shape"], node.dtype("dtype", FLOAT32)
@@ -36,7 +36,7 @@ def _drawn(w: Writer, op: random.Distribution, op_type: str, **parameters: float
 
 
 @converts("RandomUniform", "RandomUniformLike")
-def _read_uniform(node: Node) -> Converted:
+def _read_uniform(node: OnnxNode) -> Converted:
     shape, dtype = _like(node)
     return node.apply(
         random.RandomUniformOperator(shape, node["low"], node["high"], dtype, _seed(node))
@@ -49,7 +49,7 @@ def _write_uniform(w: Writer, op: random.RandomUniformOperator) -> Any:
 
 
 @converts("RandomNormal", "RandomNormalLike")
-def _read_normal(node: Node) -> Converted:
+def _read_normal(node: OnnxNode) -> Converted:
     shape, dtype = _like(node)
     return node.apply(
         random.RandomNormalOperator(shape, node["mean"], node["scale"], dtype, _seed(node))
@@ -69,7 +69,7 @@ def _write_from_uniform(w: Writer, op: Any) -> Any:
 
 
 @converts("Bernoulli")
-def _read_bernoulli(node: Node) -> Converted:
+def _read_bernoulli(node: OnnxNode) -> Converted:
     (shape, dtype), p = _like(node), node.input(0)
     uniform = node.apply(
         random.RandomUniformOperator(shape, dtype=widened(p.dtype), seed=_seed(node))
@@ -78,7 +78,7 @@ def _read_bernoulli(node: Node) -> Converted:
 
 
 @converts("Multinomial")
-def _read_multinomial(node: Node) -> Converted:
+def _read_multinomial(node: OnnxNode) -> Converted:
     logits, dtype = node.input(0), node.dtype("dtype")
     if logits.ndim != 2 or dtype not in (INT32, INT64):
         raise ModelError(f"draws int32 or int64 from a matrix, not {dtype} from {logits.shape}.")
@@ -89,7 +89,7 @@ def _read_multinomial(node: Node) -> Converted:
 
 
 @converts("Dropout", constant_inputs=(1,))
-def _read_dropout(node: Node) -> Converted:
+def _read_dropout(node: OnnxNode) -> Converted:
     x, ratio, training = (
         node.input(0),
         node.setting("ratio", 0.5),

@@ -5,7 +5,7 @@ from typing import Any
 from serrano_py.core.dtypes import INT64, DType, is_float, widened
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import mirrors, reads_alike, written_alike
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import ranking
 
@@ -21,7 +21,7 @@ def _write_arg_extreme(w: Writer, op: ranking.ArgExtreme, x: Symbol) -> Any:
 
 
 @converts("TopK")
-def _read_top_k(node: Node) -> Converted:
+def _read_top_k(node: OnnxNode) -> Converted:
     k = node.setting("K") if node.opset >= 10 else node["k"]
     op = ranking.TopKOperator(k, node["axis"], node.get("largest", True), node.get("sorted", True))
     return node.apply(op, node.input(0))

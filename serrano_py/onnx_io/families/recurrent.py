@@ -4,7 +4,7 @@ from serrano_py.core.dtypes import INT32, INT64
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import writes_alike
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.operators import recurrent
 
 _KINDS: dict[str, type[recurrent.Recurrent]] = {
@@ -17,7 +17,7 @@ for op_type, kind in _KINDS.items():
 
 
 @converts(*_KINDS)
-def _read_recurrent(node: Node) -> Converted:
+def _read_recurrent(node: OnnxNode) -> Converted:
     x, w, r = map(node.input, range(3))
     check_shape(x.spec, "X", None, None, None)
     check_shape(r.spec, "R", None, None, None)

@@ -10,7 +10,7 @@ from serrano_py.core.dtypes import FLOAT64, INT32, INT64, DType, is_float, widen
 from serrano_py.core.settings import integers, length_of
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import mirrors, reads_alike
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import reductions
 from serrano_py.operators.arithmetic import SqrtOperator
@@ -32,14 +32,14 @@ _KINDS: dict[str, type[reductions.Reduction]] = {
 }
 
 
-def _axes_of(node: Node) -> Any:
+def _axes_of(node: OnnxNode) -> Any:
     """In ONNX no axes means all of them, unless the node says otherwise."""
     axes, none_means_none = integers(node.setting("axes", ()), "axes"), node["noop_with_empty_axes"]
     return axes if length_of(axes) else () if none_means_none else None
 
 
 @converts(*_KINDS)
-def _read_reduce(node: Node) -> Converted:
+def _read_reduce(node: OnnxNode) -> Converted:
     return node.apply(_KINDS[node.op_type](_axes_of(node), node["keepdims"]), node.input(0))
 
 
@@ -70,13 +70,13 @@ _SUMS: dict[str, Callable[[Callable[[Symbol], Symbol], Symbol], Symbol]] = {
 
 
 @converts(*_SUMS)
-def _read_of_a_sum(node: Node) -> Converted:
+def _read_of_a_sum(node: OnnxNode) -> Converted:
     x, total = node.input(0), reductions.ReduceSumOperator(_axes_of(node), node["keepdims"])
     return _SUMS[node.op_type](lambda terms: node.apply(total, terms), widen(x)).astype(x.dtype)
 
 
 @converts("ReduceLogSumExp")
-def _read_log_sum_exp(node: Node) -> Converted:
+def _read_log_sum_exp(node: OnnxNode) -> Converted:
     x, axes = _real(node.input(0)), _axes_of(node)
     top = reductions.ReduceMaxOperator(axes, keepdims=True)(StopGradientOperator()(x))
     shift = WhereOperator()(abs(top) < math.inf, top, 0)

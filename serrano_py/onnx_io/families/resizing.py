@@ -7,7 +7,7 @@ from serrano_py.core.dtypes import FLOAT32
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import resizing
 from serrano_py.operators.resizing import ResizeOperator, Sampling
@@ -15,7 +15,7 @@ from serrano_py.operators.views import TransposeOperator
 
 
 @converts("Resize", "Upsample", constant_inputs=(1, 2))
-def _read_resize(node: Node) -> Converted:
+def _read_resize(node: OnnxNode) -> Converted:
     # The defaults here are what the opsets that lack these attributes do.
     sampling = Sampling(
         node["mode"],
@@ -70,7 +70,7 @@ def _write_by_tables(w: Writer, op: resizing.Resampling, *inputs: Symbol) -> Any
     return w.composed(lambda graph, *own: op.compose(*own), inputs)
 
 
-def _block(node: Node) -> tuple[int, bool]:
+def _block(node: OnnxNode) -> tuple[int, bool]:
     """A block's side, and whether the channel varies more slowly than the place in the block."""
     check_shape(node.input(0).spec, "its input", None, None, None, None)
     if (side := node["blocksize"]) < 1:
@@ -79,7 +79,7 @@ def _block(node: Node) -> tuple[int, bool]:
 
 
 @converts("DepthToSpace")
-def _read_depth_to_space(node: Node) -> Converted:
+def _read_depth_to_space(node: OnnxNode) -> Converted:
     (side, channel_first), x = _block(node), node.input(0)
     batch, depth, height, width = x.lengths
     channels = depth // side**2
@@ -90,7 +90,7 @@ def _read_depth_to_space(node: Node) -> Converted:
 
 
 @converts("SpaceToDepth")
-def _read_space_to_depth(node: Node) -> Converted:
+def _read_space_to_depth(node: OnnxNode) -> Converted:
     (side, channel_first), x = _block(node), node.input(0)
     batch, channels, height, width = x.lengths
     rows, columns = height // side, width // side

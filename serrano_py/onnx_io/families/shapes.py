@@ -9,7 +9,7 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import length_of
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import mirrors, reads_alike
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Input, Writer, writes
 from serrano_py.operators import creation, debugging, joining, padding, views
 
@@ -61,7 +61,7 @@ def _write_transpose(w: Writer, op: views.TransposeOperator, x: Symbol) -> Any:
 
 
 @converts("Squeeze")
-def _read_squeeze(node: Node) -> Converted:
+def _read_squeeze(node: OnnxNode) -> Converted:
     axes = node.setting("axes")
     absent = axes is None or length_of(axes if not isinstance(axes, int) else (axes,)) == 0
     return node.apply(views.SqueezeOperator(None if absent else axes), node.input(0))
@@ -76,7 +76,7 @@ def _write_squeeze(w: Writer, op: Any, x: Symbol) -> Any:
 
 
 @converts("Split")
-def _read_split(node: Node) -> Converted:
+def _read_split(node: OnnxNode) -> Converted:
     sizes, count = node.setting("split"), len(node.proto.output)
     node.choice("num_outputs", [None, count])
     op = joining.SplitOperator(node["axis"], sizes, count if sizes is None else None)
@@ -90,7 +90,7 @@ def _write_split(w: Writer, op: joining.SplitOperator, x: Symbol) -> Any:
 
 
 @converts("Pad", constant_inputs=(2,))
-def _read_pad(node: Node) -> Converted:
+def _read_pad(node: OnnxNode) -> Converted:
     value = node.setting("constant_value", node.get("value", 0))
     mode = node.choice("mode", padding.MODES)
     op = padding.PadOperator(node.setting("pads"), mode, value, node.setting("axes"))
@@ -104,7 +104,7 @@ def _write_pad(w: Writer, op: padding.PadOperator, x: Symbol) -> Any:
 
 
 @converts("Constant")
-def _read_constant(node: Node) -> Converted:
+def _read_constant(node: OnnxNode) -> Converted:
     dtypes = {"value": None, "value_float": np.float32, "value_floats": np.float32}
     dtypes |= {"value_int": np.int64, "value_ints": np.int64}  # type: ignore[dict-item]
     found = [
@@ -116,7 +116,7 @@ def _read_constant(node: Node) -> Converted:
 
 
 @converts("ConstantOfShape")
-def _read_constant_of_shape(node: Node) -> Converted:
+def _read_constant_of_shape(node: OnnxNode) -> Converted:
     return node.apply(creation.FillOperator(node.setting("input"), node.get("value", 0.0)))
 
 
@@ -126,7 +126,7 @@ def _write_fill(w: Writer, op: creation.FillOperator) -> Any:
 
 
 @converts("Range", constant_inputs=(0, 1, 2))
-def _read_range(node: Node) -> Converted:
+def _read_range(node: OnnxNode) -> Converted:
     node.choice("stash_type", [None, 1])
     start, limit, delta = map(node.setting, ("start", "limit", "delta"))
     return node.apply(creation.RangeOperator(start, limit, delta, node.input(0).dtype))

@@ -3,7 +3,7 @@
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.inference import check_shape
 from serrano_py.onnx_io.alike import writes_alike
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.operators import signals
 
 writes_alike("DFT", signals.DFTOperator)
@@ -12,13 +12,13 @@ writes_alike("MelWeightMatrix", signals.MelWeightMatrixOperator)
 
 
 @converts("DFT")
-def _read_dft(node: Node) -> Converted:
+def _read_dft(node: OnnxNode) -> Converted:
     op = node.operator(signals.DFTOperator, axis=node.setting("axis", -2))
     return node.apply(op, node.input(0))
 
 
 @converts("STFT", constant_inputs=(2,))
-def _read_stft(node: Node) -> Converted:
+def _read_stft(node: OnnxNode) -> Converted:
     x, length = node.input(0), node.optional(3)
     x = x[..., None] if x.ndim == 2 else x  # as PyTorch exports a real signal
     check_shape(x.spec, "the signal", None, None, None)
@@ -30,7 +30,7 @@ def _read_stft(node: Node) -> Converted:
 
 
 @converts("MelWeightMatrix", constant_inputs=(3, 4))
-def _read_mel_weight_matrix(node: Node) -> Converted:
+def _read_mel_weight_matrix(node: OnnxNode) -> Converted:
     rate, low, high = (node.input(index).reshape(()) for index in (2, 3, 4))
     op = node.operator(signals.MelWeightMatrixOperator)
     return node.apply(op, rate.astype(INT64), low, high).astype(node.dtype("output_datatype"))

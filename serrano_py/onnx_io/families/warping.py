@@ -6,7 +6,7 @@ from serrano_py.core.inference import check_shape
 from serrano_py.core.settings import length_of
 from serrano_py.onnx_io.alike import mirrors, writes_alike
 from serrano_py.onnx_io.families.windows import window_of
-from serrano_py.onnx_io.nodes import Converted, Node, converts
+from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.operators import warping
 from serrano_py.operators.arithmetic import MaxOperator
 from serrano_py.operators.composite import widen
@@ -18,7 +18,7 @@ writes_alike("DeformConv", warping.DeformConvOperator)
 
 
 @converts("DeformConv")
-def _read_deform_conv(node: Node) -> Converted:
+def _read_deform_conv(node: OnnxNode) -> Converted:
     x, weight, mask = node.input(0), node.input(1), node.optional(4)
     op = node.operator(warping.DeformConvOperator, kernel_shape=window_of(node, weight).kernel)
     bias = node.input_or_filled(3, weight.lengths[:1], 0, x.dtype)
@@ -26,7 +26,7 @@ def _read_deform_conv(node: Node) -> Converted:
 
 
 @converts("AffineGrid")
-def _read_affine_grid(node: Node) -> Converted:
+def _read_affine_grid(node: OnnxNode) -> Converted:
     theta, size, aligned = widen(node.input(0)), node.input(1), bool(node["align_corners"])
     if (rank := length_of(size) - 2) not in (2, 3):
         raise ModelError(f"its size must have 4 or 5 lengths, not {rank + 2}.")

@@ -10,7 +10,7 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.sizes import product
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.nodes import Node
+from serrano_py.onnx_io.nodes import OnnxNode
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import windows
 from serrano_py.operators.arithmetic import MaxOperator
@@ -29,7 +29,7 @@ _ODD_PADS: dict[str, OddPad | None] = {
 _AUTO_PADS = {"first": "SAME_LOWER", "last": "SAME_UPPER"}
 
 
-def window_of(node: Node, weight: Symbol | None = None) -> Window:
+def window_of(node: OnnxNode, weight: Symbol | None = None) -> Window:
     """The window in a node's attributes. A `weight` gives the kernel's shape if they do not."""
     kernel: Any = node["kernel_shape"] or (() if weight is None else weight.shape[2:])
     if not all(isinstance(length, int) for length in kernel):
