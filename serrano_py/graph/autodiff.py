@@ -7,6 +7,7 @@ out what is not needed, adding up where a value is read twice, and undoing broad
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import all_fit, show
-from serrano_py.core.dtypes import Array, is_float, read_only
+from serrano_py.core.dtypes import Array, is_float, read_only, widened
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Gradients, Operator, Options, follows_call
 from serrano_py.core.specs import TensorSpec
@@ -23,6 +24,7 @@ from serrano_py.graph.graph import Graph, graph_of
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.graph.usage import Usage, usage_of_inputs, used_operands
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import ShapeOperator, ones_like, zeros_like
 from serrano_py.operators.reductions import SumToOperator
@@ -40,13 +42,13 @@ def gradients(objective: Symbol, wrt: Symbol | Iterable[Symbol]) -> list[Symbol]
 
 
 def weighted_gradients(
-    seeds: Sequence[tuple[Symbol, Symbol]], wrt: Sequence[Symbol]
+    seeds: Sequence[tuple[Symbol, Symbol]], wrt: Sequence[Symbol], usage: Usage = Usage.WHOLE
 ) -> list[Symbol]:
     """The gradients for `wrt`, given pairs of a value and the gradient that arrives at it."""
     for x in wrt:
         if not is_float(x.dtype):
             raise InputError(f"There is no gradient for {x.name!r}, which is {x.dtype}.")
-    found = _backpropagate(seeds, wrt)
+    found = _backpropagate(seeds, wrt, usage)
     return [zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
 
 
@@ -56,7 +58,7 @@ def as_upstream(g: Symbol, y: Symbol) -> Symbol:
 
 
 def _backpropagate(
-    seeds: Sequence[tuple[Symbol, Symbol]], wrt: Sequence[Symbol]
+    seeds: Sequence[tuple[Symbol, Symbol]], wrt: Sequence[Symbol], usage: Usage
 ) -> list[Symbol | None]:
     since = min((0 if x.operation is None else x.operation.position for x in wrt), default=0)
     active, path = {x for x in wrt if is_float(x.dtype)}, []
@@ -66,20 +68,25 @@ def _backpropagate(
             path.append(operation)
 
     totals: dict[Symbol, Symbol] = {}
+    usages: defaultdict[Symbol, Usage] = defaultdict(lambda: Usage.UNKNOWN)
 
-    def receive(x: Symbol, g: Symbol | None) -> None:
+    def receive(x: Symbol, g: Symbol | None, usage: Usage) -> None:
         if g is not None and x in active:
             g = _fitted(g, x)
             totals[x] = totals[x] + g if x in totals else g
+            usages[x] = max(usages[x], usage)
 
     for y, g in seeds:
-        receive(y, g)
+        receive(y, g, usage)
     for operation in reversed(path):
         if any(y in totals for y in operation.outputs):
             upstream = [totals[y] if y in totals else zeros_like(y) for y in operation.outputs]
+            read = [usages[y] for y in operation.outputs if y in active]
             with _named_after(operation):
-                for x, each in zip(operation.inputs, _through(operation, upstream), strict=True):
-                    receive(x, each)
+                grads = _through(operation, upstream, min(read))
+                needs = usage_of_inputs(operation, read)
+                for x, g_x, need in zip(operation.inputs, grads, needs, strict=True):
+                    receive(x, g_x, need)
     return [totals.get(x) for x in wrt]
 
 
@@ -103,11 +110,11 @@ def _fitted(g: Symbol, x: Symbol) -> Symbol:
     return g.astype(x.dtype)
 
 
-def _through(operation: Operation, upstream: list[Symbol]) -> Gradients:
+def _through(operation: Operation, upstream: list[Symbol], usage: Usage) -> Gradients:
     op, inputs, outputs = operation.operator, list(operation.inputs), list(operation.outputs)
     by_arrays = not settings.is_ours(op.backward)
     if not by_arrays and op.computation_delegate is None and not follows_call(op):
-        return _by_rule(op, inputs, outputs, upstream)
+        return _by_rule(op, inputs, outputs, upstream, usage)
     kind = BackwardOperator if by_arrays else RuleOperator
     whole = kind(op, len(inputs), computation_delegate=op.computation_delegate)
     grads = iter(operation.graph.add(whole, inputs + outputs + upstream, f"{operation.name}.grad"))
@@ -115,7 +122,7 @@ def _through(operation: Operation, upstream: list[Symbol]) -> Gradients:
 
 
 def _by_rule(
-    op: Operator, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
+    op: Operator, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol], usage: Usage
 ) -> Gradients:
     graph = inputs[0].graph
     if op.output_type is not None and settings.is_builtin(op):
@@ -133,9 +140,10 @@ def _by_rule(
     if isinstance(op, Composite) and type(op).gradient is Operator.gradient:
         # A copy of each input tells the paths through this node from all others.
         own = [IdentityOperator()(x) for x in data]
-        grads: Gradients = _backpropagate([*zip(op.expand(graph, own), upstream, strict=True)], own)
+        seeds = list(zip(op.expand(graph, own), upstream, strict=True))
+        grads: Gradients = _backpropagate(seeds, own, usage)
     else:
-        grads = op.gradient(data, outputs, upstream)
+        grads = op.gradient(used_operands(op, data, upstream[0], usage), outputs, upstream)
     with inference.blaming(op):
         _check_count(grads, count, "gradient")
     return [*(None if g is None else graph.lift(g) for g in grads), *[None] * len(names)]
@@ -195,7 +203,7 @@ class RuleOperator(GradientOperator, Composite):
 
     def _rule(self, graph: Graph, *values: Symbol) -> list[Symbol]:
         inputs, outputs, upstream = self.split(values)
-        grads = _by_rule(self.primal, inputs, outputs, upstream)
+        grads = _by_rule(self.primal, inputs, outputs, upstream, Usage.UNKNOWN)
         return [
             zeros_like(x) if g is None else _fitted(g, x)
             for x, g in zip(inputs, grads, strict=True)
@@ -232,5 +240,5 @@ def _summed_to(g: Any, shape: tuple[int, ...]) -> Array:
     extra = array.ndim - len(shape)
     if extra < 0 or array.shape == shape:
         return array
-    array = array.sum(tuple(range(extra)))
+    array = array.sum(tuple(range(extra)), widened(array.dtype))
     return np.asarray(array.sum(tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True))

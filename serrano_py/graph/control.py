@@ -17,6 +17,7 @@ from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.usage import Usage
 from serrano_py.graph.values import interpret, is_determined, is_pure
 from serrano_py.scalar.expression import constant
 
@@ -134,7 +135,8 @@ def _gradient_of(original: Body) -> Body:
     body = original.copy()
     upstream = [body.graph.placeholder(y.spec) for y in body.outputs]
     floating = [x for x in body.inputs if is_float(x.dtype)]
-    grads = weighted_gradients(list(zip(body.outputs, upstream, strict=True)), floating)
+    seeds = list(zip(body.outputs, upstream, strict=True))
+    grads = weighted_gradients(seeds, floating, Usage.UNKNOWN)
     return Body(body.graph, [*body.inputs, *upstream], grads)
 
 

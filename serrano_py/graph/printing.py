@@ -15,6 +15,7 @@ from serrano_py.core.engine import engine
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, WithConstant
+from serrano_py.scalar.derivatives import unguarded
 from serrano_py.scalar.expression import Scalar, ordered
 
 if TYPE_CHECKING:
@@ -161,6 +162,7 @@ def _chosen(op: Operator) -> dict[str, Any]:
 
 
 def _formula(root: Scalar, args: Sequence[_Term]) -> _Term:
+    root = unguarded(root)
     terms: dict[Scalar, _Term] = {}
     for part in ordered([root]):
         inner = [terms[a] if len(terms[a].text) <= _LONGEST else _Term("...") for a in part.args]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -17,7 +17,7 @@ from serrano_py.core.sizes import Dims
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_data
 from serrano_py.scalar import numpy_form, size_form
-from serrano_py.scalar.derivatives import Partials, guided, tangent
+from serrano_py.scalar.derivatives import Partials, adjoints, guided, is_unused
 from serrano_py.scalar.expression import (
     Scalar,
     argument,
@@ -26,6 +26,7 @@ from serrano_py.scalar.expression import (
     constant,
     ordered,
     substitute,
+    where,
 )
 
 if TYPE_CHECKING:
@@ -100,10 +101,10 @@ class ElementwiseOperator(Operator):
         symbols = [*inputs, *outputs, *upstream]
         *leaves, result, seed = (argument(i, symbol.dtype) for i, symbol in enumerate(symbols))
         reused = {root: result} if root.args else {}
-        tangents = [tangent(root, leaf, seed) if is_float(leaf.dtype) else None for leaf in leaves]
+        found = adjoints(root, seed)
         return [
-            None if each is None else formula_of(substitute([each], reused)[0], symbols)
-            for each in tangents
+            formula_of(substitute([found[leaf]], reused)[0], symbols) if leaf in found else None
+            for leaf in leaves
         ]
 
     def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -157,6 +158,17 @@ def formula_of(root: Scalar, symbols: Sequence[Symbol]) -> Symbol:
     (root,), used = renumbered([root])
     result: Symbol = FormulaOperator([root])(*(symbols[index] for index in used))
     return result
+
+
+def applied(formula: Callable[..., Scalar], *symbols: Symbol) -> Symbol:
+    """`formula` as a node in the type of the first symbol, with narrow floats widened inside."""
+    elements = [cast(argument(i, x.dtype), widened(x.dtype)) for i, x in enumerate(symbols)]
+    return formula_of(cast(formula(*elements), symbols[0].dtype), symbols)
+
+
+def without_unused(x: Symbol, g: Symbol) -> Symbol:
+    """`x` for a gradient rule: 0 where it is infinite or NaN and the gradient `g` is 0."""
+    return applied(lambda x, g: where(is_unused(x, g), 0, x), x, g)
 
 
 def renumbered(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], list[int]]:

@@ -11,12 +11,12 @@ from serrano_py.core.operator import Gradients
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.activations import SigmoidOperator
 from serrano_py.operators.composite import Composite, widen
-from serrano_py.operators.elementwise import ElementwiseOperator
+from serrano_py.operators.elementwise import ElementwiseOperator, applied
 from serrano_py.operators.indexing import CheckedClassOperator, positions
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import LogSoftmaxOperator, SoftmaxOperator, check_float
 from serrano_py.scalar import primitives as p
-from serrano_py.scalar.derivatives import Partials
+from serrano_py.scalar.derivatives import Partials, chained
 from serrano_py.scalar.expression import Scalar, cast, common, to_float, where
 
 if TYPE_CHECKING:
@@ -110,4 +110,5 @@ class SoftmaxCrossEntropyOperator(Composite):
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
     ) -> Gradients:
         is_labelled, chances = self._is_labelled(*inputs), SoftmaxOperator()(widen(inputs[0]))
-        return [(chances - is_labelled.astype(chances.dtype)) * widen(*upstream)[..., None], None]
+        g = widen(*upstream)[..., None]
+        return [applied(chained, g, chances - is_labelled.astype(chances.dtype)), None]

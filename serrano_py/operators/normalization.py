@@ -10,11 +10,12 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Options
 from serrano_py.core.settings import axis_in, integer
 from serrano_py.core.specs import TensorSpec
-from serrano_py.operators.arithmetic import RsqrtOperator
+from serrano_py.operators.arithmetic import RsqrtOperator, SqrtOperator
 from serrano_py.operators.composite import Composite, widen
-from serrano_py.operators.elementwise import real
+from serrano_py.operators.elementwise import applied, real, without_unused
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.transcendental import ExpOperator, Log1pOperator
+from serrano_py.scalar.derivatives import chained
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
 def check_float(x: TensorSpec) -> None:
     if not is_float(x.dtype):
         raise InputError(f"takes floats, not {x.dtype}.")
+
+
+def norm_of(total: Symbol, p: int) -> Symbol:
+    """The p-norm whose powers sum to `total`. As in PyTorch, its gradient is 0 where it is 0."""
+    return WhereOperator()(total == 0, 0, SqrtOperator()(total) if p == 2 else total ** (1 / p))
 
 
 class AlongAxis(Composite):
@@ -56,7 +62,7 @@ class SoftmaxOperator(AlongAxis):
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
     ) -> Gradients:
         y, g = widen(*outputs), widen(*upstream)
-        return [y * (g - self.total(g * y))]
+        return [applied(chained, g - self.total(applied(chained, g, y)), y)]
 
 
 class LogSoftmaxOperator(AlongAxis):
@@ -73,8 +79,9 @@ class LogSoftmaxOperator(AlongAxis):
     def gradient(
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
     ) -> Gradients:
-        y, g = widen(*outputs), widen(*upstream)
-        return [g - ExpOperator()(y) * self.total(g)]
+        g = widen(*upstream)
+        chances = without_unused(ExpOperator()(widen(*outputs)), self.total(abs(g)))
+        return [g - chances * self.total(g)]
 
 
 class LayerNormOperator(Composite):
@@ -114,6 +121,7 @@ class LayerNormOperator(Composite):
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
     ) -> Gradients:
         (normal, scale), g = self.standardize(inputs[0]), widen(*upstream)
-        inner = g * inputs[1] if len(inputs) > 1 else g
+        normal, scale = without_unused(normal, g), without_unused(scale, self.average(abs(g)))
+        inner = g * without_unused(inputs[1], g) if len(inputs) > 1 else g
         for_x = (inner - self.average(inner) - normal * self.average(inner * normal)) * scale
         return [for_x, g * normal, g][: len(inputs)]

@@ -64,8 +64,12 @@ class WindowSumOperator(WindowReduction):
     def gradient(
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
     ) -> Gradients:
-        shares = BroadcastOperator((self.window.taps, 1))(upstream[0][..., None, :])
-        return [FoldOperator(self.window, inputs[0].lengths[1:-1])(shares)]
+        return [self.spread(upstream[0], inputs[0])]
+
+    def spread(self, g: Symbol, x: Symbol) -> Symbol:
+        """For each pixel of `x`, the sum of `g` over the places whose window covers it."""
+        shares = BroadcastOperator((self.window.taps, 1))(g[..., None, :])
+        return FoldOperator(self.window, x.lengths[1:-1])(shares)
 
 
 class WindowMaxOperator(WindowReduction):

@@ -13,10 +13,13 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options
 from serrano_py.core.settings import axes_in, axis_in, integer, integers, is_pending, length_of
 from serrano_py.core.specs import TensorSpec, unknown
-from serrano_py.operators.composite import Composite
+from serrano_py.operators.arithmetic import MaxConstantOperator
+from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.creation import SizeOperator
+from serrano_py.operators.elementwise import applied
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.views import BroadcastOperator, UnsqueezeOperator
+from serrano_py.scalar.derivatives import chained
 from serrano_py.scalar.numpy_form import highest, lowest
 
 if TYPE_CHECKING:
@@ -80,6 +83,11 @@ class Reduction(Operator):
         return result
 
 
+def _shared(g: Symbol, count: Symbol) -> Symbol:
+    """`g` divided by an integer, which its own type may not hold."""
+    return applied(lambda g, count: g / count.astype(g.dtype), g, count)
+
+
 class ReduceSumOperator(Reduction):
     """The sum over the given axes, by default all."""
 
@@ -100,9 +108,7 @@ class ReduceMeanOperator(Reduction):
         return x.sum(axes, FLOAT64) / math.prod(x.shape[axis] for axis in axes)
 
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
-        share = SizeOperator()(y) / SizeOperator()(x)
-        result: Symbol = g * share.astype(g.dtype)
-        return result
+        return _shared(g, SizeOperator()(x) // MaxConstantOperator(1)(SizeOperator()(y)))
 
 
 class ReduceProdOperator(Reduction):
@@ -114,13 +120,13 @@ class ReduceProdOperator(Reduction):
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
         # The product of the others, without dividing by a zero. Where exactly one of them is
         # zero it enters as a factor, and not as a literal 0, so second derivatives hold too.
+        x = widen(x)
         where, is_zero = WhereOperator(), x == 0
         nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
         others = ReduceProdOperator(self.axes, keepdims=True)(nonzero) / nonzero
         other_zeros = self.total(is_zero) - is_zero.astype(INT64)
         factor = where(other_zeros == 0, 1, where(other_zeros == 1, self.total(zero) - zero, 0))
-        result: Symbol = g * others * factor
-        return result
+        return applied(chained, g, others * factor)
 
 
 class Extreme(Reduction):
@@ -130,9 +136,8 @@ class Extreme(Reduction):
         return dtype
 
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
-        chosen = x == y
-        result: Symbol = WhereOperator()(chosen, g / self.total(chosen).astype(g.dtype), 0)
-        return result
+        chosen = (x == y) | (x != x)
+        return WhereOperator()(chosen, _shared(g, self.total(chosen)), 0)
 
 
 class ReduceMaxOperator(Extreme):

@@ -14,11 +14,15 @@ from serrano_py.scalar.expression import (
     common,
     node,
     ordered,
+    rewrite,
     substitute,
     where,
 )
 
 Partials = Sequence["Operand | None"]
+
+_ORDERS = ("less", "less_equal")
+_GUARD = "guard"
 
 
 def guided(value: Scalar, inputs: Sequence[Scalar], derivative: Callable[..., Partials]) -> Scalar:
@@ -32,50 +36,88 @@ def _placeholders(values: Sequence[Scalar]) -> list[Scalar]:
     return [argument(index, value.dtype) for index, value in enumerate(values)]
 
 
-def tangent(root: Scalar, leaf: Scalar, seed: Scalar) -> Scalar | None:
-    """`seed` times the derivative of `root` by `leaf`, or None where that is zero throughout.
+def adjoints(root: Scalar, seed: Scalar) -> dict[Scalar, Scalar]:
+    """`seed` times the derivative of `root` by each part of it that has one.
 
-    Between single numbers forward mode and reverse mode agree, and forward mode never multiplies
-    by the derivative of a branch that `where` did not take, which may be a NaN.
+    This is reverse mode, as between a graph's nodes, so one formula gives what several nodes do.
     """
-    tangents: dict[Scalar, Scalar] = {leaf: cast(seed, leaf.dtype)}
-    for part in ordered([root]):
-        incoming = [tangents.get(arg) for arg in part.args]
-        if not is_float(part.dtype) or part.primitive in ROUNDINGS:
-            continue
-        if part.primitive == "guided":
-            incoming = incoming[1:]
-        if any(each is not None for each in incoming):
-            found = _chain(part, incoming)
-            if found is not None:
-                tangents[part] = cast(found, part.dtype)
-    return tangents.get(root)
+    totals = {root: cast(seed, root.dtype)} if is_float(root.dtype) else {}
+    for y in reversed(ordered([root])):
+        if y in totals and y.args and y.primitive not in ROUNDINGS:
+            for x, g in zip(y.args, _through(y, totals[y]), strict=True):
+                if g is not None and is_float(x.dtype):
+                    g = cast(g, x.dtype)
+                    totals[x] = totals[x] + g if x in totals else g
+    return totals
 
 
-def _chain(y: Scalar, incoming: list[Scalar | None]) -> Scalar | None:
-    if y.primitive == "where":
-        _, a, b = (0 if each is None else each for each in incoming)
-        return where(y.args[0], a, b)
-    if y.primitive == "guided":
-        values = [y, *y.args[1:]]
-        actual = dict(zip(_placeholders(values), values, strict=True))
-        partials: Partials = [
-            None if each is None else substitute([each], actual)[0] for each in y.detail
-        ]
-    else:
-        partials = _PARTIALS[y.primitive](y, *y.args)
-    total = None
-    for change, partial in zip(incoming, partials, strict=True):
-        if change is not None and partial is not None:
-            unit = partial if isinstance(partial, int) else None
-            term = change if unit == 1 else -change if unit == -1 else change * partial
-            total = term if total is None else total + term
-    return total
+def chained(g: Scalar, partial: Operand) -> Scalar:
+    """The chain rule's product, in which a zero outweighs what would make it NaN.
+
+    A gradient of 0 stays 0 whatever the partial, so what a mask left out adds nothing. A partial of
+    0 stops an infinite gradient, as the squares under a norm stop its root's, but not a NaN. Any
+    other product is left alone: that of 0 and a finite number has a derivative that is not 0.
+    """
+    if isinstance(partial, int) and abs(partial) == 1:
+        return g if partial == 1 else -g
+    g, partial = common(g, partial)
+    is_flat = (partial == 0) & (abs(g) == math.inf)
+    return _guard(is_unused(partial, g) | is_flat, 0, g * partial)
 
 
-def _share(a: Scalar, b: Scalar) -> Scalar:
+def is_unused(x: Scalar, g: Scalar) -> Scalar:
+    """Whether `x` is infinite or NaN where the gradient `g` is 0."""
+    return (g == 0) & ~(abs(x) < math.inf)
+
+
+def unguarded(root: Scalar) -> Scalar:
+    """A derivative as people write it, without its care for infinities and NaNs."""
+
+    def strip(old: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
+        is_guard = old.primitive == "where" and old.detail == _GUARD
+        return args[2] if is_guard else None
+
+    return rewrite([root], strip)[0]
+
+
+def _guard(condition: Scalar, special: float, value: Scalar) -> Scalar:
+    """A `where` for infinities and NaNs alone, marked so that `unguarded` finds it."""
+    return node("where", (condition, *common(special, value)), value.dtype, _GUARD)
+
+
+def _through(y: Scalar, g: Scalar) -> Sequence[Scalar | None]:
+    """The gradient for each argument of `y`. A side that it did not choose gets exactly 0."""
+    match y.primitive, y.args:
+        case "where", (condition, _, _):
+            at_a_tie = _off_kink(g, *condition.args) if condition.primitive in _ORDERS else g
+            first, second = (g, at_a_tie) if condition.primitive == "less" else (at_a_tie, g)
+            return None, where(condition, first, 0), where(condition, 0, second)
+        case "maximum", (a, b):
+            return _share(g, a, b), _share(g, b, a)
+        case "minimum", (a, b):
+            return _share(g, b, a), _share(g, a, b)
+        case "guided", (_, *inputs):
+            actual = dict(zip(_placeholders([y, *inputs]), [y, *inputs], strict=True))
+            guide = (None if each is None else substitute([each], actual)[0] for each in y.detail)
+            partials: Partials = [None, *guide]
+        case _:
+            partials = _PARTIALS[y.primitive](y, *y.args)
+    return [None if partial is None else chained(g, partial) for partial in partials]
+
+
+def _share(g: Scalar, a: Scalar, b: Scalar) -> Scalar:
     """The part of a maximum's gradient that goes to `a`: half of it on a tie."""
-    return where(a == b, 0.5, cast(~(a < b), a.dtype))
+    return where(a < b, 0, _off_kink(where(a == b, 0.5 * g, g), a, b))
+
+
+def _off_kink(g: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    """`g`, unless it is infinite at a tie: a clamp before a root is there to keep off its pole."""
+    return _guard((a == b) & (abs(g) == math.inf), 0, g) if is_float(a.dtype) else g
+
+
+def _factor(a: Scalar, b: Scalar) -> Scalar:
+    """The partial of a * b by `a`. Where the product is NaN, a 0 would hide its source."""
+    return b if a is b else _guard(is_unused(a, b), math.nan, b)
 
 
 def _power(y: Scalar, a: Scalar, b: Scalar) -> Partials:
@@ -90,15 +132,13 @@ def _erf(exp: Callable[[Scalar], Scalar]) -> Callable[..., Partials]:
 _PARTIALS: dict[str, Callable[..., Partials]] = {
     "cast": lambda y, x: [1],
     "negative": lambda y, x: [-1],
-    "abs": lambda y, x: [cast(x > 0, x.dtype) - cast(x < 0, x.dtype)],
+    "abs": lambda y, x: [where(x > 0, 1, where(x < 0, -1, y))],
     "add": lambda y, a, b: [1, 1],
     "subtract": lambda y, a, b: [1, -1],
-    "multiply": lambda y, a, b: [b, a],
+    "multiply": lambda y, a, b: [_factor(a, b), _factor(b, a)],
     "divide": lambda y, a, b: [1 / b, -y / b],
     "remainder": lambda y, a, b: [1, -p.round_even((a - y) / b)],
     "power": _power,
-    "maximum": lambda y, a, b: [_share(a, b), _share(b, a)],
-    "minimum": lambda y, a, b: [_share(b, a), _share(a, b)],
     "sqrt": lambda y, x: [0.5 / y],
     "exp": lambda y, x: [y],
     "fast_exp": lambda y, x: [y],

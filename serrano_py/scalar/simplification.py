@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from serrano_py.core.dtypes import is_float
+from serrano_py.core.dtypes import BOOL, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.scalar import numpy_form
 from serrano_py.scalar.expression import (
@@ -36,6 +36,9 @@ def _simplify(old: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
         return binary("power", *args)
     if old.primitive == "where":
         return where(*args)
+    if old.primitive in ("and", "or") and old.dtype == BOOL:
+        known, other = args if constants[0] else args[::-1]
+        return other if known.detail == (old.primitive == "and") else known
     if old.primitive == "multiply" and constants[1] and args[1].detail == 1:
         return args[0]
     if old.primitive == "divide" and constants[1] and _has_exact_reciprocal(args[1]):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.graph.values import interpret
-from tests.compiler.random_graphs import RandomGraph, jittered
+from tests.compiler.random_graphs import SPECIAL, RandomGraph, jittered
 
 seeds = st.integers(0, 2**32)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -87,6 +87,23 @@ def check_gradients(seed):
     assert compared
 
 
+def check_masked(seed):
+    case = RandomGraph(seed, smooth=True)
+    graph, feeds = case.graph, case.feeds()[0]
+    leaves = [x for x in (*graph.inputs.values(), *graph.parameters.values()) if x.dtype == float]
+    wanted = graph.input("wanted", (), "bool")
+    objective = sum(F.where(wanted, y, 0).sum() for y in case.outputs.values())
+    for order in ("first", "second"):
+        grads = sr.gradients(objective, leaves)
+        objective = graph.output(order, sum((abs(g) + g).sum() for g in grads))
+    for array in feeds.values():
+        if array.dtype == float:
+            chosen = case.rng.random(array.shape) < 0.3
+            array[chosen] = case.rng.choice(SPECIAL, int(chosen.sum()))
+    results = sr.Model(graph, optimize=case.chance(0.7)).run(feeds | {"wanted": False})
+    assert results == {"first": 0, "second": 0}, str(case)
+
+
 @settings(max_examples=50)
 @given(seeds)
 def test_a_plan_equals_the_numpy_forms(seed):
@@ -97,6 +114,12 @@ def test_a_plan_equals_the_numpy_forms(seed):
 @given(seeds)
 def test_gradients_equal_finite_differences_to_second_order(seed):
     check_gradients(seed)
+
+
+@settings(max_examples=10)
+@given(seeds)
+def test_a_graph_that_a_mask_left_out_adds_nothing_whatever_it_holds(seed):
+    check_masked(seed)
 
 
 @pytest.mark.parametrize(

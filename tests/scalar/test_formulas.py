@@ -9,7 +9,7 @@ from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.dtypes import FLOAT64, INT64
 from serrano_py.core.sizes import substitute, variable
 from serrano_py.scalar import numpy_form, primitives, size_form
-from serrano_py.scalar.derivatives import tangent
+from serrano_py.scalar.derivatives import adjoints
 from serrano_py.scalar.expression import argument, constant, where
 from serrano_py.scalar.simplification import simplified
 from tests.compiler.checking import assert_same
@@ -27,13 +27,13 @@ def evaluated(root, x):
 @pytest.mark.parametrize("name", FUNCTIONS.split())
 def test_a_derivative_equals_the_complex_step(name):
     x = np.array([0.1, 0.5, 0.9]) + (name == "acosh")
-    slope = tangent(getattr(primitives, name)(X * X), X, constant(1, FLOAT64))
+    slope = adjoints(getattr(primitives, name)(X * X), constant(1, FLOAT64))[X]
     expected = getattr(np, name)((x + 1e-30j) ** 2).imag / 1e-30
     np.testing.assert_allclose(evaluated(slope, x), expected, rtol=1e-12)
 
 
 def test_the_branch_not_taken_brings_no_nan_into_a_derivative():
-    slope = tangent(where(X > 0, primitives.sqrt(X), X), X, constant(1, FLOAT64))
+    slope = adjoints(where(X > 0, primitives.sqrt(X), X), constant(1, FLOAT64))[X]
     assert evaluated(slope, np.array([-1.0, 0.0, 4.0])).tolist() == [1, 1, 0.25]
 
 

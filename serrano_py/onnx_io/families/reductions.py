@@ -13,9 +13,9 @@ from serrano_py.onnx_io.alike import mirrors, reads_alike
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import reductions
-from serrano_py.operators.arithmetic import SqrtOperator
 from serrano_py.operators.composite import widen
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.normalization import norm_of
 from serrano_py.operators.transcendental import ExpOperator, LogOperator
 from serrano_py.operators.views import StopGradientOperator
 
@@ -63,7 +63,7 @@ def _real(x: Symbol) -> Symbol:
 #: Operators of a function that sums over the node's axes, and of the input.
 _SUMS: dict[str, Callable[[Callable[[Symbol], Symbol], Symbol], Symbol]] = {
     "ReduceL1": lambda total, x: total(abs(x)),
-    "ReduceL2": lambda total, x: SqrtOperator()(total(_real(x) ** 2)),
+    "ReduceL2": lambda total, x: norm_of(total(_real(x) ** 2), 2),
     "ReduceLogSum": lambda total, x: LogOperator()(total(_real(x))),
     "ReduceSumSquare": lambda total, x: total(x * x),
 }

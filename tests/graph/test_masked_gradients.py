@@ -1,0 +1,245 @@
+"""Gradients where a zero meets an infinity or a NaN."""
+
+import numpy as np
+import onnx.parser
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import serrano_py as sr
+from serrano_py import functions as F
+from tests.compiler.checking import assert_close, kinds_of_steps, model_of, normal, run, softmax
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+NAN, INF = np.nan, np.inf
+
+
+def derivative(function, order=1):
+    def differentiated(x):
+        y = function(x)
+        for _ in range(order):
+            (y,) = sr.gradients(y, [x])
+        return y
+
+    return differentiated
+
+
+def assert_gives(function, x, expected):
+    x = np.array(x, float)
+    for optimize in (True, False):
+        assert_close(run(model_of(function, x, optimize=optimize), x), expected, 1e-12)
+
+
+def as_one_formula(function):
+    class Whole(sr.ElementwiseOperator):
+        def formula(self, x):
+            return function(x)
+
+    return Whole()
+
+
+@pytest.mark.parametrize("spelt", [as_one_formula, lambda function: function], ids=["one", "nodes"])
+@pytest.mark.parametrize(
+    ("function", "x", "first", "second"),
+    [
+        (
+            lambda x: F.where(x > 0, F.sqrt(x), 0),
+            [-1, 0, NAN, 4],
+            [0, 0, 0, 1 / 4],
+            [0, 0, 0, -1 / 32],
+        ),
+        (lambda x: F.where(x > 0, x * F.log(x), x), [-1, 0, 1], [1, 1, 1], [0, 0, 1]),
+        (lambda x: F.where(x < 9, F.exp(x * x), x), [0, 1e3], [0, 1], [2, 0]),
+        (lambda x: F.where(x != 0, 1 / x, 0), [0, 2], [0, -1 / 4], [0, 1 / 4]),
+        (lambda x: F.max(F.log(x), -5), [0, 2], [0, 1 / 2], [0, -1 / 4]),
+        (lambda x: F.min(1 / x, 5), [0, 2], [0, -1 / 4], [0, 1 / 4]),
+        (lambda x: F.clamp(F.log(x), -5, 5), [0, 2], [0, 1 / 2], [0, -1 / 4]),
+        (lambda x: F.relu(F.log(x)), [0, 2], [0, 1 / 2], [0, -1 / 4]),
+        (lambda x: F.sqrt(F.relu(x)), [-1, 4], [0, 1 / 4], [0, -1 / 32]),
+        (lambda x: F.sqrt(F.max(x, 0)), [-1, 0, 4], [0, 0, 1 / 4], [0, 0, -1 / 32]),
+        (lambda x: F.log(F.where(x > 0, x, -1)), [-1, 2], [0, 1 / 2], [0, -1 / 4]),
+        # The first derivative is 0 without any mask.
+        (lambda x: (F.exp(x) - 1) ** 2, [0], [0], [2]),
+        (lambda x: F.sin(x) * F.tanh(x), [0], [0], [2]),
+        (lambda x: F.cos(F.sin(x)), [0], [0], [-1]),
+        # The result is NaN, or has a pole.
+        (F.sqrt, [-1, 0], [NAN, INF], [NAN, -INF]),
+        (lambda x: F.relu(F.sqrt(x)), [-1], [NAN], [NAN]),
+        (lambda x: F.max(F.sqrt(x), 1), [-1], [NAN], [NAN]),
+        (lambda x: abs(F.sqrt(x)), [-1], [NAN], [NAN]),
+        (lambda x: F.sqrt(x) * 0, [-1], [NAN], [NAN]),
+        (lambda x: x * x * NAN, [0], [NAN], [NAN]),
+    ],
+)
+def test_elementwise(spelt, function, x, first, second):
+    assert_gives(derivative(spelt(function)), x, first)
+    assert_gives(derivative(spelt(function), 2), x, second)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (lambda x: F.sqrt(x)[2:], [-1, 0, 4], [0, 0, 0.25]),
+        (lambda x: F.sqrt(x)[[2, 2]], [-1, 0, 4], [0, 0, 0.5]),
+        (lambda x: F.sqrt(x)[x > 0], [-1, 0, 4], [0, 0, 0.25]),
+        (lambda x: F.log(x).max(), [0, 4], [0, 0.25]),
+        (lambda x: F.top_k(F.log(x), 1)[0], [0, 4], [0, 0.25]),
+        (lambda x: F.sqrt(x).max(), [-1, 4], [NAN, 0]),
+        (lambda x: x.prod(1)[1], [[NAN, 2], [3, 4]], [[0, 0], [4, 3]]),
+        (lambda x: (F.log(x[0]) @ x[1].reshape(2, 1))[:0], [[0, -1], [3, 4]], [[0, 0], [0, 0]]),
+        (lambda x: (x @ x.T)[0, 0], [[1, 2], [NAN, INF]], [[2, 4], [0, 0]]),
+        (lambda x: (x[1:] @ x[0])[0], [[1, 2], [3, 4], [NAN, 0]], [[3, 4], [1, 2], [0, 0]]),
+        (lambda x: (x[0] @ x[1:].T)[0], [[1, 2], [3, 4], [NAN, 0]], [[3, 4], [1, 2], [0, 0]]),
+        (lambda x: (x[1:] @ x[0])[1], [[1, 2], [3, 4], [NAN, 0]], [[NAN, 0], [0, 0], [1, 2]]),
+    ],
+)
+def test_what_a_selection_left_out(function, x, expected):
+    assert_gives(derivative(function), x, expected)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.sqrt((x * x).sum(-1)),
+        lambda x: (abs(x) ** 2).sum(-1) ** 0.5,
+        lambda x: F.sqrt(F.square_difference(x, 0).sum(-1)),
+        lambda x: as_one_formula(lambda x: F.sqrt(x * x * 2) / 2**0.5)(F.sqrt((x**2).sum(-1))),
+    ],
+)
+def test_a_norm_is_flat_at_zero(norm):
+    assert_gives(derivative(norm), [[0, 0], [3, 4], [NAN, 0]], [[0, 0], [0.6, 0.8], [NAN, NAN]])
+
+
+@pytest.mark.parametrize(
+    ("node", "x", "expected"),
+    [
+        ("ReduceL2(x)", [0, 0, 0, 0], [0, 0, 0, 0]),
+        ("ReduceL2(x)", [1e-30, 0, 0, 0], [0, 0, 0, 0]),  # the squares underflow
+        ("ReduceL2(x)", [0, 3, 4, 0], [0, 0.6, 0.8, 0]),
+        ("GlobalLpPool<p = 3>(x)", [0, 0, 0, 0], [0, 0, 0, 0]),
+        ("LpPool<kernel_shape = [2]>(x)", [0, 0, 0, 3], [0, 0, 0, 1]),
+        ("LpNormalization(x)", [0, 0, 0, 0], [1, -1, 1, -1]),
+    ],
+)
+def test_onnx_norms_at_zero(node, x, expected):
+    header = '<ir_version: 8, opset_import: ["" : 17]>'
+    text = f"{header} m (float[1, 1, 4] x) => (float[1, 1, n] y) {{ y = {node} }}"
+    model, feeds = sr.load(onnx.parser.parse_model(text)), {"x": np.float32([[x]])}
+    signs = np.resize(np.float32([1, -1]), model.run(feeds)["y"].shape)
+    assert_close(model.grad(feeds, of={"y": signs}, wrt=["x"])[1]["x"], [[expected]])
+
+
+@pytest.mark.parametrize("clamp", ["Max", "Clip"])
+def test_distances_that_an_exporter_spelt_as_a_product(clamp):
+    text = f"""<ir_version: 8, opset_import: ["" : 17]>
+    m (double[2, 2] x) => (double[2, 2] y) <double zero = {{0}}> {{
+        own = ReduceSumSquare<axes = [1]>(x)
+        other = Transpose(own)
+        turned = Transpose(x)
+        dots = MatMul(x, turned)
+        left = Sub(own, dots)
+        right = Sub(other, dots)
+        squares = Add(left, right)
+        clamped = {clamp}(squares, zero)
+        y = Sqrt(clamped) }}"""
+    _, grads = sr.load(onnx.parser.parse_model(text)).grad({"x": [[0, 0], [3, 4]]}, "y", ["x"])
+    assert_close(grads["x"], [[-1.2, -1.6], [1.2, 1.6]])
+
+
+@pytest.mark.parametrize("normalize", [F.softmax, softmax])
+def test_a_query_that_sees_no_key(normalize):
+    def attend(x, mask):
+        weights = normalize(x[: len(mask)] @ x.T + np.array(mask))
+        return F.where(weights != weights, 0, weights) @ x
+
+    x, seen = normal(2, 3, dtype="float64"), [[0.0, 0.0]]
+    expected = run(model_of(derivative(lambda x: attend(x, seen)), x), x)
+    assert_gives(derivative(lambda x: attend(x, [*seen, [-INF, -INF]])), x, expected)
+
+
+#: Each keeps the rows of an (n, 4) tensor apart, and has a (4, 4) weight to use.
+LAYERS = [
+    lambda x, w: x @ w,
+    lambda x, w: F.fully_connected(x, w, w[0]),
+    lambda x, w: (w @ x.T).T,
+    lambda x, w: F.tanh(x * w[0] + w[1]),
+    lambda x, w: F.gelu(x) / (1 + x * x),
+    lambda x, w: F.relu(x) + w[0],
+    lambda x, w: F.softmax(x * w[0]),
+    lambda x, w: F.log_softmax(x),
+    lambda x, w: F.layer_norm(x, w[0], w[1]),
+    lambda x, w: x * F.tanh(x).prod(-1, keepdims=True) - x.max(-1, keepdims=True),
+    lambda x, w: x + F.softmax_cross_entropy(x, F.argmax(x, 1, False))[:, None],
+    lambda x, w: F.attention(*[x.reshape(-1, 2, 2)] * 3, is_causal=True).reshape(-1, 4),
+    lambda x, w: F.conv2d(x.reshape(-1, 1, 2, 2), w.reshape(4, 1, 2, 2)).reshape(-1, 4),
+    lambda x, w: F.conv2d(x.reshape(-1, 4, 1, 1), w[0].reshape(4, 1, 1, 1), groups=4)[..., 0, 0],
+]
+MASKS = [
+    lambda y: F.where(np.arange(5)[:, None] < 3, y, 0),
+    lambda y: y[:3],
+    lambda y: y[[2, 0, 1]],
+    lambda y: y.T[:, :3],
+    lambda y: F.split(y, 0, [3, 2])[0],
+]
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(LAYERS), min_size=1, max_size=3), st.sampled_from(MASKS), st.data())
+def test_rows_that_are_left_out_might_as_well_be_absent(layers, mask, data):
+    def derivatives(rows, mask):
+        graph = sr.Graph()
+        y = graph.input("x", rows.shape, "float64")
+        w = graph.parameter("w", normal(4, 4, dtype="float64"))
+        for layer in layers:
+            y = layer(y, w)
+        objective = (mask(y) ** 2).sum() + w.sum()
+        for order in ("first", "second"):
+            objective = graph.output(order, *sr.gradients(objective, [w])) ** 2
+        return tuple(sr.Model(graph, optimize=optimize).run({"x": rows}).values())
+
+    optimize, rows = data.draw(st.booleans()), normal(3, 4, dtype="float64")
+    junk = data.draw(st.lists(st.sampled_from([NAN, INF, -INF, 0.0]), min_size=8, max_size=8))
+    padded = np.concatenate([rows, np.reshape(junk, (2, 4))])
+    expected = derivatives(rows, lambda y: y)
+    assert np.isfinite(expected).all()
+    assert_close(derivatives(padded, mask), expected, 1e-8)
+
+
+def test_a_product_whose_rows_are_all_read_needs_no_step_to_clear_them():
+    def steps(read):
+        def function(x, a, b):
+            return tuple(sr.gradients(read(F.relu(x @ a) @ b), [a]))
+
+        arrays = normal(8, 4), normal(4, 4), normal(4, 2)
+        return kinds_of_steps(model_of(function, *arrays), *arrays)
+
+    assert len(steps(lambda y: y)) < len(steps(lambda y: y[:5])) - 1
+
+
+@pytest.mark.parametrize("count", [2**17, 2049])
+@pytest.mark.parametrize("reduce", [F.reduce_max, F.reduce_min, F.reduce_mean])
+def test_float16_shares_of_more_elements_than_it_can_count(reduce, count):
+    x = np.ones(count, np.float16)
+    expected = np.full(count, 1 / count, np.float16)
+    np.testing.assert_array_equal(run(model_of(derivative(reduce), x), x), expected, strict=True)
+
+
+def test_a_float16_product_of_the_others_that_fits_though_the_whole_does_not():
+    x = np.float16([300, 300])
+    assert run(model_of(derivative(F.reduce_prod), x), x).tolist() == [300, 300]
+
+
+def test_a_users_float16_gradient_is_summed_in_float32():
+    class Shift(sr.Operator):
+        def infer(self, x, b):
+            return [x]
+
+        def forward(self, x, b):
+            return [x + b]
+
+        def backward(self, inputs, outputs, upstream):
+            return [upstream[0], upstream[0]]
+
+    op = Shift(input_tensors=[np.ones((4096, 2), np.float16), np.ones(2, np.float16)])
+    assert op.grad_compute()["input_1"].numpy().tolist() == [4096, 4096]
