@@ -25,6 +25,7 @@ from serrano_py.runtime.loading import load, load_async
 from serrano_py.runtime.model import Model
 from serrano_py.runtime.run import Run, StepRecord
 from serrano_py.runtime.scheduler import Scheduler, default_scheduler, set_default_scheduler
+from serrano_py.scalar.expression import Scalar
 
 __all__ = [
     "ComputableOperator",
@@ -41,6 +42,7 @@ __all__ = [
     "OperatorCalculationDelegate",
     "OverloadedError",
     "Run",
+    "Scalar",
     "Scheduler",
     "SerranoError",
     "StepRecord",

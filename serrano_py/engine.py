@@ -9,16 +9,14 @@ import onnx
 
 from serrano_py.backends import devices
 from serrano_py.core.dtypes import Array
-from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator
 from serrano_py.core.residents import Data, Resident
-from serrano_py.onnx_io import protos
-from serrano_py.graph.control import choose
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import interpret
+from serrano_py.onnx_io import protos
 from serrano_py.runtime.awaiting import run_awaiting
 from serrano_py.runtime.blocking import run_blocking
 from serrano_py.runtime.execution import Execution
@@ -54,11 +52,6 @@ class Runtime:
         model = adopting(symbol.graph.copy(), warm=False)
         symbol.graph.draws += any(each.operator._is_random for each in ancestors([symbol]))
         return model.run(feeds, [symbol.name])[symbol.name]
-
-    def choose(self, predicate: Any, if_true: Any, if_false: Any) -> Any:
-        if not isinstance(predicate, Symbol):
-            raise InputError("A formula cannot use F.cond, which is not elementwise: use F.where.")
-        return choose(predicate, if_true, if_false)
 
     def export_proto(self, op: Operator) -> onnx.NodeProto:
         return protos.export_proto(op)

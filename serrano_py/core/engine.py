@@ -37,9 +37,6 @@ class Engine(Protocol):
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
         """Run as much of a graph as `symbol` needs."""
 
-    def choose(self, predicate: Any, if_true: Any, if_false: Any) -> Any:
-        """`F.cond` on a symbol."""
-
     def export_proto(self, op: Operator) -> onnx.NodeProto: ...
 
     def from_proto(self, node: onnx.NodeProto) -> Operator: ...

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from operator import is_
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, overload
 
 import numpy as np
 
 from serrano_py.core import inference, settings
+from serrano_py.core.annotations import T, TensorLike
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, DType, as_dtype
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError, ModelError
@@ -255,6 +256,10 @@ class Operator:
         grads: dict[str, Tensor] = await engine().compute_async(self, mode, True, upstream)
         return grads
 
+    @overload
+    def __call__(self) -> Any: ...  # its settings say whether that is an array or a symbol
+    @overload
+    def __call__(self, *inputs: TensorLike[T]) -> T: ...
     def __call__(self, *inputs: Any) -> Any:
         """On arrays, the result; on symbols, a new node's. Several results come as a tuple."""
         traced = next(

@@ -12,7 +12,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from serrano_py.core.operator import Operator
 
 AnyOperator = TypeVar("AnyOperator", bound="Operator")
+Result = TypeVar("Result", covariant=True)
 
 
 class Marker(enum.Enum):
@@ -36,13 +37,15 @@ class Marker(enum.Enum):
 FED = Marker.FED
 
 
-class Traced:
+class Traced(Generic[Result]):
     """A stand-in for values: an operator that is called on one records itself, and does not run."""
 
     __slots__ = ()
     dtype: DType
+    #: Whether it stands for a Python number, which takes the dtype of the tensor that it meets.
+    is_number = False
 
-    def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Any]:
+    def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Result]:
         raise NotImplementedError
 
 

@@ -72,7 +72,7 @@ def _as_dim(axis: SupportsIndex | str | Size | None) -> Dim:
     if isinstance(axis, Size):
         return axis
     if axis is None or isinstance(axis, str):
-        return sizes.variable(axis)
+        return sizes.variable(None if axis is None else str(axis))
     try:
         length = operator.index(axis)
     except TypeError:

@@ -2,21 +2,31 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
-from serrano_py.core.engine import engine
+from serrano_py.core.annotations import T, TensorLike
 from serrano_py.core.errors import InputError
-from serrano_py.core.settings import Traced
 from serrano_py.core.tensor import as_array
 from serrano_py.functions.logic import logical_or
+from serrano_py.graph.control import choose
+from serrano_py.graph.lengths import NamedAxis
+from serrano_py.graph.symbol import Symbol
+from serrano_py.scalar.expression import Scalar
 
-Branch = Callable[[], Any]
+Branch = Callable[[], TensorLike[T]]
+BranchOfSeveral = Callable[[], tuple[TensorLike[T], ...]]
 
 #: More branches than this are halved, since files and Python's stack limit how deep conds nest.
 _LONGEST_CHAIN = 16
 
 
-def cond(predicate: Any, if_true: Branch, if_false: Branch) -> Any:
+@overload
+def cond(
+    predicate: TensorLike[T], if_true: BranchOfSeveral[T], if_false: BranchOfSeveral[T]
+) -> tuple[T, ...]: ...
+@overload
+def cond(predicate: TensorLike[T], if_true: Branch[T], if_false: Branch[T]) -> T: ...
+def cond(predicate: Any, if_true: Branch[Any], if_false: Branch[Any]) -> Any:
     """What `if_true()` builds if the predicate, one value, is nonzero; else what `if_false()` does.
 
     Both return a symbol, or a tuple of them, of the same dtypes and ranks. Only the nodes of the
@@ -24,14 +34,24 @@ def cond(predicate: Any, if_true: Branch, if_false: Branch) -> Any:
     """
     if not callable(if_true) or not callable(if_false):
         raise InputError("cond: each branch is a callable that takes nothing, such as lambda: x.")
-    if isinstance(predicate, Traced):
-        return engine().choose(predicate, if_true, if_false)
+    if isinstance(predicate, Scalar):
+        raise InputError("A formula cannot use F.cond, which is not elementwise: use F.where.")
+    if isinstance(predicate, Symbol | NamedAxis):
+        return choose(
+            predicate.length if isinstance(predicate, NamedAxis) else predicate, if_true, if_false
+        )
     if (value := as_array(predicate)).size != 1:
         raise InputError(f"cond: the predicate must be one value, not {value.shape}.")
     return if_true() if value.item() else if_false()
 
 
-def case(branches: Sequence[tuple[Any, Branch]], default: Branch) -> Any:
+@overload
+def case(
+    branches: Sequence[tuple[TensorLike[T], BranchOfSeveral[T]]], default: BranchOfSeveral[T]
+) -> tuple[T, ...]: ...
+@overload
+def case(branches: Sequence[tuple[TensorLike[T], Branch[T]]], default: Branch[T]) -> T: ...
+def case(branches: Sequence[tuple[Any, Branch[Any]]], default: Branch[Any]) -> Any:
     """The branch of the first pair of (predicate, branch) whose predicate holds, or `default`."""
     if not callable(default):
         raise InputError("case: the default is a callable that takes nothing, such as lambda: x.")

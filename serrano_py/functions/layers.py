@@ -4,40 +4,41 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.core.annotations import T, TensorLike
 from serrano_py.core.errors import InputError
 from serrano_py.operators import layers
 
 
 def fully_connected(
-    x: Any,
-    weight: Any = None,
-    bias: Any = None,
+    x: TensorLike[T],
+    weight: TensorLike[T] | None = None,
+    bias: TensorLike[T] | None = None,
     *,
     num_units: int | None = None,
     operator_label: str | None = None,
-) -> Any:
+) -> T:
     """x @ weight + bias. Give either the weight, which is (inputs, units), or `num_units`."""
-    if num_units is None and (weight is None or not _shape(weight)):
+    if num_units is None and (weight is None or not shape_of(weight)):
         raise InputError("FullyConnected: give a weight of (inputs, units), or num_units.")
-    units = _shape(weight)[-1] if num_units is None else num_units
+    units = shape_of(weight)[-1] if num_units is None else num_units
     return layers.FullyConnectedOperator(units, operator_label=operator_label)(
         x, *_leading(weight, bias)
     )
 
 
 def batch_norm(
-    x: Any,
-    weight: Any = None,
-    bias: Any = None,
-    mean: Any = None,
-    variance: Any = None,
+    x: TensorLike[T],
+    weight: TensorLike[T] | None = None,
+    bias: TensorLike[T] | None = None,
+    mean: TensorLike[T] | None = None,
+    variance: TensorLike[T] | None = None,
     momentum: float = 0.9,
     epsilon: float = 1e-5,
     training: bool | None = None,
     channels_last: bool = False,
     *,
     operator_label: str | None = None,
-) -> Any:
+) -> T:
     """x normalized in each channel, by the batch's statistics in training and else those given."""
     op = layers.BatchNormOperator(
         momentum, epsilon, training, channels_last, operator_label=operator_label
@@ -45,8 +46,8 @@ def batch_norm(
     return op(x, *_leading(weight, bias, mean, variance))
 
 
-def _shape(weight: Any) -> Any:
-    return weight.shape if hasattr(weight, "shape") else np.shape(weight)
+def shape_of(weight: Any) -> tuple[Any, ...]:
+    return tuple(weight.shape if hasattr(weight, "shape") else np.shape(weight))
 
 
 def _leading(*optional: Any) -> list[Any]:

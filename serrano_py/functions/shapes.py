@@ -1,96 +1,108 @@
 """Reshaping, cutting, joining and indexing. A setting such as a shape may be a symbol."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from serrano_py.core.annotations import Integer, Integers, T, TensorLike
 from serrano_py.core.errors import InputError
 from serrano_py.operators import indexing, joining, routing, views
 
 
-def identity(x: Any) -> Any:
+def identity(x: TensorLike[T]) -> T:
     """x itself."""
     return views.IdentityOperator()(x)
 
 
-def stop_gradient(x: Any) -> Any:
+def stop_gradient(x: TensorLike[T]) -> T:
     """x itself, through which no gradient flows."""
     return views.StopGradientOperator()(x)
 
 
-def reshape(x: Any, shape: Any, allowzero: bool = False) -> Any:
+def reshape(x: TensorLike[T], shape: Integers[T], allowzero: bool = False) -> T:
     """x in another shape: -1 is what is left, and 0 keeps an axis's length unless `allowzero`."""
     return views.ReshapeOperator(shape, allowzero)(x)
 
 
-def squeeze(x: Any, axes: Any = None) -> Any:
+def squeeze(x: TensorLike[T], axes: Integers[T] | None = None) -> T:
     """x without the given axes of length 1; by default, without all of them."""
     return views.SqueezeOperator(axes)(x)
 
 
-def unsqueeze(x: Any, axes: Any) -> Any:
+def unsqueeze(x: TensorLike[T], axes: Integers[T]) -> T:
     """x with axes of length 1 at the given places of the result."""
     return views.UnsqueezeOperator(axes)(x)
 
 
-def transpose(x: Any, perm: Any = None) -> Any:
+def transpose(x: TensorLike[T], perm: Sequence[int] | None = None) -> T:
     """x with its axes in the order `perm`; by default, reversed."""
     return views.TransposeOperator(perm)(x)
 
 
-def broadcast(x: Any, shape: Any) -> Any:
+def broadcast(x: TensorLike[T], shape: Integers[T]) -> T:
     """x broadcast against `shape`."""
     return views.BroadcastOperator(shape)(x)
 
 
-def slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+def slice(
+    x: TensorLike[T],
+    starts: Integers[T],
+    ends: Integers[T],
+    axes: Integers[T] | None = None,
+    steps: Integers[T] | None = None,
+) -> T:
     """x[start:end:step] on each of the given axes; by default, on the first ones."""
     return views.SliceOperator(starts, ends, axes, steps)(x)
 
 
-def concat(tensors: Sequence[Any], axis: int = 0) -> Any:
+def concat(tensors: Sequence[TensorLike[T]], axis: int = 0) -> T:
     """The tensors end to end along `axis`."""
     return joining.ConcatOperator(axis)(*tensors)
 
 
-def stack(tensors: Sequence[Any], axis: int = 0) -> Any:
+def stack(tensors: Sequence[TensorLike[T]], axis: int = 0) -> T:
     """The tensors, which have one shape, side by side along a new `axis`."""
     return joining.StackOperator(axis)(*tensors)
 
 
-def split(x: Any, axis: int = 0, sizes: Any = None, parts: int | None = None) -> tuple[Any, ...]:
+def split(
+    x: TensorLike[T], axis: int = 0, sizes: Integers[T] | None = None, parts: int | None = None
+) -> tuple[T, ...]:
     """x cut along `axis` into pieces of the given `sizes`, or into `parts` equal ones."""
     pieces = joining.SplitOperator(axis, sizes, parts)(x)
     return pieces if isinstance(pieces, tuple) else (pieces,)
 
 
-def tile(x: Any, repeats: Any) -> Any:
+def tile(x: TensorLike[T], repeats: Integers[T]) -> T:
     """x repeated along each axis, as often as `repeats` says for it."""
     return joining.TileOperator(repeats)(x)
 
 
-def gather(data: Any, indices: Any, axis: int = 0) -> Any:
+def gather(data: TensorLike[T], indices: TensorLike[T], axis: int = 0) -> T:
     """The slices of data at the indices along `axis`, like `np.take`."""
     return indexing.GatherOperator(axis)(data, indices)
 
 
-def nonzero(x: Any) -> Any:
+def nonzero(x: TensorLike[T]) -> T:
     """The coordinates of the nonzero elements of x: a row for each axis, a column for each."""
     return indexing.NonZeroOperator()(x)
 
 
-def one_hot(indices: Any, depth: Any, values: Any = None, axis: int = -1) -> Any:
+def one_hot(
+    indices: TensorLike[T], depth: Integer[T], values: TensorLike[T] | None = None, axis: int = -1
+) -> T:
     """A new `axis` of length `depth`, on at each index. `values` is [off, on], or else 0 and 1."""
     op = indexing.OneHotOperator(depth, axis)
     return op(indices) if values is None else op(indices, values)
 
 
-def dynamic_partition(data: Any, partitions: Any, num_partitions: int) -> tuple[Any, ...]:
+def dynamic_partition(
+    data: TensorLike[T], partitions: TensorLike[T], num_partitions: int
+) -> tuple[T, ...]:
     """For each p below `num_partitions`, data[partitions == p]."""
     pieces = routing.DynamicPartitionOperator(num_partitions)(data, partitions)
     return pieces if isinstance(pieces, tuple) else (pieces,)
 
 
-def dynamic_stitch(indices: Sequence[Any], data: Sequence[Any]) -> Any:
+def dynamic_stitch(indices: Sequence[TensorLike[T]], data: Sequence[TensorLike[T]]) -> T:
     """result[indices[n]] = data[n] for each n. Later writes win, and unwritten rows are zero."""
     if len(indices) != len(data):
         raise InputError(

@@ -15,11 +15,12 @@ from serrano_py.core.assumptions import all_fit, show
 from serrano_py.core.dtypes import INT64, Array, DType, frozen, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, label_of
-from serrano_py.core.settings import FED
+from serrano_py.core.settings import FED, Traced
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import ShapeLike, TensorSpec
 from serrano_py.core.tensor import as_array
 from serrano_py.graph import editing, layers
+from serrano_py.graph.lengths import NamedAxis, typed_operands
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.pickling import recording, restore
 from serrano_py.graph.symbol import Role, Symbol
@@ -139,6 +140,9 @@ class Graph:
 
     def lift(self, value: Any) -> Symbol:
         """`value` as a symbol of this graph."""
+        if isinstance(value, NamedAxis):
+            is_own = value.source.graph is self
+            value = self.length(value.source, value.axis) if is_own else self._named_axis(value)
         if isinstance(value, Size):
             return self.apply(SizesOperator((value,), (), INT64), [])[0]
         if not isinstance(value, Symbol):
@@ -154,7 +158,11 @@ class Graph:
     def length(self, x: Symbol, axis: int) -> Any:
         """The length of one axis of `x`: an int if it is fixed, and else a symbol."""
         dim = x.spec.dims[axis]
-        return dim if isinstance(dim, int) else ShapeOperator(axis, axis + 1)(x).reshape(())
+        if isinstance(dim, int):
+            return dim
+        length = ShapeOperator(axis, axis + 1)(x).reshape(())
+        length.is_number = True
+        return length
 
     def draw(self, op: RandomOperator) -> Symbol:
         """The number that differs from run to run. Only a trace has runs; here it is the op's."""
@@ -165,8 +173,7 @@ class Graph:
     ) -> Sequence[Symbol]:
         """Call `op` on symbols, arrays and numbers."""
         with inference.blaming(op):
-            inputs = [self.lift(x) if isinstance(x, Size) else x for x in inputs]
-            symbols = [self.lift(x) for x in op._type_numbers(inputs)]
+            symbols = typed_operands(self, op, inputs)
             symbols += layers.weights_for(self, op, [x.spec for x in symbols])
             op, fed = self.with_fed_settings(op)
         if isinstance(op, RandomOperator) and op.stream is None:
@@ -273,6 +280,7 @@ class Graph:
         new = {old: twin._source(name, old.spec, old.role) for name, old in self._values.items()}
         for old, symbol in new.items():
             symbol.array, symbol.known, symbol.trainable = old.array, old.known, old.trainable
+            symbol.is_number = old.is_number
         twin.operations = [operation.copy_into(twin, new) for operation in self.operations]
         twin.header = self.header
         twin.inputs, twin.parameters, twin.outputs, twin.defaults = (
@@ -306,13 +314,15 @@ class Graph:
 
     def _as_input(self, setting: Any) -> Symbol | None:
         """The input that a setting becomes, if there is anything symbolic in it."""
-        if isinstance(setting, Symbol):
+        if isinstance(setting, Traced):
             return self.lift(setting)
         if not isinstance(setting, tuple) or not any(isinstance(i, Symbol | str) for i in setting):
             return None
-        items = (self._named_axis(item) if isinstance(item, str) else item for item in setting)
-        joined: Symbol = ConcatOperator()(*(self.lift(i).astype(INT64).reshape(1) for i in items))
-        return joined
+        items = (self._named_axis(item) if type(item) is str else item for item in setting)
+        symbols = [self.lift(item) for item in items]
+        if wrong := [x.dtype for x in symbols if x.is_number and is_float(x.dtype)]:
+            raise InputError(f"takes integers, not {wrong[0]}: divide a length with //.")
+        return ConcatOperator()(*(x.reshape(1).astype(INT64) for x in symbols))
 
     def _named_axis(self, name: str) -> Any:
         for symbol in self.inputs.values():

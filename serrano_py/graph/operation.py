@@ -10,6 +10,7 @@ from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.graph import editing, printing
+from serrano_py.graph.lengths import typed_operands
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
@@ -46,9 +47,7 @@ class Operation:
             raise InputError(f"{self.name!r} has {len(self.inputs)} inputs, and no input {index}.")
         inputs: list[Any] = list(self.inputs)
         inputs[index] = symbol
-        editing.rewire(
-            self, self.operator, [*map(self.graph.lift, self.operator._type_numbers(inputs))]
-        )
+        editing.rewire(self, self.operator, typed_operands(self.graph, self.operator, inputs))
 
     def set_option(self, key: str, value: Any) -> None:
         """Change a setting, on a copy of the operator. Otherwise it is like `set_input`."""

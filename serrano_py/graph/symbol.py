@@ -5,18 +5,21 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from serrano_py.core.annotations import Integers, TensorLike
 from serrano_py.core.dtypes import FLOAT64, INT64, Array, as_dtype, is_float
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import product
-from serrano_py.core.specs import Shape, TensorSpec
+from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.array_functions import ARRAY_FUNCTIONS
+from serrano_py.graph.lengths import NamedAxis, is_number, may_be_negative
 from serrano_py.graph.printing import to_math
 from serrano_py.graph.subscripts import subscript
 from serrano_py.graph.traversal import ancestors
@@ -29,6 +32,10 @@ if TYPE_CHECKING:
     from serrano_py.graph.operation import Operation
 
 
+#: As in typeshed: a None that a caller need not rule out before each use.
+MaybeNone: TypeAlias = Any
+
+
 class Role(enum.Enum):
     INPUT = "input"
     PARAMETER = "parameter"
@@ -38,7 +45,7 @@ class Role(enum.Enum):
     RESULT = "result"
 
 
-class Symbol(Traced):
+class Symbol(Traced["Symbol"]):
     """A tensor in a graph. Arithmetic, indexing and NumPy's functions on it add nodes."""
 
     def __init__(self, graph: Graph, name: str, spec: TensorSpec, role: Role) -> None:
@@ -54,8 +61,12 @@ class Symbol(Traced):
         self.trainable = False
 
     @property
-    def shape(self) -> Shape:
-        return self.spec.shape
+    def shape(self) -> tuple[int | NamedAxis | MaybeNone, ...]:
+        """For each axis an int, a name or None. In arithmetic a name acts as the axis's length."""
+        return tuple(
+            NamedAxis(each, self, axis) if isinstance(each, str) else each
+            for axis, each in enumerate(self.spec.shape)
+        )
 
     @property
     def ndim(self) -> int:
@@ -107,14 +118,34 @@ class Symbol(Traced):
     def _apply(self, op: Operator, *inputs: Any) -> Symbol:
         return self.graph.apply(op, inputs)[0]
 
-    def astype(self, dtype: Any) -> Symbol:
-        same = as_dtype(dtype) == self.dtype
+    def _operate(self, op: Operator, *inputs: Any) -> Symbol:
+        """One of Python's operators, which give a number where they are given only numbers."""
+        result = self._apply(op, *inputs)
+        if self.is_number and all(map(is_number, inputs)):
+            result.is_number = True
+        return result
+
+    def _power(self, base: Any, exponent: Any) -> Symbol:
+        if is_number(base) and is_number(exponent) and may_be_negative(exponent):
+            exponent = exponent * 1.0  # as in Python, where a tensor of integers would truncate
+        return self._operate(arithmetic.PowOperator(), base, exponent)
+
+    def _whole(self, rounding: Operator) -> Symbol:
+        """`math.floor` or `math.ceil`, which make an int of a number."""
+        result = self._apply(rounding, self)
+        if self.is_number:
+            result = result.astype(INT64)
+            result.is_number = True
+        return result
+
+    def astype(self, dtype: DTypeLike) -> Symbol:
+        same = as_dtype(dtype) == self.dtype and not self.is_number
         return self if same else self._apply(arithmetic.CastOperator(dtype), self)
 
-    def reshape(self, *shape: Any) -> Symbol:
+    def reshape(self, *shape: Integers[Symbol] | str) -> Symbol:
         return self._apply(views.ReshapeOperator(_unpacked(shape), allowzero=True), self)
 
-    def transpose(self, *axes: Any) -> Symbol:
+    def transpose(self, *axes: Integers[Symbol] | None) -> Symbol:
         return self._apply(views.TransposeOperator(_unpacked(axes) if axes else None), self)
 
     @property
@@ -126,20 +157,20 @@ class Symbol(Traced):
         """Each matrix on the last two axes, transposed."""
         return self.transpose([*range(self.ndim - 2), -1, -2])
 
-    def sum(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+    def sum(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
         return self._apply(reductions.ReduceSumOperator(axis, keepdims), self.countable())
 
-    def prod(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+    def prod(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
         return self._apply(reductions.ReduceProdOperator(axis, keepdims), self.countable())
 
-    def mean(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+    def mean(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
         values = self if is_float(self.dtype) else self.astype(FLOAT64)
         return self._apply(reductions.ReduceMeanOperator(axis, keepdims), values)
 
-    def max(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+    def max(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
         return self._apply(reductions.ReduceMaxOperator(axis, keepdims), self)
 
-    def min(self, axis: Any = None, keepdims: bool = False) -> Symbol:
+    def min(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
         return self._apply(reductions.ReduceMinOperator(axis, keepdims), self)
 
     def countable(self) -> Symbol:
@@ -162,94 +193,100 @@ class Symbol(Traced):
     def __iter__(self) -> Iterator[Symbol]:
         return (self[index] for index in range(len(self)))
 
-    def __add__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.AddOperator(), self, other)
+    def __add__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.AddOperator(), self, other)
 
-    def __radd__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.AddOperator(), other, self)
+    def __radd__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.AddOperator(), other, self)
 
-    def __sub__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.SubtractOperator(), self, other)
+    def __sub__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.SubtractOperator(), self, other)
 
-    def __rsub__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.SubtractOperator(), other, self)
+    def __rsub__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.SubtractOperator(), other, self)
 
-    def __mul__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.MultiplyOperator(), self, other)
+    def __mul__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.MultiplyOperator(), self, other)
 
-    def __rmul__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.MultiplyOperator(), other, self)
+    def __rmul__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.MultiplyOperator(), other, self)
 
-    def __truediv__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.TrueDivideOperator(), self, other)
+    def __truediv__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.TrueDivideOperator(), self, other)
 
-    def __rtruediv__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.TrueDivideOperator(), other, self)
+    def __rtruediv__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.TrueDivideOperator(), other, self)
 
-    def __floordiv__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.FloorDivideOperator(), self, other)
+    def __floordiv__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.FloorDivideOperator(), self, other)
 
-    def __rfloordiv__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.FloorDivideOperator(), other, self)
+    def __rfloordiv__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.FloorDivideOperator(), other, self)
 
-    def __mod__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.ModOperator(floored=True), self, other)
+    def __mod__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.ModOperator(floored=True), self, other)
 
-    def __rmod__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.ModOperator(floored=True), other, self)
+    def __rmod__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(arithmetic.ModOperator(floored=True), other, self)
 
-    def __pow__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.PowOperator(), self, other)
+    def __pow__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._power(self, other)
 
-    def __rpow__(self, other: Any) -> Symbol:
-        return self._apply(arithmetic.PowOperator(), other, self)
+    def __rpow__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._power(other, self)
 
-    def __matmul__(self, other: Any) -> Symbol:
+    def __matmul__(self, other: TensorLike[Symbol]) -> Symbol:
         return self._apply(linear.MatMulOperator(), self, other)
 
-    def __rmatmul__(self, other: Any) -> Symbol:
+    def __rmatmul__(self, other: TensorLike[Symbol]) -> Symbol:
         return self._apply(linear.MatMulOperator(), other, self)
 
-    def __and__(self, other: Any) -> Symbol:
-        return self._apply(logic.BitwiseAndOperator(), self, other)
+    def __and__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.BitwiseAndOperator(), self, other)
 
-    def __or__(self, other: Any) -> Symbol:
-        return self._apply(logic.BitwiseOrOperator(), self, other)
+    def __or__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.BitwiseOrOperator(), self, other)
 
-    def __xor__(self, other: Any) -> Symbol:
-        return self._apply(logic.BitwiseXorOperator(), self, other)
+    def __xor__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.BitwiseXorOperator(), self, other)
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __invert__(self) -> Symbol:
-        return self._apply(logic.BitwiseNotOperator(), self)
+        return self._operate(logic.BitwiseNotOperator(), self)
 
     def __neg__(self) -> Symbol:
-        return self._apply(arithmetic.NegativeOperator(), self)
+        return self._operate(arithmetic.NegativeOperator(), self)
 
     def __pos__(self) -> Symbol:
         return self
 
     def __abs__(self) -> Symbol:
-        return self._apply(arithmetic.AbsOperator(), self)
+        return self._operate(arithmetic.AbsOperator(), self)
 
-    def __lt__(self, other: Any) -> Symbol:
-        return self._apply(logic.LessOperator(), self, other)
+    def __floor__(self) -> Symbol:
+        return self._whole(arithmetic.FloorOperator())
 
-    def __le__(self, other: Any) -> Symbol:
-        return self._apply(logic.LessEqualOperator(), self, other)
+    def __ceil__(self) -> Symbol:
+        return self._whole(arithmetic.CeilOperator())
 
-    def __gt__(self, other: Any) -> Symbol:
-        return self._apply(logic.GreaterOperator(), self, other)
+    def __lt__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.LessOperator(), self, other)
 
-    def __ge__(self, other: Any) -> Symbol:
-        return self._apply(logic.GreaterEqualOperator(), self, other)
+    def __le__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.LessEqualOperator(), self, other)
 
-    def __eq__(self, other: Any) -> Symbol:  # type: ignore[override]
-        return self._apply(logic.EqualOperator(), self, other)
+    def __gt__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.GreaterOperator(), self, other)
 
-    def __ne__(self, other: Any) -> Symbol:  # type: ignore[override]
-        return self._apply(logic.NotEqualOperator(), self, other)
+    def __ge__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.GreaterEqualOperator(), self, other)
+
+    def __eq__(self, other: TensorLike[Symbol]) -> Symbol:  # type: ignore[override]
+        return self._operate(logic.EqualOperator(), self, other)
+
+    def __ne__(self, other: TensorLike[Symbol]) -> Symbol:  # type: ignore[override]
+        return self._operate(logic.NotEqualOperator(), self, other)
 
     __hash__ = object.__hash__
 
@@ -274,6 +311,12 @@ class Symbol(Traced):
     def __bool__(self) -> bool:
         raise InputError(
             f"The symbol {self.name!r} has no value for `if` to test: use F.cond or F.where."
+        )
+
+    def __index__(self) -> NoReturn:
+        raise InputError(
+            f"The symbol {self.name!r} has no value until a run, so Python cannot count with it:"
+            " use serrano_py.functions, such as F.range and F.sqrt."
         )
 
     def __repr__(self) -> str:

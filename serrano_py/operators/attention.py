@@ -84,7 +84,7 @@ class AttentionOperator(Composite):
     def compose(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None = None) -> list[Symbol]:
         dtype = promoted(q.dtype, k.dtype, v.dtype)
         q, k, v = (x.astype(widened(dtype)) for x in (q, k, v))
-        if self.q_num_heads is None:
+        if self.q_num_heads is None or self.kv_num_heads is None:
             return [self._share_heads(q, k, v, mask).astype(dtype)]
         k, v = _split_heads(k, self.kv_num_heads), _split_heads(v, self.kv_num_heads)
         y = self._share_heads(_split_heads(q, self.q_num_heads), k, v, mask).transpose(0, 2, 1, 3)
@@ -105,7 +105,8 @@ class AttentionOperator(Composite):
         return y.reshape((*y.lengths[:-4], heads, *y.lengths[-2:]))
 
     def _attend(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None) -> Symbol:
-        where, scale = WhereOperator(), self.scale
+        where = WhereOperator()
+        scale: Symbol | float | None = self.scale
         if scale is None:
             features = q.graph.lift(q.lengths[-1]).astype(q.dtype)
             scale = RsqrtOperator()(MaxConstantOperator(1)(features))
@@ -135,7 +136,7 @@ def _head_dims(x: TensorSpec, heads: int | None) -> Dims:
     return x.dims[0], heads, x.dims[1], x.dims[2] // heads
 
 
-def _split_heads(x: Symbol, heads: int | None) -> Symbol:
+def _split_heads(x: Symbol, heads: int) -> Symbol:
     _head_dims(x.spec, heads)
     batch, length, width = x.lengths
     return x.reshape((batch, length, heads, width // heads)).transpose(0, 2, 1, 3)

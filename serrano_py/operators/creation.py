@@ -12,7 +12,7 @@ from serrano_py.core.assumptions import is_equal, is_less, maximum, show
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, as_dtype, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, Options
-from serrano_py.core.settings import integer, is_pending, length_of, number
+from serrano_py.core.settings import Traced, integer, is_pending, length_of, number
 from serrano_py.core.sizes import Dim, Dims, ceil_divide
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.composite import Composite
@@ -226,8 +226,12 @@ class RangeOperator(Composite):
         bounds = (0, start, delta) if limit is None else (start, limit, delta)
         self.start, self.limit, self.delta = map(number, bounds, self._symbolic_settings)
         if dtype is None:
-            typed = [bound.dtype for bound in bounds if hasattr(bound, "dtype")]
-            fractional = any(type(bound) is float for bound in bounds)
+            numbers = [
+                b.dtype.type().item() if isinstance(b, Traced) and b.is_number else b
+                for b in bounds
+            ]
+            typed = [bound.dtype for bound in numbers if hasattr(bound, "dtype")]
+            fractional = any(type(bound) is float for bound in numbers)
             floats = [each for each in typed if each.kind == "f"] or [FLOAT32] * fractional
             dtype = np.result_type(*(floats or typed or [INT64]))
         self.dtype = as_dtype(dtype)

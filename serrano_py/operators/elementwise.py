@@ -190,5 +190,8 @@ def real(value: Any, name: str) -> float:
     """The setting `name` as a Python number, which takes the dtype of the tensor that it meets."""
     item = value.item() if isinstance(value, np.generic | np.ndarray) and value.size == 1 else value
     if not isinstance(item, int | float):
-        raise InputError(f"{name} must be a number, not {value!r}.")
+        hint = " A symbol or a length can be an operand, but not this setting." * isinstance(
+            value, Traced
+        )
+        raise InputError(f"{name} must be a number, not {value!r}.{hint}")
     return item

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -98,6 +99,9 @@ class CheckedIndexOperator(ElementwiseOperator):
 
     def formula(self, index: Scalar, length: Scalar) -> Scalar:
         return primitives.checked_index(index, length)
+
+    def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return inputs  # the length need not fit in the type of the index
 
 
 class CheckedClassOperator(Operator):
@@ -226,7 +230,9 @@ class OneHotOperator(Composite):
             raise InputError(f"depth cannot be negative, as {show(self.depth)} is.")
         return [self._result(indices, values, self.depth)]
 
-    def _infer_open(self, indices: TensorSpec, values: TensorSpec | None = None) -> list[TensorSpec]:
+    def _infer_open(
+        self, indices: TensorSpec, values: TensorSpec | None = None
+    ) -> list[TensorSpec]:
         return [self._result(indices, values, None)]
 
     def _result(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from serrano_py.core.dtypes import BOOL, FLOAT32, INT64, DType, is_float, promoted
 from serrano_py.core.errors import InputError
@@ -37,7 +38,7 @@ _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _interned: weakref.WeakValueDictionary[Hashable, Scalar] = weakref.WeakValueDictionary()
 
 
-class Scalar(Traced):
+class Scalar(Traced["Scalar"]):
     """One element of a tensor inside a formula. It has the arithmetic of a NumPy scalar."""
 
     __slots__ = ("__weakref__", "args", "detail", "dtype", "primitive")
@@ -45,14 +46,14 @@ class Scalar(Traced):
     args: tuple[Scalar, ...]
     detail: Any
 
-    def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Any]:
+    def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Scalar]:
         substitute_into = getattr(op, "_on_elements", None)
         if substitute_into is None:
             raise InputError(f"{title(op)} is not elementwise, so a formula cannot use it.")
         results: Sequence[Scalar] = substitute_into(inputs)
         return results
 
-    def astype(self, dtype: Any) -> Scalar:
+    def astype(self, dtype: DTypeLike) -> Scalar:
         return cast(self, np.dtype(dtype))
 
     def __add__(self, other: Operand) -> Scalar:

@@ -1,0 +1,128 @@
+"""Lengths that are known only in a run, and yet act as Python numbers do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from serrano_py.core.dtypes import INT64, DType
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator
+from serrano_py.core.settings import Traced
+from serrano_py.core.sizes import Size, is_nonnegative
+from serrano_py.operators.indexing import CheckedClassOperator
+from serrano_py.operators.logic import WhereOperator
+
+if TYPE_CHECKING:
+    from serrano_py.graph.graph import Graph
+    from serrano_py.graph.symbol import Symbol
+
+
+def _on_length(name: str) -> Callable[..., Any]:
+    """The method `name` of the length. With text, it is still that of the name."""
+
+    def method(self: NamedAxis, *others: Any) -> Any:
+        if not any(type(other) is str or isinstance(other, list | tuple) for other in others):
+            return getattr(self.length, name)(*others)
+        is_text = name in ("__add__", "__lt__", "__le__", "__gt__", "__ge__")
+        return getattr(str, name)(self, *others) if is_text else NotImplemented
+
+    return method
+
+
+class NamedAxis(str, Traced["Symbol"]):
+    """An axis in `symbol.shape`: equal to its name, and in arithmetic its length."""
+
+    dtype, is_number = INT64, True
+    source: Symbol
+    axis: int
+
+    def __new__(cls, name: str, source: Symbol, axis: int) -> NamedAxis:
+        self = super().__new__(cls, name)
+        self.source, self.axis = source, axis
+        return self
+
+    @property
+    def length(self) -> Symbol:
+        return self.source.graph.lift(self)
+
+    def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Symbol]:
+        others = (x for x in inputs if isinstance(x, Traced) and not isinstance(x, NamedAxis))
+        return next(others, self.source).record(op, inputs)
+
+    __add__, __radd__ = _on_length("__add__"), _on_length("__radd__")
+    __sub__, __rsub__ = _on_length("__sub__"), _on_length("__rsub__")
+    __mul__, __rmul__ = _on_length("__mul__"), _on_length("__rmul__")
+    __truediv__, __rtruediv__ = _on_length("__truediv__"), _on_length("__rtruediv__")
+    __floordiv__, __rfloordiv__ = _on_length("__floordiv__"), _on_length("__rfloordiv__")
+    __mod__, __rmod__ = _on_length("__mod__"), _on_length("__rmod__")
+    __pow__, __rpow__ = _on_length("__pow__"), _on_length("__rpow__")
+    __lt__, __le__ = _on_length("__lt__"), _on_length("__le__")
+    __gt__, __ge__ = _on_length("__gt__"), _on_length("__ge__")
+    __neg__, __pos__, __abs__ = _on_length("__neg__"), _on_length("__pos__"), _on_length("__abs__")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.source.__array_ufunc__(ufunc, method, *inputs, **options)
+
+    def __array_function__(
+        self, function: Any, types: Any, arguments: Sequence[Any], options: Mapping[str, Any]
+    ) -> Any:
+        lifted = [x.length if isinstance(x, NamedAxis) else x for x in arguments]
+        return self.source.__array_function__(function, types, lifted, options)
+
+    def __index__(self) -> NoReturn:
+        raise InputError(
+            f"The length of the axis {self!r} is known only in a run, so Python cannot count or"
+            " branch on it: use arithmetic, F.range, F.cond or F.where."
+        )
+
+    __bool__ = __index__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a Python number, or stands for one."""
+    if isinstance(value, Traced):
+        return value.is_number
+    return type(value) in (bool, int, float, Size)
+
+
+def may_be_negative(number: Any) -> bool:
+    """Whether the form of a number, or of what stands for one, leaves that open."""
+    if isinstance(number, Traced):
+        known = getattr(number, "known", np.array(0))  # a name is never negative
+        return known is None or not is_nonnegative(known.item())
+    return not isinstance(number, Size) and number < 0
+
+
+def typed_operands(graph: Graph, op: Operator, inputs: Sequence[Any]) -> list[Symbol]:
+    """`inputs` as symbols. A length takes the dtype that `op` would give a Python number."""
+    if any(x is None for x in inputs):
+        raise InputError("None is no operand. For an axis without a name, use F.shape(x)[axis].")
+    lengths = {
+        index: graph.lift(x)
+        for index, x in enumerate(inputs)
+        if isinstance(x, Traced | Size) and is_number(x)
+    }
+    stand_ins = [
+        lengths[i].dtype.type().item() if i in lengths else x for i, x in enumerate(inputs)
+    ]
+    return [
+        _as_type(lengths[index], np.asarray(x).dtype) if index in lengths else graph.lift(x)
+        for index, x in enumerate(op._type_numbers(stand_ins))
+    ]
+
+
+def _as_type(length: Symbol, dtype: DType) -> Symbol:
+    if length.dtype == dtype:
+        return length
+    if length.dtype == INT64 and dtype.kind in "iu" and dtype.itemsize < 4:
+        # An int that does not fit is an error, and so a length must not wrap around either.
+        check = CheckedClassOperator(np.iinfo(dtype).max + 1, f"length for {dtype}")
+        sign = WhereOperator()(length < 0, -1, 1) if dtype.kind == "i" else 1
+        length = check(length * sign) * sign
+    return length.astype(dtype)

@@ -1,0 +1,139 @@
+"""A named axis is its name, and in arithmetic does what an int in its place does."""
+
+import copy
+import json
+import math
+import pickle
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import serrano_py as sr
+from serrano_py import functions as F
+from tests.compiler.checking import model_of, run
+
+#: Of a tensor and the length of its first axis. NumPy with an int gives the expected values.
+NUMPY = [
+    lambda x, n: x / n,
+    lambda x, n: n - x,
+    lambda x, n: n * x + x % n,
+    lambda x, n: x * (1 / n),
+    lambda x, n: x / n**0.5,
+    lambda x, n: x * n**-1 + x * 2**-n,
+    lambda x, n: x + 2**n - n**2,
+    lambda x, n: x / (n - 1),
+    lambda x, n: x + -n // 2 + abs(1 - n) + n * n + 7 % n + (n + n),
+    lambda x, n: x + math.ceil(n / 2) + math.floor(n**0.5),
+    lambda x, n: x * (n > 3),
+    lambda x, n: x < n,
+    lambda x, n: x == n,
+    lambda x, n: x / x.size,
+    lambda x, n: x / np.sqrt(n),
+    lambda x, n: x + np.float32([1, 2]) / n,
+    lambda x, n: np.maximum(n, x),
+    lambda x, n: np.where(x > 2, n, x),
+    lambda x, n: x.reshape(n * 2, -1),
+    lambda x, n: x.reshape(2, n),
+    lambda x, n: x.reshape(-1)[:n],
+    lambda x, n: x.reshape(-1)[n::-1],
+    lambda x, n: x[n // 2 : n - 1],
+    lambda x, n: x[n - 1],
+    lambda x, n: x.reshape(-1)[n],
+]
+#: Our own functions, which compute at once on an array and an int.
+OURS = [
+    lambda x, n: F.min(x, n),
+    lambda x, n: F.multiply(n - 1, x),
+    lambda x, n: F.where(x > 2, x, n),
+    lambda x, n: F.sqrt(n),
+    lambda x, n: F.range(n),
+    lambda x, n: F.range(n / 2),
+    lambda x, n: F.zeros(x.shape) + F.ones((n, 1)),
+    lambda x, n: F.eye(n),
+    lambda x, n: F.tile(x, [1, n]),
+    lambda x, n: F.top_k(x, n - 1, 0)[0],
+    lambda x, n: F.one_hot(np.array([0, 1]), n),
+    lambda x, n: F.pad(x, [n, 0, 0, 1]),
+    lambda x, n: F.cond(n > 3, lambda: x + n, lambda: x),
+    lambda x, n: F.cond(n, lambda: x, lambda: -x),
+]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "int8"])
+@pytest.mark.parametrize("function", NUMPY + OURS)
+def test_a_length_acts_as_an_int(function, dtype):
+    model = model_of(lambda x: function(x, x.shape[0]), sr.TensorSpec(("n", 2), dtype))
+    for n in (3, 5):
+        x = np.arange(2 * n).reshape(n, 2).astype(dtype)
+        got, expected = run(model, x), function(x, n)
+        np.testing.assert_allclose(got, expected, 2e-3 if dtype == "float16" else 1e-6, strict=True)
+
+
+def test_lengths_bring_no_float64():
+    x = sr.Graph().input("x", (None, 2))
+    assert (x / x.lengths[0]).dtype == (x * x.size**-0.5).dtype == np.float32
+    assert (x / x.lengths[0].astype("int64")).dtype == np.float64
+
+
+def test_a_length_that_its_partners_type_cannot_hold_is_an_error():
+    model = model_of(lambda x: x < x.shape[0], sr.TensorSpec(["n"], "uint8"))
+    assert run(model, np.full(255, 254, np.uint8)).all()
+    with pytest.raises(sr.InputError, match="uint8 256"):
+        run(model, np.zeros(256, np.uint8))
+
+
+@pytest.mark.parametrize("length", [300, "n"])
+def test_an_index_may_be_narrower_than_its_axis(length):
+    x = np.arange(600.0).reshape(300, 2)
+    model = model_of(lambda x: x[np.int8([-1, 5]), np.int8([1, 0])], (length, 2))
+    assert run(model, x).tolist() == [599, 10]
+
+
+def test_it_is_still_its_name():
+    shape = sr.Graph().input("x", ("batch", 3, None)).shape
+    name = shape[0]
+    assert shape == ("batch", 3, None) and name != 3 and {"batch": 1}[name] == 1
+    assert (repr(shape), json.dumps(shape)) == ("('batch', 3, None)", '["batch", 3, null]')
+    assert ("a " + name, name + "es", f"{name:>6}") == ("a batch", "batches", " batch")
+    assert "%s" % name == "batch" and sorted([name, "a", "c"]) == ["a", "batch", "c"]  # noqa: UP031
+    assert pickle.dumps(pickle.loads(pickle.dumps(shape))) == pickle.dumps(("batch", 3, None))
+    assert type(copy.deepcopy(name)) is type(sr.TensorSpec(shape, "float32").shape[0]) is str
+
+
+def test_in_another_graph_it_names_that_graphs_axis():
+    shape = sr.Graph().input("x", ("n", 2)).shape
+    y = sr.Graph().input("y", shape)
+    result = y.reshape(2, shape[0]) / shape[0]
+    assert result.eval({"y": np.ones((4, 2))}).tolist() == [[0.25] * 4] * 2
+
+
+def test_it_saves_and_has_a_gradient(tmp_path):
+    model = model_of(lambda x: x.reshape(x.shape[0] * 2, -1) / x.shape[0] ** 0.5, ("n", 2))
+    feeds = {"x0": np.ones((4, 2), np.float32)}
+    assert model.grad(feeds, "y0", ["x0"])[1]["x0"].tolist() == [[0.5, 0.5]] * 4
+    model.save(tmp_path / "m.onnx")
+    (theirs,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, feeds)
+    assert theirs.tolist() == sr.load(tmp_path / "m.onnx").run(feeds)["y0"].tolist() == [[0.5]] * 8
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda x, n: range(n), "'n'.*F.range"),
+        (lambda x, n: range(n - 1), "F.range"),
+        (lambda x, n: int(n), "'n' is known only in a run"),
+        (lambda x, n: math.sqrt(n), "'n' is known only in a run"),
+        (lambda x, n: np.zeros(x.shape[:1]), "'n' is known only in a run"),
+        (lambda x, n: [0] * n, "'n' is known only in a run"),
+        (lambda x, n: 1 if n else 0, "F.cond"),
+        (lambda x, n: 1 if n > 2 else 0, "F.cond"),
+        (lambda x, n: x.reshape(n / 2, -1), "//"),
+        (lambda x, n: F.scale(x, n), "can be an operand"),
+        (lambda x, n: x / x.shape[1], r"F.shape\(x\)\[axis\]"),
+    ],
+)
+def test_what_cannot_work_says_what_would(mistake, advice):
+    x = sr.Graph().input("x", ("n", None))
+    with pytest.raises(sr.InputError, match=advice):
+        mistake(x, x.shape[0])
