@@ -13,6 +13,7 @@ from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import pooling, reductions, windows
 from serrano_py.operators.composite import widen
+from serrano_py.operators.normalization import norm_of
 from serrano_py.operators.windows import Window
 from serrano_py.scalar.numpy_form import lowest
 
@@ -62,7 +63,7 @@ def _read_lp_pool(node: OnnxNode) -> Converted:
         if node.op_type == "LpPool"
         else reductions.ReduceSumOperator(range(2, x.ndim), keepdims=True)
     )
-    return (node.apply(total, abs(widen(x)) ** p) ** (1 / p)).astype(x.dtype)
+    return norm_of(node.apply(total, abs(widen(x)) ** p), p).astype(x.dtype)
 
 
 @writes(pooling.SumPoolOperator)
