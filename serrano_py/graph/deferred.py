@@ -26,6 +26,7 @@ from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.usage import Usage
 from serrano_py.operators.views import Reshaping
 
 #: `build(graph, *inputs)` adds the nodes, or raises `InputError`. It can be pickled.
@@ -111,7 +112,7 @@ def _opened(index: int, actual: TensorSpec, likeliest: Symbol) -> TensorSpec:
 def _gradient(build: Build, count: int, graph: Graph, *values: Symbol) -> list[Symbol]:
     inputs, upstream = values[:count], values[count:]
     seeds = list(zip(build(graph, *inputs), upstream, strict=True))
-    return weighted_gradients(seeds, [x for x in inputs if is_float(x.dtype)])
+    return weighted_gradients(seeds, [x for x in inputs if is_float(x.dtype)], Usage.UNKNOWN)
 
 
 class RequireOperator(Reshaping):

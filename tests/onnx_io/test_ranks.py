@@ -74,6 +74,18 @@ def test_gradients_are_the_slopes_of_onnx_runtimes_results(name):
         assert (gradient * move).sum() == pytest.approx((up - down).sum() / 2e-3, abs=5e-3)
 
 
+@pytest.mark.parametrize("shape", SHAPES[:2])
+def test_a_row_that_a_later_mask_leaves_out_adds_nothing_to_a_gradient(shape):
+    nodes = "h = MatMul(s, w)  bad = IsNaN(h)  zero = Constant<value_float = 0.0>()"
+    model, x = (
+        sr.load(model_of(f"{squeeze('x', 's')} {nodes} y = Where(bad, zero, h)")),
+        normal(*shape),
+    )
+    x[0] = np.nan
+    expected = x[1].sum(0)[:, None].repeat(2, 1)
+    np.testing.assert_allclose(model.grad({"x": x}, "y")[1]["w"], expected, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("shape", "branch"), [((2, 1, 3), "Squeeze(x, one)"), ((2, 4, 3), "Identity(x)")]
 )
