@@ -88,6 +88,16 @@ class GeluOperator(ElementwiseOperator):
             return 0.5 * x * (1 + p.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         return 0.5 * x * (1 + p.erf(x * math.sqrt(0.5)))
 
+    def derivative(self, y: Scalar, x: Scalar) -> Partials:
+        # Written out, it has one guarded product where the formula's own has several.
+        x = to_float(x)
+        if self.approximate == "tanh":
+            t = p.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+            density = math.sqrt(0.5 / math.pi) * (1 - t * t) * (1 + 3 * 0.044715 * x * x)
+            return [0.5 * (1 + t) + where(abs(t) == 1, 0, x * density)]
+        density = math.sqrt(0.5 / math.pi) * p.exp(-0.5 * x * x)
+        return [0.5 * (1 + p.erf(x * math.sqrt(0.5))) + x * density]
+
 
 class SigmoidOperator(ElementwiseOperator):
     """1 / (1 + e ** -x)."""

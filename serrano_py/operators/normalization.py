@@ -121,7 +121,7 @@ class LayerNormOperator(Composite):
         self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
     ) -> Gradients:
         (normal, scale), g = self.standardize(inputs[0]), widen(*upstream)
-        normal, scale = without_unused(normal, g), without_unused(scale, self.average(abs(g)))
+        normal = without_unused(normal, g)
         inner = g * without_unused(inputs[1], g) if len(inputs) > 1 else g
-        for_x = (inner - self.average(inner) - normal * self.average(inner * normal)) * scale
-        return [for_x, g * normal, g][: len(inputs)]
+        unscaled = inner - self.average(inner) - normal * self.average(inner * normal)
+        return [unscaled * without_unused(scale, unscaled), g * normal, g][: len(inputs)]
