@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
     from serrano_py.graph.symbol import Symbol
 
+Symbols = list["Symbol"]
 Gradients = Sequence["Symbol | None"]
 
 

@@ -1,6 +1,6 @@
 """What NumPy's functions other than ufuncs do when they are called on a symbol."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,6 @@ from serrano_py.operators import arithmetic, joining, logic, ranking, reductions
 def _clip(a: Any, min: Any = None, max: Any = None) -> Any:
     a = a if min is None else arithmetic.MaxOperator()(a, min)
     return a if max is None else arithmetic.MinOperator()(a, max)
-
-
-def _concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
-    return joining.ConcatOperator(axis)(*arrays)
-
-
-def _stack(arrays: Sequence[Any], axis: int = 0) -> Any:
-    return joining.StackOperator(axis)(*arrays)
 
 
 def _cumsum(a: Any, axis: int | None = None) -> Any:
@@ -54,8 +46,8 @@ ARRAY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.transpose: lambda a, axes=None: a.transpose(axes),
     np.squeeze: lambda a, axis=None: views.SqueezeOperator(axis)(a),
     np.expand_dims: lambda a, axis: views.UnsqueezeOperator(axis)(a),
-    np.concatenate: _concatenate,
-    np.stack: _stack,
+    np.concatenate: lambda arrays, axis=0: joining.ConcatOperator(axis)(*arrays),
+    np.stack: lambda arrays, axis=0: joining.StackOperator(axis)(*arrays),
     np.where: lambda condition, x, y: logic.WhereOperator()(condition, x, y),
     np.clip: _clip,
 }

@@ -17,7 +17,7 @@ from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import all_fit, show
 from serrano_py.core.dtypes import Array, is_float, read_only, widened
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.operator import Gradients, Operator, Options, follows_call
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols, follows_call
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.graph import Graph, graph_of
@@ -226,9 +226,7 @@ class BackwardOperator(GradientOperator):
             results, [inference.spec_of(x) for x, _ in pairs], "backward", True
         )
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         raise ModelError(
             f"{inference.title(self.primal)} has no second derivative: its backward method works"
             " on arrays. Define gradient, on symbols, instead."

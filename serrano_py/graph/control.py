@@ -9,7 +9,7 @@ from serrano_py.core.assumptions import fits, show
 from serrano_py.core.containers import either
 from serrano_py.core.dtypes import Array, is_float, promoted
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Dim
 from serrano_py.core.specs import TensorSpec
@@ -122,9 +122,7 @@ class IfOperator(ControlFlow):
             return None
         return (self.if_true if known.item() else self.if_false).inline(inputs[0].graph, inputs[1:])
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         """The same choice between the branches' gradients, each of which redoes what it needs."""
         branches = [_gradient_of(body) for body in self.bodies]
         grads = iter(inputs[0].record(IfOperator(*branches), [*inputs, *upstream]))

@@ -17,7 +17,7 @@ from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import Array, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import spec_of
-from serrano_py.core.operator import Gradients, Options, label_of
+from serrano_py.core.operator import Gradients, Options, Symbols, label_of
 from serrano_py.core.settings import integer
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
@@ -75,9 +75,7 @@ class DeferredOperator(ControlFlow):
         body = self._by_shapes.get(actual) or self._by_shapes.put(actual, self._body_to_run(actual))
         return (yield Invocation(body, inputs))
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         build = functools.partial(_gradient, self.build, len(inputs))
         grads = iter(defer(build, [*inputs, *upstream], f"{self.kind}Gradient"))
         return [next(grads) if is_float(x.dtype) else None for x in inputs]

@@ -124,8 +124,7 @@ def _sliced(x: Symbol, cuts: dict[int, slice]) -> Symbol:
         for a, cut in cuts.items()
         if cut.start is not None or cut.stop is not None or cut.step != 1
     ]
-    sliced: Symbol = SliceOperator(*zip(*bounds, strict=True))(x) if bounds else x
-    return sliced
+    return SliceOperator(*zip(*bounds, strict=True))(x) if bounds else x
 
 
 def _mirrored(bound: Any) -> Any:
@@ -138,7 +137,7 @@ def _mirrored(bound: Any) -> Any:
 def _pick(x: Symbol, axis: int, index: Any) -> Symbol:
     length = x.spec.dims[axis]
     if not isinstance(index, int) or not isinstance(length, int):
-        picked: Symbol = GatherOperator(axis)(x, index)
+        picked = GatherOperator(axis)(x, index)
     elif is_less(index, -length) or not is_less(index, length):
         raise InputError(f"Cannot index {x.name!r}: {out_of_range(index, length)}")
     else:
@@ -156,5 +155,4 @@ def _gather(x: Symbol, picks: dict[int, Any], adjacent: bool) -> Symbol:
         lengths = x.lengths
         x = x.reshape([*lengths[:start], product(lengths[start:end]), *lengths[end:]])
         indices = [flat_index(indices, lengths[start:end])]
-    gathered: Symbol = GatherOperator(start)(x, *indices)
-    return gathered
+    return GatherOperator(start)(x, *indices)

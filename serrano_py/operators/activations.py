@@ -125,8 +125,7 @@ class LogSigmoidOperator(ElementwiseOperator):
     """ln(sigmoid(x)), accurate in both tails."""
 
     def formula(self, x: Scalar) -> Scalar:
-        softplus: Scalar = SoftplusOperator()(-to_float(x))
-        return -softplus
+        return -SoftplusOperator()(-to_float(x))
 
 
 class SoftsignOperator(ElementwiseOperator):
@@ -157,16 +156,14 @@ class HardSigmoidOperator(ElementwiseOperator):
         self.alpha, self.beta = real(alpha, "alpha"), real(beta, "beta")
 
     def formula(self, x: Scalar) -> Scalar:
-        y: Scalar = ClampOperator(0, 1)(self.alpha * x + self.beta)
-        return y
+        return ClampOperator(0, 1)(self.alpha * x + self.beta)
 
 
 class HardSwishOperator(ElementwiseOperator):
     """x times its hard sigmoid."""
 
     def formula(self, x: Scalar) -> Scalar:
-        gate: Scalar = HardSigmoidOperator(1 / 6, 0.5)(x)
-        return x * gate
+        return x * HardSigmoidOperator(1 / 6, 0.5)(x)
 
 
 class SwishOperator(ElementwiseOperator):
@@ -177,8 +174,7 @@ class SwishOperator(ElementwiseOperator):
         self.alpha = real(alpha, "alpha")
 
     def formula(self, x: Scalar) -> Scalar:
-        gate: Scalar = SigmoidOperator()(self.alpha * x)
-        return x * gate
+        return x * SigmoidOperator()(self.alpha * x)
 
 
 class MishOperator(ElementwiseOperator):

@@ -120,7 +120,7 @@ class AttentionOperator(Composite):
         if self.is_causal:
             earlier = positions(k, k.ndim - 2, k.ndim - 1) <= positions(q, q.ndim - 2, q.ndim)
             scores = where(earlier, scores, -math.inf)
-        weights: Symbol = (SoftmaxOperator if mask is None else MaskedSoftmaxOperator)()(scores)
+        weights = (SoftmaxOperator if mask is None else MaskedSoftmaxOperator)()(scores)
         return weights @ v
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from serrano_py.core.assumptions import all_fit, fits, show
 from serrano_py.core.dtypes import Array, promoted, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import integer, integers
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
@@ -90,9 +90,7 @@ class CorrelateOperator(Filtering):
         y = left.reshape(self.groups, count, channels * taps) @ right
         return [y.swapaxes(0, 1).reshape(*places, w.shape[0])]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x, w), (g,) = inputs, upstream
         if self.is_depthwise(w.spec):
             seen = UnfoldOperator(self.window)(x)
@@ -125,9 +123,7 @@ class FilterGradientOperator(Filtering):
         totals = turned @ seen.reshape(self.groups, count, taps * channels)
         return totals.reshape(filters, taps, channels)
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x, g), (filters, _, channels) = inputs, outputs[0].lengths
         w = upstream[0].mT.reshape(filters, channels, *self.window.kernel)
         return [self.for_input(x, w, g), CorrelateOperator(self.window, self.groups)(x, w)]

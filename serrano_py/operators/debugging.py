@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 import numpy as np
 
 from serrano_py.core import inference
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, NumericsError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.text import printable
-
-if TYPE_CHECKING:
-    from serrano_py.graph.symbol import Symbol
 
 
 class Probe(Operator):
@@ -28,9 +25,7 @@ class Probe(Operator):
             raise InputError(f"{self.operator_kind}: message must be a string, not {message!r}.")
         self.message = message
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [*upstream, *[None] * (len(inputs) - 1)]
 
 

@@ -11,7 +11,7 @@ from serrano_py.core import inference
 from serrano_py.core.assumptions import broadcast
 from serrano_py.core.dtypes import Array, DType, is_float, promoted, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Dims
 from serrano_py.core.specs import TensorSpec
@@ -94,9 +94,7 @@ class ElementwiseOperator(Operator):
             return None
         return size_form.evaluate(self._expressions([spec.dtype for spec in specs]), known)
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (root,) = self._expressions([x.dtype for x in inputs])
         symbols = [*inputs, *outputs, *upstream]
         *leaves, result, seed = (argument(i, symbol.dtype) for i, symbol in enumerate(symbols))
@@ -156,11 +154,10 @@ def formula_of(root: Scalar, symbols: Sequence[Symbol]) -> Symbol:
     if root.primitive == "argument":
         return symbols[int(root.detail)]
     (root,), used = renumbered([root])
-    result: Symbol = FormulaOperator([root])(*(symbols[index] for index in used))
-    return result
+    return FormulaOperator([root])(*(symbols[index] for index in used))
 
 
-def applied(formula: Callable[..., Scalar], *symbols: Symbol) -> Symbol:
+def apply_formula(formula: Callable[..., Scalar], *symbols: Symbol) -> Symbol:
     """`formula` as a node in the type of the first symbol, with narrow floats widened inside."""
     elements = [cast(argument(i, x.dtype), widened(x.dtype)) for i, x in enumerate(symbols)]
     return formula_of(cast(formula(*elements), symbols[0].dtype), symbols)
@@ -168,7 +165,7 @@ def applied(formula: Callable[..., Scalar], *symbols: Symbol) -> Symbol:
 
 def without_unused(x: Symbol, g: Symbol) -> Symbol:
     """`x` for a gradient rule: 0 where it is infinite or NaN and the gradient `g` is 0."""
-    return applied(lambda x, g: where(is_unused(x, g), 0, x), x, g)
+    return apply_formula(lambda x, g: where(is_unused(x, g), 0, x), x, g)
 
 
 def renumbered(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], list[int]]:

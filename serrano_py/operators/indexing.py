@@ -11,7 +11,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, concrete, is_less, show
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import axis_in, integer, integers, number
 from serrano_py.core.sizes import Dim, product
 from serrano_py.core.specs import TensorSpec, unknown
@@ -55,9 +55,7 @@ class GatherOperator(Operator):
     def forward(self, data: Array, indices: Array) -> list[Array]:
         return [data.take(wrapped(indices, data.shape[self.axis]), self.axis)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         data, indices = inputs
         return [ScatterAddOperator(data.lengths, self.axis)(upstream[0], indices), None]
 
@@ -88,9 +86,7 @@ class ScatterAddOperator(Operator):
         np.add.at(result, places, updates)
         return [result]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [GatherOperator(self.axis)(upstream[0], inputs[1]), None]
 
 

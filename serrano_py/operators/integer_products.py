@@ -105,7 +105,7 @@ class ConvIntegerOperator(Filtering, Composite):
             levels.astype(dtype) if zero is None else levels.astype(dtype) - zero.astype(dtype)
             for levels, zero in ((x, x_zero), (w, w_zero))
         )
-        sums: Symbol = CorrelateOperator(self.window, self.groups)(x, w)
+        sums = CorrelateOperator(self.window, self.groups)(x, w)
         return (sums if is_short else sums.astype(INT64)).astype(INT32)
 
 
@@ -116,7 +116,7 @@ def centred_product(a: Symbol, b: Symbol, a_zero: Symbol | None, b_zero: Symbol 
     and of columns. Those of a weight are computed once.
     """
     (a, a_zero), (b, b_zero) = _recoded(a, a_zero, UINT8), _recoded(b, b_zero, INT8)
-    y: Symbol = ByteMatMulOperator()(a, b)
+    y = ByteMatMulOperator()(a, b)
     if a_zero is not None:
         y = y - a_zero * ReduceSumOperator(-2, keepdims=True)(b.astype(INT32))
     if b_zero is not None:

@@ -11,7 +11,7 @@ from serrano_py.core.assumptions import all_fit, fits, is_less, minimum, show
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.layout import Layout
-from serrano_py.core.operator import Gradients, Options
+from serrano_py.core.operator import Gradients, Options, Symbols
 from serrano_py.core.settings import axis_in, integer, integers, length_of
 from serrano_py.core.sizes import Dim, Dims, ceil_divide
 from serrano_py.core.specs import TensorSpec
@@ -65,9 +65,7 @@ class ConcatOperator(Assembly):
     def forward(self, *inputs: Array) -> list[Array]:
         return [np.concatenate(inputs, self.axis)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         split = SplitOperator(self.axis, [x.lengths[self.axis] for x in inputs])
         return upstream[0].record(split, upstream)
 
@@ -125,9 +123,7 @@ class SplitOperator(Composite):
         ends = itertools.accumulate(self._sizes(x.spec.dims[self.axis]), initial=0)
         return [SliceOperator(a, b, self.axis)(x) for a, b in itertools.pairwise(ends)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [ConcatOperator(self.axis)(*upstream)]
 
 

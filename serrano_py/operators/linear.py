@@ -9,7 +9,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, broadcast, fits, show
 from serrano_py.core.dtypes import FLOAT64, Array, promoted, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite, widen
@@ -42,9 +42,7 @@ class MatMulOperator(Operator):
     def forward(self, a: Array, b: Array) -> list[Array]:
         return [np.matmul(a, b, dtype=widened(promoted(a.dtype, b.dtype)))]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (a, b), (g,) = inputs, upstream
         right, g = (b[:, None], g[..., None]) if b.ndim == 1 else (b, g)
         left, g = (a[None], g[..., None, :]) if a.ndim == 1 else (a, g)

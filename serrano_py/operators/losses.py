@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from serrano_py.core.assumptions import all_fit, show
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients
+from serrano_py.core.operator import Gradients, Symbols
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.activations import SigmoidOperator
 from serrano_py.operators.composite import Composite, widen
-from serrano_py.operators.elementwise import ElementwiseOperator, applied
+from serrano_py.operators.elementwise import ElementwiseOperator, apply_formula
 from serrano_py.operators.indexing import CheckedClassOperator, positions
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import LogSoftmaxOperator, SoftmaxOperator, check_float
@@ -98,17 +98,14 @@ class SoftmaxCrossEntropyOperator(Composite):
 
     def _is_labelled(self, logits: Symbol, labels: Symbol) -> Symbol:
         checked = CheckedClassOperator(logits.lengths[-1], "label")(labels)
-        found: Symbol = checked[..., None] == positions(logits, logits.ndim - 1, logits.ndim)
-        return found
+        return checked[..., None] == positions(logits, logits.ndim - 1, logits.ndim)
 
     def compose(self, logits: Symbol, labels: Symbol) -> list[Symbol]:
         is_labelled = self._is_labelled(logits, labels)
         losses = WhereOperator()(is_labelled, -LogSoftmaxOperator()(widen(logits)), 0).sum(-1)
         return [losses.astype(logits.dtype)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         is_labelled, chances = self._is_labelled(*inputs), SoftmaxOperator()(widen(inputs[0]))
         g = widen(*upstream)[..., None]
-        return [applied(chained, g, chances - is_labelled.astype(chances.dtype)), None]
+        return [apply_formula(chained, g, chances - is_labelled.astype(chances.dtype)), None]

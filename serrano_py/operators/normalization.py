@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Unpack
 from serrano_py.core.assumptions import all_fit, broadcast, show
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Options
+from serrano_py.core.operator import Gradients, Options, Symbols
 from serrano_py.core.settings import axis_in, integer
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.arithmetic import RsqrtOperator, SqrtOperator
 from serrano_py.operators.composite import Composite, widen
-from serrano_py.operators.elementwise import applied, real, without_unused
+from serrano_py.operators.elementwise import apply_formula, real, without_unused
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.transcendental import ExpOperator, Log1pOperator
 from serrano_py.scalar.derivatives import chained
@@ -58,11 +58,9 @@ class SoftmaxOperator(AlongAxis):
         weights = ExpOperator()(self.below_maximum(x))
         return [(weights / self.total(weights)).astype(x.dtype)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         y, g = widen(*outputs), widen(*upstream)
-        return [applied(chained, g - self.total(applied(chained, g, y)), y)]
+        return [apply_formula(chained, g - self.total(apply_formula(chained, g, y)), y)]
 
 
 class LogSoftmaxOperator(AlongAxis):
@@ -76,9 +74,7 @@ class LogSoftmaxOperator(AlongAxis):
         others = self.total(WhereOperator()(is_top, 0, ExpOperator()(shifted))) + ties
         return [(shifted - Log1pOperator()(others)).astype(x.dtype)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         g = widen(*upstream)
         chances = without_unused(ExpOperator()(widen(*outputs)), self.total(abs(g)))
         return [g - chances * self.total(g)]
@@ -117,9 +113,7 @@ class LayerNormOperator(Composite):
         y = y if weight is None else y * weight
         return [(y if bias is None else y + bias).astype(x.dtype)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (normal, scale), g = self.standardize(inputs[0]), widen(*upstream)
         normal = without_unused(normal, g)
         inner = g * without_unused(inputs[1], g) if len(inputs) > 1 else g

@@ -9,7 +9,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, show
 from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import integers
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
@@ -61,9 +61,7 @@ class WindowSumOperator(WindowReduction):
     def forward(self, x: Array) -> list[Array]:
         return self.reduce(x, np.add, np.zeros((), FLOAT64 if is_float(x.dtype) else x.dtype))
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [self.spread(upstream[0], inputs[0])]
 
     def spread(self, g: Symbol, x: Symbol) -> Symbol:
@@ -78,9 +76,7 @@ class WindowMaxOperator(WindowReduction):
     def forward(self, x: Array) -> list[Array]:
         return self.reduce(x, np.maximum, np.array(lowest(x.dtype), x.dtype))
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x,), (y,), (g,) = inputs, outputs, upstream
         pixels, first = _first_maxima(self.window, x, y)
         shares = WhereOperator()(pixels == first, g[..., None, :], 0)

@@ -125,8 +125,7 @@ class QuantizeLinearOperator(Granular):
             return ratio.record(NearestLevelOperator(self.to), [ratio, *zero])[0]
         for each in zero:  # subtracting keeps the sign of a zero, which adding 0 would lose
             ratio = ratio.astype(FLOAT32) - (0 - each.astype(FLOAT32))
-        level: Symbol = cast_to(self.to, self.saturate)(ratio)
-        return level
+        return cast_to(self.to, self.saturate)(ratio)
 
 
 class DequantizeLinearOperator(Granular):
@@ -141,8 +140,7 @@ class DequantizeLinearOperator(Granular):
         check_zero_points(x.dtype, *zero)
         if not is_float(self.to):
             raise InputError(f"the result must be of a float type, not {self.to}.")
-        value: Symbol = LevelValueOperator(self.to)(x, scale, *zero)
-        return value
+        return LevelValueOperator(self.to)(x, scale, *zero)
 
 
 class DynamicQuantizeLinearOperator(Composite):

@@ -28,7 +28,7 @@ from serrano_py.core.dtypes import (
     widened,
 )
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import Traced, integer, length_of
 from serrano_py.core.sizes import Dims, product
 from serrano_py.core.specs import TensorSpec, unknown
@@ -38,6 +38,7 @@ from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.creation import FillOperator
 from serrano_py.operators.elementwise import FormulaOperator, real
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.normalization import check_float
 from serrano_py.operators.views import checked_shape, required
 from serrano_py.scalar.expression import Scalar, argument, position
 
@@ -94,7 +95,7 @@ class RandomOperator(Composite):
         bits = _mixed(draw + position().astype(UINT64) * _GOLDEN)
         digits, whole = (52, INT64) if dtype == FLOAT64 else (23, INT32)
         fraction = ((bits >> (64 - digits)).astype(whole).astype(dtype) + 0.5) * 2.0**-digits
-        flat: Symbol = FormulaOperator([fraction], (product(dims),))(key(graph.draw(self)))
+        flat = FormulaOperator([fraction], (product(dims),))(key(graph.draw(self)))
         return flat.reshape(dims)
 
 
@@ -110,6 +111,9 @@ class Distribution(RandomOperator):
             raise InputError(f"{self.operator_kind}: draws floats, not {self.dtype}.")
 
     def sample(self, graph: Graph, dtype: DType) -> Symbol:
+        return self.from_uniform(self.uniform(graph, self.shape, dtype))
+
+    def from_uniform(self, u: Symbol) -> Symbol:
         raise NotImplementedError
 
     def infer(self) -> list[TensorSpec]:
@@ -138,8 +142,8 @@ class RandomUniformOperator(Distribution):
         self._describe(shape, dtype, seed)
         self.low, self.high = real(low, "low"), real(high, "high")
 
-    def sample(self, graph: Graph, dtype: DType) -> Symbol:
-        return self.low + (self.high - self.low) * self.uniform(graph, self.shape, dtype)
+    def from_uniform(self, u: Symbol) -> Symbol:
+        return self.low + (self.high - self.low) * u
 
 
 class RandomNormalOperator(Distribution):
@@ -180,14 +184,9 @@ class TruncatedNormalOperator(Distribution):
         self._describe(shape, dtype, seed)
         self.mean, self.stddev = real(mean, "mean"), real(stddev, "stddev")
 
-    def sample(self, graph: Graph, dtype: DType) -> Symbol:
-        return self.from_uniform(self.uniform(graph, self.shape, dtype))
-
     def from_uniform(self, u: Symbol) -> Symbol:
         inside = (2 * u - 1) * math.erf(math.sqrt(2))
-        normal: Symbol = ClampOperator(-2, 2)(
-            math.sqrt(2) * transcendental.ErfInvOperator()(inside)
-        )
+        normal = ClampOperator(-2, 2)(math.sqrt(2) * transcendental.ErfInvOperator()(inside))
         return self.mean + self.stddev * normal
 
 
@@ -206,9 +205,6 @@ class GlorotUniformOperator(Distribution):
     ) -> None:
         super().__init__(**options)
         self._describe(shape, dtype, seed)
-
-    def sample(self, graph: Graph, dtype: DType) -> Symbol:
-        return self.from_uniform(self.uniform(graph, self.shape, dtype))
 
     def from_uniform(self, u: Symbol) -> Symbol:
         *window, fan_in, fan_out = u.lengths if u.ndim > 1 else (u.lengths or (1,)) * 2
@@ -246,8 +242,7 @@ class DropoutOperator(RandomOperator):
         return self if self.training is not None else settings.replace(self, training=training)
 
     def infer(self, x: TensorSpec, ratio: TensorSpec | None = None) -> list[TensorSpec]:
-        if not is_float(x.dtype):
-            raise InputError(f"takes floats, not {x.dtype}.")
+        check_float(x)
         if (ratio is None) == (self.ratio is None):
             raise InputError(
                 "takes its ratio either as a setting or, with ratio=None, as an input."
@@ -266,9 +261,7 @@ class DropoutOperator(RandomOperator):
         kept = self.uniform(x.graph, x.spec.dims, FLOAT32) >= share
         return [WhereOperator()(kept, widen(x) / (1 - share), 0).astype(x.dtype), kept]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         g = upstream[0]
         if self.training is not False:
             g = WhereOperator()(outputs[1], widen(g) / (1 - self._ratio(inputs)), 0)

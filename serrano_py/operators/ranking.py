@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from serrano_py.core.assumptions import is_equal, is_less, show
 from serrano_py.core.dtypes import FLOAT64, INT64, Array, is_float, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import axis_in, integer
 from serrano_py.core.sizes import Dim, product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.indexing import ScatterAddOperator, element_index
 from serrano_py.operators.joining import with_length
-
-if TYPE_CHECKING:
-    from serrano_py.graph.symbol import Symbol
 
 
 class ArgExtreme(Operator):
@@ -105,9 +102,7 @@ class TopKOperator(Operator):
         indices = np.moveaxis(chosen, -1, self.axis)
         return [np.take_along_axis(x, indices, self.axis), indices]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x,) = inputs
         places = element_index(x, outputs[1], self.axis)
         return [ScatterAddOperator([product(x.lengths)])(upstream[0], places).reshape(x.lengths)]

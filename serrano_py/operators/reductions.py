@@ -10,13 +10,13 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, broadcast, is_equal, show
 from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import axes_in, axis_in, integer, integers, is_pending, length_of
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.arithmetic import MaxConstantOperator
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.creation import SizeOperator
-from serrano_py.operators.elementwise import applied
+from serrano_py.operators.elementwise import apply_formula
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.views import BroadcastOperator, UnsqueezeOperator
 from serrano_py.scalar.derivatives import chained
@@ -66,9 +66,7 @@ class Reduction(Operator):
         result = np.asarray(self.reduce(x, axes))
         return [np.expand_dims(result, axes) if self.keepdims else result]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x,), (y,), (g,) = inputs, outputs, upstream
         if not self.keepdims:
             restore = UnsqueezeOperator(
@@ -79,13 +77,12 @@ class Reduction(Operator):
 
     def total(self, x: Symbol) -> Symbol:
         """The sum of `x` over the same axes, which are kept."""
-        result: Symbol = ReduceSumOperator(self.axes, keepdims=True)(x)
-        return result
+        return ReduceSumOperator(self.axes, keepdims=True)(x)
 
 
 def _shared(g: Symbol, count: Symbol) -> Symbol:
     """`g` divided by an integer, which its own type may not hold."""
-    return applied(lambda g, count: g / count.astype(g.dtype), g, count)
+    return apply_formula(lambda g, count: g / count.astype(g.dtype), g, count)
 
 
 class ReduceSumOperator(Reduction):
@@ -126,7 +123,7 @@ class ReduceProdOperator(Reduction):
         others = ReduceProdOperator(self.axes, keepdims=True)(nonzero) / nonzero
         other_zeros = self.total(is_zero) - is_zero.astype(INT64)
         factor = where(other_zeros == 0, 1, where(other_zeros == 1, self.total(zero) - zero, 0))
-        return applied(chained, g, others * factor)
+        return apply_formula(chained, g, others * factor)
 
 
 class Extreme(Reduction):
@@ -184,9 +181,7 @@ class CumSumOperator(Operator):
         sums = np.cumulative_sum(lines, axis=0, dtype=wide, include_initial=self.exclusive)
         return [np.moveaxis(sums[: len(lines)][::step], 0, self.axis)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [CumSumOperator(self.axis, self.exclusive, not self.reverse)(*upstream)]
 
 
@@ -242,7 +237,5 @@ class SumToOperator(Composite):
         axes = [axis for axis, dim in enumerate(x.spec.dims) if not is_equal(dim, padded[axis])]
         return [(x.sum(axes, keepdims=True) if axes else x).reshape(self.shape)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [BroadcastOperator(inputs[0].lengths)(*upstream)]

@@ -13,7 +13,7 @@ from serrano_py.core import settings, sizes
 from serrano_py.core.assumptions import concrete, is_equal, is_less, show
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Options
+from serrano_py.core.operator import Gradients, Options, Symbols
 from serrano_py.core.settings import axes_in, integers, is_pending, number
 from serrano_py.core.sizes import Dim, Dims
 from serrano_py.core.specs import TensorSpec
@@ -243,9 +243,7 @@ class ResizeOperator(Resampling):
             y = ClampOperator(limits.min, limits.max)(RoundOperator()(y))
         return [y.astype(x.dtype)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [UnresizeOperator(**settings.settings_of(self))(*upstream, *inputs)]
 
 
@@ -269,9 +267,7 @@ class UnresizeOperator(Resampling):
             g = ScatterAddOperator(shape, axis)(shares, taps.indices)
         return [g.astype(x.dtype)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         linear = self.sampling._replace(extrapolation_value=0.0)
         resize = ResizeOperator(linear, self.scales, self.sizes, self.roi, self.axes)
         return [resize(*upstream), None]

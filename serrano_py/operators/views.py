@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Unpack
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import numpy as np
 
@@ -12,13 +12,10 @@ from serrano_py.core.assumptions import fits, is_equal, is_less, maximum, minimu
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.layout import Layout
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import axes_in, axis_in, integer, integers, length_of
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, product, variable
 from serrano_py.core.specs import TensorSpec, unknown
-
-if TYPE_CHECKING:
-    from serrano_py.graph.symbol import Symbol
 
 _ENDLESS = 2**62  # no axis is this long, so exporters write larger numbers for "to the end"
 
@@ -43,9 +40,7 @@ class Reshaping(ViewOperator):
         shape: Any = self.infer(TensorSpec(x.shape, bool))[0].dims
         return [x.reshape(shape)]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [upstream[0].reshape(inputs[0].lengths)]
 
 
@@ -55,9 +50,7 @@ class IdentityOperator(Reshaping):
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [x]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return upstream
 
 
@@ -67,9 +60,7 @@ class StopGradientOperator(Reshaping):
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [x]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [None]
 
 
@@ -176,9 +167,7 @@ class TransposeOperator(ViewOperator):
     def forward(self, x: Array) -> list[Array]:
         return [x.transpose(self.order(x.ndim))]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [upstream[0].transpose(np.argsort(self.order(inputs[0].ndim)))]
 
 
@@ -203,9 +192,7 @@ class BroadcastOperator(ViewOperator):
     def forward(self, x: Array) -> list[Array]:
         return [np.broadcast_to(x, np.broadcast_shapes(x.shape, self.shape))]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return upstream
 
 
@@ -298,9 +285,7 @@ class SliceOperator(Slicing, ViewOperator):
     def forward(self, x: Array) -> list[Array]:
         return [x[self.numpy_index(x.shape)]]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         unslice = UnsliceOperator(inputs[0].lengths, self.starts, self.ends, self.axes, self.steps)
         return [unslice(*upstream)]
 
@@ -347,9 +332,7 @@ class UnsliceOperator(Slicing, Assembly):
         result[self.numpy_index(self.shape)] = x
         return [result]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [SliceOperator(self.starts, self.ends, self.axes, self.steps)(*upstream)]
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from serrano_py.core.assumptions import fits, is_less, show
 from serrano_py.core.dtypes import Array, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import integers, number
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, smaller
 from serrano_py.core.specs import TensorSpec
@@ -212,9 +212,7 @@ class UnfoldOperator(Operator):
             patches[(*places, tap)] = x[pixels]
         return [patches]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [FoldOperator(self.window, inputs[0].lengths[1:-1])(*upstream)]
 
 
@@ -244,9 +242,7 @@ class FoldOperator(Operator):
             image[pixels] += x[(*places, tap)]
         return [image]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [UnfoldOperator(self.window, inputs[0].lengths[1:-2])(*upstream)]
 
 
@@ -257,18 +253,14 @@ class ChannelsFirstOperator(TransposeOperator):
     vanish. So a network changes its layout only at its two ends.
     """
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [channels_last(*upstream)]
 
 
 class ChannelsLastOperator(TransposeOperator):
     """The transpose from the user's order of axes to ours."""
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [channels_first(*upstream)]
 
 
