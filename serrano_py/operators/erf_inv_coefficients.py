@@ -1,4 +1,4 @@
-"""erfinv(x) / x as a polynomial. Written by `tests/accuracy/fit_inverse_erf.py`.
+"""erfinv(x) / x as a polynomial. Written by `tests/operators/fit_inverse_erf.py`.
 
 Each pair is a centre c, and the coefficients, lowest power first, in t - c.
 """

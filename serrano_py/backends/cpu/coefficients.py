@@ -1,4 +1,4 @@
-"""Polynomials for float32, lowest power first. Written by `tests/accuracy/fit.py`."""
+"""Polynomials for float32, lowest power first. Written by `tests/backends/cpu/fit.py`."""
 
 #: e ** r = 1 + r + r ** 2 p(r)
 EXP = (

@@ -1,7 +1,7 @@
 """Transcendental functions of vectors.
 
-The common float32 ones are polynomials, whose coefficients come from `tests/accuracy/fit.py` and
-whose error bounds `tests/accuracy/sweep.py` checks on every float32. The rest call the C library,
+The common float32 ones are polynomials, whose coefficients come from `tests/backends/cpu/fit.py`
+and whose error bounds `sweep.py` beside it checks on every float32. The rest call the C library,
 one lane at a time.
 """
 

@@ -12,7 +12,7 @@ from serrano_py.backends.scope import NATIVE
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.scalar import numpy_form
 from serrano_py.scalar.expression import FUNCTIONS, ROUNDINGS, argument, binary, cast, unary
-from tests.accuracy.sweep import BOUNDS, worst_error
+from tests.backends.cpu.sweep import BOUNDS, worst_error
 from tests.compiler.checking import assert_close, layer_norm, model_of, normal, run, softmax
 from tests.operators.oracles import by_onnxruntime, forbid_numpy_forms, one_node
 

@@ -1,6 +1,6 @@
 """Check the error bounds of the float32 functions on every float32.
 
-    python -m tests.accuracy.sweep [NAME ...]
+    python -m tests.backends.cpu.sweep [NAME ...]
 
 The exact value is SciPy's or NumPy's in float64. A full sweep takes about a minute a function.
 """

@@ -3,7 +3,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from tests.accuracy.sweep import BOUNDS, worst_error
+from tests.backends.cpu.sweep import BOUNDS, worst_error
 
 EDGES = np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88, 88.72, 89, -87, -103.9, 1e-45])
 SAMPLE = np.append(np.arange(0, 2**32, 4099, np.int64).astype(np.uint32).view(np.float32), EDGES)

@@ -1,6 +1,6 @@
 """Fit the polynomials of ErfInv, and print the module that holds them.
 
-    python tests/accuracy/fit_inverse_erf.py > serrano_py/operators/erf_inv_coefficients.py
+    python tests/operators/fit_inverse_erf.py > serrano_py/operators/erf_inv_coefficients.py
 
 With w = -ln(1 - x ** 2), erfinv(x) / x is smooth from the centre to the last float below 1, and
 in t = ln(1 + w / 4) one polynomial covers all of that. Least squares of the relative error at
@@ -34,7 +34,7 @@ def fit(half, degree):
 
 
 def main():
-    print('"""erfinv(x) / x as a polynomial. Written by `tests/accuracy/fit_inverse_erf.py`.\n')
+    print('"""erfinv(x) / x as a polynomial. Written by `tests/operators/fit_inverse_erf.py`.\n')
     print("Each pair is a centre c, and the coefficients, lowest power first, in t - c.\n" + '"""')
     for name, (end, degree, digits) in FITS.items():
         print(f"\n{name} = (\n    {end / 2},\n    (")

@@ -1,6 +1,6 @@
 """Fit the polynomials of the float32 kernels, and print the module that holds them.
 
-    python tests/accuracy/fit.py > serrano_py/backends/cpu/coefficients.py
+    python tests/backends/cpu/fit.py > serrano_py/backends/cpu/coefficients.py
 
 Each is a weighted minimax fit, found by Lawson's reweighting of least squares. The weight turns
 the polynomial's error into the relative error of the function that it is part of.
@@ -94,7 +94,9 @@ def show(name, meaning, coefficients):
 
 
 def main():
-    print('"""Polynomials for float32, lowest power first. Written by `tests/accuracy/fit.py`."""')
+    print(
+        '"""Polynomials for float32, lowest power first. Written by `tests/backends/cpu/fit.py`."""'
+    )
     for name, (meaning, arguments) in FITS.items():
         show(name, meaning, minimax(*arguments))
     for name, arguments in RATIOS.items():
