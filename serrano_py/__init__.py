@@ -1,6 +1,7 @@
 """A tensor-operator runtime that you can await, cancel, watch and differentiate."""
 
 from serrano_py.core.cancellation import check_cancelled
+from serrano_py.core.delegation import Delegate
 from serrano_py.core.engine import bind as _bind
 from serrano_py.core.errors import (
     DeviceError,
@@ -20,16 +21,17 @@ from serrano_py.graph.autodiff import gradients
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
+from serrano_py.models.loading import load, load_async
+from serrano_py.models.model import Model
 from serrano_py.operators.elementwise import ElementwiseOperator
-from serrano_py.runtime.loading import load, load_async
-from serrano_py.runtime.model import Model
-from serrano_py.runtime.run import Run, StepRecord
-from serrano_py.runtime.scheduler import Scheduler, default_scheduler, set_default_scheduler
+from serrano_py.runs.run import Run, StepRecord
+from serrano_py.serving.scheduler import Scheduler, default_scheduler, set_default_scheduler
 from serrano_py.scalar.expression import Scalar
 
 __all__ = [
     "ComputableOperator",
     "ComputationMode",
+    "Delegate",
     "DeviceError",
     "ElementwiseOperator",
     "Graph",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -16,15 +16,14 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import interpret
+from serrano_py.models.model import adopting
 from serrano_py.onnx_io import protos
-from serrano_py.runtime.awaiting import run_awaiting
-from serrano_py.runtime.blocking import run_blocking
-from serrano_py.runtime.execution import Execution
-from serrano_py.runtime.fibers import Fiber
-from serrano_py.runtime.listeners import listeners_of
-from serrano_py.runtime.model import adopting
-from serrano_py.runtime.operator_runs import OperatorStep
-from serrano_py.runtime.scheduler import capacity_of
+from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.awaiting import run_awaiting
+from serrano_py.runs.blocking import run_blocking
+from serrano_py.runs.listeners import listeners_of
+from serrano_py.serving.operator_calls import OperatorCall
+from serrano_py.serving.scheduler import admission_of
 
 
 class Runtime:
@@ -33,20 +32,15 @@ class Runtime:
     def compute(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        work = (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
-        return run_blocking(_alone(op, mode, work))
+        return run_blocking(_run_of(op), _compute, op, mode, gradients, upstream)
 
     async def compute_async(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        work = (lambda s: s.differentiate(upstream)) if gradients else OperatorStep.compute
-        return await run_awaiting(_alone(op, mode, work))
+        return await run_awaiting(_run_of(op), _compute, op, mode, gradients, upstream)
 
     def call(self, op: Operator, arrays: Sequence[Data]) -> list[Any]:
-        results: list[Any] = run_blocking(
-            _alone(op, ComputationMode.AUTO, lambda s: s.call(arrays))
-        )
-        return results
+        return run_blocking(_run_of(op), _call, op, arrays)
 
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
         model = adopting(symbol.graph.copy(), warm=False)
@@ -72,11 +66,20 @@ class Runtime:
         return interpret(outputs, feeds)
 
 
-def _alone(
-    op: Operator, mode: ComputationMode, work: Callable[[OperatorStep], Fiber[Any]]
-) -> Execution:
-    def body(execution: Execution) -> Fiber[Any]:
-        devices.check_mode(mode)
-        return work(OperatorStep(execution, op, mode, execution.listeners))
+def _run_of(op: Operator) -> ActiveRun:
+    return ActiveRun(admission_of(None), listeners_of(op.computation_delegate))
 
-    return Execution(capacity_of(None), body, listeners_of(op.computation_delegate))
+
+def _compute(
+    run: ActiveRun,
+    op: Operator,
+    mode: ComputationMode,
+    gradients: bool,
+    upstream: Sequence[Any] | None,
+) -> Awaitable[Any]:
+    call = OperatorCall(run, op, mode, run.listeners)
+    return call.differentiate(upstream) if gradients else call.compute()
+
+
+def _call(run: ActiveRun, op: Operator, arrays: Sequence[Data]) -> Awaitable[list[Any]]:
+    return OperatorCall(run, op, ComputationMode.AUTO, run.listeners).call(arrays)

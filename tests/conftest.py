@@ -1,9 +1,13 @@
+import logging
 import os
 import signal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports ONNX Runtime
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+import serrano_py as sr
 
 # A shell's background job ignores Ctrl-C, and so would the scripts that the tests send it to.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
@@ -18,3 +22,25 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def every_kernel_links(caplog):
+    """A kernel that cannot be linked falls back to NumPy, which gives the right result."""
+    yield
+    logged = [each for each in caplog.get_records("call") if each.name == "serrano_py"]
+    assert not [each.getMessage() for each in logged if each.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def one_worker():
+    scheduler = sr.Scheduler(workers=1)
+    yield scheduler
+    scheduler.close(cancel=True)
+
+
+@pytest.fixture
+def three_workers():
+    scheduler = sr.Scheduler(workers=3)
+    yield scheduler
+    scheduler.close(cancel=True)

@@ -78,7 +78,7 @@ def test_a_huge_shape_that_is_fed_is_refused_before_it_is_allocated(make, length
 
 
 def test_results_of_unknown_size_count_together(monkeypatch):
-    monkeypatch.setattr("serrano_py.runtime.walk.usable_memory", lambda: 10 << 20)
+    monkeypatch.setattr("serrano_py.executor.plan_run.usable_memory", lambda: 10 << 20)
     graph = sr.Graph()
     shape = graph.input("shape", (1,), "int64")
     for value in range(3):

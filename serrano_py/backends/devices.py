@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from serrano_py.backends.cpu.backend import CpuBackend
-from serrano_py.backends.cpu.target import host
 from serrano_py.backends.cuda.arrays import CupyArray, ManagedArray
 from serrano_py.backends.cuda.backend import CudaBackend
 from serrano_py.backends.cuda.dlpack import hand_over, locate
@@ -15,6 +14,7 @@ from serrano_py.compiler.backend import Backend
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.residents import Data, Resident, made_dense, on_host
+from serrano_py.jit.target import host
 
 Place: TypeAlias = int | None
 

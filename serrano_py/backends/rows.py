@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import DType
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims
+from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import FUNCTIONS, ROW_REDUCTIONS, Scalar, node, ordered, rewrite
 
 _WORTH_KEEPING = 3  # instructions that cost more than a store and a load

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import FLOAT32, FLOAT64
 from serrano_py.core.operator import Operator
 from serrano_py.operators import reductions
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import ScatterAddOperator
+from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import ordered
 
 NATIVE = frozenset(

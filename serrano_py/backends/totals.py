@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import FLOAT64, DType
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, product
 from serrano_py.operators.reductions import Reduction
+from serrano_py.plan.steps import View
 from serrano_py.scalar.numpy_form import highest, lowest
 
 _ROW_CHUNK, _COLUMN_CHUNK = 16384, 256

@@ -14,7 +14,7 @@ from serrano_py.core.containers import ContainerSpec
 from serrano_py.core.dtypes import Array, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.specs import TensorSpec
-from serrano_py.runtime.resources import usable_memory
+from serrano_py.pool.resources import usable_memory
 
 
 def read_feeds(path: str) -> dict[str, Array]:

@@ -9,10 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx
 
-from serrano_py.backends.devices import backend_at
 from serrano_py.cli.tables import counted, print_heading, print_table, shape_text
-from serrano_py.compiler.plan import Plan
-from serrano_py.compiler.steps import PythonLaunch, Step
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.text import printable
 from serrano_py.graph.graph import Graph
@@ -21,7 +18,8 @@ from serrano_py.onnx_io.nodes import name_of, nested_nodes
 from serrano_py.onnx_io.reader import read
 from serrano_py.onnx_io.support import opset_of, unsupported
 from serrano_py.onnx_io.types import type_of
-from serrano_py.runtime import queries
+from serrano_py.models.requests import Request, program_for
+from serrano_py.plan.steps import PythonLaunch, Step
 
 _LARGEST = 5
 
@@ -90,7 +88,7 @@ def _print_largest(title: str, rows: list[tuple[str, str, int]], in_full: bool) 
 
 def _print_plan(graph: Graph, in_full: bool) -> None:
     try:
-        plan = _likeliest_plan(graph)
+        plan = program_for(graph, Request()).plans.plan(None)
     except InputError as error:
         print_heading(f"No plan for guessed sizes, so the first run makes one: {error}")
         return
@@ -102,11 +100,6 @@ def _print_plan(graph: Graph, in_full: bool) -> None:
         print_table(title, [("kind", "runs as", "nodes"), *rows])
     else:
         print_table(title, [("steps", "kind", "runs as", "fuses"), *_alike(plan.steps, graph)])
-
-
-def _likeliest_plan(graph: Graph) -> Plan:
-    backend = backend_at(None)
-    return queries.answer(graph, queries.Query(), backend).program.plan(None)
 
 
 def _alike(steps: Sequence[Step], graph: Graph) -> list[tuple[int, str, str, str]]:
@@ -121,6 +114,7 @@ def _alike(steps: Sequence[Step], graph: Graph) -> list[tuple[int, str, str, str
 
 
 def _runner(step: Step) -> str:
-    if any(isinstance(launch, PythonLaunch) for launch in step.launches):
-        return "Python"
+    for launch in step.launches:
+        if isinstance(launch, PythonLaunch):
+            return "Python" if launch.failure is None else f"Python: {launch.failure}"
     return "kernel" if step.launches else "view"

@@ -13,9 +13,9 @@ from serrano_py.core.files import replacing
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.text import printable
 from serrano_py.delegates import Profiler
-from serrano_py.runtime.loading import load
-from serrano_py.runtime.run import Run
-from serrano_py.runtime.scheduler import Scheduler
+from serrano_py.models.loading import load
+from serrano_py.runs.run import Run
+from serrano_py.serving.scheduler import Scheduler
 
 _PICTURES = (".png", ".svg", ".pdf")
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from serrano_py.compiler.lowering import Lowering
-    from serrano_py.compiler.plan import Binding
-    from serrano_py.compiler.steps import View
     from serrano_py.core.dtypes import Array, DType
     from serrano_py.core.operator import Operator
     from serrano_py.core.residents import Data, Resident
+    from serrano_py.plan.plan import BoundPlan
+    from serrano_py.plan.steps import View
 
 #: Is told the number of a launch, and the times at which it began and each from there on ended.
 Stamp = Callable[[int, Sequence[float]], Any]
@@ -29,7 +29,7 @@ class Backend(Protocol):
         """The types below float32 whose products it sums in float32 without a wider copy."""
 
     @property
-    def queue(self) -> Callable[[Binding, Callable[[], None]], Queue] | None:
+    def queue(self) -> Callable[[BoundPlan, Callable[[], None]], Queue] | None:
         """Opens a queue, given what raises once the run is stopped.
 
         None if its kernels are run by the pool's threads, in the host's memory.

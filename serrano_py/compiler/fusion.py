@@ -256,7 +256,9 @@ class _Fuser:
             return None
         if len(softmax.outputs) > 1 or not softmax.reduces(ReduceMaxOperator):
             return None
-        weighted = values in self.trace.recipes or scores.inputs[1] in self.trace.recipes
+        weighted = (
+            values in self.trace.constant_exprs or scores.inputs[1] in self.trace.constant_exprs
+        )
         return None if weighted or scores.outputs[0].dtype != values.dtype else (scores, softmax)
 
     def _readers(self, y: Symbol) -> list[Operation]:
@@ -272,7 +274,7 @@ class _Fuser:
 
     def _is_free(self, candidate: Operation, root: Operation) -> bool:
         """Whether `candidate` may run in the step of `root`."""
-        if candidate not in self.trace.origins:  # sizes that an earlier section handed on
+        if candidate not in self.trace.origins:  # sizes that an earlier segment handed on
             return False
         a, b = self.trace.origins[candidate], self.trace.origins[root]
         apart = a is not b and (a in self.trace.pinned or b in self.trace.pinned)

@@ -3,27 +3,41 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Sequence
 
 from serrano_py.compiler import naming
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.fusion import Node
-from serrano_py.compiler.recipes import Derived
-from serrano_py.compiler.steps import Buffer, Home, KernelLaunch, Launch, PythonLaunch, Step, View
 from serrano_py.compiler.trace import Trace
 from serrano_py.core import settings
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import DType
+from serrano_py.core.faults import LinkError
 from serrano_py.core.layout import Layout
-from serrano_py.core.operator import Operator
+from serrano_py.core.operator import Operator, Primitive
 from serrano_py.core.sizes import Dims
 from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.autodiff import GradientOperator
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.views import Assembly, IdentityOperator, TransposeOperator, ViewOperator
+from serrano_py.plan.constants import Derived
+from serrano_py.plan.steps import (
+    Buffer,
+    Home,
+    KernelLaunch,
+    Launch,
+    NamedView,
+    PythonLaunch,
+    Step,
+    View,
+)
 from serrano_py.scalar.expression import argument, constant
+
+_log = logging.getLogger("serrano_py")
 
 # Guesses, in cycles, for a NumPy form's call and for each element that it touches.
 _PYTHON_CALL, _PYTHON_ELEMENT = 100_000, 8
@@ -41,7 +55,8 @@ class Lowering:
         self._launches: list[Launch] = []
         self._writes: list[Buffer] = []
         self._derivable: set[View] = set()
-        self._names = {symbol: source.name for source, symbol in trace.values.items()}
+        self._sources = _sources_of(trace)
+        self._writers: dict[Buffer, Step] = {}
 
     def allocate(self, dims: Dims, dtype: DType, home: Home = Home.ARENA) -> View:
         view = View.whole(home, dims, dtype)
@@ -62,11 +77,11 @@ class Lowering:
 
     def derive(self, view: View, op: Operator) -> View | None:
         """`op` of `view`, computed ahead of the runs; None if `view` is not that fixed."""
-        recipe = view.buffer.recipe
-        if recipe is None or view not in self._derivable:
+        expr = view.buffer.expr
+        if expr is None or view not in self._derivable:
             return None
         (spec,) = op.infer(TensorSpec(view.dims, view.dtype))
-        return View.whole(Home.FIXED, spec.dims, spec.dtype, Derived(op, [recipe]))
+        return View.whole(Home.FIXED, spec.dims, spec.dtype, Derived(op, [expr]))
 
     # The compiler's side.
 
@@ -84,22 +99,30 @@ class Lowering:
                 self._lower(node)
                 self._close(node)
 
-    def result(self, symbol: Symbol, name: str) -> View:
-        """`symbol` in an array of its own, which the caller may keep."""
+    def result(self, symbol: Symbol, name: str, gradient_for: Sequence[str]) -> View:
+        """`symbol` in an array of its own, which the caller may keep.
+
+        A gradient is the result of a gradient's step, under the names of what it is for.
+        """
         view = self.view(symbol)
-        if view.buffer.home is Home.LATE:
-            return view
-        if view.buffer.home is not Home.ARENA or not view.fills_buffer:
-            view = self.copy(view)
-            self._finish(IdentityOperator(operator_label=name), "Copy", name, (), [view], [name])
-        view.buffer.home = Home.RESULT
+        writer = self._writers.get(view.buffer)
+        is_own = view.buffer.home is Home.ARENA and view.fills_buffer
+        if view.buffer.home is not Home.LATE:
+            if not is_own or (gradient_for and not (writer and writer.is_backward)):
+                view, op = self.copy(view), IdentityOperator(operator_label=name)
+                writer = self._finish(op, "Copy", name, (), [NamedView(view, name, view.dtype)])
+                writer.is_backward = bool(gradient_for)
+            view.buffer.home = Home.RESULT
+        if gradient_for and writer and not isinstance(writer.operator, GradientOperator):
+            others = [y for y in writer.outputs if y.view.buffer is not view.buffer]
+            writer.outputs = [*others, *(NamedView(view, x, view.dtype) for x in gradient_for)]
         return view
 
     def view(self, symbol: Symbol) -> View:
         if symbol not in self._views:
-            recipe = self._trace.recipes.get(symbol) or self._trace.volatile[symbol]
-            self._views[symbol] = View.whole(Home.FIXED, symbol.spec.dims, symbol.dtype, recipe)
-            if symbol in self._trace.recipes:
+            expr = self._trace.constant_exprs.get(symbol) or self._trace.volatile[symbol]
+            self._views[symbol] = View.whole(Home.FIXED, symbol.spec.dims, symbol.dtype, expr)
+            if symbol in self._trace.constant_exprs:
                 self._derivable.add(self._views[symbol])
         return self._views[symbol]
 
@@ -115,10 +138,21 @@ class Lowering:
             if self.view(y).buffer not in self._writes:
                 self._views[y] = self.copy(self.view(y))
         op, names = source.operator, [y.name for y in source.outputs]
-        views = [self.view(y) for y in outputs]
-        step = self._finish(op, op.operator_kind, source.name, (source.name,), views, names)
-        step.source, step.is_backward = source, source.is_backward
-        step.inputs = [self.view(x) for x in inputs]
+        if isinstance(op, GradientOperator):
+            names = op.names_of_results(source.inputs)
+        shown = self._named(outputs, names, source.outputs)
+        step = self._finish(op, op.operator_kind, source.name, (source.name,), shown)
+        step.source, step.is_backward = (
+            source,
+            source.is_backward or isinstance(op, GradientOperator),
+        )
+        step.inputs = self._named(inputs, [x.name for x in source.inputs], source.inputs)
+
+    def _named(
+        self, values: Sequence[Symbol], names: Sequence[str], sources: Sequence[Symbol]
+    ) -> list[NamedView]:
+        triples = zip(values, names, sources, strict=True)
+        return [NamedView(self.view(y), name, source.dtype) for y, name, source in triples]
 
     def _close(self, node: Node) -> None:
         """Make a step of what lowering `node` launched, if it launched anything."""
@@ -131,20 +165,28 @@ class Lowering:
         kind = naming.kind_of(node, kinds or [node.operator.operator_kind])
         label = naming.label_of(names or [kind])
         op = settings.replace(node.operator, _label=label, computation_delegate=None)
-        named = [self._names.get(y, label) for y in node.outputs]
-        step = self._finish(op, kind, label, names, [self.view(y) for y in node.outputs], named)
+        step = self._finish(op, kind, label, names, [self._shown(y, label) for y in node.outputs])
         step.is_backward = any(source.is_backward for source in sources)
 
+    def _shown(self, y: Symbol, label: str) -> NamedView:
+        """`y` as the value of the graph that it stands for, if there is one."""
+        view = self.view(y)
+        if y not in self._sources:
+            return NamedView(view, label, y.dtype)
+        source, views = self._sources[y]
+        for each in views:
+            assert isinstance(each.operator, ViewOperator)
+            dims = each.outputs[0].spec.dims
+            if (layout := each.operator.view(view.layout, dims)) is None:
+                return NamedView(self.view(y), label, y.dtype)
+            view = view.laid_out(layout._replace(dims=dims))
+        return NamedView(view, source.name, source.dtype)
+
     def _finish(
-        self,
-        op: Operator,
-        kind: str,
-        label: str,
-        nodes: tuple[str, ...],
-        outputs: list[View],
-        names: list[str],
+        self, op: Operator, kind: str, label: str, nodes: tuple[str, ...], outputs: list[NamedView]
     ) -> Step:
-        step = Step(op, kind, label, nodes, self._launches, self._writes, outputs, names)
+        step = Step(op, kind, label, nodes, self._launches, self._writes, outputs)
+        self._writers |= dict.fromkeys(self._writes, step)
         self._launches, self._writes = [], []
         self.steps.append(step)
         return step
@@ -195,12 +237,39 @@ class Lowering:
             self.copy(x, result.laid_out(place))
 
     def _compute(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
-        launched = len(self._launches)
-        if not (is_pure(op) and self._backend.lower(op, inputs, outputs, self)):
-            del self._launches[launched:]
-            self._call_forward(op, inputs, outputs)
+        launched, failure = len(self._launches), None
+        try:
+            if isinstance(op, Primitive) and self._backend.lower(op, inputs, outputs, self):
+                return
+        except LinkError as error:
+            failure = str(error)
+            _log.warning("%s runs as slower NumPy code: %s", op.operator_kind, failure)
+        del self._launches[launched:]
+        self._call_forward(op, inputs, outputs, failure)
 
-    def _call_forward(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
+    def _call_forward(
+        self, op: Operator, inputs: list[View], outputs: list[View], failure: str | None = None
+    ) -> None:
         elements = sum(view.size for view in (*inputs, *outputs))
         fixed = _PYTHON_CALL if is_pure(op) else UNKNOWN_COST
-        self._launches.append(PythonLaunch(op, inputs, outputs, fixed + _PYTHON_ELEMENT * elements))
+        cost = fixed + _PYTHON_ELEMENT * elements
+        self._launches.append(PythonLaunch(op, inputs, outputs, cost, failure))
+
+
+def _sources_of(trace: Trace) -> dict[Symbol, tuple[Symbol, list[Operation]]]:
+    """What the trace's values are in the graph, and by way of which views.
+
+    A reduction keeps its axes here, and an image has its channels last.
+    """
+    found: dict[Symbol, tuple[Symbol, list[Operation]]] = {}
+    for source, y in trace.values.items():
+        found[y] = source, []
+        views: list[Operation] = []
+        while (
+            (view := y.operation) is not None
+            and isinstance(view.operator, ViewOperator)
+            and trace.origins.get(view) is source.operation
+        ):
+            y, views = view.inputs[0], [view, *views]
+            found.setdefault(y, (source, views))
+    return found

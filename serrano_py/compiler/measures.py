@@ -1,7 +1,7 @@
 """Shape arithmetic that takes a way round through floats, as in `int(height * 0.5)`.
 
 No polynomial rounds as floats do, so such a length is an atom that evaluates the very formula.
-It still needs only the shapes, and so it does not end a section.
+It still needs only the shapes, and so it does not end a segment.
 """
 
 from __future__ import annotations

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from serrano_py.compiler.steps import Buffer, Home, Step
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE
 from serrano_py.core.sizes import Dim
+from serrano_py.plan.steps import Buffer, Home, Step
 
 # A step takes over memory from steps that it follows anyway, so that sharing costs no
 # concurrency. Steps this far back are waited for instead: they are all but sure to have ended.

@@ -52,7 +52,12 @@ def computed_first(trace: Trace, x: Symbol) -> Symbol:
         return x
     source, views = _behind_views(made.inputs[0])
     assert isinstance(made.operator, FormulaOperator)
-    if not views or x in trace.recipes or reads_rows(made.operator) or not trace.may_redo(made):
+    if (
+        not views
+        or x in trace.constant_exprs
+        or reads_rows(made.operator)
+        or not trace.may_redo(made)
+    ):
         return x
     with trace.redoing(made):
         y = FormulaOperator(made.operator.roots, source.spec.dims)(source)
@@ -60,21 +65,39 @@ def computed_first(trace: Trace, x: Symbol) -> Symbol:
 
 
 def narrowed(trace: Trace, a: Symbol, b: Symbol) -> list[Symbol] | None:
-    """Both factors as they were before they were widened, if the device multiplies those."""
-    if not trace.options.narrow_factors or (a in trace.recipes and b in trace.recipes):
+    """Both factors in the narrow types that they stand for, if the device multiplies those."""
+    if not trace.options.narrow_factors or (
+        a in trace.constant_exprs and b in trace.constant_exprs
+    ):
         return None
     found = []
-    for wide, views in map(_behind_views, (a, b)):
-        made = made_by(wide, FormulaOperator)
-        if made is None or (x := made.inputs[0]).dtype not in trace.options.narrow_factors:
+    for x in (a, b):
+        views: list[Operator] = []
+        while (narrow := _narrow_form(trace, x)) is None:
+            if (view := made_by(x, *_VIEWS)) is None:
+                return None
+            x, views = view.inputs[0], [view.operator, *views]
+        if narrow.dtype not in trace.options.narrow_factors:
             return None
-        assert isinstance(made.operator, FormulaOperator)
-        root, *others = made.operator.roots
-        widening = cast(argument(0, x.dtype), widened(x.dtype))
-        if others or root is not widening or x.spec.dims != wide.spec.dims:
-            return None
-        found.append((views, x))
-    return [_through(views, x) for views, x in found]
+        found.append(_through(views, narrow))
+    return found
+
+
+def _narrow_form(trace: Trace, x: Symbol) -> Symbol | None:
+    if (narrow := before_widening(x)) is None and x in trace.narrow_types:
+        return x.astype(trace.narrow_types[x])
+    return narrow
+
+
+def before_widening(wide: Symbol) -> Symbol | None:
+    """The narrow floats that `wide` is a cast of."""
+    made = made_by(wide, FormulaOperator)
+    if made is None or (x := made.inputs[0]).spec.dims != wide.spec.dims:
+        return None
+    assert isinstance(made.operator, FormulaOperator)
+    widening = cast(argument(0, x.dtype), widened(x.dtype))
+    (root, *others) = made.operator.roots
+    return x if root is widening and root.args and not others else None
 
 
 def _behind_views(x: Symbol) -> tuple[Symbol, list[Operator]]:

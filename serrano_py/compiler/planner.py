@@ -1,7 +1,8 @@
-"""The compiler from end to end: a section goes in, and a plan comes out."""
+"""The compiler from end to end: a segment goes in, and a plan comes out."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,90 +10,96 @@ from serrano_py.compiler import memory
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.fusion import fuse
 from serrano_py.compiler.lowering import Lowering
-from serrano_py.compiler.plan import Plan
-from serrano_py.compiler.section import DRAW, Section, Settings
-from serrano_py.compiler.steps import Home, View
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.assumptions import Assumptions, fits
 from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Size, variable
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.plan.plan import Plan
+from serrano_py.plan.segment import DRAW, CompileOptions, Segment
+from serrano_py.plan.steps import Home, View
 
 
 def make_plan(
-    section: Section, options: Settings, backend: Backend, sizes: Sequence[int] | None
+    segment: Segment, options: CompileOptions, backend: Backend, sizes: Sequence[int] | None
 ) -> Plan:
     """A plan that accepts `sizes`. Without them, one for the sizes that are most likely."""
     options = replace(options, narrow_factors=frozenset(backend.narrow_factors))
     if sizes is None:
-        trace = _likely_trace(section, options)
+        trace = _likely_trace(segment, options)
     else:
-        trace = _trace(section, options, sizes, real=True)
+        trace = _trace(segment, options, sizes, real=True)
     try:
-        return _plan_of(section, trace, backend)
+        return _plan_of(segment, trace, backend)
     finally:
         trace.dismantle()
 
 
-def _plan_of(section: Section, trace: Trace, backend: Backend) -> Plan:
+def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     assumptions = trace.assumptions
-    rest = _remainder(section, trace)
-    handed_on = [x for x in (rest.inputs if rest else ()) if x not in section.inputs]
-    wanted = {x: y for x in (*section.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
+    rest = _remainder(segment, trace)
+    handed_on = [x for x in (rest.inputs if rest else ()) if x not in segment.inputs]
+    wanted = {x: y for x in (*segment.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
 
     kept = {*wanted.values(), *trace.roots}
-    nodes = fuse(trace, ancestors(kept, trace.recipes), kept, backend.supports)
-    fed = {x: trace.values[x] for x in section.inputs}
+    nodes = fuse(trace, ancestors(kept, trace.constant_exprs), kept, backend.supports)
+    fed = {x: trace.values[x] for x in segment.inputs}
     feeds = {
         x: View.whole(Home.LATE if y.dtype == object else Home.FEED, y.spec.dims, y.dtype)
         for x, y in fed.items()
     }
     lowering = Lowering(trace, backend, {fed[x]: view for x, view in feeds.items()})
     lowering.add_nodes(nodes)
-    results = {x: lowering.result(y, x.name) for x, y in wanted.items()}
+    gradient_for: dict[Symbol, list[str]] = defaultdict(list)
+    for name, x in trace.options.gradients.items():
+        gradient_for[x].append(name)
+    results = {x: lowering.result(y, x.name, gradient_for[x]) for x, y in wanted.items()}
     arena = memory.arrange(lowering.steps, lambda dim: assumptions.example(dim) or 0)
     guards = list(assumptions.guards)
-    return Plan(section, backend, guards, lowering.steps, feeds, results, arena, rest)
+    return Plan(segment, backend, guards, lowering.steps, feeds, results, arena, rest)
 
 
-def _likely_trace(section: Section, options: Settings) -> Trace:
+def _likely_trace(segment: Segment, options: CompileOptions) -> Trace:
     """For the lengths of an image or a text; if the strides leave nothing of those, of a sound."""
-    spread = [32 * (i % 3) for i in range(len(section.variables))]
+    spread = [32 * (i % 3) for i in range(len(segment.variables))]
     try:
-        return _trace(section, options, [224 + n for n in spread], real=False)
+        return _trace(segment, options, [224 + n for n in spread], real=False)
     except InputError:
-        return _trace(section, options, [16000 + n for n in spread], real=False)
+        return _trace(segment, options, [16000 + n for n in spread], real=False)
 
 
-def _trace(section: Section, options: Settings, examples: Sequence[int], *, real: bool) -> Trace:
-    atoms = [size.atom for size in section.variables if size.atom is not None]
+def _trace(
+    segment: Segment, options: CompileOptions, examples: Sequence[int], *, real: bool
+) -> Trace:
+    atoms = [size.atom for size in segment.variables if size.atom is not None]
     assumptions = Assumptions(dict(zip(atoms, examples, strict=True)), real=real)
     with assumptions.active():
-        for a, b in section.namesakes:
+        for a, b in segment.namesakes:
             fits(a, b)
         while True:
             # An equality that turns up halfway leaves one size in two forms, so start again.
             known = len(assumptions.known)
-            trace = Trace(section, options, assumptions)
+            trace = Trace(segment, options, assumptions)
             if len(assumptions.known) == known:
                 return trace
             trace.dismantle()
 
 
-def _remainder(section: Section, trace: Trace) -> Section | None:
-    """The section that `trace` had to leave for later, if any."""
+def _remainder(segment: Segment, trace: Trace) -> Segment | None:
+    """The segment that `trace` had to leave for later, if any."""
     if not trace.deferred:
         return None
     # What is fixed is traced again there, where its readers can pack it.
     done = {
         x: y
         for x, y in trace.values.items()
-        if x.role in (Role.INPUT, Role.RESULT) and (y.known is not None or y not in trace.recipes)
+        if x.role in (Role.INPUT, Role.RESULT)
+        and (y.known is not None or y not in trace.constant_exprs)
     }
     operations = ancestors([y for operation in trace.deferred for y in operation.outputs], done)
     read = {x: done[x] for operation in operations for x in operation.inputs if x in done}
-    inputs = {DRAW: DRAW.spec} if DRAW in section.inputs else {}
+    inputs = {DRAW: DRAW.spec} if DRAW in segment.inputs else {}
     axes: dict[Size, tuple[Symbol, int]] = {}
     for x, y in read.items():
         if y.known is None:
@@ -101,12 +108,12 @@ def _remainder(section: Section, trace: Trace) -> Section | None:
                 d: (x, i) for i, d in enumerate(dims) if isinstance(d, Size) and d != y.spec.dims[i]
             }
             inputs[x] = y.spec.with_dims(dims)
-    return Section(
+    return Segment(
         operations,
         inputs,
-        [x for x in section.outputs if trace.value_of(x) is None],
-        [*section.variables, *axes],
+        [x for x in segment.outputs if trace.value_of(x) is None],
+        [*segment.variables, *axes],
         list(axes.values()),
         {x: y.known for x, y in read.items() if y.known is not None},
-        fixed={x: recipe for x, recipe in section.fixed.items() if x not in read},
+        fixed={x: expr for x, expr in segment.fixed.items() if x not in read},
     )

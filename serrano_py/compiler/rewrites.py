@@ -9,7 +9,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from serrano_py.compiler.layouts import on_channels_last
-from serrano_py.compiler.operands import computed_first, made_by, narrowed, turned_first
+from serrano_py.compiler.operands import (
+    before_widening,
+    computed_first,
+    made_by,
+    narrowed,
+    turned_first,
+)
 from serrano_py.compiler.quantized import product_of_levels
 from serrano_py.core.dtypes import FLOAT64, is_float, widened
 from serrano_py.core.operator import Operator
@@ -17,6 +23,7 @@ from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, renumbered
+from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.reductions import ReduceMeanOperator, Reduction
@@ -50,6 +57,8 @@ def rewrite(
             return [_reduction(trace, op, inputs[0], specs[0])]
         case BroadcastOperator() if specs[0].dims == inputs[0].spec.dims:
             return inputs
+        case GatherOperator() if (table := before_widening(inputs[0])) is not None:
+            return [op(table, inputs[1]).astype(specs[0].dtype)]
         case ConcatOperator() if len(inputs) == 1:
             return inputs
         case TransposeOperator() if op.order(inputs[0].ndim) == tuple(range(inputs[0].ndim)):
@@ -125,8 +134,8 @@ def _matmul(trace: Trace, a: Symbol, b: Symbol, spec: TensorSpec) -> Symbol:
         return (source @ b).reshape(spec.dims)
     if (y := product_of_levels(trace, a, b)) is not None:
         return y
-    operands = [computed_first(trace, x) for x in (a, b)]
-    return trace.primitive(MatMulOperator(), narrowed(trace, *operands) or operands, [spec])[0]
+    operands = [computed_first(trace, x) for x in narrowed(trace, a, b) or (a, b)]
+    return trace.primitive(MatMulOperator(), operands, [spec])[0]
 
 
 def _reduction(trace: Trace, op: Reduction, x: Symbol, spec: TensorSpec) -> Symbol:

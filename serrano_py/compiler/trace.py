@@ -1,8 +1,8 @@
 """A graph that simplifies itself as it is built: the first half of the compiler.
 
-A section is replayed into a trace with its input shapes, and under assumptions about them. Shape
+A segment is replayed into a trace with its input shapes, and under assumptions about them. Shape
 arithmetic becomes sizes, composite operators become their parts, equal nodes merge, and what
-depends on parameters alone becomes a recipe. Only a handful of primitive operators are left.
+depends on parameters alone becomes a constant expression. Only primitives are left.
 """
 
 from __future__ import annotations
@@ -13,10 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.compiler import rewrites
+from serrano_py.compiler import precision, rewrites
 from serrano_py.compiler.measures import Measures
-from serrano_py.compiler.recipes import Derived, Literal, Parameter, Recipe
-from serrano_py.compiler.section import DRAW, Section, Settings
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.cancellation import check_cancelled
@@ -35,9 +33,11 @@ from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperato
 from serrano_py.operators.fast import approximated
 from serrano_py.operators.random import RandomOperator
 from serrano_py.operators.views import IdentityOperator
+from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter
+from serrano_py.plan.segment import DRAW, CompileOptions, Segment
 
-_DEEPEST_RECIPE = 24
-_LARGEST_EXPANSION = 1 << 16  # elements that a recipe may add; a broadcast is better left a view
+_DEEPEST_EXPR = 24
+_LARGEST_EXPANSION = 1 << 16  # elements that folding may add; a broadcast is better left a view
 
 
 class _DependsOnDataError(Exception):
@@ -45,9 +45,9 @@ class _DependsOnDataError(Exception):
 
 
 class Trace(Graph):
-    """One section, specialised."""
+    """One segment, specialised."""
 
-    def __init__(self, section: Section, options: Settings, assumptions: Assumptions) -> None:
+    def __init__(self, segment: Segment, options: CompileOptions, assumptions: Assumptions) -> None:
         super().__init__()
         self.options, self.assumptions = options, assumptions
         #: The value here of each symbol of the source graph.
@@ -56,15 +56,17 @@ class Trace(Graph):
         self.origins: dict[Operation, Operation] = {}
         #: Source nodes that must stay steps of their own, with their inputs and outputs here.
         self.pinned: dict[Operation, tuple[Sequence[Symbol], Sequence[Symbol]]] = {}
-        self.recipes: dict[Symbol, Recipe] = {}
+        self.constant_exprs: dict[Symbol, ConstantExpr] = {}
         #: Values that are fixed during a run, but not worth deriving anything from.
-        self.volatile: dict[Symbol, Recipe] = {}
+        self.volatile: dict[Symbol, ConstantExpr] = {}
         #: Nodes that run by their `forward`, exactly as the source graph has them.
         self.as_written: set[Operation] = set()
         #: Values that their steps allocate: containers, and shapes that depend on data.
         self.late: set[Symbol] = set()
         #: Values that must be computed even if nothing reads them.
         self.roots: list[Symbol] = []
+        #: The types that the graph gives those of its narrow floats which are float32 here.
+        self.narrow_types: dict[Symbol, DType] = {}
         self.deferred: list[Operation] = []
         self._unbound: set[Symbol] = set()
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
@@ -72,30 +74,31 @@ class Trace(Graph):
         self._measures = Measures()
         self._origin: Operation | None = None
         self._pin: Operation | None = None
-        self._replay(section)
+        self._replay(segment)
 
     def value_of(self, source: Symbol) -> Symbol | None:
-        """What `source` is here; None if it is left for a later section."""
+        """What `source` is here; None if it is left for a later segment."""
         if source not in self.values and source.role in (Role.CONSTANT, Role.DEFAULT):
             self.values[source] = self.constant(source.array)
         elif source not in self.values and source.role is Role.PARAMETER:
             symbol = self.values[source] = self.placeholder(source.spec)
-            kept = self.volatile if source.name in self.options.volatile else self.recipes
+            kept = self.volatile if source.name in self.options.volatile else self.constant_exprs
             kept[symbol] = Parameter(source.name)
         return self.values.get(source)
 
-    def _replay(self, section: Section) -> None:
-        for source, spec in section.inputs.items():
+    def _replay(self, segment: Segment) -> None:
+        for source, spec in segment.inputs.items():
             self.values[source] = self.placeholder(self._simplified(spec))
-        for source, recipe in section.fixed.items():
-            if isinstance(recipe, Literal):
-                self.values[source] = self.constant(recipe.array)
+        for source, expr in segment.fixed.items():
+            if isinstance(expr, Literal):
+                self.values[source] = self.constant(expr.array)
             else:
                 self.values[source] = self.placeholder(source.spec)
-                self.recipes[self.values[source]] = recipe
-        for source, array in section.known.items():
+                self.constant_exprs[self.values[source]] = expr
+        for source, array in segment.known.items():
             self.values[source] = self._literal(array, source.dtype)
-        for operation in section.operations:
+        results, rounded = set(segment.outputs), {}
+        for operation in segment.operations:
             check_cancelled()
             found = [self.value_of(x) for x in operation.inputs]
             inputs = [x for x in found if x is not None and x not in self._unbound]
@@ -103,22 +106,37 @@ class Trace(Graph):
                 self.deferred.append(operation)
                 continue
             outputs = self._replay_node(operation, inputs)
-            self.values.update(zip(operation.outputs, outputs, strict=True))
+            for source, y in zip(operation.outputs, outputs, strict=True):
+                self.values[source] = y
+                if source in results and y.dtype != source.dtype:
+                    rounded[source] = y.astype(source.dtype)
+        self.values |= rounded
 
     def _replay_node(self, operation: Operation, inputs: list[Symbol]) -> Sequence[Symbol]:
         op = operation.operator._for_call(self.options.training)
         pinned = is_watched(operation) or not self.options.optimize or not is_pure(op)
         self._origin, self._pin = operation, operation if pinned else None
         start = len(self.operations)
-        try:
-            with inference.blaming(op):
-                outputs = self.add(op, inputs) if is_pure(op) else self._as_written(op, inputs)
-        except _DependsOnDataError:
-            outputs = self._as_written(op, inputs)
+        with inference.blaming(op):
+            try:
+                outputs = self.replay(operation, inputs) if is_pure(op) else None
+            except _DependsOnDataError:
+                outputs = None
+            if outputs is None:
+                outputs = self._as_written(*precision.unrounded(op, operation, inputs))
         if pinned:
             outputs = [self._own(y, start) for y in outputs]
             self.pinned[operation] = inputs, outputs
             self.roots += [*inputs, *outputs]
+        return outputs
+
+    def replay(self, operation: Operation, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
+        op = operation.operator._for_call(self.options.training)
+        if not isinstance(op, ControlFlow):  # whose nodes are replayed in their turn
+            op, inputs = precision.unrounded(op, operation, inputs)
+        outputs = self.add(op, inputs)
+        pairs = zip(outputs, operation.outputs, strict=True)
+        self.narrow_types |= {y: source.dtype for y, source in pairs if y.dtype != source.dtype}
         return outputs
 
     def _as_written(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
@@ -172,7 +190,7 @@ class Trace(Graph):
         if key not in self._constants:
             symbol = self._constants[key] = super().constant(array)
             assert symbol.array is not None
-            self.recipes[symbol] = Literal(symbol.array)
+            self.constant_exprs[symbol] = Literal(symbol.array)
         return self._constants[key]
 
     def add(
@@ -232,8 +250,10 @@ class Trace(Graph):
             outputs = self._nodes[key] = self._node(op, inputs, specs, None)
             self._measures.follow(op, inputs, outputs)
             if self._is_derivable(op, inputs, specs):
-                parts = [self.recipes[x] for x in inputs]
-                self.recipes |= {y: Derived(op, parts, index) for index, y in enumerate(outputs)}
+                parts = [self.constant_exprs[x] for x in inputs]
+                self.constant_exprs |= {
+                    y: Derived(op, parts, index) for index, y in enumerate(outputs)
+                }
         return self._nodes[key]
 
     def _node(
@@ -279,12 +299,12 @@ class Trace(Graph):
     def _is_derivable(
         self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
     ) -> bool:
-        if self._pin is not None or not all(x in self.recipes for x in inputs):
+        if self._pin is not None or not all(x in self.constant_exprs for x in inputs):
             return False
         growth = sum(spec.size for spec in specs) - sum(x.spec.size for x in inputs)
         return (
             not settings.holds_sizes(op)
             and not isinstance(growth, Size)
             and growth <= _LARGEST_EXPANSION
-            and all(self.recipes[x].depth < _DEEPEST_RECIPE for x in inputs)
+            and all(self.constant_exprs[x].depth < _DEEPEST_EXPR for x in inputs)
         )

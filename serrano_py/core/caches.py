@@ -1,26 +1,19 @@
-"""Bounded caches, and the lock under which expensive things are made for them."""
+"""Bounded caches, and the lock under which kernels are compiled for them."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from serrano_py.core.cancellation import check_cancelled
+from serrano_py.core.forking import lock_held_across_forks
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
 
-#: Held across a fork, so that a child never inherits LLVM, or a plan, in mid-change.
-COMPILE_LOCK = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=COMPILE_LOCK.acquire,
-        after_in_parent=COMPILE_LOCK.release,
-        after_in_child=COMPILE_LOCK._at_fork_reinit,  # type: ignore[attr-defined]
-    )
+#: Held for one kernel at a time, since LLVM and NVRTC are called from one thread at a time.
+COMPILE_LOCK = lock_held_across_forks()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,9 @@
 """Objects whose locks and threads do not survive a fork, and which start afresh in the child."""
 
+from __future__ import annotations
+
 import os
+import threading
 import weakref
 from typing import Protocol
 
@@ -15,6 +18,18 @@ _registered: weakref.WeakSet[Restartable] = weakref.WeakSet()
 
 def restart_after_fork(item: Restartable) -> None:
     _registered.add(item)
+
+
+def lock_held_across_forks() -> threading.RLock:
+    """A lock that a fork waits for, so that no child inherits what it guards in mid-change."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire,
+            after_in_parent=lock.release,
+            after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
+        )
+    return lock
 
 
 def _restart_all() -> None:

@@ -23,14 +23,15 @@ from serrano_py.core.tensor import as_array
 
 if TYPE_CHECKING:
     from serrano_py.core.operator import Operator
+    from serrano_py.core.protocols import ComputableOperator
 
 #: The bytes that results may take, for the parts of a composite as for the whole.
 _room: ContextVar[int | None] = ContextVar("room", default=None)
 
 
-def title(op: Operator) -> str:
+def title(op: ComputableOperator) -> str:
     """How a message names `op`."""
-    kind, label = op.operator_kind, op.operator_label
+    kind, label = getattr(op, "operator_kind", type(op).__name__), op.operator_label
     return kind if label == kind else f"{kind} {label!r}"
 
 

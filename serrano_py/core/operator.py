@@ -10,6 +10,7 @@ import numpy as np
 
 from serrano_py.core import inference, settings
 from serrano_py.core.annotations import T, TensorLike
+from serrano_py.core.delegation import Delegates
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, DType, as_dtype
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError, ModelError
@@ -33,7 +34,7 @@ class Options(TypedDict, total=False):
     """The keywords that every operator's constructor takes."""
 
     operator_label: str | None
-    computation_delegate: Any
+    computation_delegate: Delegates
     input_tensors: Iterable[Any] | None
     output_tensors: Iterable[Any] | None
     input_type: Any
@@ -72,7 +73,7 @@ class Operator:
         self,
         *,
         operator_label: str | None = None,
-        computation_delegate: Any = None,
+        computation_delegate: Delegates = None,
         input_tensors: Iterable[Any] | None = None,
         output_tensors: Iterable[Any] | None = None,
         input_type: Any = None,
@@ -292,6 +293,12 @@ class Operator:
         for name in self._symbolic_settings:
             value = getattr(self, name)
             yield from value if isinstance(value, tuple) else [value]
+
+
+class Primitive(Operator):
+    """An operator that a back end has a kernel for. Everything else is made of these and of views,
+    or runs as its NumPy form.
+    """
 
 
 def follows_call(op: Operator) -> bool:

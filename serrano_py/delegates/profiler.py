@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from serrano_py.core.errors import InputError
 from serrano_py.core.files import replacing
 from serrano_py.delegates.timeline import caption, draw, lanes_of
-from serrano_py.runtime.run import Run, StepRecord
+from serrano_py.runs.run import Run, StepRecord
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,7 +11,7 @@ import tqdm.auto
 
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.text import printable
-from serrano_py.runtime.run import Run
+from serrano_py.runs.run import Run
 
 _FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
 

@@ -6,7 +6,7 @@ import concurrent.futures
 import time
 from typing import TYPE_CHECKING
 
-from serrano_py.runtime.run import Run
+from serrano_py.runs.run import Run
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer

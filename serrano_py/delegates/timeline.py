@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from serrano_py.core.text import printable
-from serrano_py.runtime.run import StepRecord
+from serrano_py.runs.run import StepRecord
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -14,8 +14,8 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from serrano_py.runtime.blocking import PROGRESS_INTERVAL
-from serrano_py.runtime.listeners import Callback
+from serrano_py.runs.active import PROGRESS_INTERVAL
+from serrano_py.runs.listeners import Callback
 
 Item = TypeVar("Item")
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import distributed
 
+from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
 from serrano_py.distributed.callers import Awaiting, Blocking, iterate
 from serrano_py.distributed.maps import Map
 from serrano_py.distributed.remote import RemoteModel
-from serrano_py.runtime.listeners import listeners_of
-from serrano_py.runtime.model import Arrays, Model
+from serrano_py.models.model import Arrays, Model
+from serrano_py.runs.listeners import listeners_of
 
 Feeds = Mapping[str, Any]
 
@@ -43,7 +44,9 @@ class ClusterModel:
         self._lock = asyncio.Lock()
         self._remote: RemoteModel | None = None
 
-    def map(self, batches: Iterable[Feeds], delegate: Any = None) -> Generator[Arrays, None, None]:
+    def map(
+        self, batches: Iterable[Feeds], delegate: Delegates = None
+    ) -> Generator[Arrays, None, None]:
         """The outputs for each batch of feeds, in order. Leaving the loop cancels the rest."""
         if self._client.asynchronous:
             raise InputError("map would block the event loop of its own client: use map_async.")
@@ -55,7 +58,7 @@ class ClusterModel:
         return iterate(each.results(self._prepare))
 
     def map_async(
-        self, batches: Iterable[Feeds] | AsyncIterable[Feeds], delegate: Any = None
+        self, batches: Iterable[Feeds] | AsyncIterable[Feeds], delegate: Delegates = None
     ) -> AsyncGenerator[Arrays, None]:
         """Like `map`, for `async for`. The batches may come from an async iterable too."""
         _check_batches(batches, Iterable, AsyncIterable)

@@ -16,8 +16,9 @@ from serrano_py.core.tensor import Tensor, as_array
 from serrano_py.distributed.callers import EXHAUSTED, Awaiting, Blocking
 from serrano_py.distributed.remote import RemoteModel, check_open, on_loop
 from serrano_py.distributed.workers import BatchResult
-from serrano_py.runtime.blocking import PROGRESS_INTERVAL
-from serrano_py.runtime.listeners import (
+from serrano_py.models.model import Arrays
+from serrano_py.runs.active import PROGRESS_INTERVAL
+from serrano_py.runs.listeners import (
     BEGIN,
     END,
     FAIL,
@@ -26,8 +27,7 @@ from serrano_py.runtime.listeners import (
     RUN_PROGRESS,
     Listener,
 )
-from serrano_py.runtime.model import Arrays
-from serrano_py.runtime.run import Run, StepRecord, open_ledger
+from serrano_py.runs.run import Run, StepRecord, logs_of
 
 Result = TypeVar("Result")
 
@@ -74,7 +74,7 @@ class Map:
     ) -> None:
         self._client, self._caller, self._listeners = client, caller, listeners
         self._run, self._log = Run(), _BatchLog(expected)
-        open_ledger(self._run, self._log)
+        logs_of(self._run).append(self._log)
         self._steps: deque[_Batch] = deque()
         self._owed: list[Listener] = []
         self._exhausted = False

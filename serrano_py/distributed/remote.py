@@ -19,7 +19,7 @@ import cloudpickle
 
 from serrano_py.core.errors import SerranoError
 from serrano_py.distributed.workers import BatchResult, install, is_installed, run_batch, uninstall
-from serrano_py.runtime.model import Arrays, Model
+from serrano_py.models.model import Arrays, Model
 
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ class RemoteModel:
 
     def __init__(self, model: Model, client: Any) -> None:
         self._client, self._name = client, f"serrano-{uuid.uuid4().hex}"
-        self._version = weakref.ref(model._version)
+        self._version = weakref.ref(model._parameters)
         weakref.finalize(self, _remove, client, self._name).atexit = False  # the lease sees to that
 
     async def send(self, model: Model) -> None:
@@ -52,7 +52,7 @@ class RemoteModel:
 
     async def serves(self, model: Model) -> bool:
         """Only the scheduler knows whether it is still there: a lost connection ends the lease."""
-        if self._version() is not model._version:
+        if self._version() is not model._parameters:
             return False
         return bool(await self._client.run_on_scheduler(is_installed, self._name))
 

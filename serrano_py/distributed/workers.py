@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import distributed
 
 from serrano_py.core.errors import SerranoError
-from serrano_py.runtime.model import Arrays, Model, adopting
-from serrano_py.runtime.run import Run
-from serrano_py.runtime.scheduler import Scheduler
+from serrano_py.models.model import Arrays, Model, adopting
+from serrano_py.runs.run import Run
+from serrano_py.serving.scheduler import Scheduler
 
 _ATTEMPTS = 3  # to send a model to a worker that lives
 

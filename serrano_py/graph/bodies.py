@@ -39,7 +39,7 @@ class Body:
             return values[symbol]
 
         for operation in self.operations:
-            results = graph.add(operation.operator, [value(x) for x in operation.inputs])
+            results = graph.replay(operation, [value(x) for x in operation.inputs])
             values.update(zip(operation.outputs, results, strict=True))
         return [value(y) for y in self.outputs]
 

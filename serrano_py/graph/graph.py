@@ -253,6 +253,10 @@ class Graph:
         twin.defaults = {}
         return twin
 
+    def replay(self, operation: Operation, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
+        """Add what a node of another graph does, to these `inputs`."""
+        return self.add(operation.operator, inputs)
+
     def placeholder(self, spec: TensorSpec) -> Symbol:
         """A value that whoever runs this part of the graph supplies by position."""
         return self._source(self.fresh_name("Argument"), spec, Role.INPUT)

@@ -13,9 +13,9 @@ from onnx.backend import base
 
 from serrano_py.core.errors import DeviceError, InputError
 from serrano_py.core.tensor import as_array
+from serrano_py.models.loading import load
+from serrano_py.models.model import Model
 from serrano_py.onnx_io.writer import type_code
-from serrano_py.runtime.loading import load
-from serrano_py.runtime.model import Model
 
 __all__ = [
     "Backend",

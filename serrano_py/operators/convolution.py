@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from serrano_py.core.assumptions import all_fit, fits, show
 from serrano_py.core.dtypes import Array, promoted, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
 from serrano_py.core.settings import integer, integers
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
@@ -67,7 +67,7 @@ class Filtering(Operator):
         return CorrelateOperator(window, self.groups)(g, flipped)
 
 
-class CorrelateOperator(Filtering):
+class CorrelateOperator(Filtering, Primitive):
     """Each of the filters (filters, channels, *kernel) times each patch of x, channels last."""
 
     def infer(self, x: TensorSpec, w: TensorSpec) -> list[TensorSpec]:
@@ -100,7 +100,7 @@ class CorrelateOperator(Filtering):
         return [self.for_input(x, w, g), for_w.reshape(w.lengths)]
 
 
-class FilterGradientOperator(Filtering):
+class FilterGradientOperator(Filtering, Primitive):
     """The sum over all places of g times the patch of x there: (filters, taps, channels)."""
 
     def infer(self, x: TensorSpec, g: TensorSpec) -> list[TensorSpec]:

@@ -11,7 +11,7 @@ from serrano_py.core import inference
 from serrano_py.core.assumptions import broadcast
 from serrano_py.core.dtypes import Array, DType, is_float, promoted, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Dims
 from serrano_py.core.specs import TensorSpec
@@ -115,7 +115,7 @@ class ElementwiseOperator(Operator):
         return [constant(x, dtype).detail if type(x) in (bool, int, float) else x for x in inputs]
 
 
-class FormulaOperator(ElementwiseOperator):
+class FormulaOperator(ElementwiseOperator, Primitive):
     """Ready-made expressions, one for each output: a gradient, or several operators fused.
 
     The outputs have the given `shape`, or else the one that the inputs broadcast to.

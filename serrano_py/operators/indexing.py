@@ -11,7 +11,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, concrete, is_less, show
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
 from serrano_py.core.settings import axis_in, integer, integers, number
 from serrano_py.core.sizes import Dim, product
 from serrano_py.core.specs import TensorSpec, unknown
@@ -37,7 +37,7 @@ def wrapped(indices: Array, length: int) -> Array:
     return numpy_form.checked_index(numpy_form.as_index(indices), length)
 
 
-class GatherOperator(Operator):
+class GatherOperator(Primitive):
     """The slices of data at the indices along `axis`, like `np.take`."""
 
     _index_inputs = (1,)
@@ -60,7 +60,7 @@ class GatherOperator(Operator):
         return [ScatterAddOperator(data.lengths, self.axis)(upstream[0], indices), None]
 
 
-class ScatterAddOperator(Operator):
+class ScatterAddOperator(Primitive):
     """Zeros of the given shape, plus each update at its index: the transpose of a gather."""
 
     _symbolic_settings = ("shape",)

@@ -10,7 +10,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, broadcast, is_equal, show
 from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
 from serrano_py.core.settings import axes_in, axis_in, integer, integers, is_pending, length_of
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.arithmetic import MaxConstantOperator
@@ -85,7 +85,7 @@ def _shared(g: Symbol, count: Symbol) -> Symbol:
     return apply_formula(lambda g, count: g / count.astype(g.dtype), g, count)
 
 
-class ReduceSumOperator(Reduction):
+class ReduceSumOperator(Reduction, Primitive):
     """The sum over the given axes, by default all."""
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
@@ -95,7 +95,7 @@ class ReduceSumOperator(Reduction):
         return g
 
 
-class ReduceMeanOperator(Reduction):
+class ReduceMeanOperator(Reduction, Primitive):
     """The mean over the given axes, by default all. That of integers truncates."""
 
     def _result_type(self, dtype: DType) -> DType:
@@ -108,7 +108,7 @@ class ReduceMeanOperator(Reduction):
         return _shared(g, SizeOperator()(x) // MaxConstantOperator(1)(SizeOperator()(y)))
 
 
-class ReduceProdOperator(Reduction):
+class ReduceProdOperator(Reduction, Primitive):
     """The product over the given axes, by default all."""
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
@@ -137,14 +137,14 @@ class Extreme(Reduction):
         return WhereOperator()(chosen, _shared(g, self.total(chosen)), 0)
 
 
-class ReduceMaxOperator(Extreme):
+class ReduceMaxOperator(Extreme, Primitive):
     """The maximum over the given axes, by default all. That of no values is -inf."""
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
         return x.max(axes, initial=lowest(x.dtype))
 
 
-class ReduceMinOperator(Extreme):
+class ReduceMinOperator(Extreme, Primitive):
     """The minimum over the given axes, by default all. That of no values is inf."""
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from serrano_py.core.assumptions import fits, is_less, show
 from serrano_py.core.dtypes import Array, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
 from serrano_py.core.settings import integers, number
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, smaller
 from serrano_py.core.specs import TensorSpec
@@ -178,7 +178,7 @@ def _overlaps(slide: Slide) -> Iterator[tuple[int, slice, slice]]:
             )
 
 
-class UnfoldOperator(Operator):
+class UnfoldOperator(Primitive):
     """What each tap of a window sees at each place: (batch, *places, taps, channels).
 
     Outside the image it sees `fill`. By default the places are those that the window gives.
@@ -216,7 +216,7 @@ class UnfoldOperator(Operator):
         return [FoldOperator(self.window, inputs[0].lengths[1:-1])(*upstream)]
 
 
-class FoldOperator(Operator):
+class FoldOperator(Primitive):
     """The transpose of `Unfold`: an image in which each pixel is the sum of the taps on it."""
 
     _symbolic_settings = ("lengths",)

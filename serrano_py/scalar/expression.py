@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from serrano_py.core.dtypes import BOOL, FLOAT32, INT64, DType, is_float, promoted
 from serrano_py.core.errors import InputError
+from serrano_py.core.forking import lock_held_across_forks
 from serrano_py.core.inference import title
 from serrano_py.core.settings import Traced
 from serrano_py.core.tensor import Tensor
@@ -36,6 +37,7 @@ ROW_REDUCTIONS = frozenset({"row_sum", "row_mean", "row_max"})
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _interned: weakref.WeakValueDictionary[Hashable, Scalar] = weakref.WeakValueDictionary()
+_interning = lock_held_across_forks()
 
 
 class Scalar(Traced["Scalar"]):
@@ -182,7 +184,8 @@ def node(primitive: str, args: tuple[Scalar, ...], dtype: DType, detail: Any = N
     if found is None:
         found = Scalar()
         found.primitive, found.args, found.dtype, found.detail = primitive, args, dtype, detail
-        found = _interned.setdefault(key, found)
+        with _interning:  # equal expressions must be one object, whichever threads make them
+            found = _interned.setdefault(key, found)
     return found
 
 

@@ -9,23 +9,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from serrano_py.backends.devices import backend_at
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import INT64, Array, DType, frozen, is_float, read_only, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.tensor import as_array
+from serrano_py.executor.execute import execute
+from serrano_py.executor.feeds import claim_named
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
-from serrano_py.runtime import queries
-from serrano_py.runtime.awaiting import run_awaiting
-from serrano_py.runtime.blocking import run_blocking
-from serrano_py.runtime.execution import Execution
-from serrano_py.runtime.feeds import claim_named
-from serrano_py.runtime.fibers import Fiber, Gate
-from serrano_py.runtime.model import Model, Updater
-from serrano_py.runtime.programs import execute, own_arrays
-from serrano_py.runtime.weights import NO_PARAMETERS
+from serrano_py.models.model import Model, Updater
+from serrano_py.models.requests import Program, Request, program_for
+from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.awaiting import run_awaiting
+from serrano_py.runs.blocking import run_blocking
+from serrano_py.runs.gates import Gate
 
 LearningRate = float | Callable[[int], float]
 
@@ -45,17 +43,19 @@ class Optimizer:
         self._steps = 0
         #: For each parameter: its own count of steps, and its slots.
         self._state: dict[str, tuple[int, list[Array]]] = {}
-        self._answers = BoundedCache[Any, queries.Answer](16)
+        self._programs = BoundedCache[Any, Program](16)
         self._turn = Gate()
         restart_after_fork(self._turn)
 
     def step(self, model: Model, grads: Mapping[str, Any]) -> None:
         """Update the parameters that `grads` names: all of them, or on an error none."""
-        run_blocking(self._execution(model, grads))
+        updater = _updater(model, grads)
+        run_blocking(updater.new_run(), self._step, updater, grads)
 
     async def step_async(self, model: Model, grads: Mapping[str, Any]) -> None:
         """Like `step`. Cancelling the call stops the work, and never leaves half a step."""
-        await run_awaiting(self._execution(model, grads))
+        updater = _updater(model, grads)
+        await run_awaiting(updater.new_run(), self._step, updater, grads)
 
     def state_dict(self) -> dict[str, Array]:
         """What the optimizer has learnt, without its settings, as arrays for `np.savez`."""
@@ -92,7 +92,9 @@ class Optimizer:
         self._steps, self._state = _count(steps, kind), loaded
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_answers", "_turn")}
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_programs", "_turn")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__init__(self, state["learning_rate"])
@@ -112,39 +114,26 @@ class Optimizer:
         """The next weight, and then the next slots."""
         raise NotImplementedError
 
-    def _execution(self, model: Model, grads: Mapping[str, Any]) -> Execution:
-        if not isinstance(model, Model) or not isinstance(grads, Mapping):
-            raise InputError(
-                "step takes a Model and its gradients by name: the second result of grad."
-            )
-        updater = Updater(model)
-        return updater.execution(lambda execution: self._live(execution, updater, grads))
-
-    def _live(
-        self, execution: Execution, updater: Updater, grads: Mapping[str, Any]
-    ) -> Fiber[None]:
+    async def _step(self, run: ActiveRun, updater: Updater, grads: Mapping[str, Any]) -> None:
         if isinstance(grads, dict):  # another mapping may be slow to read, like an .npz
             claim_named(grads, "The gradient for")
-        yield from execution.off_loop()
-        yield from execution.hold(self._turn)
-        yield from updater.take_turn(execution)
+        await run.leave_loop()
+        await run.take_turn(self._turn)
+        await updater.take_turn(run)
         rate = self.learning_rate
-        rate = nonnegative(
-            execution.call(rate, self._steps) if callable(rate) else rate, "learning_rate"
-        )
+        rate = nonnegative(run.call(rate, self._steps) if callable(rate) else rate, "learning_rate")
         weights, state = {}, {}
         for name, grad in grads.items():
             w, g = updater.weight_and_gradient(name, grad)
             steps, slots = self._state_of(name, w)
             numbers = [np.array(n, widened(w.dtype)) for n in self._numbers(rate, steps + 1)]
-            answer = self._answer(w.dtype, len(numbers))
+            program = self._program(w.dtype, len(numbers))
             given = [*(array.reshape(-1) for array in (w, g, *slots)), *numbers]
-            values = dict(zip(answer.inputs.values(), given, strict=True))
-            yield from execute(execution, answer.program, values, NO_PARAMETERS)
-            results = own_arrays(list(answer.outputs.values()), values)
+            values = dict(zip(program.inputs.values(), given, strict=True))
+            results = map(as_array, await execute(run, program.plans, values))
             weights[name], *slots = (result.reshape(w.shape) for result in results)
             state[name] = steps + 1, slots
-        execution.check()
+        run.check()
         updater.commit(weights)
         self._steps, self._state = self._steps + 1, self._state | state
 
@@ -161,8 +150,8 @@ class Optimizer:
             )
         return steps, slots
 
-    def _answer(self, dtype: DType, count: int) -> queries.Answer:
-        found = self._answers.get(dtype)
+    def _program(self, dtype: DType, count: int) -> Program:
+        found = self._programs.get(dtype)
         if found is None:
             graph, wide = Graph(), widened(dtype)
             w, g = (graph.input(name, ("n",), dtype).astype(wide) for name in ("w", "g"))
@@ -171,9 +160,14 @@ class Optimizer:
             new, *slots = self._update(w, g, slots, numbers)
             for index, y in enumerate([new.astype(dtype), *slots]):
                 graph.output(f"next{index}", y)
-            answer = queries.answer(graph, queries.Query(), backend_at(None))
-            found = self._answers.put(dtype, answer)
+            found = self._programs.put(dtype, program_for(graph, Request()))
         return found
+
+
+def _updater(model: Model, grads: Mapping[str, Any]) -> Updater:
+    if not isinstance(model, Model) or not isinstance(grads, Mapping):
+        raise InputError("step takes a Model and its gradients by name: the second result of grad.")
+    return Updater(model)
 
 
 def nonnegative(value: Any, name: str) -> float:

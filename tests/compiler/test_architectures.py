@@ -7,7 +7,7 @@ from onnx.helper import make_node
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.compiler import program
-from serrano_py.compiler.steps import PythonLaunch
+from serrano_py.plan.steps import PythonLaunch
 from tests.compiler.checking import assert_close, kinds_of_steps, model_of, normal, run, softmax
 from tests.onnx_io.small_models import onnx_model, onnx_runtime_results
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serrano_py.compiler.memory import arrange
-from serrano_py.compiler.steps import Home, Step, View
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32
+from serrano_py.plan.steps import Home, Step, View
 from tests.compiler.checking import assert_close, model_of, normal, run
 
 

@@ -6,8 +6,8 @@ import operator
 import pytest
 
 import serrano_py as sr
-from serrano_py.compiler.evaluators import checker, evaluator
 from serrano_py.core import assumptions, sizes
+from serrano_py.plan.evaluators import checker, evaluator
 
 A, B = sizes.variable("a"), sizes.variable("b")
 FORMS = [A, B, 1, 3, A + B, 2 * A, A * B, A // 2, B - 1]

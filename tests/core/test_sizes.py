@@ -5,8 +5,8 @@ import operator
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serrano_py.compiler.evaluators import evaluator
 from serrano_py.core import sizes
+from serrano_py.plan.evaluators import evaluator
 
 A, B = sizes.variable("a"), sizes.variable("b")
 #: Each on sizes, and on integers. A divisor is made positive first.

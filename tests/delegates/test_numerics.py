@@ -5,7 +5,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.delegates import NumericsCheck
 from serrano_py.operators import DivideOperator, SqrtOperator
-from tests.runtime.scenes import CALLERS, FEEDS, X, branches_of, branching_model, call
+from tests.scenes import CALLERS, FEEDS, X, branches_of, branching_model, call
 
 
 @pytest.mark.parametrize("caller", CALLERS)

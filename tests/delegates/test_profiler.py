@@ -11,7 +11,7 @@ from matplotlib import pyplot
 
 import serrano_py as sr
 from serrano_py.delegates import Profiler
-from tests.runtime.scenes import FEEDS, Log, branching_model, model_doing, raising
+from tests.scenes import FEEDS, Log, branching_model, model_doing, raising
 
 AWKWARD = '_$\\frac{$ "a"\n\x1b[2J'
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from serrano_py.delegates import Progress
-from tests.runtime.scenes import CALLERS, FEEDS, call, model_doing, raising, wait_until
+from tests.scenes import CALLERS, FEEDS, call, model_doing, raising, wait_until
 
 
 class Terminal(io.StringIO):

@@ -10,7 +10,7 @@ from opentelemetry.trace import StatusCode
 
 import serrano_py as sr
 from serrano_py.delegates import OpenTelemetry, Profiler
-from tests.runtime.scenes import (
+from tests.scenes import (
     CALLERS,
     FEEDS,
     LOOPS,

@@ -18,7 +18,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.delegates import Profiler
 from serrano_py.distributed import ClusterModel
-from tests.runtime.scenes import LOOPS, Log, delegate, raising, run_on, wait_until
+from tests.scenes import LOOPS, Log, delegate, raising, run_on, wait_until
 
 W = np.random.default_rng(0).standard_normal((3, 3))
 BATCHES = [{"x": np.full((1 + index % 4, 3), index / 10)} for index in range(12)]

@@ -9,8 +9,8 @@ from scipy import stats
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.core.settings import signature_of
-from serrano_py.onnx_io.saving import save
 from serrano_py.graph.values import interpret
+from serrano_py.onnx_io.saving import save
 from tests.operators.catalogue import (
     DETERMINISTIC,
     RECORDS,

@@ -12,7 +12,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py import operators as O
 from serrano_py.training import SGD, AdamW
-from tests.runtime.scenes import CALLERS, LOOPS, PATIENCE, call, run_on, until, wait_until
+from tests.scenes import CALLERS, LOOPS, PATIENCE, call, run_on, until, wait_until
 
 ONES = {"a": np.ones(4, np.float32), "b": np.ones(4, np.float32)}
 

@@ -10,12 +10,12 @@ from serrano_py.backends.cpu import formulas, panels
 from serrano_py.backends.cpu.matmul import Stack, stacks, with_unit_step
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.cpu.values import Value
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedAttentionOperator
-from serrano_py.compiler.steps import WORKERS, View
 from serrano_py.core import sizes
 from serrano_py.core.sizes import ceil_divide, product, round_up
+from serrano_py.jit.values import Value
+from serrano_py.plan.steps import WORKERS, View
 
 _STRIP = 24  # queries whose scores exist together
 _FEWEST_QUERIES, _MOST_QUERIES = 48, 384  # in a tile: enough to repay the packing

@@ -17,10 +17,7 @@ from serrano_py.backends.cpu import (
     reductions,
     windows,
 )
-from serrano_py.backends.cpu.jit import UnresolvedError
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.backends.cpu.target import Target
-from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.backends.scope import NATIVE, REDUCTIONS, has_kernel_types
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
@@ -29,16 +26,18 @@ from serrano_py.compiler.fused import (
     FusedWindowOperator,
 )
 from serrano_py.compiler.lowering import Lowering
-from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import Array, DType
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.operator import Operator
+from serrano_py.jit.target import Target
+from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
+from serrano_py.plan.steps import View
 
 
 @dataclass(frozen=True)
@@ -58,13 +57,10 @@ class CpuBackend:
         return isinstance(op, FusedAttentionOperator)
 
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
-        lowering = _LOWERINGS.get(type(op))
+        lowering = LOWERINGS.get(type(op))
         if lowering is None or not has_kernel_types(op, inputs, outputs):
             return False
-        try:
-            lowering(op, inputs, outputs, Emitter(step, self.target))
-        except UnresolvedError:
-            return False
+        lowering(op, inputs, outputs, Emitter(step, self.target))
         return True
 
     def keep(self, array: Array) -> Array:
@@ -102,7 +98,7 @@ def _write_sizes(k: Kernel, tile: Value, /, result: Pointer, values: tuple[Value
         result[index] = value.to(result.dtype)
 
 
-_LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter], None]] = {
+LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter], None]] = {
     FormulaOperator: _formula,
     FusedMatMulOperator: matmul.lower,
     FusedByteMatMulOperator: byte_matmul.lower,

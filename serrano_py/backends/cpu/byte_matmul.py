@@ -12,18 +12,18 @@ from serrano_py.backends.cpu.dots import SMALL_FACTOR, Dot
 from serrano_py.backends.cpu.matmul import Stack, stacks, tile_height, tile_width
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.cpu.target import Target
-from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
-from serrano_py.compiler.recipes import Derived, Literal, Recipe
-from serrano_py.compiler.steps import WORKERS, View
 from serrano_py.core import inference, sizes
 from serrano_py.core.dtypes import INT32, Array
 from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import ceil_divide, product
+from serrano_py.jit.target import Target
+from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.quantization import INT8
+from serrano_py.plan.constants import ConstantExpr, Derived, Literal
+from serrano_py.plan.steps import WORKERS, View
 from serrano_py.scalar.expression import argument, cast
 
 _PACKED_IN_A_TILE = 1 << 15
@@ -67,18 +67,18 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
 
 def _is_small(b: View) -> bool:
     """Whether `b` is a constant of seven bits, as quantizers make them for processors like this."""
-    recipe = b.buffer.recipe
-    if recipe is None or recipe.parameters:
+    expr = b.buffer.expr
+    if expr is None or expr.parameters:
         return False
-    levels = _value_of(recipe)
+    levels = _value_of(expr)
     return bool(levels.min(initial=0) >= -SMALL_FACTOR and levels.max(initial=0) <= SMALL_FACTOR)
 
 
-def _value_of(recipe: Recipe) -> Array:
-    if isinstance(recipe, Derived):
-        return inference.forward(recipe.operator, [*map(_value_of, recipe.inputs)])[recipe.output]
-    assert isinstance(recipe, Literal)
-    return recipe.array
+def _value_of(expr: ConstantExpr) -> Array:
+    if isinstance(expr, Derived):
+        return inference.forward(expr.operator, [*map(_value_of, expr.inputs)])[expr.output]
+    assert isinstance(expr, Literal)
+    return expr.array
 
 
 def block(

@@ -15,12 +15,12 @@ from serrano_py.backends.cpu.matmul import even_share
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.patches import Image
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.cpu.values import Pointer, Value
-from serrano_py.compiler.steps import WORKERS, View
 from serrano_py.core import sizes
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, product, round_up
+from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator
+from serrano_py.plan.steps import WORKERS, View
 
 _SLAB_SHARE = 5 / 8  # of the first-level cache, where a panel stays while patches stream by
 _MOST_ROWS, _MOST_COLUMNS = 108, 512

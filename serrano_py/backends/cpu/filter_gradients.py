@@ -11,12 +11,12 @@ from serrano_py.backends.cpu.matmul import even_share
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.patches import MOST_LANES, Image
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.cpu.values import Pointer, Value
-from serrano_py.compiler.steps import View
 from serrano_py.core import sizes
 from serrano_py.core.sizes import ceil_divide, larger, product
+from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import FilterGradientOperator
 from serrano_py.operators.reductions import ReduceSumOperator
+from serrano_py.plan.steps import View
 
 _CHUNK, _SLAB = 2048, 128  # places
 _MOST_ROWS, _MOST_COLUMNS = 96, 192

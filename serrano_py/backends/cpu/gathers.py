@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.backends.cpu.values import Pointer, Value
-from serrano_py.compiler.steps import View
 from serrano_py.core.sizes import ceil_divide, product
+from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
+from serrano_py.plan.steps import View
 
 _TILE_BYTES = 1 << 17
 _SCATTER_COLUMNS = 64

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from serrano_py.backends.cpu import coefficients
-from serrano_py.backends.cpu.values import Value
 from serrano_py.core.dtypes import FLOAT32, INT32
+from serrano_py.jit.values import Value
 
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH

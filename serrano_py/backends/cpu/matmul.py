@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from serrano_py.backends.cpu import formulas, panels
 from serrano_py.backends.cpu.panels import PackOperator, Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
-from serrano_py.compiler.steps import WORKERS, View
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.sizes import Dims, ceil_divide, product
+from serrano_py.jit.values import Pointer, Value
+from serrano_py.plan.steps import WORKERS, View
 
 _SLAB_SHARE = 15 / 16  # of the second-level cache, for a tile's rows, its panel and the next
 _MOST_ROWS = 192

@@ -13,13 +13,13 @@ from typing import Any, Unpack
 import numpy as np
 
 from serrano_py.backends.cpu.routines import Kernel
-from serrano_py.backends.cpu.target import Target
-from serrano_py.backends.cpu.values import Pointer, Value
-from serrano_py.compiler.recipes import Repacking
 from serrano_py.core.dtypes import CACHE_LINE, Array, DType, aligned_empty
 from serrano_py.core.operator import Options
 from serrano_py.core.sizes import Dim, ceil_divide
 from serrano_py.core.specs import TensorSpec
+from serrano_py.jit.target import Target
+from serrano_py.jit.values import Pointer, Value
+from serrano_py.plan.constants import Repacking
 
 _MOST_ROWS = 8  # each needs an address register
 _LOWEST_STRIP = 3

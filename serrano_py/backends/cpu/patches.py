@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.cpu.values import Pointer, Value
-from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import BOOL
 from serrano_py.core.sizes import Dim, ceil_divide, product, smaller
+from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.windows import Slide, UnfoldOperator
+from serrano_py.plan.steps import View
 
 MOST_LANES = 16  # on any target
 _TILE_ELEMENTS = 1 << 15

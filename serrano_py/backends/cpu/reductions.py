@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from serrano_py.backends.cpu.elements import Total
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.backends.totals import Pass, passes
-from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import FLOAT64
 from serrano_py.core.sizes import ceil_divide, larger
+from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.reductions import Reduction
+from serrano_py.plan.steps import View
 
 _TILE_ELEMENTS = 1 << 16
 _COLUMNS = 256  # in a tile

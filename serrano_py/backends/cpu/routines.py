@@ -22,17 +22,17 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu.builder import Function, Record, module_text
-from serrano_py.backends.cpu.jit import Library
-from serrano_py.backends.cpu.state import WalkState, WorkerState
-from serrano_py.backends.cpu.target import Target
-from serrano_py.backends.cpu.values import BYTE, Operand, Pointer, Value
-from serrano_py.backends.faults import Fault
 from serrano_py.compiler.lowering import Lowering
-from serrano_py.compiler.steps import KernelLaunch, View, Word
-from serrano_py.core.caches import BoundedCache, compiling
+from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import BOOL, INT64, DType
+from serrano_py.core.faults import Fault
 from serrano_py.core.sizes import Dim, Size
+from serrano_py.jit.abi import RunState, WorkerState
+from serrano_py.jit.builder import Function, Record, module_text
+from serrano_py.jit.linker import Library
+from serrano_py.jit.target import Target
+from serrano_py.jit.values import BYTE, Operand, Pointer, Value
+from serrano_py.plan.steps import KernelLaunch, View, Word
 from serrano_py.scalar.numpy_form import LARGEST_INDEX
 
 # NumPy's C API keeps an array's data pointer straight after the object header.
@@ -48,7 +48,7 @@ class Kernel(Function):
         super().__init__("routine", count + 2, target)
         self.words = self.parameters[0].pointer(INT64)
         self.worker = Record(WorkerState, self.parameters[1])
-        self._walk = Record(WalkState, self.worker.walk)
+        self._run = Record(RunState, self.worker.run)
 
     def scratch(self, dtype: DType = BYTE) -> Pointer:
         """The memory that the launch asked for, which is this thread's alone."""
@@ -56,11 +56,11 @@ class Kernel(Function):
 
     def base(self, index: Value) -> Pointer:
         """The first byte of one of the run's arrays."""
-        array = self._walk.arrays.pointer(INT64)[index]
+        array = self._run.arrays.pointer(INT64)[index]
         return (array + _DATA_OFFSET).pointer(INT64)[0].pointer()
 
     def leave_if_stopped(self) -> None:
-        with self.when(self._walk.stopped != 0):
+        with self.when(self._run.stopped != 0):
             self.leave(Fault.STOPPED)
 
     def checked_index(self, index: Value, length: Value, mask: Value | None = None) -> Value:
@@ -135,9 +135,8 @@ class Call:
 
     def _compile(self, target: Target) -> Library:
         key = (self.routine, target, *self.arguments, _structure(tuple(self.arguments.values())))
-        with compiling():
-            found = _compiled.get(key)
-            return found or _compiled.put(key, Library(self.source(target), ["routine"], target))
+        found = _compiled.get(key)
+        return found or _compiled.put(key, Library(self.source(target), ["routine"], target))
 
 
 class Emitter:

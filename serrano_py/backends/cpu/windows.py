@@ -12,16 +12,16 @@ from serrano_py.backends.cpu import convolution, filters, formulas
 from serrano_py.backends.cpu.elements import Total
 from serrano_py.backends.cpu.patches import MOST_LANES, Image, is_inside, origins
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.cpu.values import Pointer, Value
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedWindowOperator, Windowed
-from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import BOOL, INT64
 from serrano_py.core.sizes import Dims, ceil_divide, larger, product, round_up
 from serrano_py.core.specs import TensorSpec
+from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.pooling import WindowMaxOperator
 from serrano_py.operators.windows import FoldOperator, Slide
+from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import argument
 from serrano_py.scalar.numpy_form import lowest
 

@@ -19,8 +19,6 @@ from serrano_py.compiler.fused import (
     FusedWindowOperator,
 )
 from serrano_py.compiler.lowering import Lowering
-from serrano_py.compiler.plan import Binding
-from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import FLOAT16, Array, DType
 from serrano_py.core.operator import Operator
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
@@ -29,6 +27,8 @@ from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
+from serrano_py.plan.plan import BoundPlan
+from serrano_py.plan.steps import View
 
 _SIZES_AT_ONCE = 256  # a kernel's arguments may take 4 KiB
 
@@ -49,7 +49,7 @@ class CudaBackend:
         return isinstance(op, FusedAttentionOperator)
 
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
-        lowering = _LOWERINGS.get(type(op))
+        lowering = LOWERINGS.get(type(op))
         if lowering is None or not has_kernel_types(op, inputs, outputs):
             return False
         lowering(op, inputs, outputs, CudaEmitter(step, self.gpu))
@@ -58,8 +58,8 @@ class CudaBackend:
     def keep(self, array: Array) -> CudaConstant:
         return CudaConstant(self.gpu, array)
 
-    def queue(self, binding: Binding, check: Callable[[], None]) -> StreamQueue:
-        return StreamQueue(self.gpu, binding, check)
+    def queue(self, bound: BoundPlan, check: Callable[[], None]) -> StreamQueue:
+        return StreamQueue(self.gpu, bound, check)
 
 
 def _sizes(op: SizesOperator, inputs: list[View], outputs: list[View], step: CudaEmitter) -> None:
@@ -71,7 +71,7 @@ def _sizes(op: SizesOperator, inputs: list[View], outputs: list[View], step: Cud
         step.for_each("sizes", body, 1, step.cost(0), y=outputs[0], **named)
 
 
-_LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], CudaEmitter], None]] = {
+LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], CudaEmitter], None]] = {
     FormulaOperator: formulas.lower,
     FusedMatMulOperator: products.lower,
     FusedByteMatMulOperator: products.lower_bytes,

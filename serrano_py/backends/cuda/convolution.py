@@ -9,7 +9,6 @@ from serrano_py.backends.cuda.formulas import with_epilogue
 from serrano_py.backends.cuda.kernels import CudaEmitter
 from serrano_py.backends.cuda.products import multiply
 from serrano_py.compiler.fused import FusedWindowOperator, Windowed
-from serrano_py.compiler.steps import View
 from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import Dim, Dims, product
 from serrano_py.core.specs import TensorSpec
@@ -17,6 +16,7 @@ from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOp
 from serrano_py.operators.pooling import WindowMaxOperator
 from serrano_py.operators.views import TransposeOperator
 from serrano_py.operators.windows import FoldOperator
+from serrano_py.plan.steps import View
 
 
 def lower(

@@ -13,10 +13,10 @@ from typing import Any
 from serrano_py.backends.cuda.elements import CudaAccumulator, expression
 from serrano_py.backends.cuda.kernels import SHARE, CudaEmitter, c_type, indented, team_for
 from serrano_py.backends.rows import Spread, Step, Tensor, spread
-from serrano_py.compiler.steps import View
 from serrano_py.core.dtypes import DType
 from serrano_py.core.sizes import Dims, ceil_divide, larger, product
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar, argument, cast, ordered
 
 # A team that has no row repeats the last one with no columns, and so meets every barrier.

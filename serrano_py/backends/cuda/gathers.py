@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from serrano_py.backends.cuda import formulas
 from serrano_py.backends.cuda.kernels import CudaEmitter
-from serrano_py.compiler.steps import View
 from serrano_py.core.sizes import larger, product
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
+from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import constant
 
 # `whole` is (outer, length, inner), and `slices` is (outer, count, inner).

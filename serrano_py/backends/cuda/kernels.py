@@ -11,10 +11,10 @@ import numpy as np
 from serrano_py.backends.cuda.gpus import Gpu
 from serrano_py.backends.cuda.modules import ModuleCache
 from serrano_py.compiler.lowering import Lowering
-from serrano_py.compiler.steps import KernelLaunch, View, Word
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import BOOL, DType
 from serrano_py.core.sizes import Dim, ceil_divide
+from serrano_py.plan.steps import KernelLaunch, View, Word
 
 #: In a block, as in `prelude.cuh`.
 THREADS = 256

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from serrano_py.backends.cuda.products import Gemm
-from serrano_py.compiler.plan import Binding, Plan
-from serrano_py.compiler.steps import KernelLaunch, View
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import Array
+from serrano_py.plan.plan import BoundPlan, Plan
+from serrano_py.plan.steps import KernelLaunch, View
 
 #: Where a launch's words are, from its first. Those from `RECORD` on are a kernel's arguments.
 TILES, CODE, RECORD, NUMBER, OWN = 0, 2, 3, 4, 5
@@ -40,12 +40,12 @@ class LaunchTable:
 
     @classmethod
     def of(cls, plan: Plan) -> LaunchTable:
-        table: LaunchTable = plan.prepared.get(cls) or plan.prepared.setdefault(cls, cls(plan))
+        table: LaunchTable = plan.derived.get(cls) or plan.derived.setdefault(cls, cls(plan))
         return table
 
-    def words(self, binding: Binding, addresses: Sequence[int], record: int) -> Array:
+    def words(self, bound: BoundPlan, addresses: Sequence[int], record: int) -> Array:
         """The table for one run, whose arrays are at these `addresses`."""
-        words = binding.table.copy()
+        words = bound.table.copy()
         words[self._views] += np.array(addresses, np.int64)[self._view_bases]
         words[self._starts + RECORD] = record
         words[self._starts + NUMBER] = self._numbers

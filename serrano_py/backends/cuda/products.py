@@ -16,10 +16,10 @@ from serrano_py.compiler.fused import (
     FusedByteMatMulOperator,
     FusedMatMulOperator,
 )
-from serrano_py.compiler.steps import View, Word
 from serrano_py.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, widened
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims, is_nonnegative
+from serrano_py.plan.steps import View, Word
 
 _DOUBLE_SLOWNESS, _TENSOR_CORE_GAIN = 16, 4
 _ITEMSIZES = {code: dtype.itemsize for dtype, code in TYPE_CODES.items()}

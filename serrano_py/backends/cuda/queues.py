@@ -18,11 +18,11 @@ from serrano_py.backends.cuda.products import Gemm
 from serrano_py.backends.cuda.streams import StreamPool
 from serrano_py.backends.scope import NATIVE
 from serrano_py.compiler.backend import Failure, Stamp
-from serrano_py.compiler.plan import Binding
-from serrano_py.compiler.steps import Home, View
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import DeviceError
 from serrano_py.core.residents import Data, Resident
+from serrano_py.plan.plan import BoundPlan
+from serrano_py.plan.steps import Home, View
 
 #: The nanoseconds of work that may be launched and not done, which is what a cancel waits for.
 AHEAD = 4_000_000
@@ -39,9 +39,9 @@ class StreamQueue:
     results that are the host's. So the same shape has the same addresses in the next run.
     """
 
-    def __init__(self, gpu: Gpu, binding: Binding, check: Callable[[], None]) -> None:
-        self._gpu, self._binding, self._check = gpu, binding, check
-        self._table = LaunchTable.of(binding.plan)
+    def __init__(self, gpu: Gpu, bound: BoundPlan, check: Callable[[], None]) -> None:
+        self._gpu, self._bound, self._check = gpu, bound, check
+        self._table = LaunchTable.of(bound.plan)
         with gpu.active():
             self._stream = gpu.own(StreamPool).take()
         #: The feeds and results that are arrays of their own on the device, by base.
@@ -51,7 +51,7 @@ class StreamQueue:
         self, feeds: Sequence[Data], fixed: Sequence[CudaConstant], results_stay: bool
     ) -> None:
         self._feeds = dict(enumerate(feeds, 1))
-        self._fixed = dict(enumerate(fixed, 1 + len(self._binding.plan.bases)))
+        self._fixed = dict(enumerate(fixed, 1 + len(self._bound.plan.bases)))
         self._stays = results_stay
         try:
             self._find_memory()
@@ -59,7 +59,7 @@ class StreamQueue:
             self._stream.free_memory()
             self._find_memory()
         stream, table = self._stream, self._table
-        self._words = table.words(self._binding, self._addresses, self._block)
+        self._words = table.words(self._bound, self._addresses, self._block)
         self._arguments = self._words.ctypes.data + 8 * np.arange(len(self._words))
         with self._gpu.active():
             for base, feed in self._feeds.items():
@@ -73,14 +73,14 @@ class StreamQueue:
                 stream.follow_default_stream()
 
     def _find_memory(self) -> None:
-        binding, stream = self._binding, self._stream
-        needs = {0: binding.arena_bytes}
+        bound, stream = self._bound, self._stream
+        needs = {0: bound.arena_bytes}
         for base, feed in self._feeds.items():
             if isinstance(feed, Resident):
                 self._device_arrays[base] = feed
             else:
                 needs[base] = feed.nbytes
-        for base, shape, dtype in binding.allocations:
+        for base, shape, dtype in bound.allocations:
             if self._stays and dtype in NATIVE:
                 self._device_arrays[base] = CupyArray(self._gpu, self._gpu.empty(shape, dtype))
             else:
@@ -95,7 +95,7 @@ class StreamQueue:
             self._device_arrays[base].address
             if base in self._device_arrays
             else self._block + offsets.get(base, 0)
-            for base in range(1 + len(binding.plan.bases))
+            for base in range(1 + len(bound.plan.bases))
         ] + [weight.address for weight in self._fixed.values()]
 
     # Launching.
@@ -109,7 +109,7 @@ class StreamQueue:
             stream.is_busy = True
             if clock is not None:
                 stream.record(launches.start)
-            if may_replay and self._binding.cost <= AHEAD:
+            if may_replay and self._bound.cost <= AHEAD:
                 self._replay(launches, clock is not None)
             else:
                 self._feed_in(launches, clock)
@@ -138,7 +138,7 @@ class StreamQueue:
         for number in launches:
             self._check()
             self._launch(range(number, number + 1), clock is not None)
-            launched += self._binding.costs[number]
+            launched += self._bound.costs[number]
             if launched - recorded >= _BETWEEN_EVENTS:
                 if clock is None:
                     self._stream.record(number + 1)
@@ -171,34 +171,34 @@ class StreamQueue:
     def read(self, view: View) -> Array:
         base = view.buffer.base
         if view.buffer.home is Home.FIXED:
-            return self._binding.array(view, {base: self._fixed[base].on_host()})
+            return self._bound.array(view, {base: self._fixed[base].on_host()})
         if isinstance(feed := self._feeds.get(base), np.ndarray):
-            return self._binding.array(view, {base: feed})
-        start, nbytes = self._binding.extent(view)
+            return self._bound.array(view, {base: feed})
+        start, nbytes = self._bound.extent(view)
         memory = self._download(self._addresses[base] + start, nbytes)
-        return self._binding.array(view, {base: memory}, start)
+        return self._bound.array(view, {base: memory}, start)
 
     def lend(self, view: View) -> Resident | None:
         if view.dtype not in NATIVE:
             return None
-        binding, cuda, base = self._binding, self._gpu.cuda, self._addresses[view.buffer.base]
-        start, nbytes = binding.extent(view)
+        bound, cuda, base = self._bound, self._gpu.cuda, self._addresses[view.buffer.base]
+        start, nbytes = bound.extent(view)
         memory = cuda.UnownedMemory(base + start, nbytes, None, self._gpu.number)
-        first = cuda.MemoryPointer(memory, binding.value(view.byte_offset) - start if nbytes else 0)
-        strides = [binding.value(stride) * view.dtype.itemsize for stride in view.layout.strides]
+        first = cuda.MemoryPointer(memory, bound.value(view.byte_offset) - start if nbytes else 0)
+        strides = [bound.value(stride) * view.dtype.itemsize for stride in view.layout.strides]
         with self._gpu.active():
             self._stream.synchronize()
-            array = self._gpu.cupy.ndarray(binding.shape(view), view.dtype, first, strides)
+            array = self._gpu.cupy.ndarray(bound.shape(view), view.dtype, first, strides)
         return CupyArray(self._gpu, array)
 
     def write(self, view: View, array: Array) -> None:
-        (start, nbytes), base = self._binding.extent(view), view.buffer.base
+        (start, nbytes), base = self._bound.extent(view), view.buffer.base
         address = self._addresses[base] + start
         if view.layout.is_dense:
             memory = bytes_of(array.astype(view.dtype, copy=False))
         else:  # what lies between its elements belongs to others
             memory = self._download(address, nbytes)
-            self._binding.array(view, {base: memory}, start)[...] = array
+            self._bound.array(view, {base: memory}, start)[...] = array
         self._transfer(memory, address, to_device=True)
 
     def result(self, view: View, late: Data | None) -> Data:
@@ -209,7 +209,7 @@ class StreamQueue:
             return CupyArray(self._gpu, uploaded(late, self._gpu)) if stays else late
         if view.buffer.base in self._device_arrays:
             return self._device_arrays[view.buffer.base]
-        array = np.empty(self._binding.shape(view), view.dtype)
+        array = np.empty(self._bound.shape(view), view.dtype)
         self._transfer(bytes_of(array), self._addresses[view.buffer.base], to_device=False)
         return array
 

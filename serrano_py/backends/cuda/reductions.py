@@ -5,9 +5,9 @@ from __future__ import annotations
 from serrano_py.backends.cuda.elements import CudaAccumulator
 from serrano_py.backends.cuda.kernels import CudaEmitter, c_type, team_for
 from serrano_py.backends.totals import passes
-from serrano_py.compiler.steps import View
 from serrano_py.core import sizes
 from serrano_py.operators.reductions import Reduction
+from serrano_py.plan.steps import View
 
 #: With this many totals side by side, a thread for each reads memory in whole lines.
 _SIDE_BY_SIDE = 8

@@ -13,9 +13,9 @@ import numpy as np
 
 from serrano_py.backends.cuda.elements import CudaAccumulator
 from serrano_py.backends.cuda.kernels import CudaEmitter, c_type, indented
-from serrano_py.compiler.steps import View
 from serrano_py.core.sizes import Dim
 from serrano_py.operators.windows import Slide, UnfoldOperator, Window
+from serrano_py.plan.steps import View
 
 
 def pool(kind: str, window: Window, x: View, y: View, step: CudaEmitter) -> None:

@@ -10,9 +10,9 @@ import pytest
 import serrano_py as sr
 from serrano_py.backends import devices
 from serrano_py.backends.cpu import dots, routines
-from serrano_py.backends.cpu.jit import machine_code
-from serrano_py.backends.cpu.target import describe, host
 from serrano_py.core.caches import BoundedCache
+from serrano_py.jit.linker import machine_code
+from serrano_py.jit.target import describe, host
 from tests.compiler.checking import assert_same
 from tests.operators.quantized_models import forbid_python_steps, levels, node, ours, proto_of
 

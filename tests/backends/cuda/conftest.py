@@ -7,7 +7,7 @@ import pytest
 import serrano_py as sr
 from serrano_py.backends.cuda import gpus
 from serrano_py.core.caches import BoundedCache
-from serrano_py.runtime import operator_programs
+from serrano_py.serving import operator_programs
 from tests.backends.cuda.stand_in.device import StandIn
 
 

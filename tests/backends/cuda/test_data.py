@@ -16,7 +16,7 @@ from serrano_py.operators import AddOperator, ExpOperator, MultiplyOperator, Neg
 from tests.backends.cuda.networks import assert_near, by_numpy, decoder, encoder, text
 from tests.backends.cuda.test_dlpack import Foreign
 from tests.compiler.checking import model_of, normal, run
-from tests.runtime.scenes import CALLERS, Log, call, raising
+from tests.scenes import CALLERS, Log, call, raising
 
 CPU, GPU, AUTO = sr.ComputationMode
 X = normal(5, 6)

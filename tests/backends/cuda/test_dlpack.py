@@ -9,7 +9,7 @@ import pytest
 import serrano_py as sr
 from serrano_py.operators import NegativeOperator
 from tests.compiler.checking import model_of, normal, run
-from tests.runtime.scenes import CALLERS, call
+from tests.scenes import CALLERS, call
 
 CPU, GPU, AUTO = sr.ComputationMode
 X = normal(5, 6)

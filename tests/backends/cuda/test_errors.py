@@ -12,10 +12,10 @@ import pytest
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.backends.cuda import gpus
+from serrano_py.executor import plan_run
 from serrano_py.operators import ExpOperator
-from serrano_py.runtime import walk
 from tests.compiler.checking import model_of, normal, run
-from tests.runtime.scenes import python, raising
+from tests.scenes import python, raising
 
 GPU = sr.ComputationMode.GPU
 X = normal(3)
@@ -44,7 +44,7 @@ def test_the_real_cupy_with_no_device_in_sight():
         import os, sys, pytest
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         import serrano_py as sr
-        from tests.runtime.scenes import FEEDS, branching_model
+        from tests.scenes import FEEDS, branching_model
 
         branching_model().run(FEEDS)
         assert "cupy" not in sys.modules
@@ -105,7 +105,7 @@ def test_and_to_weights_and_copies(stand_in, monkeypatch):
 
 
 def test_the_devices_memory_does_not_count_against_the_hosts(gpu, monkeypatch):
-    monkeypatch.setattr(walk, "usable_memory", lambda: 1 << 16)
+    monkeypatch.setattr(plan_run, "usable_memory", lambda: 1 << 16)
     model, x = model_of(lambda x: F.argmax((x[:, None] * x).sum(0), axis=0), ("n",)), normal(500)
     assert run(model, gpu.put(x)).get() == np.argmax(x * x.sum())
 
@@ -116,7 +116,7 @@ def test_after_a_fork_the_gpu_is_refused_and_the_cpu_works(gpu):
         import os, sys, numpy as np, pytest, serrano_py as sr
         from serrano_py.backends.cuda import gpus
         from tests.backends.cuda.conftest import rig_or_reason
-        from tests.runtime.scenes import FEEDS, X, branches_of, branching_model
+        from tests.scenes import FEEDS, X, branches_of, branching_model
 
         gpus._found[0] = (rig := rig_or_reason(sys.argv[1] == "True")).gpu
         model, feeds = branching_model(), {"x": rig.put(X)}

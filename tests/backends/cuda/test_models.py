@@ -17,7 +17,7 @@ from tests.backends.cuda.networks import assert_near, by_numpy, encoder, residua
 from tests.compiler.checking import model_of, normal, run
 from tests.compiler.test_random_graphs import check_values
 from tests.operators.oracles import forbid_numpy_forms
-from tests.runtime.scenes import Doing, counting_model
+from tests.scenes import Doing, counting_model
 from tests.test_docs import GPU_PAGE, program_of
 
 GPU = sr.ComputationMode.GPU

@@ -15,7 +15,7 @@ from serrano_py.delegates import Profiler
 from serrano_py.operators import ReshapeOperator
 from tests.backends.cuda.networks import assert_near, by_numpy, encoder, text
 from tests.compiler.checking import model_of, normal, run
-from tests.runtime.scenes import (
+from tests.scenes import (
     CALLERS,
     LOOPS,
     Doing,

@@ -1,0 +1,64 @@
+"""The plans of one segment, made as they are needed and kept within bounds."""
+
+from __future__ import annotations
+
+from serrano_py.compiler.backend import Backend
+from serrano_py.compiler.planner import make_plan
+from serrano_py.core.caches import BoundedCache
+from serrano_py.graph.bodies import Body
+from serrano_py.plan.plan import BoundPlan, Plan
+from serrano_py.plan.segment import CompileOptions, Segment, of_body
+from serrano_py.plan.steps import PythonLaunch
+
+_MOST_PLANS = 16
+_MOST_BOUND = 32
+
+
+class PlanVariants:
+    """Finds a plan whose guards accept a run's sizes. Any thread may ask."""
+
+    def __init__(self, segment: Segment, options: CompileOptions, backend: Backend) -> None:
+        self.segment, self.options, self.backend = segment, options, backend
+        self._plans: tuple[tuple[Plan, PlanVariants | None], ...] = ()
+        self._bound = BoundedCache[object, tuple[BoundPlan, PlanVariants | None]](_MOST_BOUND)
+
+    def find(
+        self, sizes: tuple[int, ...], workers: int
+    ) -> tuple[BoundPlan, PlanVariants | None] | None:
+        """A plan bound to `sizes`, and the plans for what it leaves undone; if there is one."""
+        found = self._bound.get((sizes, workers))
+        if found is None:
+            for plan, rest in self._plans:
+                if plan.accepts(sizes):
+                    return self._bound.put((sizes, workers), (plan.bind(sizes, workers), rest))
+        return found
+
+    def plan(self, sizes: tuple[int, ...] | None) -> Plan:
+        """A plan that accepts `sizes`, or without them one for the likeliest sizes."""
+        for plan, _ in self._plans:
+            if sizes is None or plan.accepts(sizes):
+                return plan
+        plan = make_plan(self.segment, self.options, self.backend, sizes)
+        rest = PlanVariants(plan.rest, self.options, self.backend) if plan.rest else None
+        self._plans = ((plan, rest), *self._plans[: _MOST_PLANS - 1])
+        return plan
+
+    def of_body(self, body: Body, launch: PythonLaunch, captured: int) -> PlanVariants:
+        """The plans for a body that `launch` runs, whose last inputs are `captured` from outside.
+
+        Those that are weights stay constants in the body, and so are packed only once.
+        """
+        found: PlanVariants | None = launch.bodies.get(body)
+        if found is None:
+            pairs = zip(body.inputs[::-1][:captured], launch.inputs[::-1], strict=False)
+            fixed = {
+                x: expr
+                for x, view in pairs
+                if (expr := view.buffer.expr) is not None
+                and view.is_as_derived
+                and view.dims == x.spec.dims
+                and expr.parameters.isdisjoint(self.options.volatile)
+            }
+            made = PlanVariants(of_body(body, fixed), self.options, self.backend)
+            found = launch.bodies.setdefault(body, made)
+        return found

@@ -1,0 +1,16 @@
+"""How a kernel fails."""
+
+import enum
+
+
+class Fault(enum.IntEnum):
+    """What a kernel reports when it cannot finish."""
+
+    STOPPED = 1
+    BAD_INDEX = 2
+    ZERO_DIVISOR = 3
+    NO_MEMORY = 4
+
+
+class LinkError(Exception):
+    """A kernel calls a routine that this process lacks, as float16 does on some processors."""

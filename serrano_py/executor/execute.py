@@ -1,0 +1,126 @@
+"""Computing a graph's values from its feeds: the one path of operators, gradients and models."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.compiler.variants import PlanVariants
+from serrano_py.core import inference
+from serrano_py.core.errors import InputError
+from serrano_py.core.residents import Data, made_dense
+from serrano_py.executor.parameters import NO_PARAMETERS, ParameterSet
+from serrano_py.executor.pool_run import PoolRun
+from serrano_py.executor.queue_run import QueueRun
+from serrano_py.executor.schedule import Watch, schedule_of
+from serrano_py.graph.control import ControlFlow
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.random import digest
+from serrano_py.plan.segment import DRAW
+from serrano_py.plan.steps import PythonLaunch
+from serrano_py.pool.resources import usable_memory
+from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.builds import build
+from serrano_py.runs.run import StepLog
+
+
+async def execute(
+    run: ActiveRun,
+    plans: PlanVariants,
+    values: dict[Symbol, Any],
+    parameters: ParameterSet = NO_PARAMETERS,
+    watch: Watch = Watch.NONE,
+    logs: list[StepLog] | None = None,
+    before_work: Callable[[], Awaitable[None]] | None = None,
+) -> list[Data]:
+    """The outputs of `plans`, each an array of its own, from its inputs in `values`.
+
+    The inputs are dense, and where the back end can read them. `logs` gets one for each segment.
+    """
+    outputs, share = plans.segment.outputs, 1.0
+    sizes: tuple[int, ...] = ()
+    while True:
+        # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
+        for x, axis in plans.segment.axes:
+            sizes += (values[x].shape[axis],)
+        while (found := plans.find(sizes, run.admission.workers)) is None:
+            await build(run, plans, plans.plan, sizes)
+        bound, rest = found
+        plan = bound.plan
+        on_cpu = plan.backend.queue is None
+        if on_cpu and bound.nbytes > usable_memory():
+            raise _too_large(bound.nbytes)
+        while (constants := parameters.ready(plan)) is None:
+            await build(run, parameters, parameters.prepare, plan)
+
+        # Wait for room, unless the work takes less time than waking a thread.
+        at_once = bound.cost < plan.backend.brief and run.may_block
+        if at_once:
+            run.begin()
+        else:
+            await run.admit(bound.nbytes)
+        if before_work is not None:
+            if not at_once and not run.on_pool:
+                await run.to_pool()
+            await before_work()
+            before_work = None
+
+        # Run its steps. A shape that depends on data leaves the rest for another segment.
+        plan_run = (PoolRun if on_cpu else QueueRun)(run, bound, schedule_of(plan, watch), values)
+        if plan_run.schedule.steers:
+            plan_run.steer = functools.partial(_steer, run, plans, parameters, values.get(DRAW))
+        if logs is not None:
+            left = len(rest.segment.operations) / len(plans.segment.operations) if rest else 0
+            logs.append(plan_run.log(share * (1 - left)))
+            share *= left
+        await plan_run.compute(constants, at_once)
+        if rest is None:
+            return _unshared(outputs, values)
+        plans = rest
+
+
+def _too_large(nbytes: int) -> InputError:
+    return InputError(
+        f"These inputs need {nbytes / 2**30:,.1f} GiB of memory,"
+        f" and this process can have {usable_memory() / 2**30:,.1f} GiB."
+    )
+
+
+def _unshared(symbols: Sequence[Symbol], values: dict[Symbol, Any]) -> list[Data]:
+    """The values of `symbols`, no two of which share memory even if a symbol comes twice."""
+    seen: set[Symbol] = set()
+    arrays = []
+    for symbol in symbols:
+        arrays.append(values[symbol].copy() if symbol in seen else values[symbol])
+        seen.add(symbol)
+    return arrays
+
+
+async def _steer(
+    run: ActiveRun,
+    plans: PlanVariants,
+    parameters: ParameterSet,
+    draw: Any,
+    launch: PythonLaunch,
+    op: ControlFlow,
+    inputs: list[Data],
+) -> list[Data]:
+    """The results of a branch or a loop, which says as it goes which of its bodies to execute."""
+    steering = op.steer(*inputs)
+    results: Any = None
+    while True:
+        try:
+            with inference.blaming(op):
+                body, arguments, turn = steering.send(results)
+        except StopIteration as stop:
+            outputs: list[Data] = stop.value
+            return outputs
+        inner = plans.of_body(body, launch, op.captured_count)
+        values = dict(zip(body.inputs, map(made_dense, arguments), strict=True))
+        if DRAW in inner.segment.inputs:
+            values[DRAW] = np.array(digest(int(draw), turn) if turn else draw, np.uint64)
+        run.check()
+        results = await execute(run, inner, values, parameters, Watch.OWN)

@@ -1,0 +1,136 @@
+"""Checking what a model is fed, and converting it where nothing is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from serrano_py.backends.devices import Place, readable_at
+from serrano_py.core import inference
+from serrano_py.core.containers import ContainerSpec, boxed
+from serrano_py.core.dtypes import Array, DType, dense, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.residents import Data, Resident
+from serrano_py.core.sizes import Dim
+from serrano_py.core.tensor import as_array, as_data, claim
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.small_types import limits_of
+
+
+def as_dictionary(feeds: Any, inputs: Collection[str], needed: Collection[str]) -> dict[str, Any]:
+    """A mapping may make its values as they are asked for, so the `needed` ones are read once."""
+    if not isinstance(feeds, Mapping):
+        example = next(iter(inputs), "x")
+        raise InputError(f"Feeds are a dictionary by name, such as {{{example!r}: array}}.")
+    return {name: feeds[name] if name in needed else None for name in feeds}
+
+
+def checked_feeds(
+    feeds: Mapping[str, Any], inputs: Mapping[str, Symbol], needed: Collection[str], place: Place
+) -> dict[Symbol, Data]:
+    """The `needed` inputs, dense and of their own dtypes, as a run at `place` reads them."""
+    for name in feeds:
+        if name not in inputs:
+            raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
+    values = {}
+    for name in needed:
+        if name not in feeds:
+            missing = ", ".join(repr(each) for each in needed if each not in feeds)
+            raise InputError(f"Nothing was fed for the input {missing}.")
+        values[inputs[name]] = fitted_at(place, feeds[name], inputs[name], "Input")
+    return values
+
+
+def claim_named(values: Mapping[str, Any], role: str) -> list[int]:
+    """`claim`, whose errors name the value."""
+    gpus = []
+    for name in values:
+        if type(value := values[name]) is not np.ndarray:
+            with inference.blaming(f"{role} {name!r}"):
+                gpus += claim([value])
+    return gpus
+
+
+def fitted(value: Any, symbol: Symbol, role: str) -> Array:
+    """`value` as a dense NumPy array that `symbol` can stand for."""
+    return cast(Array, fitted_at(None, value, symbol, role))
+
+
+def fitted_at(place: Place, value: Any, symbol: Symbol, role: str) -> Data:
+    try:
+        if isinstance(symbol.spec, ContainerSpec):
+            return _container(value, symbol.spec)
+        array = converted_at(place, as_data(value), symbol.dtype)
+        if not inference.has_shape(array, symbol.spec):
+            raise InputError(f"the shape must be {symbol.shape}, not {array.shape}.")
+    except InputError:
+        with inference.blaming(f"{role} {symbol.name!r}"):
+            raise
+    return array
+
+
+def _container(value: Any, spec: ContainerSpec) -> Array:
+    if value is None and spec.is_optional:
+        return boxed(None, spec)
+    if not spec.is_sequence:
+        return boxed(converted(as_array(value), spec.element), spec)
+    if not isinstance(value, list | tuple):
+        raise InputError(f"a sequence is fed as a list of arrays, not as a {type(value).__name__}.")
+    return boxed(tuple(converted(as_array(item), spec.element) for item in value), spec)
+
+
+def converted_at(place: Place, data: Data, dtype: DType) -> Data:
+    """Data on a GPU changes its type by way of the host, where its values can be checked."""
+    if not isinstance(data, Resident):
+        return converted(data, dtype)
+    if data.dtype == dtype:
+        return readable_at(place, data)
+    array = converted(data.numpy(), dtype)
+    return array if place is None else data.beside(array)
+
+
+def converted(array: Array, dtype: DType) -> Array:
+    """Floats convert to any float with the range for them, and integers and bools only exactly."""
+    array = dense(array)
+    if array.dtype == dtype:
+        return array
+    if is_float(array.dtype) and not is_float(dtype) and array.size:
+        raise InputError(f"the dtype must be {dtype}, and {array.dtype} would be truncated.")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        if is_float(array.dtype):
+            lost = _overflowed(array, result)
+        else:
+            lost = array[(result != array) | (result.astype(array.dtype) != array)]
+    if lost.size:
+        raise InputError(f"the dtype must be {dtype}, which cannot hold {lost[0]}.")
+    return result
+
+
+def _overflowed(floats: Array, result: Array) -> Array:
+    """The numbers that were too large to round. One may become -inf, which it means in a mask."""
+    if not floats.size:
+        return floats
+    limits = limits_of(result.dtype)
+    halfway = np.float64(limits.max) + 2.0 ** (limits.maxexp - limits.nmant - 2)
+    beyond = np.abs(floats) >= halfway
+    if beyond.any():
+        beyond &= np.isfinite(floats) & (result != -np.inf)
+    lost: Array = floats[beyond]
+    return lost
+
+
+def axis_conflict(values: Mapping[Symbol, Data]) -> str | None:
+    """How the feeds disagree about the length of a named axis, if they do."""
+    seen: dict[Dim, tuple[Symbol, int]] = {}
+    for symbol, array in values.items():
+        for dim, length in zip(symbol.spec.dims, array.shape, strict=True):
+            first, expected = seen.setdefault(dim, (symbol, length))
+            if length != expected:
+                return (
+                    f"The axis {str(dim)!r} has the length {expected} in the input {first.name!r},"
+                    f" and {length} in {symbol.name!r}."
+                )
+    return None

@@ -1,0 +1,112 @@
+"""Parameters in immutable sets, with what is derived from each set."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from serrano_py.compiler.backend import Backend
+from serrano_py.core import inference
+from serrano_py.core.cancellation import check_cancelled
+from serrano_py.core.dtypes import Array, dense, frozen
+from serrano_py.operators.views import TransposeOperator
+from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter, Repacking
+from serrano_py.plan.plan import Plan
+
+
+class Weight:
+    """One value of one parameter. Once it is packed, the packed form may be all that is kept."""
+
+    def __init__(self, array: Array) -> None:
+        self._plain = weakref.ref(array)
+        self._make: Callable[[], Array] = lambda: array
+
+    @property
+    def array(self) -> Array:
+        array = self._plain()
+        if array is None:
+            array = frozen(self._make())
+            self._plain = weakref.ref(array)
+        return array
+
+    def keep_only(self, make: Callable[[], Array]) -> None:
+        self._make = make
+
+
+class ParameterSet:
+    """A value for every parameter. A run takes one set, and keeps it to its end."""
+
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        self.weights = weights
+        #: What each plan reads, by expression. This is what keeps derived arrays alive.
+        self._tables: weakref.WeakKeyDictionary[Plan, dict[ConstantExpr, Any]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._ready: weakref.WeakKeyDictionary[Plan, list[Any]] = weakref.WeakKeyDictionary()
+
+    def updated(self, arrays: Mapping[str, Array]) -> ParameterSet:
+        """The next set, which inherits whatever does not depend on the new `arrays`."""
+        updated = ParameterSet(
+            {**self.weights, **{name: Weight(array) for name, array in arrays.items()}}
+        )
+        changed = set(arrays)
+        for plan, table in self._all_tables():
+            items = table.copy().items()  # a run may be adding to it
+            updated._tables[plan] = {e: a for e, a in items if changed.isdisjoint(e.parameters)}
+        return updated
+
+    def ready(self, plan: Plan) -> list[Any] | None:
+        """What the plan's back end keeps for its constants, if that has been made."""
+        return self._ready.get(plan) if plan.constants else []
+
+    def prepare(self, plan: Plan) -> None:
+        table = self._tables.setdefault(plan, {})
+        for expr in plan.constants:
+            check_cancelled()
+            if expr not in table:
+                table[expr] = self._kept(expr, plan.backend)
+        self._ready[plan] = [table[expr] for expr in plan.constants]
+
+    def _kept(self, expr: ConstantExpr, backend: Backend) -> Any:
+        for plan, table in self._all_tables():
+            if expr in table and plan.backend == backend:
+                return table[expr]
+        return backend.keep(self._derive(expr))
+
+    def _all_tables(self) -> list[tuple[Plan, dict[ConstantExpr, Any]]]:
+        plans = (reference() for reference in self._tables.keyrefs())
+        return [(plan, self._tables[plan]) for plan in plans if plan is not None]
+
+    def _derive(self, expr: ConstantExpr) -> Array:
+        array = dense(self._evaluate(expr, {}))
+        if isinstance(expr, Derived) and isinstance(packing := expr.operator, Repacking):
+            (source,) = expr.inputs
+            turned = isinstance(source, Derived) and isinstance(source.operator, TransposeOperator)
+            if isinstance(origin := source.inputs[0] if turned else source, Parameter):  # type: ignore[union-attr]
+                weight = self.weights[origin.name]
+                shape = weight.array.shape[:: -1 if turned else 1]
+                weight.keep_only(functools.partial(_unpack, packing, array, shape, turned))
+        return array
+
+    def _evaluate(self, expr: ConstantExpr, done: dict[ConstantExpr, Array]) -> Array:
+        if isinstance(expr, Literal):
+            return expr.array
+        if isinstance(expr, Parameter):
+            return self.weights[expr.name].array
+        if expr not in done:
+            inputs = [self._evaluate(each, done) for each in expr.inputs]
+            done[expr] = inference.forward(expr.operator, inputs)[expr.output]
+        return done[expr]
+
+
+#: For graphs without parameters. It keeps what is derived from their constants.
+NO_PARAMETERS = ParameterSet({})
+
+
+def _unpack(packing: Repacking, packed: Array, shape: tuple[int, ...], turned: bool) -> Array:
+    matrix = packing.restore(packed, shape)
+    return np.transpose(matrix) if turned else matrix

@@ -1,0 +1,172 @@
+"""One pass through a plan, as far as it is the same everywhere: the tasks that Python does."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core import inference, settings
+from serrano_py.core.containers import unboxed
+from serrano_py.core.dtypes import Array, dense
+from serrano_py.core.errors import InputError
+from serrano_py.core.faults import Fault
+from serrano_py.core.residents import Data, Resident
+from serrano_py.core.tensor import Tensor
+from serrano_py.executor.logs import PlanLog
+from serrano_py.executor.schedule import Edge, Schedule, Watch
+from serrano_py.graph.autodiff import GradientOperator
+from serrano_py.graph.control import ControlFlow
+from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.values import is_pure
+from serrano_py.operators.random import RandomOperator
+from serrano_py.plan.plan import BoundPlan
+from serrano_py.plan.segment import DRAW
+from serrano_py.plan.steps import Home, NamedView, PythonLaunch, Step, View
+from serrano_py.pool.resources import usable_memory
+from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.dispatch import StepCallbacks
+from serrano_py.runs.listeners import listeners_of, merged
+from serrano_py.scalar.numpy_form import ZERO_DIVISOR, out_of_range
+
+
+class PlanRun:
+    """A subclass runs the kernels, and says how Python gets at their tensors."""
+
+    #: Gives the results of a branch or a loop, if the plan has any.
+    steer: Callable[[PythonLaunch, ControlFlow, list[Data]], Awaitable[list[Data]]]
+    #: What Python's steps have allocated beyond the plan's own memory.
+    _late_bytes = 0
+
+    def __init__(
+        self, run: ActiveRun, bound: BoundPlan, schedule: Schedule, values: dict[Symbol, Any]
+    ) -> None:
+        """`values` hold the plan's feeds, and get its results."""
+        self._run, self._bound, self.schedule, self._values = run, bound, schedule, values
+        self._begun: dict[Step, StepCallbacks] = {}
+
+    def log(self, share: float) -> PlanLog:
+        """A log of the work to come, which is this `share` of the whole run's."""
+        raise NotImplementedError
+
+    async def compute(self, constants: list[Any], at_once: bool) -> None:
+        """`at_once` says that the work is brief, and that this thread may do it."""
+        raise NotImplementedError
+
+    def _read(self, view: View) -> Array:
+        """The tensor, which may share the run's memory."""
+        raise NotImplementedError
+
+    def _lend(self, view: View) -> Data:
+        """The tensor for the bodies of a branch or a loop, which run on the same device."""
+        return self._read(view)
+
+    def _write(self, view: View, array: Any) -> None:
+        """`array` is on a GPU only if it comes from a body, and so only in a run there."""
+        raise NotImplementedError
+
+    def _error(self, fault: int, task: int, index: int, length: int) -> Exception:
+        """What a kernel's fault means. The last two are for an index that is out of range."""
+        step = self.schedule.actions[task].step
+        culprit = step.kind if step.label == step.kind else f"{step.kind} {step.label!r}"
+        if fault == Fault.NO_MEMORY:
+            return MemoryError(f"{culprit}: there is no memory left for its scratch space.")
+        problem = ZERO_DIVISOR if fault == Fault.ZERO_DIVISOR else out_of_range(index, length)
+        return InputError(f"{culprit}: {problem}")
+
+    async def _unwind(self) -> None:
+        """End the steps that a stopped run has begun, and raise."""
+        for callbacks in self._begun.values():
+            await callbacks.fail()
+        self._run.check()
+
+    async def _perform(self, task: int) -> None:
+        step, work = self.schedule.actions[task]
+        if work is Edge.BEGIN:
+            self._run.check()
+            self._begun[step] = self._callbacks_for(step)
+            await self._begun[step].begin()
+        elif work is Edge.END:
+            self._break_at(step)
+            await self._begun[step].end(lambda: self._results_of(step))
+            del self._begun[step]
+        elif isinstance(work, PythonLaunch):
+            self._run.check()
+            await self._forward(work)
+
+    # Steps without a kernel.
+
+    async def _forward(self, launch: PythonLaunch) -> None:
+        op, bound = launch.operator, self._bound
+        if settings.holds_sizes(op):
+            variables = (size.atom for size in bound.plan.segment.variables if size.atom)
+            op = settings.with_sizes(op, dict(zip(variables, bound.sizes, strict=True)))
+        results: Sequence[Data]
+        if isinstance(op, ControlFlow):
+            results = await self.steer(launch, op, [*map(self._lend, launch.inputs)])
+        else:
+            inputs = [*map(self._read, launch.inputs)]
+            if not is_pure(op):  # a user's code may keep them, and the arena will be used again
+                inputs = [array.copy() for array in inputs]
+            if isinstance(op, RandomOperator):
+                op = settings.replace(op, latest_draw=self._values.get(DRAW))
+            results = self._run.call(inference.forward_within, self._room(launch), op, inputs)
+        for view, result in zip(launch.outputs, results, strict=True):
+            if view.buffer.home is Home.LATE and isinstance(result, Resident):
+                self._write(view, result.copy())
+            elif view.buffer.home is Home.LATE:
+                self._write(view, dense(np.array(result, order="C")))
+                self._late_bytes += result.nbytes
+            elif result.shape == bound.shape(view):
+                self._write(view, result)
+            else:
+                raise InputError(
+                    f"{inference.title(op)}: infer promised the shape {bound.shape(view)},"
+                    f" and forward gave {result.shape}."
+                )
+
+    def _room(self, launch: PythonLaunch) -> int:
+        """The bytes that a NumPy form may return. One whose size the plan lacks is copied too."""
+        planned = self._bound.nbytes if self._bound.plan.backend.queue is None else 0
+        left = max(usable_memory() - planned - self._late_bytes, 0)
+        return left // 2 if any(y.buffer.home is Home.LATE for y in launch.outputs) else left
+
+    # What delegates and breakpoints see.
+
+    def _callbacks_for(self, step: Step) -> StepCallbacks:
+        op = step.operator
+        listeners = self._run.listeners if self.schedule.watch is Watch.ALL else []
+        if step.source is not None:
+            listeners = merged(listeners_of(op.computation_delegate), listeners)
+        subject = op.primal if isinstance(op, GradientOperator) else op
+        return StepCallbacks(self._run, listeners, subject, step.is_backward)
+
+    def _results_of(self, step: Step) -> list[Tensor] | dict[str, Tensor]:
+        values = ((unboxed(self._copy(output)), output.name) for output in step.outputs)
+        tensors = [
+            Tensor(array, name)  # a sequence shows as its tensors, and an absent optional as none
+            for value, name in values
+            for array in (value if isinstance(value, list) else [] if value is None else [value])
+        ]
+        if not step.is_backward:
+            return tensors
+        grads: dict[str, Tensor] = {}
+        for (_, name, _), tensor in zip(step.outputs, tensors, strict=True):
+            grads[name] = Tensor(grads[name] + tensor, name) if name in grads else tensor
+        return grads
+
+    def _break_at(self, step: Step) -> None:
+        node = step.source
+        if node is not None and node.breakpoint is not None:
+            inputs, outputs = [*map(self._copy, step.inputs)], [*map(self._copy, step.outputs)]
+            self._run.call(node.breakpoint, node, inputs, outputs)
+
+    def _copy(self, value: NamedView) -> Array:
+        """A narrow float that is held in float32 comes in its own type, if it fits that."""
+        array = self._read(value.view)
+        if array.dtype == value.dtype:
+            return array.copy()
+        with np.errstate(over="ignore"):
+            rounded = array.astype(value.dtype)
+        return rounded if (np.isfinite(rounded) == np.isfinite(array)).all() else array.copy()

@@ -1,0 +1,138 @@
+"""A plan's run on the CPU, whose kernels the pool's threads take from the native walker."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core.dtypes import Array
+from serrano_py.core.faults import Fault
+from serrano_py.executor.logs import TASK_STATE, PlanLog
+from serrano_py.executor.plan_run import PlanRun
+from serrano_py.executor.schedule import Schedule
+from serrano_py.graph.symbol import Symbol
+from serrano_py.plan.plan import BoundPlan
+from serrano_py.plan.steps import Home, PythonLaunch, View
+from serrano_py.pool.threads import Job, RunList, walk_here
+from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.driver import Driver, suspend
+
+_ITEMS = tuple.__basicsize__  # where a tuple's items begin
+
+
+class PoolRun(PlanRun):
+    """`_arrays` are the run's memory, in the order of the plan's bases."""
+
+    _list: RunList | None = None
+    _resume: Job | None = None
+
+    def __init__(
+        self, run: ActiveRun, bound: BoundPlan, schedule: Schedule, values: dict[Symbol, Any]
+    ) -> None:
+        super().__init__(run, bound, schedule, values)
+        self._state = schedule.memory(schedule.address, bound.table_address, len(schedule.actions))
+        self.address = ctypes.addressof(self._state)
+
+    def log(self, share: float) -> PlanLog:
+        tasks = np.frombuffer(self._state.counters, TASK_STATE)
+        return PlanLog(self._bound, self.schedule, tasks, share)
+
+    async def compute(self, constants: list[Any], at_once: bool) -> None:
+        run, bound, schedule, state = self._run, self._bound, self.schedule, self._state
+        plan, pool, values = bound.plan, run.admission.pool, self._values
+        arrays: list[Any] = [None] * (1 + len(plan.bases)) + constants
+        for base, symbol in enumerate(plan.feeds, 1):
+            arrays[base] = values[symbol]
+        for base, shape, dtype in bound.allocations:
+            arrays[base] = np.empty(shape, dtype)
+        if bound.arena_bytes:
+            arrays[0] = pool.arenas.take(bound.arena_bytes)
+        self._arrays, self._pinned = arrays, tuple(arrays)
+        state.arrays = id(self._pinned) + _ITEMS
+        try:
+            if not schedule.actions:
+                state.retired = True
+            elif at_once and not (schedule.calls_python or schedule.has_edges):
+                walk_here(self.address)
+            else:
+                if self._stays_here(at_once):
+                    walk_here(self.address, self)
+                else:
+                    await suspend(self._hand_to_pool)
+                run.detach(self._stop)
+            if state.fault and state.fault != Fault.STOPPED:
+                run.stop(
+                    self._error(state.fault, state.fault_task, state.bad_index, state.bad_length)
+                )
+            if run.stopped:
+                await self._unwind()
+            for symbol, view in plan.results.items():
+                values[symbol] = arrays[view.buffer.base]
+        finally:
+            if state.retired:  # so no thread can touch the memory any more
+                if bound.arena_bytes:
+                    pool.arenas.give_back(arrays[0])
+                del self._arrays, self._pinned, arrays  # an error's traceback keeps this frame
+
+    def _stays_here(self, at_once: bool) -> bool:
+        """Whether the thread in hand should walk the plan alone."""
+        run, schedule, plan = self._run, self.schedule, self._bound.plan
+        if run.inline:
+            return True
+        if schedule.steers or (run.awaits and schedule.has_edges):
+            return False  # its tasks may have to wait
+        if at_once or self._bound.cost < plan.backend.brief:
+            return at_once or run.may_block
+        launches = plan.launches
+        return len(launches) == 1 and isinstance(launches[0], PythonLaunch) and run.on_pool
+
+    def _hand_to_pool(self, resume: Job) -> None:
+        self._resume = resume
+        self._run.admission.pool.walk(self)
+
+    def _stop(self) -> None:
+        if self._list is not None:
+            self._list.stop(self)
+
+    # As a `NativeRun`.
+
+    def did_join(self, runs: RunList) -> None:
+        self._list = runs
+        self._run.attach(self._stop)
+        if self._state.retired:
+            self._run.detach(self._stop)
+
+    def perform(self, task: int) -> bool:
+        """Whichever of the worker and the task's coroutine gets to its end last settles it."""
+        finishers = itertools.count()
+
+        async def perform_and_settle() -> None:
+            try:
+                await self._perform(task)
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._run.stop(error)
+                self._stop()  # in case the run was stopped already, and that has yet to get here
+            if next(finishers):
+                self._run.admission.pool.settle(self, task)
+
+        Driver(perform_and_settle())()
+        return bool(next(finishers))
+
+    def did_retire(self) -> None:
+        resume, self._resume = self._resume, None
+        assert resume is not None
+        resume()
+
+    def _read(self, view: View) -> Array:
+        return self._bound.array(view, self._arrays)
+
+    def _write(self, view: View, array: Array) -> None:
+        if view.buffer.home is Home.LATE:
+            self._arrays[view.buffer.base] = array
+        else:
+            self._read(view)[...] = array

@@ -1,0 +1,111 @@
+"""A plan's steps as the graph of tasks that the native walker knows.
+
+The walker has no notion of a delegate. A watched step simply has a task for Python before its
+launches, and another after them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from serrano_py.graph.control import ControlFlow, is_watched
+from serrano_py.jit.abi import Task, run_memory
+from serrano_py.plan.plan import Plan
+from serrano_py.plan.steps import KernelLaunch, PythonLaunch, Step
+
+
+class Watch(enum.IntEnum):
+    """Which steps are told to delegates: OWN are those whose operators have delegates."""
+
+    NONE = enum.auto()
+    OWN = enum.auto()
+    ALL = enum.auto()
+
+
+class Edge(enum.Enum):
+    BEGIN = enum.auto()
+    END = enum.auto()
+
+
+class Action(NamedTuple):
+    """What one task does."""
+
+    step: Step
+    work: KernelLaunch | PythonLaunch | Edge
+
+
+class Schedule:
+    def __init__(self, plan: Plan, watch: Watch) -> None:
+        self.watch = watch
+        self.actions: list[Action] = []
+        first, last = [], []
+        for step in plan.steps:
+            own = step.source is not None and is_watched(step.source)
+            watched = watch is Watch.ALL or (watch is Watch.OWN and own)
+            works = [Edge.BEGIN, *step.launches, Edge.END] if watched else step.launches
+            first.append(len(self.actions))
+            self.actions += [Action(step, work) for work in works]
+            last.append(len(self.actions) - 1)
+        works = [action.work for action in self.actions]
+        self.has_edges = any(isinstance(work, Edge) for work in works)
+        self.calls_python = any(isinstance(work, PythonLaunch) for work in works)
+        self.steers = any(
+            isinstance(work, PythonLaunch) and isinstance(work.operator, ControlFlow)
+            for work in works
+        )
+        #: The tasks that are the plan's launches; and each step's first and last of those.
+        self.launches = np.flatnonzero([not isinstance(work, Edge) for work in works])
+        self.starts = np.array([i + isinstance(works[i], Edge) for i in first], np.intp)
+        self.ends = np.array([i - isinstance(works[i], Edge) for i in last], np.intp)
+
+        waits, successors = [1] * len(works), [[index + 1] for index in range(len(works))]
+        for task in last:
+            successors[task] = []
+        for index in reversed(range(len(plan.steps))):  # the last to be made ready runs first
+            waits[first[index]] = len(plan.steps[index].after)
+            for before in plan.steps[index].after:
+                successors[last[before]].append(first[index])
+        offsets = dict(zip(plan.launches, plan.offsets, strict=True))
+        tasks, lists = (Task * len(works))(), list[int]()
+        start = ctypes.sizeof(tasks) // 8
+        for index, work in enumerate(works):
+            tasks[index] = Task(
+                launch=offsets[work] if isinstance(work, KernelLaunch) else -1,
+                waits=waits[index],
+                first_successor=start + len(lists),
+                end_successor=start + len(lists) + len(successors[index]),
+                glued=work is Edge.END or (index > 0 and works[index - 1] is Edge.BEGIN),
+            )
+            lists += successors[index]
+        self._words = np.concatenate(
+            [np.frombuffer(bytes(tasks), np.int64), np.array(lists, np.int64)]
+        )
+        self.address: int = self._words.ctypes.data
+        self.memory = run_memory(1 << len(works).bit_length())
+
+    @functools.cached_property
+    def stretches(self) -> list[range | int]:
+        """The tasks in order: one that Python runs by its number, and kernels as launches."""
+        found: list[range | int] = []
+        launch = 0
+        for task, (_, work) in enumerate(self.actions):
+            if not isinstance(work, KernelLaunch):
+                found.append(task)
+            elif found and isinstance(last := found[-1], range):
+                found[-1] = range(last.start, launch + 1)
+            else:
+                found.append(range(launch, launch + 1))
+            launch += not isinstance(work, Edge)
+        return found
+
+
+def schedule_of(plan: Plan, watch: Watch) -> Schedule:
+    schedule: Schedule = plan.derived.get(watch) or plan.derived.setdefault(
+        watch, Schedule(plan, watch)
+    )
+    return schedule

@@ -1,0 +1,1 @@
+"""Native code in this process: a builder of LLVM IR, a linker, and the processor it is for."""

@@ -1,0 +1,1 @@
+"""Models: graphs that are ready to run, with their parameters."""

@@ -1,0 +1,382 @@
+"""A graph that is ready to run, with its parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from serrano_py.backends.devices import check_mode, place_for
+from serrano_py.core.caches import BoundedCache
+from serrano_py.core.containers import unboxed
+from serrano_py.core.delegation import Delegates
+from serrano_py.core.dtypes import Array, frozen, read_only
+from serrano_py.core.errors import InputError
+from serrano_py.core.forking import restart_after_fork
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.residents import exported
+from serrano_py.core.specs import TensorSpec
+from serrano_py.core.tensor import as_array
+from serrano_py.executor.execute import execute
+from serrano_py.executor.feeds import (
+    as_dictionary,
+    axis_conflict,
+    checked_feeds,
+    claim_named,
+    fitted,
+    fitted_at,
+)
+from serrano_py.executor.parameters import ParameterSet, Weight
+from serrano_py.executor.schedule import Watch
+from serrano_py.graph.control import all_operations
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
+from serrano_py.models.requests import Program, Request, inputs_for, program_for
+from serrano_py.onnx_io.saving import save
+from serrano_py.plan.segment import DRAW
+from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.awaiting import run_awaiting
+from serrano_py.runs.blocking import run_blocking
+from serrano_py.runs.builds import build
+from serrano_py.runs.gates import Gate
+from serrano_py.runs.listeners import listeners_of
+from serrano_py.runs.run import logs_of
+from serrano_py.serving.scheduler import Scheduler, admission_of
+
+Arrays = dict[str, Array]
+
+_MOST_REQUESTS = 32
+_NONE_FED = frozenset[str]()
+
+
+class Model:
+    """A graph, compiled, with the current values of its parameters.
+
+    Any number of threads and tasks may run one model at once. With `optimize=False` every node
+    is a step of its own. `fast_math` trades a little accuracy in exp, tanh and erf for speed.
+    With `mode=AUTO` a run is on the GPU if a feed is. Its results are then CuPy arrays.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        scheduler: Scheduler | None = None,
+        mode: ComputationMode = ComputationMode.AUTO,
+        optimize: bool = True,
+        fast_math: bool = False,
+        delegate: Delegates = None,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise InputError(
+                f"Model takes a Graph, not a {type(graph).__name__}: for a file, call load."
+            )
+        self._adopt(graph.copy(), scheduler, mode, optimize, fast_math, delegate)
+        self._warm_up()
+
+    def _adopt(
+        self,
+        graph: Graph,
+        scheduler: Scheduler | None,
+        mode: ComputationMode,
+        optimize: bool,
+        fast_math: bool,
+        delegate: Delegates,
+    ) -> None:
+        """Take `graph` over. Its parameters' arrays move out, so that packing can free them."""
+        if scheduler is not None and not isinstance(scheduler, Scheduler):
+            raise InputError(f"scheduler must be a Scheduler, not {scheduler!r}.")
+        self._graph, self._scheduler, self._delegate = graph, scheduler, delegate
+        listeners_of(delegate)  # a bad one is an error now, and not in every run
+        check_mode(mode)
+        self._mode = mode
+        self._optimize, self._fast_math = bool(optimize), bool(fast_math)
+        weights = {}
+        for name, symbol in graph.parameters.items():
+            assert symbol.array is not None
+            weights[name], symbol.array = Weight(symbol.array), None
+        self._parameters = ParameterSet(weights)
+        self._programs = BoundedCache[Request, Program](_MOST_REQUESTS)
+        self._needs = BoundedCache[tuple[str, ...], frozenset[str]](_MOST_REQUESTS)
+        own = (
+            operation.operator.computation_delegate
+            for operation in all_operations(graph.operations)
+        )
+        self._node_listeners = listeners_of(*own)
+        self._turns = _Turns()
+
+    def _warm_up(self) -> None:
+        """Compile for the likeliest shapes now, so that the first run need not."""
+        program = self._add_program(Request(place_for(self._mode), self._optimize, self._fast_math))
+        with contextlib.suppress(InputError):  # no guess fits every model; its first run plans
+            self._parameters.prepare(program.plans.plan(None))
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        return {name: symbol.spec for name, symbol in self._graph.inputs.items()}
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        return {name: symbol.spec for name, symbol in self._graph.outputs.items()}
+
+    @property
+    def parameters(self) -> Arrays:
+        """The current values, as read-only arrays."""
+        return {name: read_only(weight.array) for name, weight in self._parameters.weights.items()}
+
+    @property
+    def graph(self) -> Graph:
+        """A copy of the graph, with the current parameters, to inspect or to extend."""
+        graph = self._graph.copy()
+        for name, weight in self._parameters.weights.items():
+            graph.parameters[name].array = weight.array
+        return graph
+
+    def update(self, parameters: Mapping[str, Any]) -> None:
+        """Replace some parameters, all at once: a run sees the old set or the new."""
+        arrays = {
+            name: fitted(value, self._parameter(name), "Parameter")
+            for name, value in parameters.items()
+        }
+        self._commit({name: frozen(array) for name, array in arrays.items()})
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        *,
+        training: bool = False,
+        delegate: Delegates = None,
+    ) -> Arrays:
+        """The model's outputs for `feeds`, or the values that `outputs` names."""
+        run = self._new_run(delegate)
+        return run_blocking(run, self._compute, feeds, outputs, None, None, training)[0]
+
+    async def run_async(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        *,
+        training: bool = False,
+        delegate: Delegates = None,
+    ) -> Arrays:
+        """Like `run`. Cancelling the call stops the work."""
+        run = self._new_run(delegate)
+        return (await run_awaiting(run, self._compute, feeds, outputs, None, None, training))[0]
+
+    def grad(
+        self,
+        feeds: Mapping[str, Any],
+        of: str | Mapping[str, Any],
+        wrt: Iterable[str] | None = None,
+        *,
+        training: bool = True,
+        delegate: Delegates = None,
+    ) -> tuple[Arrays, Arrays]:
+        """The outputs, and the gradients for `wrt`: by default, for the trainable parameters.
+
+        `of` is the name of a value whose gradient is ones, or a gradient for each of several.
+        """
+        run = self._new_run(delegate)
+        return run_blocking(run, self._compute, feeds, None, of or {}, wrt, training)
+
+    async def grad_async(
+        self,
+        feeds: Mapping[str, Any],
+        of: str | Mapping[str, Any],
+        wrt: Iterable[str] | None = None,
+        *,
+        training: bool = True,
+        delegate: Delegates = None,
+    ) -> tuple[Arrays, Arrays]:
+        """Like `grad`. Cancelling the call stops the work."""
+        run = self._new_run(delegate)
+        return await run_awaiting(run, self._compute, feeds, None, of or {}, wrt, training)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write standard ONNX, with today's parameters. A failure leaves the old file whole."""
+        save(self.graph, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return adopting, (self.graph, None, self._mode, self._optimize, self._fast_math)
+
+    def __repr__(self) -> str:
+        return f"<Model: {list(self._graph.inputs)} -> {list(self._graph.outputs)}>"
+
+    def _new_run(self, delegate: Delegates) -> ActiveRun:
+        listeners = listeners_of(self._delegate, delegate)
+        return ActiveRun(admission_of(self._scheduler), listeners, self._node_listeners)
+
+    async def _compute(
+        self, run: ActiveRun, feeds: Any, outputs: Any, of: Any, wrt: Any, training: bool
+    ) -> tuple[Arrays, Arrays]:
+        """The work of every call: its outputs, and its gradients if there is an `of`."""
+        # Say what the call asks for, and find or make the program for that.
+        names = None if outputs is None else _names(outputs)
+        if type(feeds) is not dict:
+            feeds = as_dictionary(feeds, self._graph.inputs, self._inputs_for(names))
+        gpus = claim_named(feeds, "Input")
+        if of is not None:
+            gpus += claim_named(of := _upstream(of), "Upstream gradient")
+        request = self._request(run, gpus, bool(training), names, feeds, of, wrt)
+        while (program := self._programs.get(request)) is None:
+            await build(run, (self, request), self._add_program, request)
+
+        # Check the feeds. On a GPU, that may have to wait for them.
+        if gpus:
+            await run.leave_loop()
+        values = checked_feeds(feeds, program.inputs, program.needed, request.place)
+        if self._graph.strict_axes and (conflict := axis_conflict(values)):
+            raise InputError(conflict)
+        for name, symbol in program.upstream.items():
+            values[symbol] = fitted_at(request.place, of[name], symbol, "Upstream gradient")
+        if DRAW in program.plans.segment.inputs:
+            values[DRAW] = self._draw(program.draws)
+
+        # Execute it, on the parameters as they are now.
+        if program.assignments:
+            await run.take_turn(self._turns.gate)
+        watch, logs = Watch.OWN, None
+        if run.listeners:
+            watch = Watch.ALL if any(each.lock_step for each in run.listeners) else watch
+            logs = logs_of(run.view)
+        try:
+            arrays = await execute(run, program.plans, values, self._parameters, watch, logs)
+        except InputError as error:
+            fed = map(program.inputs.__getitem__, program.needed)
+            if conflict := axis_conflict({x: values[x] for x in fed}):
+                error.args = (f"{error} {conflict}",)
+            raise
+
+        # Hand over the results, and keep what it assigns.
+        if program.assignments:
+            assigned = map(as_array, arrays[-len(program.assignments) :])
+            self._assign(dict(zip(program.assignments, assigned, strict=True)))
+        results = map(unboxed, map(exported, arrays))
+        return dict(zip(program.outputs, results)), dict(zip(program.gradients, results))  # noqa: B905
+
+    def _request(
+        self,
+        run: ActiveRun,
+        gpus: list[int],
+        training: bool,
+        outputs: tuple[str, ...] | None,
+        feeds: dict[str, Any],
+        of: Mapping[str, Any] | None,
+        wrt: Any,
+    ) -> Request:
+        optimize, defaults = self._optimize, self._graph.defaults
+        for listener in run.listeners:
+            optimize &= not listener.sees_every_node
+        return Request(
+            place_for(self._mode, gpus),
+            optimize,
+            self._fast_math,
+            training,
+            outputs,
+            frozenset(defaults.keys() & feeds.keys()) if defaults else _NONE_FED,
+            tuple((name, value is not None) for name, value in of.items()) if of else (),
+            None if wrt is None else _names(wrt),
+        )
+
+    def _add_program(self, request: Request) -> Program:
+        found = self._programs.get(request)
+        return found or self._programs.put(request, program_for(self._graph, request))
+
+    def _inputs_for(self, outputs: tuple[str, ...] | None) -> Collection[str]:
+        if outputs is None:
+            return self._graph.inputs | self._graph.defaults
+        found = self._needs.get(outputs)
+        return found or self._needs.put(outputs, inputs_for(self._graph, outputs))
+
+    def _parameter(self, name: str) -> Symbol:
+        if name not in self._graph.parameters:
+            raise InputError(f"The model has no parameter {name!r}.")
+        return self._graph.parameters[name]
+
+    def _draw(self, is_used: bool) -> Array:
+        with self._turns.lock:
+            self._graph.draws += is_used
+            return np.array(self._graph.draws, np.uint64)
+
+    def _assign(self, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            fitted(array, self._graph.parameters[name], "Parameter")
+            array.flags.writeable = False
+        self._commit(arrays)
+
+    def _commit(self, arrays: Arrays) -> None:
+        with self._turns.lock:
+            self._parameters = self._parameters.updated(arrays)
+
+
+class _Turns:
+    """Runs that assign pass the gate one at a time, and parameters change under the lock."""
+
+    def __init__(self) -> None:
+        self.restart()
+        restart_after_fork(self)
+
+    def restart(self) -> None:
+        self.gate, self.lock = Gate(), threading.Lock()
+
+
+class Updater:
+    """What an optimizer needs of a model: to read parameters and replace them as one turn."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def new_run(self) -> ActiveRun:
+        return ActiveRun(admission_of(self._model._scheduler))
+
+    async def take_turn(self, run: ActiveRun) -> None:
+        await run.take_turn(self._model._turns.gate)
+
+    def weight_and_gradient(self, name: str, gradient: Any) -> tuple[Array, Array]:
+        symbol = self._model._parameter(name)
+        return self._model._parameters.weights[name].array, fitted(
+            gradient, symbol, "The gradient for"
+        )
+
+    def commit(self, arrays: Arrays) -> None:
+        """`arrays` are new, and nobody else has them."""
+        self._model._assign(arrays)
+
+
+def adopting(
+    graph: Graph,
+    scheduler: Scheduler | None = None,
+    mode: ComputationMode = ComputationMode.AUTO,
+    optimize: bool = True,
+    fast_math: bool = False,
+    delegate: Delegates = None,
+    *,
+    warm: bool = True,
+) -> Model:
+    """A model of a graph that nobody else has, which it need not copy."""
+    model = Model.__new__(Model)
+    model._adopt(graph, scheduler, mode, optimize, fast_math, delegate)
+    if warm:
+        model._warm_up()
+    return model
+
+
+def _names(names: Any) -> tuple[str, ...]:
+    listed = (
+        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    )
+    if not all(isinstance(name, str) for name in listed):
+        raise InputError(f"Expected names of values, not {names!r}.")
+    return listed
+
+
+def _upstream(of: Any) -> Mapping[str, Any]:
+    upstream = {of: None} if isinstance(of, str) else of
+    if not isinstance(upstream, Mapping) or not upstream:
+        raise InputError("`of` is the name of an output, or a dictionary of gradients by name.")
+    return upstream

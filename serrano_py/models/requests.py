@@ -1,0 +1,127 @@
+"""What a call asks of a model, and the program that answers it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from serrano_py.backends.devices import Place, backend_at
+from serrano_py.compiler.variants import PlanVariants
+from serrano_py.core.dtypes import is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator
+from serrano_py.graph.autodiff import as_upstream, weighted_gradients
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.operators.creation import ones_like
+from serrano_py.operators.layers import RunningStatisticOperator
+from serrano_py.plan.segment import CompileOptions, whole
+
+
+class Request(NamedTuple):
+    """Each different one gets a program of its own, so the executor has no flags."""
+
+    place: Place = None
+    optimize: bool = True
+    fast_math: bool = False
+    training: bool = False
+    #: None for the graph's own outputs, with its assignments.
+    outputs: tuple[str, ...] | None = None
+    #: Those of the graph's defaults that the call feeds.
+    fed: frozenset[str] = frozenset()
+    #: What to differentiate: names, and whether each comes with an upstream gradient.
+    of: tuple[tuple[str, bool], ...] = ()
+    wrt: tuple[str, ...] | None = None
+
+
+class Program(NamedTuple):
+    """Plans, with the names that a caller knows their inputs and outputs by."""
+
+    plans: PlanVariants
+    inputs: dict[str, Symbol]
+    needed: list[str]
+    upstream: dict[str, Symbol]
+    #: The names of the plans' outputs, in order: these three, one after another.
+    outputs: list[str]
+    gradients: list[str]
+    assignments: list[str]
+    #: Whether a run uses up one of the model's draws. Evaluating between steps does not.
+    draws: bool
+
+
+def program_for(graph: Graph, request: Request) -> Program:
+    graph = graph.feeding(request.fed) if request.of or request.fed else graph
+    inputs, training = dict(graph.inputs), request.training
+    assigned = {
+        x.name: value for x, value in graph.assignments.items() if not _is_idle(value, training)
+    }
+    if request.outputs is None:
+        outputs, assignments = dict(graph.outputs), assigned
+    else:
+        outputs, assignments = {name: _value(graph, name) for name in request.outputs}, {}
+    outputs |= {name: _value(graph, name) for name, _ in request.of}
+    upstream, gradients = _differentiate(graph, request) if request.of else ({}, {})
+
+    segment = whole([*outputs.values(), *gradients.values(), *assignments.values()])
+    trained = graph.parameters if any(name in graph.parameters for name in gradients) else ()
+    volatile = frozenset([*trained, *assigned])
+    options = CompileOptions(request.optimize, request.fast_math, training, volatile, gradients)
+    return Program(
+        PlanVariants(segment, options, backend_at(request.place)),
+        inputs,
+        [name for name, x in inputs.items() if request.outputs is None or x in segment.inputs],
+        upstream,
+        list(outputs),
+        list(gradients),
+        list(assignments),
+        any(
+            each.operator._is_random and not _is_off(each.operator, training)
+            for each in segment.operations
+        ),
+    )
+
+
+def inputs_for(graph: Graph, outputs: Sequence[str]) -> frozenset[str]:
+    read = set(whole([_value(graph, name) for name in outputs]).inputs)
+    return frozenset(name for name, x in graph.inputs.items() if x in read).union(graph.defaults)
+
+
+def _is_off(op: Operator, training: bool) -> bool:
+    return getattr(op._for_call(training), "training", None) is False
+
+
+def _is_idle(value: Symbol, training: bool) -> bool:
+    """Whether assigning `value` only keeps a running statistic as it is."""
+    while value.operation and isinstance(op := value.operation.operator, RunningStatisticOperator):
+        if not _is_off(op, training):
+            return False
+        value = value.operation.inputs[1]
+        if value.role is Role.PARAMETER:
+            return True
+    return False
+
+
+def _value(graph: Graph, name: str) -> Symbol:
+    if name not in graph:
+        raise InputError(f"The model has no value {name!r}. Its outputs are {list(graph.outputs)}.")
+    return graph[name]
+
+
+def _differentiate(graph: Graph, request: Request) -> tuple[dict[str, Symbol], dict[str, Symbol]]:
+    names: Sequence[str] | None = request.wrt
+    if names is None:
+        names = [name for name, w in graph.parameters.items() if w.trainable and is_float(w.dtype)]
+    wrt = [_value(graph, name) for name in names]
+    start, upstream, seeds = len(graph.operations), {}, []
+    for name, given in request.of:
+        y = graph[name]
+        if not is_float(y.dtype):
+            raise InputError(f"Cannot differentiate {name!r}, which is {y.dtype}.")
+        if given:
+            shape = [dim if isinstance(dim, int) else None for dim in y.spec.dims]
+            upstream[name] = graph.input(graph.fresh_name(f"{name}.grad"), shape, y.dtype)
+        seeds.append((y, as_upstream(upstream[name], y) if given else ones_like(y)))
+    gradients = dict(zip(names, weighted_gradients(seeds, wrt), strict=True))
+    for operation in graph.operations[start:]:
+        operation.is_backward = True
+    return upstream, gradients

@@ -1,0 +1,69 @@
+"""Values that depend on parameters and constants alone, and so are computed outside the runs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias
+
+from serrano_py.core import settings
+from serrano_py.core.dtypes import Array
+from serrano_py.core.operator import Operator
+
+
+class Literal:
+    """A constant. Two are the same if they hold the very same array."""
+
+    depth = 0
+    parameters: frozenset[str] = frozenset()
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __hash__(self) -> int:
+        return id(self.array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Literal) and other.array is self.array
+
+
+class Parameter:
+    """The value that the run's version of the parameters has under `name`."""
+
+    depth = 0
+
+    def __init__(self, name: str) -> None:
+        self.name, self.parameters = name, frozenset([name])
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Parameter) and other.name == self.name
+
+
+class Derived:
+    """One output of an operator's NumPy form. Equal expressions are shared by all plans."""
+
+    def __init__(self, operator: Operator, inputs: Sequence[ConstantExpr], output: int = 0) -> None:
+        self.operator, self.inputs, self.output = operator, tuple(inputs), output
+        self.depth: int = 1 + max((each.depth for each in inputs), default=0)
+        self.parameters: frozenset[str] = frozenset().union(*(each.parameters for each in inputs))
+        self._key: Hashable = (settings.signature_of(operator), self.inputs, output)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Derived) and other._hash == self._hash and other._key == self._key
+
+
+class Repacking(Operator):
+    """A change of layout that loses nothing, so that a model need not keep the original too."""
+
+    def restore(self, packed: Array, shape: tuple[int, ...]) -> Array:
+        """The array of this shape that `forward` turned into `packed`."""
+        raise NotImplementedError
+
+
+ConstantExpr: TypeAlias = Literal | Parameter | Derived

@@ -1,0 +1,178 @@
+"""A plan, and the same bound to the sizes of one run, which is all that a new shape costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from serrano_py.core.assumptions import Guard
+from serrano_py.core.dtypes import Array
+from serrano_py.core.errors import InputError
+from serrano_py.core.sizes import Dim, Size
+from serrano_py.graph.symbol import Symbol
+from serrano_py.plan.constants import ConstantExpr
+from serrano_py.plan.evaluators import checker, evaluator
+from serrano_py.plan.segment import Segment
+from serrano_py.plan.steps import WORKERS, Buffer, Home, KernelLaunch, Step, View, Word
+
+if TYPE_CHECKING:
+    from serrano_py.compiler.backend import Backend
+
+
+class Plan:
+    """The steps that compute a segment, for any sizes that pass its guards.
+
+    A run addresses memory through a list of arrays: the arena, the feeds, the results, and then
+    what is fixed. Every argument of every kernel is a word in one table.
+    """
+
+    def __init__(
+        self,
+        segment: Segment,
+        backend: Backend,
+        guards: Sequence[Guard],
+        steps: Sequence[Step],
+        feeds: Mapping[Symbol, View],
+        results: Mapping[Symbol, View],
+        arena: Dim,
+        rest: Segment | None,
+    ) -> None:
+        self.segment, self.backend, self.steps, self.rest = segment, backend, steps, rest
+        self.feeds, self.results = list(feeds), results
+        self.accepts = checker(segment.variables, guards)
+        self.launches = [launch for step in steps for launch in step.launches]
+        self.constants = self._assign_bases(feeds)
+        #: Where those who run the plan keep what they derive from it, for as long as it lives.
+        self.derived: dict[Any, Any] = {}
+
+        words: list[Dim] = []
+        #: Where each launch's words begin in the table: its tiles, its scratch, and its code.
+        self.offsets: list[int] = []
+        for launch in self.launches:
+            self.offsets.append(len(words))
+            if isinstance(launch, KernelLaunch):
+                words += [launch.tiles, launch.scratch, *map(_number, launch.words)]
+        costs = [launch.cost for launch in self.launches]
+        shown = [*results.values(), *(view for step in steps for view in _shown(step))]
+        numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
+        self._slots = {
+            size: i for i, size in enumerate({n for n in numbers if isinstance(n, Size)})
+        }
+        self._evaluate = evaluator([*segment.variables, WORKERS], self._slots)
+        self._arena, self._costs = arena, costs
+        self._words = words
+        self._template: Array | None = None
+        self._open = np.array(
+            [i for i, word in enumerate(words) if isinstance(word, Size)], np.intp
+        )
+        self._sources = np.array([self._slots[w] for w in words if isinstance(w, Size)], np.intp)
+
+    def _assign_bases(self, feeds: Mapping[Symbol, View]) -> list[ConstantExpr]:
+        written = [buffer for step in self.steps for buffer in step.writes]
+        owned = [view.buffer for view in (*feeds.values(), *self.results.values())]
+        owned += [buffer for buffer in written if buffer.home is Home.LATE]
+        self.bases = list(dict.fromkeys(owned))
+        for base, buffer in enumerate(self.bases, 1):
+            buffer.base = base
+        constants: dict[ConstantExpr, int] = {}
+        for step in self.steps:
+            for buffer in step.buffers:
+                if buffer.expr is not None:
+                    buffer.base = constants.setdefault(
+                        buffer.expr, 1 + len(self.bases) + len(constants)
+                    )
+        return list(constants)
+
+    def bind(self, sizes: tuple[int, ...], workers: int) -> BoundPlan:
+        values = self._evaluate((*sizes, workers))
+        try:
+            if self._template is None:
+                fixed = [word if isinstance(word, int) else 0 for word in self._words]
+                self._template = np.array(fixed, np.int64)
+            table = self._template.copy()
+            table[self._open] = np.array(values, np.int64)[self._sources]
+        except OverflowError:
+            raise InputError(
+                "A tensor in this computation has too many elements to count."
+            ) from None
+        return BoundPlan(self, sizes, table, self._slots, values, self._arena, self._costs)
+
+
+class BoundPlan:
+    """A plan's numbers for one set of input sizes. It is never written to, so runs share it."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        sizes: tuple[int, ...],
+        table: Array,
+        slots: Mapping[Size, int],
+        values: Sequence[int],
+        arena: Dim,
+        costs: Sequence[Dim],
+    ) -> None:
+        self.plan, self.sizes, self.table = plan, sizes, table
+        self._slots, self._values = slots, values
+        self.table_address: int = table.ctypes.data
+        self.arena_bytes = self.value(arena)
+        self.costs = [self.value(cost) for cost in costs]
+        self.cost = sum(self.costs)
+        fresh = (view for view in plan.results.values() if view.buffer.home is Home.RESULT)
+        #: The base, shape and dtype of each array that a run allocates for its results.
+        self.allocations = [(view.buffer.base, self.shape(view), view.dtype) for view in fresh]
+        self.nbytes = self.arena_bytes + sum(
+            math.prod(shape) * dtype.itemsize for _, shape, dtype in self.allocations
+        )
+
+    def value(self, dim: Dim) -> int:
+        return dim if isinstance(dim, int) else self._values[self._slots[dim]]
+
+    def shape(self, view: View) -> tuple[int, ...]:
+        return tuple(map(self.value, view.dims))
+
+    def extent(self, view: View) -> tuple[int, int]:
+        """The offset of the first byte that `view` reaches, and the bytes up to its last."""
+        shape, itemsize = self.shape(view), view.dtype.itemsize
+        if 0 in shape:
+            return 0, 0
+        reaches = [(n - 1) * self.value(s) for n, s in zip(shape, view.layout.strides, strict=True)]
+        back = sum(reach for reach in reaches if reach < 0)
+        return self.value(view.byte_offset) + back * itemsize, (
+            sum(map(abs, reaches)) + 1
+        ) * itemsize
+
+    def array(self, view: View, arrays: Sequence[Any] | Mapping[int, Any], start: int = 0) -> Array:
+        """The tensor that `view` describes, among a run's `arrays`, which begin at `start`."""
+        base: Array = arrays[view.buffer.base]
+        if view.buffer.home is Home.LATE:
+            return base
+        shape, itemsize = self.shape(view), view.dtype.itemsize
+        if 0 in shape:
+            return np.empty(shape, view.dtype)
+        strides = [self.value(stride) * itemsize for stride in view.layout.strides]
+        memory = base.reshape(-1).view(np.uint8)
+        return np.ndarray(shape, view.dtype, memory, self.value(view.byte_offset) - start, strides)
+
+
+def _number(word: Word) -> Dim:
+    if isinstance(word, int | Size):
+        return word
+    if isinstance(word, Buffer):
+        return word.base
+    return word.byte_offset if isinstance(word, View) else word.address
+
+
+def _shown(step: Step) -> list[View]:
+    """The views of a step that Python code may look at."""
+    views = [value.view for value in (*step.inputs, *step.outputs)]
+    for launch in step.launches:
+        if not isinstance(launch, KernelLaunch):
+            views += [*launch.inputs, *launch.outputs]
+    return views
+
+
+def _numbers_of(view: View) -> list[Dim]:
+    return [*view.dims, *view.layout.strides, view.byte_offset]

@@ -1,0 +1,157 @@
+"""The steps of a run as plain data, over symbolic sizes."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from serrano_py.core.dtypes import DType
+from serrano_py.core.layout import Layout
+from serrano_py.core.operator import Operator
+from serrano_py.core.sizes import Dim, Dims, product, variable
+from serrano_py.graph.operation import Operation
+from serrano_py.plan.constants import ConstantExpr
+
+#: The number of threads that share a run, for a back end to choose its tiles by.
+WORKERS = variable()
+
+
+class Home(enum.Enum):
+    """Whose memory a buffer is."""
+
+    ARENA = "a part of the run's one block of working memory"
+    FEED = "an array that the run was given"
+    FIXED = "a constant, a parameter, or something derived from them"
+    RESULT = "a new array for the caller"
+    LATE = "a container, or an array whose shape depends on data, which its step allocates"
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A block of memory that one step writes, or none."""
+
+    home: Home
+    nbytes: Dim
+    expr: ConstantExpr | None = None
+    #: Where it is: the index of one of the run's arrays, and an offset into that in bytes.
+    base: int = 0
+    offset: Dim = 0
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A tensor in a buffer."""
+
+    buffer: Buffer
+    layout: Layout
+    dtype: DType
+    #: Whether it is exactly the array that its buffer's expression gives.
+    is_as_derived: bool = False
+
+    @staticmethod
+    def whole(home: Home, dims: Dims, dtype: DType, expr: ConstantExpr | None = None) -> View:
+        buffer = Buffer(home, product(dims) * dtype.itemsize, expr)
+        return View(buffer, Layout.dense(dims), dtype, expr is not None)
+
+    @property
+    def dims(self) -> Dims:
+        return self.layout.dims
+
+    @property
+    def size(self) -> Dim:
+        return product(self.dims)
+
+    @property
+    def byte_offset(self) -> Dim:
+        return self.buffer.offset + self.layout.offset * self.dtype.itemsize
+
+    @property
+    def fills_buffer(self) -> bool:
+        whole = self.size * self.dtype.itemsize == self.buffer.nbytes
+        return whole and self.layout.is_dense and self.layout.offset == 0
+
+    def laid_out(self, layout: Layout) -> View:
+        return View(self.buffer, layout, self.dtype)
+
+
+class NamedView(NamedTuple):
+    """A value of the graph, for delegates. Its view may hold a narrow float in float32."""
+
+    view: View
+    name: str
+    dtype: DType
+
+
+class Code(Protocol):
+    """Compiled code, which lives as long as this object does."""
+
+    address: int
+
+
+#: One argument of a kernel. A buffer stands for its base, and a view for its offset from there.
+Word: TypeAlias = Dim | Buffer | View | Code
+
+
+@dataclass(eq=False)
+class KernelLaunch:
+    """A call of native code for each of `tiles` independent parts. `words[0]` is the code."""
+
+    words: Sequence[Word]
+    tiles: Dim
+    #: The working memory that each tile needs, in bytes.
+    scratch: Dim
+    #: Roughly the processor cycles of all tiles together.
+    cost: Dim
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [word for word in self.words if isinstance(word, Buffer)]
+
+
+@dataclass(eq=False)
+class PythonLaunch:
+    """A call of an operator's `forward`."""
+
+    operator: Operator
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    cost: Dim
+    #: Why a kernel that the back end has could not be used, if that is so.
+    failure: str | None = None
+    #: The plans for the bodies of a branch or a loop, as they are made.
+    bodies: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [view.buffer for view in (*self.inputs, *self.outputs)]
+
+
+Launch: TypeAlias = KernelLaunch | PythonLaunch
+
+
+@dataclass(eq=False)
+class Step:
+    """What a delegate sees as one operator: launches that run one after another."""
+
+    operator: Operator
+    kind: str
+    label: str
+    nodes: tuple[str, ...]
+    launches: list[Launch]
+    #: The buffers that it allocates and writes.
+    writes: list[Buffer]
+    outputs: Sequence[NamedView]
+    #: Whether it is a gradient's work.
+    is_backward: bool = False
+    #: The graph's node, if the step is exactly that node; and then the node's inputs.
+    source: Operation | None = None
+    inputs: Sequence[NamedView] = ()
+    #: The steps that must have ended before this one begins, by index.
+    after: set[int] = field(default_factory=set)
+
+    @property
+    def buffers(self) -> set[Buffer]:
+        shown = [value.view.buffer for value in (*self.inputs, *self.outputs)]
+        return {*shown, *(buffer for launch in self.launches for buffer in launch.buffers)}

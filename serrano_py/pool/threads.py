@@ -1,0 +1,268 @@
+"""The threads, and Python's side of the native loop that they work in."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeAlias
+
+from serrano_py.jit.abi import WorkerState
+from serrano_py.pool.arenas import Arenas
+from serrano_py.pool.walker import Event, PoolState, Walker, walker
+
+Job: TypeAlias = Callable[[], object]
+
+
+def _python_api(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_new_lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)
+_acquire_lock = _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+_free_lock = _python_api("PyThread_free_lock", None, ctypes.c_void_p)
+_free_memory = _python_api("PyMem_RawFree", None, ctypes.c_void_p)
+
+_thread_numbers = itertools.count(1)
+
+
+class _ThisThread(threading.local):
+    pool: Pool | None = None
+
+
+_this_thread = _ThisThread()
+if hasattr(os, "register_at_fork"):  # an operator may fork, and the child has no pool
+    os.register_at_fork(after_in_child=lambda: setattr(_this_thread, "pool", None))
+
+
+def current_pool() -> Pool | None:
+    """The pool that the calling thread belongs to."""
+    return _this_thread.pool
+
+
+@contextlib.contextmanager
+def blocking() -> Iterator[None]:
+    """Wait for long. A pool's thread gets a stand-in, since other runs may need its place."""
+    pool = current_pool()
+    if pool is None:
+        yield
+        return
+    pool.add_thread()
+    try:
+        yield
+    finally:
+        pool.post(None)
+
+
+class NativeRun(Protocol):
+    """A `RunState` at `address`, and the Python that goes with it."""
+
+    address: int
+
+    def did_join(self, runs: RunList) -> None:
+        """It is in this list now, and so can be stopped."""
+
+    def perform(self, task: int) -> bool:
+        """Do one of Python's tasks. False if that has had to wait: `settle` it when it is done."""
+
+    def did_retire(self) -> None:
+        """No thread is in it any more, and none will be."""
+
+
+class RunList:
+    """The runs that some threads share, as the walker keeps them."""
+
+    def __init__(self) -> None:
+        self._state = PoolState(lock=_new_lock())
+        self.address = ctypes.addressof(self._state)
+
+    def __del__(self, free: Any = _free_lock) -> None:
+        if hasattr(self, "_state"):
+            free(self._state.lock)
+
+    def stop(self, run: NativeRun) -> None:
+        """Let no further tile of `run` be claimed."""
+        if walker().stop(self.address, run.address):
+            self._retire(run.address)
+
+    def _retire(self, address: int) -> None:
+        pass
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.state = WorkerState()
+        self.address = ctypes.addressof(self.state)
+
+    def __del__(self, free_lock: Any = _free_lock, free_memory: Any = _free_memory) -> None:
+        free_memory(self.state.scratch_block)
+        if self.state.bell:
+            free_lock(self.state.bell)
+
+
+class _Guest(_Worker):
+    """A thread from outside, as the only worker of a list of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.runs, self.walker = RunList(), walker()
+
+
+_guests: list[_Guest] = []
+_KEPT_GUEST_SCRATCH = 1 << 21
+
+
+def walk_here(address: int, run: NativeRun | None = None) -> None:
+    """Do all of a run on the calling thread. Without `run` it is only kernels, unstoppable."""
+    try:
+        guest = _guests.pop()
+    except IndexError:
+        guest = _Guest()
+    state, native, runs = guest.state, guest.walker, guest.runs
+    state.thread = threading.get_ident()
+    if run is None:
+        native.serve(runs.address, guest.address, address)
+    else:
+        native.admit(runs.address, address)
+        run.did_join(runs)
+        while native.serve(runs.address, guest.address, 0) == Event.TASK:
+            run.perform(state.task)
+    state.run = 0
+    if state.scratch_bytes <= _KEPT_GUEST_SCRATCH:
+        _guests.append(guest)
+
+
+class Pool(RunList):
+    """Threads that share the runs given to them, and call jobs in between.
+
+    They start when they are first needed.
+    """
+
+    def __init__(self, workers: int) -> None:
+        super().__init__()
+        self.arenas = Arenas(workers + 2)
+        self._unstarted = workers
+        self._jobs: deque[Job | None] = deque()
+        #: Keeps each run, and so its memory, alive while threads may be in it.
+        self._runs: dict[int, NativeRun] = {}
+        self._threads: set[threading.Thread] = set()
+        self._lock = threading.RLock()
+        #: Whether the walker has been compiled, and told of the jobs that came before that.
+        self.is_serving = False
+        self._has_ended = False
+
+    def walk(self, run: NativeRun) -> None:
+        """Have the threads do `run`."""
+        if self._unstarted:
+            self._start_threads()
+        self._runs[run.address] = run
+        walker().admit(self.address, run.address)
+        run.did_join(self)
+
+    def settle(self, run: NativeRun, task: int) -> None:
+        """End a task that `perform` left unfinished."""
+        if walker().settle(self.address, run.address, task):
+            self._retire(run.address)
+
+    def _retire(self, address: int) -> None:
+        self._runs.pop(address).did_retire()
+
+    def post(self, job: Job | None) -> None:
+        """Have a thread call `job`. None tells one thread to end."""
+        if self.is_serving or not self._keep_for_start(job):
+            self._jobs.append(job)
+            walker().announce(self.address)
+        if self._has_ended:
+            self._end()
+
+    def _keep_for_start(self, job: Job | None) -> bool:
+        with self._lock:
+            self._start_threads()
+            if not self.is_serving:
+                self._jobs.append(job)
+            return not self.is_serving
+
+    def _start_threads(self) -> None:
+        with self._lock:
+            while self._unstarted:
+                self.add_thread()
+                self._unstarted -= 1
+
+    def add_thread(self) -> None:
+        name = f"serrano-{next(_thread_numbers)}"
+        thread = threading.Thread(target=self._work, name=name, daemon=True)
+        with self._lock:
+            thread.start()
+            self._threads.add(thread)
+
+    def shut_down(self, wait: bool) -> None:
+        """End the threads, once they have called the jobs that are already posted."""
+        with self._lock:
+            self._unstarted, threads = 0, list(self._threads)
+        for _ in threads:
+            self.post(None)
+        if wait:
+            while threads:  # again, for the stand-ins that those have added
+                for thread in threads:
+                    thread.join()
+                with self._lock:
+                    threads = [thread for thread in self._threads if thread.is_alive()]
+            self._end()
+            self.arenas = Arenas(0)
+
+    def _end(self) -> None:
+        """With no thread left, a job that a run needs in order to unwind is called at once."""
+        self._has_ended = True
+        while self._jobs:
+            try:
+                job = self._jobs.popleft()
+            except IndexError:
+                return
+            if job is not None:
+                job()
+
+    def _begin_serving(self) -> Walker:
+        native = walker()
+        with self._lock:
+            if not self.is_serving:
+                for _ in range(len(self._jobs)):
+                    native.announce(self.address)
+                self.is_serving = True
+        return native
+
+    def _work(self) -> None:
+        _this_thread.pool, worker = self, _Worker()
+        worker.state.thread, worker.state.bell = threading.get_ident(), _new_lock()
+        _acquire_lock(worker.state.bell, 0)
+        try:
+            serve = self._begin_serving().serve
+        except Exception:  # each run now meets the same error itself, and raises it
+            self._end()
+            return
+        while True:
+            try:
+                if not self._handle(serve(self.address, worker.address, 0), worker.state):
+                    break
+            except BaseException:  # runs catch their own errors; the pool must outlive a bug
+                sys.excepthook(*sys.exc_info())
+        with self._lock:
+            self._threads.discard(threading.current_thread())
+
+    def _handle(self, event: int, worker: WorkerState) -> bool:
+        """In a frame of its own, so that an idle thread holds nothing of its last run."""
+        if event == Event.JOB:
+            job = self._jobs.popleft()
+            if job is None:
+                return False
+            job()
+        elif event == Event.RETIRED:
+            address, worker.run = worker.run, 0
+            self._retire(address)
+        elif not self._runs[worker.run].perform(worker.task):
+            worker.run = 0
+        return True

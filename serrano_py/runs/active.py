@@ -1,0 +1,305 @@
+"""The life of one run, from its first callback to its last. It knows no event loop.
+
+A run's work is an `async def`, which is handed the `ActiveRun` to wait and to stop through. Its
+`Caller` starts it, is told when it has ended, and may stop it meanwhile.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, TypeVarTuple
+
+from serrano_py.core.cancellation import Stopped, current_run
+from serrano_py.core.errors import InputError
+from serrano_py.pool.threads import Job, current_pool
+from serrano_py.runs.ctrl_c import interruptible
+from serrano_py.runs.dispatch import CallbackLocks, tell
+from serrano_py.runs.driver import Driver, Once, suspend
+from serrano_py.runs.gates import Gate, Ticket
+from serrano_py.runs.listeners import RUN_BEGIN, RUN_END, RUN_PROGRESS, Listener
+from serrano_py.runs.run import Run
+
+if TYPE_CHECKING:
+    from serrano_py.runs.admission import Admission
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+Work: TypeAlias = Callable[["ActiveRun", *Arguments], Awaitable[Result]]
+
+PROGRESS_INTERVAL = 0.05
+
+
+class Caller:
+    """Whoever waits for a run. Its methods are called on any thread."""
+
+    #: The thread that is free to do the run's slow work itself, if there is one.
+    free_thread: int | None = None
+    #: The thread of the event loop that the call was made on, if any.
+    loop_thread: int | None = None
+
+    def post(self, job: Job) -> None:
+        """Have `job` called where the caller is: on its thread, or in its task."""
+
+    async def rejoin(self) -> None:
+        """Carry on where the caller is."""
+        await suspend(self.post)
+
+    def call(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call `function` as the caller itself would, from where the caller is."""
+        function(*arguments)
+
+    def call_on_loop(self, call: Callable[[], Awaitable[None]], scope: RunScope, done: Job) -> None:
+        """Await `call()` until it ends or `scope` is stopped. What it raises stops the run."""
+        raise AssertionError("An async def is refused before a run without a loop begins.")
+
+    def work_will_start(self) -> None:
+        """The last moment at which stopping the run prevents all of its work."""
+
+    def run_did_end(self) -> None:
+        """Nothing of the run is left to do."""
+
+
+_NOBODY = Caller()
+
+
+class RunScope:
+    """What a user's code knows of the run that has called it."""
+
+    __slots__ = ("run", "shielded")
+
+    def __init__(self, run: ActiveRun, shielded: bool) -> None:
+        self.run, self.shielded = run, shielded
+
+    @property
+    def stopped(self) -> bool:
+        return self.run.stopped and not self.shielded
+
+
+class ActiveRun:
+    """A run as its work sees it. Any thread may call `stop`."""
+
+    caller = _NOBODY
+    #: Whether everything is done on the caller's thread, which is itself one of a pool.
+    inline = False
+    stopped = False
+    #: Whether its work has ended. Its last callbacks come after that.
+    over = False
+    #: Whether its work may have to wait for the event loop.
+    awaits = False
+    _result: Any = None
+
+    def __init__(
+        self,
+        admission: Admission,
+        listeners: Sequence[Listener] = (),
+        node_listeners: Sequence[Listener] = (),
+    ) -> None:
+        """`listeners` hear of the whole run, and `node_listeners` only of their own operators."""
+        #: The run as its delegates see it.
+        self.view = Run()
+        self.admission, self.listeners, self.node_listeners = admission, listeners, node_listeners
+        if listeners or node_listeners:
+            self.awaits = any(each.awaits for each in (*listeners, *node_listeners))
+            self.callback_locks = CallbackLocks()
+        self._context = contextvars.copy_context()
+        scope = current_run.get()
+        #: Where this call was made, if that was in another run's operator or delegate.
+        self.parent = scope if isinstance(scope, RunScope) and not scope.run.over else None
+        self._errors: list[BaseException] = []
+        self._interrupts: set[Job] = set()
+        self._held: list[tuple[Gate, Ticket]] = []
+
+    # For its caller.
+
+    def start(self, caller: Caller, work: Work[*Arguments, Any], *arguments: *Arguments) -> None:
+        self.caller = caller
+        Driver(self._live(work, *arguments))()
+
+    async def _live(self, work: Work[*Arguments, Any], *arguments: *Arguments) -> None:
+        if self.listeners:
+            await tell(self, self.listeners, RUN_BEGIN, self.view)
+        try:
+            self.check()
+            self.admission.enrol(self)
+            self._result = await work(self, *arguments)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.stop(error)
+        self._release()
+        if self.listeners:
+            await self.caller.rejoin()
+            if not self.stopped:
+                await tell(self, self.listeners, RUN_PROGRESS, self.view)
+            self.view.error = self.error
+            await tell(self, self.listeners, RUN_END, self.view)
+        caller, self.caller = self.caller, _NOBODY
+        caller.run_did_end()
+
+    def _release(self) -> None:
+        self.over, self.parent = True, None
+        while self._held:
+            gate, ticket = self._held.pop()
+            gate.leave(ticket)
+        self.view.error, self.view.end = self.error, time.perf_counter()
+        self.admission.discharge(self)
+
+    def report_progress(self) -> None:
+        """Tell the delegates, while the work goes on; unless they are still being told."""
+        if self.listeners and not (self.over or self.stopped or self.callback_locks.run.is_taken):
+            Driver(tell(self, self.listeners, RUN_PROGRESS, self.view))()
+
+    def stop(self, reason: BaseException, *, overrides: bool = False) -> None:
+        """Start nothing more, and interrupt whatever is running or waiting.
+
+        The caller gets the first reason, unless a later one is Ctrl-C or `overrides` it.
+        """
+        overrides = overrides or isinstance(reason, KeyboardInterrupt | SystemExit)
+        if overrides or not self._errors or isinstance(self._errors[0], Stopped):
+            self._errors[:] = [reason]
+        if not self.stopped:
+            self.stopped = True
+            for interrupt in list(self._interrupts):
+                interrupt()
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._errors[0] if self._errors else None
+
+    def outcome(self) -> Any:
+        """Hand over the result, or raise the error."""
+        result, self._result = self._result, None
+        if self._errors:
+            # The error's traceback leads back here, and `view` holds the error.
+            del self.view, result
+            raise self._errors.pop()
+        return result
+
+    def ancestors(self) -> Iterator[ActiveRun]:
+        """The runs that this one is nested in."""
+        scope = self.parent
+        while scope is not None:
+            yield scope.run
+            scope = scope.run.parent
+
+    # For its work: stopping and waiting.
+
+    def check(self) -> None:
+        if self.stopped:
+            raise Stopped
+
+    def attach(self, interrupt: Job) -> None:
+        """Have `interrupt` called when the run is stopped, or now if it has been. Maybe twice."""
+        self._interrupts.add(interrupt)
+        if self.stopped:
+            interrupt()
+
+    def detach(self, interrupt: Job) -> None:
+        self._interrupts.discard(interrupt)
+
+    async def wait(self, arrange: Callable[[Job], object]) -> None:
+        """Until the job that `arrange` is given gets called, or the run is stopped."""
+        wakes: list[Job] = []
+
+        def arrange_either(resume: Job) -> None:
+            wakes.append(wake := Once(resume))
+            self._interrupts.add(wake)
+            arrange(wake)
+            if self.stopped:
+                wake()
+
+        await suspend(arrange_either)
+        self.detach(wakes[0])
+
+    def post(self, job: Job) -> None:
+        """Have `job` called on a thread that may do the run's work."""
+        if self.inline:
+            self.caller.post(job)
+        else:
+            self.admission.pool.post(job)
+
+    @property
+    def on_pool(self) -> bool:
+        return self.inline or current_pool() is self.admission.pool
+
+    @property
+    def may_block(self) -> bool:
+        """Whether this thread has nothing better to do than the run's work."""
+        return self.caller.free_thread == threading.get_ident() or self.on_pool
+
+    async def to_pool(self) -> None:
+        await self.wait(self.post)
+        self.check()
+
+    async def leave_loop(self) -> None:
+        """Move off the caller's event loop, before something slow."""
+        if not self.may_block:
+            await self.to_pool()
+
+    @interruptible
+    def call(
+        self, function: Callable[..., Result], *arguments: Any, shielded: bool = False
+    ) -> Result:
+        """A user's code, in the caller's context. A copy, since one context serves one thread."""
+        context = self._context.copy()
+        context.run(current_run.set, RunScope(self, shielded))
+        return context.run(function, *arguments)
+
+    async def call_on_loop(
+        self, call: Callable[[], Awaitable[None]], *, shielded: bool = False
+    ) -> None:
+        """A user's `async def`, on the caller's event loop, where the run then finds itself."""
+        scope = RunScope(self, shielded)
+        await suspend(lambda resume: self.caller.call_on_loop(call, scope, resume))
+
+    # For its work: taking its turn.
+
+    async def admit(self, nbytes: int) -> None:
+        """Wait until there is room for a run of this size. Only the first call does anything."""
+        if self.view.start is None:
+            # A run never queues behind one that is waiting for it, as a nested run's parent is.
+            if self.parent is None and not self.inline and not self._blocked_runs():
+                await self._pass(self.admission.lane(nbytes), nbytes)
+            if not self.may_block and not self.admission.pool.is_serving:
+                await self.to_pool()  # or the event loop would wait for the walker's compile
+            self.begin()
+
+    def begin(self) -> None:
+        """Mark the start of the work, without waiting for room."""
+        if self.view.start is None:
+            self.caller.work_will_start()
+            self.check()
+            self.view.start = time.perf_counter()
+
+    async def take_turn(self, gate: Gate) -> None:
+        """Get through `gate`, and keep the place until the run ends."""
+        if any(run._holds(gate) for run in self.ancestors()):
+            raise InputError("A run that assigns cannot call its own model to assign again.")
+        if any(run._holds(gate) for run in self._blocked_runs()):
+            raise InputError(
+                "This call would block the event loop while it waits for its turn after a run"
+                " whose async delegate needs that loop: use the method that ends in _async."
+            )
+        await self._pass(gate, 0)
+
+    def _holds(self, gate: Gate) -> bool:
+        return any(held is gate for held, _ in list(self._held))
+
+    def _blocked_runs(self) -> list[ActiveRun]:
+        """The runs that cannot go on because this sync call was made on their event loop."""
+        thread = self.caller.free_thread
+        return [] if thread is None else self.admission.runs_that_need(thread)
+
+    def needs_loop_on(self, thread: int) -> bool:
+        """Whether the work may never end while `thread` is blocked."""
+        return self.awaits and self.caller.loop_thread == thread
+
+    async def _pass(self, gate: Gate, weight: int) -> None:
+        ticket = Ticket(weight)
+        self._held.append((gate, ticket))
+        if not gate.enter(ticket):
+            await self.wait(lambda wake: gate.when_granted(ticket, lambda: self.post(wake)))
+            self.check()

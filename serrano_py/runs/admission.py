@@ -1,0 +1,131 @@
+"""Which of a scheduler's runs are pending, and which have room to work."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import weakref
+from concurrent.futures import CancelledError
+
+from serrano_py.core.caches import COMPILE_LOCK
+from serrano_py.core.cancellation import current_run
+from serrano_py.core.errors import OverloadedError, SerranoError
+from serrano_py.core.forking import restart_after_fork
+from serrano_py.pool.threads import Pool, current_pool
+from serrano_py.runs.active import ActiveRun, RunScope
+from serrano_py.runs.gates import Gate
+
+# Small runs and large ones queue apart, so that a short run never waits behind long ones.
+_SMALL_RUN_BYTES = 16 << 20
+_SMALL_BYTES_PER_WORKER, _SMALL_RUNS_PER_WORKER = 24 << 20, 8
+
+
+class Admission:
+    """The way into one pool. Its threads end when this is closed or dropped."""
+
+    def __init__(self, workers: int, max_pending: int | None) -> None:
+        self.workers, self.max_pending = workers, max_pending
+        self._closed = _exiting.is_set()
+        self._start_afresh()
+        restart_after_fork(self)
+        _all.add(self)
+
+    def restart(self) -> None:
+        # The parent's threads may have held any lock of theirs, so none of it is ever cleaned up.
+        self._retirement.detach()
+        _inherited.append((self.pool, self._runs))
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.pool = Pool(self.workers)
+        self._retirement = weakref.finalize(self, self.pool.shut_down, False)
+        self._retirement.atexit = False
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._runs: dict[ActiveRun, None] = {}
+        self._small = Gate(
+            _SMALL_RUNS_PER_WORKER * self.workers, _SMALL_BYTES_PER_WORKER * self.workers
+        )
+        self._large = Gate(max(self.workers, 2))
+
+    def lane(self, nbytes: int) -> Gate:
+        return self._small if nbytes <= _SMALL_RUN_BYTES else self._large
+
+    @property
+    def pending(self) -> int:
+        return len(self._runs)
+
+    def runs_that_need(self, thread: int) -> list[ActiveRun]:
+        """The runs with async callbacks for an event loop on `thread`."""
+        return [run for run in list(self._runs) if run.needs_loop_on(thread)]
+
+    def enrol(self, run: ActiveRun) -> None:
+        """Count a run as pending, unless it is refused. One that an accepted run makes never is."""
+        with self._lock:
+            may_refuse = self._closed or self.max_pending is not None
+            if may_refuse and run not in self._runs and not self._is_within_a_run(run.parent):
+                if self._closed:
+                    raise SerranoError("The scheduler has been closed.")
+                if self.max_pending is not None and len(self._runs) >= self.max_pending:
+                    raise OverloadedError(
+                        f"The scheduler already has its max_pending of {self.max_pending} runs."
+                    )
+            self._runs[run] = None
+
+    def _is_within_a_run(self, scope: object) -> bool:
+        return isinstance(scope, RunScope) and not self._runs.keys().isdisjoint(
+            [scope.run, *scope.run.ancestors()]
+        )
+
+    def discharge(self, run: ActiveRun) -> None:
+        self._runs.pop(run, None)
+        if self._closed:
+            with self._changed:
+                self._changed.notify_all()
+
+    def close(self, cancel: bool) -> None:
+        if current_pool() is self.pool or self._is_within_a_run(current_run.get()):
+            raise SerranoError("A scheduler cannot be closed from within one of its own runs.")
+        if self.runs_that_need(threading.get_ident()):
+            raise SerranoError(
+                "Closing would block the event loop that pending runs need for their async"
+                " delegates: await those runs first, or call close in another thread."
+            )
+        with self._changed:
+            self._closed = True
+        try:
+            self._drain(cancel)
+        except KeyboardInterrupt:
+            self._drain(cancel=True)
+            self.pool.shut_down(wait=True)
+            raise
+        self.pool.shut_down(wait=True)
+
+    def _drain(self, cancel: bool) -> None:
+        if cancel:
+            self._stop_all("The scheduler was closed.")
+        while self.pending:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._runs, timeout=0.05)
+
+    def _stop_all(self, why: str) -> None:
+        # The latest first, or each run that ends would let a queued one start.
+        for run in reversed(list(self._runs)):
+            run.stop(CancelledError(why))
+
+
+_all: weakref.WeakSet[Admission] = weakref.WeakSet()
+_inherited: list[object] = []
+_exiting = threading.Event()
+
+
+@atexit.register
+def _stop_everything() -> None:
+    """A thread that is still in generated code, or in LLVM, at the end would crash the process."""
+    _exiting.set()
+    for admission in list(_all):
+        admission._closed = True
+        admission._stop_all("The interpreter is exiting.")
+    for admission in list(_all):
+        admission.pool.shut_down(wait=True)
+    COMPILE_LOCK.acquire()  # for good: daemon threads may be loading models

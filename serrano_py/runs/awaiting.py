@@ -1,0 +1,187 @@
+"""Waiting for a run under asyncio, uvloop or trio."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import CancelledError
+from typing import Any, cast
+
+import anyio
+import anyio.abc
+import anyio.lowlevel
+
+from serrano_py.core.cancellation import current_run
+from serrano_py.pool.threads import Job, blocking, current_pool
+from serrano_py.runs.active import (
+    PROGRESS_INTERVAL,
+    ActiveRun,
+    Arguments,
+    Caller,
+    Result,
+    RunScope,
+    Work,
+)
+from serrano_py.runs.driver import Once
+from serrano_py.runs.listeners import RUN_PROGRESS, callbacks
+
+_A_YEAR = 365 * 24 * 3600
+
+
+async def run_awaiting(
+    run: ActiveRun, work: Work[*Arguments, Result], *arguments: *Arguments
+) -> Result:
+    """`work(run, *arguments)`. A cancellation stops it, and is raised once it has stopped."""
+    caller = _AwaitingCaller(run)
+    await caller.catching(anyio.lowlevel.checkpoint_if_cancelled)
+    run.start(caller, work, *arguments)
+    if current_pool() is None:
+        await caller.wait()
+    else:
+        with blocking():  # an operator has started an event loop of its own
+            await caller.wait()
+    return cast(Result, run.outcome())
+
+
+class _AwaitingCaller(Caller):
+    def __init__(self, run: ActiveRun) -> None:
+        self._run, self.loop_thread = run, threading.get_ident()
+        self._loop = cast(Any, anyio.lowlevel.current_token().native_token)
+        # The loop's own method, because anyio's would block a worker until the loop answers.
+        self._call_soon = (
+            getattr(self._loop, "call_soon_threadsafe", None) or self._loop.run_sync_soon
+        )
+        self._jobs: deque[Job] = deque()
+        self._calls: deque[tuple[Callable[[], Awaitable[None]], RunScope, Job]] = deque()
+        #: What tells the run that a call is over, for each call that is queued or under way.
+        self._unfinished: set[Job] = set()
+        self._news = anyio.Event()
+        self._over = self._cancelled = self._gone = False
+        self._next_report = math.inf
+        if run.listeners and callbacks(run.listeners, RUN_PROGRESS):
+            self._next_report = anyio.current_time() + PROGRESS_INTERVAL
+
+    # Called on any thread.
+
+    def post(self, job: Job) -> None:
+        self._jobs.append(job)
+        self._wake()
+
+    def call_on_loop(self, call: Callable[[], Awaitable[None]], scope: RunScope, done: Job) -> None:
+        self._unfinished.add(done := Once(done))
+        self._calls.append((call, scope, done))
+        self._wake()
+
+    def run_did_end(self) -> None:
+        self._over = True
+        self._wake()
+
+    def _wake(self) -> None:
+        try:
+            self._call_soon(lambda: self._news.set())
+        except RuntimeError:  # the loop has closed
+            self._gone = True
+        if self._gone:
+            self._abandon()
+
+    def _abandon(self) -> None:
+        """Nobody is left to await anything, so let the run unwind without."""
+        self._gone = True
+        if not self._over:
+            self._run.stop(CancelledError("The event loop was closed."))
+        for done in list(self._unfinished):
+            done()
+
+    # Called on the loop.
+
+    async def wait(self) -> None:
+        """Until the run is over, however often this task is cancelled."""
+        if self._over:
+            return
+        tripwire = self._watch_for_close()
+        await self.catching(self._serve)
+        if tripwire is not None and (timer := tripwire()) is not None:
+            timer.cancel()
+
+    def _watch_for_close(self) -> weakref.ref[Any] | None:
+        """An asyncio loop may close under its tasks, and the only sign is that it drops its timers.
+
+        A run that went on waiting for it would keep its place in the scheduler for ever.
+        """
+        if not hasattr(self._loop, "call_later"):
+            return None
+        return weakref.ref(
+            self._loop.call_later(_A_YEAR, int),
+            lambda _: self._abandon() if self._loop.is_closed() else None,
+        )
+
+    async def _serve(self, tasks: anyio.abc.TaskGroup | None = None) -> None:
+        """Most runs never await a user's code, and so are spared the task group."""
+        while not self._over:
+            if self._jobs:
+                self._jobs.popleft()()
+            elif self._calls and tasks is None:
+                async with anyio.create_task_group() as group:
+                    await self._serve(group)
+            else:
+                # A call stays queued until a task takes it: asyncio may cancel one that is new.
+                for _ in range(len(self._calls)):
+                    if tasks is not None:
+                        tasks.start_soon(self._make_call)
+                await self.catching(self._sleep)
+
+    async def _sleep(self) -> None:
+        if self._cancelled or self._next_report < math.inf:
+            # A second `Task.cancel` pierces the shield, and is caught like the first.
+            with anyio.CancelScope(deadline=self._next_report, shield=self._cancelled):
+                await self._news.wait()
+            if anyio.current_time() >= self._next_report:
+                self._run.report_progress()
+                self._next_report = anyio.current_time() + PROGRESS_INTERVAL
+        else:
+            await self._news.wait()
+        if self._news.is_set():
+            self._news = anyio.Event()
+
+    async def catching(self, function: Callable[[], Awaitable[None]]) -> None:
+        """What interrupts `function` stops the run, and wins over the run's own error."""
+        try:
+            await function()
+        except BaseException as interruption:
+            self._check_alive(interruption)
+            is_first, self._cancelled = not self._cancelled, True
+            self._run.stop(interruption, overrides=is_first)
+
+    async def _make_call(self) -> None:
+        """Only the run cancels this task: its caller's cancellation comes by way of that."""
+        if not self._calls:
+            return
+        call, scope, done = self._calls.popleft()
+        cancel_scope, token = anyio.CancelScope(shield=True), current_run.set(scope)
+
+        def interrupt() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._call_soon(cancel_scope.cancel)
+
+        try:
+            with cancel_scope:
+                if not scope.shielded:
+                    self._run.attach(interrupt)
+                await call()
+        except BaseException as error:
+            self._check_alive(error)
+            self._run.stop(error)
+        self._run.detach(interrupt)
+        self._unfinished.discard(done)
+        current_run.reset(token)
+        done()
+
+    def _check_alive(self, error: BaseException) -> None:
+        """Raise `error` again if the task is being destroyed, and can await nothing more."""
+        if self._gone or isinstance(error, GeneratorExit):
+            self._abandon()
+            raise error

@@ -1,0 +1,83 @@
+"""Waiting for a run in a plain call."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from typing import Any
+
+from serrano_py.core.cancellation import Stopped
+from serrano_py.pool.threads import Job, blocking, current_pool
+from serrano_py.runs import ctrl_c
+from serrano_py.runs.active import PROGRESS_INTERVAL, ActiveRun, Arguments, Caller, Result, Work
+
+
+def run_blocking(run: ActiveRun, work: Work[*Arguments, Result], *arguments: *Arguments) -> Result:
+    """`work(run, *arguments)`. Ctrl-C stops it, and is raised once it has stopped."""
+    # A pool's thread does the work itself: waiting for the others could exhaust the pool.
+    run.inline = current_pool() is not None
+    if run.listeners or run.node_listeners:
+        refuse_async(run)
+    result: Result = ctrl_c.guarded(_BlockingCaller(run).result, work, *arguments)
+    return result
+
+
+def refuse_async(run: ActiveRun) -> None:
+    for listener in (*run.listeners, *run.node_listeners):
+        listener.refuse_async()
+
+
+class _BlockingCaller(Caller):
+    _over = False
+
+    def __init__(self, run: ActiveRun) -> None:
+        self._run, self.free_thread = run, threading.get_ident()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+
+    def post(self, job: Job) -> None:
+        self._jobs.put(job)
+
+    def run_did_end(self) -> None:
+        self._over = True
+        self._jobs.put(None)
+
+    def result(self, work: Work[*Arguments, Any], *arguments: *Arguments) -> Any:
+        run, parent = self._run, self._run.parent
+        try:
+            if parent is not None and not parent.shielded:
+                parent.run.attach(self._follow_parent)
+            run.start(self, work, *arguments)
+            if not self._over:
+                self._wait()
+        finally:
+            if parent is not None:
+                parent.run.detach(self._follow_parent)
+        return run.outcome()
+
+    def _follow_parent(self) -> None:
+        self._run.stop(Stopped())
+
+    def _wait(self) -> None:
+        interrupted = False
+        while not self._over:
+            try:
+                job = self._next()
+            except BaseException as interruption:
+                if interrupted:  # a second Ctrl-C gives up on a `forward` that will not return
+                    raise
+                interrupted = True
+                self._run.stop(interruption)
+            else:
+                (job or self._run.report_progress)()
+
+    @ctrl_c.interruptible
+    def _next(self) -> Job | None:
+        ctrl_c.deliver()
+        # The timeout also lets Ctrl-C through on systems where it does not end the wait.
+        with contextlib.suppress(queue.Empty):
+            if not self._jobs.empty():
+                return self._jobs.get()
+            with blocking():
+                return self._jobs.get(timeout=PROGRESS_INTERVAL)
+        return None

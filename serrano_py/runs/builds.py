@@ -1,0 +1,37 @@
+"""Making what runs share, such as a plan: once, off the event loop, and stalling nobody else."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
+
+from serrano_py.pool.threads import blocking
+from serrano_py.runs.active import ActiveRun
+
+_under_way: dict[Hashable, Future[None]] = {}
+if hasattr(os, "register_at_fork"):  # their threads are not in the child
+    os.register_at_fork(after_in_child=_under_way.clear)
+
+
+async def build(
+    run: ActiveRun, key: Hashable, make: Callable[..., object], *arguments: Any
+) -> None:
+    """Call `make`, which fills a cache; or wait, holding no thread, for the run that is doing so.
+
+    Look in the cache again afterwards: the other run may have failed, or made something else.
+    """
+    await run.leave_loop()
+    other = _under_way.setdefault(key, own := Future[None]())
+    if other is not own:
+        post = run.post if run.caller.free_thread is None else run.caller.post
+        await run.wait(lambda wake: other.add_done_callback(lambda _: post(wake)))
+        run.check()
+        return
+    try:
+        with blocking():  # it may take seconds, and the pool has other models to serve
+            run.call(make, *arguments)
+    finally:
+        _under_way.pop(key, None)
+        own.set_result(None)

@@ -1,1 +1,0 @@
-"""Running plans: the pool, the life of a run, delegates, models and the scheduler."""

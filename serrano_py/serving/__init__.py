@@ -1,0 +1,1 @@
+"""The scheduler, and the operators that it runs on their own tensors."""

@@ -1,0 +1,92 @@
+"""Which operators of a list read what others write, going by their tensors' memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from serrano_py.core.dtypes import Array
+from serrano_py.core.errors import InputError
+from serrano_py.core.inference import title
+from serrano_py.core.operator import Operator, supplied_outputs
+from serrano_py.core.protocols import ComputableOperator
+from serrano_py.core.residents import Data, Resident
+from serrano_py.core.tensor import as_data
+
+
+class Link(NamedTuple):
+    """An operator's input at `place` is written by the operator `writer`, which may be itself."""
+
+    place: int
+    writer: int
+    #: Which of the writer's outputs it is, unless it only overlaps one.
+    output: int | None
+
+
+class Dependencies:
+    def __init__(self, operators: Sequence[ComputableOperator]) -> None:
+        self._operators = operators
+        reads = [[as_data(x) for x in op.input_tensors] for op in operators]
+        writes = [[as_data(y) for y in op.output_tensors] for op in operators]
+        region = _regions([array for arrays in (*reads, *writes) for array in arrays])
+        self._written: dict[int, list[tuple[Data, int, int]]] = defaultdict(list)
+        for index, arrays in enumerate(writes):
+            for output, array in enumerate(arrays):
+                self._written[region[id(array)]].append((array, index, output))
+        # An earlier result stays as it is, so a view of one depends on nothing.
+        in_place = [not isinstance(op, Operator) or supplied_outputs(op) for op in operators]
+        self.links = [
+            [
+                Link(place, writer, output if array is other else None)
+                for place, array in enumerate(arrays)
+                for other, writer, output in self._written[region[id(array)]]
+                if array is other or (in_place[writer] and _overlap(array, other))
+            ]
+            for arrays in reads
+        ]
+
+    def writers_for(self, reader: int) -> set[int]:
+        return {link.writer for link in self.links[reader]} - {reader}
+
+    def overwrites_input(self, index: int) -> bool:
+        return any(link.writer == index for link in self.links[index])
+
+    def check_writes(self, computed: Collection[int]) -> None:
+        """Refuse a list in which two of the `computed` operators write the same memory."""
+        operators = self._operators
+        if len({id(operators[index]) for index in computed}) < len(computed):
+            raise InputError("An operator is in the list twice, and would write its outputs twice.")
+        for region in self._written.values():
+            writes = [(array, index) for array, index, _ in region if index in computed]
+            for (a, first), (b, second) in itertools.combinations(writes, 2):
+                if _overlap(a, b):
+                    names = f"{title(operators[first])} and {title(operators[second])}"
+                    raise InputError(f"{names} write one tensor.")
+
+
+def _regions(arrays: Sequence[Data]) -> dict[int, int]:
+    """A number for each array, by its id. Arrays with different numbers share no memory.
+
+    By address, because two imports of one DLPack tensor have no base in common.
+    """
+    regions, number, end = {}, 0, 0
+    for (low, high), identity in sorted(
+        (byte_bounds(_footprint(array)), id(array)) for array in arrays
+    ):
+        number += low >= end
+        regions[identity], end = number, max(end, high, low + 1)
+    return regions
+
+
+def _overlap(a: Data, b: Data) -> bool:
+    return a is b or bool(np.shares_memory(_footprint(a), _footprint(b)))
+
+
+def _footprint(data: Data) -> Array:
+    """The host and its GPUs have one address space between them."""
+    return data.footprint() if isinstance(data, Resident) else data

@@ -1,0 +1,175 @@
+"""Computing one operator on its own tensors, as a run or as a step of one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from serrano_py.backends.devices import check_mode, place_for, readable_at
+from serrano_py.core import inference
+from serrano_py.core.dtypes import dense, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.operator import Operator, leave_results, supplied_outputs
+from serrano_py.core.residents import Data, Resident, exported
+from serrano_py.core.specs import TensorSpec
+from serrano_py.core.tensor import Tensor, as_array, as_data, claim
+from serrano_py.executor.execute import execute
+from serrano_py.executor.feeds import converted_at
+from serrano_py.operators.random import RandomOperator
+from serrano_py.plan.segment import DRAW
+from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.listeners import Listener
+from serrano_py.runs.run import logs_of
+from serrano_py.serving import operator_programs
+from serrano_py.serving.operator_programs import Differentiation
+from serrano_py.serving.watching import OperatorLog, WatchedStep
+
+Results = TypeVar("Results")
+
+
+class OperatorCall:
+    """One call of an operator. To delegates it is one step, however many kernels it takes."""
+
+    def __init__(
+        self,
+        run: ActiveRun,
+        op: Operator,
+        mode: ComputationMode,
+        listeners: Sequence[Listener],
+        share: float = 1.0,
+    ) -> None:
+        check_mode(mode)
+        self._run, self._op, self._mode, self._listeners = run, op, mode, listeners
+        if run.listeners:
+            self._log = OperatorLog(op.operator_label, op.operator_kind, share)
+            logs_of(run.view).append(self._log)
+
+    async def compute(self) -> list[Tensor]:
+        op = self._op
+        arrays = self._arrays(op.input_tensors)
+        if not (supplied := supplied_outputs(op)):
+            return await self._execute(arrays, None, self._leave)
+        await self._take_over([*arrays, *supplied])
+        specs = inference.infer(op, [inference.spec_of(array) for array in arrays], arrays)
+        inference.check_outputs(op, [*map(as_data, supplied)], specs)
+        return await self._execute(arrays, None, functools.partial(self._fill, supplied))
+
+    def _leave(self, results: list[Data]) -> list[Tensor]:
+        leave_results(self._op, tensors := [*map(Tensor, results)])
+        return tensors
+
+    def _fill(self, supplied: list[Any], results: list[Data]) -> list[Tensor]:
+        """The results were made apart, so an output may overlap an input in any way."""
+        targets = [*map(as_data, supplied)]
+        inference.check_outputs(self._op, targets, [*map(inference.spec_of, results)])
+        for target, result in zip(targets, results, strict=True):
+            if isinstance(target, Resident):
+                target.fill(result)
+            else:
+                np.copyto(target, as_array(result))
+        return [t if isinstance(t, Tensor) else Tensor(t) for t in supplied]
+
+    async def call(self, arrays: Sequence[Data]) -> list[Any]:
+        tensors = await self._execute(self._arrays(arrays), None, lambda rs: [*map(Tensor, rs)])
+        return [exported(as_data(tensor)) for tensor in tensors]
+
+    async def differentiate(self, upstream: Sequence[Any] | None) -> dict[str, Tensor]:
+        op = self._op
+        with inference.blaming(op):
+            tensors, slots = _distinct(
+                [t if isinstance(t, Tensor) else Tensor(t) for t in op.input_tensors]
+            )
+        arrays = self._arrays(list(tensors.values()))
+        given = [arrays[slot] for slot in slots]
+        await self._take_over([*arrays, *(upstream if isinstance(upstream, list | tuple) else ())])
+        specs = inference.infer(op, [inference.spec_of(array) for array in given], given)
+        with inference.blaming(op):
+            if upstream is not None:
+                if not isinstance(upstream, list | tuple) or len(upstream) != len(specs):
+                    raise InputError(f"upstream must be a list with {len(specs)} gradients.")
+                for index, (gradient, spec) in enumerate(zip(upstream, specs, strict=True)):
+                    arrays.append(_upstream(gradient, spec, index))
+        keys = [key for key, tensor in tensors.items() if is_float(tensor.dtype.newbyteorder("="))]
+
+        def land(results: list[Data]) -> dict[str, Tensor]:
+            return {key: Tensor(result, key) for key, result in zip(keys, results, strict=True)}
+
+        return await self._execute(arrays, Differentiation(slots, upstream is not None), land)
+
+    def _arrays(self, tensors: Sequence[Any]) -> list[Data]:
+        try:
+            return [*map(as_data, tensors)]
+        except InputError:
+            with inference.blaming(self._op):
+                raise
+
+    async def _take_over(self, values: list[Any]) -> list[int]:
+        """The GPUs of `values`. Even a check may wait for one, so with any we leave the loop."""
+        with inference.blaming(self._op):
+            gpus = claim(values)
+        if gpus:
+            await self._run.leave_loop()
+        return gpus
+
+    async def _execute(
+        self, given: list[Data], how: Differentiation | None, land: Callable[[list[Data]], Results]
+    ) -> Results:
+        """`land` turns the results into what the caller, and the delegates, get."""
+        run, op = self._run, self._op
+        arrays: Sequence[Data] = [dense(x) for x in given if not isinstance(x, Resident)]
+        if len(arrays) == len(given):
+            place = place_for(self._mode)
+        else:
+            place = place_for(self._mode, await self._take_over(given))
+            arrays = [readable_at(place, x) for x in given]
+        key = operator_programs.key_of(op, arrays, how, place)
+        program = operator_programs.cached(key, arrays)
+        if program is None:
+            await run.leave_loop()
+            program = run.call(operator_programs.build, key, op, arrays, how, place)
+        values = dict(zip(program.inputs, arrays))  # noqa: B905
+        if isinstance(op, RandomOperator):
+            latest = op.latest_draw if how is not None else None
+            values[DRAW] = np.array(op.next_draw() if latest is None else latest)
+        try:
+            if not run.listeners:
+                return land(await execute(run, program.plans, values))
+            async with WatchedStep(run, self._listeners, op, how is not None, self._log) as step:
+                outputs = await execute(
+                    run, program.plans, values, logs=self._log.parts, before_work=step.begin
+                )
+                return await step.end(land(outputs))
+        finally:
+            if key is None:  # or the user's operator and its tensors would wait for the collector
+                program.graph.dismantle()
+
+
+def _distinct(tensors: Sequence[Tensor]) -> tuple[dict[str, Tensor], tuple[int, ...]]:
+    """The different tensors by their gradients' keys, and which of them each input is."""
+    keys: dict[tuple[int, str | None], str] = {}
+    distinct: dict[str, Tensor] = {}
+    chosen = []
+    for index, tensor in enumerate(tensors):
+        label = f"input_{index}" if tensor.label is None else tensor.label
+        array = exported(as_data(tensor))
+        key = keys.setdefault((id(array), tensor.label), label)
+        if exported(as_data(distinct.setdefault(key, tensor))) is not array:
+            raise InputError(f"two different inputs have the label {key!r}.")
+        chosen.append(key)
+    slots = {key: slot for slot, key in enumerate(distinct)}
+    return distinct, tuple(slots[key] for key in chosen)
+
+
+def _upstream(gradient: Any, spec: TensorSpec, index: int) -> Data:
+    """An output that is not floating passes no gradient on, so anything will do for it."""
+    if not is_float(spec.dtype):
+        return np.zeros((), spec.dtype)
+    data = as_data(gradient)
+    array = converted_at(data.gpu if isinstance(data, Resident) else None, data, spec.dtype)
+    if not inference.has_shape(array, spec):
+        raise InputError(f"upstream gradient {index} must be {spec.shape}, not {array.shape}.")
+    return array

@@ -1,0 +1,111 @@
+"""The program behind one operator's `compute` or `grad_compute`, cached by what it computes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from serrano_py.backends.devices import Place, backend_at
+from serrano_py.compiler.variants import PlanVariants
+from serrano_py.core import inference, settings
+from serrano_py.core.caches import BoundedCache
+from serrano_py.core.dtypes import DType, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator, detached, label_of
+from serrano_py.core.residents import Data
+from serrano_py.graph.autodiff import as_upstream, weighted_gradients
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.creation import ones_like
+from serrano_py.operators.elementwise import ElementwiseOperator
+from serrano_py.plan.segment import CompileOptions, whole
+
+
+class Differentiation(NamedTuple):
+    """`slots` says for each input which of the distinct tensors it is."""
+
+    slots: tuple[int, ...]
+    has_upstream: bool
+
+
+class OperatorProgram(NamedTuple):
+    """`inputs` are the operator's distinct tensors, and then any upstream gradients."""
+
+    plans: PlanVariants
+    inputs: list[Symbol]
+    graph: Graph
+
+
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
+_programs = BoundedCache[Hashable, OperatorProgram](512)
+
+
+def key_of(
+    op: Operator, arrays: Sequence[Data], how: Differentiation | None, place: Place
+) -> Hashable | None:
+    """What calls that can share a program have in common; None for a user's own Python code."""
+    if settings.is_ours(type(op)):
+        identity: object = settings.signature_of(op)
+    elif isinstance(op, ElementwiseOperator) and _is_only_a_formula(op):
+        count = len(how.slots) if how else len(arrays)
+        dtypes = [arrays[how.slots[i] if how else i].dtype for i in range(count)]
+        with inference.blaming(op):
+            identity = type(op), op.input_type, op._expressions(dtypes)
+    else:
+        return None
+    return identity, label_of(op), how, place, _outline(*map(_DTYPE_AND_SHAPE, arrays))
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(*tensors: tuple[DType, tuple[int, ...]]) -> Hashable:
+    """Lengths stay open, except that an axis of length 1 decides how to broadcast."""
+    return tuple((dtype, *[length == 1 for length in shape]) for dtype, shape in tensors)
+
+
+def _is_only_a_formula(op: ElementwiseOperator) -> bool:
+    return all(map(settings.is_ours, (op.infer, op.forward, op.backward, op.gradient)))
+
+
+def cached(key: Hashable | None, arrays: Sequence[Data]) -> OperatorProgram | None:
+    if key is None:
+        return None
+    return _programs.get(key) or _programs.get((key, *[array.shape for array in arrays]))
+
+
+def build(
+    key: Hashable | None,
+    op: Operator,
+    arrays: Sequence[Data],
+    how: Differentiation | None,
+    place: Place,
+) -> OperatorProgram:
+    if key is None:
+        return _build(op, arrays, how, place, open_axes=False)
+    try:
+        return _programs.put(key, _build(detached(op), arrays, how, place, open_axes=True))
+    except InputError:
+        # Either the rank of a result depends on a length, or the shapes are wrong. Then this
+        # fails again, with a message that has the numbers in it.
+        fixed = _build(detached(op), arrays, how, place, open_axes=False)
+        return _programs.put((key, *[array.shape for array in arrays]), fixed)
+
+
+def _build(
+    op: Operator, arrays: Sequence[Data], how: Differentiation | None, place: Place, open_axes: bool
+) -> OperatorProgram:
+    graph = Graph()
+    inputs = [
+        graph.input(f"input_{i}", [None if open_axes and n != 1 else n for n in a.shape], a.dtype)
+        for i, a in enumerate(arrays)
+    ]
+    outputs = list(graph.add(op, [inputs[slot] for slot in how.slots] if how else inputs))
+    if how is not None:
+        count = len(set(how.slots))
+        given = inputs[count:]
+        upstream = map(as_upstream, given, outputs) if how.has_upstream else map(ones_like, outputs)
+        floating = [x for x in inputs[:count] if is_float(x.dtype)]
+        outputs = weighted_gradients(list(zip(outputs, upstream, strict=True)), floating)
+    plans = PlanVariants(whole(outputs), CompileOptions(training=True), backend_at(place))
+    return OperatorProgram(plans, inputs, graph)
