@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 
 from serrano_py.backends import devices
+from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator
-from serrano_py.core.residents import Data, Resident
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
@@ -53,8 +53,8 @@ class Runtime:
     def from_proto(self, node: onnx.NodeProto) -> Operator:
         return protos.from_proto(node)
 
-    def resident(self, source: Any) -> Resident | None:
-        return devices.resident(source)
+    def device_array(self, source: Any) -> DeviceArray | None:
+        return devices.device_array(source)
 
     def claim(self, source: Any) -> list[int]:
         return devices.claim(source)

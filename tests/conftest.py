@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import serrano_py as sr
+from tests.compiler import verifier
 
 # A shell's background job ignores Ctrl-C, and so would the scripts that the tests send it to.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
@@ -22,6 +23,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def every_plan_is_verified():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        verifier.install(monkeypatch)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -73,7 +73,7 @@ def python(program, *arguments):
     """Run `program` in a new interpreter, which can import this module."""
     return subprocess.run(
         [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(program), *arguments],
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,
         timeout=4 * PATIENCE,

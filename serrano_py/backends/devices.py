@@ -11,9 +11,9 @@ from serrano_py.backends.cuda.backend import CudaBackend
 from serrano_py.backends.cuda.dlpack import hand_over, locate
 from serrano_py.backends.cuda.gpus import gpu_number
 from serrano_py.compiler.backend import Backend
+from serrano_py.core.device_arrays import Data, DeviceArray, made_dense, on_host
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.residents import Data, Resident, made_dense, on_host
 from serrano_py.jit.target import host
 
 Place: TypeAlias = int | None
@@ -44,7 +44,7 @@ def backend_at(place: Place) -> Backend:
     return CpuBackend(host()) if place is None else CudaBackend(gpu_number(place))
 
 
-def resident(source: Any) -> Resident | None:
+def device_array(source: Any) -> DeviceArray | None:
     if (found := locate(source)) is None:
         return None
     return (ManagedArray if found.is_managed else CupyArray).of(source, gpu_number(found.gpu))

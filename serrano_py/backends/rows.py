@@ -17,14 +17,14 @@ from serrano_py.scalar.expression import FUNCTIONS, ROW_REDUCTIONS, Scalar, node
 _WORTH_KEEPING = 3  # instructions that cost more than a store and a load
 
 
-class Step(enum.Enum):
+class Stride(enum.Enum):
     """The distances between a row's elements that have code of their own."""
 
     NONE = 0
     ONE = 1
 
 
-class Tensor(NamedTuple):
+class RowOperand(NamedTuple):
     """An operand: its first element, its strides from row to row, and its step along a row."""
 
     data: Any
@@ -40,7 +40,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Formula:
+class Template:
     """Expressions without their float constants, so that those that differ in these share code."""
 
     roots: tuple[Scalar, ...]
@@ -106,11 +106,11 @@ def _instructions(part: Scalar) -> int:
 class Spread(NamedTuple):
     """A formula over rows of `length` elements, which the axes `outer` count."""
 
-    formula: Formula
+    formula: Template
     outer: Dims
     length: Dim
-    inputs: tuple[Tensor | Block, ...]
-    outputs: tuple[Tensor | Block, ...]
+    inputs: tuple[RowOperand | Block, ...]
+    outputs: tuple[RowOperand | Block, ...]
     constants: tuple[Any, ...]
 
 
@@ -131,13 +131,13 @@ def spread(
         dims, strides = (1,), [(1,)] * len(views)
     outer, outer_strides = collapse(dims[:-1], [each[:-1] for each in strides])
     tensors = iter(
-        Tensor(view, between or (0,), Step(along[-1]) if along[-1] in (0, 1) else along[-1])
+        RowOperand(view, between or (0,), Stride(along[-1]) if along[-1] in (0, 1) else along[-1])
         for view, between, along in zip(views, outer_strides, strides, strict=True)
     )
     bound = tuple(next(tensors) if isinstance(each, View) else each for each in operands)
-    moving = [i for i, x in enumerate(bound) if isinstance(x, Block) or x.step is not Step.NONE]
+    moving = [i for i, x in enumerate(bound) if isinstance(x, Block) or x.step is not Stride.NONE]
     roots, constants = _without_constants(rewrite(roots, _by_reciprocal))
-    formula = Formula(roots, frozenset(index for index in moving if index < len(inputs)))
+    formula = Template(roots, frozenset(index for index in moving if index < len(inputs)))
     count = len(inputs)
     return Spread(formula, outer or (1,), dims[-1], bound[:count], bound[count:], constants)
 

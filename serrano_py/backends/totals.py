@@ -37,7 +37,7 @@ class Pass(NamedTuple):
 def passes(
     op: Reduction, x: View, y: View, allocate: Callable[[Dims, DType], View]
 ) -> Iterator[Pass]:
-    kind = op.operator_kind.removeprefix("Reduce").lower()
+    kind = op._operator_kind.removeprefix("Reduce").lower()
     first, end = op.axes[0], op.axes[-1] + 1
     outer, length, inner = map(product, (x.dims[:first], x.dims[first:end], x.dims[end:]))
     chunk, divisor = _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK, length

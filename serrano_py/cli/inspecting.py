@@ -13,12 +13,12 @@ from serrano_py.cli.tables import counted, print_heading, print_table, shape_tex
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.text import printable
 from serrano_py.graph.graph import Graph
+from serrano_py.models.requests import Request, program_for
 from serrano_py.onnx_io.files import opened
 from serrano_py.onnx_io.nodes import name_of, nested_nodes
 from serrano_py.onnx_io.reader import read
 from serrano_py.onnx_io.support import opset_of, unsupported
 from serrano_py.onnx_io.types import type_of
-from serrano_py.models.requests import Request, program_for
 from serrano_py.plan.steps import PythonLaunch, Step
 
 _LARGEST = 5
@@ -104,7 +104,7 @@ def _print_plan(graph: Graph, in_full: bool) -> None:
 
 def _alike(steps: Sequence[Step], graph: Graph) -> list[tuple[int, str, str, str]]:
     """A row for all the steps that hold the same operators."""
-    kinds = {each.name: each.operator.operator_kind for each in graph.operations}
+    kinds = {each.name: each.operator._operator_kind for each in graph.operations}
     groups: Counter[tuple[str, str, str]] = Counter()
     for step in steps:
         held = Counter(kinds.get(name, step.kind) for name in step.nodes)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from serrano_py.compiler.lowering import Lowering
+    from serrano_py.core.device_arrays import Data, DeviceArray
     from serrano_py.core.dtypes import Array, DType
     from serrano_py.core.operator import Operator
-    from serrano_py.core.residents import Data, Resident
     from serrano_py.plan.plan import BoundPlan
     from serrano_py.plan.steps import View
 
@@ -78,7 +78,7 @@ class Queue(Protocol):
     def read(self, view: View) -> Array:
         """The tensor in the host's memory."""
 
-    def lend(self, view: View) -> Resident | None:
+    def lend(self, view: View) -> DeviceArray | None:
         """The tensor in place, until the next launch. None if its type is only NumPy's."""
 
     def write(self, view: View, array: Array) -> None: ...

@@ -52,7 +52,7 @@ _ROW_PRIMITIVES = {
 
 
 @dataclass(eq=False)
-class Node:
+class FusedNode:
     """What one kernel computes, and the nodes of the trace that it stands for."""
 
     operator: Operator
@@ -97,7 +97,7 @@ def fuse(
     operations: Sequence[Operation],
     kept: Collection[Symbol],
     supported: Callable[[DType], bool],
-) -> list[Node]:
+) -> list[FusedNode]:
     """`operations` as nodes, in an order in which they can run. The `kept` values are stored."""
     return _Fuser(trace, operations, kept, supported).nodes()
 
@@ -115,7 +115,7 @@ class _Fuser:
         #: The position at which each node that has been dealt with runs.
         self.placed: dict[Operation, int] = {}
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[FusedNode]:
         found = []
         for operation in reversed(self.operations):
             if operation not in self.placed:
@@ -123,18 +123,18 @@ class _Fuser:
                 self.placed |= dict.fromkeys(found[-1].members, operation.position)
         return found[::-1]
 
-    def _node(self, root: Operation) -> Node:
+    def _node(self, root: Operation) -> FusedNode:
         if self._is_product(root):
             (y,) = root.outputs
             return self._product(root, (argument(0, y.dtype),), [], [y], [])
         if not self._is_formula(root):
-            return Node(root.operator, root.inputs, root.outputs, [root])
+            return FusedNode(root.operator, root.inputs, root.outputs, [root])
         group = self._grow(root)
         product = None if group.reduces() else self._product_before(group)
         roots, others = group.formula(product.outputs[0] if product else None)
         members = sorted(group.members, key=_position)
         if product is None:
-            return Node(FormulaOperator(roots, group.dims), others, group.outputs, members)
+            return FusedNode(FormulaOperator(roots, group.dims), others, group.outputs, members)
         return self._product(product, roots, others, group.outputs, members)
 
     def _product(
@@ -144,21 +144,23 @@ class _Fuser:
         others: list[Symbol],
         outputs: list[Symbol],
         members: list[Operation],
-    ) -> Node:
+    ) -> FusedNode:
         members = [product, *members]
         if isinstance(product.operator, Windowed):
             fused = FusedWindowOperator(product.operator, epilogue)
-            return Node(fused, [*product.inputs, *others], outputs, members)
+            return FusedNode(fused, [*product.inputs, *others], outputs, members)
         if type(product.operator) is ByteMatMulOperator:
             inputs = [*product.inputs, *others]
-            return Node(FusedByteMatMulOperator(epilogue), inputs, outputs, members)
+            return FusedNode(FusedByteMatMulOperator(epilogue), inputs, outputs, members)
         if (found := self._softmax_before(product)) is None:
-            return Node(FusedMatMulOperator(epilogue), [*product.inputs, *others], outputs, members)
+            return FusedNode(
+                FusedMatMulOperator(epilogue), [*product.inputs, *others], outputs, members
+            )
         scores, softmax = found
         (weights,), masks = softmax.formula(scores.outputs[0])
         joins = self._joined_heads(scores, product)
         keys, values = [each.inputs[0] for each in joins] or (scores.inputs[1], product.inputs[1])
-        return Node(
+        return FusedNode(
             FusedAttentionOperator(weights, len(masks), epilogue, bool(joins)),
             [scores.inputs[0], keys, values, *masks, *others],
             outputs,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from serrano_py.compiler import naming
 from serrano_py.compiler.backend import Backend
-from serrano_py.compiler.fusion import Node
+from serrano_py.compiler.fusion import FusedNode
 from serrano_py.compiler.trace import Trace
 from serrano_py.core import settings
 from serrano_py.core.cancellation import check_cancelled
@@ -85,12 +85,12 @@ class Lowering:
 
     # The compiler's side.
 
-    def add_nodes(self, nodes: Sequence[Node]) -> None:
+    def add_nodes(self, nodes: Sequence[FusedNode]) -> None:
         # Placing a slice asks the same questions of its bounds as inferring its shape did.
         with self._trace.assumptions.active():
             self._add_nodes(nodes)
 
-    def _add_nodes(self, nodes: Sequence[Node]) -> None:
+    def _add_nodes(self, nodes: Sequence[FusedNode]) -> None:
         for source, group in itertools.groupby(nodes, self._pinned_source):
             if source is not None:
                 self._add_pinned(source, list(group))
@@ -126,11 +126,11 @@ class Lowering:
                 self._derivable.add(self._views[symbol])
         return self._views[symbol]
 
-    def _pinned_source(self, node: Node) -> Operation | None:
+    def _pinned_source(self, node: FusedNode) -> Operation | None:
         source = self._trace.origins.get(node.members[-1])
         return source if source in self._trace.pinned else None
 
-    def _add_pinned(self, source: Operation, nodes: list[Node]) -> None:
+    def _add_pinned(self, source: Operation, nodes: list[FusedNode]) -> None:
         inputs, outputs = self._trace.pinned[source]
         for node in nodes:
             self._lower(node)
@@ -141,7 +141,7 @@ class Lowering:
         if isinstance(op, GradientOperator):
             names = op.names_of_results(source.inputs)
         shown = self._named(outputs, names, source.outputs)
-        step = self._finish(op, op.operator_kind, source.name, (source.name,), shown)
+        step = self._finish(op, op._operator_kind, source.name, (source.name,), shown)
         step.source, step.is_backward = (
             source,
             source.is_backward or isinstance(op, GradientOperator),
@@ -154,17 +154,17 @@ class Lowering:
         triples = zip(values, names, sources, strict=True)
         return [NamedView(self.view(y), name, source.dtype) for y, name, source in triples]
 
-    def _close(self, node: Node) -> None:
+    def _close(self, node: FusedNode) -> None:
         """Make a step of what lowering `node` launched, if it launched anything."""
         if not self._launches:
             return
         origins = self._trace.origins
         sources = list(dict.fromkeys(origins[m] for m in node.members if m in origins))
         names = tuple(source.name for source in sources)
-        kinds = [source.operator.operator_kind for source in sources]
-        kind = naming.kind_of(node, kinds or [node.operator.operator_kind])
+        kinds = [source.operator._operator_kind for source in sources]
+        kind = naming.kind_of(node, kinds or [node.operator._operator_kind])
         label = naming.label_of(names or [kind])
-        op = settings.replace(node.operator, _label=label, computation_delegate=None)
+        op = settings.replace(node.operator, _operator_label=label, computation_delegate=None)
         step = self._finish(op, kind, label, names, [self._shown(y, label) for y in node.outputs])
         step.is_backward = any(source.is_backward for source in sources)
 
@@ -191,7 +191,7 @@ class Lowering:
         self.steps.append(step)
         return step
 
-    def _lower(self, node: Node) -> None:
+    def _lower(self, node: FusedNode) -> None:
         check_cancelled()
         op, inputs = node.operator, [self.view(x) for x in node.inputs]
         as_written = node.members[-1] in self._trace.as_written
@@ -243,7 +243,7 @@ class Lowering:
                 return
         except LinkError as error:
             failure = str(error)
-            _log.warning("%s runs as slower NumPy code: %s", op.operator_kind, failure)
+            _log.warning("%s runs as slower NumPy code: %s", op._operator_kind, failure)
         del self._launches[launched:]
         self._call_forward(op, inputs, outputs, failure)
 

@@ -8,7 +8,7 @@ from serrano_py.compiler.fused import (
     FusedMatMulOperator,
     FusedWindowOperator,
 )
-from serrano_py.compiler.fusion import Node
+from serrano_py.compiler.fusion import FusedNode
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.scalar.expression import ROW_REDUCTIONS, ordered
 
@@ -18,7 +18,7 @@ _ROW_KINDS: dict[tuple[str, ...], str] = {
 }
 
 
-def kind_of(node: Node, kinds: Sequence[str]) -> str:
+def kind_of(node: FusedNode, kinds: Sequence[str]) -> str:
     """The kind of a step whose nodes have these `kinds`. It names, and decides nothing."""
     op = node.operator
     if isinstance(op, FusedAttentionOperator):

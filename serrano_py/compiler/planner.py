@@ -43,7 +43,8 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     wanted = {x: y for x in (*segment.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
 
     kept = {*wanted.values(), *trace.roots}
-    nodes = fuse(trace, ancestors(kept, trace.constant_exprs), kept, backend.supports)
+    operations = ancestors(kept, trace.constant_exprs)
+    nodes = fuse(trace, operations, kept, backend.supports)
     fed = {x: trace.values[x] for x in segment.inputs}
     feeds = {
         x: View.whole(Home.LATE if y.dtype == object else Home.FEED, y.spec.dims, y.dtype)

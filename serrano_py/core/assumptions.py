@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -40,6 +41,9 @@ class Assumptions:
         self.examples, self.real = examples, real
         self.guards: dict[Guard, None] = {}
         self.known: dict[Atom, Dim] = {}
+        self._order = {atom: index for index, atom in enumerate(examples)}
+        #: For an atom, those whose known values mention it.
+        self._mentions: dict[Atom, set[Atom]] = defaultdict(set)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -67,12 +71,15 @@ class Assumptions:
         ]
         solutions = [(a, value) for a, value in solutions if a not in sizes.atoms_of(value)]
         if solutions:
-            order = {atom: index for index, atom in enumerate(self.examples)}
+            order = self._order
             atom, value = max(
                 solutions, key=lambda s: (sizes.is_nonnegative(s[1]), order.get(s[0], len(order)))
             )
-            self.known = {a: sizes.substitute(v, {atom: value}) for a, v in self.known.items()}
+            stale = self._mentions.pop(atom, set())
+            self.known |= {a: sizes.substitute(self.known[a], {atom: value}) for a in stale}
             self.known[atom] = value
+            for part in sizes.atoms_of(value):
+                self._mentions[part] |= {atom, *stale}
 
 
 _active: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     import onnx
 
+    from serrano_py.core.device_arrays import Data, DeviceArray
     from serrano_py.core.dtypes import Array
     from serrano_py.core.modes import ComputationMode
     from serrano_py.core.operator import Operator
-    from serrano_py.core.residents import Data, Resident
     from serrano_py.graph.graph import Graph
     from serrano_py.graph.symbol import Symbol
 
@@ -41,7 +41,7 @@ class Engine(Protocol):
 
     def from_proto(self, node: onnx.NodeProto) -> Operator: ...
 
-    def resident(self, source: Any) -> Resident | None:
+    def device_array(self, source: Any) -> DeviceArray | None:
         """A hold on a DLPack array, if it is on a GPU."""
 
     def claim(self, source: Any) -> list[int]:

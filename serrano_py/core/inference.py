@@ -14,9 +14,9 @@ import numpy as np
 
 from serrano_py.core import settings
 from serrano_py.core.assumptions import fits, show
+from serrano_py.core.device_arrays import Data, DeviceArray, on_host
 from serrano_py.core.dtypes import Array, is_float, read_only
 from serrano_py.core.errors import InputError
-from serrano_py.core.residents import Data, Resident, on_host
 from serrano_py.core.sizes import Dim
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
@@ -31,7 +31,7 @@ _room: ContextVar[int | None] = ContextVar("room", default=None)
 
 def title(op: ComputableOperator) -> str:
     """How a message names `op`."""
-    kind, label = getattr(op, "operator_kind", type(op).__name__), op.operator_label
+    kind, label = getattr(op, "_operator_kind", type(op).__name__), op.operator_label
     return kind if label == kind else f"{kind} {label!r}"
 
 
@@ -47,7 +47,7 @@ def blaming(culprit: Operator | str) -> Iterator[None]:
 
 
 def spec_of(array: Data) -> TensorSpec:
-    if isinstance(array, Resident) or array.dtype != object:
+    if isinstance(array, DeviceArray) or array.dtype != object:
         return TensorSpec(array.shape, array.dtype)
     spec: TensorSpec = array.item().spec
     return spec
@@ -183,7 +183,7 @@ def check_outputs(op: Operator, supplied: Sequence[Data], specs: Sequence[Tensor
                     f"output {index} must be {spec.dtype} {show(spec.dims)},"
                     f" but {array.dtype} {array.shape} was supplied."
                 )
-            if not isinstance(array, Resident) and not array.flags.writeable:
+            if not isinstance(array, DeviceArray) and not array.flags.writeable:
                 raise InputError(f"the array supplied for output {index} is read-only.")
 
 

@@ -62,12 +62,17 @@ class Operator:
 
     # Defaults on the class, so that a subclass whose constructor forgets this one still works.
     computation_delegate: Any = None
-    _label: str | None = None
-    _inputs: list[Any] | None = None
-    _outputs: list[Tensor] | None = None
-    _results: Sequence[Tensor] = ()
+    _operator_label: str | None = None
+    _input_tensors: list[Any] | None = None
+    _output_tensors: list[Tensor] | None = None
+    _result_tensors: Sequence[Tensor] = ()
     _input_type: DType | None = None
     _output_type: DType | None = None
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.__module__.startswith("serrano_py."):
+            settings.register(cls)
 
     def __init__(
         self,
@@ -79,7 +84,7 @@ class Operator:
         input_type: Any = None,
         output_type: Any = None,
     ) -> None:
-        vars(self).update(_label=operator_label, computation_delegate=computation_delegate)
+        vars(self).update(_operator_label=operator_label, computation_delegate=computation_delegate)
         if input_tensors is not None:
             self.input_tensors = input_tensors
         if output_tensors is not None:
@@ -136,18 +141,18 @@ class Operator:
     # Its attributes.
 
     @property
-    def operator_kind(self) -> str:
+    def _operator_kind(self) -> str:
         """The operator's name in messages and profiles: `MatMul` for a `MatMulOperator`."""
         return type(self).__name__.replace("Operator", "") or "Operator"
 
     @property
     def operator_label(self) -> str:
         """A name of the caller's choice; by default the operator's kind."""
-        return self._label or self.operator_kind
+        return self._operator_label or self._operator_kind
 
     @operator_label.setter
     def operator_label(self, label: str | None) -> None:
-        self._label = label
+        self._operator_label = label
 
     @property
     def input_type(self) -> DType | None:
@@ -170,24 +175,24 @@ class Operator:
     @property
     def input_tensors(self) -> list[Tensor]:
         """What `compute` and `grad_compute` read."""
-        if self._inputs is None:
-            self._inputs = []
-        return self._inputs
+        if self._input_tensors is None:
+            self._input_tensors = []
+        return self._input_tensors
 
     @input_tensors.setter
     def input_tensors(self, tensors: Iterable[Any] | None) -> None:
-        self._inputs = self._as_tensors(tensors)
+        self._input_tensors = self._as_tensors(tensors)
 
     @property
     def output_tensors(self) -> list[Tensor]:
         """The latest results. Tensors that the caller puts here are filled in place."""
-        if self._outputs is None:
-            self._outputs = []
-        return self._outputs
+        if self._output_tensors is None:
+            self._output_tensors = []
+        return self._output_tensors
 
     @output_tensors.setter
     def output_tensors(self, tensors: Iterable[Any] | None) -> None:
-        self._outputs, self._results = self._as_tensors(tensors), ()
+        self._output_tensors, self._result_tensors = self._as_tensors(tensors), ()
 
     def _as_tensors(self, values: Iterable[Any] | None) -> list[Tensor]:
         with inference.blaming(self):
@@ -202,7 +207,7 @@ class Operator:
 
     def __repr__(self) -> str:
         shown = settings.settings_of(self) | (
-            {"operator_label": self._label} if self._label else {}
+            {"operator_label": self._operator_label} if self._operator_label else {}
         )
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
@@ -295,10 +300,11 @@ class Operator:
             yield from value if isinstance(value, tuple) else [value]
 
 
+settings.register(Operator)
+
+
 class Primitive(Operator):
-    """An operator that a back end has a kernel for. Everything else is made of these and of views,
-    or runs as its NumPy form.
-    """
+    """An operator that every back end has a kernel for. Others are views, composites or NumPy."""
 
 
 def follows_call(op: Operator) -> bool:
@@ -308,13 +314,13 @@ def follows_call(op: Operator) -> bool:
 
 def label_of(op: Operator) -> str | None:
     """The label that the caller chose, if any."""
-    return op._label
+    return op._operator_label
 
 
 def supplied_outputs(op: Operator) -> list[Any]:
     """The output tensors that the caller put on `op`, as opposed to earlier results."""
-    outputs = op._outputs or []
-    if len(outputs) == len(op._results) and all(map(is_, outputs, op._results)):
+    outputs = op._output_tensors or []
+    if len(outputs) == len(op._result_tensors) and all(map(is_, outputs, op._result_tensors)):
         return []
     return outputs
 
@@ -322,12 +328,17 @@ def supplied_outputs(op: Operator) -> list[Any]:
 def leave_results(op: Operator, results: list[Tensor]) -> None:
     """Put new tensors in `op.output_tensors`, where no later call will overwrite them."""
     state = op.__dict__  # and not through `__setattr__`, which takes a microsecond
-    state["_outputs"], state["_results"] = results[:], results[:]
+    state["_output_tensors"], state["_result_tensors"] = results[:], results[:]
 
 
 def detached(op: settings.AnyOperator) -> settings.AnyOperator:
     """A copy of `op` that holds no tensors and no delegate, for a cache to keep."""
     inner = {k: detached(v) for k, v in settings.settings_of(op).items() if isinstance(v, Operator)}
     return settings.replace(
-        op, computation_delegate=None, _inputs=None, _outputs=None, _results=(), **inner
+        op,
+        computation_delegate=None,
+        _input_tensors=None,
+        _output_tensors=None,
+        _result_tensors=(),
+        **inner,
     )

@@ -49,10 +49,17 @@ class Traced(Generic[Result]):
         raise NotImplementedError
 
 
+_registered: set[object] = set()
+
+
+def register(kind: type) -> None:
+    """Make a class of operators, and the methods that it defines, the library's own."""
+    _registered.update([kind, *filter(inspect.isfunction, vars(kind).values())])
+
+
 def is_ours(definition: Any) -> bool:
-    """Whether a class or a method is the library's, and not a user's."""
-    module: str = definition.__module__
-    return module.startswith("serrano_py.")
+    """Whether a class or a method is the library's. A user's may have copied its name."""
+    return getattr(definition, "__func__", definition) in _registered
 
 
 def is_builtin(op: Operator) -> bool:

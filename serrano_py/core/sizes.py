@@ -7,9 +7,12 @@ A `Size` is a polynomial in atoms, kept in a normal form so that `batch * (past 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
+
+#: A longer sum becomes a tree of atoms, or the offsets of its parts would be quadratic in all.
+_MOST_TERMS = 32
 
 _serials = itertools.count(1)
 
@@ -23,7 +26,7 @@ class Variable:
 
 
 @dataclass(frozen=True, slots=True)
-class Formula:
+class Application:
     """An integer function that no polynomial expresses, applied to sizes."""
 
     function: Callable[..., int]
@@ -31,7 +34,7 @@ class Formula:
     nonnegative: bool = field(compare=False)
 
 
-Atom: TypeAlias = Variable | Formula
+Atom: TypeAlias = Variable | Application
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
@@ -133,14 +136,38 @@ def apply(function: Callable[..., int], *arguments: Dim, nonnegative: bool = Fal
     """`function` of the arguments: now if they are numbers, else whenever they are bound."""
     if all(isinstance(argument, int) for argument in arguments):
         return function(*arguments)
-    return of_atom(Formula(function, arguments, nonnegative))
+    return of_atom(Application(function, arguments, nonnegative))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
+    result: Dim = 1
     for dim in dims:
-        total = total * dim
-    return total
+        result = result * dim
+    return result
+
+
+def total(dims: Sequence[Dim]) -> Dim:
+    """The sum, which stays short however many different lengths it has."""
+    polynomial = _polynomial(term for dim in dims for term in _terms(dim).items())
+    if len(_terms(polynomial)) <= _MOST_TERMS or len(dims) == 1:
+        return polynomial
+    middle = len(dims) // 2
+    return _sealed(total(dims[:middle])) + _sealed(total(dims[middle:]))
+
+
+def starts(dims: Sequence[Dim], first: Dim = 0) -> list[Dim]:
+    """Where each of these lengths begins, if they are laid end to end from `first`."""
+    if len(dims) <= _MOST_TERMS:
+        return list(itertools.accumulate(dims, initial=first))[:-1]
+    middle = len(dims) // 2
+    return starts(dims[:middle], first) + starts(
+        dims[middle:], first + _sealed(total(dims[:middle]))
+    )
+
+
+def _sealed(dim: Dim) -> Dim:
+    """`dim` as one term, however many it has."""
+    return dim if len(_terms(dim)) <= 2 else apply(int, dim, nonnegative=is_nonnegative(dim))
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
@@ -182,7 +209,7 @@ def atoms_of(dim: Dim) -> Iterator[Atom]:
     for monomial in _terms(dim):
         for atom in monomial:
             yield atom
-            if isinstance(atom, Formula):
+            if isinstance(atom, Application):
                 for argument in atom.arguments:
                     yield from atoms_of(argument)
 
@@ -217,11 +244,11 @@ def _terms(dim: Dim) -> Mapping[Monomial, int]:
 
 
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
-    total: dict[Monomial, int] = {}
+    factors: dict[Monomial, int] = {}
     for monomial, factor in terms:
-        total[monomial] = total.get(monomial, 0) + factor
-    total = {monomial: factor for monomial, factor in total.items() if factor}
-    return Size(total) if any(total) else total.get((), 0)
+        factors[monomial] = factors.get(monomial, 0) + factor
+    factors = {monomial: factor for monomial, factor in factors.items() if factor}
+    return Size(factors) if any(factors) else factors.get((), 0)
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from serrano_py.core.device_arrays import REFUSALS, Data, DeviceArray, exported, on_host, unreadable
 from serrano_py.core.dtypes import SUPPORTED, Array, DType, as_dtype
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
-from serrano_py.core.residents import REFUSALS, Data, Resident, exported, on_host, unreadable
 
 
 class Tensor(NDArrayOperatorsMixin):
@@ -47,7 +47,7 @@ class Tensor(NDArrayOperatorsMixin):
         return as_array(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False and isinstance(self._array, Resident):
+        if copy is False and isinstance(self._array, DeviceArray):
             raise InputError("A tensor on a GPU cannot become a NumPy array without a copy.")
         return np.array(self.numpy(), dtype, copy=copy)
 
@@ -56,7 +56,7 @@ class Tensor(NDArrayOperatorsMixin):
             return tuple(v.numpy() if isinstance(v, Tensor) else v for v in values)
 
         written = inputs[:1] if method == "at" else options.get("out", ())
-        if any(isinstance(y, Tensor) and isinstance(y._array, Resident) for y in written):
+        if any(isinstance(y, Tensor) and isinstance(y._array, DeviceArray) for y in written):
             raise InputError("NumPy cannot write to a tensor on a GPU: use cupy.from_dlpack on it.")
         if "out" in options:
             options["out"] = unwrap(options["out"])
@@ -99,9 +99,12 @@ def as_data(data: Any) -> Data:
     if isinstance(data, Tensor):
         return data._array
     if type(data) is not np.ndarray:
-        if isinstance(data, Resident):
+        if isinstance(data, DeviceArray):
             return data
-        if hasattr(data, "__dlpack_device__") and (found := engine().resident(data)) is not None:
+        if (
+            hasattr(data, "__dlpack_device__")
+            and (found := engine().device_array(data)) is not None
+        ):
             return found
         foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
         try:

@@ -131,7 +131,7 @@ class Map:
     async def _next_result(self) -> Arrays:
         step, log = self._steps[0], self._log
         (outputs, seconds, thread), end = await self._result(step.future)
-        label, kind = step.op.operator_label, step.op.operator_kind
+        label, kind = step.op.operator_label, step.op._operator_kind
         log.kept.append(StepRecord(self._run.id, label, kind, (), thread, end - seconds, end))
         log.completed += 1
         if any(END[False] in listener.callbacks for listener in step.owed):

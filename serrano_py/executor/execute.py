@@ -10,8 +10,8 @@ import numpy as np
 
 from serrano_py.compiler.variants import PlanVariants
 from serrano_py.core import inference
+from serrano_py.core.device_arrays import Data, made_dense
 from serrano_py.core.errors import InputError
-from serrano_py.core.residents import Data, made_dense
 from serrano_py.executor.parameters import NO_PARAMETERS, ParameterSet
 from serrano_py.executor.pool_run import PoolRun
 from serrano_py.executor.queue_run import QueueRun

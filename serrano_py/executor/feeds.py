@@ -10,9 +10,9 @@ import numpy as np
 from serrano_py.backends.devices import Place, readable_at
 from serrano_py.core import inference
 from serrano_py.core.containers import ContainerSpec, boxed
+from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array, DType, dense, is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.residents import Data, Resident
 from serrano_py.core.sizes import Dim
 from serrano_py.core.tensor import as_array, as_data, claim
 from serrano_py.graph.symbol import Symbol
@@ -83,7 +83,7 @@ def _container(value: Any, spec: ContainerSpec) -> Array:
 
 def converted_at(place: Place, data: Data, dtype: DType) -> Data:
     """Data on a GPU changes its type by way of the host, where its values can be checked."""
-    if not isinstance(data, Resident):
+    if not isinstance(data, DeviceArray):
         return converted(data, dtype)
     if data.dtype == dtype:
         return readable_at(place, data)

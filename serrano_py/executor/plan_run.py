@@ -9,10 +9,10 @@ import numpy as np
 
 from serrano_py.core import inference, settings
 from serrano_py.core.containers import unboxed
+from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.errors import InputError
 from serrano_py.core.faults import Fault
-from serrano_py.core.residents import Data, Resident
 from serrano_py.core.tensor import Tensor
 from serrano_py.executor.logs import PlanLog
 from serrano_py.executor.schedule import Edge, Schedule, Watch
@@ -113,7 +113,7 @@ class PlanRun:
                 op = settings.replace(op, latest_draw=self._values.get(DRAW))
             results = self._run.call(inference.forward_within, self._room(launch), op, inputs)
         for view, result in zip(launch.outputs, results, strict=True):
-            if view.buffer.home is Home.LATE and isinstance(result, Resident):
+            if view.buffer.home is Home.LATE and isinstance(result, DeviceArray):
                 self._write(view, result.copy())
             elif view.buffer.home is Home.LATE:
                 self._write(view, dense(np.array(result, order="C")))

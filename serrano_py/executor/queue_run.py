@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.core.device_arrays import Data, DeviceArray, on_host
 from serrano_py.core.dtypes import Array
-from serrano_py.core.residents import Data, Resident, on_host
 from serrano_py.executor.logs import TASK_STATE, PlanLog
 from serrano_py.executor.plan_run import PlanRun
 from serrano_py.plan.steps import Home, PythonLaunch, View
@@ -58,8 +58,8 @@ class QueueRun(PlanRun):
         plan, queue, values = self._bound.plan, self._queue, self._values
         feeds = [values[symbol] for symbol in plan.feeds]
         self._late: dict[int, Data] = dict(enumerate(feeds, 1))
-        results_stay = any(isinstance(value, Resident) for value in values.values())
-        with self._copying(TO_GPU, "feeds", any(not isinstance(x, Resident) for x in feeds)):
+        results_stay = any(isinstance(value, DeviceArray) for value in values.values())
+        with self._copying(TO_GPU, "feeds", any(not isinstance(x, DeviceArray) for x in feeds)):
             queue.load(feeds, constants, results_stay)
         for stretch in self.schedule.stretches:
             if isinstance(stretch, range):
@@ -106,7 +106,7 @@ class QueueRun(PlanRun):
     def _read(self, view: View) -> Array:
         if view.buffer.home is Home.LATE:
             late = self._late[view.buffer.base]
-            with self._copying(TO_CPU, self._step.label, isinstance(late, Resident)):
+            with self._copying(TO_CPU, self._step.label, isinstance(late, DeviceArray)):
                 return on_host(late)
         with self._copying(TO_CPU, self._step.label, self._queue.must_copy(view)):
             return self._queue.read(view)
@@ -119,7 +119,7 @@ class QueueRun(PlanRun):
     def _write(self, view: View, array: Data) -> None:
         if view.buffer.home is Home.LATE:
             self._late[view.buffer.base] = array
-        elif isinstance(array, Resident):
+        elif isinstance(array, DeviceArray):
             target = self._queue.lend(view)
             assert target is not None
             target.fill(array)

@@ -173,8 +173,8 @@ class GradientOperator(Operator):
         self.primal, self.count, self._is_random = primal, count, primal._is_random
 
     @property
-    def operator_kind(self) -> str:
-        return f"{self.primal.operator_kind}Gradient"
+    def _operator_kind(self) -> str:
+        return f"{self.primal._operator_kind}Gradient"
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         return [x for x in inputs[: self.count] if is_float(x.dtype)]

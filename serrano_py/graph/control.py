@@ -37,7 +37,7 @@ class ControlFlow(Operator):
     """An operator whose `steer` yields the bodies to run, and is sent their results.
 
     So one definition serves both the NumPy form and the runtime, which runs each body on kernels.
-    There a tensor may be a `Resident`, which has a `shape` and an `item` as an array has.
+    There a tensor may be a `DeviceArray`, which has a `shape` and an `item` as an array has.
     """
 
     _holds_graphs = True

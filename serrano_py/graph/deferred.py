@@ -53,7 +53,7 @@ class DeferredOperator(ControlFlow):
         self._by_choices: dict[tuple[Any, ...], Body] = {}
 
     @property
-    def operator_kind(self) -> str:
+    def _operator_kind(self) -> str:
         return self.kind
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -209,7 +209,7 @@ class Graph:
         name: str | None = None,
     ) -> Operation:
         """Append a node whose outputs have been inferred."""
-        name = self.fresh_name(name or label_of(op) or self.name_prefix + op.operator_kind)
+        name = self.fresh_name(name or label_of(op) or self.name_prefix + op._operator_kind)
         operation = Operation(self, name, op, inputs, len(self.operations))
         names = [name] if len(specs) == 1 else [f"{name}:{i}" for i in range(len(specs))]
         operation.outputs = tuple(

@@ -32,7 +32,7 @@ def weights_for(graph: Graph, op: Operator, inputs: Sequence[TensorSpec]) -> lis
 
 
 def _free_stem(graph: Graph, op: Operator, wanted: Sequence[NewWeight]) -> str:
-    kind = op.operator_kind
+    kind = op._operator_kind
     while True:
         stem = f"{kind}_{number}" if (number := graph.layer_counts[kind]) else kind
         if all(f"{stem}.{weight.suffix}" not in graph for weight in wanted):

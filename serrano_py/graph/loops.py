@@ -10,10 +10,10 @@ import numpy as np
 
 from serrano_py.core.assumptions import fits, show
 from serrano_py.core.containers import either
+from serrano_py.core.device_arrays import on_host
 from serrano_py.core.dtypes import BOOL, INT64, Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
-from serrano_py.core.residents import on_host
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims

@@ -63,7 +63,7 @@ class Operation:
     def to_dict(self) -> dict[str, Any]:
         """A description that `json.dumps` accepts."""
         return {
-            "op": self.operator.operator_kind,
+            "op": self.operator._operator_kind,
             "name": self.name,
             "data_type": self.outputs[0].dtype.name if self.outputs else None,
             "inputs": [x.name for x in self.inputs],
@@ -82,4 +82,4 @@ class Operation:
 
     def __repr__(self) -> str:
         inputs = ", ".join(x.name for x in self.inputs)
-        return f"<Operation {self.name!r}: {self.operator.operator_kind}({inputs})>"
+        return f"<Operation {self.name!r}: {self.operator._operator_kind}({inputs})>"

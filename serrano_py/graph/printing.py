@@ -136,7 +136,7 @@ def _node(operation: Operation, symbol: Symbol, args: list[_Term]) -> _Term:
     options = [
         f"{k}={named[k].text if k in named else as_json(v)!s}" for k, v in _chosen(op).items()
     ]
-    term = _call(function_name(op.operator_kind), data, options)
+    term = _call(function_name(op._operator_kind), data, options)
     index = next(i for i, y in enumerate(operation.outputs) if y is symbol)
     return term if len(operation.outputs) == 1 else _Term(f"{term.text}[{index}]")
 

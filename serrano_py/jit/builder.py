@@ -16,7 +16,7 @@ from serrano_py.jit.values import Operand, Pointer, Value, literal, type_name
 _TYPE_OF_ARGUMENT = re.compile(r"<[^>]*>|\S+")
 
 
-class Variable:
+class Register:
     """A value that loops and branches may change. It ends up in a register."""
 
     def __init__(self, fn: Function, initial: Value) -> None:
@@ -135,8 +135,8 @@ class Function:
         x, y = self.unify(a, b)
         return self.select(x > y, x, y)
 
-    def variable(self, initial: Operand) -> Variable:
-        return Variable(self, self.unify(initial)[0])
+    def variable(self, initial: Operand) -> Register:
+        return Register(self, self.unify(initial)[0])
 
     def array(self, count: int, dtype: DType) -> Pointer:
         """Room on the stack."""

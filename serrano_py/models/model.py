@@ -14,11 +14,11 @@ from serrano_py.backends.devices import check_mode, place_for
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.containers import unboxed
 from serrano_py.core.delegation import Delegates
+from serrano_py.core.device_arrays import exported
 from serrano_py.core.dtypes import Array, frozen, read_only
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.residents import exported
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
 from serrano_py.executor.execute import execute

@@ -36,7 +36,7 @@ _BINARY = expression.COMPARISONS | {
 def op_type_of(op: Operator) -> str:
     """What a node that describes `op` is called. Only people and other runtimes read it."""
     is_users = isinstance(op, NamedFormulaOperator)
-    return op.operator_kind if is_users else _name_of(op).replace("Operator", "")
+    return op._operator_kind if is_users else _name_of(op).replace("Operator", "")
 
 
 def describe(op: Operator) -> str:

@@ -42,7 +42,7 @@ def storable(op: Operator, dtypes: Sequence[DType]) -> Operator:
     if isinstance(op, ElementwiseOperator):
         roots = op._expressions(dtypes)
         return NamedFormulaOperator(
-            roots, op.operator_kind, operator_label=label_of(op), input_type=op.input_type
+            roots, op._operator_kind, operator_label=label_of(op), input_type=op.input_type
         )
     twin: Operator = object.__new__(next(filter(settings.is_ours, type(op).__mro__)))
     vars(twin).update(vars(op))

@@ -22,7 +22,7 @@ class Probe(Operator):
     def __init__(self, message: str = "", **options: Unpack[Options]) -> None:
         super().__init__(**options)
         if not isinstance(message, str):
-            raise InputError(f"{self.operator_kind}: message must be a string, not {message!r}.")
+            raise InputError(f"{self._operator_kind}: message must be a string, not {message!r}.")
         self.message = message
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:

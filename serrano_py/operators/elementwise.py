@@ -145,7 +145,7 @@ class NamedFormulaOperator(FormulaOperator):
         self.name = str(name)
 
     @property
-    def operator_kind(self) -> str:
+    def _operator_kind(self) -> str:
         return self.name
 
 

@@ -13,7 +13,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Gradients, Options, Symbols
 from serrano_py.core.settings import axis_in, integer, integers, length_of
-from serrano_py.core.sizes import Dim, Dims, ceil_divide
+from serrano_py.core.sizes import Dim, Dims, ceil_divide, starts, total
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.views import (
@@ -54,13 +54,12 @@ class ConcatOperator(Assembly):
                 raise InputError(
                     f"cannot join {show(first.dims)} with {show(other.dims)} along axis {axis}."
                 )
-        return [with_length(first, axis, sum(x.dims[axis] for x in (first, *others)))]
+        return [with_length(first, axis, total([x.dims[axis] for x in (first, *others)]))]
 
     def places(self, result: Layout, shapes: list[Dims]) -> list[Layout]:
         axis = axis_in(self.axis, len(result.dims))
         lengths = [shape[axis] for shape in shapes]
-        starts = itertools.accumulate(lengths, initial=0)
-        return [result.slice(axis, start, length) for length, start in zip(lengths, starts)]  # noqa: B905
+        return [result.slice(axis, *part) for part in zip(starts(lengths), lengths, strict=True)]
 
     def forward(self, *inputs: Array) -> list[Array]:
         return [np.concatenate(inputs, self.axis)]
@@ -107,7 +106,7 @@ class SplitOperator(Composite):
             each = ceil_divide(length, self.parts)
             ends = [minimum(each * part, length) for part in range(self.parts)] + [length]
             return tuple(end - start for start, end in itertools.pairwise(ends))
-        if any(is_less(size, 0) for size in self.sizes) or not fits(sum(self.sizes), length):
+        if any(is_less(size, 0) for size in self.sizes) or not fits(total(self.sizes), length):
             raise InputError(f"cannot split a length of {show(length)} into {show(self.sizes)}.")
         return tuple(self.sizes)
 
@@ -120,8 +119,9 @@ class SplitOperator(Composite):
         return [with_length(x, axis, None) for _ in range(length_of(self.sizes))]
 
     def compose(self, x: Symbol) -> list[Symbol]:
-        ends = itertools.accumulate(self._sizes(x.spec.dims[self.axis]), initial=0)
-        return [SliceOperator(a, b, self.axis)(x) for a, b in itertools.pairwise(ends)]
+        sizes = self._sizes(x.spec.dims[self.axis])
+        parts = zip(starts(sizes), sizes, strict=True)
+        return [SliceOperator(start, start + size, self.axis)(x) for start, size in parts]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [ConcatOperator(self.axis)(*upstream)]

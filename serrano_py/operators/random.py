@@ -108,7 +108,7 @@ class Distribution(RandomOperator):
         self.shape, self.dtype = required(shape, "shape"), as_dtype(dtype)
         self._take_seed(seed)
         if not is_float(self.dtype):
-            raise InputError(f"{self.operator_kind}: draws floats, not {self.dtype}.")
+            raise InputError(f"{self._operator_kind}: draws floats, not {self.dtype}.")
 
     def sample(self, graph: Graph, dtype: DType) -> Symbol:
         return self.from_uniform(self.uniform(graph, self.shape, dtype))

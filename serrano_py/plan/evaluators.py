@@ -13,18 +13,18 @@ Evaluator = Callable[[Sequence[int]], Any]
 
 def evaluator(variables: Sequence[Size], dims: Iterable[Dim]) -> Evaluator:
     """A function from the variables' values to the list of the values of `dims`."""
-    writer = _Writer(variables)
+    writer = _EvaluatorWriter(variables)
     return writer.function(f"[{', '.join(map(writer.expression, dims))}]")
 
 
 def checker(variables: Sequence[Size], guards: Iterable[Guard]) -> Evaluator:
     """A function that says whether the variables' values pass all `guards`."""
-    writer = _Writer(variables)
+    writer = _EvaluatorWriter(variables)
     tests = [f"{writer.expression(size)} {relation.value}" for size, relation in guards]
     return writer.function(f"all([{', '.join(tests)}])")
 
 
-class _Writer:
+class _EvaluatorWriter:
     """Writes straight-line Python. Every name in it is made here, and none comes from a model."""
 
     def __init__(self, variables: Sequence[Size]) -> None:

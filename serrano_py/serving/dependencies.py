@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import title
 from serrano_py.core.operator import Operator, supplied_outputs
 from serrano_py.core.protocols import ComputableOperator
-from serrano_py.core.residents import Data, Resident
 from serrano_py.core.tensor import as_data
 
 
@@ -89,4 +89,4 @@ def _overlap(a: Data, b: Data) -> bool:
 
 def _footprint(data: Data) -> Array:
     """The host and its GPUs have one address space between them."""
-    return data.footprint() if isinstance(data, Resident) else data
+    return data.footprint() if isinstance(data, DeviceArray) else data

@@ -10,11 +10,11 @@ import numpy as np
 
 from serrano_py.backends.devices import check_mode, place_for, readable_at
 from serrano_py.core import inference
+from serrano_py.core.device_arrays import Data, DeviceArray, exported
 from serrano_py.core.dtypes import dense, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, leave_results, supplied_outputs
-from serrano_py.core.residents import Data, Resident, exported
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import Tensor, as_array, as_data, claim
 from serrano_py.executor.execute import execute
@@ -45,7 +45,7 @@ class OperatorCall:
         check_mode(mode)
         self._run, self._op, self._mode, self._listeners = run, op, mode, listeners
         if run.listeners:
-            self._log = OperatorLog(op.operator_label, op.operator_kind, share)
+            self._log = OperatorLog(op.operator_label, op._operator_kind, share)
             logs_of(run.view).append(self._log)
 
     async def compute(self) -> list[Tensor]:
@@ -67,7 +67,7 @@ class OperatorCall:
         targets = [*map(as_data, supplied)]
         inference.check_outputs(self._op, targets, [*map(inference.spec_of, results)])
         for target, result in zip(targets, results, strict=True):
-            if isinstance(target, Resident):
+            if isinstance(target, DeviceArray):
                 target.fill(result)
             else:
                 np.copyto(target, as_array(result))
@@ -120,7 +120,7 @@ class OperatorCall:
     ) -> Results:
         """`land` turns the results into what the caller, and the delegates, get."""
         run, op = self._run, self._op
-        arrays: Sequence[Data] = [dense(x) for x in given if not isinstance(x, Resident)]
+        arrays: Sequence[Data] = [dense(x) for x in given if not isinstance(x, DeviceArray)]
         if len(arrays) == len(given):
             place = place_for(self._mode)
         else:
@@ -169,7 +169,7 @@ def _upstream(gradient: Any, spec: TensorSpec, index: int) -> Data:
     if not is_float(spec.dtype):
         return np.zeros((), spec.dtype)
     data = as_data(gradient)
-    array = converted_at(data.gpu if isinstance(data, Resident) else None, data, spec.dtype)
+    array = converted_at(data.gpu if isinstance(data, DeviceArray) else None, data, spec.dtype)
     if not inference.has_shape(array, spec):
         raise InputError(f"upstream gradient {index} must be {spec.shape}, not {array.shape}.")
     return array

@@ -11,10 +11,10 @@ from serrano_py.backends.devices import Place, backend_at
 from serrano_py.compiler.variants import PlanVariants
 from serrano_py.core import inference, settings
 from serrano_py.core.caches import BoundedCache
+from serrano_py.core.device_arrays import Data
 from serrano_py.core.dtypes import DType, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, detached, label_of
-from serrano_py.core.residents import Data
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol

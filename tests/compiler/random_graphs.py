@@ -323,6 +323,6 @@ def jittered(outputs, feeds, seed, sign):
     for node in ancestors(outputs, feeds):
         results = inference.forward(node.operator, [shaken(x) for x in node.inputs])
         for y, array in zip(node.outputs, results, strict=True):
-            free = y.dtype.kind == "f" and node.operator.operator_kind.startswith(_SIGNLESS_ZEROS)
+            free = y.dtype.kind == "f" and node.operator._operator_kind.startswith(_SIGNLESS_ZEROS)
             values[y] = np.where(array == 0, sign * 0.0, array) if free else array
     return [values.get(y, y.array) for y in outputs]

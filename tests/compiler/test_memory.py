@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from serrano_py.compiler.memory import arrange
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32
-from serrano_py.plan.steps import Home, Step, View
+from serrano_py.plan.steps import Home, NamedView, Step, View
 from tests.compiler.checking import assert_close, model_of, normal, run
 
 
 def step_of(length, inputs):
     view = View.whole(Home.ARENA, (length,), FLOAT32)
-    return Step(None, "", "", (), [], [view.buffer], [view], [], inputs=inputs)
+    return Step(None, "", "", (), [], [view.buffer], [NamedView(view, "", FLOAT32)], inputs=inputs)
 
 
 @settings(max_examples=25)

@@ -1,5 +1,7 @@
 """What an operator says about itself and its tensors before anything runs."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -61,3 +63,28 @@ def test_settings_cannot_change():
 def test_one_array_is_not_a_list_of_tensors():
     with pytest.raises(sr.InputError, match="lists"):
         AddOperator(input_tensors=ONES)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["is_random", "expressions", "has_effects", "operator_kind", "_inputs", "_results", "_label"],
+)
+@pytest.mark.parametrize("base", [sr.Operator, sr.ElementwiseOperator])
+def test_a_users_attribute_is_only_an_attribute(base, name):
+    methods = {"formula": lambda self, x: x * getattr(self, name)}
+    if base is sr.Operator:
+        methods = {"infer": lambda _, x: [x], "forward": lambda self, x: [x * getattr(self, name)]}
+    op, graph = type("Times", (base,), methods)(input_tensors=[ONES]), sr.Graph()
+    setattr(op, name, 3)
+    graph.output("y", op(graph.input("x", (2, 3))))
+    assert (op.compute()[0].numpy() == 3).all() and getattr(op, name) == 3
+    assert (sr.Model(graph).run({"x": ONES})["y"] == 3).all() and op.operator_label == "Times"
+
+
+def test_a_users_method_is_called_whatever_it_is_named():
+    class Louder(AddOperator):
+        @functools.wraps(AddOperator.forward)
+        def forward(self, a, b):
+            return [a + b + 100]
+
+    assert (Louder()(ONES, ONES) == 102).all()

@@ -53,3 +53,15 @@ def test_only_names_make_variables_equal():
 def test_a_name_is_never_code():
     odd = sizes.variable("1/0")
     assert evaluator([odd], [odd * 2 // 3])([9]) == [6]
+
+
+@pytest.mark.parametrize("count", [0, 1, 33, 500])
+def test_many_lengths_end_to_end_stay_short(count):
+    dims = [sizes.variable() + i % 2 for i in range(count)]
+    values = {atom: i % 7 for i, dim in enumerate(dims) for atom in sizes.atoms_of(dim)}
+    ends = [*sizes.starts(dims), sizes.total(dims)]
+    lengths = [i % 7 + i % 2 for i in range(count)]
+    assert [sizes.substitute(end, values) for end in ends] == [
+        sum(lengths[:i]) for i in range(count + 1)
+    ]
+    assert all(isinstance(end, int) or len(end.terms) < 50 for end in ends)

@@ -95,3 +95,24 @@ def test_an_array_that_will_not_say_where_it_is_is_named():
 
     with pytest.raises(sr.InputError, match="Input 'x0': cannot read a Nowhere"):
         run(model_of(np.negative, (2,)), Nowhere())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "largest", "too_large"),
+    [("float16", 65519.0, 65520.0), ("float32", 3.4e38, 1e39), ("float8_e4m3fn", 448.0, 500.0),
+     ("float4_e2m1fn", 6.9, 7.0)],
+)  # fmt: skip
+def test_a_float_that_its_input_cannot_hold(dtype, largest, too_large):
+    graph = sr.Graph()
+    graph.output("y", graph.input("level", (), dtype).astype("float64"))
+    model = sr.Model(graph)
+    assert model.run({"level": largest})["y"] == pytest.approx(largest, rel=0.2)
+    with pytest.raises(sr.InputError, match=r"'level'.*cannot hold"):
+        model.run({"level": too_large})
+
+
+def test_infinities_and_masks_keep_their_meaning_in_a_narrower_float():
+    graph = sr.Graph()
+    graph.output("y", graph.input("mask", (4,), "float16") + 0)
+    got = sr.Model(graph).run({"mask": [np.finfo("f").min, np.inf, np.nan, 0]})["y"]
+    np.testing.assert_array_equal(got, [-np.inf, np.inf, np.nan, 0])

@@ -45,7 +45,7 @@ def elsewhere(path, feeds):
 
 
 def kinds(model):
-    return [operation.operator.operator_kind for operation in model.graph.operations]
+    return [operation.operator._operator_kind for operation in model.graph.operations]
 
 
 def through_a_file(model, path):

@@ -342,3 +342,54 @@ def test_the_default_size_follows_a_containers_quota(files, expected, tmp_path, 
     monkeypatch.setattr("serrano_py.pool.resources._CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert sr.Scheduler().workers == expected
+
+
+@every_method
+def test_gradients_read_what_other_operators_compute_first(how, three_workers):
+    x, middle = sr.Tensor(np.float32([1, 2]), "x"), sr.Tensor(np.full(2, 99, "f"), "middle")
+    first = AddOperator(input_tensors=[x, x], output_tensors=[middle])
+    second = MultiplyOperator(input_tensors=[middle, middle])
+    second.compute()  # from the 99s
+    last = MultiplyOperator(input_tensors=[second.output_tensors[0], x])
+    grads = run_list(how, three_workers, [last, second, first], gradients=True)
+    assert grads[0]["x"].numpy().tolist() == [4, 16]
+    assert grads[1]["middle"].numpy().tolist() == [4, 8]
+    assert not last.output_tensors
+
+
+def test_the_gradient_of_an_operator_that_overwrites_its_input(one_worker):
+    x = sr.Tensor(np.float32([3]), "x")
+    square = MultiplyOperator(input_tensors=[x, x], output_tensors=[x])
+    grads = one_worker.run([square, MultiplyOperator(input_tensors=[x, x])], gradients=True)
+    assert [each["x"].numpy().item() for each in grads] == [6, 18]
+
+
+class Doubling:
+    """Satisfies the protocol, and inherits nothing."""
+
+    operator_label, computation_delegate = "doubling", None
+
+    def __init__(self, x):
+        self.input_tensors, self.output_tensors = [x], [sr.Tensor(np.zeros_like(x.numpy()))]
+
+    def compute(self, mode=None):
+        self.output_tensors = [sr.Tensor(2 * self.input_tensors[0].numpy())]
+        return self.output_tensors
+
+    def grad_compute(self, mode=None, upstream=None):
+        return {"input_0": sr.Tensor(np.full_like(self.input_tensors[0].numpy(), 2))}
+
+    output_shape = input_output_tensors_check = compute_async = grad_compute_async = NotImplemented
+
+
+@every_method
+def test_an_object_that_only_satisfies_the_protocol(how, three_workers):
+    first = AddOperator(input_tensors=[X, X], output_tensors=[np.zeros_like(X)])
+    doubling, log = Doubling(first.output_tensors[0]), Log()
+    last = MultiplyOperator(input_tensors=[doubling.output_tensors[0], X])
+    results = run_list(how, three_workers, [last, doubling, first], log.delegate)
+    np.testing.assert_array_equal(results[0][0], 4 * X * X)
+    assert [record.kind for record in log.run.records] == ["Add", "Doubling", "Multiply"]
+    log.assert_balanced()
+    (grads,) = run_list(how, three_workers, [doubling], gradients=True)
+    assert (grads["input_0"].numpy() == 2).all()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from serrano_py.backends.cpu import elements
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.rows import Block, Formula, Step, Tensor, spread
+from serrano_py.backends.rows import Block, RowOperand, Stride, Template, spread
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT64
 from serrano_py.core.sizes import Dim, Dims
@@ -89,8 +89,8 @@ def tiles(
 
 def rows(
     k: Kernel, first: Value, count: Value, start: Value, length: Value, block: Value, pitch: Value,
-    scratch: Value, /, formula: Formula, outer: tuple[Value, ...],
-    inputs: tuple[Tensor | Block, ...], outputs: tuple[Tensor | Block, ...],
+    scratch: Value, /, formula: Template, outer: tuple[Value, ...],
+    inputs: tuple[RowOperand | Block, ...], outputs: tuple[RowOperand | Block, ...],
     constants: tuple[Value, ...],
 ) -> None:  # fmt: skip
     """The formula on `count` rows from `first` on, and `length` columns from `start` on."""
@@ -100,10 +100,10 @@ def rows(
     lanes = interleaved * k.target.vector_bytes // max(widest, 4)
     fixed = {p: constants[p.detail].splat(lanes) for p in formula.parts if p.primitive == "hoisted"}
 
-    def locate(operand: Tensor | Block, place: list[Value], done: Value) -> Tensor:
+    def locate(operand: RowOperand | Block, place: list[Value], done: Value) -> RowOperand:
         if isinstance(operand, Block):
-            return Tensor(block.pointer(operand.dtype) + done * pitch, (pitch,), Step.ONE)
-        step = operand.step.value if isinstance(operand.step, Step) else operand.step
+            return RowOperand(block.pointer(operand.dtype) + done * pitch, (pitch,), Stride.ONE)
+        step = operand.step.value if isinstance(operand.step, Stride) else operand.step
         return operand._replace(
             data=operand.data + (k.offset(place, operand.strides) + start * step)
         )
@@ -126,7 +126,7 @@ class _Row:
     """Writes the passes over one row."""
 
     def __init__(
-        self, k: Kernel, formula: Formula, inputs: list[Tensor], start: Value, length: Value,
+        self, k: Kernel, formula: Template, inputs: list[RowOperand], start: Value, length: Value,
         lanes: int, scratch: Value, fixed: dict[Scalar, Value],
     ) -> None:  # fmt: skip
         self.k, self.formula, self.inputs = k, formula, inputs
@@ -139,17 +139,17 @@ class _Row:
             self.shelves[part] = scratch.pointer(part.dtype)
             scratch = scratch + (length + CACHE_LINE - 1 & -CACHE_LINE) * part.dtype.itemsize
 
-    def write(self, outputs: list[Tensor]) -> None:
+    def write(self, outputs: list[RowOperand]) -> None:
         for reduction in self.formula.reductions:
             self._reduce(reduction)
         results = list(zip(self.formula.roots, outputs, strict=True))
-        along = [(root, output) for root, output in results if output.step is not Step.NONE]
+        along = [(root, output) for root, output in results if output.step is not Stride.NONE]
         for root, output in results:
-            if output.step is Step.NONE and root not in self.formula.varying:
+            if output.step is Stride.NONE and root not in self.formula.varying:
                 self._prepare([root])
                 output.data.store(self.uniform[root].lane(0))
-            elif output.step is Step.NONE:  # the row has one element
-                along.append((root, output._replace(step=Step.ONE)))
+            elif output.step is Stride.NONE:  # the row has one element
+                along.append((root, output._replace(step=Stride.ONE)))
         for values, index, mask in self._pass([root for root, _ in along]):
             for root, output in along:
                 target, step = _element(output, index)
@@ -214,7 +214,7 @@ class _Row:
         return value
 
 
-def _element(row: Tensor, index: Value) -> tuple[Pointer, Value | None]:
-    if row.step is Step.ONE:
+def _element(row: RowOperand, index: Value) -> tuple[Pointer, Value | None]:
+    if row.step is Stride.ONE:
         return row.data + index, None
     return row.data + index * row.step, row.step

@@ -9,12 +9,12 @@ import numpy as np
 
 from serrano_py.backends.cuda.dlpack import hand_over
 from serrano_py.backends.cuda.gpus import Gpu, explain
+from serrano_py.core.device_arrays import REFUSALS, Data, DeviceArray, on_host, unreadable
 from serrano_py.core.dtypes import Array, as_dtype, read_only
 from serrano_py.core.errors import DeviceError
-from serrano_py.core.residents import REFUSALS, Data, Resident, on_host, unreadable
 
 
-class CupyArray(Resident):
+class CupyArray(DeviceArray):
     def __init__(self, device: Gpu, array: Any, source: Any = None) -> None:
         self._device, self._array = device, array
         self.source = array if source is None else source

@@ -7,7 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 from serrano_py.backends.cuda.gpus import explain, gpu_number
-from serrano_py.core.residents import REFUSALS, unreadable
+from serrano_py.core.device_arrays import REFUSALS, unreadable
 
 _CUDA, _CUDA_MANAGED = 2, 13  # DLPack's numbers for these kinds of memory
 _DEFAULT_STREAM = 1

@@ -12,7 +12,7 @@ from typing import Any
 
 from serrano_py.backends.cuda.elements import CudaAccumulator, expression
 from serrano_py.backends.cuda.kernels import SHARE, CudaEmitter, c_type, indented, team_for
-from serrano_py.backends.rows import Spread, Step, Tensor, spread
+from serrano_py.backends.rows import RowOperand, Spread, Stride, spread
 from serrano_py.core.dtypes import DType
 from serrano_py.core.sizes import Dims, ceil_divide, larger, product
 from serrano_py.operators.elementwise import FormulaOperator
@@ -81,8 +81,10 @@ class _FormulaSource:
         self.arguments: dict[str, Any] = {f"c{i}": c for i, c in enumerate(bound.constants)}
         self._formula, self._outer = bound.formula, bound.outer
         self._names = {part: f"v{index}" for index, part in enumerate(bound.formula.parts)}
-        self._inputs = {f"x{i}": x for i, x in enumerate(bound.inputs) if isinstance(x, Tensor)}
-        self._outputs = {f"y{i}": y for i, y in enumerate(bound.outputs) if isinstance(y, Tensor)}
+        self._inputs = {f"x{i}": x for i, x in enumerate(bound.inputs) if isinstance(x, RowOperand)}
+        self._outputs = {
+            f"y{i}": y for i, y in enumerate(bound.outputs) if isinstance(y, RowOperand)
+        }
         self._operands = self._inputs | self._outputs
         #: What is the same all along the row, and has been computed.
         self._known: set[Scalar] = set()
@@ -102,7 +104,7 @@ class _FormulaSource:
             lines.append(f"const i64 at{axis} = {f'peel(row, outer{axis})' if axis else 'row'};")
         for name, operand in self._operands.items():
             self.arguments[name] = operand.data
-            if not isinstance(operand.step, Step):
+            if not isinstance(operand.step, Stride):
                 self.arguments[f"{name}_step"] = operand.step
             for axis, stride in enumerate(operand.strides):
                 if stride != 0:
@@ -125,7 +127,7 @@ class _FormulaSource:
         along: list[tuple[Scalar, str]] = []
         once: list[tuple[Scalar, str]] = []
         for root, (name, y) in zip(self._formula.roots, self._outputs.items(), strict=True):
-            is_once = y.step is Step.NONE and root not in self._formula.varying
+            is_once = y.step is Stride.NONE and root not in self._formula.varying
             (once if is_once else along).append((root, self._element(name)))
         lines = self._uniform([root for root, _ in once])
         if along:
@@ -175,7 +177,7 @@ class _FormulaSource:
 
     def _element(self, name: str) -> str:
         step = self._operands[name].step
-        index = {Step.NONE: "0", Step.ONE: "column"}.get(step, f"column * {name}_step")
+        index = {Stride.NONE: "0", Stride.ONE: "column"}.get(step, f"column * {name}_step")
         return f"{name}[{index}]"
 
 

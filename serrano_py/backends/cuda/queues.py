@@ -18,9 +18,9 @@ from serrano_py.backends.cuda.products import Gemm
 from serrano_py.backends.cuda.streams import StreamPool
 from serrano_py.backends.scope import NATIVE
 from serrano_py.compiler.backend import Failure, Stamp
+from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import DeviceError
-from serrano_py.core.residents import Data, Resident
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import Home, View
 
@@ -45,7 +45,7 @@ class StreamQueue:
         with gpu.active():
             self._stream = gpu.own(StreamPool).take()
         #: The feeds and results that are arrays of their own on the device, by base.
-        self._device_arrays: dict[int, Resident] = {}
+        self._device_arrays: dict[int, DeviceArray] = {}
 
     def load(
         self, feeds: Sequence[Data], fixed: Sequence[CudaConstant], results_stay: bool
@@ -76,7 +76,7 @@ class StreamQueue:
         bound, stream = self._bound, self._stream
         needs = {0: bound.arena_bytes}
         for base, feed in self._feeds.items():
-            if isinstance(feed, Resident):
+            if isinstance(feed, DeviceArray):
                 self._device_arrays[base] = feed
             else:
                 needs[base] = feed.nbytes
@@ -178,7 +178,7 @@ class StreamQueue:
         memory = self._download(self._addresses[base] + start, nbytes)
         return self._bound.array(view, {base: memory}, start)
 
-    def lend(self, view: View) -> Resident | None:
+    def lend(self, view: View) -> DeviceArray | None:
         if view.dtype not in NATIVE:
             return None
         bound, cuda, base = self._bound, self._gpu.cuda, self._addresses[view.buffer.base]
@@ -202,7 +202,7 @@ class StreamQueue:
         self._transfer(memory, address, to_device=True)
 
     def result(self, view: View, late: Data | None) -> Data:
-        if isinstance(late, Resident):
+        if isinstance(late, DeviceArray):
             return late if self._stays else late.numpy()
         if late is not None:
             stays = self._stays and late.dtype in NATIVE

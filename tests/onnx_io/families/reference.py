@@ -45,7 +45,7 @@ def numpy_forms(model, feeds):
     model.run(feeds)
     with mock.patch.object(inference, "forward", wraps=inference.forward) as forward:
         model.run(feeds)
-    return [call.args[0].operator_kind for call in forward.call_args_list]
+    return [call.args[0]._operator_kind for call in forward.call_args_list]
 
 
 @functools.cache

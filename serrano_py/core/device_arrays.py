@@ -14,7 +14,7 @@ from serrano_py.core.errors import InputError
 REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
-class Resident:
+class DeviceArray:
     """A back end's hold on `source`, the array that the caller gave or will get.
 
     The methods that move data sleep until it has moved, so they are not for an event loop.
@@ -46,14 +46,14 @@ class Resident:
     def item(self) -> Any:
         return self.numpy().item()
 
-    def copy(self) -> Resident:
+    def copy(self) -> DeviceArray:
         raise NotImplementedError
 
-    def dense(self) -> Resident:
+    def dense(self) -> DeviceArray:
         """Itself if its elements lie in order, and else a copy."""
         raise NotImplementedError
 
-    def beside(self, array: Array) -> Resident:
+    def beside(self, array: Array) -> DeviceArray:
         """A copy of `array` on the same GPU."""
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ class Resident:
         return np.asarray, (self.numpy(),)
 
 
-Data: TypeAlias = Array | Resident
+Data: TypeAlias = Array | DeviceArray
 
 
 def unreadable(value: Any, error: Exception) -> InputError:
@@ -77,14 +77,14 @@ def unreadable(value: Any, error: Exception) -> InputError:
 
 def on_host(data: Data) -> Array:
     """`data` itself, or a copy of what is on a GPU."""
-    return data.numpy() if isinstance(data, Resident) else data
+    return data.numpy() if isinstance(data, DeviceArray) else data
 
 
 def made_dense(data: Data) -> Data:
     """`data` as kernels read it, on the device where it is."""
-    return data.dense() if isinstance(data, Resident) else dense(data)
+    return data.dense() if isinstance(data, DeviceArray) else dense(data)
 
 
 def exported(data: Data) -> Any:
     """`data` as a caller sees it."""
-    return data.source if isinstance(data, Resident) else data
+    return data.source if isinstance(data, DeviceArray) else data

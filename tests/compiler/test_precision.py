@@ -1,0 +1,108 @@
+"""Narrow floats are rounded at outputs, at casts and for Python code, and nowhere else."""
+
+import ml_dtypes
+import numpy as np
+import onnx.parser
+import onnxruntime
+import pytest
+
+import serrano_py as sr
+from serrano_py import functions as F
+from serrano_py.delegates import NumericsCheck
+from serrano_py.operators import SquareOperator
+from tests.compiler.checking import layer_norm, model_of, run
+from tests.scenes import Doing, delegate
+
+X = np.float16([[400, 1, -2, 3], [0.5, 300, 299, -1]])
+either_plan = pytest.mark.parametrize("optimize", [True, False])
+
+
+def rms_norm(x):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True))
+
+
+def by_way_of_views(x):
+    squares = np.concatenate([(x * x).T, x.T])[:4].T.reshape(2, 2, 2).reshape(2, 4)
+    return np.sqrt(np.where(x > 0, squares, x * x)[:, [0, 1, 3]])
+
+
+def by_way_of_a_product(x):
+    return np.sqrt(x @ x.T)
+
+
+@either_plan
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("function", [rms_norm, layer_norm, by_way_of_views, by_way_of_a_product])
+def test_a_result_is_that_of_float32_rounded_once(function, dtype, optimize):
+    x = X.astype(dtype)
+    got, expected = run(model_of(function, x, optimize=optimize), x), function(x.astype("f"))
+    assert got.dtype == dtype
+    np.testing.assert_allclose(got.astype("f"), expected, rtol=ml_dtypes.finfo(dtype).eps * 0.51)
+
+
+@either_plan
+def test_a_file_gives_what_onnx_runtime_does(optimize):
+    proto = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        m (float16[2, 4] x) => (float16[2, 4] y) {
+            square = Mul(x, x)
+            mean = ReduceMean<axes = [-1]>(square)
+            root = Sqrt(mean)
+            y = Div(x, root) }""")
+    (expected,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": X})
+    np.testing.assert_array_equal(sr.load(proto, optimize=optimize).run({"x": X})["y"], expected)
+
+
+@either_plan
+@pytest.mark.parametrize(
+    "rounding",
+    [Doing(), lambda x: x.astype("float32").astype("float16"), SquareOperator(output_type="f2")],
+    ids=["Python", "cast", "output_type"],
+)
+def test_where_a_value_is_rounded(rounding, optimize):
+    model = model_of(lambda x: rounding(x * x) / 1024, X, optimize=optimize)
+    assert run(model, X)[0, 0] == np.inf
+
+
+@either_plan
+def test_an_output_is_rounded_and_its_readers_do_not_notice(optimize):
+    square, root = run(model_of(lambda x: (y := x * x, np.sqrt(y)), X, optimize=optimize), X)
+    assert square.dtype == np.float16 and square[0, 0] == np.inf
+    np.testing.assert_array_equal(root, abs(X))
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_inside_a_branch(is_known):
+    def network(x):
+        predicate = (F.shape(x)[0] if is_known else x.sum()) > 0
+        return F.cond(predicate, lambda: rms_norm(x), lambda: x)
+
+    np.testing.assert_allclose(run(model_of(network, X), X), rms_norm(X.astype("f")), rtol=1e-3)
+
+
+def test_across_a_shape_that_depends_on_data():
+    got = run(model_of(lambda x: np.sqrt((x * x)[x > 2]), X), X)
+    np.testing.assert_array_equal(got, X[X > 2])
+
+
+def test_a_gradient():
+    graph = sr.Graph()
+    graph.output("y", np.sqrt((graph.input("x", (2,), "float16") ** 2).sum()))
+    _, grads = sr.Model(graph).grad({"x": [300.0, 400.0]}, of="y", wrt=["x"])
+    np.testing.assert_array_equal(grads["x"], np.float16([0.6, 0.8]))
+
+
+def test_a_delegate_sees_the_graphs_types_where_the_values_fit_them():
+    seen = []
+    watch = delegate(operator_did_end_computation=lambda op, tensors: seen.extend(tensors))
+    run(model_of(rms_norm, X), X, delegate=[watch, NumericsCheck()])
+    assert [tensor.dtype for tensor in seen] == [np.float32, *[np.float16] * 3]
+
+
+def test_a_table_is_not_widened_for_a_lookup():
+    graph = sr.Graph()
+    table = graph.parameter("table", np.ones((1000, 8), np.float16))
+    graph.output("y", table.astype("float32")[graph.input("ids", (3,), "int64")])
+    model = sr.Model(graph)
+    assert model.run({"ids": [1, 2, 3]})["y"].dtype == np.float32
+    kept = [array for arrays in model._parameters._ready.values() for array in arrays]
+    assert sum(array.nbytes for array in kept) == 16_000

@@ -1,0 +1,72 @@
+"""What must hold after each pass of the compiler. Every plan that a test makes is checked."""
+
+from serrano_py.compiler import planner
+from serrano_py.core import inference, settings
+from serrano_py.core.operator import Primitive
+from serrano_py.graph.values import is_pure
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
+from serrano_py.plan.steps import Home
+
+
+def verify_trace(trace, operations):
+    """Nothing is left to expand or to fill in, and each node has the types that it infers."""
+    for operation in operations:
+        op = operation.operator
+        assert all(
+            x.operation.position < operation.position for x in operation.inputs if x.operation
+        )
+        if operation in trace.as_written or not is_pure(op):
+            continue
+        assert not isinstance(op, Composite), op
+        assert not settings.fed_names(op) and op.output_type is None, op
+        if isinstance(op, ElementwiseOperator):
+            assert type(op) is FormulaOperator and op.shape is not None, op
+            assert [root.dtype for root in op.roots] == [y.dtype for y in operation.outputs]
+        elif isinstance(op, Primitive):
+            specs = inference.infer(op, [x.spec for x in operation.inputs], [None] * 99)
+            assert [(s.ndim, s.dtype) for s in specs] == [
+                (y.ndim, y.dtype) for y in operation.outputs
+            ]
+
+
+def verify_fusion(operations, kept, nodes):
+    """Each node is computed once, after what it reads, and what is needed is stored."""
+    members = [member for node in nodes for member in node.members]
+    assert len(members) == len(operations) and set(members) == set(operations)
+    missing = {y for operation in operations for y in operation.outputs}
+    for node in nodes:
+        assert len(node.members) == 1 or isinstance(node.operator, Primitive), node
+        assert missing.isdisjoint(node.inputs), node
+        missing.difference_update(node.outputs)
+    assert missing.isdisjoint(kept)
+
+
+def verify_plan(plan):
+    """Each buffer has one writer, which its readers wait for; only constants and feeds have none."""
+    writers = {}
+    for index, step in enumerate(plan.steps):
+        assert step.launches and all(before < index for before in step.after), step.label
+        for buffer in step.writes:
+            assert writers.setdefault(buffer, index) == index and buffer.expr is None
+        for buffer in step.buffers:
+            if buffer.home in (Home.ARENA, Home.RESULT):
+                assert writers[buffer] in {index, *step.after}, step.label
+    assert all(view.buffer.home in (Home.RESULT, Home.LATE) for view in plan.results.values())
+
+
+def install(monkeypatch):
+    fuse, make = planner.fuse, planner.Plan
+
+    def verified_fuse(trace, operations, kept, supported):
+        verify_trace(trace, operations)
+        nodes = fuse(trace, operations, kept, supported)
+        verify_fusion(operations, kept, nodes)
+        return nodes
+
+    def verified_plan(*arguments):
+        verify_plan(plan := make(*arguments))
+        return plan
+
+    monkeypatch.setattr(planner, "fuse", verified_fuse)
+    monkeypatch.setattr(planner, "Plan", verified_plan)
