@@ -171,14 +171,15 @@ class Lowering:
     def _shown(self, y: Symbol, label: str) -> NamedView:
         """`y` as the value of the graph that it stands for, if there is one."""
         view = self.view(y)
+        part = NamedView(view, f"{label}.part", y.dtype)
         if y not in self._sources:
-            return NamedView(view, label, y.dtype)
+            return part
         source, views = self._sources[y]
         for each in views:
             assert isinstance(each.operator, ViewOperator)
             dims = each.outputs[0].spec.dims
             if (layout := each.operator.view(view.layout, dims)) is None:
-                return NamedView(self.view(y), label, y.dtype)
+                return part
             view = view.laid_out(layout._replace(dims=dims))
         return NamedView(view, source.name, source.dtype)
 

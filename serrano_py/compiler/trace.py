@@ -68,6 +68,7 @@ class Trace(Graph):
         #: The types that the graph gives those of its narrow floats which are float32 here.
         self.narrow_types: dict[Symbol, DType] = {}
         self.deferred: list[Operation] = []
+        self._results = set(segment.outputs)
         self._unbound: set[Symbol] = set()
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
         self._constants: dict[Hashable, Symbol] = {}
@@ -97,7 +98,7 @@ class Trace(Graph):
                 self.constant_exprs[self.values[source]] = expr
         for source, array in segment.known.items():
             self.values[source] = self._literal(array, source.dtype)
-        results, rounded = set(segment.outputs), {}
+        rounded = {}
         for operation in segment.operations:
             check_cancelled()
             found = [self.value_of(x) for x in operation.inputs]
@@ -108,7 +109,7 @@ class Trace(Graph):
             outputs = self._replay_node(operation, inputs)
             for source, y in zip(operation.outputs, outputs, strict=True):
                 self.values[source] = y
-                if source in results and y.dtype != source.dtype:
+                if source in self._results and y.dtype != source.dtype:
                     rounded[source] = y.astype(source.dtype)
         self.values |= rounded
 
@@ -122,7 +123,10 @@ class Trace(Graph):
                 outputs = self.replay(operation, inputs) if is_pure(op) else None
             except _DependsOnDataError:
                 outputs = None
-            if outputs is None:
+            # A result whose shape depends on data could not be rounded in this segment.
+            if outputs is None and not self._results.isdisjoint(operation.outputs):
+                outputs = self._as_written(op, precision.rounded(operation, inputs))
+            elif outputs is None:
                 outputs = self._as_written(*precision.unrounded(op, operation, inputs))
         if pinned:
             outputs = [self._own(y, start) for y in outputs]

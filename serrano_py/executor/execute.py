@@ -40,21 +40,21 @@ async def execute(
 
     The inputs are dense, and where the back end can read them. `logs` gets one for each segment.
     """
-    outputs, share = plans.segment.outputs, 1.0
+    outputs, share, is_model = plans.segment.outputs, 1.0, parameters is not NO_PARAMETERS
     sizes: tuple[int, ...] = ()
     while True:
         # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
         for x, axis in plans.segment.axes:
             sizes += (values[x].shape[axis],)
         while (found := plans.find(sizes, run.admission.workers)) is None:
-            await build(run, plans, plans.plan, sizes)
+            await build(run, plans, plans.plan, sizes, long=is_model)
         bound, rest = found
         plan = bound.plan
         on_cpu = plan.backend.queue is None
         if on_cpu and bound.nbytes > usable_memory():
             raise _too_large(bound.nbytes)
         while (constants := parameters.ready(plan)) is None:
-            await build(run, parameters, parameters.prepare, plan)
+            await build(run, parameters, parameters.prepare, plan, long=is_model)
 
         # Wait for room, unless the work takes less time than waking a thread.
         at_once = bound.cost < plan.backend.brief and run.may_block

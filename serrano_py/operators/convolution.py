@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from serrano_py.core.assumptions import all_fit, fits, show
 from serrano_py.core.dtypes import Array, promoted, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
+from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
 from serrano_py.core.settings import integer, integers
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec

@@ -11,7 +11,7 @@ from serrano_py.core import inference
 from serrano_py.core.assumptions import broadcast
 from serrano_py.core.dtypes import Array, DType, is_float, promoted, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
+from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Dims
 from serrano_py.core.specs import TensorSpec

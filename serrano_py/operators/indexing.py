@@ -11,7 +11,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, concrete, is_less, show
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
+from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
 from serrano_py.core.settings import axis_in, integer, integers, number
 from serrano_py.core.sizes import Dim, product
 from serrano_py.core.specs import TensorSpec, unknown

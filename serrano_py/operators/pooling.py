@@ -9,7 +9,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, show
 from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
+from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
 from serrano_py.core.settings import integers
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec

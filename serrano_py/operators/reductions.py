@@ -10,7 +10,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, broadcast, is_equal, show
 from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
+from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
 from serrano_py.core.settings import axes_in, axis_in, integer, integers, is_pending, length_of
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.arithmetic import MaxConstantOperator

@@ -16,7 +16,7 @@ import numpy as np
 from serrano_py.core.assumptions import fits, is_less, show
 from serrano_py.core.dtypes import Array, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols, Primitive
+from serrano_py.core.operator import Gradients, Options, Primitive, Symbols
 from serrano_py.core.settings import integers, number
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, smaller
 from serrano_py.core.specs import TensorSpec

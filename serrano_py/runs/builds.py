@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -16,11 +17,12 @@ if hasattr(os, "register_at_fork"):  # their threads are not in the child
 
 
 async def build(
-    run: ActiveRun, key: Hashable, make: Callable[..., object], *arguments: Any
+    run: ActiveRun, key: Hashable, make: Callable[..., object], *arguments: Any, long: bool = True
 ) -> None:
     """Call `make`, which fills a cache; or wait, holding no thread, for the run that is doing so.
 
     Look in the cache again afterwards: the other run may have failed, or made something else.
+    If it may take `long`, another thread serves the pool meanwhile.
     """
     await run.leave_loop()
     other = _under_way.setdefault(key, own := Future[None]())
@@ -30,8 +32,10 @@ async def build(
         run.check()
         return
     try:
-        with blocking():  # it may take seconds, and the pool has other models to serve
+        with blocking() if long else contextlib.nullcontext():
             run.call(make, *arguments)
     finally:
         _under_way.pop(key, None)
         own.set_result(None)
+    if long and run.on_pool and not run.inline:
+        await run.to_pool()  # until one of the two threads has ended, the pool has one too many

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -28,7 +29,6 @@ _NAMES = (*BEGIN.values(), *END.values(), FAIL, RUN_BEGIN, RUN_PROGRESS, RUN_END
 _INHERITED = {
     getattr(OperatorCalculationDelegate, name) for name in (*BEGIN.values(), *END.values())
 }
-_LIKENESS = 0.85  # as difflib measures it: about one slip in seven letters
 
 
 class Callback(NamedTuple):
@@ -110,8 +110,13 @@ def _misspelt(kind: Any, *own: str) -> list[tuple[str, str]]:
         (name, meant)
         for name in names
         if name not in _NAMES and not name.startswith("_")
-        for meant in difflib.get_close_matches(name.lower(), absent, 1, _LIKENESS)
+        for meant in difflib.get_close_matches(name.lower(), absent, 1, _likeness(name))
     ]
+
+
+def _likeness(name: str) -> float:
+    """How near to a callback `name` must be: a slip in seven letters, unless it sounds like one."""
+    return 0.6 if re.match("(run|operator)_(will|did)_", name) else 0.85
 
 
 def _outside_the_package() -> int:

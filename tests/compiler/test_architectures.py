@@ -6,7 +6,7 @@ from onnx.helper import make_node
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.compiler import program
+from serrano_py.compiler import variants
 from serrano_py.plan.steps import PythonLaunch
 from tests.compiler.checking import assert_close, kinds_of_steps, model_of, normal, run, softmax
 from tests.onnx_io.small_models import onnx_model, onnx_runtime_results
@@ -15,8 +15,8 @@ from tests.onnx_io.small_models import onnx_model, onnx_runtime_results
 @pytest.fixture
 def plans(monkeypatch):
     """Every plan that is made during the test."""
-    made, make_plan = [], program.make_plan
-    monkeypatch.setattr(program, "make_plan", lambda *a: made.append(make_plan(*a)) or made[-1])
+    made, make_plan = [], variants.make_plan
+    monkeypatch.setattr(variants, "make_plan", lambda *a: made.append(make_plan(*a)) or made[-1])
     return made
 
 

@@ -43,7 +43,7 @@ def verify_fusion(operations, kept, nodes):
 
 
 def verify_plan(plan):
-    """Each buffer has one writer, which its readers wait for; only constants and feeds have none."""
+    """Each buffer has one writer, which its readers wait for. Constants and feeds have none."""
     writers = {}
     for index, step in enumerate(plan.steps):
         assert step.launches and all(before < index for before in step.after), step.label

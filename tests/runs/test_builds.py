@@ -48,10 +48,7 @@ async def test_runs_that_wait_for_one_plan_leave_the_pool_to_others(one_worker, 
     first, *others = (asyncio.create_task(cold.grad_async(feeds, "y", ["x"])) for _ in range(20))
     await until(lambda: hold.entered and one_worker.pending == 20)
     assert (await warm.run_async({"x": np.ones((2, 256))}))["y"].sum() == 512
-    assert (
-        sum(thread.name.startswith("serrano") for thread in one_worker._admission.pool._threads)
-        <= 3
-    )
+    assert len(one_worker._admission.pool._threads) < 6  # and not one for each run
     first.cancel()  # another takes over from it
     hold.released.set()
     assert len({grads["x"].tobytes() for _, grads in await asyncio.gather(*others)}) == 1

@@ -245,7 +245,7 @@ def test_a_loop_closes_under_running_and_queued_runs(kind, stuck_in, assigns, on
 
     if stuck_in != "forward":
         hold.released.set()
-    watcher = None if stuck_in == "forward" else delegate(**{stuck_in: endless})
+    watcher = None if stuck_in == "forward" else type("Endless", (), {stuck_in: endless})()
     model = (counting_model if assigns else model_doing)(hold, scheduler=one_worker)
     feeds = {} if assigns else FEEDS
     loop.set_exception_handler(lambda *_: None)

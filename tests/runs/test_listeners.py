@@ -34,7 +34,7 @@ def test_what_could_never_be_called_is_refused(bad, way):
         *((name[:-2] + name[-1], name) for name in CALLBACKS),
         ("operatorDidEndComputation", "operator_did_end_computation"),
         ("operator_did_end_grad_computation", "operator_did_end_grads_computation"),
-        ("run_did_begin", "run_will_begin"),
+        ("run_will_start", "run_will_begin"),
         ("run_did_finish", "run_did_end"),
     ],
 )

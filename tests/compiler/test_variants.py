@@ -8,7 +8,7 @@ import pytest
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.backends.cpu import routines
-from serrano_py.compiler import program
+from serrano_py.compiler import variants
 from tests.compiler.checking import assert_close, assert_same, model_of, normal, run, softmax
 
 
@@ -21,7 +21,7 @@ def test_a_new_shape_is_neither_planned_nor_compiled(monkeypatch):
         return mixed.transpose(0, 2, 1, 3).reshape(batch, length, 8).mean(1)
 
     model = model_of(lambda x: network(x, *x.lengths[:2]), ("batch", "length", 8))
-    monkeypatch.setattr(program, "make_plan", lambda *_: pytest.fail("planned again"))
+    monkeypatch.setattr(variants, "make_plan", lambda *_: pytest.fail("planned again"))
     monkeypatch.setattr(routines, "Library", lambda *_: pytest.fail("compiled again"))
     for batch, length in itertools.product([1, 2, 5], [1, 3, 64, 300]):
         x = normal(batch, length, 8)
