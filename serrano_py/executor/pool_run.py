@@ -26,7 +26,7 @@ _ITEMS = tuple.__basicsize__  # where a tuple's items begin
 class PoolRun(PlanRun):
     """`_arrays` are the run's memory, in the order of the plan's bases."""
 
-    _list: RunList | None = None
+    run_list: RunList
     _resume: Job | None = None
 
     def __init__(
@@ -94,13 +94,11 @@ class PoolRun(PlanRun):
         self._run.admission.pool.walk(self)
 
     def _stop(self) -> None:
-        if self._list is not None:
-            self._list.stop(self)
+        self.run_list.stop(self)
 
     # As a `NativeRun`.
 
-    def did_join(self, runs: RunList) -> None:
-        self._list = runs
+    def did_join(self) -> None:
         self._run.attach(self._stop)
         if self._state.retired:
             self._run.detach(self._stop)

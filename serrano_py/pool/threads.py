@@ -63,9 +63,11 @@ class NativeRun(Protocol):
     """A `RunState` at `address`, and the Python that goes with it."""
 
     address: int
+    #: Set before any thread can be in it, since a task that fails must stop it at once.
+    run_list: RunList
 
-    def did_join(self, runs: RunList) -> None:
-        """It is in this list now, and so can be stopped."""
+    def did_join(self) -> None:
+        """It is in its list now, and so can be stopped from outside."""
 
     def perform(self, task: int) -> bool:
         """Do one of Python's tasks. False if that has had to wait: `settle` it when it is done."""
@@ -84,6 +86,11 @@ class RunList:
     def __del__(self, free: Any = _free_lock) -> None:
         if hasattr(self, "_state"):
             free(self._state.lock)
+
+    def admit(self, run: NativeRun) -> None:
+        run.run_list = self
+        walker().admit(self.address, run.address)
+        run.did_join()
 
     def stop(self, run: NativeRun) -> None:
         """Let no further tile of `run` be claimed."""
@@ -128,8 +135,7 @@ def walk_here(address: int, run: NativeRun | None = None) -> None:
     if run is None:
         native.serve(runs.address, guest.address, address)
     else:
-        native.admit(runs.address, address)
-        run.did_join(runs)
+        runs.admit(run)
         while native.serve(runs.address, guest.address, 0) == Event.TASK:
             run.perform(state.task)
     state.run = 0
@@ -161,8 +167,7 @@ class Pool(RunList):
         if self._unstarted:
             self._start_threads()
         self._runs[run.address] = run
-        walker().admit(self.address, run.address)
-        run.did_join(self)
+        self.admit(run)
 
     def settle(self, run: NativeRun, task: int) -> None:
         """End a task that `perform` left unfinished."""

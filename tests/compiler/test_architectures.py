@@ -67,7 +67,7 @@ def test_grouped_keys_are_scaled_once_and_never_repeated(plans, turn):
     assert_grouped_agrees(lambda *inputs: grouped(*inputs, turn))
     assert launches_of(plans) == 2
     assert [step.kind for step in plans[0].steps] == ["Multiply", "Attention"]
-    scaled, keys = plans[0].steps[0].outputs[0], list(plans[0].section.inputs.values())[1]
+    scaled, keys = plans[0].steps[0].outputs[0].view, list(plans[0].segment.inputs.values())[1]
     assert scaled.dims[1:] == keys.dims[1:]
 
 
@@ -163,7 +163,8 @@ def test_instance_norm_keeps_the_channels_last(plans, space):
     feeds = {"x": normal(2, 5, *space)}
     proto = onnx_model(nodes, feeds, weights)
     assert_close(sr.load(proto).run(feeds)["y"], *onnx_runtime_results(proto, feeds))
-    assert all(step.outputs[0].dims[-1] == 5 for step in plans[-1].steps[:-1])
+    layouts = [step.outputs[0].view.layout for step in plans[-1].steps[:-1]]
+    assert all((5, 1) in zip(each.dims, each.strides, strict=True) for each in layouts)
 
 
 def test_a_huge_unsigned_index_does_not_count_from_the_end():
