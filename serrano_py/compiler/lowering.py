@@ -269,6 +269,7 @@ def _sources_of(trace: Trace) -> dict[Symbol, tuple[Symbol, list[Operation]]]:
         while (
             (view := y.operation) is not None
             and isinstance(view.operator, ViewOperator)
+            and view not in trace.as_written  # which is a step, with a result of its own
             and trace.origins.get(view) is source.operation
         ):
             y, views = view.inputs[0], [view, *views]

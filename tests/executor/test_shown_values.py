@@ -49,3 +49,22 @@ def test_each_gradient_is_heard_once_under_its_own_name(optimize):
     for name, gradient in grads.items():
         (tensor,) = (tensor for key, tensor in heard if key == name)
         np.testing.assert_array_equal(tensor.numpy(), gradient, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("view", "setting", "expected"),
+    [
+        (F.reshape, [3, 2], lambda x: x.reshape(3, 2)),
+        (F.squeeze, [0], lambda x: x[0]),
+        (F.unsqueeze, [1], lambda x: x[:, None]),
+        (F.broadcast, [4, 6], lambda x: np.broadcast_to(x, (4, 6))),
+        (lambda x, ends: F.slice(x, [0], ends, [1]), [4], lambda x: x[:, :4]),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_view_of_a_computed_value_whose_setting_is_fed(view, setting, expected, dtype):
+    graph, x = sr.Graph(), np.arange(6, dtype=dtype)[None]
+    doubled = graph.input("x", x.shape, dtype) * 2
+    graph.output("y", view(doubled, graph.input("setting", (len(setting),), "int64")))
+    got = sr.Model(graph).run({"x": x, "setting": setting})["y"]
+    np.testing.assert_array_equal(got, expected(x * 2), strict=True)
