@@ -45,12 +45,11 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     kept = {*wanted.values(), *trace.roots}
     operations = ancestors(kept, trace.constant_exprs)
     nodes = fuse(trace, operations, kept, backend.supports)
-    fed = {x: trace.values[x] for x in segment.inputs}
     feeds = {
         x: View.whole(Home.LATE if y.dtype == object else Home.FEED, y.spec.dims, y.dtype)
-        for x, y in fed.items()
+        for x, y in trace.feeds.items()
     }
-    lowering = Lowering(trace, backend, {fed[x]: view for x, view in feeds.items()})
+    lowering = Lowering(trace, backend, {trace.feeds[x]: view for x, view in feeds.items()})
     lowering.add_nodes(nodes)
     gradient_for: dict[Symbol, list[str]] = defaultdict(list)
     for name, x in trace.options.gradients.items():
@@ -89,7 +88,7 @@ def _trace(
 
 def _remainder(segment: Segment, trace: Trace) -> Segment | None:
     """The segment that `trace` had to leave for later, if any."""
-    if not trace.deferred:
+    if not trace.deferred and not trace.unrounded:
         return None
     # What is fixed is traced again there, where its readers can pack it.
     done = {
@@ -98,8 +97,10 @@ def _remainder(segment: Segment, trace: Trace) -> Segment | None:
         if x.role in (Role.INPUT, Role.RESULT)
         and (y.known is not None or y not in trace.constant_exprs)
     }
-    operations = ancestors([y for operation in trace.deferred for y in operation.outputs], done)
-    read = {x: done[x] for operation in operations for x in operation.inputs if x in done}
+    left = [*(y for operation in trace.deferred for y in operation.outputs), *trace.unrounded]
+    operations = ancestors(left, done)
+    operands = (x for operation in operations for x in operation.inputs)
+    read = {x: done[x] for x in (*operands, *trace.unrounded) if x in done}
     inputs = {DRAW: DRAW.spec} if DRAW in segment.inputs else {}
     axes: dict[Size, tuple[Symbol, int]] = {}
     for x, y in read.items():
@@ -112,7 +113,7 @@ def _remainder(segment: Segment, trace: Trace) -> Segment | None:
     return Segment(
         operations,
         inputs,
-        [x for x in segment.outputs if trace.value_of(x) is None],
+        [x for x in segment.outputs if trace.value_of(x) is None or x in trace.unrounded],
         [*segment.variables, *axes],
         list(axes.values()),
         {x: y.known for x, y in read.items() if y.known is not None},

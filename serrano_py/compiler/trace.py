@@ -8,7 +8,7 @@ depends on parameters alone becomes a constant expression. Only primitives are l
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,10 @@ class Trace(Graph):
         #: The types that the graph gives those of its narrow floats which are float32 here.
         self.narrow_types: dict[Symbol, DType] = {}
         self.deferred: list[Operation] = []
-        self._results = set(segment.outputs)
+        #: The value here of each of the segment's inputs, as it comes.
+        self.feeds: dict[Symbol, Symbol] = {}
+        #: Outputs that a later segment rounds, since it reads them or first knows their shapes.
+        self.unrounded: dict[Symbol, None] = {}
         self._unbound: set[Symbol] = set()
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
         self._constants: dict[Hashable, Symbol] = {}
@@ -89,7 +92,7 @@ class Trace(Graph):
 
     def _replay(self, segment: Segment) -> None:
         for source, spec in segment.inputs.items():
-            self.values[source] = self.placeholder(self._simplified(spec))
+            self.values[source] = self.feeds[source] = self.placeholder(self._simplified(spec))
         for source, expr in segment.fixed.items():
             if isinstance(expr, Literal):
                 self.values[source] = self.constant(expr.array)
@@ -98,7 +101,8 @@ class Trace(Graph):
                 self.constant_exprs[self.values[source]] = expr
         for source, array in segment.known.items():
             self.values[source] = self._literal(array, source.dtype)
-        rounded = {}
+        results = set(segment.outputs)
+        rounded = self._rounded(x for x in self.values if x in results)
         for operation in segment.operations:
             check_cancelled()
             found = [self.value_of(x) for x in operation.inputs]
@@ -107,11 +111,21 @@ class Trace(Graph):
                 self.deferred.append(operation)
                 continue
             outputs = self._replay_node(operation, inputs)
-            for source, y in zip(operation.outputs, outputs, strict=True):
-                self.values[source] = y
-                if source in self._results and y.dtype != source.dtype:
-                    rounded[source] = y.astype(source.dtype)
-        self.values |= rounded
+            self.values.update(zip(operation.outputs, outputs, strict=True))
+            rounded |= self._rounded(y for y in operation.outputs if y in results)
+        read_later = {x for operation in self.deferred for x in operation.inputs}
+        self.values |= {x: y for x, y in rounded.items() if x not in read_later}
+        self.unrounded = {
+            x: None for x in segment.outputs if self.values.get(x, x).dtype != x.dtype
+        }
+
+    def _rounded(self, sources: Iterable[Symbol]) -> dict[Symbol, Symbol]:
+        """Those that are float32 here only, in their own types, if their shapes are known."""
+        return {
+            x: y.astype(x.dtype)
+            for x in sources
+            if (y := self.values[x]).dtype != x.dtype and y not in self._unbound
+        }
 
     def _replay_node(self, operation: Operation, inputs: list[Symbol]) -> Sequence[Symbol]:
         op = operation.operator._for_call(self.options.training)
@@ -123,10 +137,7 @@ class Trace(Graph):
                 outputs = self.replay(operation, inputs) if is_pure(op) else None
             except _DependsOnDataError:
                 outputs = None
-            # A result whose shape depends on data could not be rounded in this segment.
-            if outputs is None and not self._results.isdisjoint(operation.outputs):
-                outputs = self._as_written(op, precision.rounded(operation, inputs))
-            elif outputs is None:
+            if outputs is None:
                 outputs = self._as_written(*precision.unrounded(op, operation, inputs))
         if pinned:
             outputs = [self._own(y, start) for y in outputs]

@@ -84,6 +84,49 @@ def test_across_a_shape_that_depends_on_data():
     np.testing.assert_array_equal(got, X[X > 2])
 
 
+@either_plan
+def test_an_output_that_is_read_after_such_a_shape(optimize):
+    def network(x):
+        squares = x * x
+        chosen = squares[x > 2]
+        return squares, chosen, np.sqrt(chosen), np.sqrt(squares[x > 2][chosen > 9])
+
+    squares, chosen, *roots = run(model_of(network, X, optimize=optimize), X)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(squares, X * X, strict=True)
+        np.testing.assert_array_equal(chosen, (X * X)[X > 2], strict=True)
+    np.testing.assert_array_equal(roots[0], X[X > 2], strict=True)
+    np.testing.assert_array_equal(roots[1], X[X > 3], strict=True)
+
+
+@either_plan
+@pytest.mark.parametrize("size", [2, 2000])
+def test_an_output_of_weights_alone_that_is_read_after_such_a_shape(size, optimize):
+    graph = sr.Graph()
+    chosen = F.nonzero(graph.input("x", (2,))).reshape(-1)
+    for name, w in {
+        "parameter": graph.parameter("w", np.full(size, 400, np.float16)),
+        "constant": graph.constant(np.full(size, 400, np.float16)),
+    }.items():
+        graph.output(f"{name} root", np.sqrt(graph.output(name, w * w)[chosen]))
+    got = sr.Model(graph, optimize=optimize).run({"x": [0.0, 1.0]})
+    for name in ("parameter", "constant"):
+        np.testing.assert_array_equal(got[name], np.full(size, np.inf, np.float16), strict=True)
+        np.testing.assert_array_equal(got[f"{name} root"], np.float16([400]), strict=True)
+
+
+@either_plan
+def test_outputs_of_reductions_over_axes_that_are_fed(optimize):
+    graph = sr.Graph()
+    x, axes = graph.input("x", (2, 2), "float16"), graph.input("axes", (1,), "int64")
+    graph.output("mean", F.reduce_mean(x * x, axes, keepdims=False))
+    graph.output("most", F.reduce_max(np.sqrt(x), axes, keepdims=False))
+    feeds = {"x": [[300.0, 4.0], [1.0, 2.0]], "axes": [1]}
+    got, grads = sr.Model(graph, optimize=optimize).grad(feeds, of="most", wrt=["x"])
+    np.testing.assert_array_equal(got["mean"], np.float16([45008, 2.5]), strict=True)
+    np.testing.assert_allclose(grads["x"], np.diag(0.5 / np.sqrt([300, 2])), rtol=1e-3)
+
+
 def test_a_gradient():
     graph = sr.Graph()
     graph.output("y", np.sqrt((graph.input("x", (2,), "float16") ** 2).sum()))
