@@ -43,24 +43,31 @@ class Profiler:
         """The `top` kinds, or labels, that took longest, as text.
 
         A step's time is from its start to its end, so steps that overlap add up to more than the
-        time that has passed.
+        time that has passed. That of a step which runs shared is divided between them.
         """
         if by not in ("kind", "label"):
             raise InputError(f"A table is by 'kind' or by 'label', not by {by!r}.")
         if top is not None and (not isinstance(top, int) or top < 0):
             raise InputError(f"top must be a number of rows, or None for all, not {top!r}.")
-        ranked = _ranked(self.records, by)
-        rows = [(caption(name), times) for name, times in ranked[:top]]
+        records = self.records
+        ranked = _ranked(records, by)
+        rows = [(caption(name), steps) for name, steps in ranked[:top]]
         if rest := ranked[len(rows) :]:
-            rows.append((f"({len(rest)} more)", [time for _, times in rest for time in times]))
-        total = sum(sum(times) for _, times in rows) or 1.0
+            rows.append((f"({len(rest)} more)", [step for _, steps in rest for step in steps]))
+        total, is_batched = _seconds(records) or 1.0, any(each.batch > 1 for each in records)
         width = max([len(by), *(len(name) for name, _ in rows)])
-        lines = [f"{by:<{width}}  {'steps':>7}  {'total ms':>10}  {'mean ms':>9}  {'share':>6}"]
-        lines += [
-            f"{name:<{width}}  {len(times):>7}  {sum(times) * 1e3:>10.2f}"
-            f"  {sum(times) / len(times) * 1e3:>9.3f}  {sum(times) / total:>6.1%}"
-            for name, times in rows
+        lines = [
+            f"{by:<{width}}  {'steps':>7}  {'total ms':>10}  {'mean ms':>9}  {'share':>6}"
+            + f"  {'batch':>5}" * is_batched
         ]
+        for name, steps in rows:
+            seconds, batch = _seconds(steps), sum(step.batch for step in steps) / len(steps)
+            lines.append(
+                f"{name:<{width}}  {len(steps):>7}  {seconds * 1e3:>10.2f}"
+                f"  {seconds / len(steps) * 1e3:>9.3f}  {seconds / total:>6.1%}"
+                + f"  {batch:>5.1f}"
+                * is_batched
+            )
         return "\n".join(lines)
 
     def plot(self) -> Figure:
@@ -83,7 +90,7 @@ class Profiler:
                     **place,
                     "ts": record.start * 1e6,
                     "dur": (record.end - record.start) * 1e6,
-                    "args": {"run": record.run_id, "nodes": record.nodes},
+                    "args": {"run": record.run_id, "nodes": record.nodes, "batch": record.batch},
                 }
                 for record in records
             ]
@@ -91,9 +98,13 @@ class Profiler:
             file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
 
 
-def _ranked(records: list[StepRecord], by: str) -> list[tuple[str, list[float]]]:
-    """Each kind or label with its steps' durations, the most time first."""
-    groups: dict[str, list[float]] = defaultdict(list)
+def _seconds(records: list[StepRecord]) -> float:
+    return sum((record.end - record.start) / record.batch for record in records)
+
+
+def _ranked(records: list[StepRecord], by: str) -> list[tuple[str, list[StepRecord]]]:
+    """Each kind or label with its steps, the most time first."""
+    groups: dict[str, list[StepRecord]] = defaultdict(list)
     for record in records:
-        groups[getattr(record, by)].append(record.end - record.start)
-    return sorted(groups.items(), key=lambda group: -sum(group[1]))
+        groups[getattr(record, by)].append(record)
+    return sorted(groups.items(), key=lambda group: -_seconds(group[1]))

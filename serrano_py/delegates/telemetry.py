@@ -69,6 +69,7 @@ class OpenTelemetry:
                 attributes={
                     "serrano.step.label": record.label,
                     "serrano.step.nodes": record.nodes,
+                    "serrano.step.batch": record.batch,
                     "thread.id": record.thread,
                 },
             ).end(offset + _nanoseconds(record.end))

@@ -16,6 +16,7 @@ from serrano_py.executor.parameters import NO_PARAMETERS, ParameterSet
 from serrano_py.executor.pool_run import PoolRun
 from serrano_py.executor.queue_run import QueueRun
 from serrano_py.executor.schedule import Watch, schedule_of
+from serrano_py.executor.sharing import queue_for
 from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.random import digest
@@ -58,10 +59,11 @@ async def execute(
 
         # Wait for room, unless the work takes less time than waking a thread.
         at_once = bound.cost < plan.backend.brief and run.may_block
+        batches = queue_for(run, plans, bound) if is_model and not at_once else None
         if at_once:
             run.begin()
         else:
-            await run.admit(bound.nbytes)
+            await run.admit(bound.nbytes, batches is not None)
         if before_work is not None:
             if not at_once and not run.on_pool:
                 await run.to_pool()
@@ -69,7 +71,8 @@ async def execute(
             before_work = None
 
         # Run its steps. A shape that depends on data leaves the rest for another segment.
-        plan_run = (PoolRun if on_cpu else QueueRun)(run, bound, schedule_of(plan, watch), values)
+        work = run, bound, schedule_of(plan, watch), values
+        plan_run = PoolRun(*work, batches) if on_cpu else QueueRun(*work)
         if plan_run.schedule.steers:
             plan_run.steer = functools.partial(_steer, run, plans, parameters, values.get(DRAW))
         if logs is not None:

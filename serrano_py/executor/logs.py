@@ -39,10 +39,11 @@ class PlanLog:
     def records(self, run_id: int) -> list[StepRecord]:
         ends = self.tasks["end"][self._schedule.ends].tolist()  # first, so that each has its start
         firsts = self.tasks[self._schedule.starts]
-        columns = firsts["thread"].view(np.uint64).tolist(), firsts["start"].tolist(), ends
+        sharers = np.maximum(self.tasks["sharers"][self._schedule.ends], 1).tolist()
+        columns = firsts["thread"].view(np.uint64).tolist(), firsts["start"].tolist(), ends, sharers
         return [
-            StepRecord(run_id, step.label, self._kind(step), step.nodes, by, start / 1e9, end / 1e9)
-            for step, by, start, end in zip(self._bound.plan.steps, *columns, strict=True)
+            StepRecord(run_id, s.label, self._kind(s), s.nodes, by, start / 1e9, end / 1e9, batch)
+            for s, by, start, end, batch in zip(self._bound.plan.steps, *columns, strict=True)
             if end
         ] + [copy._replace(run_id=run_id) for copy in list(self.copies)]
 

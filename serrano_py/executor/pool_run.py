@@ -16,6 +16,7 @@ from serrano_py.executor.schedule import Schedule
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import Home, PythonLaunch, View
+from serrano_py.pool.batching import Batch, BatchQueue
 from serrano_py.pool.threads import Job, RunList, walk_here
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.driver import Driver, suspend
@@ -28,11 +29,19 @@ class PoolRun(PlanRun):
 
     run_list: RunList
     _resume: Job | None = None
+    _batch: Batch | None = None
 
     def __init__(
-        self, run: ActiveRun, bound: BoundPlan, schedule: Schedule, values: dict[Symbol, Any]
+        self,
+        run: ActiveRun,
+        bound: BoundPlan,
+        schedule: Schedule,
+        values: dict[Symbol, Any],
+        batches: BatchQueue | None,
     ) -> None:
+        """With `batches`, it waits there for its turn and for company."""
         super().__init__(run, bound, schedule, values)
+        self._batches = batches
         self._state = schedule.memory(schedule.address, bound.table_address, len(schedule.actions))
         self.address = ctypes.addressof(self._state)
 
@@ -63,6 +72,7 @@ class PoolRun(PlanRun):
                 else:
                     await suspend(self._hand_to_pool)
                 run.detach(self._stop)
+                run.detach(self._withdraw)
             if state.fault and state.fault != Fault.STOPPED:
                 run.stop(
                     self._error(state.fault, state.fault_task, state.bad_index, state.bad_length)
@@ -91,10 +101,35 @@ class PoolRun(PlanRun):
 
     def _hand_to_pool(self, resume: Job) -> None:
         self._resume = resume
-        self._run.admission.pool.walk(self)
+        if self._batches is None:
+            self._run.admission.pool.walk(self)
+            return
+        self._run.attach(self._withdraw)
+        self._batches.join(self)
+        if self._run.stopped:
+            self._withdraw()
+
+    def _withdraw(self) -> None:
+        if self._batches is not None and self._batches.withdraw(self):
+            self._state.retired = True
+            self.did_retire()
 
     def _stop(self) -> None:
         self.run_list.stop(self)
+
+    # As a `Member` of a batch.
+
+    @property
+    def rows(self) -> int:
+        return self._bound.shared.rows
+
+    def start_in(self, batch: Batch) -> None:
+        self._batch, self._state.batch = batch, batch.address
+        self._run.admission.pool.walk(self)
+
+    def _leave_queue(self, has_finished: bool) -> None:
+        if self._batches is not None and self._batch is not None:
+            self._batches.leave(self, self._batch, has_finished)
 
     # As a `NativeRun`.
 
@@ -106,6 +141,8 @@ class PoolRun(PlanRun):
     def perform(self, task: int) -> bool:
         """Whichever of the worker and the task's coroutine gets to its end last settles it."""
         finishers = itertools.count()
+        if self.schedule.untimed[task]:
+            self._leave_queue(has_finished=False)
 
         async def perform_and_settle() -> None:
             try:
@@ -122,6 +159,7 @@ class PoolRun(PlanRun):
         return bool(next(finishers))
 
     def did_retire(self) -> None:
+        self._leave_queue(has_finished=not self._state.stopped)
         resume, self._resume = self._resume, None
         assert resume is not None
         resume()

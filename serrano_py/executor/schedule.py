@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from serrano_py.graph.control import ControlFlow, is_watched
+from serrano_py.graph.values import is_pure
 from serrano_py.jit.abi import Task, run_memory
 from serrano_py.plan.plan import Plan
 from serrano_py.plan.steps import KernelLaunch, PythonLaunch, Step
@@ -52,6 +53,7 @@ class Schedule:
             self.actions += [Action(step, work) for work in works]
             last.append(len(self.actions) - 1)
         works = [action.work for action in self.actions]
+        self.untimed = [*map(_is_untimed, works)]
         self.has_edges = any(isinstance(work, Edge) for work in works)
         self.calls_python = any(isinstance(work, PythonLaunch) for work in works)
         self.steers = any(
@@ -71,11 +73,14 @@ class Schedule:
             for before in plan.steps[index].after:
                 successors[last[before]].append(first[index])
         offsets = dict(zip(plan.launches, plan.offsets, strict=True))
+        shared = {self.launches[number]: offset for number, offset in plan.shared_offsets.items()}
         tasks, lists = (Task * len(works))(), list[int]()
         start = ctypes.sizeof(tasks) // 8
         for index, work in enumerate(works):
             tasks[index] = Task(
                 launch=offsets[work] if isinstance(work, KernelLaunch) else -1,
+                shared=shared.get(index, 0),
+                untimed=self.untimed[index],
                 waits=waits[index],
                 first_successor=start + len(lists),
                 end_successor=start + len(lists) + len(successors[index]),
@@ -102,6 +107,13 @@ class Schedule:
                 found.append(range(launch, launch + 1))
             launch += not isinstance(work, Edge)
         return found
+
+
+def _is_untimed(work: KernelLaunch | PythonLaunch | Edge) -> bool:
+    """Whether `work` is a user's code, or anything else whose time the plan does not bound."""
+    if isinstance(work, PythonLaunch):
+        return not is_pure(work.operator) or isinstance(work.operator, ControlFlow)
+    return isinstance(work, Edge)
 
 
 def schedule_of(plan: Plan, watch: Watch) -> Schedule:

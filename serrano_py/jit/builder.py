@@ -233,4 +233,6 @@ def words(*names: str) -> list[tuple[str, Any]]:
 
 def module_text(functions: Sequence[Function]) -> str:
     declarations = {name: text for fn in functions for name, text in fn.declarations.items()}
+    for fn in functions:
+        declarations.pop(fn.name, None)
     return "\n".join([*declarations.values(), *(fn.definition() for fn in functions)])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +56,15 @@ class Plan:
             self.offsets.append(len(words))
             if isinstance(launch, KernelLaunch):
                 words += [launch.tiles, launch.scratch, *map(_number, launch.words)]
+        #: The launches that a batch can share, with their numbers; and where those words are.
+        self.shareable: list[tuple[int, KernelLaunch]] = []
+        self.shared_offsets: dict[int, int] = {}
+        for number, launch in enumerate(self.launches):
+            if isinstance(launch, KernelLaunch) and (shared := launch.shared):
+                self.shareable.append((number, launch))
+                words += [shared.rows, shared.weight.base]
+                self.shared_offsets[number] = len(words)
+                words += [shared.tiles, shared.scratch, *map(_number, shared.words)]
         costs = [launch.cost for launch in self.launches]
         shown = [*results.values(), *(view for step in steps for view in _shown(step))]
         numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
@@ -101,6 +111,14 @@ class Plan:
         return BoundPlan(self, sizes, table, self._slots, values, self._arena, self._costs)
 
 
+class Sharing(NamedTuple):
+    """The launches of a run that a batch could share: their most rows, cost, and typical tiles."""
+
+    rows: int
+    cost: int
+    tiles: int
+
+
 class BoundPlan:
     """A plan's numbers for one set of input sizes. It is never written to, so runs share it."""
 
@@ -126,6 +144,16 @@ class BoundPlan:
         self.nbytes = self.arena_bytes + sum(
             math.prod(shape) * dtype.itemsize for _, shape, dtype in self.allocations
         )
+
+    @functools.cached_property
+    def shared(self) -> Sharing:
+        rows, cost, tiles = 0, 0, 0
+        for number, launch in self.plan.shareable:
+            assert launch.shared is not None
+            if count := self.value(launch.shared.rows):
+                rows, cost = max(rows, count), cost + self.costs[number]
+                tiles += self.costs[number] * self.value(launch.tiles)
+        return Sharing(rows, cost, tiles // max(cost, 1))
 
     def value(self, dim: Dim) -> int:
         return dim if isinstance(dim, int) else self._values[self._slots[dim]]

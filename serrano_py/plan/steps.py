@@ -94,6 +94,17 @@ class Code(Protocol):
 Word: TypeAlias = Dim | Buffer | View | Code
 
 
+class SharedLaunch(NamedTuple):
+    """A product as a batch of runs does it: each tile is some of `weight` by the rows of all."""
+
+    words: Sequence[Word]
+    tiles: Dim
+    scratch: Dim
+    weight: Buffer
+    #: This run's rows, or 0 if it has so many that it would gain nothing.
+    rows: Dim
+
+
 @dataclass(eq=False)
 class KernelLaunch:
     """A call of native code for each of `tiles` independent parts. `words[0]` is the code."""
@@ -104,6 +115,7 @@ class KernelLaunch:
     scratch: Dim
     #: Roughly the processor cycles of all tiles together.
     cost: Dim
+    shared: SharedLaunch | None = None
 
     @property
     def buffers(self) -> list[Buffer]:

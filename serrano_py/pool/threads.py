@@ -8,13 +8,16 @@ import itertools
 import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
-from serrano_py.jit.abi import WorkerState
+from serrano_py.jit.abi import RunState, WorkerState
 from serrano_py.pool.arenas import Arenas
-from serrano_py.pool.walker import Event, PoolState, Walker, walker
+from serrano_py.pool.batching import BatchQueue
+from serrano_py.pool.records import PoolState
+from serrano_py.pool.walker import Event, Walker, walker
 
 Job: TypeAlias = Callable[[], object]
 
@@ -137,8 +140,8 @@ def walk_here(address: int, run: NativeRun | None = None) -> None:
     else:
         runs.admit(run)
         while native.serve(runs.address, guest.address, 0) == Event.TASK:
-            run.perform(state.task)
-    state.run = 0
+            run.perform(state.claims[0].task)
+    state.claimed = 0
     if state.scratch_bytes <= _KEPT_GUEST_SCRATCH:
         _guests.append(guest)
 
@@ -152,6 +155,8 @@ class Pool(RunList):
     def __init__(self, workers: int) -> None:
         super().__init__()
         self.arenas = Arenas(workers + 2)
+        #: For each model whose runs go in batches.
+        self.batch_queues = weakref.WeakKeyDictionary[Any, BatchQueue]()
         self._unstarted = workers
         self._jobs: deque[Job | None] = deque()
         #: Keeps each run, and so its memory, alive while threads may be in it.
@@ -266,8 +271,10 @@ class Pool(RunList):
                 return False
             job()
         elif event == Event.RETIRED:
-            address, worker.run = worker.run, 0
-            self._retire(address)
-        elif not self._runs[worker.run].perform(worker.task):
-            worker.run = 0
+            following = worker.retired
+            while address := following:
+                following = RunState.from_address(address).next
+                self._retire(address)
+        elif not self._runs[worker.run].perform(worker.claims[0].task):
+            worker.claimed = 0
         return True

@@ -17,15 +17,20 @@ from serrano_py.core.caches import compiling
 from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
 from serrano_py.core.faults import Fault
 from serrano_py.jit.abi import (
+    BatchState,
+    Launch,
     RunState,
-    Task,
     TaskState,
     WorkerState,
+    claim_at,
+    claims_of,
 )
-from serrano_py.jit.builder import Function, Record, module_text, words
+from serrano_py.jit.builder import Function, Record, module_text
 from serrano_py.jit.linker import Library
 from serrano_py.jit.target import Target, host
 from serrano_py.jit.values import Value
+from serrano_py.pool import rendezvous
+from serrano_py.pool.records import PoolState, RunRecord, linked, unlink
 
 _LOCK_TRIES = 200
 #: How long a thread waits for another's kernel before it sleeps. Waking it costs about as much.
@@ -33,20 +38,6 @@ _SPIN_NS = 100_000
 #: How far ahead of the others a run may get and still keep its thread, whose caches it has warmed.
 _QUANTUM_NS = 1_000_000
 _KEPT_SCRATCH = 1 << 21
-
-
-class PoolState(ctypes.Structure):
-    """What the threads of one pool share. `lock` guards it, and every run in its list."""
-
-    _fields_ = words(
-        "lock",
-        "runs",  # the head of the list of admitted runs
-        "sleepers",  # the head of the list of sleeping workers
-        "jobs",  # how many Python jobs wait
-        "work",  # unclaimed tiles and jobs, which idle workers watch without the lock
-        "running",  # kernels in progress, whose end may bring more work within microseconds
-        "clock",  # the service that the run which was picked last had had
-    )
 
 
 class Event(enum.IntEnum):
@@ -60,7 +51,7 @@ class Event(enum.IntEnum):
 class Walker(NamedTuple):
     """The entry points. Only `serve` gives up the GIL: the others return within a microsecond."""
 
-    #: (pool, worker, a run to start or 0) -> Event. Settles the worker's task, and works until
+    #: (pool, worker, a run to start or 0) -> Event. Settles the worker's claims, and works until
     #: Python is needed.
     serve: Callable[[int, int, int], int]
     #: (pool, run). Starts a run.
@@ -82,30 +73,25 @@ def walker() -> Walker:
 
 @functools.cache
 def _compiled() -> Walker:
-    functions = write(host())
-    library = Library(module_text(functions), [fn.name for fn in functions], host())
+    functions, names = write(host()), Walker._fields[:-1]
+    library = Library(module_text(functions), names, host())
     calls = [
         (ctypes.CFUNCTYPE if fn.name == "serve" else ctypes.PYFUNCTYPE)(
             ctypes.c_int64,
             *[ctypes.c_void_p] * len(fn.parameters),  # the word that ctypes converts soonest
         )(library.addresses[fn.name])
-        for fn in functions
+        for fn in functions[: len(names)]
     ]
     return Walker._make([*calls, library])
 
 
 def write(target: Target) -> list[Function]:
+    """The entry points, and then the functions that they share."""
     functions = []
-    for method in (
-        _WalkerWriter.serve,
-        _WalkerWriter.admit,
-        _WalkerWriter.stop,
-        _WalkerWriter.settle,
-        _WalkerWriter.announce,
-    ):
-        fn = Function(method.__name__, method.__code__.co_argcount, target)
+    for name in (*Walker._fields[:-1], "start", "count_tile", "advance"):
+        method = getattr(_WalkerWriter, name)
+        functions.append(fn := Function(name, method.__code__.co_argcount, target))
         method(_WalkerWriter(fn, fn.parameters[0]), *fn.parameters[1:])
-        functions.append(fn)
     return functions
 
 
@@ -119,18 +105,17 @@ class _WalkerWriter:
         fn, pool, worker = self.fn, self.pool, Record(WorkerState, address)
         self._lock()
         with fn.when(newcomer != 0):
-            self._start(newcomer)
+            self._call("start", newcomer)
         with fn.forever() as loop:
             now, chosen = self._now(), fn.variable(0)
-            with fn.when(worker.run != 0):
-                run = Record(RunState, worker.run)
+            with fn.when(worker.claimed != 0):
+                run = RunRecord(worker.run)
                 run.served = run.served + now - worker.claimed_at
-                with fn.when(self._settle(run, worker.task, now)):
+                self._settle_claims(worker, now)
+                with fn.when(worker.retired != 0):
                     self._return(Event.RETIRED)
-                worker.run = 0
                 with fn.when(run.depth != 0):
-                    glued = self._task(run, self._top(run)).glued != 0
-                    chosen.value = fn.select(glued, run.address, 0)
+                    chosen.value = fn.select(run.task(run.top).glued != 0, run.address, 0)
             with fn.when(chosen.value == 0):
                 chosen.value = self._least_served(worker)
                 # Jobs and tiles take turns, so that neither can starve the other.
@@ -142,78 +127,101 @@ class _WalkerWriter:
                     self._return(Event.RETIRED)
                 self._idle(worker)
             loop.repeat_if(chosen.value == 0)
-            self._work(worker, Record(RunState, chosen.value), now)
+            self._work(worker, RunRecord(chosen.value), now)
 
     def admit(self, address: Value) -> None:
         self._lock()
-        self._start(address)
+        self._call("start", address)
         self._unlock_and_wake()
 
     def stop(self, address: Value) -> None:
-        run = Record(RunState, address)
         self._lock()
-        self._stop(run)
+        self._stop(run := RunRecord(address))
+        self._advance_batch(run)
         self._return(self._retire_if_over(run))
 
     def settle(self, address: Value, task: Value) -> None:
         self._lock()
-        self._return(self._settle(Record(RunState, address), task, self._now()))
+        has_retired = self._call("count_tile", address, task, self._now())
+        self._advance_batch(RunRecord(address))
+        self._return(has_retired)
 
     def announce(self) -> None:
         self._lock()
         self.pool.jobs, self.pool.work = self.pool.jobs + 1, self.pool.work + 1
         self._unlock_and_wake()
 
+    def _call(self, name: str, *arguments: Value) -> Value:
+        return self.fn.call_c(name, INT64, self.pool.address, *arguments)
+
     # Claiming and running.
 
     def _least_served(self, worker: Record) -> Value:
         """The run with a tile to claim that has had least time, so a short one overtakes."""
         fn = self.fn
-        cursor, best, least = fn.variable(self.pool.runs), fn.variable(0), fn.variable(2**63 - 1)
-        with fn.forever() as loop:
-            loop.leave_if(cursor.value == 0)
-            run = Record(RunState, cursor.value)
+        best, least = fn.variable(0), fn.variable(2**63 - 1)
+        for run in linked(fn, self.pool.runs, "next"):
+            claimable = fn.variable(run.depth)
+            with fn.when(run.sharing != 0):
+                claimable.value = run.depth + Record(BatchState, run.batch).unclaimed
             served = run.served - fn.select(run.address == worker.last_run, _QUANTUM_NS, 0)
-            with fn.when((run.depth != 0) & (served <= least.value)):
+            with fn.when((claimable.value != 0) & (served <= least.value)):
                 best.value, least.value = run.address, served
-            cursor.value = run.next
         return best.value
 
-    def _work(self, worker: Record, run: Record, now: Value) -> None:
+    def _work(self, worker: Record, run: RunRecord, now: Value) -> None:
+        """Claim a tile of `run`: one of its own if it has any, and else one of its batch's."""
         fn, pool = self.fn, self.pool
-        task = self._top(run)
-        progress, launch = self._progress(run, task), self._task(run, task).launch
-        tile = progress.claimed
-        with fn.when(tile == 0):
-            progress.start, progress.thread = now, worker.thread
-        progress.claimed = tile + 1
-        run.depth = run.depth - fn.size(tile + 1 == progress.tiles)
-        run.open_tiles, run.active, pool.work = (
-            run.open_tiles - 1,
-            run.active + 1,
-            pool.work - 1,
-        )
-        pool.clock = fn.maximum(pool.clock, run.served - _QUANTUM_NS)
-        worker.run, worker.task, worker.claimed_at = run.address, task, now
-        worker.last_run, worker.had_job = run.address, 0
-        with fn.when(launch < 0):
+        tile, offset, is_shared = fn.variable(0), fn.variable(0), run.depth == 0
+        with fn.when(~is_shared):
+            task = run.top
+            state, offset.value = run.state_of(task), run.task(task).launch
+            tile.value = state.claimed
+            self._claim(worker, run, task, offset.value, now)
+            run.depth = run.depth - fn.size(state.claimed == state.tiles)
+            run.open_tiles = run.open_tiles - 1
+        with fn.when(is_shared):
+            batch, offset.value = Record(BatchState, run.batch), run.task(run.sharing - 1).shared
+            tile.value, batch.unclaimed = batch.tiles - batch.unclaimed, batch.unclaimed - 1
+            for member in linked(fn, batch.members, "next_member"):
+                with fn.when(member.sharing != 0):
+                    task = member.sharing - 1
+                    self._claim(worker, member, task, member.task(task).shared, now)
+        pool.work, pool.clock = pool.work - 1, fn.maximum(pool.clock, run.served - _QUANTUM_NS)
+        worker.run, worker.last_run = run.address, run.address
+        worker.claimed_at, worker.had_job = now, 0
+        with fn.when(offset.value < 0):
             self._return(Event.TASK)
         pool.running = pool.running + 1
         self._unlock_and_wake()
 
-        launched = run.table.pointer(INT64) + launch
-        fault = fn.variable(0)
-        with fn.when(launched[0] != 0):
-            fault.value = fn.select(self._grow_scratch(worker, launched[1]), 0, Fault.NO_MEMORY)
-            with fn.when(fault.value == 0):
-                fault.value = fn.call_address(launched[2], launched + 2, worker.address, tile)
+        launch, fault = run.launch(offset.value), fn.variable(0)
+        with fn.when(launch[Launch.TILES] != 0):
+            has_room = self._grow_scratch(worker, launch[Launch.SCRATCH])
+            fault.value = fn.select(has_room, 0, Fault.NO_MEMORY)
+            with fn.when(has_room):
+                code = launch + Launch.CODE
+                fault.value = fn.call_address(code[0], code, worker.address, tile.value)
+        with fn.when(fault.value != 0):
+            for claim in claims_of(fn, worker):
+                claim.fault = fault.value
 
         self._lock()
         pool.running = pool.running - 1
-        with fn.when((fault.value != 0) & (run.stopped == 0)):
-            run.fault, run.fault_task = fault.value, task
-            run.bad_index, run.bad_length = worker.bad_index, worker.bad_length
-            self._stop(run)
+
+    def _claim(
+        self, worker: Record, run: RunRecord, task: Value, offset: Value, now: Value
+    ) -> None:
+        """While it has a part in a tile, a run cannot retire, and so its memory stays."""
+        state, claim = run.state_of(task), claim_at(worker, worker.claimed)
+        with self.fn.when(state.claimed == 0):
+            state.start, state.thread = now, worker.thread
+        state.claimed, run.active = state.claimed + 1, run.active + 1
+        claim.run, claim.task, claim.fault = run.address, task, 0
+        claim.code, worker.claimed = (
+            (run.launch(offset) + Launch.CODE).integer(),
+            worker.claimed + 1,
+        )
 
     def _grow_scratch(self, worker: Record, size: Value) -> Value:
         """Whether the worker has that much memory of its own, now."""
@@ -231,72 +239,78 @@ class _WalkerWriter:
 
     # Counting.
 
-    def _start(self, address: Value) -> None:
-        fn, pool, run = self.fn, self.pool, Record(RunState, address)
+    def start(self, address: Value) -> None:
+        fn, pool, run = self.fn, self.pool, RunRecord(address)
         count = run.tasks
         run.progress = address + ctypes.sizeof(RunState)
         run.ready = run.progress + count * ctypes.sizeof(TaskState)
+        run.parked = run.ready + count * INT64.itemsize
         run.next, run.served, run.remaining, pool.runs = pool.runs, pool.clock, count, address
+        with fn.when(run.batch != 0):
+            batch = Record(BatchState, run.batch)
+            run.next_member, batch.members = batch.members, address
+            batch.expected = batch.expected - 1
         for index in fn.range(0, count):
             task = count - 1 - index  # the earliest goes on top
-            with fn.when(self._task(run, task).waits == 0):
-                self._make_ready(run, task)
+            with fn.when(run.task(task).waits == 0):
+                rendezvous.park_or_open(fn, pool, run, task)
+        self._advance_batch(run)
 
-    def _settle(self, run: Record, task: Value, now: Value) -> Value:
+    def _settle_claims(self, worker: Record, now: Value) -> None:
+        fn = self.fn
+        worker.retired = 0
+        for claim in claims_of(fn, worker):
+            run = RunRecord(claim.run)
+            with fn.when((claim.fault != 0) & (run.stopped == 0)):
+                run.fault, run.fault_task = claim.fault, claim.task
+                run.bad_index, run.bad_length = worker.bad_index, worker.bad_length
+                self._stop(run)
+            with fn.when(self._call("count_tile", run.address, claim.task, now) != 0):
+                run.next, worker.retired = worker.retired, run.address
+        worker.claimed = 0
+        self._advance_batch(RunRecord(worker.run))
+
+    def count_tile(self, address: Value, task: Value, now: Value) -> None:
         """Count one tile of `task` as done. Returns whether that retired the run."""
-        fn, progress = self.fn, self._progress(run, task)
-        run.active = run.active - 1
+        fn, run = self.fn, RunRecord(address)
+        state, spec = run.state_of(task), run.task(task)
+        run.active, run.untimed = run.active - 1, run.untimed - spec.untimed
         with fn.when(run.stopped == 0):
-            progress.done = progress.done + 1
-            with fn.when(progress.done == progress.tiles):
-                progress.end, run.remaining = now, run.remaining - 1
-                spec = self._task(run, task)
+            state.done = state.done + 1
+            with fn.when(state.done == state.tiles):
+                state.end, run.remaining = now, run.remaining - 1
+                run.sharing = fn.select(run.sharing == task + 1, 0, run.sharing)
                 for index in fn.range(spec.first_successor, spec.end_successor):
                     successor = run.schedule.pointer(INT64)[index]
-                    waiting = self._progress(run, successor)
+                    waiting = run.state_of(successor)
                     waiting.arrived = waiting.arrived + 1
-                    with fn.when(waiting.arrived == self._task(run, successor).waits):
-                        self._make_ready(run, successor)
-        return self._retire_if_over(run)
+                    with fn.when(waiting.arrived == run.task(successor).waits):
+                        rendezvous.park_or_open(fn, self.pool, run, successor)
+        fn.leave(self._retire_if_over(run))
 
-    def _make_ready(self, run: Record, task: Value) -> None:
-        fn, launch = self.fn, self._task(run, task).launch
-        tiles = fn.variable(1)  # Python's tasks, and launches with nothing to do, count as one
-        with fn.when(launch >= 0):
-            tiles.value = fn.maximum(run.table.pointer(INT64)[launch], 1)
-        self._progress(run, task).tiles = tiles.value
-        run.ready.pointer(INT64)[run.depth] = task
-        run.depth, run.open_tiles = run.depth + 1, run.open_tiles + tiles.value
-        self.pool.work = self.pool.work + tiles.value
+    def _advance_batch(self, run: RunRecord) -> None:
+        with self.fn.when(run.batch != 0):
+            self._call("advance", run.batch)
 
-    def _stop(self, run: Record) -> None:
+    def advance(self, batch: Value) -> None:
+        rendezvous.advance(self.fn, self.pool, batch)
+
+    def _stop(self, run: RunRecord) -> None:
         self.pool.work = self.pool.work - run.open_tiles
-        run.stopped, run.depth, run.open_tiles = 1, 0, 0
+        run.stopped, run.depth, run.open_tiles, run.parked_depth, run.sharing = 1, 0, 0, 0, 0
 
-    def _retire_if_over(self, run: Record) -> Value:
+    def _retire_if_over(self, run: RunRecord) -> Value:
         # A thread may be in the middle of a tile when a run is stopped, so it is the last one
         # to leave that retires the run and has its memory given back, and not the canceller.
         fn = self.fn
         ended = (run.remaining == 0) | (run.stopped != 0)
         over = ended & (run.active == 0) & (run.retired == 0)
         with fn.when(over):
-            link = fn.variable(self.pool.field("runs").integer())
-            with fn.forever() as loop:
-                linked = link.value.pointer(INT64)[0]
-                loop.leave_if(linked == run.address)
-                link.value = Record(RunState, linked).field("next").integer()
-            link.value.pointer(INT64)[0] = run.next
+            unlink(fn, self.pool.field("runs"), "next", run)
+            with fn.when(run.batch != 0):
+                unlink(fn, Record(BatchState, run.batch).field("members"), "next_member", run)
             run.retired = 1
         return over
-
-    def _top(self, run: Record) -> Value:
-        return run.ready.pointer(INT64)[run.depth - 1]
-
-    def _task(self, run: Record, task: Value) -> Record:
-        return Record(Task, run.schedule + task * ctypes.sizeof(Task))
-
-    def _progress(self, run: Record, task: Value) -> Record:
-        return Record(TaskState, run.progress + task * ctypes.sizeof(TaskState))
 
     # Sleeping and waking, on CPython's own locks, which work on every system without the GIL.
 

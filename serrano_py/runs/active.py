@@ -257,12 +257,12 @@ class ActiveRun:
 
     # For its work: taking its turn.
 
-    async def admit(self, nbytes: int) -> None:
+    async def admit(self, nbytes: int, is_batched: bool = False) -> None:
         """Wait until there is room for a run of this size. Only the first call does anything."""
         if self.view.start is None:
             # A run never queues behind one that is waiting for it, as a nested run's parent is.
             if self.parent is None and not self.inline and not self._blocked_runs():
-                await self._pass(self.admission.lane(nbytes), nbytes)
+                await self._pass(self.admission.lane(nbytes, is_batched), nbytes)
             if not self.may_block and not self.admission.pool.is_serving:
                 await self.to_pool()  # or the event loop would wait for the walker's compile
             self.begin()

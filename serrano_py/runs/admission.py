@@ -18,13 +18,15 @@ from serrano_py.runs.gates import Gate
 # Small runs and large ones queue apart, so that a short run never waits behind long ones.
 _SMALL_RUN_BYTES = 16 << 20
 _SMALL_BYTES_PER_WORKER, _SMALL_RUNS_PER_WORKER = 24 << 20, 8
+# Those that go in batches need more room, so that the next batch is ready when one ends.
+BATCHED_RUN_BYTES, _BATCHED_RUNS_PER_WORKER = 64 << 20, 32
 
 
 class Admission:
     """The way into one pool. Its threads end when this is closed or dropped."""
 
-    def __init__(self, workers: int, max_pending: int | None) -> None:
-        self.workers, self.max_pending = workers, max_pending
+    def __init__(self, workers: int, max_pending: int | None, batching: bool) -> None:
+        self.workers, self.max_pending, self.batching = workers, max_pending, batching
         self._closed = _exiting.is_set()
         self._start_afresh()
         restart_after_fork(self)
@@ -46,9 +48,14 @@ class Admission:
         self._small = Gate(
             _SMALL_RUNS_PER_WORKER * self.workers, _SMALL_BYTES_PER_WORKER * self.workers
         )
+        self._batched = Gate(
+            _BATCHED_RUNS_PER_WORKER * self.workers, 2 * BATCHED_RUN_BYTES * self.workers
+        )
         self._large = Gate(max(self.workers, 2))
 
-    def lane(self, nbytes: int) -> Gate:
+    def lane(self, nbytes: int, is_batched: bool) -> Gate:
+        if is_batched:
+            return self._batched
         return self._small if nbytes <= _SMALL_RUN_BYTES else self._large
 
     @property

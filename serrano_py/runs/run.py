@@ -24,6 +24,8 @@ class StepRecord(NamedTuple):
     thread: int
     start: float
     end: float
+    #: How many runs shared the step. Each of them has a record of it.
+    batch: int = 1
 
 
 class StepLog(Protocol):

@@ -26,15 +26,18 @@ class Scheduler:
     """Runs independent operators at the same time, and splits a large one over its threads.
 
     `workers` is by default the number of CPUs that the process may use. A call that would make
-    more than `max_pending` unfinished runs is an `OverloadedError`.
+    more than `max_pending` unfinished runs is an `OverloadedError`. With `batching`, runs of one
+    model that are under way together share their passes over its weights, which changes no result.
     """
 
-    def __init__(self, workers: int | None = None, max_pending: int | None = None) -> None:
+    def __init__(
+        self, workers: int | None = None, max_pending: int | None = None, batching: bool = True
+    ) -> None:
         if workers is not None and not (isinstance(workers, int) and 1 <= workers <= _MOST_WORKERS):
             raise InputError(f"workers must be from 1 to {_MOST_WORKERS}, not {workers!r}.")
         if max_pending is not None and not (isinstance(max_pending, int) and max_pending >= 1):
             raise InputError(f"max_pending must be at least 1, not {max_pending!r}.")
-        self._admission = Admission(workers or usable_cpus(), max_pending)
+        self._admission = Admission(workers or usable_cpus(), max_pending, bool(batching))
 
     @property
     def workers(self) -> int:

@@ -7,8 +7,9 @@ of each strip of queries never leave the cache.
 from __future__ import annotations
 
 from serrano_py.backends.cpu import formulas, panels
-from serrano_py.backends.cpu.matmul import Stack, stacks, with_unit_step
+from serrano_py.backends.cpu.matmul import with_unit_step
 from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.products import Stack, stacks
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedAttentionOperator
@@ -113,6 +114,7 @@ def attend(
             multiply(
                 lines + first * q.down,
                 q.down,
+                0,
                 panel,
                 scores + column,
                 wide_length,
@@ -125,6 +127,15 @@ def attend(
         for column in k.range(0, features, width):
             panel = packed_values + column * length
             multiply(
-                scores, wide_length, panel, results + column, wide_features, count, length, 0, panel
+                scores,
+                wide_length,
+                0,
+                panel,
+                results + column,
+                wide_features,
+                count,
+                length,
+                0,
+                panel,
             )
         epilogue(head * queries + first, count, 0, features, results, wide_features, spare)

@@ -6,11 +6,11 @@ of a panel at a time into the first-level cache.
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu import byte_panels, dots, formulas
+from serrano_py.backends.cpu import byte_panels, dots, formulas, products
 from serrano_py.backends.cpu.byte_panels import SIGNED_SHIFT, PackBytesOperator
 from serrano_py.backends.cpu.dots import SMALL_FACTOR, Dot
-from serrano_py.backends.cpu.matmul import Stack, stacks, tile_height, tile_width
 from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.products import Stack, stacks
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
@@ -23,7 +23,7 @@ from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.quantization import INT8
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal
-from serrano_py.plan.steps import WORKERS, View
+from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import argument, cast
 
 _PACKED_IN_A_TILE = 1 << 15
@@ -38,31 +38,12 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     a, b, *others = inputs
     dot, dims = dots.best_for(step.target, _is_small(b)), outputs[0].dims
     tile = byte_panels.tile_for(step.target, dot)
-    (rows, columns), groups = dims[-2:], ceil_divide(a.dims[-1], dot.group)
-    batch, (left, right) = stacks(dims[:-2], _factors(a, dot, step), _packed(b, tile, dot, step))
-    if batch and right.batch[-1] == 0 and (rows == 1 or left.batch[-1] == left.down * rows):
-        # Matrices that follow one another and share their right side are one tall matrix.
-        left = Stack(left.data, left.batch[:-1], left.batch[-1] if rows == 1 else left.down, 1)
-        right = right._replace(batch=right.batch[:-1])
-        batch, rows = batch[:-1], batch[-1] * rows
-    height = sizes.apply(tile_height, rows, tile.rows, nonnegative=True)
-    strips = product(batch) * ceil_divide(rows, height)
-    width = sizes.apply(
-        tile_width, strips, height, columns, groups, tile.width, WORKERS, nonnegative=True
-    )
+    groups = ceil_divide(a.dims[-1], dot.group)
+    multiply = Call(byte_panels.multiply, tile=tile, dot=dot)
+    summation = Call(sum_block, tile=tile, dot=dot, groups=groups, multiply=multiply)
+    a, b = _factors(a, dot, step), _packed(b, tile, dot, step)
     epilogue = formulas.bind(op.epilogue, dims, [Block(INT32), *others], outputs)
-    elements = product(dims)
-    products = (elements + 8 * strips * columns) * groups // (2 * tile.lanes)  # or fetching panels
-    step.launch(
-        Call(
-            block, tile=tile, dot=dot, batch=batch, a=left, b=right, rows=rows, columns=columns,
-            groups=groups, height=height, width=width, epilogue=epilogue.call,
-            multiply=Call(byte_panels.multiply, tile=tile, dot=dot),
-        ),
-        tiles=strips * ceil_divide(columns, width),
-        scratch=_slab_bytes(step.target) + height * width * INT32.itemsize,
-        cost=products + elements * epilogue.cost // 8,
-    )  # fmt: skip
+    products.launch(step, tile, groups, summation, a, b, dims, epilogue, _slab_bytes(step.target))
 
 
 def _is_small(b: View) -> bool:
@@ -81,39 +62,32 @@ def _value_of(expr: ConstantExpr) -> Array:
     return expr.array
 
 
-def block(
-    k: Kernel, index: Value, /, tile: Tile, dot: Dot, batch: tuple[Value, ...], a: Stack, b: Stack,
-    rows: Value, columns: Value, groups: Value, height: Value, width: Value, epilogue: Routine,
+def sum_block(
+    k: Kernel, a: Value, a_pitch: Value, a_list: Value, count: Value, b: Value, left: Value,
+    length: Value, c: Value, c_pitch: Value, spare: Value, /, tile: Tile, dot: Dot, groups: Value,
     multiply: Routine,
 ) -> None:  # fmt: skip
-    across, down = (columns + width - 1) // width, (rows + height - 1) // height
-    matrix, top = index // across // down, index // across % down * height
-    place, left = k.unravel(matrix, batch), index % across * width
-    lines = (a.matrix(k, place) + top * a.down).retyped(INT32)
-    panels = b.matrix(k, place) + left * groups * dot.group
-    count, length = k.minimum(height, rows - top), k.minimum(width, columns - left)
-    sums = (k.scratch() + _slab_bytes(k.target)).retyped(INT32)
-    slab, size = _slab_bytes(k.target) // (tile.width * INT32.itemsize), tile.width * dot.group
-    for start in k.range(0, k.maximum(groups, 1), slab):  # with no depth, one slab writes the zeros
-        k.leave_if_stopped()
-        thickness = k.minimum(slab, groups - start)
-        for column in k.range(0, length, tile.width):
-            here = column * groups * dot.group + start * size
-            is_last = column + tile.width >= length
-            upcoming = k.select(is_last, (start + slab) * size, here + groups * size)
-            panel = _widened(k, panels + here, thickness, tile, dot)
+    """The inner axis is counted in groups of factors, each of which is a word of the left side."""
+    lines, levels, sums = a.pointer(INT32), b.pointer(INT8), c.pointer(INT32)
+    slab = _slab_bytes(k.target) // (tile.width * INT32.itemsize)
+    for start, thickness in products.slabs(k, groups, slab):
+        for column, here, upcoming in products.panels_of(
+            k, left, length, groups, start, slab, tile
+        ):
+            panel = _widened(k, levels + here * dot.group, thickness, spare, tile, dot)
             multiply(
-                lines + start, a.down // dot.group, panel, sums + column, width, count, thickness,
-                start, panels + upcoming,
+                lines + start, a_pitch // dot.group, a_list, panel, sums + column, c_pitch, count,
+                thickness, start, levels + upcoming * dot.group,
             )  # fmt: skip
-    epilogue(matrix * rows + top, count, left, length, sums, width, 0)
 
 
-def _widened(k: Kernel, slab: Pointer, groups: Value, tile: Tile, dot: Dot) -> Pointer:
+def _widened(
+    k: Kernel, slab: Pointer, groups: Value, spare: Value, tile: Tile, dot: Dot
+) -> Pointer:
     """A slab of a panel in the type that the instruction reads."""
     if dot.right == slab.dtype:
         return slab
-    wide, size = k.scratch(dot.right), tile.width * dot.group
+    wide, size = spare.pointer(dot.right), tile.width * dot.group
     for start in k.range(0, groups * size, size):
         (wide + start).store((slab + start).load(size).to(dot.right))
     return wide

@@ -11,7 +11,7 @@ from typing import Unpack
 import numpy as np
 
 from serrano_py.backends.cpu.dots import Dot
-from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.panels import Tile, strip_of
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.core.dtypes import INT32, Array, aligned_empty
 from serrano_py.core.operator import Operator, Options
@@ -37,8 +37,8 @@ def tile_for(target: Target, dot: Dot) -> Tile:
 
 
 def multiply(
-    k: Kernel, a: Value, a_pitch: Value, panel: Value, c: Value, c_pitch: Value, rows: Value,
-    groups: Value, adds: Value, upcoming: Value, /, tile: Tile, dot: Dot,
+    k: Kernel, a: Value, a_pitch: Value, a_list: Value, panel: Value, c: Value, c_pitch: Value,
+    rows: Value, groups: Value, adds: Value, upcoming: Value, /, tile: Tile, dot: Dot,
 ) -> None:  # fmt: skip
     """c = a @ panel, or c += if `adds`, in words. Meanwhile the panel at `upcoming` is fetched."""
     left, right, result = (address.pointer(INT32) for address in (a, panel, c))
@@ -51,7 +51,7 @@ def multiply(
 
     def strip(first: Value, height: int) -> None:
         sums = [[k.variable(start) for start in starts] for _ in range(height)]
-        lines = [left + (first + row) * a_pitch for row in range(height)]
+        lines = strip_of(k, left, a_pitch, a_list, first, height)
 
         def advance(index: Value) -> None:
             across = _row(right, index, tile)

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 from serrano_py.backends.cpu import filters, panels, patches
 from serrano_py.backends.cpu.formulas import Rows
-from serrano_py.backends.cpu.matmul import even_share
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.patches import Image
+from serrano_py.backends.cpu.products import even_share, panels_of, shared_width, slabs
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.core import sizes
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, product, round_up
+from serrano_py.jit.abi import BATCH_ROWS
 from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.plan.steps import WORKERS, View
@@ -35,6 +36,10 @@ class Pixels(NamedTuple):
     data: Any
     pitch: Any
 
+    def at(self, pixel: Value, channel: Value) -> Pointer:
+        element: Pointer = self.data + (pixel * self.pitch + channel)
+        return element
+
 
 def launch(
     op: CorrelateOperator, x: View, w: View, dims: Dims, epilogue: Rows, step: Emitter
@@ -48,18 +53,28 @@ def launch(
     )
     deepest = int(_SLAB_SHARE * step.target.first_cache) // (tile.width * x.dtype.itemsize)
     slab = sizes.apply(even_share, depth, deepest, tile.lanes, nonnegative=True)
+    weights = filters.packed(w, tile.width, op.groups, step)
+    arguments = {
+        "tile": tile, "source": _source(op, x, channels, dims, step), "weights": weights,
+        "rows": rows, "columns": columns, "channels": channels, "depth": depth, "slab": slab,
+        "multiply": Call(panels.multiply, tile=tile), "epilogue": epilogue.call,
+    }  # fmt: skip
     step.launch(
-        Call(
-            block, tile=tile, source=_source(op, x, channels, dims, step),
-            weights=filters.packed(w, tile.width, op.groups, step), rows=rows, columns=columns,
-            channels=channels, depth=depth, height=height, width=width, slab=slab,
-            multiply=Call(panels.multiply, tile=tile), epilogue=epilogue.call,
-        ),
+        Call(block, height=height, width=width, **arguments),
         tiles=strips * ceil_divide(columns, width),
         scratch=height * (width + slab + tile.lanes) * x.dtype.itemsize,
         cost=op.groups * rows * round_up(columns, tile.width) * larger(depth, 1) // (2 * tile.lanes)
         + product(dims) * epilogue.cost // 8,
-    )  # fmt: skip
+    )
+    if step.may_share(weights, rows):
+        width = shared_width(op.groups, columns, depth, tile)
+        step.share(
+            Call(shared_block, width=width, **arguments),
+            weight=weights,
+            rows=rows,
+            tiles=op.groups * ceil_divide(columns, width),
+            scratch=BATCH_ROWS * (width + slab + tile.lanes) * x.dtype.itemsize,
+        )
 
 
 def _source(
@@ -90,26 +105,56 @@ def block(
     group, strip, part = k.unravel(index, [index, down, across])
     top, left = strip * height, part * width
     count, length = k.minimum(height, rows - top), k.minimum(width, columns - left)
-    padded = (columns + tile.width - 1) // tile.width * tile.width
-    panel, sums = weights + (group * padded + left) * depth, k.scratch(tile.dtype)
-    for start in k.range(0, k.maximum(depth, 1), slab):  # with no depth, one slab writes the zeros
-        k.leave_if_stopped()
-        thickness = k.minimum(slab, depth - start)
+    panel, sums = _filters_of(group, weights, columns, depth, tile), k.scratch(tile.dtype)
+    for start, thickness in slabs(k, depth, slab):
         if isinstance(source, Pixels):
-            lines, pitch = (
-                source.data + (top * source.pitch + group * channels + start),
-                source.pitch,
-            )
+            lines, pitch = source.at(top, group * channels + start), source.pitch
         else:
             lines, pitch = sums + height * width, slab + tile.lanes
             with k.when(thickness > 0):
                 source(top, count, start, thickness, group * channels, lines, pitch)
-        for column in k.range(0, length, tile.width):
-            here = column * depth + start * tile.width
-            is_last = column + tile.width >= length
-            upcoming = k.select(is_last, (start + slab) * tile.width, here + depth * tile.width)
+        for column, here, upcoming in panels_of(k, left, length, depth, start, slab, tile):
             multiply(
-                lines, pitch, panel + here, sums + column, width, count, thickness, start,
+                lines, pitch, 0, panel + here, sums + column, width, count, thickness, start,
                 panel + upcoming,
             )  # fmt: skip
     epilogue(top, count, group * columns + left, length, sums, width, 0)
+
+
+def shared_block(
+    k: Kernel, index: Value, /, tile: Tile, weights: Pointer, columns: Value, channels: Value,
+    depth: Value, width: Value, slab: Value, multiply: Routine, **_: Any,
+) -> None:  # fmt: skip
+    """Some filters by the places of all the runs of a batch, which gather their own patches."""
+    group, part = k.unravel(index, [index, (columns + width - 1) // width])
+    left, length = part * width, k.minimum(width, columns - part * width)
+    panel, sums = _filters_of(group, weights, columns, depth, tile), k.scratch(tile.dtype)
+    lines, pitch, count = sums + BATCH_ROWS * width, slab + tile.lanes, k.variable(0)
+    for start, thickness in slabs(k, depth, slab):
+        count.value = 0
+        for own in k.sharers():
+            target = lines + count.value * pitch
+            if isinstance(own.source, Pixels):
+                for row in k.range(0, own.rows):
+                    pixel = own.source.at(row, group * channels + start)
+                    (target + row * pitch).copy_from(pixel, thickness)
+            else:
+                own.source(0, own.rows, start, thickness, group * channels, target, pitch)
+            count.value = count.value + own.rows
+        for column, here, upcoming in panels_of(k, left, length, depth, start, slab, tile):
+            multiply(
+                lines, pitch, 0, panel + here, sums + column, width, count.value, thickness, start,
+                panel + upcoming,
+            )  # fmt: skip
+    count.value = 0
+    for own in k.sharers():
+        own.epilogue(
+            0, own.rows, group * columns + left, length, sums + count.value * width, width, 0
+        )
+        count.value = count.value + own.rows
+
+
+def _filters_of(
+    group: Value, weights: Pointer, columns: Value, depth: Value, tile: Tile
+) -> Pointer:
+    return weights + group * ((columns + tile.width - 1) // tile.width * tile.width) * depth

@@ -7,9 +7,9 @@ fixed length, which threads can share, and a second launch adds up their totals.
 from __future__ import annotations
 
 from serrano_py.backends.cpu import panels, patches, reductions
-from serrano_py.backends.cpu.matmul import even_share
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.patches import MOST_LANES, Image
+from serrano_py.backends.cpu.products import even_share
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.core import sizes
 from serrano_py.core.sizes import ceil_divide, larger, product
@@ -71,7 +71,7 @@ def block(
         gather(first, depth, left, length, group * channels, seen, pitch)
         for column, used in k.blocks(0, length, tile.width):
             pack(seen + column, pitch, 1, depth, used, panel, tile.width, tile.width)
-            multiply(lines, _SLAB, panel, sums + column, width, count, depth, 1, panel)
+            multiply(lines, _SLAB, 0, panel, sums + column, width, count, depth, 1, panel)
     for row in k.range(0, count):
         target = totals + ((chunk * filters + top + row) * columns + left)
         target.copy_from(sums + row * width, length)

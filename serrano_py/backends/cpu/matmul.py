@@ -1,58 +1,27 @@
-"""Matrix products with an epilogue.
+"""Products of floats, and packing their right sides.
 
-A tile is a block of the result. It is summed in scratch memory, a slab of the inner axis at a
-time, and the epilogue then takes it from the cache to wherever it belongs. The slabs are the same
-for every tiling, so a result does not depend on the number of threads.
+A block is summed a slab of the inner axis at a time. The slabs are the same for every tiling, so a
+result depends neither on the number of threads nor on the other runs of a batch.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
-from serrano_py.backends.cpu import formulas, panels
+from serrano_py.backends.cpu import formulas, panels, products
 from serrano_py.backends.cpu.panels import PackOperator, Tile
+from serrano_py.backends.cpu.products import Stack, even_share, stacks
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE
-from serrano_py.core.layout import Layout, collapse
-from serrano_py.core.sizes import Dims, ceil_divide, product
-from serrano_py.jit.values import Pointer, Value
-from serrano_py.plan.steps import WORKERS, View
+from serrano_py.core.layout import Layout
+from serrano_py.core.sizes import ceil_divide, product
+from serrano_py.jit.values import Value
+from serrano_py.plan.steps import View
 
 _SLAB_SHARE = 15 / 16  # of the second-level cache, for a tile's rows, its panel and the next
-_MOST_ROWS = 192
-_MOST_COLUMNS = 384
-# Multiply-adds in a tile: few enough to cancel and to share out, enough to be worth a claim.
-_LARGEST_TILE, _SMALLEST_TILE = 12_000_000, 250_000
-_TILES_PER_WORKER = 8
-_THIN = 24  # rows
 #: The rows in a tile of packing and in one call of it, which read memory in few, long streams.
 _PACKING, _TURNED_PACKING = (64, 8), (512, 256)
-
-
-class Stack(NamedTuple):
-    """Matrices: the first one, the strides of the batch axes, and the strides within each."""
-
-    data: Any
-    batch: tuple[Any, ...]
-    down: Any
-    across: Any
-
-    def matrix(self, k: Kernel, place: list[Value]) -> Pointer:
-        start: Pointer = self.data + k.offset(place, self.batch)
-        return start
-
-
-def stacks(batch: Dims, *views: View) -> tuple[Dims, list[Stack]]:
-    """The fewest batch axes that reach the matrices of all `views`, which broadcast to `batch`."""
-    spread = [view.layout.broadcast((*batch, *view.dims[-2:])).strides for view in views]
-    batch, strides = collapse(batch, [each[:-2] for each in spread])
-    return batch, [
-        Stack(view, outer, *view.layout.strides[-2:])
-        for view, outer in zip(views, strides, strict=True)
-    ]
 
 
 def with_unit_step(view: View, step: Emitter) -> View:
@@ -66,91 +35,31 @@ def with_unit_step(view: View, step: Emitter) -> View:
 
 def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     a, b, *others = inputs
-    dims = outputs[0].dims
-    (rows, columns), depth = dims[-2:], a.dims[-1]
-    tile = Tile.best(step.target, a.dtype, columns)
-    batch, (left, right) = stacks(dims[:-2], with_unit_step(a, step), _packed(b, tile, step))
-    if batch and right.batch[-1] == 0 and (rows == 1 or left.batch[-1] == left.down * rows):
-        # Matrices that follow one another and share their right side are one tall matrix.
-        down = left.batch[-1] if rows == 1 else left.down
-        left, right = (
-            Stack(left.data, left.batch[:-1], down, 1),
-            right._replace(batch=right.batch[:-1]),
-        )
-        batch, rows = batch[:-1], batch[-1] * rows
-    height = sizes.apply(tile_height, rows, tile.rows, nonnegative=True)
-    strips = product(batch) * ceil_divide(rows, height)
-    width = sizes.apply(
-        tile_width, strips, height, columns, depth, tile.width, WORKERS, nonnegative=True
-    )
+    dims, depth = outputs[0].dims, a.dims[-1]
+    tile = Tile.best(step.target, a.dtype, dims[-1])
     room = int(_SLAB_SHARE * step.target.second_cache) // a.dtype.itemsize
-    slab = sizes.apply(
-        even_share, depth, room // (_MOST_ROWS + 2 * tile.width), CACHE_LINE // 4, nonnegative=True
+    deepest = room // (products.MOST_ROWS + 2 * tile.width)
+    slab = sizes.apply(even_share, depth, deepest, CACHE_LINE // 4, nonnegative=True)
+    summation = Call(
+        sum_block, tile=tile, depth=depth, slab=slab, multiply=Call(panels.multiply, tile=tile)
     )
+    a, b = with_unit_step(a, step), _packed(b, tile, step)
     epilogue = formulas.bind(op.epilogue, dims, [Block(a.dtype), *others], outputs)
-    elements = product(dims)
-    products = (elements + 8 * strips * columns) * depth // (2 * tile.lanes)  # or fetching panels
-    step.launch(
-        Call(
-            block, tile=tile, batch=batch, a=left, b=right, rows=rows, columns=columns, depth=depth,
-            height=height, width=width, slab=slab, multiply=Call(panels.multiply, tile=tile),
-            epilogue=epilogue.call,
-        ),
-        tiles=strips * ceil_divide(columns, width),
-        scratch=height * width * a.dtype.itemsize,
-        cost=products + elements * epilogue.cost // 8,
-    )  # fmt: skip
+    products.launch(step, tile, depth, summation, a, b, dims, epilogue)
 
 
-def even_share(total: int, most: int, multiple: int) -> int:
-    """The size of each of the fewest parts of `total` that are no larger than about `most`."""
-    each = -(-total // max(1, -(-total // most)))
-    return max(1, -(-each // multiple)) * multiple
-
-
-def tile_height(rows: int, multiple: int) -> int:
-    """Rows in a tile: about the same in each, in whole strips."""
-    return even_share(rows, _MOST_ROWS, multiple)
-
-
-def tile_width(strips: int, height: int, columns: int, depth: int, panel: int, workers: int) -> int:
-    """Columns in a tile, in whole panels."""
-    count, work = max(1, -(-columns // panel)), max(1, height * panel * depth)
-    # A thin product waits for memory, and nothing has fetched the first panel of each tile.
-    shares = _TILES_PER_WORKER // 2 if height <= _THIN else _TILES_PER_WORKER
-    wanted = -(-workers * shares // max(1, strips)) if workers > 1 else 1
-    each = max(count // wanted, -(-_SMALLEST_TILE // work))
-    each = max(1, min(each, count, _LARGEST_TILE // work, _MOST_COLUMNS // panel))
-    return -(-count // -(-count // each)) * panel
-
-
-def block(
-    k: Kernel, index: Value, /, tile: Tile, batch: tuple[Value, ...], a: Stack, b: Stack,
-    rows: Value, columns: Value, depth: Value, height: Value, width: Value, slab: Value,
-    multiply: Routine, epilogue: Routine,
+def sum_block(
+    k: Kernel, a: Value, a_pitch: Value, a_list: Value, count: Value, b: Value, left: Value,
+    length: Value, c: Value, c_pitch: Value, spare: Value, /, tile: Tile, depth: Value, slab: Value,
+    multiply: Routine,
 ) -> None:  # fmt: skip
-    across, down = (columns + width - 1) // width, (rows + height - 1) // height
-    matrix, top, left = (
-        index // across // down,
-        index // across % down * height,
-        index % across * width,
-    )
-    place = k.unravel(matrix, batch)
-    lines, panel = a.matrix(k, place) + top * a.down, b.matrix(k, place) + left * depth
-    count, length = k.minimum(height, rows - top), k.minimum(width, columns - left)
-    sums = k.scratch(tile.dtype)
-    for start in k.range(0, k.maximum(depth, 1), slab):  # with no depth, one slab writes the zeros
-        k.leave_if_stopped()
-        thickness = k.minimum(slab, depth - start)
-        for column in k.range(0, length, tile.width):
-            here = column * depth + start * tile.width
-            is_last = column + tile.width >= length
-            upcoming = k.select(is_last, (start + slab) * tile.width, here + depth * tile.width)
+    lines, panel, sums = a.pointer(tile.dtype), b.pointer(tile.dtype), c.pointer(tile.dtype)
+    for start, thickness in products.slabs(k, depth, slab):
+        for column, here, upcoming in products.panels_of(k, left, length, depth, start, slab, tile):
             multiply(
-                lines + start, a.down, panel + here, sums + column, width, count, thickness, start,
-                panel + upcoming,
+                lines + start, a_pitch, a_list, panel + here, sums + column, c_pitch, count,
+                thickness, start, panel + upcoming,
             )  # fmt: skip
-    epilogue(matrix * rows + top, count, left, length, sums, width, 0)
 
 
 def _packed(b: View, tile: Tile, step: Emitter) -> View:

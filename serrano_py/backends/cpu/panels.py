@@ -13,7 +13,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from serrano_py.backends.cpu.routines import Kernel
-from serrano_py.core.dtypes import CACHE_LINE, Array, DType, aligned_empty
+from serrano_py.core.dtypes import CACHE_LINE, INT64, Array, DType, aligned_empty
 from serrano_py.core.operator import Options
 from serrano_py.core.sizes import Dim, ceil_divide
 from serrano_py.core.specs import TensorSpec
@@ -61,9 +61,20 @@ class Tile:
         return self.lanes * self.vectors
 
 
+def strip_of(
+    k: Kernel, start: Pointer, pitch: Value, listed: Value, first: Value, height: int
+) -> list[Pointer]:
+    """Rows of a left side: `pitch` apart, or as many bytes from `start` as a `listed` says."""
+    lines = [k.variable((start + (first + row) * pitch).integer()) for row in range(height)]
+    with k.when(listed != 0):
+        for row, line in enumerate(lines):
+            line.value = line.value + listed.pointer(INT64)[first + row]
+    return [line.value.pointer(start.dtype) for line in lines]
+
+
 def multiply(
-    k: Kernel, a: Value, a_pitch: Value, panel: Value, c: Value, c_pitch: Value, rows: Value,
-    depth: Value, adds: Value, upcoming: Value, /, tile: Tile, fetches: bool = True,
+    k: Kernel, a: Value, a_pitch: Value, a_list: Value, panel: Value, c: Value, c_pitch: Value,
+    rows: Value, depth: Value, adds: Value, upcoming: Value, /, tile: Tile, fetches: bool = True,
 ) -> None:  # fmt: skip
     """c = a @ panel, or c += if `adds`. Meanwhile it `fetches` the panel at `upcoming`."""
     left, right, result = (address.pointer(tile.dtype) for address in (a, panel, c))
@@ -84,7 +95,7 @@ def multiply(
     def strip(first: Value, height: int, streams: int) -> None:
         zero = k.constant(0, tile.dtype, tile.lanes)
         sums = [[k.variable(zero) for _ in range(tile.vectors)] for _ in range(height)]
-        lines = [(left + (first + row) * a_pitch).opaque() for row in range(height)]
+        lines = [line.opaque() for line in strip_of(k, left, a_pitch, a_list, first, height)]
 
         def advance(index: Value) -> None:
             start = right + index * tile.width

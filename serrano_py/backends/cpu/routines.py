@@ -17,7 +17,8 @@ So the structure of the arguments is the cache key, and a kernel and its launch 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,17 +27,22 @@ from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import BOOL, INT64, DType
 from serrano_py.core.faults import Fault
-from serrano_py.core.sizes import Dim, Size
-from serrano_py.jit.abi import RunState, WorkerState
+from serrano_py.core.sizes import Dim, Size, apply
+from serrano_py.jit.abi import RunState, WorkerState, claims_of
 from serrano_py.jit.builder import Function, Record, module_text
 from serrano_py.jit.linker import Library
 from serrano_py.jit.target import Target
 from serrano_py.jit.values import BYTE, Operand, Pointer, Value
-from serrano_py.plan.steps import KernelLaunch, View, Word
+from serrano_py.plan.steps import KernelLaunch, SharedLaunch, View, Word
 from serrano_py.scalar.numpy_form import LARGEST_INDEX
 
 # NumPy's C API keeps an array's data pointer straight after the object header.
 _DATA_OFFSET = object.__basicsize__
+
+#: A run with more rows than this keeps the processor busy while the next weights arrive.
+_MOST_SHARED_ROWS = 64
+#: A smaller weight is read sooner than runs can meet.
+_LEAST_SHARED_BYTES = 32 << 10
 
 _compiled = BoundedCache[Hashable, Library](1024)
 
@@ -44,23 +50,34 @@ _compiled = BoundedCache[Hashable, Library](1024)
 class Kernel(Function):
     """A routine under construction."""
 
-    def __init__(self, count: int, target: Target) -> None:
+    def __init__(self, count: int, target: Target, arguments: Mapping[str, Any]) -> None:
         super().__init__("routine", count + 2, target)
-        self.words = self.parameters[0].pointer(INT64)
         self.worker = Record(WorkerState, self.parameters[1])
-        self._run = Record(RunState, self.worker.run)
+        self._run, self._arguments = Record(RunState, self.worker.run), arguments
+
+    def read_arguments(self, words: Pointer, claim: Record | None = None) -> dict[str, Any]:
+        """The bound arguments, from the words of this run or of the one that has `claim`."""
+        run = self._run if claim is None else Record(RunState, claim.run)
+        reader = _ArgumentReader(self, words, run, claim)
+        return {name: reader.read(value) for name, value in self._arguments.items()}
+
+    def sharers(self) -> Iterator[Any]:
+        """A loop over the runs that share the tile, whose body gets each one's own arguments.
+
+        A routine that is called from those sees that run's arrays, and a fault in it is that run's.
+        """
+        for claim in claims_of(self, self.worker):
+            self.worker.run = claim.run
+            yield SimpleNamespace(**self.read_arguments(claim.code.pointer(INT64), claim))
+        self.worker.run = self._run.address
 
     def scratch(self, dtype: DType = BYTE) -> Pointer:
         """The memory that the launch asked for, which is this thread's alone."""
         return self.worker.scratch.pointer(dtype)
 
-    def base(self, index: Value) -> Pointer:
-        """The first byte of one of the run's arrays."""
-        array = self._run.arrays.pointer(INT64)[index]
-        return (array + _DATA_OFFSET).pointer(INT64)[0].pointer()
-
     def leave_if_stopped(self) -> None:
-        with self.when(self._run.stopped != 0):
+        """Unless other runs share the tile."""
+        with self.when((self._run.stopped != 0) & (self.worker.claimed == 1)):
             self.leave(Fault.STOPPED)
 
     def checked_index(self, index: Value, length: Value, mask: Value | None = None) -> Value:
@@ -90,16 +107,19 @@ class Kernel(Function):
 
 
 class Routine:
-    """Another routine, as its caller sees it. A fault in it is a fault of the caller."""
+    """Another routine, as its caller sees it. Its fault ends the caller, or else the `claim`."""
 
-    def __init__(self, kernel: Kernel, words: Pointer) -> None:
-        self._kernel, self._words = kernel, words
+    def __init__(self, kernel: Kernel, words: Pointer, claim: Record | None) -> None:
+        self._kernel, self._words, self._claim = kernel, words, claim
 
     def __call__(self, *arguments: Operand | Pointer) -> None:
         k = self._kernel
         fault = k.call_address(self._words[0], self._words, k.worker.address, *arguments)
         with k.when(fault != 0):
-            k.leave(fault)
+            if self._claim is None:
+                k.leave(fault)
+            else:
+                self._claim.fault = fault
 
 
 class Call:
@@ -127,9 +147,8 @@ class Call:
         return words + nested
 
     def source(self, target: Target) -> str:
-        kernel = Kernel(self.routine.__code__.co_posonlyargcount - 1, target)
-        places = itertools.count(1)
-        bound = {name: _read(kernel, value, places) for name, value in self.arguments.items()}
+        kernel = Kernel(self.routine.__code__.co_posonlyargcount - 1, target, self.arguments)
+        bound = kernel.read_arguments(kernel.parameters[0].pointer(INT64))
         self.routine(kernel, *kernel.parameters[2:], **bound)
         return module_text([kernel])
 
@@ -147,7 +166,22 @@ class Emitter:
         self.allocate, self.dense, self.derive = lowering.allocate, lowering.dense, lowering.derive
 
     def launch(self, call: Call, *, tiles: Dim, cost: Dim, scratch: Dim = 0) -> None:
-        self._lowering.launch(KernelLaunch(call.words(self.target), tiles, scratch, cost))
+        self._launch = KernelLaunch(call.words(self.target), tiles, scratch, cost)
+        self._lowering.launch(self._launch)
+
+    def may_share(self, weight: View, rows: Dim) -> bool:
+        """Whether a product's `weight` is the same in every run, and its `rows` may be few."""
+        is_large = isinstance(size := weight.buffer.nbytes, int) and size >= _LEAST_SHARED_BYTES
+        return is_large and weight.buffer.expr is not None and apply(_few, rows) != 0
+
+    def share(self, call: Call, *, weight: View, rows: Dim, tiles: Dim, scratch: Dim) -> None:
+        """Say how a batch of runs does the last launch, in one pass over its `weight`."""
+        words, rows = call.words(self.target), apply(_few, rows, nonnegative=True)
+        self._launch.shared = SharedLaunch(words, tiles, scratch, weight.buffer, rows)
+
+
+def _few(rows: int) -> int:
+    return rows if rows <= _MOST_SHARED_ROWS else 0
 
 
 def _is_size(value: Any) -> bool:
@@ -176,18 +210,27 @@ def _structure(value: Any) -> Hashable:
     return int if _is_size(value) else Call if isinstance(value, Call) else (value,)
 
 
-def _read(kernel: Kernel, value: Any, places: Iterator[int]) -> Any:
-    if isinstance(value, tuple):
-        items = [_read(kernel, item, places) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if not _width(value):
-        return value
-    word = kernel.words[next(places)]
-    if isinstance(value, View):
-        return (kernel.base(word) + kernel.words[next(places)]).retyped(value.dtype)
-    if isinstance(value, Call):
-        return Routine(kernel, kernel.words + word)
-    if isinstance(value, np.generic):
-        bits = word.to(np.dtype(f"i{value.itemsize}"))
-        return bits.to(BOOL) if value.dtype == BOOL else bits.bits_as(value.dtype)
-    return word
+class _ArgumentReader:
+    """Turns what a plan has bound into what the code sees, taking one word after another."""
+
+    def __init__(self, kernel: Kernel, words: Pointer, run: Record, claim: Record | None) -> None:
+        self._kernel, self._words, self._run, self._claim = kernel, words, run, claim
+        self._places = itertools.count(1)
+
+    def read(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            items = [self.read(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        if not _width(value):
+            return value
+        word = self._words[next(self._places)]
+        if isinstance(value, View):
+            array = self._run.arrays.pointer(INT64)[word]
+            start = (array + _DATA_OFFSET).pointer(INT64)[0].pointer()
+            return (start + self._words[next(self._places)]).retyped(value.dtype)
+        if isinstance(value, Call):
+            return Routine(self._kernel, self._words + word, self._claim)
+        if isinstance(value, np.generic):
+            bits = word.to(np.dtype(f"i{value.itemsize}"))
+            return bits.to(BOOL) if value.dtype == BOOL else bits.bits_as(value.dtype)
+        return word

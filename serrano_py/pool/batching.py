@@ -1,0 +1,142 @@
+"""Which runs of a model go through it together, and when.
+
+One batch is under way at a time, and those who arrive meanwhile make up the next. A run that finds
+nothing under way starts at once.
+
+Streams that come back for their next step would, by that rule alone, settle into two batches that
+take turns for ever: each is under way when the other returns. So when a batch ends and few are
+waiting, they give its members a moment to return. They do so only if those of the batch before
+did, which requests that arrive at random seldom seem to.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from typing import Protocol
+
+from serrano_py.jit.abi import BATCH_ROWS, BATCH_RUNS, BatchState
+
+#: With this many rows a batch is efficient enough that idle threads would cost more.
+_ENOUGH_ROWS = 64
+#: As shares of the last pass: the wait for each next return, and for all of them together.
+_PATIENCE, _LONGEST_WAIT = 1 / 8, 1 / 2
+
+
+class Member(Protocol):
+    @property
+    def rows(self) -> int:
+        """The most that it brings to any shared step."""
+
+    def start_in(self, batch: Batch) -> None:
+        """Give it to the pool."""
+
+
+class Batch:
+    """Its members keep it, and so the walker's part of it, alive."""
+
+    def __init__(self, members: list[Member]) -> None:
+        self._state = BatchState(expected=len(members))
+        self.address = ctypes.addressof(self._state) if len(members) > 1 else 0
+        #: The members whose end the queue waits for.
+        self.awaited = set(members)
+        self.began = time.perf_counter()
+
+
+class BatchQueue:
+    """The runs of one model on one pool. Any thread may call it."""
+
+    def __init__(self, most_under_way: int) -> None:
+        self._most_under_way = most_under_way
+        self._lock = threading.Lock()
+        self._waiting: dict[Member, None] = {}
+        self._under_way: set[Batch] = set()
+        self._returns = _Returns(0, 0.0, expected=True)
+        self._timer: threading.Timer | None = None
+
+    def join(self, member: Member) -> None:
+        with self._lock:
+            self._waiting[member] = None
+            self._returns.count_one()
+        self._start_if_due()
+
+    def withdraw(self, member: Member) -> bool:
+        """Whether it was still waiting, and so will never start."""
+        with self._lock:
+            return self._waiting.pop(member, False) is None
+
+    def leave(self, member: Member, batch: Batch, has_finished: bool) -> None:
+        """The queue no longer waits for `member`: it has ended, or may take any time."""
+        with self._lock:
+            if has_finished and batch in self._under_way:  # and the others are about to
+                duration = time.perf_counter() - batch.began
+                self._returns = _Returns(len(batch.awaited), duration, self._returns.most_came)
+                batch.awaited.clear()
+            elif has_finished:
+                self._returns.extend()
+            batch.awaited.discard(member)
+            if not batch.awaited:
+                self._under_way.discard(batch)
+        self._start_if_due()
+
+    def _start_if_due(self) -> None:
+        while self._waiting:
+            with self._lock:
+                if len(self._under_way) >= self._most_under_way or not (members := self._next()):
+                    return
+                self._under_way.add(batch := Batch(members))
+            for member in members:
+                member.start_in(batch)
+
+    def _next(self) -> list[Member]:
+        """Take the next batch's members, unless it is better to wait for more."""
+        members, rows = list[Member](), 0
+        for member in self._waiting:
+            if len(members) == BATCH_RUNS or rows + member.rows > BATCH_ROWS:
+                break
+            members.append(member)
+            rows += member.rows
+        if members and rows < _ENOUGH_ROWS and (delay := self._returns.worth_waiting) > 0:
+            self._look_again_after(delay)
+            return []
+        for member in members:
+            del self._waiting[member]
+        return members
+
+    def _look_again_after(self, delay: float) -> None:
+        def look() -> None:
+            self._timer = None
+            self._start_if_due()
+
+        if self._timer is None:
+            self._timer = threading.Timer(delay, look)
+            self._timer.daemon = True
+            self._timer.start()
+
+
+class _Returns:
+    """Counts the arrivals that closely follow a batch's end, as returns of its members."""
+
+    def __init__(self, released: int, duration: float, expected: bool) -> None:
+        self._released, self._count, self._expected = released, 0, expected
+        now, self._patience = time.perf_counter(), _PATIENCE * duration
+        self._until, self._latest = now + self._patience, now + _LONGEST_WAIT * duration
+
+    def extend(self) -> None:
+        self._until = min(time.perf_counter() + self._patience, self._latest)
+
+    def count_one(self) -> None:
+        if time.perf_counter() < self._until:
+            self._count += 1
+            self.extend()
+
+    @property
+    def most_came(self) -> bool:
+        return 2 * self._count >= self._released
+
+    @property
+    def worth_waiting(self) -> float:
+        """For how many seconds more."""
+        is_open = self._expected and self._count < self._released
+        return self._until - time.perf_counter() if is_open else 0

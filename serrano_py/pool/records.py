@@ -1,0 +1,77 @@
+"""The pool and its runs as the walker's code sees them."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+
+from serrano_py.core.dtypes import INT64
+from serrano_py.jit.abi import Launch, RunState, Task, TaskState
+from serrano_py.jit.builder import Function, Record, words
+from serrano_py.jit.values import Pointer, Value
+
+
+class PoolState(ctypes.Structure):
+    """What the threads of one pool share. `lock` guards it, and every run in its list."""
+
+    _fields_ = words(
+        "lock",
+        "runs",  # the head of the list of admitted runs
+        "sleepers",  # the head of the list of sleeping workers
+        "jobs",  # how many Python jobs wait
+        "work",  # unclaimed tiles and jobs, which idle workers watch without the lock
+        "running",  # kernels in progress, whose end may bring more work within microseconds
+        "clock",  # the service that the run which was picked last had had
+    )
+
+
+class RunRecord(Record):
+    depth: Value
+    open_tiles: Value
+    untimed: Value
+
+    def __init__(self, address: Value) -> None:
+        super().__init__(RunState, address)
+
+    def task(self, index: Value) -> Record:
+        return Record(Task, self.schedule + index * ctypes.sizeof(Task))
+
+    def state_of(self, task: Value) -> Record:
+        return Record(TaskState, self.progress + task * ctypes.sizeof(TaskState))
+
+    def launch(self, offset: Value) -> Pointer:
+        return self.table.pointer(INT64) + offset
+
+    @property
+    def top(self) -> Value:
+        return self.ready.pointer(INT64)[self.depth - 1]
+
+    def open(self, pool: Record, task: Value) -> None:
+        """Let threads claim the tiles of `task`."""
+        fn, spec = self.address.fn, self.task(task)
+        tiles = fn.variable(1)  # Python's tasks, and launches with nothing to do, count as one
+        with fn.when(spec.launch >= 0):
+            tiles.value = fn.maximum(self.launch(spec.launch)[Launch.TILES], 1)
+        self.state_of(task).tiles = tiles.value
+        self.ready.pointer(INT64)[self.depth] = task
+        self.depth, self.open_tiles = self.depth + 1, self.open_tiles + tiles.value
+        self.untimed, pool.work = self.untimed + spec.untimed, pool.work + tiles.value
+
+
+def linked(fn: Function, head: Value, link: str) -> Iterator[RunRecord]:
+    """A loop over the runs of a list, each of which has the next in its field `link`."""
+    cursor = fn.variable(head)
+    with fn.forever() as loop:
+        loop.leave_if(cursor.value == 0)
+        yield (run := RunRecord(cursor.value))
+        cursor.value = getattr(run, link)
+
+
+def unlink(fn: Function, head: Pointer, link: str, run: RunRecord) -> None:
+    """Take `run` out of the list whose head is stored at `head`."""
+    place = fn.variable(head.integer())
+    with fn.forever() as loop:
+        found = place.value.pointer(INT64)[0]
+        loop.leave_if(found == run.address)
+        place.value = RunRecord(found).field(link).integer()
+    place.value.pointer(INT64)[0] = getattr(run, link)
