@@ -1,5 +1,6 @@
 """Sentence embeddings from MiniLM's ONNX file."""
 
+import asyncio
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,12 +32,16 @@ class Embedder:
         return [encoding.ids for encoding in self.tokenizer.encode_batch(texts)]
 
     async def embed(self, rows: list[list[int]], delegate: Any = None) -> np.ndarray:
-        """A vector for each row of tokens, from one run of the model."""
-        ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
-        mask = np.zeros_like(ids)
-        for index, row in enumerate(rows):
-            ids[index, : len(row)], mask[index, : len(row)] = row, 1
-        feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        """A vector for each row of tokens. Each is a run: runs that overlap share their work."""
+        return np.stack(await asyncio.gather(*(self._embed_one(row, delegate) for row in rows)))
+
+    async def _embed_one(self, row: list[int], delegate: Any) -> np.ndarray:
+        ids = np.array([row])
+        feeds = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "token_type_ids": np.zeros_like(ids),
+        }
         outputs = await self.model.run_async(feeds, ["last_hidden_state"], delegate=delegate)
-        sums = outputs["last_hidden_state"].sum(axis=1, where=mask[..., None] == 1)
-        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+        total = outputs["last_hidden_state"][0].sum(axis=0)
+        return total / np.linalg.norm(total)

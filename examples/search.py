@@ -1,6 +1,7 @@
 """Rank sentences by how well they match a query, with MiniLM.
 
-The batches are embedded concurrently under one progress bar, and the profile is printed last.
+Each sentence is a call of its own, with no padding. The calls share their passes over the weights,
+as the last column of the profile shows.
 """
 
 import argparse
@@ -35,15 +36,18 @@ SENTENCES = [
 async def embed_all(
     embedder: Embedder, texts: list[str], batch_size: int, profiler: Profiler
 ) -> np.ndarray:
-    """A vector for each text. Texts of like length share a batch, which keeps padding short."""
+    """A vector for each text, from one call each, of which `batch_size` are under way at once."""
     rows = [fitted(text, row) for text, row in zip(texts, embedder.tokenize(texts), strict=True)]
-    order = np.argsort([len(row) for row in rows], kind="stable")
-    batches = [order[start : start + batch_size] for start in range(0, len(rows), batch_size)]
-    delegates = [Progress("embedding", runs=len(batches)), profiler]
-    vectors = await asyncio.gather(
-        *(embedder.embed([rows[index] for index in batch], delegates) for batch in batches)
+    delegates, room = (
+        [Progress("embedding", runs=len(rows)), profiler],
+        asyncio.Semaphore(batch_size),
     )
-    return np.concatenate(vectors)[np.argsort(order)]
+
+    async def embed(row: list[int]) -> np.ndarray:
+        async with room:
+            return await embedder.embed([row], delegates)
+
+    return np.concatenate(await asyncio.gather(*map(embed, rows)))
 
 
 def fitted(text: str, row: list[int]) -> list[int]:
@@ -86,7 +90,7 @@ def parser() -> argparse.ArgumentParser:
     add("-f", "--file", type=Path, help="a UTF-8 text file with a sentence on each line")
     add("-q", "--query", type=console.text, default=QUERY, help="what to look for")
     add("--top", type=console.positive, default=10, help="how many to print (default: 10)")
-    add("--batch-size", type=console.positive, default=8, help="sentences in a run (default: 8)")
+    add("--batch-size", type=console.positive, default=64, help="sentences at once (default: 64)")
     add("--model", type=Path, metavar="FOLDER", help=f"a copy of {REPO}, in place of the hub")
     return parser
 

@@ -67,7 +67,8 @@ class Runtime:
 
 
 def _run_of(op: Operator) -> ActiveRun:
-    return ActiveRun(admission_of(None), listeners_of(op.computation_delegate))
+    delegate = op.computation_delegate
+    return ActiveRun(admission_of(None), () if delegate is None else listeners_of(delegate))
 
 
 def _compute(

@@ -71,9 +71,11 @@ async def execute(
             before_work = None
 
         # Run its steps. A shape that depends on data leaves the rest for another segment.
-        work = run, bound, schedule_of(plan, watch), values
-        plan_run = PoolRun(*work, batches) if on_cpu else QueueRun(*work)
-        if plan_run.schedule.steers:
+        schedule = schedule_of(plan, watch)
+        plan_run = (PoolRun if on_cpu else QueueRun)(run, bound, schedule, values)
+        if batches is not None:
+            plan_run.batches = batches
+        if schedule.steers:
             plan_run.steer = functools.partial(_steer, run, plans, parameters, values.get(DRAW))
         if logs is not None:
             left = len(rest.segment.operations) / len(plans.segment.operations) if rest else 0

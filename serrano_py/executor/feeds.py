@@ -62,7 +62,10 @@ def fitted_at(place: Place, value: Any, symbol: Symbol, role: str) -> Data:
     try:
         if isinstance(symbol.spec, ContainerSpec):
             return _container(value, symbol.spec)
-        array = converted_at(place, as_data(value), symbol.dtype)
+        if type(value) is np.ndarray and value.dtype is symbol.spec.dtype:
+            array: Data = dense(value)
+        else:
+            array = converted_at(place, as_data(value), symbol.dtype)
         if not inference.has_shape(array, symbol.spec):
             raise InputError(f"the shape must be {symbol.shape}, not {array.shape}.")
     except InputError:

@@ -24,6 +24,7 @@ from serrano_py.operators.random import RandomOperator
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
 from serrano_py.plan.steps import Home, NamedView, PythonLaunch, Step, View
+from serrano_py.pool.batching import BatchQueue
 from serrano_py.pool.resources import usable_memory
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.dispatch import StepCallbacks
@@ -36,6 +37,8 @@ class PlanRun:
 
     #: Gives the results of a branch or a loop, if the plan has any.
     steer: Callable[[PythonLaunch, ControlFlow, list[Data]], Awaitable[list[Data]]]
+    #: Where it waits for its turn and for company, if it goes in a batch.
+    batches: BatchQueue | None = None
     #: What Python's steps have allocated beyond the plan's own memory.
     _late_bytes = 0
 

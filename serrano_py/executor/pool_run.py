@@ -16,7 +16,7 @@ from serrano_py.executor.schedule import Schedule
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import Home, PythonLaunch, View
-from serrano_py.pool.batching import Batch, BatchQueue
+from serrano_py.pool.batching import Batch
 from serrano_py.pool.threads import Job, RunList, walk_here
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.driver import Driver, suspend
@@ -32,16 +32,9 @@ class PoolRun(PlanRun):
     _batch: Batch | None = None
 
     def __init__(
-        self,
-        run: ActiveRun,
-        bound: BoundPlan,
-        schedule: Schedule,
-        values: dict[Symbol, Any],
-        batches: BatchQueue | None,
+        self, run: ActiveRun, bound: BoundPlan, schedule: Schedule, values: dict[Symbol, Any]
     ) -> None:
-        """With `batches`, it waits there for its turn and for company."""
-        super().__init__(run, bound, schedule, values)
-        self._batches = batches
+        PlanRun.__init__(self, run, bound, schedule, values)
         self._state = schedule.memory(schedule.address, bound.table_address, len(schedule.actions))
         self.address = ctypes.addressof(self._state)
 
@@ -101,16 +94,16 @@ class PoolRun(PlanRun):
 
     def _hand_to_pool(self, resume: Job) -> None:
         self._resume = resume
-        if self._batches is None:
+        if self.batches is None:
             self._run.admission.pool.walk(self)
             return
         self._run.attach(self._withdraw)
-        self._batches.join(self)
+        self.batches.join(self)
         if self._run.stopped:
             self._withdraw()
 
     def _withdraw(self) -> None:
-        if self._batches is not None and self._batches.withdraw(self):
+        if self.batches is not None and self.batches.withdraw(self):
             self._state.retired = True
             self.did_retire()
 
@@ -128,8 +121,8 @@ class PoolRun(PlanRun):
         self._run.admission.pool.walk(self)
 
     def _leave_queue(self, has_finished: bool) -> None:
-        if self._batches is not None and self._batch is not None:
-            self._batches.leave(self, self._batch, has_finished)
+        if self.batches is not None and self._batch is not None:
+            self.batches.leave(self, self._batch, has_finished)
 
     # As a `NativeRun`.
 

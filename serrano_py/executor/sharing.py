@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+
 from serrano_py.compiler.variants import PlanVariants
+from serrano_py.executor.schedule import Watch, schedule_of
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.runs.active import ActiveRun
@@ -14,6 +17,14 @@ _LEAST_SHARED = 1 / 4
 _LEAST_WIDTH = 4
 
 
+def _timed_cost(bound: BoundPlan) -> int:
+    """Without a user's code, whose cost is a guess, and for which no batch waits."""
+    schedule = schedule_of(bound.plan, Watch.NONE)
+    if not schedule.calls_python:
+        return bound.cost
+    return bound.cost - sum(itertools.compress(bound.costs, schedule.untimed))
+
+
 def queue_for(run: ActiveRun, plans: PlanVariants, bound: BoundPlan) -> BatchQueue | None:
     """The queue in which the run meets others of these `plans`; None if it had better go alone."""
     admission = run.admission
@@ -21,7 +32,7 @@ def queue_for(run: ActiveRun, plans: PlanVariants, bound: BoundPlan) -> BatchQue
         not admission.batching
         or run.inline
         or bound.cost < bound.plan.backend.brief
-        or bound.shared.cost < _LEAST_SHARED * bound.cost
+        or bound.shared.cost < _LEAST_SHARED * max(_timed_cost(bound), bound.plan.backend.brief)
         or bound.nbytes > BATCHED_RUN_BYTES
     ):
         return None

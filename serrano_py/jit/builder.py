@@ -219,6 +219,10 @@ class Record:
         offset: int = getattr(vars(self)["_layout"], name).offset
         return (self.address.pointer() + offset).retyped(INT64)
 
+    def add(self, **amounts: Operand) -> None:
+        for name, amount in amounts.items():
+            setattr(self, name, getattr(self, name) + amount)
+
     def __getattr__(self, name: str) -> Value:
         return self.field(name).peek()
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -95,6 +95,7 @@ class Model:
         check_mode(mode)
         self._mode = mode
         self._optimize, self._fast_math = bool(optimize), bool(fast_math)
+        self._plain_request = Request(place_for(mode), self._optimize, self._fast_math)
         weights = {}
         for name, symbol in graph.parameters.items():
             assert symbol.array is not None
@@ -111,7 +112,7 @@ class Model:
 
     def _warm_up(self) -> None:
         """Compile for the likeliest shapes now, so that the first run need not."""
-        program = self._add_program(Request(place_for(self._mode), self._optimize, self._fast_math))
+        program = self._add_program(self._plain_request)
         with contextlib.suppress(InputError):  # no guess fits every model; its first run plans
             self._parameters.prepare(program.plans.plan(None))
 
@@ -208,7 +209,8 @@ class Model:
         return f"<Model: {list(self._graph.inputs)} -> {list(self._graph.outputs)}>"
 
     def _new_run(self, delegate: Delegates) -> ActiveRun:
-        listeners = listeners_of(self._delegate, delegate)
+        is_watched = self._delegate is not None or delegate is not None
+        listeners = listeners_of(self._delegate, delegate) if is_watched else ()
         return ActiveRun(admission_of(self._scheduler), listeners, self._node_listeners)
 
     async def _compute(
@@ -230,7 +232,7 @@ class Model:
         if gpus:
             await run.leave_loop()
         values = checked_feeds(feeds, program.inputs, program.needed, request.place)
-        if self._graph.strict_axes and (conflict := axis_conflict(values)):
+        if self._graph.strict_axes and program.shares_axes and (conflict := axis_conflict(values)):
             raise InputError(conflict)
         for name, symbol in program.upstream.items():
             values[symbol] = fitted_at(request.place, of[name], symbol, "Upstream gradient")
@@ -256,8 +258,9 @@ class Model:
         if program.assignments:
             assigned = map(as_array, arrays[-len(program.assignments) :])
             self._assign(dict(zip(program.assignments, assigned, strict=True)))
-        results = map(unboxed, map(exported, arrays))
-        return dict(zip(program.outputs, results)), dict(zip(program.gradients, results))  # noqa: B905
+        results = map(unboxed, map(exported, arrays) if gpus else cast("list[Array]", arrays))
+        named = dict(zip(program.outputs, results))  # noqa: B905  (the gradients follow)
+        return named, dict(zip(program.gradients, results)) if of else {}  # noqa: B905
 
     def _request(
         self,
@@ -270,6 +273,8 @@ class Model:
         wrt: Any,
     ) -> Request:
         optimize, defaults = self._optimize, self._graph.defaults
+        if not (gpus or training or run.listeners or defaults or of or outputs is not None):
+            return self._plain_request
         for listener in run.listeners:
             optimize &= not listener.sees_every_node
         return Request(

@@ -47,6 +47,8 @@ class Program(NamedTuple):
     assignments: list[str]
     #: Whether a run uses up one of the model's draws. Evaluating between steps does not.
     draws: bool
+    #: Whether any two axes of the needed inputs have one name.
+    shares_axes: bool
 
 
 def program_for(graph: Graph, request: Request) -> Program:
@@ -66,10 +68,12 @@ def program_for(graph: Graph, request: Request) -> Program:
     trained = graph.parameters if any(name in graph.parameters for name in gradients) else ()
     volatile = frozenset([*trained, *assigned])
     options = CompileOptions(request.optimize, request.fast_math, training, volatile, gradients)
+    needed = [name for name, x in inputs.items() if request.outputs is None or x in segment.inputs]
+    axes = [dim for name in needed for dim in inputs[name].spec.dims if not isinstance(dim, int)]
     return Program(
         PlanVariants(segment, options, backend_at(request.place)),
         inputs,
-        [name for name, x in inputs.items() if request.outputs is None or x in segment.inputs],
+        needed,
         upstream,
         list(outputs),
         list(gradients),
@@ -78,6 +82,7 @@ def program_for(graph: Graph, request: Request) -> Program:
             each.operator._is_random and not _is_off(each.operator, training)
             for each in segment.operations
         ),
+        len(set(axes)) < len(axes),
     )
 
 

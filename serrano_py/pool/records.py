@@ -26,10 +26,6 @@ class PoolState(ctypes.Structure):
 
 
 class RunRecord(Record):
-    depth: Value
-    open_tiles: Value
-    untimed: Value
-
     def __init__(self, address: Value) -> None:
         super().__init__(RunState, address)
 
@@ -54,8 +50,8 @@ class RunRecord(Record):
             tiles.value = fn.maximum(self.launch(spec.launch)[Launch.TILES], 1)
         self.state_of(task).tiles = tiles.value
         self.ready.pointer(INT64)[self.depth] = task
-        self.depth, self.open_tiles = self.depth + 1, self.open_tiles + tiles.value
-        self.untimed, pool.work = self.untimed + spec.untimed, pool.work + tiles.value
+        self.add(depth=1, open_tiles=tiles.value, untimed=spec.untimed)
+        pool.add(work=tiles.value)
 
 
 def linked(fn: Function, head: Value, link: str) -> Iterator[RunRecord]:

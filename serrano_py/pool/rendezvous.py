@@ -24,7 +24,7 @@ def park_or_open(fn: Function, pool: Record, run: RunRecord, task: Value) -> Non
         run.open(pool, task)
     with fn.when(rows.value != 0):
         run.parked.pointer(INT64)[run.parked_depth] = task
-        run.parked_depth = run.parked_depth + 1
+        run.add(parked_depth=1)
 
 
 def advance(fn: Function, pool: Record, address: Value) -> None:
@@ -78,6 +78,6 @@ def _unpark(fn: Function, run: RunRecord, key: tuple[Value, Value]) -> None:
         task = parked[place.value]
         code, weight = _key(run, task)
         with fn.when((code == key[0]) & (weight == key[1])):
-            run.parked_depth = run.parked_depth - 1
+            run.add(parked_depth=-1)
             parked[place.value] = parked[run.parked_depth]
             run.sharing, run.passed = task + 1, run.passed + 1

@@ -110,7 +110,7 @@ class _WalkerWriter:
             now, chosen = self._now(), fn.variable(0)
             with fn.when(worker.claimed != 0):
                 run = RunRecord(worker.run)
-                run.served = run.served + now - worker.claimed_at
+                run.add(served=now - worker.claimed_at)
                 self._settle_claims(worker, now)
                 with fn.when(worker.retired != 0):
                     self._return(Event.RETIRED)
@@ -148,7 +148,7 @@ class _WalkerWriter:
 
     def announce(self) -> None:
         self._lock()
-        self.pool.jobs, self.pool.work = self.pool.jobs + 1, self.pool.work + 1
+        self.pool.add(jobs=1, work=1)
         self._unlock_and_wake()
 
     def _call(self, name: str, *arguments: Value) -> Value:
@@ -178,8 +178,7 @@ class _WalkerWriter:
             state, offset.value = run.state_of(task), run.task(task).launch
             tile.value = state.claimed
             self._claim(worker, run, task, offset.value, now)
-            run.depth = run.depth - fn.size(state.claimed == state.tiles)
-            run.open_tiles = run.open_tiles - 1
+            run.add(depth=-fn.size(state.claimed == state.tiles), open_tiles=-1)
         with fn.when(is_shared):
             batch, offset.value = Record(BatchState, run.batch), run.task(run.sharing - 1).shared
             tile.value, batch.unclaimed = batch.tiles - batch.unclaimed, batch.unclaimed - 1
@@ -192,7 +191,7 @@ class _WalkerWriter:
         worker.claimed_at, worker.had_job = now, 0
         with fn.when(offset.value < 0):
             self._return(Event.TASK)
-        pool.running = pool.running + 1
+        pool.add(running=1)
         self._unlock_and_wake()
 
         launch, fault = run.launch(offset.value), fn.variable(0)
@@ -207,7 +206,7 @@ class _WalkerWriter:
                 claim.fault = fault.value
 
         self._lock()
-        pool.running = pool.running - 1
+        pool.add(running=-1)
 
     def _claim(
         self, worker: Record, run: RunRecord, task: Value, offset: Value, now: Value
@@ -249,7 +248,7 @@ class _WalkerWriter:
         with fn.when(run.batch != 0):
             batch = Record(BatchState, run.batch)
             run.next_member, batch.members = batch.members, address
-            batch.expected = batch.expected - 1
+            batch.add(expected=-1)
         for index in fn.range(0, count):
             task = count - 1 - index  # the earliest goes on top
             with fn.when(run.task(task).waits == 0):
@@ -274,16 +273,16 @@ class _WalkerWriter:
         """Count one tile of `task` as done. Returns whether that retired the run."""
         fn, run = self.fn, RunRecord(address)
         state, spec = run.state_of(task), run.task(task)
-        run.active, run.untimed = run.active - 1, run.untimed - spec.untimed
+        run.add(active=-1, untimed=-spec.untimed)
         with fn.when(run.stopped == 0):
-            state.done = state.done + 1
+            state.add(done=1)
             with fn.when(state.done == state.tiles):
                 state.end, run.remaining = now, run.remaining - 1
                 run.sharing = fn.select(run.sharing == task + 1, 0, run.sharing)
                 for index in fn.range(spec.first_successor, spec.end_successor):
                     successor = run.schedule.pointer(INT64)[index]
                     waiting = run.state_of(successor)
-                    waiting.arrived = waiting.arrived + 1
+                    waiting.add(arrived=1)
                     with fn.when(waiting.arrived == run.task(successor).waits):
                         rendezvous.park_or_open(fn, self.pool, run, successor)
         fn.leave(self._retire_if_over(run))
@@ -296,7 +295,7 @@ class _WalkerWriter:
         rendezvous.advance(self.fn, self.pool, batch)
 
     def _stop(self, run: RunRecord) -> None:
-        self.pool.work = self.pool.work - run.open_tiles
+        self.pool.add(work=-run.open_tiles)
         run.stopped, run.depth, run.open_tiles, run.parked_depth, run.sharing = 1, 0, 0, 0, 0
 
     def _retire_if_over(self, run: RunRecord) -> Value:

@@ -114,11 +114,13 @@ class ActiveRun:
 
     # For its caller.
 
-    def start(self, caller: Caller, work: Work[*Arguments, Any], *arguments: *Arguments) -> None:
+    def start(
+        self, caller: Caller, work: Work[*Arguments, Any], arguments: tuple[*Arguments]
+    ) -> None:
         self.caller = caller
-        Driver(self._live(work, *arguments))()
+        Driver(self._live(work, arguments))()
 
-    async def _live(self, work: Work[*Arguments, Any], *arguments: *Arguments) -> None:
+    async def _live(self, work: Work[*Arguments, Any], arguments: tuple[*Arguments]) -> None:
         if self.listeners:
             await tell(self, self.listeners, RUN_BEGIN, self.view)
         try:
@@ -144,7 +146,9 @@ class ActiveRun:
         while self._held:
             gate, ticket = self._held.pop()
             gate.leave(ticket)
-        self.view.error, self.view.end = self.error, time.perf_counter()
+        if self.stopped:
+            self.view.error = self.error
+        self.view.end = time.perf_counter()
         self.admission.discharge(self)
 
     def report_progress(self) -> None:

@@ -38,7 +38,7 @@ async def run_awaiting(
     """`work(run, *arguments)`. A cancellation stops it, and is raised once it has stopped."""
     caller = _AwaitingCaller(run)
     await caller.catching(anyio.lowlevel.checkpoint_if_cancelled)
-    run.start(caller, work, *arguments)
+    run.start(caller, work, arguments)
     if current_pool() is None:
         await caller.wait()
     else:

@@ -19,7 +19,7 @@ def run_blocking(run: ActiveRun, work: Work[*Arguments, Result], *arguments: *Ar
     run.inline = current_pool() is not None
     if run.listeners or run.node_listeners:
         refuse_async(run)
-    result: Result = ctrl_c.guarded(_BlockingCaller(run).result, work, *arguments)
+    result: Result = ctrl_c.guarded(_BlockingCaller(run, work, arguments).result)
     return result
 
 
@@ -31,8 +31,11 @@ def refuse_async(run: ActiveRun) -> None:
 class _BlockingCaller(Caller):
     _over = False
 
-    def __init__(self, run: ActiveRun) -> None:
-        self._run, self.free_thread = run, threading.get_ident()
+    def __init__(
+        self, run: ActiveRun, work: Work[*Arguments, Any], arguments: tuple[*Arguments]
+    ) -> None:
+        self._run, self._work, self._arguments = run, work, arguments
+        self.free_thread = threading.get_ident()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
 
     def post(self, job: Job) -> None:
@@ -42,12 +45,12 @@ class _BlockingCaller(Caller):
         self._over = True
         self._jobs.put(None)
 
-    def result(self, work: Work[*Arguments, Any], *arguments: *Arguments) -> Any:
+    def result(self) -> Any:
         run, parent = self._run, self._run.parent
         try:
             if parent is not None and not parent.shielded:
                 parent.run.attach(self._follow_parent)
-            run.start(self, work, *arguments)
+            run.start(self, self._work, self._arguments)
             if not self._over:
                 self._wait()
         finally:

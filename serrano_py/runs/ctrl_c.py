@@ -38,16 +38,16 @@ def interruptible(function: Function) -> Function:
     return function
 
 
-def guarded(work: Callable[..., Result], *arguments: Any) -> Result:
+def guarded(work: Callable[[], Result]) -> Result:
     """Call `work`, which Ctrl-C reaches only within what is `interruptible`."""
     if not _this_thread.is_main:
-        return work(*arguments)
+        return work()
     # A program's own handler, such as that of `asyncio.run`, is left alone.
     outermost = _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
     try:
         if outermost:
             _signal.signal(_signal.SIGINT, _handle)
-        return work(*arguments)
+        return work()
     finally:
         if outermost and _signal.getsignal(_signal.SIGINT) is _handle:
             _signal.signal(_signal.SIGINT, _signal.default_int_handler)

@@ -25,7 +25,7 @@ def submit(
 ) -> Future[Result]:
     """Start `work(run, *arguments)` on the pool. A refusal is raised here, not by the future."""
     refuse_async(run)
-    return ctrl_c.guarded(_submit, run, work, *arguments)
+    return ctrl_c.guarded(functools.partial(_submit, run, work, *arguments))
 
 
 def _submit(run: ActiveRun, work: Work[*Arguments, Any], *arguments: *Arguments) -> Future[Any]:
@@ -37,7 +37,7 @@ def _submit(run: ActiveRun, work: Work[*Arguments, Any], *arguments: *Arguments)
     future = _PoolFuture()
     # Weakly, or a future that is kept would keep the scheduler's threads.
     future.add_done_callback(functools.partial(_stop_if_cancelled, weakref.ref(run)))
-    start = Once(functools.partial(run.start, _AbsentCaller(run, future), work, *arguments))
+    start = Once(functools.partial(run.start, _AbsentCaller(run, future), work, arguments))
     if not run.listeners:  # with nobody to tell, a stopped run need not wait for a thread to end
         run.attach(start)
     run.post(start)

@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import version
 
 from serrano_py.jit.target import host
-from tests.benchmarks import report, service, speed
+from tests.benchmarks import load, report, service, speed
 from tests.benchmarks.runtimes import THREADS
 from tests.benchmarks.timing import bandwidth, fma_peak, race
 
@@ -32,19 +32,25 @@ def results_of(cases, chosen, with_ratios):
 
 
 def main():
-    names = [*speed.CASES, *service.CASES]
+    names = [*speed.CASES, *service.CASES, "load"]
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {' '.join(names)}")
-    parser.add_argument("--write", action="store_true", help="run all, and update the docs")
+    parser.add_argument("--write", action="store_true", help="update the docs: all, or only load")
     arguments = parser.parse_args()
-    if set(arguments.cases) - set(names) or (arguments.write and arguments.cases):
-        parser.error("give either known cases or --write")
+    if set(arguments.cases) - set(names) or (arguments.write and {*arguments.cases} - {"load"}):
+        parser.error("give known cases; --write takes none, or load alone")
     chosen = arguments.cases or names
     print(described := machine(), report.HEAD, sep="\n")
     # The service cases go first: once PyTorch is imported, every garbage collection is slow.
     served = list(results_of(service.CASES, chosen, with_ratios=False))
+    if "load" in chosen:
+        curves = load.curves()
+        print(load.table(curves))
+        if arguments.write:
+            report.replace_blocks({"load": f"{described}\n\n{load.table(curves)}"})
+            load.chart(curves).savefig(report.PAGE.with_name("batching.png"), dpi=110)
     timed = list(results_of(speed.CASES, chosen, with_ratios=True))
-    if arguments.write:
+    if arguments.write and not arguments.cases:
         report.write(described, timed, served)
 
 

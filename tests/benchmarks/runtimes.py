@@ -18,9 +18,9 @@ def ours(path, **options):
     return lambda feeds: list(model.run(feeds).values())
 
 
-def onnx_runtime(source):
+def onnx_runtime(source, threads=THREADS):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = THREADS, 4
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.x64quantprecision", "1")  # its exact int8 sums
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     return lambda feeds: session.run(None, feeds)

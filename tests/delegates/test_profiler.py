@@ -135,3 +135,18 @@ def test_without_matplotlib_the_error_names_the_extra(profiler, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"serrano_py\[plot\]"):
         profiler.plot()
+
+
+def test_a_shared_step_is_counted_and_drawn_once(tmp_path):
+    profiler = Profiler()
+    for run in range(4):
+        shared = sr.StepRecord(run, "product", "MatMul", (), 7, 1.000, 1.008, batch=4)
+        own = sr.StepRecord(run, "norm", "LayerNorm", (), 7, 1.008 + run / 2e3, 1.0085 + run / 2e3)
+        profiler.run_did_end(SimpleNamespace(records=[shared, own]))
+    head, first, second = (line.split() for line in profiler.table().splitlines())
+    assert head[-1] == "batch"
+    assert first == ["MatMul", "4", "8.00", "2.000", "80.0%", "4.0"] and second[-1] == "1.0"
+    profiler.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [event["args"]["batch"] for event in events if event["ph"] == "X"] == [4, 1, 1, 1, 1]
+    assert [text.get_text() for text in profiler.plot().axes[0].texts] == [" 4 runs"]

@@ -58,6 +58,7 @@ def test_steps_are_children_of_the_run():
     for span, record in zip(steps, profiler.records, strict=True):
         assert (span.name, span.parent) == (record.kind, run.context)
         assert span.attributes["serrano.step.label"] == record.label
+        assert span.attributes["serrano.step.batch"] == 1
         assert run.start_time <= span.start_time <= span.end_time <= run.end_time
 
 

@@ -111,12 +111,21 @@ def test_a_cache_keeps_what_is_in_use_and_no_more_than_its_capacity():
 
 def test_arenas_are_reused_and_few_are_kept():
     arenas = Arenas(2)
-    blocks = [arenas.take(size) for size in (1000, 2000, 4000)]
+    blocks = [arenas.take(size << 14) for size in (1000, 2000, 4000)]
     references = [weakref.ref(block) for block in blocks]
     while blocks:
         arenas.give_back(blocks.pop(0))
     assert references[0]() is None
-    assert arenas.take(1500) is references[1]()
+    assert arenas.take(1500 << 14) is references[1]()
+
+
+def test_the_small_arenas_of_a_whole_batch_are_kept_within_bounds():
+    arenas = Arenas(2)
+    blocks = [arenas.take(1 << 20) for _ in range(40)]
+    references = [weakref.ref(block) for block in blocks]
+    while blocks:
+        arenas.give_back(blocks.pop())
+    assert 10 <= sum(reference() is not None for reference in references) <= 16
 
 
 def test_a_closed_scheduler_keeps_no_arena():
