@@ -68,10 +68,12 @@ class Plan:
         costs = [launch.cost for launch in self.launches]
         shown = [*results.values(), *(view for step in steps for view in _shown(step))]
         numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
-        self._slots = {
-            size: i for i, size in enumerate({n for n in numbers if isinstance(n, Size)})
-        }
-        self._evaluate = evaluator([*segment.variables, WORKERS], self._slots)
+        places = {size: i for i, size in enumerate({n for n in numbers if isinstance(n, Size)})}
+        self._evaluate = evaluator([*segment.variables, WORKERS], places)
+        # By identity too, since comparing two large sizes takes far longer than evaluating them.
+        self._numbers = [n for n in numbers if isinstance(n, Size)]
+        self._slots: dict[Size | int, int] = {id(size): places[size] for size in self._numbers}
+        self._slots |= places.items()
         self._arena, self._costs = arena, costs
         self._words = words
         self._template: Array | None = None
@@ -127,7 +129,7 @@ class BoundPlan:
         plan: Plan,
         sizes: tuple[int, ...],
         table: Array,
-        slots: Mapping[Size, int],
+        slots: Mapping[Size | int, int],
         values: Sequence[int],
         arena: Dim,
         costs: Sequence[Dim],
@@ -156,7 +158,10 @@ class BoundPlan:
         return Sharing(rows, cost, tiles // max(cost, 1))
 
     def value(self, dim: Dim) -> int:
-        return dim if isinstance(dim, int) else self._values[self._slots[dim]]
+        if isinstance(dim, int):
+            return dim
+        slot = self._slots.get(id(dim))
+        return self._values[self._slots[dim] if slot is None else slot]
 
     def shape(self, view: View) -> tuple[int, ...]:
         return tuple(map(self.value, view.dims))

@@ -1,12 +1,12 @@
 """Which runs of a model go through it together, and when.
 
-One batch is under way at a time, and those who arrive meanwhile make up the next. A run that finds
-nothing under way starts at once.
+A run that finds room starts at once, and those who find none make up the next batch. There is room
+for two batches, since one fills the gaps in which the other's threads wait for memory or each other.
 
-Streams that come back for their next step would, by that rule alone, settle into two batches that
-take turns for ever: each is under way when the other returns. So when a batch ends and few are
-waiting, they give its members a moment to return. They do so only if those of the batch before
-did, which requests that arrive at random seldom seem to.
+Streams that come back for their next step would then settle into small batches that take turns for
+ever: each is under way when another returns. So while callers are seen to come back, a small batch
+waits for the one under way to end, and then gives its members a moment to return. Requests that
+arrive at random seldom seem to come back, and are not kept waiting for that.
 """
 
 from __future__ import annotations
@@ -47,12 +47,13 @@ class Batch:
 class BatchQueue:
     """The runs of one model on one pool. Any thread may call it."""
 
-    def __init__(self, most_under_way: int) -> None:
-        self._most_under_way = most_under_way
+    def __init__(self, side_by_side: int) -> None:
+        """It takes this many batches `side_by_side` to occupy the pool."""
+        self._side_by_side = side_by_side
         self._lock = threading.Lock()
         self._waiting: dict[Member, None] = {}
         self._under_way: set[Batch] = set()
-        self._returns = _Returns(0, 0.0, expected=True)
+        self._returns = _Returns(0, 0.0, likelihood=1.0)
         self._timer: threading.Timer | None = None
 
     def join(self, member: Member) -> None:
@@ -71,7 +72,9 @@ class BatchQueue:
         with self._lock:
             if has_finished and batch in self._under_way:  # and the others are about to
                 duration = time.perf_counter() - batch.began
-                self._returns = _Returns(len(batch.awaited), duration, self._returns.most_came)
+                self._returns = _Returns(
+                    len(batch.awaited), duration, self._returns.next_likelihood
+                )
                 batch.awaited.clear()
             elif has_finished:
                 self._returns.extend()
@@ -83,7 +86,7 @@ class BatchQueue:
     def _start_if_due(self) -> None:
         while self._waiting:
             with self._lock:
-                if len(self._under_way) >= self._most_under_way or not (members := self._next()):
+                if not (members := self._next()):
                     return
                 self._under_way.add(batch := Batch(members))
             for member in members:
@@ -92,14 +95,19 @@ class BatchQueue:
     def _next(self) -> list[Member]:
         """Take the next batch's members, unless it is better to wait for more."""
         members, rows = list[Member](), 0
+        if len(self._under_way) >= 2 * self._side_by_side:
+            return []
         for member in self._waiting:
             if len(members) == BATCH_RUNS or rows + member.rows > BATCH_ROWS:
                 break
             members.append(member)
             rows += member.rows
-        if members and rows < _ENOUGH_ROWS and (delay := self._returns.worth_waiting) > 0:
-            self._look_again_after(delay)
-            return []
+        if members and rows < _ENOUGH_ROWS and self._returns.are_expected:
+            if len(self._under_way) >= self._side_by_side:
+                return []
+            if (delay := self._returns.time_left) > 0:
+                self._look_again_after(delay)
+                return []
         for member in members:
             del self._waiting[member]
         return members
@@ -118,25 +126,26 @@ class BatchQueue:
 class _Returns:
     """Counts the arrivals that closely follow a batch's end, as returns of its members."""
 
-    def __init__(self, released: int, duration: float, expected: bool) -> None:
-        self._released, self._count, self._expected = released, 0, expected
+    def __init__(self, released: int, duration: float, likelihood: float) -> None:
+        self._released, self._count, self._likelihood = released, 0, likelihood
+        #: One return may be chance, so it takes more than one batch to show that they come.
+        self.are_expected = likelihood > 0.7
         now, self._patience = time.perf_counter(), _PATIENCE * duration
         self._until, self._latest = now + self._patience, now + _LONGEST_WAIT * duration
 
     def extend(self) -> None:
-        self._until = min(time.perf_counter() + self._patience, self._latest)
+        patience = self._patience * (2 if self._count > 1 else 1)  # two are hardly a coincidence
+        self._until = min(time.perf_counter() + patience, self._latest)
 
     def count_one(self) -> None:
-        if time.perf_counter() < self._until:
+        if self._count < self._released and time.perf_counter() < self._latest:
             self._count += 1
             self.extend()
 
     @property
-    def most_came(self) -> bool:
-        return 2 * self._count >= self._released
+    def next_likelihood(self) -> float:
+        return (self._likelihood + (self._count / self._released if self._released else 1)) / 2
 
     @property
-    def worth_waiting(self) -> float:
-        """For how many seconds more."""
-        is_open = self._expected and self._count < self._released
-        return self._until - time.perf_counter() if is_open else 0
+    def time_left(self) -> float:
+        return self._until - time.perf_counter() if self._count < self._released else 0

@@ -132,6 +132,11 @@ class _WalkerWriter:
     def admit(self, address: Value) -> None:
         self._lock()
         self._call("start", address)
+        # A thread that woke now might take the processor from this one, which has more to admit.
+        fn, batch = self.fn, RunRecord(address).batch
+        with fn.when(batch != 0), fn.when(Record(BatchState, batch).expected != 0):
+            self._release(self.pool.lock)
+            fn.leave()
         self._unlock_and_wake()
 
     def stop(self, address: Value) -> None:

@@ -110,7 +110,8 @@ def _misspelt(kind: Any, *own: str) -> list[tuple[str, str]]:
         (name, meant)
         for name in names
         if name not in _NAMES and not name.startswith("_")
-        for meant in difflib.get_close_matches(name.lower(), absent, 1, _likeness(name))
+        for meant in difflib.get_close_matches(name.lower(), _NAMES, 1, _likeness(name))
+        if meant in absent
     ]
 
 

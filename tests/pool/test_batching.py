@@ -107,11 +107,12 @@ async def all_at_once(model, count):
     queues = model._scheduler._admission.pool.batch_queues
     await model.run_async(request())
     (queue, *_) = queues.values()
-    queue._under_way.add(obstacle := batching.Batch([]))
+    side_by_side, queue._side_by_side = queue._side_by_side, 0
 
     async def release():
         await until(lambda: len(queue._waiting) == count)
-        queue.leave(None, obstacle, has_finished=False)
+        queue._side_by_side = side_by_side
+        queue._start_if_due()
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(release)
@@ -328,9 +329,10 @@ def test_streams_that_come_back_end_up_in_one_batch(queue):
 def test_requests_that_do_not_come_back_are_soon_not_waited_for(queue):
     running = arrive(queue)
     for turn in range(4):
-        waiting = arrive(queue)
+        queue.clock.now += 2
+        following = arrive(queue)
+        assert (following[0].batch is not None) == (turn > 1)
         finish(queue, running)
-        assert turn == 0 or waiting[0].batch is not None
-        queue.clock.now += 0.2
+        queue.clock.now += 1
         queue._start_if_due()  # as the timer would
-        running = waiting
+        running = following
