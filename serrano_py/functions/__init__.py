@@ -102,6 +102,7 @@ from serrano_py.functions.logic import (
     not_equal_constant,
     where,
 )
+from serrano_py.functions.looping import scan, while_loop
 from serrano_py.functions.losses import (
     binary_cross_entropy,
     boolean_accuracy,
@@ -290,6 +291,7 @@ __all__ = [
     "safe_divide",
     "safe_reciprocal",
     "scale",
+    "scan",
     "selu",
     "shape",
     "sigmoid",
@@ -322,6 +324,7 @@ __all__ = [
     "truncated_normal",
     "unsqueeze",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

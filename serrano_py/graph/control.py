@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Unpack
 
 from serrano_py.core.assumptions import fits, show
+from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.containers import either
 from serrano_py.core.dtypes import Array, is_float, promoted
 from serrano_py.core.errors import InputError
@@ -61,6 +62,7 @@ class ControlFlow(Operator):
         try:
             body, arguments, _ = next(steering)
             while True:
+                check_cancelled()
                 results = interpret(body.outputs, dict(zip(body.inputs, arguments, strict=True)))
                 body, arguments, _ = steering.send(results)
         except StopIteration as stop:

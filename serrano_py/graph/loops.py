@@ -1,4 +1,4 @@
-"""ONNX's Loop, which its Scan and SequenceMap are written in too."""
+"""The loop that a condition ends, and whose carried values may grow: ONNX's Loop."""
 
 from __future__ import annotations
 
@@ -12,12 +12,17 @@ from serrano_py.core.assumptions import fits, show
 from serrano_py.core.containers import either
 from serrano_py.core.device_arrays import on_host
 from serrano_py.core.dtypes import BOOL, INT64, Array
-from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Options
+from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.inference import title
+from serrano_py.core.operator import Gradients, Options, Symbols
 from serrano_py.core.specs import TensorSpec
-from serrano_py.graph.bodies import Body, carve
+from serrano_py.graph.bodies import Body, Builder, carve
 from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+
+#: The count of a loop that only its condition ends.
+ENDLESS = np.iinfo(INT64).max
 
 
 class LoopOperator(ControlFlow):
@@ -68,6 +73,12 @@ class LoopOperator(ControlFlow):
             for row, y, shape in zip(rows, stacked, shapes, strict=True)
         ]
 
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        raise ModelError(
+            f"{title(self)} has no gradient, as data decides how often it turns: use F.scan, or"
+            " F.stop_gradient on its results."
+        )
+
 
 def loop(
     count: Symbol,
@@ -92,6 +103,26 @@ def loop(
         specs = joined
     op = LoopOperator(body, len(specs), operator_label=label)
     return graph.apply(op, [count, condition, *initial, *captured])
+
+
+def while_loop(
+    graph: Graph, holds: Callable[..., Any], turn: Builder, initial: Sequence[Symbol]
+) -> Sequence[Symbol]:
+    """A loop of `turn(*carried)`, for as long as `holds(*carried)` is nonzero."""
+
+    def condition(carried: Sequence[Symbol]) -> Symbol:
+        going = graph.lift(holds(*carried))
+        if not fits(going.spec.size, 1):
+            raise InputError(
+                f"while_loop: the condition must be one value, not {show(going.spec.dims)}."
+            )
+        return (going.reshape(()) if going.ndim else going).astype(BOOL)
+
+    def body(number: Symbol, going: Symbol, *carried: Symbol) -> list[Symbol]:
+        results = turn(*carried)
+        return [condition(results), *results]
+
+    return loop(graph.lift(ENDLESS), condition(initial), initial, body)
 
 
 def _joined(before: TensorSpec, after: TensorSpec, attempt: int) -> TensorSpec:

@@ -23,6 +23,7 @@ from serrano_py.graph.control import ControlFlow, IfOperator
 from serrano_py.graph.deferred import DeferredOperator
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
+from serrano_py.graph.scans import ScanOperator
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
@@ -152,6 +153,21 @@ class _Exporter:
         own = len(inputs) - op.captured_count
         graphs = [self._subgraph(body, inputs[own:], name) for body in op.bodies]
         given = inputs[:own]
+        if isinstance(op, ScanOperator):
+            counts = {"input": op.scanned, "output": len(outputs) - op.carried}
+            directions: dict[str, Any] = {
+                f"scan_{side}_directions": [1] * n for side, n in counts.items() if op.reverse and n
+            }
+            yield onnx.helper.make_node(
+                "Scan",
+                given,
+                outputs,
+                name,
+                body=graphs[0],
+                num_scan_inputs=op.scanned,
+                **directions,
+            )
+            return
         if not isinstance(op, IfOperator):
             yield onnx.helper.make_node("Loop", given, outputs, name, body=graphs[0])
             return

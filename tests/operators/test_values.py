@@ -32,7 +32,7 @@ def test_each_public_operator_has_one_record():
 
 def test_each_public_function_is_an_operators():
     covered = {record.function.__name__ for record in RECORDS}
-    assert set(functions.__all__) - covered == {"cond", "case"}
+    assert set(functions.__all__) - covered == {"cond", "case", "scan", "while_loop"}
 
 
 def dtypes_of(record):

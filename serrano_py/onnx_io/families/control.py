@@ -1,6 +1,6 @@
-"""Operators with subgraphs. They are saved as If and Loop, with the graph that holds them."""
+"""Operators with subgraphs. They are saved as If, Loop and Scan, with the graph that holds them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,14 @@ from serrano_py.core.settings import axis_in
 from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.control import IfOperator
 from serrano_py.graph.deferred import RequireOperator
-from serrano_py.graph.loops import loop
+from serrano_py.graph.loops import ENDLESS, loop
+from serrano_py.graph.scans import scan
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, RankChoiceError, converts
 from serrano_py.onnx_io.types import type_of
 from serrano_py.operators import containers
 from serrano_py.operators.creation import Measure
-from serrano_py.operators.indexing import GatherOperator
 
 
 @converts("If")
@@ -94,7 +94,7 @@ def _read_loop(node: OnnxNode) -> Converted:
         return [True if condition is None else going, *values]  # then the body's is ignored
 
     initial = [node.input(index) for index in range(2, len(node.proto.input))]
-    limit = graph.lift(np.iinfo(np.int64).max if count is None else count).astype(np.int64)
+    limit = graph.lift(ENDLESS if count is None else count).astype(np.int64)
     return loop(
         limit,
         graph.lift(True if condition is None else condition),
@@ -102,17 +102,6 @@ def _read_loop(node: OnnxNode) -> Converted:
         turn,
         node.name or None,
     )
-
-
-def _repeat(
-    node: OnnxNode, count: Any, initial: Sequence[Symbol], step: Callable[..., Any]
-) -> Sequence[Symbol]:
-    """A loop of `count` turns, each of which is `step(number, *carried)`."""
-
-    def turn(number: Symbol, condition: Symbol, *carried: Symbol) -> list[Any]:
-        return [True, *step(number, *carried)]
-
-    return loop(node.graph.lift(count), node.graph.lift(True), initial, turn, node.name or None)
 
 
 @converts("Scan")
@@ -126,42 +115,38 @@ def _read_scan(node: OnnxNode) -> Converted:
         [node.input(i) for i in range(1, len(node.proto.input))],
         node["directions"],
     )
-    return _repeat(
-        node,
-        batched[0].lengths[0],
-        [],
-        lambda row: _scan_one(node, [x[row] for x in batched], directions),
-    )
+    return scan(lambda *row: _scan_one(node, row, directions), [], batched, label=node.name or None)
 
 
-def _scan_one(node: OnnxNode, inputs: list[Symbol], directions: Any) -> list[Symbol]:
+def _scan_one(node: OnnxNode, inputs: Sequence[Symbol], directions: Any) -> list[Symbol]:
     body, count = node["body"], node["num_scan_inputs"]
     if not 0 < count <= len(inputs):
         raise ModelError(f"cannot scan {count} of its {len(inputs)} inputs.")
-    states, scanned = inputs[:-count], inputs[-count:]
-    axes = [
-        axis_in(a, x.ndim)
-        for a, x in zip(_each(node["scan_input_axes"], count), scanned, strict=True)
+    states, backward = inputs[:-count], [bool(each) for each in _each(directions, count)]
+    reverse = all(backward)
+    xs = [
+        _flipped(_moved(x, axis, 0), is_backward != reverse)
+        for x, axis, is_backward in zip(
+            inputs[-count:], _each(node["scan_input_axes"], count), backward, strict=True
+        )
     ]
-    if not all(
-        fits(x.spec.dims[a], scanned[0].spec.dims[axes[0]])
-        for x, a in zip(scanned, axes, strict=True)
-    ):
+    if not all(fits(x.spec.dims[0], xs[0].spec.dims[0]) for x in xs):
         raise ModelError("its scanned inputs have different lengths.")
-
-    def step(number: Symbol, *carried: Symbol) -> list[Symbol]:
-        slices = [
-            GatherOperator(axis)(x, -1 - number if backward else number)
-            for x, axis, backward in zip(scanned, axes, _each(directions, count), strict=True)
-        ]
-        return node.scope.read_subgraph(body, [*carried, *slices])
-
-    results = _repeat(node, scanned[0].lengths[axes[0]], states, step)
-    stacked = results[len(states) :]
-    settings = (_each(node[f"scan_output_{name}"], len(stacked)) for name in ("axes", "directions"))
+    results = scan(
+        lambda *values: node.scope.read_subgraph(body, values),
+        states,
+        xs,
+        reverse,
+        node.name or None,
+    )
+    ys = results[len(states) :]
+    settings = (_each(node[f"scan_output_{name}"], len(ys)) for name in ("axes", "directions"))
     return [
         *results[: len(states)],
-        *(_placed(*each) for each in zip(stacked, *settings, strict=True)),
+        *(
+            _moved(_flipped(y, bool(is_prepended) != reverse), 0, axis)
+            for y, axis, is_prepended in zip(ys, *settings, strict=True)
+        ),
     ]
 
 
@@ -171,11 +156,15 @@ def _each(values: Any, count: int) -> Sequence[int]:
     return values or (0,) * count
 
 
-def _placed(y: Symbol, axis: int, backward: int) -> Symbol:
-    """`y` with its turns on another axis, or in reverse."""
-    order = list(range(1, y.ndim))
-    order.insert(axis_in(axis, y.ndim), 0)
-    return (y[::-1] if backward else y).transpose(order)
+def _flipped(x: Symbol, flip: bool) -> Symbol:
+    return x[::-1] if flip else x
+
+
+def _moved(x: Symbol, source: int, destination: int) -> Symbol:
+    source, destination = axis_in(source, x.ndim), axis_in(destination, x.ndim)
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(destination, source)
+    return x if source == destination else x.transpose(order)
 
 
 @converts("SequenceMap")
@@ -200,10 +189,10 @@ def _read_sequence_map(node: OnnxNode) -> Converted:
         )
         return containers.SequenceAtOperator(rank)(x, number)
 
-    def step(number: Symbol, *lists: Symbol) -> list[Any]:
+    def turn(number: Symbol, condition: Symbol, *lists: Symbol) -> list[Any]:
         given = [element(x, formal, number) for x, formal in zip(inputs, body.input, strict=False)]
-        return list(
-            map(containers.SequenceInsertOperator(), lists, node.scope.read_subgraph(body, given))
-        )
+        results = node.scope.read_subgraph(body, given)
+        return [True, *map(containers.SequenceInsertOperator(), lists, results)]
 
-    return _repeat(node, containers.SequenceLengthOperator()(inputs[0]), empties, step)
+    count = containers.SequenceLengthOperator()(inputs[0])
+    return loop(count, node.graph.lift(True), empties, turn, node.name or None)

@@ -1,0 +1,280 @@
+"""Loops: one node on symbols, whatever the number of turns, and Python's own loop on arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+from typing_extensions import TypeVar
+
+from serrano_py.core.annotations import SupportsDLPack
+from serrano_py.core.dtypes import Array, DType, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.inference import blaming, spec_of
+from serrano_py.core.settings import Traced
+from serrano_py.core.specs import TensorSpec
+from serrano_py.core.tensor import as_array
+from serrano_py.graph import loops, scans
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.lengths import NamedAxis, is_number
+from serrano_py.graph.symbol import Symbol
+from serrano_py.scalar.expression import Scalar
+
+#: What a step gives back: a tensor or a tuple of them, which is also what the loop then gives.
+Carry = TypeVar("Carry", default=Any)
+Stacked = TypeVar("Stacked", default=Any)
+Tensors: TypeAlias = Traced[Any] | SupportsDLPack | np.generic | float | Sequence[Any] | None
+
+
+@overload
+def scan(
+    step: Callable[[Symbol, Symbol], tuple[Symbol, Stacked]],
+    initial: Symbol | Array | np.generic | float,
+    xs: Symbol,
+    reverse: bool = False,
+) -> tuple[Symbol, Stacked]: ...
+@overload
+def scan(
+    step: Callable[[Any, Any], tuple[Carry, Stacked]],
+    initial: Tensors,
+    xs: Tensors,
+    reverse: bool = False,
+) -> tuple[Carry, Stacked]: ...
+def scan(step: Callable[..., Any], initial: Any, xs: Any, reverse: bool = False) -> Any:
+    """The last carry and the stacked ys of `carry, y = step(carry, x)`, for each row x of `xs`.
+
+    A carry, `xs` and a y are each a tensor or a tuple of them, and a y may be None. A carry keeps
+    its shape and dtype. `ys[i]` belongs to `xs[i]`, even if `reverse` starts from the last row.
+    """
+    if not callable(step):
+        raise InputError("scan: step is a callable that takes the carry and a row.")
+    count, y = len(_leaves(initial)), None
+
+    def turn(*values: Any) -> list[Any]:
+        nonlocal y
+        pair = step(_like(initial, values[:count]), _like(xs, values[count:]))
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(f"scan: step must return a pair of the carry and a y, not {pair!r}.")
+        y = pair[1]
+        return [*_next_carry("scan", initial, pair[0], values[:count]), *_leaves(y)]
+
+    def on_arrays() -> Sequence[Any]:
+        return _scan_arrays(turn, _leaves(initial), [as_array(x) for x in _leaves(xs)], reverse)
+
+    def on_symbols(graph: Graph) -> Sequence[Symbol]:
+        scanned = [graph.lift(x) for x in _leaves(xs)]
+        return _typing_numbers(
+            graph, initial, turn, lambda first, body: scans.scan(body, first, scanned, reverse)
+        )
+
+    if not _leaves(xs):
+        raise InputError("scan: xs holds no tensor. To repeat n times, scan F.range(n).")
+    results = _either_way([initial, xs], on_arrays, on_symbols)
+    return _like(initial, results[:count]), _like(y, results[count:])
+
+
+def while_loop(
+    condition: Callable[[Any], Any], body: Callable[[Any], Carry], initial: Tensors
+) -> Carry:
+    """The carry after `carry = body(carry)` has run for as long as `condition(carry)` is nonzero.
+
+    The carry is a tensor or a tuple of them. Each keeps its dtype and rank, and its lengths may
+    change. There is no gradient: `scan` has one.
+    """
+    if not callable(condition) or not callable(body):
+        raise InputError("while_loop: condition and body are callables that take the carry.")
+
+    def holds(*carry: Any) -> Any:
+        return condition(_like(initial, carry))
+
+    def turn(*carry: Any) -> list[Any]:
+        return _next_carry("while_loop", initial, body(_like(initial, carry)), carry)
+
+    def on_symbols(graph: Graph) -> Sequence[Symbol]:
+        return _typing_numbers(
+            graph, initial, turn, lambda first, body: loops.while_loop(graph, holds, body, first)
+        )
+
+    results = _either_way(
+        [initial], lambda: _repeat_arrays(holds, turn, _leaves(initial)), on_symbols
+    )
+    carry: Carry = _like(initial, results)
+    return carry
+
+
+# Tuples of tensors.
+
+
+def _is_group(value: Any) -> bool:
+    """A list of numbers is one tensor."""
+    if isinstance(value, list):
+        return any(_is_group(item) or not _is_plain(item) for item in value)
+    return value is None or isinstance(value, tuple)
+
+
+def _is_plain(item: Any) -> bool:
+    return isinstance(item, list | int | float | np.generic)
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [x for item in value or () for x in _leaves(item)] if _is_group(value) else [value]
+
+
+def _like(pattern: Any, leaves: Iterable[Any]) -> Any:
+    """`leaves`, grouped as those of `pattern` are."""
+    supply: Iterator[Any] = iter(leaves)
+    if not _is_group(pattern):
+        return next(supply)
+    items = [_like(item, supply) for item in pattern or ()]
+    return None if pattern is None else getattr(pattern, "_make", type(pattern))(items)
+
+
+def _outline(value: Any) -> str:
+    return f"({', '.join(map(_outline, value or ()))})" if _is_group(value) else "tensor"
+
+
+def _next_carry(name: str, initial: Any, returned: Any, before: Sequence[Any]) -> list[Any]:
+    """The tensors that a turn returned. A Python number takes the dtype of what it follows."""
+    if _outline(returned) != _outline(initial):
+        raise InputError(
+            f"{name}: the carry starts as {_outline(initial)}, and a turn returns"
+            f" {_outline(returned)}."
+        )
+    return [
+        _typed(new, old.dtype) if is_number(new) and not is_number(old) else new
+        for new, old in zip(_leaves(returned), before, strict=True)
+    ]
+
+
+def _typed(number: Any, dtype: DType) -> Any:
+    """`number` in `dtype`, unless that is of a lower kind, as an integer is to a float."""
+    number = number.length if isinstance(number, NamedAxis) else number
+    own = number.dtype if isinstance(number, Symbol) else np.dtype(type(number))
+    if not (is_float(dtype) or own.kind == "b" or (own.kind in "iu" and dtype.kind in "iu")):
+        return number
+    try:
+        return number.astype(dtype) if isinstance(number, Symbol) else np.array(number, dtype)
+    except OverflowError:
+        raise InputError(f"The carried number {number} does not fit in {dtype}.") from None
+
+
+# On symbols.
+
+
+class _SymbolFoundError(Exception):
+    """What began as a loop on arrays has read a symbol of `graph` from outside."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+
+class _NumbersRetypedError(Exception):
+    """A turn has given these `dtypes` to carried values that began as Python numbers."""
+
+    def __init__(self, dtypes: dict[int, DType]) -> None:
+        self.dtypes = dtypes
+
+
+def _either_way(
+    given: Sequence[Any],
+    on_arrays: Callable[[], Sequence[Any]],
+    on_symbols: Callable[[Graph], Sequence[Symbol]],
+) -> Sequence[Any]:
+    try:
+        _without_symbols(_leaves(tuple(given)))
+        return on_arrays()
+    except _SymbolFoundError as found:
+        graph = found.graph
+    return on_symbols(graph)
+
+
+def _without_symbols(values: Sequence[Any]) -> Sequence[Any]:
+    for x in values:
+        if isinstance(x, Scalar):
+            raise InputError("A formula cannot hold a loop, which is not elementwise.")
+        if isinstance(x, Symbol | NamedAxis):
+            raise _SymbolFoundError((x.source if isinstance(x, NamedAxis) else x).graph)
+    return values
+
+
+def _typing_numbers(
+    graph: Graph,
+    initial: Any,
+    turn: Callable[..., list[Any]],
+    build: Callable[[list[Symbol], Callable[..., list[Symbol]]], Sequence[Symbol]],
+) -> Sequence[Symbol]:
+    """`build(initial, turn)`, again whenever a turn shows which dtype an initial number needs."""
+    first = _leaves(initial)
+
+    def checked_turn(*formals: Symbol) -> list[Symbol]:
+        numbers = [index for index, x in enumerate(first) if is_number(x)]
+        for index in numbers:
+            formals[index].is_number = True
+        results = [graph.lift(y) for y in turn(*formals)]
+        if changed := [index for index in numbers if results[index].dtype != formals[index].dtype]:
+            raise _NumbersRetypedError({index: results[index].dtype for index in changed})
+        return results
+
+    while True:
+        try:
+            return build([graph.lift(x) for x in first], checked_turn)
+        except _NumbersRetypedError as retyped:
+            for index, dtype in retyped.dtypes.items():
+                typed = graph.lift(_typed(first[index], dtype))
+                first[index] = typed.astype(typed.dtype)  # which is no longer a number
+
+
+# On arrays. A Python number stays one until it meets an array, whose dtype it then takes.
+
+
+def _values(values: Sequence[Any]) -> list[Any]:
+    return [x if is_number(x) else as_array(x) for x in _without_symbols(values)]
+
+
+def _scan_arrays(
+    turn: Callable[..., list[Any]], initial: list[Any], xs: list[Array], reverse: bool
+) -> list[Array]:
+    with blaming("scan"):
+        scans.rows_of([spec_of(x) for x in xs])
+    carry, count, turns = _values(initial), len(initial), []
+    for index in range(len(xs[0]))[:: -1 if reverse else 1]:
+        results = _values(turn(*carry, *(x[index, ...] for x in xs)))
+        with blaming("scan"):
+            for before, after in zip(carry, results, strict=False):
+                scans.check_carried(*_specs(before, after))
+        carry = results[:count]
+        turns.append([as_array(y) for y in results[count:]])
+    if not turns:  # only a call can tell the shapes of the ys
+        with np.errstate(all="ignore"):
+            results = _values(turn(*carry, *(np.zeros(x.shape[1:], x.dtype) for x in xs)))
+        carry = _next_carry("scan", tuple(carry), tuple(carry), results[:count])
+        return [*map(as_array, carry), *(as_array(y)[None][:0] for y in results[count:])]
+    stacks = list(zip(*turns[:: -1 if reverse else 1], strict=True))
+    if any(y.shape != rows[0].shape for rows in stacks for y in rows):
+        raise InputError("scan: cannot stack ys whose shapes differ from turn to turn.")
+    return [*map(as_array, carry), *map(np.stack, stacks)]
+
+
+def _repeat_arrays(
+    holds: Callable[..., Any], turn: Callable[..., list[Any]], initial: list[Any]
+) -> list[Array]:
+    carry = _values(initial)
+    while True:
+        going = as_array(*_without_symbols([holds(*carry)]))
+        if going.size != 1:
+            raise InputError(f"while_loop: the condition must be one value, not {going.shape}.")
+        if not going.item():
+            return [as_array(x) for x in carry]
+        results = _values(turn(*carry))
+        for before, after in map(_specs, carry, results):
+            if (before.dtype, before.ndim) != (after.dtype, after.ndim):
+                raise InputError(
+                    f"while_loop: a turn changes a carried value from {before} to {after}."
+                )
+        carry = results
+
+
+def _specs(before: Any, after: Any) -> tuple[TensorSpec, TensorSpec]:
+    new = spec_of(as_array(after))
+    return TensorSpec((), new.dtype) if is_number(before) else spec_of(before), new

@@ -1,0 +1,197 @@
+"""The loop over the first axis of tensors, whose shapes are all known before its first turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeVar, Unpack
+
+import numpy as np
+
+from serrano_py.core import sizes
+from serrano_py.core.assumptions import all_fit, fits, is_equal, show
+from serrano_py.core.device_arrays import on_host
+from serrano_py.core.dtypes import Array
+from serrano_py.core.errors import InputError
+from serrano_py.core.inference import spec_of
+from serrano_py.core.operator import Options, label_of
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.bodies import Body, Builder, carve
+from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.traversal import ancestors
+
+Item = TypeVar("Item")
+
+
+class Pruned(NamedTuple):
+    """A smaller scan, and the places that its inputs and outputs had in the whole one."""
+
+    operator: ScanOperator
+    inputs: list[int]
+    outputs: list[int]
+
+
+class ScanOperator(ControlFlow):
+    """Runs `body` once for each row of the scanned inputs, from the last row if `reverse`.
+
+    The inputs are the `carried` values, the `scanned` ones, and what the body reads from outside.
+    The body takes the same, with one row of each scanned value. It gives the next carried values,
+    which keep their shapes and dtypes, and then values that are stacked in the order of the rows.
+    """
+
+    def __init__(
+        self,
+        body: Body,
+        carried: int,
+        scanned: int,
+        reverse: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self.body, self.carried, self.scanned, self.reverse = body, carried, scanned, bool(reverse)
+        self.hold(body, formals=carried + scanned)
+
+    def split(self, inputs: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
+        """The carried, the scanned and the captured among the node's or the body's inputs."""
+        end = self.carried + self.scanned
+        return list(inputs[: self.carried]), list(inputs[self.carried : end]), list(inputs[end:])
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        initial, xs, captured = self.split(inputs)
+        arguments = [*initial, *rows_of(xs), *captured]
+        results = self._results_for(arguments)
+        for before, after in zip(initial, results, strict=False):
+            check_carried(before, after)
+        return initial + [y.with_dims([xs[0].dims[0], *y.dims]) for y in results[self.carried :]]
+
+    def _results_for(self, arguments: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """The body's outputs, inferred again. A length that data decides is unknown."""
+        graph = Graph()
+        results = self.body.inline(graph, [graph.placeholder(spec) for spec in arguments])
+        given = {atom for spec in arguments for dim in spec.dims for atom in sizes.atoms_of(dim)}
+        return [
+            y.spec.with_dims(
+                # A length that was captured as a number is known only to the body as it was built.
+                dim if given.issuperset(sizes.atoms_of(dim)) else built
+                for dim, built in zip(
+                    y.spec.dims, outside_dims(self.body, own, arguments), strict=False
+                )
+            )
+            for y, own in zip(results, self.body.outputs, strict=True)
+        ]
+
+    def steer(self, *inputs: Array) -> Steering:
+        carried, given, captured = self.split(inputs)
+        xs = [on_host(x) for x in given]
+        stacks: list[Array] = []
+        for index in range(len(xs[0]))[:: -1 if self.reverse else 1]:
+            # A row's draws go by its index, so that the gradient's scan meets the same ones.
+            arguments = [*carried, *(x[index, ...] for x in xs), *captured]
+            results = yield Invocation(self.body, arguments, index + 1)
+            for before, after in zip(carried, results, strict=False):
+                if before.shape != after.shape:
+                    check_carried(spec_of(before), spec_of(after))
+            carried, rows = results[: self.carried], results[self.carried :]
+            stacks = stacks or [np.empty((len(xs[0]), *y.shape), y.dtype) for y in rows]
+            for stack, y in zip(stacks, rows, strict=True):
+                if y.shape != stack.shape[1:]:
+                    raise InputError(f"cannot stack a turn's {y.shape} on {stack.shape[1:]}.")
+                stack[index] = on_host(y)
+        if not len(xs[0]):
+            specs = self.infer(*map(spec_of, inputs))[self.carried :]
+            stacks = [
+                np.empty([n if type(n) is int else 0 for n in y.dims], y.dtype) for y in specs
+            ]
+        return carried + stacks
+
+    def decided(self, inputs: Sequence[Symbol]) -> list[Symbol] | None:
+        initial, xs, captured = self.split(inputs)
+        rows_of([x.spec for x in xs])
+        if self._is_random or not is_equal(xs[0].spec.dims[0], 1):
+            return None
+        rows = [x.reshape(x.spec.dims[1:]) for x in xs]
+        results = self.body.inline(xs[0].graph, [*initial, *rows, *captured])
+        for before, after in zip(initial, results, strict=False):
+            check_carried(before.spec, before.spec.with_dims(after.spec.dims))
+        return results[: self.carried] + [y[None] for y in results[self.carried :]]
+
+    def pruned(self, wanted: Collection[int]) -> Pruned:
+        """The part of this scan that the `wanted` outputs need."""
+        body, kept = self.body, set(wanted)
+        while True:
+            results = [body.outputs[index] for index in kept]
+            read = {*results, *(x for operation in ancestors(results) for x in operation.inputs)}
+            carried = {index for index in range(self.carried) if body.inputs[index] in read}
+            if carried <= kept:
+                break
+            kept |= carried
+        outputs = sorted(kept)
+        initial, xs, captured = self.split(range(len(body.inputs)))
+        initial = [index for index in initial if index in kept]
+        xs = [index for index in xs if body.inputs[index] in read] or xs[:1]  # one gives the length
+        inputs = [*initial, *xs, *(index for index in captured if body.inputs[index] in read)]
+        part = Body(
+            body.graph, [body.inputs[i] for i in inputs], [body.outputs[i] for i in outputs]
+        )
+        op = ScanOperator(part, len(initial), len(xs), self.reverse, operator_label=label_of(self))
+        return Pruned(op, inputs, outputs)
+
+
+def check_carried(before: TensorSpec, after: TensorSpec) -> None:
+    if before.dtype != after.dtype or not all_fit(before.dims, after.dims):
+        raise InputError(
+            f"a turn changes a carried value from {before.dtype} {show(before.dims)} to"
+            f" {after.dtype} {show(after.dims)}: it must keep its initial shape and dtype."
+        )
+
+
+def rows_of(xs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    if not xs or not all(x.ndim and fits(x.dims[0], xs[0].dims[0]) for x in xs):
+        shapes = " and ".join(show(x.dims) for x in xs) or "nothing"
+        raise InputError(f"scans tensors whose first axes have one length, not {shapes}.")
+    return [x.with_dims(x.dims[1:]) for x in xs]
+
+
+def scan(
+    step: Builder,
+    initial: Sequence[Symbol],
+    xs: Sequence[Symbol],
+    reverse: bool = False,
+    label: str | None = None,
+) -> Sequence[Symbol]:
+    """A scan whose body is what `step(*carried, *rows)` builds. It may read any outer value."""
+    graph, formals = xs[0].graph, [*(x.spec for x in initial), *rows_of([x.spec for x in xs])]
+    (body,), captured = carve(graph, [step], formals)
+    if len(body.outputs) < len(initial):
+        raise InputError("its body must give each carried value.")
+    op = ScanOperator(body, len(initial), len(xs), reverse, operator_label=label)
+    return graph.apply(op, [*initial, *xs, *captured])
+
+
+def closed_scan(
+    step: Callable[[list[Symbol], list[Symbol], list[Symbol]], Sequence[Symbol]],
+    initial: Sequence[Symbol],
+    xs: Sequence[Symbol],
+    captured: Sequence[Symbol],
+    reverse: bool,
+) -> Sequence[Symbol]:
+    """A scan of `step(carried, rows, captured)`, which reads nothing else.
+
+    Its nodes never enter the outer graph, so that may be a trace, which rewrites what enters it.
+    """
+    graph = Graph()
+    graph.strict_axes = xs[0].graph.strict_axes
+    carried, rows, own = (
+        [graph.placeholder(spec) for spec in specs]
+        for specs in (
+            [x.spec for x in initial],
+            rows_of([x.spec for x in xs]),
+            [x.spec for x in captured],
+        )
+    )
+    for inner, outer in zip(own, captured, strict=True):
+        inner.known = outer.known
+    body = Body(graph, [*carried, *rows, *own], step(carried, rows, own))
+    op = ScanOperator(body, len(initial), len(xs), reverse)
+    return xs[0].graph.add(op, [*initial, *xs, *captured])
