@@ -16,6 +16,11 @@ FILES = ["onnx/model.onnx", "tokenizer.json"]
 WINDOW = 256
 
 
+def feeds_of(row: list[int]) -> dict[str, np.ndarray]:
+    ids = np.array([row])
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+
+
 class Embedder:
     """Turns texts into unit vectors, which lie close together for texts of like meaning."""
 
@@ -36,12 +41,6 @@ class Embedder:
         return np.stack(await asyncio.gather(*(self._embed_one(row, delegate) for row in rows)))
 
     async def _embed_one(self, row: list[int], delegate: Any) -> np.ndarray:
-        ids = np.array([row])
-        feeds = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.zeros_like(ids),
-        }
-        outputs = await self.model.run_async(feeds, ["last_hidden_state"], delegate=delegate)
+        outputs = await self.model.run_async(feeds_of(row), ["last_hidden_state"], delegate=delegate)
         total = outputs["last_hidden_state"][0].sum(axis=0)
         return total / np.linalg.norm(total)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Mapping, Sequence
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from serrano_py.backends import devices
+from serrano_py.core.chains import source_of
+from serrano_py.core.tensor import Tensor
+from serrano_py.serving.operator_lists import OperatorList
 from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array
 from serrano_py.core.modes import ComputationMode
@@ -32,12 +36,14 @@ class Runtime:
     def compute(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        return run_blocking(_run_of(op), _compute, op, mode, gradients, upstream)
+        run, work = _work_for(op, mode)
+        return run_blocking(run, work, op, mode, gradients, upstream)
 
     async def compute_async(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        return await run_awaiting(_run_of(op), _compute, op, mode, gradients, upstream)
+        run, work = _work_for(op, mode)
+        return await run_awaiting(run, work, op, mode, gradients, upstream)
 
     def call(self, op: Operator, arrays: Sequence[Data]) -> list[Any]:
         return run_blocking(_run_of(op), _call, op, arrays)
@@ -71,6 +77,25 @@ def _run_of(op: Operator) -> ActiveRun:
     return ActiveRun(admission_of(None), () if delegate is None else listeners_of(delegate))
 
 
+def _work_for(op: Operator, mode: ComputationMode) -> tuple[ActiveRun, Callable[..., Awaitable[Any]]]:
+    for value in op.input_tensors:
+        if type(value) is not Tensor and source_of(value):
+            chain = OperatorList([op], None, mode)
+            return ActiveRun(admission_of(None), chain.listeners), functools.partial(_last, chain)
+    return _run_of(op), _compute
+
+
+async def _last(
+    chain: OperatorList,
+    run: ActiveRun,
+    op: Operator,
+    mode: ComputationMode,
+    gradients: bool,
+    upstream: Sequence[Any] | None,
+) -> Any:
+    return (await chain.compute(run, gradients, upstream))[0]
+
+
 def _compute(
     run: ActiveRun,
     op: Operator,
@@ -78,8 +103,8 @@ def _compute(
     gradients: bool,
     upstream: Sequence[Any] | None,
 ) -> Awaitable[Any]:
-    call = OperatorCall(run, op, mode, run.listeners)
-    return call.differentiate(upstream) if gradients else call.compute()
+    call, inputs = OperatorCall(run, op, mode, run.listeners), op.input_tensors
+    return call.differentiate(inputs, upstream) if gradients else call.compute(inputs)
 
 
 def _call(run: ActiveRun, op: Operator, arrays: Sequence[Data]) -> Awaitable[list[Any]]:

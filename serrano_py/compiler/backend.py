@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from serrano_py.core.dtypes import Array, DType
     from serrano_py.core.operator import Operator
     from serrano_py.plan.plan import BoundPlan
-    from serrano_py.plan.steps import View
+    from serrano_py.plan.steps import KernelLaunch, Turn, View
 
 #: Is told the number of a launch, and the times at which it began and each from there on ended.
 Stamp = Callable[[int, Sequence[float]], Any]
@@ -34,6 +34,10 @@ class Backend(Protocol):
 
         None if its kernels are run by the pool's threads, in the host's memory.
         """
+
+    @property
+    def lower_turn(self) -> Callable[[Turn], KernelLaunch] | None:
+        """Makes the head of a loop. None if its kernels cannot be repeated without Python."""
 
     def supports(self, dtype: DType) -> bool:
         """Whether formulas can compute with `dtype`."""

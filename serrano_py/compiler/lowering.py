@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from serrano_py.compiler import naming
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.fusion import FusedNode
+from serrano_py.compiler.loops import lower_loop
 from serrano_py.compiler.trace import Trace
-from serrano_py.core import settings
+from serrano_py.core import inference, settings
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import DType
 from serrano_py.core.faults import LinkError
@@ -19,6 +20,7 @@ from serrano_py.core.operator import Operator, Primitive
 from serrano_py.core.sizes import Dims
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import GradientOperator
+from serrano_py.graph.control import ControlFlow, all_operations
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.values import is_pure
@@ -51,7 +53,7 @@ class Lowering:
     def __init__(self, trace: Trace, backend: Backend, feeds: dict[Symbol, View]) -> None:
         self.steps: list[Step] = []
         self.fast_math = trace.options.fast_math
-        self._trace, self._backend, self._views = trace, backend, dict(feeds)
+        self.trace, self.backend, self._views = trace, backend, dict(feeds)
         self._launches: list[Launch] = []
         self._writes: list[Buffer] = []
         self._derivable: set[View] = set()
@@ -63,7 +65,16 @@ class Lowering:
         self._writes.append(view.buffer)
         return view
 
-    def launch(self, launch: KernelLaunch) -> None:
+    def zeros(self, dims: Dims, dtype: DType, target: View | None = None) -> View:
+        target = target or self.allocate(dims, dtype)
+        self._compute(FormulaOperator([constant(0, dtype)], dims), [], [target])
+        return target
+
+    def adopt(self, buffers: Sequence[Buffer]) -> None:
+        """Make the buffers of a body's step this step's own."""
+        self._writes += buffers
+
+    def launch(self, launch: Launch) -> None:
         self._launches.append(launch)
 
     def dense(self, view: View) -> View:
@@ -87,7 +98,7 @@ class Lowering:
 
     def add_nodes(self, nodes: Sequence[FusedNode]) -> None:
         # Placing a slice asks the same questions of its bounds as inferring its shape did.
-        with self._trace.assumptions.active():
+        with self.trace.assumptions.active():
             self._add_nodes(nodes)
 
     def _add_nodes(self, nodes: Sequence[FusedNode]) -> None:
@@ -118,20 +129,25 @@ class Lowering:
             writer.outputs = [*others, *(NamedView(view, x, view.dtype) for x in gradient_for)]
         return view
 
+    def close_copies(self) -> None:
+        """Make a step of the copies that were asked for since the last node."""
+        if self._launches:
+            self._finish(IdentityOperator(), "Copy", "Copy", (), [])
+
     def view(self, symbol: Symbol) -> View:
         if symbol not in self._views:
-            expr = self._trace.constant_exprs.get(symbol) or self._trace.volatile[symbol]
+            expr = self.trace.constant_exprs.get(symbol) or self.trace.volatile[symbol]
             self._views[symbol] = View.whole(Home.FIXED, symbol.spec.dims, symbol.dtype, expr)
-            if symbol in self._trace.constant_exprs:
+            if symbol in self.trace.constant_exprs:
                 self._derivable.add(self._views[symbol])
         return self._views[symbol]
 
     def _pinned_source(self, node: FusedNode) -> Operation | None:
-        source = self._trace.origins.get(node.members[-1])
-        return source if source in self._trace.pinned else None
+        source = self.trace.origins.get(node.members[-1])
+        return source if source in self.trace.pinned else None
 
     def _add_pinned(self, source: Operation, nodes: list[FusedNode]) -> None:
-        inputs, outputs = self._trace.pinned[source]
+        inputs, outputs = self.trace.pinned[source]
         for node in nodes:
             self._lower(node)
         for y in outputs:
@@ -158,7 +174,7 @@ class Lowering:
         """Make a step of what lowering `node` launched, if it launched anything."""
         if not self._launches:
             return
-        origins = self._trace.origins
+        origins = self.trace.origins
         sources = list(dict.fromkeys(origins[m] for m in node.members if m in origins))
         names = tuple(source.name for source in sources)
         kinds = [source.operator._operator_kind for source in sources]
@@ -187,6 +203,7 @@ class Lowering:
         self, op: Operator, kind: str, label: str, nodes: tuple[str, ...], outputs: list[NamedView]
     ) -> Step:
         step = Step(op, kind, label, nodes, self._launches, self._writes, outputs)
+        step.awaits = any(_awaits(x.operator) for x in step.launches if isinstance(x, PythonLaunch))
         self._writers |= dict.fromkeys(self._writes, step)
         self._launches, self._writes = [], []
         self.steps.append(step)
@@ -195,14 +212,15 @@ class Lowering:
     def _lower(self, node: FusedNode) -> None:
         check_cancelled()
         op, inputs = node.operator, [self.view(x) for x in node.inputs]
-        as_written = node.members[-1] in self._trace.as_written
+        as_written = node.members[-1] in self.trace.as_written
         if isinstance(op, ViewOperator) and not as_written:
             self._views[node.outputs[0]] = self._look(op, inputs[0], node.outputs[0].spec.dims)
             return
         outputs = [self._output(op, y) for y in node.outputs]
         self._views.update(zip(node.outputs, outputs, strict=True))
         if as_written:
-            self._call_forward(op, inputs, outputs)
+            if not (isinstance(op, ControlFlow) and lower_loop(self, op, node.inputs, outputs)):
+                self._call_forward(op, inputs, outputs)
         elif isinstance(op, Assembly):
             self._assemble(op, inputs, outputs[0])
         else:
@@ -218,20 +236,20 @@ class Lowering:
 
     def _output(self, op: Operator, y: Symbol) -> View:
         """Memory for `y`, in the order that a transpose which follows will make dense."""
-        if y in self._trace.late:
+        if y in self.trace.late:
             return self.allocate((0,) * y.ndim, y.dtype, Home.LATE)
         view = self.allocate(y.spec.dims, y.dtype)
         readers = [reader.operator for reader in y.readers]
         if len(readers) == 1 and type(readers[0]) is TransposeOperator and y.ndim:
             order = readers[0].order(y.ndim)
-            if order[-1] == y.ndim - 1 and self._backend.prefers_any_order(op):
+            if order[-1] == y.ndim - 1 and self.backend.prefers_any_order(op):
                 wanted = Layout.dense(tuple(y.spec.dims[axis] for axis in order))
                 return view.laid_out(wanted.permute([order.index(a) for a in range(y.ndim)]))
         return view
 
     def _assemble(self, op: Assembly, inputs: list[View], result: View) -> None:
         if op.has_gaps:
-            self._compute(FormulaOperator([constant(0, result.dtype)], result.dims), [], [result])
+            self.zeros(result.dims, result.dtype, result)
         for x, place in zip(
             inputs, op.places(result.layout, [x.dims for x in inputs]), strict=True
         ):
@@ -240,7 +258,7 @@ class Lowering:
     def _compute(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
         launched, failure = len(self._launches), None
         try:
-            if isinstance(op, Primitive) and self._backend.lower(op, inputs, outputs, self):
+            if isinstance(op, Primitive) and self.backend.lower(op, inputs, outputs, self):
                 return
         except LinkError as error:
             failure = str(error)
@@ -255,6 +273,13 @@ class Lowering:
         fixed = _PYTHON_CALL if is_pure(op) else UNKNOWN_COST
         cost = fixed + _PYTHON_ELEMENT * elements
         self._launches.append(PythonLaunch(op, inputs, outputs, cost, failure))
+
+
+def _awaits(op: Operator) -> bool:
+    """Whether `op`, or any operator inside it, computes in an `async def`."""
+    bodies = op.bodies if isinstance(op, ControlFlow) else ()
+    inner = (each.operator for body in bodies for each in all_operations(body.operations))
+    return any(inference.is_async(each.forward) for each in (op, *inner))
 
 
 def _sources_of(trace: Trace) -> dict[Symbol, tuple[Symbol, list[Operation]]]:

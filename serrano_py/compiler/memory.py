@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +15,8 @@ from serrano_py.core.sizes import Dim
 from serrano_py.plan.steps import Buffer, Home, Step
 
 # A step takes over memory from steps that it follows anyway, so that sharing costs no
-# concurrency. Steps this far back are waited for instead: they are all but sure to have ended.
+# concurrency. Steps this far back are waited for instead: they are all but sure to have ended,
+# unless they are behind something that is awaited.
 _WINDOW = 48
 _CANDIDATES = 24
 
@@ -46,13 +49,23 @@ def arrange(steps: Sequence[Step], example: Callable[[Dim], int]) -> Dim:
     free: dict[_Slot, None] = {}
     vacated: dict[int, list[_Slot]] = defaultdict(list)
     ancestry: list[int] = []  # for each step, bit d says that it follows the step d before it
+    awaited: list[int] = []  # for each step, a bit for each awaited step that it is or follows
+    bits = (1 << number for number in itertools.count())
     for index, step in enumerate(steps):
         ancestry.append(_ancestry(index, step, ancestry))
+        follows = functools.reduce(operator.or_, map(awaited.__getitem__, step.after), 0)
+        awaited.append(follows | next(bits) if step.awaits else follows)
+
+        def has_ended(user: int, index: int = index, follows: int = follows) -> bool:
+            if index - user < _WINDOW:
+                return bool(ancestry[index] >> (index - user) & 1)
+            return not awaited[user] & ~follows
+
         for buffer in step.writes:
             if buffer.home is not Home.ARENA:
                 continue
             need = example(buffer.nbytes)
-            slot = _best_fit(free, buffer, need, index, ancestry[index])
+            slot = _best_fit(free, buffer, need, has_ended)
             if slot is None:
                 slots.append(slot := _Slot())
             free.pop(slot, None)
@@ -79,14 +92,13 @@ def _ancestry(index: int, step: Step, ancestry: list[int]) -> int:
 
 
 def _best_fit(
-    free: dict[_Slot, None], buffer: Buffer, need: int, index: int, ancestry: int
+    free: dict[_Slot, None], buffer: Buffer, need: int, has_ended: Callable[[int], bool]
 ) -> _Slot | None:
     newest, oldest = (itertools.islice(end, _CANDIDATES) for end in (reversed(free), free))
     usable = [
         slot
         for slot in (*newest, *oldest)
-        if slot.example <= 8 * need + CACHE_LINE
-        and all(index - user >= _WINDOW or ancestry >> (index - user) & 1 for user in slot.users)
+        if slot.example <= 8 * need + CACHE_LINE and all(map(has_ended, slot.users))
     ]
 
     def misfit(slot: _Slot) -> tuple[bool, bool, int]:

@@ -77,13 +77,7 @@ def _trace(
     with assumptions.active():
         for a, b in segment.namesakes:
             fits(a, b)
-        while True:
-            # An equality that turns up halfway leaves one size in two forms, so start again.
-            known = len(assumptions.known)
-            trace = Trace(segment, options, assumptions)
-            if len(assumptions.known) == known:
-                return trace
-            trace.dismantle()
+        return Trace.settled(segment, options, assumptions)
 
 
 def _remainder(segment: Segment, trace: Trace) -> Segment | None:

@@ -80,6 +80,15 @@ class Trace(Graph):
         self._pin: Operation | None = None
         self._replay(segment)
 
+    @staticmethod
+    def settled(segment: Segment, options: CompileOptions, assumptions: Assumptions) -> Trace:
+        """An equality that turns up halfway leaves one size in two forms, so this starts again."""
+        while True:
+            known, trace = len(assumptions.known), Trace(segment, options, assumptions)
+            if len(assumptions.known) == known:
+                return trace
+            trace.dismantle()
+
     def value_of(self, source: Symbol) -> Symbol | None:
         """What `source` is here; None if it is left for a later segment."""
         if source not in self.values and source.role in (Role.CONSTANT, Role.DEFAULT):

@@ -99,6 +99,11 @@ def forward_within(room: int, op: Operator, arrays: Sequence[Array]) -> list[Arr
         _room.reset(token)
 
 
+def is_async(method: Callable[..., Any]) -> bool:
+    """Whether it is an `async def`, perhaps behind decorators."""
+    return inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(inspect.unwrap(method))
+
+
 def forward(op: Operator, arrays: Sequence[Array]) -> list[Array]:
     """The NumPy form of `op`, held to what its `infer` promises."""
     specs = infer(op, [spec_of(array) for array in arrays], arrays)
@@ -113,7 +118,10 @@ def forward(op: Operator, arrays: Sequence[Array]) -> list[Array]:
         with blaming(op), np.errstate(all="ignore"):
             results = [np.asarray(result) for result in op.forward(*arrays)]
             return [r.astype(s.dtype, copy=False) for r, s in zip(results, specs, strict=True)]
-    results = op.forward(*map(read_only, arrays))
+    return as_promised(op, op.forward(*map(read_only, arrays)), specs)
+
+
+def as_promised(op: Operator, results: Any, specs: Sequence[TensorSpec]) -> list[Array]:
     with blaming(op):
         return conform(results, specs, "forward", cast=op.output_type is not None)
 
@@ -125,6 +133,9 @@ def _known_bytes(spec: TensorSpec) -> int:
 
 def conform(results: Any, specs: Sequence[TensorSpec], source: str, cast: bool) -> list[Array]:
     """What a user's method returned, as arrays of the promised shapes and types."""
+    if inspect.iscoroutine(results):
+        results.close()
+        raise InputError(f"{source} is a plain def that returned a coroutine: make it an async def.")
     if not isinstance(results, list | tuple) or len(results) != len(specs):
         came = len(results) if isinstance(results, list | tuple) else type(results).__name__
         raise InputError(f"{source} must return a list of {len(specs)} arrays, not {came}.")

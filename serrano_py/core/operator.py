@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import is_
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, overload
 
 import numpy as np
 
-from serrano_py.core import inference, settings
+from serrano_py.core import chains, inference, settings
 from serrano_py.core.annotations import T, TensorLike
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, DType, as_dtype
@@ -98,14 +98,14 @@ class Operator:
         """The outputs' specs from the inputs' specs. Raise `InputError` for what does not fit."""
         raise ModelError(f"{inference.title(self)} defines no infer method.")
 
-    def forward(self, *inputs: Any, **_: Any) -> list[Array]:
-        """The outputs from the inputs, which are read-only NumPy arrays."""
+    def forward(self, *inputs: Any, **_: Any) -> Any:
+        """A list of the outputs from the inputs, which are read-only arrays. It may be async."""
         raise ModelError(f"{inference.title(self)} defines no forward method.")
 
     def backward(
         self, inputs: list[Array], outputs: list[Array], upstream: list[Array]
-    ) -> Sequence[Array | None]:
-        """A gradient, or None, for each input, on arrays. It gives first derivatives only."""
+    ) -> Any:
+        """A gradient or None for each input, on arrays: first derivatives only. It may be async."""
         raise ModelError(f"{inference.title(self)} has no gradient.")
 
     def gradient(
@@ -173,15 +173,15 @@ class Operator:
         self._output_type = None if dtype is None else as_dtype(dtype)
 
     @property
-    def input_tensors(self) -> list[Tensor]:
-        """What `compute` and `grad_compute` read."""
+    def input_tensors(self) -> list[Any]:
+        """What `compute` and `grad_compute` read: tensors, and operators that they compute first."""
         if self._input_tensors is None:
             self._input_tensors = []
         return self._input_tensors
 
     @input_tensors.setter
     def input_tensors(self, tensors: Iterable[Any] | None) -> None:
-        self._input_tensors = self._as_tensors(tensors)
+        self._input_tensors = self._as_tensors(tensors, chains.source_of)
 
     @property
     def output_tensors(self) -> list[Tensor]:
@@ -194,11 +194,11 @@ class Operator:
     def output_tensors(self, tensors: Iterable[Any] | None) -> None:
         self._output_tensors, self._result_tensors = self._as_tensors(tensors), ()
 
-    def _as_tensors(self, values: Iterable[Any] | None) -> list[Tensor]:
+    def _as_tensors(self, values: Iterable[Any] | None, keep: Callable[[Any], object] = lambda _: False) -> list[Any]:
         with inference.blaming(self):
-            if isinstance(values, np.ndarray | Tensor):
+            if isinstance(values, np.ndarray | Tensor | Operator | chains.OperatorOutput):
                 raise InputError("input_tensors and output_tensors are lists: write [tensor].")
-            return [v if isinstance(v, Tensor) else Tensor(v) for v in values or ()]
+            return [v if isinstance(v, Tensor) or keep(v) else Tensor(v) for v in values or ()]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) and name in settings.setting_names(type(self)):
@@ -212,6 +212,12 @@ class Operator:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
     # What it does.
+
+    def output(self, index: int) -> chains.OperatorOutput:
+        """One of its results, to give to another operator as an input."""
+        if not isinstance(index, int | np.integer):
+            raise InputError(f"{inference.title(self)}: an output has a number, not {index!r}.")
+        return chains.OperatorOutput(self, int(index))
 
     def output_shape(self, shapes: Sequence[ShapeLike]) -> list[Shape] | None:
         """The shapes of the outputs for inputs of these shapes, or None if they do not fit."""
@@ -228,8 +234,7 @@ class Operator:
     def input_output_tensors_check(self) -> Check:
         """`(True, "")` if `compute` accepts the operator's tensors, else `(False, why)`."""
         try:
-            arrays = [as_data(tensor) for tensor in self.input_tensors]
-            specs = inference.infer(self, [inference.spec_of(a) for a in arrays], arrays)
+            specs = inference.infer(self, *chains.input_specs(self))
             if supplied := supplied_outputs(self):
                 inference.check_outputs(self, [as_data(tensor) for tensor in supplied], specs)
         except ValueError as error:

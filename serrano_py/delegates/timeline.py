@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from serrano_py.core.text import printable
-from serrano_py.runs.run import StepRecord
+from serrano_py.runs.run import AWAITED, StepRecord
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +27,7 @@ def lanes_of(records: Sequence[StepRecord]) -> dict[str, list[StepRecord]]:
     """A lane for each thread, in which no two steps overlap, as trace viewers require.
 
     A thread may begin a step while others are still finishing its last. Then it has more lanes.
-    A step that runs shared is there once.
+    A step that runs shared is there once, and those that were awaited have lanes of their own.
     """
     threads: dict[int, list[list[StepRecord]]] = defaultdict(list)
     shared: set[tuple[str, float]] = set()
@@ -41,9 +41,11 @@ def lanes_of(records: Sequence[StepRecord]) -> dict[str, list[StepRecord]]:
         if lane is None:
             lanes.append(lane := [])
         lane.append(record)
+    waits = threads.pop(AWAITED, [])
+    named = {f"thread {number}": lanes for number, lanes in enumerate(threads.values(), 1)}
     return {
-        f"thread {number}" + f" ({index + 1})" * bool(index): lane
-        for number, lanes in enumerate(threads.values(), 1)
+        name + f" ({index + 1})" * bool(index): lane
+        for name, lanes in (named | {"awaited": waits}).items()
         for index, lane in enumerate(lanes)
     }
 

@@ -60,10 +60,11 @@ async def execute(
         # Wait for room, unless the work takes less time than waking a thread.
         at_once = bound.cost < plan.backend.brief and run.may_block
         batches = queue_for(run, plans, bound) if is_model and not at_once else None
+        schedule = schedule_of(plan, watch)
         if at_once:
             run.begin()
         else:
-            await run.admit(bound.nbytes, batches is not None)
+            await run.admit(bound.nbytes, batches is not None, bool(schedule.awaited_steps))
         if before_work is not None:
             if not at_once and not run.on_pool:
                 await run.to_pool()
@@ -71,7 +72,6 @@ async def execute(
             before_work = None
 
         # Run its steps. A shape that depends on data leaves the rest for another segment.
-        schedule = schedule_of(plan, watch)
         plan_run = (PoolRun if on_cpu else QueueRun)(run, bound, schedule, values)
         if batches is not None:
             plan_run.batches = batches

@@ -9,7 +9,7 @@ from serrano_py.executor.schedule import Schedule
 from serrano_py.jit.abi import TaskState
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import PythonLaunch, Step
-from serrano_py.runs.run import ON_CPU, StepRecord
+from serrano_py.runs.run import AWAITED, ON_CPU, StepRecord
 
 TASK_STATE = np.dtype(TaskState)
 
@@ -40,7 +40,9 @@ class PlanLog:
         ends = self.tasks["end"][self._schedule.ends].tolist()  # first, so that each has its start
         firsts = self.tasks[self._schedule.starts]
         sharers = np.maximum(self.tasks["sharers"][self._schedule.ends], 1).tolist()
-        columns = firsts["thread"].view(np.uint64).tolist(), firsts["start"].tolist(), ends, sharers
+        threads = firsts["thread"].view(np.uint64)
+        threads[self._schedule.awaited_steps] = AWAITED
+        columns = threads.tolist(), firsts["start"].tolist(), ends, sharers
         return [
             StepRecord(run_id, s.label, self._kind(s), s.nodes, by, start / 1e9, end / 1e9, batch)
             for s, by, start, end, batch in zip(self._bound.plan.steps, *columns, strict=True)

@@ -10,9 +10,10 @@ import numpy as np
 from serrano_py.core import inference, settings
 from serrano_py.core.containers import unboxed
 from serrano_py.core.device_arrays import Data, DeviceArray
-from serrano_py.core.dtypes import Array, dense
+from serrano_py.core.dtypes import Array, dense, read_only
 from serrano_py.core.errors import InputError
 from serrano_py.core.faults import Fault
+from serrano_py.core.operator import Operator
 from serrano_py.core.tensor import Tensor
 from serrano_py.executor.logs import PlanLog
 from serrano_py.executor.schedule import Edge, Schedule, Watch
@@ -114,7 +115,10 @@ class PlanRun:
                 inputs = [array.copy() for array in inputs]
             if isinstance(op, RandomOperator):
                 op = settings.replace(op, latest_draw=self._values.get(DRAW))
-            results = self._run.call(inference.forward_within, self._room(launch), op, inputs)
+            if self.schedule.awaited_steps and inference.is_async(op.forward):
+                results = await self._await_forward(op, inputs)
+            else:
+                results = self._run.call(inference.forward_within, self._room(launch), op, inputs)
         for view, result in zip(launch.outputs, results, strict=True):
             if view.buffer.home is Home.LATE and isinstance(result, DeviceArray):
                 self._write(view, result.copy())
@@ -128,6 +132,18 @@ class PlanRun:
                     f"{inference.title(op)}: infer promised the shape {bound.shape(view)},"
                     f" and forward gave {result.shape}."
                 )
+
+    async def _await_forward(self, op: Operator, inputs: list[Array]) -> list[Array]:
+        """Only the `async def` itself runs on the event loop."""
+        run, results = self._run, []
+        specs = run.call(inference.infer, op, [*map(inference.spec_of, inputs)], inputs)
+
+        async def forward() -> None:
+            results.append(await op.forward(*map(read_only, inputs)))
+
+        await run.call_on_loop(forward)
+        await run.to_pool()
+        return inference.as_promised(op, results.pop(), specs)
 
     def _room(self, launch: PythonLaunch) -> int:
         """The bytes that a NumPy form may return. One whose size the plan lacks is copied too."""

@@ -83,8 +83,8 @@ class PoolRun(PlanRun):
     def _stays_here(self, at_once: bool) -> bool:
         """Whether the thread in hand should walk the plan alone."""
         run, schedule, plan = self._run, self.schedule, self._bound.plan
-        if run.inline:
-            return True
+        if run.inline or schedule.awaited_steps:
+            return not schedule.awaited_steps
         if schedule.steers or (run.awaits and schedule.has_edges):
             return False  # its tasks may have to wait
         if at_once or self._bound.cost < plan.backend.brief:

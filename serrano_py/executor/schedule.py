@@ -54,6 +54,7 @@ class Schedule:
             last.append(len(self.actions) - 1)
         works = [action.work for action in self.actions]
         self.untimed = [*map(_is_untimed, works)]
+        self.awaited_steps = [index for index, step in enumerate(plan.steps) if step.awaits]
         self.has_edges = any(isinstance(work, Edge) for work in works)
         self.calls_python = any(isinstance(work, PythonLaunch) for work in works)
         self.steers = any(
@@ -72,6 +73,13 @@ class Schedule:
             waits[first[index]] = len(plan.steps[index].after)
             for before in plan.steps[index].after:
                 successors[last[before]].append(first[index])
+        numbers = {work: index for index, work in enumerate(works)}
+        exits = {}
+        for end, work in enumerate(works):
+            if isinstance(work, KernelLaunch) and work.closes is not None:
+                head = numbers[work.closes]
+                successors[end - 1], exits[head] = [head], end
+
         offsets = dict(zip(plan.launches, plan.offsets, strict=True))
         shared = {self.launches[number]: offset for number, offset in plan.shared_offsets.items()}
         tasks, lists = (Task * len(works))(), list[int]()
@@ -84,6 +92,7 @@ class Schedule:
                 waits=waits[index],
                 first_successor=start + len(lists),
                 end_successor=start + len(lists) + len(successors[index]),
+                exit=exits.get(index, 0),
                 glued=work is Edge.END or (index > 0 and works[index - 1] is Edge.BEGIN),
             )
             lists += successors[index]

@@ -115,7 +115,9 @@ def _through(operation: Operation, upstream: list[Symbol], usage: Usage) -> Grad
     by_arrays = not settings.is_ours(op.backward)
     if not by_arrays and op.computation_delegate is None and not follows_call(op):
         return _by_rule(op, inputs, outputs, upstream, usage)
-    kind = BackwardOperator if by_arrays else RuleOperator
+    kind: type[GradientOperator] = RuleOperator
+    if by_arrays:
+        kind = AwaitedBackwardOperator if inference.is_async(op.backward) else BackwardOperator
     whole = kind(op, len(inputs), computation_delegate=op.computation_delegate)
     grads = iter(operation.graph.add(whole, inputs + outputs + upstream, f"{operation.name}.grad"))
     return [next(grads) if is_float(x.dtype) else None for x in inputs]
@@ -218,7 +220,9 @@ class BackwardOperator(GradientOperator):
 
     def forward(self, *values: Array) -> list[Array]:
         inputs, outputs, upstream = self.split([read_only(value) for value in values])
-        grads = self.primal.backward(inputs, outputs, upstream)
+        return self._conformed(self.primal.backward(inputs, outputs, upstream), inputs)
+
+    def _conformed(self, grads: Any, inputs: list[Array]) -> list[Array]:
         _check_count(grads, len(inputs), "backward")
         pairs = [(x, g) for x, g in zip(inputs, grads, strict=True) if is_float(x.dtype)]
         results = [np.zeros_like(x) if g is None else _summed_to(g, x.shape) for x, g in pairs]
@@ -231,6 +235,16 @@ class BackwardOperator(GradientOperator):
             f"{inference.title(self.primal)} has no second derivative: its backward method works"
             " on arrays. Define gradient, on symbols, instead."
         )
+
+
+class AwaitedBackwardOperator(BackwardOperator):
+    """One that is an `async def`."""
+
+    async def forward(self, *values: Array) -> list[Array]:  # type: ignore[override]
+        inputs, outputs, upstream = self.split(values)
+        grads = await self.primal.backward(inputs, outputs, upstream)
+        with inference.blaming(self):
+            return self._conformed(grads, inputs)
 
 
 def _summed_to(g: Any, shape: tuple[int, ...]) -> Array:

@@ -84,7 +84,7 @@ class RunState(ctypes.Structure):
         "sharing",  # one more than the task that is its part in the batch's step, or 0
         "passed",  # how many of its tasks have been parked and let go
         "open_tiles",
-        "remaining",  # tasks that have not ended
+        "remaining",  # tasks that are ready and have not ended
         "active",  # tiles that are claimed and not settled
         "untimed",  # how many of those two kinds of tile may take any time
         "served",  # nanoseconds of threads' time, on the pool's clock
@@ -118,6 +118,7 @@ class Task(ctypes.Structure):
         "waits",  # for how many tasks
         "first_successor",  # with `end_successor`: a range of words in the schedule
         "end_successor",
+        "exit",  # for the head of a loop: the task that follows when it is over
         "glued",  # whether the thread that makes it ready goes on to it at once
     )
 

@@ -10,6 +10,7 @@ import onnx
 
 from serrano_py.core import inference, settings
 from serrano_py.core.dtypes import FLOAT32, INT64, DType
+from serrano_py.core.chains import input_specs
 from serrano_py.core.errors import InputError, ModelError, SerranoError
 from serrano_py.core.operator import Operator, detached, label_of
 from serrano_py.core.specs import TensorSpec, unknown
@@ -83,7 +84,7 @@ def _read_back(
 
 def export_proto(op: Operator) -> onnx.NodeProto:
     """Without input tensors to go by, the inputs are taken to be float32."""
-    specs = [inference.spec_of(as_data(tensor)) for tensor in op.input_tensors] or _likely_specs(op)
+    specs = input_specs(op)[0] or _likely_specs(op)
     op = storable(detached(op), [spec.dtype for spec in specs])
     inputs, count = [f"input_{index}" for index in range(len(specs))], 1
     with contextlib.suppress(SerranoError):

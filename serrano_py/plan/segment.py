@@ -57,11 +57,11 @@ class Segment:
     fixed: Mapping[Symbol, ConstantExpr] = field(default_factory=dict)
 
 
-def whole(outputs: Sequence[Symbol]) -> Segment:
-    """The first segment of all that a graph's `outputs` need."""
-    operations = ancestors(outputs)
+def whole(outputs: Sequence[Symbol], known: Sequence[Symbol] = ()) -> Segment:
+    """The first segment of all that a graph's `outputs` need, if it is fed the `known` values too."""
+    operations = ancestors(outputs, set(known))
     read = {*outputs, *(x for operation in operations for x in operation.inputs)}
-    fed = [x for x in outputs[0].graph.inputs.values() if x in read] if outputs else []
+    fed = [x for x in (*outputs[0].graph.inputs.values(), *known) if x in read] if outputs else []
     return _first(operations, fed, outputs)
 
 

@@ -94,6 +94,22 @@ class Code(Protocol):
 Word: TypeAlias = Dim | Buffer | View | Code
 
 
+class Turn(NamedTuple):
+    """What a loop's head does between two turns. Each pair is a source and a target, both dense."""
+
+    #: The turns that have begun, and the most that there are: a length, or a tensor.
+    count: View
+    limit: Dim | View
+    carried: Sequence[tuple[View, View]]
+    #: The last turn's place in each target, and the next turn's in each source.
+    stacked: Sequence[tuple[View, View]] = ()
+    sliced: Sequence[tuple[View, View]] = ()
+    reverse: bool = False
+    #: Where the body reads the turn's number; and a bool that ends the loop if it is false.
+    number: View | None = None
+    condition: View | None = None
+
+
 class SharedLaunch(NamedTuple):
     """A product as a batch of runs does it: each tile is some of `weight` by the rows of all."""
 
@@ -116,6 +132,11 @@ class KernelLaunch:
     #: Roughly the processor cycles of all tiles together.
     cost: Dim
     shared: SharedLaunch | None = None
+    #: Whether it only packs a product's operand, which a loop that does not change it does once.
+    is_packing: bool = False
+    #: If this is the end of a loop: the loop's head. The launch before this one goes back to the
+    #: head, and the head comes here when it says that the loop is over.
+    closes: KernelLaunch | None = None
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -155,6 +176,8 @@ class Step:
     #: The buffers that it allocates and writes.
     writes: list[Buffer]
     outputs: Sequence[NamedView]
+    #: Whether it has an `async def` to wait for, which may take any time and holds no thread.
+    awaits: bool = False
     #: Whether it is a gradient's work.
     is_backward: bool = False
     #: The graph's node, if the step is exactly that node; and then the node's inputs.

@@ -1,7 +1,7 @@
 """Which runs of a model go through it together, and when.
 
 A run that finds room starts at once, and those who find none make up the next batch. There is room
-for two batches, since one fills the gaps in which the other's threads wait for memory or each other.
+for two batches, since each fills the gaps in which the threads of the other have to wait.
 
 Streams that come back for their next step would then settle into small batches that take turns for
 ever: each is under way when another returns. So while callers are seen to come back, a small batch

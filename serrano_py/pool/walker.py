@@ -147,7 +147,7 @@ class _WalkerWriter:
 
     def settle(self, address: Value, task: Value) -> None:
         self._lock()
-        has_retired = self._call("count_tile", address, task, self._now())
+        has_retired = self._call("count_tile", address, task, self._now(), self.fn.size(0))
         self._advance_batch(RunRecord(address))
         self._return(has_retired)
 
@@ -249,7 +249,7 @@ class _WalkerWriter:
         run.progress = address + ctypes.sizeof(RunState)
         run.ready = run.progress + count * ctypes.sizeof(TaskState)
         run.parked = run.ready + count * INT64.itemsize
-        run.next, run.served, run.remaining, pool.runs = pool.runs, pool.clock, count, address
+        run.next, run.served, pool.runs = pool.runs, pool.clock, address
         with fn.when(run.batch != 0):
             batch = Record(BatchState, run.batch)
             run.next_member, batch.members = batch.members, address
@@ -265,16 +265,16 @@ class _WalkerWriter:
         worker.retired = 0
         for claim in claims_of(fn, worker):
             run = RunRecord(claim.run)
-            with fn.when((claim.fault != 0) & (run.stopped == 0)):
+            with fn.when((claim.fault > 0) & (run.stopped == 0)):
                 run.fault, run.fault_task = claim.fault, claim.task
                 run.bad_index, run.bad_length = worker.bad_index, worker.bad_length
                 self._stop(run)
-            with fn.when(self._call("count_tile", run.address, claim.task, now) != 0):
+            with fn.when(self._call("count_tile", run.address, claim.task, now, claim.fault) != 0):
                 run.next, worker.retired = worker.retired, run.address
         worker.claimed = 0
         self._advance_batch(RunRecord(worker.run))
 
-    def count_tile(self, address: Value, task: Value, now: Value) -> None:
+    def count_tile(self, address: Value, task: Value, now: Value, fault: Value) -> None:
         """Count one tile of `task` as done. Returns whether that retired the run."""
         fn, run = self.fn, RunRecord(address)
         state, spec = run.state_of(task), run.task(task)
@@ -284,7 +284,11 @@ class _WalkerWriter:
             with fn.when(state.done == state.tiles):
                 state.end, run.remaining = now, run.remaining - 1
                 run.sharing = fn.select(run.sharing == task + 1, 0, run.sharing)
-                for index in fn.range(spec.first_successor, spec.end_successor):
+                is_over = fault == Fault.LOOP_IS_OVER
+                with fn.when(is_over):
+                    rendezvous.park_or_open(fn, self.pool, run, spec.exit)
+                end = fn.select(is_over, 0, spec.end_successor)
+                for index in fn.range(spec.first_successor, end):
                     successor = run.schedule.pointer(INT64)[index]
                     waiting = run.state_of(successor)
                     waiting.add(arrived=1)

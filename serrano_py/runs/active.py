@@ -20,6 +20,7 @@ from serrano_py.runs.dispatch import CallbackLocks, tell
 from serrano_py.runs.driver import Driver, Once, suspend
 from serrano_py.runs.gates import Gate, Ticket
 from serrano_py.runs.listeners import RUN_BEGIN, RUN_END, RUN_PROGRESS, Listener
+from serrano_py.runs.loops import call_on_own_loop
 from serrano_py.runs.run import Run
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Caller:
 
     def call_on_loop(self, call: Callable[[], Awaitable[None]], scope: RunScope, done: Job) -> None:
         """Await `call()` until it ends or `scope` is stopped. What it raises stops the run."""
-        raise AssertionError("An async def is refused before a run without a loop begins.")
+        call_on_own_loop(call, scope, scope.run.context.copy(), done)
 
     def work_will_start(self) -> None:
         """The last moment at which stopping the run prevents all of its work."""
@@ -87,8 +88,8 @@ class ActiveRun:
     stopped = False
     #: Whether its work has ended. Its last callbacks come after that.
     over = False
-    #: Whether its work may have to wait for the event loop.
-    awaits = False
+    #: Whether a lock-step callback is an `async def`; and whether that or an operator is.
+    awaits = needs_loop = False
     _result: Any = None
 
     def __init__(
@@ -102,9 +103,9 @@ class ActiveRun:
         self.view = Run()
         self.admission, self.listeners, self.node_listeners = admission, listeners, node_listeners
         if listeners or node_listeners:
-            self.awaits = any(each.awaits for each in (*listeners, *node_listeners))
+            self.awaits = self.needs_loop = any(each.awaits for each in (*listeners, *node_listeners))
             self.callback_locks = CallbackLocks()
-        self._context = contextvars.copy_context()
+        self.context = contextvars.copy_context()
         scope = current_run.get()
         #: Where this call was made, if that was in another run's operator or delegate.
         self.parent = scope if isinstance(scope, RunScope) and not scope.run.over else None
@@ -248,7 +249,7 @@ class ActiveRun:
         self, function: Callable[..., Result], *arguments: Any, shielded: bool = False
     ) -> Result:
         """A user's code, in the caller's context. A copy, since one context serves one thread."""
-        context = self._context.copy()
+        context = self.context.copy()
         context.run(current_run.set, RunScope(self, shielded))
         return context.run(function, *arguments)
 
@@ -261,12 +262,16 @@ class ActiveRun:
 
     # For its work: taking its turn.
 
-    async def admit(self, nbytes: int, is_batched: bool = False) -> None:
-        """Wait until there is room for a run of this size. Only the first call does anything."""
+    async def admit(self, nbytes: int, is_batched: bool = False, awaits: bool = False) -> None:
+        """Wait until there is room for a run of this size, unless it has been admitted.
+
+        `awaits` says that the work has an operator's `async def` to wait for.
+        """
+        self.needs_loop |= awaits
         if self.view.start is None:
             # A run never queues behind one that is waiting for it, as a nested run's parent is.
             if self.parent is None and not self.inline and not self._blocked_runs():
-                await self._pass(self.admission.lane(nbytes, is_batched), nbytes)
+                await self._pass(self.admission.lane(nbytes, is_batched, awaits), nbytes)
             if not self.may_block and not self.admission.pool.is_serving:
                 await self.to_pool()  # or the event loop would wait for the walker's compile
             self.begin()
@@ -285,7 +290,7 @@ class ActiveRun:
         if any(run._holds(gate) for run in self._blocked_runs()):
             raise InputError(
                 "This call would block the event loop while it waits for its turn after a run"
-                " whose async delegate needs that loop: use the method that ends in _async."
+                " whose async delegate or operator needs that loop: use the method that ends in _async."
             )
         await self._pass(gate, 0)
 
@@ -299,7 +304,7 @@ class ActiveRun:
 
     def needs_loop_on(self, thread: int) -> bool:
         """Whether the work may never end while `thread` is blocked."""
-        return self.awaits and self.caller.loop_thread == thread
+        return self.needs_loop and self.caller.loop_thread == thread
 
     async def _pass(self, gate: Gate, weight: int) -> None:
         ticket = Ticket(weight)

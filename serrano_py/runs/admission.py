@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import sys
 import threading
 import weakref
 from concurrent.futures import CancelledError
@@ -51,9 +52,13 @@ class Admission:
         self._batched = Gate(
             _BATCHED_RUNS_PER_WORKER * self.workers, 2 * BATCHED_RUN_BYTES * self.workers
         )
+        # A run that waits for its operators takes memory, and nothing else that is scarce.
+        self._awaiting = Gate(sys.maxsize, 4 * BATCHED_RUN_BYTES * self.workers)
         self._large = Gate(max(self.workers, 2))
 
-    def lane(self, nbytes: int, is_batched: bool) -> Gate:
+    def lane(self, nbytes: int, is_batched: bool, awaits: bool) -> Gate:
+        if awaits and nbytes <= BATCHED_RUN_BYTES:
+            return self._awaiting
         if is_batched:
             return self._batched
         return self._small if nbytes <= _SMALL_RUN_BYTES else self._large
@@ -93,11 +98,7 @@ class Admission:
     def close(self, cancel: bool) -> None:
         if current_pool() is self.pool or self._is_within_a_run(current_run.get()):
             raise SerranoError("A scheduler cannot be closed from within one of its own runs.")
-        if self.runs_that_need(threading.get_ident()):
-            raise SerranoError(
-                "Closing would block the event loop that pending runs need for their async"
-                " delegates: await those runs first, or call close in another thread."
-            )
+        self._check_loop_is_spared()
         with self._changed:
             self._closed = True
         try:
@@ -108,10 +109,18 @@ class Admission:
             raise
         self.pool.shut_down(wait=True)
 
+    def _check_loop_is_spared(self) -> None:
+        if self.runs_that_need(threading.get_ident()):
+            raise SerranoError(
+                "Closing would block the event loop that pending runs need for their async"
+                " delegates or operators: await those runs first, or use close_async."
+            )
+
     def _drain(self, cancel: bool) -> None:
         if cancel:
             self._stop_all("The scheduler was closed.")
         while self.pending:
+            self._check_loop_is_spared()  # a run that was being planned may have found that it does
             with self._changed:
                 self._changed.wait_for(lambda: not self._runs, timeout=0.05)
 

@@ -28,6 +28,7 @@ from serrano_py.runs.active import (
 )
 from serrano_py.runs.driver import Once
 from serrano_py.runs.listeners import RUN_PROGRESS, callbacks
+from serrano_py.runs.loops import await_call
 
 _A_YEAR = 365 * 24 * 3600
 
@@ -152,36 +153,20 @@ class _AwaitingCaller(Caller):
         try:
             await function()
         except BaseException as interruption:
-            self._check_alive(interruption)
+            if self._gone or isinstance(interruption, GeneratorExit):
+                self._abandon()  # the task is being destroyed, and can await nothing more
+                raise
             is_first, self._cancelled = not self._cancelled, True
             self._run.stop(interruption, overrides=is_first)
 
     async def _make_call(self) -> None:
-        """Only the run cancels this task: its caller's cancellation comes by way of that."""
         if not self._calls:
             return
         call, scope, done = self._calls.popleft()
-        cancel_scope, token = anyio.CancelScope(shield=True), current_run.set(scope)
-
-        def interrupt() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._call_soon(cancel_scope.cancel)
-
         try:
-            with cancel_scope:
-                if not scope.shielded:
-                    self._run.attach(interrupt)
-                await call()
-        except BaseException as error:
-            self._check_alive(error)
-            self._run.stop(error)
-        self._run.detach(interrupt)
-        self._unfinished.discard(done)
-        current_run.reset(token)
-        done()
-
-    def _check_alive(self, error: BaseException) -> None:
-        """Raise `error` again if the task is being destroyed, and can await nothing more."""
-        if self._gone or isinstance(error, GeneratorExit):
+            await await_call(call, scope, self._call_soon)
+        except GeneratorExit:
             self._abandon()
-            raise error
+            raise
+        self._unfinished.discard(done)
+        done()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 from serrano_py.pool.threads import blocking
-from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.active import PROGRESS_INTERVAL, ActiveRun
 
 _under_way: dict[Hashable, Future[None]] = {}
 if hasattr(os, "register_at_fork"):  # their threads are not in the child
@@ -26,6 +26,11 @@ async def build(
     """
     await run.leave_loop()
     other = _under_way.setdefault(key, own := Future[None]())
+    if other is not own and run.inline:  # it may be in the middle of a walk, which cannot pause
+        with blocking():
+            while not wait([other], PROGRESS_INTERVAL).done:
+                run.check()
+        return
     if other is not own:
         post = run.post if run.caller.free_thread is None else run.caller.post
         await run.wait(lambda wake: other.add_done_callback(lambda _: post(wake)))

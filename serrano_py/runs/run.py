@@ -10,6 +10,8 @@ _ids = itertools.count(1)
 
 #: In a run on a GPU: the kinds of the records of copies, and the end of the kind of a CPU's step.
 TO_GPU, TO_CPU, ON_CPU = "Copy to GPU", "Copy to CPU", " on CPU"
+#: The thread of a step that was awaited, and so held none.
+AWAITED = 0
 
 
 class StepRecord(NamedTuple):
@@ -20,7 +22,8 @@ class StepRecord(NamedTuple):
     kind: str
     #: The names of the graph's nodes that the step computed.
     nodes: tuple[str, ...]
-    #: The `threading.get_ident()` of the thread that began it. Others may have helped.
+    #: The `threading.get_ident()` of the thread that began it. Others may have helped. 0 if it
+    #: was awaited.
     thread: int
     start: float
     end: float

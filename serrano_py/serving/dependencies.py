@@ -1,4 +1,4 @@
-"""Which operators of a list read what others write, going by their tensors' memory."""
+"""Which operators of a list read what others write: as inputs, or by their tensors' memory."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from serrano_py.core.chains import sources_of
 from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
@@ -31,9 +32,20 @@ class Link(NamedTuple):
 class Dependencies:
     def __init__(self, operators: Sequence[ComputableOperator]) -> None:
         self._operators = operators
-        reads = [[as_data(x) for x in op.input_tensors] for op in operators]
+        numbers = {id(op): index for index, op in enumerate(operators)}
+        #: For each operator, by their places: the inputs that are operators, with their indices.
+        self.sources = [
+            {place: (numbers[id(source.operator)], source) for place, source in sources_of(op)}
+            for op in operators
+        ]
+        reads = [
+            {place: as_data(x) for place, x in enumerate(op.input_tensors) if place not in sources}
+            for op, sources in zip(operators, self.sources, strict=True)
+        ]
+        #: The bytes that each reads, as far as that is known, for a measure of its work.
+        self.sizes = [1 + sum(x.nbytes for x in arrays.values()) for arrays in reads]
         writes = [[as_data(y) for y in op.output_tensors] for op in operators]
-        region = _regions([array for arrays in (*reads, *writes) for array in arrays])
+        region = _regions([array for arrays in (*map(dict.values, reads), *writes) for array in arrays])
         self._written: dict[int, list[tuple[Data, int, int]]] = defaultdict(list)
         for index, arrays in enumerate(writes):
             for output, array in enumerate(arrays):
@@ -43,7 +55,7 @@ class Dependencies:
         self.links = [
             [
                 Link(place, writer, output if array is other else None)
-                for place, array in enumerate(arrays)
+                for place, array in arrays.items()
                 for other, writer, output in self._written[region[id(array)]]
                 if array is other or (in_place[writer] and _overlap(array, other))
             ]
@@ -51,7 +63,8 @@ class Dependencies:
         ]
 
     def writers_for(self, reader: int) -> set[int]:
-        return {link.writer for link in self.links[reader]} - {reader}
+        by_memory = {link.writer for link in self.links[reader]} - {reader}
+        return by_memory.union(writer for writer, _ in self.sources[reader].values())
 
     def overwrites_input(self, index: int) -> bool:
         return any(link.writer == index for link in self.links[index])

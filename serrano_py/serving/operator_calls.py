@@ -15,10 +15,12 @@ from serrano_py.core.dtypes import dense, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, leave_results, supplied_outputs
+from serrano_py.core.protocols import ComputableOperator
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import Tensor, as_array, as_data, claim
 from serrano_py.executor.execute import execute
 from serrano_py.executor.feeds import converted_at
+from serrano_py.graph.values import is_pure
 from serrano_py.operators.random import RandomOperator
 from serrano_py.plan.segment import DRAW
 from serrano_py.runs.active import ActiveRun
@@ -48,9 +50,9 @@ class OperatorCall:
             self._log = OperatorLog(op.operator_label, op._operator_kind, share)
             logs_of(run.view).append(self._log)
 
-    async def compute(self) -> list[Tensor]:
+    async def compute(self, inputs: Sequence[Any]) -> list[Tensor]:
         op = self._op
-        arrays = self._arrays(op.input_tensors)
+        arrays = self._arrays(inputs)
         if not (supplied := supplied_outputs(op)):
             return await self._execute(arrays, None, self._leave)
         await self._take_over([*arrays, *supplied])
@@ -77,12 +79,15 @@ class OperatorCall:
         tensors = await self._execute(self._arrays(arrays), None, lambda rs: [*map(Tensor, rs)])
         return [exported(as_data(tensor)) for tensor in tensors]
 
-    async def differentiate(self, upstream: Sequence[Any] | None) -> dict[str, Tensor]:
+    async def differentiate(
+        self, inputs: Sequence[Any], upstream: Sequence[Any] | None, outputs: Sequence[Tensor] = ()
+    ) -> dict[str, Tensor]:
+        """Given the `outputs`, a user's `forward` is not called again."""
         op = self._op
         with inference.blaming(op):
-            tensors, slots = _distinct(
-                [t if isinstance(t, Tensor) else Tensor(t) for t in op.input_tensors]
-            )
+            by_place = gradient_keys(inputs)
+        tensors = {key: Tensor(x) for key, x in zip(by_place, inputs, strict=True)}
+        slots = tuple(map({key: slot for slot, key in enumerate(tensors)}.__getitem__, by_place))
         arrays = self._arrays(list(tensors.values()))
         given = [arrays[slot] for slot in slots]
         await self._take_over([*arrays, *(upstream if isinstance(upstream, list | tuple) else ())])
@@ -98,7 +103,9 @@ class OperatorCall:
         def land(results: list[Data]) -> dict[str, Tensor]:
             return {key: Tensor(result, key) for key, result in zip(keys, results, strict=True)}
 
-        return await self._execute(arrays, Differentiation(slots, upstream is not None), land)
+        known = [] if is_pure(op) else self._arrays(outputs)
+        how = Differentiation(slots, upstream is not None, len(known))
+        return await self._execute([*arrays, *known], how, land)
 
     def _arrays(self, tensors: Sequence[Any]) -> list[Data]:
         try:
@@ -148,20 +155,48 @@ class OperatorCall:
                 program.graph.dismantle()
 
 
-def _distinct(tensors: Sequence[Tensor]) -> tuple[dict[str, Tensor], tuple[int, ...]]:
-    """The different tensors by their gradients' keys, and which of them each input is."""
+class ForeignCall:
+    """The same of an operator that has only the protocol in common with ours."""
+
+    def __init__(
+        self,
+        run: ActiveRun,
+        op: ComputableOperator,
+        mode: ComputationMode,
+        listeners: Sequence[Listener],
+        share: float,
+    ) -> None:
+        self._run, self._op, self._mode = run, op, mode
+        self._listeners = [x for x in listeners if x.delegate is not op.computation_delegate]
+        self._log = OperatorLog(op.operator_label, type(op).__name__, share)
+        logs_of(run.view).append(self._log)
+
+    async def compute(self, inputs: Sequence[Any]) -> list[Tensor]:
+        return await self._call(False, self._op.compute)
+
+    async def differentiate(
+        self, inputs: Sequence[Any], upstream: Sequence[Any] | None, outputs: Sequence[Tensor] = ()
+    ) -> dict[str, Tensor]:
+        return await self._call(True, self._op.grad_compute, *[upstream] * (upstream is not None))
+
+    async def _call(self, gradients: bool, method: Callable[..., Results], *more: Any) -> Results:
+        async with WatchedStep(self._run, self._listeners, self._op, gradients, self._log) as step:
+            await step.begin()
+            return await step.end(self._run.call(method, self._mode, *more))
+
+
+def gradient_keys(inputs: Sequence[Any]) -> list[str]:
+    """The key of each input's gradient. One tensor that comes twice has one key."""
     keys: dict[tuple[int, str | None], str] = {}
-    distinct: dict[str, Tensor] = {}
+    arrays: dict[str, Any] = {}
     chosen = []
-    for index, tensor in enumerate(tensors):
+    for index, tensor in enumerate(map(Tensor, inputs)):
         label = f"input_{index}" if tensor.label is None else tensor.label
         array = exported(as_data(tensor))
-        key = keys.setdefault((id(array), tensor.label), label)
-        if exported(as_data(distinct.setdefault(key, tensor))) is not array:
+        chosen.append(key := keys.setdefault((id(array), tensor.label), label))
+        if arrays.setdefault(key, array) is not array:
             raise InputError(f"two different inputs have the label {key!r}.")
-        chosen.append(key)
-    slots = {key: slot for slot, key in enumerate(distinct)}
-    return distinct, tuple(slots[key] for key in chosen)
+    return chosen
 
 
 def _upstream(gradient: Any, spec: TensorSpec, index: int) -> Data:

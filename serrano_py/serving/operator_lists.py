@@ -1,184 +1,127 @@
-"""Running a list of operators, each as soon as those that it reads from have ended."""
+"""Computing a list of operators, and whatever other operators they read."""
 
 from __future__ import annotations
 
-import functools
-import graphlib
-import threading
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from serrano_py.backends.devices import check_mode
+from serrano_py.core import chains, inference
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError, SerranoError
-from serrano_py.core.inference import blaming, title
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, supplied_outputs
 from serrano_py.core.protocols import ComputableOperator
 from serrano_py.core.tensor import Tensor, as_data, claim
-from serrano_py.pool.threads import Job
 from serrano_py.runs.active import ActiveRun
-from serrano_py.runs.driver import Driver, suspend
-from serrano_py.runs.listeners import Listener, listeners_of, merged
-from serrano_py.runs.run import logs_of
+from serrano_py.runs.listeners import listeners_of, merged
 from serrano_py.serving.dependencies import Dependencies
-from serrano_py.serving.operator_calls import OperatorCall
-from serrano_py.serving.watching import OperatorLog, WatchedStep
+from serrano_py.serving.operator_calls import ForeignCall, OperatorCall
+from serrano_py.serving.task_graphs import perform_all
 
 
 class OperatorList:
-    """What a scheduler is asked for. With `gradients`, only what another reads is computed."""
+    """The operators of one run: those that were listed, and then the others that they read."""
 
     def __init__(
-        self,
-        operators: Iterable[ComputableOperator],
-        delegate: Delegates,
-        mode: ComputationMode,
-        gradients: bool,
+        self, listed: Iterable[ComputableOperator], delegate: Delegates, mode: ComputationMode
     ) -> None:
-        self._operators = list(operators) if isinstance(operators, Iterable) else [None]
-        self._mode, self._gradients, self._shared = mode, gradients, listeners_of(delegate)
-        ours = [op for op in self._operators if isinstance(op, Operator)]
+        given: list[Any] = list(listed) if isinstance(listed, Iterable) else [None]
+        self._mode, self._shared, self._listed = mode, listeners_of(delegate), len(given)
+        #: For the run to raise, so that its delegates hear of it.
+        self._refusals: list[SerranoError] = []
+        self.operators = chains.with_sources(filter(_is_operator, given))
+        ours = [op for op in self.operators if isinstance(op, Operator)]
         #: Any other operator tells its own delegate.
         self.listeners = listeners_of(delegate, *(op.computation_delegate for op in ours))
-        self._refusals: list[SerranoError] = []
+        self.awaiting = {i for i, op in enumerate(self.operators) if _awaits(op)}
+        #: What each operator has computed in this run.
+        self.results: dict[int, list[Tensor]] = {}
         try:
+            check_mode(mode)
+            if not all(map(_is_operator, given)):
+                raise InputError(
+                    "A scheduler takes a list of instances of serrano_py.Operator, or of other"
+                    " objects that satisfy ComputableOperator."
+                )
             for op in ours:
-                with blaming(op):  # here, since `submit` begins on another thread
+                with inference.blaming(op):  # here, since `submit` begins on another thread
                     claim([*op.input_tensors, *supplied_outputs(op)])
         except SerranoError as error:
-            self._refusals.append(error)  # for the run to raise, so that its delegates hear of it
+            self._refusals.append(error)
 
-    async def compute(self, run: ActiveRun) -> list[Any]:
-        operators = self._checked()
-        dependencies = Dependencies(operators)
-        after = [dependencies.writers_for(index) for index in range(len(operators))]
-        computed = set[int]().union(*after) if self._gradients else range(len(operators))
-        dependencies.check_writes(computed)
-        order = _ordered(operators, after)
-
-        sizes = [1 + sum(as_data(x).nbytes for x in op.input_tensors) for op in operators]
-        passes = [[False] * (i in computed) + [True] * self._gradients for i in range(len(sizes))]
-        total = sum(size * len(each) for size, each in zip(sizes, passes, strict=True))
-        calls = [
-            {gradients: self._call(run, op, gradients, size / total) for gradients in each}
-            for op, size, each in zip(operators, sizes, passes, strict=True)
-        ]
-        results: list[dict[bool, Any]] = [{} for _ in operators]
-
-        async def perform(index: int) -> None:
-            await run.to_pool()
-            inputs = operators[index].input_tensors
-            for place, writer, output in dependencies.links[index]:
-                if output is not None and writer != index:
-                    inputs[place] = _renewed(inputs[place], results[writer][False][output])
-            # A gradient follows the random draw of its computation, but needs the input as it was.
-            for gradients in sorted(calls[index], reverse=dependencies.overwrites_input(index)):
-                results[index][gradients] = await calls[index][gradients]()
-
-        await run.admit(max(sizes, default=0))
-        await suspend(_TaskGraph(run, order, perform).start)
-        run.check()
-        return [each[self._gradients] for each in results]
-
-    def _checked(self) -> list[ComputableOperator]:
-        check_mode(self._mode)
-        if self._refusals:
-            raise self._refusals.pop()
-        operators = [op for op in self._operators if isinstance(op, Operator | ComputableOperator)]
-        if len(operators) < len(self._operators) or any(isinstance(op, type) for op in operators):
-            raise InputError(
-                "A scheduler takes a list of instances of serrano_py.Operator, or of other"
-                " objects that satisfy ComputableOperator."
-            )
-        return operators
-
-    def _call(
-        self, run: ActiveRun, op: ComputableOperator, gradients: bool, share: float
-    ) -> Callable[[], Awaitable[Any]]:
-        if not isinstance(op, Operator):
-            logs_of(run.view).append(
-                log := OperatorLog(op.operator_label, type(op).__name__, share)
-            )
-            return functools.partial(
-                _call_foreign, run, op, self._mode, gradients, self._shared, log
-            )
-        listeners = merged(listeners_of(op.computation_delegate), self._shared)
-        call = OperatorCall(run, op, self._mode, listeners, share)
-        return functools.partial(call.differentiate, None) if gradients else call.compute
-
-
-async def _call_foreign(
-    run: ActiveRun,
-    op: ComputableOperator,
-    mode: ComputationMode,
-    gradients: bool,
-    listeners: Sequence[Listener],
-    log: OperatorLog,
-) -> Any:
-    """An operator that has only the protocol in common with ours runs by its own methods."""
-    others = [each for each in listeners if each.delegate is not op.computation_delegate]
-    async with WatchedStep(run, others, op, gradients, log) as step:
-        await step.begin()
-        return await step.end(run.call(op.grad_compute if gradients else op.compute, mode))
-
-
-def _renewed(old: Tensor, new: Tensor) -> Tensor:
-    """An input that was its writer's earlier result, which stays as it is, becomes the new one."""
-    return old if as_data(old) is as_data(new) else Tensor(new, getattr(old, "label", None))
-
-
-def _ordered(
-    operators: Sequence[ComputableOperator], after: Sequence[set[int]]
-) -> graphlib.TopologicalSorter[int]:
-    order = graphlib.TopologicalSorter(dict(enumerate(after)))
-    try:
-        order.prepare()
-    except graphlib.CycleError as cycle:
-        names = " -> ".join(title(operators[index]) for index in cycle.args[1])
-        raise InputError(f"The operators read each other's outputs in a cycle: {names}.") from None
-    return order
-
-
-class _TaskGraph:
-    """At most one task per worker is under way, so that a begin means that work begins."""
-
-    def __init__(
+    async def compute(
         self,
         run: ActiveRun,
-        order: graphlib.TopologicalSorter[int],
-        perform: Callable[[int], Awaitable[None]],
-    ) -> None:
-        self._run, self._order, self._perform = run, order, perform
-        self._lock = threading.Lock()
-        self._ready: deque[int] = deque()
-        self._running = 1
-        self._when_done: list[Job] = []
+        gradients: bool = False,
+        upstream: Sequence[Any] | None = None,
+        share: float = 1.0,
+    ) -> list[Any]:
+        """The results of those listed; or their `gradients`, for which only what they read is computed."""
+        if self._refusals:
+            raise self._refusals.pop()
+        operators, listed = self.operators, range(self._listed)
+        self.dependencies = dependencies = Dependencies(operators)
+        after = {index: dependencies.writers_for(index) for index in range(len(operators))}
+        computed = set[int]().union(*after.values()) if gradients else after
+        dependencies.check_writes(computed)
+        order = chains.ordered(operators, after)
 
-    def start(self, when_done: Job) -> None:
-        self._when_done.append(when_done)
-        self._advance()
+        sizes = dependencies.sizes
+        total = sum(sizes[index] for index in (*computed, *(listed if gradients else ()))) / share
+        forward = {index: self.call(run, index, sizes[index] / total) for index in sorted(computed)}
+        backward = {i: self.call(run, i, sizes[i] / total) for i in listed} if gradients else {}
+        grads: dict[int, dict[str, Tensor]] = {}
 
-    async def _task(self, index: int) -> None:
-        try:
-            await self._perform(index)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._run.stop(error)
-        self._advance(index)
+        async def perform(index: int) -> None:
+            self._renew_inputs(index)
+            inputs = self.inputs_of(index)
+            # A gradient follows the random draw of its computation, but needs the input as it was.
+            if index in backward and dependencies.overwrites_input(index):
+                grads[index] = await backward.pop(index).differentiate(inputs, upstream)
+            if index in forward:
+                self.results[index] = await forward[index].compute(inputs)
+            if index in backward:
+                grads[index] = await backward[index].differentiate(inputs, upstream)
 
-    def _advance(self, *ended: int) -> None:
-        with self._lock:
-            self._running -= 1
-            self._order.done(*ended)
-            self._ready += sorted(self._order.get_ready())
-            room = 0 if self._run.stopped else self._run.admission.workers - self._running
-            starting = [self._ready.popleft() for _ in range(min(room, len(self._ready)))]
-            self._running += len(starting)
-            is_done = not self._running
-        for index in starting:
-            Driver(self._task(index))()
-        if is_done:
-            self._when_done.pop()()
+        await run.admit(max(sizes, default=0), awaits=bool(self.awaiting))
+        await perform_all(run, order, perform, self.awaiting)
+        return [(grads if gradients else self.results)[index] for index in listed]
+
+    def call(self, run: ActiveRun, index: int, share: float) -> OperatorCall | ForeignCall:
+        op = self.operators[index]
+        if not isinstance(op, Operator):
+            return ForeignCall(run, op, self._mode, self._shared, share)
+        listeners = merged(listeners_of(op.computation_delegate), self._shared)
+        return OperatorCall(run, op, self._mode, listeners, share)
+
+    def inputs_of(self, index: int) -> list[Any]:
+        """With its result in place of each operator, under its label unless that is ambiguous."""
+        inputs, sources = list(self.operators[index].input_tensors), self.dependencies.sources[index]
+        if not sources:
+            return inputs
+        found = {place: source.among(self.results[i]) for place, (i, source) in sources.items()}
+        labels = {place: source.operator.operator_label for place, (_, source) in sources.items()}
+        uses = Counter(label for label, _ in {(labels[p], id(y)) for p, y in found.items()})
+        uses.update(getattr(x, "label", None) for p, x in enumerate(inputs) if p not in sources)
+        for place, result in found.items():
+            inputs[place] = Tensor(as_data(result), labels[place] if uses[labels[place]] == 1 else None)
+        return inputs
+
+    def _renew_inputs(self, index: int) -> None:
+        """An input that was its writer's earlier result, which stays as it is, becomes the new one."""
+        inputs = self.operators[index].input_tensors
+        for place, writer, output in self.dependencies.links[index]:
+            if output is not None and writer != index:
+                old, new = inputs[place], self.results[writer][output]
+                if as_data(old) is not as_data(new):
+                    inputs[place] = Tensor(new, getattr(old, "label", None))
+
+
+def _is_operator(value: Any) -> bool:
+    return isinstance(value, Operator | ComputableOperator) and not isinstance(value, type)
+
+
+def _awaits(op: ComputableOperator) -> bool:
+    return isinstance(op, Operator) and any(map(inference.is_async, (op.forward, op.backward)))

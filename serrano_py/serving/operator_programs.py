@@ -28,10 +28,12 @@ class Differentiation(NamedTuple):
 
     slots: tuple[int, ...]
     has_upstream: bool
+    #: How many of the operator's outputs are given: all or none.
+    known: int = 0
 
 
 class OperatorProgram(NamedTuple):
-    """`inputs` are the operator's distinct tensors, and then any upstream gradients."""
+    """`inputs` are the operator's distinct tensors, any upstream gradients, and any outputs."""
 
     plans: PlanVariants
     inputs: list[Symbol]
@@ -101,11 +103,14 @@ def _build(
         for i, a in enumerate(arrays)
     ]
     outputs = list(graph.add(op, [inputs[slot] for slot in how.slots] if how else inputs))
+    known = []
     if how is not None:
         count = len(set(how.slots))
-        given = inputs[count:]
+        if how.known:
+            inputs[-how.known :] = known = outputs
+        given = inputs[count : len(inputs) - how.known]
         upstream = map(as_upstream, given, outputs) if how.has_upstream else map(ones_like, outputs)
         floating = [x for x in inputs[:count] if is_float(x.dtype)]
         outputs = weighted_gradients(list(zip(outputs, upstream, strict=True)), floating)
-    plans = PlanVariants(whole(outputs), CompileOptions(training=True), backend_at(place))
+    plans = PlanVariants(whole(outputs, known), CompileOptions(training=True), backend_at(place))
     return OperatorProgram(plans, inputs, graph)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
+
+import anyio
+import anyio.to_thread
 
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.protocols import ComputableOperator
+from serrano_py.core.tensor import Tensor
 from serrano_py.pool.resources import usable_cpus
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.admission import Admission
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
 from serrano_py.runs.futures import submit
+from serrano_py.serving.backpropagation import backpropagate
 from serrano_py.serving.operator_lists import OperatorList
 
 _MOST_WORKERS = 1024
@@ -59,10 +64,10 @@ class Scheduler:
     ) -> list[Any]:
         """What each operator's `compute`, or with `gradients` its `grad_compute`, returns.
 
-        An operator that reads one of another's `output_tensors` runs after that one.
+        An operator runs after those that are its inputs, and those whose `output_tensors` it reads.
         """
-        listed = OperatorList(operators, delegate, mode, gradients)
-        return run_blocking(ActiveRun(self._admission, listed.listeners), listed.compute)
+        listed = OperatorList(operators, delegate, mode)
+        return run_blocking(ActiveRun(self._admission, listed.listeners), listed.compute, gradients)
 
     async def run_async(
         self,
@@ -73,8 +78,8 @@ class Scheduler:
         gradients: bool = False,
     ) -> list[Any]:
         """Like `run`. Cancelling the call stops the work."""
-        listed = OperatorList(operators, delegate, mode, gradients)
-        return await run_awaiting(ActiveRun(self._admission, listed.listeners), listed.compute)
+        listed = OperatorList(operators, delegate, mode)
+        return await run_awaiting(ActiveRun(self._admission, listed.listeners), listed.compute, gradients)
 
     def submit(
         self,
@@ -85,12 +90,56 @@ class Scheduler:
         gradients: bool = False,
     ) -> Future[list[Any]]:
         """Like `run`, but returns at once. The future can be cancelled until the run starts."""
-        listed = OperatorList(operators, delegate, mode, gradients)
-        return submit(ActiveRun(self._admission, listed.listeners), listed.compute)
+        listed = OperatorList(operators, delegate, mode)
+        return submit(ActiveRun(self._admission, listed.listeners), listed.compute, gradients)
+
+    def grad(
+        self,
+        operator: ComputableOperator,
+        upstream: Sequence[Any] | None = None,
+        delegate: Delegates = None,
+        *,
+        mode: ComputationMode = ComputationMode.AUTO,
+    ) -> dict[str, Tensor]:
+        """The gradient of the operator's outputs for each labelled floating tensor that it reads.
+
+        It may read them through other operators. `upstream` has a gradient for each output, which
+        is ones by default.
+        """
+        chain = OperatorList([operator], delegate, mode)
+        return run_blocking(ActiveRun(self._admission, chain.listeners), backpropagate, chain, upstream)
+
+    async def grad_async(
+        self,
+        operator: ComputableOperator,
+        upstream: Sequence[Any] | None = None,
+        delegate: Delegates = None,
+        *,
+        mode: ComputationMode = ComputationMode.AUTO,
+    ) -> dict[str, Tensor]:
+        """Like `grad`. Cancelling the call stops the work."""
+        chain = OperatorList([operator], delegate, mode)
+        run = ActiveRun(self._admission, chain.listeners)
+        return await run_awaiting(run, backpropagate, chain, upstream)
 
     def close(self, cancel: bool = False) -> None:
         """Refuse new runs, wait for the pending ones or `cancel` them, and end the threads."""
         self._admission.close(cancel)
+
+    async def close_async(self, cancel: bool = False) -> None:
+        """Like `close`, without blocking the event loop. Cancelling the call cancels the runs."""
+        try:
+            await anyio.to_thread.run_sync(self.close, cancel, abandon_on_cancel=True)
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(self.close, True)
+            raise
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self.close_async(cancel=kind is not None and not issubclass(kind, Exception))
 
     def __enter__(self) -> Self:
         return self

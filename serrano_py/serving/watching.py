@@ -11,7 +11,7 @@ from serrano_py.core.protocols import ComputableOperator
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.dispatch import StepCallbacks
 from serrano_py.runs.listeners import Listener
-from serrano_py.runs.run import ON_CPU, TO_CPU, TO_GPU, StepLog, StepRecord
+from serrano_py.runs.run import AWAITED, ON_CPU, TO_CPU, TO_GPU, StepLog, StepRecord
 
 Results = TypeVar("Results")
 
@@ -37,7 +37,8 @@ class OperatorLog:
         label = self._label
         parts = [record for part in self.parts for record in part.records(run_id)]
         kind = self._kind + ON_CPU * any(part.kind.endswith(ON_CPU) for part in parts)
-        record = StepRecord(run_id, label, kind, (label,), self.thread, self.start, self.end)
+        thread = self.thread if all(part.thread != AWAITED for part in parts) else AWAITED
+        record = StepRecord(run_id, label, kind, (label,), thread, self.start, self.end)
         copies = [part._replace(label=label) for part in parts if part.kind in (TO_CPU, TO_GPU)]
         return [record, *copies] * self.completed
 

@@ -15,6 +15,7 @@ from serrano_py.backends.cpu import (
     matmul,
     patches,
     reductions,
+    turns,
     windows,
 )
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
@@ -37,7 +38,7 @@ from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
-from serrano_py.plan.steps import View
+from serrano_py.plan.steps import KernelLaunch, Turn, View
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class CpuBackend:
             return False
         lowering(op, inputs, outputs, Emitter(step, self.target))
         return True
+
+    def lower_turn(self, turn: Turn) -> KernelLaunch:
+        return turns.lower(turn, self.target)
 
     def keep(self, array: Array) -> Array:
         return array

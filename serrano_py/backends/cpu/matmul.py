@@ -73,6 +73,7 @@ def _packed(b: View, tile: Tile, step: Emitter) -> View:
         b = b.laid_out(b.layout._replace(dims=(*own, depth, columns)))
         packed = step.allocate((*b.dims[:-2], depth, padded), b.dtype)
         _launch_pack(b, packed, tile.width, depth * tile.width, tile.width, padded, step)
+        step.last.is_packing = True
     return packed.laid_out(Layout.dense((*b.dims[:-2], depth, padded)))
 
 

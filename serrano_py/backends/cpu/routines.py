@@ -166,8 +166,8 @@ class Emitter:
         self.allocate, self.dense, self.derive = lowering.allocate, lowering.dense, lowering.derive
 
     def launch(self, call: Call, *, tiles: Dim, cost: Dim, scratch: Dim = 0) -> None:
-        self._launch = KernelLaunch(call.words(self.target), tiles, scratch, cost)
-        self._lowering.launch(self._launch)
+        self.last = KernelLaunch(call.words(self.target), tiles, scratch, cost)
+        self._lowering.launch(self.last)
 
     def may_share(self, weight: View, rows: Dim) -> bool:
         """Whether a product's `weight` is the same in every run, and its `rows` may be few."""
@@ -177,7 +177,7 @@ class Emitter:
     def share(self, call: Call, *, weight: View, rows: Dim, tiles: Dim, scratch: Dim) -> None:
         """Say how a batch of runs does the last launch, in one pass over its `weight`."""
         words, rows = call.words(self.target), apply(_few, rows, nonnegative=True)
-        self._launch.shared = SharedLaunch(words, tiles, scratch, weight.buffer, rows)
+        self.last.shared = SharedLaunch(words, tiles, scratch, weight.buffer, rows)
 
 
 def _few(rows: int) -> int:

@@ -41,6 +41,7 @@ class CudaBackend:
 
     brief = 2_500_000  # nanoseconds
     narrow_factors = (FLOAT16,)
+    lower_turn = None
 
     def supports(self, dtype: DType) -> bool:
         return dtype in NATIVE

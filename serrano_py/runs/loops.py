@@ -1,0 +1,75 @@
+"""Awaiting a user's `async def`: on the caller's event loop, or on one of ours if it has none."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from serrano_py.core.cancellation import current_run
+from serrano_py.pool.threads import Job
+
+if TYPE_CHECKING:
+    from serrano_py.runs.active import RunScope
+
+Call = Callable[[], Awaitable[None]]
+
+
+async def await_call(call: Call, scope: RunScope, call_soon: Callable[[Job], Any]) -> None:
+    """In a task that only the run cancels: its caller's cancellation comes by way of that.
+
+    What `call` raises stops the run. `call_soon` reaches this loop from any thread.
+    """
+    run, cancel_scope, token = scope.run, anyio.CancelScope(shield=True), current_run.set(scope)
+
+    def interrupt() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            call_soon(cancel_scope.cancel)
+
+    try:
+        with cancel_scope:
+            if not scope.shielded:
+                run.attach(interrupt)
+            await call()
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        run.stop(error)
+    run.detach(interrupt)
+    current_run.reset(token)
+
+
+def call_on_own_loop(call: Call, scope: RunScope, context: contextvars.Context, done: Job) -> None:
+    """All plain calls share a loop. One that is nested has another, as it may block the first."""
+    loop = _loop_at(sum(1 for _ in scope.run.ancestors()))
+
+    async def await_and_resume() -> None:
+        await await_call(call, scope, loop.call_soon_threadsafe)
+        done()
+
+    def start() -> None:
+        _tasks.add(task := loop.create_task(await_and_resume(), context=context))
+        task.add_done_callback(_tasks.discard)
+
+    loop.call_soon_threadsafe(start)
+
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_tasks: set[asyncio.Task[None]] = set()  # a loop holds them only weakly
+if hasattr(os, "register_at_fork"):  # their threads are not in the child
+    os.register_at_fork(after_in_child=_loops.clear)
+
+
+def _loop_at(depth: int) -> asyncio.AbstractEventLoop:
+    if depth not in _loops:
+        if _loops.setdefault(depth, loop := asyncio.new_event_loop()) is loop:
+            threading.Thread(target=loop.run_forever, name="serrano loop", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[depth]
