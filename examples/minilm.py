@@ -41,6 +41,8 @@ class Embedder:
         return np.stack(await asyncio.gather(*(self._embed_one(row, delegate) for row in rows)))
 
     async def _embed_one(self, row: list[int], delegate: Any) -> np.ndarray:
-        outputs = await self.model.run_async(feeds_of(row), ["last_hidden_state"], delegate=delegate)
+        outputs = await self.model.run_async(
+            feeds_of(row), ["last_hidden_state"], delegate=delegate
+        )
         total = outputs["last_hidden_state"][0].sum(axis=0)
         return total / np.linalg.norm(total)

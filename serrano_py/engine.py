@@ -10,12 +10,11 @@ import onnx
 
 from serrano_py.backends import devices
 from serrano_py.core.chains import source_of
-from serrano_py.core.tensor import Tensor
-from serrano_py.serving.operator_lists import OperatorList
 from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator
+from serrano_py.core.tensor import Tensor
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
@@ -27,6 +26,7 @@ from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
 from serrano_py.runs.listeners import listeners_of
 from serrano_py.serving.operator_calls import OperatorCall
+from serrano_py.serving.operator_lists import OperatorList
 from serrano_py.serving.scheduler import admission_of
 
 
@@ -77,7 +77,9 @@ def _run_of(op: Operator) -> ActiveRun:
     return ActiveRun(admission_of(None), () if delegate is None else listeners_of(delegate))
 
 
-def _work_for(op: Operator, mode: ComputationMode) -> tuple[ActiveRun, Callable[..., Awaitable[Any]]]:
+def _work_for(
+    op: Operator, mode: ComputationMode
+) -> tuple[ActiveRun, Callable[..., Awaitable[Any]]]:
     for value in op.input_tensors:
         if type(value) is not Tensor and source_of(value):
             chain = OperatorList([op], None, mode)

@@ -53,7 +53,10 @@ def lower_loop(
     specs = [TensorSpec((), x.dtype) for x in op.body.inputs[:first]]
     specs += [TensorSpec(x.dims, x.dtype) for x in initial]
     specs += [TensorSpec(x.dims[1:], x.dtype) for x in scanned]
-    stored = [*specs[first : first + op.carried], *(TensorSpec(y.dims[1:], y.dtype) for y in outputs[op.carried :])]
+    stored = [
+        *specs[first : first + op.carried],
+        *(TensorSpec(y.dims[1:], y.dtype) for y in outputs[op.carried :]),
+    ]
     trace = _trace_body(step.trace, op, specs, symbols[formals:], stored)
     if trace is None:
         return False
@@ -136,7 +139,9 @@ def _lower_body(
     results = [trace.values[y] for y in op.body.outputs if trace.value_of(y) is not None]
     kept = {*results, *trace.roots}
     inner = type(outer)(trace, outer.backend, feeds)
-    inner.add_nodes(fuse(trace, ancestors(kept, trace.constant_exprs), kept, outer.backend.supports))
+    inner.add_nodes(
+        fuse(trace, ancestors(kept, trace.constant_exprs), kept, outer.backend.supports)
+    )
     taken = {view.buffer for view in overwritten}
     views = [inner.view(y) for y in results]
     views = [inner.copy(y) if y.buffer in taken else inner.dense(y) for y in views]
@@ -146,10 +151,14 @@ def _lower_body(
 
 def _is_sure(turn: Turn, step: Step) -> bool:
     """Whether sizes alone say if `step` will run, and it is all kernels, which they can turn off."""
-    return not isinstance(turn.limit, View) and all(isinstance(x, KernelLaunch) for x in step.launches)
+    return not isinstance(turn.limit, View) and all(
+        isinstance(x, KernelLaunch) for x in step.launches
+    )
 
 
-def _repeat(step: Lowering, turn: Turn, head: KernelLaunch, body: Sequence[Step], changing: set[Buffer]) -> None:
+def _repeat(
+    step: Lowering, turn: Turn, head: KernelLaunch, body: Sequence[Step], changing: set[Buffer]
+) -> None:
     """Add the body's launches. One that every turn would do alike comes before the loop."""
     repeated: list[Launch] = []
     for each in body:
@@ -161,7 +170,7 @@ def _repeat(step: Lowering, turn: Turn, head: KernelLaunch, body: Sequence[Step]
                 step.launch(launch)
             elif changing.isdisjoint(each.buffers) and _is_sure(turn, each):
                 launch.shared = None
-                launch.tiles *= smaller(cast("Dim", turn.limit), 1)  # with no turn, it must not fail
+                launch.tiles *= smaller(cast("Dim", turn.limit), 1)  # it may fail, with no turn
                 step.launch(launch)
             else:
                 repeated.append(launch)

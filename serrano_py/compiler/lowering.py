@@ -30,7 +30,6 @@ from serrano_py.plan.constants import Derived
 from serrano_py.plan.steps import (
     Buffer,
     Home,
-    KernelLaunch,
     Launch,
     NamedView,
     PythonLaunch,

@@ -76,17 +76,21 @@ def ordered(
 
 
 def input_specs(last: Any) -> tuple[list[TensorSpec], list[Any]]:
-    """The specs of an operator's inputs, and the arrays of those that are not yet to be computed."""
+    """The specs of an operator's inputs, and the arrays of those that exist already."""
     operators: list[Any] = with_sources([last])
     numbers = {id(op): index for index, op in enumerate(operators)}
-    after = {i: [numbers[id(s.operator)] for _, s in sources_of(op)] for i, op in enumerate(operators)}
+    after = {
+        i: [numbers[id(s.operator)] for _, s in sources_of(op)] for i, op in enumerate(operators)
+    }
     outputs: dict[int, list[TensorSpec]] = {}
 
     def inputs_of(op: Any) -> tuple[list[TensorSpec], list[Any]]:
         sources = dict(sources_of(op))
         arrays = [None if i in sources else as_data(x) for i, x in enumerate(op.input_tensors)]
         specs = [
-            sources[i].among(outputs[id(sources[i].operator)]) if x is None else inference.spec_of(x)
+            sources[i].among(outputs[id(sources[i].operator)])
+            if x is None
+            else inference.spec_of(x)
             for i, x in enumerate(arrays)
         ]
         return specs, arrays

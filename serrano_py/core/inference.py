@@ -101,7 +101,9 @@ def forward_within(room: int, op: Operator, arrays: Sequence[Array]) -> list[Arr
 
 def is_async(method: Callable[..., Any]) -> bool:
     """Whether it is an `async def`, perhaps behind decorators."""
-    return inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(inspect.unwrap(method))
+    return inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(
+        inspect.unwrap(method)
+    )
 
 
 def forward(op: Operator, arrays: Sequence[Array]) -> list[Array]:
@@ -135,7 +137,9 @@ def conform(results: Any, specs: Sequence[TensorSpec], source: str, cast: bool) 
     """What a user's method returned, as arrays of the promised shapes and types."""
     if inspect.iscoroutine(results):
         results.close()
-        raise InputError(f"{source} is a plain def that returned a coroutine: make it an async def.")
+        raise InputError(
+            f"{source} is a plain def that returned a coroutine: make it an async def."
+        )
     if not isinstance(results, list | tuple) or len(results) != len(specs):
         came = len(results) if isinstance(results, list | tuple) else type(results).__name__
         raise InputError(f"{source} must return a list of {len(specs)} arrays, not {came}.")

@@ -102,9 +102,7 @@ class Operator:
         """A list of the outputs from the inputs, which are read-only arrays. It may be async."""
         raise ModelError(f"{inference.title(self)} defines no forward method.")
 
-    def backward(
-        self, inputs: list[Array], outputs: list[Array], upstream: list[Array]
-    ) -> Any:
+    def backward(self, inputs: list[Array], outputs: list[Array], upstream: list[Array]) -> Any:
         """A gradient or None for each input, on arrays: first derivatives only. It may be async."""
         raise ModelError(f"{inference.title(self)} has no gradient.")
 
@@ -174,7 +172,7 @@ class Operator:
 
     @property
     def input_tensors(self) -> list[Any]:
-        """What `compute` and `grad_compute` read: tensors, and operators that they compute first."""
+        """What `compute` and `grad_compute` read: tensors, and operators to compute first."""
         if self._input_tensors is None:
             self._input_tensors = []
         return self._input_tensors
@@ -194,7 +192,9 @@ class Operator:
     def output_tensors(self, tensors: Iterable[Any] | None) -> None:
         self._output_tensors, self._result_tensors = self._as_tensors(tensors), ()
 
-    def _as_tensors(self, values: Iterable[Any] | None, keep: Callable[[Any], object] = lambda _: False) -> list[Any]:
+    def _as_tensors(
+        self, values: Iterable[Any] | None, keep: Callable[[Any], object] = lambda _: False
+    ) -> list[Any]:
         with inference.blaming(self):
             if isinstance(values, np.ndarray | Tensor | Operator | chains.OperatorOutput):
                 raise InputError("input_tensors and output_tensors are lists: write [tensor].")

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import onnx
 
 from serrano_py.core import inference, settings
-from serrano_py.core.dtypes import FLOAT32, INT64, DType
 from serrano_py.core.chains import input_specs
+from serrano_py.core.dtypes import FLOAT32, INT64, DType
 from serrano_py.core.errors import InputError, ModelError, SerranoError
 from serrano_py.core.operator import Operator, detached, label_of
 from serrano_py.core.specs import TensorSpec, unknown
-from serrano_py.core.tensor import as_data
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of

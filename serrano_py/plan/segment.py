@@ -58,7 +58,7 @@ class Segment:
 
 
 def whole(outputs: Sequence[Symbol], known: Sequence[Symbol] = ()) -> Segment:
-    """The first segment of all that a graph's `outputs` need, if it is fed the `known` values too."""
+    """The first segment of all that a graph's `outputs` need, which is fed any `known` values."""
     operations = ancestors(outputs, set(known))
     read = {*outputs, *(x for operation in operations for x in operation.inputs)}
     fed = [x for x in (*outputs[0].graph.inputs.values(), *known) if x in read] if outputs else []

@@ -98,7 +98,7 @@ class Turn(NamedTuple):
     """What a loop's head does between two turns. Each pair is a source and a target, both dense."""
 
     #: The turns that have begun, and the most that there are: a length, or a tensor.
-    count: View
+    begun: View
     limit: Dim | View
     carried: Sequence[tuple[View, View]]
     #: The last turn's place in each target, and the next turn's in each source.

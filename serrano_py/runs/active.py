@@ -103,7 +103,9 @@ class ActiveRun:
         self.view = Run()
         self.admission, self.listeners, self.node_listeners = admission, listeners, node_listeners
         if listeners or node_listeners:
-            self.awaits = self.needs_loop = any(each.awaits for each in (*listeners, *node_listeners))
+            self.awaits = self.needs_loop = any(
+                each.awaits for each in (*listeners, *node_listeners)
+            )
             self.callback_locks = CallbackLocks()
         self.context = contextvars.copy_context()
         scope = current_run.get()
@@ -290,7 +292,8 @@ class ActiveRun:
         if any(run._holds(gate) for run in self._blocked_runs()):
             raise InputError(
                 "This call would block the event loop while it waits for its turn after a run"
-                " whose async delegate or operator needs that loop: use the method that ends in _async."
+                " whose async delegate or operator needs that loop: use the method that ends in"
+                " _async."
             )
         await self._pass(gate, 0)
 

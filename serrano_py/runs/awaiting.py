@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import threading
 import weakref
@@ -15,7 +14,6 @@ import anyio
 import anyio.abc
 import anyio.lowlevel
 
-from serrano_py.core.cancellation import current_run
 from serrano_py.pool.threads import Job, blocking, current_pool
 from serrano_py.runs.active import (
     PROGRESS_INTERVAL,

@@ -65,7 +65,11 @@ def _leaves(chain: OperatorList) -> tuple[dict[str, Tensor], set[int]]:
     owners = set()
     for index, op in enumerate(chain.operators):
         for x in op.input_tensors:
-            if isinstance(x, Tensor) and x.label is not None and is_float(x.dtype.newbyteorder("=")):
+            if (
+                isinstance(x, Tensor)
+                and x.label is not None
+                and is_float(x.dtype.newbyteorder("="))
+            ):
                 if exported(as_data(leaves.setdefault(x.label, x))) is not exported(as_data(x)):
                     raise InputError(f"Two different tensors have the label {x.label!r}.")
                 owners.add(index)

@@ -45,7 +45,9 @@ class Dependencies:
         #: The bytes that each reads, as far as that is known, for a measure of its work.
         self.sizes = [1 + sum(x.nbytes for x in arrays.values()) for arrays in reads]
         writes = [[as_data(y) for y in op.output_tensors] for op in operators]
-        region = _regions([array for arrays in (*map(dict.values, reads), *writes) for array in arrays])
+        region = _regions(
+            [array for arrays in (*map(dict.values, reads), *writes) for array in arrays]
+        )
         self._written: dict[int, list[tuple[Data, int, int]]] = defaultdict(list)
         for index, arrays in enumerate(writes):
             for output, array in enumerate(arrays):

@@ -58,7 +58,7 @@ class OperatorList:
         upstream: Sequence[Any] | None = None,
         share: float = 1.0,
     ) -> list[Any]:
-        """The results of those listed; or their `gradients`, for which only what they read is computed."""
+        """The results of those listed; or their `gradients`, after computing what they read."""
         if self._refusals:
             raise self._refusals.pop()
         operators, listed = self.operators, range(self._listed)
@@ -98,19 +98,26 @@ class OperatorList:
 
     def inputs_of(self, index: int) -> list[Any]:
         """With its result in place of each operator, under its label unless that is ambiguous."""
-        inputs, sources = list(self.operators[index].input_tensors), self.dependencies.sources[index]
+        inputs, sources = (
+            list(self.operators[index].input_tensors),
+            self.dependencies.sources[index],
+        )
         if not sources:
             return inputs
         found = {place: source.among(self.results[i]) for place, (i, source) in sources.items()}
         labels = {place: source.operator.operator_label for place, (_, source) in sources.items()}
-        uses = Counter(label for label, _ in {(labels[p], id(y)) for p, y in found.items()})
+        uses = Counter[str | None](
+            label for label, _ in {(labels[p], id(y)) for p, y in found.items()}
+        )
         uses.update(getattr(x, "label", None) for p, x in enumerate(inputs) if p not in sources)
         for place, result in found.items():
-            inputs[place] = Tensor(as_data(result), labels[place] if uses[labels[place]] == 1 else None)
+            inputs[place] = Tensor(
+                as_data(result), labels[place] if uses[labels[place]] == 1 else None
+            )
         return inputs
 
     def _renew_inputs(self, index: int) -> None:
-        """An input that was its writer's earlier result, which stays as it is, becomes the new one."""
+        """An input that was its writer's earlier result becomes the new one."""
         inputs = self.operators[index].input_tensors
         for place, writer, output in self.dependencies.links[index]:
             if output is not None and writer != index:

@@ -79,7 +79,9 @@ class Scheduler:
     ) -> list[Any]:
         """Like `run`. Cancelling the call stops the work."""
         listed = OperatorList(operators, delegate, mode)
-        return await run_awaiting(ActiveRun(self._admission, listed.listeners), listed.compute, gradients)
+        return await run_awaiting(
+            ActiveRun(self._admission, listed.listeners), listed.compute, gradients
+        )
 
     def submit(
         self,
@@ -107,7 +109,9 @@ class Scheduler:
         is ones by default.
         """
         chain = OperatorList([operator], delegate, mode)
-        return run_blocking(ActiveRun(self._admission, chain.listeners), backpropagate, chain, upstream)
+        return run_blocking(
+            ActiveRun(self._admission, chain.listeners), backpropagate, chain, upstream
+        )
 
     async def grad_async(
         self,

@@ -37,7 +37,9 @@ def test_what_is_read_is_computed_first_once_and_afresh(caller):
     for _ in range(2):
         log.calls.clear()
         p = x.numpy() @ W
-        np.testing.assert_allclose(call(caller, end, "compute")[0], p[:, :2].clip(0) * p[:, 2:], 1e-5)
+        np.testing.assert_allclose(
+            call(caller, end, "compute")[0], p[:, :2].clip(0) * p[:, 2:], 1e-5
+        )
         np.testing.assert_allclose(end.input_tensors[0].output_tensors[0], p[:, :2].clip(0), 1e-5)
         assert labels(log, "end") == ["p", "halves", "left", "end"] and log.run.total == 4
         x.numpy()[:] += 1

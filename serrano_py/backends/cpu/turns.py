@@ -28,7 +28,7 @@ def lower(turn: Turn, target: Target) -> KernelLaunch:
     stacked = tuple(move(y, ys, y) for y, ys in turn.stacked)
     sliced = tuple(move(xs, x, x) for xs, x in turn.sliced)
     call = Call(
-        head, count=turn.count, limit=turn.limit, carried=carried, stacked=stacked, sliced=sliced,
+        head, count=turn.begun, limit=turn.limit, carried=carried, stacked=stacked, sliced=sliced,
         reverse=bool(turn.reverse), number=turn.number, condition=turn.condition,
     )  # fmt: skip
     moved = sum(each.nbytes for each in (*carried, *stacked, *sliced))
