@@ -263,7 +263,7 @@ def _repeat_arrays(
     while True:
         going = as_array(*_without_symbols([holds(*carry)]))
         if going.size != 1:
-            raise InputError(f"while_loop: the condition must be one value, not {going.shape}.")
+            raise InputError(f"The condition of while_loop must be one value, not {going.shape}.")
         if not going.item():
             return [as_array(x) for x in carry]
         results = _values(turn(*carry))

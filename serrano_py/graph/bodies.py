@@ -17,7 +17,7 @@ class Body:
 
     def __init__(self, graph: Graph, inputs: Sequence[Symbol], outputs: Sequence[Symbol]) -> None:
         self.graph, self.inputs, self.outputs = graph, tuple(inputs), tuple(outputs)
-        self.operations = ancestors(outputs)
+        self.operations = ancestors(outputs, set(inputs))
 
     @staticmethod
     def of(function: Callable[..., Sequence[Symbol]], like: Sequence[Symbol]) -> Body:
@@ -28,6 +28,12 @@ class Body:
         for own, x in zip(inputs, like, strict=True):
             own.known = x.known
         return Body(graph, inputs, function(graph, *inputs))
+
+    @staticmethod
+    def between(inputs: Sequence[Symbol], outputs: Sequence[Symbol]) -> Body:
+        """A copy of what leads to `outputs` from `inputs`, which may be any values of a graph."""
+        part = Body(inputs[0].graph, inputs, outputs)
+        return Body.of(lambda graph, *own: part.inline(graph, own), inputs)
 
     def inline(self, graph: Graph, arguments: Sequence[Symbol]) -> list[Symbol]:
         """Add the body's nodes to `graph`."""

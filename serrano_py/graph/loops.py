@@ -20,6 +20,7 @@ from serrano_py.graph.bodies import Body, Builder, carve
 from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.views import ReshapeOperator
 
 #: The count of a loop that only its condition ends.
 ENDLESS = np.iinfo(INT64).max
@@ -113,10 +114,9 @@ def while_loop(
     def condition(carried: Sequence[Symbol]) -> Symbol:
         going = graph.lift(holds(*carried))
         if not fits(going.spec.size, 1):
-            raise InputError(
-                f"while_loop: the condition must be one value, not {show(going.spec.dims)}."
-            )
-        return (going.reshape(()) if going.ndim else going).astype(BOOL)
+            raise InputError(f"The condition of while_loop must be one value, not {going.shape}.")
+        as_scalar = ReshapeOperator((), operator_label="condition of while_loop")
+        return (as_scalar(going) if going.ndim else going).astype(BOOL)
 
     def body(number: Symbol, going: Symbol, *carried: Symbol) -> list[Symbol]:
         results = turn(*carried)

@@ -13,11 +13,12 @@ from serrano_py.core.device_arrays import on_host
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import spec_of
-from serrano_py.core.operator import Options, label_of
+from serrano_py.core.operator import Gradients, Options, Symbols, label_of
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body, Builder, carve
 from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.scan_gradients import scan_gradients
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 
@@ -115,6 +116,9 @@ class ScanOperator(ControlFlow):
         for before, after in zip(initial, results, strict=False):
             check_carried(before.spec, before.spec.with_dims(after.spec.dims))
         return results[: self.carried] + [y[None] for y in results[self.carried :]]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        return scan_gradients(self, inputs, upstream)
 
     def pruned(self, wanted: Collection[int]) -> Pruned:
         """The part of this scan that the `wanted` outputs need."""

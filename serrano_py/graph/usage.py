@@ -16,7 +16,7 @@ from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.operators.arithmetic import CastOperator, SafeDivideOperator, SafeReciprocalOperator
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, without_unused
-from serrano_py.operators.joining import SplitOperator
+from serrano_py.operators.joining import ConcatOperator, SplitOperator
 from serrano_py.operators.layers import FullyConnectedOperator
 from serrano_py.operators.linear import GemmOperator, MatMulOperator
 from serrano_py.operators.logic import WhereOperator
@@ -56,6 +56,8 @@ def usage_of_inputs(operation: Operation, outputs: Sequence[Usage]) -> list[Usag
             first = min(usage, Usage.EACH_ROW)
         case SliceOperator() | TopKOperator():
             first = Usage.UNKNOWN
+        case _ if op._holds_graphs:
+            first = others = Usage.UNKNOWN
         case _ if op._index_inputs and not isinstance(op, SoftmaxCrossEntropyOperator):
             first = others = Usage.UNKNOWN
     return [first, *[others] * (len(inputs) - 1)]
@@ -82,13 +84,16 @@ def used_operands(op: Operator, inputs: list[Symbol], g: Symbol, usage: Usage) -
     size = size[..., None, :] if a.ndim == 1 else size
     if usage is Usage.UNKNOWN or b.ndim == 1:
         a = without_unused(a, SumToOperator((*a.lengths[:-1], 1))(size))
-    if not _is_stored(b):  # a weight is packed ahead of the run, which this would prevent
+    if not is_stored(b):  # a weight is packed ahead of the run, which this would prevent
         columns = (*b.lengths[:-2], 1, b.lengths[-1]) if b.ndim > 1 else (1,)
         b = without_unused(b, SumToOperator(columns)(size))
     return [a, b]
 
 
-def _is_stored(x: Symbol) -> bool:
+def is_stored(x: Symbol) -> bool:
+    """Whether `x` only rearranges parameters and constants."""
     while x.operation and isinstance(x.operation.operator, ViewOperator | CastOperator):
         x = x.operation.inputs[0]
+    if x.operation and isinstance(x.operation.operator, ConcatOperator):
+        return all(map(is_stored, x.operation.inputs))
     return x.role in (Role.PARAMETER, Role.CONSTANT)

@@ -1,0 +1,119 @@
+"""The gradient of a scan: one scan that keeps what each turn began with, and one that goes back.
+
+Both are ordinary scans, so any order of derivative works, and each is linear in the length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from serrano_py.core.dtypes import is_float, widened
+from serrano_py.core.operator import Gradients
+from serrano_py.graph.autodiff import weighted_gradients
+from serrano_py.graph.bodies import Body
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.traversal import ancestors
+from serrano_py.graph.turns import Turns
+from serrano_py.graph.usage import Usage, is_stored
+from serrano_py.operators.composite import widen
+from serrano_py.operators.creation import ZerosLikeOperator
+from serrano_py.operators.layers import FullyConnectedOperator
+from serrano_py.operators.linear import GemmOperator, MatMulOperator
+
+if TYPE_CHECKING:
+    from serrano_py.graph.scans import ScanOperator
+
+#: Their results are kept from the way forward. Everything else is computed again on the way back.
+_COSTLY = (MatMulOperator, GemmOperator, FullyConnectedOperator)
+
+
+def scan_gradients(
+    op: ScanOperator, inputs: Sequence[Symbol], upstream: Sequence[Symbol]
+) -> Gradients:
+    body = op.body.copy()
+    carry, rows, captured = op.split(body.inputs)
+    #: The outer value for each of the body's: a carried one's first, and a scanned one's stack.
+    outer = dict(zip(body.inputs, inputs, strict=True))
+
+    # One turn's gradient joins the turn's own nodes, and both scans are cut out of that graph.
+    like = [*carry, *body.outputs[op.carried :]]
+    seeds = {i: body.graph.placeholder(x.spec) for i, x in enumerate(like) if is_float(x.dtype)}
+    outer |= {g: upstream[index] for index, g in seeds.items()}
+    grads = _of_one_turn(body, seeds, [x for x in captured if is_stored(outer[x])])
+    turns = Turns(body.graph, [*carry, *rows, *seeds.values()], captured, seeds.values())
+
+    #: The way back: each carried value with the next, and the values that it stacks.
+    carried = {g: grads[carry[index]] for index, g in seeds.items() if index < op.carried}
+    returned = dict(zip(_floating(carry), carried, strict=True))
+    sums = {x: turns.sum_of(grads[x]) for x in _floating(captured)}
+    for x, total in sums.items():
+        if total.turn_by_turn is not None:
+            term = widen(total.turn_by_turn)
+            returned[x] = so_far = body.graph.placeholder(term.spec)
+            outer[so_far] = ZerosLikeOperator(widened(x.dtype))(outer[x])
+            carried[so_far] = so_far + term
+    factors = [factor for total in sums.values() for factor in total.factors]
+    stacked = list(dict.fromkeys([*(grads[x] for x in _floating(rows)), *factors]))
+
+    products = [each.outputs[0] for each in body.operations if isinstance(each.operator, _COSTLY)]
+    kept = [*carry, *filter(turns.is_worth_stacking, products)]
+    kept = _read_among(kept, [*carried.values(), *stacked])
+    forward = dict(zip(carry, body.outputs, strict=False))
+    _, history = _scan(op, op.reverse, forward, rows, captured, kept, outer, last=False)
+
+    scanned = [*rows, *kept, *(g for index, g in seeds.items() if index >= op.carried)]
+    last, stacks = _scan(op, not op.reverse, carried, scanned, captured, stacked, outer | history)
+
+    found = {x: last[g] for x, g in returned.items()}
+    found |= {x: stacks[grads[x]] for x in _floating(rows)}
+    for x, total in sums.items():
+        for term in turns.after_the_loop(total, stacks, outer):
+            found[x] = found[x] + term if x in found else term
+    return [found.get(x) for x in body.inputs]
+
+
+def _floating(symbols: Iterable[Symbol]) -> list[Symbol]:
+    return [x for x in symbols if is_float(x.dtype)]
+
+
+def _of_one_turn(
+    body: Body, seeds: dict[int, Symbol], weights: Sequence[Symbol]
+) -> dict[Symbol, Symbol]:
+    """The gradient of each floating input, given that of each floating output by its place."""
+    wrt = _floating(body.inputs)
+    for x in weights:
+        x.role = Role.PARAMETER  # for the rules, which leave a stored weight as it is packed
+    pairs = [(body.outputs[index], g) for index, g in seeds.items()]
+    grads = weighted_gradients(pairs, wrt, Usage.UNKNOWN)
+    return dict(zip(wrt, grads, strict=True))
+
+
+def _read_among(given: Sequence[Symbol], results: Sequence[Symbol]) -> list[Symbol]:
+    read = {*results, *(x for each in ancestors(results, set(given)) for x in each.inputs)}
+    return [x for x in given if x in read]
+
+
+def _scan(
+    like: ScanOperator,
+    reverse: bool,
+    carried: dict[Symbol, Symbol],
+    scanned: Sequence[Symbol],
+    captured: Sequence[Symbol],
+    stacked: Sequence[Symbol],
+    outer: dict[Symbol, Symbol],
+    last: bool = True,
+) -> tuple[dict[Symbol, Symbol], dict[Symbol, Symbol]]:
+    """Scan a part of a body's graph. Gives the `last` carried values if asked, and the stacks."""
+    formals, results = [*carried, *scanned, *captured], [*carried.values(), *stacked]
+    wanted = range(0 if last else len(carried), len(results))
+    if not wanted:
+        return {}, {}
+    body = Body.between(formals, results)
+    op, inputs, outputs = type(like)(body, len(carried), len(scanned), reverse).pruned(wanted)
+    arguments = [outer[formals[index]] for index in inputs]
+    values = dict(zip(outputs, arguments[0].record(op, arguments), strict=True))
+    return (
+        {x: values[index] for index, x in enumerate(carried) if last},
+        {y: values[index] for index, y in enumerate(stacked, len(carried))},
+    )
