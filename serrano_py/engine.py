@@ -16,6 +16,7 @@ from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator
 from serrano_py.core.tensor import Tensor
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.scans import closed_scan
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import interpret
@@ -64,6 +65,8 @@ class Runtime:
 
     def claim(self, source: Any) -> list[int]:
         return devices.claim(source)
+
+    scan = staticmethod(closed_scan)
 
     def new_graph(self) -> Graph:
         return Graph()

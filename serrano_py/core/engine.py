@@ -6,7 +6,7 @@ They reach it through this protocol, which the package binds once, when it is im
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -49,6 +49,16 @@ class Engine(Protocol):
 
     def new_graph(self) -> Graph:
         """An empty graph."""
+
+    def scan(
+        self,
+        step: Callable[[list[Symbol], list[Symbol], list[Symbol]], Sequence[Symbol]],
+        initial: Sequence[Symbol],
+        xs: Sequence[Symbol],
+        captured: Sequence[Symbol],
+        reverse: bool,
+    ) -> Sequence[Symbol]:
+        """Add a loop of `step(carried, rows, captured)` over the first axis of `xs`."""
 
     def interpret(self, outputs: Sequence[Symbol], feeds: Mapping[Symbol, Array]) -> list[Array]:
         """Evaluate symbols by their operators' NumPy forms."""

@@ -118,6 +118,7 @@ from serrano_py.functions.networks import (
     matmul,
     softmax,
 )
+from serrano_py.functions.recurrent import gru, lstm, rnn
 from serrano_py.functions.reductions import (
     argmax,
     argmin,
@@ -238,6 +239,7 @@ __all__ = [
     "greater_constant",
     "greater_equal",
     "greater_equal_constant",
+    "gru",
     "identity",
     "layer_norm",
     "leaky_relu",
@@ -255,6 +257,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "lstm",
     "matmul",
     "max",
     "max_constant",
@@ -286,6 +289,7 @@ __all__ = [
     "reduce_sum",
     "relu",
     "reshape",
+    "rnn",
     "round",
     "rsqrt",
     "safe_divide",

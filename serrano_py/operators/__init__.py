@@ -142,6 +142,7 @@ from serrano_py.operators.ranking import (
     ArgMinOperator,
     TopKOperator,
 )
+from serrano_py.operators.recurrent_layers import GRUOperator, LSTMOperator, RNNOperator
 from serrano_py.operators.reductions import (
     CumSumOperator,
     ReduceMaxOperator,
@@ -238,6 +239,7 @@ __all__ = [
     "FillOperator",
     "FloorOperator",
     "FullyConnectedOperator",
+    "GRUOperator",
     "GatherOperator",
     "GeluOperator",
     "GlorotUniformOperator",
@@ -246,6 +248,7 @@ __all__ = [
     "GreaterEqualOperator",
     "GreaterOperator",
     "IdentityOperator",
+    "LSTMOperator",
     "LayerNormOperator",
     "LeakyReLUOperator",
     "LessConstantOperator",
@@ -280,6 +283,7 @@ __all__ = [
     "PadOperator",
     "PowOperator",
     "PrintOperator",
+    "RNNOperator",
     "RadiansOperator",
     "RandomNormalOperator",
     "RandomUniformOperator",

@@ -1,51 +1,60 @@
-"""Recurrent layers over (time, batch, features), each input with a first axis of directions."""
+"""ONNX's recurrent operators, over (time, batch, features), as one scan for each direction.
+
+The weights and the states have a first axis of directions.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, Unpack
 
-import numpy as np
-
-from serrano_py.core.cancellation import check_cancelled
-from serrano_py.core.dtypes import Array, widened
+from serrano_py.core.dtypes import INT64, widened
+from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import check_shape
-from serrano_py.core.operator import Operator, Options
+from serrano_py.core.operator import Options, Symbols
 from serrano_py.core.settings import integer, one_of
 from serrano_py.core.specs import TensorSpec
+from serrano_py.operators import activations as act
+from serrano_py.operators.arithmetic import ClampOperator
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.creation import RangeOperator
+from serrano_py.operators.indexing import CheckedClassOperator
+from serrano_py.operators.joining import StackOperator
+from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import check_float
+from serrano_py.operators.transcendental import TanhOperator
 
-Activation = Callable[[Array], Array]
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
 
-#: Each function, and the defaults of the alpha and the beta that it takes; None if it has none.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float | None, ...]]] = {
-    "relu": (lambda x: np.maximum(x, 0), ()),
-    "tanh": (np.tanh, ()),
-    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), ()),
-    "affine": (lambda alpha, beta, x: alpha * x + beta, (1.0, 0.0)),
-    "leakyrelu": (lambda alpha, x: np.where(x < 0, alpha * x, x), (0.01,)),
-    "thresholdedrelu": (lambda alpha, x: np.where(x < alpha, 0, x), (1.0,)),
-    "scaledtanh": (lambda alpha, beta, x: alpha * np.tanh(beta * x), (None, None)),
-    "hardsigmoid": (lambda alpha, beta, x: np.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
-    "elu": (lambda alpha, x: np.where(x < 0, alpha * np.expm1(x), x), (1.0,)),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (lambda x: np.logaddexp(x, 0), ()),
+Activation: TypeAlias = Callable[["Symbol"], "Symbol"]
+Operand = TypeVar("Operand", TensorSpec, "Symbol")
+
+_where, _tanh = WhereOperator(), TanhOperator()
+
+#: What makes each function, and the defaults of its alpha and its beta; None if it has none.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float | None, ...]]] = {
+    "relu": (act.ReLUOperator, ()),
+    "tanh": (TanhOperator, ()),
+    "sigmoid": (act.SigmoidOperator, ()),
+    "affine": (lambda alpha, beta: lambda x: alpha * x + beta, (1.0, 0.0)),
+    "leakyrelu": (act.LeakyReLUOperator, (0.01,)),
+    "thresholdedrelu": (lambda alpha: lambda x: _where(x < alpha, 0, x), (1.0,)),
+    "scaledtanh": (lambda alpha, beta: lambda x: alpha * _tanh(beta * x), (None, None)),
+    "hardsigmoid": (act.HardSigmoidOperator, (0.2, 0.5)),
+    "elu": (act.ELUOperator, (1.0,)),
+    "softsign": (act.SoftsignOperator, ()),
+    "softplus": (act.SoftplusOperator, ()),
 }
 
 
-class Cell(NamedTuple):
-    """What one direction needs at every step."""
+class Recurrent(Composite):
+    """Gives the hidden state of every step, and then each state after a sequence's last step.
 
-    weight: Array  # (hidden, gates * hidden)
-    bias: Array
-    peepholes: Sequence[Array]
-    activations: Sequence[Activation]
-
-
-class Recurrent(Operator):
-    """Gives the hidden state of every step, and then each state after a sequence's last step."""
+    It reads X, W, R and B, each sequence's length if they differ, the states, and any peepholes.
+    """
 
     gates: ClassVar[int]
     states: ClassVar[int] = 1
@@ -77,30 +86,37 @@ class Recurrent(Operator):
     def directions(self) -> int:
         return 2 if self.direction == "bidirectional" else 1
 
-    def step(self, cell: Cell, x: Array, states: list[Array]) -> list[Array]:
+    @property
+    def _operator_kind(self) -> str:
+        return super()._operator_kind.removeprefix("Onnx")
+
+    def prepare(self, r: Symbol, own_bias: Symbol, state_bias: Symbol) -> tuple[Symbol, Symbols]:
+        """The bias that is added before the loop, and the weights that `step` reads."""
+        return own_bias + state_bias, [r.T]
+
+    def step(
+        self, functions: Sequence[Activation], x: Symbol, states: Symbols, weights: Symbols
+    ) -> Symbols:
         """The next states, where `x` is already multiplied by its weight and has its bias."""
         raise NotImplementedError
 
-    def clipped(self, x: Array) -> Array:
-        return x if self.clip is None else x.clip(-self.clip, self.clip)
+    def clipped(self, x: Symbol) -> Symbol:
+        return x if self.clip is None else ClampOperator(-self.clip, self.clip)(x)
+
+    def gate(self, x: Symbol, index: int) -> Symbol:
+        return x[..., index * self.hidden_size : (index + 1) * self.hidden_size]
 
     def _functions(self) -> Iterator[Activation]:
         supplies = iter(self.activation_alpha), iter(self.activation_beta)
         for name in self.activations:
-            function, defaults = _ACTIVATIONS[one_of(name.lower(), "an activation", *_ACTIVATIONS)]
+            make, defaults = _ACTIVATIONS[one_of(name.lower(), "an activation", *_ACTIVATIONS)]
             constants = list(map(next, supplies, defaults))
             if None in constants:
                 raise InputError(f"the activation {name} needs an alpha and a beta.")
-            yield functools.partial(function, *constants)
+            yield make(*constants)
 
     def infer(
-        self,
-        x: TensorSpec,
-        w: TensorSpec,
-        r: TensorSpec,
-        b: TensorSpec,
-        lengths: TensorSpec,
-        *others: TensorSpec,
+        self, x: TensorSpec, w: TensorSpec, r: TensorSpec, b: TensorSpec, *rest: TensorSpec
     ) -> list[TensorSpec]:
         check_float(x)
         check_shape(x, "X", None, None, None)
@@ -108,7 +124,11 @@ class Recurrent(Operator):
         check_shape(w, "W", count, self.gates * hidden, features)
         check_shape(r, "R", count, self.gates * hidden, hidden)
         check_shape(b, "B", count, 2 * self.gates * hidden)
-        check_shape(lengths, "sequence_lens", batch)
+        lengths, others = lengths_and_others(rest)
+        if lengths is not None:
+            check_shape(lengths, "sequence_lens", batch)
+        if len(others) < self.states:
+            raise InputError(f"takes {self.states} initial states, not {len(others)}.")
         for state in others[: self.states]:
             check_shape(state, "an initial state", count, batch, hidden)
         for peepholes in others[self.states :]:
@@ -116,53 +136,72 @@ class Recurrent(Operator):
         last = x.with_dims([count, batch, hidden])
         return [x.with_dims([steps, *last.dims]), *[last] * self.states]
 
-    def forward(
-        self, x: Array, w: Array, r: Array, b: Array, lengths: Array, *others: Array
-    ) -> list[Array]:
-        if (outside := (lengths < 0) | (lengths > len(x))).any():
-            raise InputError(f"the length {lengths[outside][0]} is not from 0 to {len(x)}.")
-        x, w, r, b, *rest = (a.astype(widened(x.dtype), copy=False) for a in (x, w, r, b, *others))
+    def compose(self, x: Symbol, w: Symbol, r: Symbol, b: Symbol, *rest: Symbol) -> Symbols:
+        (lengths, others), dtype = lengths_and_others(rest), x.dtype
+        x, w, r, b, *others = (a.astype(widened(dtype)) for a in (x, w, r, b, *others))
+        if lengths is not None and lengths.dtype.kind not in "iu":
+            raise InputError(f"the lengths must be integers, not {lengths.dtype}.")
+        masks = []
+        if lengths is not None and not _are_full(lengths, x):
+            lengths = CheckedClassOperator(x.lengths[0] + 1, "length")(lengths)[:, None]
+            (steps,) = x.record(RangeOperator(x.lengths[0], dtype=INT64), [])
+            masks = [steps[:, None, None] < lengths]
         functions, each = list(self._functions()), len(self.usual_activations)
-        results = []
+        width, results = self.gates * self.hidden_size, []
         for d in range(self.directions):
-            own_bias, state_bias = np.split(b[d], 2)
-            peepholes = [p for given in rest[self.states :] for p in np.split(given[d], 3)]
-            cell = Cell(r[d].T, state_bias, peepholes, functions[d * each : (d + 1) * each])
-            # No step waits for the product with the input, so it is one large product.
-            products = np.tensordot(x, w[d], (2, 1)) + own_bias
-            initial = [state[d] for state in rest[: self.states]]
-            backward = d == 1 or self.direction == "reverse"
-            results.append(self._unroll(cell, products, initial, lengths, backward))
-        every, *last = zip(*results, strict=True)
-        return [np.stack(every, 1), *map(np.stack, last)]
+            bias, weights = self.prepare(r[d], b[d, :width], b[d, width:])
+            *last, every = engine().scan(
+                functools.partial(self._turn, functions[d * each : (d + 1) * each]),
+                [state[d] for state in others[: self.states]],
+                # No step waits for the product with the input, so it is one large product.
+                [x @ w[d].T + bias, *masks],
+                [*weights, *(peepholes[d] for peepholes in others[self.states :])],
+                reverse=d == 1 or self.direction == "reverse",
+            )
+            if masks and lengths is not None:
+                last = [_where(lengths > 0, state, 0) for state in last]
+            results.append([every, *last])
+        return [
+            StackOperator(0 if index else 1)(*parts).astype(dtype)
+            for index, parts in enumerate(zip(*results, strict=True))
+        ]
 
-    def _unroll(
-        self, cell: Cell, x: Array, states: list[Array], lengths: Array, backward: bool
-    ) -> list[Array]:
-        y = np.zeros((len(x), *states[0].shape), x.dtype)
-        shortest = lengths.min(initial=len(x))
-        for t in range(lengths.max(initial=0))[:: -1 if backward else 1]:
-            check_cancelled()
-            new = self.step(cell, x[t], states)
-            if t < shortest:
-                y[t], states = new[0], new
-            else:
-                running = (t < lengths)[:, None]
-                y[t] = np.where(running, new[0], 0)
-                states = [np.where(running, *pair) for pair in zip(new, states, strict=True)]
-        return [y, *(np.where(lengths[:, None] > 0, state, 0) for state in states)]
+    def _turn(
+        self, functions: Sequence[Activation], states: Symbols, rows: Symbols, weights: Symbols
+    ) -> Symbols:
+        x, *mask = rows
+        new = self.step(functions, x, states, weights)
+        if not mask:
+            return [*new, new[0]]
+        kept = [_where(mask[0], *pair) for pair in zip(new, states, strict=True)]
+        return [*kept, _where(mask[0], new[0], 0)]
 
 
-class RNNOperator(Recurrent):
+def lengths_and_others(inputs: Sequence[Operand]) -> tuple[Operand | None, list[Operand]]:
+    """The sequences' lengths, which may be left out, and the rest, which no vector leads."""
+    if inputs and inputs[0].ndim == 1:
+        return inputs[0], list(inputs[1:])
+    return None, list(inputs)
+
+
+def _are_full(lengths: Symbol, x: Symbol) -> bool:
+    steps = x.spec.dims[0]
+    known = lengths.known
+    return known is not None and steps != 0 and all(n == steps for n in known.tolist())
+
+
+class OnnxRNNOperator(Recurrent):
     """Elman's simple recurrent layer."""
 
     gates, usual_activations = 1, ("Tanh",)
 
-    def step(self, cell: Cell, x: Array, states: list[Array]) -> list[Array]:
-        return [cell.activations[0](self.clipped(x + states[0] @ cell.weight + cell.bias))]
+    def step(
+        self, functions: Sequence[Activation], x: Symbol, states: Symbols, weights: Symbols
+    ) -> Symbols:
+        return [functions[0](self.clipped(states[0] @ weights[0] + x))]
 
 
-class GRUOperator(Recurrent):
+class OnnxGRUOperator(Recurrent):
     """A gated recurrent layer, whose gates are in the order update, reset, hidden."""
 
     gates, usual_activations = 3, ("Sigmoid", "Tanh")
@@ -183,23 +222,25 @@ class GRUOperator(Recurrent):
         )
         self.linear_before_reset = bool(linear_before_reset)
 
-    def step(self, cell: Cell, x: Array, states: list[Array]) -> list[Array]:
-        (h,), (f, g), n = states, cell.activations, self.hidden_size
-        gates = f(self.clipped(x[:, :-n] + h @ cell.weight[:, :-n] + cell.bias[:-n]))
-        update, reset, weight, bias = (
-            gates[:, :n],
-            gates[:, n:],
-            cell.weight[:, -n:],
-            cell.bias[-n:],
-        )
+    def prepare(self, r: Symbol, own_bias: Symbol, state_bias: Symbol) -> tuple[Symbol, Symbols]:
+        if self.linear_before_reset:  # then the reset gate scales a part of the state's bias too
+            return own_bias, [r.T, state_bias]
+        return own_bias + state_bias, [r[: -self.hidden_size].T, r[-self.hidden_size :].T]
+
+    def step(
+        self, functions: Sequence[Activation], x: Symbol, states: Symbols, weights: Symbols
+    ) -> Symbols:
+        (h,), (f, g) = states, functions
+        seen = h @ weights[0] + weights[1] if self.linear_before_reset else h @ weights[0]
+        update, reset = (f(self.clipped(self.gate(x, i) + self.gate(seen, i))) for i in range(2))
         if self.linear_before_reset:
-            recalled = reset * (h @ weight + bias)
+            recalled = reset * self.gate(seen, 2)
         else:
-            recalled = (reset * h) @ weight + bias
-        return [(1 - update) * g(self.clipped(x[:, -n:] + recalled)) + update * h]
+            recalled = (reset * h) @ weights[1]
+        return [(1 - update) * g(self.clipped(recalled + self.gate(x, 2))) + update * h]
 
 
-class LSTMOperator(Recurrent):
+class OnnxLSTMOperator(Recurrent):
     """Long short-term memory, whose gates are in the order input, output, forget, cell."""
 
     gates, states, usual_activations = 4, 2, ("Sigmoid", "Tanh", "Tanh")
@@ -220,15 +261,19 @@ class LSTMOperator(Recurrent):
         )
         self.input_forget = bool(input_forget)
 
-    def step(self, cell: Cell, x: Array, states: list[Array]) -> list[Array]:
-        (h, c), (gate, squash_input, squash_output) = states, cell.activations
-        total = (x + h @ cell.weight + cell.bias).reshape(len(x), 4, self.hidden_size)
+    def step(
+        self, functions: Sequence[Activation], x: Symbol, states: Symbols, weights: Symbols
+    ) -> Symbols:
+        (h, c), (squash_gate, squash_input, squash_output) = states, functions
+        weight, *peepholes = weights
+        total = h @ weight + x
 
-        def opening(index: int, seen: Array) -> Array:
-            peeped = total[:, index] + cell.peepholes[index] * seen if cell.peepholes else None
-            return gate(self.clipped(total[:, index] if peeped is None else peeped))
+        def opening(index: int, seen: Symbol) -> Symbol:
+            own = self.gate(total, index)
+            peeped = own + self.gate(peepholes[0], index) * seen if peepholes else own
+            return squash_gate(self.clipped(peeped))
 
         written = opening(0, c)
         kept = 1 - written if self.input_forget else opening(2, c)
-        c = kept * c + written * squash_input(self.clipped(total[:, 3]))
+        c = kept * c + written * squash_input(self.clipped(self.gate(total, 3)))
         return [opening(1, c) * squash_output(c), c]

@@ -47,6 +47,7 @@ SECTIONS = {
     "New tensors": ["creation"],
     "Random numbers": ["random"],
     "Layers": ["linear", "normalization", "attention", "layers", "images"],
+    "Recurrent layers": ["recurrent_layers"],
     "Losses and scores": ["losses"],
     "Debugging": ["debugging"],
 }

@@ -1,19 +1,28 @@
 """Recurrent layers."""
 
-from serrano_py.core.dtypes import INT32, INT64
+from typing import Any
+
+from serrano_py.core.dtypes import INT32
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.alike import writes_alike
+from serrano_py.onnx_io.alike import written_alike
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
+from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import recurrent
 
 _KINDS: dict[str, type[recurrent.Recurrent]] = {
-    "RNN": recurrent.RNNOperator,
-    "GRU": recurrent.GRUOperator,
-    "LSTM": recurrent.LSTMOperator,
+    "RNN": recurrent.OnnxRNNOperator,
+    "GRU": recurrent.OnnxGRUOperator,
+    "LSTM": recurrent.OnnxLSTMOperator,
 }
-for op_type, kind in _KINDS.items():
-    writes_alike(op_type, kind)
+
+
+@writes(*_KINDS.values())
+def _write_recurrent(w: Writer, op: recurrent.Recurrent, *inputs: Symbol) -> Any:
+    op_type = next(name for name, kind in _KINDS.items() if isinstance(op, kind))
+    lengths, others = recurrent.lengths_and_others(inputs[4:])
+    typed = None if lengths is None else w.cast(lengths, INT32)
+    return written_alike(op_type, w, op, *inputs[:4], typed, *others)
 
 
 @converts(*_KINDS)
@@ -32,12 +41,13 @@ def _read_recurrent(node: OnnxNode) -> Converted:
     hidden = node.get("hidden_size", r.shape[2])
     op = node.operator(kind, hidden_size=hidden, activations=activations)
     x, (directions, width, _) = swapped(x), r.lengths
-    steps, batch, _ = x.lengths
+    batch = x.lengths[1]
     bias = node.input_or_filled(3, [directions, 2 * width], 0, x.dtype)
-    if (lengths := node.optional(4)) is None:
-        lengths = (node.input_or_filled(4, [batch], 0, INT64) + steps).astype(INT32)
+    lengths = [given for given in [node.optional(4)] if given is not None]
+    for given in lengths:
+        check_shape(given.spec, "sequence_lens", None)
     state = [batch, directions, hidden] if batch_first else [directions, batch, hidden]
     states = [swapped(node.input_or_filled(5 + i, state, 0, x.dtype)) for i in range(kind.states)]
     peepholes = [p for p in [node.optional(7)] if p is not None]
-    y, *last = node.apply(op, x, w, r, bias, lengths, *states, *peepholes)
+    y, *last = node.apply(op, x, w, r, bias, *lengths, *states, *peepholes)
     return y.transpose(2, 0, 1, 3) if batch_first else y, *map(swapped, last)

@@ -184,9 +184,9 @@ def test_values_that_do_not_fit_are_an_input_error(case):
 
 
 def test_an_operator_without_a_gradient_says_so():
-    case = recurrent("LSTM", 14)
-    with pytest.raises(sr.ModelError, match=r"LSTM.* has no gradient"):
-        sr.load(case.model).grad(case.feeds, "y0")
+    case = Case("Det", 11, floats([1, 2], [3, 4]))
+    with pytest.raises(sr.ModelError, match=r"Det.* has no gradient"):
+        sr.load(case.model).grad(case.feeds, "y0", list(case.feeds))
 
 
 @pytest.mark.parametrize(
