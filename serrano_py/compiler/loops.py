@@ -150,7 +150,7 @@ def _lower_body(
 
 
 def _is_sure(turn: Turn, step: Step) -> bool:
-    """Whether sizes alone say if `step` will run, and it is all kernels, which they can turn off."""
+    """Whether sizes alone say if `step` will run, and can turn it off, as they can kernels."""
     return not isinstance(turn.limit, View) and all(
         isinstance(x, KernelLaunch) for x in step.launches
     )

@@ -32,6 +32,7 @@ from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
 from serrano_py.operators.fast import approximated
 from serrano_py.operators.random import RandomOperator
+from serrano_py.operators.small_types import UnpackBitsOperator
 from serrano_py.operators.views import IdentityOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter
 from serrano_py.plan.segment import DRAW, CompileOptions, Segment
@@ -326,6 +327,8 @@ class Trace(Graph):
         if self._pin is not None or not all(x in self.constant_exprs for x in inputs):
             return False
         growth = sum(spec.size for spec in specs) - sum(x.spec.size for x in inputs)
+        if isinstance(op, UnpackBitsOperator):  # the same bits, which a product packs again
+            growth = 0
         return (
             not settings.holds_sizes(op)
             and not isinstance(growth, Size)

@@ -85,6 +85,29 @@ class BitCastOperator(Operator):
         return [x.view(np.uint8) != 0 if self.to == BOOL else x.view(self.to)]
 
 
+class UnpackBitsOperator(Operator):
+    """Bytes as the integers of four or two bits that they hold on the last axis, low bits first."""
+
+    def __init__(self, to: Any, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.to = as_dtype(to)
+        if is_float(self.to) or bits_in(self.to) not in (2, 4):
+            raise InputError(f"unpacks integers of two or four bits, not {self.to}.")
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if x.dtype != np.uint8 or not x.ndim:
+            raise InputError(f"takes rows of uint8, not {x}.")
+        return [TensorSpec((*x.dims[:-1], x.dims[-1] * (8 // bits_in(self.to))), self.to)]
+
+    def forward(self, x: Array) -> list[Array]:
+        bits = bits_in(self.to)
+        parts = np.empty((*x.shape, 8 // bits), np.uint8)
+        for index in range(8 // bits):
+            parts[..., index] = (x >> index * bits) & (2**bits - 1)
+        # Such a type has a byte to itself, of which only the low bits count.
+        return [parts.reshape(*x.shape[:-1], x.shape[-1] * 8 // bits).view(self.to)]
+
+
 def cast_to(dtype: DType, saturate: bool) -> CastOperator:
     """The cast to `dtype`. Floats of fewer than eight bits have no choice but to saturate."""
     is_optional = is_float(dtype) and bits_in(dtype) == 8

@@ -21,7 +21,17 @@ from serrano_py.onnx_io.names import NAMES, OPERATORS
 SAVED = Path(__file__).parent / "saved"
 FILES = [path for path in sorted(SAVED.glob("v*/*.onnx")) if path.with_suffix(".npz").exists()]
 #: Branches and loops are saved as ONNX's, with subgraphs. The rest hold Python or a plan's sizes.
-NEVER_DESCRIBED = {"If", "Loop", "Scan", "Deferred", "Backward", "Require", "Sizes", "ByteMatMul"}
+NEVER_DESCRIBED = {
+    "UnpackBits",
+    "If",
+    "Loop",
+    "Scan",
+    "Deferred",
+    "Backward",
+    "Require",
+    "Sizes",
+    "ByteMatMul",
+}
 
 
 @pytest.fixture(scope="module")
