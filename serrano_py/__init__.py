@@ -28,6 +28,8 @@ from serrano_py.runs.run import Run, StepRecord
 from serrano_py.scalar.expression import Scalar
 from serrano_py.serving.scheduler import Scheduler, default_scheduler, set_default_scheduler
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ComputableOperator",
     "ComputationMode",

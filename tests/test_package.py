@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import importlib.metadata
 import importlib.resources
 import re
 import subprocess
@@ -54,6 +55,11 @@ def test_every_export_has_a_docstring(name):
     assert [export for export in module.__all__ if not getattr(module, export).__doc__] == []
 
 
+def test_the_version_is_the_installed_one():
+    version = importlib.import_module("serrano_py").__version__
+    assert version == importlib.metadata.version("serrano_py")
+
+
 def test_the_package_is_marked_as_typed():
     assert (importlib.resources.files("serrano_py") / "py.typed").is_file()
 
@@ -62,7 +68,7 @@ def test_importing_starts_no_thread_and_needs_no_extra():
     script = """
 import sys, threading
 import serrano_py, serrano_py.delegates, serrano_py.functions, serrano_py.operators
-extras = {"distributed", "matplotlib", "onnxruntime", "opentelemetry", "scipy", "trio"}
+extras = {"distributed", "graphviz", "matplotlib", "onnxruntime", "opentelemetry", "scipy", "trio"}
 print(threading.active_count(), sorted(extras & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "1 []"

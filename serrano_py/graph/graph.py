@@ -19,7 +19,7 @@ from serrano_py.core.settings import FED, Traced
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import ShapeLike, TensorSpec
 from serrano_py.core.tensor import as_array
-from serrano_py.graph import editing, layers
+from serrano_py.graph import drawing, editing, layers
 from serrano_py.graph.lengths import NamedAxis, typed_operands
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.pickling import recording, restore
@@ -117,6 +117,10 @@ class Graph:
             )
         self.assignments[parameter] = new
 
+    def to_dot(self, max_nodes: int | None = drawing.MAX_NODES) -> str:
+        """The graph as Graphviz text. Beyond `max_nodes` operations, neighbours share a box."""
+        return drawing.to_dot(self, max_nodes)
+
     def __getitem__(self, name: str) -> Symbol:
         """The output, input, parameter or inner value called `name`."""
         return self.outputs[name] if name in self.outputs else self._values[name]
@@ -127,6 +131,9 @@ class Graph:
     def __repr__(self) -> str:
         inputs, outputs = list(self.inputs), list(self.outputs)
         return f"<Graph of {len(self.operations)} operations: {inputs} -> {outputs}>"
+
+    def _repr_svg_(self) -> str | None:
+        return drawing.to_svg(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (Graph, recording(self, self._values.values()))

@@ -35,7 +35,7 @@ from serrano_py.executor.schedule import Watch
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
-from serrano_py.models.requests import Program, Request, inputs_for, program_for
+from serrano_py.models.requests import Program, Request, inputs_for, keep_only, program_for
 from serrano_py.onnx_io.saving import save
 from serrano_py.plan.segment import DRAW
 from serrano_py.runs.active import ActiveRun
@@ -145,6 +145,10 @@ class Model:
         }
         self._commit({name: frozen(array) for name, array in arrays.items()})
 
+    def __call__(self, /, **feeds: Any) -> Arrays:
+        """`run`, with the feeds as keywords."""
+        return self.run(feeds)
+
     def run(
         self,
         feeds: Mapping[str, Any],
@@ -198,15 +202,24 @@ class Model:
         run = self._new_run(delegate)
         return await run_awaiting(run, self._compute, feeds, None, of or {}, wrt, training)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write standard ONNX, with today's parameters. A failure leaves the old file whole."""
-        save(self.graph, path)
+    def save(self, path: str | os.PathLike[str], outputs: Iterable[str] | None = None) -> None:
+        """Write standard ONNX, with today's parameters. A failure leaves the old file whole.
+
+        With `outputs`, the file holds only what a run for those values needs, and assigns nothing.
+        """
+        graph = self.graph
+        if outputs is not None:
+            keep_only(graph, _names(outputs))
+        save(graph, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return adopting, (self.graph, None, self._mode, self._optimize, self._fast_math)
 
     def __repr__(self) -> str:
         return f"<Model: {list(self._graph.inputs)} -> {list(self._graph.outputs)}>"
+
+    def _repr_svg_(self) -> str | None:
+        return self._graph._repr_svg_()
 
     def _new_run(self, delegate: Delegates) -> ActiveRun:
         is_watched = self._delegate is not None or delegate is not None

@@ -13,6 +13,7 @@ from serrano_py.core.operator import Operator
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.traversal import ancestors
 from serrano_py.operators.creation import ones_like
 from serrano_py.operators.layers import RunningStatisticOperator
 from serrano_py.plan.segment import CompileOptions, whole
@@ -89,6 +90,19 @@ def program_for(graph: Graph, request: Request) -> Program:
 def inputs_for(graph: Graph, outputs: Sequence[str]) -> frozenset[str]:
     read = set(whole([_value(graph, name) for name in outputs]).inputs)
     return frozenset(name for name, x in graph.inputs.items() if x in read).union(graph.defaults)
+
+
+def keep_only(graph: Graph, outputs: Sequence[str]) -> None:
+    """Make these values all that `graph` gives, and what they read all that it takes."""
+    if not outputs:
+        raise InputError(f"Name at least one value to keep. The outputs are {list(graph.outputs)}.")
+    graph.outputs, graph.assignments = {name: _value(graph, name) for name in outputs}, {}
+    roots = list(graph.outputs.values())
+    read = {*roots, *(x for operation in ancestors(roots) for x in operation.inputs)}
+    graph.inputs, graph.parameters, graph.defaults = (
+        {name: x for name, x in named.items() if x in read}
+        for named in (graph.inputs, graph.parameters, graph.defaults)
+    )
 
 
 def _is_off(op: Operator, training: bool) -> bool:

@@ -2,6 +2,8 @@ import itertools
 import pickle
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import serrano_py as sr
@@ -96,3 +98,54 @@ def test_a_models_graph_extends_into_a_new_model(model):
 def test_a_model_pickles_with_its_current_parameters(model):
     model.update({"w": W * 2})
     assert_close(pickle.loads(pickle.dumps(model)).run({"x": X, "shift": 0})["hidden"], X @ W * 2)
+
+
+def test_a_call_takes_any_input_name_as_a_keyword():
+    graph = sr.Graph()
+    graph.output("y", graph.input("self", ()) - graph.input("outputs", ()))
+    model = sr.Model(graph)
+    assert model(self=5, outputs=2) == {"y": 3}
+    with pytest.raises(sr.InputError, match="'outputs'"):
+        model(self=5)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "parameters", "expected"),
+    [
+        (["hidden"], ["x"], ["w"], [X @ W]),
+        (["Tanh", "hidden"], ["x"], ["w", "b"], [np.tanh(X @ W + B), X @ W]),
+        (["b", "x"], ["x"], ["b"], [B, X]),
+    ],
+)
+def test_saving_some_values_keeps_what_they_need(
+    model, tmp_path, outputs, inputs, parameters, expected
+):
+    path = tmp_path / "part.onnx"
+    model.save(path, outputs=outputs)
+    onnx.checker.check_model(path, full_check=True)
+    part = sr.load(path)
+    assert [*map(list, (part.outputs, part.inputs, part.parameters))] == [
+        outputs,
+        inputs,
+        parameters,
+    ]
+    assert_close(tuple(part(x=X).values()), tuple(expected))
+    assert_close(tuple(onnxruntime.InferenceSession(path).run(None, {"x": X})), tuple(expected))
+    assert (list(model.inputs), list(model.outputs)) == (["x", "shift"], ["hidden", "y"])
+
+
+def test_saving_some_values_keeps_what_a_branch_reads_and_assigns_nothing(tmp_path):
+    graph = sr.Graph()
+    x, w = graph.input("x", ()), graph.parameter("w", np.float32(3))
+    graph.output("y", F.cond(x > 0, lambda: x * w, lambda: x))
+    graph.assign(w, w + graph.input("step", ()))
+    sr.Model(graph).save(tmp_path / "part.onnx", outputs=["y"])
+    part = sr.load(tmp_path / "part.onnx")
+    assert [part(x=2)["y"], part(x=2)["y"]] == [6, 6]
+
+
+@pytest.mark.parametrize("outputs", [[], ["nothing"], [3]])
+def test_saving_values_that_the_model_lacks_writes_nothing(model, tmp_path, outputs):
+    with pytest.raises(sr.InputError):
+        model.save(tmp_path / "part.onnx", outputs=outputs)
+    assert not list(tmp_path.iterdir())
