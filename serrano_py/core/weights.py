@@ -34,8 +34,20 @@ def glorot_uniform(fan_in: Dim, fan_out: Dim) -> Initialiser:
     return initialise
 
 
+def standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    return rng.standard_normal(shape)
+
+
 def filled(value: float) -> Initialiser:
     return lambda rng, shape: np.full(shape, value)
+
+
+def scale_and_shift(shape: tuple[Dim, ...], dtype: DType) -> list[NewWeight]:
+    """A normalization's weight and bias, which at first change nothing."""
+    return [
+        NewWeight("weight", shape, dtype, filled(1)),
+        NewWeight("bias", shape, dtype, filled(0)),
+    ]
 
 
 def fixed(shape: tuple[Dim, ...]) -> tuple[int, ...]:

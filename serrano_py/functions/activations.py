@@ -56,3 +56,28 @@ def log_sigmoid(x: TensorLike[T]) -> T:
 def softsign(x: TensorLike[T]) -> T:
     """x / (1 + |x|)."""
     return activations.SoftsignOperator()(x)
+
+
+def silu(x: TensorLike[T]) -> T:
+    """x * sigmoid(x), also called swish."""
+    return activations.SiLUOperator()(x)
+
+
+def mish(x: TensorLike[T]) -> T:
+    """x * tanh(softplus(x))."""
+    return activations.MishOperator()(x)
+
+
+def hard_sigmoid(x: TensorLike[T], alpha: float = 1 / 6, beta: float = 0.5) -> T:
+    """alpha * x + beta, limited to [0, 1]."""
+    return activations.HardSigmoidOperator(alpha, beta)(x)
+
+
+def hard_swish(x: TensorLike[T]) -> T:
+    """x times its hard sigmoid."""
+    return activations.HardSwishOperator()(x)
+
+
+def prelu(x: TensorLike[T], slope: TensorLike[T]) -> T:
+    """x, times the slope where x is negative."""
+    return activations.PReluOperator()(x, slope)

@@ -1,16 +1,19 @@
 """The building blocks of networks."""
 
-from typing import cast
-
 from serrano_py.core.annotations import T, TensorLike
 from serrano_py.operators import linear, normalization
-from serrano_py.operators.arithmetic import AddOperator
 from serrano_py.operators.attention import AttentionOperator
+from serrano_py.operators.einsum import EinsumOperator
 
 
 def matmul(a: TensorLike[T], b: TensorLike[T]) -> T:
     """a @ b, as in NumPy."""
     return linear.MatMulOperator()(a, b)
+
+
+def einsum(equation: str, *operands: TensorLike[T]) -> T:
+    """The product of the operands, summed over the labels that the equation's result lacks."""
+    return EinsumOperator(equation)(*operands)
 
 
 def softmax(x: TensorLike[T], axis: int = -1) -> T:
@@ -21,20 +24,6 @@ def softmax(x: TensorLike[T], axis: int = -1) -> T:
 def log_softmax(x: TensorLike[T], axis: int = -1) -> T:
     """The logarithm of the softmax along `axis`, without its underflow."""
     return normalization.LogSoftmaxOperator(axis)(x)
-
-
-def layer_norm(
-    x: TensorLike[T],
-    weight: TensorLike[T] | None = None,
-    bias: TensorLike[T] | None = None,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-) -> T:
-    """x with mean 0 and variance 1 over the axes from `axis` on, times a weight, plus a bias."""
-    op = normalization.LayerNormOperator(axis, epsilon)
-    if weight is None:
-        return op(x) if bias is None else AddOperator()(cast(TensorLike[T], op(x)), bias)
-    return op(x, weight) if bias is None else op(x, weight, bias)
 
 
 def attention(

@@ -1,10 +1,13 @@
 """Reshaping, cutting, joining and indexing. A setting such as a shape may be a symbol."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from serrano_py.core.annotations import Integer, Integers, T, TensorLike
 from serrano_py.core.errors import InputError
-from serrano_py.operators import indexing, joining, routing, views
+from serrano_py.operators import indexing, joining, routing, scattering, views
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def identity(x: TensorLike[T]) -> T:
@@ -79,6 +82,37 @@ def tile(x: TensorLike[T], repeats: Integers[T]) -> T:
 def gather(data: TensorLike[T], indices: TensorLike[T], axis: int = 0) -> T:
     """The slices of data at the indices along `axis`, like `np.take`."""
     return indexing.GatherOperator(axis)(data, indices)
+
+
+def gather_elements(data: TensorLike[T], indices: TensorLike[T], axis: int = 0) -> T:
+    """One element of data for each index, which replaces its own coordinate along `axis`."""
+    return indexing.GatherElementsOperator(axis)(data, indices)
+
+
+def gather_nd(data: TensorLike[T], indices: TensorLike[T], batch_dims: int = 0) -> T:
+    """The slices of data at the coordinates on the last axis of the indices."""
+    return indexing.GatherNDOperator(batch_dims)(data, indices)
+
+
+def scatter_elements(
+    data: TensorLike[T],
+    indices: TensorLike[T],
+    updates: TensorLike[T],
+    axis: int = 0,
+    reduction: Reduction = "none",
+) -> T:
+    """data, with the updates at the elements that `gather_elements` would read."""
+    return scattering.ScatterElementsOperator(axis, reduction)(data, indices, updates)
+
+
+def scatter_nd(
+    data: TensorLike[T],
+    indices: TensorLike[T],
+    updates: TensorLike[T],
+    reduction: Reduction = "none",
+) -> T:
+    """data, with the updates at the slices that `gather_nd` would read."""
+    return scattering.ScatterNDOperator(reduction)(data, indices, updates)
 
 
 def nonzero(x: TensorLike[T]) -> T:

@@ -20,6 +20,7 @@ from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type
 from serrano_py.onnx_io.files import ModelFile
 from serrano_py.onnx_io.scopes import Scope
 from serrano_py.onnx_io.writer import OPSET, Name, Writer
+from serrano_py.operators.composite import Composite
 from serrano_py.operators.elementwise import ElementwiseOperator, NamedFormulaOperator
 
 
@@ -132,6 +133,8 @@ def from_proto(node: onnx.NodeProto) -> Operator:
 
 def _likely_specs(op: Operator) -> list[TensorSpec]:
     count = inference.fewest_inputs(getattr(op, "formula", op.infer))
+    if not count and isinstance(op, Composite):  # whose own `infer` takes any number
+        count = inference.fewest_inputs(op.compose)
     rank = len(getattr(op, "perm", None) or range(4))
     return [unknown(rank, INT64 if i in op._index_inputs else FLOAT32) for i in range(count)]
 

@@ -3,11 +3,16 @@
 from serrano_py.operators.activations import (
     ELUOperator,
     GeluOperator,
+    HardSigmoidOperator,
+    HardSwishOperator,
     LeakyReLUOperator,
     LogSigmoidOperator,
+    MishOperator,
+    PReluOperator,
     ReLUOperator,
     SeluOperator,
     SigmoidOperator,
+    SiLUOperator,
     SoftplusOperator,
     SoftsignOperator,
     ThresholdedReLUOperator,
@@ -65,6 +70,12 @@ from serrano_py.operators.debugging import (
     CheckNumericsOperator,
     PrintOperator,
 )
+from serrano_py.operators.detection import (
+    NonMaxSuppressionOperator,
+)
+from serrano_py.operators.einsum import (
+    EinsumOperator,
+)
 from serrano_py.operators.fast import (
     FastErfOperator,
     FastExpOperator,
@@ -72,15 +83,29 @@ from serrano_py.operators.fast import (
     FastTanhOperator,
 )
 from serrano_py.operators.images import (
+    AvgPool1DOperator,
     AvgPool2DOperator,
+    AvgPool3DOperator,
+    ConvOperator1D,
     ConvOperator2D,
+    ConvOperator3D,
+    ConvTransposeOperator1D,
+    ConvTransposeOperator2D,
+    ConvTransposeOperator3D,
+    MaxPool1DOperator,
     MaxPool2DOperator,
+    MaxPool3DOperator,
     SumPool2DOperator,
 )
 from serrano_py.operators.indexing import (
+    GatherElementsOperator,
+    GatherNDOperator,
     GatherOperator,
     NonZeroOperator,
     OneHotOperator,
+)
+from serrano_py.operators.interpolation import (
+    ResizeOperator,
 )
 from serrano_py.operators.joining import (
     ConcatOperator,
@@ -123,8 +148,11 @@ from serrano_py.operators.losses import (
     SoftmaxCrossEntropyOperator,
 )
 from serrano_py.operators.normalization import (
+    GroupNormOperator,
+    InstanceNormOperator,
     LayerNormOperator,
     LogSoftmaxOperator,
+    RMSNormOperator,
     SoftmaxOperator,
 )
 from serrano_py.operators.padding import (
@@ -155,6 +183,10 @@ from serrano_py.operators.routing import (
     DynamicPartitionOperator,
     DynamicStitchOperator,
 )
+from serrano_py.operators.scattering import (
+    ScatterElementsOperator,
+    ScatterNDOperator,
+)
 from serrano_py.operators.transcendental import (
     AcoshOperator,
     AcosOperator,
@@ -177,6 +209,10 @@ from serrano_py.operators.transcendental import (
     TanhOperator,
     TanOperator,
 )
+from serrano_py.operators.transformers import (
+    EmbeddingOperator,
+    MultiHeadAttentionOperator,
+)
 from serrano_py.operators.views import (
     BroadcastOperator,
     IdentityOperator,
@@ -186,6 +222,9 @@ from serrano_py.operators.views import (
     StopGradientOperator,
     TransposeOperator,
     UnsqueezeOperator,
+)
+from serrano_py.operators.warping import (
+    GridSampleOperator,
 )
 
 __all__ = [
@@ -201,7 +240,9 @@ __all__ = [
     "AtanOperator",
     "AtanhOperator",
     "AttentionOperator",
+    "AvgPool1DOperator",
     "AvgPool2DOperator",
+    "AvgPool3DOperator",
     "BatchNormOperator",
     "BinaryCrossEntropyOperator",
     "BooleanAccuracyOperator",
@@ -215,7 +256,12 @@ __all__ = [
     "ConcatOperator",
     "ConstantOfShapeOperator",
     "ConstantSubtractOperator",
+    "ConvOperator1D",
     "ConvOperator2D",
+    "ConvOperator3D",
+    "ConvTransposeOperator1D",
+    "ConvTransposeOperator2D",
+    "ConvTransposeOperator3D",
     "CosOperator",
     "CoshOperator",
     "CumSumOperator",
@@ -225,6 +271,8 @@ __all__ = [
     "DynamicPartitionOperator",
     "DynamicStitchOperator",
     "ELUOperator",
+    "EinsumOperator",
+    "EmbeddingOperator",
     "EqualConstantOperator",
     "EqualOperator",
     "ErfInvOperator",
@@ -240,6 +288,8 @@ __all__ = [
     "FloorOperator",
     "FullyConnectedOperator",
     "GRUOperator",
+    "GatherElementsOperator",
+    "GatherNDOperator",
     "GatherOperator",
     "GeluOperator",
     "GlorotUniformOperator",
@@ -247,7 +297,12 @@ __all__ = [
     "GreaterEqualConstantOperator",
     "GreaterEqualOperator",
     "GreaterOperator",
+    "GridSampleOperator",
+    "GroupNormOperator",
+    "HardSigmoidOperator",
+    "HardSwishOperator",
     "IdentityOperator",
+    "InstanceNormOperator",
     "LSTMOperator",
     "LayerNormOperator",
     "LeakyReLUOperator",
@@ -268,21 +323,28 @@ __all__ = [
     "MatMulOperator",
     "MaxConstantOperator",
     "MaxOperator",
+    "MaxPool1DOperator",
     "MaxPool2DOperator",
+    "MaxPool3DOperator",
     "MinConstantOperator",
     "MinOperator",
+    "MishOperator",
     "ModOperator",
+    "MultiHeadAttentionOperator",
     "MultiplyOperator",
     "NegativeOperator",
+    "NonMaxSuppressionOperator",
     "NonZeroOperator",
     "NotEqualConstantOperator",
     "NotEqualOperator",
     "OneHotOperator",
     "OnesLikeOperator",
     "OnesOperator",
+    "PReluOperator",
     "PadOperator",
     "PowOperator",
     "PrintOperator",
+    "RMSNormOperator",
     "RNNOperator",
     "RadiansOperator",
     "RandomNormalOperator",
@@ -297,13 +359,17 @@ __all__ = [
     "ReduceProdOperator",
     "ReduceSumOperator",
     "ReshapeOperator",
+    "ResizeOperator",
     "RoundOperator",
     "RsqrtOperator",
     "SafeDivideOperator",
     "SafeReciprocalOperator",
     "ScaleOperator",
+    "ScatterElementsOperator",
+    "ScatterNDOperator",
     "SeluOperator",
     "ShapeOperator",
+    "SiLUOperator",
     "SigmoidBinaryCrossEntropyOperator",
     "SigmoidOperator",
     "SignOperator",

@@ -137,7 +137,7 @@ class SoftsignOperator(ElementwiseOperator):
 
 
 class PReluOperator(ElementwiseOperator):
-    """x, times the slope where it is negative."""
+    """x, times a slope where x is negative. The slope broadcasts to x, from the last axis."""
 
     def formula(self, x: Scalar, slope: Scalar) -> Scalar:
         return where(x < 0, slope * x, x)
@@ -149,9 +149,9 @@ class PReluOperator(ElementwiseOperator):
 
 
 class HardSigmoidOperator(ElementwiseOperator):
-    """alpha * x + beta, limited to [0, 1]."""
+    """alpha * x + beta, limited to [0, 1]. The default alpha is PyTorch's; ONNX's is 0.2."""
 
-    def __init__(self, alpha: float, beta: float, **options: Unpack[Options]) -> None:
+    def __init__(self, alpha: float = 1 / 6, beta: float = 0.5, **options: Unpack[Options]) -> None:
         super().__init__(**options)
         self.alpha, self.beta = real(alpha, "alpha"), real(beta, "beta")
 
@@ -163,7 +163,7 @@ class HardSwishOperator(ElementwiseOperator):
     """x times its hard sigmoid."""
 
     def formula(self, x: Scalar) -> Scalar:
-        return x * HardSigmoidOperator(1 / 6, 0.5)(x)
+        return x * HardSigmoidOperator()(x)
 
 
 class SwishOperator(ElementwiseOperator):
@@ -175,6 +175,13 @@ class SwishOperator(ElementwiseOperator):
 
     def formula(self, x: Scalar) -> Scalar:
         return x * SigmoidOperator()(self.alpha * x)
+
+
+class SiLUOperator(ElementwiseOperator):
+    """x * sigmoid(x), also called swish."""
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x * SigmoidOperator()(x)
 
 
 class MishOperator(ElementwiseOperator):

@@ -136,11 +136,18 @@ def _bins(first: float, last: float, count: int, length: int) -> list[slice]:
 
 
 class NonMaxSuppressionOperator(Operator):
-    """(image, class, box) for the best boxes of each class that overlap no better one too much."""
+    """(image, class, box) for the best boxes of each class that overlap no better one too much.
 
-    def __init__(self, center_point_box: int, **options: Unpack[Options]) -> None:
+    The inputs are boxes (images, boxes, 4), scores (images, classes, boxes), and three scalars:
+    the most boxes to keep for a class, the largest intersection over union, and an optional score
+    to exceed. A box is two opposite corners or, with `center_point_box`, a centre and two sides.
+    """
+
+    _index_inputs = (2,)
+
+    def __init__(self, center_point_box: int = 0, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.center_point_box = one_of(center_point_box, "center_point_box", 0, 1)
+        self.center_point_box = int(one_of(center_point_box, "center_point_box", 0, 1))
 
     def infer(
         self,
@@ -152,6 +159,10 @@ class NonMaxSuppressionOperator(Operator):
     ) -> list[TensorSpec]:
         check_shape(boxes, "boxes", None, None, 4)
         check_shape(scores, "scores", boxes.dims[0], None, boxes.dims[1])
+        if most.dtype.kind not in "iu":
+            raise InputError(f"the number of boxes to keep is an integer, not {most.dtype}.")
+        for limit in filter(None, (most, overlap, least)):
+            check_shape(limit, "a limit")
         return [TensorSpec([None, 3], INT64)]
 
     def forward(

@@ -9,9 +9,10 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 from serrano_py.core.assumptions import fits, show
+from serrano_py.core.dtypes import promoted, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
-from serrano_py.operators.composite import Composite, widen
+from serrano_py.operators.composite import Composite
 from serrano_py.operators.indexing import GatherOperator, positions
 from serrano_py.operators.reductions import ReduceSumOperator
 from serrano_py.operators.views import BroadcastOperator
@@ -49,25 +50,30 @@ class Term(NamedTuple):
 
 
 class EinsumOperator(Composite):
-    """The product of the inputs, summed over the labels that the equation's result lacks."""
+    """The product of the inputs, summed over the labels that the equation's result lacks.
+
+    The `equation` is NumPy's, such as "bij,bjk->bik". It may have an ellipsis, and no result.
+    """
 
     def __init__(self, equation: str, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.equation = equation.replace(" ", "")
-        if not _EQUATION.fullmatch(self.equation):
+        if not isinstance(equation, str) or not _EQUATION.fullmatch(equation.replace(" ", "")):
             raise InputError(f"{equation!r} is not an equation such as 'bij,bjk->bik'.")
+        self.equation = equation.replace(" ", "")
 
     def compose(self, *inputs: Symbol) -> list[Symbol]:
         left, arrow, right = self.equation.partition("->")
         if len(texts := left.split(",")) != len(inputs):
             raise InputError(f"{self.equation!r} takes {len(texts)} inputs, not {len(inputs)}.")
-        terms = [Term(widen(x), _labels(text, x)) for text, x in zip(texts, inputs, strict=True)]
+        dtype = promoted(*(x.dtype for x in inputs))
+        operands = [x.astype(widened(dtype)) for x in inputs]
+        terms = [Term(x, _labels(text, x)) for text, x in zip(texts, operands, strict=True)]
         wanted = _result_labels(right if arrow else None, terms)
         result, *others = map(_diagonal, terms)
         while others:
             other = others.pop(0)
             result = _contract(result, other, {*wanted, *(n for t in others for n in t.labels)})
-        return [result.summed(wanted).ordered(wanted).astype(inputs[0].dtype)]
+        return [result.summed(wanted).ordered(wanted).astype(dtype)]
 
 
 def _labels(text: str, x: Symbol) -> list[str]:

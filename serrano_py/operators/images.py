@@ -1,8 +1,10 @@
-"""Convolution and pooling of images as users meet them: in two dimensions, in either layout."""
+"""Convolution and pooling as users meet them: in one to three dimensions, in either layout."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Unpack
+import math
+import operator
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from serrano_py.core import inference
 from serrano_py.core.assumptions import all_fit, concrete, fits, show
@@ -10,52 +12,64 @@ from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, Options
 from serrano_py.core.settings import integer, integers
-from serrano_py.core.sizes import Dims
+from serrano_py.core.sizes import Dim, Dims
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.weights import NewWeight, filled, glorot_uniform
 from serrano_py.operators import windows
 from serrano_py.operators.composite import Composite
-from serrano_py.operators.convolution import ConvOperator
+from serrano_py.operators.convolution import ConvOperator, ConvTransposeOperator
 from serrano_py.operators.pooling import AveragePoolOperator, MaxPoolOperator, SumPoolOperator
 from serrano_py.operators.windows import Window, checked
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
+AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
 
 class ImageLayer(Composite):
-    """An operator on (batch, channels, height, width), where the batch axis is optional.
+    """An operator with a window on (batch, channels, *lengths), where the batch axis is optional.
 
-    With `channels_last` the axes are (batch, height, width, channels).
+    With `channels_last` the axes are (batch, *lengths, channels).
     """
 
+    #: How many axes the window slides along.
+    rank: ClassVar[int]
     channels_last: bool
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: str | tuple[tuple[int, ...], ...]
 
     def general(self) -> Operator:
         """The same operator for a batch of images whose channels come first."""
         raise NotImplementedError
 
+    def window(self, dilation: tuple[int, ...] | None = None) -> Window:
+        shape = self.kernel_size, self.stride, dilation
+        if isinstance(self.padding, str):
+            return Window.of(*shape, same="last" if self.padding == "same" else None)
+        before, after = zip(*self.padding, strict=True)
+        return Window.of(*shape, before + after)
+
     def check_image(self, x: TensorSpec) -> None:
-        if x.ndim not in (3, 4):
-            axes = "height, width, channels" if self.channels_last else "channels, height, width"
+        if x.ndim not in (self.rank + 1, self.rank + 2):
+            lengths = AXES[self.rank]
+            axes = f"{lengths}, channels" if self.channels_last else f"channels, {lengths}"
             raise InputError(f"takes ({axes}) or a batch of those, not {show(x.dims)}.")
 
     def applied(self, x: Symbol, *weights: Symbol) -> list[Symbol]:
         self.check_image(x.spec)
-        images = x if x.ndim == 4 else x[None]
+        is_batch = x.ndim == self.rank + 2
+        images = x if is_batch else x[None]
         y = self.general()(
             windows.channels_first(images) if self.channels_last else images, *weights
         )
         y = windows.channels_last(y) if self.channels_last else y
-        return [y if x.ndim == 4 else y.reshape(y.lengths[1:])]
+        return [y if is_batch else y.reshape(y.lengths[1:])]
 
 
-class ConvOperator2D(ImageLayer):
-    """The convolution of x with a weight (filters, channels / groups, height, width), plus a bias.
-
-    `padding` is "valid", "same" (the odd pad goes last), a number, (rows, columns), or
-    ((top, bottom), (left, right)). Called on a symbol alone, it makes a weight and a bias.
-    """
+class ConvLayer(ImageLayer):
+    """A convolution, which makes a weight and a bias if it is called on a symbol alone."""
 
     def __init__(
         self,
@@ -72,43 +86,46 @@ class ConvOperator2D(ImageLayer):
         with inference.blaming(self):
             counts = integer(num_filters, "num_filters"), integer(groups, "groups")
             self.num_filters, self.groups = checked(counts, 2, 1, "num_filters and groups")
-            self.kernel_size = _pair(kernel_size, "kernel_size")
-            self.stride, self.dilation = _pair(stride, "stride"), _pair(dilation, "dilation")
-            self.padding, self.channels_last = _padding(padding), bool(channels_last)
+            self.kernel_size = _each(kernel_size, self.rank, "kernel_size")
+            self.stride = _each(stride, self.rank, "stride")
+            self.dilation = _each(dilation, self.rank, "dilation")
+            self.padding, self.channels_last = _padding(padding, self.rank), bool(channels_last)
             if self.num_filters % self.groups:
                 raise InputError(f"{num_filters} filters do not divide into {groups} groups.")
 
-    def general(self) -> ConvOperator:
-        window = _window(self.kernel_size, self.stride, self.dilation, self.padding)
-        return ConvOperator(window, self.groups)
+    def general(self) -> Operator:
+        return ConvOperator(self.window(self.dilation), self.groups)
 
-    def _weight_dims(self, x: TensorSpec) -> Dims:
+    def _weight_dims(self, channels: Dim) -> Dims:
+        return self.num_filters, channels // self.groups, *self.kernel_size
+
+    def _channels(self, x: TensorSpec) -> Dim:
         self.check_image(x)
-        channels = x.dims[-1 if self.channels_last else -3]
+        channels = x.dims[-1 if self.channels_last else -1 - self.rank]
         if not fits(channels % self.groups, 0):
             raise InputError(f"{show(channels)} channels do not divide into {self.groups} groups.")
-        return self.num_filters, channels // self.groups, *self.kernel_size
+        return channels
 
     def _missing_weights(self, *inputs: TensorSpec) -> list[NewWeight]:
         if len(inputs) != 1:
             return []
-        (x,), taps = inputs, self.general().window.taps
-        channels = concrete(self._weight_dims(x)[1])
+        (x,), taps = inputs, math.prod(self.kernel_size)
+        channels = concrete(self._channels(x))
         if channels is None or not is_float(x.dtype):
             raise InputError(
                 "can make weights only for floats with a fixed number of channels,"
                 f" not {x.dtype} {show(x.dims)}."
             )
-        initial = glorot_uniform(channels * taps, self.num_filters // self.groups * taps)
+        initial = glorot_uniform(*(n // self.groups * taps for n in (channels, self.num_filters)))
         return [
-            NewWeight("weight", (self.num_filters, channels, *self.kernel_size), x.dtype, initial),
+            NewWeight("weight", self._weight_dims(channels), x.dtype, initial),
             NewWeight("bias", (self.num_filters,), x.dtype, filled(0)),
         ]
 
     def infer(
         self, x: TensorSpec, weight: TensorSpec | None = None, bias: TensorSpec | None = None
     ) -> list[TensorSpec]:
-        dims = self._weight_dims(x)
+        dims = self._weight_dims(self._channels(x))
         if weight is not None and not all_fit(weight.dims, dims):
             raise InputError(
                 f"for the input {show(x.dims)} the weight must be {show(dims)},"
@@ -120,8 +137,97 @@ class ConvOperator2D(ImageLayer):
         return self.applied(x, weight) if bias is None else self.applied(x, weight, bias)
 
 
-class Pool2D(ImageLayer):
+class ConvOperator1D(ConvLayer):
+    """`ConvOperator2D` for (batch, channels, length)."""
+
+    rank = 1
+
+
+class ConvOperator2D(ConvLayer):
+    """The convolution of x with a weight (filters, channels / groups, height, width), plus a bias.
+
+    `padding` is "valid", "same" (the odd pad goes last), a number, (rows, columns), or
+    ((top, bottom), (left, right)). Called on a symbol alone, it makes a weight and a bias.
+    """
+
+    rank = 2
+
+
+class ConvOperator3D(ConvLayer):
+    """`ConvOperator2D` for (batch, channels, depth, height, width)."""
+
+    rank = 3
+
+
+class ConvTransposeLayer(ConvLayer):
+    """The transpose of a convolution, whose weight has the input's channels first."""
+
+    def __init__(
+        self,
+        num_filters: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = "valid",
+        dilation: Any = 1,
+        groups: int = 1,
+        channels_last: bool = False,
+        output_padding: Any = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            num_filters, kernel_size, stride, padding, dilation, groups, channels_last, **options
+        )
+        with inference.blaming(self):
+            self.output_padding = _each(output_padding, self.rank, "output_padding", least=0)
+            if any(map(operator.ge, self.output_padding, self.stride)):
+                raise InputError(
+                    f"output_padding must be below the stride {self.stride},"
+                    f" not {self.output_padding}."
+                )
+            if self.padding == "same" and any(self.output_padding):
+                raise InputError('the padding "same" fixes the lengths: drop output_padding.')
+
+    def general(self) -> Operator:
+        window = self.window(self.dilation)
+        if window.same is None:
+            return ConvTransposeOperator(window, self.groups, self.output_padding)
+        # These pads hold for any length, and runtimes differ on the ones they find themselves.
+        overlaps = list(map(operator.sub, window.extents, window.strides))
+        before = tuple(max(n, 0) // 2 for n in overlaps)
+        after = tuple((max(n, 0) + 1) // 2 for n in overlaps)
+        padded = window._replace(before=before, after=after, same=None)
+        return ConvTransposeOperator(padded, self.groups, [max(-n, 0) for n in overlaps])
+
+    def _weight_dims(self, channels: Dim) -> Dims:
+        return channels, self.num_filters // self.groups, *self.kernel_size
+
+
+class ConvTransposeOperator1D(ConvTransposeLayer):
+    """`ConvTransposeOperator2D` for (batch, channels, length)."""
+
+    rank = 1
+
+
+class ConvTransposeOperator2D(ConvTransposeLayer):
+    """The transposed convolution of x with (channels, filters / groups, height, width), and a bias.
+
+    `padding` is taken off the result, and `output_padding` is added at the end of each axis. With
+    "same", each length is multiplied by its stride. On a symbol alone, it makes its weights.
+    """
+
+    rank = 2
+
+
+class ConvTransposeOperator3D(ConvTransposeLayer):
+    """`ConvTransposeOperator2D` for (batch, channels, depth, height, width)."""
+
+    rank = 3
+
+
+class PoolLayer(ImageLayer):
     """Pooling, by default with windows that do not overlap. `padding` is as in a convolution."""
+
+    pooling: ClassVar[type[MaxPoolOperator | AveragePoolOperator | SumPoolOperator]]
 
     def __init__(
         self,
@@ -133,63 +239,74 @@ class Pool2D(ImageLayer):
     ) -> None:
         super().__init__(**options)
         with inference.blaming(self):
-            self.kernel_size = _pair(kernel_size, "kernel_size")
-            self.stride = self.kernel_size if stride is None else _pair(stride, "stride")
-            self.padding, self.channels_last = _padding(padding), bool(channels_last)
+            self.kernel_size = _each(kernel_size, self.rank, "kernel_size")
+            self.stride = _each(self.kernel_size if stride is None else stride, self.rank, "stride")
+            self.padding, self.channels_last = _padding(padding, self.rank), bool(channels_last)
 
-    @property
-    def window(self) -> Window:
-        return _window(self.kernel_size, self.stride, (1, 1), self.padding)
+    def general(self) -> Operator:
+        return self.pooling(self.window())
 
     def compose(self, x: Symbol) -> list[Symbol]:
         return self.applied(x)
 
 
-class MaxPool2DOperator(Pool2D):
+class MaxPool1DOperator(PoolLayer):
+    """`MaxPool2DOperator` for (batch, channels, length)."""
+
+    rank, pooling = 1, MaxPoolOperator
+
+
+class MaxPool2DOperator(PoolLayer):
     """The maximum under each place of a window. Of equal ones, the first gets the gradient."""
 
-    def general(self) -> MaxPoolOperator:
-        return MaxPoolOperator(self.window)
+    rank, pooling = 2, MaxPoolOperator
 
 
-class AvgPool2DOperator(Pool2D):
+class MaxPool3DOperator(PoolLayer):
+    """`MaxPool2DOperator` for (batch, channels, depth, height, width)."""
+
+    rank, pooling = 3, MaxPoolOperator
+
+
+class AvgPool1DOperator(PoolLayer):
+    """`AvgPool2DOperator` for (batch, channels, length)."""
+
+    rank, pooling = 1, AveragePoolOperator
+
+
+class AvgPool2DOperator(PoolLayer):
     """The mean under each place of a window, in which padding does not count."""
 
-    def general(self) -> AveragePoolOperator:
-        return AveragePoolOperator(self.window)
+    rank, pooling = 2, AveragePoolOperator
 
 
-class SumPool2DOperator(Pool2D):
+class AvgPool3DOperator(PoolLayer):
+    """`AvgPool2DOperator` for (batch, channels, depth, height, width)."""
+
+    rank, pooling = 3, AveragePoolOperator
+
+
+class SumPool2DOperator(PoolLayer):
     """The sum under each place of a window."""
 
-    def general(self) -> SumPoolOperator:
-        return SumPoolOperator(self.window)
+    rank, pooling = 2, SumPoolOperator
 
 
-def _pair(value: Any, name: str, least: int = 1) -> tuple[int, ...]:
-    """A setting for two axes, or for the two ends of one. One number serves for both."""
+def _each(value: Any, count: int, name: str, least: int = 1) -> tuple[int, ...]:
+    """A setting for `count` axes, or for the two ends of one. One number serves for all."""
     items = integers(value, name)
     if not isinstance(items, tuple):
-        raise InputError(f"{name} must be an integer or two, not {value!r}.")
-    return checked(items * 2 if len(items) == 1 else items, 2, least, name)
+        raise InputError(f"{name} must be an integer or {count} of them, not {value!r}.")
+    return checked(items * count if len(items) == 1 else items, count, least, name)
 
 
-def _padding(value: Any) -> str | tuple[tuple[int, ...], ...]:
+def _padding(value: Any, rank: int) -> str | tuple[tuple[int, ...], ...]:
     if isinstance(value, str) and value in ("valid", "same"):
         return value
-    axes = value if isinstance(value, list | tuple) else (value, value)
-    if isinstance(value, str) or len(axes) != 2:
+    axes = value if isinstance(value, list | tuple) else (value,) * rank
+    if isinstance(value, str) or len(axes) != rank:
         raise InputError(
-            'padding must be "valid", "same", a number, (rows, columns) or'
-            f" ((top, bottom), (left, right)), not {value!r}."
+            'padding must be "valid", "same", a number, or a list with a number or a pair'
+            f" (before, after) for each of ({AXES[rank]}), not {value!r}."
         )
-    return tuple(_pair(axis, "padding", least=0) for axis in axes)
-
-
-def _window(
-    kernel: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...], padding: Any
-) -> Window:
-    if isinstance(padding, str):
-        return Window.of(kernel, strides, dilations, same="last" if padding == "same" else None)
-    (top, bottom), (left, right) = padding
-    return Window.of(kernel, strides, dilations, (top, left, bottom, right))
+    return tuple(_each(axis, 2, "padding", least=0) for axis in axes)

@@ -10,9 +10,9 @@ from serrano_py.core.dtypes import promoted
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, Options
 from serrano_py.core.settings import integer
-from serrano_py.core.sizes import Dims
+from serrano_py.core.sizes import Dim, Dims
 from serrano_py.core.specs import TensorSpec
-from serrano_py.core.weights import NewWeight, filled, glorot_uniform
+from serrano_py.core.weights import NewWeight, filled, glorot_uniform, scale_and_shift
 from serrano_py.operators.arithmetic import RsqrtOperator
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.elementwise import real
@@ -30,6 +30,11 @@ def _check_weight(name: str, given: TensorSpec | None, wanted: Dims, x: TensorSp
         )
 
 
+def linear_weights(x: TensorSpec, units: Dim, bias: bool) -> list[NewWeight]:
+    weight = NewWeight("weight", (x.dims[-1], units), x.dtype, glorot_uniform(x.dims[-1], units))
+    return [weight, NewWeight("bias", (units,), x.dtype, filled(0))][: 1 + bias]
+
+
 class FullyConnectedOperator(Composite):
     """x @ weight + bias, where the weight is (inputs, `num_units`)."""
 
@@ -42,12 +47,8 @@ class FullyConnectedOperator(Composite):
     def _missing_weights(self, *inputs: TensorSpec) -> list[NewWeight]:
         if len(inputs) != 1:
             return []
-        (x,), units = inputs, self.num_units
-        check_float(self.infer(x)[0])
-        weight = NewWeight(
-            "weight", (x.dims[-1], units), x.dtype, glorot_uniform(x.dims[-1], units)
-        )
-        return [weight, NewWeight("bias", (units,), x.dtype, filled(0))][: 1 + self.bias]
+        check_float(self.infer(*inputs)[0])
+        return linear_weights(inputs[0], self.num_units, self.bias)
 
     def infer(
         self, x: TensorSpec, weight: TensorSpec | None = None, bias: TensorSpec | None = None
@@ -111,8 +112,7 @@ class BatchNormOperator(PerChannel):
         (x,) = self.infer(*inputs[:5])
         shape = (x.dims[self.channel_axis(x.ndim)],)
         return [
-            NewWeight("weight", shape, x.dtype, filled(1)),
-            NewWeight("bias", shape, x.dtype, filled(0)),
+            *scale_and_shift(shape, x.dtype),
             NewWeight("running_mean", shape, x.dtype, filled(0), trainable=False),
             NewWeight("running_var", shape, x.dtype, filled(1), trainable=False),
         ][len(inputs) - 1 :]

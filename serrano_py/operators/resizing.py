@@ -107,7 +107,7 @@ class Resampling(Composite):
     ) -> None:
         super().__init__(**options)
         self.sampling, self.axes = Sampling(*sampling).checked(), integers(axes, "axes")
-        self.scales, self.roi = _numbers(scales, "scales"), _numbers(roi, "roi")
+        self.scales, self.roi = numbers(scales, "scales"), numbers(roi, "roi")
         self.sizes = integers(sizes, "sizes")
 
     def named_axes(self, rank: int) -> tuple[int, ...]:
@@ -214,8 +214,10 @@ class Resampling(Composite):
         return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
-class ResizeOperator(Resampling):
+class ResampleOperator(Resampling):
     """x resampled as ONNX's Resize says. Integers that are interpolated round and saturate."""
+
+    _operator_kind = "Resize"
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         if self.sampling.mode != "nearest" and not is_float(x.dtype) and x.dtype.kind not in "iu":
@@ -269,7 +271,7 @@ class UnresizeOperator(Resampling):
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         linear = self.sampling._replace(extrapolation_value=0.0)
-        resize = ResizeOperator(linear, self.scales, self.sizes, self.roi, self.axes)
+        resize = ResampleOperator(linear, self.scales, self.sizes, self.roi, self.axes)
         return [resize(*upstream), None]
 
 
@@ -310,7 +312,7 @@ def _scaled_length(length: int, numerator: int, denominator: int) -> int:
     return int(np.float32(length * numerator / denominator))
 
 
-def _numbers(value: Any, name: str) -> Any:
+def numbers(value: Any, name: str) -> Any:
     if value is None or is_pending(value):
         return value
     return tuple(float(number(item, name)) for item in np.ravel(value))

@@ -6,17 +6,21 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from serrano_py.core import inference
 from serrano_py.core.assumptions import fits, show
-from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, is_float, widened
-from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float, widened
+from serrano_py.core.errors import InputError
 from serrano_py.core.inference import check_shape
-from serrano_py.core.operator import Gradients, Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import integer, one_of
+from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
-from serrano_py.operators.composite import Composite
-from serrano_py.operators.creation import zeros_like
+from serrano_py.operators.composite import Composite, widen
+from serrano_py.operators.creation import FillOperator, RangeOperator, zeros_like
+from serrano_py.operators.elementwise import apply_formula
 from serrano_py.operators.indexing import GatherNDOperator, check_indices, element_index, wrapped
+from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.views import BroadcastOperator
+from serrano_py.scalar.derivatives import chained
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -26,7 +30,12 @@ _REDUCTIONS = ("none", *_COMBINERS, "mean")
 
 
 class ScatterNDOperator(Operator):
-    """data, with an update put in, or combined with, the slice at each tuple of coordinates."""
+    """data, with an update put in, or combined with, the slice at each tuple of coordinates.
+
+    The inputs are data, indices whose last axis holds the coordinates, and updates. The `reduction`
+    is "none", "add", "mul", "max", "min" or "mean", and data takes part in it. With "none" the last
+    update of a place wins, and alone gets a gradient. Ties for an extreme share it.
+    """
 
     _index_inputs = (1,)
 
@@ -64,16 +73,81 @@ class ScatterNDOperator(Operator):
             _COMBINERS[self.reduction].at(result, places, updates.astype(result.dtype))
         return [result[0]]
 
-    def gradient(
-        self, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol]
-    ) -> Gradients:
-        if self.reduction not in ("none", "add"):
-            raise ModelError(f"{inference.title(self)} has no gradient with {self.reduction!r}.")
-        (data, indices, updates), (g,) = inputs, upstream
-        depth = _depth(data.spec, indices.spec, updates.spec)
-        indices = indices.reshape([*indices.lengths[:-1], depth])
-        kept = g if self.reduction == "add" else self(g, indices, zeros_like(updates))
-        return [kept, None, GatherNDOperator()(g, indices)]
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        (data, indices, updates), (y,), (g,) = inputs, outputs, upstream
+        places, where = Places(data, indices, updates), WhereOperator()
+        match self.reduction:
+            case "none":
+                kept = self(g, indices, zeros_like(updates))
+                return [kept, None, where(places.is_last(), places.read(g), 0)]
+            case "add" | "mean":
+                g = g if self.reduction == "add" else widen(g) / places.counts()
+                return [g, None, places.read(g)]
+            case "mul":
+                for_data, for_updates = _products_of_others(places, widen(data), widen(updates))
+                return [
+                    apply_formula(chained, widen(g), for_data),
+                    None,
+                    apply_formula(chained, places.read(widen(g)), for_updates),
+                ]
+        stays = (data == y) | (data != data)
+        wins = (updates == places.read(y)) | (updates != updates)
+        share = widen(g) / places.added(stays, wins, widened(g.dtype))
+        return [where(stays, share, 0), None, where(wins, places.read(share), 0)]
+
+
+class Places:
+    """Where the updates of a `ScatterND` go."""
+
+    def __init__(self, data: Symbol, indices: Symbol, updates: Symbol) -> None:
+        self._data, self._depth = data, _depth(data.spec, indices.spec, updates.spec)
+        self.indices = indices.reshape([*indices.lengths[:-1], self._depth])
+
+    def read(self, x: Symbol) -> Symbol:
+        """For each update, the slice of `x` at its place."""
+        if not self._depth:
+            return BroadcastOperator([*self.indices.lengths[:-1], *x.lengths])(x)
+        return GatherNDOperator()(x, self.indices)
+
+    def added(self, data: Symbol, updates: Symbol, dtype: DType) -> Symbol:
+        return ScatterNDOperator("add")(data.astype(dtype), self.indices, updates.astype(dtype))
+
+    def counts(self) -> Symbol:
+        """How many terms each place has, its own included, in a shape that broadcasts to data."""
+        dtype = widened(self._data.dtype)
+        ones = self._for_each_place(1, dtype)
+        return self.added(ones, self.read(ones), dtype)
+
+    def is_last(self) -> Symbol:
+        """Whether no later update has the same place, in a shape that broadcasts to the updates."""
+        nobody = self._for_each_place(-1, INT64)
+        shape = self.read(nobody).lengths
+        numbers = nobody.record(RangeOperator(product(shape), dtype=INT64), [])[0].reshape(shape)
+        return self.read(ScatterNDOperator("max")(nobody, self.indices, numbers)) == numbers
+
+    def _for_each_place(self, value: int, dtype: DType) -> Symbol:
+        data, depth = self._data, self._depth
+        shape = [*data.lengths[:depth], *[1] * (data.ndim - depth)]
+        return data.record(FillOperator(shape, value, dtype), [])[0]
+
+
+def _products_of_others(places: Places, data: Symbol, updates: Symbol) -> tuple[Symbol, Symbol]:
+    """For each factor, the product of the others at its place, found as `ReduceProd` finds it."""
+    where, dtype = WhereOperator(), data.dtype
+    nonzero = [where(x == 0, 1, x) for x in (data, updates)]
+    zero = [where(x == 0, x, 0) for x in (data, updates)]
+    totals = (
+        ScatterNDOperator("mul")(nonzero[0], places.indices, nonzero[1]),
+        places.added(zero[0], zero[1], dtype),
+        places.added(data == 0, updates == 0, dtype),
+    )
+
+    def others(x: Symbol, of_nonzero: Symbol, sum_of_zeros: Symbol, zeros: Symbol) -> Symbol:
+        other_zeros, one_zero = zeros - (x == 0).astype(dtype), sum_of_zeros - where(x == 0, x, 0)
+        factor = where(other_zeros == 0, 1, where(other_zeros == 1, one_zero, 0))
+        return of_nonzero / where(x == 0, 1, x) * factor
+
+    return others(data, *totals), others(updates, *map(places.read, totals))
 
 
 def _depth(data: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> int:
@@ -95,7 +169,10 @@ def _mean(data: Array, places: Any, updates: Array) -> Array:
 
 
 class ScatterElementsOperator(Composite):
-    """data, with each update at its own coordinates, but for its index along `axis`."""
+    """data, with each update at its own coordinates, but for its index along `axis`.
+
+    The indices have the shape of the updates. The `reduction` is as in `ScatterNDOperator`.
+    """
 
     _index_inputs = (1,)
 

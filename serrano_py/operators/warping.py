@@ -13,15 +13,21 @@ from serrano_py.core.assumptions import fits, show
 from serrano_py.core.dtypes import FLOAT64, INT64, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import check_shape
-from serrano_py.core.operator import Options
-from serrano_py.core.settings import integers, length_of, one_of
+from serrano_py.core.operator import Gradients, Options, Symbols
+from serrano_py.core.settings import integers, is_pending, length_of, one_of
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.arithmetic import ClipOperator, FloorOperator, MaxOperator, RoundOperator
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.indexing import GatherOperator, positions
 from serrano_py.operators.logic import WhereOperator
-from serrano_py.operators.windows import FoldOperator, Window, checked
+from serrano_py.operators.windows import (
+    FoldOperator,
+    UnfoldOperator,
+    Window,
+    channels_last,
+    checked,
+)
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -85,10 +91,18 @@ def _sampled(x: Symbol, axes: Sequence[list[Tap]]) -> Symbol:
 
 
 class GridSampleOperator(Composite):
-    """x at each point of a grid, whose coordinates run from -1 to 1, the last axis first."""
+    """x (batch, channels, *lengths) at each point of a grid (batch, *places, coordinates).
+
+    The coordinates run from -1 to 1, the last axis first. The `mode` is "linear", "nearest" or
+    "cubic", and what lies outside x is "zeros", its "border" or its "reflection".
+    """
 
     def __init__(
-        self, mode: str, padding_mode: str, align_corners: bool, **options: Unpack[Options]
+        self,
+        mode: str = "linear",
+        padding_mode: str = "zeros",
+        align_corners: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
         renamed = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)  # in opset 20
@@ -237,3 +251,35 @@ class Col2ImOperator(Windowed):
         patches = blocks.transpose([0, *range(3, blocks.ndim), 2, 1])
         images = FoldOperator(window, self.image_shape)(patches)
         return [images.transpose([0, -1, *range(1, images.ndim - 1)])]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        # As one node, since its parts cannot be built until a plan knows the block's shape.
+        blocks = Im2ColOperator(self.block_shape, self.strides, self.dilations, self.pads)
+        return [blocks(*upstream).reshape(inputs[0].lengths)]
+
+
+class Im2ColOperator(Windowed):
+    """The transpose of `Col2Im`: the block at each place of the images."""
+
+    _symbolic_settings = ("block_shape",)
+
+    def __init__(
+        self, block_shape: Any, strides: Any, dilations: Any, pads: Any, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(strides, dilations, pads, **options)
+        self.block_shape = integers(block_shape, "block_shape")
+
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        return [unknown(3, x.dtype)]
+
+    def compose(self, x: Symbol) -> list[Symbol]:
+        if is_pending(self.block_shape):
+            raise InputError("Col2Im's gradient can be saved only if its block shape is constant.")
+        patches = UnfoldOperator(self.window(self.block_shape))(channels_last(x))
+        batch, *places, taps, channels = patches.lengths
+        blocks = patches.transpose([0, -1, -2, *range(1, x.ndim - 1)])
+        return [blocks.reshape([batch, channels * taps, product(places)])]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        (x,), window = inputs, (self.strides, self.dilations, self.pads)
+        return [Col2ImOperator(x.lengths[2:], self.block_shape, *window)(*upstream)]

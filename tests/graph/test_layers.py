@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -34,6 +36,56 @@ def test_a_weight_needs_fixed_lengths_and_one_shape():
     layer(graph.input("a", (2, 3)))
     with pytest.raises(sr.InputError, match="earlier call"):
         layer(graph.input("b", (2, 5)))
+
+
+PROJECTIONS = {"query": (4, 4), "key": (4, 2), "value": (4, 2), "output": (4, 4)}
+
+
+@pytest.mark.parametrize(
+    ("layer", "shapes"),
+    [
+        (F.layer_norm, {}),
+        (F.rms_norm, {}),
+        (partial(F.layer_norm, affine=True), {"weight": (4,), "bias": (4,)}),
+        (partial(F.layer_norm, weight=np.ones(4), axis=1, affine=True), {"bias": (6, 4)}),
+        (partial(F.rms_norm, affine=True), {"weight": (4,)}),
+        (partial(F.instance_norm, affine=True), {"weight": (6,), "bias": (6,)}),
+        (
+            partial(F.group_norm, num_groups=2, affine=True, channels_last=True),
+            {"weight": (4,), "bias": (4,)},
+        ),
+        (lambda x: O.ConvOperator1D(8, 3, groups=2)(x), {"weight": (8, 3, 3), "bias": (8,)}),
+        (
+            lambda x: O.ConvTransposeOperator1D(8, 3, groups=2)(x),
+            {"weight": (6, 4, 3), "bias": (8,)},
+        ),
+        (
+            lambda x: F.embedding((x > 3).astype("int32"), num_embeddings=2, embedding_dim=7),
+            {"weight": (2, 7)},
+        ),
+        (
+            lambda x: F.multi_head_attention(x, x, x, num_heads=2, kv_num_heads=1, bias=False),
+            {f"{name}.weight": shape for name, shape in PROJECTIONS.items()},
+        ),
+    ],
+)
+def test_the_parameters_that_a_layer_makes_get_gradients_and_are_saved(layer, shapes, tmp_path):
+    graph, x = sr.Graph(0), X.reshape(-1)[:48].reshape(2, 6, 4)
+    graph.output("y", F.sin(layer(graph.input("x", ("n", 6, 4)))))
+    model = sr.Model(graph)
+    outputs, grads = model.grad({"x": x}, "y")
+    assert {name.partition(".")[2]: g.shape for name, g in grads.items() if g.any()} == shapes
+    model.save(tmp_path / "layer.onnx")
+    loaded = sr.load(tmp_path / "layer.onnx")
+    np.testing.assert_equal(loaded.parameters, model.parameters)
+    np.testing.assert_allclose(loaded(x=x)["y"], outputs["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm, F.instance_norm])
+def test_a_norms_new_weights_change_nothing(norm):
+    made = norm(sr.Graph().input("x", X.shape), affine=True).eval({"x": X})
+    np.testing.assert_allclose(made, norm(X), atol=1e-6)
+    np.testing.assert_allclose(norm(X, affine=True), norm(X), atol=1e-6)
 
 
 def test_batch_norm_learns_its_statistics_in_training_alone():

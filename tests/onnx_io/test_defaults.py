@@ -116,3 +116,23 @@ def test_an_old_file_lists_initializers_that_cannot_be_fed():
 def test_a_model_loads_though_a_rank_depends_on_a_default():
     model = sr.load(model_text("int64[n]", "int64[2] d = {3, 4}", "y = Reshape(x, d)"))
     np.testing.assert_array_equal(model.run({"x": X})["y"], X.reshape(3, 4))
+
+
+def test_col2im_has_gradients_for_a_block_shape_that_is_fed(tmp_path):
+    nodes = """s = Constant<value_ints = [1, 4, 3]>()  size = Constant<value_ints = [2, 4]>()
+        h = Reshape(x, s)  image = Col2Im(h, size, d)  y = Flatten(image)"""
+    proto = model_text("int64[2]", "int64[2] d = {1, 1}", nodes)
+    proto.opset_import[0].version = 18
+    del proto.graph.initializer[:]
+    graph, upstream = sr.load(proto).graph, np.arange(8, dtype=np.float32)
+    (slope,) = sr.gradients((graph["y"] * upstream) ** 2 / 2, [graph["x"]])
+    graph.output("slope", slope)
+    model, feeds = sr.Model(graph), {"x": X, "d": [2, 2]}
+    # The pixel on which each element of x lands: a tap of the 2x2 block, at one of three places.
+    pixels = np.add.outer([0, 1, 4, 5], [0, 1, 2]).reshape(X.shape)
+    outputs, grads = model.grad(feeds, "slope", ["x"])
+    sums, counts = np.bincount(pixels.ravel(), X.ravel()), np.bincount(pixels.ravel())
+    np.testing.assert_allclose(outputs["slope"], (sums * upstream**2)[pixels], 1e-5)
+    np.testing.assert_allclose(grads["x"], (counts * upstream**2)[pixels], 1e-5)
+    with pytest.raises(sr.ModelError, match="only if its block shape is constant"):
+        model.save(tmp_path / "slope.onnx")

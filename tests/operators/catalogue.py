@@ -5,9 +5,15 @@ import pytest
 
 import serrano_py as sr
 from tests.operators.record import B, listed
-from tests.operators.records import entrywise, networks, recurrent, shapes
+from tests.operators.records import entrywise, images, networks, recurrent, shapes
 
-RECORDS = [*entrywise.RECORDS, *shapes.RECORDS, *networks.RECORDS, *recurrent.RECORDS]
+RECORDS = [
+    *entrywise.RECORDS,
+    *shapes.RECORDS,
+    *networks.RECORDS,
+    *images.RECORDS,
+    *recurrent.RECORDS,
+]
 DETERMINISTIC = [record for record in RECORDS if record.distribution is None]
 TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
-from serrano_py.operators.resizing import ResizeOperator, Sampling
+from serrano_py import functions as F
+from serrano_py.operators.resizing import ResampleOperator, Sampling
 from tests.operators.oracles import (
     assert_as_onnxruntime,
     assert_gradients,
@@ -78,7 +79,7 @@ def test_old_opsets(mode):
     ],
 )
 def test_gradients_to_second_order(sampling):
-    op = ResizeOperator(sampling, [0.5, 1.5], roi=[0.1, -0.2, 1.3, 0.8], axes=[2, 3])
+    op = ResampleOperator(sampling, [0.5, 1.5], roi=[0.1, -0.2, 1.3, 0.8], axes=[2, 3])
     assert_gradients(op, FEEDS["x"].astype(float), open_axes=[2])
 
 
@@ -95,3 +96,28 @@ def test_gradients_to_second_order(sampling):
 def test_what_does_not_fit_is_refused(fixed, message):
     with pytest.raises(sr.ModelError, match=f"Resize: .*{message}"):
         sr.load(one_node("Resize", FEEDS, fixed))
+
+
+@pytest.mark.parametrize(
+    ("mode", "antialias", "by_pytorch"),
+    [
+        ("cubic", False, [-0.2963, 1.0, 8.35185]),
+        ("linear", True, [1.5, 0.64706, 3.5]),
+        ("cubic", True, [1.68952, 0.35165, 3.52823]),
+    ],
+)
+def test_resize_filters_as_pytorchs_interpolate_does(mode, antialias, by_pytorch):
+    y = F.resize(np.float32([3, -1, 4, 1, -5, 9, 2]), 3, mode=mode, antialias=antialias, axes=0)
+    np.testing.assert_allclose(y, by_pytorch, atol=1e-4)
+
+
+def test_resize_to_lengths_that_a_run_decides():
+    graph = sr.Graph()
+    x = graph.input("x", (1, 1, "rows", "columns"))
+    graph.output("own", F.resize(x, (x.shape[2] * 2, "columns")))
+    graph.output("fed", F.resize(x, graph.input("side", (), "int64")))
+    image = np.float32([[[[1, 2], [3, 4]]]])
+    outputs, grads = sr.Model(graph).grad({"x": image, "side": 6}, "fed", ["x"])
+    np.testing.assert_array_equal(outputs["own"], image.repeat(2, 2))
+    np.testing.assert_array_equal(outputs["fed"], image.repeat(3, 2).repeat(3, 3))
+    np.testing.assert_array_equal(grads["x"], np.full_like(image, 9))

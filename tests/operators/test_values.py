@@ -69,7 +69,7 @@ def test_output_shape(record, case):
     shapes = record.operator(**case.settings).output_shape([x.shape for x in arrays])
     for shape, wanted in zip(shapes, record.expected(case, arrays), strict=True):
         assert all(n in (None, length) for n, length in zip(shape, wanted.shape, strict=True))
-        assert None not in shape or re.match("NonZero|Dynamic|ConstantOfShape", record.kind)
+        assert None not in shape or re.match("Non|Dynamic|ConstantOfShape", record.kind)
 
 
 @each_case(DETERMINISTIC)

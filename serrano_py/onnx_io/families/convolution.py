@@ -21,13 +21,14 @@ def _read_conv(node: OnnxNode) -> Converted:
 
 @writes(convolution.ConvOperator)
 def _write_conv(w: Writer, op: convolution.ConvOperator, x: Symbol, *weights: Symbol) -> Any:
-    dtype, attributes = (
-        promoted(x.dtype, weights[0].dtype),
-        attributes_of(with_known_pads(op.window, x)),
-    )
+    attributes = attributes_of(with_known_pads(op.window, x))
+    return _in_floats(w, "Conv", x, *weights, group=op.groups, **attributes)
+
+
+def _in_floats(w: Writer, op_type: str, x: Symbol, *weights: Symbol, **attributes: Any) -> Any:
+    dtype = promoted(x.dtype, weights[0].dtype)
     working = dtype if is_float(dtype) else np.dtype(np.float64)
-    inputs = (w.cast(each, working) for each in (x, *weights))
-    y = w.node("Conv", *inputs, group=op.groups, **attributes)
+    y = w.node(op_type, *(w.cast(each, working) for each in (x, *weights)), **attributes)
     return y if working == dtype else w.cast(y, dtype)
 
 
@@ -43,8 +44,8 @@ def _read_conv_transpose(node: OnnxNode) -> Converted:
 
 @writes(convolution.ConvTransposeOperator)
 def _write_conv_transpose(w: Writer, op: convolution.ConvTransposeOperator, *inputs: Symbol) -> Any:
-    return w.node(
-        "ConvTranspose", *inputs, group=op.groups, output_padding=op.output_padding,
+    return _in_floats(
+        w, "ConvTranspose", *inputs, group=op.groups, output_padding=op.output_padding,
         output_shape=op.lengths, **attributes_of(op.window),
     )  # fmt: skip
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from serrano_py.core import inference
-from serrano_py.core.dtypes import BOOL, FLOAT32, INT32, INT64
+from serrano_py.core.dtypes import BOOL, FLOAT32, INT32, INT64, is_float
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.core.settings import axis_in
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import reads_alike, written_alike
 from serrano_py.onnx_io.families.shapes import written_slice
@@ -19,7 +20,7 @@ from serrano_py.onnx_io.writer import OPSET, Input, Writer, writes
 from serrano_py.operators import creation, indexing, routing, views
 from serrano_py.operators.indexing import positions
 from serrano_py.operators.logic import WhereOperator
-from serrano_py.operators.scattering import ScatterElementsOperator, ScatterNDOperator
+from serrano_py.operators.scattering import Places, ScatterElementsOperator, ScatterNDOperator
 from serrano_py.operators.views import BroadcastOperator
 
 reads_alike("Gather", indexing.GatherOperator)
@@ -59,9 +60,20 @@ def _read_scatter_nd(node: OnnxNode) -> Converted:
 def _write_scatter(
     w: Writer, op: ScatterNDOperator, data: Symbol, indices: Symbol, updates: Symbol
 ) -> Any:
-    if op.reduction == "mean":
-        raise ModelError(f"{inference.title(op)} has no mean in opset {OPSET}, which files use.")
-    return written_alike("ScatterND", w, op, data, w.cast(indices, INT64), updates)
+    if op.reduction != "mean":
+        return written_alike("ScatterND", w, op, data, w.cast(indices, INT64), updates)
+    if not is_float(data.dtype):
+        raise ModelError(
+            f"{inference.title(op)} has no mean of integers in opset {OPSET}, which files use."
+        )
+    return w.composed(_mean_by_sums, [data, indices, updates])
+
+
+def _mean_by_sums(graph: Graph, data: Symbol, indices: Symbol, updates: Symbol) -> list[Symbol]:
+    places = Places(data, indices, updates)
+    counts = places.counts()
+    mean = places.added(data / counts, updates / places.read(counts), counts.dtype)
+    return [mean.astype(data.dtype)]
 
 
 @converts("Scatter", "ScatterElements")

@@ -1,7 +1,6 @@
 """Softmax and normalization. What is no operator of ours is spelt so that its parts fuse."""
 
 import functools
-import math
 from typing import Any
 
 from serrano_py.core.dtypes import FLOAT32, FLOAT64
@@ -12,13 +11,13 @@ from serrano_py.onnx_io.alike import writes_alike
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import layers, normalization
-from serrano_py.operators.arithmetic import AddOperator, RsqrtOperator, SqrtOperator
+from serrano_py.operators.arithmetic import AddOperator, SqrtOperator
 from serrano_py.operators.composite import widen
 from serrano_py.operators.indexing import positions
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import LayerNormOperator, check_float
 from serrano_py.operators.ranking import ArgMaxOperator
-from serrano_py.operators.views import FlattenOperator, UnsliceOperator
+from serrano_py.operators.views import BroadcastOperator, FlattenOperator, UnsliceOperator
 
 writes_alike("Softmax", normalization.SoftmaxOperator)
 writes_alike("LogSoftmax", normalization.LogSoftmaxOperator)
@@ -104,33 +103,22 @@ def _with_channels(node: OnnxNode) -> Symbol:
 
 @converts("InstanceNormalization", "GroupNormalization")
 def _read_group_normalization(node: OnnxNode) -> Converted:
-    x = _with_channels(node)
-    batch, channels, *space = x.lengths
-    if node.op_type == "InstanceNormalization" and space:
-        # Without a reshape, the channels stay last from one convolution to the next.
-        scale, bias = (node.input(i).reshape([channels, *[1] * len(space)]) for i in (1, 2))
-        y = node.apply(LayerNormOperator(2, node["epsilon"]), x, scale, bias)
+    x, vectors = _with_channels(node), node.inputs[1:]
+    if node.op_type == "InstanceNormalization":
+        op = normalization.InstanceNormOperator(node["epsilon"])
+        y = node.apply(op, x, *vectors) if x.ndim > 2 else op(x[..., None], *vectors)[..., 0]
         return y.astype(node.input(0).dtype)
-    groups = node.get("num_groups", channels)
-    if isinstance(groups, int) and groups < 1:
-        raise ModelError(f"cannot have {groups} groups.")
-    members, pixels = channels // groups, math.prod(space)
-    rows = x.reshape([batch, groups, members * pixels])
-    y = node.apply(LayerNormOperator(2, node["epsilon"]), rows)
-    y = y.reshape([batch, groups, members, pixels])
-    # Until opset 21 a group shared one scale and one bias.
-    per_group = node.op_type == "InstanceNormalization" or node.opset < 21
-    shape = [groups, 1 if per_group else members, 1]
-    scale, bias = (node.input(index).reshape(shape) for index in (1, 2))
-    return (y * scale + bias).astype(node.input(0).dtype).reshape(x.lengths)
+    groups = normalization.GroupNormOperator(node["num_groups"], node["epsilon"])
+    if node.opset < 21:  # a group shared one scale and one bias
+        spread = BroadcastOperator([groups.num_groups, x.lengths[1] // groups.num_groups])
+        vectors = [spread(v.reshape(groups.num_groups, 1)).reshape(x.lengths[1]) for v in vectors]
+    return node.apply(groups, x, *vectors).astype(node.input(0).dtype)
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
 def _read_rms_normalization(node: OnnxNode) -> Converted:
-    x, scale = _stashed(node), node.input(1)
-    power = (x * x).mean(range(axis_in(node["axis"], x.ndim), x.ndim), keepdims=True)
-    y = x * node.apply(RsqrtOperator(), power + node["epsilon"])
-    return (y.astype(node.input(0).dtype) * scale).astype(scale.dtype)
+    op, scale = normalization.RMSNormOperator(node["axis"], node["epsilon"]), node.input(1)
+    return (node.apply(op, _stashed(node)).astype(node.input(0).dtype) * scale).astype(scale.dtype)
 
 
 @converts("MeanVarianceNormalization")

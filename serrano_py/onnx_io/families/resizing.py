@@ -10,7 +10,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import resizing
-from serrano_py.operators.resizing import ResizeOperator, Sampling
+from serrano_py.operators.resizing import ResampleOperator, Sampling
 from serrano_py.operators.views import TransposeOperator
 
 
@@ -29,7 +29,7 @@ def _read_resize(node: OnnxNode) -> Converted:
     )
     scales, sizes = _unless_empty(node.setting("scales")), _unless_empty(node.setting("sizes"))
     roi = _unless_empty(node.setting("roi")) if sampling.crops else None
-    return node.apply(ResizeOperator(sampling, scales, sizes, roi, node["axes"]), node.input(0))
+    return node.apply(ResampleOperator(sampling, scales, sizes, roi, node["axes"]), node.input(0))
 
 
 def _unless_empty(setting: Any) -> Any:
@@ -38,8 +38,8 @@ def _unless_empty(setting: Any) -> Any:
     return None if is_empty else setting
 
 
-@writes(ResizeOperator)
-def _write_resize(w: Writer, op: ResizeOperator, x: Symbol) -> Any:
+@writes(ResampleOperator)
+def _write_resize(w: Writer, op: ResampleOperator, x: Symbol) -> Any:
     sampling = op.sampling
     if sampling.nearest_mode == "inward" and isinstance(op.scales, tuple) and min(op.scales) >= 1:
         sampling = sampling._replace(nearest_mode="floor")

@@ -4,7 +4,7 @@ import numpy as np
 
 import serrano_py as sr
 from tests.operators.catalogue import DETERMINISTIC, assert_all_close, each_case
-from tests.operators.records import entrywise, networks, shapes
+from tests.operators.records import entrywise
 from tests.operators.test_gradients import difference, like
 from tests.operators.test_values import SPECIAL, dtypes_of
 
@@ -27,7 +27,7 @@ def test_special_values(gpu, record, case):
     assert_all_close(op.compute(GPU), record.expected(case, arrays))
 
 
-@each_case(r for r in DETERMINISTIC if r in [*shapes.RECORDS, *networks.RECORDS])
+@each_case(r for r in DETERMINISTIC if r not in entrywise.RECORDS)
 def test_gradients(gpu, record, case):
     """Those of entrywise operators are only more formulas."""
     arrays = case.arrays("float64")

@@ -193,7 +193,7 @@ def test_an_operator_without_a_gradient_says_so():
     "case",
     [
         Case("CumProd", 26, X, fixed(0)),
-        Case("ScatterND", 29, X, ints([0]), X[:1], reduction="mean"),
+        Case("ScatterND", 29, ints(1, 2), ints([0]), ints(3), reduction="mean"),
     ],
     ids=str,
 )

@@ -6,7 +6,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.operators import pooling
 from serrano_py.operators.convolution import ConvTransposeOperator
-from serrano_py.operators.resizing import ResizeOperator, Sampling
+from serrano_py.operators.resizing import ResampleOperator, Sampling
 from serrano_py.operators.windows import Window
 from tests.compiler.checking import model_of, normal, run
 from tests.operators.oracles import by_onnxruntime
@@ -29,8 +29,8 @@ FUNCTIONS = {
     ) * x,
     "pad": lambda x: F.pad(x, [1, -1, 2, 3], constant_value=2.5, axes=[2, 3]),
     "reflect": lambda x: F.pad(x, [0, 0, 1, 2, 0, 0, 3, 0], "reflect"),
-    "resize": ResizeOperator(Sampling("linear"), [1.0, 1.0, 1.0, 1.5]),
-    "old resize": ResizeOperator(Sampling("nearest", "asymmetric", "inward"), [0.6], axes=[3]),
+    "resize": ResampleOperator(Sampling("linear"), [1.0, 1.0, 1.0, 1.5]),
+    "old resize": ResampleOperator(Sampling("nearest", "asymmetric", "inward"), [0.6], axes=[3]),
 }  # fmt: skip
 
 
@@ -50,7 +50,7 @@ def test_a_value_and_its_gradient_survive_a_file(name, tmp_path):
 
 
 def test_the_gradient_of_resizing_an_open_axis_is_refused(tmp_path):
-    resize = ResizeOperator(Sampling(), [2.0])
+    resize = ResampleOperator(Sampling(), [2.0])
     model = model_of(lambda x: sr.gradients(resize(x), [x])[0], ("n",))
     with pytest.raises(sr.ModelError, match="fixed lengths"):
         model.save(tmp_path / "model.onnx")

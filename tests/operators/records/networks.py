@@ -1,7 +1,6 @@
 """Layers, and the operators that draw at random."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special, stats
 
 from serrano_py import functions as F
@@ -62,31 +61,29 @@ def packed_attention(q, k, v, *mask, q_num_heads=None, kv_num_heads=None, **sett
     return np.concatenate(attention(*heads, *mask, **settings).swapaxes(0, 1), -1)
 
 
-def windows(x, size, stride, dilation=1):
-    """(..., rows, columns, *size) from (..., height, width)."""
-    spans = [(n - 1) * dilation + 1 for n in size]
-    return sliding_window_view(x, spans, (-2, -1))[..., ::stride, ::stride, ::dilation, ::dilation]
+def multi_head_attention(*inputs, num_heads, kv_num_heads=None, bias=True, **settings):
+    (q, k, v, *mask), given = inputs[: -8 if bias else -4], inputs[-8 if bias else -4 :]
+    weights, biases = (given[::2], given[1::2]) if bias else (given, [0] * 4)
+    q, k, v = (x @ w + b for x, w, b in zip((q, k, v), weights, biases, strict=False))
+    heads = {"q_num_heads": num_heads, "kv_num_heads": kv_num_heads or num_heads}
+    return packed_attention(q, k, v, *mask, **heads, **settings) @ weights[3] + biases[3]
 
 
-def conv2d(x, w, bias=0, *, num_filters, kernel_size, stride=1, padding=0, dilation=1, groups=1):
-    margin = [(n - 1) // 2 for n in kernel_size] if padding == "same" else (padding, padding)
-    padded = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(n, n) for n in margin])
-    patches = np.split(windows(padded, kernel_size, stride, dilation), groups, -5)
-    parts = map(np.einsum, ["...chwij,fcij->...fhw"] * groups, patches, np.split(w, groups))
-    return np.concatenate(list(parts), -3) + np.reshape(bias, (-1, 1, 1))
+def small(*shapes):
+    return [Drawn(shape, -0.5, 0.5) for shape in shapes]
 
 
-def pool(kind, reduce):
-    def definition(x, kernel_size, stride=None, channels_last=False):
-        x = np.moveaxis(x, -1, -3) if channels_last else x
-        y = reduce(windows(x, kernel_size, stride or kernel_size[0]), (-2, -1))
-        return np.moveaxis(y, -3, -1) if channels_last else y
+def rms_norm(x, weight=1, axis=-1, epsilon=1e-5):
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    return x / np.sqrt(np.square(x).mean(axes, keepdims=True) + epsilon) * weight
 
-    cases = [
-        Case(IMAGES, kernel_size=(2, 2)),
-        Case((7, 6, 3), kernel_size=(3, 2), stride=1, channels_last=True),
-    ]
-    return Record(kind, definition, cases, {"padding": Case(IMAGES, kernel_size=2, padding="full")})
+
+def group_norm(x, weight=1, bias=0, num_groups=None, epsilon=1e-5, channels_last=False):
+    x = np.moveaxis(x, -1, 1) if channels_last else x
+    groups = np.split(x, num_groups or x.shape[1], 1)
+    y = np.concatenate([layer_norm(group, axis=1, epsilon=epsilon) for group in groups], 1)
+    y = np.moveaxis(y, 1, -1) * weight + bias
+    return y if channels_last else np.moveaxis(y, -1, 1)
 
 
 def random(kind, distribution, **settings):
@@ -161,19 +158,79 @@ RECORDS = [
         },
     ),
     Record(
-        "Conv2D",
-        conv2d,
+        "MultiHeadAttention",
+        multi_head_attention,
         [
-            Case(IMAGES, (6, 2, 3, 2), (6,), num_filters=6, kernel_size=(3, 2), stride=2, groups=2),
-            Case((2, 6, 6), (3, 2, 3, 3), num_filters=3, kernel_size=(3, 3), padding="same"),
-            Case((2, 6, 6), (3, 2, 2, 2), num_filters=3, kernel_size=(2, 2), dilation=2, padding=1),
+            Case(*[(B, 3, 4)] * 3, *small(*[(4, 4), (4,)] * 4), num_heads=2, is_causal=True),
+            Case(
+                *[(B, 3, 8), (B, 6, 3), (B, 6, 2), MASK],
+                *small((8, 8), (3, 4), (2, 4), (8, 8)),
+                num_heads=4,
+                kv_num_heads=2,
+                bias=False,
+            ),
         ],
-        {"must be (6, 4, 3, 3)": Case(IMAGES, (6, 3, 3, 3), num_filters=6, kernel_size=3)},
-        call=lambda *inputs, num_filters, kernel_size, **settings: F.conv2d(*inputs, **settings),
+        {
+            "3 features do not divide into 2 heads": Case(X, X, X, num_heads=2),
+            "3 heads do not divide": Case(num_heads=3, kv_num_heads=2),
+            "not 1 inputs": Case(X, num_heads=1),
+            "q must have the shape": Case((4, 3), X, X, num_heads=1),
+            "give them as inputs": Case(X, X, X, num_heads=1),
+            "key.weight must have": Case(X, X, X, (3, 3), *[(4, 3)] * 3, num_heads=1, bias=False),
+        },
+        call=lambda *inputs, bias=True, **settings: F.multi_head_attention(
+            *inputs[: -8 if bias else -4],
+            weights=inputs[-8 if bias else -4 :],
+            bias=bias,
+            **settings,
+        ),
     ),
-    pool("MaxPool2D", np.max),
-    pool("AvgPool2D", np.mean),
-    pool("SumPool2D", np.sum),
+    Record(
+        "Embedding",
+        lambda indices, weight, **_: weight[indices],
+        [Case(np.array([[0, 3], [3, -1], [1, 3]]), (4, 6), num_embeddings=4, embedding_dim=6)],
+        {
+            "must have the shape (4, 6)": Case(INTEGERS, (6, 4), num_embeddings=4, embedding_dim=6),
+            "must be integers": Case((2,), (4, 6), num_embeddings=4, embedding_dim=6),
+            "out of range": Case(INTEGERS, (3, 6), num_embeddings=3, embedding_dim=6),
+            "takes floats": Case(num_embeddings=3, embedding_dim=6, dtype="int32"),
+        },
+        call=lambda *inputs, **_: F.embedding(*inputs),
+    ),
+    Record(
+        "RMSNorm",
+        rms_norm,
+        [Case(X, (3,)), Case(X, axis=1, epsilon=0.1)],
+        {"takes floats": Case(INTEGERS), "takes 1 to 2 inputs": Case(X, (3,), (3,))},
+    ),
+    Record(
+        "InstanceNorm",
+        group_norm,
+        [Case(IMAGES, (4,), (4,)), Case(X, (3,), epsilon=0.1, channels_last=True)],
+        {"a further axis": Case((B, 4)), "the weight must have the shape (4)": Case(X, (3,))},
+    ),
+    Record(
+        "GroupNorm",
+        group_norm,
+        [
+            Case(IMAGES, (4,), (4,), num_groups=2),
+            Case(IMAGES, (6,), num_groups=3, channels_last=True),
+            Case((B, 8), num_groups=2, epsilon=0.1),
+        ],
+        {"do not divide into 3": Case(X, num_groups=3), "at least 1": Case(X, num_groups=0)},
+    ),
+    Record(
+        "Einsum",
+        lambda *operands, equation: np.einsum(equation, *operands),
+        [
+            Case(X, (B, 3, 2), equation="bij,bjk->bik"),
+            Case(X, (3, 4), (4,), equation="...ij, jk, k"),
+            Case((3, B, 3), equation="ibi->b"),
+        ],
+        {"not an equation": Case(X, equation="i-j"), "takes 2 inputs": Case(X, equation="i,j")},
+        integers=True,
+        call=lambda *operands, equation: F.einsum(equation, *operands),
+    ),
     random("RandomUniform", stats.uniform(-1, 4), low=-1.0, high=3.0),
     random("RandomNormal", stats.norm(1, 2), mean=1.0, scale=2.0),
     random("TruncatedNormal", stats.truncnorm(-2, 2, 1, 3), mean=1.0, stddev=3.0),

@@ -118,7 +118,70 @@ def of_any_numbers(kind, definition, cases, bad, **traits):
     return Record(kind, definition, cases, bad, integers=True, **traits)
 
 
+def gather_elements(data, indices, axis=0):
+    return np.take_along_axis(data, indices, axis)
+
+
+def scatter_nd(data, indices, updates, reduction="none"):
+    combine = {"none": lambda terms, axis: terms[-1], "add": np.sum, "mul": np.prod}
+    terms, result = {}, data.copy()
+    for at in np.ndindex(indices.shape[:-1]):
+        place = tuple(indices[at] % data.shape[: indices.shape[-1]])
+        terms.setdefault(place, [data[place]]).append(updates[at])
+    for place, each in terms.items():
+        result[place] = (combine.get(reduction) or getattr(np, reduction))(each, axis=0)
+    return result
+
+
+def scatter_elements(data, indices, updates, axis=0, **reduction):
+    coordinates = np.indices(indices.shape)
+    coordinates[axis] = indices
+    return scatter_nd(data, np.moveaxis(coordinates, 0, -1), updates, **reduction)
+
+
+#: Three name one place.
+PLACES = np.array([[0, 2], [3, 1], [0, -1], [0, 2]])
+
 RECORDS = [
+    Record(
+        "GatherElements",
+        gather_elements,
+        [Case((3, 2), INDICES), Case((2, 4), INDICES, axis=-1)],
+        {"cannot index": Case(X, INDICES), "out of range": Case((2, 2), INDICES)},
+        integers=True,
+    ),
+    Record(
+        "GatherND",
+        lambda data, indices, batch_dims=0: data[
+            (*np.indices(data.shape[:batch_dims]), *indices.T)
+        ],
+        [Case((4, 3, B), PLACES), Case((4, 4, 3), PLACES, batch_dims=1)],
+        {"cannot index": Case((4,), PLACES), "must be integers": Case(X, (2, 2))},
+        integers=True,
+    ),
+    Record(
+        "ScatterND",
+        scatter_nd,
+        [
+            Case((4, 3, B), PLACES, (4, B), reduction=reduction)
+            for reduction in ("none", "add", "mul", "max", "min", "mean")
+        ],
+        {
+            "reduction is one of": Case(reduction="sum"),
+            "the updates must have the shape": Case((4, 3), PLACES, (3,)),
+            "out of range": Case((3, 3), PLACES, (4,)),
+        },
+    ),
+    Record(
+        "ScatterElements",
+        scatter_elements,
+        [
+            Case((4, 3), PLACES, (4, 2)),
+            Case((4, 4), PLACES * [1, 0], (4, 2), axis=1, reduction="max"),
+        ],
+        {"the updates must have the shape": Case((4, 3), PLACES, (4, 3))},
+        integers=True,
+    ),
     reduction("ReduceSum", lambda x, axes, keepdims: x.sum(axes, keepdims=keepdims)),
     reduction("ReduceMean", mean),
     reduction("ReduceProd", lambda x, axes, keepdims: x.prod(axes, keepdims=keepdims)),
