@@ -6,9 +6,11 @@ runtimes, and carries a description of our operator, for us.
 
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import onnx
@@ -26,7 +28,9 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.scans import ScanOperator
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.onnx_io.contrib import CONTRIB, CONTRIB_VERSION
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
+from serrano_py.onnx_io.nodes import nested_nodes
 from serrano_py.onnx_io.notes import FORMAT_VERSION, Notes
 from serrano_py.onnx_io.protos import Spelt, spell, storable
 from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_proto
@@ -71,7 +75,7 @@ class _Exporter:
             onnx.helper.make_graph(nodes, "main", inputs, outputs),
             ir_version=IR_VERSION,
             producer_name="serrano_py",
-            opset_imports=_opsets(ours=bool(self._functions)),
+            opset_imports=_opsets(chain(nodes, *(f.node for f in self._functions.values()))),
             functions=list(self._functions.values()),
         )
         model.MergeFromString(graph.header)
@@ -107,7 +111,7 @@ class _Exporter:
         actual |= dict(zip(spelt.outputs, outputs, strict=True))
         actual |= {node.output[0]: self._fresh(f"{name}.setting") for node in spelt.nodes[:-1]}
         for template in spelt.nodes:
-            node = onnx.NodeProto(op_type=template.op_type, attribute=template.attribute)
+            node = copy.copy(template)
             node.input[:], node.output[:] = (
                 [actual[x] for x in xs] for xs in (template.input, template.output)
             )
@@ -135,7 +139,7 @@ class _Exporter:
         stem = re.sub(r"\W", "_", kind, flags=re.ASCII)
         inputs, nodes = [f"x{index}" for index in range(count)], [*spelt.nodes, *copies]
         function = onnx.helper.make_function(
-            DOMAIN, stem, inputs, outputs, nodes, _opsets(), [ATTRIBUTE]
+            DOMAIN, stem, inputs, outputs, nodes, _opsets(nodes), [ATTRIBUTE]
         )
         if self._functions.setdefault(key := function.SerializeToString(), function) is function:
             function.name = f"{stem}.{self._kinds[stem]}" if self._kinds[stem] else stem
@@ -210,6 +214,7 @@ class _Exporter:
         return self._graph.fresh_name(stem)
 
 
-def _opsets(ours: bool = False) -> list[onnx.OperatorSetIdProto]:
-    standard = [onnx.helper.make_opsetid("", OPSET)]
-    return [*standard, onnx.helper.make_opsetid(DOMAIN, FORMAT_VERSION)] if ours else standard
+def _opsets(nodes: Iterable[onnx.NodeProto]) -> list[onnx.OperatorSetIdProto]:
+    versions = {"": OPSET, DOMAIN: FORMAT_VERSION, CONTRIB: CONTRIB_VERSION}
+    used = {"", *(node.domain for node in nested_nodes(nodes))}
+    return [onnx.helper.make_opsetid(*each) for each in versions.items() if each[0] in used]

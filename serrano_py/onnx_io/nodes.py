@@ -72,6 +72,13 @@ class Schema(NamedTuple):
     attributes: dict[str, Any]
     inputs: list[str]
 
+    @staticmethod
+    def of(whole: Any) -> Schema:
+        return Schema(whole, dict(whole.attributes), [each.name for each in whole.inputs])
+
+
+#: Those that the `onnx` package lacks, which `contrib.py` is told of.
+CONTRIB_SCHEMAS: dict[OpId, Schema] = {}
 
 #: What ONNX Runtime runs, and its optimizers write, in opsets that lack it; and the standard
 #: operator that it became.
@@ -84,15 +91,16 @@ _AHEAD_OF_THE_STANDARD = {
 
 @functools.lru_cache(maxsize=4096)
 def schema_of(op_id: OpId, opset: int) -> Schema | None:
+    if op_id in CONTRIB_SCHEMAS:
+        return CONTRIB_SCHEMAS[op_id]
     domain, op_type = op_id
     if not domain and op_type in _AHEAD_OF_THE_STANDARD:
         op_type, since = _AHEAD_OF_THE_STANDARD[op_type]
         opset = max(opset, since)
     try:
-        whole = onnx.defs.get_schema(op_type, opset, domain)
+        return Schema.of(onnx.defs.get_schema(op_type, opset, domain))
     except (onnx.defs.SchemaError, TypeError):
         return None
-    return Schema(whole, dict(whole.attributes), [each.name for each in whole.inputs])
 
 
 class OnnxNode:
@@ -101,11 +109,14 @@ class OnnxNode:
     def __init__(
         self, proto: onnx.NodeProto, inputs: list[Symbol | None], scope: Scope, name: str
     ) -> None:
-        schema = schema_of(id_of(proto), scope.opset)
-        assert schema is not None
-        self.proto, self.op_type, self.name, self.schema = proto, proto.op_type, name, schema
         self.scope, self.graph, self.opset, self.file = scope, scope.graph, scope.opset, scope.file
-        self._inputs = inputs
+        self.name = name
+        self._check(proto, inputs)
+
+    def _check(self, proto: onnx.NodeProto, inputs: list[Symbol | None]) -> None:
+        schema = schema_of(id_of(proto), self.opset)
+        assert schema is not None
+        self.proto, self.op_type, self.schema, self._inputs = proto, proto.op_type, schema, inputs
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self.unread = set(self._attributes)
         for attribute, declared in schema.attributes.items():
@@ -127,14 +138,26 @@ class OnnxNode:
         left_out = [index for index, name in enumerate(self.schema.inputs) if name in names]
         return [self.input(index) for index in range(count) if index not in left_out]
 
-    def input(self, index: int) -> Symbol:
+    def input(self, index: int | str) -> Symbol:
         found = self.optional(index)
         if found is None:
-            raise ModelError(f"lacks its input {index}.")
+            raise ModelError(f"lacks its input {index!r}.")
         return found
 
-    def optional(self, index: int) -> Symbol | None:
-        return self._inputs[index] if index < len(self._inputs) else None
+    def optional(self, index: int | str) -> Symbol | None:
+        """An input, by its place or by its name in the schema."""
+        place = self._place(index)
+        return self._inputs[place] if place < len(self._inputs) else None
+
+    def _place(self, index: int | str) -> int:
+        return self.schema.inputs.index(index) if isinstance(index, str) else index
+
+    def _input_name(self, place: int) -> str:
+        return self.schema.inputs[min(place, len(self.schema.inputs) - 1)]
+
+    def refuse_unread(self) -> None:
+        if self.unread:
+            raise ModelError(f"its attribute {min(self.unread, key=str)!r} is not supported.")
 
     def input_or_filled(self, index: int, shape: Any, value: float, dtype: DType) -> Symbol:
         given = self.optional(index)

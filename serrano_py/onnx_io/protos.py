@@ -61,7 +61,8 @@ def spell(op: Operator, specs: Sequence[TensorSpec], like: Sequence[Symbol] = ()
         outputs = writer.spell(op, inputs)
     *constants, last = writer.nodes or [onnx.NodeProto()]
     is_standard = False
-    if list(last.output) == outputs and all(node.op_type == "Constant" for node in constants):
+    named = list(filter(None, last.output))
+    if named == outputs and all(node.op_type == "Constant" for node in constants):
         with contextlib.suppress(SerranoError):
             again, read = _read_back(writer.nodes, inputs)
             same = settings.signature_of(again) == settings.signature_of(op)

@@ -119,8 +119,7 @@ class Scope:
         results = converter.convert(node) if converter else NotImplemented
         if results is NotImplemented:
             return self._call_definition(node, inputs)
-        if node.unread:
-            raise ModelError(f"its attribute {min(node.unread, key=str)!r} is not supported.")
+        node.refuse_unread()
         return [results] if isinstance(results, Symbol) else list(results)
 
     def _call_definition(self, node: OnnxNode, inputs: list[Symbol | None]) -> list[Symbol | None]:
@@ -128,8 +127,7 @@ class Scope:
         schema = node.schema.whole
         for name in list(node.unread):
             node.get(name)
-        if node.unread:
-            raise ModelError(f"its attribute {min(node.unread, key=str)!r} is not supported.")
+        node.refuse_unread()
         contextual = schema.has_context_dependent_function
         versions = (
             schema.context_dependent_function_opset_versions

@@ -79,7 +79,7 @@ class Writer:
         names = [self.name(x) for x in inputs]
         while names and not names[-1]:
             names.pop()
-        results = [next(self._fresh) for _ in range(outputs)]
+        results = self.fresh_names(outputs)
         given: dict[str, Any] = {
             key: onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
             for key, value in attributes.items()
@@ -87,6 +87,9 @@ class Writer:
         }
         self.nodes.append(onnx.helper.make_node(op_type, names, results, **given))
         return results[0] if outputs == 1 else results
+
+    def fresh_names(self, count: int) -> list[Name]:
+        return list(itertools.islice(self._fresh, count))
 
     def name(self, x: Input) -> Name:
         if x is None or isinstance(x, Name):

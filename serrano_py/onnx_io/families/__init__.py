@@ -7,6 +7,7 @@ from serrano_py.onnx_io.families import control as control
 from serrano_py.onnx_io.families import convolution as convolution
 from serrano_py.onnx_io.families import detection as detection
 from serrano_py.onnx_io.families import elementwise as elementwise
+from serrano_py.onnx_io.families import fused_layers as fused_layers
 from serrano_py.onnx_io.families import indexing as indexing
 from serrano_py.onnx_io.families import linear as linear
 from serrano_py.onnx_io.families import ngrams as ngrams
