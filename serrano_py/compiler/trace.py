@@ -25,6 +25,7 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.control import ControlFlow, is_watched
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
+from serrano_py.graph.scans import ScanOperator, prune_scans
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.values import SMALL, is_determined, is_pure, known_outputs
 from serrano_py.operators.composite import Composite
@@ -128,6 +129,8 @@ class Trace(Graph):
         self.unrounded = {
             x: None for x in segment.outputs if self.values.get(x, x).dtype != x.dtype
         }
+        needed = [self.values[x] for x in (*results, *read_later) if x in self.values]
+        prune_scans(self.operations, [*needed, *self.roots])
 
     def _rounded(self, sources: Iterable[Symbol]) -> dict[Symbol, Symbol]:
         """Those that are float32 here only, in their own types, if their shapes are known."""
@@ -224,9 +227,13 @@ class Trace(Graph):
         op, inputs = self._settled(op._for_call(self.options.training), inputs)
         if isinstance(op, ControlFlow):
             decided = None if op._has_effects else op.decided(inputs)
-            if decided is None:
+            if decided is not None:
+                return decided
+            # A composite can go on after a scan in it, unless data decides the scan's shapes.
+            is_typed = isinstance(op, ScanOperator) and op.takes(inputs)
+            if not (is_typed and all(map(self._is_bound, self._infer(op, inputs)))):
                 raise _DependsOnDataError
-            return decided
+            return self._as_written(op, inputs)
         specs = self._infer(op, inputs)
         boxes = any(spec.dtype == object for spec in (*(x.spec for x in inputs), *specs))
         if boxes or not all(map(self._is_bound, specs)):

@@ -28,7 +28,7 @@ def rewire(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None
             raise InputError(f"{operation.name!r} cannot read {x.name!r}, which depends on it.")
     old = operation.operator, operation.inputs
     built_for = {each: _specs_read(each) for each in affected if each.operator._holds_graphs}
-    _connect(operation, op, inputs)
+    connect(operation, op, inputs)
     try:
         _infer_again(affected)
         for each, specs in built_for.items():
@@ -41,7 +41,7 @@ def rewire(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None
             if value.dtype != target.dtype or not all_fit(value.spec.dims, target.spec.dims):
                 raise InputError(f"{value!r} could no longer be assigned to {target!r}.")
     except BaseException:
-        _connect(operation, *old)
+        connect(operation, *old)
         _infer_again(affected)
         raise
     if any(x.operation and x.operation.position > operation.position for x in inputs):
@@ -61,7 +61,7 @@ def settle(graph: Graph, constants: Sequence[Symbol]) -> None:
         count = len(operation.inputs) - len(settings.fed_names(operation.operator))
         values = [x.known for x in operation.inputs[count:] if x.is_const and x.known is not None]
         if values and count + len(values) == len(operation.inputs):
-            _connect(operation, settings.fill(operation.operator, values), operation.inputs[:count])
+            connect(operation, settings.fill(operation.operator, values), operation.inputs[:count])
     _infer_again(graph.operations)
 
 
@@ -69,7 +69,7 @@ def _specs_read(operation: Operation) -> list[TensorSpec]:
     return [x.spec for x in operation.inputs]
 
 
-def _connect(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None:
+def connect(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None:
     for x in operation.inputs:
         x.readers.pop(operation, None)
     operation.operator, operation.inputs = op, tuple(inputs)

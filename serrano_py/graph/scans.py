@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar, Unpack
 
 import numpy as np
@@ -17,7 +17,9 @@ from serrano_py.core.operator import Gradients, Options, Symbols, label_of
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body, Builder, carve
 from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
+from serrano_py.graph.editing import connect
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.operation import Operation
 from serrano_py.graph.scan_gradients import scan_gradients
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
@@ -57,6 +59,10 @@ class ScanOperator(ControlFlow):
         """The carried, the scanned and the captured among the node's or the body's inputs."""
         end = self.carried + self.scanned
         return list(inputs[: self.carried]), list(inputs[self.carried : end]), list(inputs[end:])
+
+    def takes(self, inputs: Sequence[Symbol]) -> bool:
+        """Whether these have the dtypes that the body was built for."""
+        return [x.dtype for x in inputs] == [x.dtype for x in self.body.inputs]
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         initial, xs, captured = self.split(inputs)
@@ -140,6 +146,20 @@ class ScanOperator(ControlFlow):
         )
         op = ScanOperator(part, len(initial), len(xs), self.reverse, operator_label=label_of(self))
         return Pruned(op, inputs, outputs)
+
+
+def prune_scans(operations: Sequence[Operation], results: Iterable[Symbol]) -> None:
+    """Cut each scan down, in place, to what `results` need of it."""
+    needed = set(results)
+    for operation in reversed(operations):
+        op, inputs, outputs = operation.operator, operation.inputs, operation.outputs
+        wanted = [index for index, y in enumerate(outputs) if y in needed]
+        if isinstance(op, ScanOperator) and not op._has_effects and 0 < len(wanted) < len(outputs):
+            part = op.pruned(wanted)
+            connect(operation, part.operator, [inputs[index] for index in part.inputs])
+            operation.outputs = tuple(outputs[index] for index in part.outputs)
+        if wanted:
+            needed.update(operation.inputs)
 
 
 def check_carried(before: TensorSpec, after: TensorSpec) -> None:

@@ -223,7 +223,7 @@ def test_while_loop_has_no_gradient():
     "loop",
     [
         lambda n, x: F.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, c[1] + 1), (0, x))[1],
-        lambda n, x: F.scan(lambda c, _: (c + 1, None), x, F.range(n))[0],
+        lambda n, x: F.scan(lambda c, _: (c + 1, c), x, F.range(n))[0],
     ],
     ids=["while_loop", "scan"],
 )
@@ -255,7 +255,7 @@ MISTAKES = {
     "one length, not (2, 3) and (3,)": lambda x: F.scan(lambda c, x: (c, c), 0, (x, x[0])),
     "one length, not ()": lambda x: F.scan(lambda c, x: (c, c), 0, x.sum()),
     "holds no tensor": lambda x: F.scan(lambda c, x: (c, c), x, ()),
-    "cannot stack": lambda x: F.scan(lambda c, x: (c, F.nonzero(x)), 0, x),
+    "cannot stack": lambda x: F.scan(lambda c, x: (c, F.nonzero(x)), 0, x)[::-1],
     "step is a callable": lambda x: F.scan(x, x, x),
     "are callables": lambda x: F.while_loop(x, x, x),
     "condition of while_loop": lambda x: F.while_loop(lambda c: c > 0, lambda c: c, x),

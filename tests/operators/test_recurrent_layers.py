@@ -5,6 +5,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.compiler.lowering import Lowering
 from serrano_py.operators import LSTMOperator
 
 X = np.random.default_rng(0).standard_normal((6, 3, 4), np.float32)
@@ -21,6 +22,13 @@ def test_a_layer_makes_its_parameters_once():
         "memory.bias_ih": (20,),
         "memory.bias_hh": (20,),
     }
+
+
+def test_no_step_of_a_layer_or_of_its_gradient_is_numpy(monkeypatch):
+    monkeypatch.setattr(Lowering, "_call_forward", lambda _, op, *views: pytest.fail(repr(op)))
+    graph = sr.Graph(seed=0)
+    graph.output("y", F.lstm(graph.input("x", ("time", "batch", 4)), hidden_size=5)[0])
+    assert sr.Model(graph).grad({"x": X}, "y")[1]["LSTM.weight_hh"].all()
 
 
 def test_padding_reaches_no_gradient():
