@@ -44,6 +44,7 @@ def converts_contrib(
     outputs: str = "Y",
     /,
     constant_inputs: tuple[int, ...] = (),
+    frozen_inputs: Sequence[int] = (),
     **attributes: Any,
 ) -> Callable[[ContribConverter], ContribConverter]:
     """Register a converter, with the signature that ONNX Runtime gives its operator.
@@ -66,7 +67,9 @@ def converts_contrib(
         attributes=declared,
     )
     CONTRIB_SCHEMAS[CONTRIB, op_type] = Schema.of(whole)
-    converts(op_type, domain=CONTRIB, constant_inputs=constant_inputs)(_read)
+    converts(op_type, domain=CONTRIB, constant_inputs=constant_inputs, frozen_inputs=frozen_inputs)(
+        _read
+    )
 
     def register(convert: ContribConverter) -> ContribConverter:
         _CONVERTERS[op_type] = convert

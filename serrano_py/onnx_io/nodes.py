@@ -37,6 +37,8 @@ class Converter(NamedTuple):
     convert: Callable[[OnnxNode], Converted]
     #: The inputs that are settings or scales, and so do not make an initializer a parameter.
     constant_inputs: tuple[int, ...]
+    #: Those that make it a parameter which is not trainable, as the scales of a narrow weight do.
+    frozen_inputs: Sequence[int] = ()
 
 
 #: An operator's domain, which is "" for the default one, and its name.
@@ -56,10 +58,14 @@ def name_of(node: onnx.NodeProto) -> str:
 
 
 def converts(
-    *op_types: str, domain: str = "", constant_inputs: tuple[int, ...] = ()
+    *op_types: str,
+    domain: str = "",
+    constant_inputs: tuple[int, ...] = (),
+    frozen_inputs: Sequence[int] = (),
 ) -> Callable[[Callable[[OnnxNode], Converted]], Callable[[OnnxNode], Converted]]:
     def register(convert: Callable[[OnnxNode], Converted]) -> Callable[[OnnxNode], Converted]:
-        CONVERTERS.update({(domain, n): Converter(convert, constant_inputs) for n in op_types})
+        converter = Converter(convert, constant_inputs, frozen_inputs)
+        CONVERTERS.update({(domain, n): converter for n in op_types})
         return convert
 
     return register

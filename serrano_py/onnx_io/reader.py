@@ -101,7 +101,7 @@ def _add_initializers(
     proto, graph = scope.file.proto.graph, scope.graph
     if proto.sparse_initializer:
         raise ModelError("sparse initializers are not supported.")
-    settings, statistics = _special_values(proto.node)
+    settings, frozen = _special_values(proto.node)
     for index, tensor in enumerate(proto.initializer):
         name, array = tensor.name, scope.file.initializer(index)
         spec = default_spec(defaults[name], array) if name in defaults else spec_of(array)
@@ -109,7 +109,7 @@ def _add_initializers(
             trainable = notes.parameters.get(name)
         else:
             is_weight = is_float(array.dtype) and array.ndim > 0 and spec.shape == array.shape
-            trainable = name not in statistics if is_weight and name not in settings else None
+            trainable = name not in frozen if is_weight and name not in settings else None
         if trainable is not None:
             symbol = graph.parameter(name, array, trainable)
         elif name in defaults:
@@ -122,12 +122,12 @@ def _add_initializers(
 
 
 def _special_values(nodes: Iterable[onnx.NodeProto]) -> tuple[set[str], set[str]]:
-    """The values that are read only as settings or scales, and the running statistics."""
-    as_setting, as_data, statistics = set[str](), set[str](), set[str]()
+    """The values that are read only as settings or scales, and those that must not be trained."""
+    as_setting, as_data, frozen = set[str](), set[str](), set[str]()
     for node in nested_nodes(nodes):
         converter = CONVERTERS.get(id_of(node))
         for index, name in enumerate(node.input):
             (as_setting if converter and index in converter.constant_inputs else as_data).add(name)
-        if node.op_type == "BatchNormalization":
-            statistics.update(node.input[3:])
-    return as_setting - as_data, statistics
+            if converter and index in converter.frozen_inputs:
+                frozen.add(name)
+    return as_setting - as_data, frozen

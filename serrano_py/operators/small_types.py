@@ -108,6 +108,18 @@ class UnpackBitsOperator(Operator):
         return [parts.reshape(*x.shape[:-1], x.shape[-1] * 8 // bits).view(self.to)]
 
 
+class HeldBytesOperator(Operator):
+    """The byte in which NumPy holds each element of a small type. It copies nothing."""
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if x.dtype.itemsize != 1:
+            raise InputError(f"takes elements of at most eight bits, not {x.dtype}.")
+        return [TensorSpec(x.dims, np.dtype(np.uint8))]
+
+    def forward(self, x: Array) -> list[Array]:
+        return [x.view(np.uint8)]
+
+
 def cast_to(dtype: DType, saturate: bool) -> CastOperator:
     """The cast to `dtype`. Floats of fewer than eight bits have no choice but to saturate."""
     is_optional = is_float(dtype) and bits_in(dtype) == 8

@@ -58,7 +58,7 @@ def _write_layer_norm(w: Writer, op: LayerNormOperator, x: Symbol, *factors: Sym
     return w.node("LayerNormalization", x, *factors, axis=op.axis, epsilon=float(op.epsilon))
 
 
-@converts("BatchNormalization")
+@converts("BatchNormalization", frozen_inputs=(3, 4))
 def _read_batch_normalization(node: OnnxNode) -> Converted:
     x, *vectors = node.inputs
     training, momentum = bool(node["training_mode"]), node["momentum"]
