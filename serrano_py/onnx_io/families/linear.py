@@ -20,6 +20,10 @@ mirrors("Det", linear.DetOperator)
 @writes(linear.MatMulOperator)
 def _write_matmul(w: Writer, op: Any, a: Symbol, b: Symbol) -> Any:
     dtype = promoted(a.dtype, b.dtype)
+    if a.ndim > 1 and b.ndim == 1:
+        # ONNX Runtime fuses a Transpose into the product that follows, wrongly if b is a vector.
+        column = w.node("Unsqueeze", w.cast(b, dtype), w.vector(-1))
+        return w.node("Squeeze", w.node("MatMul", w.cast(a, dtype), column), w.vector(-1))
     return w.node("MatMul", w.cast(a, dtype), w.cast(b, dtype))
 
 
