@@ -146,6 +146,7 @@ _OP_TYPES |= {arithmetic.MaxOperator: "Max", arithmetic.MinOperator: "Min"}
 _OP_TYPES |= {arithmetic.PowOperator: "Pow", arithmetic.TrueDivideOperator: "Div"}
 
 
+_UINT64 = np.dtype(np.uint64)
 _PRIMITIVES = {
     **{name: name.removeprefix("fast_").capitalize() for name in FUNCTIONS - {"expm1", "log1p"}},
     **{
@@ -198,6 +199,16 @@ def _takes(op_type: str, dtypes: Sequence[DType], result: DType) -> bool:
     )
 
 
+def _shifted(w: Writer, direction: str, dtype: DType, x: Name, count: Name) -> Any:
+    """BitShift takes only unsigned integers, so a negative one goes right with its bits flipped."""
+    is_negative = w.cast(w.node("Less", w.cast(x, INT64), np.int64(0)), INT64)
+    fills_ones = np.int64(-(direction == "RIGHT" and dtype.kind == "i"))
+    flip = w.cast(w.node("Mul", is_negative, fills_ones), _UINT64)
+    bits = w.node("BitwiseXor", w.cast(x, _UINT64), flip)
+    moved = w.node("BitShift", bits, w.cast(count, _UINT64), direction=direction)
+    return w.cast(w.node("BitwiseXor", moved, flip), dtype)
+
+
 def _part(w: Writer, part: Scalar, args: list[Name]) -> Any:
     def number(value: float) -> Any:
         return np.array(value, part.dtype)
@@ -226,8 +237,8 @@ def _part(w: Writer, part: Scalar, args: list[Name]) -> Any:
             return w.node("Where", *args)
         case "and" | "or" | "xor", _:
             return w.node(("" if is_bool else "Bitwise") + name.capitalize(), *args)
-        case "shift_left" | "shift_right", _:
-            return w.node("BitShift", *args, direction=name.removeprefix("shift_").upper())
+        case "shift_left" | "shift_right", [x, count]:
+            return _shifted(w, name.removeprefix("shift_").upper(), part.dtype, x, count)
         case "remainder", _:
             return w.node("Mod", *args, fmod=1)
         case "trunc", [x]:
