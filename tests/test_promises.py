@@ -42,9 +42,7 @@ def test_numpy_functions_mean_the_same_on_a_symbol(habit):
 @pytest.mark.parametrize(
     ("habit", "message"),
     [
-        (np.sort, "sort does not take symbols:"),
-        (lambda x: np.sum(x, 0, "int8"), "sum does not take symbols in this form"),
-        (np.add.reduce, "add does not take symbols in this form"),
+        (np.linalg.svd, "np.linalg.svd does not take symbols:"),
         (len, "F.shape"),
         (lambda x: x.reshape(x.shape[0], -1), "F.shape"),
     ],

@@ -58,6 +58,7 @@ class NamedAxis(str, Traced["Symbol"]):
     __truediv__, __rtruediv__ = _on_length("__truediv__"), _on_length("__rtruediv__")
     __floordiv__, __rfloordiv__ = _on_length("__floordiv__"), _on_length("__rfloordiv__")
     __mod__, __rmod__ = _on_length("__mod__"), _on_length("__rmod__")
+    __divmod__, __rdivmod__ = _on_length("__divmod__"), _on_length("__rdivmod__")
     __pow__, __rpow__ = _on_length("__pow__"), _on_length("__rpow__")
     __lt__, __le__ = _on_length("__lt__"), _on_length("__le__")
     __gt__, __ge__ = _on_length("__gt__"), _on_length("__ge__")
@@ -75,7 +76,8 @@ class NamedAxis(str, Traced["Symbol"]):
     def __index__(self) -> NoReturn:
         raise InputError(
             f"The length of the axis {self!r} is known only in a run, so Python cannot count or"
-            " branch on it: use arithmetic, F.range, F.cond or F.where."
+            " branch on it: use arithmetic, F.range, F.cond or F.where. For a new array, write"
+            " np.zeros_like(x, shape=...), or pass like=x to np.ones, np.eye or np.arange."
         )
 
     __bool__ = __index__

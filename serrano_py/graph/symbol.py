@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 import enum
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from serrano_py.core.annotations import Integers, TensorLike
-from serrano_py.core.dtypes import FLOAT64, INT64, Array, as_dtype, is_float
+from serrano_py.core.dtypes import INT64, Array, as_dtype
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
-from serrano_py.graph.array_functions import ARRAY_FUNCTIONS
 from serrano_py.graph.lengths import NamedAxis, is_number, may_be_negative
+from serrano_py.graph.numpy_api import (
+    elementwise,
+    indexing,
+    joining,
+    products,
+    reductions,
+    shapes,
+    sorting,
+    statistics,
+    table,
+    ufuncs,
+)
+from serrano_py.graph.numpy_api.namespace import Namespace
 from serrano_py.graph.printing import to_math
 from serrano_py.graph.subscripts import subscript
 from serrano_py.graph.traversal import ancestors
-from serrano_py.graph.ufuncs import UFUNCS
 from serrano_py.graph.values import interpret, is_determined
-from serrano_py.operators import arithmetic, linear, logic, reductions, views
+from serrano_py.operators import arithmetic, linear, logic, views
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
@@ -138,11 +148,13 @@ class Symbol(Traced["Symbol"]):
             result.is_number = True
         return result
 
-    def astype(self, dtype: DTypeLike) -> Symbol:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Symbol:
         same = as_dtype(dtype) == self.dtype and not self.is_number
         return self if same else self._apply(arithmetic.CastOperator(dtype), self)
 
-    def reshape(self, *shape: Integers[Symbol] | str) -> Symbol:
+    def reshape(self, *shape: Integers[Symbol] | str, order: Literal["C", "F"] = "C") -> Symbol:
+        if order != "C":
+            return shapes.reshape(self, _unpacked(shape), order)
         return self._apply(views.ReshapeOperator(_unpacked(shape), allowzero=True), self)
 
     def transpose(self, *axes: Integers[Symbol] | None) -> Symbol:
@@ -157,27 +169,59 @@ class Symbol(Traced["Symbol"]):
         """Each matrix on the last two axes, transposed."""
         return self.transpose([*range(self.ndim - 2), -1, -2])
 
-    def sum(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
-        return self._apply(reductions.ReduceSumOperator(axis, keepdims), self.countable())
+    # As in NumPy, a method is the function of its name.
+    all, any = reductions.all, reductions.any
+    sum, prod, mean = reductions.sum, reductions.prod, reductions.mean
+    max, min, argmax, argmin = reductions.max, reductions.min, reductions.argmax, reductions.argmin
+    cumsum, cumprod = reductions.cumsum, reductions.cumprod
+    var, std = statistics.var, statistics.std
+    argsort, argpartition = sorting.argsort, sorting.argpartition
+    clip, round = elementwise.clip, elementwise.round
+    conj = conjugate = elementwise.real
+    copy, squeeze, swapaxes = shapes.copy, shapes.squeeze, shapes.swapaxes
+    ravel = flatten = shapes.ravel
+    choose, diagonal, nonzero = indexing.choose, indexing.diagonal, indexing.nonzero
+    repeat, trace = joining.repeat, products.trace
 
-    def prod(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
-        return self._apply(reductions.ReduceProdOperator(axis, keepdims), self.countable())
+    def dot(self, b: TensorLike[Symbol]) -> Symbol:
+        return products.dot(self, self.graph.lift(b))
 
-    def mean(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
-        values = self if is_float(self.dtype) else self.astype(FLOAT64)
-        return self._apply(reductions.ReduceMeanOperator(axis, keepdims), values)
+    def take(self, indices: TensorLike[Symbol], axis: int | None = None, **options: Any) -> Symbol:
+        return indexing.take(self, self.graph.lift(indices), axis, **options)
 
-    def max(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
-        return self._apply(reductions.ReduceMaxOperator(axis, keepdims), self)
+    def compress(self, condition: TensorLike[Symbol], axis: int | None = None) -> Symbol:
+        return indexing.compress(self.graph.lift(condition), self, axis)
 
-    def min(self, axis: Integers[Symbol] | None = None, keepdims: bool = False) -> Symbol:
-        return self._apply(reductions.ReduceMinOperator(axis, keepdims), self)
+    def searchsorted(
+        self, v: TensorLike[Symbol], side: Literal["left", "right"] = "left", **options: Any
+    ) -> Symbol:
+        return sorting.searchsorted(self, self.graph.lift(v), side, **options)
 
-    def countable(self) -> Symbol:
-        """In the type that NumPy sums in, where small integers cannot overflow."""
-        if is_float(self.dtype):
-            return self
-        return self.astype(np.uint64 if self.dtype.kind == "u" else INT64)
+    @property
+    def real(self) -> Symbol:
+        return self
+
+    @property
+    def imag(self) -> Symbol:
+        return elementwise.imag(self)
+
+    @property
+    def device(self) -> None:
+        """None, which the array API takes for the default: a model decides where it runs."""
+
+    def sort(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise InputError(f"The symbol {self.name!r} cannot be sorted in place: use np.sort.")
+
+    def item(self) -> NoReturn:
+        raise InputError(f"The symbol {self.name!r} has no values yet: call eval, or run a Model.")
+
+    tolist = item
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise InputError(
+            f"The symbol {self.name!r} cannot be assigned to. Make a new one: np.where(mask, value,"
+            " x) for x[mask] = value, and np.concatenate, np.stack or np.pad for slices."
+        )
 
     def __getitem__(self, index: Any) -> Symbol:
         return subscript(self, index)
@@ -250,6 +294,24 @@ class Symbol(Traced["Symbol"]):
     def __xor__(self, other: TensorLike[Symbol]) -> Symbol:
         return self._operate(logic.BitwiseXorOperator(), self, other)
 
+    def __lshift__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.BitShiftOperator("LEFT"), self, other)
+
+    def __rlshift__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.BitShiftOperator("LEFT"), other, self)
+
+    def __rshift__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.BitShiftOperator("RIGHT"), self, other)
+
+    def __rrshift__(self, other: TensorLike[Symbol]) -> Symbol:
+        return self._operate(logic.BitShiftOperator("RIGHT"), other, self)
+
+    def __divmod__(self, other: TensorLike[Symbol]) -> tuple[Symbol, Symbol]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: TensorLike[Symbol]) -> tuple[Symbol, Symbol]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __invert__(self) -> Symbol:
@@ -291,22 +353,22 @@ class Symbol(Traced["Symbol"]):
     __hash__ = object.__hash__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method != "__call__" or options or ufunc not in UFUNCS:
-            raise _unsupported(ufunc.__name__, ufunc in UFUNCS)
-        return self._apply(UFUNCS[ufunc](), *inputs)
+        return ufuncs.call(ufunc, method, inputs, options)
 
     def __array_function__(
         self, function: Any, types: Any, arguments: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
-        try:
-            ours = ARRAY_FUNCTIONS[function]
-            inspect.signature(ours).bind(*arguments, **options)
-        except (KeyError, TypeError):
-            raise _unsupported(function.__name__, function in ARRAY_FUNCTIONS) from None
-        return ours(*arguments, **options)
+        return table.call(function, self, arguments, options)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return Namespace(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        raise InputError(f"The symbol {self.name!r} has no values yet: call eval, or run a Model.")
+        raise InputError(
+            f"The symbol {self.name!r} has no values yet: call eval, or run a Model. In a graph,"
+            " write np.stack([x, y]) for np.array([x, y]), np.asarray(x, like=x) for np.asarray(x),"
+            " and np.asarray(array, like=x)[x] for array[x]."
+        )
 
     def __bool__(self) -> bool:
         raise InputError(
@@ -316,16 +378,12 @@ class Symbol(Traced["Symbol"]):
     def __index__(self) -> NoReturn:
         raise InputError(
             f"The symbol {self.name!r} has no value until a run, so Python cannot count with it:"
-            " use serrano_py.functions, such as F.range and F.sqrt."
+            " use NumPy or serrano_py.functions, such as F.range and F.sqrt. For a new array,"
+            " write np.zeros_like(x, shape=...), or pass like=x to np.ones, np.eye or np.arange."
         )
 
     def __repr__(self) -> str:
         return f"<Symbol {self.name!r}: {self.dtype} {self.shape}>"
-
-
-def _unsupported(function: str, is_known: bool) -> InputError:
-    how = " in this form" if is_known else ""
-    return InputError(f"NumPy's {function} does not take symbols{how}: use serrano_py.functions.")
 
 
 def _unpacked(items: tuple[Any, ...]) -> Any:

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
-from serrano_py.graph.ufuncs import UFUNCS
 from serrano_py.graph.values import interpret
 from tests.compiler.checking import assert_close, model_of, normal, run
 
@@ -46,14 +45,6 @@ def test_a_python_number_takes_the_dtype_of_the_other_operand(name):
         x = np.array([1, 2, 5], dtype)
         assert_like_numpy(lambda x, n=number: function(x, n), x)
         assert_like_numpy(lambda x, n=number: function(n, x), x)
-
-
-@pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)
-def test_numpys_functions_take_symbols(ufunc):
-    arrays = [normal(4, 4, dtype="float64", seed=seed) * 2 for seed in range(ufunc.nin)]
-    if not any(types.startswith("d") for types in ufunc.types):
-        arrays = [abs(x).astype("int32") for x in arrays]
-    assert_like_numpy(ufunc, *arrays)
 
 
 @pytest.mark.parametrize("name", ["sum", "prod", "mean", "max", "min"])

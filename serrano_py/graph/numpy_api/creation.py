@@ -1,0 +1,173 @@
+"""New arrays. NumPy hands a call over only if it has a symbol in it, if need be as `like`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from serrano_py.core.dtypes import INT64, promoted
+from serrano_py.core.settings import Traced
+from serrano_py.graph.numpy_api.joining import pad
+from serrano_py.graph.numpy_api.operands import (
+    Length,
+    Operand,
+    cast,
+    check_rank,
+    common,
+    inexact,
+    larger,
+    length,
+    lift,
+    steps,
+    where,
+)
+from serrano_py.graph.numpy_api.shapes import broadcast_arrays, broadcast_to, moveaxis, with_rank
+from serrano_py.graph.numpy_api.table import implements
+from serrano_py.operators import creation
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(a: Symbol, dtype: Any = None, *, copy: bool | None = None, like: Symbol) -> Symbol:
+    return cast(a, dtype)
+
+
+@implements(np.array)
+def array(object: Symbol, dtype: Any = None, *, copy: bool | None = None, like: Symbol) -> Symbol:
+    return cast(object, dtype)
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Symbol, dtype: Any = None, *, like: Symbol) -> Symbol:
+    return broadcast_to(cast(fill_value, dtype), shape)
+
+
+def _filled(value: float) -> Callable[..., Symbol]:
+    def filled(shape: Any, dtype: Any = None, *, like: Symbol) -> Symbol:
+        return full(shape, like.graph.constant(value), dtype, like=like)
+
+    return filled
+
+
+zeros, ones = implements(np.zeros, np.empty)(_filled(0.0)), implements(np.ones)(_filled(1.0))
+
+
+@implements(np.full_like)
+def full_like(a: Symbol, fill_value: Symbol, dtype: Any = None, *, shape: Any = None) -> Symbol:
+    dtype = a.dtype if dtype is None else dtype
+    return full(a.lengths if shape is None else shape, fill_value, dtype, like=a)
+
+
+@implements(np.zeros_like, np.empty_like)
+def zeros_like(a: Symbol, dtype: Any = None, *, shape: Any = None) -> Symbol:
+    return full_like(a, a.graph.constant(0), dtype, shape=shape)
+
+
+@implements(np.ones_like)
+def ones_like(a: Symbol, dtype: Any = None, *, shape: Any = None) -> Symbol:
+    return full_like(a, a.graph.constant(1), dtype, shape=shape)
+
+
+@implements(np.arange)
+def arange(
+    start: Operand = 0,
+    stop: Operand = None,
+    step: Operand = None,
+    dtype: Any = None,
+    *,
+    like: Symbol,
+) -> Symbol:
+    start, stop = (0, start) if stop is None else (start, stop)
+    bounds = start, stop, 1 if step is None else step
+    wide = promoted(INT64, *(lift(like.graph, bound).dtype for bound in bounds))
+    start, stop, step = [
+        lift(like.graph, x).astype(wide) if isinstance(x, Traced) else x for x in bounds
+    ]
+    return cast(like.record(creation.RangeOperator(start, stop, step, wide), [])[0], dtype)
+
+
+@implements(np.linspace)
+def linspace(
+    start: Operand,
+    stop: Operand,
+    num: Length = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    first, last = broadcast_arrays(*map(inexact, common(start, stop)))
+    gaps = num - 1 if endpoint else num
+    places = steps(first, num)[(..., *[None] * first.ndim)]
+    step = (last - first) / first.graph.lift(larger(gaps, 1)).astype(first.dtype)
+    y = where((places == gaps) & (places > 0), last, places.astype(first.dtype) * step + first)
+    y = moveaxis(y, 0, axis)
+    y = cast(y // 1 if dtype is not None and np.dtype(dtype).kind in "iu" else y, dtype)
+    return (y, where(gaps > 0, step, math.nan)) if retstep else y
+
+
+def _offsets(like: Symbol, rows: Length, columns: Length | None) -> Symbol:
+    """For each element of a matrix, how far right of the main diagonal it is."""
+    return steps(like, rows if columns is None else columns) - steps(like, rows)[:, None]
+
+
+@implements(np.eye)
+def eye(N: Length, M: Length = None, k: int = 0, dtype: Any = float, *, like: Symbol) -> Symbol:
+    return (_offsets(like, N, M) == k).astype(dtype)
+
+
+@implements(np.identity)
+def identity(n: Length, dtype: Any = None, *, like: Symbol) -> Symbol:
+    return eye(n, dtype=dtype, like=like)
+
+
+@implements(np.tri)
+def tri(N: Length, M: Length = None, k: int = 0, dtype: Any = float, *, like: Symbol) -> Symbol:
+    return (_offsets(like, N, M) <= k).astype(dtype)
+
+
+@implements(np.tril)
+def tril(m: Symbol, k: int = 0) -> Symbol:
+    return where(_offsets(m, length(m, -min(m.ndim, 2)), length(m, -1)) <= k, m, m.dtype.type(0))
+
+
+@implements(np.triu)
+def triu(m: Symbol, k: int = 0) -> Symbol:
+    return where(_offsets(m, length(m, -min(m.ndim, 2)), length(m, -1)) >= k, m, m.dtype.type(0))
+
+
+@implements(np.diag)
+def diag(v: Symbol, k: int = 0) -> Symbol:
+    check_rank(v, 1, 2)
+    if v.ndim == 2:
+        return v.diagonal(k)
+    side = length(v, 0) + abs(k)
+    columns = pad(v, (max(k, 0), max(-k, 0)))
+    return where(_offsets(v, side, side) == k, columns, v.dtype.type(0))
+
+
+@implements(np.meshgrid)
+def meshgrid(
+    *xi: Symbol, copy: bool = True, sparse: bool = False, indexing: Literal["xy", "ij"] = "xy"
+) -> tuple[Symbol, ...]:
+    axes = [*range(len(xi))]
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    lines = [
+        moveaxis(with_rank(x.reshape(-1), len(xi)), -1, axis)
+        for x, axis in zip(xi, axes, strict=True)
+    ]
+    return tuple(lines) if sparse else broadcast_arrays(*lines)
+
+
+@implements(np.vander)
+def vander(x: Symbol, N: Length = None, increasing: bool = False) -> Symbol:
+    check_rank(x, 1, 1)
+    x = x.astype(promoted(x.dtype, INT64))
+    powers = steps(x, length(x, 0) if N is None else N)
+    return x[:, None] ** (powers if increasing else powers[::-1])

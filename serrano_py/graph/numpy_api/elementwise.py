@@ -1,0 +1,174 @@
+"""Functions that work element by element and are no ufuncs, and questions about types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from serrano_py.core.dtypes import BOOL, DType, is_float
+from serrano_py.core.errors import InputError
+from serrano_py.core.settings import Traced, integer
+from serrano_py.graph.numpy_api.operands import (
+    Operand,
+    cast,
+    check_rank,
+    common,
+    fixed_length,
+    inexact,
+    larger,
+    limits,
+    smaller,
+    spread,
+    where,
+)
+from serrano_py.graph.numpy_api.table import implements
+from serrano_py.operators import arithmetic, transcendental
+from serrano_py.operators.composite import widen
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+
+@implements(np.astype)
+def astype(x: Symbol, dtype: Any, *, copy: bool = True) -> Symbol:
+    return x.astype(dtype)
+
+
+@implements(np.result_type)
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    return np.result_type(*map(_stand_in, arrays_and_dtypes))
+
+
+@implements(np.can_cast)
+def can_cast(from_: Symbol, to: Any, casting: Any = "safe") -> bool:
+    return np.can_cast(from_.dtype, to, casting)
+
+
+def _stand_in(x: Any) -> Any:
+    """What NumPy would promote as it does the symbol `x`."""
+    if not isinstance(x, Traced):
+        return x
+    return x.dtype.type().item() if x.is_number else x.dtype
+
+
+@implements(np.iscomplexobj)
+def iscomplexobj(x: Symbol) -> bool:
+    return False
+
+
+@implements(np.isrealobj)
+def isrealobj(x: Symbol) -> bool:
+    return True
+
+
+@implements(np.real)
+def real(val: Symbol) -> Symbol:
+    return val
+
+
+@implements(np.imag)
+def imag(val: Symbol) -> Symbol:
+    return spread(val.graph.constant(np.zeros((), val.dtype)), val.lengths)
+
+
+@implements(np.clip)
+def clip(
+    a: Symbol,
+    a_min: Operand = None,
+    a_max: Operand = None,
+    out: None = None,
+    *,
+    min: Operand = None,
+    max: Operand = None,
+) -> Symbol:
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    if a.dtype.kind in "iu":  # an int beyond the type's range limits nothing, and is no error
+        low = larger(low, np.iinfo(a.dtype).min) if type(low) is int else low
+        high = smaller(high, np.iinfo(a.dtype).max) if type(high) is int else high
+    for limit, bound in ((larger, low), (smaller, high)):
+        a = a if bound is None else limit(a, bound)
+    return a
+
+
+@implements(np.round, np.around)
+def round(a: Symbol, decimals: int = 0, out: None = None) -> Symbol:
+    nearest, scale = arithmetic.RoundOperator(), 10.0 ** abs(integer(decimals, "decimals"))
+    if decimals < 0:
+        return cast(nearest(a / scale) * scale, a.dtype)
+    return nearest(a * scale) / scale if decimals and is_float(a.dtype) else nearest(a)
+
+
+@implements(np.isposinf)
+def isposinf(x: Symbol, out: None = None) -> Symbol:
+    return x == math.inf
+
+
+@implements(np.isneginf)
+def isneginf(x: Symbol, out: None = None) -> Symbol:
+    return x == -math.inf
+
+
+@implements(np.nan_to_num)
+def nan_to_num(
+    x: Symbol,
+    copy: Literal[True] = True,
+    nan: Operand = 0.0,
+    posinf: Operand = None,
+    neginf: Operand = None,
+) -> Symbol:
+    if not is_float(x.dtype):
+        return x
+    most = float(limits(x).max)
+    y = where(isposinf(x), most if posinf is None else posinf, where(x != x, nan, x))
+    return where(isneginf(x), -most if neginf is None else neginf, y).astype(x.dtype)
+
+
+@implements(np.isclose)
+def isclose(
+    a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
+) -> Symbol:
+    x, y = map(inexact, common(a, b))
+    close: Symbol = ((abs(x - y) <= atol + rtol * abs(y)) & (abs(y) < math.inf)) | (x == y)
+    return close | ((x != x) & (y != y)) if equal_nan else close
+
+
+@implements(np.allclose)
+def allclose(
+    a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
+) -> Symbol:
+    return isclose(a, b, rtol, atol, equal_nan).all()
+
+
+@implements(np.select)
+def select(
+    condlist: Sequence[Symbol], choicelist: Sequence[Operand], default: Operand = 0
+) -> Symbol:
+    if len(condlist) != len(choicelist) or not condlist:
+        raise InputError(
+            f"takes a choice for each of {len(condlist)} conditions, and at least one."
+        )
+    # A bool promotes nothing, and brings the graph where the choices are all numbers.
+    _, result, *choices = common(condlist[0].astype(BOOL), default, *choicelist)
+    for condition, choice in zip(condlist[::-1], choices[::-1], strict=True):
+        result = where(condition, choice, result)
+    return result
+
+
+@implements(np.sinc)
+def sinc(x: Symbol) -> Symbol:
+    angle = math.pi * widen(inexact(x))
+    # The series stands in at 0, where its derivatives are the function's too.
+    y = where(x == 0, 1 - angle * angle / 6, transcendental.SinOperator()(angle) / angle)
+    return y.astype(inexact(x).dtype)
+
+
+@implements(np.polyval)
+def polyval(p: Symbol, x: Symbol) -> Symbol:
+    check_rank(p, 1)
+    y = imag(x)
+    for power in range(fixed_length(p, 0)):
+        y = y * x + p[power]
+    return y

@@ -1,0 +1,265 @@
+"""Ufuncs. Each is an operator or a formula, and NumPy itself says which types it works in."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from serrano_py.core.dtypes import BOOL, FLOAT64, is_float, widened
+from serrano_py.core.errors import InputError
+from serrano_py.core.inference import blaming
+from serrano_py.core.operator import Operator
+from serrano_py.graph.lengths import is_number
+from serrano_py.graph.numpy_api import table
+from serrano_py.graph.numpy_api.operands import (
+    Operand,
+    cast,
+    common,
+    graph_among,
+    lift,
+    limits,
+    where,
+)
+from serrano_py.operators import arithmetic, linear, logic, transcendental, views
+from serrano_py.operators.composite import widen
+from serrano_py.operators.elementwise import NamedFormulaOperator
+from serrano_py.scalar import expression
+from serrano_py.scalar import primitives as p
+from serrano_py.scalar.derivatives import Partials, guided
+from serrano_py.scalar.expression import Scalar
+from serrano_py.scalar.expression import where as choose
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+_OPERATORS: dict[np.ufunc, Callable[[], Operator]] = {
+    np.add: arithmetic.AddOperator,
+    np.subtract: arithmetic.SubtractOperator,
+    np.multiply: arithmetic.MultiplyOperator,
+    np.divide: arithmetic.TrueDivideOperator,
+    np.floor_divide: arithmetic.FloorDivideOperator,
+    np.remainder: lambda: arithmetic.ModOperator(floored=True),
+    np.fmod: arithmetic.ModOperator,
+    np.power: arithmetic.PowOperator,
+    np.maximum: arithmetic.MaxOperator,
+    np.minimum: arithmetic.MinOperator,
+    np.negative: arithmetic.NegativeOperator,
+    np.positive: views.IdentityOperator,
+    np.conjugate: views.IdentityOperator,
+    np.isnan: logic.IsNaNOperator,
+    np.isinf: lambda: logic.IsInfOperator(True, True),
+    np.fabs: arithmetic.AbsOperator,
+    np.sign: arithmetic.SignOperator,
+    np.square: arithmetic.SquareOperator,
+    np.sqrt: arithmetic.SqrtOperator,
+    np.reciprocal: arithmetic.ReciprocalOperator,
+    np.floor: arithmetic.FloorOperator,
+    np.ceil: arithmetic.CeilOperator,
+    np.rint: arithmetic.RoundOperator,
+    np.degrees: arithmetic.DegreesOperator,
+    np.rad2deg: arithmetic.DegreesOperator,
+    np.radians: arithmetic.RadiansOperator,
+    np.deg2rad: arithmetic.RadiansOperator,
+    np.matmul: linear.MatMulOperator,
+    np.exp: transcendental.ExpOperator,
+    np.expm1: transcendental.Expm1Operator,
+    np.log: transcendental.LogOperator,
+    np.log1p: transcendental.Log1pOperator,
+    np.log2: transcendental.Log2Operator,
+    np.log10: transcendental.Log10Operator,
+    np.sin: transcendental.SinOperator,
+    np.cos: transcendental.CosOperator,
+    np.tan: transcendental.TanOperator,
+    np.arcsin: transcendental.AsinOperator,
+    np.arccos: transcendental.AcosOperator,
+    np.arctan: transcendental.AtanOperator,
+    np.sinh: transcendental.SinhOperator,
+    np.cosh: transcendental.CoshOperator,
+    np.tanh: transcendental.TanhOperator,
+    np.arcsinh: transcendental.AsinhOperator,
+    np.arccosh: transcendental.AcoshOperator,
+    np.arctanh: transcendental.AtanhOperator,
+    np.equal: logic.EqualOperator,
+    np.not_equal: logic.NotEqualOperator,
+    np.less: logic.LessOperator,
+    np.less_equal: logic.LessEqualOperator,
+    np.greater: logic.GreaterOperator,
+    np.greater_equal: logic.GreaterEqualOperator,
+    np.logical_not: logic.LogicalNotOperator,
+    np.logical_and: logic.LogicalAndOperator,
+    np.logical_or: logic.LogicalOrOperator,
+    np.logical_xor: logic.LogicalXorOperator,
+    np.bitwise_and: logic.BitwiseAndOperator,
+    np.bitwise_or: logic.BitwiseOrOperator,
+    np.bitwise_xor: logic.BitwiseXorOperator,
+    np.invert: logic.BitwiseNotOperator,
+    np.left_shift: lambda: logic.BitShiftOperator("LEFT"),
+    np.right_shift: lambda: logic.BitShiftOperator("RIGHT"),
+}
+
+
+def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """A ufunc, or one of its methods, on operands of which some are symbols."""
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    if function in table.TABLE:
+        return table.TABLE[function](*inputs, **options)
+    if ufunc not in UFUNCS or method not in ("__call__", "outer"):
+        raise table.unsupported(table.name_of(function))
+    graph, dtype = graph_among(inputs), options.get("dtype")
+    operands = [x if is_number(x) and method != "outer" else lift(graph, x) for x in inputs]
+    if method == "outer":
+        operands[0] = operands[0][(..., *[None] * operands[1].ndim)]
+    with blaming(table.name_of(function)):
+        if unknown := [key for key in options if key != "dtype"]:
+            raise table.unsupported_keyword(unknown[0])
+        if dtype is None and any(is_float(x.dtype) for x in operands if not is_number(x)):
+            # Among floats the operators promote as NumPy does, and they know bfloat16 too.
+            loop: list[Any] = [None] * ufunc.nargs
+        else:
+            loop = _loop(ufunc, operands, dtype)
+    if all(map(is_number, operands)):
+        operands = [graph.lift(x).astype(each) for x, each in zip(operands, loop, strict=False)]
+    typed = [x if is_number(x) else cast(x, each) for x, each in zip(operands, loop, strict=False)]
+    result = UFUNCS[ufunc](*typed)
+    return result if ufunc.nout > 1 else cast(result, loop[-1])
+
+
+def _loop(ufunc: np.ufunc, operands: Sequence[Any], dtype: Any) -> list[Any]:
+    """The types of the inputs and the outputs that NumPy would compute with."""
+
+    def type_of(x: Any) -> Any:
+        if not is_number(x):
+            return x.dtype
+        kind = type(x.dtype.type().item() if hasattr(x, "dtype") else x)
+        return BOOL if kind is bool else kind
+
+    given = (*map(type_of, operands), *[None] * ufunc.nout)
+    try:
+        wanted = (*[None] * ufunc.nin, *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
+        return list(ufunc.resolve_dtypes(given, signature=wanted))
+    except TypeError as error:
+        raise InputError(str(error)) from None
+
+
+def _operator(make: Callable[[], Operator]) -> Callable[..., Symbol]:
+    return lambda *operands: graph_among(operands).apply(make(), operands)[0]
+
+
+def _formula(
+    name: str, formula: Callable[..., Scalar], derivative: Callable[..., Partials] | None = None
+) -> Callable[..., Symbol]:
+    """A node that a file holds as its formula, so that it needs no operator class."""
+
+    def apply(*operands: Operand) -> Symbol:
+        symbols = common(*operands)
+        dtype = symbols[0].dtype
+        arguments = (expression.argument(index, dtype) for index in range(len(symbols)))
+        elements = [expression.cast(x, widened(dtype)) for x in arguments]
+        y = formula(*elements)
+        y = y if derivative is None else guided(y, elements, derivative)
+        root = expression.cast(y, dtype) if is_float(y.dtype) else y
+        return NamedFormulaOperator([root], name)(*symbols)
+
+    return apply
+
+
+def _signbit(x: Scalar) -> Scalar:
+    return (x < 0) | (1 / x < 0)
+
+
+def _copysign(x: Scalar, sign: Scalar) -> Scalar:
+    return choose(_signbit(sign), -abs(x), abs(x))
+
+
+def _arctan2(y: Scalar, x: Scalar) -> Scalar:
+    # The quotient of two zeros, or of two infinities, is NaN, and their angle is not.
+    slope = choose(abs(y) == abs(x), (y != 0).astype(y.dtype), abs(y / x))
+    return _copysign(choose(_signbit(x), math.pi - p.atan(slope), p.atan(slope)), y)
+
+
+def _arctan2_partials(angle: Scalar, y: Scalar, x: Scalar) -> Partials:
+    radius = _hypot(x, y)
+    return [choose(radius == 0, 0, side / radius / radius) for side in (x, -y)]
+
+
+def _hypot(a: Scalar, b: Scalar) -> Scalar:
+    """Scaled by the longer side, so that no square overflows or vanishes."""
+    long, short = p.maximum(abs(a), abs(b)), p.minimum(abs(a), abs(b))
+    scaled = choose(long == 0, 0, long * p.sqrt(1 + (short / long) ** 2))
+    return choose((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, scaled)
+
+
+def _cbrt(x: Scalar) -> Scalar:
+    # A third is no float, so the power is off by several roundings. A Newton step takes them out.
+    root = abs(x) ** (1 / 3)
+    root = root - (root - abs(x) / (root * root)) / 3
+    return choose((x == 0) | (abs(x) == math.inf), x, _copysign(root, x))
+
+
+def _log_of_sum(name: str, log_base: float) -> Callable[..., Symbol]:
+    def gap(a: Scalar, b: Scalar) -> Scalar:
+        return choose((a == b) & (abs(a) == math.inf), 0, a - b) * log_base
+
+    return _formula(
+        name,
+        lambda a, b: p.maximum(a, b) + p.log1p(p.exp(-abs(gap(a, b)))) / log_base,
+        lambda y, a, b: [1 / (1 + p.exp(gap(b, a))), 1 / (1 + p.exp(gap(a, b)))],
+    )
+
+
+def _nextafter(start: Operand, goal: Operand) -> Symbol:
+    """A step of just over half a unit in the last place rounds to the neighbour."""
+    x, goal = common(start, goal)
+    info, dtype = limits(x), x.dtype
+    half, least, most = float(info.eps) / 2, float(info.smallest_subnormal), float(info.max)
+    x, goal = widen(x), widen(goal)
+    fixed = views.StopGradientOperator()(x)
+    sign = (goal > x).astype(x.dtype) - (goal < x).astype(x.dtype)
+    scale = where(abs(x) < 1, x.dtype.type(half**-2), 1)  # keeps the step out of the subnormals
+    moved = (x * scale + sign * abs(fixed * scale) * (half * (1 + 2 * half))) / scale
+    moved = where(abs(x) < 2 * float(info.smallest_normal), x + sign * least, moved)
+    moved = where(abs(x) == math.inf, -sign * most, moved)
+    return where((sign != 0) | (x != x), where(x != x, x, moved), goal).astype(dtype)
+
+
+def _float_power(base: Operand, exponent: Operand) -> Symbol:
+    a, b = (lift(graph_among([base, exponent]), x).astype(FLOAT64) for x in (base, exponent))
+    return a**b
+
+
+def _modf(x: Symbol) -> tuple[Symbol, Symbol]:
+    whole = UFUNCS[np.trunc](x)
+    return where(abs(x) == math.inf, 0, x - whole), whole
+
+
+def _ignoring_nan(pick: Callable[[Scalar, Scalar], Scalar], a: Scalar, b: Scalar) -> Scalar:
+    return choose(a != a, b, choose(b != b, a, pick(a, b)))
+
+
+UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
+    **{ufunc: _operator(make) for ufunc, make in _OPERATORS.items()},
+    np.absolute: lambda x: x if x.dtype == BOOL else abs(x),
+    np.arctan2: _formula("Arctan2", _arctan2, _arctan2_partials),
+    np.cbrt: _formula("Cbrt", _cbrt, lambda y, x: [1 / (3 * y * y)]),
+    np.copysign: _formula("Copysign", _copysign),
+    np.divmod: lambda a, b: (UFUNCS[np.floor_divide](a, b), UFUNCS[np.remainder](a, b)),
+    np.exp2: _formula("Exp2", lambda x: 2**x),
+    np.float_power: _float_power,
+    np.fmax: _formula("Fmax", functools.partial(_ignoring_nan, p.maximum)),
+    np.fmin: _formula("Fmin", functools.partial(_ignoring_nan, p.minimum)),
+    np.heaviside: _formula(
+        "Heaviside", lambda x, at_0: choose(x == 0, at_0, choose(x != x, x, x > 0))
+    ),
+    np.hypot: _formula("Hypot", _hypot, lambda y, *xs: [choose(y == 0, 0, x / y) for x in xs]),
+    np.isfinite: _formula("IsFinite", lambda x: abs(expression.to_float(x)) < math.inf),
+    np.logaddexp: _log_of_sum("LogAddExp", 1),
+    np.logaddexp2: _log_of_sum("LogAddExp2", math.log(2)),
+    np.modf: _modf,
+    np.nextafter: _nextafter,
+    np.signbit: _formula("Signbit", _signbit),
+    np.trunc: _formula("Trunc", p.trunc),
+}
