@@ -12,7 +12,6 @@ from serrano_py.core.annotations import SupportsDLPack
 from serrano_py.core.dtypes import Array, DType, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import blaming, spec_of
-from serrano_py.core.settings import Traced
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
 from serrano_py.graph import loops, scans
@@ -24,21 +23,29 @@ from serrano_py.scalar.expression import Scalar
 #: What a step gives back: a tensor or a tuple of them, which is also what the loop then gives.
 Carry = TypeVar("Carry", default=Any)
 Stacked = TypeVar("Stacked", default=Any)
-Tensors: TypeAlias = Traced[Any] | SupportsDLPack | np.generic | float | Sequence[Any] | None
+Plain: TypeAlias = SupportsDLPack | np.generic | float | NamedAxis
+Group: TypeAlias = tuple[Any, ...] | list[Any] | None
 
 
 @overload
 def scan(
     step: Callable[[Symbol, Symbol], tuple[Symbol, Stacked]],
-    initial: Symbol | Array | np.generic | float,
+    initial: Symbol | Plain,
     xs: Symbol,
     reverse: bool = False,
 ) -> tuple[Symbol, Stacked]: ...
 @overload
 def scan(
+    step: Callable[[Any, Symbol], tuple[Carry, Stacked]],
+    initial: Group,
+    xs: Symbol,
+    reverse: bool = False,
+) -> tuple[Carry, Stacked]: ...
+@overload
+def scan(
     step: Callable[[Any, Any], tuple[Carry, Stacked]],
-    initial: Tensors,
-    xs: Tensors,
+    initial: Symbol | Plain | Group,
+    xs: SupportsDLPack | Group,
     reverse: bool = False,
 ) -> tuple[Carry, Stacked]: ...
 def scan(step: Callable[..., Any], initial: Any, xs: Any, reverse: bool = False) -> Any:
@@ -74,9 +81,15 @@ def scan(step: Callable[..., Any], initial: Any, xs: Any, reverse: bool = False)
     return _like(initial, results[:count]), _like(y, results[count:])
 
 
+@overload
 def while_loop(
-    condition: Callable[[Any], Any], body: Callable[[Any], Carry], initial: Tensors
-) -> Carry:
+    condition: Callable[[Symbol], Symbol], body: Callable[[Symbol], Symbol], initial: Symbol
+) -> Symbol: ...
+@overload
+def while_loop(
+    condition: Callable[[Any], Any], body: Callable[[Any], Carry], initial: Plain | Group
+) -> Carry: ...
+def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any) -> Any:
     """The carry after `carry = body(carry)` has run for as long as `condition(carry)` is nonzero.
 
     The carry is a tensor or a tuple of them. Each keeps its dtype and rank, and its lengths may
@@ -99,8 +112,7 @@ def while_loop(
     results = _either_way(
         [initial], lambda: _repeat_arrays(holds, turn, _leaves(initial)), on_symbols
     )
-    carry: Carry = _like(initial, results)
-    return carry
+    return _like(initial, results)
 
 
 # Tuples of tensors.

@@ -83,7 +83,7 @@ def _backpropagate(
             upstream = [totals[y] if y in totals else zeros_like(y) for y in operation.outputs]
             read = [usages[y] for y in operation.outputs if y in active]
             with _named_after(operation):
-                grads = _through(operation, upstream, min(read))
+                grads = _through(operation, upstream, min(read), active)
                 needs = usage_of_inputs(operation, read)
                 for x, g_x, need in zip(operation.inputs, grads, needs, strict=True):
                     receive(x, g_x, need)
@@ -110,8 +110,12 @@ def _fitted(g: Symbol, x: Symbol) -> Symbol:
     return g.astype(x.dtype)
 
 
-def _through(operation: Operation, upstream: list[Symbol], usage: Usage) -> Gradients:
+def _through(
+    operation: Operation, upstream: list[Symbol], usage: Usage, active: set[Symbol]
+) -> Gradients:
     op, inputs, outputs = operation.operator, list(operation.inputs), list(operation.outputs)
+    if op._holds_graphs:  # in which a path that is not asked for may well have no gradient
+        op = settings.replace(op, _inactive={i for i, x in enumerate(inputs) if x not in active})
     by_arrays = not settings.is_ours(op.backward)
     if not by_arrays and op.computation_delegate is None and not follows_call(op):
         return _by_rule(op, inputs, outputs, upstream, usage)

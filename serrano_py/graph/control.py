@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Unpack
 
 from serrano_py.core.assumptions import fits, show
@@ -12,7 +12,7 @@ from serrano_py.core.dtypes import Array, is_float, promoted
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import Traced
-from serrano_py.core.sizes import Dim
+from serrano_py.core.sizes import Dim, Size, Variable, atoms_of, substitute
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body, carve
@@ -42,6 +42,8 @@ class ControlFlow(Operator):
     """
 
     _holds_graphs = True
+    #: For `gradient`, the places of the inputs that need none.
+    _inactive: Collection[int] = ()
 
     def hold(self, *bodies: Body, formals: int = 0) -> None:
         """After their `formals`, the bodies take the node's last inputs as they are."""
@@ -89,7 +91,19 @@ def outside_dims(body: Body, y: Symbol, arguments: Sequence[TensorSpec]) -> list
     for x, spec in zip(body.inputs[::-1], arguments[::-1], strict=False):
         for own, dim in zip(x.spec.dims, spec.dims, strict=False):
             actual[own] = dim if actual.get(own, dim) == dim else None
-    return [dim if isinstance(dim, int) else actual.get(dim) for dim in y.spec.dims]
+    values = {
+        own.atom: dim
+        for own, dim in actual.items()
+        if isinstance(own, Size) and own.atom is not None and dim is not None
+    }
+
+    def outside(dim: Dim) -> Dim | None:
+        if dim in actual and not isinstance(dim, int):
+            return actual[dim]
+        variables = (atom for atom in atoms_of(dim) if isinstance(atom, Variable))
+        return substitute(dim, values) if all(atom in values for atom in variables) else None
+
+    return list(map(outside, y.spec.dims))
 
 
 class IfOperator(ControlFlow):

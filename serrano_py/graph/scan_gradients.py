@@ -5,7 +5,7 @@ Both are ordinary scans, so any order of derivative works, and each is linear in
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from serrano_py.core.dtypes import is_float, widened
@@ -37,16 +37,19 @@ def scan_gradients(
     outer = dict(zip(body.inputs, inputs, strict=True))
 
     # One turn's gradient joins the turn's own nodes, and both scans are cut out of that graph.
+    active = _active(body, op.carried, op._inactive)
     like = [*carry, *body.outputs[op.carried :]]
-    seeds = {i: body.graph.placeholder(x.spec) for i, x in enumerate(like) if is_float(x.dtype)}
+    seeds = {i: body.graph.placeholder(x.spec) for i, x in enumerate(like) if x in active}
+    if not seeds:
+        return [None] * len(inputs)
     outer |= {g: upstream[index] for index, g in seeds.items()}
-    grads = _of_one_turn(body, seeds, [x for x in captured if is_stored(outer[x])])
+    grads = _of_one_turn(body, seeds, active, [x for x in captured if is_stored(outer[x])])
     turns = Turns(body.graph, [*carry, *rows, *seeds.values()], captured, seeds.values())
 
     #: The way back: each carried value with the next, and the values that it stacks.
     carried = {g: grads[carry[index]] for index, g in seeds.items() if index < op.carried}
-    returned = dict(zip(_floating(carry), carried, strict=True))
-    sums = {x: turns.sum_of(grads[x]) for x in _floating(captured)}
+    returned = dict(zip([x for x in carry if x in active], carried, strict=True))
+    sums = {x: turns.sum_of(grads[x]) for x in captured if x in active}
     for x, total in sums.items():
         if total.turn_by_turn is not None:
             term = widen(total.turn_by_turn)
@@ -54,7 +57,7 @@ def scan_gradients(
             outer[so_far] = ZerosLikeOperator(widened(x.dtype))(outer[x])
             carried[so_far] = so_far + term
     factors = [factor for total in sums.values() for factor in total.factors]
-    stacked = list(dict.fromkeys([*(grads[x] for x in _floating(rows)), *factors]))
+    stacked = list(dict.fromkeys([*(grads[x] for x in rows if x in active), *factors]))
 
     products = [each.outputs[0] for each in body.operations if isinstance(each.operator, _COSTLY)]
     kept = [*carry, *filter(turns.is_worth_stacking, products)]
@@ -66,22 +69,34 @@ def scan_gradients(
     last, stacks = _scan(op, not op.reverse, carried, scanned, captured, stacked, outer | history)
 
     found = {x: last[g] for x, g in returned.items()}
-    found |= {x: stacks[grads[x]] for x in _floating(rows)}
+    found |= {x: stacks[grads[x]] for x in rows if x in active}
     for x, total in sums.items():
         for term in turns.after_the_loop(total, stacks, outer):
             found[x] = found[x] + term if x in found else term
     return [found.get(x) for x in body.inputs]
 
 
-def _floating(symbols: Iterable[Symbol]) -> list[Symbol]:
-    return [x for x in symbols if is_float(x.dtype)]
+def _active(body: Body, carried: int, inactive: Collection[int]) -> set[Symbol]:
+    """The floating values that depend, in some turn, on an input whose gradient is asked for."""
+    active: set[Symbol] = set()
+    fresh = {
+        x for index, x in enumerate(body.inputs) if index not in inactive and is_float(x.dtype)
+    }
+    while fresh:
+        active |= fresh
+        for operation in body.operations:
+            if not active.isdisjoint(operation.inputs):
+                active.update(y for y in operation.outputs if is_float(y.dtype))
+        pairs = zip(body.inputs[:carried], body.outputs, strict=False)
+        fresh = {before for before, after in pairs if after in active} - active
+    return active
 
 
 def _of_one_turn(
-    body: Body, seeds: dict[int, Symbol], weights: Sequence[Symbol]
+    body: Body, seeds: dict[int, Symbol], active: set[Symbol], weights: Sequence[Symbol]
 ) -> dict[Symbol, Symbol]:
-    """The gradient of each floating input, given that of each floating output by its place."""
-    wrt = _floating(body.inputs)
+    """The gradient of each active input, given that of each active output by its place."""
+    wrt = [x for x in body.inputs if x in active]
     for x in weights:
         x.role = Role.PARAMETER  # for the rules, which leave a stored weight as it is packed
     pairs = [(body.outputs[index], g) for index, g in seeds.items()]

@@ -150,7 +150,9 @@ def test_the_gradient_meets_the_draws_of_the_way_forward(length):
 def test_shapes_follow_from_named_axes_even_without_a_turn():
     graph = sr.Graph()
     xs = graph.input("xs", ("time", "batch"))
-    _, (same, twice) = F.scan(lambda c, x: (c, (x, F.concat([x, x]))), 0, xs)
+    n = 3 * xs.shape[1]
+    _, (same, twice, thrice) = F.scan(lambda c, x: (c, (x, F.concat([x, x]), F.ones(n))), 0, xs)
+    assert thrice.eval({"xs": np.zeros((0, 3))}).shape == (0, 9)
     assert same.shape == ("time", "batch")
     assert twice.eval({"xs": np.zeros((0, 3))}).shape == (0, 6)
 
@@ -211,6 +213,18 @@ def test_while_loop(x, y, turns, tmp_path):
     saved.append(sr.load(path).run({"x": x}).values())
     for results in both_ways(doubling, x) + saved:
         assert_same(results, [np.float32(y), np.int64(turns)])
+
+
+def test_a_path_that_is_not_asked_for_needs_no_gradient():
+    graph = sr.Graph()
+    xs, w = graph.input("xs", ("time",)), graph.parameter("w", np.float32(2))
+
+    def step(carry, x):
+        small = F.while_loop(lambda v: v > 1, lambda v: v / 2, carry[0] + x)
+        return (small, carry[2], carry[1] + w * small), None
+
+    (_, a, b), _ = F.scan(step, (0.0, 0.0, 0.0), xs)
+    assert sr.gradients(a + 10 * b, [w])[0].eval({"xs": [3, 1]}) == 0.75 + 10 * 0.875
 
 
 def test_while_loop_has_no_gradient():
