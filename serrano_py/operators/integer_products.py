@@ -53,8 +53,8 @@ class MatMulIntegerOperator(Composite):
     def compose(
         self, a: Symbol, b: Symbol, a_zero: Symbol | None = None, b_zero: Symbol | None = None
     ) -> list[Symbol]:
-        _check_levels(a, a_zero)
-        _check_levels(b, b_zero)
+        check_levels(a, a_zero)
+        check_levels(b, b_zero)
         MatMulOperator().infer(a.spec, b.spec)
         left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
         y = centred_product(left, right, _offset(a_zero, left, -2), _offset(b_zero, right, -1))
@@ -68,8 +68,8 @@ class ConvIntegerOperator(Filtering, Composite):
     def compose(
         self, x: Symbol, w: Symbol, x_zero: Symbol | None = None, w_zero: Symbol | None = None
     ) -> list[Symbol]:
-        _check_levels(x, x_zero)
-        _check_levels(w, w_zero)
+        check_levels(x, x_zero)
+        check_levels(w, w_zero)
         self.window.check_rank(x.spec)
         if x_zero is not None and not is_single(x_zero):
             raise InputError(f"the input takes one zero point, not {show(x_zero.spec.dims)}.")
@@ -157,7 +157,7 @@ def _offset(zero: Symbol | None, matrices: Symbol, axis: int) -> Symbol | None:
     return None if zero is None or is_zero(zero) else aligned
 
 
-def _check_levels(levels: Symbol, zero: Symbol | None) -> None:
+def check_levels(levels: Symbol, zero: Symbol | None) -> None:
     if levels.dtype not in (INT8, UINT8):
         raise InputError(f"takes int8 or uint8, not {levels.dtype}.")
     if zero is not None:

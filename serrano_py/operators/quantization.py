@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -20,8 +21,10 @@ from serrano_py.operators.arithmetic import (
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import RangeOperator
 from serrano_py.operators.indexing import GatherOperator
+from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.small_types import bits_in, cast_to, limits_of
+from serrano_py.operators.views import SliceOperator
 from serrano_py.scalar import primitives as p
 from serrano_py.scalar.expression import Scalar, cast
 
@@ -47,7 +50,8 @@ class LevelValueOperator(CastOperator):
     """(q - zero) * scale, computed in float32, as the float `to`."""
 
     def formula(self, q: Scalar, scale: Scalar, zero: Scalar | None = None) -> Scalar:  # type: ignore[override]
-        exact = INT32 if is_integer(q.dtype) else q.dtype
+        last = q if zero is None else zero  # which may be a float, to lie between two levels
+        exact = INT32 if is_integer(last.dtype) else last.dtype
         steps = cast(q, exact) if zero is None else cast(q, exact) - cast(zero, exact)
         return cast(steps, widened(self.to)) * cast(scale, widened(self.to))
 
@@ -77,25 +81,8 @@ class Granular(Composite):
             return [self.convert(x, *(each.reshape(()) for each in given))]
         axis = axis_in(self.axis, x.ndim)
         if self.block_size:
-            return [self._by_block(x, given, axis)]
+            return [by_block(self.convert, x, given, axis, self.block_size)]
         return [self.convert(x, *(along(each, x, axis) for each in given))]
-
-    def _by_block(self, x: Symbol, given: list[Symbol], axis: int) -> Symbol:
-        dims, size = x.spec.dims, self.block_size
-        wanted = (*dims[:axis], ceil_divide(dims[axis], size), *dims[axis + 1 :])
-        for each in given:
-            if not all_fit(each.spec.dims, wanted):
-                raise InputError(
-                    f"{show(dims)} in blocks of {size} along axis {axis} needs a scale and a zero"
-                    f" point of the shape {show(wanted)}, not {show(each.spec.dims)}."
-                )
-        if concrete(dims[axis] % size) != 0:
-            blocks = x.record(RangeOperator(0, x.lengths[axis]), [])[0] // size
-            return self.convert(x, *(GatherOperator(axis)(each, blocks) for each in given))
-        # Nothing grows this way, so a weight is converted once and not in every run.
-        outer, inner = given[0].lengths[: axis + 1], x.lengths[axis + 1 :]
-        spread = (each.reshape(*outer, 1, *inner) for each in given)
-        return self.convert(x.reshape(*outer, size, *inner), *spread).reshape(x.lengths)
 
 
 class QuantizeLinearOperator(Granular):
@@ -153,6 +140,41 @@ class DynamicQuantizeLinearOperator(Composite):
         scale = WhereOperator()(high == low, 1, (high - low) / 255)
         zero = NearestLevelOperator(UINT8)(-low / scale)
         return [NearestLevelOperator(UINT8)(x / scale, zero), scale, zero]
+
+
+def by_block(
+    convert: Callable[..., Symbol], x: Symbol, given: Sequence[Symbol], axis: int, size: int
+) -> Symbol:
+    """`convert(x, *given)`, where an element of each of `given` serves `size` indices of `axis`.
+
+    The blocks get an axis of their own to broadcast over. So no scale is repeated, and a product
+    can keep a weight narrow.
+    """
+    dims = x.spec.dims
+    wanted = (*dims[:axis], ceil_divide(dims[axis], size), *dims[axis + 1 :])
+    for each in given:
+        if not all_fit(each.spec.dims, wanted):
+            raise InputError(
+                f"{show(dims)} in blocks of {size} along axis {axis} needs a scale and a zero"
+                f" point of the shape {show(wanted)}, not {show(each.spec.dims)}."
+            )
+    if (missing := concrete(-dims[axis] % size)) is None:
+        blocks = x.record(RangeOperator(0, x.lengths[axis]), [])[0] // size
+        return convert(x, *(GatherOperator(axis)(each, blocks) for each in given))
+    if missing and concrete(wanted[axis]) == 1:
+        return convert(x, *given)
+    # Anything may fill a short last block, since it is cut off again.
+    whole = ConcatOperator(axis)(x, prefix(x, missing, axis)) if missing else x
+    outer, inner = given[0].lengths[: axis + 1], x.lengths[axis + 1 :]
+    spread = (each.reshape(*outer, 1, *inner) for each in given)
+    y = convert(whole.reshape(*outer, size, *inner), *spread).reshape(whole.lengths)
+    return prefix(y, x.lengths[axis], axis) if missing else y
+
+
+def prefix(x: Symbol, length: Any, axis: int = -1) -> Symbol:
+    """The first `length` indices of `axis`."""
+    is_all = isinstance(length, int) and x.spec.dims[axis] == length
+    return x if is_all else SliceOperator([0], [length], [axis])(x)
 
 
 def is_single(parameter: Symbol) -> bool:

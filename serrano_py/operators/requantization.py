@@ -36,7 +36,7 @@ class QLinearMatMulOperator(Composite):
         scale = _per_line(a_scale, a, -2) * _per_line(b_scale, b, -1)
         if min(a.ndim, b.ndim) == 1 and scale.ndim > 1:
             scale = scale[..., 0, :] if a.ndim == 1 else scale[..., 0]
-        return [_requantized(sums, scale, y_scale, y_zero)]
+        return [requantized(sums, scale, y_scale, y_zero)]
 
 
 class QLinearConvOperator(Filtering, Composite):
@@ -49,23 +49,23 @@ class QLinearConvOperator(Filtering, Composite):
         sums = ConvIntegerOperator(self.window, self.groups)(x, w, x_zero, w_zero)
         if bias is not None:
             sums = sums + along(bias, sums, 1)
-        scale = _single(x_scale, "the input") * along(w_scale, sums, 1)
-        return [_requantized(sums, scale, y_scale, y_zero)]
+        scale = single(x_scale, "the input") * along(w_scale, sums, 1)
+        return [requantized(sums, scale, y_scale, y_zero)]
 
 
-def _requantized(sums: Symbol, scale: Symbol, y_scale: Symbol, y_zero: Symbol) -> Symbol:
+def requantized(sums: Symbol, scale: Symbol, y_scale: Symbol, y_zero: Symbol) -> Symbol:
     """The levels of `sums * scale`."""
-    y_scale, y_zero = _single(y_scale, "the result"), _single(y_zero, "the result")
+    y_scale, y_zero = single(y_scale, "the result"), single(y_zero, "the result")
     steps, one = sums.astype(FLOAT32) * (scale / widen(y_scale)), sums.graph.constant(np.float32(1))
     return QuantizeLinearOperator(y_zero.dtype).convert(steps, one, y_zero)
 
 
 def _per_line(parameter: Symbol, x: Symbol, axis: int) -> Symbol:
-    aligned = for_lines(parameter, x, axis) if x.ndim > 1 else _single(parameter, "a vector")
+    aligned = for_lines(parameter, x, axis) if x.ndim > 1 else single(parameter, "a vector")
     return aligned.astype(FLOAT32)
 
 
-def _single(parameter: Symbol, owner: str) -> Symbol:
+def single(parameter: Symbol, owner: str) -> Symbol:
     if not is_single(parameter):
         raise InputError(
             f"{owner} takes one scale and zero point, not {show(parameter.spec.dims)}."

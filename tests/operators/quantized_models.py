@@ -57,7 +57,7 @@ def scales(*shape):
 
 
 def forbid_python_steps(monkeypatch):
-    def refuse(op, *_):
+    def refuse(launch, op, *_):
         raise AssertionError(f"{op} has no kernel.")
 
-    monkeypatch.setattr(lowering, "PythonLaunch", refuse)
+    monkeypatch.setattr(lowering.PythonLaunch, "__init__", refuse)

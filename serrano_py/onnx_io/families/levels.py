@@ -1,0 +1,145 @@
+"""ONNX Runtime's operators from levels to levels.
+
+Each dequantizes its inputs, computes in float32 and quantizes again, which the compiler fuses.
+"""
+
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from serrano_py.core.dtypes import FLOAT32
+from serrano_py.core.errors import InputError
+from serrano_py.core.settings import axis_in
+from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
+from serrano_py.onnx_io.families.windows import window_of
+from serrano_py.onnx_io.nodes import Converted
+from serrano_py.operators.activations import LeakyReLUOperator, SigmoidOperator
+from serrano_py.operators.arithmetic import FloorOperator
+from serrano_py.operators.integer_products import check_levels
+from serrano_py.operators.joining import ConcatOperator
+from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.normalization import SoftmaxOperator
+from serrano_py.operators.pooling import AveragePoolOperator
+from serrano_py.operators.quantization import (
+    UINT8,
+    DequantizeLinearOperator,
+    QuantizeLinearOperator,
+)
+from serrano_py.operators.requantization import single
+from serrano_py.operators.views import FlattenOperator
+from serrano_py.operators.windows import channels_first, channels_last
+
+_UNARY = "X x_scale x_zero_point? y_scale y_zero_point?"
+_BINARY = "A a_scale a_zero_point? B b_scale b_zero_point? y_scale y_zero_point?"
+_ALL = range(sys.maxsize)
+
+
+class Quantized(NamedTuple):
+    levels: Symbol
+    scale: Symbol
+    zero: Symbol
+
+    def value(self) -> Symbol:
+        """What it stands for, if it is bytes that share one scale and zero point."""
+        check_levels(self.levels, self.zero)
+        given = (single(each, "an input") for each in (self.scale, self.zero))
+        return DequantizeLinearOperator(FLOAT32)(self.levels, *given)
+
+
+def quantized(node: ContribNode, levels: int | str, scale: int | str, zero: int | str) -> Quantized:
+    """Three of a node's inputs. A zero point that is absent is 0."""
+    x, given = node.input(levels), node.optional(zero)
+    offset = node.graph.constant(np.zeros((), x.dtype)) if given is None else given
+    return Quantized(x, node.input(scale), offset)
+
+
+def _value(node: ContribNode, first: int = 0) -> Symbol:
+    return quantized(node, first, first + 1, first + 2).value()
+
+
+def _result(node: ContribNode, like: int = 0) -> Quantized:
+    """The scale and the zero point of the result, which has the type of the input `like`."""
+    x, scale, zero = quantized(node, like, "y_scale", "y_zero_point")
+    return Quantized(x, single(scale, "the result"), single(zero, "the result"))
+
+
+def _levels(y: Symbol, like: Quantized) -> Symbol:
+    return QuantizeLinearOperator(like.levels.dtype)(y, like.scale, like.zero)
+
+
+@converts_contrib("QuantizeLinear", "x y_scale y_zero_point?", constant_inputs=(1, 2), axis=1)
+def _read_quantize(node: ContribNode) -> Converted:
+    zero = node.optional("y_zero_point")
+    return QuantizeLinearOperator(UINT8 if zero is None else zero.dtype, node["axis"])(*node.inputs)
+
+
+@converts_contrib("DequantizeLinear", "x x_scale x_zero_point?", constant_inputs=(1, 2), axis=1)
+def _read_dequantize(node: ContribNode) -> Converted:
+    return DequantizeLinearOperator(node.input("x_scale").dtype, node["axis"])(*node.inputs)
+
+
+@converts_contrib("QLinearAdd", _BINARY, frozen_inputs=_ALL)
+def _read_add(node: ContribNode) -> Converted:
+    return _levels(_value(node) + _value(node, 3), _result(node))
+
+
+@converts_contrib("QLinearMul", _BINARY, frozen_inputs=_ALL)
+def _read_multiply(node: ContribNode) -> Converted:
+    return _levels(_value(node) * _value(node, 3), _result(node))
+
+
+@converts_contrib("QLinearWhere", f"condition {_BINARY}", frozen_inputs=_ALL)
+def _read_where(node: ContribNode) -> Converted:
+    y = WhereOperator()(node.input("condition"), _value(node, 1), _value(node, 4))
+    return _levels(y, _result(node, like=1))
+
+
+@converts_contrib("QLinearSigmoid", _UNARY, frozen_inputs=_ALL)
+def _read_sigmoid(node: ContribNode) -> Converted:
+    return _levels(SigmoidOperator()(_value(node)), _result(node))
+
+
+@converts_contrib("QLinearLeakyRelu", _UNARY, frozen_inputs=_ALL, alpha=0.01)
+def _read_leaky_relu(node: ContribNode) -> Converted:
+    return _levels(LeakyReLUOperator(node["alpha"])(_value(node)), _result(node))
+
+
+@converts_contrib("QLinearSoftmax", _UNARY, frozen_inputs=_ALL, axis=-1, opset=int)
+def _read_softmax(node: ContribNode) -> Converted:
+    x, result = _value(node), _result(node)
+    axis = axis_in(node["axis"], x.ndim)
+    if node["opset"] >= 13:
+        y = SoftmaxOperator(axis)(x)
+    else:  # over all the axes from `axis` on, together
+        y = SoftmaxOperator(1)(FlattenOperator(axis)(x)).reshape(x.lengths)
+    # ONNX Runtime spreads the probabilities over a whole number of steps.
+    return _levels(y, result._replace(scale=1 / FloorOperator()(1 / result.scale)))
+
+
+@converts_contrib("QLinearConcat", "y_scale y_zero_point inputs...", frozen_inputs=_ALL, axis=int)
+def _read_concat(node: ContribNode) -> Converted:
+    if (count := len(node.proto.input)) % 3 != 2:
+        raise InputError("takes each tensor with its scale and its zero point.")
+    result = _result(node, like=2)
+    parts = [_levels(_value(node, first), result) for first in range(2, count, 3)]
+    return node.graph.apply(ConcatOperator(node["axis"]), parts)
+
+
+@converts_contrib("QLinearGlobalAveragePool", _UNARY, frozen_inputs=_ALL, channels_last=0)
+def _read_global_pool(node: ContribNode) -> Converted:
+    x = _value(node)
+    axes = range(1, x.ndim - 1) if node["channels_last"] else range(2, x.ndim)
+    return _levels(x.mean(tuple(axes), keepdims=True), _result(node))
+
+
+@converts_contrib(
+    "QLinearAveragePool", _UNARY, frozen_inputs=_ALL, channels_last=0, count_include_pad=0,
+    kernel_shape=tuple[int, ...], strides=tuple[int, ...] | None, pads=tuple[int, ...] | None,
+    auto_pad="NOTSET", ceil_mode=0,
+)  # fmt: skip
+def _read_pool(node: ContribNode) -> Converted:
+    x, pool = _value(node), AveragePoolOperator(window_of(node), node["count_include_pad"])
+    y = channels_last(pool(channels_first(x))) if node["channels_last"] else pool(x)
+    return _levels(y, _result(node))
