@@ -87,6 +87,7 @@ from serrano_py.functions.images import (
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,
+    depth_to_space,
     grid_sample,
     max_pool1d,
     max_pool2d,
@@ -94,6 +95,7 @@ from serrano_py.functions.images import (
     non_max_suppression,
     pad,
     resize,
+    space_to_depth,
     sum_pool2d,
 )
 from serrano_py.functions.layers import (
@@ -139,6 +141,7 @@ from serrano_py.functions.networks import (
     einsum,
     log_softmax,
     matmul,
+    rotary_embedding,
     softmax,
 )
 from serrano_py.functions.recurrent import gru, lstm, rnn
@@ -182,6 +185,9 @@ from serrano_py.functions.shapes import (
     tile,
     transpose,
     unsqueeze,
+)
+from serrano_py.functions.signals import (
+    stft,
 )
 from serrano_py.functions.transcendental import (
     acos,
@@ -247,6 +253,7 @@ __all__ = [
     "cosh",
     "cumsum",
     "degrees",
+    "depth_to_space",
     "divide",
     "dropout",
     "dynamic_partition",
@@ -341,6 +348,7 @@ __all__ = [
     "resize",
     "rms_norm",
     "rnn",
+    "rotary_embedding",
     "round",
     "rsqrt",
     "safe_divide",
@@ -363,12 +371,14 @@ __all__ = [
     "softmax_cross_entropy",
     "softplus",
     "softsign",
+    "space_to_depth",
     "split",
     "sqrt",
     "square",
     "square_difference",
     "squeeze",
     "stack",
+    "stft",
     "stop_gradient",
     "subtract",
     "subtract_constant",

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from serrano_py.core.annotations import Integer, Integers, T, TensorLike
 from serrano_py.core.errors import InputError
 from serrano_py.functions.layers import shape_of
-from serrano_py.operators import images
+from serrano_py.operators import images, pixels
 from serrano_py.operators.detection import NonMaxSuppressionOperator
 from serrano_py.operators.interpolation import ResizeOperator
 from serrano_py.operators.padding import PadOperator
@@ -212,6 +212,16 @@ def resize(
 ) -> T:
     """x resampled to `sizes` or by `scales`, by default on the axes after the first two."""
     return ResizeOperator(sizes, scales, mode, align_corners, antialias, axes)(x)
+
+
+def depth_to_space(x: TensorLike[T], blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> T:
+    """Images whose sides are `blocksize` times as long, filled in from the channels."""
+    return pixels.DepthToSpaceOperator(blocksize, mode)(x)
+
+
+def space_to_depth(x: TensorLike[T], blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> T:
+    """The inverse of `depth_to_space`."""
+    return pixels.SpaceToDepthOperator(blocksize, mode)(x)
 
 
 def grid_sample(

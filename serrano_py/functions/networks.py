@@ -4,6 +4,7 @@ from serrano_py.core.annotations import T, TensorLike
 from serrano_py.operators import linear, normalization
 from serrano_py.operators.attention import AttentionOperator
 from serrano_py.operators.einsum import EinsumOperator
+from serrano_py.operators.transformers import RotaryEmbeddingOperator
 
 
 def matmul(a: TensorLike[T], b: TensorLike[T]) -> T:
@@ -40,3 +41,10 @@ def attention(
     """softmax(scale * q @ k.mT + mask) @ v. A bool mask keeps the keys where it is true."""
     op = AttentionOperator(is_causal, scale, softcap, q_num_heads, kv_num_heads)
     return op(q, k, v) if mask is None else op(q, k, v, mask)
+
+
+def rotary_embedding(
+    x: TensorLike[T], cos: TensorLike[T], sin: TensorLike[T], interleaved: bool = False
+) -> T:
+    """x with pairs of its features turned by the angles of these cosines and sines."""
+    return RotaryEmbeddingOperator(interleaved)(x, cos, sin)

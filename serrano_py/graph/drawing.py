@@ -112,7 +112,8 @@ def _statements(boxes: list[tuple[_Box, str]]) -> Iterator[str]:
     yield 'node [style=filled, fontname="sans-serif", fontsize=10];'
     sources = {y: number for number, (box, _) in enumerate(boxes) for y in box.gives}
     for number, (box, style) in enumerate(boxes):
-        label = r"\n".join(map(_escaped, dict.fromkeys([box.name, *box.details])))
+        lines = box.details if box.name == box.details[0] else [box.name, *box.details]
+        label = r"\n".join(map(_escaped, lines))
         yield f'{number} [label="{label}", {style}];'
         for source in sorted({sources[x] for x in box.reads if x in sources} - {number}):
             yield f"{source} -> {number};"

@@ -46,7 +46,7 @@ _INFIX = {
     **dict.fromkeys(("pow", "power"), ("**", _POWER)),
 }
 _PREFIX = {"negative": "-", "bitwise_not": "~"}
-_ONE_WORD = re.compile("ReLU|ELU|MatMul|NonZero|ArgM..|CumSum|2D")
+_ONE_WORD = re.compile("ReLU|ELU|SiLU|RMS|MatMul|NonZero|ArgM..|CumSum|[123]D")
 
 
 class _Term(NamedTuple):

@@ -158,6 +158,10 @@ from serrano_py.operators.normalization import (
 from serrano_py.operators.padding import (
     PadOperator,
 )
+from serrano_py.operators.pixels import (
+    DepthToSpaceOperator,
+    SpaceToDepthOperator,
+)
 from serrano_py.operators.random import (
     DropoutOperator,
     GlorotUniformOperator,
@@ -187,6 +191,9 @@ from serrano_py.operators.scattering import (
     ScatterElementsOperator,
     ScatterNDOperator,
 )
+from serrano_py.operators.signals import (
+    STFTOperator,
+)
 from serrano_py.operators.transcendental import (
     AcoshOperator,
     AcosOperator,
@@ -212,6 +219,7 @@ from serrano_py.operators.transcendental import (
 from serrano_py.operators.transformers import (
     EmbeddingOperator,
     MultiHeadAttentionOperator,
+    RotaryEmbeddingOperator,
 )
 from serrano_py.operators.views import (
     BroadcastOperator,
@@ -266,6 +274,7 @@ __all__ = [
     "CoshOperator",
     "CumSumOperator",
     "DegreesOperator",
+    "DepthToSpaceOperator",
     "DivideOperator",
     "DropoutOperator",
     "DynamicPartitionOperator",
@@ -360,8 +369,10 @@ __all__ = [
     "ReduceSumOperator",
     "ReshapeOperator",
     "ResizeOperator",
+    "RotaryEmbeddingOperator",
     "RoundOperator",
     "RsqrtOperator",
+    "STFTOperator",
     "SafeDivideOperator",
     "SafeReciprocalOperator",
     "ScaleOperator",
@@ -381,6 +392,7 @@ __all__ = [
     "SoftmaxOperator",
     "SoftplusOperator",
     "SoftsignOperator",
+    "SpaceToDepthOperator",
     "SplitOperator",
     "SqrtOperator",
     "SquareDifferenceOperator",

@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Unpack
 
-from serrano_py.core.assumptions import fits, show
+from serrano_py.core.assumptions import broadcast, fits, show
 from serrano_py.core.dtypes import promoted, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
+from serrano_py.core.sizes import Dims
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.indexing import GatherOperator, positions
 from serrano_py.operators.reductions import ReduceSumOperator
@@ -68,6 +69,7 @@ class EinsumOperator(Composite):
         dtype = promoted(*(x.dtype for x in inputs))
         operands = [x.astype(widened(dtype)) for x in inputs]
         terms = [Term(x, _labels(text, x)) for text, x in zip(texts, operands, strict=True)]
+        _check_lengths(terms)
         wanted = _result_labels(right if arrow else None, terms)
         result, *others = map(_diagonal, terms)
         while others:
@@ -82,6 +84,19 @@ def _labels(text: str, x: Symbol) -> list[str]:
     if spare < 0 or (spare and not ellipsis):
         raise InputError(f"the term {text!r} does not fit the shape {show(x.spec.dims)}.")
     return [*before, *map(str, range(spare, 0, -1)), *after]
+
+
+def _check_lengths(terms: list[Term]) -> None:
+    """Here, while a message can still speak of the caller's shapes."""
+    lengths: dict[str, Dims] = {}
+    for x, labels in terms:
+        for label, length in zip(labels, x.spec.dims, strict=True):
+            try:
+                lengths[label] = broadcast(lengths.get(label, ()), (length,))
+            except InputError:
+                shapes = " and ".join(show(term.x.spec.dims) for term in terms)
+                axes = f"the axes {label!r}" if label.isalpha() else "the ellipses"
+                raise InputError(f"{axes} of {shapes} differ in length.") from None
 
 
 def _result_labels(text: str | None, terms: list[Term]) -> list[str]:

@@ -10,11 +10,15 @@ from serrano_py.core.assumptions import concrete, is_less, show
 from serrano_py.core.dtypes import FLOAT64, Array, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import check_shape
-from serrano_py.core.operator import Operator, Options
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import axis_in, integer, is_pending
 from serrano_py.core.sizes import Dim
 from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.composite import widen
+from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator, positions
+from serrano_py.operators.joining import StackOperator
 from serrano_py.operators.normalization import check_float
+from serrano_py.operators.transcendental import CosOperator, SinOperator
 
 
 def _check_signal(x: TensorSpec, *parts: int) -> None:
@@ -83,11 +87,15 @@ class DFTOperator(Operator):
 
 
 class STFTOperator(Operator):
-    """The Fourier transform of each frame of a signal, times a window as long as the frame."""
+    """The Fourier transform of each frame of a signal, times a window as long as the frame.
+
+    The signal is (batch, length, 1), or with 2 for its real and imaginary parts, and is not padded.
+    The result is (batch, frames, bins, 2). If `onesided`, it lacks a real signal's redundant bins.
+    """
 
     _symbolic_settings = ("frame_step",)
 
-    def __init__(self, frame_step: Any, onesided: bool, **options: Unpack[Options]) -> None:
+    def __init__(self, frame_step: Any, onesided: bool = True, **options: Unpack[Options]) -> None:
         super().__init__(**options)
         self.frame_step, self.onesided = integer(frame_step, "frame_step"), bool(onesided)
 
@@ -109,6 +117,21 @@ class STFTOperator(Operator):
         # In float32 a nearly constant frame cancels to exactly 0, whose phase, 0 / 0, is NaN.
         windowed = frames[:, :: self.frame_step] * window.astype(FLOAT64)
         return [_parts(np.fft.rfft(windowed) if self.onesided else np.fft.fft(windowed))]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        (x, window), g = map(widen, inputs), widen(*upstream)
+        taps, bins = positions(window, 0, 1), positions(g, 2, 4)
+        length = x.graph.lift(window.lengths[0])
+        angles = (bins * taps % length).astype(FLOAT64) * (2 * np.pi) / length.astype(FLOAT64)
+        cos, sin = (wave(angles).astype(g.dtype) for wave in (CosOperator(), SinOperator()))
+        real, imaginary = g[..., 0], g[..., 1]
+        parts = StackOperator(-1)(real @ cos - imaginary @ sin, real @ sin + imaginary @ cos)
+        for_frames = parts[..., : x.lengths[-1]]
+        places = positions(g, 1, 3) * self.frame_step + taps
+        return [
+            ScatterAddOperator(x.lengths, 1)(for_frames * window[:, None], places),
+            (for_frames * GatherOperator(1)(x, places)).sum([0, 1, 3]),
+        ]
 
 
 class MelWeightMatrixOperator(Operator):

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
+
 from serrano_py.core import inference
-from serrano_py.core.assumptions import fits, show
+from serrano_py.core.assumptions import all_fit, broadcast, fits, is_equal, is_less, show
 from serrano_py.core.dtypes import as_dtype
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import check_shape
@@ -15,10 +17,12 @@ from serrano_py.core.settings import integer
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.weights import NewWeight, standard_normal
 from serrano_py.operators.attention import AttentionOperator
-from serrano_py.operators.composite import Composite
+from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.indexing import GatherOperator
+from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.layers import linear_weights
 from serrano_py.operators.normalization import check_float
+from serrano_py.operators.views import UnsqueezeOperator
 from serrano_py.operators.windows import checked
 
 if TYPE_CHECKING:
@@ -63,6 +67,44 @@ class EmbeddingOperator(Composite):
 
     def compose(self, indices: Symbol, weight: Symbol) -> list[Symbol]:
         return [GatherOperator()(weight, indices)]
+
+
+class RotaryEmbeddingOperator(Composite):
+    """x with pairs of its features turned by angles, whose cosines and sines are the other inputs.
+
+    Those are (..., pairs), and broadcast to the leading axes of x. A pair is two neighbours if
+    `interleaved`, and else one feature of each half. Features beyond the pairs stay as they are.
+    """
+
+    def __init__(self, interleaved: bool = False, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.interleaved = bool(interleaved)
+
+    def infer(self, x: TensorSpec, cos: TensorSpec, sin: TensorSpec) -> list[TensorSpec]:
+        check_float(x)
+        check_shape(sin, "the sines", *cos.dims)
+        if (
+            not (x.ndim and cos.ndim)
+            or is_less(x.dims[-1], 2 * cos.dims[-1])
+            or not all_fit(broadcast(x.dims[:-1], cos.dims[:-1]), x.dims[:-1])
+        ):
+            raise InputError(
+                f"cannot turn {show(x.dims)} by {show(cos.dims)} angles: each is for two features."
+            )
+        return [x]
+
+    def compose(self, x: Symbol, cos: Symbol, sin: Symbol) -> list[Symbol]:
+        wide, outer, half = widen(x), x.lengths[:-1], cos.lengths[-1]
+        is_whole = is_equal(x.spec.dims[-1], 2 * cos.spec.dims[-1])
+        turned = wide if is_whole else wide[..., : 2 * half]
+        # With the two numbers of a pair on an axis of their own, the rotation is one formula.
+        pairs = turned.reshape([*outer, *([half, 2] if self.interleaved else [2, half])])
+        partners = pairs[..., ::-1] if self.interleaved else pairs[..., ::-1, :]
+        signs = np.array([-1, 1] if self.interleaved else [[-1], [1]], wide.dtype)
+        spread = UnsqueezeOperator(-1 if self.interleaved else -2)
+        cos, sin = (spread(table.astype(wide.dtype)) for table in (cos, sin))
+        y = (pairs * cos + partners * sin * signs).reshape([*outer, 2 * half])
+        return [(y if is_whole else ConcatOperator(-1)(y, wide[..., 2 * half :])).astype(x.dtype)]
 
 
 class MultiHeadAttentionOperator(Composite):

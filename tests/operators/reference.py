@@ -48,7 +48,14 @@ SECTIONS = {
     "Random numbers": ["random"],
     "Layers": ["linear", "einsum", "normalization", "attention", "layers", "transformers"],
     "Recurrent layers": ["recurrent_layers"],
-    "Signals, images and volumes": ["images", "interpolation", "warping", "detection"],
+    "Signals, images and volumes": [
+        "signals",
+        "images",
+        "interpolation",
+        "pixels",
+        "warping",
+        "detection",
+    ],
     "Losses and scores": ["losses"],
     "Debugging": ["debugging"],
 }

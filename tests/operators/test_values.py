@@ -12,6 +12,7 @@ from serrano_py import functions
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.core import inference
 from serrano_py.delegates import Profiler
+from serrano_py.graph.printing import function_name
 from tests.operators.catalogue import (
     DETERMINISTIC,
     RECORDS,
@@ -33,6 +34,10 @@ def test_each_public_operator_has_one_record():
 def test_each_public_function_is_an_operators():
     covered = {record.function.__name__ for record in RECORDS}
     assert set(functions.__all__) - covered == {"cond", "case", "scan", "while_loop"}
+
+
+def test_text_calls_an_operator_by_the_name_of_its_function():
+    assert [r.kind for r in RECORDS if function_name(r.kind) != r.function.__name__] == []
 
 
 def dtypes_of(record):

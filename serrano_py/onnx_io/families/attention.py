@@ -5,8 +5,6 @@ import math
 import operator
 from typing import Any
 
-import numpy as np
-
 from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
@@ -14,13 +12,13 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import attention
-from serrano_py.operators.arithmetic import AddOperator
 from serrano_py.operators.attention import AttentionOperator
 from serrano_py.operators.composite import widen
 from serrano_py.operators.creation import FillOperator
 from serrano_py.operators.indexing import GatherOperator, positions
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.transformers import RotaryEmbeddingOperator
 
 
 def _by_head(node: OnnxNode, x: Symbol, attribute: str) -> Symbol:
@@ -100,25 +98,16 @@ def _visible_keys(node: OnnxNode, q: Symbol, k: Symbol, offset: Any) -> Symbol |
 @converts("RotaryEmbedding", constant_inputs=(1, 2))
 def _read_rotary_embedding(node: OnnxNode) -> Converted:
     x, places = widen(_by_head(node, node.input(0), "num_heads")), node.optional(3)
-    (*outer, features), turned = x.lengths, node["rotary_embedding_dim"]
-    half, interleaved = (turned or features) // 2, node["interleaved"]
-    pair = [half, 2] if interleaved else [2, half]
+    half = (node["rotary_embedding_dim"] or x.lengths[-1]) // 2
 
     def table(index: int) -> Symbol:
         rows = node.input(index) if places is None else GatherOperator()(node.input(index), places)
         check_shape(rows.spec, "the sines and cosines of the positions", None, None, None)
         batch, length, _ = rows.lengths
-        return widen(rows).reshape([batch, 1, length, *([half, 1] if interleaved else [1, half])])
+        return rows.reshape([batch, 1, length, half])
 
-    # With the two numbers of a pair on an axis of their own, the rotation is one formula.
-    pairs = (x[..., :turned] if turned else x).reshape([*outer, *pair])
-    partners = pairs[..., ::-1] if interleaved else pairs[..., ::-1, :]
-    signs = np.array([-1, 1] if interleaved else [[-1], [1]], x.dtype)
-    y = node.apply(AddOperator(), pairs * table(1), partners * table(2) * signs)
-    y = y.reshape([*outer, 2 * half])
-    if turned and turned != x.shape[-1]:
-        y = ConcatOperator(-1)(y, x[..., turned:])
-    return _like_input(node, y)
+    op = RotaryEmbeddingOperator(node["interleaved"])
+    return _like_input(node, node.apply(op, x, table(1), table(2)))
 
 
 @writes(attention.MaskedSoftmaxOperator)

@@ -5,13 +5,15 @@ from typing import Any
 from serrano_py.core import inference
 from serrano_py.core.dtypes import FLOAT32
 from serrano_py.core.errors import ModelError
-from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.alike import mirrors, reads_alike
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
-from serrano_py.operators import resizing
+from serrano_py.operators import pixels, resizing
 from serrano_py.operators.resizing import ResampleOperator, Sampling
-from serrano_py.operators.views import TransposeOperator
+
+mirrors("DepthToSpace", pixels.DepthToSpaceOperator)
+reads_alike("SpaceToDepth", pixels.SpaceToDepthOperator)  # which has no mode in a file's opset
 
 
 @converts("Resize", "Upsample", constant_inputs=(1, 2))
@@ -68,32 +70,3 @@ def _write_by_tables(w: Writer, op: resizing.Resampling, *inputs: Symbol) -> Any
             f" lengths before and after, but its input is {x.shape}."
         )
     return w.composed(lambda graph, *own: op.compose(*own), inputs)
-
-
-def _block(node: OnnxNode) -> tuple[int, bool]:
-    """A block's side, and whether the channel varies more slowly than the place in the block."""
-    check_shape(node.input(0).spec, "its input", None, None, None, None)
-    if (side := node["blocksize"]) < 1:
-        raise ModelError(f"its blocksize must be positive, not {side}.")
-    return side, node.choice("mode", ["DCR", "CRD"], "DCR") == "CRD"
-
-
-@converts("DepthToSpace")
-def _read_depth_to_space(node: OnnxNode) -> Converted:
-    (side, channel_first), x = _block(node), node.input(0)
-    batch, depth, height, width = x.lengths
-    channels = depth // side**2
-    split = [channels, side, side] if channel_first else [side, side, channels]
-    order = TransposeOperator([0, 1, 4, 2, 5, 3] if channel_first else [0, 3, 4, 1, 5, 2])
-    y = node.apply(order, x.reshape([batch, *split, height, width]))
-    return y.reshape([batch, channels, height * side, width * side])
-
-
-@converts("SpaceToDepth")
-def _read_space_to_depth(node: OnnxNode) -> Converted:
-    (side, channel_first), x = _block(node), node.input(0)
-    batch, channels, height, width = x.lengths
-    rows, columns = height // side, width // side
-    order = TransposeOperator([0, 1, 3, 5, 2, 4] if channel_first else [0, 3, 5, 1, 2, 4])
-    y = node.apply(order, x.reshape([batch, channels, rows, side, columns, side]))
-    return y.reshape([batch, channels * side**2, rows, columns])

@@ -1,13 +1,16 @@
 """Fourier transforms and the mel scale."""
 
+from typing import Any
+
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.inference import check_shape
-from serrano_py.onnx_io.alike import writes_alike
+from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.alike import writes_alike, written_alike
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
+from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import signals
 
 writes_alike("DFT", signals.DFTOperator)
-writes_alike("STFT", signals.STFTOperator)
 writes_alike("MelWeightMatrix", signals.MelWeightMatrixOperator)
 
 
@@ -27,6 +30,11 @@ def _read_stft(node: OnnxNode) -> Converted:
     if length is not None and node.optional(2) is not None:
         window = window.reshape(shape)  # which fails if the two disagree
     return node.apply(node.operator(signals.STFTOperator), x, window)
+
+
+@writes(signals.STFTOperator)
+def _write_stft(w: Writer, op: signals.STFTOperator, x: Symbol, window: Symbol) -> Any:
+    return written_alike("STFT", w, op, x, w.cast(window, x.dtype))
 
 
 @converts("MelWeightMatrix", constant_inputs=(3, 4))

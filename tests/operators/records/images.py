@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import ndimage
+from scipy import linalg, ndimage
 
 from tests.operators.record import B, Case, Drawn, Record
 
@@ -95,6 +95,26 @@ def grid_sample(x, grid, padding_mode="zeros", align_corners=False):
     for n, c in np.ndindex(x.shape[:2]):
         y[n, c] = ndimage.map_coordinates(x[n, c], pixels[n], order=1, mode=outside)
     return y
+
+
+def space_to_depth(x, blocksize, mode="DCR"):
+    places = [x[..., i::blocksize, j::blocksize] for i, j in np.ndindex(blocksize, blocksize)]
+    y = np.stack(places, 1 if mode == "DCR" else 2)
+    return y.reshape(len(x), x.shape[1] * blocksize**2, *y.shape[3:])
+
+
+def depth_to_space(x, blocksize, mode="DCR"):
+    batch, depth, height, width = x.shape
+    y = np.empty((batch, depth // blocksize**2, height * blocksize, width * blocksize), x.dtype)
+    y.put(space_to_depth(np.arange(y.size).reshape(y.shape), blocksize, mode), x)
+    return y
+
+
+def stft(x, window, frame_step, onesided=True):
+    signal = x @ np.array([1, 1j])[: x.shape[-1]]
+    frames = windows(signal, window.shape, frame_step) * window
+    spectra = (frames @ linalg.dft(len(window)))[..., : len(window) // 2 + 1 if onesided else None]
+    return np.stack([spectra.real, spectra.imag], -1)
 
 
 #: The second covers 3/4 of the first, and the third 1/4. Between themselves they share 1/3.
@@ -198,6 +218,29 @@ RECORDS = [
             "'nearest', 'linear', 'cubic'": Case(IMAGES, scales=2, mode="area"),
             "not both": Case(IMAGES, scales=2, mode="cubic", align_corners=True, antialias=True),
             "need the mode": Case(IMAGES, scales=2, antialias=True),
+        },
+    ),
+    Record(
+        "DepthToSpace",
+        depth_to_space,
+        [Case((B, 8, 2, 3), blocksize=2, mode=mode) for mode in ("DCR", "CRD")],
+        {"do not fill blocks": Case(IMAGES, blocksize=3), "positive": Case(blocksize=0)},
+        integers=True,
+    ),
+    Record(
+        "SpaceToDepth",
+        space_to_depth,
+        [Case((B, 3, 4, 6), blocksize=2, mode=mode) for mode in ("DCR", "CRD")],
+        {"does not divide into blocks": Case(IMAGES, blocksize=2)},
+        integers=True,
+    ),
+    Record(
+        "STFT",
+        stft,
+        [Case((B, 16, 1), (8,), frame_step=3), Case((1, 9, 2), (4,), frame_step=2, onesided=False)],
+        {
+            "does not fit": Case((B, 6, 1), (8,), frame_step=1),
+            "last axis is 1 long": Case((B, 9, 2), (8,), frame_step=1),
         },
     ),
     Record(

@@ -69,6 +69,14 @@ def multi_head_attention(*inputs, num_heads, kv_num_heads=None, bias=True, **set
     return packed_attention(q, k, v, *mask, **heads, **settings) @ weights[3] + biases[3]
 
 
+def rotary_embedding(x, cos, sin, interleaved=False):
+    pairs, y = np.arange(cos.shape[-1]), x.copy()
+    first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    turned = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin)
+    y[..., first], y[..., second] = turned.real, turned.imag
+    return y
+
+
 def small(*shapes):
     return [Drawn(shape, -0.5, 0.5) for shape in shapes]
 
@@ -198,6 +206,12 @@ RECORDS = [
         call=lambda *inputs, **_: F.embedding(*inputs),
     ),
     Record(
+        "RotaryEmbedding",
+        rotary_embedding,
+        [Case(Q, (3, 4), (3, 4)), Case(Q, (B, 1, 3, 2), (B, 1, 3, 2), interleaved=True)],
+        {"each is for two features": Case(Q, (3, 8), (3, 8)), "the sines": Case(Q, (3, 4), (4,))},
+    ),
+    Record(
         "RMSNorm",
         rms_norm,
         [Case(X, (3,)), Case(X, axis=1, epsilon=0.1)],
@@ -227,7 +241,11 @@ RECORDS = [
             Case(X, (3, 4), (4,), equation="...ij, jk, k"),
             Case((3, B, 3), equation="ibi->b"),
         ],
-        {"not an equation": Case(X, equation="i-j"), "takes 2 inputs": Case(X, equation="i,j")},
+        {
+            "the axes 'j' of (2, 3) and (2, 3) differ": Case((2, 3), (2, 3), equation="ij,jk"),
+            "not an equation": Case(X, equation="i-j"),
+            "takes 2 inputs": Case(X, equation="i,j"),
+        },
         integers=True,
         call=lambda *operands, equation: F.einsum(equation, *operands),
     ),
