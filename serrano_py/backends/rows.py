@@ -136,7 +136,7 @@ def spread(
     )
     bound = tuple(next(tensors) if isinstance(each, View) else each for each in operands)
     moving = [i for i, x in enumerate(bound) if isinstance(x, Block) or x.step is not Stride.NONE]
-    roots, constants = _without_constants(rewrite(roots, _by_reciprocal))
+    roots, constants = without_constants(rewrite(roots, _by_reciprocal))
     formula = Template(roots, frozenset(index for index in moving if index < len(inputs)))
     count = len(inputs)
     return Spread(formula, outer or (1,), dims[-1], bound[:count], bound[count:], constants)
@@ -158,7 +158,7 @@ def _by_reciprocal(part: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
     return args[0] * (1 / args[1]) if is_softmax else None
 
 
-def _without_constants(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], tuple[Any, ...]]:
+def without_constants(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], tuple[Any, ...]]:
     constants: list[Any] = []
 
     def hoist(part: Scalar, _: tuple[Scalar, ...]) -> Scalar | None:

@@ -18,7 +18,6 @@ from serrano_py.core.faults import LinkError
 from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Operator, Primitive
 from serrano_py.core.sizes import Dims
-from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import GradientOperator
 from serrano_py.graph.control import ControlFlow, all_operations
 from serrano_py.graph.operation import Operation
@@ -26,7 +25,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.views import Assembly, IdentityOperator, TransposeOperator, ViewOperator
-from serrano_py.plan.constants import Derived
+from serrano_py.plan.constants import ConstantExpr, Derived
 from serrano_py.plan.steps import (
     Buffer,
     Home,
@@ -85,13 +84,16 @@ class Lowering:
         self._compute(FormulaOperator([argument(0, view.dtype)], view.dims), [view], [target])
         return target
 
+    def expression_of(self, view: View) -> ConstantExpr | None:
+        """What `view` is computed from ahead of the runs; None if it is not that fixed."""
+        return view.buffer.expr if view in self._derivable else None
+
     def derive(self, view: View, op: Operator) -> View | None:
-        """`op` of `view`, computed ahead of the runs; None if `view` is not that fixed."""
-        expr = view.buffer.expr
-        if expr is None or view not in self._derivable:
+        """`op` of `view`, computed ahead of the runs too."""
+        if (expr := self.expression_of(view)) is None:
             return None
-        (spec,) = op.infer(TensorSpec(view.dims, view.dtype))
-        return View.whole(Home.FIXED, spec.dims, spec.dtype, Derived(op, [expr]))
+        derived = Derived(op, [expr])
+        return View.whole(Home.FIXED, derived.spec.dims, derived.spec.dtype, derived)
 
     # The compiler's side.
 

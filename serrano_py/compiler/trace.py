@@ -98,7 +98,7 @@ class Trace(Graph):
         elif source not in self.values and source.role is Role.PARAMETER:
             symbol = self.values[source] = self.placeholder(source.spec)
             kept = self.volatile if source.name in self.options.volatile else self.constant_exprs
-            kept[symbol] = Parameter(source.name)
+            kept[symbol] = Parameter(source.name, source.spec)
         return self.values.get(source)
 
     def _replay(self, segment: Segment) -> None:

@@ -83,7 +83,8 @@ class ParameterSet:
 
     def _derive(self, expr: ConstantExpr) -> Array:
         array = dense(self._evaluate(expr, {}))
-        if isinstance(expr, Derived) and isinstance(packing := expr.operator, Repacking):
+        packing = expr.operator if isinstance(expr, Derived) else None
+        if isinstance(expr, Derived) and isinstance(packing, Repacking) and packing.is_reversible:
             (source,) = expr.inputs
             turned = isinstance(source, Derived) and isinstance(source.operator, TransposeOperator)
             if isinstance(origin := source.inputs[0] if turned else source, Parameter):  # type: ignore[union-attr]

@@ -66,7 +66,8 @@ def program_for(graph: Graph, request: Request) -> Program:
     upstream, gradients = _differentiate(graph, request) if request.of else ({}, {})
 
     segment = whole([*outputs.values(), *gradients.values(), *assignments.values()])
-    trained = graph.parameters if any(name in graph.parameters for name in gradients) else ()
+    trains = any(name in graph.parameters for name in gradients)
+    trained = [n for n, w in graph.parameters.items() if trains and (w.trainable or n in gradients)]
     volatile = frozenset([*trained, *assigned])
     options = CompileOptions(request.optimize, request.fast_math, training, volatile, gradients)
     needed = [name for name, x in inputs.items() if request.outputs is None or x in segment.inputs]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
-from serrano_py.core import settings
+from serrano_py.core import inference, settings
 from serrano_py.core.dtypes import Array
 from serrano_py.core.operator import Operator
+from serrano_py.core.specs import TensorSpec
 
 
 class Literal:
@@ -17,7 +19,7 @@ class Literal:
     parameters: frozenset[str] = frozenset()
 
     def __init__(self, array: Array) -> None:
-        self.array = array
+        self.array, self.spec = array, inference.spec_of(array)
 
     def __hash__(self) -> int:
         return id(self.array)
@@ -31,8 +33,8 @@ class Parameter:
 
     depth = 0
 
-    def __init__(self, name: str) -> None:
-        self.name, self.parameters = name, frozenset([name])
+    def __init__(self, name: str, spec: TensorSpec) -> None:
+        self.name, self.spec, self.parameters = name, spec, frozenset([name])
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -51,6 +53,11 @@ class Derived:
         self._key: Hashable = (settings.signature_of(operator), self.inputs, output)
         self._hash = hash(self._key)
 
+    @functools.cached_property
+    def spec(self) -> TensorSpec:
+        specs = [each.spec for each in self.inputs]
+        return inference.infer(self.operator, specs, [None] * len(specs))[self.output]
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -60,6 +67,9 @@ class Derived:
 
 class Repacking(Operator):
     """A change of layout that loses nothing, so that a model need not keep the original too."""
+
+    #: Whether `restore` can undo it, with these settings.
+    is_reversible = True
 
     def restore(self, packed: Array, shape: tuple[int, ...]) -> Array:
         """The array of this shape that `forward` turned into `packed`."""

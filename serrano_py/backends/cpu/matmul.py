@@ -6,7 +6,8 @@ result depends neither on the number of threads nor on the other runs of a batch
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu import formulas, panels, products
+from serrano_py.backends.cpu import formulas, narrow_matmul, panels, products
+from serrano_py.backends.cpu.narrow_weights import narrow_weight
 from serrano_py.backends.cpu.panels import PackOperator, Tile
 from serrano_py.backends.cpu.products import Stack, even_share, stacks
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
@@ -36,6 +37,10 @@ def with_unit_step(view: View, step: Emitter) -> View:
 def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     a, b, *others = inputs
     dims, depth = outputs[0].dims, a.dims[-1]
+    epilogue = formulas.bind(op.epilogue, dims, [Block(a.dtype), *others], outputs)
+    if (expr := step.expression_of(b)) is not None and (weight := narrow_weight(expr)):
+        narrow_matmul.launch(step, weight, with_unit_step(a, step), dims, epilogue)
+        return
     tile = Tile.best(step.target, a.dtype, dims[-1])
     room = int(_SLAB_SHARE * step.target.second_cache) // a.dtype.itemsize
     deepest = room // (products.MOST_ROWS + 2 * tile.width)
@@ -44,7 +49,6 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
         sum_block, tile=tile, depth=depth, slab=slab, multiply=Call(panels.multiply, tile=tile)
     )
     a, b = with_unit_step(a, step), _packed(b, tile, step)
-    epilogue = formulas.bind(op.epilogue, dims, [Block(a.dtype), *others], outputs)
     products.launch(step, tile, depth, summation, a, b, dims, epilogue)
 
 

@@ -1,0 +1,213 @@
+"""Weights that stay as narrow as they were stored: finding them, and packing them.
+
+Such a weight is a formula of its *levels*, one for each element, and of *factors* such as a scale,
+which each serve a block of rows in one column. That covers integers of 2, 4 and 8 bits with or
+without zero points, code books, and plain float16 or bfloat16.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Unpack
+
+import ml_dtypes
+import numpy as np
+
+from serrano_py.backends.scope import NATIVE
+from serrano_py.core.dtypes import FLOAT32, INT32, Array, DType, aligned_empty, is_float
+from serrano_py.core.layout import Layout
+from serrano_py.core.operator import Options
+from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.quantization import INT8, UINT8
+from serrano_py.operators.small_types import bits_in
+from serrano_py.operators.views import ReshapeOperator, SliceOperator, TransposeOperator
+from serrano_py.plan.constants import ConstantExpr, Derived, Repacking
+from serrano_py.scalar.expression import ROW_REDUCTIONS, Scalar, argument, ordered, substitute
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+#: A weight of fewer elements stays in the cache as floats, and is not worth a kernel of its own.
+_SMALLEST = 1 << 14
+_PACKED_AT_ONCE = 1 << 20  # elements
+
+
+class Encoding(NamedTuple):
+    """`formula` reads a level, as int32 or float32, and then the factors."""
+
+    formula: Scalar
+    level: DType
+    factors: tuple[DType, ...]
+    #: How many rows' levels share a byte.
+    group: int
+
+    def factor_bytes(self, width: int) -> int:
+        return width * sum(dtype.itemsize for dtype in self.factors)
+
+    def block_bytes(self, block: int, width: int) -> int:
+        """A block of a panel is a row of each factor, and then the rows of levels."""
+        return self.factor_bytes(width) + -(-block // self.group) * width * self.level.itemsize
+
+
+class NarrowWeight(NamedTuple):
+    """The operands broadcast to (blocks, block, columns); if `turned`, to (columns, blocks, block).
+
+    With a single block they lack that axis.
+    """
+
+    encoding: Encoding
+    operands: tuple[ConstantExpr, ...]
+    turned: bool
+    block: int
+
+
+def narrow_weight(expr: ConstantExpr) -> NarrowWeight | None:
+    """What the float32 matrix `expr` is decoded from, if it is that kind of weight."""
+    is_matrix = expr.spec.ndim == 2 and expr.spec.dtype == FLOAT32
+    return _behind(expr, False) if is_matrix and _lengths(expr, "size") >= _SMALLEST else None
+
+
+def _lengths(expr: ConstantExpr, name: str = "dims") -> Any:
+    return getattr(expr.spec, name)  # a constant's are all numbers
+
+
+def _behind(expr: ConstantExpr, turned: bool) -> NarrowWeight | None:
+    if not isinstance(expr, Derived) or not expr.inputs:
+        return None
+    op, source, dims = expr.operator, expr.inputs[0], _lengths(expr)
+    whole, inner, outer = _lengths(source), int(turned), -1 + int(turned)
+    if isinstance(op, FormulaOperator):
+        return _decoded(op.roots[expr.output], expr, turned)
+    if len(dims) != 2:
+        return None
+    if isinstance(op, TransposeOperator):
+        return _behind(source, not turned)
+    if isinstance(op, SliceOperator):  # the padding of a short last block is cut off
+        cut = op.view(Layout.dense(whole), dims)
+        is_start = (cut.offset, cut.strides) == (0, Layout.dense(whole).strides)
+        return _behind(source, turned) if is_start and dims[1 - inner] == whole[1 - inner] else None
+    if isinstance(op, ReshapeOperator) and len(whole) == 3 and whole[outer] == dims[outer]:
+        return _behind(source, turned)
+    return None
+
+
+def _decoded(root: Scalar, expr: Derived, turned: bool) -> NarrowWeight | None:
+    dims = _lengths(expr)
+    only_converts = len(expr.inputs) == 1 and _lengths(expr.inputs[0]) == dims
+    if only_converts and (found := _behind(expr.inputs[0], turned)):
+        formula = found.encoding.formula
+        (formula,) = substitute([root], {argument(0, formula.dtype): formula})
+        if _has_kernel(formula):
+            return found._replace(encoding=found.encoding._replace(formula=formula))
+    axis = -1 if turned else -2
+    is_level = [(1, 1, *_lengths(x))[axis] != 1 for x in expr.inputs]
+    order = sorted(range(len(is_level)), key=lambda index: not is_level[index])
+    levels, *factors = operands = tuple(expr.inputs[index] for index in order)
+    level = levels.spec.dtype
+    if sum(is_level) != 1 or _lengths(levels) != dims or not _is_narrow(level):
+        return None
+    kept = tuple(_kept_as(x.spec.dtype) for x in factors)
+    read = (FLOAT32 if is_float(level) else INT32, *kept)
+    renamed = {
+        argument(old, x.spec.dtype): argument(new, dtype)
+        for new, (old, x, dtype) in enumerate(zip(order, operands, read, strict=True))
+    }
+    # A level is read as a wider type, which is the same thing only where it is cast at once.
+    readers = [part for part in ordered([root]) if argument(order[0], level) in set(part.args)]
+    (root,) = substitute([root], renamed)
+    if not all(part.primitive == "cast" for part in readers) or not _has_kernel(root):
+        return None
+    group, block = max(8 // bits_in(level), 1), dims[axis]
+    if block % group and len(dims) == 3:
+        group = 1
+    return NarrowWeight(Encoding(root, level, kept, group), operands, turned, block)
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.itemsize == 2 if is_float(dtype) else dtype.itemsize == 1 and dtype.kind != "b"
+
+
+def _kept_as(dtype: DType) -> DType:
+    return dtype if dtype in NATIVE else FLOAT32 if is_float(dtype) else INT8
+
+
+def _has_kernel(root: Scalar) -> bool:
+    """Nothing in it may fail, since it also decodes the padding."""
+    return all(
+        part.dtype in NATIVE
+        and part.primitive not in (*ROW_REDUCTIONS, "position", "checked_index")
+        and (is_float(part.dtype) or part.primitive not in ("divide", "remainder"))
+        for part in ordered([root])
+    )
+
+
+class PackNarrowOperator(Repacking):
+    """A narrow weight's operands as one array of bytes: (panels, blocks, bytes of a block)."""
+
+    def __init__(
+        self, encoding: Encoding, turned: bool, width: int, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.encoding, self.turned, self.width = encoding, turned, width
+        self.is_reversible = is_float(encoding.level) and not encoding.factors
+
+    def _sizes(self, shape: Any) -> tuple[int, int, int]:
+        """The blocks, the rows in each, and the columns."""
+        *rows, columns = (*shape[1:], shape[0]) if self.turned else shape
+        return (1, *rows)[-2], rows[-1], columns
+
+    def infer(self, levels: TensorSpec, *factors: TensorSpec) -> list[TensorSpec]:
+        blocks, block, columns = self._sizes(levels.dims)
+        panels = -(-columns // self.width)
+        return [TensorSpec((panels, blocks, self.encoding.block_bytes(block, self.width)), UINT8)]
+
+    def forward(self, levels: Array, *factors: Array) -> list[Array]:
+        (blocks, block, columns), width = self._sizes(levels.shape), self.width
+        shape: Any = self.infer(TensorSpec(levels.shape, levels.dtype))[0].dims
+        packed = aligned_empty(shape, UINT8)
+        rows = [
+            np.broadcast_to(self._upright(x, levels.ndim), (blocks, 1, columns)) for x in factors
+        ]
+        upright, count = (
+            self._upright(levels, levels.ndim),
+            _PACKED_AT_ONCE // (blocks * block * width) + 1,
+        )
+        for first in range(0, len(packed), count):
+            span = slice(first * width, (first + count) * width)
+            parts = [
+                x[..., span].astype(t) for x, t in zip(rows, self.encoding.factors, strict=True)
+            ]
+            parts.append(self._grouped(upright[..., span]))
+            np.concatenate([*map(self._panels, parts)], axis=2, out=packed[first : first + count])
+        return [packed]
+
+    def _upright(self, x: Array, rank: int) -> Array:
+        x = x.reshape((1,) * (rank - x.ndim) + x.shape)
+        x = np.moveaxis(x, 0, -1) if self.turned else x
+        return x if rank == 3 else x[None]
+
+    def _grouped(self, levels: Array) -> Array:
+        bits, group = bits_in(levels.dtype), self.encoding.group
+        if bits >= 8:
+            return levels
+        low: Array = levels.view(UINT8) & (2**bits - 1)
+        grouped = low[:, ::group].copy(order="K")
+        for index in range(1, group):
+            part = low[:, index::group]
+            grouped[:, : part.shape[1]] |= part << index * bits
+        return grouped
+
+    def _panels(self, x: Array) -> Array:
+        """(blocks, rows, columns) as (panels, blocks, bytes)."""
+        x = x.view(f"u{x.itemsize}")
+        if missing := -x.shape[2] % self.width:
+            x = np.pad(x, ((0, 0), (0, 0), (0, missing)))
+        panels = x.reshape(*x.shape[:2], -1, self.width).transpose(2, 0, 1, 3)
+        flat: Array = np.ascontiguousarray(panels).view(UINT8).reshape(*panels.shape[:2], -1)
+        return flat
+
+    def restore(self, packed: Array, shape: tuple[int, ...]) -> Array:
+        """Of a weight that is floats and nothing else."""
+        blocks, block, columns = self._sizes(shape)
+        levels = packed.view(self.encoding.level).reshape(-1, blocks * block, self.width)
+        matrix = levels.transpose(1, 0, 2).reshape(blocks * block, -1)[:, :columns]
+        weight: Array = (matrix.T if self.turned else matrix).reshape(shape)
+        return weight
