@@ -54,7 +54,7 @@ def nested(scan, xs, w, reverse):
 
 
 def with_a_numpy_step(scan, xs, w, reverse):
-    return scan(lambda h, x: (h + F.argmax(x + h, -1)[:, None].astype("f"), h), xs[0], xs, reverse)
+    return scan(lambda h, x: (h + F.argmax(x + h, -1).astype("f"), h), xs[0], xs, reverse)
 
 
 @pytest.fixture

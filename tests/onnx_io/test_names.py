@@ -22,6 +22,7 @@ SAVED = Path(__file__).parent / "saved"
 FILES = [path for path in sorted(SAVED.glob("v*/*.onnx")) if path.with_suffix(".npz").exists()]
 #: Branches and loops are saved as ONNX's, with subgraphs. The rest hold Python or a plan's sizes.
 NEVER_DESCRIBED = {
+    "AwaitedBackward",
     "UnpackBits",
     "HeldBytes",
     "If",

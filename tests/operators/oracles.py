@@ -47,7 +47,7 @@ def assert_as_onnxruntime(model, feeds, tolerance=1e-4):
 def forbid_numpy_forms(monkeypatch):
     """Fail any plan that has a step in Python."""
 
-    def refuse(self, op, inputs, outputs):
+    def refuse(self, op, *_):
         raise AssertionError(f"{op!r} has no kernel")
 
     monkeypatch.setattr(Lowering, "_call_forward", refuse)
