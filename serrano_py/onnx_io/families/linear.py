@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from serrano_py.core.dtypes import promoted
+from serrano_py.core.dtypes import INT32, promoted
 from serrano_py.core.errors import ModelError
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import mirrors, reads_alike
@@ -20,11 +20,15 @@ mirrors("Det", linear.DetOperator)
 @writes(linear.MatMulOperator)
 def _write_matmul(w: Writer, op: Any, a: Symbol, b: Symbol) -> Any:
     dtype = promoted(a.dtype, b.dtype)
+    working = INT32 if dtype.kind in "biu" and dtype.itemsize < 4 else dtype  # ONNX has no smaller
+    left, right = w.cast(a, working), w.cast(b, working)
     if a.ndim > 1 and b.ndim == 1:
         # ONNX Runtime fuses a Transpose into the product that follows, wrongly if b is a vector.
-        column = w.node("Unsqueeze", w.cast(b, dtype), w.vector(-1))
-        return w.node("Squeeze", w.node("MatMul", w.cast(a, dtype), column), w.vector(-1))
-    return w.node("MatMul", w.cast(a, dtype), w.cast(b, dtype))
+        column = w.node("MatMul", left, w.node("Unsqueeze", right, w.vector(-1)))
+        y = w.node("Squeeze", column, w.vector(-1))
+    else:
+        y = w.node("MatMul", left, right)
+    return y if working == dtype else w.cast(y, dtype)
 
 
 @converts("Gemm")
