@@ -42,7 +42,7 @@ def test_numpy_functions_mean_the_same_on_a_symbol(habit):
 @pytest.mark.parametrize(
     ("habit", "message"),
     [
-        (np.linalg.svd, "np.linalg.svd does not take symbols:"),
+        (np.fft.fft, "np.fft.fft does not take symbols:"),
         (len, "F.shape"),
         (lambda x: x.reshape(x.shape[0], -1), "F.shape"),
     ],

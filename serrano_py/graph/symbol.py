@@ -141,7 +141,7 @@ class Symbol(Traced["Symbol"]):
         return self._operate(arithmetic.PowOperator(), base, exponent)
 
     def _whole(self, rounding: Operator) -> Symbol:
-        """`math.floor` or `math.ceil`, which make an int of a number."""
+        """`round`, `math.floor` or `math.ceil`, which make an int of a number."""
         result = self._apply(rounding, self)
         if self.is_number:
             result = result.astype(INT64)
@@ -204,6 +204,10 @@ class Symbol(Traced["Symbol"]):
     @property
     def imag(self) -> Symbol:
         return elementwise.imag(self)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def device(self) -> None:
@@ -325,6 +329,9 @@ class Symbol(Traced["Symbol"]):
 
     def __abs__(self) -> Symbol:
         return self._operate(arithmetic.AbsOperator(), self)
+
+    def __round__(self, ndigits: int | None = None) -> Symbol:
+        return self._whole(arithmetic.RoundOperator()) if ndigits is None else self.round(ndigits)
 
     def __floor__(self) -> Symbol:
         return self._whole(arithmetic.FloorOperator())

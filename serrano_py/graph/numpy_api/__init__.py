@@ -5,10 +5,12 @@ from serrano_py.graph.numpy_api import elementwise as elementwise
 from serrano_py.graph.numpy_api import indexing as indexing
 from serrano_py.graph.numpy_api import joining as joining
 from serrano_py.graph.numpy_api import linalg as linalg
+from serrano_py.graph.numpy_api import norms as norms
 from serrano_py.graph.numpy_api import products as products
 from serrano_py.graph.numpy_api import reductions as reductions
 from serrano_py.graph.numpy_api import shapes as shapes
 from serrano_py.graph.numpy_api import signals as signals
 from serrano_py.graph.numpy_api import sorting as sorting
+from serrano_py.graph.numpy_api import spectra as spectra
 from serrano_py.graph.numpy_api import statistics as statistics
 from serrano_py.graph.numpy_api import ufuncs as ufuncs

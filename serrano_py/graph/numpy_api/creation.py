@@ -32,6 +32,10 @@ if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 
+#: A symbol has no layout in memory, so any will do.
+Order = Literal["C", "F", "A", "K"]
+
+
 @implements(np.asarray, np.asanyarray)
 def asarray(a: Symbol, dtype: Any = None, *, copy: bool | None = None, like: Symbol) -> Symbol:
     return cast(a, dtype)
@@ -58,18 +62,20 @@ zeros, ones = implements(np.zeros, np.empty)(_filled(0.0)), implements(np.ones)(
 
 
 @implements(np.full_like)
-def full_like(a: Symbol, fill_value: Symbol, dtype: Any = None, *, shape: Any = None) -> Symbol:
+def full_like(
+    a: Symbol, fill_value: Symbol, dtype: Any = None, order: Order = "K", *, shape: Any = None
+) -> Symbol:
     dtype = a.dtype if dtype is None else dtype
     return full(a.lengths if shape is None else shape, fill_value, dtype, like=a)
 
 
 @implements(np.zeros_like, np.empty_like)
-def zeros_like(a: Symbol, dtype: Any = None, *, shape: Any = None) -> Symbol:
+def zeros_like(a: Symbol, dtype: Any = None, order: Order = "K", *, shape: Any = None) -> Symbol:
     return full_like(a, a.graph.constant(0), dtype, shape=shape)
 
 
 @implements(np.ones_like)
-def ones_like(a: Symbol, dtype: Any = None, *, shape: Any = None) -> Symbol:
+def ones_like(a: Symbol, dtype: Any = None, order: Order = "K", *, shape: Any = None) -> Symbol:
     return full_like(a, a.graph.constant(1), dtype, shape=shape)
 
 
@@ -109,6 +115,14 @@ def linspace(
     y = moveaxis(y, 0, axis)
     y = cast(y // 1 if dtype is not None and np.dtype(dtype).kind in "iu" else y, dtype)
     return (y, where(gaps > 0, step, math.nan)) if retstep else y
+
+
+@implements(np.logspace)
+def logspace(
+    start: Operand, stop: Operand, num: Length = 50, endpoint: bool = True, base: float = 10.0
+) -> Symbol:
+    exponents: Symbol = linspace(start, stop, num, endpoint)
+    return base**exponents
 
 
 def _offsets(like: Symbol, rows: Length, columns: Length | None) -> Symbol:

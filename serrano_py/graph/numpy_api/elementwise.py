@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, DType, is_float
+from serrano_py.core.dtypes import DType, is_float, promoted
 from serrano_py.core.errors import InputError
 from serrano_py.core.settings import Traced, integer
+from serrano_py.graph.lengths import is_number
 from serrano_py.graph.numpy_api.operands import (
     Operand,
     cast,
@@ -39,7 +40,7 @@ def astype(x: Symbol, dtype: Any, *, copy: bool = True) -> Symbol:
 
 @implements(np.result_type)
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    return np.result_type(*map(_stand_in, arrays_and_dtypes))
+    return promoted(*map(_stand_in, arrays_and_dtypes))
 
 
 @implements(np.can_cast)
@@ -50,7 +51,7 @@ def can_cast(from_: Symbol, to: Any, casting: Any = "safe") -> bool:
 def _stand_in(x: Any) -> Any:
     """What NumPy would promote as it does the symbol `x`."""
     if not isinstance(x, Traced):
-        return x
+        return x if is_number(x) else np.result_type(x)
     return x.dtype.type().item() if x.is_number else x.dtype
 
 
@@ -142,6 +143,18 @@ def allclose(
     return isclose(a, b, rtol, atol, equal_nan).all()
 
 
+@implements(np.array_equal)
+def array_equal(a1: Symbol, a2: Symbol, equal_nan: bool = False) -> Symbol:
+    if a1.ndim != a2.ndim:
+        return a1.graph.constant(False)
+    shared = tuple(slice(smaller(m, n)) for m, n in zip(a1.lengths, a2.lengths, strict=True))
+    x, y = a1[shared], a2[shared]
+    same = ((x == y) | ((x != x) & (y != y) & bool(equal_nan))).all()
+    for m, n in zip(a1.lengths, a2.lengths, strict=True):
+        same = same & (m == n)
+    return same
+
+
 @implements(np.select)
 def select(
     condlist: Sequence[Symbol], choicelist: Sequence[Operand], default: Operand = 0
@@ -150,8 +163,7 @@ def select(
         raise InputError(
             f"takes a choice for each of {len(condlist)} conditions, and at least one."
         )
-    # A bool promotes nothing, and brings the graph where the choices are all numbers.
-    _, result, *choices = common(condlist[0].astype(BOOL), default, *choicelist)
+    result, *choices = common(default, *choicelist, like=condlist[0])
     for condition, choice in zip(condlist[::-1], choices[::-1], strict=True):
         result = where(condition, choice, result)
     return result

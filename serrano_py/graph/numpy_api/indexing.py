@@ -68,7 +68,7 @@ def take_along_axis(arr: Symbol, indices: Symbol, axis: int | None = -1) -> Symb
 
 @implements(np.choose)
 def choose(a: Symbol, choices: Sequence[Operand], out: None = None) -> Symbol:
-    _, *options = common(a != 0, *choices)  # a bool promotes nothing, and brings the graph
+    options = common(*choices, like=a)
     which, *options = broadcast_arrays(CheckedClassOperator(len(options), "choice")(a), *options)
     return take_along_axis(lift(a.graph, options), which[None], 0)[0]
 

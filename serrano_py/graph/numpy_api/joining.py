@@ -29,8 +29,9 @@ from serrano_py.graph.numpy_api.operands import (
     smaller,
     spread,
     steps,
+    where,
 )
-from serrano_py.graph.numpy_api.shapes import atleast_3d, with_rank
+from serrano_py.graph.numpy_api.shapes import atleast_3d, moveaxis, with_rank
 from serrano_py.graph.numpy_api.sorting import searchsorted
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators import joining
@@ -84,6 +85,18 @@ def column_stack(tup: Sequence[Symbol]) -> Symbol:
 @implements(np.append)
 def append(arr: Symbol, values: Symbol, axis: int | None = None) -> Symbol:
     return concatenate([arr, values], axis)
+
+
+@implements(np.insert)
+def insert(arr: Symbol, obj: Symbol, values: Symbol, axis: int | None = None) -> Symbol:
+    arr, axis = on_axis(arr, axis)
+    check_rank(obj, 0, 1)
+    size, new = length(arr, axis), with_rank(values.astype(arr.dtype), arr.ndim)
+    new = spread(moveaxis(new, 0, axis) if obj.ndim == 0 else new, resized(arr, axis, obj.size))
+    before = CheckedClassOperator(size + 1, "index")(where(obj < 0, obj + size, obj))
+    # The sort is stable, so what is new stays ahead of the element whose place it was given.
+    places = concatenate([spread(before, [length(new, axis)]), steps(arr, size)])
+    return along(concatenate([new, arr], axis), axis, places.argsort())
 
 
 @implements(np.unstack)

@@ -1,7 +1,4 @@
-"""Norms, and the factorisations that take a known number of steps: one for each column.
-
-Eigenvalues and singular values take as many as the data needs, and are not composed.
-"""
+"""Solving and factoring, in a step for each column."""
 
 from __future__ import annotations
 
@@ -13,64 +10,26 @@ import numpy as np
 from serrano_py.core.assumptions import fits
 from serrano_py.core.dtypes import FLOAT64, promoted
 from serrano_py.core.errors import InputError
-from serrano_py.graph.numpy_api.creation import eye, triu
+from serrano_py.graph.numpy_api.creation import eye, ones_like, triu
 from serrano_py.graph.numpy_api.indexing import take_along_axis
 from serrano_py.graph.numpy_api.joining import concatenate
 from serrano_py.graph.numpy_api.operands import (
-    Axes,
-    axes_of,
+    Length,
     check_rank,
     fixed_length,
     inexact,
     length,
+    scan,
     spread,
     steps,
     where,
 )
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators.arithmetic import SignOperator, SqrtOperator
-from serrano_py.operators.composite import widen
-from serrano_py.operators.normalization import norm_of
 from serrano_py.operators.transcendental import LogOperator
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
-
-
-@implements(np.linalg.vector_norm)
-def vector_norm(x: Symbol, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Symbol:
-    if isinstance(ord, str):
-        raise InputError(f"a vector has no norm of the order {ord!r}.")
-    x = inexact(x)
-    if ord == math.inf:
-        return abs(x).max(axis, keepdims=keepdims, initial=0)
-    if ord == -math.inf:
-        return abs(x).min(axis, keepdims=keepdims)
-    if ord in (0, 1):
-        return (abs(x) if ord else x != 0).sum(axis, x.dtype, keepdims=keepdims)
-    powers = widen(x) ** 2 if ord == 2 else abs(widen(x)) ** float(ord)
-    return norm_of(powers.sum(axis, keepdims=keepdims), ord).astype(x.dtype)
-
-
-@implements(np.linalg.matrix_norm)
-def matrix_norm(x: Symbol, *, keepdims: bool = False, ord: Any = "fro") -> Symbol:
-    return norm(x, ord, (-2, -1), keepdims)
-
-
-@implements(np.linalg.norm)
-def norm(x: Symbol, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Symbol:
-    axes = axes_of(x, axis)
-    if ord is None or (len(axes) == 2 and ord == "fro"):
-        return vector_norm(x, axis=axes, keepdims=keepdims)
-    if len(axes) == 1:
-        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
-    if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
-        raise InputError(
-            f"ord={ord!r} is not supported over {len(axes)} axes:"
-            " a matrix takes 'fro', 1, -1, inf or -inf."
-        )
-    sums = vector_norm(x, axis=axes[abs(ord) != 1], keepdims=True, ord=1)
-    return vector_norm(sums, axis=axes, keepdims=keepdims, ord=ord * math.inf)
 
 
 def _check_square(a: Symbol) -> None:
@@ -78,29 +37,33 @@ def _check_square(a: Symbol) -> None:
         raise InputError(f"takes square matrices, not {a.shape}.")
 
 
-def _square(a: Symbol) -> tuple[Symbol, int]:
+def square_matrices(a: Symbol) -> tuple[Symbol, Length]:
     """The matrices in float64, which NumPy factors in too, and their side."""
     _check_square(a)
-    side = fixed_length(a, -1 if isinstance(a.shape[-1], int) else -2)
+    side = length(a, -1 if isinstance(a.shape[-1], int) else -2)
     return a.astype(FLOAT64).reshape([*a.lengths[:-2], side, side]), side
 
 
-def _eliminate(matrix: Symbol, side: int) -> tuple[Symbol, Symbol]:
+def _eliminate(matrix: Symbol, side: Length) -> tuple[Symbol, Symbol]:
     """Gauss-Jordan elimination of the first `side` columns, with partial pivoting.
 
     It gives what the other columns have become, and pivots whose product is the determinant.
     """
-    rows = steps(matrix, side)[:, None]
-    pivots = [matrix[..., :0, :0].sum(-1)[..., None, :]]
-    for k in range(side):
-        chosen = abs(matrix[..., k:, :1]).argmax(-2, keepdims=True) + k
+    turns = steps(matrix, side)
+    rows = turns[:, None]
+
+    def step(matrix: Symbol, pivots: Symbol, k: Symbol) -> list[Symbol]:
+        chosen = where(rows < k, -1, abs(matrix[..., k, None])).argmax(-2, keepdims=True)
         row = take_along_axis(matrix, chosen, -2)
-        matrix = where(rows == chosen, matrix[..., k : k + 1, :], matrix)
-        pivot = row[..., :1]
-        row = row[..., 1:] / where(pivot == 0, 1, pivot)
-        matrix = where(rows == k, row, matrix[..., 1:] - matrix[..., :1] * row)
-        pivots.append(where(chosen == k, pivot, -pivot))
-    return matrix, concatenate(pivots, -1)[..., 0, :]
+        matrix = where(rows == chosen, matrix[..., k, None, :], matrix)
+        pivot = row[..., k, None]
+        row = row / where(pivot == 0, 1, pivot)
+        matrix = where(rows == k, row, matrix - matrix[..., k, None] * row)
+        return [matrix, where(rows == k, where(chosen == k, pivot, -pivot), pivots)]
+
+    unknown = ones_like(matrix, shape=[*matrix.lengths[:-1], 1])
+    matrix, pivots = scan(step, [matrix, unknown], turns)
+    return matrix[..., side:], pivots[..., 0]
 
 
 @implements(np.linalg.solve)
@@ -108,21 +71,21 @@ def solve(a: Symbol, b: Symbol) -> Symbol:
     if b.ndim == 1:
         return solve(a, b[:, None])[..., 0]
     check_rank(b, 2)
-    matrix, side = _square(a)
+    matrix, side = square_matrices(a)
     matrix, right = (spread(x, [*other.lengths[:-2], 1, 1]) for x, other in ((matrix, b), (b, a)))
     x, pivots = _eliminate(concatenate([matrix, right], -1), side)
-    x = where((pivots == 0).any(-1)[..., None, None], math.nan, x)
+    x = where((pivots == 0).any(-1)[..., None, None], math.nan, x.reshape(right.lengths))
     return x.astype(promoted(inexact(a).dtype, inexact(b).dtype))
 
 
 @implements(np.linalg.inv)
 def inv(a: Symbol) -> Symbol:
-    return solve(a, eye(_square(a)[1], dtype=a.dtype, like=a))
+    return solve(a, eye(square_matrices(a)[1], dtype=a.dtype, like=a))
 
 
 @implements(np.linalg.det)
 def det(a: Symbol) -> Symbol:
-    return _eliminate(*_square(a))[1].prod(-1).astype(inexact(a).dtype)
+    return _eliminate(*square_matrices(a))[1].prod(-1).astype(inexact(a).dtype)
 
 
 class SignAndLog(NamedTuple):
@@ -132,7 +95,7 @@ class SignAndLog(NamedTuple):
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Symbol) -> SignAndLog:
-    pivots = _eliminate(*_square(a))[1]
+    pivots = _eliminate(*square_matrices(a))[1]
     parts = SignOperator()(pivots).prod(-1), LogOperator()(abs(pivots)).sum(-1)
     return SignAndLog(*(part.astype(inexact(a).dtype) for part in parts))
 
@@ -154,15 +117,15 @@ def matrix_power(a: Symbol, n: int) -> Symbol:
 def cholesky(a: Symbol, *, upper: bool = False) -> Symbol:
     if upper:
         return cholesky(a.mT).mT
-    rest, side = _square(a)
-    rows, columns = steps(a, side)[:, None], [rest[..., :0]]
-    for k in range(side):
-        column = where(
-            rows < k, 0, rest[..., k : k + 1] / SqrtOperator()(rest[..., k : k + 1, k : k + 1])
-        )
-        rest = rest - column * column.mT
-        columns.append(column)
-    return concatenate(columns, -1).astype(inexact(a).dtype)
+    rest, side = square_matrices(a)
+    turns = steps(a, side)
+
+    def step(rest: Symbol, factor: Symbol, k: Symbol) -> list[Symbol]:
+        root = SqrtOperator()(rest[..., k, k, None, None])
+        column = where(turns[:, None] < k, 0, rest[..., k, None] / root)
+        return [rest - column * column.mT, where(turns == k, column, factor)]
+
+    return scan(step, [rest, ones_like(rest)], turns)[1].astype(inexact(a).dtype)
 
 
 class QR(NamedTuple):

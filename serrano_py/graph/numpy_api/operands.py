@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
@@ -49,9 +49,9 @@ def lift(graph: Graph, value: Operand) -> Symbol:
     return graph.lift(value)
 
 
-def common(*operands: Operand) -> list[Symbol]:
-    """The operands in the type that NumPy promotes them to."""
-    graph = graph_among(operands)
+def common(*operands: Operand, like: Symbol | None = None) -> list[Symbol]:
+    """The operands in the type that NumPy promotes them to. `like` serves if none is a symbol."""
+    graph = graph_among([like, *operands])
     given = [lift(graph, x) if isinstance(x, list | tuple) else x for x in operands]
     symbols = typed_operands(graph, arithmetic.AddOperator(), given)
     dtype = promoted(*(x.dtype for x in symbols))
@@ -94,6 +94,15 @@ def steps(like: Symbol, count: Length) -> Symbol:
 def spread(x: Symbol, shape: Sequence[Length]) -> Symbol:
     """`x` broadcast against `shape`."""
     return views.BroadcastOperator(shape)(x)
+
+
+def scan(
+    step: Callable[..., Sequence[Symbol]], initial: Sequence[Symbol], rows: Symbol
+) -> Sequence[Symbol]:
+    """What is carried once `step(*carried, row)` has had each of the rows."""
+    from serrano_py.graph import scans  # noqa: PLC0415  (it imports Symbol, which imports this)
+
+    return scans.scan(step, initial, [rows])
 
 
 def length(x: Symbol, axis: int) -> Length:

@@ -77,10 +77,11 @@ def matmul(x1: Symbol, x2: Symbol) -> Symbol:
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Symbol, x2: Symbol, *, axis: int = -1) -> Symbol:
+def vecdot(x1: Symbol, x2: Symbol, *, axis: int = -1, keepdims: bool = False) -> Symbol:
     x1, x2 = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     terms = x1 * x2.reshape(resized(x2, -1, length(x1, -1)))  # the summed axis does not broadcast
-    return terms.sum(-1, terms.dtype)
+    y = terms.sum(-1, terms.dtype, keepdims=keepdims)
+    return moveaxis(y, -1, axis) if keepdims else y
 
 
 @implements(np.einsum)

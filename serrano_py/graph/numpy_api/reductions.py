@@ -27,6 +27,7 @@ from serrano_py.graph.numpy_api.operands import (
     lift,
     on_axis,
     resized,
+    scan,
     smaller,
     spread,
     steps,
@@ -191,8 +192,6 @@ def cumprod(a: Symbol, axis: int | None = None, dtype: Any = None, out: None = N
 
 def _running(combine: Callable[[Symbol, Symbol], Symbol], x: Symbol, axis: int) -> Symbol:
     """Each element combined with all before it, in rounds that double how far back each reaches."""
-    from serrano_py.graph.scans import scan  # noqa: PLC0415  (it needs Symbol, which needs this)
-
     size = length(x, axis)
     places = steps(x, size)
     before = places[(..., *[None] * (x.ndim - axis - 1))]
@@ -203,7 +202,7 @@ def _running(combine: Callable[[Symbol, Symbol], Symbol], x: Symbol, axis: int) 
 
     reaches = x.graph.constant(2 ** np.arange(62))
     rounds = (size - 1).bit_length() if isinstance(size, int) else (reaches < size).sum()
-    return scan(double, [x], [reaches[: larger(rounds, 1)]])[0]
+    return scan(double, [x], reaches[: larger(rounds, 1)])[0]
 
 
 def _cumulative(running: Callable[..., Symbol], neutral: int) -> Callable[..., Symbol]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT64
+from serrano_py.core.dtypes import BOOL, FLOAT64, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.graph.numpy_api.joining import concatenate, pad
 from serrano_py.graph.numpy_api.operands import (
@@ -146,3 +147,15 @@ def interp(
     slope = where(low == high, 0, (fp[high] - fp[low]) / (xp[high] - xp[low]))
     y = where(x < xp[0], fp[0] if left is None else left, fp[low] + slope * (x - xp[low]))
     return where(x > xp[-1], fp[-1] if right is None else right, y)
+
+
+@implements(np.unwrap)
+def unwrap(
+    p: Symbol, discont: float | None = None, axis: int = -1, *, period: float = 2 * math.pi
+) -> Symbol:
+    if not is_float(p.dtype) and isinstance(period, int):
+        raise InputError("a whole period is not supported for integers: cast them to floats.")
+    jumps = inexact(diff(p, axis=axis, prepend=along(p, axis, slice(1))))
+    turns = math.ceil(abs(jumps) / period - 0.5) * where(jumps < 0, -1, 1).astype(jumps.dtype)
+    turns = where(abs(jumps) < (discont or 0), 0, turns)
+    return p - turns.cumsum(axis) * period

@@ -183,3 +183,20 @@ def unique_inverse(x: Symbol) -> UniqueInverse:
 @implements(np.unique_values)
 def unique_values(x: Symbol) -> Symbol:
     return unique_all(x).values
+
+
+@implements(np.union1d)
+def union1d(ar1: Symbol, ar2: Symbol) -> Symbol:
+    return _distinct(ConcatOperator()(*common(ar1.reshape(-1), ar2.reshape(-1))), True).values
+
+
+@implements(np.setdiff1d)
+def setdiff1d(ar1: Symbol, ar2: Symbol) -> Symbol:
+    values = _distinct(ar1, equal_nan=True).values
+    return values[isin(values, ar2, invert=True)]
+
+
+@implements(np.intersect1d)
+def intersect1d(ar1: Symbol, ar2: Symbol) -> Symbol:
+    values = unique_values(common(ar1, ar2)[0])
+    return values[isin(values, ar2)]

@@ -75,6 +75,9 @@ np.einsum("ij,kj->ik", x, x); np.einsum("...j,j", x, [1, 2, 3, 4], optimize=True
 np.cross(x[:, :3], w[1:]); np.linalg.cross(x.T[:3], x.T[1:], axis=0); x.trace(); np.linalg.trace(x, offset=1)
 np.linalg.norm(x); np.linalg.norm(x, axis=1, keepdims=True); np.linalg.norm(v, 3); np.linalg.norm(x, 1); np.linalg.norm(x, -np.inf)
 np.linalg.vector_norm(x, ord=np.inf, axis=0); np.linalg.vector_norm(x, ord=0); np.linalg.matrix_norm(x[None])
+np.array_equal(x, x); np.array_equal(v, v[1:], True); np.array_equal(x, w); np.union1d(v, w); np.setdiff1d(x, w); np.intersect1d(x, w)
+np.insert(v, 1, [7, 8]); np.insert(x, -1, w, 0); np.insert(x, [3, 0, 3], 5, 1); np.insert(x, 4, v, 1)
+(x > 0) @ (w > 0); np.vecdot(x, x, axis=0, keepdims=True); x * x.itemsize; round(x.shape[0] / 2) * x
 np.diff(x); np.diff(x, 2, 0); np.diff(v, prepend=0, append=w); np.trapezoid(x, dx=0.5); np.trapezoid(x, v, axis=0)
 np.lib.stride_tricks.sliding_window_view(x, 2, 0); np.lib.stride_tricks.sliding_window_view(x, (2, 3))
 """
@@ -89,8 +92,13 @@ np.convolve(v, w); np.convolve(v, w, "same"); np.convolve(w, v, "valid"); np.con
 np.correlate(v, w); np.correlate(v, w, "same"); np.correlate(w, v, "same"); np.correlate(v, w, "full")
 np.interp(x, [-1, 0, 2], [3, 1, 2]); np.interp(x, [-1, 0, 0.5, 1], w, -5, 5); np.interp(0.1, np.sort(w) + np.arange(4), w)
 np.linalg.solve(square, w); np.linalg.solve(square, x[..., None]); np.linalg.inv(square[::-1]); np.linalg.det(square[::-1][None])
+np.linalg.solve(x @ x.T + np.eye(x.shape[0], like=x), v); np.linalg.cholesky(x @ x.T + np.eye(x.shape[0], like=x))
 np.linalg.slogdet(square[[1, 0, 2, 3]]); np.linalg.cholesky(square); np.linalg.cholesky(square, upper=True)
 np.linalg.matrix_power(square, 3); np.linalg.matrix_power(square, 0); np.linalg.matrix_power(square, -2)
+np.logspace(w[0], 1, 3); np.unwrap(x * 3); np.unwrap(v * 3, 2, period=2.5); np.polyfit(np.cumsum(v**2 + 1), v, 1)
+np.linalg.eigvalsh(square - 3, "U"); abs(np.linalg.eigh(square[None, :3, :3]).eigenvectors); np.linalg.svdvals(x[:, :3])
+tuple(map(abs, np.linalg.svd(x[:, :2], False))); np.linalg.svd(square[:2]).Vh[2:] @ square[0]; np.linalg.pinv(x.T[:3])
+np.linalg.lstsq(x[:, :2], x[:, 3]); np.linalg.matrix_rank(x[:, [0, 1, 0]]); np.linalg.norm(square, 2); np.linalg.matrix_norm(square, ord="nuc")
 np.linalg.qr(square[:3]); np.linalg.qr(np.vstack([square, x])[:, :2]); np.linalg.qr(square[:, :2], "complete")
 """
 

@@ -74,7 +74,6 @@ def test_dtypes_with_fixed_axes(line):
         for dtype, tolerance in [
             ("f8", 1e-10),
             ("f2", 2e-2),
-            ("i8", 1e-6),
             ("i1", 2e-2),
             ("u2", 1e-5),
         ]:

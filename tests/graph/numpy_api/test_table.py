@@ -27,10 +27,11 @@ cumulative_prod cumulative_sum max mean min prod std sum var all any diff
 linalg.cholesky linalg.cross linalg.det linalg.diagonal linalg.inv linalg.matmul linalg.matrix_norm
 linalg.matrix_power linalg.matrix_transpose linalg.outer linalg.qr linalg.slogdet linalg.solve
 linalg.tensordot linalg.trace linalg.vecdot linalg.vector_norm fft.fftshift fft.ifftshift
-"""
-#: They iterate until they converge, or they need complex numbers.
-LACKING = """
 linalg.eigh linalg.eigvalsh linalg.matrix_rank linalg.pinv linalg.svd linalg.svdvals
+"""
+#: They need complex numbers.
+LACKING = """
+linalg.eig linalg.eigvals
 fft.fft fft.ifft fft.fftn fft.ifftn fft.rfft fft.irfft fft.rfftn fft.irfftn fft.hfft fft.ihfft
 """
 
@@ -59,8 +60,8 @@ def test_the_rest_is_an_error_that_names_it(name):
         (lambda x: np.pad(x, -1), "negative"),
         (lambda x: np.add.at(x, [0], 1), "np.add.at does not take symbols"),
         (lambda x: np.gcd(x, 2), "np.gcd does not take symbols"),
-        (lambda x: np.linalg.norm(x, 2), "ord=2"),
-        (lambda x: np.linalg.inv(x @ x.T), "np.linalg.inv: .*fixed length"),
+        (lambda x: np.linalg.norm(x, 3), "ord=3"),
+        (lambda x: np.linalg.eigh(x @ x.T), "np.linalg.eigh: .*fixed length"),
         (lambda x: np.median(x, 2), "np.median: there is no axis 2"),
         (lambda x: np.percentile(x, 101), "q must be"),
         (lambda x: np.split(x, 3, 1), "np.split: cannot split a length of 4"),
@@ -108,3 +109,11 @@ def test_an_axis_keeps_its_name(text):
 def test_the_page_is_up_to_date():
     page = (Path(__file__).parents[3] / "docs" / "numpy.md").read_text(encoding="utf-8")
     assert reference.table() in page, "run python -m tests.graph.numpy_api.reference"
+
+
+def test_where_numpy_raises_on_a_singular_matrix_the_result_is_nan():
+    a = sr.Graph().input("a", ("n", "n"))
+    feeds = {"a": [[1, 2], [2, 4]]}
+    assert np.isnan(np.linalg.inv(a).eval(feeds)).all()
+    assert np.linalg.det(a).eval(feeds) == 0
+    assert np.isnan(np.linalg.cholesky(-a).eval(feeds)).any()
