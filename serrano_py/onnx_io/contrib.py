@@ -6,23 +6,34 @@ operator in the graph, a composite of what its converter builds, and so is saved
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, Unpack
 
 import onnx
 from onnx.defs import OpSchema
 
+from serrano_py.core import settings
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Options
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.nodes import CONTRIB_SCHEMAS, Converted, OnnxNode, Schema, converts
+from serrano_py.onnx_io.nodes import (
+    CONTRIB_SCHEMAS,
+    CONVERTERS,
+    Converted,
+    Converter,
+    OnnxNode,
+    Schema,
+)
 from serrano_py.onnx_io.writer import OPSET, Name, Writer, writes
 from serrano_py.operators.composite import Composite
 
 CONTRIB, CONTRIB_VERSION = "com.microsoft", 1
 
 ContribConverter: TypeAlias = Callable[["ContribNode"], Converted]
-_CONVERTERS: dict[str, ContribConverter] = {}
+_COMPOSERS: dict[str, ContribConverter] = {}
 
 _Kind, _Option = OpSchema.AttrType, OpSchema.FormalParameterOption
 _WITHOUT_DEFAULT: dict[Any, tuple[Any, bool]] = {
@@ -45,6 +56,7 @@ def converts_contrib(
     /,
     constant_inputs: tuple[int, ...] = (),
     frozen_inputs: Sequence[int] = (),
+    size_input: int | None = None,
     **attributes: Any,
 ) -> Callable[[ContribConverter], ContribConverter]:
     """Register a converter, with the signature that ONNX Runtime gives its operator.
@@ -55,7 +67,8 @@ def converts_contrib(
     given by its default; by its type if it is required; or by `type | None`.
 
     An attribute or an input that a node has and the converter does not read is refused by name. The
-    converter runs again for each plan, on symbols: it cannot look at an initializer's values.
+    converter runs again for each plan, on symbols: it cannot look at an initializer's values. The
+    exception is the `size_input`, a number that shapes depend on, which it finds in `node.size`.
     """
     declared = [_attribute(name, given) for name, given in attributes.items()]
     whole = OpSchema(
@@ -67,12 +80,11 @@ def converts_contrib(
         attributes=declared,
     )
     CONTRIB_SCHEMAS[CONTRIB, op_type] = Schema.of(whole)
-    converts(op_type, domain=CONTRIB, constant_inputs=constant_inputs, frozen_inputs=frozen_inputs)(
-        _read
-    )
+    read = functools.partial(_read, size_input)
+    CONVERTERS[CONTRIB, op_type] = Converter(read, constant_inputs, frozen_inputs)
 
     def register(convert: ContribConverter) -> ContribConverter:
-        _CONVERTERS[op_type] = convert
+        _COMPOSERS[op_type] = convert
         return convert
 
     return register
@@ -96,7 +108,12 @@ def _formals(names: str) -> list[OpSchema.FormalParameter]:
 
 
 class ContribOperator(Composite):
-    """A node of ONNX Runtime's own. `given` and `wanted` say which inputs and outputs it names."""
+    """A node of ONNX Runtime's own. `given` and `wanted` say which inputs and outputs it names.
+
+    The input at `size_input` is the setting `size`, and does not count as given.
+    """
+
+    _symbolic_settings = ("size",)
 
     def __init__(
         self,
@@ -104,10 +121,14 @@ class ContribOperator(Composite):
         attributes: tuple[tuple[str, Any], ...],
         given: tuple[bool, ...],
         wanted: tuple[bool, ...],
+        size_input: int | None = None,
+        size: Any = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
         self.op_type, self.attributes, self.given, self.wanted = op_type, attributes, given, wanted
+        self.size_input = size_input
+        self.size = None if size is None else settings.integer(size, "size")
 
     @property
     def _operator_kind(self) -> str:
@@ -118,6 +139,11 @@ class ContribOperator(Composite):
             return ContribNode(self, inputs).converted()
         except ModelError as error:  # in a plan, it is the shapes that were fed that do not fit
             raise InputError(str(error)) from None
+
+    def _infer_open(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        graph = Graph()
+        op = settings.replace(self, size=graph.placeholder(self.size))
+        return [y.spec for y in op.compose(*map(graph.placeholder, inputs))]
 
     def proto(self, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.NodeProto:
         node = onnx.NodeProto(op_type=self.op_type, domain=CONTRIB)
@@ -141,6 +167,8 @@ class ContribNode(OnnxNode):
 
     def __init__(self, op: ContribOperator, inputs: Sequence[Symbol]) -> None:
         self.graph, self.opset, self.name = inputs[0].graph, OPSET, ""
+        #: A number or a size in a plan, and a symbol before that.
+        self.size = op.size.reshape(()) if isinstance(op.size, Symbol) else op.size
         proto = op.proto(["x"] * len(inputs), ["y"] * sum(op.wanted))
         self._check(proto, _spread(inputs, op.given, None))
         self._unread_inputs = {index for index, given in enumerate(op.given) if given}
@@ -150,7 +178,7 @@ class ContribNode(OnnxNode):
         return super().optional(index)
 
     def converted(self) -> list[Symbol]:
-        found = _CONVERTERS[self.op_type](self)
+        found = _COMPOSERS[self.op_type](self)
         self.refuse_unread()
         if self._unread_inputs:
             name = self._input_name(min(self._unread_inputs))
@@ -164,19 +192,26 @@ class ContribNode(OnnxNode):
         return [results[index] for index in wanted]
 
 
-def _read(node: OnnxNode) -> Converted:
+def _read(size_input: int | None, node: OnnxNode) -> Converted:
     attributes = tuple((name, node[name]) for name in sorted(node.unread, key=str))
     node.refuse_unread()
     inputs = [node.optional(index) for index in range(len(node.proto.input))]
+    size = None
+    if size_input is not None:
+        size, inputs[size_input] = node.input(size_input), None
     given, wanted = tuple(x is not None for x in inputs), tuple(map(bool, node.proto.output))
     if not any(given):
         raise ModelError("has no inputs.")
-    op = ContribOperator(node.op_type, attributes, given, wanted, operator_label=node.name or None)
+    op = ContribOperator(node.op_type, attributes, given, wanted, size_input, size)
+    op.operator_label = node.name or None
     return _spread(node.graph.apply(op, [x for x in inputs if x is not None]), wanted, None)
 
 
 @writes(ContribOperator)
 def _write(w: Writer, op: ContribOperator, *inputs: Symbol) -> list[Name]:
     outputs = w.fresh_names(sum(op.wanted))
-    w.nodes.append(op.proto([w.name(x) for x in inputs], outputs))
+    node = op.proto([w.name(x) for x in inputs], outputs)
+    if op.size_input is not None:
+        node.input[op.size_input] = w.name(op.size)
+    w.nodes.append(node)
     return outputs

@@ -90,7 +90,8 @@ CONTRIB_SCHEMAS: dict[OpId, Schema] = {}
 #: operator that it became.
 _AHEAD_OF_THE_STANDARD = {
     "LayerNormalization": ("LayerNormalization", 17),
-    "SimplifiedLayerNormalization": ("RMSNormalization", 23),
+    # It became RMSNormalization, which has the same attributes but lacks its second output.
+    "SimplifiedLayerNormalization": ("LayerNormalization", 17),
     "ThresholdedRelu": ("ThresholdedRelu", 10),
 }
 

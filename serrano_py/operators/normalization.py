@@ -164,9 +164,13 @@ class RMSNormOperator(TrailingNorm):
         return self._checked(x, weight)
 
     def compose(self, x: Symbol, weight: Symbol | None = None) -> list[Symbol]:
+        return [_scaled(self.standardize(x)[0], weight).astype(x.dtype)]
+
+    def standardize(self, x: Symbol) -> tuple[Symbol, Symbol]:
+        """`x` normalized, and the reciprocal of its root mean square."""
         wide = widen(x)
-        y = wide * RsqrtOperator()(self.average(wide * wide) + self.epsilon)
-        return [_scaled(y, weight).astype(x.dtype)]
+        scale = RsqrtOperator()(self.average(wide * wide) + self.epsilon)
+        return wide * scale, scale
 
 
 class ChannelNorm(Composite):

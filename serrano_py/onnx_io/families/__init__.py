@@ -9,7 +9,9 @@ from serrano_py.onnx_io.families import control as control
 from serrano_py.onnx_io.families import convolution as convolution
 from serrano_py.onnx_io.families import detection as detection
 from serrano_py.onnx_io.families import elementwise as elementwise
+from serrano_py.onnx_io.families import fused_attention as fused_attention
 from serrano_py.onnx_io.families import fused_layers as fused_layers
+from serrano_py.onnx_io.families import grouped_attention as grouped_attention
 from serrano_py.onnx_io.families import indexing as indexing
 from serrano_py.onnx_io.families import levels as levels
 from serrano_py.onnx_io.families import linear as linear

@@ -118,7 +118,11 @@ def _read_group_normalization(node: OnnxNode) -> Converted:
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
 def _read_rms_normalization(node: OnnxNode) -> Converted:
     op, scale = normalization.RMSNormOperator(node["axis"], node["epsilon"]), node.input(1)
-    return (node.apply(op, _stashed(node)).astype(node.input(0).dtype) * scale).astype(scale.dtype)
+    if node.optional(2) is not None:
+        raise ModelError("takes no bias.")
+    x = _stashed(node)
+    y = (node.apply(op, x).astype(node.input(0).dtype) * scale).astype(scale.dtype)
+    return y, op.standardize(x)[1] if node.wants(1) else None
 
 
 @converts("MeanVarianceNormalization")

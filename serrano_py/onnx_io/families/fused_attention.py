@@ -1,0 +1,187 @@
+"""ONNX Runtime's Attention and MultiHeadAttention, which its optimizer fuses a layer into.
+
+They hide a key by adding a finite number to its score, so a query that sees none gives no zeros.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core.assumptions import fits, is_equal, show
+from serrano_py.core.dtypes import FLOAT32
+from serrano_py.core.errors import ModelError
+from serrano_py.core.inference import check_shape
+from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
+from serrano_py.onnx_io.nodes import Converted
+from serrano_py.operators.attention import AttentionOperator
+from serrano_py.operators.composite import widen
+from serrano_py.operators.indexing import GatherOperator, positions
+from serrano_py.operators.joining import ConcatOperator, SplitOperator, StackOperator
+from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.views import BroadcastOperator
+
+#: The attributes that all of these operators have.
+ATTENTION_ATTRIBUTES: dict[str, Any] = {
+    "num_heads": int,
+    "unidirectional": 0,
+    "scale": float | None,
+    "mask_filter_value": -10000.0,
+}
+
+
+@converts_contrib(
+    "Attention",
+    "input weights bias? mask_index? past? attention_bias? past_sequence_length?",
+    "output present?",
+    **ATTENTION_ATTRIBUTES,
+    qkv_hidden_sizes=tuple[int, ...] | None,
+    past_present_share_buffer=0,
+    do_rotary=0,
+    rotary_embedding_dim=0,
+)
+def _read_attention(node: ContribNode) -> Converted:
+    x, weights, bias = node.input("input"), node.input("weights"), node.optional("bias")
+    check_shape(x.spec, "the input", None, None, None)
+    check_shape(weights.spec, "the weights", x.spec.dims[2], None)
+    node.get("rotary_embedding_dim")  # it means nothing without do_rotary
+    projected = x @ weights if bias is None else x @ weights + bias
+    return self_attention(node, projected, node.optional("attention_bias"))
+
+
+def self_attention(
+    node: ContribNode, projected: Symbol, bias: Symbol | None = None
+) -> tuple[Symbol, Symbol | None]:
+    """The outputs of Attention, given its queries, keys and values side by side.
+
+    It reads the node's `mask_index`, `past` and attributes. The `bias` is added to the scores.
+    """
+    for name in ("do_rotary", "past_present_share_buffer"):
+        node.choice(name, [0], 0)
+    widths = node["qkv_hidden_sizes"] or [projected.lengths[2] // 3] * 3
+    if len(widths) != 3:
+        raise ModelError(f"qkv_hidden_sizes must be three sizes, not {widths}.")
+    q, k, v = (split_heads(x, node["num_heads"]) for x in cut(projected, widths))
+    offset = 0
+    if (past := node.optional("past")) is not None:
+        check_shape(past.spec, "the past", 2, *k.spec.dims[:2], None, k.spec.dims[3])
+        present = ConcatOperator(3)(past, StackOperator()(k, v))
+        k, v, offset = present[0], present[1], past.lengths[3]
+    else:
+        present = StackOperator()(k, v) if node.wants(1) else None
+    mask = _additive_mask(node, q, k, offset, node.optional("mask_index"), bias)
+    return attended(q, k, v, mask, node["scale"]), present
+
+
+@converts_contrib(
+    "MultiHeadAttention",
+    "query key? value? bias? key_padding_mask? attention_bias? past_key? past_value?"
+    " past_sequence_length? cache_indirection?",
+    "output present_key? present_value? qk?",
+    **ATTENTION_ATTRIBUTES,
+)
+def _read_multi_head_attention(node: ContribNode) -> Converted:
+    q, k, v = _projections(node)
+    offset = 0
+    if node.optional("past_key") is not None or node.optional("past_value") is not None:
+        k = ConcatOperator(2)(node.input("past_key"), k)
+        v = ConcatOperator(2)(node.input("past_value"), v)
+        offset = node.input("past_key").lengths[2]
+    padding, bias = node.optional("key_padding_mask"), node.optional("attention_bias")
+    mask = _additive_mask(node, q, k, offset, padding, bias)
+    scores = None
+    if node.wants(3):
+        scores = scores_of(q, k, node["scale"])
+        scores = (scores if mask is None else scores + mask).astype(q.dtype)
+    return attended(q, k, v, mask, node["scale"]), k, v, scores
+
+
+def _projections(node: ContribNode) -> list[Symbol]:
+    """The queries, keys and values by head, with their biases."""
+    if node.input("query").ndim == 5 or node.input("key").ndim == 5:
+        raise ModelError("a packed query or key, of 5 axes, is not supported.")
+    given, heads = [node.input(name) for name in ("query", "key", "value")], node["num_heads"]
+    if (bias := node.optional("bias")) is not None:
+        # Keys and values that come by head are an earlier step's, and have had their biases.
+        widths = [x.lengths[2] if x.ndim == 3 else heads * x.lengths[-1] for x in given]
+        pairs = zip(given, cut(bias, widths), strict=True)
+        given = [x + part if x.ndim == 3 else x for x, part in pairs]
+    return [x if x.ndim == 4 else split_heads(x, heads) for x in given]
+
+
+def _additive_mask(
+    node: ContribNode,
+    q: Symbol,
+    k: Symbol,
+    offset: Any,
+    padding: Symbol | None,
+    bias: Symbol | None,
+) -> Symbol | None:
+    """All that is added to the scores of queries that stand `offset` places after the first key."""
+    where, keys, zero = WhereOperator(), positions(k, 2, 3), FLOAT32.type(0)
+    hidden, mask = FLOAT32.type(node["mask_filter_value"]), None
+    if padding is not None:
+        mask = where(_unpadded(padding, q, keys), zero, hidden)
+    if node["unidirectional"]:
+        queries = positions(q, 2, 4)
+        # Where there are more new keys than queries, the last query still sees them all.
+        earlier = (keys <= queries + offset) | (queries == q.lengths[2] - 1)
+        mask = where(earlier, zero if mask is None else mask, np.finfo(FLOAT32).min)
+    if bias is not None:
+        check_shape(bias.spec, "attention_bias", None, None, q.spec.dims[2], k.spec.dims[2])
+        mask = widen(bias) if mask is None else mask + bias
+    return mask
+
+
+def _unpadded(mask: Symbol, q: Symbol, keys: Symbol) -> Symbol:
+    """Which keys each query may see, in a shape that broadcasts to that of the scores."""
+    if mask.ndim in (2, 3):
+        return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
+    if mask.ndim != 1:
+        raise ModelError(f"a mask of {mask.ndim} axes is not supported.")
+    (count,), batch = mask.spec.dims, q.spec.dims[0]
+    if fits(count, batch) and is_equal(count, batch):
+        return keys < mask[:, None, None, None]
+    if not any(fits(count, form) for form in (batch, 2 * batch, 3 * batch + 2)):
+        raise ModelError(f"a batch of {show(batch)} cannot have {show(count)} mask indices.")
+    # Each row's end comes first. Its start follows, but only if there are two numbers for each.
+    rows, size = positions(q, 0, 4), q.lengths[0]
+    has_starts = q.graph.lift(mask.lengths[0] - 2 * size) == 0
+    ends, starts = (GatherOperator()(mask, at) for at in (rows, rows + has_starts * size))
+    return (keys < ends) & (keys >= starts * has_starts)
+
+
+def cut(x: Symbol, widths: Sequence[Any]) -> list[Symbol]:
+    """`x` in parts of these lengths along its last axis."""
+    return list(SplitOperator(-1, widths)(x))
+
+
+def split_heads(x: Symbol, heads: int) -> Symbol:
+    """(batch, length, heads * features) as (batch, heads, length, features)."""
+    if x.ndim != 3 or heads < 1 or not fits(x.spec.dims[2] // heads * heads, x.spec.dims[2]):
+        raise ModelError(f"{show(x.spec.dims)} is not (batch, length, {heads} heads * features).")
+    batch, length, width = x.lengths
+    return x.reshape([batch, length, heads, width // heads]).transpose(0, 2, 1, 3)
+
+
+def joined_heads(x: Symbol) -> Symbol:
+    """The inverse of `split_heads`."""
+    batch, heads, length, features = x.lengths
+    return x.transpose(0, 2, 1, 3).reshape([batch, length, heads * features])
+
+
+def attended(
+    q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None, scale: float | None, softcap: float = 0.0
+) -> Symbol:
+    """Attention by head, with the heads joined again. To ONNX Runtime a scale of 0 is none."""
+    op = AttentionOperator(scale=scale or None, softcap=softcap)
+    return joined_heads(op(q, k, v) if mask is None else op(q, k, v, mask))
+
+
+def scores_of(q: Symbol, k: Symbol, scale: float | None) -> Symbol:
+    """The scaled products that `attended` never stores."""
+    (batch, heads, _, features), (_, groups, length, _) = q.lengths, k.lengths
+    shared = BroadcastOperator((heads // groups, 1, 1))(widen(k)[:, :, None])
+    products = widen(q) @ shared.reshape([batch, heads, length, features]).mT
+    return products * (scale or q.graph.lift(features).astype(products.dtype) ** -0.5)
