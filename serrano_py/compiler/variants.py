@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.planner import make_plan
+from serrano_py.compiler.switches import Switches, switches_of
 from serrano_py.core.caches import BoundedCache
+from serrano_py.core.dtypes import Array
 from serrano_py.graph.bodies import Body
+from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.segment import CompileOptions, Segment, of_body
 from serrano_py.plan.steps import PythonLaunch
@@ -21,6 +26,23 @@ class PlanVariants:
         self.segment, self.options, self.backend = segment, options, backend
         self._plans: tuple[tuple[Plan, PlanVariants | None], ...] = ()
         self._bound = BoundedCache[object, tuple[BoundPlan, PlanVariants | None]](_MOST_BOUND)
+        # On a GPU, reading a feed would mean waiting for it.
+        self.switches = switches_of(segment) if options.optimize and not backend.queue else None
+        self._by_course: dict[tuple[bool, ...], PlanVariants] = {}
+        self._by_feeds = BoundedCache[object, PlanVariants](_MOST_BOUND)
+
+    def switched(self, switches: Switches, values: Mapping[Symbol, Array]) -> PlanVariants:
+        """The plans that hold only the branches which `values` choose."""
+        key = tuple(values[x].tobytes() for x in switches.feeds)
+        if (found := self._by_feeds.get(key)) is None:
+            course = switches.course(values)
+            if (found := self._by_course.get(course)) is None:
+                made = PlanVariants(
+                    switches.along(course, self.segment), self.options, self.backend
+                )
+                found = self._by_course.setdefault(course, made)
+            self._by_feeds.put(key, found)
+        return found
 
     def find(
         self, sizes: tuple[int, ...], workers: int

@@ -45,6 +45,8 @@ async def execute(
     sizes: tuple[int, ...] = ()
     while True:
         # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
+        if plans.switches is not None:
+            plans = plans.switched(plans.switches, values)
         for x, axis in plans.segment.axes:
             sizes += (values[x].shape[axis],)
         while (found := plans.find(sizes, run.admission.workers)) is None:
