@@ -4,7 +4,7 @@ Each dequantizes its inputs, computes in float32 and quantizes again, which the 
 """
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,18 +21,24 @@ from serrano_py.operators.integer_products import check_levels
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import SoftmaxOperator
-from serrano_py.operators.pooling import AveragePoolOperator
+from serrano_py.operators.pooling import AveragePoolOperator, MaxPoolOperator
 from serrano_py.operators.quantization import (
     UINT8,
     DequantizeLinearOperator,
     QuantizeLinearOperator,
 )
-from serrano_py.operators.requantization import single
+from serrano_py.operators.requantization import QLinearConvOperator, single
 from serrano_py.operators.views import FlattenOperator
 from serrano_py.operators.windows import channels_first, channels_last
 
 _UNARY = "X x_scale x_zero_point? y_scale y_zero_point?"
 _BINARY = "A a_scale a_zero_point? B b_scale b_zero_point? y_scale y_zero_point?"
+_WINDOW: dict[str, Any] = {
+    "strides": tuple[int, ...] | None,
+    "pads": tuple[int, ...] | None,
+    "auto_pad": "NOTSET",
+}
+#: The only floats that these operators take are scales, so none of their inputs is trained.
 _ALL = range(sys.maxsize)
 
 
@@ -136,10 +142,30 @@ def _read_global_pool(node: ContribNode) -> Converted:
 
 @converts_contrib(
     "QLinearAveragePool", _UNARY, frozen_inputs=_ALL, channels_last=0, count_include_pad=0,
-    kernel_shape=tuple[int, ...], strides=tuple[int, ...] | None, pads=tuple[int, ...] | None,
-    auto_pad="NOTSET", ceil_mode=0,
+    kernel_shape=tuple[int, ...], ceil_mode=0, **_WINDOW,
 )  # fmt: skip
 def _read_pool(node: ContribNode) -> Converted:
     x, pool = _value(node), AveragePoolOperator(window_of(node), node["count_include_pad"])
     y = channels_last(pool(channels_first(x))) if node["channels_last"] else pool(x)
     return _levels(y, _result(node))
+
+
+@converts_contrib(
+    "NhwcMaxPool", "X", kernel_shape=tuple[int, ...], dilations=tuple[int, ...] | None,
+    ceil_mode=0, **_WINDOW,
+)  # fmt: skip
+def _read_max_pool(node: ContribNode) -> Converted:
+    return channels_last(MaxPoolOperator(window_of(node))(channels_first(node.input("X"))))
+
+
+@converts_contrib(
+    "QLinearConv", "x x_scale x_zero_point w w_scale w_zero_point y_scale y_zero_point B?",
+    constant_inputs=tuple(range(9)), channels_last=0, group=1,
+    kernel_shape=tuple[int, ...] | None, dilations=tuple[int, ...] | None, **_WINDOW,
+)  # fmt: skip
+def _read_conv(node: ContribNode) -> Converted:
+    x, *others = node.inputs
+    conv = QLinearConvOperator(window_of(node, node.input("w")), node["group"])
+    if node["channels_last"]:
+        return channels_last(conv(channels_first(x), *others))
+    return conv(x, *others)

@@ -151,6 +151,30 @@ def pool(dtype="uint8", **attributes):
     return unary("QLinearAveragePool", dtype, 2, 5, 8, 7, kernel_shape=[3, 2], **attributes)
 
 
+def conv(channels, **attributes):
+    inputs = [*quantized("uint8", 2, 4, 6, 4), *weight("int8", 6, channels, 3, 2, columns=(6,))]
+    inputs[5] = np.zeros(6, "int8")
+    bias = levels("int32", 6, most=999)
+    return Node("QLinearConv", [*inputs, *result("uint8", 0.3), bias], attributes)
+
+
+def attention(dtype="int8", columns=(), mask=None):
+    x, x_scale, x_zero = quantized("uint8", 2, 5, 10, scale=0.004, zero=120)
+    w, w_scale, w_zero = weight(dtype, 10, 24, columns=columns)
+    mask = None if mask is None else np.array(mask, "int32")
+    inputs = [x, w, normal(24), x_scale, w_scale, mask, x_zero, w_zero]
+    return Node("QAttention", inputs, {"num_heads": 2}, fed=(0, 3, 5, 6))
+
+
+def embedding(dtype="uint8", without=()):
+    shapes = [(11, 8), (6, 8), (2, 8), (8,), (8,)]
+    ids, mask = levels("uint8", 2, 5).astype("int32"), np.tri(2, 5, 2, "int32")
+    inputs = [ids % 11, ids % 2, *(levels(dtype, *shape) for shape in shapes), mask]
+    inputs += [*scales(5), *levels(dtype, 5)]
+    inputs = [None if index in without else x for index, x in enumerate(inputs)]
+    return Node("QEmbedLayerNormalization", inputs, {}, fed=(0, 1, 7), outputs="y counts")
+
+
 BLOCKS = {
     **{
         f"{bits} bits, {zero} zero points, K={inner}": n_bits(inner, bits=bits, zero=zero)
@@ -238,13 +262,35 @@ LEVELS = {
     "pool, channels last": pool(channels_last=1, pads=[1, 1, 1, 0], count_include_pad=1),
     "pool, rounded up": pool(strides=[2, 2], ceil_mode=1),
     "pool, same": pool(auto_pad="SAME_LOWER"),
+    "max pool": Node(
+        "NhwcMaxPool",
+        [levels("int8", 2, 7, 6, 3)],
+        {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1]},
+    ),
+    "convolution": conv(2, group=2, dilations=[1, 2]),
+    "convolution, channels last": conv(4, channels_last=1, pads=[1, 1, 0, 1], strides=[1, 2]),
     "quantize": Node("QuantizeLinear", [normal(3, 5), *result("uint16")], {}),
     "quantize by column": Node("QuantizeLinear", [normal(3, 5), scales(5), levels("int8", 5)], {}),
     "dequantize": Node("DequantizeLinear", quantized("int16", 3, 5), {}),
     "dequantize by row": Node("DequantizeLinear", [levels("int32", 3, 5), scales(3)], {"axis": 0}),
 }
 
+LAYERS = {
+    "attention": attention(),
+    "attention by column": attention("uint8", (24,), mask=[5, 3]).having(scale=0.2),
+    "attention without zero points": attention(mask=[4, 5, 1, 0]).but(6, None).but(7, None),
+    "attention with a raw mask": attention(mask=np.tri(2, 5, 2)).having(mask_filter_value=-2.0),
+    "attention with a past": attention()
+    .but(8, normal(2, 2, 2, 3, 4))
+    .having(unidirectional=1)
+    ._replace(outputs="y present"),
+    "embedding": embedding(),
+    "embedding, signed, without a mask": embedding("int8", without=[7]).having(epsilon=0.5),
+    "embedding without segments": embedding(without=[1, 4, 10, 15]),
+}
+
 REFUSED = {
+    "do_rotary=1": attention().having(do_rotary=1),
     "bits=3": n_bits().having(bits=3),
     "power of two": n_bits().having(block_size=24),
     "weight_prepacked=1": n_bits().having(weight_prepacked=1),

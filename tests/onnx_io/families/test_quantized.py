@@ -12,7 +12,7 @@ from tests.onnx_io.families import quantized_nodes as nodes
 from tests.onnx_io.families.quantized_nodes import normal
 from tests.operators.quantized_models import forbid_python_steps, levels, theirs
 
-RECORDS = nodes.BLOCKS | nodes.PRODUCTS | nodes.LEVELS
+RECORDS = nodes.BLOCKS | nodes.PRODUCTS | nodes.LEVELS | nodes.LAYERS
 
 
 def assert_agrees(got, want):
