@@ -1,16 +1,17 @@
 """ONNX Runtime's quantized operators, with ONNX Runtime as the oracle."""
 
-import tracemalloc
-
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import serrano_py as sr
 from serrano_py.training import SGD
+from tests.backends.cpu.test_narrow_matmul import kept_bytes
 from tests.onnx_io.families import quantized_nodes as nodes
 from tests.onnx_io.families.quantized_nodes import normal
-from tests.operators.quantized_models import forbid_python_steps, levels, theirs
+from tests.operators import quantized_models
+from tests.operators.quantized_models import forbid_python_steps, levels, scales, theirs
 
 RECORDS = nodes.BLOCKS | nodes.PRODUCTS | nodes.LEVELS | nodes.LAYERS
 
@@ -90,13 +91,57 @@ def test_a_bias_trains_beside_a_narrow_weight():
     assert_agrees(model.run(node.feeds)["y"], before["y"] - upstream.sum((0, 1)))
 
 
-def test_a_lookup_decodes_only_its_rows():
-    node = nodes.gather(shape=(4096, 256))
-    sr.load(node.proto()).run(node.feeds)  # so that nothing is compiled below
-    tracemalloc.start()
-    try:
-        sr.load(node.proto()).run(node.feeds)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 4096 * 256 * 4 * 0.75
+#: Each with the most bits that a plan may keep for an element of the weight.
+LARGE = {
+    "2 bits": (nodes.n_bits(512, 384, bits=2, size=64), 2.6),
+    "8 bits": (nodes.n_bits(512, 384, bits=8, size=64, zero="packed"), 8.8),
+    "a short block": (nodes.n_bits(531, 384, size=32, zero="packed"), 5.5),
+    "one short block": (nodes.n_bits(231, 768, size=256, zero="packed"), 4.8),
+    "float16": (nodes.n_bits(512, 384, size=64, zero="float", dtype="float16"), 5.1),
+    "groups": (nodes.n_bits(531, 384, size=32).but(4, nodes.groups(531, 32)), 5.5),
+    "a code book": (nodes.bnb4(512, 384, 64), 4.6),
+    "blocks across rows": (nodes.bnb4(480, 384, 64), 5.1),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_weight_stays_narrow(name, monkeypatch):
+    node, most_bits = LARGE[name]
+    forbid_python_steps(monkeypatch)
+    model = sr.load(node.proto())
+    assert_agrees(model.run(node.feeds)["y"], *theirs(node.proto(), node.feeds))
+    assert 8 * kept_bytes(model) <= most_bits * node.attributes["K"] * node.attributes["N"]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_dequantized_weight_with_a_short_last_block_stays_narrow(axis, monkeypatch):
+    q, scale = levels("int8", 515, 2304, most=7), scales(9, 2304)
+    feeds, weight = {"x": normal(2, 515)}, q * scale.repeat(64, 0)[:515]
+    q, scale = (each.T if axis else each for each in (q.astype(ml_dtypes.int4), scale))
+    graph = [
+        quantized_models.node("DequantizeLinear", "q s", "w", axis=axis, block_size=64),
+        quantized_models.node("Gemm", "x w", transB=axis),
+    ]
+    forbid_python_steps(monkeypatch)
+    model = sr.load(quantized_models.proto_of(graph, feeds, {"q": q, "s": scale}))
+    assert_agrees(model.run(feeds)["y"], feeds["x"] @ weight)
+    assert 8 * kept_bytes(model) <= 5.1 * weight.size
+
+
+@pytest.mark.parametrize(("dtype", "most_bits"), [("uint8", 6.1), ("int4", 10.1)])
+def test_a_table_is_never_decoded_whole(dtype, most_bits, monkeypatch):
+    """NumPy holds an int4 in a byte, which the plan reads where it lies."""
+    node = nodes.gather(dtype, (2048, 256))
+    forbid_python_steps(monkeypatch)
+    model = sr.load(node.proto())
+    assert_agrees(model.run(node.feeds)["y"], *theirs(node.proto(), node.feeds))
+    assert 8 * kept_bytes(model) <= most_bits * 2048 * 256
+
+
+def test_the_gradient_of_a_lookup_reaches_its_scales():
+    node = nodes.gather(zero=True)
+    steps = theirs(node.but(2, np.ones((9, 3), "float32")).proto(), node.feeds)[0]
+    expected = np.zeros((9, 3), "float32")
+    np.add.at(expected, node.inputs[1], steps.reshape(2, 3, 3, 16).sum(-1))
+    _, grads = sr.load(node.proto()).grad(node.feeds, of="y", wrt=["x2"])
+    assert_agrees(grads["x2"], expected)
