@@ -59,6 +59,7 @@ for symbol in (
     assert_type(F.cond(x.sum() > 0, lambda: (x, x), lambda: (x, -x))[0], sr.Symbol),
     assert_type(ReLUOperator()(x), sr.Symbol),
     x / x.shape[0] ** 0.5,
+    assert_type(x.max(0).clip(0, 1).std(ddof=1).flatten().dot([1.0]), sr.Symbol),
     assert_type((2 * x).reshape(x.shape[0] * 2, -1).mean(0).T[1:] ** 2, sr.Symbol),
     assert_type((x @ a.T).sum(axis=(0, 1), keepdims=True).astype("int32"), sr.Symbol),
 ):

@@ -219,8 +219,6 @@ class Symbol(Traced["Symbol"]):
     def item(self) -> NoReturn:
         raise InputError(f"The symbol {self.name!r} has no values yet: call eval, or run a Model.")
 
-    tolist = item
-
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise InputError(
             f"The symbol {self.name!r} cannot be assigned to. Make a new one: np.where(mask, value,"

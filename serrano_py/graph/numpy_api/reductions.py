@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from serrano_py.core.annotations import Integers
 from serrano_py.core.dtypes import BOOL, INT64, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.graph.numpy_api import operands
@@ -56,7 +57,7 @@ def _as_type_of(x: Symbol, initial: Operand) -> Symbol:
     return lift(x.graph, initial).astype(x.dtype)
 
 
-def counted(x: Symbol, axis: Axes, keepdims: bool, mask: Operand) -> Length:
+def counted(x: Symbol, axis: Any, keepdims: bool, mask: Operand) -> Length:
     """How many elements each result of a reduction takes in."""
     if mask is True:
         return count(x, axis)
@@ -66,7 +67,7 @@ def counted(x: Symbol, axis: Axes, keepdims: bool, mask: Operand) -> Length:
 @implements(np.sum)
 def sum(
     a: Symbol,
-    axis: Any = None,
+    axis: Integers[Symbol] | None = None,
     dtype: Any = None,
     out: None = None,
     keepdims: bool = False,
@@ -81,7 +82,7 @@ def sum(
 @implements(np.prod)
 def prod(
     a: Symbol,
-    axis: Any = None,
+    axis: Integers[Symbol] | None = None,
     dtype: Any = None,
     out: None = None,
     keepdims: bool = False,
@@ -96,7 +97,7 @@ def prod(
 @implements(np.mean)
 def mean(
     a: Symbol,
-    axis: Any = None,
+    axis: Integers[Symbol] | None = None,
     dtype: Any = None,
     out: None = None,
     keepdims: bool = False,
@@ -110,29 +111,39 @@ def mean(
     return cast(total / counted(widen(a), axis, keepdims, where), a.dtype)
 
 
-def _extreme(kind: type[reductions.Extreme], pick: Callable[..., Any]) -> Callable[..., Symbol]:
-    def extreme(
-        a: Symbol,
-        axis: Any = None,
-        out: None = None,
-        keepdims: bool = False,
-        initial: Operand = None,
-        where: Operand = True,
-    ) -> Symbol:
-        if initial is None:
-            if where is not True:
-                raise InputError("where= needs initial=, for the results that it leaves empty.")
-            return kind(axis, keepdims)(a)
-        start = _as_type_of(a, initial)
-        chosen = a if where is True else operands.where(where, a, start)
-        y: Symbol = pick(kind(axis, keepdims)(chosen), start)
-        return y
-
-    return extreme
+def _extreme(
+    op: reductions.Extreme, pick: Callable[..., Symbol], a: Symbol, initial: Operand, mask: Operand
+) -> Symbol:
+    if initial is None:
+        if mask is not True:
+            raise InputError("where= needs initial=, for the results that it leaves empty.")
+        return op(a)
+    start = _as_type_of(a, initial)
+    return pick(op(a if mask is True else operands.where(mask, a, start)), start)
 
 
-max = implements(np.max, np.amax)(_extreme(reductions.ReduceMaxOperator, larger))
-min = implements(np.min, np.amin)(_extreme(reductions.ReduceMinOperator, smaller))
+@implements(np.max, np.amax)
+def max(
+    a: Symbol,
+    axis: Integers[Symbol] | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Operand = None,
+    where: Operand = True,
+) -> Symbol:
+    return _extreme(reductions.ReduceMaxOperator(axis, keepdims), larger, a, initial, where)
+
+
+@implements(np.min, np.amin)
+def min(
+    a: Symbol,
+    axis: Integers[Symbol] | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Operand = None,
+    where: Operand = True,
+) -> Symbol:
+    return _extreme(reductions.ReduceMinOperator(axis, keepdims), smaller, a, initial, where)
 
 
 @implements(np.ptp)

@@ -26,7 +26,7 @@ def table():
     for original, ours in TABLE.items():
         rows[ours.__module__.rpartition(".")[2]].append(_entry(original, ours))
     shared = {name for name in set(dir(np.ndarray)) & set(dir(sr.Symbol)) if name[0] != "_"}
-    rows["members"] = [f"`{name}`" for name in shared - {"item", "sort", "tolist"}]
+    rows["members"] = [f"`{name}`" for name in shared - {"item", "sort"}]
     order = ["ufuncs", *sorted(rows.keys() - {"ufuncs", "members"}), "members"]
     lines = [f"| {family} | {', '.join(sorted(rows[family]))} |" for family in order]
     return "\n".join(["| Family | Names |", "| --- | --- |", *lines, ""])
