@@ -14,14 +14,16 @@ from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.text import printable
 from serrano_py.graph.graph import Graph
 from serrano_py.models.requests import Request, program_for
-from serrano_py.onnx_io.files import opened
+from serrano_py.onnx_io.files import dtype_of, opened
 from serrano_py.onnx_io.nodes import name_of, nested_nodes
+from serrano_py.onnx_io.notes import header_of, metadata_in
 from serrano_py.onnx_io.reader import read
 from serrano_py.onnx_io.support import opset_of, unsupported
 from serrano_py.onnx_io.types import type_of
 from serrano_py.plan.steps import PythonLaunch, Step
 
 _LARGEST = 5
+_LONGEST_TEXT = 72
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +31,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def inspect(options: argparse.Namespace) -> None:
-    """Show a model's inputs, outputs, parameters and operators, and what its plan fuses."""
+    """Show a model's inputs, outputs, metadata, operators and weights, and what is fused."""
     # From the file's own words, since a model that cannot be loaded has no graph.
     with opened(options.model) as file:
         model = file.proto
@@ -40,11 +42,15 @@ def inspect(options: argparse.Namespace) -> None:
     stored = {tensor.name for tensor in model.graph.initializer}
     print_table("Inputs", [_declared(x) for x in model.graph.input if x.name not in stored])
     print_table("Outputs", map(_declared, model.graph.output))
+    if metadata := metadata_in(header_of(model)):
+        print_table("Metadata", [(k, _shortened(v, options.all)) for k, v in metadata.items()])
     _print_operators(model.graph.node, missing)
+    _print_types(model.graph.initializer)
     if missing:
         rows = [(t.name, shape_text(t.dims), math.prod(t.dims)) for t in model.graph.initializer]
         _print_largest("Initializers", rows, options.all)
         print_heading(f"No plan, because these are unsupported: {', '.join(missing)}")
+        print("  sr.load takes your own, as operators=.")
         return
     graph = read(options.model)
     _print_parameters(graph, options.all)
@@ -66,6 +72,25 @@ def _print_operators(nodes: Iterable[onnx.NodeProto], missing: Collection[str]) 
         f"Operators: {counted(counts.total(), 'node')} of {counted(len(counts), 'kind')}",
         [(kind, count, "unsupported" * (kind in missing)) for kind, count in counts.most_common()],
     )
+
+
+def _shortened(text: str, in_full: bool) -> str:
+    return text if in_full or len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
+
+
+def _print_types(tensors: Iterable[onnx.TensorProto]) -> None:
+    """By the file's types, in which 4-bit weights may be packed two to a uint8."""
+    counts, numbers = Counter[str](), Counter[str]()
+    for tensor in tensors:
+        try:
+            name = dtype_of(tensor.data_type, tensor.name).name
+        except ModelError:
+            name = "unsupported"
+        counts[name] += 1
+        numbers[name] += math.prod(tensor.dims)
+    if counts:
+        rows = [(name, counts[name], total) for name, total in numbers.most_common()]
+        print_table("Weights", [("type", "tensors", "numbers"), *rows])
 
 
 def _print_parameters(graph: Graph, in_full: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 
 import anyio
 import anyio.to_thread
@@ -12,6 +13,7 @@ from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.modes import ComputationMode
 from serrano_py.models.model import Model, adopting
+from serrano_py.onnx_io.custom import OperatorFactory
 from serrano_py.onnx_io.files import Source
 from serrano_py.onnx_io.reader import read
 from serrano_py.serving.scheduler import Scheduler
@@ -20,21 +22,28 @@ from serrano_py.serving.scheduler import Scheduler
 def load(
     source: Source,
     *,
+    operators: Mapping[str, OperatorFactory] | None = None,
     scheduler: Scheduler | None = None,
     mode: ComputationMode = ComputationMode.AUTO,
     optimize: bool = True,
     fast_math: bool = False,
     delegate: Delegates = None,
 ) -> Model:
-    """Read and compile an ONNX model from a path, bytes or a `ModelProto`."""
+    """Read and compile an ONNX model from a path, bytes or a `ModelProto`.
+
+    `operators` reads the nodes of a kind, such as "my.domain::Blur" or "Erf", with a function of
+    yours. It takes a node's attributes as keywords, and returns an operator, or any function
+    of symbols.
+    """
     check_mode(mode)
     backend_at(place_for(mode))  # a missing device is reported before a long read
-    return adopting(read(source), scheduler, mode, optimize, fast_math, delegate)
+    return adopting(read(source, operators), scheduler, mode, optimize, fast_math, delegate)
 
 
 async def load_async(
     source: Source,
     *,
+    operators: Mapping[str, OperatorFactory] | None = None,
     scheduler: Scheduler | None = None,
     mode: ComputationMode = ComputationMode.AUTO,
     optimize: bool = True,
@@ -50,8 +59,8 @@ async def load_async(
             try:
                 if not loading.stopped:
                     return load(
-                        source, scheduler=scheduler, mode=mode, optimize=optimize,
-                        fast_math=fast_math, delegate=delegate,
+                        source, operators=operators, scheduler=scheduler, mode=mode,
+                        optimize=optimize, fast_math=fast_math, delegate=delegate,
                     )  # fmt: skip
             except Stopped:
                 pass

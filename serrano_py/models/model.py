@@ -36,6 +36,7 @@ from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.models.requests import Program, Request, inputs_for, keep_only, program_for
+from serrano_py.onnx_io.notes import metadata_in, with_metadata
 from serrano_py.onnx_io.saving import save
 from serrano_py.plan.segment import DRAW
 from serrano_py.runs.active import ActiveRun
@@ -94,6 +95,8 @@ class Model:
         listeners_of(delegate)  # a bad one is an error now, and not in every run
         check_mode(mode)
         self._mode = mode
+        #: The file's `metadata_props`, which `save` writes as they then are.
+        self.metadata: dict[str, str] = metadata_in(graph.header)
         self._optimize, self._fast_math = bool(optimize), bool(fast_math)
         self._plain_request = Request(place_for(mode), self._optimize, self._fast_math)
         weights = {}
@@ -133,6 +136,7 @@ class Model:
     def graph(self) -> Graph:
         """A copy of the graph, with the current parameters, to inspect or to extend."""
         graph = self._graph.copy()
+        graph.header = with_metadata(graph.header, self.metadata)
         for name, weight in self._parameters.weights.items():
             graph.parameters[name].array = weight.array
         return graph

@@ -19,6 +19,7 @@ from serrano_py.core.operator import Options
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.files import ModelFile
 from serrano_py.onnx_io.nodes import (
     CONTRIB_SCHEMAS,
     CONVERTERS,
@@ -34,6 +35,7 @@ CONTRIB, CONTRIB_VERSION = "com.microsoft", 1
 
 ContribConverter: TypeAlias = Callable[["ContribNode"], Converted]
 _COMPOSERS: dict[str, ContribConverter] = {}
+_NO_FILE = ModelFile(onnx.ModelProto(), None, None)
 
 _Kind, _Option = OpSchema.AttrType, OpSchema.FormalParameterOption
 _WITHOUT_DEFAULT: dict[Any, tuple[Any, bool]] = {
@@ -163,10 +165,11 @@ def _spread(items: Sequence[Any], present: Sequence[bool], gap: Any) -> list[Any
 
 
 class ContribNode(OnnxNode):
-    """A `ContribOperator` as its converter sees it. It belongs to no file and no scope."""
+    """A `ContribOperator` as its converter sees it. It belongs to no scope."""
 
     def __init__(self, op: ContribOperator, inputs: Sequence[Symbol]) -> None:
         self.graph, self.opset, self.name = inputs[0].graph, OPSET, ""
+        self.file = _NO_FILE
         #: A number or a size in a plan, and a symbol before that.
         self.size = op.size.reshape(()) if isinstance(op.size, Symbol) else op.size
         proto = op.proto(["x"] * len(inputs), ["y"] * sum(op.wanted))

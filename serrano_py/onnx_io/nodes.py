@@ -18,7 +18,7 @@ from serrano_py.core.dtypes import DType
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.graph.symbol import Role, Symbol
-from serrano_py.onnx_io.files import dtype_of
+from serrano_py.onnx_io.files import ModelFile, dtype_of
 from serrano_py.operators.creation import FillOperator
 
 if TYPE_CHECKING:
@@ -187,9 +187,9 @@ class OnnxNode:
         attribute = self._attributes.get(name, declared.default_value)
         if name in self._attributes and attribute.type != declared.type.value:
             raise ModelError(f"its attribute {name!r} must be of the type {declared.type.name}.")
-        return (
-            self._plain(onnx.helper.get_attribute_value(attribute)) if attribute.type else default
-        )
+        if not attribute.type:
+            return default
+        return plain_attribute(self.file, onnx.helper.get_attribute_value(attribute))
 
     def setting(self, name: str, default: Any = None) -> Any:
         """What is an attribute in some opsets and an input in others: numbers, or a symbol."""
@@ -226,12 +226,14 @@ class OnnxNode:
         results = self.graph.apply(op, inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _plain(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(self._plain, value))
-        if isinstance(value, onnx.TensorProto):
-            return self.file.array(value)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+def plain_attribute(file: ModelFile, value: Any) -> Any:
+    """An attribute's value with tuples for lists, arrays for tensors and text for bytes."""
+    if isinstance(value, list):
+        return tuple(plain_attribute(file, item) for item in value)
+    if isinstance(value, onnx.TensorProto):
+        return file.array(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 @functools.cache

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import onnx
 
-from serrano_py.core.errors import ModelError
+from serrano_py.core.errors import InputError, ModelError
 
 #: Raise it when a file can hold something that an older release would misread.
 FORMAT_VERSION = 1
-_VERSION_KEY, _NOTES_KEY = "serrano_py.format_version", "serrano_py.model"
+_OUR_KEYS = _VERSION_KEY, _NOTES_KEY = "serrano_py.format_version", "serrano_py.model"
 
 
 @dataclass
@@ -44,18 +45,38 @@ def header_of(model: onnx.ModelProto) -> bytes:
     """The author's part, serialized, which a save merges into the file that it writes."""
     header = _copied(model, "doc_string", "domain", "model_version")
     header.graph.CopyFrom(_copied(model.graph, "name", "doc_string", "metadata_props"))
-    ours = (_VERSION_KEY, _NOTES_KEY)
-    header.metadata_props.extend(entry for entry in model.metadata_props if entry.key not in ours)
+    header.metadata_props.extend(e for e in model.metadata_props if e.key not in _OUR_KEYS)
     content: bytes = header.SerializeToString()
     return content
+
+
+def metadata_in(header: bytes) -> dict[str, str]:
+    entries = onnx.ModelProto.FromString(header).metadata_props
+    return {_text(entry.key): _text(entry.value) for entry in entries}
+
+
+def with_metadata(header: bytes, metadata: Mapping[str, str]) -> bytes:
+    if metadata == metadata_in(header):  # which keeps even what is not UTF-8
+        return header
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)) or key in _OUR_KEYS:
+            raise InputError(
+                f"The metadata is text of your own, and cannot map {key!r} to {value!r}."
+            )
+    model = onnx.ModelProto.FromString(header)
+    onnx.helper.set_model_props(model, dict(metadata))
+    content: bytes = model.SerializeToString()
+    return content
+
+
+def _text(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _copied(message: Any, *names: str) -> Any:
     """A message with only these fields. Text that is not UTF-8 cannot be set, and is mended."""
     fields = {each.name: value for each, value in message.ListFields() if each.name in names}
-    return type(message)(
-        **{k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in fields.items()}
-    )
+    return type(message)(**{name: _text(value) for name, value in fields.items()})
 
 
 def notes_of(model: onnx.ModelProto) -> Notes | None:

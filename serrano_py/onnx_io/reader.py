@@ -11,6 +11,7 @@ from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.inference import spec_of
 from serrano_py.graph.graph import Graph
+from serrano_py.onnx_io.custom import Factories, OperatorFactory, factories_of
 from serrano_py.onnx_io.files import ModelFile, Source, opened
 from serrano_py.onnx_io.main_scope import MainScope
 from serrano_py.onnx_io.nodes import CONVERTERS, id_of, nested_nodes
@@ -22,47 +23,53 @@ from serrano_py.onnx_io.types import default_spec, input_spec
 _FIRST_IR_WITH_DEFAULTS = 4
 
 
-def read(source: Source) -> Graph:
+def read(source: Source, operators: Mapping[str, OperatorFactory] | None = None) -> Graph:
+    factories = factories_of(operators)
     with opened(source) as file:
         try:
-            return _read_as_openly_as_possible(file)
+            return _read_as_openly_as_possible(file, factories)
         except InputError as error:
             raise ModelError(str(error)) from None
 
 
-def _read_as_openly_as_possible(file: ModelFile) -> Graph:
+def _read_as_openly_as_possible(file: ModelFile, factories: Factories) -> Graph:
     """Every value needs a rank. If one depends on a default, the defaults cannot be fed."""
     main = file.proto.graph
     inputs = {value.name: value for value in main.input}
     defaults = {t.name: inputs[t.name] for t in main.initializer if t.name in inputs}
     if defaults and file.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
         with contextlib.suppress(InputError, ModelError):
-            return _read_for_either_rank(file, defaults)
-    return _read_for_either_rank(file, {})
+            return _read_for_either_rank(file, factories, defaults)
+    return _read_for_either_rank(file, factories, {})
 
 
-def _read_for_either_rank(file: ModelFile, defaults: Mapping[str, onnx.ValueInfoProto]) -> Graph:
+def _read_for_either_rank(
+    file: ModelFile, factories: Factories, defaults: Mapping[str, onnx.ValueInfoProto]
+) -> Graph:
     """What follows a choice between ranks may fit only the second."""
     try:
-        return _read(file, defaults, expects_then=True)
+        return _read(file, factories, defaults, expects_then=True)
     except (InputError, ModelError):
         if any(node.op_type == "If" for node in nested_nodes(file.proto.graph.node)):
             with contextlib.suppress(InputError, ModelError):
-                return _read(file, defaults, expects_then=False)
+                return _read(file, factories, defaults, expects_then=False)
         raise
 
 
 def _read(
-    file: ModelFile, defaults: Mapping[str, onnx.ValueInfoProto], expects_then: bool
+    file: ModelFile,
+    factories: Factories,
+    defaults: Mapping[str, onnx.ValueInfoProto],
+    expects_then: bool,
 ) -> Graph:
     model, proto = file.proto, file.proto.graph
     if not model.HasField("graph"):
         raise ModelError("it has no graph: it is empty, truncated or not an ONNX model.")
     opset, notes = opset_of(model.opset_import), notes_of(model)
-    refuse_unsupported(model, opset)
+    refuse_unsupported(model, opset, factories)
     graph = _empty_graph(notes)
     graph.header = header_of(model)
-    scope = MainScope(file, graph, opset, expects_then)
+    scope = MainScope(file, graph, opset, expects_then, factories)
     _add_initializers(scope, notes, defaults)
     for value in proto.input:
         if value.name not in scope.values:
@@ -101,7 +108,7 @@ def _add_initializers(
     proto, graph = scope.file.proto.graph, scope.graph
     if proto.sparse_initializer:
         raise ModelError("sparse initializers are not supported.")
-    settings, frozen = _special_values(proto.node)
+    settings, frozen = _special_values(proto.node, scope.factories)
     for index, tensor in enumerate(proto.initializer):
         name, array = tensor.name, scope.file.initializer(index)
         spec = default_spec(defaults[name], array) if name in defaults else spec_of(array)
@@ -121,11 +128,13 @@ def _add_initializers(
         scope.define(name, symbol)
 
 
-def _special_values(nodes: Iterable[onnx.NodeProto]) -> tuple[set[str], set[str]]:
+def _special_values(
+    nodes: Iterable[onnx.NodeProto], factories: Factories
+) -> tuple[set[str], set[str]]:
     """The values that are read only as settings or scales, and those that must not be trained."""
     as_setting, as_data, frozen = set[str](), set[str](), set[str]()
     for node in nested_nodes(nodes):
-        converter = CONVERTERS.get(id_of(node))
+        converter = None if id_of(node) in factories else CONVERTERS.get(id_of(node))
         for index, name in enumerate(node.input):
             (as_setting if converter and index in converter.constant_inputs else as_data).add(name)
             if converter and index in converter.frozen_inputs:

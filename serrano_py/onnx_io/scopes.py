@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import graphlib
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.custom import Factories, custom_results
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, described
 from serrano_py.onnx_io.files import ModelFile
 from serrano_py.onnx_io.nodes import CONVERTERS, OnnxNode, id_of, nested_nodes, subgraphs
@@ -37,9 +39,12 @@ class Scope:
         opset: int,
         values: Mapping[str, Symbol | None] | None = None,
         expects_then: bool = True,
+        factories: Factories | None = None,
     ) -> None:
         self.file, self.graph, self.opset = file, graph, opset
         self.values: ChainMap[str, Symbol | None] = ChainMap(dict(values or {}))
+        #: The user's, for the file's own nodes: not for those of a body in a schema.
+        self.factories = factories or {}
         #: Which branch of a choice between ranks is taken to be the likelier.
         self.expects_then = expects_then
         #: Whether such a choice may be left to each plan, with the whole node that it is in.
@@ -103,6 +108,8 @@ class Scope:
             None if not name or self.values.get(name, ...) is None else self.value(name)
             for name in proto.input
         ]
+        if (factory := self.factories.get(id_of(proto))) is not None:
+            return custom_results(self, proto, inputs, factory)
         if proto.domain == DOMAIN:
             present = [self.value(name) for name in proto.input]
             return self.graph.add(self.our_operator(proto), present, proto.name or None)
@@ -155,7 +162,9 @@ class Scope:
         defaults = {
             name: a.default_value for name, a in schema.attributes.items() if a.default_value.type
         }
-        return self._call(function, node.proto, inputs, defaults, version)
+        standard = copy.copy(self)
+        standard.factories = {}
+        return standard._call(function, node.proto, inputs, defaults, version)
 
     def _call(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import onnx
 
@@ -54,19 +54,25 @@ def is_supported(op_id: OpId, opset: int) -> bool:
     return op_id in CONVERTERS or bool(has_body)
 
 
-def refuse_unsupported(model: onnx.ModelProto, opset: int) -> None:
+def refuse_unsupported(model: onnx.ModelProto, opset: int, provided: Container[OpId]) -> None:
     """One error that names every operator which is not supported; or one for a limit."""
-    unknown = unsupported(model, opset)
+    unknown = unsupported(model, opset, provided)
     if unknown:
         names = ", ".join(map(repr, unknown))
         age = f" (the oldest that is fully supported is {OLDEST_OPSET})" * (opset < OLDEST_OPSET)
-        raise ModelError(f"these operators of opset {opset}{age} are not supported: {names}.")
+        key = "::".join(str(part) for part in next(iter(unknown.values())) if part)
+        raise ModelError(
+            f"these operators of opset {opset}{age} are not supported: {names}."
+            f" To supply your own, pass load operators={{{key!r}: ...}}."
+        )
 
 
-def unsupported(model: onnx.ModelProto, opset: int) -> list[str]:
+def unsupported(
+    model: onnx.ModelProto, opset: int, provided: Container[OpId] = ()
+) -> dict[str, OpId]:
     """It measures each function once, so a model that would expand beyond bounds fails at once."""
     local = {(f.domain, f.name, f.overload): f for f in model.functions}
-    unknown: set[str] = set()
+    unknown: dict[str, OpId] = {}
     sizes: dict[tuple[str, str, str], int] = {}
 
     def measure(nodes: Iterable[onnx.NodeProto], version: int, depth: int) -> int:
@@ -74,7 +80,7 @@ def unsupported(model: onnx.ModelProto, opset: int) -> list[str]:
         total = 0
         for node in nested_nodes(nodes):
             key = node.domain, node.op_type, node.overload
-            if node.domain == DOMAIN:
+            if node.domain == DOMAIN or id_of(node) in provided:
                 pass
             elif (function := local.get(key)) is not None:
                 if key not in sizes:
@@ -83,12 +89,12 @@ def unsupported(model: onnx.ModelProto, opset: int) -> list[str]:
                     )
                 total += sizes[key]
             elif not is_supported(id_of(node), version):
-                unknown.add(name_of(node))
+                unknown[name_of(node)] = id_of(node)
             check_size(total := total + 1)
         return total
 
     measure(model.graph.node, opset, 0)
-    return sorted(unknown)
+    return dict(sorted(unknown.items()))
 
 
 def check_nesting(depth: int) -> None:

@@ -83,6 +83,16 @@ def test_inspect_lists_unsupported_operators_even_inside_functions(serrano):
     } <= set(lines)
 
 
+def test_inspect_shows_the_metadata_and_the_types_of_the_weights(serrano):
+    model = onnx.load("model.onnx")
+    onnx.helper.set_model_props(model, {"labels": "cat\n" + "dog" * 40})
+    model.graph.initializer.add(name="n", data_type=onnx.TensorProto.INT4, dims=[3], raw_data=b"ab")
+    onnx.save(model, "model.onnx")
+    lines = serrano("inspect model.onnx")[1]
+    assert {f"labels cat\\n{'dog' * 22}do...", "float32 2 10", "int4 1 3"} <= set(lines)
+    assert f"labels cat\\n{'dog' * 40}" in serrano("inspect model.onnx --all")[1]
+
+
 def test_inspect_says_what_waits_for_data(serrano):
     write("g (float[n] x) => (int64[1, m] y) { found = NonZero(x)  y = Neg(found) }")
     _, lines, _ = serrano("inspect model.onnx")
