@@ -130,7 +130,7 @@ class ContribOperator(Composite):
         super().__init__(**options)
         self.op_type, self.attributes, self.given, self.wanted = op_type, attributes, given, wanted
         self.size_input = size_input
-        self.size = None if size is None else settings.integer(size, "size")
+        self.size: Any = None if size is None else settings.integer(size, "size")
 
     @property
     def _operator_kind(self) -> str:
@@ -170,8 +170,8 @@ class ContribNode(OnnxNode):
     def __init__(self, op: ContribOperator, inputs: Sequence[Symbol]) -> None:
         self.graph, self.opset, self.name = inputs[0].graph, OPSET, ""
         self.file = _NO_FILE
-        #: A number or a size in a plan, and a symbol before that.
-        self.size = op.size.reshape(()) if isinstance(op.size, Symbol) else op.size
+        #: A number or a size in a plan, and a symbol before that. None if the input is absent.
+        self.size: Any = op.size.reshape(()) if isinstance(op.size, Symbol) else op.size
         proto = op.proto(["x"] * len(inputs), ["y"] * sum(op.wanted))
         self._check(proto, _spread(inputs, op.given, None))
         self._unread_inputs = {index for index, given in enumerate(op.given) if given}
@@ -200,8 +200,8 @@ def _read(size_input: int | None, node: OnnxNode) -> Converted:
     node.refuse_unread()
     inputs = [node.optional(index) for index in range(len(node.proto.input))]
     size = None
-    if size_input is not None:
-        size, inputs[size_input] = node.input(size_input), None
+    if size_input is not None and (size := node.optional(size_input)) is not None:
+        inputs[size_input] = None
     given, wanted = tuple(x is not None for x in inputs), tuple(map(bool, node.proto.output))
     if not any(given):
         raise ModelError("has no inputs.")
@@ -214,7 +214,7 @@ def _read(size_input: int | None, node: OnnxNode) -> Converted:
 def _write(w: Writer, op: ContribOperator, *inputs: Symbol) -> list[Name]:
     outputs = w.fresh_names(sum(op.wanted))
     node = op.proto([w.name(x) for x in inputs], outputs)
-    if op.size_input is not None:
+    if op.size_input is not None and op.size is not None:
         node.input[op.size_input] = w.name(op.size)
     w.nodes.append(node)
     return outputs

@@ -17,7 +17,7 @@ from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
 from serrano_py.onnx_io.nodes import Converted
 from serrano_py.operators.attention import AttentionOperator
 from serrano_py.operators.composite import widen
-from serrano_py.operators.indexing import GatherOperator, positions
+from serrano_py.operators.indexing import GatherElementsOperator, GatherOperator, positions
 from serrano_py.operators.joining import ConcatOperator, SplitOperator, StackOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.views import BroadcastOperator
@@ -63,13 +63,13 @@ def self_attention(
     if len(widths) != 3:
         raise ModelError(f"qkv_hidden_sizes must be three sizes, not {widths}.")
     q, k, v = (split_heads(x, node["num_heads"]) for x in cut(projected, widths))
-    offset = 0
+    offset, present = 0, None
     if (past := node.optional("past")) is not None:
         check_shape(past.spec, "the past", 2, *k.spec.dims[:2], None, k.spec.dims[3])
         present = ConcatOperator(3)(past, StackOperator()(k, v))
         k, v, offset = present[0], present[1], past.lengths[3]
-    else:
-        present = StackOperator()(k, v) if node.wants(1) else None
+    elif node.wants(1):
+        present = StackOperator()(k, v)
     mask = _additive_mask(node, q, k, offset, node.optional("mask_index"), bias)
     return attended(q, k, v, mask, node["scale"]), present
 
@@ -79,22 +79,47 @@ def self_attention(
     "query key? value? bias? key_padding_mask? attention_bias? past_key? past_value?"
     " past_sequence_length? cache_indirection?",
     "output present_key? present_value? qk?",
+    size_input=8,
     **ATTENTION_ATTRIBUTES,
 )
 def _read_multi_head_attention(node: ContribNode) -> Converted:
     q, k, v = _projections(node)
-    offset = 0
+    offset, present = 0, [k, v]
     if node.optional("past_key") is not None or node.optional("past_value") is not None:
-        k = ConcatOperator(2)(node.input("past_key"), k)
-        v = ConcatOperator(2)(node.input("past_value"), v)
-        offset = node.input("past_key").lengths[2]
+        past_key, past_value = node.input("past_key"), node.input("past_value")
+        offset = past_key.lengths[2] if node.size is None else node.size
+        (k, present[0]), (v, present[1]) = _after(node, past_key, k), _after(node, past_value, v)
     padding, bias = node.optional("key_padding_mask"), node.optional("attention_bias")
     mask = _additive_mask(node, q, k, offset, padding, bias)
     scores = None
     if node.wants(3):
         scores = scores_of(q, k, node["scale"])
         scores = (scores if mask is None else scores + mask).astype(q.dtype)
-    return attended(q, k, v, mask, node["scale"]), k, v, scores
+    return attended(q, k, v, mask, node["scale"]), *present, scores
+
+
+def _after(node: ContribNode, past: Symbol, new: Symbol) -> tuple[Symbol, Symbol]:
+    """The rows to attend to, and the cache with the `new` ones in it."""
+    join = ConcatOperator(2)
+    if node.size is None:
+        return (join(past, new),) * 2
+    # The past is a buffer of a fixed length, of which `size` slots are in use.
+    used, spare = past[:, :, : node.size], past[:, :, node.size + new.lengths[2] :]
+    present = join(used, new, spare).reshape(past.lengths)
+    if (beams := node.optional("cache_indirection")) is not None:
+        used = _of_beams(used, beams, new.lengths[2])
+    return join(used, new), present
+
+
+def _of_beams(past: Symbol, beams: Symbol, count: Any) -> Symbol:
+    """Each slot of each row from the beam that wrote it, in a step of one token."""
+    check_shape(beams.spec, "cache_indirection", None, None, None)
+    (batch, _, slots, _), width = past.lengths, beams.lengths[1]
+    rows = positions(past, 0, 4)
+    chosen = rows // width * width + beams[..., :slots].reshape([batch, 1, slots, 1])
+    sources = WhereOperator()(past.graph.lift(count) == 1, chosen, rows)
+    picked: Symbol = GatherElementsOperator(0)(past, BroadcastOperator(past.lengths)(sources))
+    return picked
 
 
 def _projections(node: ContribNode) -> list[Symbol]:
@@ -121,7 +146,8 @@ def _additive_mask(
     """All that is added to the scores of queries that stand `offset` places after the first key."""
     where, keys, zero = WhereOperator(), positions(k, 2, 3), FLOAT32.type(0)
     hidden, mask = FLOAT32.type(node["mask_filter_value"]), None
-    if padding is not None:
+    # ONNX Runtime takes a mask with one column to hide nothing.
+    if padding is not None and not (padding.ndim == 2 and is_equal(padding.spec.dims[1], 1)):
         mask = where(_unpadded(padding, q, keys), zero, hidden)
     if node["unidirectional"]:
         queries = positions(q, 2, 4)

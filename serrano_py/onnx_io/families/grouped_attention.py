@@ -1,26 +1,23 @@
-"""ONNX Runtime's GroupQueryAttention and RotaryEmbedding, of which its chat models are built.
-
-Each row of a batch has its own number of keys, at the front of a cache that may have room to spare.
-"""
+"""ONNX Runtime's GroupQueryAttention and RotaryEmbedding, of which its chat models are built."""
 
 import math
-from typing import Any
 
-from serrano_py.core.assumptions import fits, is_equal, maximum
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
-from serrano_py.core.sizes import Size
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
-from serrano_py.onnx_io.families import fused_attention
+from serrano_py.onnx_io.families import fused_attention, key_caches
 from serrano_py.onnx_io.families.fused_attention import joined_heads, split_heads
 from serrano_py.onnx_io.nodes import Converted
-from serrano_py.operators.arithmetic import MaxOperator
 from serrano_py.operators.attention import MaskedSoftmaxOperator
 from serrano_py.operators.composite import widen
-from serrano_py.operators.creation import RangeOperator
-from serrano_py.operators.indexing import CheckedIndexOperator, GatherOperator, positions
+from serrano_py.operators.indexing import (
+    CheckedIndexOperator,
+    GatherElementsOperator,
+    GatherOperator,
+    positions,
+)
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.padding import PadOperator
@@ -28,7 +25,7 @@ from serrano_py.operators.transcendental import TanhOperator
 from serrano_py.operators.transformers import RotaryEmbeddingOperator
 from serrano_py.operators.views import BroadcastOperator
 
-_TABLES = "cos_cache", "sin_cache"
+_PASTS, _TABLES = ("past_key", "past_value"), ("cos_cache", "sin_cache")
 _where = WhereOperator()
 
 
@@ -75,7 +72,7 @@ def _angles(node: ContribNode, places: Symbol) -> list[Symbol]:
     " position_ids? attention_bias? head_sink? k_scale? v_scale? q_norm_weight? k_norm_weight?"
     " query_seqlens?",
     "output present_key? present_value? output_qk?",
-    constant_inputs=(7, 8),
+    constant_inputs=(7, 8, 12, 13),
     size_input=6,
     num_heads=int,
     kv_num_heads=int,
@@ -89,27 +86,29 @@ def _angles(node: ContribNode, places: Symbol) -> list[Symbol]:
     qk_output=0,
     qk_norm_epsilon=1e-6,
     sliding_window_cache=0,
+    kv_cache_bit_width=0,
     k_quant_type="NONE",
     v_quant_type="NONE",
 )
 def _read_group_query_attention(node: ContribNode) -> Converted:
-    node.choice("sliding_window_cache", [0])
-    node.choice("k_quant_type", ["NONE"]), node.choice("v_quant_type", ["NONE"])
     node.get("qk_norm_epsilon")  # it means nothing without the norms' weights, which are refused
+    if node.size is None:
+        raise ModelError("lacks its input 'total_sequence_length'.")
     q, k, v = _projections(node)
+    if any(node.optional(name) is not None for name in _PASTS):
+        for name in _PASTS:
+            check_shape(node.input(name).spec, name, *k.spec.dims[:2], None, None)
     starts, ends = _new_rows(node, q)
-    if appends := _only_appends(node, k):
-        starts = _at_the_end(starts, node.input("past_key"))
     places = starts + positions(q, 2, 4)
     q, k = _with_positions(node, q, k, places)
-    if appends:
-        k = ConcatOperator(2)(node.input("past_key"), k)
-        v = ConcatOperator(2)(node.input("past_value"), v)
-    else:
-        k, v = _written(node, "past_key", k, starts), _written(node, "past_value", v, starts)
-    mask = _mask(node, positions(k, 2, 3), places, ends)
-    y, scores = _attend(node, q, k, v, mask)
-    return y, k, v, scores
+    # A layer that shares another's cache brings no keys, and its queries' keys are there already.
+    starts = _where(q.graph.lift(k.lengths[2]) == 0, ends, starts)
+    if key_caches.only_appends(node, k):
+        ends = key_caches.without_padding(ends, node.input("past_key"), starts)
+    keys = key_caches.cached(node, "key", k, starts, ends)
+    values = key_caches.cached(node, "value", v, starts, ends)
+    y, scores = _attend(node, q, keys.rows, values.rows, _mask(node, keys.places, places, ends))
+    return y, keys.present, values.present, None if node["sliding_window_cache"] else scores
 
 
 def _projections(node: ContribNode) -> list[Symbol]:
@@ -125,28 +124,13 @@ def _projections(node: ContribNode) -> list[Symbol]:
 def _new_rows(node: ContribNode, q: Symbol) -> tuple[Symbol, Symbol]:
     """Where each row's new keys start in the cache, and where those that are no padding end."""
     batch, _, length, _ = q.lengths
-    ends = node.input("seqlens_k").astype(INT64).reshape([batch, 1, 1, 1]) + 1
+    last = node.input("seqlens_k").astype(INT64).reshape([batch, 1, 1, 1])
+    # A negative one must not count from the end.
+    ends = CheckedIndexOperator()(_where(last < 0, last - node.size, last), node.size) + 1
     if (counts := node.optional("query_seqlens")) is not None:
         return ends - counts.reshape([batch, 1, 1, 1]), ends
     is_first_prompt = q.graph.lift(node.size - length) == 0
     return _where(is_first_prompt, 0, ends - length), ends
-
-
-def _only_appends(node: ContribNode, k: Symbol) -> bool:
-    """Whether a plan's sizes are those of one sequence, whose cache grows by just the new keys."""
-    past = node.optional("past_key")
-    if past is None or past.ndim != 4 or not isinstance(node.size, Size):
-        return False
-    wanted = [(k.spec.dims[0], 1), (node.size, past.spec.dims[2] + k.spec.dims[2])]
-    # Before any feed is seen, `fits` takes them to be so.
-    return node.optional("query_seqlens") is None and all(
-        fits(a, b) and is_equal(a, b) for a, b in wanted
-    )
-
-
-def _at_the_end(starts: Symbol, past: Symbol) -> Symbol:
-    """`starts`, once a run has checked that no padding lies between the past and the new keys."""
-    return starts + CheckedIndexOperator()(abs(past.lengths[2] - starts), 1)
 
 
 def _with_positions(node: ContribNode, q: Symbol, k: Symbol, places: Symbol) -> list[Symbol]:
@@ -160,31 +144,7 @@ def _with_positions(node: ContribNode, q: Symbol, k: Symbol, places: Symbol) -> 
         # Of a first prompt's positions, ONNX Runtime reads only the very first.
         is_first_prompt = q.graph.lift(node.size - q.lengths[2]) == 0
         places = _where(is_first_prompt, given[:1, :1] + places, given[:, : q.lengths[2]])
-    angles = _angles(node, places)
-    return [rotate(x, *angles) for x in (q, k)]
-
-
-def _written(node: ContribNode, name: str, new: Symbol, starts: Symbol) -> Symbol:
-    """A cache of the past before `starts`, then the `new` rows, then zeros."""
-    batch, heads, count, features = new.lengths
-    rows, held = new, 0
-    if (past := node.optional(name)) is not None:
-        rows, held = ConcatOperator(2)(past, new), past.lengths[2]
-    slots = node.graph.apply(RangeOperator(_longer(node.size, past), dtype=INT64), [])[0]
-    ahead = slots - starts[..., 0]
-    is_used = ahead < count
-    sources = _where(ahead < 0, slots, _where(is_used, held + ahead, 0))
-    lines = positions(new, 0, 3) * heads + positions(new, 1, 3)
-    flat = rows.reshape([batch * heads * (held + count), features])
-    return _where(is_used[..., None], GatherOperator()(flat, lines * (held + count) + sources), 0)
-
-
-def _longer(total: Any, past: Symbol | None) -> Any:
-    if past is None:
-        return total
-    if isinstance(total, Symbol):
-        return MaxOperator()(total.astype(INT64), past.lengths[2])
-    return maximum(total, past.spec.dims[2])
+    return [rotate(x, *_angles(node, places[:, : x.lengths[2]])) for x in (q, k)]
 
 
 def _mask(node: ContribNode, keys: Symbol, places: Symbol, ends: Symbol) -> Symbol:
@@ -199,8 +159,13 @@ def _mask(node: ContribNode, keys: Symbol, places: Symbol, ends: Symbol) -> Symb
         return visible
     check_shape(bias.spec, "attention_bias", None, None, places.spec.dims[2], None)
     # It has no columns for the room that a cache has to spare.
-    bias = GatherOperator(3)(widen(bias), _where(keys < bias.lengths[3], keys, 0))
-    return _where(visible, bias, -math.inf)
+    columns = _where(keys < bias.lengths[3], keys, 0)
+    if keys.ndim == 1:
+        return _where(visible, GatherOperator(3)(widen(bias), columns), -math.inf)
+    spread = BroadcastOperator((keys.lengths[0], *bias.lengths[1:3], 1))
+    return _where(
+        visible, GatherElementsOperator(3)(spread(widen(bias)), spread(columns)), -math.inf
+    )
 
 
 def _attend(

@@ -58,7 +58,8 @@ class Fused:
 
     @property
     def feeds_a_size(self):
-        return self.op_type == "GroupQueryAttention" and "x6" in self.feeds
+        place = {"GroupQueryAttention": "x6", "MultiHeadAttention": "x8"}.get(self.op_type)
+        return place in self.feeds
 
     def __str__(self):
         return self.op_type
@@ -82,7 +83,7 @@ def grouped(lengths, new, held, *, total=None, packed=False, turned=0, **more):
     batch, total = len(lengths), LengthOf(max(lengths)) if total is None else total
     given = [real(batch, new, 64), real(batch, new, 32), real(batch, new, 32)]
     given = [np.concatenate(given, -1), None, None] if packed else given
-    given += [None if held is None else real(batch, 2, held, 16) for _ in "kv"]
+    given += [_past(batch, held, more.get("kv_cache_bit_width")) for _ in "kv"]
     given += [ints(*lengths) - 1, total]
     given += [weight(12, turned // 2) if turned else None for _ in "cs"]
     given += [more.pop(name, None) for name in _LAST_GROUPED_INPUTS]
@@ -105,6 +106,21 @@ _LAST_GROUPED_INPUTS = [
     "k_norm",
     "counts",
 ]
+
+
+def _past(batch, held, bits):
+    if held is None or not bits:
+        return None if held is None else real(batch, 2, held, 16)
+    return (
+        (real(batch, 2, held, 2 * bits) * 40).astype(int).astype("int8" if bits == 8 else "uint8")
+    )
+
+
+def quantized(*sizes, bits, kind, **more):
+    shape = [1] if kind == "PER_TENSOR" else [1, 2, 1, 16]
+    scales = {f"{x}_scale": Fixed((1 + abs(real(*shape))) / 2**bits * 2) for x in "kv"}
+    kinds = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+    return grouped(*sizes, **scales, **kinds, **more)
 
 
 def embedding(segments=True, mask=None, places=None, **attributes):
@@ -138,6 +154,7 @@ def conv(activation, *numbers, more=(), **attributes):
 
 X, LOWEST = real(2, 3, 8), float(np.finfo("float32").min)
 PADDED, LEFT_PADDED = ints([1, 1, 1], [1, 1, 0]), ints([0, 0, 1, 1, 1], [0, 0, 0, 1, 1])
+ROOMY = real(2, 2, 2, 8, 4)
 SKIP, RMS_SKIP = "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"
 
 CASES = [
@@ -180,6 +197,7 @@ CASES = [
     attention(LEFT_PADDED, real(2, 2, 2, 2, 4), unidirectional=1, mask_filter_value=LOWEST),
     attention(None, real(2, 2, 2, 0, 4), unidirectional=1),
     attention(PADDED, None, real(1, 2, 3, 3), unidirectional=1),
+    attention(ints([0], [1]), mask_filter_value=LOWEST),
     attention(None, None, real(2, 1, 3, 3)),
     multi_head(),
     multi_head(real(24), ints(5, 2), scale=0.2),
@@ -190,6 +208,12 @@ CASES = [
     multi_head(
         real(24), LEFT_PADDED, None, real(2, 2, 2, 4), real(2, 2, 2, 4),
         keys=3, unidirectional=1, outputs="ykvq", mask_filter_value=-4.0,
+    ),
+    multi_head(None, None, None, *ROOMY, ints(2), keys=3, unidirectional=1, outputs="ykv"),
+    multi_head(None, LEFT_PADDED, None, *ROOMY, Fixed(ints(2)), keys=3, outputs="ykv"),
+    Fused(
+        "MultiHeadAttention", *real(3, 4, 1, 8), None, None, None, *real(2, 4, 2, 5, 4), ints(3),
+        (real(2, 2, 5) > 0).astype("int32"), num_heads=2, outputs="ykv",
     ),
     Fused("MultiHeadAttention", X, real(2, 5, 8), real(2, 5, 12), real(28), num_heads=2),
     Fused("MultiHeadAttention", X, real(2, 2, 5, 4), real(2, 2, 5, 4), real(24), num_heads=2),
@@ -221,6 +245,18 @@ CASES = [
     grouped([3, 3], 3, 0, turned=16, places=np.array([[2, 7, 1], [5, 0, 3]])),
     grouped([6], 2, 4, qk_output=1, outputs="ykvq", bias=real(1, 4, 2, 6), softcap=2.0),
     grouped([6], 2, 4, qk_output=2, outputs="ykvq", smooth_softmax=1),
+    grouped([9], 1, 4, sliding_window_cache=1, local_window_size=4, turned=16),
+    grouped([11], 3, 5, sliding_window_cache=1, local_window_size=3, bias=real(1, 4, 3, 11)),
+    grouped([7, 7], 7, 4, sliding_window_cache=1, local_window_size=4),
+    grouped([11, 4], 1, 4, sliding_window_cache=1, local_window_size=4, bias=real(1, 1, 1, 11)),
+    quantized([6], 2, 4, bits=8, kind="PER_TENSOR", turned=16),
+    quantized([5, 2], 1, 7, bits=8, kind="PER_CHANNEL"),
+    quantized([6], 1, 5, bits=4, kind="PER_CHANNEL", packed=True),
+    Fused(
+        "GroupQueryAttention", real(1, 2, 64), *real(2, 1, 0, 32), *real(2, 1, 2, 5, 16),
+        ints(4), LengthOf(5), weight(9, 8), weight(9, 8),
+        outputs="ykv", num_heads=4, kv_num_heads=2, do_rotary=1,
+    ),
     grouped([7, 5], 3, 9, counts=ints(3, 3), turned=16),
     Fused(
         "GroupQueryAttention", real(1, 2, 128), None, None, real(1, 1, 3, 32), real(1, 1, 3, 32),

@@ -1,12 +1,29 @@
 """ONNX Runtime's fused float operators, against ONNX Runtime."""
 
+from collections import Counter
+
 import numpy as np
 import onnx
 import pytest
 
 import serrano_py as sr
-from tests.onnx_io.families.fused_nodes import CASES, real
-from tests.onnx_io.families.reference import numpy_forms
+from serrano_py.models.requests import Request, program_for
+from tests.onnx_io.families.fused_nodes import (
+    CASES,
+    Fused,
+    LengthOf,
+    X,
+    attention,
+    conv,
+    grouped,
+    ints,
+    multi_head,
+    real,
+    rotary,
+)
+from tests.onnx_io.families.reference from collections import Counter
+
+import numpy_forms
 from tests.onnx_io.small_models import onnx_runtime_results
 
 
@@ -54,3 +71,75 @@ def test_gradients_are_the_slopes_of_onnx_runtimes_results(case):
     slope = sum((grads[name] * move).sum() for name, move in moves.items())
     tolerance = 0.01 * (1 + np.linalg.norm(slopes))
     assert slope == pytest.approx((slopes * upstream).sum(), abs=tolerance)
+
+
+@pytest.mark.parametrize("case", {str(case): case for case in CASES[::-1]}.values(), ids=str)
+def test_float16_stays_float16_and_near_float32(case):
+    def halved(x):
+        return x.astype("float16") if x.dtype == "float32" else x
+
+    proto = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for w in proto.graph.initializer:
+        w.CopyFrom(onnx.numpy_helper.from_array(halved(onnx.numpy_helper.to_array(w)), w.name))
+    for value in proto.graph.input:
+        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    y = sr.load(proto).run({name: halved(x) for name, x in case.feeds.items()})["y"]
+    expected = halved(onnx_runtime_results(case.model, case.feeds)[0])
+    np.testing.assert_allclose(y, expected, rtol=0.01, atol=0.01, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        (Fused("Gelu", X, approximate="tanh"), "attribute 'approximate' is not supported"),
+        (Fused("QuickGelu", X, alpha=2), "'alpha' must be of the type FLOAT"),
+        (Fused("Gelu", X, X), "cannot have 2 inputs"),
+        (Fused("BiasGelu", X, None), "lacks its input 'B'"),
+        (Fused("Attention", X, real(8, 24)), "lacks its attribute 'num_heads'"),
+        (Fused("MultiHeadAttention", real(2, 3, 2, 3, 4), num_heads=2), "a packed query"),
+        (Fused("SimplifiedLayerNormalization", X, X, X, domain=""), "takes no bias"),
+        (conv("Swish"), "activation='Swish'"),
+        (conv("Clip", 0.0), "takes 2 parameters, not 1"),
+        (attention(do_rotary=1), "do_rotary=1"),
+        (attention(past_present_share_buffer=1), "past_present_share_buffer=1"),
+        (attention(np.ones((2, 1, 3, 3), "int32")), "a mask of 4 axes"),
+        (multi_head(*[None] * 6, ints([[0]])), "input 'cache_indirection' is not supported"),
+        (rotary(X, [4], 2, scale=2.0), "scale=2.0"),
+        (grouped([6], 1, 5, q_norm=real(16), k_norm=real(16)), "input 'q_norm_weight'"),
+        (grouped([6], 1, 5, causal=0, local_window_size=2), "unless it is causal"),
+        (grouped([6], 1, 5, outputs="ykvq"), "output 'output_qk' is not supported"),
+    ],
+    ids=str,
+)
+def test_what_is_not_supported_is_refused_by_name(case, words):
+    with pytest.raises(sr.ModelError, match=words):
+        sr.load(case.model)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        attention(ints(3, 1, 2)),
+        grouped([13], 1, 12, turned=16),
+        grouped([9, 3], 1, 2, total=LengthOf(3)),
+    ],
+    ids=["a mask of no known form", "a position past the tables", "more keys than the cache has"],
+)
+def test_feeds_that_do_not_fit_are_an_input_error(case):
+    with pytest.raises(sr.InputError, match=case.op_type):
+        sr.load(case.model).run(case.feeds)
+
+
+def test_a_lone_sequence_joins_its_past_by_a_plain_concat():
+    case = grouped([6], 1, 5, packed=True)
+    plan = program_for(sr.load(case.model).graph, Request()).plans.plan(None)
+    assert plan.rest is None
+    kinds = Counter(step.operator._operator_kind for step in plan.steps)
+    assert (kinds["Concat"], kinds["FusedAttention"], kinds["Gather"]) == (2, 1, 0)
+
+
+def test_padding_in_the_past_of_a_lone_sequence_is_an_error():
+    case = grouped([3], 1, 5, total=LengthOf(6))
+    with pytest.raises(sr.InputError, match="GroupQueryAttention"):
+        sr.load(case.model).run(case.feeds)
