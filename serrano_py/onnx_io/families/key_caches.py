@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from serrano_py.core.assumptions import fits, is_equal, maximum
+from serrano_py.core.assumptions import fits, is_equal, is_less, maximum, show
 from serrano_py.core.dtypes import FLOAT32, INT64
 from serrano_py.core.errors import ModelError
 from serrano_py.core.sizes import Size
@@ -89,6 +89,9 @@ def _sliding(
     window, room = node["local_window_size"], past.lengths[2]
     if window < 1:
         raise ModelError("a sliding_window_cache needs a local_window_size above 0.")
+    if is_less(past.spec.dims[2], window):
+        held = show(past.spec.dims[2])
+        raise ModelError(f"a sliding cache of {held} slots cannot hold a window of {window}.")
     stride = room - window + 1
 
     def dropped(length: Symbol) -> Any:

@@ -21,9 +21,7 @@ from tests.onnx_io.families.fused_nodes import (
     real,
     rotary,
 )
-from tests.onnx_io.families.reference from collections import Counter
-
-import numpy_forms
+from tests.onnx_io.families.reference import numpy_forms
 from tests.onnx_io.small_models import onnx_runtime_results
 
 
@@ -122,9 +120,15 @@ def test_what_is_not_supported_is_refused_by_name(case, words):
     [
         attention(ints(3, 1, 2)),
         grouped([13], 1, 12, turned=16),
+        grouped([6], 1, 2, sliding_window_cache=1, local_window_size=3),
         grouped([9, 3], 1, 2, total=LengthOf(3)),
     ],
-    ids=["a mask of no known form", "a position past the tables", "more keys than the cache has"],
+    ids=[
+        "a mask of no known form",
+        "a position past the tables",
+        "a cache below its window",
+        "more keys than the cache has",
+    ],
 )
 def test_feeds_that_do_not_fit_are_an_input_error(case):
     with pytest.raises(sr.InputError, match=case.op_type):
