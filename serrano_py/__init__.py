@@ -23,6 +23,7 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.models.loading import load, load_async
 from serrano_py.models.model import Model
+from serrano_py.models.state import State
 from serrano_py.operators.elementwise import ElementwiseOperator
 from serrano_py.runs.run import Run, StepRecord
 from serrano_py.scalar.expression import Scalar
@@ -49,6 +50,7 @@ __all__ = [
     "Scalar",
     "Scheduler",
     "SerranoError",
+    "State",
     "StepRecord",
     "Symbol",
     "Tensor",

@@ -217,6 +217,9 @@ class Lowering:
         if isinstance(op, ViewOperator) and not as_written:
             self._views[node.outputs[0]] = self._look(op, inputs[0], node.outputs[0].spec.dims)
             return
+        if isinstance(op, Assembly) and node.outputs[0] in self._views:
+            self._append(op, inputs, self._views[node.outputs[0]])
+            return
         outputs = [self._output(op, y) for y in node.outputs]
         self._views.update(zip(node.outputs, outputs, strict=True))
         if as_written:
@@ -254,6 +257,13 @@ class Lowering:
         for x, place in zip(
             inputs, op.places(result.layout, [x.dims for x in inputs]), strict=True
         ):
+            self.copy(x, result.laid_out(place))
+
+    def _append(self, op: Assembly, inputs: list[View], result: View) -> None:
+        """`result` is fed, and has the first input in its place already."""
+        self.adopt([result.buffer])
+        places = op.places(result.layout, [x.dims for x in inputs])
+        for x, place in zip(inputs[1:], places[1:], strict=True):
             self.copy(x, result.laid_out(place))
 
     def _compute(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:

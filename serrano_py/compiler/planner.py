@@ -9,6 +9,7 @@ from dataclasses import replace
 from serrano_py.compiler import memory
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.fusion import fuse
+from serrano_py.compiler.growth import growths_of
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.assumptions import Assumptions, fits
@@ -49,7 +50,13 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
         x: View.whole(Home.LATE if y.dtype == object else Home.FEED, y.spec.dims, y.dtype)
         for x, y in trace.feeds.items()
     }
-    lowering = Lowering(trace, backend, {trace.feeds[x]: view for x, view in feeds.items()})
+    growths = [] if rest or backend.queue else growths_of(segment, trace)
+    for growth in growths:
+        feeds |= {growth.input: growth.past, growth.output: growth.present}
+    places = {
+        trace.feeds[x] if x in trace.feeds else wanted.pop(x): view for x, view in feeds.items()
+    }
+    lowering = Lowering(trace, backend, places)
     lowering.add_nodes(nodes)
     gradient_for: dict[Symbol, list[str]] = defaultdict(list)
     for name, x in trace.options.gradients.items():
@@ -57,7 +64,7 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     results = {x: lowering.result(y, x.name, gradient_for[x]) for x, y in wanted.items()}
     arena = memory.arrange(lowering.steps, lambda dim: assumptions.example(dim) or 0)
     guards = list(assumptions.guards)
-    return Plan(segment, backend, guards, lowering.steps, feeds, results, arena, rest)
+    return Plan(segment, backend, guards, lowering.steps, feeds, results, arena, rest, growths)
 
 
 def _likely_trace(segment: Segment, options: CompileOptions) -> Trace:

@@ -17,6 +17,7 @@ from serrano_py.compiler.operands import (
     turned_first,
 )
 from serrano_py.compiler.quantized import product_of_levels
+from serrano_py.compiler.rows import sliced_first
 from serrano_py.core.dtypes import FLOAT64, is_float, widened
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import product
@@ -31,6 +32,7 @@ from serrano_py.operators.views import (
     BroadcastOperator,
     ReshapeOperator,
     Reshaping,
+    SliceOperator,
     TransposeOperator,
 )
 from serrano_py.scalar.expression import Scalar, argument, constant, substitute
@@ -59,6 +61,8 @@ def rewrite(
             return inputs
         case GatherOperator() if (table := before_widening(inputs[0])) is not None:
             return [op(table, inputs[1]).astype(specs[0].dtype)]
+        case SliceOperator() if (y := sliced_first(trace, op, inputs[0])) is not None:
+            return [y]
         case ConcatOperator() if len(inputs) == 1:
             return inputs
         case TransposeOperator() if op.order(inputs[0].ndim) == tuple(range(inputs[0].ndim)):

@@ -8,6 +8,7 @@ depends on parameters alone becomes a constant expression. Only primitives are l
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -78,6 +79,8 @@ class Trace(Graph):
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
         self._constants: dict[Hashable, Symbol] = {}
         self._measures = Measures()
+        self._readers = Counter(x for each in segment.operations for x in each.inputs)
+        self._readers.update(segment.outputs)
         self._origin: Operation | None = None
         self._pin: Operation | None = None
         self._replay(segment)
@@ -196,6 +199,12 @@ class Trace(Graph):
         """Whether the work of `operation` may be added again in another form."""
         origin = self.origins.get(operation)
         return self._pin is None and origin is not None and origin not in self.pinned
+
+    def has_one_reader(self, operation: Operation) -> bool:
+        """Whether redoing the work of `operation` for one reader leaves it with none."""
+        return self.may_redo(operation) and (
+            sum(self._readers[y] for y in self.origins[operation].outputs) == 1
+        )
 
     @contextlib.contextmanager
     def redoing(self, operation: Operation) -> Iterator[None]:

@@ -12,6 +12,7 @@ from serrano_py.compiler.variants import PlanVariants
 from serrano_py.core import inference
 from serrano_py.core.device_arrays import Data, made_dense
 from serrano_py.core.errors import InputError
+from serrano_py.executor.growing import make_room
 from serrano_py.executor.parameters import NO_PARAMETERS, ParameterSet
 from serrano_py.executor.pool_run import PoolRun
 from serrano_py.executor.queue_run import QueueRun
@@ -73,6 +74,8 @@ async def execute(
             await before_work()
             before_work = None
 
+        grown = await make_room(run, bound, values) if plans.options.carried else None
+
         # Run its steps. A shape that depends on data leaves the rest for another segment.
         plan_run = (PoolRun if on_cpu else QueueRun)(run, bound, schedule, values)
         if batches is not None:
@@ -84,6 +87,8 @@ async def execute(
             logs.append(plan_run.log(share * (1 - left)))
             share *= left
         await plan_run.compute(constants, at_once)
+        if grown:
+            values |= grown
         if rest is None:
             return _unshared(outputs, values)
         plans = rest

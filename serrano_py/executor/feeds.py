@@ -15,6 +15,7 @@ from serrano_py.core.dtypes import Array, DType, dense, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Dim
 from serrano_py.core.tensor import as_array, as_data, claim
+from serrano_py.executor.growing import GrowingArray
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.small_types import limits_of
 
@@ -34,12 +35,13 @@ def checked_feeds(
     for name in feeds:
         if name not in inputs:
             raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
-    values = {}
+    values: dict[Symbol, Any] = {}
     for name in needed:
         if name not in feeds:
             missing = ", ".join(repr(each) for each in needed if each not in feeds)
             raise InputError(f"Nothing was fed for the input {missing}.")
-        values[inputs[name]] = fitted_at(place, feeds[name], inputs[name], "Input")
+        x, value = inputs[name], feeds[name]
+        values[x] = value if type(value) is GrowingArray else fitted_at(place, value, x, "Input")
     return values
 
 
@@ -47,7 +49,7 @@ def claim_named(values: Mapping[str, Any], role: str) -> list[int]:
     """`claim`, whose errors name the value."""
     gpus = []
     for name in values:
-        if type(value := values[name]) is not np.ndarray:
+        if type(value := values[name]) not in (np.ndarray, GrowingArray):
             with inference.blaming(f"{role} {name!r}"):
                 gpus += claim([value])
     return gpus

@@ -36,6 +36,7 @@ from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.models.requests import Program, Request, inputs_for, keep_only, program_for
+from serrano_py.models.state import State, StateTurn
 from serrano_py.onnx_io.notes import metadata_in, with_metadata
 from serrano_py.onnx_io.saving import save
 from serrano_py.plan.segment import DRAW
@@ -158,24 +159,35 @@ class Model:
         feeds: Mapping[str, Any],
         outputs: Iterable[str] | None = None,
         *,
+        state: State | None = None,
         training: bool = False,
         delegate: Delegates = None,
     ) -> Arrays:
-        """The model's outputs for `feeds`, or the values that `outputs` names."""
+        """The model's outputs for `feeds`, or the values that `outputs` names.
+
+        A `state` supplies the inputs that it carries, and keeps their outputs.
+        """
         run = self._new_run(delegate)
-        return run_blocking(run, self._compute, feeds, outputs, None, None, training)[0]
+        if state is None:
+            return run_blocking(run, self._compute, feeds, outputs, None, None, training)[0]
+        with StateTurn(state, self, run, blocks=True) as turn:
+            return run_blocking(run, self._compute, feeds, outputs, None, None, training, turn)[0]
 
     async def run_async(
         self,
         feeds: Mapping[str, Any],
         outputs: Iterable[str] | None = None,
         *,
+        state: State | None = None,
         training: bool = False,
         delegate: Delegates = None,
     ) -> Arrays:
         """Like `run`. Cancelling the call stops the work."""
-        run = self._new_run(delegate)
-        return (await run_awaiting(run, self._compute, feeds, outputs, None, None, training))[0]
+        run, arguments = self._new_run(delegate), (feeds, outputs, None, None, training)
+        if state is None:
+            return (await run_awaiting(run, self._compute, *arguments))[0]
+        with StateTurn(state, self, run, blocks=False) as turn:
+            return (await run_awaiting(run, self._compute, *arguments, turn))[0]
 
     def grad(
         self,
@@ -231,17 +243,32 @@ class Model:
         return ActiveRun(admission_of(self._scheduler), listeners, self._node_listeners)
 
     async def _compute(
-        self, run: ActiveRun, feeds: Any, outputs: Any, of: Any, wrt: Any, training: bool
+        self,
+        run: ActiveRun,
+        feeds: Any,
+        outputs: Any,
+        of: Any,
+        wrt: Any,
+        training: bool,
+        turn: StateTurn | None = None,
+        last_position: bool = False,
     ) -> tuple[Arrays, Arrays]:
         """The work of every call: its outputs, and its gradients if there is an `of`."""
         # Say what the call asks for, and find or make the program for that.
         names = None if outputs is None else _names(outputs)
         if type(feeds) is not dict:
-            feeds = as_dictionary(feeds, self._graph.inputs, self._inputs_for(names))
+            needed = self._inputs_for(names if turn is None else None)
+            feeds = as_dictionary(feeds, self._graph.inputs, needed)
         gpus = claim_named(feeds, "Input")
         if of is not None:
             gpus += claim_named(of := _upstream(of), "Upstream gradient")
+        if turn is not None:
+            carried = await turn.values(feeds)
+            gpus += claim_named(carried, "Input")
+            feeds = feeds | carried
         request = self._request(run, gpus, bool(training), names, feeds, of, wrt)
+        if turn is not None:
+            request = request._replace(carry=turn.carry, last_position=last_position)
         while (program := self._programs.get(request)) is None:
             await build(run, (self, request), self._add_program, request)
 
@@ -264,7 +291,8 @@ class Model:
             watch = Watch.ALL if any(each.lock_step for each in run.listeners) else watch
             logs = logs_of(run.view)
         try:
-            arrays = await execute(run, program.plans, values, self._parameters, watch, logs)
+            given = values if turn is None else dict(values)  # in which carried ones are replaced
+            arrays = await execute(run, program.plans, given, self._parameters, watch, logs)
         except InputError as error:
             fed = map(program.inputs.__getitem__, program.needed)
             if conflict := axis_conflict({x: values[x] for x in fed}):
@@ -277,6 +305,8 @@ class Model:
             self._assign(dict(zip(program.assignments, assigned, strict=True)))
         results = map(unboxed, map(exported, arrays) if gpus else cast("list[Array]", arrays))
         named = dict(zip(program.outputs, results))  # noqa: B905  (the gradients follow)
+        if turn is not None:
+            turn.keep(named, names or ())
         return named, dict(zip(program.gradients, results)) if of else {}  # noqa: B905
 
     def _request(

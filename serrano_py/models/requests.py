@@ -33,6 +33,10 @@ class Request(NamedTuple):
     #: What to differentiate: names, and whether each comes with an upstream gradient.
     of: tuple[tuple[str, bool], ...] = ()
     wrt: tuple[str, ...] | None = None
+    #: The inputs that come from a state, each with the output that goes back to it.
+    carry: tuple[tuple[str, str], ...] = ()
+    #: Whether to cut sequences among the outputs, of shape (batch, length, width), to their ends.
+    last_position: bool = False
 
 
 class Program(NamedTuple):
@@ -53,7 +57,9 @@ class Program(NamedTuple):
 
 
 def program_for(graph: Graph, request: Request) -> Program:
-    graph = graph.feeding(request.fed) if request.of or request.fed else graph
+    graph = (
+        graph.feeding(request.fed) if request.of or request.fed or request.last_position else graph
+    )
     inputs, training = dict(graph.inputs), request.training
     assigned = {
         x.name: value for x, value in graph.assignments.items() if not _is_idle(value, training)
@@ -62,14 +68,20 @@ def program_for(graph: Graph, request: Request) -> Program:
         outputs, assignments = dict(graph.outputs), assigned
     else:
         outputs, assignments = {name: _value(graph, name) for name in request.outputs}, {}
+    if request.last_position:
+        outputs = {name: y[:, -1:] if y.ndim == 3 else y for name, y in outputs.items()}
     outputs |= {name: _value(graph, name) for name, _ in request.of}
+    outputs |= {name: graph.outputs[name] for _, name in request.carry}
+    carried = {inputs[name]: outputs[output] for name, output in request.carry}
     upstream, gradients = _differentiate(graph, request) if request.of else ({}, {})
 
     segment = whole([*outputs.values(), *gradients.values(), *assignments.values()])
     trains = any(name in graph.parameters for name in gradients)
     trained = [n for n, w in graph.parameters.items() if trains and (w.trainable or n in gradients)]
     volatile = frozenset([*trained, *assigned])
-    options = CompileOptions(request.optimize, request.fast_math, training, volatile, gradients)
+    options = CompileOptions(
+        request.optimize, request.fast_math, training, volatile, gradients, carried
+    )
     needed = [name for name, x in inputs.items() if request.outputs is None or x in segment.inputs]
     axes = [dim for name in needed for dim in inputs[name].spec.dims if not isinstance(dim, int)]
     return Program(

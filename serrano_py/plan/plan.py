@@ -17,7 +17,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.constants import ConstantExpr
 from serrano_py.plan.evaluators import checker, evaluator
 from serrano_py.plan.segment import Segment
-from serrano_py.plan.steps import WORKERS, Buffer, Home, KernelLaunch, Step, View, Word
+from serrano_py.plan.steps import WORKERS, Buffer, Growth, Home, KernelLaunch, Step, View, Word
 
 if TYPE_CHECKING:
     from serrano_py.compiler.backend import Backend
@@ -40,9 +40,10 @@ class Plan:
         results: Mapping[Symbol, View],
         arena: Dim,
         rest: Segment | None,
+        growths: Sequence[Growth] = (),
     ) -> None:
         self.segment, self.backend, self.steps, self.rest = segment, backend, steps, rest
-        self.feeds, self.results = list(feeds), results
+        self.feeds, self.results, self.growths = list(feeds), results, growths
         self.accepts = checker(segment.variables, guards)
         self.launches = [launch for step in steps for launch in step.launches]
         self.constants = self._assign_bases(feeds)
@@ -68,6 +69,7 @@ class Plan:
         costs = [launch.cost for launch in self.launches]
         shown = [*results.values(), *(view for step in steps for view in _shown(step))]
         numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
+        numbers += [growth.present.dims[growth.axis] for growth in growths]
         places = {size: i for i, size in enumerate({n for n in numbers if isinstance(n, Size)})}
         self._evaluate = evaluator([*segment.variables, WORKERS], places)
         # By identity too, since comparing two large sizes takes far longer than evaluating them.

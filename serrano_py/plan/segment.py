@@ -30,6 +30,8 @@ class CompileOptions:
     volatile: frozenset[str] = frozenset()
     #: The outputs that are gradients, by the name of what each is the gradient for.
     gradients: Mapping[str, Symbol] = field(default_factory=dict)
+    #: The inputs that a state holds, each with the output that takes its place there.
+    carried: Mapping[Symbol, Symbol] = field(default_factory=dict)
     #: As the back end says.
     narrow_factors: frozenset[DType] = frozenset()
 

@@ -12,6 +12,7 @@ from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import Dim, Dims, product, variable
 from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.constants import ConstantExpr
 
 #: The number of threads that share a run, for a back end to choose its tiles by.
@@ -82,6 +83,16 @@ class NamedView(NamedTuple):
     view: View
     name: str
     dtype: DType
+
+
+class Growth(NamedTuple):
+    """An output that is an input with more along `axis`. Both are fed, as the same memory."""
+
+    input: Symbol
+    output: Symbol
+    axis: int
+    past: View
+    present: View
 
 
 class Code(Protocol):

@@ -85,6 +85,8 @@ class ActiveRun:
     caller = _NOBODY
     #: Whether everything is done on the caller's thread, which is itself one of a pool.
     inline = False
+    #: Whether it carries on work that has been accepted, so that `max_pending` does not refuse it.
+    is_sequel = False
     stopped = False
     #: Whether its work has ended. Its last callbacks come after that.
     over = False
@@ -313,5 +315,10 @@ class ActiveRun:
         ticket = Ticket(weight)
         self._held.append((gate, ticket))
         if not gate.enter(ticket):
+            await self.wait_for(gate, ticket)
+
+    async def wait_for(self, gate: Gate, ticket: Ticket) -> None:
+        """Until `ticket`, which has entered the gate's queue, is let in."""
+        if not ticket.granted:
             await self.wait(lambda wake: gate.when_granted(ticket, lambda: self.post(wake)))
             self.check()

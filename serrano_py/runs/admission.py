@@ -78,7 +78,8 @@ class Admission:
             if may_refuse and run not in self._runs and not self._is_within_a_run(run.parent):
                 if self._closed:
                     raise SerranoError("The scheduler has been closed.")
-                if self.max_pending is not None and len(self._runs) >= self.max_pending:
+                is_full = self.max_pending is not None and len(self._runs) >= self.max_pending
+                if is_full and not run.is_sequel:
                     raise OverloadedError(
                         f"The scheduler already has its max_pending of {self.max_pending} runs."
                     )

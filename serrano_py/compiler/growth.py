@@ -1,0 +1,35 @@
+"""Carried values that only grow: `Concat(past, new)` becomes an append to the memory of `past`."""
+
+from __future__ import annotations
+
+from serrano_py.compiler.trace import Trace
+from serrano_py.core.layout import Layout
+from serrano_py.core.settings import axis_in
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.joining import ConcatOperator
+from serrano_py.plan.segment import Segment
+from serrano_py.plan.steps import Growth, Home, View
+
+
+def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
+    """The carried inputs whose next values are themselves with more at the end of one axis."""
+    growths = []
+    for x, y in trace.options.carried.items():
+        past, present = trace.feeds.get(x), trace.values.get(y)
+        if past is None or present is None or (made := present.operation) is None:
+            continue
+        sources = [each for each in segment.outputs if trace.values.get(each) is present]
+        is_append = isinstance(made.operator, ConcatOperator) and made.inputs[0] is past
+        if is_append and sources == [y] and trace.may_redo(made) and made not in trace.as_written:
+            assert isinstance(made.operator, ConcatOperator)
+            axis = axis_in(made.operator.axis, past.ndim)
+            growths.append(Growth(x, y, axis, _view(past, axis), _view(present, axis)))
+    return growths
+
+
+def _view(x: Symbol, axis: int) -> View:
+    """The axis that grows is the outermost in memory, so no stride depends on the room to spare."""
+    order = [axis, *(other for other in range(x.ndim) if other != axis)]
+    stored = Layout.dense(tuple(x.spec.dims[each] for each in order))
+    layout = stored.permute([order.index(each) for each in range(x.ndim)])
+    return View.whole(Home.FEED, x.spec.dims, x.dtype).laid_out(layout)

@@ -1,0 +1,164 @@
+"""Values that a model carries from one run to the next."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from serrano_py.core import inference
+from serrano_py.core.cancellation import current_run
+from serrano_py.core.containers import unboxed
+from serrano_py.core.errors import InputError
+from serrano_py.core.forking import restart_after_fork
+from serrano_py.executor.feeds import fitted
+from serrano_py.executor.growing import GrowingArray, plain
+from serrano_py.graph.symbol import Symbol
+from serrano_py.runs.active import ActiveRun, RunScope
+from serrano_py.runs.gates import Gate, Ticket
+
+if TYPE_CHECKING:
+    from serrano_py.models.model import Model
+
+
+class State:
+    """What `model` remembers of one stream, such as keys and values, or a recurrent state.
+
+    `carry` maps inputs to the outputs that are their next values, and `initial` gives their first.
+    A run that is given the state reads those inputs from it, and leaves those outputs in it.
+    """
+
+    def __init__(self, model: Model, initial: Mapping[str, Any], carry: Mapping[str, str]) -> None:
+        graph = getattr(model, "_graph", None)
+        if graph is None or not (isinstance(initial, Mapping) and isinstance(carry, Mapping)):
+            raise InputError("State takes a Model, {input: array} and {input: output}.")
+        if initial.keys() != carry.keys():
+            raise InputError(f"initial has {list(initial)}, and carry has {list(carry)}.")
+        for name, output in carry.items():
+            _check_pair(graph.inputs, graph.outputs, name, output)
+        self._model, self._carry = model, tuple(carry.items())
+        self._inputs = {name: graph.inputs[name] for name in carry}
+        #: A dictionary and its arrays never change, so runs and copies share them with no lock.
+        self._values = self._initial = {
+            name: copy.deepcopy(unboxed(fitted(initial[name], x, "Input")))
+            for name, x in self._inputs.items()
+        }
+        self.restart()
+        restart_after_fork(self)
+
+    def restart(self) -> None:
+        self._gate = Gate()
+        #: The runs that have a turn or wait for one, and the thread of each one's caller.
+        self._callers: dict[ActiveRun, int] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        """A copy of what the input `name` gets in the next run."""
+        if name not in self._inputs:
+            raise InputError(f"The state has no value {name!r}. It has {list(self._inputs)}.")
+        return _copied(self._values[name])
+
+    def copy(self) -> State:
+        """A state that goes its own way from here. The two share memory until both have written."""
+        twin = State.__new__(State)
+        vars(twin).update(vars(self))
+        twin.restart()
+        restart_after_fork(twin)
+        return twin
+
+    __copy__ = copy
+
+    def reset(self) -> None:
+        """Go back to the initial values. A run that is under way then leaves nothing here."""
+        self._values = dict(self._initial)
+
+    def __repr__(self) -> str:
+        return f"<State: {list(self._inputs)}>"
+
+    def _shorten(self, axes: Mapping[str, int], length: int) -> None:
+        """Keep only the start of each value, along its axis."""
+
+        def start(value: Any, axis: int) -> Any:
+            if isinstance(value, GrowingArray) and value.axis == axis:
+                return value.shortened(length)
+            return plain(value)[(*[np.s_[:]] * axis, np.s_[:length])].copy()
+
+        self._values = {name: start(value, axes[name]) for name, value in self._values.items()}
+
+
+def _copied(value: Any) -> Any:
+    return value.array.copy() if isinstance(value, GrowingArray) else copy.deepcopy(value)
+
+
+def _check_pair(
+    inputs: Mapping[str, Symbol], outputs: Mapping[str, Symbol], name: str, output: str
+) -> None:
+    if name not in inputs:
+        raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
+    if output not in outputs:
+        raise InputError(f"The model has no output {output!r}. Its outputs are {list(outputs)}.")
+    x, y = inputs[name], outputs[output]
+    if (x.dtype, x.ndim) != (y.dtype, y.ndim):
+        raise InputError(f"The output {output!r} is {y.spec}, and the input {name!r} is {x.spec}.")
+
+
+class StateTurn:
+    """One call's hold on a state, from its arrival until its caller knows how it has ended.
+
+    The caller commits, not the run: a call can still be cancelled when its work is done.
+    """
+
+    def __init__(self, state: State, model: Model, run: ActiveRun, *, blocks: bool) -> None:
+        if not isinstance(state, State) or state._model is not model:
+            raise InputError(f"state must be a State that was made for this model, not {state!r}.")
+        callers, scope = state._callers.copy(), current_run.get()
+        if isinstance(scope, RunScope) and callers.keys() & {scope.run, *scope.run.ancestors()}:
+            raise InputError("An operator or a delegate cannot use the state that its run holds.")
+        if blocks and threading.get_ident() in callers.values():
+            raise InputError(
+                "This call would block the event loop while it waits for a state that an async"
+                " call holds: use run_async."
+            )
+        self._state, self._run, self._ticket = state, run, Ticket()
+        self.carry = state._carry
+        self._before: dict[str, Any] = {}
+        self._after: dict[str, Any] | None = None
+
+    def __enter__(self) -> StateTurn:
+        self._state._callers[self._run] = threading.get_ident()
+        self._state._gate.enter(self._ticket)
+        return self
+
+    async def values(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The carried inputs, once it is this call's turn."""
+        if clashes := [name for name in self._state._inputs if name in feeds]:
+            raise InputError(f"The input {clashes[0]!r} comes from the state, and cannot be fed.")
+        await self._run.wait_for(self._state._gate, self._ticket)
+        self._before = self._state._values
+        return self._before
+
+    def keep(self, outputs: dict[str, Any], asked: Collection[str]) -> None:
+        """Take the carried outputs out of `outputs`, but leave copies of the `asked` ones."""
+        after = {name: outputs[output] for name, output in self.carry}
+        for name, output in self.carry:
+            if output in asked:
+                outputs[output] = _copied(after[name])
+            else:
+                outputs.pop(output, None)
+            x = self._state._inputs[name]
+            if x.dtype != object and not inference.has_shape(after[name], x.spec):
+                raise InputError(
+                    f"The output {output!r} has the shape {after[name].shape},"
+                    f" and the input {name!r} must have {x.shape}."
+                )
+        self._after = after
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        state = self._state
+        if kind is None and self._after is not None and state._values is self._before:
+            state._values = self._after
+        self._before, self._after = {}, None
+        state._callers.pop(self._run, None)
+        state._gate.leave(self._ticket)
