@@ -17,7 +17,7 @@ from serrano_py.compiler.operands import (
     turned_first,
 )
 from serrano_py.compiler.quantized import product_of_levels
-from serrano_py.compiler.rows import sliced_first
+from serrano_py.compiler.rows import chosen_first
 from serrano_py.core.dtypes import FLOAT64, is_float, widened
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import product
@@ -61,7 +61,9 @@ def rewrite(
             return inputs
         case GatherOperator() if (table := before_widening(inputs[0])) is not None:
             return [op(table, inputs[1]).astype(specs[0].dtype)]
-        case SliceOperator() if (y := sliced_first(trace, op, inputs[0])) is not None:
+        case SliceOperator() | GatherOperator() if (
+            y := chosen_first(trace, op, *inputs)
+        ) is not None:
             return [y]
         case ConcatOperator() if len(inputs) == 1:
             return inputs

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.views import SliceOperator
 from serrano_py.scalar.expression import ordered
@@ -17,9 +18,14 @@ if TYPE_CHECKING:
 _MOST_FORMULAS = 8
 
 
-def sliced_first(trace: Trace, op: SliceOperator, x: Symbol) -> Symbol | None:
-    """`op(x)`, if `x` is a product with a matrix, or formulas of one, that nothing else reads."""
-    if any(cut.axis == x.ndim - 1 for cut in op.cuts(x.spec.dims)):
+def chosen_first(
+    trace: Trace, op: SliceOperator | GatherOperator, x: Symbol, *index: Symbol
+) -> Symbol | None:
+    """`op` of `x`, if that is a product with a matrix, or formulas of one, and read only here."""
+    axes = (
+        [cut.axis for cut in op.cuts(x.spec.dims)] if isinstance(op, SliceOperator) else [op.axis]
+    )
+    if any(each.ndim for each in index) or any(axis % x.ndim == x.ndim - 1 for axis in axes):
         return None
     chain: list[Operation] = []
     while (made := x.operation) and len(chain) <= _MOST_FORMULAS and trace.has_one_reader(made):
@@ -33,8 +39,9 @@ def sliced_first(trace: Trace, op: SliceOperator, x: Symbol) -> Symbol | None:
     else:
         return None
     product, *formulas = reversed(chain)
+    chosen = op(product.inputs[0], *index)
     with trace.redoing(product):
-        y: Symbol = op(product.inputs[0]) @ product.inputs[1]
+        y: Symbol = chosen @ product.inputs[1]
     for made in formulas:
         assert isinstance(made.operator, FormulaOperator)
         with trace.redoing(made):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,8 +36,9 @@ class Decoder:
         if others := [x for x in inputs if x not in _FED and x not in self._carry]:
             raise ModelError(f"Generator has nothing to feed to the inputs {others}.")
         self._vocabulary = outputs["logits"].shape[-1]
+        self._shapes = {x: _shape_of(inputs[x], outputs[y]) for x, y in self._carry.items()}
         #: The axis of each past that counts its tokens.
-        self.axes = {name: _token_axis(name, inputs[name]) for name in self._carry}
+        self.axes = {name: _token_axis(name, shape) for name, shape in self._shapes.items()}
 
     def check(self, tokens: Sequence[int]) -> None:
         """Some lookups give zeros for a row that they lack, and no error."""
@@ -46,9 +48,8 @@ class Decoder:
     def empty_state(self) -> State:
         initial = {}
         for name, axis in self.axes.items():
-            spec = self._inputs[name]
-            shape = [n if isinstance(n, int) else int(i != axis) for i, n in enumerate(spec.shape)]
-            initial[name] = np.zeros(shape, spec.dtype)
+            shape = [int(i != axis) if n is None else n for i, n in enumerate(self._shapes[name])]
+            initial[name] = np.zeros(shape, self._inputs[name].dtype)
         return State(self.model, initial, self._carry)
 
     def feeds(self, tokens: Sequence[int], past: int) -> dict[str, Array]:
@@ -63,12 +64,17 @@ class Decoder:
         return {name: x for name, x in zip(_FED, values, strict=True) if name in self._inputs}
 
 
-def _token_axis(name: str, spec: TensorSpec) -> int:
-    """The last open axis, since any other is the batch."""
-    axes = [axis for axis, length in enumerate(spec.shape) if not isinstance(length, int)]
-    if not 1 <= len(axes) <= 2 or axes[-1] == 0:
+def _shape_of(past: TensorSpec, present: TensorSpec) -> list[int | None]:
+    """The lengths that either one fixes. Some files leave a head's width open in the past."""
+    pairs = itertools.zip_longest(past.shape, present.shape)
+    return [next((n for n in pair if isinstance(n, int)), None) for pair in pairs]
+
+
+def _token_axis(name: str, shape: Sequence[int | None]) -> int:
+    axes = [axis for axis, length in enumerate(shape) if axis and length is None]
+    if len(axes) != 1:
         raise ModelError(
-            f"Generator needs one open axis for the tokens of {name!r}, and at most one more for"
-            f" the batch, and its shape is {spec.shape}."
+            f"Generator needs {name!r} to have one open axis for its tokens, besides the batch,"
+            f" and its shape is {tuple(shape)}."
         )
-    return axes[-1]
+    return axes[0]

@@ -118,8 +118,8 @@ class StateTurn:
             raise InputError("An operator or a delegate cannot use the state that its run holds.")
         if blocks and threading.get_ident() in callers.values():
             raise InputError(
-                "This call would block the event loop while it waits for a state that an async"
-                " call holds: use run_async."
+                "This call would block the thread of an earlier call that holds its state:"
+                " in an event loop, use run_async."
             )
         self._state, self._run, self._ticket = state, run, Ticket()
         self.carry = state._carry

@@ -241,6 +241,8 @@ class RangeOperator(Composite):
         if delta == 0 or (not isinstance(delta, float) and is_equal(delta, 0)):
             raise InputError("delta cannot be 0.")
         if isinstance(span, float) or isinstance(delta, float):
+            if isinstance(span, Size) or isinstance(delta, Size):
+                raise InputError("a range to an open length needs integers: scale it afterwards.")
             if not math.isfinite(count := span / delta):
                 raise InputError(f"the range from {self.start} to {self.limit} has no end.")
             return max(math.ceil(count), 0)

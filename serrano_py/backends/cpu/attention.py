@@ -1,7 +1,8 @@
 """Attention: two products and the formula between them, a few queries at a time.
 
 A tile is a run of queries of one head. It packs that head's keys and values once, and the scores
-of each strip of queries never leave the cache.
+of each strip of queries never leave the cache. A single strip would not repay that: it reads the
+values where they lie, and each panel of keys as soon as it is packed. The sums are the same.
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedAttentionOperator
 from serrano_py.core import sizes
+from serrano_py.core.dtypes import CACHE_LINE
 from serrano_py.core.sizes import ceil_divide, product, round_up
-from serrano_py.jit.values import Value
+from serrano_py.jit.values import Pointer, Value
 from serrano_py.plan.steps import WORKERS, View
 
 _STRIP = 24  # queries whose scores exist together
@@ -49,6 +51,7 @@ def lower(
             length=length, depth=depth, features=features, height=height,
             pack=Call(panels.pack, dtype=q.dtype), weigh=weights.call, epilogue=epilogue.call,
             multiply=Call(panels.multiply, tile=tile, fetches=False),
+            multiply_in_place=Call(panels.multiply, tile=tile, fetches=False, pitch=v_stack.down),
         ),
         tiles=product(batch) * ceil_divide(queries, height),
         scratch=elements * q.dtype.itemsize + weights.scratch,
@@ -85,11 +88,12 @@ def _height(queries: int, heads: int, workers: int) -> int:
 def attend(
     k: Kernel, index: Value, /, tile: Tile, batch: tuple[Value, ...], q: Stack, keys: Stack,
     v: Stack, queries: Value, length: Value, depth: Value, features: Value, height: Value,
-    pack: Routine, multiply: Routine, weigh: Routine, epilogue: Routine,
+    pack: Routine, multiply: Routine, multiply_in_place: Routine, weigh: Routine, epilogue: Routine,
 ) -> None:  # fmt: skip
     down, width = (queries + height - 1) // height, tile.width
     head, top = index // down, index % down * height
-    place = k.unravel(head, batch)
+    bottom, place = k.minimum(top + height, queries), k.unravel(head, batch)
+    lines, key_matrix, value_matrix = (stack.matrix(k, place) for stack in (q, keys, v))
     wide_length, wide_features = ((n + width - 1) // width * width for n in (length, features))
     packed_keys = k.scratch(tile.dtype)
     packed_values = packed_keys + depth * wide_length
@@ -97,45 +101,39 @@ def attend(
     results = scores + _STRIP * wide_length
     spare = results + _STRIP * wide_features
 
-    for stack, packed, rows, columns in (
-        (keys, packed_keys, depth, length),
-        (v, packed_values, length, features),
-    ):
-        matrix = stack.matrix(k, place)
-        for column, count in k.blocks(0, columns, width):
-            source, panel = matrix + column * stack.across, packed + column * rows
-            pack(source, stack.down, stack.across, rows, count, panel, width, width)
+    is_single = bottom - top <= _STRIP
+    is_in_place = is_single & (v.across == 1) & (features == wide_features)
+    with k.when(~is_in_place):
+        for column, count in k.blocks(0, features, width):
+            source, panel = value_matrix + column * v.across, packed_values + column * length
+            pack(source, v.down, v.across, length, count, panel, width, width)
 
-    lines = q.matrix(k, place)
-    for first, count in k.blocks(top, k.minimum(top + height, queries), _STRIP):
+    for first, rows in k.blocks(top, bottom, _STRIP):
         k.leave_if_stopped()
-        for column in k.range(0, length, width):
-            panel = packed_keys + column * depth
+        for column, count in k.blocks(0, length, width):
+            panel = packed_keys + k.select(is_single, k.size(0), column * depth)
+            with k.when(is_in_place & (keys.down == 1)):
+                _fetch(k, key_matrix + (column + width) * keys.across, keys.across, width, depth)
+                _fetch(k, value_matrix + column * v.down, v.down, width, features)
+            with k.when(first == top):
+                source = key_matrix + column * keys.across
+                pack(source, keys.down, keys.across, depth, count, panel, width, width)
             multiply(
-                lines + first * q.down,
-                q.down,
-                0,
-                panel,
-                scores + column,
-                wide_length,
-                count,
-                depth,
-                0,
-                panel,
-            )
-        weigh(head * queries + first, count, 0, length, scores, wide_length, spare)
+                lines + first * q.down, q.down, 0, panel, scores + column, wide_length, rows, depth,
+                0, 0,
+            )  # fmt: skip
+        weigh(head * queries + first, rows, 0, length, scores, wide_length, spare)
         for column in k.range(0, features, width):
-            panel = packed_values + column * length
-            multiply(
-                scores,
-                wide_length,
-                0,
-                panel,
-                results + column,
-                wide_features,
-                count,
-                length,
-                0,
-                panel,
-            )
-        epilogue(head * queries + first, count, 0, features, results, wide_features, spare)
+            left, rest = (scores, wide_length, 0), (results + column, wide_features, rows, length)
+            with k.when(is_in_place):
+                multiply_in_place(*left, value_matrix + column, *rest, 0, 0)
+            with k.when(~is_in_place):
+                multiply(*left, packed_values + column * length, *rest, 0, 0)
+        epilogue(head * queries + first, rows, 0, features, results, wide_features, spare)
+
+
+def _fetch(k: Kernel, start: Pointer, pitch: Value, rows: int, length: Value) -> None:
+    """Rows that lie too far apart for the processor to foresee them."""
+    for row in k.range(0, rows):
+        for column in k.range(0, length, CACHE_LINE // start.dtype.itemsize):
+            (start + (row * pitch + column)).prefetch()

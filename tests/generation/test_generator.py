@@ -1,0 +1,138 @@
+"""A generator's streams against a decoder in NumPy that keeps no past."""
+
+import asyncio
+
+import anyio
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py.generation import Generator
+from tests.generation.tiny import POSITIONS, VOCABULARY, WEIGHTS, decoder, greedy
+
+LONG = np.random.default_rng(0).integers(0, VOCABULARY, 300).tolist()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return decoder()
+
+
+class Runs:
+    count = 0
+
+    def run_will_begin(self, run):
+        self.count += 1
+
+
+async def collected(stream):
+    return [token async for token in stream]
+
+
+@pytest.mark.parametrize("length", [1, 5, 128, 129, 300])
+def test_greedy_tokens(model, length):
+    prompt = np.array(LONG[:length])
+    assert list(Generator(model).stream(prompt, max_tokens=40)) == greedy(LONG[:length], 40)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_an_async_stream(model, backend):
+    stream = Generator(model).stream_async(LONG, max_tokens=5)
+    assert anyio.run(collected, stream, backend=backend) == greedy(LONG, 5)
+
+
+def test_a_shared_start_is_not_computed_again(model):
+    generator = Generator(model)
+    answer = list(generator.stream(LONG, max_tokens=3))
+    assert generator.tokens == LONG + answer
+    twin = generator.copy()
+    for each, prompt in [
+        (generator, [*LONG, *answer, 1, 2]),
+        (twin, [*LONG[:290], 3]),
+        (generator, LONG[:280]),
+        (twin, LONG),
+    ]:
+        runs = Runs()
+        assert list(each.stream(prompt, max_tokens=3, delegate=runs)) == greedy(prompt, 3)
+        assert runs.count == 3
+
+
+def test_a_past_of_other_parameters_is_dropped():
+    model, changed = decoder(), {"qkv": -WEIGHTS["qkv"]}
+    generator = Generator(model)
+    list(generator.stream(LONG[:9], max_tokens=2))
+    model.update(changed)
+    assert list(generator.stream(LONG[:9], max_tokens=9)) == greedy(LONG[:9], 9, WEIGHTS | changed)
+
+
+def test_a_stop_token_is_not_given_out(model):
+    want, generator = greedy([1], 8), Generator(model)
+    assert list(generator.stream([1], stop=[want[5]])) == want[: want.index(want[5])]
+    assert want[5] not in generator.tokens[1:]
+
+
+def test_a_seed_fixes_a_stream_in_company(model):
+    jobs = [{"prompt": LONG[: 1 + 40 * i], "temperature": 1.0, "seed": i} for i in range(4)]
+
+    async def together():
+        streams = [Generator(model).stream_async(**job, max_tokens=20) for job in jobs]
+        return await asyncio.gather(*map(collected, streams))
+
+    alone = [list(Generator(model).stream(**job, max_tokens=20)) for job in jobs]
+    assert asyncio.run(together()) == alone
+
+
+def test_a_new_stream_ends_the_last_unless_that_is_computing(model):
+    generator = Generator(model)
+    next(first := generator.stream([1]))
+    assert list(generator.stream([2], max_tokens=4)) == greedy([2], 4)
+    assert list(first) == []
+
+    class Intruder:
+        def run_will_begin(self, run):
+            generator.stream([3])
+
+    with pytest.raises(sr.InputError, match="another stream"):
+        list(generator.stream([1], delegate=Intruder()))
+    assert list(generator.stream([2], max_tokens=4)) == greedy([2], 4)
+
+
+def test_only_a_first_token_is_refused():
+    async def scene():
+        async with sr.Scheduler(workers=1, max_pending=1) as scheduler:
+            model, entered, release = decoder(scheduler=scheduler), asyncio.Event(), asyncio.Event()
+
+            class Holder:
+                async def operator_will_begin_computation(self, op):
+                    entered.set()
+                    await release.wait()
+
+            running = Generator(model).stream_async([1], max_tokens=3)
+            first = await anext(running)
+            other = Generator(model).stream_async([2], max_tokens=1, delegate=Holder())
+            held = asyncio.ensure_future(collected(other))
+            await entered.wait()
+            with pytest.raises(sr.OverloadedError):
+                await anext(Generator(model).stream_async([3]))
+            assert [first, *await collected(running)] == greedy([1], 3)
+            release.set()
+            await held
+
+    asyncio.run(scene())
+
+
+@pytest.mark.parametrize(
+    "prompt", [[], "text", [[1]], [1.5], [-1], [VOCABULARY], [1] * (POSITIONS + 1), None]
+)
+def test_a_bad_prompt_leaves_the_generator_usable(model, prompt):
+    generator = Generator(model)
+    with pytest.raises(sr.InputError):
+        list(generator.stream(prompt))
+    assert list(generator.stream([1, 1], max_tokens=4)) == greedy([1, 1], 4)
+
+
+def test_a_model_that_is_no_decoder():
+    graph = sr.Graph()
+    graph.output("y", graph.input("input_ids", (1, "n")) * 2)
+    with pytest.raises(sr.ModelError, match=r"past_key_values.*logits"):
+        Generator(sr.Model(graph))
