@@ -13,7 +13,7 @@ from serrano_py.core.dtypes import FLOAT32, INT64, Array, as_dtype, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, Options, Primitive
 from serrano_py.core.settings import Traced, integer, is_pending, length_of, number
-from serrano_py.core.sizes import Dim, Dims, ceil_divide
+from serrano_py.core.sizes import Dim, Dims, Size, ceil_divide
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.elementwise import FormulaOperator
