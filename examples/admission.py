@@ -1,8 +1,8 @@
 """ASGI middleware that bounds the work which requests can start, and ends what nobody waits for."""
 
 import anyio
+from refusals import refusal
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 LARGEST_BODY = 1 << 20
@@ -21,17 +21,18 @@ class Admission:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self.app(scope, receive, send)
+        request = Request(scope, receive)
         try:
-            body = await read_body(Request(scope, receive))  # first, so a slow upload holds no room
+            body = await read_body(request)  # first, so a slow upload holds no room
         except ClientDisconnect:
             return None
         if len(body) > LARGEST_BODY:
-            refusal = JSONResponse({"detail": f"The body is over {LARGEST_BODY} bytes."}, 413)
+            response = refusal(request, 413, f"The body is over {LARGEST_BODY} bytes.")
         elif not self.room:
-            refusal = JSONResponse({"detail": "The server is busy."}, 503, {"Retry-After": "1"})
+            response = refusal(request, 503, "The server is busy.", {"Retry-After": "1"})
         else:
             return await self.serve(scope, body, receive, send)
-        return await refusal(scope, receive, send)
+        return await response(scope, receive, send)
 
     async def serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """A server lets a handler run on when its client has gone, so this listens for that."""

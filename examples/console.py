@@ -2,9 +2,10 @@
 
 import argparse
 import asyncio
+import contextlib
 import os
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 from unicodedata import category
@@ -13,10 +14,17 @@ import serrano_py as sr
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:
-    """Run `main`. What the user can put right is one line, and Ctrl-C cancels the work."""
+    """Run `main`, which Ctrl-C cancels."""
+    with tidy_exit():
+        asyncio.run(main)
+
+
+@contextlib.contextmanager
+def tidy_exit() -> Iterator[None]:
+    """What the user can put right ends the program with one line, and Ctrl-C with none."""
     sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        asyncio.run(main)
+        yield
     except KeyboardInterrupt:
         print(file=sys.stderr)
         sys.exit(130)

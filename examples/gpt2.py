@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from layers import Weights, attention, layer_norm, read_config, split_heads
+from layers import Weights, attention, causal_inputs, layer_norm, read_config, remember, split_heads
 
 import serrano_py as sr
 from serrano_py import functions as F
@@ -23,38 +23,23 @@ def settings(path: Path) -> dict[str, Any]:
 
 
 def build(config: dict[str, Any], path: Path) -> sr.Graph:
-    """From `input_ids` to the `logits` of the token that follows them.
-
-    Each output `present.*` is what the next run takes as `past.*`. At first those are empty.
-    """
+    """From `input_ids` to the `logits` of the token after each, as a `Generator` takes it."""
     graph = sr.Graph()
     weights = Weights(graph, path, prefix="transformer.")
-    heads, epsilon = config["n_head"], config["layer_norm_epsilon"]
-    ids = graph.input("input_ids", ("batch", "length"), "int64")
-    shape = ("batch", heads, "past", config["n_embd"] // heads)
-    pasts = [
-        {part: graph.input(f"past.{layer}.{part}", shape) for part in ("keys", "values")}
-        for layer in range(config["n_layer"])
-    ]
-
-    first = F.shape(pasts[0]["keys"])[2]
-    end = first + F.shape(ids)[1]
-    positions = F.range(first, end)
-    visible = F.range(end) <= positions[:, None]
+    layers, heads, epsilon = config["n_layer"], config["n_head"], config["layer_norm_epsilon"]
+    ids, positions, visible = causal_inputs(graph, layers, heads, config["n_embd"] // heads)
 
     x = F.gather(weights["wte.weight"], ids) + F.gather(weights["wpe.weight"], positions)
-    for layer, past in enumerate(pasts):
+    for layer in range(layers):
         name = f"h.{layer}"
         normal = layer_norm(x, weights, f"{name}.ln_1", epsilon)
         joined = linear(normal, weights, f"{name}.attn.c_attn")
         q, k, v = (split_heads(part, heads) for part in F.split(joined, axis=-1, parts=3))
-        k = graph.output(f"present.{layer}.keys", F.concat([past["keys"], k], axis=2))
-        v = graph.output(f"present.{layer}.values", F.concat([past["values"], v], axis=2))
+        k, v = remember(graph, layer, k, v)
         x += linear(attention(q, k, v, visible), weights, f"{name}.attn.c_proj")
         x += feed_forward(layer_norm(x, weights, f"{name}.ln_2", epsilon), weights, f"{name}.mlp")
 
-    last = layer_norm(x[:, -1], weights, "ln_f", epsilon)
-    graph.output("logits", last @ weights["wte.weight"].T)
+    graph.output("logits", layer_norm(x, weights, "ln_f", epsilon) @ weights["wte.weight"].T)
     return graph
 
 

@@ -4,6 +4,7 @@ Nothing here asks for a fused kernel. The compiler finds them in the plain arith
 in an ONNX file.
 """
 
+import itertools
 import json
 import math
 from pathlib import Path
@@ -69,3 +70,24 @@ def attention(
     scores = queries @ keys.transpose(0, 1, 3, 2) * (1 / math.sqrt(size))
     mixed = F.softmax(F.where(visible, scores, -math.inf)) @ values
     return mixed.transpose(0, 2, 1, 3).reshape("batch", "length", heads * size)
+
+
+def causal_inputs(
+    graph: sr.Graph, layers: int, heads: int, size: int
+) -> tuple[sr.Symbol, sr.Symbol, sr.Symbol]:
+    """Add a decoder's inputs. Returns the new tokens, their positions, and the keys they see."""
+    ids = graph.input("input_ids", ("batch", "length"), "int64")
+    for layer, part in itertools.product(range(layers), ("key", "value")):
+        past = graph.input(f"past_key_values.{layer}.{part}", ("batch", heads, "past", size))
+    first = F.shape(past)[2]
+    end = first + F.shape(ids)[1]
+    positions = F.range(first, end)
+    return ids, positions, F.range(end) <= positions[:, None]
+
+
+def remember(graph: sr.Graph, layer: int, keys: sr.Symbol, values: sr.Symbol) -> list[sr.Symbol]:
+    """A layer's keys and values after those of its past. They are outputs, and the next past."""
+    return [
+        graph.output(f"present.{name}", F.concat([graph[f"past_key_values.{name}"], new], axis=2))
+        for name, new in ((f"{layer}.key", keys), (f"{layer}.value", values))
+    ]

@@ -7,6 +7,7 @@ from typing import Any, Self
 import checkpoints
 import numpy as np
 from tokenizers import Tokenizer
+from writing import TooLongError
 
 import serrano_py as sr
 
@@ -35,6 +36,14 @@ class Embedder:
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.tokenizer.encode_batch(texts)]
+
+    def tokenize_whole(self, texts: list[str]) -> list[list[int]]:
+        """The same, if each text fits the window."""
+        rows = self.tokenize(texts)
+        for index, row in enumerate(rows):
+            if len(row) > WINDOW:
+                raise TooLongError(f"Text {index} has {len(row)} tokens, and may have {WINDOW}.")
+        return rows
 
     async def embed(self, rows: list[list[int]], delegate: Any = None) -> np.ndarray:
         """A vector for each row of tokens. Each is a run: runs that overlap share their work."""

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COLOURS = ["red", "green", "blue", "black", "white", "pink", "grey", "gold"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *COLOURS]
+TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}assistant:"
 
 
 def run(script, *arguments, **environment):
@@ -71,6 +72,14 @@ def write_distilbert(folder):
     return _write_network(folder, config, shapes | _layer("qa_outputs", 2, (2, 12)))
 
 
+def byte_tokenizer():
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
 def write_gpt2(folder):
     """Two layers of three heads, with a window of 64 one-byte tokens. Returns the weights."""
     shapes = {"wte.weight": (257, 12), "wpe.weight": (64, 12), **_layer("ln_f", 12)}
@@ -80,13 +89,31 @@ def write_gpt2(folder):
         shapes |= _layer(f"{name}.ln_1", 12) | _layer(f"{name}.ln_2", 12)
         for part, shape in sizes.items():
             shapes |= _layer(f"{name}.{part}", shape[1], shape)
-    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
-    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
     config = {"n_layer": 2, "n_head": 3, "n_embd": 12, "n_positions": 64, "eos_token_id": 256}
     return _write_network(folder, config | {"layer_norm_epsilon": 1e-5}, shapes)
+
+
+def write_llama(folder):
+    """Two layers of four heads that share two keys, with a window of 128. Returns the weights.
+
+    It says only the first 94 tokens, which are printable ASCII, so a reply is its own tokens again.
+    """
+    sizes = {f"self_attn.{p}_proj": (16 if p in "qo" else 8, 16) for p in "qkvo"}
+    sizes |= {"mlp.gate_proj": (20, 16), "mlp.up_proj": (20, 16), "mlp.down_proj": (16, 20)}
+    sizes |= {"input_layernorm": (16,), "post_attention_layernorm": (16,)}
+    shapes = {f"model.layers.{n}.{part}.weight": s for n in (0, 1) for part, s in sizes.items()}
+    shapes |= {"model.embed_tokens.weight": (257, 16), "model.norm.weight": (16,)}
+    config = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"hidden_size": 16, "rms_norm_eps": 1e-5, "max_position_embeddings": 128}
+    weights = _write_network(folder, config | {"rope_parameters": {"rope_theta": 100}}, shapes)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"][::-1].copy()
+    weights["lm_head.weight"][94:] = 0
+    save_file(weights, folder / "model.safetensors")
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"chat_template": TEMPLATE, "eos_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return weights
 
 
 def _layer(name, outputs, shape=None):

@@ -19,43 +19,28 @@ from tests.examples import miniatures, references
 def miniature(tmp_path_factory):
     folder, profiler = tmp_path_factory.mktemp("gpt2"), Profiler()
     weights = miniatures.write_gpt2(folder)
-    return generate.Writer(folder, delegate=profiler), weights, profiler
-
-
-def dictating(tokens, seen=None):
-    """A choice that takes `tokens` in turn, whatever the logits, and keeps those in `seen`."""
-    tokens = iter(tokens)
-
-    def choose(logits):
-        if seen is not None:
-            seen.append(logits)
-        return next(tokens)
-
-    return choose
+    return generate.load(folder, delegate=profiler), weights, profiler
 
 
 @pytest.mark.parametrize("prompt", [1, 5, 40])
-async def test_logits_from_past_keys_equal_numpy_on_the_whole_text(miniature, prompt):
+def test_logits_from_past_keys_equal_numpy_on_the_whole_text(miniature, prompt):
     writer, weights, _ = miniature
-    ids, seen = np.random.default_rng(prompt).integers(0, 256, 64).tolist(), []
-    stream = writer.tokens(ids[:prompt], 64 - prompt, dictating(ids[prompt:], seen))
-    assert [token async for token in stream] == ids[prompt:]
-    expected = [references.gpt2(weights, ids[:end]) for end in range(prompt, 64)]
-    np.testing.assert_allclose(seen, expected, atol=2e-4)
+    model, ids = writer.model, np.random.default_rng(prompt).integers(0, 256, 64)
+    past = {name: np.zeros((1, 3, 0, 4)) for name in model.inputs if name != "input_ids"}
+    state = sr.State(model, past, {x: x.replace("past_key_values", "present") for x in past})
+    steps = np.split(ids, range(prompt, 64))
+    logits = [model.run({"input_ids": [step]}, state=state)["logits"][0] for step in steps]
+    expected = [references.gpt2(weights, ids[: end + 1]) for end in range(64)]
+    np.testing.assert_allclose(np.concatenate(logits), expected, atol=2e-4)
 
 
 async def test_the_network_is_fused(miniature):
     writer, _, profiler = miniature
     profiler.clear()
-    assert [token async for token in writer.tokens([1, 2, 3], 2, dictating([4, 5]))] == [4, 5]
+    async for _ in writer.complete([1, 2, 3], 2):
+        pass
     kinds = Counter(record.kind for record in profiler.records)
     assert (kinds["Attention"], kinds["LayerNorm"], kinds["MatMul"]) == (2 * 2, 2 * 5, 2 * 9)
-
-
-async def test_characters_come_whole_and_the_boundary_ends_the_text(miniature):
-    writer = miniature[0]
-    choose = dictating([*writer.tokenize("é€!", 1), 256])
-    assert [piece async for piece in writer.text([1], 20, choose)] == ["é", "€", "!"]
 
 
 def test_a_prompt_must_leave_room_and_may_be_empty(miniature):
@@ -65,17 +50,10 @@ def test_a_prompt_must_leave_room_and_may_be_empty(miniature):
         writer.tokenize("hello", 60)
 
 
-def test_sampling_follows_the_softmax_of_the_likeliest_tokens():
-    logits, choose = np.log([1.0, 3.0, 0.9, 2.0]), generate.sampler(0.5, top_k=3, seed=0)
-    shares = np.bincount([choose(logits) for _ in range(5000)]) / 5000
-    np.testing.assert_allclose(shares, np.array([1, 9, 0, 4]) / 14, atol=0.02)
-    assert generate.sampler(0.0)(logits) == 1
-
-
 @pytest.mark.parametrize("temperature", [-1.0, np.nan, np.inf])
-def test_a_bad_temperature_is_refused(temperature):
+def test_a_bad_temperature_is_refused(miniature, temperature):
     with pytest.raises(sr.InputError, match="temperature"):
-        generate.sampler(temperature)
+        miniature[0].complete([1], 1, temperature=temperature)
 
 
 @pytest.mark.hub
