@@ -150,9 +150,9 @@ def _lower_body(
 
 
 def _is_sure(turn: Turn, step: Step) -> bool:
-    """Whether sizes alone say if `step` will run, and can turn it off, as they can kernels."""
+    """Whether sizes alone say if `step` will run, and can turn it off, as they cannot a loop."""
     return not isinstance(turn.limit, View) and all(
-        isinstance(x, KernelLaunch) for x in step.launches
+        isinstance(x, KernelLaunch) and x.closes is None for x in step.launches
     )
 
 
@@ -163,19 +163,17 @@ def _repeat(
     repeated: list[Launch] = []
     for each in body:
         step.adopt(each.writes)
+        is_alike = changing.isdisjoint(each.buffers) and _is_sure(turn, each)
         for launch in each.launches:
-            if not isinstance(launch, KernelLaunch):
-                repeated.append(launch)
-            elif launch.is_packing and changing.isdisjoint(launch.buffers):
-                step.launch(launch)
-            elif changing.isdisjoint(each.buffers) and _is_sure(turn, each):
+            if isinstance(launch, KernelLaunch) and is_alike:
                 launch.shared = None
                 launch.tiles *= smaller(cast("Dim", turn.limit), 1)  # it may fail, with no turn
                 step.launch(launch)
+            elif getattr(launch, "is_packing", False) and changing.isdisjoint(launch.buffers):
+                step.launch(launch)
             else:
                 repeated.append(launch)
-        if repeated and repeated[-1] in each.launches:
-            changing.update(each.writes)
+                changing.update(each.writes)  # which the step's later launches may read
     step.launch(head)
     turns: Dim = _MANY if isinstance(turn.limit, View) else turn.limit
     cost = turns * sum((launch.cost for launch in repeated), head.cost)

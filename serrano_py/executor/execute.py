@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ from serrano_py.pool.resources import usable_memory
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.builds import build
 from serrano_py.runs.run import StepLog
+
+_TIME_SLICE = 0.002
 
 
 async def execute(
@@ -123,6 +126,7 @@ async def _steer(
     """The results of a branch or a loop, which says as it goes which of its bodies to execute."""
     steering = op.steer(*inputs)
     results: Any = None
+    since = time.perf_counter()
     while True:
         try:
             with inference.blaming(op):
@@ -134,5 +138,8 @@ async def _steer(
         values = dict(zip(body.inputs, map(made_dense, arguments), strict=True))
         if DRAW in inner.segment.inputs:
             values[DRAW] = np.array(digest(int(draw), turn) if turn else draw, np.uint64)
+        if time.perf_counter() - since > _TIME_SLICE:  # brief bodies never leave this thread
+            await run.to_pool()
+            since = time.perf_counter()
         run.check()
         results = await execute(run, inner, values, parameters, Watch.OWN)

@@ -134,16 +134,17 @@ class PlanRun:
                 )
 
     async def _await_forward(self, op: Operator, inputs: list[Array]) -> list[Array]:
-        """Only the `async def` itself runs on the event loop."""
-        run, results = self._run, []
+        """The results are copied on the event loop, before another task there can change them."""
+        run, results = self._run, list[Array]()
         specs = run.call(inference.infer, op, [*map(inference.spec_of, inputs)], inputs)
 
         async def forward() -> None:
-            results.append(await op.forward(*map(read_only, inputs)))
+            given = await op.forward(*map(read_only, inputs))
+            results.extend(y.copy() for y in inference.as_promised(op, given, specs))
 
         await run.call_on_loop(forward)
         await run.to_pool()
-        return inference.as_promised(op, results.pop(), specs)
+        return results
 
     def _room(self, launch: PythonLaunch) -> int:
         """The bytes that a NumPy form may return. One whose size the plan lacks is copied too."""

@@ -46,8 +46,12 @@ class LoopOperator(ControlFlow):
             if not fits(spec.size, 1):
                 raise InputError(f"a count or a condition is one value, not {show(spec.dims)}.")
         body, captured = self.body, others[self.carried :]
-        finals = [x.spec for x in body.inputs[2 : 2 + self.carried]]
-        finals = [s.with_dims([d if isinstance(d, int) else None for d in s.dims]) for s in finals]
+        finals = []
+        for x, y in zip(body.inputs[2 : 2 + self.carried], body.outputs[1:], strict=False):
+            # An open length is known only if a turn leaves it as it was.
+            lengths = zip(x.spec.dims, y.spec.dims, outside_dims(body, x, others), strict=True)
+            dims = [a if isinstance(a, int) else own if a == b else None for a, b, own in lengths]
+            finals.append(x.spec.with_dims(dims))
         stacked = body.outputs[1 + self.carried :]
         return finals + [
             TensorSpec([None, *outside_dims(body, y, captured)], y.dtype) for y in stacked

@@ -21,16 +21,23 @@ if TYPE_CHECKING:
 Call = Callable[[], Awaitable[None]]
 
 
-async def await_call(call: Call, scope: RunScope, call_soon: Callable[[Job], Any]) -> None:
+async def await_call(
+    call: Call, scope: RunScope, call_soon: Callable[[Callable[[], object]], Any]
+) -> None:
     """In a task that only the run cancels: its caller's cancellation comes by way of that.
 
     What `call` raises stops the run. `call_soon` reaches this loop from any thread.
     """
     run, cancel_scope, token = scope.run, anyio.CancelScope(shield=True), current_run.set(scope)
+    # asyncio's code expects to be cancelled once, and to await as it cleans up. A scope would
+    # cancel each of those awaits too, as trio's code expects.
+    is_asyncio = isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop)
+    task = asyncio.current_task() if is_asyncio else None
+    cancels: list[Callable[[], object]] = [cancel_scope.cancel if task is None else task.cancel]
 
     def interrupt() -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            call_soon(cancel_scope.cancel)
+            call_soon(lambda: cancels and cancels.pop()())
 
     try:
         with cancel_scope:
@@ -40,7 +47,9 @@ async def await_call(call: Call, scope: RunScope, call_soon: Callable[[Job], Any
     except GeneratorExit:
         raise
     except BaseException as error:
-        run.stop(error)
+        if cancels or not isinstance(error, asyncio.CancelledError):
+            run.stop(error)
+    cancels.clear()
     run.detach(interrupt)
     current_run.reset(token)
 

@@ -17,6 +17,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.inference import title
 from serrano_py.core.tensor import Tensor, as_data
 from serrano_py.runs.active import ActiveRun
+from serrano_py.serving.dependencies import Dependencies
 from serrano_py.serving.operator_calls import gradient_keys
 from serrano_py.serving.operator_lists import OperatorList
 from serrano_py.serving.task_graphs import perform_all
@@ -35,6 +36,7 @@ async def backpropagate(
             f"{title(chain.operators[0])} reads no floating tensor that has a label: give one to"
             ' each that needs a gradient, as in Tensor(w, label="w").'
         )
+    _refuse_shared_memory(chain)
     await chain.compute(run, share=1 / 2)
     sources, readers = chain.dependencies.sources, _readers_towards(owners, chain)
     at_outputs: dict[tuple[int, int], Parts] = defaultdict(dict)
@@ -57,6 +59,18 @@ async def backpropagate(
 
     await perform_all(run, chains.ordered(chain.operators, readers), differentiate, chain.awaiting)
     return {label: Tensor(_total(at_leaves[label], x), label) for label, x in leaves.items()}
+
+
+def _refuse_shared_memory(chain: OperatorList) -> None:
+    """A gradient follows operators, and needs their inputs as they were."""
+    dependencies = Dependencies(chain.operators)
+    for index, op in enumerate(chain.operators):
+        places = {place for place, _, _ in dependencies.links[index]}
+        if dependencies.overwrites_input(index) or places - dependencies.sources[index].keys():
+            raise InputError(
+                f"{title(op)} reads a tensor that this run writes, which a gradient cannot follow:"
+                " give it the operator as its input, and compute nothing in place."
+            )
 
 
 def _leaves(chain: OperatorList) -> tuple[dict[str, Tensor], set[int]]:
