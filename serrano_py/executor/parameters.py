@@ -13,7 +13,7 @@ from serrano_py.compiler.backend import Backend
 from serrano_py.core import inference
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import Array, dense, frozen
-from serrano_py.operators.views import TransposeOperator
+from serrano_py.operators.views import ReshapeOperator, TransposeOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter, Repacking
 from serrano_py.plan.plan import Plan
 
@@ -83,14 +83,13 @@ class ParameterSet:
 
     def _derive(self, expr: ConstantExpr) -> Array:
         array = dense(self._evaluate(expr, {}))
-        packing = expr.operator if isinstance(expr, Derived) else None
-        if isinstance(expr, Derived) and isinstance(packing, Repacking) and packing.is_reversible:
-            (source,) = expr.inputs
-            turned = isinstance(source, Derived) and isinstance(source.operator, TransposeOperator)
-            if isinstance(origin := source.inputs[0] if turned else source, Parameter):  # type: ignore[union-attr]
-                weight = self.weights[origin.name]
-                shape = weight.array.shape[:: -1 if turned else 1]
-                weight.keep_only(functools.partial(_unpack, packing, array, shape, turned))
+        if isinstance(expr, Derived) and isinstance(packing := expr.operator, Repacking):
+            specs = [source.spec for source in expr.inputs]
+            for index, source in enumerate(expr.inputs):
+                origin, views = _behind_views(source)
+                if isinstance(origin, Parameter) and packing.can_restore(specs, index):
+                    restore = functools.partial(packing.restore, array, specs[index], index)
+                    self.weights[origin.name].keep_only(functools.partial(_undo, views, restore))
         return array
 
     def _evaluate(self, expr: ConstantExpr, done: dict[ConstantExpr, Array]) -> Array:
@@ -108,6 +107,20 @@ class ParameterSet:
 NO_PARAMETERS = ParameterSet({})
 
 
-def _unpack(packing: Repacking, packed: Array, shape: tuple[int, ...], turned: bool) -> Array:
-    matrix = packing.restore(packed, shape)
-    return np.transpose(matrix) if turned else matrix
+def _behind_views(expr: ConstantExpr) -> tuple[ConstantExpr, list[Derived]]:
+    views = []
+    while isinstance(expr, Derived) and type(expr.operator) in (ReshapeOperator, TransposeOperator):
+        views.append(expr)
+        (expr,) = expr.inputs
+    return expr, views
+
+
+def _undo(views: list[Derived], restore: Callable[[], Array]) -> Array:
+    array = restore()
+    for view in views:
+        if isinstance(view.operator, TransposeOperator):
+            array = array.transpose(np.argsort(view.operator.order(array.ndim)))
+        else:
+            shape: Any = view.inputs[0].spec.dims
+            array = array.reshape(shape)
+    return array

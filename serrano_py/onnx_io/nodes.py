@@ -37,7 +37,7 @@ class Converter(NamedTuple):
     convert: Callable[[OnnxNode], Converted]
     #: The inputs that are settings or scales, and so do not make an initializer a parameter.
     constant_inputs: tuple[int, ...]
-    #: Those that make it a parameter which is not trainable, as the scales of a narrow weight do.
+    #: Those that make it a parameter which is not trainable, as a narrow weight and its scales do.
     frozen_inputs: Sequence[int] = ()
 
 

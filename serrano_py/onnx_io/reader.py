@@ -115,7 +115,11 @@ def _add_initializers(
         if notes:
             trainable = notes.parameters.get(name)
         else:
-            is_weight = is_float(array.dtype) and array.ndim > 0 and spec.shape == array.shape
+            # A parameter, unlike a constant, is let go once it has been packed.
+            is_weight = (
+                array.ndim > 0 if is_float(array.dtype) else array.ndim > 1 and name in frozen
+            )
+            is_weight &= spec.shape == array.shape
             trainable = name not in frozen if is_weight and name not in settings else None
         if trainable is not None:
             symbol = graph.parameter(name, array, trainable)

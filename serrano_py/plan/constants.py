@@ -68,11 +68,12 @@ class Derived:
 class Repacking(Operator):
     """A change of layout that loses nothing, so that a model need not keep the original too."""
 
-    #: Whether `restore` can undo it, with these settings.
-    is_reversible = True
+    def can_restore(self, specs: Sequence[TensorSpec], index: int) -> bool:
+        """Whether the input at `index`, of those with these `specs`, is whole in the result."""
+        return True
 
-    def restore(self, packed: Array, shape: tuple[int, ...]) -> Array:
-        """The array of this shape that `forward` turned into `packed`."""
+    def restore(self, packed: Array, spec: TensorSpec, index: int) -> Array:
+        """The input at `index`, which `forward` put in `packed`."""
         raise NotImplementedError
 
 

@@ -38,7 +38,8 @@ class PackFiltersOperator(Repacking):
             packed[:, panel, ..., : filters.shape[1]] = filters.transpose(0, 3, 2, 1)
         return [packed]
 
-    def restore(self, packed: Array, shape: tuple[int, ...]) -> Array:
+    def restore(self, packed: Array, spec: TensorSpec, index: int) -> Array:
+        shape: Any = spec.dims
         groups, panels, _, _, width = packed.shape
         padded = packed.transpose(0, 1, 4, 3, 2).reshape(
             groups, panels * width, math.prod(shape[1:])

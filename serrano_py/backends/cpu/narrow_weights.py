@@ -7,6 +7,7 @@ without zero points, code books, and plain float16 or bfloat16.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack
 
 import ml_dtypes
@@ -19,7 +20,7 @@ from serrano_py.core.operator import Options
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.quantization import INT8, UINT8
-from serrano_py.operators.small_types import bits_in
+from serrano_py.operators.small_types import UnpackBitsOperator, bits_in
 from serrano_py.operators.views import ReshapeOperator, SliceOperator, TransposeOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Repacking
 from serrano_py.scalar.expression import ROW_REDUCTIONS, Scalar, argument, ordered, substitute
@@ -39,18 +40,11 @@ class Encoding(NamedTuple):
     #: How many rows' levels share a byte.
     group: int
 
-    def factor_bytes(self, width: int) -> int:
-        return width * sum(dtype.itemsize for dtype in self.factors)
-
-    def block_bytes(self, block: int, width: int) -> int:
-        """A block of a panel is a row of each factor, and then the rows of levels."""
-        return self.factor_bytes(width) + -(-block // self.group) * width * self.level.itemsize
-
 
 class NarrowWeight(NamedTuple):
     """The operands broadcast to (blocks, block, columns); if `turned`, to (columns, blocks, block).
 
-    With a single block they lack that axis.
+    With a single block they lack that axis. The levels may come grouped into bytes already.
     """
 
     encoding: Encoding
@@ -118,7 +112,16 @@ def _decoded(root: Scalar, expr: Derived, turned: bool) -> NarrowWeight | None:
     group, block = max(8 // bits_in(level), 1), dims[axis]
     if block % group and len(dims) == 3:
         group = 1
-    return NarrowWeight(Encoding(root, level, kept, group), operands, turned, block)
+    if turned and group > 1 and not block % group and (stored := _bytes_behind(levels)):
+        levels = Derived(ReshapeOperator((*dims[:-1], block // group)), [stored])
+    return NarrowWeight(Encoding(root, level, kept, group), (levels, *factors), turned, block)
+
+
+def _bytes_behind(levels: ConstantExpr) -> ConstantExpr | None:
+    while isinstance(levels, Derived) and isinstance(levels.operator, ReshapeOperator):
+        levels = levels.inputs[0]
+    is_unpacked = isinstance(levels, Derived) and isinstance(levels.operator, UnpackBitsOperator)
+    return levels.inputs[0] if isinstance(levels, Derived) and is_unpacked else None
 
 
 def _is_narrow(dtype: DType) -> bool:
@@ -140,14 +143,16 @@ def _has_kernel(root: Scalar) -> bool:
 
 
 class PackNarrowOperator(Repacking):
-    """A narrow weight's operands as one array of bytes: (panels, blocks, bytes of a block)."""
+    """A narrow weight's operands as one array of bytes: (panels, blocks, bytes of a block).
+
+    A block is a row of each factor, and then the rows of levels.
+    """
 
     def __init__(
         self, encoding: Encoding, turned: bool, width: int, **options: Unpack[Options]
     ) -> None:
         super().__init__(**options)
         self.encoding, self.turned, self.width = encoding, turned, width
-        self.is_reversible = is_float(encoding.level) and not encoding.factors
 
     def _sizes(self, shape: Any) -> tuple[int, int, int]:
         """The blocks, the rows in each, and the columns."""
@@ -156,8 +161,14 @@ class PackNarrowOperator(Repacking):
 
     def infer(self, levels: TensorSpec, *factors: TensorSpec) -> list[TensorSpec]:
         blocks, block, columns = self._sizes(levels.dims)
-        panels = -(-columns // self.width)
-        return [TensorSpec((panels, blocks, self.encoding.block_bytes(block, self.width)), UINT8)]
+        rows = -(-block // self.encoding.group) if bits_in(levels.dtype) < 8 else block
+        nbytes = self._start_of(0) + rows * self.width * levels.dtype.itemsize
+        return [TensorSpec((-(-columns // self.width), blocks, nbytes), UINT8)]
+
+    def _start_of(self, index: int) -> int:
+        """Where an operand begins in a block."""
+        before = self.encoding.factors[: index - 1] if index else self.encoding.factors
+        return self.width * sum(dtype.itemsize for dtype in before)
 
     def forward(self, levels: Array, *factors: Array) -> list[Array]:
         (blocks, block, columns), width = self._sizes(levels.shape), self.width
@@ -204,10 +215,18 @@ class PackNarrowOperator(Repacking):
         flat: Array = np.ascontiguousarray(panels).view(UINT8).reshape(*panels.shape[:2], -1)
         return flat
 
-    def restore(self, packed: Array, shape: tuple[int, ...]) -> Array:
-        """Of a weight that is floats and nothing else."""
-        blocks, block, columns = self._sizes(shape)
-        levels = packed.view(self.encoding.level).reshape(-1, blocks * block, self.width)
-        matrix = levels.transpose(1, 0, 2).reshape(blocks * block, -1)[:, :columns]
-        weight: Array = (matrix.T if self.turned else matrix).reshape(shape)
-        return weight
+    def can_restore(self, specs: Sequence[TensorSpec], index: int) -> bool:
+        x, (blocks, _, columns) = specs[index], self._sizes(specs[0].dims)
+        if not index:
+            return bits_in(x.dtype) >= 8
+        is_whole = x.ndim == specs[0].ndim and x.size == blocks * columns
+        return is_whole and x.dtype == self.encoding.factors[index - 1]
+
+    def restore(self, packed: Array, spec: TensorSpec, index: int) -> Array:
+        shape: Any = spec.dims
+        (blocks, rows, columns), start = self._sizes(shape), self._start_of(index)
+        part = packed[..., start : start + rows * self.width * spec.dtype.itemsize]
+        panels = part.view(spec.dtype).reshape(-1, blocks * rows, self.width)
+        matrix = panels.transpose(1, 0, 2).reshape(blocks * rows, -1)[:, :columns]
+        operand: Array = (matrix.T if self.turned else matrix).reshape(shape)
+        return operand

@@ -208,6 +208,7 @@ class PackOperator(Repacking):
             panels[whole] = np.pad(x[:, whole * width :], ((0, 0), (0, width - rest)))
         return [panels]
 
-    def restore(self, packed: Array, shape: tuple[int, ...]) -> Any:
+    def restore(self, packed: Array, spec: TensorSpec, index: int) -> Any:
+        shape: Any = spec.dims
         padded = packed.transpose(1, 0, 2).reshape(shape[0], packed.shape[0] * self.width)
         return padded[:, : shape[1]]

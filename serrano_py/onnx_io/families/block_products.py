@@ -40,7 +40,7 @@ _CODE_BOOKS = (
 
 
 @converts_contrib(
-    "MatMulNBits", "A B scales zero_points? g_idx? bias?", frozen_inputs=(2, 3),
+    "MatMulNBits", "A B scales zero_points? g_idx? bias?", frozen_inputs=(1, 2, 3),
     K=int, N=int, block_size=int, bits=4, accuracy_level=0, weight_prepacked=0,
 )  # fmt: skip
 def _read_n_bits(node: ContribNode) -> Converted:
