@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from serrano_py.core.operator import Operator
+from serrano_py.core.settings import is_builtin
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
@@ -49,6 +51,14 @@ class Body:
             values.update(zip(operation.outputs, results, strict=True))
         return [value(y) for y in self.outputs]
 
+    def answers(self) -> list[Symbol]:
+        """What a user's own code gives in it. A gradient must use these, and not ask again."""
+        asked = (each for each in self.operations if _calls_user(each.operator))
+        return [y for each in asked for y in each.outputs if y.dtype != object]
+
+    def giving(self, more: Sequence[Symbol]) -> Body:
+        return Body(self.graph, self.inputs, [*self.outputs, *more])
+
     def copy(self) -> Body:
         return _by_names(self.graph.copy(), *self._names())
 
@@ -60,6 +70,11 @@ class Body:
 
     def _names(self) -> tuple[list[str], list[str]]:
         return [x.name for x in self.inputs], [y.name for y in self.outputs]
+
+
+def _calls_user(op: Operator) -> bool:
+    inner = (each.operator for body in getattr(op, "bodies", ()) for each in body.operations)
+    return not is_builtin(op) or any(map(_calls_user, inner))
 
 
 def _by_names(graph: Graph, inputs: list[str], outputs: list[str]) -> Body:

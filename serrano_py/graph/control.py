@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Unpack
 
+import numpy as np
+
 from serrano_py.core.assumptions import fits, show
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.containers import either
@@ -20,6 +22,7 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.usage import Usage
 from serrano_py.graph.values import interpret, is_determined, is_pure
+from serrano_py.operators.creation import is_zeros
 from serrano_py.scalar.expression import constant
 
 
@@ -140,18 +143,41 @@ class IfOperator(ControlFlow):
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         """The same choice between the branches' gradients, each of which redoes what it needs."""
-        branches = [_gradient_of(body) for body in self.bodies]
-        grads = iter(inputs[0].record(IfOperator(*branches), [*inputs, *upstream]))
+        places = sorted({index for body in self.bodies for index in _answers_in(body).values()})
+        branches = [_gradient_of(body, places, [*map(is_zeros, upstream)]) for body in self.bodies]
+        given = [*inputs, *upstream, *(outputs[index] for index in places)]
+        grads = iter(inputs[0].record(IfOperator(*branches), given))
         return [None, *(next(grads) if is_float(x.dtype) else None for x in inputs[1:])]
 
 
-def _gradient_of(original: Body) -> Body:
+def _answers_in(body: Body) -> dict[Symbol, int]:
+    answers = set(body.answers())
+    return {y: index for index, y in enumerate(body.outputs) if y in answers}
+
+
+def _gradient_of(original: Body, places: Sequence[int], unread: Sequence[bool]) -> Body:
+    """It takes the branch's inputs, the upstream gradients, and its outputs at `places`."""
     body = original.copy()
     upstream = [body.graph.placeholder(y.spec) for y in body.outputs]
     floating = [x for x in body.inputs if is_float(x.dtype)]
-    seeds = list(zip(body.outputs, upstream, strict=True))
+    seeds = [(y, g) for y, g, skip in zip(body.outputs, upstream, unread, strict=True) if not skip]
     grads = weighted_gradients(seeds, floating, Usage.UNKNOWN)
-    return Body(body.graph, [*body.inputs, *upstream], grads)
+    answers = {index: y for y, index in _answers_in(body).items()}
+    known = [answers.get(i, body.graph.placeholder(body.outputs[i].spec)) for i in places]
+    formals = [*body.inputs, *upstream, *known]
+    return Body.between(formals, grads) if answers else Body(body.graph, formals, grads)
+
+
+def _with_answers(bodies: Sequence[Body]) -> list[Body]:
+    """Each branch also gives its answers, and an empty stand-in for each of the other's."""
+    answers = [y for body in bodies for y in body.answers()]
+    return [
+        body.giving([
+            y if y.graph is body.graph else body.graph.constant(np.zeros([0] * y.ndim, y.dtype))
+            for y in answers
+        ])
+        for body in bodies
+    ]  # fmt: skip
 
 
 def choose(predicate: Symbol, if_true: Any, if_false: Any) -> Any:
@@ -166,11 +192,23 @@ def choose(predicate: Symbol, if_true: Any, if_false: Any) -> Any:
         return build
 
     bodies, captured = carve(predicate.graph, [builder(if_true), builder(if_false)])
-    for index, result in enumerate(returned):
-        other = returned[1 - index]
-        if type(result) in (int, float) and isinstance(other, Traced):
-            body = bodies[index]  # a Python number takes the other branch's dtype
-            typed = body.graph.constant(constant(result, promoted(other.dtype, result)).detail)
-            bodies[index] = Body(body.graph, body.inputs, [typed])
-    results = predicate.record(IfOperator(*bodies), [predicate, *captured])
-    return tuple(results) if isinstance(returned[0], tuple | list) else results[0]
+    count = len(bodies[0].outputs)
+    if count == len(bodies[1].outputs):
+        pairs = (returned, returned[::-1])
+        bodies = [_typed(body, *pair) for body, pair in zip(bodies, pairs, strict=True)]
+    results = predicate.record(IfOperator(*_with_answers(bodies)), [predicate, *captured])
+    return tuple(results[:count]) if isinstance(returned[0], tuple | list) else results[0]
+
+
+def _typed(body: Body, own: Any, other: Any) -> Body:
+    """A Python number, or what stands for one, takes the other branch's dtype."""
+    outputs = list(body.outputs)
+    mine, theirs = (x if isinstance(x, tuple | list) else [x] for x in (own, other))
+    for index, (x, y) in enumerate(zip(mine, theirs, strict=True)):
+        if not isinstance(y, Traced):
+            continue
+        if type(x) in (int, float):
+            outputs[index] = body.graph.constant(constant(x, promoted(y.dtype, x)).detail)
+        elif isinstance(x, Traced) and x.is_number and not y.is_number:
+            outputs[index] = outputs[index].astype(promoted(y.dtype, x.dtype.type(0).item()))
+    return Body(body.graph, body.inputs, outputs)

@@ -17,7 +17,7 @@ from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.turns import Turns
 from serrano_py.graph.usage import Usage, is_stored
 from serrano_py.operators.composite import widen
-from serrano_py.operators.creation import ZerosLikeOperator
+from serrano_py.operators.creation import ZerosLikeOperator, is_zeros
 from serrano_py.operators.layers import FullyConnectedOperator
 from serrano_py.operators.linear import GemmOperator, MatMulOperator
 
@@ -29,22 +29,34 @@ _COSTLY = (MatMulOperator, GemmOperator, FullyConnectedOperator)
 
 
 def scan_gradients(
-    op: ScanOperator, inputs: Sequence[Symbol], upstream: Sequence[Symbol]
+    op: ScanOperator,
+    inputs: Sequence[Symbol],
+    outputs: Sequence[Symbol],
+    upstream: Sequence[Symbol],
 ) -> Gradients:
     body = op.body.copy()
     carry, rows, captured = op.split(body.inputs)
     #: The outer value for each of the body's: a carried one's first, and a scanned one's stack.
     outer = dict(zip(body.inputs, inputs, strict=True))
+    stacks = dict(zip(body.outputs[op.carried :], outputs[op.carried :], strict=True))
+    answers = {y: stacks[y] for y in body.answers() if y in stacks}
+    outer |= answers
+    given = [*rows, *answers]
 
     # One turn's gradient joins the turn's own nodes, and both scans are cut out of that graph.
     active = _active(body, op.carried, op._inactive)
     like = [*carry, *body.outputs[op.carried :]]
-    seeds = {i: body.graph.placeholder(x.spec) for i, x in enumerate(like) if x in active}
+    unread = {i for i in range(op.carried, len(like)) if is_zeros(upstream[i])}
+    seeds = {
+        i: body.graph.placeholder(x.spec)
+        for i, x in enumerate(like)
+        if x in active and i not in unread
+    }
     if not seeds:
         return [None] * len(inputs)
     outer |= {g: upstream[index] for index, g in seeds.items()}
     grads = _of_one_turn(body, seeds, active, [x for x in captured if is_stored(outer[x])])
-    turns = Turns(body.graph, [*carry, *rows, *seeds.values()], captured, seeds.values())
+    turns = Turns(body.graph, [*carry, *given, *seeds.values()], captured, seeds.values())
 
     #: The way back: each carried value with the next, and the values that it stacks.
     carried = {g: grads[carry[index]] for index, g in seeds.items() if index < op.carried}
@@ -63,9 +75,9 @@ def scan_gradients(
     kept = [*carry, *filter(turns.is_worth_stacking, products)]
     kept = _read_among(kept, [*carried.values(), *stacked])
     forward = dict(zip(carry, body.outputs, strict=False))
-    _, history = _scan(op, op.reverse, forward, rows, captured, kept, outer, last=False)
+    _, history = _scan(op, op.reverse, forward, given, captured, kept, outer, last=False)
 
-    scanned = [*rows, *kept, *(g for index, g in seeds.items() if index >= op.carried)]
+    scanned = [*given, *kept, *(g for index, g in seeds.items() if index >= op.carried)]
     last, stacks = _scan(op, not op.reverse, carried, scanned, captured, stacked, outer | history)
 
     found = {x: last[g] for x, g in returned.items()}

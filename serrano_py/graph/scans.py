@@ -124,7 +124,7 @@ class ScanOperator(ControlFlow):
         return results[: self.carried] + [y[None] for y in results[self.carried :]]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
-        return scan_gradients(self, inputs, upstream)
+        return scan_gradients(self, inputs, outputs, upstream)
 
     def pruned(self, wanted: Collection[int]) -> Pruned:
         """The part of this scan that the `wanted` outputs need."""
@@ -154,7 +154,11 @@ def prune_scans(operations: Sequence[Operation], results: Iterable[Symbol]) -> N
     for operation in reversed(operations):
         op, inputs, outputs = operation.operator, operation.inputs, operation.outputs
         wanted = [index for index, y in enumerate(outputs) if y in needed]
-        if isinstance(op, ScanOperator) and not op._has_effects and 0 < len(wanted) < len(outputs):
+        if isinstance(op, ScanOperator) and op._has_effects and wanted:  # every node must stay
+            read = {x for each in op.body.operations for x in each.inputs}
+            last = (i for i, y in enumerate(op.body.outputs) if i < op.carried or y not in read)
+            wanted = sorted({*wanted, *last})
+        if isinstance(op, ScanOperator) and 0 < len(wanted) < len(outputs):
             part = op.pruned(wanted)
             connect(operation, part.operator, [inputs[index] for index in part.inputs])
             operation.outputs = tuple(outputs[index] for index in part.outputs)
@@ -189,8 +193,15 @@ def scan(
     (body,), captured = carve(graph, [step], formals)
     if len(body.outputs) < len(initial):
         raise InputError("its body must give each carried value.")
-    op = ScanOperator(body, len(initial), len(xs), reverse, operator_label=label)
-    return graph.apply(op, [*initial, *xs, *captured])
+    given = {atom for x in body.inputs for dim in x.spec.dims for atom in sizes.atoms_of(dim)}
+    answers = [  # for the gradient, those that have one shape in every turn
+        y
+        for y in body.answers()
+        if y not in set(body.outputs[len(initial) :])
+        and all(given.issuperset(sizes.atoms_of(dim)) for dim in y.spec.dims)
+    ]
+    op = ScanOperator(body.giving(answers), len(initial), len(xs), reverse, operator_label=label)
+    return graph.apply(op, [*initial, *xs, *captured])[: len(body.outputs)]
 
 
 def closed_scan(

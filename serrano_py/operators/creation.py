@@ -282,5 +282,10 @@ def zeros_like(x: Symbol) -> Symbol:
     return x.record(FillOperator(ShapeOperator()(x), 0, x.dtype), [])[0]
 
 
+def is_zeros(x: Symbol) -> bool:
+    op = x.operation and x.operation.operator
+    return isinstance(op, FillOperator) and bool(op.value == 0)
+
+
 def ones_like(x: Symbol) -> Symbol:
     return x.record(FillOperator(ShapeOperator()(x), 1, x.dtype), [])[0]

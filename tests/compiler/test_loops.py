@@ -57,6 +57,13 @@ def with_a_numpy_step(scan, xs, w, reverse):
     return scan(lambda h, x: (h + F.argmax(x + h, -1).astype("f"), h), xs[0], xs, reverse)
 
 
+def nested_products(scan, xs, w, reverse):
+    def turn(h, x):
+        return scan(lambda c, z: (np.tanh(c @ (z[:, None] * w + h[0])), c), h, x, reverse)[0], h
+
+    return scan(turn, xs[0], xs, reverse)
+
+
 @pytest.fixture
 def unsteered(monkeypatch):
     monkeypatch.setattr(execute, "_steer", None)
@@ -65,7 +72,8 @@ def unsteered(monkeypatch):
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(
-    "network", [recurrent, swapping, passing_on, invariant, nested, with_a_numpy_step]
+    "network",
+    [recurrent, swapping, passing_on, invariant, nested, nested_products, with_a_numpy_step],
 )
 def test_a_scan(network, reverse, optimize, unsteered):
     specs = ("time", "batch", 8), W
@@ -81,6 +89,42 @@ def test_with_no_turn_nothing_of_the_body_runs(unsteered):
     assert (last == W[0]).all() and ys.shape == (0, 8)
     with pytest.raises(sr.InputError, match="out of range"):
         run(model, np.zeros((2, 8)))
+
+
+def test_with_no_turn_nor_does_a_loop_in_it_that_every_turn_would_do_alike(unsteered):
+    def outer(xs, zs):
+        return F.scan(
+            lambda h, x: (h + F.scan(lambda c, z: (c + z, None), 0.0, zs)[0], None), 1.0, xs
+        )
+
+    model = model_of(lambda xs, zs: outer(xs, zs)[0], ("time",), ("inner",))
+    assert [run(model, np.zeros(n), np.ones(3)) for n in (2, 0)] == [7, 1]
+
+
+def test_a_while_loop_keeps_an_open_length(unsteered):
+    model = model_of(lambda x: F.while_loop(lambda c: c.sum() < 20, lambda c: c * 2, x), ("n",))
+    assert run(model, np.ones(3)).tolist() == [8, 8, 8]
+
+
+async def test_a_loop_that_python_steers_can_be_overtaken(one_worker):
+    def endless(x):
+        return F.while_loop(lambda c: c.sum() > 0, lambda c: F.concat([c, c])[:3], x)
+
+    looping = model_of(endless, ("n",), scheduler=one_worker)
+    other = model_of(lambda x: x @ x, (300, 300), scheduler=one_worker)
+    task = asyncio.create_task(looping.run_async({"x0": [1]}))
+    for _ in range(5):
+        await asyncio.sleep(0.02)
+        await asyncio.wait_for(other.run_async({"x0": np.eye(300)}), 30)
+    task.cancel()
+    await asyncio.wait([task])
+
+
+def test_a_carried_number_takes_its_type_from_a_branch():
+    def total(xs):
+        return F.scan(lambda c, x: (F.cond(x > 0, lambda: c + x, lambda: c), None), 0.0, xs)[0]
+
+    assert run(model_of(total, ("n",)), np.array([1, -5, 2])) == 3
 
 
 def test_large_turns_are_shared_among_threads_and_the_loop_is_one_step(three_workers, unsteered):

@@ -249,3 +249,63 @@ def test_ctrl_c_a_fork_and_the_exit_reach_a_wait_on_our_own_loop():
         wait_until(lambda: meet.places)
     """)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+async def test_a_cancelled_operator_may_await_as_it_cleans_up():
+    log = []
+
+    async def query():
+        try:
+            log.append("asked")
+            await asyncio.sleep(PATIENCE)
+        finally:
+            await asyncio.sleep(0.01)
+            log.append("released")
+
+    task = asyncio.create_task(Doubling(query, input_tensors=[X]).compute_async())
+    await until(lambda: log)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled() and log == ["asked", "released"]
+
+
+async def test_a_buffer_that_is_returned_may_be_used_again_at_once():
+    class Reusing(Doubling):
+        buffer = np.zeros(1)
+
+        async def forward(self, x):
+            self.buffer[:] = x
+            return [self.buffer]
+
+    calls = [Reusing(input_tensors=[np.full(1, float(n))]).compute_async() for n in range(20)]
+    assert [y.numpy().item() for (y,) in await asyncio.gather(*calls)] == list(range(20))
+
+
+def in_a_branch(f, x):
+    return F.cond(x.sum() > 0, lambda: f(x).sum(), x.sum)
+
+
+def in_a_scan(f, x):
+    return F.scan(lambda total, row: (total + f(row), None), 0.0, x)[0]
+
+
+def in_a_branch_in_a_scan(f, x):
+    return in_a_scan(lambda row: in_a_branch(f, row), x)
+
+
+@pytest.mark.parametrize("place", [in_a_branch, in_a_scan, in_a_branch_in_a_scan])
+def test_a_gradient_uses_the_answer_that_the_value_had(place):
+    given = []
+
+    class Quote(sr.Operator):
+        def infer(self, x):
+            return [x]
+
+        async def forward(self, x):
+            given.extend(prices := range(len(given) + 2, len(given) + 2 + x.size))
+            return [np.array(prices, x.dtype).reshape(x.shape)]
+
+    graph = sr.Graph()
+    graph.output("y", place(lambda x: x * F.stop_gradient(Quote()(x)), graph.input("x", ("n",))))
+    outputs, grads = sr.Model(graph).grad({"x": [1, 10, 100]}, "y", ["x"])
+    assert outputs["y"] == 432 and grads["x"].tolist() == given == [2, 3, 4]

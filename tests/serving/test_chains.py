@@ -135,3 +135,15 @@ def test_a_gradient_needs_labels_that_tell_its_tensors_apart(one_worker):
         one_worker.grad(O.AddOperator(input_tensors=[first, sr.Tensor(X + 1, "x")]))
     with pytest.raises(sr.InputError, match="list of instances"):
         one_worker.grad([first])
+
+
+def test_a_gradient_refuses_to_go_through_memory():
+    x, buffer = sr.Tensor(X.copy(), "x"), sr.Tensor(np.zeros_like(X))
+    square = O.MultiplyOperator(input_tensors=[x, x], output_tensors=[buffer])
+    for end in (
+        O.MultiplyOperator(input_tensors=[x, x], output_tensors=[x]),
+        O.AddOperator(input_tensors=[square, O.ReLUOperator(input_tensors=[buffer])]),
+    ):
+        with pytest.raises(sr.InputError, match="this run writes"):
+            sr.default_scheduler().grad(end)
+    np.testing.assert_array_equal(x, X)
