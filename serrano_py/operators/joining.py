@@ -54,7 +54,9 @@ class ConcatOperator(Assembly):
                 raise InputError(
                     f"cannot join {show(first.dims)} with {show(other.dims)} along axis {axis}."
                 )
-        return [with_length(first, axis, total([x.dims[axis] for x in (first, *others)]))]
+        lengths = list(zip(first.dims, *(x.dims for x in others), strict=True))
+        dims = [next((n for n in each if isinstance(n, int)), each[0]) for each in lengths]
+        return [with_length(first.with_dims(dims), axis, total(lengths[axis]))]
 
     def places(self, result: Layout, shapes: list[Dims]) -> list[Layout]:
         axis = axis_in(self.axis, len(result.dims))

@@ -30,7 +30,7 @@ def decoder(**options):
     graph = sr.Graph()
     w = {name: graph.parameter(name, array) for name, array in WEIGHTS.items()}
     ids, places = (graph.input(x, (1, "new"), "int64") for x in ("input_ids", "position_ids"))
-    past = [graph.input(f"past_key_values.0.{x}", (1, HEADS, "past", WIDTH)) for x in "kv"]
+    past = [graph.input(f"past_key_values.0.{x}", (1, HEADS, "past", "width")) for x in "kv"]
     results = forward(w, ids, places, *past, lambda k: F.range(F.shape(k)[2]))
     for name, y in zip(["logits", "present.0.k", "present.0.v"], results, strict=True):
         graph.output(name, y)
