@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from serrano_py.core.dtypes import Array, DType
     from serrano_py.core.operator import Operator
     from serrano_py.plan.plan import BoundPlan
-    from serrano_py.plan.steps import KernelLaunch, Turn, View
+    from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View
 
 #: Is told the number of a launch, and the times at which it began and each from there on ended.
 Stamp = Callable[[int, Sequence[float]], Any]
@@ -36,7 +36,7 @@ class Backend(Protocol):
         """
 
     @property
-    def lower_turn(self) -> Callable[[Turn], KernelLaunch] | None:
+    def lower_turn(self) -> Callable[[Turn, Sequence[Launch]], KernelLaunch] | None:
         """Makes the head of a loop. None if its kernels cannot be repeated without Python."""
 
     def supports(self, dtype: DType) -> bool:

@@ -37,8 +37,7 @@ def lower_loop(
     step: Lowering, op: ControlFlow, symbols: Sequence[Symbol], outputs: Sequence[View]
 ) -> bool:
     """False, with nothing added, if Python has to steer the loop."""
-    lower_turn = step.backend.lower_turn
-    if lower_turn is None or op._has_effects or op._is_random:
+    if step.backend.lower_turn is None or op._has_effects or op._is_random:
         return False
     if isinstance(op, ScanOperator):
         first, formals = 0, op.carried + op.scanned
@@ -86,7 +85,7 @@ def lower_loop(
             sliced=[*zip(map(step.dense, scanned), slices, strict=True)],
             reverse=op.reverse,
         )
-    _repeat(step, turn, lower_turn(turn), steps, {view.buffer for view in own})
+    _repeat(step, turn, steps, {view.buffer for view in own})
     return True
 
 
@@ -138,7 +137,7 @@ def _lower_body(
     }
     results = [trace.values[y] for y in op.body.outputs if trace.value_of(y) is not None]
     kept = {*results, *trace.roots}
-    inner = type(outer)(trace, outer.backend, feeds)
+    inner = type(outer)(trace, outer.backend, feeds, is_in_loop=True)
     inner.add_nodes(
         fuse(trace, ancestors(kept, trace.constant_exprs), kept, outer.backend.supports)
     )
@@ -156,9 +155,7 @@ def _is_sure(turn: Turn, step: Step) -> bool:
     )
 
 
-def _repeat(
-    step: Lowering, turn: Turn, head: KernelLaunch, body: Sequence[Step], changing: set[Buffer]
-) -> None:
+def _repeat(step: Lowering, turn: Turn, body: Sequence[Step], changing: set[Buffer]) -> None:
     """Add the body's launches. One that every turn would do alike comes before the loop."""
     repeated: list[Launch] = []
     for each in body:
@@ -174,7 +171,8 @@ def _repeat(
             else:
                 repeated.append(launch)
                 changing.update(each.writes)  # which the step's later launches may read
-    step.launch(head)
+    assert step.backend.lower_turn is not None
+    step.launch(head := step.backend.lower_turn(turn, repeated))
     turns: Dim = _MANY if isinstance(turn.limit, View) else turn.limit
     cost = turns * sum((launch.cost for launch in repeated), head.cost)
     for launch in repeated:

@@ -48,7 +48,10 @@ UNKNOWN_COST = 3_000_000
 class Lowering:
     """Builds the steps of one plan. A back end adds to the step in hand by the public methods."""
 
-    def __init__(self, trace: Trace, backend: Backend, feeds: dict[Symbol, View]) -> None:
+    def __init__(
+        self, trace: Trace, backend: Backend, feeds: dict[Symbol, View], is_in_loop: bool = False
+    ) -> None:
+        self.is_in_loop = is_in_loop
         self.steps: list[Step] = []
         self.fast_math = trace.options.fast_math
         self.trace, self.backend, self._views = trace, backend, dict(feeds)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
-from serrano_py.plan.steps import KernelLaunch, Turn, View
+from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class CpuBackend:
         lowering(op, inputs, outputs, Emitter(step, self.target))
         return True
 
-    def lower_turn(self, turn: Turn) -> KernelLaunch:
-        return turns.lower(turn, self.target)
+    def lower_turn(self, turn: Turn, body: Sequence[Launch]) -> KernelLaunch:
+        return turns.lower(turn, body, self.target)
 
     def keep(self, array: Array) -> Array:
         return array

@@ -45,9 +45,10 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     room = int(_SLAB_SHARE * step.target.second_cache) // a.dtype.itemsize
     deepest = room // (products.MOST_ROWS + 2 * tile.width)
     slab = sizes.apply(even_share, depth, deepest, CACHE_LINE // 4, nonnegative=True)
-    summation = Call(
-        sum_block, tile=tile, depth=depth, slab=slab, multiply=Call(panels.multiply, tile=tile)
-    )
+    # A loop finds a small weight in the cache, where fetching it ahead only takes time.
+    is_cached = step.is_in_loop and isinstance(b.size, int) and b.size <= room
+    multiply = Call(panels.multiply, tile=tile, fetches=not is_cached)
+    summation = Call(sum_block, tile=tile, depth=depth, slab=slab, multiply=multiply)
     a, b = with_unit_step(a, step), _packed(b, tile, step)
     products.launch(step, tile, depth, summation, a, b, dims, epilogue)
 

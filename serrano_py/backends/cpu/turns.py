@@ -1,17 +1,26 @@
-"""The head of a loop, which runs between its turns."""
+"""The head of a loop, which runs between its turns.
+
+Where turns are brief, going through the walker would cost as much as they do. The head then takes
+a tile's worth of them itself, on one thread, and the body's own launches are left with no tiles.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
-from serrano_py.backends.cpu.routines import Call, Kernel
+from serrano_py.backends.cpu.routines import Call, Kernel, Routine
+from serrano_py.core import sizes
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.faults import Fault
+from serrano_py.core.sizes import Dim
 from serrano_py.jit.target import Target
 from serrano_py.jit.values import BYTE, Pointer, Value
-from serrano_py.plan.steps import KernelLaunch, Turn, View
+from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View, Word
 
 _TASK_CYCLES = 1000
+_BRIEF_TURN_CYCLES, _TILE_CYCLES = 60_000, 1_000_000
 
 
 class Move(NamedTuple):
@@ -20,7 +29,17 @@ class Move(NamedTuple):
     nbytes: Any
 
 
-def lower(turn: Turn, target: Target) -> KernelLaunch:
+class _Launched(Call):
+    """A launch, as a routine that takes the number of a tile."""
+
+    def __init__(self, launch: KernelLaunch) -> None:
+        self._launch = launch
+
+    def words(self, target: Target) -> list[Word]:
+        return list(self._launch.words)
+
+
+def lower(turn: Turn, body: Sequence[Launch], target: Target) -> KernelLaunch:
     def move(source: View, to: View, one: View) -> Move:
         return Move(source, to, one.size * one.dtype.itemsize)
 
@@ -32,7 +51,34 @@ def lower(turn: Turn, target: Target) -> KernelLaunch:
         reverse=bool(turn.reverse), number=turn.number, condition=turn.condition,
     )  # fmt: skip
     moved = sum(each.nbytes for each in (*carried, *stacked, *sliced))
-    return KernelLaunch(call.words(target), tiles=1, scratch=0, cost=_TASK_CYCLES + moved // 16)
+    cost = _TASK_CYCLES + moved // 16
+    kernels = [each for each in body if isinstance(each, KernelLaunch) and each.closes is None]
+    if len(kernels) < len(body):
+        return KernelLaunch(call.words(target), tiles=1, scratch=0, cost=cost)
+    count = sizes.apply(_own_turns, sum((each.cost for each in kernels), cost), nonnegative=True)
+    launches = tuple((_Launched(each), each.tiles) for each in kernels)
+    for each in kernels:
+        each.tiles *= 1 - sizes.smaller(count, 1)
+    call = Call(take_turns, head=call, launches=launches, count=count)
+    scratch = functools.reduce(sizes.larger, (each.scratch for each in kernels), cast("Dim", 0))
+    return KernelLaunch(call.words(target), tiles=1, scratch=scratch, cost=cost)
+
+
+def _own_turns(cycles: int) -> int:
+    return _TILE_CYCLES // cycles if 0 < cycles <= _BRIEF_TURN_CYCLES else 0
+
+
+def take_turns(
+    k: Kernel, tile: Value, /, head: Routine, launches: tuple[tuple[Routine, Value], ...],
+    count: Value,
+) -> None:  # fmt: skip
+    for _ in k.range(0, count):
+        head(0)
+        for launch, tiles in launches:
+            for index in k.range(0, tiles):
+                launch(index)
+    with k.when(count == 0):
+        head(0)
 
 
 def head(
