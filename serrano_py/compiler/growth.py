@@ -18,10 +18,10 @@ def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
         past, present = trace.feeds.get(x), trace.values.get(y)
         if past is None or present is None or (made := present.operation) is None:
             continue
+        if not isinstance(made.operator, ConcatOperator) or made.inputs[0] is not past:
+            continue
         sources = [each for each in segment.outputs if trace.values.get(each) is present]
-        is_append = isinstance(made.operator, ConcatOperator) and made.inputs[0] is past
-        if is_append and sources == [y] and trace.may_redo(made) and made not in trace.as_written:
-            assert isinstance(made.operator, ConcatOperator)
+        if sources == [y] and trace.may_redo(made) and made not in trace.as_written:
             axis = axis_in(made.operator.axis, past.ndim)
             growths.append(Growth(x, y, axis, _view(past, axis), _view(present, axis)))
     return growths
@@ -30,6 +30,6 @@ def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
 def _view(x: Symbol, axis: int) -> View:
     """The axis that grows is the outermost in memory, so no stride depends on the room to spare."""
     order = [axis, *(other for other in range(x.ndim) if other != axis)]
-    stored = Layout.dense(tuple(x.spec.dims[each] for each in order))
-    layout = stored.permute([order.index(each) for each in range(x.ndim)])
-    return View.whole(Home.FEED, x.spec.dims, x.dtype).laid_out(layout)
+    return View.whole(Home.FEED, x.spec.dims, x.dtype).laid_out(
+        Layout.stored_in(order, x.spec.dims)
+    )

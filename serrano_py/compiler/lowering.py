@@ -250,8 +250,7 @@ class Lowering:
         if len(readers) == 1 and type(readers[0]) is TransposeOperator and y.ndim:
             order = readers[0].order(y.ndim)
             if order[-1] == y.ndim - 1 and self.backend.prefers_any_order(op):
-                wanted = Layout.dense(tuple(y.spec.dims[axis] for axis in order))
-                return view.laid_out(wanted.permute([order.index(a) for a in range(y.ndim)]))
+                return view.laid_out(Layout.stored_in(order, y.spec.dims))
         return view
 
     def _assemble(self, op: Assembly, inputs: list[View], result: View) -> None:

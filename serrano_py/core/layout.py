@@ -19,6 +19,12 @@ class Layout(NamedTuple):
     def dense(dims: Dims, offset: Dim = 0) -> Layout:
         return Layout(dims, _dense_strides(dims, 1), offset)
 
+    @staticmethod
+    def stored_in(order: Sequence[int], dims: Dims) -> Layout:
+        """The one that is dense once it is permuted by `order`."""
+        stored = Layout.dense(tuple(dims[axis] for axis in order))
+        return stored.permute([order.index(axis) for axis in range(len(dims))])
+
     @property
     def is_dense(self) -> bool:
         pairs = zip(self.strides, _dense_strides(self.dims, 1), strict=True)

@@ -17,7 +17,6 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.inference import title
 from serrano_py.core.tensor import Tensor, as_data
 from serrano_py.runs.active import ActiveRun
-from serrano_py.serving.dependencies import Dependencies
 from serrano_py.serving.operator_calls import gradient_keys
 from serrano_py.serving.operator_lists import OperatorList
 from serrano_py.serving.task_graphs import perform_all
@@ -63,7 +62,7 @@ async def backpropagate(
 
 def _refuse_shared_memory(chain: OperatorList) -> None:
     """A gradient follows operators, and needs their inputs as they were."""
-    dependencies = Dependencies(chain.operators)
+    dependencies = chain.dependencies
     for index, op in enumerate(chain.operators):
         places = {place for place, _, _ in dependencies.links[index]}
         if dependencies.overwrites_input(index) or places - dependencies.sources[index].keys():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -51,6 +52,11 @@ class OperatorList:
         except SerranoError as error:
             self._refusals.append(error)
 
+    @functools.cached_property
+    def dependencies(self) -> Dependencies:
+        """Found within the run, which raises whatever is wrong with the operators."""
+        return Dependencies(self.operators)
+
     async def compute(
         self,
         run: ActiveRun,
@@ -62,7 +68,7 @@ class OperatorList:
         if self._refusals:
             raise self._refusals.pop()
         operators, listed = self.operators, range(self._listed)
-        self.dependencies = dependencies = Dependencies(operators)
+        dependencies = self.dependencies
         after = {index: dependencies.writers_for(index) for index in range(len(operators))}
         computed = set[int]().union(*after.values()) if gradients else after
         dependencies.check_writes(computed)

@@ -5,7 +5,6 @@ import onnx
 import onnxruntime
 
 import serrano_py as sr
-from serrano_py.compiler import lowering
 from serrano_py.onnx_io.writer import type_code
 
 
@@ -54,10 +53,3 @@ def levels(dtype, *shape, most=None):
 
 def scales(*shape):
     return np.asarray(np.random.default_rng([1, *shape]).uniform(0.01, 0.05, shape), np.float32)
-
-
-def forbid_python_steps(monkeypatch):
-    def refuse(launch, op, *_):
-        raise AssertionError(f"{op} has no kernel.")
-
-    monkeypatch.setattr(lowering.PythonLaunch, "__init__", refuse)

@@ -7,8 +7,8 @@ import pytest
 
 import serrano_py as sr
 from tests.compiler.checking import assert_close, assert_same, normal
+from tests.operators.oracles import forbid_numpy_forms
 from tests.operators.quantized_models import (
-    forbid_python_steps,
     levels,
     node,
     ours,
@@ -29,7 +29,7 @@ def centred(x, zero):
 @pytest.mark.parametrize("fed", ["a", "a az b bz"])
 @pytest.mark.parametrize(("rows", "columns"), [((), ()), ((5,), (35,))])
 def test_zero_points(left, right, fed, rows, columns, monkeypatch):
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     a, b = levels(left, 5, 19), levels(right, 19, 35)
     given = {"a": a, "b": b, "az": levels(left, *rows), "bz": levels(right, *columns)}
     expected = centred(a, given["az"][..., None]) @ centred(b, given["bz"])
@@ -106,7 +106,7 @@ def test_convolutions_on_kernels(name, monkeypatch, tmp_path):
         node("QLinearConv", "x xs xz w ws wz ys yz bias", **attributes),
     ]
     proto = proto_of(nodes, feeds, constants, "sums y")
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     model = sr.load(proto)
     model.save(tmp_path / "saved.onnx")
     for results in (model.run(feeds).values(), theirs(tmp_path / "saved.onnx", feeds)):
@@ -153,7 +153,7 @@ def test_a_dynamically_quantized_layer_survives_saving(monkeypatch, tmp_path):
     feeds = {"x": normal(2, 11, 50)}
     constants = {"w": levels("uint8", 50, 300), "wz": levels("uint8", 300), "ws": scales(300)}
     proto = proto_of(nodes, feeds, constants | {"bias": normal(300)}, is_open=True)
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     model, path = sr.load(proto), tmp_path / "saved.onnx"
     model.save(path)
     y = model.run(feeds)["y"]

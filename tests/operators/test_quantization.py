@@ -6,8 +6,8 @@ import pytest
 
 import serrano_py as sr
 from tests.compiler.checking import assert_same, normal
+from tests.operators.oracles import forbid_numpy_forms
 from tests.operators.quantized_models import (
-    forbid_python_steps,
     levels,
     node,
     ours,
@@ -40,7 +40,7 @@ def test_there_and_back_on_kernels(granularity, dtype, monkeypatch, tmp_path):
         {"s": scales(*shape), "z": levels(dtype, *shape)},
     )
     proto = proto_of(nodes, feeds, constants, "q y", is_open=dtype == "int8")
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     model = sr.load(proto)
     model.save(tmp_path / "saved.onnx")
     expected = theirs(proto, feeds)
@@ -68,7 +68,7 @@ def test_the_scale_sets_the_precision_of_the_division():
 def test_a_blocked_weight_of_four_bits_is_dequantized_ahead_of_the_runs(monkeypatch):
     w, s = levels("int8", 512, 300, most=7), scales(16, 300)
     nodes = [node("DequantizeLinear", "w s", "v", axis=0, block_size=32), node("MatMul", "x v")]
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     y = ours(nodes, {"x": normal(2, 512)}, {"w": w.astype(ml_dtypes.int4), "s": s})
     np.testing.assert_allclose(y, normal(2, 512) @ (w * s.repeat(32, 0)), atol=1e-4)
 
@@ -76,7 +76,7 @@ def test_a_blocked_weight_of_four_bits_is_dequantized_ahead_of_the_runs(monkeypa
 def test_dynamic_quantization(monkeypatch):
     nodes = [node("DynamicQuantizeLinear", "x", "y s z")]
     proto = proto_of(nodes, {"x": normal(1, 1)}, outputs="y s z", is_open=True)
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     model = sr.load(proto)
     for x in [
         normal(130, 301),

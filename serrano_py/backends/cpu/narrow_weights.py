@@ -120,8 +120,9 @@ def _decoded(root: Scalar, expr: Derived, turned: bool) -> NarrowWeight | None:
 def _bytes_behind(levels: ConstantExpr) -> ConstantExpr | None:
     while isinstance(levels, Derived) and isinstance(levels.operator, ReshapeOperator):
         levels = levels.inputs[0]
-    is_unpacked = isinstance(levels, Derived) and isinstance(levels.operator, UnpackBitsOperator)
-    return levels.inputs[0] if isinstance(levels, Derived) and is_unpacked else None
+    if isinstance(levels, Derived) and isinstance(levels.operator, UnpackBitsOperator):
+        return levels.inputs[0]
+    return None
 
 
 def _is_narrow(dtype: DType) -> bool:

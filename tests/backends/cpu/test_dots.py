@@ -14,7 +14,8 @@ from serrano_py.core.caches import BoundedCache
 from serrano_py.jit.linker import machine_code
 from serrano_py.jit.target import describe, host
 from tests.compiler.checking import assert_same
-from tests.operators.quantized_models import forbid_python_steps, levels, node, ours, proto_of
+from tests.operators.oracles import forbid_numpy_forms
+from tests.operators.quantized_models import levels, node, ours, proto_of
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 PRODUCT = [node("MatMulInteger", "a b")]
@@ -37,7 +38,7 @@ def exact(a, b):
 
 @pytest.fixture(params=["host", *EMULATED])
 def every_instruction(request, monkeypatch):
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     if request.param in EMULATED:
         dot, size, registers = EMULATED[request.param]
         target = dataclasses.replace(host(), vector_bytes=size, vector_registers=registers)

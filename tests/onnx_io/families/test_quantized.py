@@ -11,7 +11,8 @@ from tests.backends.cpu.test_narrow_matmul import kept_bytes
 from tests.onnx_io.families import quantized_nodes as nodes
 from tests.onnx_io.families.quantized_nodes import normal
 from tests.operators import quantized_models
-from tests.operators.quantized_models import forbid_python_steps, levels, scales, theirs
+from tests.operators.oracles import forbid_numpy_forms
+from tests.operators.quantized_models import levels, scales, theirs
 
 RECORDS = nodes.BLOCKS | nodes.PRODUCTS | nodes.LEVELS | nodes.LAYERS
 
@@ -32,7 +33,7 @@ def test_a_node_runs_on_kernels_and_is_saved_as_itself(name, monkeypatch, tmp_pa
     node, path = RECORDS[name], tmp_path / "saved.onnx"
     expected = theirs(node.proto(), node.feeds)
     if name != "groups that are fed":
-        forbid_python_steps(monkeypatch)
+        forbid_numpy_forms(monkeypatch)
     model = sr.load(node.proto(is_open=True))
     model.save(path)
     assert [each.op_type for each in onnx.load(path).graph.node] == [node.op_type]
@@ -107,7 +108,7 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_weight_stays_narrow(name, monkeypatch):
     node, most_bits = LARGE[name]
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     model = sr.load(node.proto())
     assert_agrees(model.run(node.feeds)["y"], *theirs(node.proto(), node.feeds))
     assert 8 * kept_bytes(model) <= most_bits * node.attributes["K"] * node.attributes["N"]
@@ -122,7 +123,7 @@ def test_a_dequantized_weight_with_a_short_last_block_stays_narrow(axis, monkeyp
         quantized_models.node("DequantizeLinear", "q s", "w", axis=axis, block_size=64),
         quantized_models.node("Gemm", "x w", transB=axis),
     ]
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     model = sr.load(quantized_models.proto_of(graph, feeds, {"q": q, "s": scale}))
     assert_agrees(model.run(feeds)["y"], feeds["x"] @ weight)
     assert 8 * kept_bytes(model) <= 5.1 * weight.size
@@ -132,7 +133,7 @@ def test_a_dequantized_weight_with_a_short_last_block_stays_narrow(axis, monkeyp
 def test_a_table_is_never_decoded_whole(dtype, most_bits, monkeypatch):
     """NumPy holds an int4 in a byte, which the plan reads where it lies."""
     node = nodes.gather(dtype, (2048, 256))
-    forbid_python_steps(monkeypatch)
+    forbid_numpy_forms(monkeypatch)
     model = sr.load(node.proto())
     assert_agrees(model.run(node.feeds)["y"], *theirs(node.proto(), node.feeds))
     assert 8 * kept_bytes(model) <= most_bits * 2048 * 256
