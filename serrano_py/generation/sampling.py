@@ -11,6 +11,8 @@ import numpy as np
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, NumericsError
 
+_BLOCK = 512
+
 
 class Sampler:
     """Applies the penalty, the temperature, `top_k` and `top_p`, in that order."""
@@ -28,42 +30,60 @@ class Sampler:
         require("top_p", top_p or 0, Real, 0, 1)
         require("repetition_penalty", repetition_penalty, Real, 1e-30, 1e30)
         require("seed", seed or 0, Integral, 0, math.inf)
-        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
-        self._penalty = repetition_penalty
+        self._temperature, self._penalty = float(temperature), float(repetition_penalty)
+        self._top_k, self._top_p = top_k, 1.0 if top_p is None else float(top_p)
         self._random = np.random.default_rng(seed) if temperature else None
 
     def choose(self, logits: Array, earlier: Sequence[int]) -> int:
         scores = logits.astype(np.float32)
         if self._penalty != 1:
-            ids = np.array(earlier)
+            ids = np.fromiter(earlier, np.int64, len(earlier))
             seen = scores[ids := ids[ids < len(scores)]]
             scores[ids] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
-        best = int(scores.argmax())
-        if not math.isfinite(scores[best]):
-            raise NumericsError(f"The model's greatest logit is {scores[best]}.")
+        likeliest = int(scores.argmax())
+        if not math.isfinite(best := scores[likeliest]):
+            raise NumericsError(f"The model's greatest logit is {best}.")
         if self._random is None:
-            return best
+            return likeliest
 
-        if self._top_k and self._top_k < len(scores):
-            ids = np.flatnonzero(scores >= np.partition(scores, -self._top_k)[-self._top_k])
-        else:
-            ids = np.arange(len(scores))
+        if not self._top_k or self._top_k >= len(scores):
+            return _draw_from_top(self._weights(scores, best), self._top_p, self._random)
+        ids = np.flatnonzero(scores >= np.partition(scores, -self._top_k)[-self._top_k])
+        weights = self._weights(scores[ids], best)
+        return int(ids[_draw_from_top(weights, self._top_p, self._random)])
+
+    def _weights(self, scores: Array, best: float) -> Array:
+        """In place of `scores`: a fresh array of a vocabulary's size costs more than its exp."""
         with np.errstate(over="ignore", under="ignore"):
-            weights = np.exp((scores[ids] - scores[best]) / np.float64(self._temperature))
-        if self._top_p is not None and self._top_p < 1:
-            kept = _nucleus(weights, self._top_p)
-            ids, weights = ids[kept], weights[kept]
-        totals = weights.cumsum()
-        return int(ids[totals.searchsorted(self._random.random() * totals[-1], "right")])
+            scores -= best
+            scores *= min(max(1 / self._temperature, 1e-30), 1e30)
+            return np.exp(scores, out=scores)
 
 
-def _nucleus(weights: Array, share: float) -> Array:
-    """The places of the fewest weights that make up `share` of the total."""
-    total = weights.sum()
-    # All that are lighter than this come to less than is left out, so they need no sorting.
-    heavy = np.flatnonzero(weights >= min((1 - share) * total / len(weights), weights.max()))
-    order: Array = heavy[np.argsort(-weights[heavy])]
-    return order[: weights[order].cumsum().searchsorted(share * total) + 1]
+def _draw_from_top(weights: Array, share: float, random: np.random.Generator) -> int:
+    """A place among the fewest `weights` that make up `share` of the total. It spoils `weights`.
+
+    Nothing is sorted. A place is among those if all that rank above it come to less than the share.
+    If the one drawn is not, neither is any below it, and on average that leaves half to draw from.
+    """
+    place, limit = _draw(weights, random), share * weights.sum()
+    while share < 1:
+        is_above = weights > weights[place]
+        is_above[:place] = weights[:place] >= weights[place]
+        weights *= is_above
+        if (above := weights.sum()) < limit or not above:
+            break
+        place = _draw(weights, random)
+    return place
+
+
+def _draw(weights: Array, random: np.random.Generator) -> int:
+    """A place, in proportion to its weight. Running totals are slow, so it picks a block first."""
+    if len(weights) > _BLOCK:
+        start = _BLOCK * _draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), random)
+        return start + _draw(weights[start : start + _BLOCK], random)
+    totals = weights.cumsum(dtype=np.float64)
+    return int(totals.searchsorted(random.random() * totals[-1], "right"))
 
 
 def require(name: str, value: float, kind: type, least: float, most: float) -> None:

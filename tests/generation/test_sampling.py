@@ -16,6 +16,7 @@ PLAIN = {"temperature": 1.0, "top_k": None, "top_p": None, "repetition_penalty":
         ({}, [1, 4, 2, 3]),
         ({"temperature": 0.5}, [1, 16, 4, 9]),
         ({"temperature": 1e-300}, [0, 1, 0, 0]),
+        ({"temperature": 1e300}, [1, 1, 1, 1]),
         ({"top_k": 2}, [0, 4, 0, 3]),
         ({"top_p": 0.75}, [0, 4, 2, 3]),
         ({"top_p": 0.0}, [0, 1, 0, 0]),
@@ -43,3 +44,19 @@ def test_a_bad_setting_is_named(setting):
 def test_nan_is_no_token():
     with pytest.raises(sr.NumericsError):
         Sampler(**PLAIN).choose(LOGITS * np.nan, [])
+
+
+@pytest.mark.parametrize("top_p", [None, 0.9, 0.3, 0.02])
+def test_a_large_vocabulary_against_a_sort(top_p):
+    """Half of the logits are -inf, and many are equal: of those, the first rank highest."""
+    rng = np.random.default_rng(0)
+    logits = np.where(rng.random(1300) < 0.5, rng.standard_normal(1300).round(1) * 2, -np.inf)
+    shares, order = np.exp(logits) / np.exp(logits).sum(), np.argsort(-logits, kind="stable")
+    if top_p:
+        shares[order[1:][shares[order].cumsum()[:-1] >= top_p]] = 0
+    sampler = Sampler(**PLAIN | {"top_p": top_p})
+    counts = np.bincount([sampler.choose(logits, []) for _ in range(3000)], minlength=1300)
+    assert not counts[shares == 0].any()
+    for ranked in (order, np.arange(1300)):
+        expected = shares[ranked].cumsum() / shares.sum()
+        np.testing.assert_allclose(counts[ranked].cumsum() / 3000, expected, atol=0.03)
