@@ -4,17 +4,33 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.control import IfOperator
+from serrano_py.graph.graph import Graph
 from serrano_py.models.model import Model
 from serrano_py.models.state import State
+from serrano_py.onnx_io.contrib import ContribOperator
+from serrano_py.operators.logic import GreaterOperator
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _FED = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
+#: The most tokens of a prompt in one run. Other streams get a step between any two.
+_CHUNK = 128
+#: About how many tokens of a long run take the time of one token alone.
+_TOKENS_PER_STEP = 8
+
+
+class Past(NamedTuple):
+    """What a decoder keeps of `length` tokens. It never changes: a run gets a copy of the state."""
+
+    state: State
+    length: int
 
 
 class Decoder:
@@ -35,22 +51,52 @@ class Decoder:
             raise ModelError(f"Generator needs a decoder, and this lacks {', '.join(missing)}.")
         if others := [x for x in inputs if x not in _FED and x not in self._carry]:
             raise ModelError(f"Generator has nothing to feed to the inputs {others}.")
+        if isinstance(length := inputs["input_ids"].shape[-1], int):
+            raise ModelError(
+                f"Generator needs input_ids to take any number of tokens, not {length}."
+            )
+        #: A merged decoder's branch for a past was traced with one token, so may lack a mask.
+        self.takes_chunks = "use_cache_branch" not in inputs
+        self._thresholds = _thresholds_of(model._graph)
         self._vocabulary = outputs["logits"].shape[-1]
-        self._shapes = {x: _shape_of(inputs[x], outputs[y]) for x, y in self._carry.items()}
         #: The axis of each past that counts its tokens.
-        self.axes = {name: _token_axis(name, shape) for name, shape in self._shapes.items()}
+        self._axes: dict[str, int] = {}
+        self._slides, initial = False, {}
+        for x, y in self._carry.items():
+            shape = _shape_of(inputs[x], outputs[y])
+            axis = self._axes[x] = _token_axis(x, shape)
+            slides = inputs[x].dims[axis] == outputs[y].dims[axis]
+            shape[axis] = _window_of(model._graph, x) if slides else 0
+            initial[x] = np.zeros([1 if n is None else n for n in shape], inputs[x].dtype)
+            self._slides |= slides
+        self.empty = Past(State(model, initial, self._carry), 0)
 
     def check(self, tokens: Sequence[int]) -> None:
         """Some lookups give zeros for a row that they lack, and no error."""
         if isinstance(self._vocabulary, int) and max(tokens) >= self._vocabulary:
             raise InputError(f"The model has {self._vocabulary} tokens, and not {max(tokens)}.")
 
-    def empty_state(self) -> State:
-        initial = {}
-        for name, axis in self.axes.items():
-            shape = [int(i != axis) if n is None else n for i, n in enumerate(self._shapes[name])]
-            initial[name] = np.zeros(shape, self._inputs[name].dtype)
-        return State(self.model, initial, self._carry)
+    def rewound(self, past: Past, length: int) -> Past:
+        """The past of the first `length` tokens; or the empty one, if that cannot be cut out."""
+        if length == past.length:
+            return past
+        held = {past.state._values[name].shape[axis] for name, axis in self._axes.items()}
+        is_whole = not self._slides and held == {past.length}
+        if not (is_whole and length) or any(length <= n < past.length for n in self._thresholds):
+            return self.empty
+        state = past.state.copy()
+        state._shorten(self._axes, length)
+        return Past(state, length)
+
+    def next_run(self, past: Past, total: int, in_chunks: bool) -> tuple[Past, int]:
+        """The past that the next run towards `total` tokens goes on from, and where it ends."""
+        if crossed := [n for n in self._thresholds if past.length <= n < total]:
+            return self.empty, max(crossed) + 1 if in_chunks else total
+        if in_chunks:
+            return past, min(past.length + _CHUNK, total)
+        if past.length and total - past.length <= max(total // _TOKENS_PER_STEP, 1):
+            return past, past.length + 1
+        return self.empty, total
 
     def feeds(self, tokens: Sequence[int], past: int) -> dict[str, Array]:
         """For `tokens` that follow `past` others."""
@@ -78,3 +124,26 @@ def _token_axis(name: str, shape: Sequence[int | None]) -> int:
             f" and its shape is {tuple(shape)}."
         )
     return axes[0]
+
+
+def _window_of(graph: Graph, name: str) -> int:
+    """The slots that a cache which keeps its size must start with. Only its reader says."""
+    past = graph.inputs[name]
+    for node in graph.operations:
+        if isinstance(node.operator, ContribOperator) and any(x is past for x in node.inputs):
+            attributes = dict(node.operator.attributes)
+            if attributes.get("sliding_window_cache"):
+                return int(attributes["local_window_size"])
+    raise ModelError(
+        f"Generator needs {name!r} to grow with its tokens, or to be a sliding_window_cache."
+    )
+
+
+def _thresholds_of(graph: Graph) -> list[int]:
+    """The lengths beyond which the model takes another branch, as for long rotary positions.
+
+    Keys that were computed on one side of such a length are of no use on the other.
+    """
+    tests = [x.inputs[0].operation for x in graph.operations if isinstance(x.operator, IfOperator)]
+    bounds = [x.inputs[1].const_value for x in tests if x and type(x.operator) is GreaterOperator]
+    return [int(n.item()) for n in bounds if n is not None and n.size == 1 and n.dtype.kind == "i"]

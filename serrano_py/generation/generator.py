@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
+import operator
 import threading
+import traceback
 import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,16 +16,13 @@ from typing import Any
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
 from serrano_py.core.tensor import as_array
-from serrano_py.generation.decoders import Decoder
+from serrano_py.generation.decoders import Decoder, Past
 from serrano_py.generation.sampling import Sampler, require
 from serrano_py.models.model import Model
 from serrano_py.models.state import StateTurn
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
-
-#: The most tokens of a prompt in one run. Other streams get a step between any two.
-_CHUNK = 128
 
 
 @dataclass(eq=False)
@@ -33,7 +31,12 @@ class _Stream:
     stop: frozenset[int]
     delegate: Delegates
     tokens_left: int
+    #: Whether the model is taken to accept several tokens after a past.
+    in_chunks: bool
+    #: Where the tokens of its step end.
+    end: int = 0
     has_begun: bool = False
+    is_computing: bool = False
 
 
 class Generator:
@@ -44,12 +47,10 @@ class Generator:
 
     def __init__(self, model: Model) -> None:
         self._decoder = Decoder(model)
-        self._state = self._decoder.empty_state()
         self._tokens: list[int] = []
-        #: How many of the tokens the state holds, and the parameters that it has them from.
-        self._past, self._parameters = 0, weakref.ref(model._parameters)
+        #: The past of a start of the tokens, and the parameters that it was computed with.
+        self._past, self._parameters = self._decoder.empty, weakref.ref(model._parameters)
         self._stream: _Stream | None = None
-        self._is_computing = False
         self._lock = threading.Lock()
 
     @property
@@ -59,11 +60,12 @@ class Generator:
 
     def copy(self) -> Generator:
         """Another with the same past, which the two share until both have gone on."""
-        with self._lock:  # a step may have left more in the state, which the next stream cuts off
-            twin = copy.copy(self)
-            twin._state, twin._tokens = self._state.copy(), self.tokens
-        twin._stream, twin._is_computing, twin._lock = None, False, threading.Lock()
+        twin = Generator.__new__(Generator)
+        with self._lock:
+            vars(twin).update(vars(self), _tokens=self.tokens, _stream=None, _lock=threading.Lock())
         return twin
+
+    __copy__ = copy
 
     def stream(
         self,
@@ -103,90 +105,118 @@ class Generator:
         self, prompt: Any, max_tokens: int, stop: Any, sampler: Sampler, delegate: Delegates
     ) -> _Stream:
         require("max_tokens", max_tokens, Integral, 0, math.inf)
-        stream = _Stream(sampler, frozenset(_ids(stop, "stop")), delegate, max_tokens)
+        ends = frozenset(_ids(stop, "stop"))
+        stream = _Stream(sampler, ends, delegate, max_tokens, self._decoder.takes_chunks)
         if not (tokens := _ids(prompt, "prompt")):
             raise InputError("The prompt is empty, and it needs at least one token.")
         self._decoder.check(tokens)
         with self._lock:
-            if self._is_computing:
+            if self._stream is not None and self._stream.is_computing:
                 raise InputError(
                     "This generator is computing a token for another stream: make one generator"
                     " for each conversation."
                 )
-            parameters = self._decoder.model._parameters
             # The last token is computed even if it is known, for its logits.
-            most = min(self._past, len(tokens) - 1) if self._parameters() is parameters else 0
-            self._past = next((i for i in range(most) if tokens[i] != self._tokens[i]), most)
-            self._state._shorten(self._decoder.axes, self._past)
-            self._tokens, self._stream, self._parameters = tokens, stream, weakref.ref(parameters)
+            most = min(self._past.length, len(tokens) - 1)
+            shared = next((i for i in range(most) if tokens[i] != self._tokens[i]), most)
+            self._past = self._decoder.rewound(self._past, shared)
+            self._tokens, self._stream = tokens, stream
         return stream
 
+    # A step's state is local to `_step`, so a stream that is left half read keeps no past alive.
+
     def _iterate(self, stream: _Stream) -> Iterator[int]:
-        while self._claim(stream):
-            with self._step(stream, blocks=True) as (run, turn):
-                token = run_blocking(run, self._compute, stream, turn)
-            if self._accept(stream, token):
-                assert token is not None
-                yield token
+        try:
+            while self._claim(stream):
+                yield from self._step(stream)
+        finally:
+            stream.is_computing = False
 
     async def _iterate_async(self, stream: _Stream) -> AsyncIterator[int]:
-        while self._claim(stream):
-            with self._step(stream, blocks=False) as (run, turn):
-                token = await run_awaiting(run, self._compute, stream, turn)
-            if self._accept(stream, token):
-                assert token is not None
-                yield token
+        try:
+            while self._claim(stream):
+                for token in await self._step_async(stream):
+                    yield token
+        except BaseException as error:
+            # A cancelled task keeps its traceback, whose frames must not keep the past alive.
+            if not isinstance(error, Exception):
+                traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            stream.is_computing = False
+            del self
+
+    def _step(self, stream: _Stream) -> list[int]:
+        state, run = self._past.state.copy(), self._new_run(stream)
+        with StateTurn(state, self._decoder.model, run, blocks=True) as turn:
+            length, token = run_blocking(run, self._compute, stream, turn)
+        return self._accept(stream, Past(state, length), token)
+
+    async def _step_async(self, stream: _Stream) -> list[int]:
+        state, run = self._past.state.copy(), self._new_run(stream)
+        with StateTurn(state, self._decoder.model, run, blocks=False) as turn:
+            length, token = await run_awaiting(run, self._compute, stream, turn)
+        return self._accept(stream, Past(state, length), token)
 
     def _claim(self, stream: _Stream) -> bool:
         """Whether `stream` has another step to take. If so, no other can begin meanwhile."""
         with self._lock:
-            goes_on = self._stream is stream and stream.tokens_left > 0
-            self._is_computing |= goes_on
-            return goes_on
-
-    @contextlib.contextmanager
-    def _step(self, stream: _Stream, *, blocks: bool) -> Iterator[tuple[ActiveRun, StateTurn]]:
-        model = self._decoder.model
-        try:
-            run = model._new_run(stream.delegate)
-            run.is_sequel = stream.has_begun
-            with StateTurn(self._state, model, run, blocks=blocks) as turn:
-                yield run, turn
-        except BaseException:
-            self._is_computing = False
-            raise
-
-    async def _compute(self, run: ActiveRun, stream: _Stream, turn: StateTurn) -> int | None:
-        """The next token; None if the prompt has more chunks."""
-        chunk = self._tokens[self._past : self._past + _CHUNK]
-        feeds = self._decoder.feeds(chunk, self._past)
-        outputs, _ = await self._decoder.model._compute(
-            run, feeds, ["logits"], None, None, False, turn, last_position=True
-        )
-        if self._past + len(chunk) < len(self._tokens):
-            return None
-        await run.leave_loop()
-        return stream.sampler.choose(as_array(outputs["logits"]).reshape(-1), self._tokens)
-
-    def _accept(self, stream: _Stream, token: int | None) -> bool:
-        """Take note of a step that has succeeded. Returns whether `token` is to be given out."""
-        with self._lock:
-            self._past = min(self._past + _CHUNK, len(self._tokens))
-            self._is_computing, stream.has_begun = False, True
-            if token is None:
+            stream.is_computing = self._stream is stream and stream.tokens_left > 0
+            if not stream.is_computing:
                 return False
+            decoder, parameters = self._decoder, self._decoder.model._parameters
+            if not stream.has_begun and self._parameters() is not parameters:
+                self._past, self._parameters = decoder.empty, weakref.ref(parameters)
+            self._past, stream.end = decoder.next_run(
+                self._past, len(self._tokens), stream.in_chunks
+            )
+            return True
+
+    def _new_run(self, stream: _Stream) -> ActiveRun:
+        run = self._decoder.model._new_run(stream.delegate)
+        run.is_sequel = stream.has_begun
+        return run
+
+    async def _compute(
+        self, run: ActiveRun, stream: _Stream, turn: StateTurn
+    ) -> tuple[int, int | None]:
+        """The new length of the past; and the next token, or None if the prompt has more."""
+        start, end = self._past.length, stream.end
+        feeds = self._decoder.feeds(self._tokens[start:end], start)
+        try:
+            outputs, _ = await self._decoder.model._compute(
+                run, feeds, ["logits"], None, None, False, turn, last_position=True
+            )
+        except InputError as error:
+            # Some exports have no plan for several tokens after a past, and do not declare it.
+            if run.view.start is None and 0 < start < end - 1:
+                stream.in_chunks = False
+                return start, None
+            error.add_note(f"The model was given the tokens at positions {start} to {end - 1}.")
+            raise
+        if end < len(self._tokens):
+            return end, None
+        await run.leave_loop()
+        return end, stream.sampler.choose(as_array(outputs["logits"]).reshape(-1), self._tokens)
+
+    def _accept(self, stream: _Stream, past: Past, token: int | None) -> list[int]:
+        """Take note of a step that has succeeded. Returns its token, if it has one to give out."""
+        with self._lock:
+            self._past, stream.has_begun = past, True
+            if token is None:
+                return []
+            stream.is_computing = False
             if token in stream.stop:
                 stream.tokens_left = 0
-                return False
+                return []
             stream.tokens_left -= 1
             self._tokens.append(token)
-            return True
+            return [token]
 
 
 def _ids(tokens: Any, name: str) -> list[int]:
-    listed: list[Any] = list(tokens) if isinstance(tokens, Iterable) else [None]
-    if isinstance(tokens, str | bytes) or not all(
-        isinstance(token, Integral) and 0 <= int(token) < 2**63 for token in listed
-    ):
-        raise InputError(f"{name} must be a flat list of token ids, which are integers from 0.")
-    return list(map(int, listed))
+    with contextlib.suppress(TypeError):
+        ids = list(map(operator.index, tokens))
+        if not isinstance(tokens, str | bytes) and all(0 <= token < 2**63 for token in ids):
+            return ids
+    raise InputError(f"{name} must be a flat list of token ids, which are integers from 0.")

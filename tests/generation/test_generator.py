@@ -1,14 +1,18 @@
 """A generator's streams against a decoder in NumPy that keeps no past."""
 
 import asyncio
+import contextlib
+import gc
+import tracemalloc
 
 import anyio
 import numpy as np
 import pytest
 
 import serrano_py as sr
+from serrano_py.executor import growing
 from serrano_py.generation import Generator
-from tests.generation.tiny import POSITIONS, VOCABULARY, WEIGHTS, decoder, greedy
+from tests.generation.tiny import HEADS, POSITIONS, VOCABULARY, WEIGHTS, WIDTH, decoder, greedy
 
 LONG = np.random.default_rng(0).integers(0, VOCABULARY, 300).tolist()
 
@@ -63,6 +67,9 @@ def test_a_past_of_other_parameters_is_dropped():
     list(generator.stream(LONG[:9], max_tokens=2))
     model.update(changed)
     assert list(generator.stream(LONG[:9], max_tokens=9)) == greedy(LONG[:9], 9, WEIGHTS | changed)
+    unread = generator.stream(LONG[:9], max_tokens=9)
+    model.update(WEIGHTS)
+    assert list(unread) == greedy(LONG[:9], 9)
 
 
 def test_a_stop_token_is_not_given_out(model):
@@ -136,3 +143,54 @@ def test_a_model_that_is_no_decoder():
     graph.output("y", graph.input("input_ids", (1, "n")) * 2)
     with pytest.raises(sr.ModelError, match=r"past_key_values.*logits"):
         Generator(sr.Model(graph))
+
+
+@contextlib.contextmanager
+def tokens_in_memory():
+    """Gives a function for how many tokens all new pasts have room for. The collector is off."""
+
+    def measure():
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        pasts = tracemalloc.Filter(True, growing.__file__, all_frames=True)
+        traces = tracemalloc.take_snapshot().filter_traces([arrays]).filter_traces([pasts]).traces
+        return sum(trace.size for trace in traces) / (2 * HEADS * WIDTH * 4)
+
+    gc.disable()
+    tracemalloc.start(2)
+    try:
+        yield measure
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+def test_memory_follows_a_streams_length_and_returns(model):
+    with tokens_in_memory() as held:
+        generator = Generator(model)
+        for length, _ in enumerate(generator.stream(LONG[:1], max_tokens=POSITIONS - 9), 1):
+            assert length % 50 or length <= held() <= 1.5 * length + 50
+        unread = generator.stream(generator.tokens)
+        next(unread)
+        list(generator.stream(LONG[:5], max_tokens=2))
+        assert held() < 60
+        del generator, unread
+        assert held() == 0
+
+
+async def test_memory_returns_when_streams_end_or_are_cancelled(model):
+    async def visit(index, room):
+        async with room:
+            stream = Generator(model).stream_async(LONG[: 50 + index], 300 if index % 2 else 4)
+            async for _ in stream:
+                assert index % 10 or 50 <= held() < 40 * 50 / 2
+                if index % 2:  # its next step is then under way
+                    asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+
+    with tokens_in_memory() as held:
+        room = asyncio.Semaphore(4)
+        visits = [visit(index, room) for index in range(40)]
+        ends = await asyncio.gather(*visits, return_exceptions=True)
+        assert [type(end) for end in ends] == [type(None), asyncio.CancelledError] * 20
+        async with asyncio.timeout(30):
+            while held():  # a worker may still be on its way out of the last run
+                await asyncio.sleep(0.01)
