@@ -23,8 +23,8 @@ def build(config: dict[str, Any], path: Path) -> sr.Graph:
     ids = graph.input("input_ids", ("batch", "length"), "int64")
     mask = graph.input("attention_mask", ("batch", "length"), "bool")
 
-    x = F.gather(weights["embeddings.word_embeddings.weight"], ids)
-    x += F.gather(weights["embeddings.position_embeddings.weight"], F.range(F.shape(ids)[1]))
+    x = weights.rows("embeddings.word_embeddings.weight", ids)
+    x += weights.rows("embeddings.position_embeddings.weight", F.range(F.shape(ids)[1]))
     x = layer_norm(x, weights, "embeddings.LayerNorm", EPSILON)
     for layer in range(config["n_layers"]):
         name = f"transformer.layer.{layer}"

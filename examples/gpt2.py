@@ -29,7 +29,7 @@ def build(config: dict[str, Any], path: Path) -> sr.Graph:
     layers, heads, epsilon = config["n_layer"], config["n_head"], config["layer_norm_epsilon"]
     ids, positions, visible = causal_inputs(graph, layers, heads, config["n_embd"] // heads)
 
-    x = F.gather(weights["wte.weight"], ids) + F.gather(weights["wpe.weight"], positions)
+    x = weights.rows("wte.weight", ids) + weights.rows("wpe.weight", positions)
     for layer in range(layers):
         name = f"h.{layer}"
         normal = layer_norm(x, weights, f"{name}.ln_1", epsilon)

@@ -10,7 +10,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
@@ -24,6 +23,7 @@ class Weights:
     """The arrays of a safetensors file, each of which becomes a parameter when it is first used.
 
     Some files begin their names with the network's, and some do not. That `prefix` is dropped.
+    A parameter keeps the file's dtype, such as bfloat16: products and lookups read that as it is.
     """
 
     def __init__(self, graph: sr.Graph, path: Path, prefix: str) -> None:
@@ -34,8 +34,14 @@ class Weights:
             raise sr.ModelError(f"Cannot read the weights in {path}: {error}") from error
 
     def __getitem__(self, name: str) -> sr.Symbol:
+        return self._stored(name).astype("float32")
+
+    def rows(self, name: str, ids: sr.Symbol) -> sr.Symbol:
+        return F.gather(self._stored(name), ids).astype("float32")
+
+    def _stored(self, name: str) -> sr.Symbol:
         if name in self.unused:
-            self.graph.parameter(name, np.asarray(self.unused.pop(name), np.float32))
+            self.graph.parameter(name, self.unused.pop(name))
         if name not in self.graph:
             raise sr.ModelError(f"{self.path} has no weight named {name!r}.")
         return self.graph[name]

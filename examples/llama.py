@@ -54,7 +54,7 @@ def build(config: dict[str, Any], path: Path) -> sr.Graph:
         hidden = F.silu(linear(x, f"{name}.gate_proj")) * linear(x, f"{name}.up_proj")
         return linear(hidden, f"{name}.down_proj")
 
-    x = F.gather(weights["embed_tokens.weight"], ids)
+    x = weights.rows("embed_tokens.weight", ids)
     for layer in range(layers):
         name = f"layers.{layer}"
         x += attend(norm(x, f"{name}.input_layernorm"), f"{name}.self_attn", layer)

@@ -6,6 +6,8 @@ import assistants
 import chat
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
+from safetensors.numpy import save_file
 
 import serrano_py as sr
 from tests.examples import miniatures, references
@@ -26,6 +28,18 @@ def test_the_network_equals_numpy(miniature):
     logits = [model.run({"input_ids": [x]}, state=state)["logits"][0] for x in np.split(ids, [9])]
     expected = [references.llama(weights, ids[: end + 1]) for end in range(20)]
     np.testing.assert_allclose(np.concatenate(logits), expected, atol=5e-4)
+
+
+def test_bfloat16_weights_stay_as_they_are_stored(miniature, tmp_path):
+    shutil.copytree(miniature[0], tmp_path, dirs_exist_ok=True)
+    stored = {name: array.astype(bfloat16) for name, array in miniature[1].items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    model, ids = assistants.Assistant.load(tmp_path).writer.model, [5, 70, 200]
+    past = {name: np.zeros((1, 2, 0, 4)) for name in model.inputs if name != "input_ids"}
+    expected = references.llama({name: a.astype("float32") for name, a in stored.items()}, ids)
+    logits = model.run(past | {"input_ids": [ids]})["logits"]
+    np.testing.assert_allclose(logits[0, -1], expected, atol=5e-4)
+    assert {array.dtype for array in model.parameters.values()} == {np.dtype(bfloat16)}
 
 
 def test_a_conversation_with_an_export_forgets_only_what_does_not_fit(
