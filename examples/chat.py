@@ -32,14 +32,16 @@ class Chat:
 
     def hear(self, text: str) -> list[int]:
         """The prompt for a reply to `text`. The oldest turns are forgotten if it needs the room."""
-        turns = [*self.turns, {"role": "user", "content": text}]
+        turns, room = [*self.turns, {"role": "user", "content": text}], self.count
         while True:
+            prompt = self.template.render(self.system + turns)
             try:
-                ids = self.writer.tokenize(self.template.render(self.system + turns), self.count)
+                ids = self.writer.tokenize(prompt, room if len(turns) > 1 else self.count)
             except TooLongError:
                 if len(turns) == 1:
                     raise
-                del turns[:2]
+                # All that is left must be computed again, so make room for many turns at once.
+                turns, room = turns[2:], self.writer.window // 2
             else:
                 if len(turns) <= len(self.turns):
                     print("note: the oldest turns no longer fit, and are dropped", file=sys.stderr)
@@ -65,9 +67,11 @@ def lines() -> Iterator[str]:
 
 def main(arguments: argparse.Namespace) -> None:
     assistant = assistants.Assistant.load(arguments.model)
-    sampling = {name: getattr(arguments, name) for name in ("temperature", "top_p", "seed")}
+    settings = ("temperature", "top_p", "repetition_penalty", "seed")
+    sampling = {name: getattr(arguments, name) for name in settings}
     chat = Chat(assistant, arguments.system, arguments.tokens, **sampling)
     chat.generator.stream([0], **sampling)  # computes nothing, and refuses a bad setting
+    asyncio.run(assistant.writer.warm_up())
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives `input` its editing keys and its history
@@ -90,6 +94,7 @@ def parser() -> argparse.ArgumentParser:
     add("-n", "--tokens", type=console.positive, default=512, help="in a reply (default: 512)")
     add("-t", "--temperature", type=float, default=0.2, help="0 is greedy (default: 0.2)")
     add("--top-p", type=float, default=0.9, help="sample within this share (default: 0.9)")
+    add("--repetition-penalty", type=float, default=1.0, help="try 1.1 if replies go in circles")
     add("--seed", type=int, help="makes sampling repeatable")
     add("--model", type=Path, metavar="FOLDER", help=assistants.HELP)
     return parser

@@ -62,10 +62,23 @@ class ChatBody(Body):
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = None
+    # OpenAI has neither, but other servers of open models do.
+    top_k: int = Field(0, ge=0)
+    repetition_penalty: float = 1.0
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # Clients send these unasked, with values that change nothing.
     user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    service_tier: str = ""
+    metadata: dict[str, str] = {}
+    response_format: dict[Literal["type"], Literal["text"]] = {}
+    modalities: list[Literal["text"]] = []
+    tools: list[Any] = Field([], max_length=0)
+    tool_choice: Literal["none", "auto"] = "none"
+    parallel_tool_calls: bool = True
+    logit_bias: dict[str, Any] = Field({}, max_length=0)
     n: Literal[1] = 1
     store: Literal[False] = False
     logprobs: Literal[False] = False
@@ -94,7 +107,9 @@ class Reply:
             body.stop,
             self.generator,
             temperature=body.temperature,
+            top_k=body.top_k,
             top_p=body.top_p,
+            repetition_penalty=body.repetition_penalty,
             seed=body.seed and body.seed % 2**64,  # OpenAI's may be negative
         )
         identity = f"chatcmpl-{uuid.uuid4().hex}"

@@ -106,6 +106,9 @@ async def main(arguments: argparse.Namespace) -> None:
         raise sr.InputError(f"A port is from 0 to 65535, not {arguments.port}.")
     embedder, writer = await minilm.Embedder.load(arguments.minilm), generate.load(arguments.gpt2)
     assistant = load_assistant(arguments.model)
+    await writer.warm_up()
+    if assistant is not None:
+        await assistant.writer.warm_up()
     app = make_app(embedder, writer, assistant, arguments.max_requests, arguments.cache_tokens)
     config = uvicorn.Config(app, arguments.host, arguments.port, timeout_graceful_shutdown=5)
     await uvicorn.Server(config).serve()

@@ -61,6 +61,13 @@ class Writer:
     #: The tokens with which the model ends a text.
     ends: Collection[int]
 
+    async def warm_up(self) -> None:
+        """Compile what a first prompt, a token and a next turn need, so that no reply waits."""
+        generator = Generator(self.model)
+        for length in (4, 8):
+            async for _ in generator.stream_async([min(self.ends)] * length, max_tokens=2):
+                pass
+
     def tokenize(self, prompt: str, count: int) -> list[int]:
         """The prompt's tokens, if they leave room for `count` more. An empty one begins a text."""
         # Unlike encode, this releases the GIL. A chat template has written the special tokens.

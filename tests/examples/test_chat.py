@@ -42,7 +42,7 @@ def test_bfloat16_weights_stay_as_they_are_stored(miniature, tmp_path):
     assert {array.dtype for array in model.parameters.values()} == {np.dtype(bfloat16)}
 
 
-def test_a_conversation_with_an_export_forgets_only_what_does_not_fit(
+def test_a_conversation_with_an_export_forgets_what_does_not_fit(
     miniature, tmp_path, monkeypatch, capsys
 ):
     folder, weights, assistant = miniature
@@ -65,6 +65,12 @@ def test_a_conversation_with_an_export_forgets_only_what_does_not_fit(
     assert printed.split("\n") == [first, "", second, third, ""]
     assert "more than the model's window of 80" in errors
     assert errors.count("oldest turns") == 1
+
+
+def test_a_full_window_makes_room_for_several_turns(miniature):
+    conversation = chat.Chat(miniature[2], None, count=4)
+    lengths = [len(conversation.hear("Hi")) for _ in range(9)]  # each turn adds 19 tokens
+    assert lengths == [18, 37, 56, 75, 94, 113, 56, 75, 94]
 
 
 @pytest.mark.parametrize(

@@ -222,6 +222,14 @@ def test_a_seed_fixes_a_sampled_reply(service):
     assert first == again != other
 
 
+def test_settings_that_change_nothing_are_accepted(service):
+    idle = {"response_format": {"type": "text"}, "tools": [], "tool_choice": "auto"}
+    idle |= {"logit_bias": {}, "metadata": {"a": "b"}, "service_tier": "auto"}
+    reply = service.chat(HI, max_tokens=9, temperature=2, extra_body={"top_k": 1}, **idle)
+    expected = references.reply(service.chat_weights, "user:Hi;assistant:", 9)
+    assert reply.choices[0].message.content == expected
+
+
 def test_a_next_turn_reuses_its_past_until_other_conversations_need_the_room(service):
     messages = [{"role": "user", "content": "Remember"}]
     first = service.chat(messages, max_tokens=5)
@@ -266,6 +274,8 @@ def test_openai_models(service):
         (1, {"temperature": -1, "stream": True}, "temperature", None),
         (1, {"stop": [""]}, "stop", None),
         (1, {"n": 2}, "n", None),
+        (1, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", None),
+        (1, {"extra_body": {"repetition_penalty": 0}, "stream": True}, None, None),
         (1, {"response_format": {"type": "json_object"}}, "response_format", None),
     ],
 )
