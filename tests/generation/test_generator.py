@@ -1,16 +1,15 @@
 """A generator's streams against a decoder in NumPy that keeps no past."""
 
 import asyncio
-import contextlib
 import gc
-import tracemalloc
+import weakref
 
 import anyio
 import numpy as np
 import pytest
 
 import serrano_py as sr
-from serrano_py.executor import growing
+from serrano_py.executor.growing import GrowingArray
 from serrano_py.generation import Generator
 from tests.generation.tiny import HEADS, POSITIONS, VOCABULARY, WEIGHTS, WIDTH, decoder, greedy
 
@@ -145,39 +144,36 @@ def test_a_model_that_is_no_decoder():
         Generator(sr.Model(graph))
 
 
-@contextlib.contextmanager
-def tokens_in_memory():
-    """Gives a function for how many tokens all new pasts have room for. The collector is off."""
+@pytest.fixture
+def held(monkeypatch):
+    """A function for how many tokens all new pasts have room for. The collector is off."""
+    owners, allocate = [], GrowingArray.starting_with
 
-    def measure():
-        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
-        pasts = tracemalloc.Filter(True, growing.__file__, all_frames=True)
-        traces = tracemalloc.take_snapshot().filter_traces([arrays]).filter_traces([pasts]).traces
-        return sum(trace.size for trace in traces) / (2 * HEADS * WIDTH * 4)
+    def recording(*arguments):
+        array = allocate(*arguments)
+        owner = array.memory if array.memory.base is None else array.memory.base
+        owners.append((weakref.ref(owner), array.memory.nbytes))
+        return array
 
+    monkeypatch.setattr(GrowingArray, "starting_with", recording)
     gc.disable()
-    tracemalloc.start(2)
-    try:
-        yield measure
-    finally:
-        tracemalloc.stop()
-        gc.enable()
+    yield lambda: sum(n for owner, n in owners if owner() is not None) / (2 * HEADS * WIDTH * 4)
+    gc.enable()
 
 
-def test_memory_follows_a_streams_length_and_returns(model):
-    with tokens_in_memory() as held:
-        generator = Generator(model)
-        for length, _ in enumerate(generator.stream(LONG[:1], max_tokens=POSITIONS - 9), 1):
-            assert length % 50 or length <= held() <= 1.5 * length + 50
-        unread = generator.stream(generator.tokens)
-        next(unread)
-        list(generator.stream(LONG[:5], max_tokens=2))
-        assert held() < 60
-        del generator, unread
-        assert held() == 0
+def test_memory_follows_a_streams_length_and_returns(model, held):
+    generator = Generator(model)
+    for length, _ in enumerate(generator.stream(LONG[:1], max_tokens=POSITIONS - 9), 1):
+        assert length % 50 or length <= held() <= 1.5 * length + 50
+    unread = generator.stream(generator.tokens)
+    next(unread)
+    list(generator.stream(LONG[:5], max_tokens=2))
+    assert held() < 60
+    del generator, unread
+    assert held() == 0
 
 
-async def test_memory_returns_when_streams_end_or_are_cancelled(model):
+async def test_memory_returns_when_streams_end_or_are_cancelled(model, held):
     async def visit(index, room):
         async with room:
             stream = Generator(model).stream_async(LONG[: 50 + index], 300 if index % 2 else 4)
@@ -186,11 +182,10 @@ async def test_memory_returns_when_streams_end_or_are_cancelled(model):
                 if index % 2:  # its next step is then under way
                     asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
 
-    with tokens_in_memory() as held:
-        room = asyncio.Semaphore(4)
-        visits = [visit(index, room) for index in range(40)]
-        ends = await asyncio.gather(*visits, return_exceptions=True)
-        assert [type(end) for end in ends] == [type(None), asyncio.CancelledError] * 20
-        async with asyncio.timeout(30):
-            while held():  # a worker may still be on its way out of the last run
-                await asyncio.sleep(0.01)
+    room = asyncio.Semaphore(4)
+    visits = [visit(index, room) for index in range(40)]
+    ends = await asyncio.gather(*visits, return_exceptions=True)
+    assert [type(end) for end in ends] == [type(None), asyncio.CancelledError] * 20
+    async with asyncio.timeout(30):
+        while held():  # a worker may still be on its way out of the last run
+            await asyncio.sleep(0.01)
