@@ -1,9 +1,14 @@
-"""PyTorch's exports of the models that the hub has no ONNX file for."""
+"""Exports of the models that the hub has no ONNX file for."""
+
+import os
+import subprocess
+import sys
+import tempfile
 
 import torch
 import transformers
 
-from tests.benchmarks.models import DISTILBERT, PAST
+from tests.benchmarks.models import DISTILBERT, PAST, SMOLLM2
 
 TEXT = {0: "batch", 1: "length"}
 
@@ -90,9 +95,19 @@ def resnet50(path):
     )
 
 
+def smollm2_int4(path):
+    """By ONNX Runtime GenAI's builder, which writes GenAI's settings beside it."""
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+    options = ["-m", SMOLLM2, "-o", path.parent, "-p", "int4", "-e", "cpu"]
+    with tempfile.TemporaryDirectory() as cache:
+        command = [*builder, *options, "-c", cache, "--extra_options", "hf_token=false"]
+        subprocess.run(command, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"}, check=True)
+
+
 EXPORTS = {
     "distilbert": distilbert,
     "distilbert-dynamo": lambda path: distilbert(path, dynamo=True),
     "gpt2": gpt2,
     "resnet50": resnet50,
+    "smollm2-int4": smollm2_int4,
 }

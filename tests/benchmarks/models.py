@@ -9,12 +9,13 @@ from huggingface_hub import hf_hub_download
 
 FOLDER = Path(os.environ.get("SERRANO_BENCHMARK_MODELS", Path.home() / ".cache/serrano_py/models"))
 DISTILBERT = "distilbert/distilbert-base-cased-distilled-squad"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLISHED = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
 PAST = [f"past.{layer}.{part}" for layer in range(12) for part in ("key", "value")]
 
 
 def path_of(name):
-    """The hub's own ONNX file where it has one, and else PyTorch's export, which is kept."""
+    """The hub's own ONNX file where it has one, and else an export, which is kept."""
     if name in PUBLISHED:
         return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", PUBLISHED[name]))
     folder = FOLDER / name

@@ -9,7 +9,7 @@ import onnxruntime
 
 import serrano_py as sr
 
-OURS, ORT, OPENVINO = "serrano_py", "ONNX Runtime", "OpenVINO"
+OURS, ORT, OPENVINO, GENAI = "serrano_py", "ONNX Runtime", "OpenVINO", "ONNX Runtime GenAI"
 THREADS = sr.default_scheduler().workers
 
 
