@@ -8,11 +8,22 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from serrano_py.core.assumptions import all_fit, concrete, show
-from serrano_py.core.dtypes import FLOAT32, INT32, DType, as_dtype, is_float, is_integer, widened
+from serrano_py.core.dtypes import (
+    FLOAT32,
+    INT32,
+    Array,
+    DType,
+    as_dtype,
+    is_float,
+    is_integer,
+    widened,
+)
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Options
+from serrano_py.core.layout import Layout
+from serrano_py.core.operator import Gradients, Options, Symbols
 from serrano_py.core.settings import axis_in, integer
-from serrano_py.core.sizes import ceil_divide
+from serrano_py.core.sizes import Dims, ceil_divide
+from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.arithmetic import (
     CastOperator,
     MaxConstantOperator,
@@ -24,7 +35,7 @@ from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.small_types import bits_in, cast_to, limits_of
-from serrano_py.operators.views import SliceOperator
+from serrano_py.operators.views import SliceOperator, ViewOperator
 from serrano_py.scalar import primitives as p
 from serrano_py.scalar.expression import Scalar, cast
 
@@ -54,6 +65,25 @@ class LevelValueOperator(CastOperator):
         exact = INT32 if is_integer(last.dtype) else last.dtype
         steps = cast(q, exact) if zero is None else cast(q, exact) - cast(zero, exact)
         return cast(steps, widened(self.to)) * cast(scale, widened(self.to))
+
+
+class TolerantOperator(ViewOperator):
+    """x itself: a matrix of (level - zero) * scale, with a scale for each block of a column.
+
+    A product with it on the right is allowed to round its left side to int8, in the same blocks.
+    """
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return [x]
+
+    def forward(self, x: Array) -> list[Array]:
+        return [x]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        return upstream
+
+    def view(self, layout: Layout, dims: Dims) -> Layout:
+        return layout
 
 
 class Granular(Composite):

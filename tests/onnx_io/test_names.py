@@ -23,6 +23,7 @@ FILES = [path for path in sorted(SAVED.glob("v*/*.onnx")) if path.with_suffix(".
 #: Branches and loops are saved as ONNX's, with subgraphs. The rest hold Python or a plan's sizes.
 NEVER_DESCRIBED = {
     "AwaitedBackward",
+    "Tolerant",
     "UnpackBits",
     "HeldBytes",
     "If",

@@ -48,6 +48,25 @@ class Dot:
             a, b = _call(name, ones, a, b), ones
         return _in_order(total + (a if self.pairwise else self._spelt_out(a, b)))
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether the totals of `add_small` are int32. If not, they are pairs of int16."""
+        return not self.pairwise
+
+    def add_small(self, total: Value, left: Value, right: Value) -> Value:
+        """`add_to` for bytes from 0 to 15 on the left, and for at most eight words in a row."""
+        if self.is_wide:
+            return self.add_to(total, left, right)
+        halves, count = total.bits_as(INT16, 2 * total.lanes), total.lanes * self.group
+        pairs = _call(
+            self.pairwise[0], halves, left.bits_as(UINT8, count), right.bits_as(INT8, count)
+        )
+        return _in_order((halves + pairs).bits_as(INT32, total.lanes))
+
+    def widened(self, total: Value) -> Value:
+        halves = total.bits_as(INT16, 2 * total.lanes)
+        return _call(self.pairwise[1], total, halves, total.fn.constant(1, INT16, halves.lanes))
+
     def _spelt_out(self, a: Value, b: Value) -> Value:
         products = a.to(INT32) * b.to(INT32)
         first, *rest = (
@@ -91,3 +110,9 @@ def best_for(target: Target, is_small: bool) -> Dot:
                 return Dot(UINT8, INT8, pairwise=(of_bytes, of_halves))
             return Dot(INT16, INT16, pairwise=(of_halves,))
     return PORTABLE
+
+
+def of_bytes(target: Target) -> Dot:
+    """One that takes bytes on both sides, for `add_small`."""
+    dot = best_for(target, is_small=True)
+    return dot if dot.group == INT32.itemsize else Dot(UINT8, INT8)

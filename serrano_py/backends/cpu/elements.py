@@ -131,8 +131,12 @@ class Total:
 
     @property
     def overall(self) -> Value:
-        total = self._total.value
-        while total.lanes > 1:
-            half = total.lanes // 2
-            total = self._combine(*(total.shuffle(total, range(s, s + half)) for s in (0, half)))
-        return total
+        return across(self._total.value, self._combine)
+
+
+def across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """All its lanes combined into one."""
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = combine(*(vector.shuffle(vector, range(s, s + half)) for s in (0, half)))
+    return vector

@@ -6,7 +6,7 @@ result depends neither on the number of threads nor on the other runs of a batch
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu import formulas, narrow_matmul, panels, products
+from serrano_py.backends.cpu import block_matmul, formulas, narrow_matmul, panels, products
 from serrano_py.backends.cpu.narrow_weights import narrow_weight
 from serrano_py.backends.cpu.panels import PackOperator, Tile
 from serrano_py.backends.cpu.products import Stack, even_share, stacks
@@ -39,7 +39,8 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     dims, depth = outputs[0].dims, a.dims[-1]
     epilogue = formulas.bind(op.epilogue, dims, [Block(a.dtype), *others], outputs)
     if (expr := step.expression_of(b)) is not None and (weight := narrow_weight(expr)):
-        narrow_matmul.launch(step, weight, with_unit_step(a, step), dims, epilogue)
+        method = block_matmul if block_matmul.suits(weight) else narrow_matmul
+        method.launch(step, weight, with_unit_step(a, step), dims, epilogue)
         return
     tile = Tile.best(step.target, a.dtype, dims[-1])
     room = int(_SLAB_SHARE * step.target.second_cache) // a.dtype.itemsize

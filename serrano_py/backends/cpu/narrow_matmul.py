@@ -22,34 +22,29 @@ from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Template, without_constants
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32, INT32, DType, is_float
-from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import Dims
 from serrano_py.jit.values import BYTE, Pointer, Value
 from serrano_py.operators.small_types import bits_in, limits_of
-from serrano_py.plan.constants import Derived
-from serrano_py.plan.steps import Home, View
+from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar
 
 _SLAB_SHARE = 1 / 2  # of the first-level cache
 _ROWS_IN_REGISTERS = 3
-_FETCHED_AHEAD = 4096  # bytes
+FETCHED_AHEAD = 4096  # bytes
 
 
 def launch(step: Emitter, weight: NarrowWeight, a: View, dims: Dims, epilogue: Rows) -> None:
     tile, depth = Tile.best(step.target, FLOAT32, dims[-1]), a.dims[-1]
-    packed = Derived(
-        PackNarrowOperator(weight.encoding, weight.turned, tile.width), weight.operands
-    )
-    b = View.whole(Home.FIXED, packed.spec.dims, BYTE, packed)
+    packing = PackNarrowOperator(weight.encoding, weight.turned, tile.width)
+    b, blocks, block_bytes = weight.packed(packing)
     row_bytes = tile.width * FLOAT32.itemsize
     slab = int(_SLAB_SHARE * step.target.first_cache) // row_bytes // 32 * 32
     (formula,), constants = without_constants([weight.encoding.formula])
     summation = Call(
         sum_block, tile=tile, template=Template((formula,), frozenset([0])), constants=constants,
         storage=_Storage(*weight.encoding[1:]), depth=depth, slab=slab, block=weight.block,
-        block_bytes=b.dims[2], blocks=b.dims[1], multiply=Call(panels.multiply, tile=tile),
+        block_bytes=block_bytes, blocks=blocks, multiply=Call(panels.multiply, tile=tile),
     )  # fmt: skip
-    b = b.laid_out(Layout.dense((b.dims[0], b.dims[1] * b.dims[2])))
     products.launch(step, tile, depth, summation, a, b, dims, epilogue, (slab + 8) * row_bytes)
 
 
@@ -127,7 +122,14 @@ class _Decoder:
         row_bytes = self.tile.width * self._storage.level.itemsize
         for number in k.range(start // self._block, (end + self._block - 1) // self._block):
             top = number * self._block
-            uniform, levels = self._factors(self._panel + number * self._block_bytes)
+            uniform, levels = read_factors(
+                k,
+                self.tile,
+                self._template,
+                self._constants,
+                self._storage.factors,
+                self._panel + number * self._block_bytes,
+            )
             first, last = k.maximum(start, top), k.minimum(end, top + self._block)
             self.position.value = (levels + (first - top) // group * row_bytes).integer()
             for row in k.range(first, last - (group - 1), group):
@@ -140,31 +142,12 @@ class _Decoder:
                     for extra in k.range(0, rest):
                         yield last - rest + extra, self._decoded(stored, extra.to(INT32), uniform)
 
-    def _factors(self, start: Pointer) -> tuple[list[dict[Scalar, Value]], Pointer]:
-        """For each vector, the parts that no level changes; and where the levels begin."""
-        tile, template, rows = self.tile, self._template, []
-        for dtype in self._storage.factors:
-            rows.append(start.retyped(dtype))
-            start = start + tile.width * dtype.itemsize
-        uniform: list[dict[Scalar, Value]] = [{} for _ in range(tile.vectors)]
-        for index, values in enumerate(uniform):
-            for part in (each for each in template.parts if each not in template.varying):
-                if part.primitive == "argument":
-                    values[part] = (rows[part.detail - 1] + index * tile.lanes).load(tile.lanes)
-                elif part.primitive == "hoisted":
-                    values[part] = self._constants[part.detail].splat(tile.lanes)
-                elif part.primitive == "constant":
-                    values[part] = self._k.constant(part.detail, part.dtype, tile.lanes)
-                else:
-                    values[part] = self._computed(part, values)
-        return uniform, start
-
     def _next_group(self, row_bytes: int) -> list[Value]:
         level, tile = self._storage.level, self.tile
         here = self.position.value.pointer()
         self.position.value = (here + row_bytes).integer()
         for line in range(0, row_bytes, CACHE_LINE):
-            (here + (_FETCHED_AHEAD + line)).prefetch()
+            (here + (FETCHED_AHEAD + line)).prefetch()
         stored = np.dtype(np.uint16) if level == BFLOAT16 else BYTE if bits_in(level) < 8 else level
         return [
             (here.retyped(stored) + v * tile.lanes).load(tile.lanes) for v in range(tile.vectors)
@@ -179,7 +162,7 @@ class _Decoder:
             for part in (each for each in template.parts if each in template.varying):
                 is_level = part.primitive == "argument"
                 values[part] = (
-                    self._level(vector, index) if is_level else self._computed(part, values)
+                    self._level(vector, index) if is_level else _computed(self._k, part, values)
                 )
             vectors.append(values[template.roots[0]])
         return vectors
@@ -195,5 +178,29 @@ class _Decoder:
             return (stored.to(INT32) << (32 - bits - index * bits)) >> (32 - bits)
         return (stored.to(INT32) >> index * bits) & ((1 << bits) - 1)
 
-    def _computed(self, part: Scalar, values: dict[Scalar, Value]) -> Value:
-        return elements.compute(self._k, part, [values[arg] for arg in part.args], None)
+
+def read_factors(
+    k: Kernel, tile: Tile, template: Template, constants: tuple[Value, ...],
+    dtypes: tuple[DType, ...], start: Pointer,
+) -> tuple[list[dict[Scalar, Value]], Pointer]:  # fmt: skip
+    """For each vector of a block, the parts that no level changes; and where the levels begin."""
+    rows = []
+    for dtype in dtypes:
+        rows.append(start.retyped(dtype))
+        start = start + tile.width * dtype.itemsize
+    uniform: list[dict[Scalar, Value]] = [{} for _ in range(tile.vectors)]
+    for index, values in enumerate(uniform):
+        for part in (each for each in template.parts if each not in template.varying):
+            if part.primitive == "argument":
+                values[part] = (rows[part.detail - 1] + index * tile.lanes).load(tile.lanes)
+            elif part.primitive == "hoisted":
+                values[part] = constants[part.detail].splat(tile.lanes)
+            elif part.primitive == "constant":
+                values[part] = k.constant(part.detail, part.dtype, tile.lanes)
+            else:
+                values[part] = _computed(k, part, values)
+    return uniform, start
+
+
+def _computed(k: Kernel, part: Scalar, values: dict[Scalar, Value]) -> Value:
+    return elements.compute(k, part, [values[arg] for arg in part.args], None)

@@ -14,15 +14,16 @@ import ml_dtypes
 import numpy as np
 
 from serrano_py.backends.scope import NATIVE
-from serrano_py.core.dtypes import FLOAT32, INT32, Array, DType, aligned_empty, is_float
+from serrano_py.core.dtypes import FLOAT32, INT32, Array, DType, aligned_empty, dense, is_float
 from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Options
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.operators.quantization import INT8, UINT8
+from serrano_py.operators.quantization import INT8, UINT8, TolerantOperator
 from serrano_py.operators.small_types import UnpackBitsOperator, bits_in
 from serrano_py.operators.views import ReshapeOperator, SliceOperator, TransposeOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Repacking
+from serrano_py.plan.steps import Home, View
 from serrano_py.scalar.expression import ROW_REDUCTIONS, Scalar, argument, ordered, substitute
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -51,10 +52,22 @@ class NarrowWeight(NamedTuple):
     operands: tuple[ConstantExpr, ...]
     turned: bool
     block: int
+    #: Whether its product may round the other side to int8.
+    is_tolerant: bool = False
+
+    def packed(self, packing: PackNarrowOperator) -> tuple[View, int, int]:
+        """Its panels as the rows of a matrix, the blocks in a panel, and the bytes in a block."""
+        expr = Derived(packing, self.operands)
+        panels, blocks, nbytes = _lengths(expr)
+        view = View.whole(Home.FIXED, expr.spec.dims, UINT8, expr)
+        return view.laid_out(Layout.dense((panels, blocks * nbytes))), blocks, nbytes
 
 
 def narrow_weight(expr: ConstantExpr) -> NarrowWeight | None:
     """What the float32 matrix `expr` is decoded from, if it is that kind of weight."""
+    if isinstance(expr, Derived) and isinstance(expr.operator, TolerantOperator):
+        found = narrow_weight(expr.inputs[0])
+        return found and found._replace(is_tolerant=True)
     is_matrix = expr.spec.ndim == 2 and expr.spec.dtype == FLOAT32
     return _behind(expr, False) if is_matrix and _lengths(expr, "size") >= _SMALLEST else None
 
@@ -72,6 +85,8 @@ def _behind(expr: ConstantExpr, turned: bool) -> NarrowWeight | None:
         return _decoded(op.roots[expr.output], expr, turned)
     if len(dims) != 2:
         return None
+    if isinstance(op, TolerantOperator):  # but not of this product
+        return _behind(source, turned)
     if isinstance(op, TransposeOperator):
         return _behind(source, not turned)
     if isinstance(op, SliceOperator):  # the padding of a short last block is cut off
@@ -146,14 +161,20 @@ def _has_kernel(root: Scalar) -> bool:
 class PackNarrowOperator(Repacking):
     """A narrow weight's operands as one array of bytes: (panels, blocks, bytes of a block).
 
-    A block is a row of each factor, and then the rows of levels.
+    A block is a row of each factor, and then the rows of levels. Levels that are `turned` and come
+    in bytes may keep a `word` of those side by side, as a dot instruction reads them.
     """
 
     def __init__(
-        self, encoding: Encoding, turned: bool, width: int, **options: Unpack[Options]
+        self,
+        encoding: Encoding,
+        turned: bool,
+        width: int,
+        word: int = 1,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
-        self.encoding, self.turned, self.width = encoding, turned, width
+        self.encoding, self.turned, self.width, self.word = encoding, turned, width, word
 
     def _sizes(self, shape: Any) -> tuple[int, int, int]:
         """The blocks, the rows in each, and the columns."""
@@ -175,6 +196,7 @@ class PackNarrowOperator(Repacking):
         (blocks, block, columns), width = self._sizes(levels.shape), self.width
         shape: Any = self.infer(TensorSpec(levels.shape, levels.dtype))[0].dims
         packed = aligned_empty(shape, UINT8)
+        levels = dense(levels).view(f"u{self.word}") if self.word > 1 else levels
         rows = [
             np.broadcast_to(self._upright(x, levels.ndim), (blocks, 1, columns)) for x in factors
         ]
@@ -225,6 +247,9 @@ class PackNarrowOperator(Repacking):
 
     def restore(self, packed: Array, spec: TensorSpec, index: int) -> Array:
         shape: Any = spec.dims
+        if not index and spec.dtype.itemsize < self.word:
+            words = TensorSpec((*shape[:-1], shape[-1] // self.word), f"u{self.word}")
+            return dense(self.restore(packed, words, index)).view(spec.dtype)
         (blocks, rows, columns), start = self._sizes(shape), self._start_of(index)
         part = packed[..., start : start + rows * self.width * spec.dtype.itemsize]
         panels = part.view(spec.dtype).reshape(-1, blocks * rows, self.width)

@@ -20,7 +20,13 @@ from serrano_py.operators.creation import FillOperator
 from serrano_py.operators.elementwise import apply_formula
 from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.normalization import check_float
-from serrano_py.operators.quantization import UINT8, LevelValueOperator, by_block, prefix
+from serrano_py.operators.quantization import (
+    UINT8,
+    LevelValueOperator,
+    TolerantOperator,
+    by_block,
+    prefix,
+)
 from serrano_py.operators.small_types import UnpackBitsOperator, bits_in
 from serrano_py.scalar.expression import Scalar, cast, constant, where
 
@@ -47,7 +53,7 @@ def _read_n_bits(node: ContribNode) -> Converted:
     """A @ ((levels - zero) * scale).T + bias, of unsigned levels that are packed low bits first."""
     inner, columns, size = _sizes(node)
     bits = node.choice("bits", (2, 4, 8))
-    node.choice("accuracy_level", range(5))  # each only permits less than float32
+    takes_int8 = node.choice("accuracy_level", range(5)) == 4  # each only permits less than float32
     node.choice("weight_prepacked", (0,))
     x, packed, scale = _operands(node, inner, "scales")
     zero, groups, bias = map(node.optional, ("zero_points", "g_idx", "bias"))
@@ -59,12 +65,18 @@ def _read_n_bits(node: ContribNode) -> Converted:
         given = [_shaped(scale, "the scales", columns, blocks)]
         given += [] if zero is None else [_zero_points(zero, columns, blocks, bits)]
         levels = levels.reshape(columns, blocks * size)
-        y = _product(widen(x), levels, given, groups, inner, size)
+        y = _product(widen(x), levels, given, groups, inner, size, takes_int8)
     return (y if bias is None else y + _shaped(bias, "the bias", columns)).astype(x.dtype)
 
 
 def _product(
-    x: Symbol, levels: Symbol, given: list[Symbol], groups: Symbol | None, inner: int, size: int
+    x: Symbol,
+    levels: Symbol,
+    given: list[Symbol],
+    groups: Symbol | None,
+    inner: int,
+    size: int,
+    takes_int8: bool,
 ) -> Symbol:
     """`groups` gives the block of each inner index, where those are not neighbours."""
 
@@ -82,7 +94,8 @@ def _product(
             return x @ value(levels, *spread).T
         # The sum may go in any order, so it goes a group at a time.
         x, levels = GatherOperator(-1)(x, order), GatherOperator(1)(levels, order)
-    return x @ prefix(by_block(value, levels, given, 1, size), inner).T
+    weight = prefix(by_block(value, levels, given, 1, size), inner).T
+    return x @ (TolerantOperator()(weight) if takes_int8 else weight)
 
 
 def _order_of(groups: Symbol, inner: int, size: int) -> Array | None:
