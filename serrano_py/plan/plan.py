@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,16 +58,21 @@ class Plan:
             self.offsets.append(len(words))
             if isinstance(launch, KernelLaunch):
                 words += [launch.tiles, launch.scratch, *map(_number, launch.words)]
-        #: The launches that a batch can share, with their numbers; and where those words are.
-        self.shareable: list[tuple[int, KernelLaunch]] = []
+        #: Where the words are for a batch, by the number of each launch that one can share.
         self.shared_offsets: dict[int, int] = {}
         for number, launch in enumerate(self.launches):
             if isinstance(launch, KernelLaunch) and (shared := launch.shared):
-                self.shareable.append((number, launch))
                 words += [shared.rows, shared.weight.base]
                 self.shared_offsets[number] = len(words)
                 words += [shared.tiles, shared.scratch, *map(_number, shared.words)]
         costs = [launch.cost for launch in self.launches]
+        # Layers repeat, and each token of a stream binds the plan anew: equal sizes are taken once.
+        self.cost_counts = Counter(costs)
+        self.shared_counts = Counter(
+            (launch.shared.rows, launch.cost, launch.tiles)
+            for launch in self.launches
+            if isinstance(launch, KernelLaunch) and launch.shared
+        )
         shown = [*results.values(), *(view for step in steps for view in _shown(step))]
         numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
         numbers += [growth.present.dims[growth.axis] for growth in growths]
@@ -76,7 +82,7 @@ class Plan:
         self._numbers = [n for n in numbers if isinstance(n, Size)]
         self._slots: dict[Size | int, int] = {id(size): places[size] for size in self._numbers}
         self._slots |= places.items()
-        self._arena, self._costs = arena, costs
+        self._arena = arena
         self._words = words
         self._template: Array | None = None
         self._open = np.array(
@@ -112,7 +118,7 @@ class Plan:
             raise InputError(
                 "A tensor in this computation has too many elements to count."
             ) from None
-        return BoundPlan(self, sizes, table, self._slots, values, self._arena, self._costs)
+        return BoundPlan(self, sizes, table, self._slots, values, self._arena)
 
 
 class Sharing(NamedTuple):
@@ -134,14 +140,12 @@ class BoundPlan:
         slots: Mapping[Size | int, int],
         values: Sequence[int],
         arena: Dim,
-        costs: Sequence[Dim],
     ) -> None:
         self.plan, self.sizes, self.table = plan, sizes, table
         self._slots, self._values = slots, values
         self.table_address: int = table.ctypes.data
         self.arena_bytes = self.value(arena)
-        self.costs = [self.value(cost) for cost in costs]
-        self.cost = sum(self.costs)
+        self.cost = sum(self.value(cost) * count for cost, count in plan.cost_counts.items())
         fresh = (view for view in plan.results.values() if view.buffer.home is Home.RESULT)
         #: The base, shape and dtype of each array that a run allocates for its results.
         self.allocations = [(view.buffer.base, self.shape(view), view.dtype) for view in fresh]
@@ -150,14 +154,18 @@ class BoundPlan:
         )
 
     @functools.cached_property
+    def costs(self) -> list[int]:
+        return [self.value(launch.cost) for launch in self.plan.launches]
+
+    @functools.cached_property
     def shared(self) -> Sharing:
-        rows, cost, tiles = 0, 0, 0
-        for number, launch in self.plan.shareable:
-            assert launch.shared is not None
-            if count := self.value(launch.shared.rows):
-                rows, cost = max(rows, count), cost + self.costs[number]
-                tiles += self.costs[number] * self.value(launch.tiles)
-        return Sharing(rows, cost, tiles // max(cost, 1))
+        most, total, weighted = 0, 0, 0
+        for sizes, count in self.plan.shared_counts.items():
+            rows, cost, tiles = map(self.value, sizes)
+            if rows:
+                most, total = max(most, rows), total + count * cost
+                weighted += count * cost * tiles
+        return Sharing(most, total, weighted // max(total, 1))
 
     def value(self, dim: Dim) -> int:
         if isinstance(dim, int):

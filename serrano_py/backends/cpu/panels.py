@@ -75,12 +75,8 @@ def strip_of(
 def multiply(
     k: Kernel, a: Value, a_pitch: Value, a_list: Value, panel: Value, c: Value, c_pitch: Value,
     rows: Value, depth: Value, adds: Value, upcoming: Value, /, tile: Tile, fetches: bool = True,
-    pitch: Value | None = None,
 ) -> None:  # fmt: skip
-    """c = a @ panel, or c += if `adds`. Meanwhile it `fetches` the panel at `upcoming`.
-
-    With a `pitch`, the panel is not packed, and is some columns of a wider matrix.
-    """
+    """c = a @ panel, or c += if `adds`. Meanwhile it `fetches` the panel at `upcoming`."""
     left, right, result = (address.pointer(tile.dtype) for address in (a, panel, c))
     row_bytes, strips = (
         tile.width * tile.dtype.itemsize,
@@ -102,7 +98,7 @@ def multiply(
         lines = [line.opaque() for line in strip_of(k, left, a_pitch, a_list, first, height)]
 
         def advance(index: Value) -> None:
-            start = right + index * (tile.width if pitch is None else pitch)
+            start = right + index * tile.width
             across = [(start + v * tile.lanes).load(tile.lanes) for v in range(tile.vectors)]
             for line, totals in zip(lines, sums, strict=True):
                 factor = line[index].splat(tile.lanes)
