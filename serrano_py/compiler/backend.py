@@ -21,6 +21,10 @@ class Backend(Protocol):
     """The kernels of one device. Back ends that are equal share what they `keep`."""
 
     @property
+    def place(self) -> int | None:
+        """The number of its GPU; None for the CPU."""
+
+    @property
     def brief(self) -> int:
         """The cost of work that a caller who waits had better do on its own thread."""
 
@@ -48,6 +52,9 @@ class Backend(Protocol):
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
         """Add to `step` the launches that compute `outputs`. False if there is no such kernel."""
 
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Data:
+        """An array that the kernels can read and write in place, in one run after another."""
+
     def keep(self, array: Array) -> Any:
         """A weight or a constant, in the memory that the kernels read."""
 
@@ -67,8 +74,11 @@ class Queue(Protocol):
     Every method sleeps until the device has done what it was asked, so none is for an event loop.
     """
 
-    def load(self, feeds: Sequence[Data], fixed: Sequence[Any], results_stay: bool) -> None:
-        """Find memory for the run, and bring to it the feeds that are not on the device."""
+    def load(self, feeds: Sequence[Data], fixed: Sequence[Any], staying: Collection[int]) -> None:
+        """Find memory for the run, and bring to it the feeds that are not on the device.
+
+        The results with the bases `staying` get arrays of their own there.
+        """
 
     def submit(self, launches: range, stamp: Stamp | None, may_replay: bool) -> Failure | None:
         """Run these of the plan's launches, all of which are kernels.
@@ -88,7 +98,7 @@ class Queue(Protocol):
     def write(self, view: View, array: Array) -> None: ...
 
     def result(self, view: View, late: Data | None) -> Data:
-        """A result of the plan, on the device if results stay. `late` is one that Python made."""
+        """A result of the plan, on the device if it stays. `late` is one that Python made."""
 
     def close(self) -> None:
         """Wait for what a stopped run has launched, and give the memory back."""

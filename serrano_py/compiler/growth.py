@@ -23,7 +23,8 @@ def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
         sources = [each for each in segment.outputs if trace.values.get(each) is present]
         if sources == [y] and trace.may_redo(made) and made not in trace.as_written:
             axis = axis_in(made.operator.axis, past.ndim)
-            growths.append(Growth(x, y, axis, _view(past, axis), _view(present, axis)))
+            length = present.spec.dims[axis]
+            growths.append(Growth(x, y, axis, length, _view(past, axis), _view(present, axis)))
     return growths
 
 

@@ -50,7 +50,9 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
         x: View.whole(Home.LATE if y.dtype == object else Home.FEED, y.spec.dims, y.dtype)
         for x, y in trace.feeds.items()
     }
-    growths = [] if rest or backend.queue else growths_of(segment, trace)
+    growths = [] if rest else growths_of(segment, trace)
+    if backend.queue:
+        growths = [growth for growth in growths if backend.supports(growth.past.dtype)]
     for growth in growths:
         feeds |= {growth.input: growth.past, growth.output: growth.present}
     places = {
@@ -64,7 +66,10 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     results = {x: lowering.result(y, x.name, gradient_for[x]) for x, y in wanted.items()}
     arena = memory.arrange(lowering.steps, lambda dim: assumptions.example(dim) or 0)
     guards = list(assumptions.guards)
-    return Plan(segment, backend, guards, lowering.steps, feeds, results, arena, rest, growths)
+    carried = {*trace.options.carried, *trace.options.carried.values()}
+    return Plan(
+        segment, backend, guards, lowering.steps, feeds, results, arena, rest, growths, carried
+    )
 
 
 def _likely_trace(segment: Segment, options: CompileOptions) -> Trace:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -60,6 +61,9 @@ class DeviceArray:
     def fill(self, values: Data) -> None:
         raise NotImplementedError
 
+    def viewed(self, look: Callable[[Any], Any]) -> DeviceArray:
+        raise NotImplementedError
+
     def footprint(self) -> Array:
         """An array at the same addresses, to ask NumPy about overlaps. Reading it would crash."""
         raise NotImplementedError
@@ -83,6 +87,23 @@ def on_host(data: Data) -> Array:
 def made_dense(data: Data) -> Data:
     """`data` as kernels read it, on the device where it is."""
     return data.dense() if isinstance(data, DeviceArray) else dense(data)
+
+
+def gpu_of(data: Data) -> int | None:
+    return data.gpu if isinstance(data, DeviceArray) else None
+
+
+def viewed(data: Data, look: Callable[[Any], Any]) -> Data:
+    """The view that `look` takes, by slices and transposes as NumPy spells them."""
+    return data.viewed(look) if isinstance(data, DeviceArray) else look(data)
+
+
+def fill(target: Data, values: Data) -> None:
+    """Copy `values`, wherever the two are."""
+    if isinstance(target, DeviceArray):
+        target.fill(values)
+    else:
+        target[...] = on_host(values)
 
 
 def exported(data: Data) -> Any:

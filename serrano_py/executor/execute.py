@@ -51,8 +51,7 @@ async def execute(
         # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
         if plans.switches is not None:
             plans = plans.switched(plans.switches, values)
-        for x, axis in plans.segment.axes:
-            sizes += (values[x].shape[axis],)
+        sizes += tuple([values[x].shape[axis] for x, axis in plans.segment.axes])
         while (found := plans.find(sizes, run.admission.workers)) is None:
             await build(run, plans, plans.plan, sizes, long=is_model)
         bound, rest = found

@@ -2,64 +2,64 @@
 
 from __future__ import annotations
 
-import weakref
+import threading
 from typing import Any
 
-import numpy as np
-
-from serrano_py.core.dtypes import Array, aligned_empty
-from serrano_py.core.forking import lock_held_across_forks
+from serrano_py.compiler.backend import Backend
+from serrano_py.core.device_arrays import Data, fill, gpu_of, viewed
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.runs.active import ActiveRun
 
 _SPARE_ROWS = 32
-_lock = lock_held_across_forks()
 
 
 class GrowingArray:
     """The first rows of some `memory`, whose outermost axis is the array's `axis`.
 
-    Its elements never change. Any number of them share memory, and the longest one alive may be
-    extended in place. So a failed run, a copy and a shortened array need no bookkeeping.
+    Its elements never change, so any number of them share memory. The rows after the longest go to
+    whichever run asks first. So a copy, a failed run and a shortened array need no bookkeeping.
     """
 
-    __slots__ = ("__weakref__", "_sharers", "axis", "dtype", "memory", "shape")
+    __slots__ = ("_claim", "axis", "dtype", "memory", "shape")
 
-    def __init__(
-        self, memory: Array, axis: int, length: int, sharers: list[weakref.ref[GrowingArray]]
-    ) -> None:
-        self.memory, self.axis, self._sharers = memory, axis, sharers
-        self.dtype, others = memory.dtype, memory.shape[1:]
-        self.shape = (*others[:axis], length, *others[axis:])
-        with _lock:
-            sharers[:] = [*(each for each in sharers if each() is not None), weakref.ref(self)]
+    def __init__(self, memory: Data, axis: int, length: int) -> None:
+        self.memory, self.axis, self.dtype = memory, axis, memory.dtype
+        shape = memory.shape
+        self.shape = (*shape[1 : axis + 1], length, *shape[axis + 1 :])
+        #: Taken, for good, by whoever writes the rows that follow.
+        self._claim = threading.Lock()
 
     @staticmethod
-    def starting_with(array: Array, axis: int, length: int) -> GrowingArray:
+    def starting_with(array: Data, axis: int, length: int, backend: Backend) -> GrowingArray:
         """One in new memory. Its rows beyond those of `array` have yet to be written."""
-        rows = np.moveaxis(array, axis, 0)
-        memory = aligned_empty((_room_for(length), *rows.shape[1:]), rows.dtype)
-        memory[: len(rows)] = rows
-        return GrowingArray(memory, axis, length, [])
+        others = (*array.shape[:axis], *array.shape[axis + 1 :])
+        memory = backend.empty((_room_for(length), *others), array.dtype)
+        fill(GrowingArray(memory, axis, array.shape[axis]).array, array)
+        return GrowingArray(memory, axis, length)
 
     @property
-    def array(self) -> Array:
-        """A view, which is good for as long as this object lives."""
-        return np.moveaxis(self.memory[: self.shape[self.axis]], 0, self.axis)
+    def array(self) -> Data:
+        """A view."""
+        axis, rank = self.axis, len(self.shape)
+        order = (*range(1, axis + 1), 0, *range(axis + 1, rank))
+        return viewed(self.memory, lambda x: x[: self.shape[axis]].transpose(order))
 
     def shortened(self, length: int) -> GrowingArray:
-        return GrowingArray(self.memory, self.axis, length, self._sharers)
+        if length >= self.shape[self.axis]:
+            return self
+        shorter = GrowingArray(self.memory, self.axis, length)
+        shorter._claim.acquire()
+        return shorter
 
     def extended(self, axis: int, length: int) -> GrowingArray | None:
-        """A longer one in the same memory, if there is room, and not far too much."""
-        if axis != self.axis or not length <= len(self.memory) <= 2 * _room_for(length):
-            return None
-        with _lock:
-            for each in self._sharers:
-                if (other := each()) is not None and other.shape[axis] > self.shape[axis]:
-                    return None
-            return GrowingArray(self.memory, axis, length, self._sharers)
+        """A longer one in the same memory, if the rows are there, and nobody else has them."""
+        has_room = axis == self.axis and length <= self.memory.shape[0]
+        return (
+            GrowingArray(self.memory, axis, length)
+            if has_room and self._claim.acquire(False)
+            else None
+        )
 
 
 def _room_for(length: int) -> int:
@@ -77,17 +77,19 @@ async def make_room(
 
     Any other growing array there becomes dense, as a feed must be.
     """
-    grown = {}
-    for x, y, axis, _, present in bound.plan.growths:
-        past, length = values[x], bound.value(present.dims[axis])
-        longer = past.extended(axis, length) if isinstance(past, GrowingArray) else None
+    grown, backend = {}, bound.plan.backend
+    for x, y, axis, length, _, _ in bound.plan.growths:
+        past, length, longer = values[x], bound.value(length), None
+        if type(past) is GrowingArray and gpu_of(past.memory) == backend.place:
+            longer = past.extended(axis, length)
         if longer is None:
             await run.leave_loop()
-            longer = GrowingArray.starting_with(plain(past), axis, length)
+            longer = GrowingArray.starting_with(plain(past), axis, length, backend)
         grown[y] = longer
         values[x] = values[y] = longer.memory
     for x, value in values.items():
-        if isinstance(value, GrowingArray):
+        if type(value) is GrowingArray:
             await run.leave_loop()
-            values[x] = value.array.copy()
+            values[x] = backend.empty(value.shape, value.dtype)
+            fill(values[x], value.array)
     return grown

@@ -58,9 +58,15 @@ class QueueRun(PlanRun):
         plan, queue, values = self._bound.plan, self._queue, self._values
         feeds = [values[symbol] for symbol in plan.feeds]
         self._late: dict[int, Data] = dict(enumerate(feeds, 1))
-        results_stay = any(isinstance(value, DeviceArray) for value in values.values())
+        # Results go where the caller's feeds came from, but a state's stay on the device.
+        results_stay = any(
+            isinstance(value, DeviceArray) for x, value in values.items() if x not in plan.carried
+        )
+        staying = [
+            v.buffer.base for y, v in plan.results.items() if results_stay or y in plan.carried
+        ]
         with self._copying(TO_GPU, "feeds", any(not isinstance(x, DeviceArray) for x in feeds)):
-            queue.load(feeds, constants, results_stay)
+            queue.load(feeds, constants, staying)
         for stretch in self.schedule.stretches:
             if isinstance(stretch, range):
                 self._submit(stretch)

@@ -262,9 +262,10 @@ class Model:
         gpus = claim_named(feeds, "Input")
         if of is not None:
             gpus += claim_named(of := _upstream(of), "Upstream gradient")
-        if turn is not None:
+        waits_for_gpu = bool(gpus)
+        if turn is not None:  # whose values follow the run, and do not decide its place
             carried = await turn.values(feeds)
-            gpus += claim_named(carried, "Input")
+            waits_for_gpu |= bool(claim_named(carried, "Input"))
             feeds = feeds | carried
         request = self._request(run, gpus, bool(training), names, feeds, of, wrt)
         if turn is not None:
@@ -273,7 +274,7 @@ class Model:
             await build(run, (self, request), self._add_program, request)
 
         # Check the feeds. On a GPU, that may have to wait for them.
-        if gpus:
+        if waits_for_gpu:
             await run.leave_loop()
         values = checked_feeds(feeds, program.inputs, program.needed, request.place)
         if self._graph.strict_axes and program.shares_axes and (conflict := axis_conflict(values)):
@@ -306,7 +307,7 @@ class Model:
         results = map(unboxed, map(exported, arrays) if gpus else cast("list[Array]", arrays))
         named = dict(zip(program.outputs, results))  # noqa: B905  (the gradients follow)
         if turn is not None:
-            turn.keep(named, names or ())
+            await turn.keep(named, names or (), is_fed_on_gpu=bool(gpus))
         return named, dict(zip(program.gradients, results)) if of else {}  # noqa: B905
 
     def _request(

@@ -12,8 +12,10 @@ import numpy as np
 from serrano_py.core import inference
 from serrano_py.core.cancellation import current_run
 from serrano_py.core.containers import unboxed
+from serrano_py.core.device_arrays import DeviceArray, exported, viewed
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
+from serrano_py.core.tensor import as_data
 from serrano_py.executor.feeds import fitted
 from serrano_py.executor.growing import GrowingArray, plain
 from serrano_py.graph.symbol import Symbol
@@ -55,7 +57,7 @@ class State:
         self._callers: dict[ActiveRun, int] = {}
 
     def __getitem__(self, name: str) -> Any:
-        """A copy of what the input `name` gets in the next run."""
+        """A copy, in the host's memory, of what the input `name` gets in the next run."""
         if name not in self._inputs:
             raise InputError(f"The state has no value {name!r}. It has {list(self._inputs)}.")
         return _copied(self._values[name])
@@ -83,13 +85,19 @@ class State:
         def start(value: Any, axis: int) -> Any:
             if isinstance(value, GrowingArray) and value.axis == axis:
                 return value.shortened(length)
-            return plain(value)[(*[np.s_[:]] * axis, np.s_[:length])].copy()
+            index = (*[np.s_[:]] * axis, np.s_[:length])
+            return viewed(as_data(plain(value)), lambda x: x[index]).copy()
 
         self._values = {name: start(value, axes[name]) for name, value in self._values.items()}
 
 
-def _copied(value: Any) -> Any:
-    return value.array.copy() if isinstance(value, GrowingArray) else copy.deepcopy(value)
+def _copied(value: Any, may_be_on_gpu: bool = False) -> Any:
+    if value is None or isinstance(value, list):  # an optional or a sequence
+        return copy.deepcopy(value)
+    data = as_data(plain(value))
+    if isinstance(data, DeviceArray):
+        return exported(data.copy()) if may_be_on_gpu else data.numpy()
+    return data.copy()
 
 
 def _check_pair(
@@ -139,12 +147,15 @@ class StateTurn:
         self._before = self._state._values
         return self._before
 
-    def keep(self, outputs: dict[str, Any], asked: Collection[str]) -> None:
+    async def keep(
+        self, outputs: dict[str, Any], asked: Collection[str], is_fed_on_gpu: bool
+    ) -> None:
         """Take the carried outputs out of `outputs`, but leave copies of the `asked` ones."""
         after = {name: outputs[output] for name, output in self.carry}
         for name, output in self.carry:
             if output in asked:
-                outputs[output] = _copied(after[name])
+                await self._run.leave_loop()
+                outputs[output] = _copied(after[name], is_fed_on_gpu)
             else:
                 outputs.pop(output, None)
             x = self._state._inputs[name]

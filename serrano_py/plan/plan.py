@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -42,9 +42,12 @@ class Plan:
         arena: Dim,
         rest: Segment | None,
         growths: Sequence[Growth] = (),
+        carried: Collection[Symbol] = (),
     ) -> None:
         self.segment, self.backend, self.steps, self.rest = segment, backend, steps, rest
         self.feeds, self.results, self.growths = list(feeds), results, growths
+        #: The inputs and outputs that a state holds.
+        self.carried = carried
         self.accepts = checker(segment.variables, guards)
         self.launches = [launch for step in steps for launch in step.launches]
         self.constants = self._assign_bases(feeds)
@@ -75,7 +78,7 @@ class Plan:
         )
         shown = [*results.values(), *(view for step in steps for view in _shown(step))]
         numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
-        numbers += [growth.present.dims[growth.axis] for growth in growths]
+        numbers += [growth.length for growth in growths]
         places = {size: i for i, size in enumerate({n for n in numbers if isinstance(n, Size)})}
         self._evaluate = evaluator([*segment.variables, WORKERS], places)
         # By identity too, since comparing two large sizes takes far longer than evaluating them.

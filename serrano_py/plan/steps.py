@@ -91,6 +91,7 @@ class Growth(NamedTuple):
     input: Symbol
     output: Symbol
     axis: int
+    length: Dim
     past: View
     present: View
 

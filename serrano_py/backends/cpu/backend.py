@@ -27,7 +27,7 @@ from serrano_py.compiler.fused import (
     FusedWindowOperator,
 )
 from serrano_py.compiler.lowering import Lowering
-from serrano_py.core.dtypes import Array, DType
+from serrano_py.core.dtypes import Array, DType, aligned_empty
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.operator import Operator
 from serrano_py.jit.target import Target
@@ -47,6 +47,7 @@ class CpuBackend:
 
     target: Target
 
+    place = None
     brief = 400_000  # cycles, about the time that it takes to wake a thread
     narrow_factors = ()
     queue = None
@@ -66,6 +67,9 @@ class CpuBackend:
 
     def lower_turn(self, turn: Turn, body: Sequence[Launch]) -> KernelLaunch:
         return turns.lower(turn, body, self.target)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return aligned_empty(shape, dtype)
 
     def keep(self, array: Array) -> Array:
         return array

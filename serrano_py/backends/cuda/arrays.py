@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,9 @@ class CupyArray(DeviceArray):
         except RuntimeError as error:  # with strides CuPy compiles a kernel, from CUDA's headers
             raise DeviceError(f"CuPy could not copy an array on the GPU: {error}") from None
         self._device.synchronize()
+
+    def viewed(self, look: Callable[[Any], Any]) -> CupyArray:
+        return CupyArray(self._device, look(self._array))
 
     def footprint(self) -> Array:
         interface = {

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from serrano_py.backends.cuda import convolution, formulas, gathers, products, reductions, windows
-from serrano_py.backends.cuda.arrays import CudaConstant
+from serrano_py.backends.cuda.arrays import CudaConstant, CupyArray
 from serrano_py.backends.cuda.gpus import Gpu
 from serrano_py.backends.cuda.kernels import CudaEmitter, c_type
 from serrano_py.backends.cuda.queues import StreamQueue
@@ -19,6 +21,7 @@ from serrano_py.compiler.fused import (
     FusedWindowOperator,
 )
 from serrano_py.compiler.lowering import Lowering
+from serrano_py.core.device_arrays import Data
 from serrano_py.core.dtypes import FLOAT16, Array, DType
 from serrano_py.core.operator import Operator
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
@@ -43,6 +46,10 @@ class CudaBackend:
     narrow_factors = (FLOAT16,)
     lower_turn = None
 
+    @property
+    def place(self) -> int:
+        return self.gpu.number
+
     def supports(self, dtype: DType) -> bool:
         return dtype in NATIVE
 
@@ -55,6 +62,15 @@ class CudaBackend:
             return False
         lowering(op, inputs, outputs, CudaEmitter(step, self.gpu))
         return True
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Data:
+        """CuPy lacks the types of ml_dtypes, so those stay on the host."""
+        is_known = dtype in NATIVE
+        return (
+            CupyArray(self.gpu, self.gpu.empty(shape, dtype))
+            if is_known
+            else np.empty(shape, dtype)
+        )
 
     def keep(self, array: Array) -> CudaConstant:
         return CudaConstant(self.gpu, array)

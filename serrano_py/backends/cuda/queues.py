@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -48,11 +48,11 @@ class StreamQueue:
         self._device_arrays: dict[int, DeviceArray] = {}
 
     def load(
-        self, feeds: Sequence[Data], fixed: Sequence[CudaConstant], results_stay: bool
+        self, feeds: Sequence[Data], fixed: Sequence[CudaConstant], staying: Collection[int]
     ) -> None:
         self._feeds = dict(enumerate(feeds, 1))
         self._fixed = dict(enumerate(fixed, 1 + len(self._bound.plan.bases)))
-        self._stays = results_stay
+        self._staying = staying
         try:
             self._find_memory()
         except DeviceError:  # the stream may have more than this run needs
@@ -69,7 +69,7 @@ class StreamQueue:
                 stream.clear(self._block, _ALIGNMENT)
             if table.multiplies:
                 stream.blas.work_in(self._block + _ALIGNMENT)
-            if self._stays:
+            if self._device_arrays:
                 stream.follow_default_stream()
 
     def _find_memory(self) -> None:
@@ -81,7 +81,7 @@ class StreamQueue:
             else:
                 needs[base] = feed.nbytes
         for base, shape, dtype in bound.allocations:
-            if self._stays and dtype in NATIVE:
+            if base in self._staying and dtype in NATIVE:
                 self._device_arrays[base] = CupyArray(self._gpu, self._gpu.empty(shape, dtype))
             else:
                 needs[base] = math.prod(shape) * dtype.itemsize
@@ -202,10 +202,11 @@ class StreamQueue:
         self._transfer(memory, address, to_device=True)
 
     def result(self, view: View, late: Data | None) -> Data:
+        stays = view.buffer.base in self._staying
         if isinstance(late, DeviceArray):
-            return late if self._stays else late.numpy()
+            return late if stays else late.numpy()
         if late is not None:
-            stays = self._stays and late.dtype in NATIVE
+            stays &= late.dtype in NATIVE
             return CupyArray(self._gpu, uploaded(late, self._gpu)) if stays else late
         if view.buffer.base in self._device_arrays:
             return self._device_arrays[view.buffer.base]

@@ -10,12 +10,15 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.core.device_arrays import DeviceArray
 from serrano_py.delegates import Profiler
 from serrano_py.graph.loops import loop
 from serrano_py.operators import AddOperator, ExpOperator, MultiplyOperator, NegativeOperator
 from tests.backends.cuda.networks import assert_near, by_numpy, decoder, encoder, text
 from tests.backends.cuda.test_dlpack import Foreign
 from tests.compiler.checking import model_of, normal, run
+from tests.models.test_state import EMPTY, history
+from tests.models.test_state import feeds as rows
 from tests.scenes import CALLERS, Log, call, raising
 
 CPU, GPU, AUTO = sr.ComputationMode
@@ -191,3 +194,32 @@ def test_a_tensor_on_the_device_gives_numpy_copies(gpu):
         tensor += 1
     with pytest.raises(ValueError, match="without a copy"):
         np.asarray(tensor, copy=False)
+
+
+def test_a_state_stays_on_the_device_and_grows_in_place(gpu):
+    model, state = history(mode=GPU)
+    past, memories = EMPTY, set()
+    for count in (3, 1, 1, 2):
+        fed = rows(count)
+        got, present = model.run(fed, state=state), np.concatenate([past, fed["x"] * 2], 1)
+        assert isinstance(got["sums"], np.ndarray)
+        np.testing.assert_array_equal(got["sums"], present.sum(1) + past.sum())
+        memories.add(state._values["past"].memory.address)
+        past = present
+    assert len(memories) == 1
+    assert isinstance(state._values["count"], DeviceArray)
+    twin = state.copy()
+    model.run(rows(1, value=7), state=state)
+    asked = model.run(rows(90), ["present", "next"], state=twin)
+    np.testing.assert_array_equal(asked["present"], np.concatenate([past, rows(90)["x"] * 2], 1))
+    np.testing.assert_array_equal(state["past"], np.concatenate([past, rows(1, 7)["x"] * 2], 1))
+    assert (asked["next"], state["count"]) == (5, 5)
+
+
+def test_a_state_follows_the_feeds_from_device_to_device(gpu):
+    (model, state), x = history(), rows(2)["x"].astype("f")
+    for turn, given in enumerate([x, gpu.put(x), gpu.put(x), x, gpu.put(x)], 1):
+        got = model.run({"x": given, "index": 0}, ["present"], state=state)["present"]
+        assert type(got) is type(given)
+        np.testing.assert_array_equal(sr.Tensor(got).numpy(), np.tile(2 * x, (1, turn, 1)))
+        assert state["count"] == turn

@@ -295,7 +295,12 @@ def arrays_of(device, cuda):
             return len(self._values)
 
         def __getitem__(self, index):
-            part = self._values[index]
+            return self._view(self._values[index])
+
+        def transpose(self, axes):
+            return self._view(self._values.transpose(axes))
+
+        def _view(self, part):
             offset = part.ctypes.data - self._mem.memory.ctypes.data if part.size else 0
             first = cuda.MemoryPointer(self._mem, offset)
             return ndarray(part.shape, part.dtype, first, part.strides)
