@@ -20,6 +20,7 @@ from serrano_py.jit.values import Pointer, Value
 from serrano_py.plan.steps import WORKERS, View
 
 _FEWEST_QUERIES, _MOST_QUERIES = 48, 384  # in a tile: enough to repay the packing
+_KEYS_AHEAD = 32  # they may lie too far apart for the processor to foresee them
 
 
 def lower(
@@ -34,13 +35,10 @@ def lower(
     weights = formulas.bind([op.weights], *masked, [block])
     epilogue = formulas.bind(op.epilogue, dims, [block, *others[op.count :]], outputs)
     visible = visibility(op.weights)
-    pack, multiply = (
-        Call(panels.pack, dtype=q.dtype),
-        Call(panels.multiply, tile=tile, fetches=False),
-    )
     routines = {
-        "pack": pack,
-        "multiply": multiply,
+        "pack_keys": Call(panels.pack, dtype=q.dtype, ahead=_KEYS_AHEAD * heads.keys.across),
+        "pack_values": Call(panels.pack, dtype=q.dtype, ahead=_KEYS_AHEAD * heads.v.down),
+        "multiply": Call(panels.multiply, tile=tile, fetches=False),
         "weigh": weights.call,
         "epilogue": epilogue.call,
     }
@@ -74,7 +72,7 @@ def _height(queries: int, heads: int, workers: int) -> int:
 
 def attend(
     k: Kernel, index: Value, /, tile: Tile, heads: Heads, height: Value, reveal: Routine | None,
-    pack: Routine, multiply: Routine, weigh: Routine, epilogue: Routine,
+    pack_keys: Routine, pack_values: Routine, multiply: Routine, weigh: Routine, epilogue: Routine,
 ) -> None:  # fmt: skip
     batch, q, keys, v, queries, length, depth, features = heads
     down, width = (queries + height - 1) // height, tile.width
@@ -94,7 +92,7 @@ def attend(
         reach = length if reveal is None else _reach(k, reveal, number, rows, length, scores, width)
         for key, count in k.blocks(packed.value, reach, width):
             source = key_matrix + key * keys.across
-            pack(
+            pack_keys(
                 source,
                 keys.down,
                 keys.across,
@@ -107,7 +105,7 @@ def attend(
             for column, taken in k.blocks(0, features, width):
                 source = value_matrix + (key * v.down + column * v.across)
                 panel = packed_values + (column * length + key * width)
-                pack(source, v.down, v.across, count, taken, panel, width, width)
+                pack_values(source, v.down, v.across, count, taken, panel, width, width)
         packed.value = k.maximum(packed.value, reach)
 
         for key in k.range(0, reach, width):

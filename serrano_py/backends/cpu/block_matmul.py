@@ -136,9 +136,12 @@ def sum_block(
     length: Value, c: Value, c_pitch: Value, spare: Value, /, tile: Tile, dot: Dot, blocks: _Blocks,
     count: Value, block_bytes: Value,
 ) -> None:  # fmt: skip
+    top = b.pointer() + left // tile.width * count * block_bytes
+    for offset in k.range(0, FETCHED_AHEAD, CACHE_LINE):
+        (top + offset).prefetch()
     for column in k.range(0, length, tile.width):
         k.leave_if_stopped()
-        panel = b.pointer() + (left + column) // tile.width * count * block_bytes
+        panel = top + column // tile.width * count * block_bytes
         for first, height in k.blocks(0, rows, tile.rows):
             ahead = _distance(k, first, count * block_bytes)
             for each in range(1, tile.rows + 1):

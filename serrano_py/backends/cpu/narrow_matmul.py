@@ -30,7 +30,7 @@ from serrano_py.scalar.expression import Scalar
 
 _SLAB_SHARE = 1 / 2  # of the first-level cache
 _ROWS_IN_REGISTERS = 3
-FETCHED_AHEAD = 4096  # bytes
+FETCHED_AHEAD = 8192  # bytes
 
 
 def launch(step: Emitter, weight: NarrowWeight, a: View, dims: Dims, epilogue: Rows) -> None:

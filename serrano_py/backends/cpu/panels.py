@@ -145,26 +145,35 @@ def multiply(
 
 def pack(
     k: Kernel, source: Value, down: Value, across: Value, rows: Value, columns: Value,
-    target: Value, pitch: Value, width: Value, /, dtype: DType,
+    target: Value, pitch: Value, width: Value, /, dtype: DType, ahead: Value | None = None,
 ) -> None:  # fmt: skip
-    """Copy a matrix of any strides into rows that are `pitch` apart, padded to `width`."""
-    lanes = min(k.target.lanes(dtype), 8)
+    """Copy a matrix of any strides into rows that are `pitch` apart, padded to `width`.
+
+    For a large one that comes from memory, it fetches what lies so many elements `ahead`.
+    """
+    lanes = min(k.target.lanes(dtype), 8 if ahead is None else 16)
     start, end = source.pointer(dtype), target.pointer(dtype)
+
+    def load(offset: Value) -> Value:
+        if ahead is not None:
+            (start + (offset + ahead)).prefetch()
+        return (start + offset).load(lanes)
+
     turned_rows, turned_columns = k.variable(0), k.variable(0)
     with k.when((down == 1) & (across != 1)):
         turned_rows.value, turned_columns.value = rows & -lanes, columns & -lanes
         for column in k.range(0, turned_columns.value, lanes):
             for row in k.range(0, turned_rows.value, lanes):
-                block = [(start + ((column + i) * across + row)).load(lanes) for i in range(lanes)]
+                block = [load((column + i) * across + row) for i in range(lanes)]
                 for i, vector in enumerate(_transposed(block)):
                     (end + ((row + i) * pitch + column)).store(vector)
-    for row in k.range(0, rows):
+    for row in k.range(k.select(turned_columns.value == width, turned_rows.value, 0), rows):
         line: Pointer = end + row * pitch
         done = k.variable(k.select(row < turned_rows.value, turned_columns.value, 0))
         with k.when(across == 1):
             done.value = columns & -lanes
             for column in k.range(0, done.value, lanes):
-                (line + column).store((start + (row * down + column)).load(lanes))
+                (line + column).store(load(row * down + column))
         for column in k.range(done.value, columns):
             line[column] = start[row * down + column * across]
         for column in k.range(columns, width):

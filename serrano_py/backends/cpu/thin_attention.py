@@ -6,20 +6,18 @@ are threads. So a tile is some chunks of one head, and each stage is a launch of
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from serrano_py.backends.cpu.heads import CHUNK, STRIP, Heads
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.core import sizes
-from serrano_py.core.dtypes import CACHE_LINE
 from serrano_py.core.sizes import Dim, ceil_divide, product, round_up
 from serrano_py.jit.values import Pointer, Value
 from serrano_py.plan.steps import WORKERS
 
-_TILES_PER_WORKER, _MOST_CHUNKS = 4, 32
-_ROWS_AT_ONCE, _ROWS_AHEAD = 8, 16
+_TILES_PER_WORKER, _MOST_CHUNKS = 2, 32
+_ROWS_AT_ONCE = 16  # of values, so that each is read whole while its neighbours are fetched
 
 
 def suits(heads: Heads) -> Dim:
@@ -56,7 +54,8 @@ def launch(
 
 def _span(chunks: int, heads: int, workers: int) -> int:
     """The chunks in a tile."""
-    return max(1, min(chunks * heads // (_TILES_PER_WORKER * workers), chunks, _MOST_CHUNKS))
+    parts = -(-_TILES_PER_WORKER * workers // max(heads, 1))
+    return min(max(-(-chunks // parts), 1), _MOST_CHUNKS)
 
 
 def _keys_of(k: Kernel, index: Value, heads: Heads, span: Value) -> tuple[Value, Value, Value]:
@@ -74,15 +73,14 @@ def _pitch(heads: Heads) -> Value:
 
 def score(
     k: Kernel, index: Value, /, tile: Tile, heads: Heads, span: Value, scores: Pointer,
-    pack: Routine, multiply: Routine, **_: Any,
+    pack_keys: Routine, multiply: Routine, **_: Any,
 ) -> None:  # fmt: skip
     head, start, end = _keys_of(k, index, heads, span)
     q, keys, place, width = heads.q, heads.keys, k.unravel(head, heads.batch), tile.width
     lines, matrix, panel = q.matrix(k, place), keys.matrix(k, place), k.scratch(tile.dtype)
     for first, count in k.blocks(start, end, width):
-        for key, taken, source in _fetching(k, matrix, keys.across, first, count, heads.depth):
-            padded = k.select(key + taken == count, width - key, taken)
-            pack(source, keys.down, keys.across, heads.depth, taken, panel + key, width, padded)
+        source = matrix + first * keys.across
+        pack_keys(source, keys.down, keys.across, heads.depth, count, panel, width, width)
         target = scores + (head * heads.queries * _pitch(heads) + first)
         multiply(lines, q.down, 0, panel, target, _pitch(heads), heads.queries, heads.depth, 0, 0)
 
@@ -96,17 +94,18 @@ def weigh_scores(
 
 def sum_chunks(
     k: Kernel, index: Value, /, tile: Tile, heads: Heads, span: Value, scores: Pointer,
-    sums: Pointer, pack: Routine, multiply: Routine, **_: Any,
+    sums: Pointer, pack_values: Routine, multiply: Routine, **_: Any,
 ) -> None:  # fmt: skip
     head, start, end = _keys_of(k, index, heads, span)
     v, rows, width, pitch = heads.v, heads.queries, tile.width, _pitch(heads)
     matrix, packed = v.matrix(k, k.unravel(head, heads.batch)), k.scratch(tile.dtype)
     features = (heads.features + width - 1) & -width
     for first, count in k.blocks(start, end, CHUNK):
-        for key, taken, source in _fetching(k, matrix, v.down, first, count, heads.features):
+        for key, taken in k.blocks(0, count, _ROWS_AT_ONCE):
+            source = matrix + (first + key) * v.down
             for column, length in k.blocks(0, heads.features, width):
                 panel = packed + (column * CHUNK + key * width)
-                pack(
+                pack_values(
                     source + column * v.across, v.down, v.across, taken, length, panel, width, width
                 )
         weights = scores + (head * rows * pitch + first)
@@ -127,18 +126,3 @@ def finish(
             term = (total + (start + index)).load(tile.lanes)
             (total + index).store((total + index).load(tile.lanes) + term)
     epilogue(head * heads.queries, heads.queries, 0, heads.features, total, features, 0)
-
-
-def _fetching(
-    k: Kernel, matrix: Pointer, pitch: Value, first: Value, count: Value, length: Value
-) -> Iterator[tuple[Value, Value, Pointer]]:
-    """A loop over `count` keys or values, a few at a time, which fetches those ahead of it.
-
-    They may lie too far apart for the processor to foresee them.
-    """
-    for done, taken in k.blocks(0, count, _ROWS_AT_ONCE):
-        start = matrix + (first + done) * pitch
-        for row in k.range(_ROWS_AHEAD, _ROWS_AHEAD + _ROWS_AT_ONCE):
-            for column in k.range(0, length, CACHE_LINE // matrix.dtype.itemsize):
-                (start + (row * pitch + column)).prefetch()
-        yield done, taken, start
