@@ -5,6 +5,7 @@ from __future__ import annotations
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.layout import Layout
 from serrano_py.core.settings import axis_in
+from serrano_py.core.sizes import Dim
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.plan.segment import Segment
@@ -13,7 +14,7 @@ from serrano_py.plan.steps import Growth, Home, View
 
 def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
     """The carried inputs whose next values are themselves with more at the end of one axis."""
-    growths = []
+    growths, lengths = [], dict[Dim, Dim]()
     for x, y in trace.options.carried.items():
         past, present = trace.feeds.get(x), trace.values.get(y)
         if past is None or present is None or (made := present.operation) is None:
@@ -21,9 +22,11 @@ def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
         if not isinstance(made.operator, ConcatOperator) or made.inputs[0] is not past:
             continue
         sources = [each for each in segment.outputs if trace.values.get(each) is present]
+        axis = axis_in(made.operator.axis, past.ndim)
+        if isinstance(x.spec.dims[axis], int):  # the state will refuse a longer value
+            continue
         if sources == [y] and trace.may_redo(made) and made not in trace.as_written:
-            axis = axis_in(made.operator.axis, past.ndim)
-            length = present.spec.dims[axis]
+            length = lengths.setdefault(present.spec.dims[axis], present.spec.dims[axis])
             growths.append(Growth(x, y, axis, length, _view(past, axis), _view(present, axis)))
     return growths
 

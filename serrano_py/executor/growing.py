@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 from serrano_py.compiler.backend import Backend
 from serrano_py.core.device_arrays import Data, fill, gpu_of, viewed
+from serrano_py.core.forking import lock_held_across_forks
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.runs.active import ActiveRun
 
 _SPARE_ROWS = 32
+_lock = lock_held_across_forks()
 
 
 class GrowingArray:
@@ -21,14 +22,15 @@ class GrowingArray:
     whichever run asks first. So a copy, a failed run and a shortened array need no bookkeeping.
     """
 
-    __slots__ = ("_claim", "axis", "dtype", "memory", "shape")
+    __slots__ = ("_is_last", "_room", "axis", "dtype", "gpu", "memory", "shape")
 
     def __init__(self, memory: Data, axis: int, length: int) -> None:
-        self.memory, self.axis, self.dtype = memory, axis, memory.dtype
-        shape = memory.shape
-        self.shape = (*shape[1 : axis + 1], length, *shape[axis + 1 :])
-        #: Taken, for good, by whoever writes the rows that follow.
-        self._claim = threading.Lock()
+        self.memory, self.axis, self.gpu, self.dtype = memory, axis, gpu_of(memory), memory.dtype
+        self._room: int = memory.shape[0]
+        others = memory.shape[1:]
+        self.shape = (*others[:axis], length, *others[axis:])
+        #: Whether nobody has had the rows that follow.
+        self._is_last = True
 
     @staticmethod
     def starting_with(array: Data, axis: int, length: int, backend: Backend) -> GrowingArray:
@@ -49,17 +51,19 @@ class GrowingArray:
         if length >= self.shape[self.axis]:
             return self
         shorter = GrowingArray(self.memory, self.axis, length)
-        shorter._claim.acquire()
+        shorter._is_last = False
         return shorter
 
-    def extended(self, axis: int, length: int) -> GrowingArray | None:
-        """A longer one in the same memory, if the rows are there, and nobody else has them."""
-        has_room = axis == self.axis and length <= self.memory.shape[0]
-        return (
-            GrowingArray(self.memory, axis, length)
-            if has_room and self._claim.acquire(False)
-            else None
-        )
+    def extended(self, axis: int, length: int, gpu: int | None) -> GrowingArray | None:
+        """A longer one in the same memory, if that will do. The caller holds `_lock`."""
+        if not (self._is_last and length <= self._room and axis == self.axis and gpu == self.gpu):
+            return None
+        # Each token does this for every layer, and reading the memory's shape misses the cache.
+        longer, shape = object.__new__(GrowingArray), self.shape
+        longer.memory, longer.axis, longer.gpu, longer._room = self.memory, axis, gpu, self._room
+        longer.dtype, longer.shape = self.dtype, (*shape[:axis], length, *shape[axis + 1 :])
+        longer._is_last, self._is_last = True, False
+        return longer
 
 
 def _room_for(length: int) -> int:
@@ -77,19 +81,24 @@ async def make_room(
 
     Any other growing array there becomes dense, as a feed must be.
     """
-    grown, backend = {}, bound.plan.backend
-    for x, y, axis, length, _, _ in bound.plan.growths:
-        past, length, longer = values[x], bound.value(length), None
-        if type(past) is GrowingArray and gpu_of(past.memory) == backend.place:
-            longer = past.extended(axis, length)
-        if longer is None:
+    grown, plan = {}, bound.plan
+    place, value = plan.backend.place, bound.value
+    with _lock:
+        for x, y, axis, length, _, _ in plan.growths:
+            past = values[x]
+            if type(past) is GrowingArray and (longer := past.extended(axis, value(length), place)):
+                grown[y], values[x] = longer, longer.memory
+                values[y] = longer.memory
+    for x, y, axis, length, _, _ in plan.growths if len(grown) < len(plan.growths) else ():
+        if y not in grown:
             await run.leave_loop()
-            longer = GrowingArray.starting_with(plain(past), axis, length, backend)
-        grown[y] = longer
-        values[x] = values[y] = longer.memory
-    for x, value in values.items():
-        if type(value) is GrowingArray:
-            await run.leave_loop()
-            values[x] = backend.empty(value.shape, value.dtype)
-            fill(values[x], value.array)
+            grown[y] = GrowingArray.starting_with(
+                plain(values[x]), axis, value(length), plan.backend
+            )
+            values[x] = values[y] = grown[y].memory
+    for x in [x for x, each in values.items() if type(each) is GrowingArray]:
+        await run.leave_loop()
+        array = values[x].array
+        values[x] = plan.backend.empty(array.shape, array.dtype)
+        fill(values[x], array)
     return grown

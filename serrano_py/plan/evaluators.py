@@ -28,14 +28,17 @@ class _EvaluatorWriter:
     """Writes straight-line Python. Every name in it is made here, and none comes from a model."""
 
     def __init__(self, variables: Sequence[Size]) -> None:
-        self.names: dict[Atom | None, str] = {v.atom: f"v[{i}]" for i, v in enumerate(variables)}
-        self.lines: list[str] = []
+        self.names: dict[Atom | None, str] = {v.atom: f"v{i}" for i, v in enumerate(variables)}
+        self.lines = [f"[{', '.join(f'v{i}' for i in range(len(variables)))}] = v"]
         self.functions: dict[str, Any] = {}
 
     def expression(self, dim: Dim) -> str:
         if not isinstance(dim, Size):
             return str(dim)
-        terms = ["*".join([str(factor), *map(self.atom, m)]) for m, factor in dim.terms.items()]
+        terms = [
+            "*".join([str(factor), *map(self.atom, m)]).removeprefix("1*")
+            for m, factor in dim.terms.items()
+        ]
         return "+".join(terms) if len(terms) < 16 else f"sum([{', '.join(terms)}])"
 
     def atom(self, atom: Atom) -> str:

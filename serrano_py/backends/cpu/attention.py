@@ -31,8 +31,9 @@ def lower(
     tile, dims = Tile.of(step.target, q.dtype, vectors=2), outputs[0].dims
     heads = Heads.of(op, q, keys, v, dims, step)
     block, length = Block(q.dtype), heads.length
-    masked = (*dims[:-1], length), [block, *others[: op.count]]
-    weights = formulas.bind([op.weights], *masked, [block])
+    scores = (*dims[:-1], length)
+    masks: list[View | Block] = [block, *others[: op.count]]
+    weights = formulas.bind([op.weights], scores, masks, [block])
     epilogue = formulas.bind(op.epilogue, dims, [block, *others[op.count :]], outputs)
     visible = visibility(op.weights)
     routines = {
@@ -54,7 +55,9 @@ def lower(
     height = sizes.apply(_height, heads.queries, count, WORKERS, nonnegative=True)
     wide_length, wide_features = round_up(length, tile.width), round_up(heads.features, tile.width)
     elements = (heads.depth + STRIP) * wide_length + (length + STRIP) * wide_features
-    reveal = None if visible is None else formulas.bind([visible], *masked, [Block(BOOL)]).call
+    reveal = (
+        None if visible is None else formulas.bind([visible], scores, masks, [Block(BOOL)]).call
+    )
     step.launch(
         Call(attend, tile=tile, heads=heads, height=height, reveal=reveal, **routines),
         tiles=(1 - is_thin) * count * ceil_divide(heads.queries, height),

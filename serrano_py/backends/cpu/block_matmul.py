@@ -204,7 +204,7 @@ def _dots(
             for x, own in zip(lines, partial, strict=True):
                 factors = x[offset + word].splat(tile.lanes)
                 own[:] = [dot.add_small(a, b, factors) for a, b in zip(own, across, strict=True)]
-        for own, found in zip(totals, partial, strict=True):
-            for total, each in zip(own, found, strict=True):
+        for kept, found in zip(totals, partial, strict=True):
+            for total, each in zip(kept, found, strict=True):
                 total.value = each if dot.is_wide else total.value + dot.widened(each)
     return [[total.value for total in own] for own in totals]
