@@ -20,8 +20,8 @@ from serrano_py.operators.logic import GreaterOperator
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _FED = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
-#: The most tokens of a prompt in one run. Other streams get a step between any two.
-_CHUNK = 128
+#: The most tokens of a prompt in one run, which bounds its working memory.
+_CHUNK = 512
 #: About how many tokens of a long run take the time of one token alone.
 _TOKENS_PER_STEP = 8
 

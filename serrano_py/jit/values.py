@@ -273,9 +273,9 @@ class Pointer:
         slot.poke(self.integer())
         return slot.peek().pointer(self.dtype)
 
-    def prefetch(self) -> None:
-        """Start fetching this cache line into the second-level cache. Any address is harmless."""
-        self.fn.call("llvm.prefetch.p0", "void", self, "i32 0", "i32 2", "i32 1")
+    def prefetch(self, level: int = 2) -> None:
+        """Start fetching this line into the cache of that level. Any address is harmless."""
+        self.fn.call("llvm.prefetch.p0", "void", self, "i32 0", f"i32 {4 - level}", "i32 1")
 
     def copy_from(self, source: Pointer, count: Operand) -> None:
         size = self.fn.size(count) * self.dtype.itemsize

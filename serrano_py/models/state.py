@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -62,6 +62,9 @@ class State:
             raise InputError(f"The state has no value {name!r}. It has {list(self._inputs)}.")
         return _copied(self._values[name])
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inputs)
+
     def copy(self) -> State:
         """A state that goes its own way from here. The two share memory until both have written."""
         twin = State.__new__(State)
@@ -71,6 +74,9 @@ class State:
         return twin
 
     __copy__ = copy
+
+    def __deepcopy__(self, memo: Any) -> State:
+        return self.copy()
 
     def reset(self) -> None:
         """Go back to the initial values. A run that is under way then leaves nothing here."""

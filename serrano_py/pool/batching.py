@@ -21,7 +21,7 @@ from serrano_py.jit.abi import BATCH_ROWS, BATCH_RUNS, BatchState
 #: With this many rows a batch is efficient enough that idle threads would cost more.
 _ENOUGH_ROWS = 64
 #: As shares of the last pass: the wait for each next return, and for all of them together.
-_PATIENCE, _LONGEST_WAIT = 1 / 8, 1 / 2
+_PATIENCE, _LONGEST_WAIT = 1 / 8, 1
 
 
 class Member(Protocol):

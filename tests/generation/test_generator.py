@@ -10,7 +10,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py.executor.growing import GrowingArray
-from serrano_py.generation import Generator
+from serrano_py.generation import Generator, decoders
 from tests.generation.tiny import HEADS, POSITIONS, VOCABULARY, WEIGHTS, WIDTH, decoder, greedy
 
 LONG = np.random.default_rng(0).integers(0, VOCABULARY, 300).tolist()
@@ -142,6 +142,11 @@ def test_a_model_that_is_no_decoder():
     graph.output("y", graph.input("input_ids", (1, "n")) * 2)
     with pytest.raises(sr.ModelError, match=r"past_key_values.*logits"):
         Generator(sr.Model(graph))
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(decoders, "_CHUNK", 128)
 
 
 @pytest.fixture

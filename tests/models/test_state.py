@@ -3,6 +3,7 @@
 import asyncio
 import random
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -57,18 +58,18 @@ def test_a_run_copies_nothing_of_the_past_and_a_reset_frees_it():
     model, state = history()
     for count in (1, 1):
         model.run(feeds(count), ["picked"], state=state)
+    model.run(feeds(100_000), ["picked"], state=state)
+    memory = weakref.ref(state._values["past"].memory)
     tracemalloc.start()
     try:
-        model.run(feeds(100_000), ["picked"], state=state)
         model.run(feeds(1), ["picked"], state=state)
-        held = tracemalloc.get_traced_memory()[0]
-        tracemalloc.reset_peak()
-        model.run(feeds(1), ["picked"], state=state)
-        assert tracemalloc.get_traced_memory()[1] - held < 100_000
-        state.reset()
-        assert held - tracemalloc.get_traced_memory()[0] > 2_400_000
+        assert tracemalloc.get_traced_memory()[1] < 100_000
     finally:
         tracemalloc.stop()
+    assert state._values["past"].memory is memory()
+    assert list(state) == ["past", "count"]
+    state.reset()
+    assert memory() is None
 
 
 def test_runs_take_turns_in_order_of_arrival():

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from serrano_py.backends.cpu import (
     attention,
@@ -40,6 +44,8 @@ from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View
 
+_FEWEST_MAPPED_BYTES = 16 << 10
+
 
 @dataclass(frozen=True)
 class CpuBackend:
@@ -69,7 +75,10 @@ class CpuBackend:
         return turns.lower(turn, body, self.target)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        return aligned_empty(shape, dtype)
+        """Pages of its own cost nothing until they are written, and go back to the system."""
+        if (nbytes := math.prod(shape) * dtype.itemsize) < _FEWEST_MAPPED_BYTES:
+            return aligned_empty(shape, dtype)
+        return np.ndarray(shape, dtype, mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY))
 
     def keep(self, array: Array) -> Array:
         return array

@@ -138,7 +138,7 @@ def sum_block(
 ) -> None:  # fmt: skip
     top = b.pointer() + left // tile.width * count * block_bytes
     for offset in k.range(0, FETCHED_AHEAD, CACHE_LINE):
-        (top + offset).prefetch()
+        (top + offset).prefetch(1)
     for column in k.range(0, length, tile.width):
         k.leave_if_stopped()
         panel = top + column // tile.width * count * block_bytes
@@ -172,7 +172,7 @@ def _strip(
         start, headers = panel + number * block_bytes, [x + number * blocks.words for x in lines]
         factors, levels = read_factors(k, tile, blocks.zero_and_scale, (), blocks.factors, start)
         for offset in range(0, tile.width * sum(x.itemsize for x in blocks.factors), CACHE_LINE):
-            (start + ahead + offset).prefetch()
+            (start + ahead + offset).prefetch(1)
         exact = _dots(k, tile, dot, blocks, [x + _HEADER for x in headers], levels, ahead)
         for header, own, found in zip(headers, sums, exact, strict=True):
             x_scale, x_sum = (header.retyped(FLOAT32)[i].splat(tile.lanes) for i in range(_HEADER))
@@ -199,7 +199,7 @@ def _dots(
                 start = stored + row * tile.width
                 vectors = [(start + v * tile.lanes).load(tile.lanes) for v in range(tile.vectors)]
                 for line in range(0, tile.width * _WORD, CACHE_LINE):
-                    (start.retyped(BYTE) + ahead + line).prefetch()
+                    (start.retyped(BYTE) + ahead + line).prefetch(1)
             across = [vector >> place * bits & mask for vector in vectors]
             for x, own in zip(lines, partial, strict=True):
                 factors = x[offset + word].splat(tile.lanes)

@@ -24,8 +24,9 @@ from serrano_py.plan.constants import Repacking
 _MOST_ROWS = 8  # each needs an address register
 _LOWEST_STRIP = 3
 _UNROLL = 8
-#: Parts of a panel that a thin product fetches side by side: one stream cannot keep memory busy.
-_STREAMS = 4
+#: Parts of a panel that a thin product fetches side by side. Zen 3 is 8% slower with one, and Zen 5
+#: 20% slower with four.
+_STREAMS = 2
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def multiply(
                 for total, vector in zip(totals, across, strict=True):
                     total.value = factor.fma(vector, total.value)
 
-        unroll = _UNROLL if height == tile.rows else _STREAMS
+        unroll = _UNROLL if height == tile.rows else _UNROLL // 2
         for index in k.range(0, depth & -unroll, unroll):
             if streams:
                 fetch(unroll, streams)
