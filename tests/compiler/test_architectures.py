@@ -65,7 +65,7 @@ def assert_grouped_agrees(function):
 @pytest.mark.parametrize("turn", [lambda x: x.mT, turned_flat])
 def test_grouped_keys_are_scaled_once_and_never_repeated(plans, turn):
     assert_grouped_agrees(lambda *inputs: grouped(*inputs, turn))
-    assert launches_of(plans) == 2
+    assert launches_of(plans) == 2 + 4  # those of attention for few queries, and no copy
     assert [step.kind for step in plans[0].steps] == ["Multiply", "Attention"]
     scaled, keys = plans[0].steps[0].outputs[0].view, list(plans[0].segment.inputs.values())[1]
     assert scaled.dims[1:] == keys.dims[1:]

@@ -25,7 +25,7 @@ _MOST_ROWS = 8  # each needs an address register
 _LOWEST_STRIP = 3
 _UNROLL = 8
 #: Parts of a panel that a thin product fetches side by side. Zen 3 is 8% slower with one, and Zen 5
-#: 20% slower with four.
+#: up to 20% slower with four.
 _STREAMS = 2
 
 
