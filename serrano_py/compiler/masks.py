@@ -18,6 +18,8 @@ from serrano_py.scalar.expression import (
 
 #: Floats of this size are 1e30 apart.
 _HIDING = -1e37
+#: Primitives whose result moves no further than their arguments do.
+_SHIFTS = ("add", "subtract", "maximum", "cast", "where")
 
 
 def visibility(weights: Scalar) -> Scalar | None:
@@ -74,9 +76,10 @@ def _without_scores(logit: Scalar, scores: Scalar) -> Scalar | None:
         is_factor = part.primitive == "multiply" or (part.primitive == "divide" and not own[1])
         if (is_factor or part.primitive == "tanh") and moved.intersection(part.args) <= scaled:
             scaled.add(part)
-        elif part.primitive not in ("add", "subtract", "maximum", "cast") and (
-            part.primitive != "where" or own[0]
-        ):
+        elif is_factor:
+            if all(arg.primitive != "constant" for arg in part.args):
+                return None
+        elif part.primitive not in _SHIFTS or (part.primitive == "where" and own[0]):
             return None
         moved.add(part)
     zero = constant(0, scores.dtype)
