@@ -16,6 +16,7 @@ from serrano_py.core.operator import Operator
 from serrano_py.core.protocols import ComputableOperator, OperatorCalculationDelegate
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import Tensor
+from serrano_py.core.version import __version__ as __version__
 from serrano_py.engine import Runtime as _Runtime
 from serrano_py.graph.autodiff import gradients
 from serrano_py.graph.graph import Graph
@@ -28,8 +29,6 @@ from serrano_py.operators.elementwise import ElementwiseOperator
 from serrano_py.runs.run import Run, StepRecord
 from serrano_py.scalar.expression import Scalar
 from serrano_py.serving.scheduler import Scheduler, default_scheduler, set_default_scheduler
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ComputableOperator",

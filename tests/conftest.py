@@ -26,6 +26,16 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")
+def kernels_are_cached_for_this_session_only(tmp_path_factory, request):
+    """Its workers and the scripts that it starts share a folder, and the user's is left alone."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if hasattr(request.config, "workerinput") else base
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("SERRANO_CACHE_DIR", str(shared / "kernels"))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
 def every_plan_is_verified():
     with pytest.MonkeyPatch.context() as monkeypatch:
         verifier.install(monkeypatch)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from serrano_py.cli import inspecting, profiling
+from serrano_py.cli import caching, inspecting, profiling
 from serrano_py.core.errors import SerranoError
 from serrano_py.core.text import printable
 
@@ -41,14 +41,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="serrano", description="Look into an ONNX model, or time it.")
+    parser = _Parser(
+        prog="serrano", description="Look into an ONNX model, time it, or see to the cache."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command, add_options in (
         ("inspect", inspecting.inspect, inspecting.add_options),
         ("profile", profiling.profile, profiling.add_options),
+        ("cache", caching.cache, caching.add_options),
     ):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        subparser.add_argument("model", metavar="MODEL", help="an ONNX file")
+        if name != "cache":
+            subparser.add_argument("model", metavar="MODEL", help="an ONNX file")
         subparser.set_defaults(command=command)
         add_options(subparser)
     return parser

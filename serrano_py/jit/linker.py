@@ -13,15 +13,22 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from serrano_py.core.caches import compiling
 from serrano_py.core.faults import LinkError
+from serrano_py.core.version import __version__
+from serrano_py.jit import cache
 from serrano_py.jit.target import Target
 
 #: The C functions that the IR declares; and in an object file, the compiler's support routines.
 _DECLARED = re.compile(r"^declare .*?@(?!llvm\.)(\w+)", re.MULTILINE)
 _SUPPORT = re.compile(rb"\0_?(__[a-z]+[0-9]|__gnu_[a-z0-9_]+)(?=\0)")
+
+#: Kernels are vectorised and unrolled by hand, so they need tidying and nothing more.
+_PASSES = ("sroa", "simplify_cfg", "loop_rotate")
+_OPTIONS = {"opt": 2, "reloc": "static", "codemodel": "jitdefault"}
 
 _retired: list[Any] = []
 
@@ -30,9 +37,9 @@ class Library:
     """Loaded code, which is unloaded when the last reference to it goes."""
 
     def __init__(self, source: str, names: Sequence[str], target: Target) -> None:
+        code = _cached_code(source, target)
         with compiling():
             _unload_retired()
-            code = machine_code(source, target)
             # An engine frees code only when it is closed, so each library has its own.
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
             weakref.finalize(self, _retired.append, engine).atexit = False
@@ -46,6 +53,14 @@ class Library:
         self.address = self.addresses[names[0]]
 
 
+def _cached_code(source: str, target: Target) -> bytes:
+    versions = __version__, llvmlite.__version__, llvm.llvm_version_info
+    key = repr((versions, _PASSES, _OPTIONS, target.triple, target.cpu, target.features)) + source
+    if (code := cache.read(key)) is None:
+        cache.write(key, code := machine_code(source, target))
+    return code
+
+
 def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
     """An object file for `target`, which need not be the host; or the same as text."""
     machine = _machine(target)
@@ -56,15 +71,13 @@ def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
     ):
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
-        # Kernels are vectorised and unrolled by hand, so they need tidying and nothing more.
         with (
             llvm.create_pipeline_tuning_options(speed_level=1) as tuning,
             llvm.create_pass_builder(machine, tuning) as builder,
             llvm.create_new_module_pass_manager() as passes,
         ):
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            passes.add_loop_rotate_pass()
+            for name in _PASSES:
+                getattr(passes, f"add_{name}_pass")()
             passes.run(module, builder)
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)
 
@@ -74,7 +87,7 @@ def _new_machine(target: Target) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         return llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, target.features, opt=2, reloc="static", codemodel="jitdefault"
+            target.cpu, target.features, **_OPTIONS
         )
 
 

@@ -1,0 +1,144 @@
+"""Whatever is wrong with the kernel cache costs a compilation, and nothing else."""
+
+import ctypes
+import dataclasses
+import os
+import subprocess
+import sys
+
+import pytest
+
+from serrano_py.cli import main
+from serrano_py.jit import cache, linker
+from serrano_py.jit.target import host
+
+posix = pytest.mark.skipif(os.name != "posix", reason="It needs POSIX permissions.")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERRANO_CACHE_DIR", str(tmp_path / "new" / "kernels"))
+    return tmp_path / "new" / "kernels"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Loads code that returns a number, and says whether that had to be compiled."""
+    calls, real = [], linker.machine_code
+    monkeypatch.setattr(linker, "machine_code", lambda *given: calls.append(1) or real(*given))
+
+    def load(number=7, target=None):
+        calls.clear()
+        source = f"define i64 @f() nounwind {{ ret i64 {number} }}"
+        library = linker.Library(source, ["f"], target or host())
+        assert ctypes.CFUNCTYPE(ctypes.c_int64)(library.address)() == number
+        return bool(calls)
+
+    return load
+
+
+def test_code_is_compiled_once(folder, compiles):
+    assert [compiles(), compiles(), compiles(8), compiles(8)] == [True, False, True, False]
+
+
+def test_an_empty_setting_turns_it_off(monkeypatch, compiles, capsys):
+    monkeypatch.setenv("SERRANO_CACHE_DIR", "")
+    assert compiles()
+    assert compiles()
+    assert main(["cache", "--clear"]) == 0
+    assert "is off" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("damage", ["empty", "cut short", "a flipped bit", "another entry"])
+def test_a_damaged_entry_is_replaced(folder, compiles, damage):
+    compiles()
+    (path,) = folder.iterdir()
+    compiles(8)
+    (other,), good = set(folder.iterdir()) - {path}, path.read_bytes()
+    damaged = {
+        "empty": b"",
+        "cut short": good[:-1],
+        "a flipped bit": good[:99] + bytes([good[99] ^ 1]) + good[100:],
+        "another entry": other.read_bytes(),
+    }
+    path.write_bytes(damaged[damage])
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_another_processor_or_release_has_its_own_entries(folder, compiles, monkeypatch):
+    compiles()
+    assert compiles(target=dataclasses.replace(host(), features=""))
+    plainest = "x86-64" if host().triple.startswith("x86") else "cortex-a53"
+    assert compiles(target=dataclasses.replace(host(), cpu=plainest))
+    for owner, name in [(linker, "__version__"), (linker.llvm, "llvm_version_info")]:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, "the next")
+            assert compiles()
+    assert not compiles()
+
+
+@posix
+def test_what_others_can_write_to_is_neither_read_nor_written(folder, compiles, capsys):
+    compiles()
+    (path,) = folder.iterdir()
+    assert (folder.stat().st_mode & 0o777, path.stat().st_mode & 0o777) == (0o700, 0o600)
+    path.chmod(0o620)
+    assert [compiles(), compiles()] == [True, False]
+    folder.chmod(0o777)
+    assert [compiles(), compiles(8)] == [True, True]
+    assert list(folder.iterdir()) == [path]
+    main(["cache"])
+    assert "others can write" in capsys.readouterr().out
+
+
+@posix
+def test_another_users_folder_is_not_read(folder, compiles, monkeypatch):
+    compiles()
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert compiles()
+
+
+def test_a_read_only_folder_is_still_read(folder, compiles, monkeypatch):
+    def refuse(*_):
+        raise PermissionError  # as permissions would not, for the superuser
+
+    compiles()
+    monkeypatch.setattr(cache.tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(os, "utime", refuse)
+    assert [compiles(), compiles(8), compiles(8)] == [False, True, True]
+
+
+def test_a_folder_that_cannot_be_made(folder, compiles):
+    folder.parent.write_text("a file is in the way")
+    assert [compiles(), compiles()] == [True, True]
+
+
+def test_two_processes_at_once(folder):
+    code = "import numpy as np; from serrano_py import functions as F; print(F.relu(np.arange(-1e5, 3)).sum())"
+    pair = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in "ab"]
+    assert [float(process.communicate()[0]) for process in pair] == [3, 3]
+    names = [path.name for path in folder.iterdir()]
+    assert names
+    assert not any("partial" in name for name in names)
+
+
+def test_the_entries_that_were_used_last_are_kept(folder, compiles, monkeypatch):
+    for number in (1, 2, 3):
+        compiles(number)
+    for path in folder.iterdir():
+        os.utime(path, (0, 0))
+    compiles(1)
+    monkeypatch.setattr(cache, "MOST_BYTES", 2 * path.stat().st_size + 99)
+    monkeypatch.setattr(cache, "_WRITES_BETWEEN_TRIMS", 1)
+    compiles(4)
+    assert [compiles(1), compiles(4), compiles(2)] == [False, False, True]
+
+
+def test_the_command_shows_and_clears_only_kernels(folder, compiles, capsys):
+    compiles()
+    (folder / "notes.txt").write_text("mine")
+    assert main(["cache"]) == main(["cache", "--clear"]) == 0
+    before, after = capsys.readouterr().out.splitlines()
+    assert before.startswith(f"{folder}: 1 kernels")
+    assert after.startswith(f"{folder}: 0 kernels")
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
