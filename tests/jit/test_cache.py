@@ -114,7 +114,7 @@ def test_a_folder_that_cannot_be_made(folder, compiles):
 
 
 def test_two_processes_at_once(folder):
-    code = "import numpy as np; from serrano_py import functions as F; print(F.relu(np.arange(-1e5, 3)).sum())"
+    code = "from serrano_py import functions as F; print(F.relu(F.range(-1e5, 3.0)).sum())"
     pair = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in "ab"]
     assert [float(process.communicate()[0]) for process in pair] == [3, 3]
     names = [path.name for path in folder.iterdir()]
