@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
+from serrano_py.core.host import is_private
 from serrano_py.core.text import printable
 from serrano_py.jit import cache as kernels
 
@@ -23,7 +24,7 @@ def cache(options: argparse.Namespace) -> None:
     sizes = [status.st_size for status in kernels.entries().values()]
     used, most = sum(sizes) / 2**20, kernels.MOST_BYTES >> 20
     print(f"{printable(str(folder))}: {len(sizes):,} kernels, {used:.1f} of {most} MiB")
-    if folder.exists() and not kernels.is_private(folder.stat()):
+    if folder.exists() and not is_private(folder.stat()):
         print("It is not used, since others can write to it.")
     elif folder.exists() and not os.access(folder, os.W_OK):
         print("Nothing is added to it, since it cannot be written.")

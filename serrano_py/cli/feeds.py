@@ -13,8 +13,8 @@ from serrano_py.cli.tables import shape_text
 from serrano_py.core.containers import ContainerSpec
 from serrano_py.core.dtypes import Array, is_float
 from serrano_py.core.errors import InputError
+from serrano_py.core.host import usable_memory
 from serrano_py.core.specs import TensorSpec
-from serrano_py.pool.resources import usable_memory
 
 
 def read_feeds(path: str) -> dict[str, Array]:

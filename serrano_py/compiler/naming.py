@@ -1,7 +1,7 @@
 """What a step that holds several nodes is called in a profile."""
 
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
@@ -37,7 +37,8 @@ def label_of(names: Sequence[str]) -> str:
     """The nodes' names, with the path that they share written once."""
     if len(names) == 1:
         return names[0]
-    shared = "/".join(os.path.commonprefix([name.split("/")[:-1] for name in names]))  # noqa: RUF071
+    levels = zip(*(name.split("/")[:-1] for name in names), strict=False)
+    shared = "/".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
     if not shared:
         return "+".join(names)
     return f"{shared}/{{{'+'.join(name[len(shared) + 1 :] for name in names)}}}"

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from serrano_py.core.host import flush_to_disk, rename_over
+
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
@@ -57,11 +59,6 @@ def create_like(path: Path, original: str | os.PathLike[str]) -> IO[bytes]:
     return file
 
 
-def flush_to_disk(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
 def _stand_in(draft: Path, path: str | os.PathLike[str]) -> IO[bytes] | None:
     """A file to rename over `path`. None if that can be written, but none like it can be made."""
     if not os.path.exists(path):
@@ -77,7 +74,7 @@ def _stand_in(draft: Path, path: str | os.PathLike[str]) -> IO[bytes] | None:
 
 def _rename(draft: Path, target: Path) -> None:
     try:
-        draft.replace(target)
+        rename_over(draft, target)
     except OSError as error:
         if error.errno != errno.EBUSY:  # as a file is that is mounted into a container
             raise

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from typing import Protocol
+
+from serrano_py.core.host import at_fork
 
 
 class Restartable(Protocol):
@@ -23,12 +24,12 @@ def restart_after_fork(item: Restartable) -> None:
 def lock_held_across_forks() -> threading.RLock:
     """A lock that a fork waits for, so that no child inherits what it guards in mid-change."""
     lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire,
-            after_in_parent=lock.release,
-            after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
-        )
+    at_fork(
+        before=lock.acquire,
+        after_in_parent=lock.release,
+        # Looked up in the child, since a lock has no such method where nothing forks.
+        after_in_child=lambda: lock._at_fork_reinit(),  # type: ignore[attr-defined]
+    )
     return lock
 
 
@@ -37,5 +38,4 @@ def _restart_all() -> None:
         item.restart()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_all)
+at_fork(after_in_child=_restart_all)

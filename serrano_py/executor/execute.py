@@ -13,6 +13,7 @@ from serrano_py.compiler.variants import PlanVariants
 from serrano_py.core import inference
 from serrano_py.core.device_arrays import Data, made_dense
 from serrano_py.core.errors import InputError
+from serrano_py.core.host import usable_memory
 from serrano_py.executor.growing import make_room
 from serrano_py.executor.parameters import NO_PARAMETERS, ParameterSet
 from serrano_py.executor.pool_run import PoolRun
@@ -24,7 +25,6 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.random import digest
 from serrano_py.plan.segment import DRAW
 from serrano_py.plan.steps import PythonLaunch
-from serrano_py.pool.resources import usable_memory
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.builds import build
 from serrano_py.runs.run import StepLog

@@ -13,6 +13,7 @@ from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array, dense, read_only
 from serrano_py.core.errors import InputError
 from serrano_py.core.faults import Fault
+from serrano_py.core.host import usable_memory
 from serrano_py.core.operator import Operator
 from serrano_py.core.tensor import Tensor
 from serrano_py.executor.logs import PlanLog
@@ -26,7 +27,6 @@ from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
 from serrano_py.plan.steps import Home, NamedView, PythonLaunch, Step, View
 from serrano_py.pool.batching import BatchQueue
-from serrano_py.pool.resources import usable_memory
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.dispatch import StepCallbacks
 from serrano_py.runs.listeners import listeners_of, merged

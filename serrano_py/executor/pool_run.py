@@ -10,6 +10,7 @@ import numpy as np
 
 from serrano_py.core.dtypes import Array
 from serrano_py.core.faults import Fault
+from serrano_py.core.host import TUPLE_ITEMS_OFFSET
 from serrano_py.executor.logs import TASK_STATE, PlanLog
 from serrano_py.executor.plan_run import PlanRun
 from serrano_py.executor.schedule import Schedule
@@ -20,8 +21,6 @@ from serrano_py.pool.batching import Batch
 from serrano_py.pool.threads import Job, RunList, walk_here
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.driver import Driver, suspend
-
-_ITEMS = tuple.__basicsize__  # where a tuple's items begin
 
 
 class PoolRun(PlanRun):
@@ -53,7 +52,7 @@ class PoolRun(PlanRun):
         if bound.arena_bytes:
             arrays[0] = pool.arenas.take(bound.arena_bytes)
         self._arrays, self._pinned = arrays, tuple(arrays)
-        state.arrays = id(self._pinned) + _ITEMS
+        state.arrays = id(self._pinned) + TUPLE_ITEMS_OFFSET
         try:
             if not schedule.actions:
                 state.retired = True

@@ -10,11 +10,12 @@ import contextlib
 import hashlib
 import itertools
 import os
-import stat
 import tempfile
 from pathlib import Path
 
 import platformdirs
+
+from serrano_py.core.host import is_private
 
 MOST_BYTES = 128 << 20
 _SUFFIX = ".kernel"
@@ -29,13 +30,6 @@ def folder() -> Path | None:
     if given is None:
         return platformdirs.user_cache_path("serrano_py", appauthor=False) / "kernels"
     return Path(os.path.expanduser(given)) if given else None
-
-
-def is_private(status: os.stat_result) -> bool:
-    """On Windows access lists decide that, and the user's own folders have private ones."""
-    if not hasattr(os, "geteuid"):
-        return True
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def read(key: str) -> bytes | None:

@@ -8,7 +8,6 @@ fit. So kernels use the large code model, in which every address has 64 bits.
 from __future__ import annotations
 
 import functools
-import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,13 +17,11 @@ import llvmlite.binding as llvm
 
 from serrano_py.core.caches import compiling
 from serrano_py.core.faults import LinkError
+from serrano_py.core.host import c_function
 from serrano_py.core.version import __version__
 from serrano_py.jit import cache
+from serrano_py.jit.objects import imports
 from serrano_py.jit.target import Target
-
-#: The C functions that the IR declares; and in an object file, the compiler's support routines.
-_DECLARED = re.compile(r"^declare .*?@(?!llvm\.)(\w+)", re.MULTILINE)
-_SUPPORT = re.compile(rb"\0_?(__[a-z]+[0-9]|__gnu_[a-z0-9_]+)(?=\0)")
 
 #: Kernels are vectorised and unrolled by hand, so they need tidying and nothing more.
 _PASSES = ("sroa", "simplify_cfg", "loop_rotate")
@@ -44,9 +41,10 @@ class Library:
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
             weakref.finalize(self, _retired.append, engine).atexit = False
             # MCJIT would leave a call of a missing routine pointing nowhere.
-            for name in (*_DECLARED.findall(source), *map(bytes.decode, _SUPPORT.findall(code))):
-                if not llvm.address_of_symbol(name):
+            for name in imports(code):
+                if not (address := c_function(name)):
                     raise LinkError(f"its kernel calls {name}, which this process lacks")
+                llvm.add_symbol(name, address)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             self.addresses = {name: int(engine.get_function_address(name)) for name in names}

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
-
-import llvmlite.binding as llvm
 
 from serrano_py.core.dtypes import DType
-
-_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
-_SMALLEST_CACHE = 16  # KiB. Some virtual machines list their caches as empty.
+from serrano_py.core.host import DEFAULT_CACHES, data_caches, processor
 
 
 @dataclass(frozen=True)
@@ -24,9 +18,9 @@ class Target:
     features: str
     vector_bytes: int
     vector_registers: int
-    #: The bytes in a core's data caches. The defaults are at the small end of what is sold.
-    first_cache: int = 32 << 10
-    second_cache: int = 512 << 10
+    #: The bytes in a core's data caches.
+    first_cache: int = DEFAULT_CACHES[0]
+    second_cache: int = DEFAULT_CACHES[1]
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -48,23 +42,5 @@ def describe(triple: str, cpu: str, features: str) -> Target:
 
 @functools.cache
 def host() -> Target:
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system; the name implies the basics
-        features = ""
-    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    if not features and cpu.startswith("apple-m"):
-        features = "+dotprod"
-    return replace(describe(triple, cpu, features), **caches(_CACHES))
-
-
-def caches(folder: Path) -> dict[str, Any]:
-    """The sizes of the data caches that Linux lists in `folder`, as fields of `Target`."""
-    fields = {"1": "first_cache", "2": "second_cache"}
-    found = {}
-    for size in folder.glob("index*/size"):
-        level, kind = (size.with_name(name).read_text().strip() for name in ("level", "type"))
-        kibibytes = int(size.read_text().strip().removesuffix("K"))
-        if level in fields and kind != "Instruction" and kibibytes >= _SMALLEST_CACHE:
-            found[fields[level]] = kibibytes << 10
-    return found
+    first, second = data_caches()
+    return replace(describe(*processor()), first_cache=first, second_cache=second)

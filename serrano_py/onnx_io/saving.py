@@ -13,7 +13,8 @@ from onnx.numpy_helper import from_array
 
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.files import create_like, flush_to_disk, replacing
+from serrano_py.core.files import create_like, replacing
+from serrano_py.core.host import flush_to_disk
 from serrano_py.graph.graph import Graph
 from serrano_py.onnx_io.exporting import export
 from serrano_py.onnx_io.files import opened

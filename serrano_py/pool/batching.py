@@ -54,7 +54,7 @@ class BatchQueue:
         self._waiting: dict[Member, None] = {}
         self._under_way: set[Batch] = set()
         self._returns = _Returns(0, 0.0, likelihood=1.0)
-        self._timer: threading.Timer | None = None
+        self._timer: threading.Thread | None = None
 
     def join(self, member: Member) -> None:
         with self._lock:
@@ -114,12 +114,12 @@ class BatchQueue:
 
     def _look_again_after(self, delay: float) -> None:
         def look() -> None:
+            time.sleep(delay)  # a `Timer` would wait for the next tick on Windows, up to 16 ms
             self._timer = None
             self._start_if_due()
 
         if self._timer is None:
-            self._timer = threading.Timer(delay, look)
-            self._timer.daemon = True
+            self._timer = threading.Thread(target=look, daemon=True)
             self._timer.start()
 
 

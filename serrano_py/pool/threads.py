@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
-import os
 import sys
 import threading
 import weakref
@@ -13,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
+from serrano_py.core.host import at_fork
 from serrano_py.jit.abi import RunState, WorkerState
 from serrano_py.pool.arenas import Arenas
 from serrano_py.pool.batching import BatchQueue
@@ -39,8 +39,8 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
-if hasattr(os, "register_at_fork"):  # an operator may fork, and the child has no pool
-    os.register_at_fork(after_in_child=lambda: setattr(_this_thread, "pool", None))
+# An operator may fork, and the child has no pool.
+at_fork(after_in_child=lambda: setattr(_this_thread, "pool", None))
 
 
 def current_pool() -> Pool | None:

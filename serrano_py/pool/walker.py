@@ -9,13 +9,13 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 from serrano_py.core.caches import compiling
 from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
 from serrano_py.core.faults import Fault
+from serrano_py.core.host import CLOCK, CLOCK_STORES
 from serrano_py.jit.abi import (
     BatchState,
     Launch,
@@ -371,8 +371,8 @@ class _WalkerWriter:
 
     def _now(self) -> Value:
         """`time.perf_counter_ns()`."""
-        if sys.version_info < (3, 13):
-            return self.fn.call_c("_PyTime_GetPerfCounter", INT64)
+        if not CLOCK_STORES:
+            return self.fn.call_c(CLOCK, INT64)
         result = self.fn.array(1, INT64)
-        self.fn.call_c("PyTime_PerfCounterRaw", INT32, result)
+        self.fn.call_c(CLOCK, INT32, result)
         return result[0]

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from typing import Any
 
+from serrano_py.core.host import at_fork
 from serrano_py.pool.threads import blocking
 from serrano_py.runs.active import PROGRESS_INTERVAL, ActiveRun
 
 _under_way: dict[Hashable, Future[None]] = {}
-if hasattr(os, "register_at_fork"):  # their threads are not in the child
-    os.register_at_fork(after_in_child=_under_way.clear)
+at_fork(after_in_child=_under_way.clear)  # their threads are not in the child
 
 
 async def build(

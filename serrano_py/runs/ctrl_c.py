@@ -9,11 +9,12 @@ user's code, and elsewhere is put off until the next such wait or the end of the
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds, to make enums
-import os
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
+
+from serrano_py.core.host import at_fork
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
@@ -28,8 +29,8 @@ class _ThreadRole(threading.local):
 
 
 _this_thread = _ThreadRole()
-if hasattr(os, "register_at_fork"):  # whichever thread forks is the child's main one
-    os.register_at_fork(after_in_child=lambda: setattr(_this_thread, "is_main", True))
+# Whichever thread forks is the child's main one.
+at_fork(after_in_child=lambda: setattr(_this_thread, "is_main", True))
 
 
 def interruptible(function: Function) -> Function:

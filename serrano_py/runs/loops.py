@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import os
 import threading
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from serrano_py.core.cancellation import current_run
+from serrano_py.core.host import at_fork
 from serrano_py.pool.threads import Job
 
 if TYPE_CHECKING:
@@ -71,8 +71,7 @@ def call_on_own_loop(call: Call, scope: RunScope, context: contextvars.Context, 
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _tasks: set[asyncio.Task[None]] = set()  # a loop holds them only weakly
-if hasattr(os, "register_at_fork"):  # their threads are not in the child
-    os.register_at_fork(after_in_child=_loops.clear)
+at_fork(after_in_child=_loops.clear)  # their threads are not in the child
 
 
 def _loop_at(depth: int) -> asyncio.AbstractEventLoop:

@@ -12,10 +12,10 @@ import anyio.to_thread
 
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
+from serrano_py.core.host import usable_cpus
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.protocols import ComputableOperator
 from serrano_py.core.tensor import Tensor
-from serrano_py.pool.resources import usable_cpus
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.admission import Admission
 from serrano_py.runs.awaiting import run_awaiting

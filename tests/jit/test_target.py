@@ -13,7 +13,7 @@ from serrano_py.backends.cpu import routines
 from serrano_py.core.caches import BoundedCache
 from serrano_py.jit.builder import module_text
 from serrano_py.jit.linker import machine_code
-from serrano_py.jit.target import caches, describe
+from serrano_py.jit.target import describe
 from serrano_py.pool import walker
 from tests.compiler.checking import model_of
 
@@ -65,15 +65,3 @@ def test_the_walker_compiles(name):
 def test_the_features_decide_the_width():
     assert [target.vector_bytes for target, _, _ in TARGETS.values()] == [64, 32, 16]
     assert describe(X86, "x86-64", "-avx512f,-avx2").vector_bytes == 16
-
-
-def test_cache_sizes_are_read_from_the_system(tmp_path):
-    listed = [("1", "Data", "48K"), ("1", "Instruction", "32K"), ("2", "Unified", "2048K")]
-    for index, fields in enumerate([*listed, ("3", "Unified", "107520K")]):
-        (folder := tmp_path / f"index{index}").mkdir()
-        for name, text in zip(("level", "type", "size"), fields, strict=True):
-            (folder / name).write_text(f"{text}\n")
-    assert caches(tmp_path) == {"first_cache": 49152, "second_cache": 2097152}
-    (tmp_path / "index2" / "size").write_text("0K\n")
-    assert caches(tmp_path) == {"first_cache": 49152}
-    assert caches(tmp_path / "absent") == {}

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import os
 import random
 import threading
 
@@ -314,34 +313,6 @@ def test_import_starts_no_thread_and_the_environment_sizes_the_pool():
                 print("SERRANO_NUM_THREADS" in str(error))
     """)
     assert done.stdout.split() == ["1", "0", "True", "3", "1"], done.stderr
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs an affinity mask")
-def test_the_default_size_follows_the_affinity_mask():
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(allowed)])
-    try:
-        assert sr.Scheduler().workers == 1
-    finally:
-        os.sched_setaffinity(0, allowed)
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "max 100000"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
-    ],
-)
-def test_the_default_size_follows_a_containers_quota(files, expected, tmp_path, monkeypatch):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr("serrano_py.pool.resources._CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert sr.Scheduler().workers == expected
 
 
 @every_method

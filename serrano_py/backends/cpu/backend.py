@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +31,7 @@ from serrano_py.compiler.fused import (
 )
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.dtypes import Array, DType, aligned_empty
+from serrano_py.core.host import fresh_pages
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.operator import Operator
 from serrano_py.jit.target import Target
@@ -78,7 +78,7 @@ class CpuBackend:
         """Pages of its own cost nothing until they are written, and go back to the system."""
         if (nbytes := math.prod(shape) * dtype.itemsize) < _FEWEST_MAPPED_BYTES:
             return aligned_empty(shape, dtype)
-        return np.ndarray(shape, dtype, mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY))
+        return np.ndarray(shape, dtype, fresh_pages(nbytes))
 
     def keep(self, array: Array) -> Array:
         return array

@@ -27,6 +27,7 @@ from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import BOOL, INT64, DType
 from serrano_py.core.faults import Fault
+from serrano_py.core.host import ARRAY_DATA_OFFSET
 from serrano_py.core.sizes import Dim, Size, apply
 from serrano_py.jit.abi import RunState, WorkerState, claims_of
 from serrano_py.jit.builder import Function, Record, module_text
@@ -35,9 +36,6 @@ from serrano_py.jit.target import Target
 from serrano_py.jit.values import BYTE, Operand, Pointer, Value
 from serrano_py.plan.steps import KernelLaunch, SharedLaunch, View, Word
 from serrano_py.scalar.numpy_form import LARGEST_INDEX
-
-# NumPy's C API keeps an array's data pointer straight after the object header.
-_DATA_OFFSET = object.__basicsize__
 
 #: A run with more rows than this keeps the processor busy while the next weights arrive.
 _MOST_SHARED_ROWS = 64
@@ -227,7 +225,7 @@ class _ArgumentReader:
         word = self._words[next(self._places)]
         if isinstance(value, View):
             array = self._run.arrays.pointer(INT64)[word]
-            start = (array + _DATA_OFFSET).pointer(INT64)[0].pointer()
+            start = (array + ARRAY_DATA_OFFSET).pointer(INT64)[0].pointer()
             return (start + self._words[next(self._places)]).retyped(value.dtype)
         if isinstance(value, Call):
             return Routine(self._kernel, self._words + word, self._claim)

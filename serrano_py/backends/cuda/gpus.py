@@ -8,7 +8,6 @@ import functools
 import importlib
 import math
 import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ import numpy as np
 from serrano_py.core.caches import compiling
 from serrano_py.core.dtypes import DType
 from serrano_py.core.errors import DeviceError
+from serrano_py.core.host import CUDA_DRIVER
 
 Owned = TypeVar("Owned")
 
@@ -60,7 +60,7 @@ class Toolkit:
 
     @functools.cached_property
     def driver(self) -> Any:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL(CUDA_DRIVER)
 
 
 class Gpu:

@@ -1,0 +1,201 @@
+"""All that differs between processors, systems and builds of Python.
+
+Each thing has a default that is right anywhere, and a better answer where the system gives one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+import llvmlite.binding as llvm
+
+if sys.platform == "darwin":
+    import fcntl
+
+_IS_WINDOWS = sys.platform == "win32"
+
+# The processor.
+
+DEFAULT_CACHES = 32 << 10, 512 << 10  # the small end of what is sold
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_SMALLEST_CACHE = 16  # KiB. Some virtual machines list their caches as empty.
+#: Linux's key for the word of an Arm processor's capabilities, and two of its bits.
+_AT_HWCAP, _HWCAP_DOTPROD, _HWCAP_SVE = 16, 1 << 20, 1 << 22
+
+
+def processor() -> tuple[str, str, str]:
+    """LLVM's triple, its name for the processor, and the features, as in "+avx2,-avx512f"."""
+    triple = llvm.get_process_triple()
+    try:
+        listed = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the name implies the basics
+        listed = ""
+    features = [listed, *(_arm_features() if triple.startswith(("aarch64", "arm64")) else ())]
+    return triple, llvm.get_host_cpu_name(), ",".join(filter(None, features))
+
+
+def _arm_features() -> list[str]:
+    """What LLVM leaves out or gets wrong. These come last, and so overrule it."""
+    if sys.platform == "darwin":
+        return ["+dotprod"]  # every Mac has it
+    if sys.platform != "linux":
+        return []
+    capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
+    dot = "+dotprod" if capabilities & _HWCAP_DOTPROD else "-dotprod"
+    # A virtual machine on Apple's M4 may list SVE2 without SVE, and then runs neither.
+    return [dot] if capabilities & _HWCAP_SVE else [dot, "-sve"]
+
+
+def data_caches() -> tuple[int, int]:
+    """The bytes in a core's first two levels."""
+    sizes = dict(zip("12", DEFAULT_CACHES, strict=True))
+    for folder in _CACHES.glob("index*"):
+        level, kind, size = (_read(folder / name).strip() for name in ("level", "type", "size"))
+        kibibytes = int(size.removesuffix("K") or 0)
+        if kind != "Instruction" and kibibytes >= _SMALLEST_CACHE:
+            sizes[level] = kibibytes << 10
+    return sizes["1"], sizes["2"]
+
+
+# How much of the machine this process may use.
+
+_CGROUP = Path("/sys/fs/cgroup")
+_UNKNOWN_MEMORY = 1 << 40  # so large that nothing is refused which might have fitted
+
+
+def usable_cpus() -> int:
+    """The CPUs in the process's affinity mask, or fewer if a container's quota says so."""
+    count = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    quotas = [_numbers(folder / "cpu.max") for folder in _control_groups()]
+    quotas.append(
+        _numbers(_CGROUP / "cpu/cpu.cfs_quota_us") + _numbers(_CGROUP / "cpu/cpu.cfs_period_us")
+    )
+    return min([count, *(math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2)])
+
+
+@functools.cache
+def usable_memory() -> int:
+    """The machine's memory in bytes, or a container's limit if that is lower."""
+    files = [folder / "memory.max" for folder in _control_groups()]
+    files.append(_CGROUP / "memory/memory.limit_in_bytes")
+    installed = _installed_memory() or _UNKNOWN_MEMORY
+    return min([installed, *(limit for file in files for limit in _numbers(file))])
+
+
+def _installed_memory() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX: its own size, then the total
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    with contextlib.suppress(ValueError, OSError):
+        return max(os.sysconf("SC_PHYS_PAGES"), 0) * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
+def _control_groups() -> list[Path]:
+    """The process's version 2 control group and those above it, any of which may set a limit."""
+    lines = _read(Path("/proc/self/cgroup")).splitlines()
+    own = [Path(line.removeprefix("0::/")) for line in lines if line.startswith("0::/")]
+    return [_CGROUP / part for path in own for part in (path, *path.parents)] or [_CGROUP]
+
+
+def _numbers(file: Path) -> list[int]:
+    """The limits in a control file, which writes "max" or -1 for none."""
+    return [int(word) for word in _read(file).split() if word.isdigit()]
+
+
+def _read(file: Path) -> str:
+    try:
+        return os.fsdecode(file.read_bytes())
+    except OSError:
+        return ""
+
+
+# What native code reads and calls.
+
+#: NumPy's C API keeps an array's data pointer straight after the object header, and CPython a
+#: tuple's items after its fixed part. Both sizes change with the build and the release.
+ARRAY_DATA_OFFSET, TUPLE_ITEMS_OFFSET = object.__basicsize__, tuple.__basicsize__
+
+#: `time.perf_counter_ns` without the GIL; and whether it stores the time rather than returns it.
+CLOCK, CLOCK_STORES = (
+    ("PyTime_PerfCounterRaw", True)
+    if sys.version_info >= (3, 13)
+    else ("_PyTime_GetPerfCounter", False)
+)
+
+CUDA_DRIVER = "nvcuda.dll" if _IS_WINDOWS else "libcuda.so.1"
+#: On Windows LLVM would take a name from whichever library was loaded last, which may be an
+#: obsolete C runtime. The stack probe is in ntdll.
+_C_LIBRARIES = ("ucrtbase", "ntdll") if _IS_WINDOWS else ()
+
+
+def c_function(name: str) -> int | None:
+    """The address of a function of Python's, of C's, or of the compiler's support library."""
+    for library in (ctypes.pythonapi, *map(ctypes.CDLL, _C_LIBRARIES)):
+        with contextlib.suppress(AttributeError):
+            return ctypes.cast(library[name], ctypes.c_void_p).value
+    address: int | None = llvm.address_of_symbol(name)
+    return address
+
+
+# Processes and memory.
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where processes can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+def fresh_pages(nbytes: int) -> mmap.mmap:
+    """Zeros that take memory only once they are written, and that no forked child shares."""
+    # Windows has no fork, and would reserve room for a private mapping twice.
+    return mmap.mmap(-1, nbytes, access=mmap.ACCESS_WRITE if _IS_WINDOWS else mmap.ACCESS_COPY)
+
+
+# Files.
+
+#: Seconds between tries. Virus scanners and indexers open each new file for a moment.
+_PAUSES_FOR_OPEN_FILES = (0.01, 0.05, 0.2, 0.75) if _IS_WINDOWS else ()
+
+
+def rename_over(source: Path, target: Path) -> None:
+    """All at once. Windows refuses while either file is open, with a `PermissionError`."""
+    for pause in _PAUSES_FOR_OPEN_FILES:
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
+
+
+def flush_to_disk(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    if sys.platform == "darwin":  # whose fsync leaves the data in the drive's own cache
+        with contextlib.suppress(OSError):  # not every file system can do better
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether only this user can write to a file.
+
+    On Windows access lists decide that, and the user's own folders have private ones.
+    """
+    if sys.platform == "win32":
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
