@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, INT32, INT64, DType
+from serrano_py.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 
 if TYPE_CHECKING:
     from serrano_py.jit.builder import Function
@@ -153,6 +153,12 @@ class Value:
             return self
         if dtype == BOOL:
             return self != 0
+        if (self.dtype, dtype) == (FLOAT64, FLOAT16):
+            # Few processors do this in one step. Rounding twice is right if the first rounding is
+            # to odd: whatever it drops sets the last bit that it keeps, so it makes no false tie.
+            bits, dropped = self.bits_as(INT64), (1 << 29) - 1
+            odd = (bits | ((bits & dropped) + dropped)) & ~dropped
+            return odd.bits_as(FLOAT64).to(FLOAT32).to(FLOAT16)
         result = Value(self.fn, "", dtype, self.lanes)
         sign = "s" if (dtype if self.is_float else self.dtype).kind == "i" else "u"
         if self.is_float and not result.is_float and dtype.itemsize < 4 <= self.dtype.itemsize:
