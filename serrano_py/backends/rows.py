@@ -90,7 +90,8 @@ class Template:
     @property
     def is_serial(self) -> bool:
         """Whether each element goes through a long chain of dependent instructions."""
-        return bool(self.reductions) or any(part.primitive in FUNCTIONS for part in self.parts)
+        chains = {*FUNCTIONS, "power"}
+        return bool(self.reductions) or any(part.primitive in chains for part in self.parts)
 
     @functools.cached_property
     def instructions(self) -> int:
