@@ -1,18 +1,112 @@
+import dataclasses
+import math
+
 import numpy as np
 import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from tests.backends.cpu.sweep import BOUNDS, worst_error
+from serrano_py.backends import devices
+from serrano_py.jit.target import host
+from tests.backends.cpu.sweep import (
+    BOUNDS,
+    IN_FLOAT64,
+    arguments_for,
+    baseline,
+    differ,
+    float64_sample,
+    worst_error,
+    worst_float64_error,
+)
+from tests.compiler.checking import model_of, run
 
-EDGES = np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88, 88.72, 89, -87, -103.9, 1e-45])
-SAMPLE = np.append(np.arange(0, 2**32, 4099, np.int64).astype(np.uint32).view(np.float32), EDGES)
+ENDS = [0, 1e-45, 1e-38, 0.5, 1, 87, 88, 88.72, 89, 89.41, 89.42, 103.9, 2**22, 3.4e38, np.inf]
+#: Floats that are very near a multiple of pi / 2, on both sides of where the reduction changes.
+NEAR_AXES = [np.pi / 2, np.pi, 252.898208, 505.796417, 2709675.5, 2.19993846e10, 16367173 * 2.0**72]
+EDGES = np.float32([*ENDS, *NEAR_AXES, np.nan])
 X = np.random.default_rng(0).standard_normal((5, 67), np.float32) * 3
+
+
+def sample(every):
+    floats = np.arange(0, 2**32, every, np.int64).astype(np.uint32).view(np.float32)
+    return np.concatenate([floats, EDGES, -EDGES])
 
 
 @pytest.mark.parametrize("name", BOUNDS)
 def test_a_sample_of_all_floats_meets_the_bound(name):
-    assert worst_error(name, SAMPLE) <= BOUNDS[name][2]
+    assert worst_error(name, sample(4099)) <= BOUNDS[name][2]
+
+
+@pytest.mark.parametrize("name", IN_FLOAT64)
+def test_a_sample_of_float64_meets_the_bound(name):
+    assert worst_float64_error(name, float64_sample(900)) <= BOUNDS[name][2]
+
+
+@pytest.mark.parametrize("name", BOUNDS)
+def test_the_bounds_hold_on_the_oldest_processor(name, monkeypatch):
+    monkeypatch.setattr(devices, "host", baseline)
+    x = sample(65537)
+    arguments = arguments_for(name, x)
+    got = run(model_of(getattr(F, name), *arguments), *arguments)
+    assert worst_error(name, x, got) <= BOUNDS[name][2]
+
+
+def test_pow_has_the_special_cases_of_c():
+    sizes = [0, 1e-45, 0.5, 1 - 2**-24, 1, 1.5, 2, 3, 2**23 + 1, 2**24 - 1, 2**31, 3e38, np.inf]
+    values = np.float32([*sizes, *np.negative(sizes, dtype=float), np.nan])
+    x, y = np.meshgrid(values, values)
+    with np.errstate(all="ignore"):
+        want = np.power(x.astype(float), y.astype(float)).astype(np.float32)
+    got, is_special = F.pow(x, y), ~np.isfinite(want) | (want == 0) | (y == 0) | (abs(x) == 1)
+    assert not differ(got, want)[is_special].any()
+    np.testing.assert_array_max_ulp(got[~is_special], want[~is_special], 1)
+
+
+def test_powers_that_are_floats_are_exact():
+    cases = [(b, e, b**e) for b in range(-99, 100) for e in range(25) if abs(b**e) <= 2**24]
+    cases += [(b * b, 0.5, b) for b in range(4096)] + [(2, e, 2.0**e) for e in range(-149, 128)]
+    x, y, want = np.float32(cases).T
+    np.testing.assert_array_equal(F.pow(x, y), want)
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "want"),
+    [
+        ("sin", math.pi / 2, 1),
+        ("cos", 0, 1),
+        ("cos", math.pi, -1),
+        ("cosh", 0, 1),
+        ("asin", 1, math.pi / 2),
+        ("acos", 0, math.pi / 2),
+        ("acos", -1, math.pi),
+        ("atan", 1, math.pi / 4),
+        ("atan", math.inf, math.pi / 2),
+    ],
+)
+def test_well_known_values_are_correctly_rounded(name, x, want):
+    assert getattr(F, name)(np.float32([x])) == np.float32(want)
+
+
+@pytest.mark.parametrize("function", [F.sin, F.tan, lambda x: F.pow(x, x)])
+def test_a_lane_on_the_slow_path_leaves_its_neighbours_alone(function):
+    x = np.random.default_rng(0).uniform(0, 30, 4096).astype(np.float32)
+    mixed = x.copy()
+    mixed[::2] = -1e30
+    np.testing.assert_array_equal(function(mixed)[1::2], function(x)[1::2])
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_every_width_gives_the_same_results(vector_bytes, monkeypatch):
+    def functions(x):
+        return F.sin(x), F.pow(x, x), F.log(x.astype("float64"))
+
+    x = sample(2**22 + 1)
+    with np.errstate(invalid="ignore"):
+        wanted = functions(x)
+    target = dataclasses.replace(host(), vector_bytes=vector_bytes)
+    monkeypatch.setattr(devices, "host", lambda: target)
+    for got, want in zip(run(model_of(functions, x), x), wanted, strict=True):
+        assert not differ(got, want).any()
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])

@@ -1,0 +1,65 @@
+"""Transcendental functions of vectors.
+
+Each reduces its argument to a short interval and takes a polynomial there. The coefficients come
+from `tests/backends/cpu/fit.py`, and `sweep.py` beside it checks the error bounds. These hold
+whether or not `fma` rounds twice, and no lane's result depends on another lane. What has no form
+here calls the C library, one lane at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from serrano_py.backends.cpu.mathematics import exponentials, logarithms, powers, trigonometry
+from serrano_py.backends.cpu.mathematics.exponentials import exp_of_nonpositive
+from serrano_py.core.dtypes import FLOAT32, FLOAT64
+from serrano_py.jit.values import Value
+
+__all__ = ["apply", "exp_of_nonpositive"]
+
+_ANY_FLOAT: dict[str, Callable[..., Value]] = {
+    "exp": exponentials.exp,
+    "expm1": exponentials.expm1,
+    "sinh": exponentials.sinh,
+    "cosh": exponentials.cosh,
+    "tanh": exponentials.tanh,
+    "erf": exponentials.erf,
+    "log": logarithms.log,
+    "log1p": logarithms.log1p,
+    "asinh": logarithms.asinh,
+    "acosh": logarithms.acosh,
+    "atanh": logarithms.atanh,
+}
+_FLOAT32: dict[str, Callable[..., Value]] = {
+    **_ANY_FLOAT,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
+    "pow": powers.power,
+    "fast_exp": exponentials.fast_exp,
+    "fast_tanh": exponentials.fast_tanh,
+    "fast_erf": exponentials.fast_erf,
+}
+_FORMS = {FLOAT32: _FLOAT32, FLOAT64: _ANY_FLOAT}
+
+
+def apply(name: str, *arguments: Value) -> Value:
+    """The function that C calls `name`, or its fast form."""
+    operands = arguments[0].fn.unify(*arguments)
+    forms, exact = _FORMS[operands[0].dtype], name.removeprefix("fast_")
+    form = forms.get(name) or forms.get(exact)
+    return form(*operands) if form else _by_lane(exact, operands)
+
+
+def _by_lane(name: str, arguments: Sequence[Value]) -> Value:
+    fn, dtype, lanes = arguments[0].fn, arguments[0].dtype, arguments[0].lanes
+    arrays = [fn.array(lanes, dtype) for _ in arguments]
+    for array, argument in zip(arrays, arguments, strict=True):
+        array.store(argument)
+    for lane in fn.range(0, lanes):
+        spelt = f"{name}f" if dtype == FLOAT32 else name
+        arrays[0][lane] = fn.call_c(spelt, dtype, *(array[lane] for array in arrays))
+    return arrays[0].load(lanes)

@@ -1,0 +1,62 @@
+"""x ** y in float32."""
+
+from __future__ import annotations
+
+import math
+
+from serrano_py.backends.cpu.mathematics import coefficients, logarithms
+from serrano_py.backends.cpu.mathematics.floats import (
+    bits_of,
+    copysign,
+    polynomial,
+    power_of_two,
+    rounder,
+)
+from serrano_py.core.dtypes import FLOAT32, FLOAT64
+from serrano_py.jit.values import Value
+
+#: 2 ** t is 0 or infinite in float32 well before this, and is a normal float64 up to it.
+_FARTHEST = 200
+
+
+def power(x: Value, y: Value) -> Value:
+    """Within 0.6 ULP, so a result that is a float comes out exactly.
+
+    It is 2 ** (y log2 |x|) in float64, since the exponential magnifies the logarithm's error.
+    """
+    result = x.fn.variable(_exp2(_times_log2(y.to(FLOAT64), abs(x).to(FLOAT64))).to(FLOAT32))
+    is_plain = (x > 0) & (x + abs(y) < math.inf)
+    with x.fn.when((~is_plain).any()):
+        result.value = _with_special_cases(x, y, result.value)
+    return result.value
+
+
+def _times_log2(y: Value, x: Value) -> Value:
+    """Within a relative 1e-11."""
+    n, m = logarithms.split(x)
+    s = (m - 1) / (m + 1)
+    return (s * y).fma(polynomial(s * s, coefficients.POWER_LOG2), n * y)
+
+
+def _exp2(t: Value) -> Value:
+    """Within a relative 3e-9."""
+    t = t.fn.maximum(-_FARTHEST, t.fn.minimum(_FARTHEST, t))
+    shifted = t + rounder(FLOAT64)
+    r = t - (shifted - rounder(FLOAT64))
+    return polynomial(r, (1, *coefficients.POWER_EXP2)) * power_of_two(bits_of(shifted))
+
+
+def _with_special_cases(x: Value, y: Value, result: Value) -> Value:
+    """C's x ** y, from a result that is |x| ** y if both are finite and x is not 0."""
+    fn, size = x.fn, abs(x)
+    growth = (size - 1) * y
+    limit = fn.select(growth < 0, 0, growth * math.inf)
+    result = fn.select((size > 0) & (size < math.inf) & (abs(y) < math.inf), result, limit)
+    is_whole = _is_whole(y)
+    result = fn.select(is_whole & ~_is_whole(y * 0.5), copysign(result, x), result)
+    result = fn.select((x < 0) & (size < math.inf) & ~is_whole, math.nan, result)
+    return fn.select((y == 0) | (x == 1) | ((size == 1) & (abs(y) == math.inf)), 1, result)
+
+
+def _is_whole(y: Value) -> Value:
+    return y.intrinsic("trunc") == y
