@@ -84,3 +84,10 @@ def test_the_readme_commands_match_the_project_and_ci():
     ci = (ROOT / ".ci" / "run").read_text(encoding="utf-8").splitlines()
     assert 'pip install -q --no-compile -e ".[test,lint]"' in ci
     assert ci[-1] == commands["test"]
+
+
+def test_the_workflow_calls_the_readmes_test_command():
+    workflow = (ROOT / ".github" / "workflows" / "tests.yml").read_text(encoding="utf-8")
+    on_posix, on_windows = re.findall(r"run: (.+)", workflow)
+    assert on_posix in (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
+    assert on_windows == on_posix.replace("python3", "python").replace("/bin/", "/Scripts/")
