@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Coroutine, Iterator
@@ -11,6 +12,8 @@ from typing import Any
 from unicodedata import category
 
 import serrano_py as sr
+
+BROKEN_PIPE = errno.EINVAL if sys.platform == "win32" else errno.EPIPE
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:
@@ -28,10 +31,10 @@ def tidy_exit() -> Iterator[None]:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         sys.exit(130)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
     except (sr.SerranoError, OSError) as error:
+        if isinstance(error, OSError) and error.errno == BROKEN_PIPE and not error.filename:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)  # the reader, such as `head`, has seen enough
         sys.exit(f"error: {one_line(str(error))}")
 
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from serrano_py.cli import caching, inspecting, profiling
 from serrano_py.core.errors import SerranoError
+from serrano_py.core.host import is_broken_pipe
 from serrano_py.core.text import printable
 
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
@@ -31,10 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
     except (SerranoError, OSError, ImportError, MemoryError) as error:
+        if is_broken_pipe(error):  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _PIPE_CLOSED
         print(f"serrano: error: {printable(str(error) or type(error).__name__)}", file=sys.stderr)
         return _FAILED
     return 0

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import functools
 import math
 import mmap
@@ -189,6 +190,13 @@ def flush_to_disk(file: IO[bytes]) -> None:
     if sys.platform == "darwin":  # whose fsync leaves the data in the drive's own cache
         with contextlib.suppress(OSError):  # not every file system can do better
             fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+
+
+def is_broken_pipe(error: BaseException) -> bool:
+    """Windows reports a write to a pipe that has no reader as an invalid argument."""
+    if _IS_WINDOWS and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)
 
 
 def is_private(status: os.stat_result) -> bool:

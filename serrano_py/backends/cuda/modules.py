@@ -19,7 +19,7 @@ _MOST_KERNELS = 1024
 
 @functools.cache
 def header(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text()
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def machine_code(nvrtc: Any, source: str, capability: int) -> bytes:
