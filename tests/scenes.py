@@ -1,6 +1,8 @@
 """Operators, models and delegates with which a test decides what happens when."""
 
 import asyncio
+import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -22,6 +24,7 @@ FEEDS = {"x": X}
 PATIENCE = 30
 LOOPS = ["asyncio", "uvloop", "trio"]
 CALLERS = ["sync", *LOOPS]
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX owners, permissions or pipes")
 
 STEP_CALLBACKS = {
     "operator_will_begin_computation": "begin",
@@ -67,6 +70,25 @@ async def until(condition):
     with anyio.fail_after(PATIENCE):
         while not condition():
             await anyio.sleep(0.002)
+
+
+def press_ctrl_c():
+    """On Windows `os.kill` would end the process, and a console raises the signal in a thread."""
+    if os.name == "posix":
+        os.kill(os.getpid(), signal.SIGINT)
+    else:
+        threading.Thread(target=signal.raise_signal, args=[signal.SIGINT]).start()
+
+
+def link(path, target):
+    try:
+        path.symlink_to(os.path.normpath(target))
+    except OSError:
+        if os.name == "posix":
+            raise
+    if not path.is_symlink():
+        pytest.skip("On Windows a symbolic link takes a privilege.")
+    return path
 
 
 def python(program, *arguments):

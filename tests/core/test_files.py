@@ -2,6 +2,7 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 import tempfile
 from pathlib import Path
 from unittest.mock import Mock
@@ -9,8 +10,10 @@ from unittest.mock import Mock
 import pytest
 
 from serrano_py.core.files import replacing
+from tests.scenes import link, posix
 
 NOBODY = 65534
+IS_ROOT = os.name == "posix" and os.geteuid() == 0
 
 
 def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
@@ -44,14 +47,17 @@ def folder():
 
 @contextlib.contextmanager
 def without_privileges():
-    user = os.geteuid()
-    os.seteuid(user or NOBODY)
+    if not IS_ROOT:
+        yield
+        return
+    os.seteuid(NOBODY)
     try:
         yield
     finally:
-        os.seteuid(user)
+        os.seteuid(0)
 
 
+@posix
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o755], ids=oct)
 def test_permissions_are_kept_even_while_it_is_written(mode, tmp_path):
     (path := tmp_path / "file").touch()
@@ -67,7 +73,7 @@ def test_a_new_file_has_the_permissions_that_open_gives(tmp_path):
     assert (tmp_path / "ours").stat().st_mode == (tmp_path / "theirs").stat().st_mode
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's file")
+@pytest.mark.skipif(not IS_ROOT, reason="only root can make another user's file")
 @pytest.mark.parametrize("writer", [contextlib.nullcontext, without_privileges])
 def test_the_owner_is_kept(writer, folder):
     (path := folder / "file").write_bytes(b"the old content")
@@ -88,6 +94,7 @@ def test_a_read_only_file_is_refused(folder):
     assert path.read_bytes() == b"old"
 
 
+@posix
 def test_a_file_in_a_read_only_folder_is_written_once_its_content_is_whole(folder):
     write(path := folder / "file", b"old")
     path.chmod(0o666)
@@ -108,21 +115,32 @@ def test_a_mounted_file_is_written(monkeypatch, tmp_path):
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"new"]
 
 
+def test_a_file_that_is_being_read_never_changes_under_its_reader(tmp_path):
+    write(path := tmp_path / "file", b"old")
+    on_windows = sys.platform == "win32"
+    with path.open("rb") as reader:
+        with pytest.raises(PermissionError) if on_windows else contextlib.nullcontext():
+            write(path)
+        assert reader.read() == b"old"
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"old" if on_windows else b"new"]
+
+
 def test_a_link_is_followed_whether_or_not_its_target_exists(tmp_path):
-    (link := tmp_path / "link").symlink_to("target")
+    path = link(tmp_path / "link", "target")
     for content in (b"first", b"second"):
-        write(link, content)
-        assert link.is_symlink() and (tmp_path / "target").read_bytes() == content
+        write(path, content)
+        assert path.is_symlink() and (tmp_path / "target").read_bytes() == content
 
 
+@posix
 def test_a_folder_and_a_cycle_of_links_are_refused(tmp_path):
     with pytest.raises(IsADirectoryError):
         write(tmp_path)
-    (link := tmp_path / "link").symlink_to("link")
     with pytest.raises(OSError, match="symbolic links"):
-        write(link)
+        write(link(tmp_path / "link", "link"))
 
 
+@posix
 def test_a_pipe_is_written_into(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
@@ -130,6 +148,7 @@ def test_a_pipe_is_written_into(tmp_path):
         assert reader.read() == b"new" and path.is_fifo()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is /dev/fd a folder of links")
 def test_an_open_file_without_a_name_is_written(tmp_path):
     with tempfile.TemporaryFile(dir=tmp_path) as file:
         write(f"/dev/fd/{file.fileno()}")

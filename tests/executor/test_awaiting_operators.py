@@ -232,18 +232,21 @@ def test_a_loop_that_closes_under_a_wait_frees_the_scheduler(one_worker):
 
 def test_ctrl_c_a_fork_and_the_exit_reach_a_wait_on_our_own_loop():
     done = python("""
-        import os, signal
+        import os, warnings
+        from tests.scenes import press_ctrl_c
         from tests.executor.test_awaiting_operators import *
 
         async def interrupt():
-            os.kill(os.getpid(), signal.SIGINT)
+            press_ctrl_c()
             await anyio.sleep_forever()
 
         with pytest.raises(KeyboardInterrupt):
             Doubling(interrupt)(X)
-        if (child := os.fork()) == 0:
-            os._exit(int(Doubling()(X)[0, 1] != 0.5))
-        assert os.waitpid(child, 0)[1] == 0
+        if hasattr(os, "fork"):
+            warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+            if (child := os.fork()) == 0:
+                os._exit(int(Doubling()(X)[0, 1] != 0.5))
+            assert os.waitpid(child, 0)[1] == 0
         meet = Meeting(2)
         sr.default_scheduler().submit([Doubling(meet, input_tensors=[X])])
         wait_until(lambda: meet.places)

@@ -11,8 +11,7 @@ import pytest
 from serrano_py.cli import main
 from serrano_py.jit import cache, linker
 from serrano_py.jit.target import host
-
-posix = pytest.mark.skipif(os.name != "posix", reason="It needs POSIX permissions.")
+from tests.scenes import posix
 
 
 @pytest.fixture

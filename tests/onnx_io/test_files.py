@@ -8,6 +8,7 @@ import pytest
 import serrano_py as sr
 from tests.compiler.checking import assert_close
 from tests.onnx_io.small_models import B, W, X, dense_layer
+from tests.scenes import link
 
 
 def assert_works(source):
@@ -71,7 +72,7 @@ def test_links_into_a_folder_of_blobs(tmp_path):
     snapshot.mkdir(parents=True)
     for name, blob in [("model.onnx", "1a2b"), ("weights", "3c4d")]:
         (blobs / name).rename(blobs / blob)
-        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+        link(snapshot / name, f"../../blobs/{blob}")
     assert_works(snapshot / "model.onnx")
 
 
@@ -79,7 +80,8 @@ def test_links_into_a_folder_of_blobs(tmp_path):
 def test_data_outside_the_folder_is_refused(tmp_path, location):
     outside = with_external_data(tmp_path / "other").with_name("weights")
     path = with_external_data(tmp_path / "model", location=location.format(outside))
-    path.with_name("link").symlink_to(outside)
+    if location == "link":
+        link(path.with_name("link"), outside)
     with pytest.raises(sr.ModelError, match="outside the model's folder"):
         sr.load(path)
 

@@ -13,6 +13,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py import operators as O
 from serrano_py.onnx_io import saving
+from tests.scenes import posix
 
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((3, 4), np.float32), RNG.standard_normal((4, 4), np.float32)
@@ -329,6 +330,7 @@ def test_a_data_file_stays_until_the_last_model_that_names_it_is_replaced(name, 
     assert len(contents(path.parent)) == 4
 
 
+@posix
 def test_a_data_file_lies_beside_a_links_target_and_is_as_private(apart, path):
     (link := path.parent / "links" / "current.onnx").parent.mkdir()
     link.symlink_to(path)
@@ -340,6 +342,7 @@ def test_a_data_file_lies_beside_a_links_target_and_is_as_private(apart, path):
     assert_is_wide(sr.load(link).run({"x": X}), 2)
 
 
+@posix
 def test_a_model_with_a_data_file_cannot_go_down_a_pipe(apart, path):
     os.mkfifo(path)
     with pytest.raises(sr.ModelError, match="needs a folder"):

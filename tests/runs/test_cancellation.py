@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-import sys
+import signal
 import threading
 import time
 import weakref
@@ -35,7 +35,6 @@ every_way = pytest.mark.parametrize(
     ("loop", "means"),
     [*((loop, "scope") for loop in LOOPS), ("asyncio", "task"), ("uvloop", "task")],
 )
-posix = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
 
 
 async def cancel_when(means, condition, work):
@@ -233,17 +232,16 @@ def test_load_async(loop, means, monkeypatch):
     np.testing.assert_array_equal(run_on(loop, scene)["y"], -X)
 
 
-@posix
 def test_ctrl_c():
     done = python("""
-        import os, random, signal, threading
+        import signal, threading
         import numpy as np, pytest, serrano_py as sr
         from tests.scenes import *
 
         def interrupt_when(condition):
             def send():
                 wait_until(condition)
-                os.kill(os.getpid(), signal.SIGINT)
+                press_ctrl_c()
             threading.Thread(target=send).start()
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -261,8 +259,22 @@ def test_ctrl_c():
         with pytest.raises(KeyboardInterrupt):
             model_doing(hold).run(FEEDS, delegate=log.delegate)
         assert hold.left == 1 and log.events == ["run begin", "begin", "fail", "run end"]
+        assert scheduler.pending == 0
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
 
-        # At any point of short calls: one that stays on this thread, and one that does not.
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends signals")
+def test_ctrl_c_at_any_point_of_short_calls():
+    done = python("""
+        import random, signal
+        import numpy as np, serrano_py as sr
+        from tests.scenes import *
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        scheduler = sr.default_scheduler()
+
+        # One call stays on this thread, and one does not.
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         rng, tiny, counter = random.Random(0), branching_model(), counting_model()
         tiny.run(FEEDS), counter.run({})

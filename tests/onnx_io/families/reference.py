@@ -139,4 +139,4 @@ def table():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + table())
+    PAGE.write_text(PAGE.read_text("utf-8").partition(HEADING)[0] + table(), "utf-8")
