@@ -17,7 +17,7 @@ from serrano_py.models.requests import Request, program_for
 from serrano_py.onnx_io.files import dtype_of, opened
 from serrano_py.onnx_io.nodes import name_of, nested_nodes
 from serrano_py.onnx_io.notes import header_of, metadata_in
-from serrano_py.onnx_io.reader import read
+from serrano_py.onnx_io.reader import reading
 from serrano_py.onnx_io.support import opset_of, unsupported
 from serrano_py.onnx_io.types import type_of
 from serrano_py.plan.steps import PythonLaunch, Step
@@ -52,9 +52,9 @@ def inspect(options: argparse.Namespace) -> None:
         print_heading(f"No plan, because these are unsupported: {', '.join(missing)}")
         print("  sr.load takes your own, as operators=.")
         return
-    graph = read(options.model)
-    _print_parameters(graph, options.all)
-    _print_plan(graph, options.all)
+    with reading(options.model) as graph:
+        _print_parameters(graph, options.all)
+        _print_plan(graph, options.all)
 
 
 def _declared(value: onnx.ValueInfoProto) -> tuple[str, str]:

@@ -17,6 +17,7 @@ from serrano_py.core.dtypes import DType
 from serrano_py.core.faults import LinkError
 from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Operator, Primitive
+from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Dims
 from serrano_py.graph.autodiff import GradientOperator
 from serrano_py.graph.control import ControlFlow, all_operations
@@ -106,7 +107,9 @@ class Lowering:
             self._add_nodes(nodes)
 
     def _add_nodes(self, nodes: Sequence[FusedNode]) -> None:
-        for source, group in itertools.groupby(nodes, self._pinned_source):
+        for source, group in itertools.groupby(
+            through(nodes, Stage.COMPILING), self._pinned_source
+        ):
             if source is not None:
                 self._add_pinned(source, list(group))
                 continue

@@ -8,6 +8,7 @@ depends on parameters alone becomes a constant expression. Only primitives are l
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -18,9 +19,9 @@ from serrano_py.compiler import precision, rewrites
 from serrano_py.compiler.measures import Measures
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
-from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import FLOAT32, Array, DType
 from serrano_py.core.operator import Operator
+from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.control import ControlFlow, is_watched
@@ -39,6 +40,7 @@ from serrano_py.operators.views import IdentityOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter
 from serrano_py.plan.segment import DRAW, CompileOptions, Segment
 
+_SHORT_TRIES = 4
 _DEEPEST_EXPR = 24
 _LARGEST_EXPANSION = 1 << 16  # elements that folding may add; a broadcast is better left a view
 
@@ -50,7 +52,7 @@ class _DependsOnDataError(Exception):
 class Trace(Graph):
     """One segment, specialised."""
 
-    def __init__(self, segment: Segment, options: CompileOptions, assumptions: Assumptions) -> None:
+    def __init__(self, options: CompileOptions, assumptions: Assumptions) -> None:
         super().__init__()
         self.options, self.assumptions = options, assumptions
         #: The value here of each symbol of the source graph.
@@ -79,20 +81,26 @@ class Trace(Graph):
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
         self._constants: dict[Hashable, Symbol] = {}
         self._measures = Measures()
-        self._readers = Counter(x for each in segment.operations for x in each.inputs)
-        self._readers.update(segment.outputs)
+        self._readers = Counter[Symbol]()
+        #: Layers repeat, so what was inferred or added once is remembered.
+        self._inferred: dict[Hashable, list[TensorSpec]] = {}
+        self._added: dict[Hashable, Sequence[Symbol]] = {}
         self._origin: Operation | None = None
         self._pin: Operation | None = None
-        self._replay(segment)
 
     @staticmethod
     def settled(segment: Segment, options: CompileOptions, assumptions: Assumptions) -> Trace:
-        """An equality that turns up halfway leaves one size in two forms, so this starts again."""
-        while True:
-            known, trace = len(assumptions.known), Trace(segment, options, assumptions)
+        """An equality that turns up halfway leaves one size in two forms, so this starts again.
+
+        Most turn up in the first layer, so the first few tries stop as soon as one does.
+        """
+        for tries in itertools.count():
+            known, trace = len(assumptions.known), Trace(options, assumptions)
+            trace._replay(segment, stops_early=tries < _SHORT_TRIES)
             if len(assumptions.known) == known:
-                return trace
+                break
             trace.dismantle()
+        return trace
 
     def value_of(self, source: Symbol) -> Symbol | None:
         """What `source` is here; None if it is left for a later segment."""
@@ -104,7 +112,10 @@ class Trace(Graph):
             kept[symbol] = Parameter(source.name, source.spec)
         return self.values.get(source)
 
-    def _replay(self, segment: Segment) -> None:
+    def _replay(self, segment: Segment, stops_early: bool) -> None:
+        self._readers.update(x for each in segment.operations for x in each.inputs)
+        self._readers.update(segment.outputs)
+        equalities = len(self.assumptions.known)
         for source, spec in segment.inputs.items():
             self.values[source] = self.feeds[source] = self.placeholder(self._simplified(spec))
         for source, expr in segment.fixed.items():
@@ -117,8 +128,9 @@ class Trace(Graph):
             self.values[source] = self._literal(array, source.dtype)
         results = set(segment.outputs)
         rounded = self._rounded(x for x in self.values if x in results)
-        for operation in segment.operations:
-            check_cancelled()
+        for operation in through(segment.operations, Stage.TRACING):
+            if stops_early and len(self.assumptions.known) > equalities:
+                return
             found = [self.value_of(x) for x in operation.inputs]
             inputs = [x for x in found if x is not None and x not in self._unbound]
             if len(inputs) < len(found):
@@ -243,6 +255,14 @@ class Trace(Graph):
             if not (is_typed and all(map(self._is_bound, self._infer(op, inputs)))):
                 raise _DependsOnDataError
             return self._as_written(op, inputs)
+        if self._pin is not None or not is_determined(op):
+            return self._add_anew(op, inputs)
+        key = (settings.signature_of(op), *map(id, inputs))
+        if key not in self._added:
+            self._added[key] = self._add_anew(op, inputs)
+        return self._added[key]
+
+    def _add_anew(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         specs = self._infer(op, inputs)
         boxes = any(spec.dtype == object for spec in (*(x.spec for x in inputs), *specs))
         if boxes or not all(map(self._is_bound, specs)):
@@ -326,7 +346,14 @@ class Trace(Graph):
         return settings.fill(op, values) if values else op, inputs[:count]
 
     def _infer(self, op: Operator, inputs: Sequence[Symbol]) -> list[TensorSpec]:
-        specs = inference.infer(op, [x.spec for x in inputs], [x.known for x in inputs])
+        key = None
+        if isinstance(op, Composite) and is_determined(op) and not settings.fed_names(op):
+            key = (settings.signature_of(op), *((x.spec.dims, x.dtype) for x in inputs))
+        specs = self._inferred.get(key) or inference.infer(
+            op, [x.spec for x in inputs], [x.known for x in inputs]
+        )
+        if key and all(map(self._is_bound, specs)) and all(x.dtype != object for x in inputs):
+            self._inferred[key] = specs
         return [self._simplified(spec) for spec in specs]
 
     def _simplified(self, spec: TensorSpec) -> TensorSpec:

@@ -38,8 +38,12 @@ class _RunDidEnd(Protocol):
     def run_did_end(self, run: Any, /) -> object: ...
 
 
+class _LoadDidProgress(Protocol):
+    def load_did_progress(self, fraction: float, /) -> object: ...
+
+
 Delegate: TypeAlias = (
     _WillBegin | _DidEnd | _WillBeginGrads | _DidEndGrads | _DidFail
-    | _RunWillBegin | _RunDidProgress | _RunDidEnd
+    | _RunWillBegin | _RunDidProgress | _RunDidEnd | _LoadDidProgress
 )  # fmt: skip
 Delegates: TypeAlias = Delegate | Sequence[Delegate | None] | None

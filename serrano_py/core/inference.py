@@ -155,7 +155,7 @@ def conform(results: Any, specs: Sequence[TensorSpec], source: str, cast: bool) 
     return [a.astype(spec.dtype, copy=False) for a, spec in zip(arrays, specs, strict=True)]
 
 
-def has_shape(array: Data, spec: TensorSpec) -> bool:
+def has_shape(array: Data | TensorSpec, spec: TensorSpec) -> bool:
     """Whether `array` has the rank of `spec`, and each length that `spec` fixes."""
     shape, dims = array.shape, spec.dims
     if len(shape) != len(dims):

@@ -35,7 +35,7 @@ class Progress:
 
     The bar closes when the last of them ends. To keep one bar for runs that come one after
     another, say how many `runs` there will be. A pipe or a file gets one line, as the bar closes.
-    Other keywords go to tqdm.
+    Other keywords go to tqdm. A load gets a bar of its own.
     """
 
     def __init__(self, description: str | None = None, *, runs: int = 0, **options: Any) -> None:
@@ -56,6 +56,7 @@ class Progress:
     def restart(self) -> None:
         """Forget the runs that are under way, as a forked child must."""
         self._lock = threading.Lock()
+        self._load_bar: Any = None
         self._clear()
 
     def _clear(self) -> None:
@@ -64,11 +65,24 @@ class Progress:
         self._ended = self._failed = 0
         self._done = 0.0
 
+    def _new_bar(self, **defaults: Any) -> Any:
+        file = self._options.get("file") or sys.stderr
+        return (_LiveBar if _redraws(file) else _LoggedBar)(**defaults | self._options)
+
+    def load_did_progress(self, fraction: float) -> None:
+        with self._lock:
+            if self._load_bar is None or fraction == 0:  # the last load may have failed
+                self._load_bar = self._new_bar(desc="Loading")
+            self._load_bar.update(fraction - self._load_bar.n)
+            if fraction == 1:
+                self._load_bar.refresh()
+                self._load_bar.close()
+                self._load_bar = None
+
     def run_will_begin(self, run: Run) -> None:
         with self._lock:
             if self._bar is None:
-                file = self._options.get("file") or sys.stderr
-                self._bar = (_LiveBar if _redraws(file) else _LoggedBar)(**self._options)
+                self._bar = self._new_bar()
             self._fractions[run.id] = 0.0
             self._show()
 

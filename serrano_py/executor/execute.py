@@ -60,7 +60,9 @@ async def execute(
         if on_cpu and bound.nbytes > usable_memory():
             raise _too_large(bound.nbytes)
         while (constants := parameters.ready(plan)) is None:
-            await build(run, parameters, parameters.prepare, plan, long=is_model)
+            await build(
+                run, parameters, parameters.prepare, plan, run.admission.workers, long=is_model
+            )
 
         # Wait for room, unless the work takes less time than waking a thread.
         at_once = bound.cost < plan.backend.brief and run.may_block

@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
 
 import numpy as np
 
 from serrano_py.compiler.backend import Backend
 from serrano_py.core import inference
-from serrano_py.core.cancellation import check_cancelled
+from serrano_py.core.cancellation import current_run
 from serrano_py.core.dtypes import Array, dense, frozen
+from serrano_py.core.progress import Stage, through
 from serrano_py.operators.views import ReshapeOperator, TransposeOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter, Repacking
 from serrano_py.plan.plan import Plan
+
+#: The bytes that repay a thread of their own. Each thread holds one more weight in two forms.
+_BYTES_PER_THREAD, _MOST_THREADS = 8 << 20, 8
 
 
 class Weight:
     """One value of one parameter. Once it is packed, the packed form may be all that is kept."""
 
-    def __init__(self, array: Array) -> None:
-        self._plain = weakref.ref(array)
-        self._make: Callable[[], Array] = lambda: array
+    def __init__(self, stored: Array | Callable[[], Array]) -> None:
+        """It is given as an array, or as what reads that from a file which is still open."""
+        self._plain = (lambda: None) if callable(stored) else weakref.ref(stored)
+        self._make = stored if callable(stored) else lambda: stored
+        self._needs_file = callable(stored)
 
     @property
     def array(self) -> Array:
@@ -34,7 +42,12 @@ class Weight:
         return array
 
     def keep_only(self, make: Callable[[], Array]) -> None:
-        self._make = make
+        self._make, self._needs_file = make, False
+
+    def leave_file(self) -> None:
+        if self._needs_file:
+            array = self.array
+            self.keep_only(lambda: array)
 
 
 class ParameterSet:
@@ -63,12 +76,14 @@ class ParameterSet:
         """What the plan's back end keeps for its constants, if that has been made."""
         return self._ready.get(plan) if plan.constants else []
 
-    def prepare(self, plan: Plan) -> None:
+    def prepare(self, plan: Plan, workers: int) -> None:
         table = self._tables.setdefault(plan, {})
-        for expr in plan.constants:
-            check_cancelled()
-            if expr not in table:
-                table[expr] = self._kept(expr, plan.backend)
+        # The largest go first, while a load has little else in memory.
+        missing = sorted((x for x in plan.constants if x not in table), key=_nbytes, reverse=True)
+        threads = min(workers, _MOST_THREADS, sum(map(_nbytes, missing)) // _BYTES_PER_THREAD)
+        with _mapping(threads if plan.backend.queue is None else 1) as each:
+            made = each(functools.partial(self._kept, backend=plan.backend), missing)
+            table.update(zip(through(missing, Stage.PACKING), made, strict=True))
         self._ready[plan] = [table[expr] for expr in plan.constants]
 
     def _kept(self, expr: ConstantExpr, backend: Backend) -> Any:
@@ -105,6 +120,23 @@ class ParameterSet:
 
 #: For graphs without parameters. It keeps what is derived from their constants.
 NO_PARAMETERS = ParameterSet({})
+
+
+def _nbytes(expr: ConstantExpr) -> int:
+    return cast(int, expr.spec.size) * expr.spec.dtype.itemsize
+
+
+@contextlib.contextmanager
+def _mapping(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """`map`, on threads that have all ended when the block has. NumPy copies without the GIL."""
+    if threads < 2:
+        yield map
+        return
+    pool = ThreadPoolExecutor(threads, "serrano-packing", current_run.set, (current_run.get(),))
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _behind_views(expr: ConstantExpr) -> tuple[ConstantExpr, list[Derived]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,8 +75,13 @@ class Graph:
         """A value that a model keeps, and that training or `assign` may replace."""
         with inference.blaming(f"Parameter {name!r}"):
             value = frozen(as_array(array))
-        symbol = self._source(self._claim(name), inference.spec_of(value), Role.PARAMETER)
-        symbol.array, symbol.trainable = value, bool(trainable)
+        return self.stored_parameter(name, inference.spec_of(value), value, bool(trainable))
+
+    def stored_parameter(
+        self, name: str, spec: TensorSpec, stored: Array | Callable[[], Array], trainable: bool
+    ) -> Symbol:
+        symbol = self._source(self._claim(name), spec, Role.PARAMETER)
+        symbol.stored, symbol.trainable = stored, trainable
         self.parameters[name] = symbol
         return symbol
 

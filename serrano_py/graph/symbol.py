@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
@@ -64,11 +64,22 @@ class Symbol(Traced["Symbol"]):
         #: The node that computes this value; None for an input, a parameter or a constant.
         self.operation: Operation | None = None
         self.readers: dict[Operation, None] = {}
-        #: The value of a constant, or the initial one of a parameter.
-        self.array: Array | None = None
+        #: `array`; or while a model loads, what will read that from its file.
+        self.stored: Array | Callable[[], Array] | None = None
         #: The value, where constants and shapes decide it.
         self.known: Array | None = None
         self.trainable = False
+
+    @property
+    def array(self) -> Array | None:
+        """The value of a constant, or the initial one of a parameter."""
+        if callable(self.stored):
+            self.stored = self.stored()
+        return self.stored
+
+    @array.setter
+    def array(self, value: Array | None) -> None:
+        self.stored = value
 
     @property
     def shape(self) -> tuple[int | NamedAxis | MaybeNone, ...]:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import queue
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextvars import copy_context
+from typing import Any
 
 import anyio
 import anyio.to_thread
@@ -12,11 +16,15 @@ from serrano_py.backends.devices import backend_at, check_mode, place_for
 from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.modes import ComputationMode
+from serrano_py.core.progress import observer
 from serrano_py.models.model import Model, adopting
 from serrano_py.onnx_io.custom import OperatorFactory
 from serrano_py.onnx_io.files import Source
-from serrano_py.onnx_io.reader import read
+from serrano_py.onnx_io.reader import reading
+from serrano_py.runs.listeners import LOAD_PROGRESS, callbacks, listeners_of
 from serrano_py.serving.scheduler import Scheduler
+
+_LEAST_PROGRESS = 0.01
 
 
 def load(
@@ -35,9 +43,15 @@ def load(
     yours. It takes a node's attributes as keywords, and returns an operator, or any function
     of symbols.
     """
-    check_mode(mode)
-    backend_at(place_for(mode))  # a missing device is reported before a long read
-    return adopting(read(source, operators), scheduler, mode, optimize, fast_math, delegate)
+    listeners = listeners_of(delegate)
+    for listener in listeners:
+        listener.refuse_async([LOAD_PROGRESS])
+
+    def tell(fraction: float) -> None:
+        for callback in callbacks(listeners, LOAD_PROGRESS):
+            callback.call(fraction)
+
+    return _load(tell, source, operators, scheduler, mode, optimize, fast_math, delegate)
 
 
 async def load_async(
@@ -51,40 +65,87 @@ async def load_async(
     delegate: Delegates = None,
 ) -> Model:
     """Like `load`, on another thread. Cancelling the call stops the work."""
-    loading = _Loading()
-
-    def work() -> Model | None:
-        with loading.busy:
-            current_run.set(loading)
-            try:
-                if not loading.stopped:
-                    return load(
-                        source, operators=operators, scheduler=scheduler, mode=mode,
-                        optimize=optimize, fast_math=fast_math, delegate=delegate,
-                    )  # fmt: skip
-            except Stopped:
-                pass
-            return None
-
+    watchers = callbacks(listeners_of(delegate), LOAD_PROGRESS)
+    loading = _Loading(source, operators, scheduler, mode, optimize, fast_math, delegate)
     try:
-        model = await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
-    except anyio.get_cancelled_exc_class():
-        loading.stopped = True
-        await loading.ended()
-        raise
-    assert model is not None
+        while (fraction := await loading.next_fraction()) is not None:
+            for callback in watchers:
+                if callback.is_async:
+                    await callback.function(fraction)
+                else:
+                    callback.call(fraction)
+    finally:
+        await loading.stop()
+    return loading.result()
+
+
+def _load(
+    tell: Callable[[float], None], source: Source, operators: Mapping[str, OperatorFactory] | None,
+    scheduler: Scheduler | None, mode: ComputationMode, *options: Any,
+) -> Model:  # fmt: skip
+    check_mode(mode)
+    backend_at(place_for(mode))  # a missing device is reported before a long read
+    told = 0.0
+
+    def report(fraction: float) -> None:
+        nonlocal told
+        if fraction >= told + _LEAST_PROGRESS:
+            try:
+                tell(told := fraction)
+            except Exception as error:
+                raise _DelegateFailure(error) from None
+
+    tell(0.0)
+    token = observer.set(report)
+    try:
+        with reading(source, operators) as graph:
+            model = adopting(graph, scheduler, mode, *options)
+    except _DelegateFailure as failure:
+        raise failure.args[0] from failure.args[0].__cause__
+    finally:
+        observer.reset(token)
+    tell(1.0)
     return model
 
 
-class _Loading:
-    def __init__(self) -> None:
-        self.stopped = False
-        self.busy = threading.Lock()
+class _DelegateFailure(BaseException):
+    """Takes a delegate's error past the reader, which would blame the file for it."""
 
-    async def ended(self) -> None:
-        while self.busy.locked():  # until the next weight or kernel, so a few milliseconds
+
+class _Loading:
+    """A load on a thread of its own, which does not wait for its delegates."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.stopped = False
+        self._fractions: queue.SimpleQueue[float | None] = queue.SimpleQueue()
+        self._outcome = Future[Model]()
+        threading.Thread(target=copy_context().run, args=(self._work, *arguments)).start()
+
+    def _work(self, *arguments: Any) -> None:
+        current_run.set(self)
+        try:
+            self._outcome.set_result(_load(self._fractions.put, *arguments))
+        except Stopped:
+            self._outcome.cancel()
+        except BaseException as error:
+            self._outcome.set_exception(error)
+        self._fractions.put(None)
+
+    async def next_fraction(self) -> float | None:
+        """None once it has ended."""
+        return await anyio.to_thread.run_sync(self._fractions.get, abandon_on_cancel=True)
+
+    async def stop(self) -> None:
+        self.stopped = True
+        while not self._outcome.done():  # until the next weight or kernel, so a few milliseconds
             try:
                 with anyio.CancelScope(shield=True):
                     await anyio.sleep(0.002)
             except anyio.get_cancelled_exc_class():
                 continue
+
+    def result(self) -> Model:
+        try:
+            return self._outcome.result()
+        finally:
+            del self._outcome  # or an error and its traceback would make a cycle

@@ -102,8 +102,8 @@ class Model:
         self._plain_request = Request(place_for(mode), self._optimize, self._fast_math)
         weights = {}
         for name, symbol in graph.parameters.items():
-            assert symbol.array is not None
-            weights[name], symbol.array = Weight(symbol.array), None
+            assert symbol.stored is not None
+            weights[name], symbol.stored = Weight(symbol.stored), None
         self._parameters = ParameterSet(weights)
         self._programs = BoundedCache[Request, Program](_MOST_REQUESTS)
         self._needs = BoundedCache[tuple[str, ...], frozenset[str]](_MOST_REQUESTS)
@@ -118,7 +118,11 @@ class Model:
         """Compile for the likeliest shapes now, so that the first run need not."""
         program = self._add_program(self._plain_request)
         with contextlib.suppress(InputError):  # no guess fits every model; its first run plans
-            self._parameters.prepare(program.plans.plan(None))
+            self._parameters.prepare(
+                program.plans.plan(None), admission_of(self._scheduler).workers
+            )
+        for weight in self._parameters.weights.values():
+            weight.leave_file()
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import math
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, TypeAlias
 
@@ -18,7 +20,7 @@ from google.protobuf.message import DecodeError
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import SUPPORTED, Array, DType, frozen
 from serrano_py.core.errors import ModelError
-from serrano_py.core.specs import MAX_RANK
+from serrano_py.core.specs import MAX_RANK, TensorSpec
 from serrano_py.onnx_io.wire import Span, without_weights
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
@@ -42,20 +44,32 @@ class ModelFile:
     def __init__(self, proto: onnx.ModelProto, file: BinaryIO | None, path: Path | None) -> None:
         self.proto, self._file, self._path = proto, file, path
         self._spans: list[Span | None] = []
+        self._reading = threading.Lock()
 
     def initializer(self, index: int) -> Array:
+        """Any thread may ask."""
         span = self._spans[index] if self._spans else None
         return self.array(self.proto.graph.initializer[index], span)
 
+    def postponed(self, index: int) -> Array | Callable[[], Array]:
+        """What reads an initializer later. One whose length is in doubt is read, or refused, now."""
+        tensor, span = (
+            self.proto.graph.initializer[index],
+            self._spans[index] if self._spans else None,
+        )
+        lengths = [entry.value for entry in tensor.external_data if entry.key == "length"]
+        lengths += [] if span is None else [str(span.length)]
+        read = functools.partial(self.initializer, index)
+        return read if lengths == [str(_stored_bytes(tensor, spec_in(tensor).dtype))] else read()
+
     def array(self, tensor: onnx.TensorProto, span: Span | None = None) -> Array:
-        dtype = dtype_of(tensor.data_type, f"the tensor {tensor.name!r}")
-        if len(tensor.dims) > MAX_RANK or min(tensor.dims, default=0) < 0:
-            raise ModelError(f"the tensor {tensor.name!r} has the shape {tuple(tensor.dims)[:40]}.")
+        dtype = spec_in(tensor).dtype
         try:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external(tensor, dtype)
             if span is not None and self._file is not None:
-                return _read_array(self._file, span, tensor, dtype)
+                with self._reading:
+                    return _read_array(self._file, span, tensor, dtype)
             return frozen(onnx.numpy_helper.to_array(tensor))
         except (ValueError, TypeError, OverflowError) as error:
             raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from None
@@ -143,6 +157,13 @@ def _parse(file: BinaryIO, path: Path | None) -> ModelFile:
         ) from None
     model._spans = spans
     return model
+
+
+def spec_in(tensor: onnx.TensorProto) -> TensorSpec:
+    dtype = dtype_of(tensor.data_type, f"the tensor {tensor.name!r}")
+    if len(tensor.dims) > MAX_RANK or min(tensor.dims, default=0) < 0:
+        raise ModelError(f"the tensor {tensor.name!r} has the shape {tuple(tensor.dims)[:40]}.")
+    return TensorSpec(tensor.dims, dtype)
 
 
 def dtype_of(code: int, what: str) -> DType:

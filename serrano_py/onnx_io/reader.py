@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.inference import spec_of
 from serrano_py.graph.graph import Graph
 from serrano_py.onnx_io.custom import Factories, OperatorFactory, factories_of
-from serrano_py.onnx_io.files import ModelFile, Source, opened
+from serrano_py.onnx_io.files import ModelFile, Source, opened, spec_in
 from serrano_py.onnx_io.main_scope import MainScope
 from serrano_py.onnx_io.nodes import CONVERTERS, id_of, nested_nodes
 from serrano_py.onnx_io.notes import Notes, header_of, notes_of
@@ -23,13 +22,21 @@ from serrano_py.onnx_io.types import default_spec, input_spec
 _FIRST_IR_WITH_DEFAULTS = 4
 
 
-def read(source: Source, operators: Mapping[str, OperatorFactory] | None = None) -> Graph:
+@contextlib.contextmanager
+def reading(
+    source: Source, operators: Mapping[str, OperatorFactory] | None = None
+) -> Iterator[Graph]:
+    """The graph's parameters are read when they are asked for, which must be within the block.
+
+    So a weight that is packed at once never lies in memory beside all the others.
+    """
     factories = factories_of(operators)
     with opened(source) as file:
         try:
-            return _read_as_openly_as_possible(file, factories)
+            graph = _read_as_openly_as_possible(file, factories)
         except InputError as error:
             raise ModelError(str(error)) from None
+        yield graph
 
 
 def _read_as_openly_as_possible(file: ModelFile, factories: Factories) -> Graph:
@@ -110,23 +117,21 @@ def _add_initializers(
         raise ModelError("sparse initializers are not supported.")
     settings, frozen = _special_values(proto.node, scope.factories)
     for index, tensor in enumerate(proto.initializer):
-        name, array = tensor.name, scope.file.initializer(index)
-        spec = default_spec(defaults[name], array) if name in defaults else spec_of(array)
+        name, spec = tensor.name, spec_in(tensor)
+        declared = default_spec(defaults[name], spec) if name in defaults else spec
         if notes:
             trainable = notes.parameters.get(name)
         else:
             # A parameter, unlike a constant, is let go once it has been packed.
-            is_weight = (
-                array.ndim > 0 if is_float(array.dtype) else array.ndim > 1 and name in frozen
-            )
-            is_weight &= spec.shape == array.shape
+            is_weight = spec.ndim > 0 if is_float(spec.dtype) else spec.ndim > 1 and name in frozen
+            is_weight &= declared.shape == spec.shape
             trainable = name not in frozen if is_weight and name not in settings else None
         if trainable is not None:
-            symbol = graph.parameter(name, array, trainable)
+            symbol = graph.stored_parameter(name, spec, scope.file.postponed(index), trainable)
         elif name in defaults:
-            symbol = graph.default(name, spec, array)
+            symbol = graph.default(name, declared, scope.file.initializer(index))
         else:
-            symbol = graph.constant(array, name)
+            symbol = graph.constant(scope.file.initializer(index), name)
         if name in defaults:
             graph.defaults[name] = symbol
         scope.define(name, symbol)

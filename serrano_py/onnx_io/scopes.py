@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import onnx
 
-from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Operator
+from serrano_py.core.progress import Stage, through
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.custom import Factories, custom_results
@@ -65,8 +65,7 @@ class Scope:
     def read_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
         self._shared.nodes += len(nodes)
         check_size(self._shared.nodes)
-        for proto in _in_order(nodes):
-            check_cancelled()
+        for proto in through(_in_order(nodes), Stage.READING):
             try:
                 if not isinstance(proto.name, str):  # protobuf gives bytes for what is not UTF-8
                     raise ModelError("its name is damaged.")

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import onnx
 
 from serrano_py.core.containers import ContainerSpec
-from serrano_py.core.dtypes import Array, DType
+from serrano_py.core.dtypes import DType
 from serrano_py.core.errors import ModelError
-from serrano_py.core.inference import has_shape, spec_of
+from serrano_py.core.inference import has_shape
 from serrano_py.core.specs import Shape, TensorSpec
 from serrano_py.onnx_io.files import dtype_of
 
@@ -45,9 +45,9 @@ def input_spec(value: onnx.ValueInfoProto) -> TensorSpec:
     return TensorSpec(shape, dtype)
 
 
-def default_spec(value: onnx.ValueInfoProto, array: Array) -> TensorSpec:
-    """What may be fed in place of an initializer: as declared, if that describes the array too."""
+def default_spec(value: onnx.ValueInfoProto, stored: TensorSpec) -> TensorSpec:
+    """What may be fed in place of an initializer: as declared, if that describes that too."""
     shape = type_of(value.type, f"the input {value.name!r}").shape
-    if shape is not None and has_shape(array, declared := TensorSpec(shape, array.dtype)):
+    if shape is not None and has_shape(stored, declared := TensorSpec(shape, stored.dtype)):
         return declared
-    return spec_of(array)
+    return stored

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from serrano_py.core import inference
+from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import broadcast
+from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import Array, DType, is_float, promoted, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
@@ -31,6 +32,8 @@ from serrano_py.scalar.expression import (
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
+
+_known_expressions = BoundedCache[Hashable, tuple[Scalar, ...]](1024)
 
 
 class ElementwiseOperator(Operator):
@@ -72,7 +75,12 @@ class ElementwiseOperator(Operator):
 
     def _expressions(self, dtypes: Sequence[DType]) -> tuple[Scalar, ...]:
         """An expression for each output, over arguments of these types."""
-        return self._on_elements([argument(index, dtype) for index, dtype in enumerate(dtypes)])
+        # Inferring, tracing and lowering all ask, for each layer. A user's formula may have state.
+        key = (settings.signature_of(self), *dtypes) if settings.is_ours(type(self)) else None
+        if key is not None and (found := _known_expressions.get(key)):
+            return found
+        roots = self._on_elements([argument(index, dtype) for index, dtype in enumerate(dtypes)])
+        return roots if key is None else _known_expressions.put(key, roots)
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         roots = self._expressions([x.dtype for x in inputs])

@@ -20,12 +20,14 @@ BEGIN = {False: "operator_will_begin_computation", True: "operator_will_begin_gr
 END = {False: "operator_did_end_computation", True: "operator_did_end_grads_computation"}
 FAIL = "operator_did_fail"
 RUN_BEGIN, RUN_PROGRESS, RUN_END = "run_will_begin", "run_did_progress", "run_did_end"
+LOAD_PROGRESS = "load_did_progress"
 
 #: The callbacks that the work waits for, and those that no cancellation interrupts.
 LOCK_STEP = frozenset([*BEGIN.values(), *END.values(), FAIL])
 ENDINGS = frozenset([*END.values(), FAIL, RUN_END])
 
-_NAMES = (*BEGIN.values(), *END.values(), FAIL, RUN_BEGIN, RUN_PROGRESS, RUN_END)
+_OF_RUNS = (*BEGIN.values(), *END.values(), FAIL, RUN_BEGIN, RUN_PROGRESS, RUN_END)
+_NAMES = (*_OF_RUNS, LOAD_PROGRESS)
 _INHERITED = {
     getattr(OperatorCalculationDelegate, name) for name in (*BEGIN.values(), *END.values())
 }
@@ -72,9 +74,9 @@ class Listener:
         #: Whether the work may have to wait for the event loop.
         self.awaits = any(callback.is_async for callback in steps)
 
-    def refuse_async(self) -> None:
+    def refuse_async(self, names: Sequence[str] = _OF_RUNS) -> None:
         for name, callback in self.callbacks.items():
-            if callback.is_async:
+            if callback.is_async and name in names:
                 raise InputError(
                     f"{type(self.delegate).__name__}.{name} is an async def, which only an async"
                     " call can await: use the method that ends in _async, or make it a plain def."
@@ -117,7 +119,7 @@ def _misspelt(kind: Any, *own: str) -> list[tuple[str, str]]:
 
 def _likeness(name: str) -> float:
     """How near to a callback `name` must be: a slip in seven letters, unless it sounds like one."""
-    return 0.6 if re.match("(run|operator)_(will|did)_", name) else 0.85
+    return 0.6 if re.match("(run|operator|load)_(will|did)_", name) else 0.85
 
 
 def _outside_the_package() -> int:
