@@ -52,7 +52,7 @@ class ModelFile:
         return self.array(self.proto.graph.initializer[index], span)
 
     def postponed(self, index: int) -> Array | Callable[[], Array]:
-        """What reads an initializer later. One whose length is in doubt is read, or refused, now."""
+        """What reads an initializer later. One whose length is in doubt is read now."""
         tensor, span = (
             self.proto.graph.initializer[index],
             self._spans[index] if self._spans else None,
