@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -19,6 +20,7 @@ BYTE: DType = np.dtype(np.uint8)
 _FLOAT_NAMES = {2: "half", 4: "float", 8: "double"}
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     """A bool is one bit in a register, and a byte in memory."""
     bits = 1 if dtype == BOOL else 8 * dtype.itemsize
@@ -27,6 +29,8 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 
 
 def literal(number: Any, dtype: DType, lanes: int) -> str:
+    if type(number) is int and dtype is INT64 and lanes == 1:  # as nearly all are
+        return str(number)
     with np.errstate(over="ignore"):
         typed = dtype.type(number)
     if dtype.kind != "f":

@@ -83,7 +83,9 @@ PARITY = {
 #: Outside these limits the result is NaN, which NumPy is slow to find.
 DOMAINS = {
     **dict.fromkeys(["asin", "acos", "atanh"], (-1, 1)),
-    "log": (0, np.inf), "log1p": (-1, np.inf), "acosh": (1, np.inf),
+    "log": (0, np.inf),
+    "log1p": (-1, np.inf),
+    "acosh": (1, np.inf),
 }
 
 
