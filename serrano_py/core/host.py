@@ -138,6 +138,10 @@ CLOCK, CLOCK_STORES = (
     else ("_PyTime_GetPerfCounter", False)
 )
 
+#: Without the GIL, an object that one thread drops is freed by the thread that made it, the next
+#: time that this one runs Python code.
+IS_FREE_THREADED = "free-threading" in sys.version
+
 CUDA_DRIVER = "nvcuda.dll" if _IS_WINDOWS else "libcuda.so.1"
 #: On Windows LLVM would take a name from whichever library was loaded last, which may be an
 #: obsolete C runtime. The stack probe is in ntdll.

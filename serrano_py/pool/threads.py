@@ -30,6 +30,12 @@ _new_lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)
 _acquire_lock = _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 _free_lock = _python_api("PyThread_free_lock", None, ctypes.c_void_p)
 _free_memory = _python_api("PyMem_RawFree", None, ctypes.c_void_p)
+_wait_for_lock = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_longlong, ctypes.c_int)(
+    ("PyThread_acquire_lock_timed", ctypes.pythonapi)
+)
+
+#: Microseconds for which an idle thread may keep what others have dropped, without the GIL.
+_LONGEST_SLEEP = 100_000
 
 _thread_numbers = itertools.count(1)
 
@@ -270,6 +276,9 @@ class Pool(RunList):
             if job is None:
                 return False
             job()
+        elif event == Event.IDLE:
+            while not _wait_for_lock(worker.bell, _LONGEST_SLEEP, 0):
+                pass  # any Python code frees the objects that wait for this thread
         elif event == Event.RETIRED:
             following = worker.retired
             while address := following:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from serrano_py.core.caches import compiling
 from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
 from serrano_py.core.faults import Fault
-from serrano_py.core.host import CLOCK, CLOCK_STORES
+from serrano_py.core.host import CLOCK, CLOCK_STORES, IS_FREE_THREADED
 from serrano_py.jit.abi import (
     BatchState,
     Launch,
@@ -46,6 +46,8 @@ class Event(enum.IntEnum):
     JOB = 1
     TASK = 2
     RETIRED = 3
+    #: To wait for its bell there, where Python is free-threaded.
+    IDLE = 4
 
 
 class Walker(NamedTuple):
@@ -335,6 +337,8 @@ class _WalkerWriter:
         with fn.when(pool.work == 0):
             worker.next_sleeper, pool.sleepers = pool.sleepers, worker.address
             self._release(pool.lock)
+            if IS_FREE_THREADED:
+                fn.leave(Event.IDLE)
             self._acquire(worker.bell, wait=True)
             self._lock()
 

@@ -3,6 +3,7 @@ import math
 import os
 import platform
 import sys
+import sysconfig
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -121,6 +122,10 @@ def test_objects_are_laid_out_as_kernels_expect():
     assert array == id(items[1])
     data = ctypes.c_size_t.from_address(array + host.ARRAY_DATA_OFFSET).value
     assert data == items[1].ctypes.data
+
+
+def test_the_build_of_python_is_recognised():
+    assert bool(sysconfig.get_config_var("Py_GIL_DISABLED")) == host.IS_FREE_THREADED
 
 
 def test_native_code_reads_pythons_clock():

@@ -10,6 +10,8 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.core.host import IS_FREE_THREADED
+from tests.scenes import wait_until
 
 EMPTY = np.zeros((2, 0, 3), np.float32)
 
@@ -69,6 +71,8 @@ def test_a_run_copies_nothing_of_the_past_and_a_reset_frees_it():
     assert state._values["past"].memory is memory()
     assert list(state) == ["past", "count"]
     state.reset()
+    if IS_FREE_THREADED:
+        wait_until(lambda: memory() is None)
     assert memory() is None
 
 

@@ -13,6 +13,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import serrano_py as sr
+from serrano_py.core.host import IS_FREE_THREADED
 from serrano_py.operators import MatMulOperator
 from tests.scenes import (
     FEEDS,
@@ -365,6 +366,7 @@ def test_a_sync_run_leaves_no_cycle(how, action, watched, one_worker):
     assert gone() is None
 
 
+@pytest.mark.skipif(IS_FREE_THREADED, reason="there is no GIL")
 @pytest.mark.parametrize("caller", ["sync", "asyncio"])
 def test_the_pool_takes_the_gil_once_however_many_steps_there_are(caller):
     """A worker holds the GIL only outside the native loop, and each time it calls `_handle`."""
