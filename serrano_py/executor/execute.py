@@ -51,7 +51,8 @@ async def execute(
         # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
         if plans.switches is not None:
             plans = plans.switched(plans.switches, values)
-        sizes += tuple([values[x].shape[axis] for x, axis in plans.segment.axes])
+        for x, axis in plans.segment.axes:
+            sizes += (values[x].shape[axis],)
         while (found := plans.find(sizes, run.admission.workers)) is None:
             await build(run, plans, plans.plan, sizes, long=is_model)
         bound, rest = found
@@ -94,7 +95,7 @@ async def execute(
         if grown:
             values |= grown
         if rest is None:
-            return _unshared(outputs, values)
+            return [values[outputs[0]]] if len(outputs) == 1 else _unshared(outputs, values)
         plans = rest
 
 

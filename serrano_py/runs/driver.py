@@ -7,6 +7,7 @@ leaves its caller's.
 
 from __future__ import annotations
 
+import contextlib
 import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
@@ -26,19 +27,18 @@ class Driver:
     __slots__ = ("_coroutine",)
 
     def __init__(self, coroutine: Coroutine[Any, None, None]) -> None:
-        self._coroutine = coroutine
+        self._coroutine = coroutine.__await__()
 
     def __call__(self) -> None:
-        try:
-            arrange = self._coroutine.send(None)
-            while True:
-                try:
-                    arrange(self)
-                    return
-                except BaseException as interruption:  # Ctrl-C, on the caller's own thread
+        arrange = next(self._coroutine, None)
+        while arrange is not None:
+            try:
+                arrange(self)
+                return
+            except BaseException as interruption:  # Ctrl-C, on the caller's own thread
+                arrange = None
+                with contextlib.suppress(StopIteration):
                     arrange = self._coroutine.throw(interruption)
-        except StopIteration:
-            pass
 
 
 class Once:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,11 +50,14 @@ class OperatorCall:
             self._log = OperatorLog(op.operator_label, op._operator_kind, share)
             logs_of(run.view).append(self._log)
 
-    async def compute(self, inputs: Sequence[Any]) -> list[Tensor]:
-        op = self._op
+    def compute(self, inputs: Sequence[Any]) -> Awaitable[list[Tensor]]:
         arrays = self._arrays(inputs)
-        if not (supplied := supplied_outputs(op)):
-            return await self._execute(arrays, None, self._leave)
+        if supplied := supplied_outputs(self._op):
+            return self._compute_into(supplied, arrays)
+        return self._execute(arrays, None, self._leave)
+
+    async def _compute_into(self, supplied: list[Any], arrays: list[Data]) -> list[Tensor]:
+        op = self._op
         await self._take_over([*arrays, *supplied])
         specs = inference.infer(op, [inference.spec_of(array) for array in arrays], arrays)
         inference.check_outputs(op, [*map(as_data, supplied)], specs)
