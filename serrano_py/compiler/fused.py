@@ -43,6 +43,7 @@ class FusedAttentionOperator(Composite, Primitive):
     the first `count` further inputs, and the epilogue reads the result and the others.
 
     With `splits_heads`, k and v have a matrix for each of those of q, but stack them on other axes.
+    The `prologues` are formulas of one element, which k and v go through first.
     """
 
     def __init__(
@@ -50,14 +51,16 @@ class FusedAttentionOperator(Composite, Primitive):
         weights: Scalar,
         count: int,
         epilogue: tuple[Scalar, ...],
-        splits_heads: bool = False,
+        splits_heads: bool,
+        prologues: tuple[Scalar, Scalar],
         **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
         self.weights, self.count, self.epilogue = weights, count, epilogue
-        self.splits_heads = splits_heads
+        self.splits_heads, self.prologues = splits_heads, prologues
 
     def compose(self, q: Symbol, k: Symbol, v: Symbol, *others: Symbol) -> list[Symbol]:
+        k, v = (FormulaOperator([root])(x) for root, x in zip(self.prologues, (k, v), strict=True))
         if self.splits_heads:
             k, v = (x.reshape((*q.lengths[:-2], *x.lengths[-2:])) for x in (k, v))
         weights = FormulaOperator([self.weights])(q @ k, *others[: self.count])

@@ -158,33 +158,57 @@ class _Fuser:
             )
         scores, softmax = found
         (weights,), masks = softmax.formula(scores.outputs[0])
-        joins = self._joined_heads(scores, product)
-        keys, values = [each.inputs[0] for each in joins] or (scores.inputs[1], product.inputs[1])
+        sides = [self._before_prologue(reader, product) for reader in (scores, product)]
+        (keys, for_keys, key_chain), (values, for_values, value_chain) = sides
+        joins = self._joined_heads(
+            [(keys, key_chain[0]), (values, value_chain[0])], scores, product
+        )
+        keys, values = [each.inputs[0] for each in joins] or (keys, values)
         return FusedNode(
-            FusedAttentionOperator(weights, len(masks), epilogue, bool(joins)),
+            FusedAttentionOperator(
+                weights, len(masks), epilogue, bool(joins), (for_keys, for_values)
+            ),
             [scores.inputs[0], keys, values, *masks, *others],
             outputs,
-            [*joins, scores, *sorted(softmax.members, key=_position), *members],
+            [
+                *joins,
+                *value_chain[:-1],
+                *key_chain,
+                *sorted(softmax.members, key=_position),
+                *members,
+            ],
         )
 
-    def _joined_heads(self, scores: Operation, product: Operation) -> list[Operation]:
-        """The reshapes of keys and values that attention can do without.
+    def _before_prologue(
+        self, reader: Operation, root: Operation
+    ) -> tuple[Symbol, Scalar, list[Operation]]:
+        """What the product `reader` has on its right, as a formula of a value, by these nodes."""
+        x = reader.inputs[1]
+        if x in self.trace.prologues and (made := self._only_for(x, reader, root)):
+            assert isinstance(made.operator, FormulaOperator)
+            return made.inputs[0], made.operator.roots[0], [made, reader]
+        return x, argument(0, x.dtype), [reader]
+
+    def _only_for(self, x: Symbol, reader: Operation, root: Operation) -> Operation | None:
+        """The node that makes `x`, if it is for `reader` alone and may join the step of `root`."""
+        made = x.operation
+        is_own = made in self.live and x not in self.kept and self._readers(x) == [reader]
+        return made if made is not None and is_own and self._is_free(made, root) else None
+
+    def _joined_heads(
+        self, sides: list[tuple[Symbol, Operation]], scores: Operation, product: Operation
+    ) -> list[Operation]:
+        """The reshapes of keys and values that attention can do without. Each side has its reader.
 
         Heads that share their keys get them from a broadcast, which it takes a copy to reshape.
         """
         joins, batch = [], product.outputs[0].spec.dims[:-2]
-        for reader in (scores, product):
-            x = reader.inputs[1]
-            if (
-                restacked(x) is None
-                or x.operation not in self.live
-                or not self._is_free(x.operation, product)
-                or x in self.kept
-                or self._readers(x) != [reader]
-                or any(each.spec.dims[:-2] != batch for each in reader.inputs)
-            ):
+        if any(x.spec.dims[:-2] != batch for x in (*scores.inputs, *product.inputs)):
+            return []
+        for x, reader in sides:
+            if restacked(x) is None or (made := self._only_for(x, reader, product)) is None:
                 return []
-            joins.append(x.operation)
+            joins.append(made)
         keys, values = (each.inputs[0].spec.dims[:-2] for each in joins)
         return joins if keys == values else []
 

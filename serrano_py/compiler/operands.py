@@ -21,7 +21,7 @@ from serrano_py.scalar.expression import argument, cast
 if TYPE_CHECKING:
     from serrano_py.compiler.trace import Trace
 
-_VIEWS = (BroadcastOperator, ReshapeOperator, TransposeOperator)
+VIEWS = (BroadcastOperator, ReshapeOperator, TransposeOperator)
 
 
 def restacked(x: Symbol) -> Symbol | None:
@@ -74,7 +74,7 @@ def narrowed(trace: Trace, a: Symbol, b: Symbol) -> list[Symbol] | None:
     for x in (a, b):
         views: list[Operator] = []
         while (narrow := _narrow_form(trace, x)) is None:
-            if (view := made_by(x, *_VIEWS)) is None:
+            if (view := made_by(x, *VIEWS)) is None:
                 return None
             x, views = view.inputs[0], [view.operator, *views]
         if narrow.dtype not in trace.options.narrow_factors:
@@ -103,7 +103,7 @@ def before_widening(wide: Symbol) -> Symbol | None:
 def _behind_views(x: Symbol) -> tuple[Symbol, list[Operator]]:
     """What `x` is a view of, and the operators that lead from there to it."""
     views: list[Operator] = []
-    while (view := made_by(x, *_VIEWS)) is not None:
+    while (view := made_by(x, *VIEWS)) is not None:
         x, views = view.inputs[0], [view.operator, *views]
     return x, views
 

@@ -16,6 +16,7 @@ from serrano_py.compiler.operands import (
     narrowed,
     turned_first,
 )
+from serrano_py.compiler.pasts import computed_last, joined_narrow
 from serrano_py.compiler.quantized import product_of_levels
 from serrano_py.compiler.rows import chosen_first
 from serrano_py.core.dtypes import FLOAT64, is_float, widened
@@ -35,7 +36,7 @@ from serrano_py.operators.views import (
     SliceOperator,
     TransposeOperator,
 )
-from serrano_py.scalar.expression import Scalar, argument, constant, substitute
+from serrano_py.scalar.expression import Scalar, argument, cast, constant, substitute
 from serrano_py.scalar.simplification import simplified
 
 if TYPE_CHECKING:
@@ -67,6 +68,8 @@ def rewrite(
             return [y]
         case ConcatOperator() if len(inputs) == 1:
             return inputs
+        case ConcatOperator() if (y := joined_narrow(trace, op, inputs)) is not None:
+            return [y]
         case TransposeOperator() if op.order(inputs[0].ndim) == tuple(range(inputs[0].ndim)):
             return inputs
         case TransposeOperator() if (y := turned_first(op, inputs[0])) is not None:
@@ -116,6 +119,10 @@ def _formula(
     inputs = [inputs[index] for index in used]
     if len(roots) == 1 and roots[0].primitive == "argument" and inputs[0].spec.dims == dims:
         return inputs
+    if len(roots) == len(inputs) == 1 and (narrow := before_widening(inputs[0])) is not None:
+        goes_back = roots[0] is cast(argument(0, inputs[0].dtype), narrow.dtype)
+        if goes_back and narrow.spec.dims == dims:
+            return [narrow]
     if turned := on_channels_last(FormulaOperator(roots, dims), inputs, dims):
         return turned
     # Exporters flatten a batch around a Gemm. Working on the rows as they were grouped before
@@ -140,7 +147,11 @@ def _matmul(trace: Trace, a: Symbol, b: Symbol, spec: TensorSpec) -> Symbol:
         return (source @ b).reshape(spec.dims)
     if (y := product_of_levels(trace, a, b)) is not None:
         return y
-    operands = [computed_first(trace, x) for x in narrowed(trace, a, b) or (a, b)]
+    # A device with narrow factors multiplies by a library, which applies no formula.
+    if not trace.options.narrow_factors and (right := computed_last(trace, b)) is not None:
+        operands = [computed_first(trace, a), right]
+    else:
+        operands = [computed_first(trace, x) for x in narrowed(trace, a, b) or (a, b)]
     return trace.primitive(MatMulOperator(), operands, [spec])[0]
 
 

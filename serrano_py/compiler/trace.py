@@ -72,6 +72,8 @@ class Trace(Graph):
         self.roots: list[Symbol] = []
         #: The types that the graph gives those of its narrow floats which are float32 here.
         self.narrow_types: dict[Symbol, DType] = {}
+        #: Formulas of keys or values, which attention may apply as it reads those.
+        self.prologues: set[Symbol] = set()
         self.deferred: list[Operation] = []
         #: The value here of each of the segment's inputs, as it comes.
         self.feeds: dict[Symbol, Symbol] = {}
@@ -126,7 +128,7 @@ class Trace(Graph):
                 self.constant_exprs[self.values[source]] = expr
         for source, array in segment.known.items():
             self.values[source] = self._literal(array, source.dtype)
-        results = set(segment.outputs)
+        results = self._results = set(segment.outputs)
         rounded = self._rounded(x for x in self.values if x in results)
         for operation in through(segment.operations, Stage.TRACING):
             if stops_early and len(self.assumptions.known) > equalities:
@@ -211,6 +213,14 @@ class Trace(Graph):
         """Whether the work of `operation` may be added again in another form."""
         origin = self.origins.get(operation)
         return self._pin is None and origin is not None and origin not in self.pinned
+
+    def is_feed(self, x: Symbol) -> bool:
+        return x.operation is None and x not in self.constant_exprs and x not in self.volatile
+
+    def returns(self, dtype: DType) -> bool:
+        """Whether the node in hand makes one of the segment's outputs, of this type."""
+        outputs = self._origin.outputs if self._origin and self._pin is None else ()
+        return any(y in self._results and y.dtype == dtype for y in outputs)
 
     def has_one_reader(self, operation: Operation) -> bool:
         """Whether redoing the work of `operation` for one reader leaves it with none."""

@@ -6,18 +6,9 @@ from onnx.helper import make_node
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.compiler import variants
 from serrano_py.plan.steps import PythonLaunch
 from tests.compiler.checking import assert_close, kinds_of_steps, model_of, normal, run, softmax
 from tests.onnx_io.small_models import onnx_model, onnx_runtime_results
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """Every plan that is made during the test."""
-    made, make_plan = [], variants.make_plan
-    monkeypatch.setattr(variants, "make_plan", lambda *a: made.append(make_plan(*a)) or made[-1])
-    return made
 
 
 def launches_of(plans):

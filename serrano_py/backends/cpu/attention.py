@@ -15,9 +15,10 @@ from serrano_py.compiler.fused import FusedAttentionOperator
 from serrano_py.compiler.masks import visibility
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import BOOL
-from serrano_py.core.sizes import ceil_divide, product, round_up
+from serrano_py.core.sizes import Dim, ceil_divide, product, round_up
 from serrano_py.jit.values import Pointer, Value
 from serrano_py.plan.steps import WORKERS, View
+from serrano_py.scalar.expression import Scalar
 
 _FEWEST_QUERIES, _MOST_QUERIES = 48, 384  # in a tile: enough to repay the packing
 _KEYS_AHEAD = 32  # they may lie too far apart for the processor to foresee them
@@ -37,8 +38,8 @@ def lower(
     epilogue = formulas.bind(op.epilogue, dims, [block, *others[op.count :]], outputs)
     visible = visibility(op.weights)
     routines = {
-        "pack_keys": Call(panels.pack, dtype=q.dtype, ahead=_KEYS_AHEAD * heads.keys.across),
-        "pack_values": Call(panels.pack, dtype=q.dtype, ahead=_KEYS_AHEAD * heads.v.down),
+        "pack_keys": _packing(op.prologues[0], keys, heads.keys.across),
+        "pack_values": _packing(op.prologues[1], v, heads.v.down),
         "multiply": Call(panels.multiply, tile=tile, fetches=False),
         "weigh": weights.call,
         "epilogue": epilogue.call,
@@ -64,6 +65,10 @@ def lower(
         scratch=elements * q.dtype.itemsize + weights.scratch,
         cost=(1 - is_thin) * cost,
     )
+
+
+def _packing(prologue: Scalar, source: View, pitch: Dim) -> Call:
+    return Call(panels.pack, dtype=source.dtype, ahead=_KEYS_AHEAD * pitch, prologue=prologue)
 
 
 def _height(queries: int, heads: int, workers: int) -> int:

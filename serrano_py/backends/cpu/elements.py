@@ -13,7 +13,7 @@ from serrano_py.core.dtypes import BOOL, DType
 from serrano_py.core.faults import Fault
 from serrano_py.jit.builder import Function
 from serrano_py.jit.values import Value
-from serrano_py.scalar.expression import FUNCTIONS, Scalar
+from serrano_py.scalar.expression import FUNCTIONS, Scalar, ordered
 
 
 def compute(k: Kernel, part: Scalar, args: Sequence[Value], mask: Value | None) -> Value:
@@ -32,6 +32,18 @@ def compute(k: Kernel, part: Scalar, args: Sequence[Value], mask: Value | None) 
     if name in ("divide", "remainder") and not x.is_float:
         return _divide_integers(k, name, args[0], args[1], mask)
     return _PRIMITIVES[name](*args)
+
+
+def evaluate(k: Kernel, root: Scalar, x: Value) -> Value:
+    """A formula of one argument."""
+    values: dict[Scalar, Value] = {}
+    for part in ordered([root]):
+        if part.args:
+            values[part] = compute(k, part, [values[arg] for arg in part.args], None)
+        else:
+            is_argument = part.primitive == "argument"
+            values[part] = x if is_argument else k.constant(part.detail, part.dtype, x.lanes)
+    return values[root]
 
 
 def _is_never_positive(x: Scalar) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from serrano_py.backends.cpu import elements
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.core.dtypes import CACHE_LINE, INT64, Array, DType, aligned_empty
 from serrano_py.core.operator import Options
@@ -20,6 +21,7 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.jit.target import Target
 from serrano_py.jit.values import Pointer, Value
 from serrano_py.plan.constants import Repacking
+from serrano_py.scalar.expression import Scalar, argument
 
 _MOST_ROWS = 8  # each needs an address register
 _LOWEST_STRIP = 3
@@ -147,18 +149,21 @@ def multiply(
 def pack(
     k: Kernel, source: Value, down: Value, across: Value, rows: Value, columns: Value,
     target: Value, pitch: Value, width: Value, /, dtype: DType, ahead: Value | None = None,
+    prologue: Scalar | None = None,
 ) -> None:  # fmt: skip
     """Copy a matrix of any strides into rows that are `pitch` apart, padded to `width`.
 
-    For a large one that comes from memory, it fetches what lies so many elements `ahead`.
+    Each element goes through the `prologue`. For a large one that comes from memory, it fetches
+    what lies so many elements `ahead`.
     """
-    lanes = min(k.target.lanes(dtype), 8 if ahead is None else 16)
-    start, end = source.pointer(dtype), target.pointer(dtype)
+    root = argument(0, dtype) if prologue is None else prologue
+    lanes = min(k.target.lanes(root.dtype), 8 if ahead is None else 16)
+    start, end = source.pointer(dtype), target.pointer(root.dtype)
 
     def load(offset: Value) -> Value:
         if ahead is not None:
             (start + (offset + ahead)).prefetch()
-        return (start + offset).load(lanes)
+        return elements.evaluate(k, root, (start + offset).load(lanes))
 
     turned_rows, turned_columns = k.variable(0), k.variable(0)
     with k.when((down == 1) & (across != 1)):
@@ -176,7 +181,7 @@ def pack(
             for column in k.range(0, done.value, lanes):
                 (line + column).store(load(row * down + column))
         for column in k.range(done.value, columns):
-            line[column] = start[row * down + column * across]
+            line[column] = elements.evaluate(k, root, start[row * down + column * across])
         for column in k.range(columns, width):
             line[column] = 0
 
