@@ -173,6 +173,13 @@ def pack(
                 block = [load((column + i) * across + row) for i in range(lanes)]
                 for i, vector in enumerate(_transposed(block)):
                     (end + ((row + i) * pitch + column)).store(vector)
+        # What is left of the columns, such as the three of an image, is read along them too.
+        for column in k.range(turned_columns.value, columns):
+            for row in k.range(0, turned_rows.value, lanes):
+                vector = load(column * across + row)
+                for i in range(lanes):
+                    end[(row + i) * pitch + column] = vector.lane(i)
+        turned_columns.value = columns
     for row in k.range(k.select(turned_columns.value == width, turned_rows.value, 0), rows):
         line: Pointer = end + row * pitch
         done = k.variable(k.select(row < turned_rows.value, turned_columns.value, 0))
