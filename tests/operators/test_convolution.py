@@ -189,3 +189,42 @@ def test_a_layer_makes_its_weights_and_sees_their_updates():
 def test_what_does_not_fit_is_refused(x, w, settings, message):
     with pytest.raises(sr.InputError, match=f"Conv2D: .*{message}"):
         F.conv2d(np.ones(x), np.ones(w), **settings)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "kernel", "stride", "dilation"),
+    [
+        ((9, 300), (3, 3), 1, 1),
+        ((9, 21), (2, 7), 2, 1),
+        ((2, 70), (1, 33), 1, 1),
+        ((5, 19), (2, 3), 4, 3),
+        ((50, 1), (5, 1), 2, 1),
+    ],
+)
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+def test_depthwise_lines_with_special_values(op_type, lengths, kernel, stride, dilation):
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(s, np.float32) for s in [(2, 37, *lengths), (37, 1, *kernel)])
+    x.flat[rng.choice(x.size, 12)] = [np.nan, np.inf, -np.inf] * 4
+    model = one_node(
+        op_type, {"x": x}, [w], group=37, strides=[stride] * 2, dilations=[dilation] * 2,
+        pads=[k // 2 for k in kernel] * 2,
+    )  # fmt: skip
+    assert_as_onnxruntime(model, {"x": x})
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_image_with_one_channel_and_its_epilogue(transposed):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((2, 5, 70, 45)), rng.standard_normal((5, 1, 2, 2))
+    if transposed:
+        sums = np.einsum("ncyx,cij->nyixj", x, w[:, 0]).reshape(2, 1, 140, 90)
+    else:
+        sums = np.einsum("ncyxij,cfij->nfyx", sliding_window_view(x, (2, 2), (2, 3)), w)
+    by_line = rng.standard_normal((sums.shape[2], 1))
+    graph = sr.Graph()
+    image = graph.input("x", x.shape, x.dtype)
+    y = F.conv_transpose2d(image, w, stride=2) if transposed else F.conv2d(image, w.swapaxes(0, 1))
+    graph.output("y", np.tanh(y + by_line))
+    got = sr.Model(graph).run({"x": x})["y"]
+    np.testing.assert_allclose(got, np.tanh(sums + by_line), atol=1e-12)

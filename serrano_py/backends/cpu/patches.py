@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,20 @@ def origins(places: Sequence[Value], slides: Sequence[Slide]) -> list[Value]:
     return [place * s.stride - s.before for place, s in zip(places, slides, strict=True)]
 
 
+def within_lines(
+    k: Kernel, first: Value, end: Value, line: Value, most: Value | None = None
+) -> Iterator[tuple[Value, Value]]:
+    """A loop over the starts and lengths of runs of pixels, none of which leaves its `line`."""
+    pixel = k.variable(first)
+    with k.forever() as loop:
+        start = pixel.value
+        loop.leave_if(start >= end)
+        count = k.minimum(end - start, line - start % line)
+        count = count if most is None else k.minimum(count, most)
+        yield start, count
+        pixel.value = start + count
+
+
 def gatherer(image: Image, slides: tuple[Slide, ...], channels: Dim, fill: Any = 0) -> Call:
     """`gather` for patches of this many channels."""
     joined = slides[-1].dilation == 1 and image.strides[-1] == channels
@@ -59,13 +73,12 @@ def gather(
     *outer, last = slides
     stepped = outer if joined else slides
     span = last.taps if joined else k.size(1)
-    run, copier = span * channels, _Copier(k, fill, pitch, last.stride * image.strides[-1])
-    done = k.variable(0)
-    with k.forever() as lines:  # of places that differ only on the last axis
-        lines.leave_if(done.value >= count)
-        batch, *place = k.unravel(first + done.value, [first, *(s.places for s in slides)])
-        corner, row = origins(place, slides), done.value
-        places = k.minimum(count - row, last.places - place[-1])
+    run, step = span * channels, last.stride * image.strides[-1]
+    ahead = outer[-1].stride * image.strides[-2] if outer else count * step
+    copier = _Copier(k, fill, pitch, step, ahead)
+    for index, places in within_lines(k, first, first + count, last.places):
+        batch, *place = k.unravel(index, [first, *(s.places for s in slides)])
+        corner, row = origins(place, slides), index - first
         source = image.data + (batch * image.batch + channel + k.offset(corner, image.strides))
         for offset in k.range(-(start % run), length, run):
             taps = k.unravel((start + offset) // run, [slide.taps for slide in stepped])
@@ -83,7 +96,6 @@ def gather(
             copier.line(
                 part, places, column, last, k.select(is_seen, last.length, 0), span, channels
             )
-        done.value = row + places
 
 
 class _Run(NamedTuple):
@@ -96,10 +108,13 @@ class _Run(NamedTuple):
 
 
 class _Copier:
-    """Copies one run at each place of a line. The rows are `pitch` apart, and the runs `step`."""
+    """Copies one run at each place of a line. The rows are `pitch` apart, and the runs `step`.
 
-    def __init__(self, k: Kernel, fill: Value, pitch: Value, step: Value) -> None:
-        self._k, self._pitch, self._step = k, pitch, step
+    Meanwhile it fetches what lies `ahead` of each run, for the next line or the next call.
+    """
+
+    def __init__(self, k: Kernel, fill: Value, pitch: Value, step: Value, ahead: Value) -> None:
+        self._k, self._pitch, self._step, self._ahead = k, pitch, step, ahead
         self._lanes = k.target.vector_bytes // max(fill.dtype.itemsize, 4)
         self._fill = fill.splat(self._lanes)
 
@@ -127,6 +142,7 @@ class _Copier:
         source = run.source + (place * self._step + begin)
         target = run.target + (place * self._pitch + begin)
         for index, mask in self._k.vectors(end - begin, self._lanes):
+            (source + (index + self._ahead)).prefetch()
             (target + index).store((source + index).load(self._lanes, mask))
 
     def _pad(self, run: _Run, place: Value, begin: Value, end: Value) -> None:

@@ -38,7 +38,7 @@ from serrano_py.plan.steps import KernelLaunch, SharedLaunch, View, Word
 from serrano_py.scalar.numpy_form import LARGEST_INDEX
 
 #: A run with more rows than this keeps the processor busy while the next weights arrive.
-_MOST_SHARED_ROWS = 64
+MOST_SHARED_ROWS = 64
 #: A smaller weight is read sooner than runs can meet.
 _LEAST_SHARED_BYTES = 32 << 10
 
@@ -180,7 +180,7 @@ class Emitter:
 
 
 def _few(rows: int) -> int:
-    return rows if rows <= _MOST_SHARED_ROWS else 0
+    return rows if rows <= MOST_SHARED_ROWS else 0
 
 
 def _is_size(value: Any) -> bool:

@@ -1,47 +1,108 @@
 """Operators in which channels do not mix: pooling, depthwise convolution and folding.
 
-Each pixel of the result combines a few pixels of the input. The kernel lists where those are, and
-then runs along the channels, so that borders and strides cost nothing in the inner loop.
+Each pixel of the result combines a few pixels of the input. The kernel lists where those are, once
+for a run of pixels along a line, so that borders and strides cost nothing in the inner loop.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from serrano_py.backends.cpu import convolution, filters, formulas
 from serrano_py.backends.cpu.elements import Total
-from serrano_py.backends.cpu.patches import MOST_LANES, Image, is_inside, origins
+from serrano_py.backends.cpu.patches import MOST_LANES, Image, is_inside, origins, within_lines
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedWindowOperator, Windowed
-from serrano_py.core.dtypes import BOOL, INT64
-from serrano_py.core.sizes import Dims, ceil_divide, larger, product, round_up
+from serrano_py.core import sizes
+from serrano_py.core.dtypes import INT64, DType
+from serrano_py.core.layout import Layout
+from serrano_py.core.sizes import Dims, ceil_divide, larger, product, round_up, smaller
 from serrano_py.core.specs import TensorSpec
 from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.pooling import WindowMaxOperator
 from serrano_py.operators.windows import FoldOperator, Slide
-from serrano_py.plan.steps import View
+from serrano_py.plan.steps import WORKERS, View
 from serrano_py.scalar.expression import argument
 from serrano_py.scalar.numpy_form import lowest
 
-_TILE_ELEMENTS = 1 << 16  # that a tile reads
-_UNROLL = 4  # vectors whose totals do not wait for one another
+# The elements that a tile reads: few enough to cancel, enough to be worth a claim.
+_LARGEST_TILE, _SMALLEST_TILE = 1 << 21, 1 << 16
+_TILES_PER_WORKER = 4
+_BLOCK_ELEMENTS = 1 << 13  # that wait in the cache for the epilogue
+_PIXELS = 8  # that are totalled together
+_MOST_UNROLLED = 32  # taps
+_UNSIGNED = np.dtype(np.uint64)  # in which one comparison finds a column outside on either side
+
+
+@dataclass(frozen=True)
+class Unrolling:
+    """Neighbouring `taps` of windows that are `stride` apart, which share what they load."""
+
+    taps: int
+    stride: int
+
+    @staticmethod
+    def of(slide: Slide) -> Unrolling:
+        is_short = slide.dilation == 1 and slide.taps <= _MOST_UNROLLED
+        return Unrolling(slide.taps if is_short else 1, slide.stride)
+
+    def readers(self) -> dict[int, list[tuple[int, int]]]:
+        """The pixels and taps that read each column, from left to right."""
+        found = defaultdict(list)
+        for pixel, tap in itertools.product(range(_PIXELS), range(self.taps)):
+            found[pixel * self.stride + tap].append((pixel, tap))
+        return found
 
 
 def lower(op: FusedWindowOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     first, x, dims = op.first, inputs[0], outputs[0].dims
-    epilogue = formulas.bind(op.epilogue, dims, [Block(x.dtype), *inputs[op.count :]], outputs)
+    epilogue = _epilogue(op, x.dtype, inputs[op.count :], outputs)
     if not isinstance(first, CorrelateOperator):
         _launch(op, x, None, dims, epilogue, step)
     elif first.is_depthwise(TensorSpec(inputs[1].dims, x.dtype)):
         _launch(op, x, filters.packed(inputs[1], first.groups, 1, step), dims, epilogue, step)
     else:
-        convolution.launch(first, x, inputs[1], dims, epilogue, step)
+        convolution.launch(first, x, inputs[1], dims, epilogue, [*inputs[2:], *outputs], step)
 
 
 def lower_alone(op: Windowed, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     lower(FusedWindowOperator(op, (argument(0, outputs[0].dtype),)), inputs, outputs, step)
+
+
+def _epilogue(
+    op: FusedWindowOperator, dtype: DType, others: list[View], outputs: list[View]
+) -> formulas.Rows:
+    """A formula's vectors lie along the channels, or along a line if there is only one channel."""
+    dims = outputs[0].dims
+    if dims[-1] != 1:
+        return formulas.bind(op.epilogue, dims, [Block(dtype), *others], outputs)
+
+    def squeezed(x: View) -> View:
+        return x.laid_out(Layout(dims[:-1], x.layout.broadcast(dims).strides[:-1], x.layout.offset))
+
+    read, written = [*map(squeezed, others)], [*map(squeezed, outputs)]
+    lines = formulas.bind(op.epilogue, dims[:-1], [Block(dtype), *read], written)
+    call = Call(along_lines, dtype=dtype, line=dims[-2], rows=lines.call)
+    return lines._replace(call=call)
+
+
+def along_lines(
+    k: Kernel, first: Value, count: Value, start: Value, length: Value, block: Value, pitch: Value,
+    scratch: Value, /, dtype: DType, line: Value, rows: Routine,
+) -> None:  # fmt: skip
+    """Close up a block of pixels with one channel, for a formula whose `rows` are lines."""
+    pixels = block.pointer(dtype)
+    for index in k.range(0, count):
+        pixels[index] = pixels[index * pitch]
+    for pixel, run in within_lines(k, first, first + count, line):
+        rows(pixel // line, 1, pixel % line, run, pixels + (pixel - first), 0, scratch)
 
 
 def _launch(
@@ -50,160 +111,179 @@ def _launch(
 ) -> None:  # fmt: skip
     window, folds = op.first.window, isinstance(op.first, FoldOperator)
     lengths = (dims[1:-1], x.dims[1:-2]) if folds else (x.dims[1:-1], dims[1:-1])
+    image, slides = Image.of(x, step), window.slides(*lengths)
+    if len(slides) > 1 and slides[-1][:3] == (1, 1, 1) and slides[-1].before == 0:
+        # An image that is one pixel wide is one line.
+        strides = image.strides[: len(slides) - 1] + image.strides[len(slides) :]
+        image, slides = image._replace(strides=strides), slides[:-1]
     rows, pitch = product(dims[:-1]), round_up(larger(dims[-1], 1), MOST_LANES)
-    height = ceil_divide(_TILE_ELEMENTS, pitch * window.taps)
+    height = sizes.apply(_height, rows, pitch * window.taps, WORKERS, nonnegative=True)
+    most = smaller(height, round_up(ceil_divide(_BLOCK_ELEMENTS, pitch), 2 * _PIXELS))
     step.launch(
         Call(
             combine, kind="max" if isinstance(op.first, WindowMaxOperator) else "sum", folds=folds,
-            image=Image.of(x, step), weights=weights, slides=window.slides(*lengths), rows=rows,
-            channels=dims[-1], height=height, pitch=pitch, epilogue=epilogue.call,
+            image=image, weights=weights, slides=slides, rows=rows,
+            channels=dims[-1], height=height, most=most, pitch=pitch, epilogue=epilogue.call,
+            unrolling=Unrolling(1, 1) if folds else Unrolling.of(slides[-1]),
         ),
         tiles=ceil_divide(rows, height),
-        scratch=(height + 1) * pitch * x.dtype.itemsize + window.taps * INT64.itemsize,
+        scratch=(most + 2) * pitch * x.dtype.itemsize + 2 * window.taps * INT64.itemsize,
         cost=rows * pitch * (window.taps + epilogue.cost) // 8,
     )  # fmt: skip
 
 
+def _height(rows: int, reads: int, workers: int) -> int:
+    """Pixels in a tile. Neighbouring lines read the same input, so one thread should take both."""
+    share = max(rows * reads // (workers * _TILES_PER_WORKER), _SMALLEST_TILE)
+    return -(-min(share, _LARGEST_TILE) // reads)
+
+
 def combine(
     k: Kernel, tile: Value, /, kind: str, folds: bool, image: Image, weights: Pointer | None,
-    slides: tuple[Slide, ...], rows: Value, channels: Value, height: Value, pitch: Value,
-    epilogue: Routine,
+    slides: tuple[Slide, ...], rows: Value, channels: Value, height: Value, most: Value,
+    pitch: Value, epilogue: Routine, unrolling: Unrolling,
 ) -> None:  # fmt: skip
-    """`height` pixels of the result, which wait `pitch` apart in scratch for the epilogue."""
-    dtype, first = image.data.dtype, tile * height
-    block, count = k.scratch(dtype), k.minimum(height, rows - first)
-    sources = _Sources(k, image, slides, block + height * pitch, pitch, kind)
-    pixels = _Odometer(k, first, [s.length if folds else s.places for s in slides])
-    lanes = k.target.vector_bytes // max(dtype.itemsize, 4)
-    for row in k.range(0, count):
-        k.leave_if_stopped()
-        batch, *pixel = pixels.coordinates
-        base = (sources.covering if folds else sources.under)(batch, pixel)
-        for channel, width, mask in _spans(k, channels, lanes):
-            if weights is None:
-                total = Total(k, kind, dtype, width)
-                for _, offset in sources.each():
-                    total.take((base + (offset + channel)).load(width, mask))
-                result = total.by_lane.to(dtype)
-            else:
-                running = k.variable(k.constant(0, dtype, width))
-                for tap, offset in sources.each():
-                    weight = (weights + (tap * channels + channel)).load(width, mask)
-                    seen = (base + (offset + channel)).load(width, mask)
-                    running.value = seen.fma(weight, running.value)
-                result = running.value
-            (block + (row * pitch + channel)).store(result)
-        pixels.advance()
-    epilogue(first, count, 0, channels, block, pitch, 0)
+    """`height` pixels of the result. The `most` at a time wait `pitch` apart for the epilogue."""
+    block, top = k.scratch(image.data.dtype), tile * height
+    lanes = k.target.vector_bytes // max(block.dtype.itemsize, 4)
+    sources = _Sources(k, image, slides, folds, unrolling, block + (most + 1) * pitch, pitch, kind)
+    lengths = [slide.length if folds else slide.places for slide in slides]
+    # In a fold, the pixels that have the same taps on them are a stride apart.
+    period = slides[-1].stride if folds else k.size(1)
+
+    def totals(index: Value, channel: Value, mask: Value | None) -> list[Value]:
+        if weights is None:
+            pooled = [Total(k, kind, block.dtype, lanes) for _ in range(_PIXELS)]
+            for _, source, readers in sources.each(index, channel):
+                seen = source.load(lanes, mask)
+                for pixel, _ in readers:
+                    pooled[pixel].take(seen)
+            return [total.by_lane.to(block.dtype) for total in pooled]
+        sums = [k.variable(k.constant(0, block.dtype, lanes)) for _ in range(_PIXELS)]
+        factors: dict[int, Value] = {}
+        for entry, source, readers in sources.each(index, channel):
+            seen = source.load(lanes, mask)
+            for pixel, tap in readers:
+                if tap not in factors:
+                    row = entry * unrolling.taps + tap
+                    factors[tap] = (weights + (row * channels + channel)).load(lanes, mask)
+                sums[pixel].value = seen.fma(factors[tap], sums[pixel].value)
+        return [running.value for running in sums]
+
+    for first, count in within_lines(k, top, k.minimum(top + height, rows), lengths[-1], most):
+        batch, *outer, column = k.unravel(first, [first, *lengths])
+        for phase in k.range(0, k.minimum(period, count)):
+            k.leave_if_stopped()
+            run = (count - phase + period - 1) // period
+            sources.find(batch, [*outer, column + phase], run)
+            for channel, mask in k.vectors(channels, lanes):
+                for index in k.range(0, run, _PIXELS):
+                    sources.fetch_ahead(index, channel, run)
+                    for offset, total in enumerate(totals(index, channel, mask)):
+                        row = k.minimum(phase + (index + offset) * period, count)  # or a spare one
+                        (block + (row * pitch + channel)).store(total)
+        epilogue(first, count, 0, channels, block, pitch, 0)
 
 
-def _spans(k: Kernel, length: Value, lanes: int) -> Iterator[tuple[Value, int, Value | None]]:
-    """Loops over several vectors at a time, then single ones, and then the masked tail."""
-    wide = length & -(_UNROLL * lanes)
-    for index in k.range(0, wide, _UNROLL * lanes):
-        yield index, _UNROLL * lanes, None
-    for index, mask in k.vectors(length - wide, lanes):
-        yield wide + index, lanes, mask
-
-
-class _Odometer:
-    """The coordinates of one element after another, with divisions only for the first."""
-
-    def __init__(self, k: Kernel, first: Value, lengths: Sequence[Value]) -> None:
-        """There is no length for the first coordinate, which never turns over."""
-        self._k, self._lengths = k, lengths
-        self._digits = [k.variable(digit) for digit in k.unravel(first, [first, *lengths])]
-
-    @property
-    def coordinates(self) -> list[Value]:
-        return [digit.value for digit in self._digits]
-
-    def advance(self) -> None:
-        carry = self._k.size(1)
-        for digit, length in zip(self._digits[:0:-1], self._lengths[::-1], strict=True):
-            raised = digit.value + carry
-            digit.value = self._k.select(raised == length, 0, raised)
-            carry = self._k.size(raised == length)
-        self._digits[0].value = self._digits[0].value + carry
-
-
-def _each_tap(k: Kernel, slides: Sequence[Slide]) -> Iterator[list[Value]]:
+def _each_tap(k: Kernel, slides: Sequence[Slide], step: int = 1) -> Iterator[list[Value]]:
     """Nested loops over a window, whose body gets the tap's distances from the first."""
     if not slides:
         yield []
         return
     for outer in _each_tap(k, slides[:-1]):
-        for tap in k.range(0, slides[-1].taps):
+        for tap in k.range(0, slides[-1].taps, step):
             yield [*outer, tap * slides[-1].dilation]
 
 
 class _Sources:
-    """The list of the pixels that make up one pixel of the result, as offsets from a base.
+    """The list of the pixels that make up the first of a run of pixels along a line of the result.
 
-    A tap in the padding is listed too. It reads a blank pixel, which is in scratch memory.
+    An entry is an address and its column in the image, both of which move evenly along the run.
+    Where the column is outside the image, a blank pixel in scratch memory is read instead.
     """
 
     def __init__(
-        self, k: Kernel, image: Image, slides: Sequence[Slide], blank: Pointer, pitch: Value,
-        kind: str,
+        self, k: Kernel, image: Image, slides: Sequence[Slide], folds: bool,
+        unrolling: Unrolling, blank: Pointer, pitch: Value, kind: str,
     ) -> None:  # fmt: skip
-        self._k, self._image, self._slides, self._blank = k, image, slides, blank
-        self._offsets, self._count = (blank + pitch).retyped(INT64), k.variable(0)
-        self._was_clear = k.variable(k.constant(False, BOOL))
+        self._k, self._image, self._slides, self._folds = k, image, slides, folds
+        self._blank, self._entries = blank, (blank + pitch).retyped(INT64)
+        self._count, self._unrolling = k.variable(0), unrolling
+        self._columns = slides[-1].places if folds else slides[-1].length
+        self._step = image.strides[len(slides) - 1]
         for index in k.range(0, pitch):
             blank[index] = lowest(blank.dtype) if kind == "max" else 0
 
-    def each(self) -> Iterator[tuple[Value, Value]]:
-        for index in self._k.range(0, self._count.value):
-            yield index, self._offsets[index]
-
-    def under(self, batch: Value, place: list[Value]) -> Pointer:
-        """List the pixels under a window. Away from the borders the list stays as it is."""
-        k, image, corner = self._k, self._image, origins(place, self._slides)
-        base: Pointer = image.data + (batch * image.batch + k.offset(corner, image.strides))
-        last = [(slide.taps - 1) * slide.dilation for slide in self._slides]
-        is_clear = self._is_inside(corner, [0] * len(last)) & self._is_inside(corner, last)
-        with k.when(~(is_clear & self._was_clear.value)):
-            blank = (self._blank.integer() - base.integer()) // base.dtype.itemsize
-            self._count.value = 0
-            for shifts in _each_tap(k, self._slides):
-                offset = k.offset(shifts, image.strides)
-                self._append(k.select(self._is_inside(corner, shifts), offset, blank))
-        self._was_clear.value = is_clear
-        return base
-
-    def covering(self, batch: Value, pixel: list[Value]) -> Pointer:
-        """List the taps that fall on a pixel, in an image of patches."""
-        *strides, between_taps = self._image.strides
+    def find(self, batch: Value, pixel: list[Value], run: Value) -> None:
+        """Make the list for a `run` that starts at this `pixel` of the result."""
+        k, image = self._k, self._image
         self._count.value = 0
-        for places, tap in self._each_cover(pixel):
-            self._append(self._k.offset(places, strides) + tap * between_taps)
-        base: Pointer = self._image.data + batch * self._image.batch
-        return base
+        for coordinates, column in self._covers(pixel, run) if self._folds else self._taps(pixel):
+            source = image.data + (batch * image.batch + k.offset(coordinates, image.strides))
+            entry = self._entries + 2 * self._count.value
+            entry[0], entry[1] = source.integer(), column
+            self._count.value = self._count.value + 1
 
-    def _each_cover(self, pixel: list[Value]) -> Iterator[tuple[list[Value], Value]]:
-        """Nested loops over the places whose windows have a tap on `pixel`, and that tap."""
+    def each(
+        self, index: Value, channel: Value
+    ) -> Iterator[tuple[Value, Pointer, list[tuple[int, int]]]]:
+        """A loop over the entries, and in it what the pixels of the run from `index` on read."""
+        k, dtype, columns = self._k, self._blank.dtype, self._columns.to(_UNSIGNED)
+        shift, step = index * self._unrolling.stride, self._step * dtype.itemsize
+        moved, blank = shift * step + channel * dtype.itemsize, self._blank.integer()
+        for entry in k.range(0, self._count.value):
+            address, first = self._entries[2 * entry] + moved, self._entries[2 * entry + 1] + shift
+            previous = 0
+            for column, readers in self._unrolling.readers().items():
+                address, previous = address + (column - previous) * step, column
+                inside = (first + column).to(_UNSIGNED) < columns
+                yield entry, k.select(inside, address, blank).pointer(dtype), readers
+
+    def fetch_ahead(self, index: Value, channel: Value, run: Value) -> None:
+        """Start fetching what is new to the next line, or to the next `run` of the only line.
+
+        The processor's own prefetcher cannot follow reads that go a vector of each pixel at a time.
+        """
+        k, count, unrolling = self._k, self._count.value, self._unrolling
+        if len(self._slides) > 1:
+            above, ahead = self._slides[-2], self._image.strides[len(self._slides) - 2]
+            lines = k.size(1) if self._folds else k.minimum(above.stride, above.taps)
+        else:
+            lines, ahead = k.size(1), run * unrolling.stride * self._step
+        # Windows overlap, so that only their last taps see anything new. Patches do not.
+        for entry in k.range(0 if self._folds else count - 1, count):
+            start = self._entries[2 * entry].pointer(self._blank.dtype)
+            for line in k.range(1, lines + 1):
+                pixel = start + (line * ahead + index * unrolling.stride * self._step + channel)
+                for _ in range(_PIXELS * min(unrolling.stride, unrolling.taps)):
+                    pixel.prefetch()
+                    pixel += self._step
+
+    def _taps(self, place: list[Value]) -> Iterator[tuple[list[Value], Value]]:
+        """Nested loops over a window. A tap above or below the image gets a column beyond it."""
+        corner = origins(place, self._slides)
+        for shifts in _each_tap(self._k, self._slides, self._unrolling.taps):
+            *outer, column = coordinates = [a + b for a, b in zip(corner, shifts, strict=True)]
+            for coordinate, slide in zip(outer, self._slides[:-1], strict=True):
+                column = self._k.select(is_inside(coordinate, slide.length), column, self._columns)
+            yield coordinates, column
+
+    def _covers(self, pixel: list[Value], run: Value) -> Iterator[tuple[list[Value], Value]]:
+        """Nested loops over the places whose windows have a tap on `pixel`, and that tap.
+
+        They start `run` places before the line does, for the sake of the pixels that follow.
+        """
         k = self._k
         if not pixel:
-            yield [], k.size(0)
+            yield [k.size(0)], k.size(0)
             return
         slide = self._slides[len(pixel) - 1]
         padded = pixel[-1] + slide.before
-        earliest = k.maximum(padded - (slide.taps - 1) * slide.dilation, 0)
-        first = (earliest + slide.stride - 1) // slide.stride
+        earliest = k.maximum(padded - (slide.taps - 1) * slide.dilation + run * slide.stride, 0)
+        first = (earliest + slide.stride - 1) // slide.stride - run
         end = k.minimum(padded // slide.stride + 1, slide.places)
-        for places, tap in self._each_cover(pixel[:-1]):
+        for (*places, tap), _ in self._covers(pixel[:-1], k.size(0)):
             for place in k.range(first, end):
                 distance = padded - place * slide.stride
                 with k.when(distance % slide.dilation == 0):
-                    yield [*places, place], tap * slide.taps + distance // slide.dilation
-
-    def _is_inside(self, corner: list[Value], shifts: Sequence[Value | int]) -> Value:
-        inside = self._k.constant(True, BOOL)
-        for origin, shift, slide in zip(corner, shifts, self._slides, strict=True):
-            inside &= is_inside(origin + shift, slide.length)
-        return inside
-
-    def _append(self, offset: Value) -> None:
-        self._offsets[self._count.value] = offset
-        self._count.value = self._count.value + 1
+                    yield [*places, place, tap * slide.taps + distance // slide.dilation], place

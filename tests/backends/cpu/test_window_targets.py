@@ -26,6 +26,8 @@ def network():
     y = F.conv2d(F.avg_pool2d(y, 2, 1), normal(5, 101, 2, 2) / 20, padding=2, dilation=2)
     for index, value in enumerate([y, *sr.gradients(F.max_pool2d(y, 2), [x, w])]):
         graph.output(f"y{index}", value)
+    z = graph.input("z", (1, 19, 10, 9))
+    graph.output("by_winograd", F.conv2d(z, normal(19, 19, 3, 3) / 9, padding=1))
     return graph
 
 
