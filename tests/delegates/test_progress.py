@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from serrano_py.delegates import Progress
-from tests.scenes import CALLERS, FEEDS, call, model_doing, raising, wait_until
+from tests.scenes import CALLERS, FEEDS, Hold, call, model_doing, raising, wait_until
 
 
 class Terminal(io.StringIO):
@@ -37,10 +37,14 @@ def test_a_pipe_gets_one_plain_line(capsys):
 
 
 async def test_concurrent_runs_share_a_bar_and_the_next_get_a_new_one():
-    log = io.StringIO()
-    model = model_doing(int, delegate=Progress(file=log))
+    log, hold = io.StringIO(), Hold()
+    model = model_doing(hold, delegate=Progress(file=log))
     for count in (7, 3):
-        await asyncio.gather(*(model.run_async(FEEDS) for _ in range(count)))
+        hold.released.clear()
+        calls = asyncio.gather(*(model.run_async(FEEDS) for _ in range(count)))
+        await asyncio.sleep(0)  # so that all have begun before any ends
+        hold.released.set()
+        await calls
     assert re.findall(r"100%.*, (\S+) runs\n", log.getvalue()) == ["7/7", "3/3"]
 
 

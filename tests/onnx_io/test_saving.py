@@ -382,7 +382,7 @@ def test_an_interruption_just_after_the_replacement_keeps_the_new_data(apart, mo
 
 
 def test_a_missing_folder_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"absent.model\.onnx"):
+    with pytest.raises(FileNotFoundError, match=r"absent[/\\]+model\.onnx"):
         wide_model().save(tmp_path / "absent" / "model.onnx")
 
 

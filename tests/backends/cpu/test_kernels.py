@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ TARGETS = {
     f"{size} bytes": dataclasses.replace(host(), vector_bytes=size, vector_registers=registers)
     for size, registers in [(16, 32), (32, 16), (64, 32)]
 }
-if host().triple.startswith("x86_64"):
+if host().triple.startswith("x86_64") and sys.platform != "win32":  # which has no float16 routines
     TARGETS["no FMA or F16C"] = describe(host().triple, "x86-64", "")
 
 LENGTHS = [0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 65, 130]
