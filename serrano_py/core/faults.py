@@ -10,6 +10,7 @@ class Fault(enum.IntEnum):
     BAD_INDEX = 2
     ZERO_DIVISOR = 3
     NO_MEMORY = 4
+    BAD_CLASS = 5
     #: No fault: the head of a loop says that there is no further turn.
     LOOP_IS_OVER = -1
 

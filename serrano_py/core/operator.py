@@ -309,7 +309,7 @@ settings.register(Operator)
 
 
 class Primitive(Operator):
-    """An operator that every back end has a kernel for. Others are views, composites or NumPy."""
+    """An operator that the CPU has a kernel for. Others are views, composites or NumPy."""
 
 
 def follows_call(op: Operator) -> bool:

@@ -25,12 +25,12 @@ from serrano_py.graph.values import is_pure
 from serrano_py.operators.random import RandomOperator
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
-from serrano_py.plan.steps import Home, NamedView, PythonLaunch, Step, View
+from serrano_py.plan.steps import Home, KernelLaunch, NamedView, PythonLaunch, Step, View
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.dispatch import StepCallbacks
 from serrano_py.runs.listeners import listeners_of, merged
-from serrano_py.scalar.numpy_form import ZERO_DIVISOR, out_of_range
+from serrano_py.scalar.numpy_form import ZERO_DIVISOR, no_class, out_of_range
 
 
 class PlanRun:
@@ -72,10 +72,13 @@ class PlanRun:
 
     def _error(self, fault: int, task: int, index: int, length: int) -> Exception:
         """What a kernel's fault means. The last two are for an index that is out of range."""
-        step = self.schedule.actions[task].step
+        step, launch = self.schedule.actions[task]
         culprit = step.kind if step.label == step.kind else f"{step.kind} {step.label!r}"
         if fault == Fault.NO_MEMORY:
             return MemoryError(f"{culprit}: there is no memory left for its scratch space.")
+        if fault == Fault.BAD_CLASS:  # the head of a loop may have run the launch that found it
+            noun = isinstance(launch, KernelLaunch) and launch.noun
+            return InputError(f"{culprit}: {no_class(noun or 'value', index, length)}")
         problem = ZERO_DIVISOR if fault == Fault.ZERO_DIVISOR else out_of_range(index, length)
         return InputError(f"{culprit}: {problem}")
 

@@ -149,6 +149,8 @@ class KernelLaunch:
     #: If this is the end of a loop: the loop's head. The launch before this one goes back to the
     #: head, and the head comes here when it says that the loop is over.
     closes: KernelLaunch | None = None
+    #: What an error calls a class that it finds to be out of range.
+    noun: str | None = None
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -75,6 +75,10 @@ def out_of_range(index: int, length: int) -> str:
     return f"the index {index} is out of range for an axis of length {length}."
 
 
+def no_class(noun: str, value: int, count: int) -> str:
+    return f"the {noun} {value} is not from 0 to {count - 1}."
+
+
 def lowest(dtype: DType) -> Any:
     """The maximum of no values."""
     return -np.inf if is_float(dtype) else np.iinfo(dtype).min if is_integer(dtype) else False
