@@ -9,7 +9,6 @@ from serrano_py.core.operator import Operator
 from serrano_py.operators import reductions
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.operators.indexing import ScatterAddOperator
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import ordered
 
@@ -23,7 +22,7 @@ REDUCTIONS = (
     reductions.ReduceMaxOperator,
     reductions.ReduceMinOperator,
 )
-_WIDE_FLOATS_ONLY = (ScatterAddOperator, CorrelateOperator, FilterGradientOperator)
+_WIDE_FLOATS_ONLY = (CorrelateOperator, FilterGradientOperator)
 
 
 def has_kernel_types(op: Operator, inputs: list[View], outputs: list[View]) -> bool:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from serrano_py.core.assumptions import all_fit, concrete, is_less, show
-from serrano_py.core.dtypes import FLOAT32, INT64, Array, widened
+from serrano_py.core.dtypes import FLOAT32, INT64, Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
 from serrano_py.core.settings import axis_in, integer, integers, number
 from serrano_py.core.sizes import Dim, product
 from serrano_py.core.specs import TensorSpec, unknown
-from serrano_py.operators.composite import Composite
-from serrano_py.operators.creation import RangeOperator
+from serrano_py.operators.composite import Composite, widen
+from serrano_py.operators.creation import FillOperator, RangeOperator
 from serrano_py.operators.elementwise import ElementwiseOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.views import UnsqueezeOperator, checked_shape
@@ -25,6 +25,8 @@ from serrano_py.scalar.expression import Scalar
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
+
+COMBINERS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def check_indices(indices: TensorSpec) -> None:
@@ -60,7 +62,33 @@ class GatherOperator(Primitive):
         return [ScatterAddOperator(data.lengths, self.axis)(upstream[0], indices), None]
 
 
-class ScatterAddOperator(Primitive):
+class ScatterOperator(Primitive):
+    """data, with each update put in, or combined with, the slice at its index along `axis`.
+
+    The inputs are data, indices and updates. The `reduction` is "none" or one of `COMBINERS`, and
+    the updates of one place take effect in their order. Only composites use it, in their plans.
+    """
+
+    _index_inputs = (1,)
+
+    def __init__(self, reduction: str, axis: int = 0, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.reduction, self.axis = reduction, axis
+
+    def infer(self, data: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> list[TensorSpec]:
+        return [data]
+
+    def forward(self, data: Array, indices: Array, updates: Array) -> list[Array]:
+        result, axis = data.copy(), self.axis % data.ndim
+        places: Any = (*[slice(None)] * axis, wrapped(indices, data.shape[axis]))
+        if self.reduction == "none":
+            result[places] = updates
+        else:
+            COMBINERS[self.reduction].at(result, places, updates)
+        return [result]
+
+
+class ScatterAddOperator(Composite):
     """Zeros of the given shape, plus each update at its index: the transpose of a gather."""
 
     _symbolic_settings = ("shape",)
@@ -80,11 +108,10 @@ class ScatterAddOperator(Primitive):
     def _infer_open(self, updates: TensorSpec, indices: TensorSpec) -> list[TensorSpec]:
         return [unknown(updates.ndim - indices.ndim + 1, updates.dtype)]
 
-    def forward(self, updates: Array, indices: Array) -> list[Array]:
-        result, axis = np.zeros(self.shape, widened(updates.dtype)), self.axis % len(self.shape)
-        places: Any = (*[slice(None)] * axis, wrapped(indices, self.shape[axis]))
-        np.add.at(result, places, updates)
-        return [result]
+    def compose(self, updates: Symbol, indices: Symbol) -> list[Symbol]:
+        terms = widen(updates)
+        (zeros,) = terms.record(FillOperator(self.shape, 0, terms.dtype), [])
+        return [ScatterOperator("add", self.axis)(zeros, indices, terms).astype(updates.dtype)]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [GatherOperator(self.axis)(upstream[0], inputs[1]), None]
@@ -100,7 +127,7 @@ class CheckedIndexOperator(ElementwiseOperator):
         return inputs  # the length need not fit in the type of the index
 
 
-class CheckedClassOperator(Operator):
+class CheckedClassOperator(Primitive):
     """Integers as int64, each of which must name one of `count` classes: none counts from the end.
 
     The `noun` is what a message calls one of them.
@@ -120,7 +147,7 @@ class CheckedClassOperator(Operator):
 
     def forward(self, x: Array) -> list[Array]:
         if (outside := (x < 0) | (x >= self.count)).any():
-            raise InputError(f"the {self.noun} {x[outside][0]} is not from 0 to {self.count - 1}.")
+            raise InputError(numpy_form.no_class(self.noun, x[outside][0], self.count))
         return [x]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 import numpy as np
 
@@ -151,10 +151,12 @@ class ReduceMinOperator(Extreme, Primitive):
         return x.min(axes, initial=highest(x.dtype))
 
 
-class CumSumOperator(Operator):
-    """Running sums along `axis`: from its end if `reverse`, and without x itself if `exclusive`."""
+class Cumulative(Operator):
+    """Running totals along `axis`, of floats in float64."""
 
     _symbolic_settings = ("axis",)
+    #: "sum" or "prod".
+    _kind: ClassVar[str]
 
     def __init__(
         self,
@@ -171,44 +173,34 @@ class CumSumOperator(Operator):
         axis_in(self.axis, x.ndim)
         return self._infer_open(x)
 
-    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
-        return [TensorSpec(x.dims, INT64 if x.dtype == BOOL else x.dtype)]
-
     def forward(self, x: Array) -> list[Array]:
         step = -1 if self.reverse else 1
         lines = np.moveaxis(x, self.axis, 0)[::step]
+        running = np.cumulative_sum if self._kind == "sum" else np.cumulative_prod
         wide = FLOAT64 if is_float(x.dtype) else None
-        sums = np.cumulative_sum(lines, axis=0, dtype=wide, include_initial=self.exclusive)
-        return [np.moveaxis(sums[: len(lines)][::step], 0, self.axis)]
+        totals = running(lines, axis=0, dtype=wide, include_initial=self.exclusive)
+        return [np.moveaxis(totals[: len(lines)][::step], 0, self.axis)]
+
+
+class CumSumOperator(Cumulative, Primitive):
+    """Running sums along `axis`: from its end if `reverse`, and without x itself if `exclusive`."""
+
+    _kind = "sum"
+
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec(x.dims, INT64 if x.dtype == BOOL else x.dtype)]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [CumSumOperator(self.axis, self.exclusive, not self.reverse)(*upstream)]
 
 
-class CumProdOperator(Operator):
+class CumProdOperator(Cumulative, Primitive):
     """Running products along `axis`, with the settings of `CumSumOperator`."""
 
-    _symbolic_settings = ("axis",)
-
-    def __init__(
-        self, axis: Any, exclusive: bool, reverse: bool, **options: Unpack[Options]
-    ) -> None:
-        super().__init__(**options)
-        self.axis = integer(axis, "axis")
-        self.exclusive, self.reverse = bool(exclusive), bool(reverse)
-
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        axis_in(self.axis, x.ndim)
-        return [x]
+    _kind = "prod"
 
     def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [x]
-
-    def forward(self, x: Array) -> list[Array]:
-        step = -1 if self.reverse else 1
-        lines = np.moveaxis(x.astype(FLOAT64) if is_float(x.dtype) else x, self.axis, 0)[::step]
-        products = np.cumulative_prod(lines, axis=0, include_initial=self.exclusive)
-        return [np.moveaxis(products[: len(lines)][::step], 0, self.axis)]
 
 
 class SumToOperator(Composite):

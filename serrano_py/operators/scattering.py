@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
 from serrano_py.core.assumptions import fits, show
-from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float, widened
+from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, DType, is_float, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import check_shape
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols
+from serrano_py.core.operator import Gradients, Options, Symbols
 from serrano_py.core.settings import integer, one_of
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.creation import FillOperator, RangeOperator, zeros_like
 from serrano_py.operators.elementwise import apply_formula
-from serrano_py.operators.indexing import GatherNDOperator, check_indices, element_index, wrapped
+from serrano_py.operators.indexing import (
+    COMBINERS,
+    GatherNDOperator,
+    ScatterOperator,
+    check_indices,
+    element_index,
+    flat_index,
+)
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.views import BroadcastOperator
 from serrano_py.scalar.derivatives import chained
@@ -25,11 +32,10 @@ from serrano_py.scalar.derivatives import chained
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
-_COMBINERS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-_REDUCTIONS = ("none", *_COMBINERS, "mean")
+_REDUCTIONS = ("none", *COMBINERS, "mean")
 
 
-class ScatterNDOperator(Operator):
+class ScatterNDOperator(Composite):
     """data, with an update put in, or combined with, the slice at each tuple of coordinates.
 
     The inputs are data, indices whose last axis holds the coordinates, and updates. The `reduction`
@@ -57,21 +63,21 @@ class ScatterNDOperator(Operator):
             raise InputError("cannot take the mean of bool.")
         return [data]
 
-    def forward(self, data: Array, indices: Array, updates: Array) -> list[Array]:
-        # Under a new first axis, a tuple of no coordinates is no special case.
-        places: Any = (
-            np.zeros(indices.shape[:-1], INT64),
-            *map(wrapped, np.moveaxis(indices, -1, 0), data.shape),
-        )
+    def compose(self, data: Symbol, indices: Symbol, updates: Symbol) -> list[Symbol]:
         if self.reduction == "mean":
-            return [_mean(data[None], places, updates)[0]]
-        if self.reduction == "none":
-            result = data[None].copy()
-            result[places] = updates
+            return [_mean(Places(data, indices, updates), data, updates).astype(data.dtype)]
+        depth = _depth(data.spec, indices.spec, updates.spec)
+        indexed, rest = data.lengths[:depth], data.lengths[depth:]
+        if depth == 0:
+            (places,) = data.record(FillOperator(indices.lengths[:-1], 0, INT64), [])
         else:
-            result = data[None].astype(widened(data.dtype))
-            _COMBINERS[self.reduction].at(result, places, updates.astype(result.dtype))
-        return [result[0]]
+            coordinates = [indices[..., axis] for axis in range(depth)]
+            places = coordinates[0] if depth == 1 else flat_index(coordinates, indexed)
+        rows = data.reshape([product(indexed), *rest])
+        if self.reduction != "none":
+            rows, updates = widen(rows), widen(updates)
+        result = ScatterOperator(self.reduction)(rows, places, updates)
+        return [result.astype(data.dtype).reshape(data.lengths)]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (data, indices, updates), (y,), (g,) = inputs, outputs, upstream
@@ -81,7 +87,7 @@ class ScatterNDOperator(Operator):
                 kept = self(g, indices, zeros_like(updates))
                 return [kept, None, where(places.is_last(), places.read(g), 0)]
             case "add" | "mean":
-                g = g if self.reduction == "add" else widen(g) / places.counts()
+                g = g if self.reduction == "add" else widen(g) / places.counts(widened(g.dtype))
                 return [g, None, places.read(g)]
             case "mul":
                 for_data, for_updates = _products_of_others(places, widen(data), widen(updates))
@@ -112,9 +118,8 @@ class Places:
     def added(self, data: Symbol, updates: Symbol, dtype: DType) -> Symbol:
         return ScatterNDOperator("add")(data.astype(dtype), self.indices, updates.astype(dtype))
 
-    def counts(self) -> Symbol:
+    def counts(self, dtype: DType) -> Symbol:
         """How many terms each place has, its own included, in a shape that broadcasts to data."""
-        dtype = widened(self._data.dtype)
         ones = self._for_each_place(1, dtype)
         return self.added(ones, self.read(ones), dtype)
 
@@ -155,17 +160,15 @@ def _depth(data: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> int:
     return data.ndim + indices.ndim - 1 - updates.ndim
 
 
-def _mean(data: Array, places: Any, updates: Array) -> Array:
+def _mean(places: Places, data: Symbol, updates: Symbol) -> Symbol:
     """Each term is divided before it is added, so that no sum overflows where the mean does not."""
-    counts = np.ones(data.shape, INT64)
-    np.add.at(counts, places, 1)
-    if is_float(data.dtype):
-        result: Array = data.astype(FLOAT64) / counts
-        np.add.at(result, places, updates.astype(FLOAT64) / counts[places])
-        return result
-    exact = data.astype(object)
-    np.add.at(exact, places, updates.astype(object))
-    return np.asarray(exact // counts.astype(object), data.dtype)
+    dtype = FLOAT64 if is_float(data.dtype) else data.dtype if data.dtype == np.uint64 else INT64
+    counts = places.counts(dtype)
+    a, b, divisors = data.astype(dtype), updates.astype(dtype), places.read(counts)
+    if is_float(dtype):
+        return places.added(a / counts, b / divisors, dtype)
+    remainders = places.added(a % counts, b % divisors, dtype)
+    return places.added(a // counts, b // divisors, dtype) + remainders // counts
 
 
 class ScatterElementsOperator(Composite):

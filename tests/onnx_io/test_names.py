@@ -20,7 +20,7 @@ from serrano_py.onnx_io.names import NAMES, OPERATORS
 
 SAVED = Path(__file__).parent / "saved"
 FILES = [path for path in sorted(SAVED.glob("v*/*.onnx")) if path.with_suffix(".npz").exists()]
-#: Branches and loops are saved as ONNX's, with subgraphs. The rest hold Python or a plan's sizes.
+#: Branches and loops are saved as ONNX's, with subgraphs. The rest hold Python or belong to plans.
 NEVER_DESCRIBED = {
     "AwaitedBackward",
     "Tolerant",
@@ -33,6 +33,7 @@ NEVER_DESCRIBED = {
     "Backward",
     "Require",
     "Sizes",
+    "Scatter",
     "ByteMatMul",
 }
 

@@ -12,12 +12,15 @@ import numpy as np
 from serrano_py.backends.cpu import (
     attention,
     byte_matmul,
+    cumulative,
+    extremes,
     filter_gradients,
     formulas,
     gathers,
     matmul,
     patches,
     reductions,
+    sorting,
     turns,
     windows,
 )
@@ -39,8 +42,10 @@ from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
+from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, ScatterOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
+from serrano_py.operators.ranking import ArgMaxOperator, ArgMinOperator, TopKOperator
+from serrano_py.operators.reductions import CumProdOperator, CumSumOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View
 
@@ -128,7 +133,13 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     FoldOperator: windows.lower_alone,
     UnfoldOperator: patches.lower_unfold,
     GatherOperator: gathers.lower_gather,
-    ScatterAddOperator: gathers.lower_scatter_add,
+    ScatterOperator: gathers.lower_scatter,
+    CheckedClassOperator: gathers.lower_checked_class,
+    ArgMaxOperator: extremes.lower,
+    ArgMinOperator: extremes.lower,
+    TopKOperator: sorting.lower,
+    CumSumOperator: cumulative.lower,
+    CumProdOperator: cumulative.lower,
     SizesOperator: _sizes,
     **dict.fromkeys(REDUCTIONS, reductions.lower),
 }

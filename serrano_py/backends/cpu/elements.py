@@ -118,16 +118,19 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
 }
 
 
+def combiner(kind: str, dtype: DType) -> Callable[[Value, Value], Value]:
+    """What takes one more value into a "sum", "mean", "prod", "max" or "min"."""
+    if dtype == BOOL:
+        return operator.and_ if kind in ("prod", "min") else operator.or_
+    return {"max": _maximum, "min": _minimum, "prod": operator.mul}.get(kind, operator.add)
+
+
 class Total:
     """A running "sum", "mean", "prod", "max" or "min" in each lane."""
 
     def __init__(self, fn: Function, kind: str, dtype: DType, lanes: int) -> None:
         self._fn, self._dtype = fn, total_type(kind, dtype)
-        self._combine: Callable[[Value, Value], Value] = {
-            "max": operator.or_ if dtype == BOOL else _maximum,
-            "min": operator.and_ if dtype == BOOL else _minimum,
-            "prod": operator.mul,
-        }.get(kind, operator.add)
+        self._combine = combiner(kind, dtype)
         self._neutral = neutral(kind, dtype)
         self._total = fn.variable(fn.constant(self._neutral, self._dtype, lanes))
 

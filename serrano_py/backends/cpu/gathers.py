@@ -1,29 +1,40 @@
-"""Reading slices at indices, and adding them back. Every index is checked before it is used."""
+"""Reading slices at indices, and writing them back. Every index is checked before it is used."""
 
 from __future__ import annotations
 
+import numpy as np
+
+from serrano_py.backends.cpu import formulas
+from serrano_py.backends.cpu.elements import combiner
+from serrano_py.backends.cpu.lines import Units, around, columns, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.core.sizes import ceil_divide, product
+from serrano_py.core.dtypes import INT64
+from serrano_py.core.faults import Fault
+from serrano_py.core.sizes import ceil_divide, larger, smaller
 from serrano_py.jit.values import Pointer, Value
-from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, ScatterOperator
 from serrano_py.plan.steps import View
+from serrano_py.scalar.expression import argument
+from serrano_py.scalar.numpy_form import LARGEST_INDEX
 
 _TILE_BYTES = 1 << 17
 _SCATTER_COLUMNS = 64
+_TOTALS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 def lower_gather(
     op: GatherOperator, inputs: list[View], outputs: list[View], step: Emitter
 ) -> None:
     data, indices = map(step.dense, inputs)
-    axis = op.axis % len(data.dims)
-    inner, slices = product(data.dims[axis + 1 :]), product(data.dims[:axis]) * indices.size
+    outer, length, inner = around(data.dims, op.axis)
+    slices = outer * indices.size
     each = inner * data.dtype.itemsize + 16
     group = ceil_divide(_TILE_BYTES, each)
     step.launch(
         Call(
             gather, single=inner == 1, data=data, indices=indices, result=outputs[0],
-            length=data.dims[axis], inner=inner, count=indices.size, slices=slices, group=group,
+            length=length, inner=inner, count=indices.size, slices=slices, group=group,
         ),
         tiles=ceil_divide(slices, group),
         cost=slices * each // 4,
@@ -46,44 +57,63 @@ def gather(
                 (result + (base + place) * inner).copy_from(data + row * inner, inner)
 
 
-def lower_scatter_add(
-    op: ScatterAddOperator, inputs: list[View], outputs: list[View], step: Emitter
+def lower_scatter(
+    op: ScatterOperator, inputs: list[View], outputs: list[View], step: Emitter
 ) -> None:
-    updates, indices = map(step.dense, inputs)
-    (result,), axis = outputs, op.axis % len(op.shape)
-    inner = product(result.dims[axis + 1 :])
-    step.launch(
-        Call(clear, x=result, size=result.size),
-        tiles=ceil_divide(result.size, _TILE_BYTES),
-        cost=result.size,
-    )
+    (data, indices, updates), (result,) = inputs, outputs
+    formulas.lower(FormulaOperator([argument(0, data.dtype)], data.dims), [data], outputs, step)
+    outer, length, inner = around(data.dims, op.axis)
+    across = larger(ceil_divide(inner, _SCATTER_COLUMNS), 1)  # empty slices have indices to check
+    cycles = indices.size * (4 + smaller(inner, _SCATTER_COLUMNS) // 2)
+    units = Units.of(outer * across, cycles)
     step.launch(
         Call(
-            scatter_add, updates=updates, indices=indices, result=result, length=result.dims[axis],
-            inner=inner, count=indices.size,
+            scatter, kind=_TOTALS.get(op.reduction), single=inner == 1, indices=step.dense(indices),
+            updates=step.dense(updates), result=result, length=length, inner=inner,
+            count=indices.size, across=across, units=units,
         ),
-        tiles=product(result.dims[:axis]) * ceil_divide(inner, _SCATTER_COLUMNS),
-        cost=updates.size,
+        tiles=units.tiles,
+        cost=units.cost,
     )  # fmt: skip
 
 
-def clear(k: Kernel, tile: Value, /, x: Pointer, size: Value) -> None:
-    start = tile * _TILE_BYTES
-    (x + start).clear(k.minimum(_TILE_BYTES, size - start))
-
-
-def scatter_add(
-    k: Kernel, tile: Value, /, updates: Pointer, indices: Pointer, result: Pointer, length: Value,
-    inner: Value, count: Value,
+def scatter(
+    k: Kernel, tile: Value, /, kind: str | None, single: bool, indices: Pointer, updates: Pointer,
+    result: Pointer, length: Value, inner: Value, count: Value, across: Value, units: Units,
 ) -> None:  # fmt: skip
-    """A tile owns some columns of the result, so repeated indices add up in their own order."""
-    across, lanes = (inner + _SCATTER_COLUMNS - 1) // _SCATTER_COLUMNS, k.target.lanes(result.dtype)
-    outer, left = tile // across, tile % across * _SCATTER_COLUMNS
-    for place in k.range(0, count):
-        k.leave_if_stopped()
-        row = outer * length + k.checked_index(indices[place], length)
-        source = updates + ((outer * count + place) * inner + left)
-        target = result + (row * inner + left)
-        for column, mask in k.vectors(k.minimum(_SCATTER_COLUMNS, inner - left), lanes):
-            total = (target + column).load(lanes, mask) + (source + column).load(lanes, mask)
-            (target + column).store(total, mask)
+    """A unit owns some columns of the result, so repeated indices take effect in their order."""
+    lanes = 1 if single else k.target.lanes(result.dtype)
+    inner = k.size(1) if single else inner
+    for unit in units.in_tile(k, tile):
+        outer, left = unit // across, unit % across * _SCATTER_COLUMNS
+        for place in polled(k, count):
+            row = outer * length + k.checked_index(indices[place], length)
+            source = updates + ((outer * count + place) * inner + left)
+            target = result + (row * inner + left)
+            for column, mask in columns(k, k.minimum(_SCATTER_COLUMNS, inner - left), lanes):
+                new = (source + column).load(lanes, mask)
+                if kind is not None:
+                    new = combiner(kind, new.dtype)((target + column).load(lanes, mask), new)
+                (target + column).store(new, mask)
+
+
+def lower_checked_class(
+    op: CheckedClassOperator, inputs: list[View], outputs: list[View], step: Emitter
+) -> None:
+    x = step.dense(inputs[0])
+    units = Units.of(x.size, 0)
+    call = Call(check_classes, x=x, y=outputs[0], count=op.count, units=units)
+    step.launch(call, tiles=units.tiles, cost=2 * x.size)
+    step.last.noun = op.noun
+
+
+def check_classes(
+    k: Kernel, tile: Value, /, x: Pointer, y: Pointer, count: Value, units: Units
+) -> None:
+    for index in units.in_tile(k, tile):
+        given = x[index]
+        value = (k.minimum(given, LARGEST_INDEX) if x.dtype == np.uint64 else given).to(INT64)
+        with k.when((given < 0) | (value >= count)):
+            k.worker.bad_index, k.worker.bad_length = value, count
+            k.leave(Fault.BAD_CLASS)
+        y[index] = value

@@ -27,7 +27,7 @@ from serrano_py.core.operator import Operator
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
+from serrano_py.operators.indexing import GatherOperator, ScatterOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.plan import BoundPlan
@@ -59,6 +59,8 @@ class CudaBackend:
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
         lowering = LOWERINGS.get(type(op))
         if lowering is None or not has_kernel_types(op, inputs, outputs):
+            return False
+        if isinstance(op, ScatterOperator) and not gathers.is_atomic(op, outputs[0].dtype):
             return False
         lowering(op, inputs, outputs, CudaEmitter(step, self.gpu))
         return True
@@ -97,7 +99,7 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], CudaEmitt
     FilterGradientOperator: convolution.lower_filter_gradient,
     UnfoldOperator: windows.lower_unfold,
     GatherOperator: gathers.lower_gather,
-    ScatterAddOperator: gathers.lower_scatter_add,
+    ScatterOperator: gathers.lower_scatter,
     SizesOperator: _sizes,
     **dict.fromkeys(
         (CorrelateOperator, WindowMaxOperator, WindowSumOperator, FoldOperator),

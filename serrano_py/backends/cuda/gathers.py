@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from serrano_py.backends.cuda import formulas
 from serrano_py.backends.cuda.kernels import CudaEmitter
+from serrano_py.core.dtypes import FLOAT32, FLOAT64, DType
 from serrano_py.core.sizes import larger, product
-from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator
+from serrano_py.operators.indexing import GatherOperator, ScatterOperator
 from serrano_py.plan.steps import View
-from serrano_py.scalar.expression import constant
+from serrano_py.scalar.expression import argument
 
 # `whole` is (outer, length, inner), and `slices` is (outer, count, inner).
 _PAIRING = """\
@@ -25,12 +26,17 @@ def lower_gather(
     _launch("gather", "slices[element] = *whole;", op.axis, data, indices, outputs[0], step)
 
 
-def lower_scatter_add(
-    op: ScatterAddOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
+def is_atomic(op: ScatterOperator, dtype: DType) -> bool:
+    """Whether one instruction combines an update with its place, as the kernel needs."""
+    return op.reduction == "add" and dtype in (FLOAT32, FLOAT64)
+
+
+def lower_scatter(
+    op: ScatterOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
     """Repeated indices add up in whichever order the threads come."""
-    (updates, indices), (y,) = map(step.dense, inputs), outputs
-    formulas.launch([constant(0, y.dtype)], y.dims, [], [y], step)
+    (indices, updates), (y,) = map(step.dense, inputs[1:]), outputs
+    formulas.launch([argument(0, y.dtype)], y.dims, inputs[:1], [y], step)
     _launch("scatter_add", "atomicAdd(whole, slices[element]);", op.axis, y, indices, updates, step)
 
 

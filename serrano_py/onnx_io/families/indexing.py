@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from serrano_py.core import inference
-from serrano_py.core.dtypes import BOOL, FLOAT32, INT32, INT64, is_float
+from serrano_py.core.dtypes import BOOL, FLOAT32, INT32, INT64, is_float, widened
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.core.settings import axis_in
@@ -71,7 +71,7 @@ def _write_scatter(
 
 def _mean_by_sums(graph: Graph, data: Symbol, indices: Symbol, updates: Symbol) -> list[Symbol]:
     places = Places(data, indices, updates)
-    counts = places.counts()
+    counts = places.counts(widened(data.dtype))
     mean = places.added(data / counts, updates / places.read(counts), counts.dtype)
     return [mean.astype(data.dtype)]
 
