@@ -15,8 +15,9 @@ from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.creation import FillOperator, RangeOperator
-from serrano_py.operators.indexing import check_indices, wrapped
+from serrano_py.operators.indexing import check_indices
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.scattering import ScatterNDOperator
 from serrano_py.operators.views import BroadcastOperator, SliceOperator
 from serrano_py.operators.windows import (
     FoldOperator,
@@ -168,7 +169,7 @@ class AveragePoolOperator(Composite):
         return trim(WindowSumOperator(window)(ones))
 
 
-class MaxUnpoolOperator(Operator):
+class MaxUnpoolOperator(Composite):
     """Zeros of the given shape, with each element of x at its index into them, flattened."""
 
     _symbolic_settings = ("shape",)
@@ -186,7 +187,6 @@ class MaxUnpoolOperator(Operator):
             )
         return [TensorSpec(self.shape, x.dtype)]
 
-    def forward(self, x: Array, indices: Array) -> list[Array]:
-        y = np.zeros(self.shape, x.dtype)
-        y.put(wrapped(indices, y.size), x)
-        return [y]
+    def compose(self, x: Symbol, indices: Symbol) -> list[Symbol]:
+        (zeros,) = x.record(FillOperator([product(self.shape)], 0, x.dtype), [])
+        return [ScatterNDOperator()(zeros, indices[..., None], x).reshape(self.shape)]

@@ -140,6 +140,7 @@ DIFFERENTIABLE = [
     Case("Scatter", 9, X, ints([[2, 0]], [[1, 1]]), normal(2, 1, 2), axis=1),
     Case("ScatterElements", 16, X, ints([[-1, 3, 0]]), normal(1, 1, 3), axis=2, reduction="add"),
     Case("ScatterND", 11, X, ints([1, -1], [0, 0]), normal(2, 4)),
+    Case("MaxUnpool", 11, normal(1, 1, 3), ints([[1, 4, 1]]), kernel_shape=[2], strides=[2]),
     Case("Compress", 9, X, np.array([False, True]), axis=1),
     Case("ReverseSequence", 10, X, ints(3, 1), batch_axis=0, time_axis=1),
 ]
