@@ -222,6 +222,28 @@ def gather(r, x):
     return F.gather(x, r.rng.integers(-limit, limit, r.pick([(), (3,), (2, 2), (0,)])), axis)
 
 
+def scatter(r, x):
+    """With indices that repeat."""
+    needs_rank(x, 1)
+    limit = x.shape[0] if isinstance(x.shape[0], int) and x.shape[0] else 1
+    indices = r.rng.integers(-limit, limit, (count := r.pick([0, 1, 4]), 1))
+    updates = r.leaf(x, [count, *([axis] for axis in range(1, x.ndim))], x.dtype.name)
+    return F.scatter_nd(x, indices, updates, r.pick(["none", "add", "mul", "max", "min", "mean"]))
+
+
+def accumulate(r, x):
+    needs_rank(x, 1)
+    return F.cumsum(x, r.axis(x), exclusive=r.chance(0.5), reverse=r.chance(0.5))
+
+
+def rank(r, x):
+    needs_rank(x, 1)
+    axis, function = r.axis(x), r.pick([F.argmax, F.argmin])
+    if r.chance(0.6):
+        return F.top_k(x, r.pick([1, 2, x.lengths[axis]]), axis, largest=r.chance(0.5))[0]
+    return F.gather_elements(x, function(x, axis, True, r.chance(0.5)), axis)
+
+
 def select(r, x):
     """A shape that depends on data."""
     needs_rank(x, 1)
@@ -300,10 +322,20 @@ STEPS = [
     *[unary, binary] * 4,
     *[transpose, reshape, cut, reduce, product] * 2,
     *(late_broadcast, cast, broadcast, join, gather, select, use_length),
-    *(softmax, layer_norm, attention, attention),
+    *(softmax, layer_norm, attention, attention, scatter, accumulate, rank),
 ]
 
-_SIGNLESS_ZEROS = ("Reduce", "MatMul", "Max", "Min", "ReLU", "Clamp", "LayerNorm", "LogSoftmax")
+_SIGNLESS_ZEROS = (
+    "Reduce",
+    "MatMul",
+    "Max",
+    "Min",
+    "ReLU",
+    "Clamp",
+    "LayerNorm",
+    "LogSoftmax",
+    "Scatter",
+)
 
 
 def jittered(outputs, feeds, seed, sign):

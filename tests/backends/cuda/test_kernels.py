@@ -225,6 +225,22 @@ def test_gathers_check_every_index(gpu, dtype):
     np.testing.assert_array_equal(compute(x, indices), x[:, indices])
 
 
+def test_a_range_and_a_scatter_that_adds_stay_on_the_device(gpu):
+    def function(x, indices, updates):
+        return F.scatter_nd(x, indices, updates, "add") + F.range(F.shape(x)[-1]).astype(x.dtype)
+
+    arrays = normal(3, 4, 5), np.array([[0, 1], [-1, 3], [0, 1]]), normal(3, 5)
+    expected = arrays[0] + np.arange(5)
+    np.add.at(expected, tuple(arrays[1].T), arrays[2])
+    assert_close(on_gpu(function, *arrays)(*arrays), expected)
+
+
+def test_so_does_the_gradient_of_a_gather_in_float16(gpu):
+    x, indices = np.zeros((3, 2), np.float16), np.array([2, 0, 2])
+    got = on_gpu(lambda x, i: sr.gradients(x[i].sum(), [x])[0], x, indices)(x, indices)
+    assert got.tolist() == [[1, 1], [0, 0], [2, 2]]
+
+
 def test_an_integer_zero_divisor_is_refused(gpu):
     a = np.arange(1000)
     compute = on_gpu(F.divide, a, a)

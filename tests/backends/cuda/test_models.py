@@ -91,6 +91,14 @@ def test_so_does_that_of_one_operator(gpu):
     assert [r.kind for r in profiler.records] == ["ArgMax on CPU", "Copy to CPU", "Copy to GPU"]
 
 
+def test_primitives_without_a_kernel_run_on_the_host(gpu):
+    def function(x):
+        return F.scatter_nd(F.cumsum(x * 2), [[1], [1]], F.top_k(x, 2)[0], "max") + 1
+
+    x = np.float32([1, -3, 7, 2])
+    assert run(model_of(function, x, mode=GPU), x).tolist() == [3, 8, 11, 15]
+
+
 def test_shapes_and_branches_that_depend_on_data(gpu):
     def function(x):
         places = F.nonzero(x > 0)

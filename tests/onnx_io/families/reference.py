@@ -65,6 +65,7 @@ def with_constant_settings(case):
         if (
             node.op_type.endswith(MAKERS)
             or (index > 0 and x.dtype == np.int64 and x.ndim < 2)
+            or (index > 0 and x.dtype == np.int32 and x.ndim == 0)
             or (index > 0 and converter and index in converter.constant_inputs)
         ):
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(x), value.name))
