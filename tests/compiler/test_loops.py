@@ -54,7 +54,11 @@ def nested(scan, xs, w, reverse):
 
 
 def with_a_numpy_step(scan, xs, w, reverse):
-    return scan(lambda h, x: (h + F.argmax(x + h, -1).astype("f"), h), xs[0], xs, reverse)
+    def step(h, x):
+        signs = (x > h).astype(int)  # whose product has no kernel
+        return h + F.matmul(signs[..., :1], np.array([[3]])).astype("f"), h
+
+    return scan(step, xs[0], xs, reverse)
 
 
 def nested_products(scan, xs, w, reverse):
