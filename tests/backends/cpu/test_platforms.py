@@ -66,7 +66,8 @@ def plan_the_rest():
         spec = sr.TensorSpec(["n"], source)
         model_of(lambda x: sum(x.astype(dtype).astype("f") for dtype in NATIVE), spec)
     model_of(lambda x: x @ normal(128, 128), ("n", 128))
-    model_of(lambda x: F.conv2d(x, normal(64, 64, 3, 3)), (1, 64, 6, 6))
+    model_of(lambda x: F.conv2d(x, normal(64, 64, 3, 3)), (1, 64, "height", "width"))
+    model_of(lambda x: F.relu(F.conv2d(x, normal(1, 8, 3, 3))), (1, 8, 9, 8))
     model_of(lambda x, w: tuple(sr.gradients(F.conv2d(x, w), [x, w])), (2, 3, 9, 8), (5, 3, 3, 3))
     model_of(lambda x: tuple(sr.gradients(F.max_pool2d(x, 2), [x])), (2, 3, 9, 8))
     model_of(lambda x, i: tuple(sr.gradients(x[i], [x])), (9, 8), sr.TensorSpec(["n"], "int32"))
@@ -125,7 +126,8 @@ def test_every_kernel_compiles(name, monkeypatch):
         pytest.skip("On Windows llvmlite makes only ELF objects.")
     target = describe(triples[0], processor, features)
     kernels = kernels_for(target, monkeypatch)
-    assert set(every_routine()) == {routine for routine, _ in kernels}
+    unreached = set(every_routine()) - {routine for routine, _ in kernels}
+    assert [f"{each.__module__}.{each.__name__}" for each in unreached] == []
 
     sources = [module_text(walker.write(target)), *covering(kernels)]
     for triple in triples:
