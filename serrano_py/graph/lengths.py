@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 
+class _NotAnIndexError(InputError, TypeError):
+    """NumPy tries `operator.index` on some lengths, and goes on only after a `TypeError`."""
+
+
 def _on_length(name: str) -> Callable[..., Any]:
     """The method `name` of the length. With text, it is still that of the name."""
 
@@ -74,7 +78,7 @@ class NamedAxis(str, Traced["Symbol"]):
         return self.source.__array_function__(function, types, lifted, options)
 
     def __index__(self) -> NoReturn:
-        raise InputError(
+        raise _NotAnIndexError(
             f"The length of the axis {self!r} is known only in a run, so Python cannot count or"
             " branch on it: use arithmetic, F.range, F.cond or F.where. For a new array, write"
             " np.zeros_like(x, shape=...), or pass like=x to np.ones, np.eye or np.arange."

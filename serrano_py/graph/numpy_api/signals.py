@@ -155,7 +155,8 @@ def unwrap(
 ) -> Symbol:
     if not is_float(p.dtype) and isinstance(period, int):
         raise InputError("a whole period is not supported for integers: cast them to floats.")
-    jumps = inexact(diff(p, axis=axis, prepend=along(p, axis, slice(1))))
+    p = inexact(p)  # or unsigned differences would wrap
+    jumps = diff(p, axis=axis, prepend=along(p, axis, slice(1)))
     turns = math.ceil(abs(jumps) / period - 0.5) * where(jumps < 0, -1, 1).astype(jumps.dtype)
     turns = where(abs(jumps) < (discont or 0), 0, turns)
     return p - turns.cumsum(axis) * period

@@ -95,7 +95,7 @@ np.linalg.solve(square, w); np.linalg.solve(square, x[..., None]); np.linalg.inv
 np.linalg.solve(x @ x.T + np.eye(x.shape[0], like=x), v); np.linalg.cholesky(x @ x.T + np.eye(x.shape[0], like=x))
 np.linalg.slogdet(square[[1, 0, 2, 3]]); np.linalg.cholesky(square); np.linalg.cholesky(square, upper=True)
 np.linalg.matrix_power(square, 3); np.linalg.matrix_power(square, 0); np.linalg.matrix_power(square, -2)
-np.logspace(w[0], 1, 3); np.unwrap(x * 3); np.unwrap(v * 3, 2, period=2.5); np.polyfit(np.cumsum(v**2 + 1), v, 1)
+np.logspace(w[0], 1, 3); np.unwrap(x * 3.0); np.unwrap(np.sort(x) * 3); np.unwrap(v * 3.0, 2, period=2.5); np.polyfit(np.cumsum(v**2 + 1), v, 1)
 np.linalg.eigvalsh(square - 3, "U"); abs(np.linalg.eigh(square[None, :3, :3]).eigenvectors); np.linalg.svdvals(x[:, :3])
 tuple(map(abs, np.linalg.svd(x[:, :2], False))); np.linalg.svd(square[:2]).Vh[2:] @ square[0]; np.linalg.pinv(x.T[:3])
 np.linalg.lstsq(x[:, :2], x[:, 3]); np.linalg.matrix_rank(x[:, [0, 1, 0]]); np.linalg.norm(square, 2); np.linalg.matrix_norm(square, ord="nuc")
