@@ -64,7 +64,7 @@ def launch(
 ) -> None:  # fmt: skip
     """`directly` is the direct sum, which needs `spare` elements of memory for each place."""
     squares, columns = dims[0] * ceil_divide(dims[1], 2) * ceil_divide(dims[2], 2), dims[3]
-    height = sizes.apply(even_share, squares, _MOST_SQUARES, tile.rows, nonnegative=True)
+    height = sizes.apply(even_share, squares, _MOST_SQUARES, tile.rows // 2, nonnegative=True)
     strips, channels = ceil_divide(squares, height), image.data.dims[-1]
     most = step.target.second_cache // (2 * _COMPONENTS * _MOST_SQUARES * tile.dtype.itemsize)
     width = sizes.apply(
