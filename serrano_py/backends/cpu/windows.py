@@ -1,7 +1,8 @@
 """Operators in which channels do not mix: pooling, depthwise convolution and folding.
 
 Each pixel of the result combines a few pixels of the input. The kernel lists where those are, once
-for a run of pixels along a line, so that borders and strides cost nothing in the inner loop.
+for a run of pixels along a line. It then totals one vector of channels for several neighbours at a
+time, which share the pixels and the weights that they load.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ _LARGEST_TILE, _SMALLEST_TILE = 1 << 21, 1 << 16
 _TILES_PER_WORKER = 4
 _BLOCK_ELEMENTS = 1 << 13  # that wait in the cache for the epilogue
 _PIXELS = 8  # that are totalled together
-_MOST_UNROLLED = 32  # taps
+_MOST_UNROLLED = 39  # columns that those read, since each takes time to compile
 _UNSIGNED = np.dtype(np.uint64)  # in which one comparison finds a column outside on either side
 
 
@@ -50,7 +51,8 @@ class Unrolling:
 
     @staticmethod
     def of(slide: Slide) -> Unrolling:
-        is_short = slide.dilation == 1 and slide.taps <= _MOST_UNROLLED
+        columns = (_PIXELS - 1) * slide.stride + slide.taps
+        is_short = slide.dilation == 1 and columns <= _MOST_UNROLLED
         return Unrolling(slide.taps if is_short else 1, slide.stride)
 
     def readers(self) -> dict[int, list[tuple[int, int]]]:
