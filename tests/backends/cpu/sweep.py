@@ -2,9 +2,9 @@
 
     python -m tests.backends.cpu.sweep [--float64] [--baseline] [--every N] [NAME ...]
 
-A float32 function is run on every float32, against SciPy's or NumPy's in float64, which takes about
-a minute. pow gets every base, each with one random exponent. A float64 function is run on a random
-sample, against mpmath.
+A float32 function is run on every float32, against SciPy's or NumPy's in float64, which takes a
+minute or a few. pow gets every base, each with one random exponent. A float64 function is run on a
+random sample, against mpmath.
 """
 
 import argparse
