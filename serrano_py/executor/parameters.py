@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import Any, cast
 
 import numpy as np
@@ -81,8 +81,8 @@ class ParameterSet:
         # The largest go first, while a load has little else in memory.
         missing = sorted((x for x in plan.constants if x not in table), key=_nbytes, reverse=True)
         threads = min(workers, _MOST_THREADS, sum(map(_nbytes, missing)) // _BYTES_PER_THREAD)
-        with _mapping(threads if plan.backend.queue is None else 1) as each:
-            made = each(functools.partial(self._kept, backend=plan.backend), missing)
+        keep = functools.partial(self._kept, backend=plan.backend)
+        with _mapped(keep, missing, threads if plan.backend.queue is None else 1) as made:
             table.update(zip(through(missing, Stage.PACKING), made, strict=True))
         self._ready[plan] = [table[expr] for expr in plan.constants]
 
@@ -127,16 +127,21 @@ def _nbytes(expr: ConstantExpr) -> int:
 
 
 @contextlib.contextmanager
-def _mapping(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
+def _mapped(
+    function: Callable[[Any], Any], items: Sequence[Any], threads: int
+) -> Iterator[Iterator[Any]]:
     """`map`, on threads that have all ended when the block has. NumPy copies without the GIL."""
-    if threads < 2:
-        yield map
-        return
-    pool = ThreadPoolExecutor(threads, "serrano-packing", current_run.set, (current_run.get(),))
-    try:
-        yield pool.map
-    finally:
-        pool.shutdown(cancel_futures=True)
+    results: Iterator[Any] = map(function, items)
+    with contextlib.ExitStack() as stack:
+        if threads > 1:
+            # An executor refuses work once the main thread has ended, which a server may outlive.
+            with contextlib.suppress(RuntimeError):
+                pool = futures.ThreadPoolExecutor(
+                    threads, "serrano-packing", current_run.set, (current_run.get(),)
+                )
+                stack.callback(pool.shutdown, cancel_futures=True)
+                results = pool.map(function, items)
+        yield results
 
 
 def _behind_views(expr: ConstantExpr) -> tuple[ConstantExpr, list[Derived]]:

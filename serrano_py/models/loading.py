@@ -85,13 +85,15 @@ def _load(
 ) -> Model:  # fmt: skip
     check_mode(mode)
     backend_at(place_for(mode))  # a missing device is reported before a long read
-    told = 0.0
+    told, outside = 0.0, copy_context()
 
     def report(fraction: float) -> None:
         nonlocal told
-        if fraction >= told + _LEAST_PROGRESS:
+        is_own = current_run.get() is outside.get(current_run)  # and not of a run within the load
+        if is_own and fraction >= told + _LEAST_PROGRESS:
             try:
-                tell(told := fraction)
+                # A delegate may compile things too, under none of this load's assumptions.
+                outside.run(tell, told := fraction)
             except Exception as error:
                 raise _DelegateFailure(error) from None
 

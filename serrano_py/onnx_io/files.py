@@ -48,19 +48,18 @@ class ModelFile:
 
     def initializer(self, index: int) -> Array:
         """Any thread may ask."""
-        span = self._spans[index] if self._spans else None
-        return self.array(self.proto.graph.initializer[index], span)
+        return self.array(self.proto.graph.initializer[index], self._span(index))
 
     def postponed(self, index: int) -> Array | Callable[[], Array]:
         """What reads an initializer later. One whose length is in doubt is read now."""
-        tensor, span = (
-            self.proto.graph.initializer[index],
-            self._spans[index] if self._spans else None,
-        )
+        tensor, span = self.proto.graph.initializer[index], self._span(index)
         lengths = [entry.value for entry in tensor.external_data if entry.key == "length"]
         lengths += [] if span is None else [str(span.length)]
         read = functools.partial(self.initializer, index)
         return read if lengths == [str(_stored_bytes(tensor, spec_in(tensor).dtype))] else read()
+
+    def _span(self, index: int) -> Span | None:
+        return self._spans[index] if self._spans else None
 
     def array(self, tensor: onnx.TensorProto, span: Span | None = None) -> Array:
         dtype = spec_in(tensor).dtype

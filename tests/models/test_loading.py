@@ -2,6 +2,9 @@
 
 import asyncio
 import io
+import os
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -9,6 +12,7 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
+from serrano_py import functions as F
 from serrano_py.delegates import Progress
 from tests.compiler.checking import assert_close, normal
 
@@ -97,3 +101,42 @@ def test_weights_are_packed_as_they_are_read_and_then_need_no_file(path, tmp_pat
     assert_close(model(x=x)["y"], expected, 1e-4)
     assert model.parameters["unused"].tolist() == [1, 1, 1]
     assert model.parameters["w3"].tobytes() == (normal(768, 768, seed=3) / 28).tobytes()
+
+
+def test_what_a_delegate_or_a_converter_compiles_is_no_part_of_the_load(path):
+    class Computing(Watcher):
+        def load_did_progress(self, fraction):
+            super().load_did_progress(fraction)
+            F.relu(normal(3, 101 + len(self.fractions)))
+
+    def tanh():
+        F.relu(normal(3, 100))
+        return np.tanh
+
+    sr.load(path, delegate=(plain := Watcher()))
+    sr.load(path, operators={"Tanh": tanh}, delegate=(busy := Computing()))
+    assert busy.fractions == plain.fractions
+
+
+def test_a_file_that_is_cut_short_during_the_load(path, tmp_path):
+    class Cutting:
+        def load_did_progress(self, fraction):
+            if fraction > 0.3:
+                os.truncate(own, 1000)
+
+    (own := tmp_path / "copy.onnx").write_bytes(path.read_bytes())
+    with pytest.raises(sr.ModelError, match=r"copy\.onnx: it became shorter"):
+        sr.load(own, delegate=Cutting())
+
+
+def test_a_thread_that_outlives_the_main_one_can_load(path):
+    code = f"""
+import threading
+def serve():
+    threading.main_thread().join()
+    import serrano_py as sr
+    print(sr.load({str(path)!r}, scheduler=sr.Scheduler(workers=2)))
+threading.Thread(target=serve).start()
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert ended.stdout.startswith("<Model"), ended.stderr
