@@ -62,7 +62,7 @@ def lower(
     step.launch(
         Call(attend, tile=tile, heads=heads, height=height, reveal=reveal, **routines),
         tiles=(1 - is_thin) * count * ceil_divide(heads.queries, height),
-        scratch=elements * q.dtype.itemsize + weights.scratch,
+        scratch=(1 - is_thin) * (elements * q.dtype.itemsize + weights.scratch),
         cost=(1 - is_thin) * cost,
     )
 
@@ -99,17 +99,8 @@ def attend(
         number = head * queries + first
         reach = length if reveal is None else _reach(k, reveal, number, rows, length, scores, width)
         for key, count in k.blocks(packed.value, reach, width):
-            source = key_matrix + key * keys.across
-            pack_keys(
-                source,
-                keys.down,
-                keys.across,
-                depth,
-                count,
-                packed_keys + key * depth,
-                width,
-                width,
-            )
+            source, panel = key_matrix + key * keys.across, packed_keys + key * depth
+            pack_keys(source, keys.down, keys.across, depth, count, panel, width, width)
             for column, taken in k.blocks(0, features, width):
                 source = value_matrix + (key * v.down + column * v.across)
                 panel = packed_values + (column * length + key * width)

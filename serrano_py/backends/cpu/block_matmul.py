@@ -56,9 +56,8 @@ class _Blocks:
 
 
 def suits(weight: NarrowWeight) -> bool:
-    return (
-        weight.is_tolerant and weight.operands[0].spec.dtype == BYTE and weight.encoding.group > 1
-    )
+    is_in_bytes = weight.operands[0].spec.dtype == BYTE and weight.encoding.group > 1
+    return weight.is_tolerant and is_in_bytes and bool(_zero_and_scale(weight.encoding.formula))
 
 
 def launch(step: Emitter, weight: NarrowWeight, a: View, dims: Dims, epilogue: Rows) -> None:
@@ -74,14 +73,16 @@ def launch(step: Emitter, weight: NarrowWeight, a: View, dims: Dims, epilogue: R
     products.launch(step, tile, depth, summation, _rounded(a, blocks, step), b, dims, epilogue)
 
 
-def _zero_and_scale(formula: Scalar) -> tuple[Scalar, Scalar]:
-    """Of (level - zero) * scale, with whatever casts."""
+def _zero_and_scale(formula: Scalar) -> tuple[Scalar, ...]:
+    """Of (level - zero) * scale, with whatever casts. Nothing, if it was simplified from that."""
 
     def uncast(x: Scalar) -> Scalar:
         return uncast(x.args[0]) if x.primitive == "cast" else x
 
-    steps, scale = uncast(formula).args
-    return cast(uncast(steps).args[1], FLOAT32), cast(scale, FLOAT32)
+    scaled = uncast(formula)
+    if scaled.primitive != "multiply" or (steps := uncast(scaled.args[0])).primitive != "subtract":
+        return ()
+    return cast(steps.args[1], FLOAT32), cast(scaled.args[1], FLOAT32)
 
 
 def _rounded(a: View, blocks: _Blocks, step: Emitter) -> View:
@@ -119,10 +120,8 @@ def round_rows(
             largest = elements.Total(k, "max", INT32, run)
             for offset in k.range(0, blocks.size, run):
                 largest.take(abs(load(offset)).bits_as(INT32))
-            scale, total = (
-                largest.overall.bits_as(FLOAT32) / 127,
-                k.variable(k.constant(0, INT32, run)),
-            )
+            scale = largest.overall.bits_as(FLOAT32) / 127
+            total = k.variable(k.constant(0, INT32, run))
             for offset in k.range(0, blocks.size, run):
                 levels = (load(offset) / scale).intrinsic("rint").to(INT8)
                 total.value = total.value + levels.to(INT32)

@@ -13,11 +13,7 @@ import numpy as np
 
 from serrano_py.backends.cpu import elements, panels, products
 from serrano_py.backends.cpu.formulas import Rows
-from serrano_py.backends.cpu.narrow_weights import (
-    BFLOAT16,
-    NarrowWeight,
-    PackNarrowOperator,
-)
+from serrano_py.backends.cpu.narrow_weights import BFLOAT16, NarrowWeight, PackNarrowOperator
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Template, without_constants
@@ -122,13 +118,9 @@ class _Decoder:
         row_bytes = self.tile.width * self._storage.level.itemsize
         for number in k.range(start // self._block, (end + self._block - 1) // self._block):
             top = number * self._block
+            block = self._panel + number * self._block_bytes
             uniform, levels = read_factors(
-                k,
-                self.tile,
-                self._template,
-                self._constants,
-                self._storage.factors,
-                self._panel + number * self._block_bytes,
+                k, self.tile, self._template, self._constants, self._storage.factors, block
             )
             first, last = k.maximum(start, top), k.minimum(end, top + self._block)
             self.position.value = (levels + (first - top) // group * row_bytes).integer()

@@ -200,10 +200,8 @@ class PackNarrowOperator(Repacking):
         rows = [
             np.broadcast_to(self._upright(x, levels.ndim), (blocks, 1, columns)) for x in factors
         ]
-        upright, count = (
-            self._upright(levels, levels.ndim),
-            _PACKED_AT_ONCE // (blocks * block * width) + 1,
-        )
+        upright = self._upright(levels, levels.ndim)
+        count = _PACKED_AT_ONCE // (blocks * block * width) + 1
         for first in range(0, len(packed), count):
             span = slice(first * width, (first + count) * width)
             parts = [

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import onnx
 import pytest
 
 import serrano_py as sr
@@ -81,3 +82,14 @@ def test_a_gradient_is_not_rounded_and_the_weight_reads_back():
     assert_close(got, expected)
     for name, array in tolerant.parameters.items():
         np.testing.assert_array_equal(array, node.inputs[int(name[1:])])
+
+
+def test_a_constant_scale_of_one_which_leaves_the_formula():
+    size = 1 << 14
+    node = n_bits(size, 1, size=size, rows=(2,)).but(2, np.ones((1, 1), "f"))
+    proto = node.having(accuracy_level=4).proto()
+    scale = proto.graph.initializer.pop()
+    proto.graph.node.insert(0, onnx.helper.make_node("Constant", [], [scale.name], value=scale))
+    x, packed = node.inputs[0], node.inputs[1].ravel()
+    weight = np.stack([packed & 15, packed >> 4], 1).reshape(size, 1) - 8.0
+    assert_close(sr.load(proto)(x0=x)["y"], x @ weight, 1e-3)
