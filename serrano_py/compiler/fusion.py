@@ -158,8 +158,8 @@ class _Fuser:
             )
         scores, softmax = found
         (weights,), masks = softmax.formula(scores.outputs[0])
-        sides = [self._before_prologue(reader, product) for reader in (scores, product)]
-        (keys, for_keys, key_chain), (values, for_values, value_chain) = sides
+        keys, for_keys, key_chain = self._before_prologue(scores, product)
+        values, for_values, value_chain = self._before_prologue(product, product)
         joins = self._joined_heads(
             [(keys, key_chain[0]), (values, value_chain[0])], scores, product
         )
@@ -190,9 +190,10 @@ class _Fuser:
         return x, argument(0, x.dtype), [reader]
 
     def _only_for(self, x: Symbol, reader: Operation, root: Operation) -> Operation | None:
-        """The node that makes `x`, if it is for `reader` alone and may join the step of `root`."""
+        """The node that makes `x`, if only `reader` reads it, once, and it may join `root`."""
         made = x.operation
-        is_own = made in self.live and x not in self.kept and self._readers(x) == [reader]
+        reads = [each for each in self._readers(x) for y in each.inputs if y is x]
+        is_own = made in self.live and x not in self.kept and reads == [reader]
         return made if made is not None and is_own and self._is_free(made, root) else None
 
     def _joined_heads(

@@ -19,7 +19,7 @@ from serrano_py.compiler import precision, rewrites
 from serrano_py.compiler.measures import Measures
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
-from serrano_py.core.dtypes import FLOAT32, Array, DType
+from serrano_py.core.dtypes import FLOAT32, Array, DType, frozen
 from serrano_py.core.operator import Operator
 from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Size
@@ -47,6 +47,11 @@ _LARGEST_EXPANSION = 1 << 16  # elements that folding may add; a broadcast is be
 
 class _DependsOnDataError(Exception):
     """A node cannot be reduced to kernels, because a setting, a shape or its course is data."""
+
+
+def _is_repeatable(op: Operator) -> bool:
+    """Whether its signature and its inputs decide its outputs. A user's class has more settings."""
+    return settings.is_ours(type(op)) and is_determined(op)
 
 
 class Trace(Graph):
@@ -87,8 +92,11 @@ class Trace(Graph):
         #: Layers repeat, so what was inferred or added once is remembered.
         self._inferred: dict[Hashable, list[TensorSpec]] = {}
         self._added: dict[Hashable, Sequence[Symbol]] = {}
+        self._results: set[Symbol] = set()
         self._origin: Operation | None = None
         self._pin: Operation | None = None
+        #: The node in hand: `_origin`, or one in a body of it.
+        self._innermost: Operation | None = None
 
     @staticmethod
     def settled(segment: Segment, options: CompileOptions, assumptions: Assumptions) -> Trace:
@@ -179,7 +187,11 @@ class Trace(Graph):
         op = operation.operator._for_call(self.options.training)
         if not isinstance(op, ControlFlow):  # whose nodes are replayed in their turn
             op, inputs = precision.unrounded(op, operation, inputs)
-        outputs = self.add(op, inputs)
+        outer, self._innermost = self._innermost, operation
+        try:
+            outputs = self.add(op, inputs)
+        finally:
+            self._innermost = outer
         pairs = zip(outputs, operation.outputs, strict=True)
         self.narrow_types |= {y: source.dtype for y, source in pairs if y.dtype != source.dtype}
         return outputs
@@ -187,7 +199,7 @@ class Trace(Graph):
     def _as_written(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         """A node that runs by its `forward`, since nothing more can be known of it now."""
         # Merged, two such nodes have outputs whose lengths are known to be equal.
-        is_mergeable = self._pin is None and is_determined(op) and not isinstance(op, ControlFlow)
+        is_mergeable = self._pin is None and _is_repeatable(op) and not isinstance(op, ControlFlow)
         key = ("as written", settings.signature_of(op), *map(id, inputs)) if is_mergeable else None
         if key in self._nodes:
             return self._nodes[key]
@@ -218,9 +230,11 @@ class Trace(Graph):
         return x.operation is None and x not in self.constant_exprs and x not in self.volatile
 
     def returns(self, dtype: DType) -> bool:
-        """Whether the node in hand makes one of the segment's outputs, of this type."""
-        outputs = self._origin.outputs if self._origin and self._pin is None else ()
-        return any(y in self._results and y.dtype == dtype for y in outputs)
+        """Whether the node in hand gives this type, and so does an output that it is part of."""
+        if self._origin is None or self._innermost is None or self._pin is not None:
+            return False
+        returned = (y.dtype for y in self._origin.outputs if y in self._results)
+        return dtype in returned and any(y.dtype == dtype for y in self._innermost.outputs)
 
     def has_one_reader(self, operation: Operation) -> bool:
         """Whether redoing the work of `operation` for one reader leaves it with none."""
@@ -244,7 +258,7 @@ class Trace(Graph):
         return self.values[DRAW]
 
     def constant(self, array: Any, name: str | None = None) -> Symbol:
-        array = np.asarray(array)
+        array = frozen(np.asarray(array))  # the one that is kept, so no other can get its id
         key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else id(array)
         if key not in self._constants:
             symbol = self._constants[key] = super().constant(array)
@@ -265,7 +279,7 @@ class Trace(Graph):
             if not (is_typed and all(map(self._is_bound, self._infer(op, inputs)))):
                 raise _DependsOnDataError
             return self._as_written(op, inputs)
-        if self._pin is not None or not is_determined(op):
+        if self._pin is not None or not _is_repeatable(op):
             return self._add_anew(op, inputs)
         key = (settings.signature_of(op), *map(id, inputs))
         if key not in self._added:
@@ -357,7 +371,7 @@ class Trace(Graph):
 
     def _infer(self, op: Operator, inputs: Sequence[Symbol]) -> list[TensorSpec]:
         key = None
-        if isinstance(op, Composite) and is_determined(op) and not settings.fed_names(op):
+        if isinstance(op, Composite) and _is_repeatable(op) and not settings.fed_names(op):
             key = (settings.signature_of(op), *((x.spec.dims, x.dtype) for x in inputs))
         specs = self._inferred.get(key) or inference.infer(
             op, [x.spec for x in inputs], [x.known for x in inputs]

@@ -7,6 +7,7 @@ from scipy.special import erf
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.operators import TanhOperator
+from serrano_py.operators.composite import Composite
 from tests.compiler.checking import (
     assert_close,
     assert_same,
@@ -209,3 +210,29 @@ def test_rows_of_nothing_may_be_regrouped_in_any_way():
 
     arrays = normal(2, 3, 0), normal(0, 4)
     assert_close(run(model_of(function, *arrays), *arrays), function(*arrays))
+
+
+def test_a_users_operators_that_differ_only_in_their_attributes_stay_apart(tmp_path):
+    class Scale(sr.ElementwiseOperator):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def formula(self, x):
+            return x * self.factor
+
+    x = normal(3)
+    model = model_of(lambda x: (Scale(2)(x), Scale(3)(x)), x)
+    model.save(tmp_path / "scales.onnx")
+    for each in (model, sr.load(tmp_path / "scales.onnx")):
+        assert_close(run(each, x), (2 * x, 3 * x))
+
+
+def test_large_constants_that_a_composite_makes_and_drops_stay_apart():
+    class Tables(Composite):
+        def compose(self, x):
+            return [x + np.full(300, index, "f") for index in range(8)]
+
+    x = normal(300)
+    got = run(model_of(lambda x: tuple(Tables()(x)), x), x)
+    assert_close(got, tuple(x + index for index in range(8)))

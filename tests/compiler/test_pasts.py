@@ -1,11 +1,12 @@
 """A past that is narrow, or that attention scales, is still never copied."""
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import serrano_py as sr
 from serrano_py.executor.growing import GrowingArray
-from tests.compiler.checking import assert_close, normal, softmax
+from tests.compiler.checking import assert_close, model_of, normal, run, softmax
 from tests.compiler.test_architectures import repeated
 
 
@@ -39,3 +40,35 @@ def test_attention_widens_and_scales_as_it_reads(plans, dtype):
     for step in (step for plan in plans if plan.growths for step in plan.steps):
         lengths = {growth.length for plan in plans for growth in plan.growths}
         assert step.kind == "Concat" or lengths.isdisjoint(step.outputs[0].view.dims)
+
+
+@pytest.mark.parametrize(
+    ("rows", "spread"),
+    [(4, lambda x, y: np.concatenate([x, y], 2) * 2), (8, lambda x, _: repeated(x, 3, 2))],
+)
+def test_keys_that_are_the_queries_too(rows, spread):
+    def function(x, y):
+        keys = spread(x, y)
+        return softmax(keys @ keys) @ spread(y, x)
+
+    arrays = normal(1, 2, rows, 8), normal(1, 2, rows, 8, seed=1)
+    assert_close(run(model_of(function, *arrays), *arrays), function(*arrays))
+
+
+def test_a_join_in_float32_is_not_rounded_for_a_branch_that_returns_float16():
+    text = """<ir_version: 9, opset_import: ["": 18]>
+    roots (float16[2] x, float[N] z) => (float16[M] y) {
+        size = Size(z)
+        has_any = Cast<to = 9>(size)
+        y = If(has_any) <
+            then_branch = some () => (float16[M] narrow) {
+                wide = Cast<to = 1>(x)
+                joined = Concat<axis = 0>(wide, z)
+                root = Sqrt(joined)
+                narrow = Cast<to = 10>(root)
+            },
+            else_branch = none () => (float16[M] own) { own = Sqrt(x) }
+        >
+    }"""
+    model = sr.load(onnx.parser.parse_model(text))
+    assert model(x=np.float16([1, 4]), z=np.float32([9, 1e6]))["y"].tolist() == [1, 2, 3, 1000]
