@@ -3,6 +3,7 @@ import os
 import signal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports ONNX Runtime
+os.environ["MPLBACKEND"] = "agg"  # so that no plot opens a window
 
 import pytest
 from hypothesis import HealthCheck, settings

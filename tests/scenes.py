@@ -22,7 +22,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3) / 4
 FEEDS = {"x": X}
 #: Seconds after which something that should have happened is taken never to.
 PATIENCE = 30
-LOOPS = ["asyncio", "uvloop", "trio"]
+LOOPS = ["asyncio", "trio"] if sys.platform == "win32" else ["asyncio", "uvloop", "trio"]
 CALLERS = ["sync", *LOOPS]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX owners, permissions or pipes")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 from pathlib import Path
 
@@ -74,6 +75,7 @@ def profile(options: argparse.Namespace) -> None:
     if options.trace is not None:
         every.save_trace(options.trace)
     if options.plot is not None:
+        os.environ.setdefault("MPLBACKEND", "agg")  # or a desktop starts a window toolkit for it
         with replacing(options.plot) as file:
             last.plot().savefig(file, format=Path(options.plot).suffix[1:])
 

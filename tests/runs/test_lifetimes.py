@@ -156,7 +156,7 @@ def test_the_very_first_calls_of_a_process_race():
             return result, sr.default_scheduler()
 
         results, schedulers = zip(*together(first_call, CALLERS * 2))
-        np.testing.assert_allclose(results, [np.exp(X)] * 8, rtol=1e-6)
+        np.testing.assert_allclose(results, [np.exp(X)] * 2 * len(CALLERS), rtol=1e-6)
         assert len(set(schedulers)) == 1
         pool = [thread for thread in threading.enumerate() if thread.name.startswith("serrano")]
         assert len(pool) == schedulers[0].workers
