@@ -17,7 +17,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def cache(options: argparse.Namespace) -> None:
     """Show where compiled kernels are kept, and how many there are."""
     if (folder := kernels.folder()) is None:
-        print("The kernel cache is off, since SERRANO_CACHE_DIR is empty.")
+        print("The kernel cache is off. Set SERRANO_CACHE_DIR to a folder to turn it on.")
         return
     if options.clear:
         kernels.trim(0)

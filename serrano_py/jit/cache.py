@@ -25,11 +25,14 @@ _writes = itertools.count()
 
 
 def folder() -> Path | None:
-    """None if the cache is turned off."""
-    given = os.environ.get("SERRANO_CACHE_DIR")
-    if given is None:
-        return platformdirs.user_cache_path("serrano_py", appauthor=False) / "kernels"
-    return Path(os.path.expanduser(given)) if given else None
+    """None if the cache is turned off, or if the user has no home, as in some containers."""
+    if (given := os.environ.get("SERRANO_CACHE_DIR")) is not None:
+        return Path(os.path.expanduser(given)) if given else None
+    try:
+        own = platformdirs.user_cache_path("serrano_py", appauthor=False)
+    except RuntimeError:
+        return None
+    return own / "kernels" if own.is_absolute() else None  # older releases leave the "~" in it
 
 
 def read(key: str) -> bytes | None:

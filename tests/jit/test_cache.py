@@ -48,6 +48,16 @@ def test_an_empty_setting_turns_it_off(monkeypatch, compiles, capsys):
     assert "is off" in capsys.readouterr().out
 
 
+@posix
+def test_a_user_without_a_home_has_none(monkeypatch, compiles, tmp_path):
+    for name in ("SERRANO_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert [compiles(), compiles()] == [True, True]
+    assert not any(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("damage", ["empty", "cut short", "a flipped bit", "another entry"])
 def test_a_damaged_entry_is_replaced(folder, compiles, damage):
     compiles()
