@@ -14,6 +14,8 @@ from serrano_py.jit.values import Value
 _MODERATE = 2.0**22
 #: Adding this to a float64 leaves its nearest integer in its low bits.
 _ROUNDER = 1.5 * 2**52
+#: What rounding to float32 adds to pi / 2.
+_HALF_PI_EXCESS = float(FLOAT32.type(math.pi / 2)) - math.pi / 2
 
 
 def _split(x: Value) -> tuple[Value, Value]:
@@ -117,4 +119,4 @@ def atan(x: Value) -> Value:
     fn, size = x.fn, abs(x)
     slope = fn.minimum(1 / size, size)
     angle = _odd_series(slope, slope * slope, coefficients.ATAN)
-    return copysign(fn.select(size > 1, math.pi / 2 - angle, angle), x)
+    return copysign(fn.select(size > 1, math.pi / 2 - angle - _HALF_PI_EXCESS, angle), x)
