@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -24,6 +25,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or every full collection would go through all the tests and all that they import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

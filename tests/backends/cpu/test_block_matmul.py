@@ -52,6 +52,8 @@ def test_every_instruction(kind, monkeypatch):
         target = describe(host().triple, "haswell", "+avx2,+fma")
         monkeypatch.setattr(devices, "host", lambda: target)
     elif kind != "host":
+        narrow = dataclasses.replace(host(), vector_bytes=16)  # as where these are chosen
+        monkeypatch.setattr(devices, "host", lambda: narrow)
         signed = dataclasses.replace(dots.WHOLE["dotprod", 16], whole=None)
         monkeypatch.setattr(
             dots, "best_for", lambda *_, **__: signed if kind == "signed" else dots.PORTABLE

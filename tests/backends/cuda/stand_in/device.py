@@ -225,6 +225,10 @@ def compilers_of(device, real):
         by_program[program := real.createProgram(source, name, headers, include_names)] = source
         return program
 
+    def compile_program(program, options):
+        """The image is never run, so it need not be optimised."""
+        real.compileProgram(program, (*options, "--Ofast-compile=max"))
+
     def get_cubin(program):
         by_image[image := real.getCUBIN(program)] = by_program.pop(program)
         return image
@@ -240,10 +244,15 @@ def compilers_of(device, real):
         device.counts[f"launches on {stream}"] += 1
         device.enqueue(stream, device.handles[function].bound(blocks, threads, pointers))
 
-    names = "NVRTCError getSupportedArchs compileProgram getPTX getProgramLog destroyProgram"
+    names = "NVRTCError getSupportedArchs getPTX getProgramLog destroyProgram"
     passed_on = {name: getattr(real, name) for name in names.split()}
     return {
-        "nvrtc": SimpleNamespace(createProgram=create_program, getCUBIN=get_cubin, **passed_on),
+        "nvrtc": SimpleNamespace(
+            createProgram=create_program,
+            compileProgram=compile_program,
+            getCUBIN=get_cubin,
+            **passed_on,
+        ),
         "driver": SimpleNamespace(
             CUDADriverError=CUDADriverError,
             moduleLoadData=lambda image: device.handle(HostKernel(by_image.pop(image))),
