@@ -21,7 +21,7 @@ from serrano_py.operators.logic import GreaterOperator
 _PAST, _PRESENT = "past_key_values.", "present."
 _FED = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
 #: The most tokens of a prompt in one run, which bounds its working memory.
-_CHUNK = 512
+_CHUNK = 1024
 #: About how many tokens of a long run take the time of one token alone.
 _TOKENS_PER_STEP = 8
 

@@ -20,7 +20,7 @@ from serrano_py.core.host import is_private
 MOST_BYTES = 128 << 20
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_WRITES_BETWEEN_TRIMS = 128
+_WRITES_BETWEEN_TRIMS = 1024
 _writes = itertools.count()
 
 

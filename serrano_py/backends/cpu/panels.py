@@ -26,9 +26,9 @@ from serrano_py.scalar.expression import Scalar, argument
 _MOST_ROWS = 8  # each needs an address register
 _LOWEST_STRIP = 3
 _UNROLL = 8
-#: Parts of a panel that a thin product fetches side by side. Zen 3 is 8% slower with one, and Zen 5
-#: up to 20% slower with four.
-_STREAMS = 2
+#: Parts of a panel that a thin product fetches side by side, and those for the lowest strips.
+#: One stream cannot keep memory busy on Zen 3, and on Zen 5 four slow a single row by a tenth.
+_STREAMS, _LOW_STREAMS = 4, 2
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,8 @@ def multiply(
         height = k.select(is_shared, left_over // 2, k.minimum(left_over, tile.rows))
         for each in range(tile.rows, 0, -1):
             with k.when(height == each):
-                strip(first, each, _STREAMS if fetches else 0)
+                streams = _STREAMS if each > _LOWEST_STRIP else _LOW_STREAMS
+                strip(first, each, streams if fetches else 0)
         done.value = first + height
 
 

@@ -1,6 +1,9 @@
 """Each operator's record, on the GPU. The stand-in takes float32 alone: compiling is slow."""
 
+import os
+
 import numpy as np
+import pytest
 
 import serrano_py as sr
 from tests.operators.catalogue import DETERMINISTIC, assert_all_close, each_case
@@ -30,6 +33,10 @@ def test_special_values(gpu, record, case):
 @each_case(r for r in DETERMINISTIC if r not in entrywise.RECORDS)
 def test_gradients(gpu, record, case):
     """Those of entrywise operators are only more formulas."""
+    if not (gpu.is_real or case is record.cases[0] or os.environ.get("SERRANO_TEST_EXPANDED")):
+        pytest.skip(
+            "The stand-in takes each operator's first case, without SERRANO_TEST_EXPANDED=1."
+        )
     arrays = case.arrays("float64")
     expected = record.expected(case, arrays)
     directions, weights = like(arrays, 1), like(expected, 2)
