@@ -70,7 +70,7 @@ class LevelValueOperator(CastOperator):
 class TolerantOperator(ViewOperator):
     """x itself: a matrix of (level - zero) * scale, with a scale for each block of a column.
 
-    A product with it on the right is allowed to round its left side to int8, in the same blocks.
+    A product with it on the right is allowed to round its left side to int8, block by block.
     """
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:

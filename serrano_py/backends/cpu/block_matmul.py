@@ -1,14 +1,17 @@
 """Products of a tolerant weight of 2 or 4 bits, for which the left side is rounded to int8.
 
-Each block of a row gets a scale of its own, so a block's sum is one of integers:
+Each run of 16 in a row gets a scale of its own, so a run's sum is one of integers:
 
-    sum(x * (level - zero) * scale) = (sum(q * level) - zero * sum(q)) * x_scale * scale
+    sum(x * (level - zero) * scale) = (sum(q * level) * x_scale - zero * sum(x)) * scale
 
-A row is rounded by itself, and its blocks are added in order, whatever rows are beside it.
+A row is rounded by itself, and its runs are added in order, whatever rows are beside it.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,16 +25,19 @@ from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.rows import Template
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32, INT32, DType
-from serrano_py.core.sizes import Dims, ceil_divide, product
+from serrano_py.core.sizes import Dims, ceil_divide, product, round_up
 from serrano_py.jit.values import BYTE, Pointer, Value
 from serrano_py.operators.quantization import INT8
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar, cast
 
-#: The words before a rounded block's bytes: its scale, and their sum as a float.
+#: The elements that share a scale. One outlier coarsens them all, so they are as few as in the
+#: smallest block of a weight.
+_RUN = 16
+#: The words before a rounded run's bytes: its scale, and the sum that they stand for.
 _HEADER = 2
 _WORD = INT32.itemsize
-_LONGEST_RUN = 32  # elements of a block that are spelt out in the code
+_RUN_WORDS = _HEADER + _RUN // _WORD
 _ROUNDED_IN_A_TILE = 1 << 14
 
 
@@ -44,15 +50,6 @@ class _Blocks:
     group: int
     factors: tuple[DType, ...]
     zero_and_scale: Template
-
-    @property
-    def run(self) -> int:
-        return min(self.size, _LONGEST_RUN)
-
-    @property
-    def words(self) -> int:
-        """Of a rounded block."""
-        return _HEADER + self.size // _WORD
 
 
 def suits(weight: NarrowWeight) -> bool:
@@ -87,7 +84,7 @@ def _zero_and_scale(formula: Scalar) -> tuple[Scalar, ...]:
 
 def _rounded(a: View, blocks: _Blocks, step: Emitter) -> View:
     *outer, depth = a.dims
-    words, rows = ceil_divide(depth, blocks.size) * blocks.words, product(outer)
+    words, rows = round_up(depth, blocks.size) // _RUN * _RUN_WORDS, product(outer)
     source, target = step.dense(a), step.allocate((*outer, words), INT32)
     height = ceil_divide(_ROUNDED_IN_A_TILE, depth)
     step.launch(
@@ -105,29 +102,19 @@ def round_rows(
     k: Kernel, index: Value, /, blocks: _Blocks, source: Pointer, target: Pointer, rows: Value,
     depth: Value, words: Value, height: Value,
 ) -> None:  # fmt: skip
-    run, group = blocks.run, blocks.group
     # A word of the weight gives the first level of each of its bytes, then the second, and so on.
-    order = np.arange(run).reshape(-1, _WORD, group).transpose(0, 2, 1).ravel().tolist()
+    order = np.arange(_RUN).reshape(-1, _WORD, blocks.group).transpose(0, 2, 1).ravel().tolist()
     for row in k.range(index * height, k.minimum((index + 1) * height, rows)):
-        for start in k.range(0, depth, blocks.size):
-            block = target + (row * words + start // blocks.size * blocks.words)
-
-            def load(offset: Value, row: Value = row, start: Value = start) -> Value:
-                inside = k.first_lanes(k.minimum(depth - start - offset, run), run)
-                return (source + (row * depth + start + offset)).load(run, inside)
-
+        for run in k.range(0, words // _RUN_WORDS):
+            inside = k.first_lanes(k.minimum(depth - run * _RUN, _RUN), _RUN)
+            x = (source + (row * depth + run * _RUN)).load(_RUN, inside)
             # Magnitudes are ordered as their bits are, and NaN comes last.
-            largest = elements.Total(k, "max", INT32, run)
-            for offset in k.range(0, blocks.size, run):
-                largest.take(abs(load(offset)).bits_as(INT32))
-            scale = largest.overall.bits_as(FLOAT32) / 127
-            total = k.variable(k.constant(0, INT32, run))
-            for offset in k.range(0, blocks.size, run):
-                levels = (load(offset) / scale).intrinsic("rint").to(INT8)
-                total.value = total.value + levels.to(INT32)
-                ((block + _HEADER).retyped(INT8) + offset).store(levels.shuffle(levels, order))
-            block.retyped(FLOAT32)[0] = scale
-            block.retyped(FLOAT32)[1] = elements.across(total.value, Value.__add__).to(FLOAT32)
+            scale = elements.across(abs(x).bits_as(INT32), k.maximum).bits_as(FLOAT32) / 127
+            levels = (x / scale).intrinsic("rint").to(INT8)
+            header = (target + (row * words + run * _RUN_WORDS)).retyped(FLOAT32)
+            header[0] = scale
+            header[1] = scale * elements.across(levels.to(INT32), operator.add).to(FLOAT32)
+            (header + _HEADER).retyped(INT8).store(levels.shuffle(levels, order))
 
 
 def sum_block(
@@ -167,43 +154,56 @@ def _strip(
     sums = [
         [k.variable(k.constant(0, FLOAT32, tile.lanes)) for _ in range(tile.vectors)] for _ in lines
     ]
+    runs, run_bytes = blocks.size // _RUN, _RUN // blocks.group * tile.width
+    together = min(runs, 2)
     for number in k.range(0, count):
-        start, headers = panel + number * block_bytes, [x + number * blocks.words for x in lines]
+        start = panel + number * block_bytes
         factors, levels = read_factors(k, tile, blocks.zero_and_scale, (), blocks.factors, start)
         for offset in range(0, tile.width * sum(x.itemsize for x in blocks.factors), CACHE_LINE):
             (start + ahead + offset).prefetch(1)
-        exact = _dots(k, tile, dot, blocks, [x + _HEADER for x in headers], levels, ahead)
-        for header, own, found in zip(headers, sums, exact, strict=True):
-            x_scale, x_sum = (header.retyped(FLOAT32)[i].splat(tile.lanes) for i in range(_HEADER))
-            for total, product_, known in zip(own, found, factors, strict=True):
-                centred = product_.to(FLOAT32) - known[zero] * x_sum
-                total.value = centred.fma(known[scale] * x_scale, total.value)
+        for first in k.range(0, runs, together):
+            firsts = [line + (number * runs + first) * _RUN_WORDS for line in lines]
+            headers = [[x + run * _RUN_WORDS for x in firsts] for run in range(together)]
+            partial = [
+                [known[zero] * -_sum_of(own) for known in factors]
+                for own in zip(*headers, strict=True)
+            ]
+            for run, rows in enumerate(headers):
+                exact = _dots(
+                    k, tile, dot, blocks.group, rows, levels + (first + run) * run_bytes, ahead
+                )
+                for header, terms, found in zip(rows, partial, exact, strict=True):
+                    x_scale = header.retyped(FLOAT32)[0]
+                    terms[:] = [
+                        a.to(FLOAT32).fma(x_scale, b) for a, b in zip(found, terms, strict=True)
+                    ]
+            for own, terms in zip(sums, partial, strict=True):
+                for total, term, known in zip(own, terms, factors, strict=True):
+                    total.value = term.fma(known[scale], total.value)
     return [[total.value for total in own] for own in sums]
 
 
+def _sum_of(headers: Sequence[Pointer]) -> Value:
+    return functools.reduce(operator.add, (header.retyped(FLOAT32)[1] for header in headers))
+
+
 def _dots(
-    k: Kernel, tile: Tile, dot: Dot, blocks: _Blocks, lines: list[Pointer], levels: Pointer,
+    k: Kernel, tile: Tile, dot: Dot, group: int, headers: list[Pointer], levels: Pointer,
     ahead: Value,
 ) -> list[list[Value]]:  # fmt: skip
-    """sum(q * level) over one block, for each row and each vector of the panel."""
-    bits, zeros = 8 // blocks.group, k.constant(0, INT32, tile.lanes)
+    """sum(q * level) over one run, for each row and each vector of the panel."""
+    bits = 8 // group
     mask = int.from_bytes(bytes([2**bits - 1] * _WORD))
-    totals = [[k.variable(zeros) for _ in range(tile.vectors)] for _ in lines]
-    for offset in k.range(0, blocks.size // _WORD, blocks.run // _WORD):
-        stored = levels.retyped(INT32) + offset // blocks.group * tile.width
-        partial = [[total.value if dot.is_wide else zeros for total in own] for own in totals]
-        for word in range(blocks.run // _WORD):
-            row, place = divmod(word, blocks.group)
-            if not place:
-                start = stored + row * tile.width
-                vectors = [(start + v * tile.lanes).load(tile.lanes) for v in range(tile.vectors)]
-                for line in range(0, tile.width * _WORD, CACHE_LINE):
-                    (start.retyped(BYTE) + ahead + line).prefetch(1)
-            across = [vector >> place * bits & mask for vector in vectors]
-            for x, own in zip(lines, partial, strict=True):
-                factors = x[offset + word].splat(tile.lanes)
-                own[:] = [dot.add_small(a, b, factors) for a, b in zip(own, across, strict=True)]
-        for kept, found in zip(totals, partial, strict=True):
-            for total, each in zip(kept, found, strict=True):
-                total.value = each if dot.is_wide else total.value + dot.widened(each)
-    return [[total.value for total in own] for own in totals]
+    totals = [[k.constant(0, INT32, tile.lanes)] * tile.vectors for _ in headers]
+    for word in range(_RUN // _WORD):
+        row, place = divmod(word, group)
+        if not place:
+            start = levels.retyped(INT32) + row * tile.width
+            vectors = [(start + v * tile.lanes).load(tile.lanes) for v in range(tile.vectors)]
+            for line in range(0, tile.width * _WORD, CACHE_LINE):
+                (start.retyped(BYTE) + ahead + line).prefetch(1)
+        across = [vector >> place * bits & mask for vector in vectors]
+        for header, own in zip(headers, totals, strict=True):
+            factors = header[_HEADER + word].splat(tile.lanes)
+            own[:] = [dot.add_small(a, b, factors) for a, b in zip(own, across, strict=True)]
+    return [[each if dot.is_wide else dot.widened(each) for each in own] for own in totals]

@@ -1,4 +1,4 @@
-"""With `accuracy_level=4`, a product is that of activations rounded to int8 in blocks."""
+"""With `accuracy_level=4`, a product is that of activations rounded to int8 in runs of 16."""
 
 import dataclasses
 
@@ -30,7 +30,7 @@ def check(inner, columns, size, **options):
     tolerant, exact = models(inner, columns, size=size, **options)
     x = normal(11, inner)
     got = tolerant(x0=x)["y"]
-    expected = exact(x0=rounded(x, size))["y"]
+    expected = exact(x0=rounded(x, 16))["y"]
     assert_close(got / expected.std(), expected / expected.std())
     for rows in (0, 1, 2, 3):
         assert tolerant(x0=x[11 - rows :])["y"].tobytes() == got[11 - rows :].tobytes()
