@@ -1,6 +1,7 @@
 """How a kernel fails."""
 
 import enum
+import zlib
 
 
 class Fault(enum.IntEnum):
@@ -11,8 +12,18 @@ class Fault(enum.IntEnum):
     ZERO_DIVISOR = 3
     NO_MEMORY = 4
     BAD_CLASS = 5
+    FAILED_ASSERTION = 6
     #: No fault: the head of a loop says that there is no further turn.
     LOOP_IS_OVER = -1
+
+
+def problem_code(problem: str) -> int:
+    """The number by which a kernel says which assertion failed.
+
+    The launch that reports a fault need not be the one that found it: the head of a loop runs the
+    body's kernels itself.
+    """
+    return zlib.crc32(ascii(problem).encode())
 
 
 class LinkError(Exception):

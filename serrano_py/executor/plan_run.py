@@ -12,7 +12,7 @@ from serrano_py.core.containers import unboxed
 from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array, dense, read_only
 from serrano_py.core.errors import InputError
-from serrano_py.core.faults import Fault
+from serrano_py.core.faults import Fault, problem_code
 from serrano_py.core.host import usable_memory
 from serrano_py.core.operator import Operator
 from serrano_py.core.tensor import Tensor
@@ -76,6 +76,10 @@ class PlanRun:
         culprit = step.kind if step.label == step.kind else f"{step.kind} {step.label!r}"
         if fault == Fault.NO_MEMORY:
             return MemoryError(f"{culprit}: there is no memory left for its scratch space.")
+        if fault == Fault.FAILED_ASSERTION:
+            asserted = (x.problem for x in step.launches if isinstance(x, KernelLaunch))
+            broken = next(each for each in asserted if each and problem_code(each) == index)
+            return InputError(f"{culprit}: {broken}")
         if fault == Fault.BAD_CLASS:  # the head of a loop may have run the launch that found it
             noun = isinstance(launch, KernelLaunch) and launch.noun
             return InputError(f"{culprit}: {no_class(noun or 'value', index, length)}")

@@ -12,13 +12,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
-from serrano_py.core.assumptions import Assumptions, is_equal
+from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import Array, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import spec_of
 from serrano_py.core.operator import Gradients, Options, Symbols, label_of
-from serrano_py.core.settings import integer
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
@@ -27,7 +26,6 @@ from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.usage import Usage
-from serrano_py.operators.views import Reshaping
 
 #: `build(graph, *inputs)` adds the nodes, or raises `InputError`. It can be pickled.
 Build = Callable[..., Sequence[Symbol]]
@@ -111,24 +109,3 @@ def _gradient(build: Build, count: int, graph: Graph, *values: Symbol) -> list[S
     inputs, upstream = values[:count], values[count:]
     seeds = list(zip(build(graph, *inputs), upstream, strict=True))
     return weighted_gradients(seeds, [x for x in inputs if is_float(x.dtype)], Usage.UNKNOWN)
-
-
-class RequireOperator(Reshaping):
-    """x itself, or an `InputError` that states the `problem` if `condition` is 0.
-
-    A condition on shapes is settled when a plan is made, and costs a run nothing.
-    """
-
-    _symbolic_settings = ("condition",)
-
-    def __init__(self, condition: Any, problem: str, **options: Unpack[Options]) -> None:
-        super().__init__(**options)
-        self.condition, self.problem = integer(condition, "condition"), str(problem)
-
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        if is_equal(self.condition, 0):
-            raise InputError(self.problem)
-        return [x]
-
-    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
-        return [x]

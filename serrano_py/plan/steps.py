@@ -151,6 +151,8 @@ class KernelLaunch:
     closes: KernelLaunch | None = None
     #: What an error calls a class that it finds to be out of range.
     noun: str | None = None
+    #: What the error says, if this is an assertion and it fails.
+    problem: str | None = None
 
     @property
     def buffers(self) -> list[Buffer]:

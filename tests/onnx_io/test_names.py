@@ -31,7 +31,7 @@ NEVER_DESCRIBED = {
     "Scan",
     "Deferred",
     "Backward",
-    "Require",
+    "Assert",
     "Sizes",
     "Scatter",
     "ByteMatMul",

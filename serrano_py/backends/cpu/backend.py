@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from serrano_py.backends.cpu import (
+    assertions,
     attention,
     byte_matmul,
     cumulative,
@@ -46,6 +47,7 @@ from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, 
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.ranking import ArgMaxOperator, ArgMinOperator, TopKOperator
 from serrano_py.operators.reductions import CumProdOperator, CumSumOperator
+from serrano_py.operators.requirements import AssertOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View
 
@@ -135,6 +137,7 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     GatherOperator: gathers.lower_gather,
     ScatterOperator: gathers.lower_scatter,
     CheckedClassOperator: gathers.lower_checked_class,
+    AssertOperator: assertions.lower,
     ArgMaxOperator: extremes.lower,
     ArgMinOperator: extremes.lower,
     TopKOperator: sorting.lower,

@@ -14,6 +14,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.settings import Traced, axes_in, axis_in, integer, integers
 from serrano_py.graph.lengths import NamedAxis, typed_operands
 from serrano_py.operators import arithmetic, creation, joining, logic, views
+from serrano_py.operators.requirements import require as require
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph

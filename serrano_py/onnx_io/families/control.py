@@ -11,7 +11,6 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
 from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.control import IfOperator
-from serrano_py.graph.deferred import RequireOperator
 from serrano_py.graph.loops import ENDLESS, loop
 from serrano_py.graph.scans import scan
 from serrano_py.graph.symbol import Role, Symbol
@@ -20,6 +19,7 @@ from serrano_py.onnx_io.nodes import Converted, OnnxNode, RankChoiceError, conve
 from serrano_py.onnx_io.types import type_of
 from serrano_py.operators import containers
 from serrano_py.operators.creation import Measure
+from serrano_py.operators.requirements import RequireOperator
 
 
 @converts("If")
@@ -68,14 +68,14 @@ def _one_branch(node: OnnxNode, bodies: list[Body], captured: list[Symbol]) -> l
         for b in bodies
     )
     taken = node.scope.expects_then if first == second else first
-    predicate = node.input(0).reshape(()).astype(np.int64)
+    is_taken = node.input(0) == taken
     problem = (
         f"these inputs choose the {'else' if taken else 'then'} branch, whose results have other"
         " ranks. That is supported only where shapes decide it, and not data."
     )
 
     def checked(x: Symbol) -> Any:
-        return node.apply(RequireOperator(predicate if taken else 1 - predicate, problem), x)
+        return node.apply(RequireOperator(problem), x, is_taken)
 
     # Checking what goes in lets this error come before any of the branch's own.
     arguments = [checked(x) if x.known is None else x for x in captured]

@@ -17,7 +17,7 @@ from serrano_py.onnx_io.alike import reads_alike, written_alike
 from serrano_py.onnx_io.families.shapes import written_slice
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import OPSET, Input, Writer, writes
-from serrano_py.operators import creation, indexing, routing, views
+from serrano_py.operators import creation, indexing, requirements, routing, views
 from serrano_py.operators.indexing import positions
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.scattering import Places, ScatterElementsOperator, ScatterNDOperator
@@ -184,6 +184,12 @@ def _write_checked_class(w: Writer, op: indexing.CheckedClassOperator, x: Symbol
     count, zero, classes = w.scalar(op.count), np.int64(0), w.cast(x, INT64)
     unwrapped = w.node("Where", w.node("Less", classes, zero), count, classes)
     return w.node("Gather", w.node("Range", zero, count, np.int64(1)), unwrapped)
+
+
+@writes(requirements.AssertOperator)
+def _write_assert(w: Writer, op: requirements.AssertOperator, holds: Symbol) -> Any:
+    """Likewise: a false condition reads past the end of a table of one element."""
+    return w.node("Gather", np.array([True]), w.cast(w.node("Not", holds), INT64))
 
 
 @writes(routing.LastWriterOperator)
