@@ -189,12 +189,19 @@ class ForeignCall:
 
 
 def gradient_keys(inputs: Sequence[Any]) -> list[str]:
-    """The key of each input's gradient. One tensor that comes twice has one key."""
+    """The key of each input's gradient. One tensor that comes twice has one key.
+
+    A default key gives way to a label that is spelt like it, and takes a trailing underscore.
+    """
+    tensors = [*map(Tensor, inputs)]
+    labels = {tensor.label for tensor in tensors}
     keys: dict[tuple[int, str | None], str] = {}
     arrays: dict[str, Any] = {}
     chosen = []
-    for index, tensor in enumerate(map(Tensor, inputs)):
+    for index, tensor in enumerate(tensors):
         label = f"input_{index}" if tensor.label is None else tensor.label
+        while tensor.label is None and label in labels:
+            label += "_"
         array = exported(as_data(tensor))
         chosen.append(key := keys.setdefault((id(array), tensor.label), label))
         if arrays.setdefault(key, array) is not array:
