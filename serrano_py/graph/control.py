@@ -168,7 +168,7 @@ def _gradient_of(original: Body, places: Sequence[int], unread: Sequence[bool]) 
     return Body.between(formals, grads) if answers else Body(body.graph, formals, grads)
 
 
-def _with_answers(bodies: Sequence[Body]) -> list[Body]:
+def with_answers(bodies: Sequence[Body]) -> list[Body]:
     """Each branch also gives its answers, and an empty stand-in for each of the other's."""
     answers = [y for body in bodies for y in body.answers()]
     return [
@@ -196,7 +196,7 @@ def choose(predicate: Symbol, if_true: Any, if_false: Any) -> Any:
     if count == len(bodies[1].outputs):
         pairs = (returned, returned[::-1])
         bodies = [_typed(body, *pair) for body, pair in zip(bodies, pairs, strict=True)]
-    results = predicate.record(IfOperator(*_with_answers(bodies)), [predicate, *captured])
+    results = predicate.record(IfOperator(*with_answers(bodies)), [predicate, *captured])
     return tuple(results[:count]) if isinstance(returned[0], tuple | list) else results[0]
 
 

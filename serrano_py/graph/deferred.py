@@ -75,7 +75,7 @@ class DeferredOperator(ControlFlow):
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         build = functools.partial(_gradient, self.build, len(inputs))
-        grads = iter(defer(build, [*inputs, *upstream], f"{self.kind}Gradient"))
+        grads = iter(defer(build, [*inputs, *outputs, *upstream], f"{self.kind}Gradient"))
         return [next(grads) if is_float(x.dtype) else None for x in inputs]
 
     def _body_for(self, specs: Sequence[TensorSpec]) -> Body:
@@ -106,6 +106,15 @@ def _opened(index: int, actual: TensorSpec, likeliest: Symbol) -> TensorSpec:
 
 
 def _gradient(build: Build, count: int, graph: Graph, *values: Symbol) -> list[Symbol]:
-    inputs, upstream = values[:count], values[count:]
-    seeds = list(zip(build(graph, *inputs), upstream, strict=True))
-    return weighted_gradients(seeds, [x for x in inputs if is_float(x.dtype)], Usage.UNKNOWN)
+    """`values` are a node's `count` inputs, its outputs and their gradients."""
+    middle = (count + len(values)) // 2
+    inputs, outputs, upstream = values[:count], values[count:middle], values[middle:]
+    built = Body(graph, inputs, build(graph, *inputs))
+    seeds = list(zip(built.outputs, upstream, strict=True))
+    grads = weighted_gradients(seeds, [x for x in inputs if is_float(x.dtype)], Usage.UNKNOWN)
+    answers = set(built.answers())
+    given = {y: known for y, known in zip(built.outputs, outputs, strict=True) if y in answers}
+    if not given:
+        return grads
+    rule = Body.between([*inputs, *upstream, *given], grads)
+    return rule.inline(graph, [*inputs, *upstream, *given.values()])

@@ -5,13 +5,16 @@ Both are ordinary scans, so any order of derivative works, and each is linear in
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from serrano_py.core.dtypes import is_float, widened
+from serrano_py.core.dtypes import INT64, is_float, widened
 from serrano_py.core.operator import Gradients
+from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.turns import Turns
@@ -55,8 +58,10 @@ def scan_gradients(
     if not seeds:
         return [None] * len(inputs)
     outer |= {g: upstream[index] for index, g in seeds.items()}
+    #: The stack of shapes for each value whose own stack is padded: an answer, or its gradient.
+    shapes = {x: outputs[i + 1] for i in op.ragged for x in (like[i], seeds.get(i, like[i]))}
     grads = _of_one_turn(body, seeds, active, [x for x in captured if is_stored(outer[x])])
-    turns = Turns(body.graph, [*carry, *given, *seeds.values()], captured, seeds.values())
+    turns = Turns(body.graph, [*carry, *given, *seeds.values()], captured, seeds.values(), shapes)
 
     #: The way back: each carried value with the next, and the values that it stacks.
     carried = {g: grads[carry[index]] for index, g in seeds.items() if index < op.carried}
@@ -75,10 +80,11 @@ def scan_gradients(
     kept = [*carry, *filter(turns.is_worth_stacking, products)]
     kept = _read_among(kept, [*carried.values(), *stacked])
     forward = dict(zip(carry, body.outputs, strict=False))
-    _, history = _scan(op, op.reverse, forward, given, captured, kept, outer, last=False)
+    scan = functools.partial(_scan, type(op), captured, shapes)
+    _, history = scan(op.reverse, forward, given, kept, outer, last=False)
 
     scanned = [*given, *kept, *(g for index, g in seeds.items() if index >= op.carried)]
-    last, stacks = _scan(op, not op.reverse, carried, scanned, captured, stacked, outer | history)
+    last, stacks = scan(not op.reverse, carried, scanned, stacked, outer | history)
 
     found = {x: last[g] for x, g in returned.items()}
     found |= {x: stacks[grads[x]] for x in rows if x in active}
@@ -122,11 +128,12 @@ def _read_among(given: Sequence[Symbol], results: Sequence[Symbol]) -> list[Symb
 
 
 def _scan(
-    like: ScanOperator,
+    kind: type[ScanOperator],
+    captured: Sequence[Symbol],
+    shapes: Mapping[Symbol, Symbol],
     reverse: bool,
     carried: dict[Symbol, Symbol],
     scanned: Sequence[Symbol],
-    captured: Sequence[Symbol],
     stacked: Sequence[Symbol],
     outer: dict[Symbol, Symbol],
     last: bool = True,
@@ -136,11 +143,30 @@ def _scan(
     wanted = range(0 if last else len(carried), len(results))
     if not wanted:
         return {}, {}
-    body = Body.between(formals, results)
-    op, inputs, outputs = type(like)(body, len(carried), len(scanned), reverse).pruned(wanted)
-    arguments = [outer[formals[index]] for index in inputs]
+    body, sources = Body.between(formals, results), [outer[x] for x in formals]
+    end = len(carried) + len(scanned)
+    padded = {place: shapes[x] for place, x in enumerate(formals) if x in shapes}
+    if padded:
+        body, sources[end:end] = _cropping(body, [*padded], end), padded.values()
+    whole = kind(body, len(carried), len(scanned) + len(padded), reverse)
+    op, inputs, outputs = whole.pruned(wanted)
+    arguments = [sources[index] for index in inputs]
     values = dict(zip(outputs, arguments[0].record(op, arguments), strict=True))
     return (
         {x: values[index] for index, x in enumerate(carried) if last},
         {y: values[index] for index, y in enumerate(stacked, len(carried))},
     )
+
+
+def _cropping(body: Body, places: Sequence[int], start: int) -> Body:
+    """`body` for rows that come padded at these `places`. Their shapes are inputs from `start`."""
+    graph = Graph()
+    graph.strict_axes = body.graph.strict_axes
+    formals = [graph.placeholder(x.spec) for x in body.inputs]
+    shapes = [graph.placeholder(TensorSpec([formals[place].ndim], INT64)) for place in places]
+    arguments = list(formals)
+    for place, shape in zip(places, shapes, strict=True):
+        dims = enumerate(formals[place].spec.dims)
+        ends = (dim if isinstance(dim, int) else shape[axis] for axis, dim in dims)
+        arguments[place] = formals[place][*map(slice, ends)]
+    return Body(graph, [*formals[:start], *shapes, *formals[start:]], body.inline(graph, arguments))

@@ -23,6 +23,7 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.scan_gradients import scan_gradients
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.operators.creation import ShapeOperator
 
 Item = TypeVar("Item")
 
@@ -41,6 +42,9 @@ class ScanOperator(ControlFlow):
     The inputs are the `carried` values, the `scanned` ones, and what the body reads from outside.
     The body takes the same, with one row of each scanned value. It gives the next carried values,
     which keep their shapes and dtypes, and then values that are stacked in the order of the rows.
+
+    The outputs at the places in `ragged` may have another shape in each turn. They are padded with
+    zeros, and the output after each holds its rows' own shapes.
     """
 
     def __init__(
@@ -49,10 +53,12 @@ class ScanOperator(ControlFlow):
         carried: int,
         scanned: int,
         reverse: bool = False,
+        ragged: Sequence[int] = (),
         **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
         self.body, self.carried, self.scanned, self.reverse = body, carried, scanned, bool(reverse)
+        self.ragged = tuple(ragged)
         self.hold(body, formals=carried + scanned)
 
     def split(self, inputs: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
@@ -100,11 +106,13 @@ class ScanOperator(ControlFlow):
                 if before.shape != after.shape:
                     check_carried(spec_of(before), spec_of(after))
             carried, rows = results[: self.carried], results[self.carried :]
-            stacks = stacks or [np.empty((len(xs[0]), *y.shape), y.dtype) for y in rows]
-            for stack, y in zip(stacks, rows, strict=True):
-                if y.shape != stack.shape[1:]:
+            stacks = stacks or [np.zeros((len(xs[0]), *y.shape), y.dtype) for y in rows]
+            for place, (stack, y) in enumerate(zip(stacks, rows, strict=True)):
+                if self.carried + place in self.ragged:
+                    stack = stacks[place] = _with_room_for(y.shape, stack)
+                elif y.shape != stack.shape[1:]:
                     raise InputError(f"cannot stack a turn's {y.shape} on {stack.shape[1:]}.")
-                stack[index] = on_host(y)
+                stack[index, *map(slice, y.shape)] = on_host(y)
         if not len(xs[0]):
             specs = self.infer(*map(spec_of, inputs))[self.carried :]
             stacks = [
@@ -128,7 +136,7 @@ class ScanOperator(ControlFlow):
 
     def pruned(self, wanted: Collection[int]) -> Pruned:
         """The part of this scan that the `wanted` outputs need."""
-        body, kept = self.body, set(wanted)
+        body, kept = self.body, {*wanted, *(i + 1 for i in self.ragged if i in wanted)}
         while True:
             results = [body.outputs[index] for index in kept]
             read = {*results, *(x for operation in ancestors(results) for x in operation.inputs)}
@@ -144,8 +152,18 @@ class ScanOperator(ControlFlow):
         part = Body(
             body.graph, [body.inputs[i] for i in inputs], [body.outputs[i] for i in outputs]
         )
-        op = ScanOperator(part, len(initial), len(xs), self.reverse, operator_label=label_of(self))
+        ragged = [place for place, index in enumerate(outputs) if index in self.ragged]
+        op = ScanOperator(
+            part, len(initial), len(xs), self.reverse, ragged, operator_label=label_of(self)
+        )
         return Pruned(op, inputs, outputs)
+
+
+def _with_room_for(row: tuple[int, ...], stack: Array) -> Array:
+    """`stack`, padded if a `row` of this shape would not fit. A short axis at least doubles."""
+    lengths = zip(row, stack.shape[1:], strict=True)
+    more = [(0, 0 if needed <= room else max(needed - room, room)) for needed, room in lengths]
+    return np.pad(stack, [(0, 0), *more]) if any(after for _, after in more) else stack
 
 
 def prune_scans(operations: Sequence[Operation], results: Iterable[Symbol]) -> None:
@@ -193,15 +211,24 @@ def scan(
     (body,), captured = carve(graph, [step], formals)
     if len(body.outputs) < len(initial):
         raise InputError("its body must give each carried value.")
-    given = {atom for x in body.inputs for dim in x.spec.dims for atom in sizes.atoms_of(dim)}
-    answers = [  # for the gradient, those that have one shape in every turn
-        y
-        for y in body.answers()
-        if y not in set(body.outputs[len(initial) :])
-        and all(given.issuperset(sizes.atoms_of(dim)) for dim in y.spec.dims)
-    ]
-    op = ScanOperator(body.giving(answers), len(initial), len(xs), reverse, operator_label=label)
+    whole, ragged = _stacking_answers(body, len(initial))
+    op = ScanOperator(whole, len(initial), len(xs), reverse, ragged, operator_label=label)
     return graph.apply(op, [*initial, *xs, *captured])[: len(body.outputs)]
+
+
+def _stacking_answers(body: Body, carried: int) -> tuple[Body, list[int]]:
+    """`body`, giving its `answers` too, for the gradient; and the places of the ragged ones."""
+    steady = {atom for x in body.inputs for dim in x.spec.dims for atom in sizes.atoms_of(dim)}
+    stacked, more, ragged = set(body.outputs[carried:]), list[Symbol](), []
+    for y in body.answers():
+        if y in stacked:
+            continue
+        if all(steady.issuperset(sizes.atoms_of(dim)) for dim in y.spec.dims):
+            more.append(y)
+        else:
+            ragged.append(len(body.outputs) + len(more))
+            more += [y, ShapeOperator()(y)]
+    return body.giving(more), ragged
 
 
 def closed_scan(

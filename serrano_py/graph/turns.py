@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from serrano_py.core import settings, sizes
@@ -51,10 +51,13 @@ class Turns:
         varying: Sequence[Symbol],
         captured: Sequence[Symbol],
         seeds: Iterable[Symbol],
+        ragged: Container[Symbol],
     ) -> None:
         self._captured, self._varying, self._seeded = captured, set(varying), set(seeds)
         #: The lengths that are the same in every turn, as one that data decides need not be.
-        self._steady = {atom for x in (*varying, *captured) for atom in _atoms(x)}
+        self._steady = {
+            atom for x in (*varying, *captured) if x not in ragged for atom in _atoms(x)
+        }
         #: The values that can be summed after the loop, and the factors of those that have any.
         self._late: set[Symbol] = set()
         self._factors: dict[Symbol, list[Symbol]] = {}

@@ -89,7 +89,8 @@ class OperatorList:
             if index in forward:
                 self.results[index] = await forward[index].compute(inputs)
             if index in backward:
-                grads[index] = await backward[index].differentiate(inputs, upstream)
+                outputs = self.results.get(index, ())
+                grads[index] = await backward[index].differentiate(inputs, upstream, outputs)
 
         await run.admit(max(sizes, default=0), awaits=bool(self.awaiting))
         await perform_all(run, order, perform, self.awaiting)

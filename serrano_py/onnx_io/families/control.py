@@ -10,7 +10,7 @@ from serrano_py.core.containers import ContainerSpec
 from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import axis_in
 from serrano_py.graph.bodies import Body, carve
-from serrano_py.graph.control import IfOperator
+from serrano_py.graph.control import IfOperator, with_answers
 from serrano_py.graph.loops import ENDLESS, loop
 from serrano_py.graph.scans import scan
 from serrano_py.graph.symbol import Role, Symbol
@@ -40,7 +40,8 @@ def _read_if(node: OnnxNode) -> Converted:
             return _one_branch(node, bodies, captured)
         if _is_of_shapes(predicate):
             raise RankChoiceError
-    return node.apply(IfOperator(*bodies), predicate, *captured)
+    op = IfOperator(*with_answers(bodies), operator_label=node.name or None)
+    return node.graph.apply(op, [predicate, *captured])[: len(node.proto.output)]
 
 
 def _is_of_shapes(x: Symbol) -> bool:
