@@ -51,7 +51,7 @@ class Runtime:
 
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
         model = adopting(symbol.graph.copy(), warm=False)
-        symbol.graph.draws += any(each.operator._is_random for each in ancestors([symbol]))
+        symbol.graph.draws.count += any(each.operator._is_random for each in ancestors([symbol]))
         return model.run(feeds, [symbol.name])[symbol.name]
 
     def export_proto(self, op: Operator) -> onnx.NodeProto:

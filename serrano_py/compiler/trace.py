@@ -255,7 +255,7 @@ class Trace(Graph):
         return x.spec.dims[axis]
 
     def draw(self, op: RandomOperator) -> Symbol:
-        return self.values[DRAW]
+        return self.values[DRAW][op.draw_index]
 
     def constant(self, array: Any, name: str | None = None) -> Symbol:
         array = frozen(np.asarray(array))  # the one that is kept, so no other can get its id

@@ -46,7 +46,7 @@ class Replica(distributed.WorkerPlugin):
         with self._lock:
             if self._model is None:
                 graph, *options = pickle.loads(self._pickled)
-                graph.draws = secrets.randbits(62)  # or all workers would draw the same numbers
+                graph.draws.count = secrets.randbits(62)  # or all would draw the same numbers
                 self._model = adopting(graph, Scheduler(self._threads), *options)
                 self._pickled = b""
             return self._model

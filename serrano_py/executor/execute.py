@@ -120,7 +120,7 @@ async def _steer(
     run: ActiveRun,
     plans: PlanVariants,
     parameters: ParameterSet,
-    draw: Any,
+    draws: Any,
     launch: PythonLaunch,
     op: ControlFlow,
     inputs: list[Data],
@@ -139,7 +139,8 @@ async def _steer(
         inner = plans.of_body(body, launch, op.captured_count)
         values = dict(zip(body.inputs, map(made_dense, arguments), strict=True))
         if DRAW in inner.segment.inputs:
-            values[DRAW] = np.array(digest(int(draw), turn) if turn else draw, np.uint64)
+            own = [digest(int(each), turn) for each in draws] if turn else draws
+            values[DRAW] = np.array(own, np.uint64)
         if time.perf_counter() - since > _TIME_SLICE:  # brief bodies never leave this thread
             await run.to_pool()
             since = time.perf_counter()

@@ -120,8 +120,8 @@ class PlanRun:
             inputs = [*map(self._read, launch.inputs)]
             if not is_pure(op):  # a user's code may keep them, and the arena will be used again
                 inputs = [array.copy() for array in inputs]
-            if isinstance(op, RandomOperator):
-                op = settings.replace(op, latest_draw=self._values.get(DRAW))
+            if isinstance(op, RandomOperator) and DRAW in self._values:
+                op = settings.replace(op, latest_draw=self._values[DRAW][op.draw_index])
             if self.schedule.awaited_steps and inference.is_async(op.forward):
                 results = await self._await_forward(op, inputs)
             else:

@@ -11,6 +11,7 @@ from serrano_py.functions.logic import logical_or
 from serrano_py.graph.control import choose
 from serrano_py.graph.lengths import NamedAxis
 from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.random import drawing_in
 from serrano_py.scalar.expression import Scalar
 
 Branch = Callable[[], TensorLike[T]]
@@ -37,9 +38,9 @@ def cond(predicate: Any, if_true: Branch[Any], if_false: Branch[Any]) -> Any:
     if isinstance(predicate, Scalar):
         raise InputError("A formula cannot use F.cond, which is not elementwise: use F.where.")
     if isinstance(predicate, Symbol | NamedAxis):
-        return choose(
-            predicate.length if isinstance(predicate, NamedAxis) else predicate, if_true, if_false
-        )
+        flag = predicate.length if isinstance(predicate, NamedAxis) else predicate
+        with drawing_in(flag.graph):
+            return choose(flag, if_true, if_false)
     if (value := as_array(predicate)).size != 1:
         raise InputError(f"cond: the predicate must be one value, not {value.shape}.")
     return if_true() if value.item() else if_false()

@@ -18,6 +18,7 @@ from serrano_py.graph import loops, scans
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.lengths import NamedAxis, is_number
 from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.random import drawing_in
 from serrano_py.scalar.expression import Scalar
 
 #: What a step gives back: a tensor or a tuple of them, which is also what the loop then gives.
@@ -198,7 +199,8 @@ def _either_way(
         return on_arrays()
     except _SymbolFoundError as found:
         graph = found.graph
-    return on_symbols(graph)
+    with drawing_in(graph):
+        return on_symbols(graph)
 
 
 def _without_symbols(values: Sequence[Any]) -> Sequence[Any]:

@@ -1,7 +1,7 @@
 """Random tensors.
 
-With a plain shape they are arrays, drawn now. With a `graph`, or a shape that has a symbol in it,
-they are nodes, and each run draws again.
+With a plain shape they are arrays, drawn now. With a `graph`, with a shape that has a symbol in it,
+or in a branch or a loop on symbols, they are nodes, which draw again in each run and iteration.
 """
 
 from collections.abc import Sequence

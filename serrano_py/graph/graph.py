@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import secrets
 from collections import Counter
@@ -20,6 +21,7 @@ from serrano_py.core.sizes import Size
 from serrano_py.core.specs import ShapeLike, TensorSpec
 from serrano_py.core.tensor import as_array
 from serrano_py.graph import drawing, editing, layers
+from serrano_py.graph.draws import Draws
 from serrano_py.graph.lengths import NamedAxis, typed_operands
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.pickling import recording, restore
@@ -40,8 +42,8 @@ class Graph:
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"A seed is a whole number that is not negative, not {seed!r}.")
         self.seed = None if seed is None else int(seed)
-        #: How many runs have drawn random numbers, and how many random nodes have each seed.
-        self.draws = 0
+        self.draws = Draws()
+        #: How many random nodes have each seed.
         self.streams: Counter[int] = Counter()
         self.layer_names: dict[Operator, str] = {}
         self.layer_counts: Counter[str] = Counter()
@@ -290,7 +292,8 @@ class Graph:
     def copy(self) -> Graph:
         """A graph that can be changed apart from this one. Operators and arrays are shared."""
         twin = Graph(self.seed)
-        twin.strict_axes, twin.entropy, twin.draws = self.strict_axes, self.entropy, self.draws
+        twin.strict_axes, twin.entropy = self.strict_axes, self.entropy
+        twin.draws = dataclasses.replace(self.draws)
         twin.streams, twin.layer_names = self.streams.copy(), dict(self.layer_names)
         twin._taken, twin._suffixes = set(self._taken), self._suffixes.copy()
         new = {old: twin._source(name, old.spec, old.role) for name, old in self._values.items()}

@@ -8,8 +8,6 @@ import threading
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, cast
 
-import numpy as np
-
 from serrano_py.backends.devices import check_mode, place_for
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.containers import unboxed
@@ -286,7 +284,7 @@ class Model:
         for name, symbol in program.upstream.items():
             values[symbol] = fitted_at(request.place, of[name], symbol, "Upstream gradient")
         if DRAW in program.plans.segment.inputs:
-            values[DRAW] = self._draw(program.draws)
+            values[DRAW] = self._draw(request.training, program.draws)
 
         # Execute it, on the parameters as they are now.
         if program.assignments:
@@ -355,10 +353,10 @@ class Model:
             raise InputError(f"The model has no parameter {name!r}.")
         return self._graph.parameters[name]
 
-    def _draw(self, is_used: bool) -> Array:
+    def _draw(self, training: bool, is_used: bool) -> Array:
+        is_seeded = self._graph.seed is not None
         with self._turns.lock:
-            self._graph.draws += is_used
-            return np.array(self._graph.draws, np.uint64)
+            return self._graph.draws.take(is_seeded=is_seeded, training=training, is_used=is_used)
 
     def _assign(self, arrays: Arrays) -> None:
         for name, array in arrays.items():

@@ -85,9 +85,10 @@ class _Exporter:
             aliases,
             graph.seed,
             graph.entropy,
-            graph.draws,
+            graph.draws.count,
             list(graph.streams.items()),
             graph.strict_axes,
+            graph.draws.offset,
         ).write_into(model)
         return model, {x.name: x.array for x in read if x.array is not None}
 

@@ -30,6 +30,7 @@ class Notes:
     draws: int = 0
     streams: list[tuple[int, int]] = field(default_factory=list)
     strict_axes: bool = True
+    draw_offset: int = 0
 
     def write_into(self, model: onnx.ModelProto) -> None:
         notes = json.dumps(asdict(self), separators=(",", ":"))
@@ -100,6 +101,7 @@ def notes_of(model: onnx.ModelProto) -> Notes | None:
             int(given["draws"]) % 2**63,
             [(int(seed), int(count)) for seed, count in given["streams"]],
             bool(given["strict_axes"]),
+            int(given.get("draw_offset", 0)) % 2**62,
         )
     except (ArithmeticError, AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise ModelError(f"its metadata {_NOTES_KEY!r} is damaged.") from None

@@ -9,6 +9,7 @@ import onnx
 
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError, ModelError
+from serrano_py.graph.draws import Draws
 from serrano_py.graph.graph import Graph
 from serrano_py.onnx_io.custom import Factories, OperatorFactory, factories_of
 from serrano_py.onnx_io.files import ModelFile, Source, opened, spec_in
@@ -105,7 +106,8 @@ def _empty_graph(notes: Notes | None) -> Graph:
     graph = Graph(notes.seed if notes else None)
     graph.strict_axes = notes.strict_axes if notes else False
     if notes:
-        graph.entropy, graph.draws, graph.streams = notes.entropy, notes.draws, notes.stream_counts
+        graph.entropy, graph.streams = notes.entropy, notes.stream_counts
+        graph.draws = Draws(notes.draws, notes.draw_offset)
     return graph
 
 

@@ -7,9 +7,11 @@ numbers again simply computes them again.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import secrets
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
@@ -62,6 +64,28 @@ def digest(*numbers: int) -> int:
     return int(np.random.SeedSequence([n % 2**128 for n in numbers]).generate_state(1, UINT64)[0])
 
 
+class _OpenBody(threading.local):
+    #: The graph for which this thread is building a branch or the body of a loop, if any.
+    graph: Graph | None = None
+
+
+_open_body = _OpenBody()
+
+
+@contextlib.contextmanager
+def drawing_in(graph: Graph) -> Iterator[None]:
+    """Meanwhile every draw is a node of `graph`, even one that is given no symbol.
+
+    A user's step function is called once, to build a body that runs many times. An array that it
+    drew then would be the same in every iteration and every run.
+    """
+    outer, _open_body.graph = _open_body.graph, graph
+    try:
+        yield
+    finally:
+        _open_body.graph = outer
+
+
 class RandomOperator(Composite):
     """The base of operators that draw. A graph gives each of their nodes a `stream` of its own."""
 
@@ -71,6 +95,18 @@ class RandomOperator(Composite):
     #: How often `compute` has drawn, and what it drew last.
     _count = 0
     latest_draw: np.uint64 | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        graph = _open_body.graph
+        if graph is None or any(isinstance(x, Traced) for x in self._operands(inputs)):
+            return super().__call__(*inputs)
+        results = graph.apply(self, inputs)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    @property
+    def draw_index(self) -> int:
+        """Which of a run's two draws it reads: see `graph/draws.py`."""
+        return int(self.seed is None)
 
     def _take_seed(self, seed: int | None) -> None:
         self.seed = None if seed is None else integer(seed, "seed")

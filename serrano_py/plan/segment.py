@@ -15,8 +15,8 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.plan.constants import ConstantExpr
 
-#: The hidden input of a segment with random nodes: a number that differs from run to run.
-DRAW = Graph(seed=0).input("draw", (), "uint64")
+#: The hidden input of a segment with random nodes: the run's two draws (`graph/draws.py`).
+DRAW = Graph(seed=0).input("draw", (2,), "uint64")
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ class OperatorCall:
         values = dict(zip(program.inputs, arrays))  # noqa: B905
         if isinstance(op, RandomOperator):
             latest = op.latest_draw if how is not None else None
-            values[DRAW] = np.array(op.next_draw() if latest is None else latest)
+            values[DRAW] = np.full(2, op.next_draw() if latest is None else latest)
         try:
             if not run.listeners:
                 return land(await execute(run, program.plans, values))

@@ -1,0 +1,47 @@
+"""Which random numbers each run of a graph gets.
+
+A random node hashes its stream with the run's draw (`operators/random.py`), so the draw is all the
+state there is. A run has two draws. Nodes with a seed of their own read the first, which counts
+the runs. The other nodes read the second:
+
+- In a graph with a seed, it is that count too, so that everything repeats.
+- In a call that trains, it is the count plus an offset, and a saved model holds both: resumed
+  training then draws the masks that unbroken training would have. A forked process takes a new
+  offset, or all the workers of a pool would drop the same units.
+- In any other call it is new entropy, so no copy of a model repeats another's numbers.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from serrano_py.core.dtypes import Array
+
+
+@dataclass
+class Draws:
+    """How far the random streams of a graph have got."""
+
+    count: int = 0
+    offset: int = 0
+    #: The process that the offset belongs to.
+    process: int = field(default_factory=os.getpid)
+
+    def take(self, *, is_seeded: bool, training: bool, is_used: bool) -> Array:
+        """The two draws of a run. One that will not use them leaves the count alone."""
+        if self.process != os.getpid():
+            self.process, self.offset = os.getpid(), secrets.randbits(62)
+        self.count += is_used
+        if is_seeded:
+            second = self.count
+        else:
+            second = self.count + self.offset if training else secrets.randbits(64)
+        return np.array([self.count, second], np.uint64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Draws, (self.count, self.offset)  # as from a file, and so for any process
