@@ -158,8 +158,7 @@ def integer(value: Any, name: str) -> Any:
     try:
         return operator.index(value)
     except TypeError:
-        hint = " For the length of an unknown axis, use F.shape(x)[axis]." * (value is None)
-        raise InputError(f"{name} must be an integer, not {value!r}.{hint}") from None
+        raise InputError(f"{name} must be an integer, not {value!r}.") from None
 
 
 def integers(value: Any, name: str) -> Any:

@@ -71,6 +71,7 @@ def unknown(rank: int, dtype: DType) -> TensorSpec:
 def _as_dim(axis: SupportsIndex | str | Size | None) -> Dim:
     if isinstance(axis, Size):
         return axis
+    axis = getattr(axis, "axis_name", axis)  # a symbol's open axis stands for its name, or None
     if axis is None or isinstance(axis, str):
         return sizes.variable(None if axis is None else str(axis))
     try:

@@ -9,7 +9,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.tensor import as_array
 from serrano_py.functions.logic import logical_or
 from serrano_py.graph.control import choose
-from serrano_py.graph.lengths import NamedAxis
+from serrano_py.graph.lengths import OpenAxis
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.random import drawing_in
 from serrano_py.scalar.expression import Scalar
@@ -37,8 +37,8 @@ def cond(predicate: Any, if_true: Branch[Any], if_false: Branch[Any]) -> Any:
         raise InputError("cond: each branch is a callable that takes nothing, such as lambda: x.")
     if isinstance(predicate, Scalar):
         raise InputError("A formula cannot use F.cond, which is not elementwise: use F.where.")
-    if isinstance(predicate, Symbol | NamedAxis):
-        flag = predicate.length if isinstance(predicate, NamedAxis) else predicate
+    if isinstance(predicate, Symbol | OpenAxis):
+        flag = predicate.length if isinstance(predicate, OpenAxis) else predicate
         with drawing_in(flag.graph):
             return choose(flag, if_true, if_false)
     if (value := as_array(predicate)).size != 1:

@@ -16,7 +16,7 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
 from serrano_py.graph import loops, scans
 from serrano_py.graph.graph import Graph
-from serrano_py.graph.lengths import NamedAxis, is_number
+from serrano_py.graph.lengths import OpenAxis, is_number
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.random import drawing_in
 from serrano_py.scalar.expression import Scalar
@@ -24,7 +24,7 @@ from serrano_py.scalar.expression import Scalar
 #: What a step gives back: a tensor or a tuple of them, which is also what the loop then gives.
 Carry = TypeVar("Carry", default=Any)
 Stacked = TypeVar("Stacked", default=Any)
-Plain: TypeAlias = SupportsDLPack | np.generic | float | NamedAxis
+Plain: TypeAlias = SupportsDLPack | np.generic | float | OpenAxis
 Group: TypeAlias = tuple[Any, ...] | list[Any] | None
 
 
@@ -162,7 +162,7 @@ def _next_carry(name: str, initial: Any, returned: Any, before: Sequence[Any]) -
 
 def _typed(number: Any, dtype: DType) -> Any:
     """`number` in `dtype`, unless that is of a lower kind, as an integer is to a float."""
-    number = number.length if isinstance(number, NamedAxis) else number
+    number = number.length if isinstance(number, OpenAxis) else number
     own = number.dtype if isinstance(number, Symbol) else np.dtype(type(number))
     if not (is_float(dtype) or own.kind == "b" or (own.kind in "iu" and dtype.kind in "iu")):
         return number
@@ -207,8 +207,8 @@ def _without_symbols(values: Sequence[Any]) -> Sequence[Any]:
     for x in values:
         if isinstance(x, Scalar):
             raise InputError("A formula cannot hold a loop, which is not elementwise.")
-        if isinstance(x, Symbol | NamedAxis):
-            raise _SymbolFoundError((x.source if isinstance(x, NamedAxis) else x).graph)
+        if isinstance(x, Symbol | OpenAxis):
+            raise _SymbolFoundError((x.source if isinstance(x, OpenAxis) else x).graph)
     return values
 
 

@@ -22,7 +22,7 @@ from serrano_py.core.specs import ShapeLike, TensorSpec
 from serrano_py.core.tensor import as_array
 from serrano_py.graph import drawing, editing, layers
 from serrano_py.graph.draws import Draws
-from serrano_py.graph.lengths import NamedAxis, typed_operands
+from serrano_py.graph.lengths import OpenAxis, typed_operands
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.pickling import recording, restore
 from serrano_py.graph.symbol import Role, Symbol
@@ -154,9 +154,11 @@ class Graph:
 
     def lift(self, value: Any) -> Symbol:
         """`value` as a symbol of this graph."""
-        if isinstance(value, NamedAxis):
-            is_own = value.source.graph is self
-            value = self.length(value.source, value.axis) if is_own else self._named_axis(value)
+        if isinstance(value, OpenAxis):
+            if value.source.graph is self or value.axis_name is None:
+                value = value.source.graph.length(value.source, value.axis)
+            else:
+                value = self._named_axis(value.axis_name)
         if isinstance(value, Size):
             return self.apply(SizesOperator((value,), (), INT64), [])[0]
         if not isinstance(value, Symbol):
@@ -335,7 +337,7 @@ class Graph:
         """The input that a setting becomes, if there is anything symbolic in it."""
         if isinstance(setting, Traced):
             return self.lift(setting)
-        if not isinstance(setting, tuple) or not any(isinstance(i, Symbol | str) for i in setting):
+        if not isinstance(setting, tuple) or not any(isinstance(i, Traced | str) for i in setting):
             return None
         items = (self._named_axis(item) if type(item) is str else item for item in setting)
         symbols = [self.lift(item) for item in items]
@@ -345,8 +347,8 @@ class Graph:
 
     def _named_axis(self, name: str) -> Any:
         for symbol in self.inputs.values():
-            if name in symbol.shape:
-                return self.length(symbol, symbol.shape.index(name))
+            if name in (shape := symbol.spec.shape):
+                return self.length(symbol, shape.index(name))
         raise InputError(f"no input has an axis named {name!r}.")
 
 

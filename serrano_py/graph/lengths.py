@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from types import NoneType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from serrano_py.core.assumptions import is_equal
 from serrano_py.core.dtypes import INT64, DType
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
@@ -19,42 +22,66 @@ if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
     from serrano_py.graph.symbol import Symbol
 
+_ON_TEXT = ("__add__", "__lt__", "__le__", "__gt__", "__ge__")
+
 
 class _NotAnIndexError(InputError, TypeError):
     """NumPy tries `operator.index` on some lengths, and goes on only after a `TypeError`."""
 
 
 def _on_length(name: str) -> Callable[..., Any]:
-    """The method `name` of the length. With text, it is still that of the name."""
+    """The method `name` of the length. With text, that of a named axis is still the name's."""
 
-    def method(self: NamedAxis, *others: Any) -> Any:
+    def method(self: OpenAxis, *others: Any) -> Any:
         if not any(type(other) is str or isinstance(other, list | tuple) for other in others):
             return getattr(self.length, name)(*others)
-        is_text = name in ("__add__", "__lt__", "__le__", "__gt__", "__ge__")
+        is_text = isinstance(self, str) and name in _ON_TEXT
         return getattr(str, name)(self, *others) if is_text else NotImplemented
 
     return method
 
 
-class NamedAxis(str, Traced["Symbol"]):
-    """An axis in `symbol.shape`: equal to its name, and in arithmetic its length."""
+class OpenAxis(Traced["Symbol"]):
+    """An axis in `symbol.shape` whose length only a run knows.
+
+    It equals its `axis_name`, which is None if it has none. In all else it acts as its length:
+    arithmetic and comparisons with numbers give symbols, and whatever needs a Python int raises.
+    """
 
     dtype, is_number = INT64, True
-    source: Symbol
-    axis: int
+    axis_name: str | None = None
 
-    def __new__(cls, name: str, source: Symbol, axis: int) -> NamedAxis:
-        self = super().__new__(cls, name)
+    def __init__(self, source: Symbol, axis: int) -> None:
         self.source, self.axis = source, axis
-        return self
 
     @property
     def length(self) -> Symbol:
         return self.source.graph.lift(self)
 
     def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Symbol]:
-        others = (x for x in inputs if isinstance(x, Traced) and not isinstance(x, NamedAxis))
+        others = (x for x in inputs if isinstance(x, Traced) and not isinstance(x, OpenAxis))
         return next(others, self.source).record(op, inputs)
+
+    def __eq__(self, other: object) -> Any:
+        """A bool where the forms of the two settle it, and else a symbol."""
+        if isinstance(other, OpenAxis) and other.source.graph is not self.source.graph:
+            other = other.axis_name
+        if isinstance(other, OpenAxis | int):
+            theirs = other if isinstance(other, int) else other.source.spec.dims[other.axis]
+            if (verdict := is_equal(self.source.spec.dims[self.axis], theirs)) is not None:
+                return verdict
+        if isinstance(other, Traced | Real | np.ndarray):
+            return self.length == other
+        return (
+            self.axis_name == other if other is None or isinstance(other, str) else NotImplemented
+        )
+
+    def __ne__(self, other: object) -> Any:
+        same = self == other
+        return not same if isinstance(same, bool) else self.length != other
+
+    def __hash__(self) -> int:
+        return hash(self.axis_name)
 
     __add__, __radd__ = _on_length("__add__"), _on_length("__radd__")
     __sub__, __rsub__ = _on_length("__sub__"), _on_length("__rsub__")
@@ -64,6 +91,11 @@ class NamedAxis(str, Traced["Symbol"]):
     __mod__, __rmod__ = _on_length("__mod__"), _on_length("__rmod__")
     __divmod__, __rdivmod__ = _on_length("__divmod__"), _on_length("__rdivmod__")
     __pow__, __rpow__ = _on_length("__pow__"), _on_length("__rpow__")
+    __lshift__, __rlshift__ = _on_length("__lshift__"), _on_length("__rlshift__")
+    __rshift__, __rrshift__ = _on_length("__rshift__"), _on_length("__rrshift__")
+    __and__ = __rand__ = _on_length("__and__")
+    __or__ = __ror__ = _on_length("__or__")
+    __xor__ = __rxor__ = _on_length("__xor__")
     __lt__, __le__ = _on_length("__lt__"), _on_length("__le__")
     __gt__, __ge__ = _on_length("__gt__"), _on_length("__ge__")
     __neg__, __pos__, __abs__ = _on_length("__neg__"), _on_length("__pos__"), _on_length("__abs__")
@@ -74,20 +106,47 @@ class NamedAxis(str, Traced["Symbol"]):
     def __array_function__(
         self, function: Any, types: Any, arguments: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
-        lifted = [x.length if isinstance(x, NamedAxis) else x for x in arguments]
+        lifted = [x.length if isinstance(x, OpenAxis) else x for x in arguments]
         return self.source.__array_function__(function, types, lifted, options)
 
     def __index__(self) -> NoReturn:
+        axis = (
+            f"{self.axis} of {self.source.name!r}"
+            if self.axis_name is None
+            else repr(self.axis_name)
+        )
         raise _NotAnIndexError(
-            f"The length of the axis {self!r} is known only in a run, so Python cannot count or"
+            f"The length of the axis {axis} is known only in a run, so Python cannot count or"
             " branch on it: use arithmetic, F.range, F.cond or F.where. For a new array, write"
             " np.zeros_like(x, shape=...), or pass like=x to np.ones, np.eye or np.arange."
         )
 
     __bool__ = __index__
 
+    def __repr__(self) -> str:
+        return repr(self.axis_name)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
+        """A copy or a pickle is the name alone: a length means nothing without its graph."""
+        return (NoneType, ()) if self.axis_name is None else (str, (self.axis_name,))
+
+
+class NamedAxis(OpenAxis, str):  # type: ignore[misc]  # its operators give symbols, and not text
+    """One that has a name, and so is a string too."""
+
+    def __new__(cls, source: Symbol, axis: int) -> NamedAxis:
+        name = source.spec.shape[axis]
+        assert isinstance(name, str)
+        self = super().__new__(cls, name)
+        self.axis_name = name
+        return self
+
+
+def shape_of(x: Symbol) -> tuple[int | OpenAxis, ...]:
+    return tuple(
+        each if isinstance(each, int) else (OpenAxis if each is None else NamedAxis)(x, axis)
+        for axis, each in enumerate(x.spec.shape)
+    )
 
 
 def is_number(value: Any) -> bool:
@@ -100,7 +159,7 @@ def is_number(value: Any) -> bool:
 def may_be_negative(number: Any) -> bool:
     """Whether the form of a number, or of what stands for one, leaves that open."""
     if isinstance(number, Traced):
-        known = getattr(number, "known", np.array(0))  # a name is never negative
+        known = getattr(number, "known", np.array(0))  # an axis is never negative
         return known is None or not is_nonnegative(known.item())
     return not isinstance(number, Size) and number < 0
 
@@ -108,7 +167,7 @@ def may_be_negative(number: Any) -> bool:
 def typed_operands(graph: Graph, op: Operator, inputs: Sequence[Any]) -> list[Symbol]:
     """`inputs` as symbols. A length takes the dtype that `op` would give a Python number."""
     if any(x is None for x in inputs):
-        raise InputError("None is no operand. For an axis without a name, use F.shape(x)[axis].")
+        raise InputError("None is no operand.")
     lengths = {
         index: graph.lift(x)
         for index, x in enumerate(inputs)

@@ -17,7 +17,7 @@ from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
-from serrano_py.graph.lengths import NamedAxis, is_number, may_be_negative
+from serrano_py.graph.lengths import OpenAxis, is_number, may_be_negative, shape_of
 from serrano_py.graph.numpy_api import (
     elementwise,
     indexing,
@@ -82,12 +82,9 @@ class Symbol(Traced["Symbol"]):
         self.stored = value
 
     @property
-    def shape(self) -> tuple[int | NamedAxis | MaybeNone, ...]:
-        """For each axis an int, a name or None. In arithmetic a name acts as the axis's length."""
-        return tuple(
-            NamedAxis(each, self, axis) if isinstance(each, str) else each
-            for axis, each in enumerate(self.spec.shape)
-        )
+    def shape(self) -> tuple[int | OpenAxis | MaybeNone, ...]:
+        """An int for a fixed axis. An open one equals its name or None, and acts as its length."""
+        return shape_of(self)
 
     @property
     def ndim(self) -> int:

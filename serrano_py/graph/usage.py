@@ -39,7 +39,7 @@ class Usage(enum.IntEnum):
 def usage_of_inputs(operation: Operation, outputs: Sequence[Usage]) -> list[Usage]:
     """What is read of each input, given what is of each output."""
     op, inputs, usage = operation.operator, operation.inputs, min(outputs)
-    if any(0 in y.shape for y in operation.outputs):
+    if any(0 in y.spec.dims for y in operation.outputs):
         return [Usage.UNKNOWN] * len(inputs)
     last = (-1, inputs[0].ndim - 1)
     first = others = Usage.WHOLE if usage is Usage.WHOLE else Usage.UNKNOWN

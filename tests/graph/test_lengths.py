@@ -1,4 +1,4 @@
-"""A named axis is its name, and in arithmetic does what an int in its place does."""
+"""An open axis equals its name or None, and in all else does what an int in its place does."""
 
 import copy
 import json
@@ -26,6 +26,8 @@ NUMPY = [
     lambda x, n: x + -n // 2 + abs(1 - n) + n * n + 7 % n + (n + n),
     lambda x, n: x + math.ceil(n / 2) + math.floor(n**0.5),
     lambda x, n: x * (n > 3),
+    lambda x, n: np.where(n == 3, x, -x) + (n != 5) + (3 == n) + (n == np.int64(5)),  # noqa: SIM300
+    lambda x, n: x + (n & 1) + (n >> 1) + (1 << n),
     lambda x, n: x < n,
     lambda x, n: x == n,
     lambda x, n: x / x.size,
@@ -70,6 +72,34 @@ def test_a_length_acts_as_an_int(function, dtype):
         np.testing.assert_allclose(got, expected, 2e-3 if dtype == "float16" else 1e-6, strict=True)
 
 
+#: The first axis by other ways than a name.
+UNNAMED = {
+    "fed": lambda x: x.shape[0],
+    "derived": lambda x: np.diff(np.vstack([x, x[:1]]), axis=0).shape[0],
+    "decided by data": lambda x: x[x[:, 0] >= 0].shape[0],
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "length"),
+    [*((f, "fed") for f in NUMPY + OURS), *((f, n) for f in NUMPY[::4] for n in [*UNNAMED][1:])],
+)
+def test_an_axis_without_a_name_acts_as_an_int_too(function, length):
+    model = model_of(lambda x: function(x, UNNAMED[length](x)), (None, 2))
+    for n in (3, 5):
+        x = np.arange(2 * n, dtype="float32").reshape(n, 2)
+        np.testing.assert_allclose(run(model, x), function(x, n), 1e-6, strict=True)
+
+
+def test_two_axes_are_compared_by_their_forms_or_else_in_the_run():
+    graph = sr.Graph()
+    x, y = graph.input("x", ("n",)), graph.input("y", ("m",))
+    assert x.shape == (x + 1).shape and x[1:].shape == (2 * x[1:]).shape
+    assert x.shape != np.append(x, 1).shape and x.shape != ("m",) and x.shape != (None,)
+    same = x.shape[0] == y.shape[0]
+    assert [same.eval({"x": [1, 2], "y": ys}) for ys in ([1, 2], [1])] == [True, False]
+
+
 def test_lengths_bring_no_float64():
     x = sr.Graph().input("x", (None, 2))
     assert (x / x.lengths[0]).dtype == (x * x.size**-0.5).dtype == np.float32
@@ -93,8 +123,8 @@ def test_an_index_may_be_narrower_than_its_axis(length):
 def test_it_is_still_its_name():
     shape = sr.Graph().input("x", ("batch", 3, None)).shape
     name = shape[0]
-    assert shape == ("batch", 3, None) and name != 3 and {"batch": 1}[name] == 1
-    assert (repr(shape), json.dumps(shape)) == ("('batch', 3, None)", '["batch", 3, null]')
+    assert shape == ("batch", 3, None) and name != "time" and {"batch": 1}[name] == 1
+    assert (repr(shape), json.dumps(shape[:2])) == ("('batch', 3, None)", '["batch", 3]')
     assert ("a " + name, name + "es", f"{name:>6}") == ("a batch", "batches", " batch")
     assert "%s" % name == "batch" and sorted([name, "a", "c"]) == ["a", "batch", "c"]  # noqa: UP031
     assert pickle.dumps(pickle.loads(pickle.dumps(shape))) == pickle.dumps(("batch", 3, None))
@@ -130,7 +160,11 @@ def test_it_saves_and_has_a_gradient(tmp_path):
         (lambda x, n: 1 if n > 2 else 0, "F.cond"),
         (lambda x, n: x.reshape(n / 2, -1), "//"),
         (lambda x, n: F.scale(x, n), "can be an operand"),
-        (lambda x, n: x / x.shape[1], r"F.shape\(x\)\[axis\]"),
+        (lambda x, n: 1 if n == 2 else 0, "F.cond"),
+        (lambda x, n: n in (1, 2), "F.cond"),
+        (lambda x, n: x.shape == (2, 2), "F.cond"),
+        (lambda x, n: x.shape[1] or 1, "1 of 'x' is known only in a run"),
+        (lambda x, n: np.ones(9)[: x.shape[1]], "1 of 'x' is known only in a run"),
     ],
 )
 def test_what_cannot_work_says_what_would(mistake, advice):

@@ -153,7 +153,7 @@ def test_a_gradient_refuses_to_go_through_memory():
 def test_a_label_that_is_spelt_like_a_default_key_keeps_its_own_gradient(shared):
     a = np.float32([1, 2, 3])
     other = a if shared else 10 * a
-    op = sr.operators.MultiplyOperator(input_tensors=[sr.Tensor(a, "input_1"), other])
+    op = O.MultiplyOperator(input_tensors=[sr.Tensor(a, "input_1"), other])
     assert sr.default_scheduler().grad(op)["input_1"].numpy().tolist() == other.tolist()
     local = {key: g.numpy().tolist() for key, g in op.grad_compute().items()}
     assert local == {"input_1": other.tolist(), "input_1_": a.tolist()}

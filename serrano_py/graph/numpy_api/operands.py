@@ -12,7 +12,7 @@ import numpy as np
 from serrano_py.core.dtypes import FLOAT64, INT64, is_float, promoted
 from serrano_py.core.errors import InputError
 from serrano_py.core.settings import Traced, axes_in, axis_in, integer, integers
-from serrano_py.graph.lengths import NamedAxis, typed_operands
+from serrano_py.graph.lengths import OpenAxis, typed_operands
 from serrano_py.operators import arithmetic, creation, joining, logic, views
 from serrano_py.operators.requirements import require as require
 
@@ -37,7 +37,7 @@ def _traced_in(values: Iterable[Any]) -> Iterator[Any]:
 
 def graph_among(values: Sequence[Any]) -> Graph:
     """The graph of the first symbol, however deep in lists. An axis may name another graph's."""
-    symbols = (x for x in _traced_in(values) if not isinstance(x, NamedAxis))
+    symbols = (x for x in _traced_in(values) if not isinstance(x, OpenAxis))
     first = next(symbols, None)
     graph: Graph = (next(_traced_in(values)).source if first is None else first).graph
     return graph

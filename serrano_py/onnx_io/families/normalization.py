@@ -52,7 +52,7 @@ def _read_layer_normalization(node: OnnxNode) -> Converted:
 
 @writes(LayerNormOperator)
 def _write_layer_norm(w: Writer, op: LayerNormOperator, x: Symbol, *factors: Symbol) -> Any:
-    usual = all(f.dtype == x.dtype and f.shape == x.shape[op.axis :] for f in factors)
+    usual = all(f.dtype == x.dtype and f.spec.shape == x.spec.shape[op.axis :] for f in factors)
     if not factors or not usual:
         return w.composed(lambda graph, *own: op.compose(*own), [x, *factors])
     return w.node("LayerNormalization", x, *factors, axis=op.axis, epsilon=float(op.epsilon))

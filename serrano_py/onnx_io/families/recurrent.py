@@ -38,7 +38,7 @@ def _read_recurrent(node: OnnxNode) -> Converted:
     kind, activations = _KINDS[node.op_type], node["activations"]
     if node.op_type == "RNN" and node["direction"] != "bidirectional" and len(activations) == 2:
         activations = activations[:1]  # the default has two, whatever the direction
-    hidden = node.get("hidden_size", r.shape[2])
+    hidden = node.get("hidden_size", r.spec.shape[2])
     op = node.operator(kind, hidden_size=hidden, activations=activations)
     x, (directions, width, _) = swapped(x), r.lengths
     batch = x.lengths[1]

@@ -36,7 +36,7 @@ def _read_resize(node: OnnxNode) -> Converted:
 
 def _unless_empty(setting: Any) -> Any:
     """Before opset 13 an input of Resize is left out by giving an empty tensor for it."""
-    is_empty = 0 in setting.shape if isinstance(setting, Symbol) else setting == ()
+    is_empty = 0 in setting.spec.dims if isinstance(setting, Symbol) else setting == ()
     return None if is_empty else setting
 
 

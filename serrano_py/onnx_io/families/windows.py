@@ -31,7 +31,7 @@ _AUTO_PADS = {"first": "SAME_LOWER", "last": "SAME_UPPER"}
 
 def window_of(node: OnnxNode, weight: Symbol | None = None) -> Window:
     """The window in a node's attributes. A `weight` gives the kernel's shape if they do not."""
-    kernel: Any = node["kernel_shape"] or (() if weight is None else weight.shape[2:])
+    kernel: Any = node["kernel_shape"] or (() if weight is None else weight.spec.shape[2:])
     if not all(isinstance(length, int) for length in kernel):
         raise ModelError(f"needs kernel_shape, since its weight has the open lengths {kernel}.")
     automatic, pads = node.choice("auto_pad", list(_ODD_PADS), "NOTSET"), node["pads"]
@@ -54,7 +54,7 @@ def attributes_of(window: Window) -> dict[str, Any]:
 
 def with_known_pads(window: Window, x: Symbol) -> Window:
     """`window` with its own pads if they are known: ONNX Runtime cannot find dilated ones."""
-    lengths = [1 if s == 1 else n for n, s in zip(x.shape[2:], window.strides, strict=True)]
+    lengths = [1 if s == 1 else n for n, s in zip(x.spec.shape[2:], window.strides, strict=True)]
     known = tuple(n for n in lengths if isinstance(n, int))
     if window.same is None or len(known) < len(lengths):
         return window
