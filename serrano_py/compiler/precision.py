@@ -3,6 +3,10 @@
 The square of 400 is no float16, although a norm that is made of it is. So a value that the graph
 calls narrow is rounded only where its type is really needed: at an output, at a cast, and for
 code that the compiler cannot see into.
+
+A test of a value is the other such place. If the square is stored as infinity, `isinf` must say so,
+or a guard against overflow would let it through. So whatever compares, rounds or ranks a value sees
+it as it would be stored, while arithmetic on the same value goes on in float32.
 """
 
 from __future__ import annotations
@@ -17,9 +21,25 @@ from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.values import is_pure
+from serrano_py.operators.activations import ThresholdedReLUOperator
 from serrano_py.operators.arithmetic import CastOperator
-from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
-from serrano_py.scalar.expression import Scalar, argument, cast, substitute
+from serrano_py.operators.elementwise import (
+    ElementwiseOperator,
+    FormulaOperator,
+    NamedFormulaOperator,
+)
+from serrano_py.scalar.derivatives import is_guard
+from serrano_py.scalar.expression import (
+    COMPARISONS,
+    ORDERS,
+    ROUNDINGS,
+    Scalar,
+    argument,
+    cast,
+    is_test_for_infinity,
+    ordered,
+    substitute,
+)
 
 
 def is_narrow(dtype: DType) -> bool:
@@ -47,6 +67,8 @@ def unrounded(
         return _formula(op, declared, inputs), inputs
     if (op._moves_elements or op._is_random) and [x.dtype for x in inputs] == declared:
         return op, inputs  # it computes nothing from them
+    if not op._is_random and not all(is_float(y.dtype) for y in node.outputs):
+        inputs = rounded(node, inputs)  # it gives indices or flags, and so tests its inputs
     # To any other operator, floats of eight bits and fewer are quantized levels.
     wide = [
         x.astype(FLOAT32 if dtype.itemsize == 2 else dtype) if is_narrow(dtype) else x
@@ -66,15 +88,51 @@ def _has_containers(node: Operation) -> bool:
 
 def _formula(op: ElementwiseOperator, declared: list[DType], inputs: Sequence[Symbol]) -> Operator:
     """A formula widens its arguments and rounds its result. This one skips what it can of that."""
+    stored: dict[Scalar, Scalar] = {}
     held: dict[Scalar, Scalar] = {}
     for index, (dtype, x) in enumerate(zip(declared, inputs, strict=True)):
         if x.dtype != dtype:
             narrow, wide = argument(index, dtype), argument(index, x.dtype)
-            held |= {cast(narrow, x.dtype): wide, narrow: cast(wide, dtype)}
-    roots = substitute(op._expressions(declared), held)
+            stored[narrow], held[cast(narrow, x.dtype)] = cast(wide, dtype), wide
+    roots = op._expressions(declared)
+    tests = _tests_in(roots, _is_continuous(op))
+    rounded_tests = dict(zip(tests, substitute(tests, stored), strict=True))
+    roots = substitute(roots, stored | held | rounded_tests)
     if op.output_type is None and not isinstance(op, CastOperator):
         roots = tuple(y.args[0] if _only_rounds(y, declared) else y for y in roots)
     return FormulaOperator(roots, op._result_dims([x.spec.dims for x in inputs]))
+
+
+def _is_continuous(op: ElementwiseOperator) -> bool:
+    """Whether the pieces that its formula chooses between meet, as a ReLU's or a clamp's do."""
+    has_jumps = isinstance(op, NamedFormulaOperator | ThresholdedReLUOperator)
+    return settings.is_ours(op.formula) and not has_jumps
+
+
+def _tests_in(roots: Sequence[Scalar], is_continuous: bool) -> list[Scalar]:
+    """The parts of a formula whose results jump, and so may differ if an operand is rounded first.
+
+    Rounding is not worth its cost for a choice between pieces that meet, nor for the guards in a
+    derivative, which have to see the very numbers that they protect.
+    """
+    parts = ordered(roots)
+    choices = (part for part in parts if part.primitive == "where")
+    spared = {
+        each
+        for choice in choices
+        if is_guard(choice) or (is_continuous and _is_a_bound(choice.args[0]))
+        for each in ordered(choice.args[:1])
+    }
+    return [part for part in parts if part not in spared and _jumps(part)]
+
+
+def _is_a_bound(condition: Scalar) -> bool:
+    return condition.primitive in ORDERS and not is_test_for_infinity(condition)
+
+
+def _jumps(part: Scalar) -> bool:
+    is_cast_from_float = part.primitive == "cast" and not is_float(part.dtype)
+    return is_cast_from_float or part.primitive in {*COMPARISONS, *ROUNDINGS, "remainder"}
 
 
 def _only_rounds(y: Scalar, declared: list[DType]) -> bool:

@@ -190,10 +190,6 @@ class PlanRun:
             self._run.call(node.breakpoint, node, inputs, outputs)
 
     def _copy(self, value: NamedView) -> Array:
-        """A narrow float that is held in float32 comes in its own type, if it fits that."""
-        array = self._read(value.view)
-        if array.dtype == value.dtype:
-            return array.copy()
+        """A narrow float that is held in float32 comes in its own type, as it would be stored."""
         with np.errstate(over="ignore"):
-            rounded = array.astype(value.dtype)
-        return rounded if (np.isfinite(rounded) == np.isfinite(array)).all() else array.copy()
+            return self._read(value.view).astype(value.dtype)

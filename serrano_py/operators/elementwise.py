@@ -22,10 +22,13 @@ from serrano_py.scalar.derivatives import Partials, adjoints, guided, is_unused
 from serrano_py.scalar.expression import (
     Scalar,
     argument,
+    binary,
     cast,
     common,
     constant,
+    is_test_for_infinity,
     ordered,
+    rewrite,
     substitute,
     where,
 )
@@ -62,6 +65,8 @@ class ElementwiseOperator(Operator):
         ]
         wide = [cast(x, widened(x.dtype)) for x in elements]
         (y,) = common(self.formula(*wide))
+        if (narrow := _narrow_type(elements)) is not None:
+            y = _overflowing_as(y, narrow)
         if type(self).derivative is not ElementwiseOperator.derivative and is_float(y.dtype):
             y = guided(y, wide, self.derivative)
         y = cast(y, self._result_type(y, elements))
@@ -69,9 +74,8 @@ class ElementwiseOperator(Operator):
 
     def _result_type(self, y: Scalar, elements: list[Scalar]) -> DType:
         """The type to store `y` in: the inputs' own, if they were widened only to compute it."""
-        floats = {x.dtype for x in elements if is_float(x.dtype)}
-        narrow = floats.pop() if len(floats) == 1 else y.dtype
-        return narrow if widened(narrow) == y.dtype else y.dtype
+        narrow = _narrow_type(elements)
+        return narrow if narrow is not None and widened(narrow) == y.dtype else y.dtype
 
     def _expressions(self, dtypes: Sequence[DType]) -> tuple[Scalar, ...]:
         """An expression for each output, over arguments of these types."""
@@ -121,6 +125,23 @@ class ElementwiseOperator(Operator):
         dtypes = [x.dtype if isinstance(x, Traced) else as_data(x).dtype for x in others]
         dtype = promoted(*dtypes, *numbers)
         return [constant(x, dtype).detail if type(x) in (bool, int, float) else x for x in inputs]
+
+
+def _narrow_type(elements: Sequence[Scalar]) -> DType | None:
+    """The type that all the floats among `elements` have, if it is one that formulas widen."""
+    floats = {x.dtype for x in elements if is_float(x.dtype)}
+    return floats.pop() if len(floats) == 1 and floats != {*map(widened, floats)} else None
+
+
+def _overflowing_as(y: Scalar, narrow: DType) -> Scalar:
+    """`y`, whose tests for infinity also find what would overflow when stored as `narrow`."""
+
+    def rounding_first(old: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
+        if not is_test_for_infinity(old) or args[0].dtype != widened(narrow):
+            return None
+        return binary(old.primitive, *(cast(cast(x, narrow), x.dtype) for x in args))
+
+    return rewrite([y], rounding_first)[0]
 
 
 class FormulaOperator(ElementwiseOperator, Primitive):

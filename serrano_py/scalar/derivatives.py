@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from serrano_py.core.dtypes import is_float
 from serrano_py.scalar import primitives as p
 from serrano_py.scalar.expression import (
+    ORDERS,
     ROUNDINGS,
     Operand,
     Scalar,
@@ -21,7 +22,6 @@ from serrano_py.scalar.expression import (
 
 Partials = Sequence["Operand | None"]
 
-_ORDERS = ("less", "less_equal")
 _GUARD = "guard"
 
 
@@ -72,12 +72,11 @@ def is_unused(x: Scalar, g: Scalar) -> Scalar:
 
 def unguarded(root: Scalar) -> Scalar:
     """A derivative as people write it, without its care for infinities and NaNs."""
+    return rewrite([root], lambda old, args: args[2] if is_guard(old) else None)[0]
 
-    def strip(old: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
-        is_guard = old.primitive == "where" and old.detail == _GUARD
-        return args[2] if is_guard else None
 
-    return rewrite([root], strip)[0]
+def is_guard(x: Scalar) -> bool:
+    return x.primitive == "where" and x.detail == _GUARD
 
 
 def _guard(condition: Scalar, special: float, value: Scalar) -> Scalar:
@@ -89,7 +88,7 @@ def _through(y: Scalar, g: Scalar) -> Sequence[Scalar | None]:
     """The gradient for each argument of `y`. A side that it did not choose gets exactly 0."""
     match y.primitive, y.args:
         case "where", (condition, _, _):
-            at_a_tie = _off_kink(g, *condition.args) if condition.primitive in _ORDERS else g
+            at_a_tie = _off_kink(g, *condition.args) if condition.primitive in ORDERS else g
             first, second = (g, at_a_tie) if condition.primitive == "less" else (at_a_tie, g)
             return None, where(condition, first, 0), where(condition, 0, second)
         case "maximum", (a, b):

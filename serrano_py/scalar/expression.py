@@ -31,7 +31,8 @@ FUNCTIONS = frozenset({
     "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "fast_exp", "fast_tanh", "fast_erf",
 })  # fmt: skip
 ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc"})
-COMPARISONS = frozenset({"less", "less_equal", "equal"})
+ORDERS = frozenset({"less", "less_equal"})
+COMPARISONS = ORDERS | {"equal"}
 #: Primitives that read the whole last axis, and give every element of it the same value.
 ROW_REDUCTIONS = frozenset({"row_sum", "row_mean", "row_max"})
 
@@ -290,6 +291,11 @@ def floor_divide(a: Operand, b: Operand) -> Scalar:
     whole = unary("round", binary("divide", x - rest, y))
     floored = where((rest != 0) & ((rest < 0) ^ (y < 0)), whole - 1, whole)
     return where(y == 0, x / y, floored) if is_float(x.dtype) else floored
+
+
+def is_test_for_infinity(x: Scalar) -> bool:
+    constants = (arg.detail for arg in x.args if arg.primitive == "constant")
+    return x.primitive in COMPARISONS and any(map(np.isinf, constants))
 
 
 def ordered(roots: Iterable[Scalar]) -> list[Scalar]:

@@ -1,4 +1,4 @@
-"""Narrow floats are rounded at outputs, at casts and for Python code, and nowhere else."""
+"""Narrow floats are rounded at outputs, casts, tests and Python code, and nowhere else."""
 
 import ml_dtypes
 import numpy as np
@@ -134,11 +134,73 @@ def test_a_gradient():
     np.testing.assert_array_equal(grads["x"], np.float16([0.6, 0.8]))
 
 
-def test_a_delegate_sees_the_graphs_types_where_the_values_fit_them():
+def test_a_delegate_sees_values_as_they_would_be_stored():
     seen = []
     watch = delegate(operator_did_end_computation=lambda op, tensors: seen.extend(tensors))
-    run(model_of(rms_norm, X), X, delegate=[watch, NumericsCheck()])
-    assert [tensor.dtype for tensor in seen] == [np.float32, *[np.float16] * 3]
+    model = model_of(rms_norm, X, optimize=False)
+    assert np.isfinite(run(model, X, delegate=watch)).all()
+    assert [tensor.dtype for tensor in seen] == [np.float16] * 4
+    assert seen[0].numpy()[0, 0] == np.inf
+    with pytest.raises(sr.NumericsError, match=r"Multiply.* 3 infinities"):
+        run(model, X, delegate=NumericsCheck())
+
+
+class Guarded(sr.ElementwiseOperator):
+    def formula(self, y):
+        return F.where(y > 65504, 0, y)
+
+
+#: Each with NumPy's form if that is another. Their inputs overflow, underflow and round to ties.
+TESTS = {
+    "isinf": (np.isinf,),
+    "isfinite": (lambda y: np.where(np.isfinite(y), y, 0),),
+    "nan_to_num": (np.nan_to_num,),
+    "equal": (lambda y: y[:, None] == y,),
+    "greater": (lambda y: y > 1,),
+    "truth": (lambda y: np.where(y, 1, 2),),
+    "any": (lambda y: y[:, None].any(1),),
+    "nonzero": (np.flatnonzero,),
+    "sign": (np.sign,),
+    "floor": (np.floor,),
+    "ceil": (np.ceil,),
+    "integer": (lambda y: y[2:].astype("int32"),),
+    "argmax": (np.argmax,),
+    "argsort": (lambda y: np.argsort(-y, kind="stable"),),
+    "heaviside": (lambda y: np.heaviside(y, 0.5),),
+    "a user's formula": (Guarded(), lambda y: np.where(y > 65504, 0, y)),
+    "safe_divide": (lambda y: F.safe_divide(y, 1), lambda y: np.where(np.isfinite(y), y, 0)),
+}
+
+
+@either_plan
+@pytest.mark.parametrize("name", TESTS)
+def test_a_test_sees_a_value_as_it_would_be_stored(name, optimize):
+    a, b = np.float16([[300, 400, 1e-4, 3, 1.001, 1, 2], [300, 400, 1e-4, 1 / 3, 0.9995, 1, 3]])
+    with np.errstate(all="ignore"):
+        expected = TESTS[name][-1](a * b)
+    model = model_of(lambda a, b: TESTS[name][0](a * b), a, b, optimize=optimize)
+    np.testing.assert_array_equal(run(model, a, b), expected, strict=True)
+
+
+def test_a_formula_finds_what_overflows_only_as_it_is_stored():
+    class SafeSquare(sr.ElementwiseOperator):
+        def formula(self, x):
+            return F.where(abs(x * x) == np.inf, -1, x * x)
+
+    x = np.float16([300, 2])
+    assert SafeSquare()(x).tolist() == [-1, 4]
+    assert F.safe_divide(x, np.float16([1e-3, 1])).tolist() == [0, 2]
+    assert F.safe_reciprocal(np.float16([1e-6, 2])).tolist() == [0, 0.5]
+
+
+@either_plan
+def test_a_norm_behind_a_test_still_does_not_overflow(optimize):
+    def norm(x):
+        total = (x * x).sum(-1)
+        return np.where(total > 0, np.sqrt(F.clamp(total, 1e-4)), 0)
+
+    got = run(model_of(norm, X, optimize=optimize), X)
+    np.testing.assert_allclose(got, np.linalg.norm(X.astype("f"), axis=-1), 1e-3)
 
 
 def test_a_table_is_not_widened_for_a_lookup():
