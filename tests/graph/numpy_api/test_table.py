@@ -1,5 +1,6 @@
 """What the table holds, what it refuses, and the page that is made from it."""
 
+import inspect
 import operator
 from pathlib import Path
 
@@ -7,9 +8,11 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
+from serrano_py.graph.numpy_api import table
 from serrano_py.graph.numpy_api.table import TABLE
 from serrano_py.graph.numpy_api.ufuncs import UFUNCS
 from tests.graph.numpy_api import reference
+from tests.graph.numpy_api.cases import LINES, results
 
 #: The functions of the array API standard, 2024.12, that take arrays or make one.
 STANDARD = """
@@ -104,6 +107,30 @@ def test_a_keyword_that_we_lack_may_be_given_its_default():
 )
 def test_an_axis_keeps_its_name(text):
     assert eval(text, {"np": np, "x": sr.Graph().input("x", ("n", 4))}).shape == ("n", 4)
+
+
+def test_the_cases_reach_every_entry(monkeypatch):
+    reached, hints_of = set(), table.hints_of
+    monkeypatch.setattr(table, "hints_of", lambda ours: reached.add(ours) or hints_of(ours))
+    x = sr.Graph().input("x", ("n", 4))
+    for text in "; ".join(LINES).split("; "):
+        results(text, x)
+    assert [
+        table.name_of(f) for f, ours in table.TABLE.items() if ours.__wrapped__ not in reached
+    ] == []
+
+
+@pytest.mark.parametrize("original", table.TABLE, ids=table.name_of)
+def test_arguments_have_numpys_names_and_places(original):
+    try:
+        theirs = inspect.signature(original).parameters
+    except ValueError:
+        pytest.skip("this NumPy gives it no signature")
+    is_open = any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in theirs.values())
+    ours = list(inspect.signature(table.TABLE[original]).parameters.values())
+    for place, (name, p) in enumerate(theirs.items()):
+        if p.kind is p.POSITIONAL_OR_KEYWORD and place < len(ours) and not is_open:
+            assert ours[place].name == name or ours[place].kind is p.KEYWORD_ONLY
 
 
 def test_the_page_is_up_to_date():
