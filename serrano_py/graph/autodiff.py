@@ -7,6 +7,7 @@ out what is not needed, adding up where a value is read twice, and undoing broad
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
@@ -22,6 +23,7 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.graph import Graph, graph_of
 from serrano_py.graph.operation import Operation
+from serrano_py.graph.poles import Poles
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.usage import Usage, usage_of_inputs, used_operands
@@ -68,6 +70,7 @@ def _backpropagate(
             path.append(operation)
 
     totals: dict[Symbol, Symbol] = {}
+    poles = Poles(path, active, _fitted)
     usages: defaultdict[Symbol, Usage] = defaultdict(lambda: Usage.UNKNOWN)
 
     def receive(x: Symbol, g: Symbol | None, usage: Usage) -> None:
@@ -83,11 +86,12 @@ def _backpropagate(
             upstream = [totals[y] if y in totals else zeros_like(y) for y in operation.outputs]
             read = [usages[y] for y in operation.outputs if y in active]
             with _named_after(operation):
-                grads = _through(operation, upstream, min(read), active)
+                rule = functools.partial(_through, operation, usage=min(read), active=active)
+                grads = rule(poles.step_back(operation, upstream, min(read), rule))
                 needs = usage_of_inputs(operation, read)
                 for x, g_x, need in zip(operation.inputs, grads, needs, strict=True):
                     receive(x, g_x, need)
-    return [totals.get(x) for x in wrt]
+    return [poles.settled(x, totals[x]) if x in totals else None for x in wrt]
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ def chained(g: Scalar, partial: Operand) -> Scalar:
         return g if partial == 1 else -g
     g, partial = common(g, partial)
     is_flat = (partial == 0) & (abs(g) == math.inf)
-    return _guard(is_unused(partial, g) | is_flat, 0, g * partial)
+    return guard(is_unused(partial, g) | is_flat, 0, g * partial)
 
 
 def is_unused(x: Scalar, g: Scalar) -> Scalar:
@@ -79,7 +79,7 @@ def is_guard(x: Scalar) -> bool:
     return x.primitive == "where" and x.detail == _GUARD
 
 
-def _guard(condition: Scalar, special: float, value: Scalar) -> Scalar:
+def guard(condition: Scalar, special: float, value: Scalar) -> Scalar:
     """A `where` for infinities and NaNs alone, marked so that `unguarded` finds it."""
     return node("where", (condition, *common(special, value)), value.dtype, _GUARD)
 
@@ -111,12 +111,12 @@ def _share(g: Scalar, a: Scalar, b: Scalar) -> Scalar:
 
 def _off_kink(g: Scalar, a: Scalar, b: Scalar) -> Scalar:
     """`g`, unless it is infinite at a tie: a clamp before a root is there to keep off its pole."""
-    return _guard((a == b) & (abs(g) == math.inf), 0, g) if is_float(a.dtype) else g
+    return guard((a == b) & (abs(g) == math.inf), 0, g) if is_float(a.dtype) else g
 
 
 def _factor(a: Scalar, b: Scalar) -> Scalar:
     """The partial of a * b by `a`. Where the product is NaN, a 0 would hide its source."""
-    return b if a is b else _guard(is_unused(a, b), math.nan, b)
+    return b if a is b else guard(is_unused(a, b), math.nan, b)
 
 
 def _power(y: Scalar, a: Scalar, b: Scalar) -> Partials:

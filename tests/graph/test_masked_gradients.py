@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 
 import serrano_py as sr
 from serrano_py import functions as F
-from tests.compiler.checking import assert_close, kinds_of_steps, model_of, normal, run, softmax
+from tests.compiler.checking import (
+    assert_close,
+    kinds_of_steps,
+    layer_norm,
+    model_of,
+    normal,
+    run,
+    softmax,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -109,6 +117,84 @@ def test_what_a_selection_left_out(function, x, expected):
 )
 def test_a_norm_is_flat_at_zero(norm):
     assert_gives(derivative(norm), [[0, 0], [3, 4], [NAN, 0]], [[0, 0], [0.6, 0.8], [NAN, NAN]])
+
+
+#: Each has a slope at the first of its points that is not 0, and is smooth at the second.
+INDETERMINATE = [
+    (lambda x: F.cos(F.sqrt(x)), [0, 4]),
+    (lambda x: F.sqrt(2 * x - 2) ** 2, [1, 4]),
+    (lambda x: F.sqrt(x) * x**0.5, [0, 4]),
+    (lambda x: F.cos(F.acos(x)), [1, 0.5]),
+    (lambda x: F.exp(F.log(x)), [0, 4]),
+    (lambda x: F.atan(1 / x), [0, 4]),
+    (lambda x: F.where(x < 9, F.cosh(F.sqrt(x * x - 1)), 0), [1, 4]),
+]
+ON_TENSORS = [
+    (lambda x: np.cbrt(x) ** 3, [0, 4]),
+    (lambda x: np.cbrt(x**3), [0, 4]),
+    (lambda x: np.sqrt(x)[:, None].sum(1) ** 2, [0, 4]),
+    (lambda x: (np.eye(2) @ np.sqrt(x)) ** 2, [0, 4]),
+    (lambda x: np.cos(np.sqrt(x @ np.eye(2))[:1]) + x[1], [0, 4]),
+    (lambda x: F.scan(lambda c, x: (c + np.cos(np.sqrt(x)), None), np.float64(0), x)[0], [0, 4]),
+]
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    INDETERMINATE + ON_TENSORS + [(as_one_formula(f), x) for f, x in INDETERMINATE],
+)
+def test_zero_times_infinity_is_not_taken_for_zero(function, x):
+    x = np.array(x, float)
+    at_the_pole, elsewhere = run(model_of(derivative(function), x), x)
+    assert np.isnan(at_the_pole)
+    if not np.isnan(elsewhere):  # as it is behind a product
+        above, below = (np.sum(function(np.array([x[1], x[1] + h]))) for h in (1e-6, -1e-6))
+        assert elsewhere == pytest.approx((above - below) / 2e-6)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.where(x > 0, F.cos(F.sqrt(x)), 0),
+        lambda x: F.cos(F.sqrt(x))[1:],
+        lambda x: (F.sqrt(x) * np.array([0.0, 1.0])) ** 2,
+        lambda x: F.relu(F.sqrt(x) - 1) ** 2,
+        lambda x: F.sqrt(x).max() ** 2,
+        lambda x: x * F.sqrt(x),
+    ],
+)
+def test_a_pole_that_the_objective_does_not_depend_on_adds_nothing(function):
+    x = np.array([0.0, 4.0])
+    assert run(model_of(derivative(function), x), x)[0] == 0
+
+
+@pytest.mark.parametrize(
+    "distance",
+    [
+        lambda x: np.sqrt(((x - 1) ** 2).sum()),
+        lambda x: np.sqrt(((x - 1) * (x - 1)).sum()),
+        lambda x: np.sqrt((x - 1) @ (x - 1)),
+        lambda x: np.sqrt((x - 1) @ np.diag([2.0, 3.0]) @ (x - 1)),
+        lambda x: np.sqrt(np.einsum("i,i", x - 1, x - 1)),
+        lambda x: np.sqrt(np.maximum(x @ x - 2 * x.sum() + 2, 0)),
+        lambda x: np.cbrt((abs(x - 1) ** 3).sum()),
+        lambda x: np.hypot(x[0] - 1, x[1] - 1),
+        lambda x: np.linalg.norm(x - 1),
+    ],
+)
+def test_a_kernel_of_a_distance_is_flat_between_equal_points(distance):
+    assert_gives(derivative(lambda x: np.exp(-(distance(x) ** 2))), [1, 1], [0, 0])
+
+
+def test_the_norms_and_the_loss_of_a_network_need_no_care_for_poles(monkeypatch):
+    def count():
+        x = sr.Graph().input("x", ("n", 4))
+        sr.gradients(-np.log(softmax(np.tanh(layer_norm(x)) / 3)).sum(), [x])
+        return len(x.graph.operations)
+
+    with_care = count()
+    monkeypatch.setattr("serrano_py.graph.poles.pole_of", lambda y: None)
+    assert with_care == count()
 
 
 @pytest.mark.parametrize(

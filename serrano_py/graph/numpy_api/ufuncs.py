@@ -24,6 +24,7 @@ from serrano_py.graph.numpy_api.operands import (
     limits,
     where,
 )
+from serrano_py.graph.signs import is_nonnegative
 from serrano_py.operators import arithmetic, linear, logic, transcendental, views
 from serrano_py.operators.composite import widen
 from serrano_py.operators.elementwise import NamedFormulaOperator
@@ -200,6 +201,16 @@ def _cbrt(x: Scalar) -> Scalar:
     return choose((x == 0) | (abs(x) == math.inf), x, _copysign(root, x))
 
 
+def _cube_root(x: Symbol) -> Symbol:
+    """Its slope at 0 is NaN, unless x cannot be negative.
+
+    A slope of 0 before an infinite one counts as 0. That is right for a norm, and not for the cube
+    root of a cube, which passes through 0.
+    """
+    at_zero = 0 if is_nonnegative(x) else math.nan
+    return _formula("Cbrt", _cbrt, lambda y, x: [1 / choose(x == 0, at_zero, 3 * y * y)])(x)
+
+
 def _log_of_sum(name: str, log_base: float) -> Callable[..., Symbol]:
     def gap(a: Scalar, b: Scalar) -> Scalar:
         return choose((a == b) & (abs(a) == math.inf), 0, a - b) * log_base
@@ -244,7 +255,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     **{ufunc: _operator(make) for ufunc, make in _OPERATORS.items()},
     np.absolute: lambda x: x if x.dtype == BOOL else abs(x),
     np.arctan2: _formula("Arctan2", _arctan2, _arctan2_partials),
-    np.cbrt: _formula("Cbrt", _cbrt, lambda y, x: [1 / (3 * y * y)]),
+    np.cbrt: _cube_root,
     np.copysign: _formula("Copysign", _copysign),
     np.divmod: lambda a, b: (UFUNCS[np.floor_divide](a, b), UFUNCS[np.remainder](a, b)),
     np.exp2: _formula("Exp2", lambda x: 2**x),

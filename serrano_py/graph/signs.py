@@ -1,0 +1,89 @@
+"""Values that cannot be negative, whatever is fed: squares, magnitudes, and sums of those."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from serrano_py.core import settings
+from serrano_py.operators.elementwise import ElementwiseOperator
+from serrano_py.operators.normalization import SoftmaxOperator
+from serrano_py.operators.reductions import Reduction
+from serrano_py.scalar.expression import ORDERS, Scalar, argument, constant, substitute
+
+if TYPE_CHECKING:
+    from serrano_py.graph.operation import Operation
+    from serrano_py.graph.symbol import Symbol
+
+#: How many steps back to look. A sum of squares shows itself within a few.
+_DEPTH = 12
+
+
+def is_nonnegative(x: Symbol, depth: int = _DEPTH) -> bool:
+    """True only if the way that `x` is computed shows it."""
+    if x.known is not None:
+        return x.known.dtype == object or bool((x.known >= 0).all())
+    if x.operation is None or not depth:
+        return False
+    op, inputs = x.operation.operator, x.operation.inputs
+    if isinstance(op, ElementwiseOperator) and settings.is_builtin(op):
+        return is_nonnegative_part(formula_at(x.operation), inputs, depth)
+    if isinstance(op, Reduction) or op._moves_elements:
+        return all(is_nonnegative(each, depth - 1) for each in inputs if each.dtype == x.dtype)
+    return isinstance(op, SoftmaxOperator)
+
+
+def formula_at(operation: Operation) -> Scalar:
+    """An elementwise node's formula, with its constants put in, and one argument for one symbol."""
+    op, inputs = operation.operator, operation.inputs
+    assert isinstance(op, ElementwiseOperator)
+    first = {x: index for index, x in reversed([*enumerate(inputs)])}
+
+    def element(x: Symbol) -> Scalar:
+        if x.known is not None and x.known.size == 1 and x.known.dtype != object:
+            return constant(x.known.reshape(()), x.dtype)
+        return argument(first[x], x.dtype)
+
+    elements = {argument(index, x.dtype): element(x) for index, x in enumerate(inputs)}
+    return substitute(op._expressions([x.dtype for x in inputs]), elements)[0]
+
+
+def is_nonnegative_part(part: Scalar, inputs: Sequence[Symbol], depth: int = _DEPTH) -> bool:
+    """The same of a part of a formula of `inputs`."""
+
+    def holds(operand: Scalar) -> bool:
+        return depth > 0 and is_nonnegative_part(operand, inputs, depth - 1)
+
+    match part.primitive, part.args:
+        case "argument", _:
+            return is_nonnegative(inputs[part.detail], depth)
+        case "constant", _:
+            return bool(part.detail >= 0)
+        case "abs" | "sqrt" | "exp" | "cosh", _:
+            return True
+        case "cast" | "guided", (value, *_):
+            return holds(value)
+        case "multiply", (a, b) if a is b:
+            return True
+        case "add" | "multiply" | "divide" | "minimum", (a, b):
+            return holds(a) and holds(b)
+        case "maximum", (a, b):
+            return holds(a) or holds(b)
+        case "power", (base, exponent):
+            return _is_even(exponent) or holds(base)
+        case "where", (condition, a, b):
+            # `a if b <= a else b` is a maximum, as in a ReLU or a clamp.
+            is_maximum = condition.primitive in ORDERS and _are(condition.args, b, a)
+            return (any if is_maximum else all)(map(holds, (a, b)))
+    return False
+
+
+def _is_even(x: Scalar) -> bool:
+    if x.primitive == "cast":
+        return _is_even(x.args[0])
+    return x.primitive == "constant" and x.detail % 2 == 0
+
+
+def _are(parts: Sequence[Scalar], *others: Scalar) -> bool:
+    return all(map(operator.is_, parts, others))  # `==` would make a formula
