@@ -1,7 +1,11 @@
 """Find the passages that answer many questions at once, with a database in the middle of the graph.
 
-One model embeds a question with MiniLM, picks the nearest shelves of an index, awaits their rows
-from SQLite, and scores those. While one question waits for its rows, the others' kernels run.
+One model embeds a question with MiniLM, picks the nearest passages, awaits the vectors of their
+tokens from SQLite, and ranks them again. While one question waits, the others' kernels run.
+
+One vector for a whole passage blurs its details. So the second ranking adds late interaction
+(ColBERT's MaxSim): each token of the question scores its best match among the passage's tokens.
+That takes a vector for every token of the text, which is why they are kept in a database.
 """
 
 import argparse
@@ -12,7 +16,8 @@ from pathlib import Path
 
 import console
 import numpy as np
-from minilm import REPO, WINDOW, Embedder, feeds_of
+from minilm import REPO, WINDOW, Embedder, feeds_of, unit
+from passages import passages_of
 
 import serrano_py as sr
 from serrano_py.delegates import Profiler, Progress
@@ -28,84 +33,101 @@ QUESTIONS = [
     "What may I feed to a model?",
     "Can a graph have axes of unknown length?",
 ]
-PROBED_SHELVES = 3
+CANDIDATES = 16
 
 
 class Lookup(sr.Operator):
-    """The ids and the vectors of the passages on some shelves."""
+    """The vectors of the tokens of some passages, as (passages, tokens, width)."""
 
     def __init__(self, database: sqlite3.Connection, width: int) -> None:
         super().__init__(operator_label="lookup")
         self.database, self.width = database, width
 
-    def infer(self, shelves: sr.TensorSpec) -> list[sr.TensorSpec]:
-        return [sr.TensorSpec([None], "int64"), sr.TensorSpec([None, self.width], "float32")]
+    def infer(self, ids: sr.TensorSpec) -> list[sr.TensorSpec]:
+        return [sr.TensorSpec([*ids.shape, WINDOW, self.width], "float32")]
 
-    async def forward(self, shelves: np.ndarray) -> list[np.ndarray]:
-        query = f"SELECT id, vector FROM passages WHERE shelf IN ({','.join('?' * len(shelves))})"
-        rows = await asyncio.to_thread(
-            lambda: self.database.execute(query, shelves.tolist()).fetchall()
-        )
-        ids, vectors = zip(*rows, strict=True)
-        return [np.array(ids), np.frombuffer(b"".join(vectors), "f").reshape(-1, self.width)]
+    async def forward(self, ids: np.ndarray) -> list[np.ndarray]:
+        return [
+            await asyncio.to_thread(lambda: np.stack([self.read(each) for each in ids.tolist()]))
+        ]
+
+    def read(self, passage: int) -> np.ndarray:
+        """A short passage is repeated to fill the window, which changes no token's best match."""
+        query = "SELECT tokens FROM passages WHERE id = ?"
+        (tokens,) = self.database.execute(query, [passage]).fetchone()
+        return np.resize(np.frombuffer(tokens, np.float32), (WINDOW, self.width))
 
 
-def pipeline(embedder: Embedder, centres: np.ndarray, database: sqlite3.Connection) -> sr.Model:
+def pipeline(embedder: Embedder, vectors: np.ndarray, database: sqlite3.Connection) -> sr.Model:
     """MiniLM's own graph, extended to the best passage and its score."""
     graph = embedder.model.graph
-    total = graph["last_hidden_state"][0].sum(axis=0)
-    question = total / np.linalg.norm(total)
-    shelves = np.argsort(-(centres @ question))[:PROBED_SHELVES]
-    ids, vectors = Lookup(database, centres.shape[1])(shelves)
-    scores = vectors @ question
-    graph.output("passage", ids[scores.argmax()])
+    question = graph["last_hidden_state"][0]
+    as_a_whole = vectors @ unit(question.sum(axis=0))
+    candidates = np.argsort(-as_a_whole)[:CANDIDATES]
+    tokens = Lookup(database, vectors.shape[1])(candidates)
+    by_token = (tokens @ unit(question).T).max(axis=1).mean(axis=1)
+    scores = (as_a_whole[candidates] + 2 * by_token) / 3
+    graph.output("passage", candidates[scores.argmax()])
     graph.output("score", scores.max())
     return sr.Model(graph)
 
 
-def shelve(vectors: np.ndarray, database: sqlite3.Connection) -> np.ndarray:
-    """Store each vector on the shelf of the nearest of a few centres, which k-means finds."""
-    centres = vectors[:: round(len(vectors) ** 0.5)]
-    for _ in range(8):
-        _, shelves = np.unique((vectors @ centres.T).argmax(axis=1), return_inverse=True)
-        centres = np.stack([vectors[shelves == n].mean(axis=0) for n in range(shelves.max() + 1)])
-    rows = zip(range(len(vectors)), shelves.tolist(), map(np.ndarray.tobytes, vectors), strict=True)
-    database.execute("CREATE TABLE passages (id INTEGER PRIMARY KEY, shelf INTEGER, vector BLOB)")
-    database.executemany("INSERT INTO passages VALUES (?, ?, ?)", rows)
-    database.execute("CREATE INDEX by_shelf ON passages (shelf)")
-    return centres
+async def index(
+    embedder: Embedder, passages: list[str], database: sqlite3.Connection
+) -> np.ndarray:
+    """Store the vectors of each passage's tokens, and return one vector for each passage."""
+    database.execute("CREATE TABLE passages (id INTEGER PRIMARY KEY, tokens BLOB)")
+    progress = Progress("indexing", runs=len(passages))
+
+    async def store(passage: int, row: list[int]) -> np.ndarray:
+        states = await embedder.states(row, progress)
+        database.execute("INSERT INTO passages VALUES (?, ?)", [passage, unit(states).tobytes()])
+        return unit(states.sum(axis=0))
+
+    rows = enumerate(embedder.tokenize_whole(passages))
+    return np.stack(await asyncio.gather(*(store(passage, row) for passage, row in rows)))
 
 
-def passages_of(files: list[Path]) -> list[str]:
-    paragraphs = (each for file in files for each in console.read_text(file).split("\n\n"))
-    passages = [each for each in paragraphs if each.strip()]
+def read_passages(embedder: Embedder, files: list[Path]) -> list[str]:
+    def count(text: str) -> int:
+        return len(embedder.tokenizer.encode(text))
+
+    texts = map(console.read_text, files)
+    passages = [passage for text in texts for passage in passages_of(text, count, WINDOW)]
     if not passages:
         raise sr.InputError("There are no passages to search: every file is blank.")
     return passages
 
 
+def question_feeds(embedder: Embedder, question: str) -> dict[str, np.ndarray]:
+    (row,) = embedder.tokenize([question])
+    if not question.strip():
+        raise sr.InputError("A question is blank.")
+    if len(row) > WINDOW:
+        raise sr.InputError(
+            f"A question has {len(row)} tokens, and may have {WINDOW}. Shorten: {question[:40]}..."
+        )
+    return feeds_of(row)
+
+
 async def main(arguments: argparse.Namespace) -> None:
-    questions, passages = arguments.questions or QUESTIONS, passages_of(arguments.file or DOCUMENTS)
-    embedder, profiler = await Embedder.load(arguments.model), Profiler()
-
-    def tokens(texts: list[str]) -> list[list[int]]:
-        """A text that is too long is cut, and keeps the token that closes it."""
-        return [[*row[:-1][: WINDOW - 1], row[-1]] for row in embedder.tokenize(texts)]
-
-    vectors = await embedder.embed(tokens(passages), Progress("indexing", runs=len(passages)))
-    # Threads share the connection, which SQLite serialises, and so cannot share its statements.
-    connection = sqlite3.connect(":memory:", check_same_thread=False, cached_statements=0)
+    questions, profiler = arguments.questions or QUESTIONS, Profiler()
+    embedder = await Embedder.load(arguments.model)
+    wanted, asked = ["passage", "score"], [question_feeds(embedder, each) for each in questions]
+    passages = read_passages(embedder, arguments.file or DOCUMENTS)
+    # A database without a name is a temporary file. Threads share the connection, which SQLite
+    # serialises, and so cannot share its statements.
+    connection = sqlite3.connect("", check_same_thread=False, cached_statements=0)
     with contextlib.closing(connection) as database:
-        model = pipeline(embedder, shelve(vectors, database), database)
-        wanted, asked = ["passage", "score"], [*map(feeds_of, tokens(questions))]
+        model = pipeline(embedder, await index(embedder, passages, database), database)
         await model.run_async(asked[0], wanted)  # so that the timeline shows no compiling
         watchers = [Progress("answering", runs=len(asked)), profiler]
         answers = await asyncio.gather(
             *(model.run_async(feeds, wanted, delegate=watchers) for feeds in asked)
         )
     for question, answer in zip(questions, answers, strict=True):
-        passage = console.one_line(passages[answer["passage"]])
-        print(f"\n{console.one_line(question)}\n{answer['score']:6.3f}  {passage[:180]}")
+        passage = console.printable(passages[answer["passage"]]).replace("\n", "\n" + 8 * " ")
+        print(f"\n{console.one_line(question)}\n{answer['score']:6.3f}  {passage}")
     print(f"\n{profiler.table(top=8)}")
     profiler.plot().savefig(arguments.timeline)
     print(f"\nThe timeline is in {console.one_line(str(arguments.timeline))}.")
@@ -115,7 +137,7 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("questions", nargs="*", type=console.text, help="what to ask (default: about this library)")
-    add("-f", "--file", type=Path, action="append", help="UTF-8 text, searched by the paragraph")
+    add("-f", "--file", type=Path, action="append", help="UTF-8 text or Markdown to search")
     add("--timeline", type=picture, default=Path("timeline.png"), help="(default: timeline.png)")
     add("--model", type=Path, metavar="FOLDER", help=f"a copy of {REPO}, in place of the hub")
     return parser

@@ -22,6 +22,11 @@ def feeds_of(row: list[int]) -> dict[str, np.ndarray]:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 
 
+def unit(vectors: Any) -> Any:
+    """Arrays or symbols, scaled to a length of 1 along their last axis."""
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
 class Embedder:
     """Turns texts into unit vectors, which lie close together for texts of like meaning."""
 
@@ -49,9 +54,12 @@ class Embedder:
         """A vector for each row of tokens. Each is a run: runs that overlap share their work."""
         return np.stack(await asyncio.gather(*(self._embed_one(row, delegate) for row in rows)))
 
-    async def _embed_one(self, row: list[int], delegate: Any) -> np.ndarray:
+    async def states(self, row: list[int], delegate: Any = None) -> np.ndarray:
+        """A vector for each token of `row`, which says what it means in this text."""
         outputs = await self.model.run_async(
             feeds_of(row), ["last_hidden_state"], delegate=delegate
         )
-        total = outputs["last_hidden_state"][0].sum(axis=0)
-        return total / np.linalg.norm(total)
+        return outputs["last_hidden_state"][0]
+
+    async def _embed_one(self, row: list[int], delegate: Any) -> np.ndarray:
+        return unit((await self.states(row, delegate)).sum(axis=0))
