@@ -9,8 +9,8 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path, PureWindowsPath
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
@@ -21,6 +21,7 @@ from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import SUPPORTED, Array, DType, frozen
 from serrano_py.core.errors import ModelError
 from serrano_py.core.specs import MAX_RANK, TensorSpec
+from serrano_py.onnx_io.snapshots import Snapshot
 from serrano_py.onnx_io.wire import Span, without_weights
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
@@ -41,8 +42,10 @@ _CHUNK = 1 << 24  # bytes read between two looks for a cancellation
 class ModelFile:
     """`proto` is the structure. `array` reads any tensor in it, wherever its data is."""
 
-    def __init__(self, proto: onnx.ModelProto, file: BinaryIO | None, path: Path | None) -> None:
-        self.proto, self._file, self._path = proto, file, path
+    def __init__(
+        self, proto: onnx.ModelProto, file: BinaryIO | None, snapshot: Snapshot | None
+    ) -> None:
+        self.proto, self._file, self._snapshot = proto, file, snapshot
         self._spans: list[Span | None] = []
         self._reading = threading.Lock()
 
@@ -56,7 +59,8 @@ class ModelFile:
         lengths = [entry.value for entry in tensor.external_data if entry.key == "length"]
         lengths += [] if span is None else [str(span.length)]
         read = functools.partial(self.initializer, index)
-        return read if lengths == [str(_stored_bytes(tensor, spec_in(tensor).dtype))] else read()
+        expected = stored_bytes(tensor.dims, spec_in(tensor).dtype)
+        return read if lengths == [str(expected)] else read()
 
     def _span(self, index: int) -> Span | None:
         return self._spans[index] if self._spans else None
@@ -74,70 +78,84 @@ class ModelFile:
             raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from None
 
     def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
-        try:
-            with self._data_path(location).open("rb") as file:
-                size, offset = file.seek(0, io.SEEK_END), int(entries.get("offset", 0))
-                length = int(entries.get("length", _stored_bytes(tensor, dtype)))
-                if min(offset, length) < 0 or offset + length > size:
-                    raise ModelError(
-                        f"its data file {location!r} is truncated: it has {size:,} bytes,"
-                        f" and {tensor.name!r} ends at {offset + length:,}."
-                    )
-                return _read_array(file, Span(offset, length), tensor, dtype)
-        except OSError as error:
-            raise ModelError(f"cannot read its data file {location!r}: {error.strerror}.") from None
-
-    def _data_path(self, location: str) -> Path:
-        """A model names its own data files, so it must not be able to name any other file."""
-        if self._path is None:
+        entries, location = _entries(tensor), _location(tensor)
+        if self._snapshot is None:
             raise ModelError(f"its weights are in the file {location!r}: load it by its path.")
-        written = PureWindowsPath(os.path.normpath(location))  # either kind of slash divides
-        if written.anchor or ".." in written.parts:
-            raise ModelError(f"its data file {location!r} is outside the model's folder.")
-        # In the hub's cache both the model and its data are links into one folder of blobs.
-        folders = [self._path.parent.resolve(), self._path.resolve().parent]
-        candidates = [Path(os.path.realpath(folder / location)) for folder in folders]
-        found = next((path for path in candidates if path.is_file()), None)
-        if found is None:
-            raise ModelError(f"its data file {location!r} is missing from {self._path.parent}.")
-        if not any(map(found.is_relative_to, folders)):
-            raise ModelError(f"its data file {location!r} is a link to outside the model's folder.")
-        return found
+        with self._snapshot.data_file(location) as file:
+            size, offset = file.seek(0, io.SEEK_END), int(entries.get("offset", 0))
+            length = int(entries.get("length", stored_bytes(tensor.dims, dtype)))
+            if min(offset, length) < 0 or offset + length > size:
+                raise ModelError(
+                    f"its data file {location!r} is truncated: it has {size:,} bytes,"
+                    f" and {tensor.name!r} ends at {offset + length:,}."
+                )
+            return _read_array(file, Span(offset, length), tensor, dtype)
 
 
 @contextlib.contextmanager
 def opened(source: Source) -> Iterator[ModelFile]:
-    """Any `ModelError` in the block gets the file's name."""
+    """The block reads one version of the model, or ends in a `ModelError`.
+
+    Any `ModelError` in the block gets the file's name.
+    """
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     try:
-        if isinstance(source, onnx.ModelProto):
+        if path is not None:
+            with _opened_at(path) as model:
+                yield model
+        elif isinstance(source, onnx.ModelProto):
             yield ModelFile(source, None, None)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            with io.BytesIO(source) as file:
+                yield _parse(file, None)
         else:
-            with _open(source, path) as file:
-                yield _parse(file, path)
+            raise ModelError(
+                f"expected a path, bytes or a ModelProto, not a {type(source).__name__}."
+            )
     except ModelError as error:
         error.args = (f"Cannot load {'the model' if path is None else path}: {error}",)
         raise
 
 
-def _open(source: Any, path: Path | None) -> BinaryIO:
-    if path is None:
-        if not isinstance(source, bytes | bytearray | memoryview):
-            raise ModelError(
-                f"expected a path, bytes or a ModelProto, not a {type(source).__name__}."
-            )
-        return io.BytesIO(source)
-    try:
-        if not path.is_file():
-            raise ModelError("it is not a file." if path.exists() else "there is no such file.")
-        return path.open("rb")
-    except OSError as error:
-        raise ModelError(f"{error.strerror}.") from None
+@contextlib.contextmanager
+def _opened_at(path: Path) -> Iterator[ModelFile]:
+    snapshot = Snapshot(path)
+    with snapshot.file:
+        try:
+            model = _parse(snapshot.file, snapshot)
+            snapshot.include(data_locations(model.proto))
+            snapshot.verify()  # before the long work, which may take the structure to be whole
+            yield model
+        except ModelError:
+            snapshot.verify()  # a file that is being written looks damaged, and is not
+            raise
+        snapshot.verify()
 
 
-def _parse(file: BinaryIO, path: Path | None) -> ModelFile:
+def data_locations(model: onnx.ModelProto) -> set[str]:
+    """The data files that a model names, in its branches and functions too."""
+    tensors = list(model.graph.initializer)
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    attributes = [each for function in model.functions for each in function.attribute_proto]
+    attributes += (each for node in nodes for each in node.attribute)
+    while attributes:
+        attribute = attributes.pop()
+        tensors += (attribute.t, *attribute.tensors)
+        for graph in (attribute.g, *attribute.graphs):
+            tensors += graph.initializer
+            attributes += (each for node in graph.node for each in node.attribute)
+    return {_location(x) for x in tensors if x.data_location == onnx.TensorProto.EXTERNAL}
+
+
+def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _location(tensor: onnx.TensorProto) -> str:
+    return os.fsdecode(_entries(tensor).get("location", ""))  # protobuf gives bad UTF-8 as bytes
+
+
+def _parse(file: BinaryIO, snapshot: Snapshot | None) -> ModelFile:
     head = file.read(256)
     if not head:
         raise ModelError("it is empty.")
@@ -149,7 +167,7 @@ def _parse(file: BinaryIO, path: Path | None) -> ModelFile:
         raise ModelError("it is a safetensors file, which has weights and no graph.")
     structure, spans = without_weights(file)
     try:
-        model = ModelFile(onnx.ModelProto.FromString(structure), file, path)
+        model = ModelFile(onnx.ModelProto.FromString(structure), file, snapshot)
     except DecodeError as error:
         raise ModelError(
             f"it is damaged, nested too deeply or not an ONNX model: {error}"
@@ -179,15 +197,15 @@ def _bits(dtype: DType) -> int:
     return int(width) if width in ("1", "2", "4", "6") else 8 * dtype.itemsize
 
 
-def _stored_bytes(tensor: onnx.TensorProto, dtype: DType) -> int:
-    return -(-math.prod(tensor.dims) * _bits(dtype) // 8)
+def stored_bytes(shape: Iterable[int], dtype: DType) -> int:
+    return -(-math.prod(shape) * _bits(dtype) // 8)
 
 
 def _read_array(file: Any, span: Span, tensor: onnx.TensorProto, dtype: DType) -> Array:
-    if span.length != _stored_bytes(tensor, dtype):
+    if span.length != stored_bytes(tensor.dims, dtype):
         raise ModelError(
             f"the tensor {tensor.name!r} is {dtype} {tuple(tensor.dims)}, which takes"
-            f" {_stored_bytes(tensor, dtype):,} bytes, but it has {span.length:,}."
+            f" {stored_bytes(tensor.dims, dtype):,} bytes, but it has {span.length:,}."
         )
     file.seek(span.offset)
     if _bits(dtype) < 8 or sys.byteorder != "little":

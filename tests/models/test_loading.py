@@ -125,7 +125,7 @@ def test_a_file_that_is_cut_short_during_the_load(path, tmp_path):
                 os.truncate(own, 1000)
 
     (own := tmp_path / "copy.onnx").write_bytes(path.read_bytes())
-    with pytest.raises(sr.ModelError, match=r"copy\.onnx: it became shorter"):
+    with pytest.raises(sr.ModelError, match=r"copy\.onnx: it changed while it was being read"):
         sr.load(own, delegate=Cutting())
 
 
