@@ -19,6 +19,7 @@ from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Operator, Primitive
 from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Dims
+from serrano_py.core.text import printable
 from serrano_py.graph.autodiff import GradientOperator
 from serrano_py.graph.control import ControlFlow, all_operations
 from serrano_py.graph.operation import Operation
@@ -278,7 +279,7 @@ class Lowering:
                 return
         except LinkError as error:
             failure = str(error)
-            _log.warning("%s runs as slower NumPy code: %s", op._operator_kind, failure)
+            _log.warning("%s runs as slower NumPy code: %s", printable(op._operator_kind), failure)
         del self._launches[launched:]
         self._call_forward(op, inputs, outputs, failure)
 

@@ -1,8 +1,14 @@
 """The errors that the library raises."""
 
+from serrano_py.core.text import printable
+
 
 class SerranoError(Exception):
     """The base of every error that the library itself raises."""
+
+    def __str__(self) -> str:
+        """A message may quote a model's own names, and is likely to end up in a terminal."""
+        return printable(super().__str__())
 
 
 class InputError(SerranoError, ValueError):

@@ -9,6 +9,7 @@ from serrano_py.core import settings
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
+from serrano_py.core.text import printable
 from serrano_py.graph import editing, printing
 from serrano_py.graph.lengths import typed_operands
 
@@ -82,4 +83,4 @@ class Operation:
 
     def __repr__(self) -> str:
         inputs = ", ".join(x.name for x in self.inputs)
-        return f"<Operation {self.name!r}: {self.operator._operator_kind}({inputs})>"
+        return printable(f"<Operation {self.name!r}: {self.operator._operator_kind}({inputs})>")

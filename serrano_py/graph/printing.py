@@ -14,6 +14,7 @@ from serrano_py.core import settings
 from serrano_py.core.engine import engine
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
+from serrano_py.core.text import printable
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, WithConstant
 from serrano_py.scalar.derivatives import unguarded
 from serrano_py.scalar.expression import Scalar, ordered
@@ -58,7 +59,7 @@ class _Term(NamedTuple):
 
 
 def to_math(symbol: Symbol, max_depth: int | None) -> str:
-    return _term(symbol, max_depth, {}).text
+    return printable(_term(symbol, max_depth, {}).text)
 
 
 def function_name(kind: str) -> str:

@@ -10,6 +10,7 @@ import onnx
 
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.text import printable
 from serrano_py.graph.deferred import defer
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Role, Symbol
@@ -95,7 +96,7 @@ class _Conversion:
     inputs: list[str]
 
     def __repr__(self) -> str:
-        return f"<ONNX {self.node.op_type}>"
+        return printable(f"<ONNX {self.node.op_type}>")
 
     def __call__(self, graph: Graph, *inputs: Symbol) -> list[Symbol]:
         values = {name: graph.constant(array) for name, array in self.constants.items()}
