@@ -72,6 +72,11 @@ def unboxed(array: Array) -> Any:
     )
 
 
+def tensors_in(value: Array | list[Array] | None) -> list[Array]:
+    """The arrays in a result: a sequence's are its items, and an absent optional has none."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
 def either(a: TensorSpec, b: TensorSpec) -> TensorSpec | None:
     """What describes both, with the lengths that differ left open; None if nothing does."""
     if isinstance(a, ContainerSpec) and isinstance(b, ContainerSpec):

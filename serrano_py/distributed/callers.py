@@ -1,4 +1,4 @@
-"""How a map waits, takes batches and calls delegates: with an event loop, or without one.
+"""How a map waits and calls delegates: with an event loop, or without one.
 
 A map is written once, as an async generator. Under `Blocking` none of its awaits ever suspends,
 so `iterate` can step through it with no loop at all.
@@ -6,9 +6,9 @@ so `iterate` can step through it with no loop at all.
 
 from __future__ import annotations
 
-import concurrent.futures
-from collections.abc import AsyncGenerator, AsyncIterable, Coroutine, Generator, Iterable
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -19,39 +19,35 @@ from serrano_py.runs.listeners import Callback
 
 Item = TypeVar("Item")
 
-#: What `take` gives after the last batch.
-EXHAUSTED = object()
-
 
 class Blocking:
-    def __init__(self, batches: Iterable[Any]) -> None:
-        self._batches = iter(batches)
+    async def checkpoint(self) -> None:
+        pass
 
-    async def take(self) -> Any:
-        return next(self._batches, EXHAUSTED)
+    async def wait(self, futures: Sequence[Future[Any]]) -> None:
+        """Until one of `futures` is done, or it is time to report progress."""
+        wait(futures, PROGRESS_INTERVAL, FIRST_COMPLETED)
 
-    async def wait(self, future: concurrent.futures.Future[Any]) -> None:
-        """Until `future` is done, or it is time to report progress."""
-        concurrent.futures.wait([future], PROGRESS_INTERVAL)
+    async def finish(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Call a function that blocks for a moment, even if the caller has been cancelled."""
+        function(*arguments)
 
     async def call(self, callback: Callback, *arguments: Any, shielded: bool) -> None:
         callback.call(*arguments)
 
 
 class Awaiting:
-    def __init__(self, batches: Iterable[Any] | AsyncIterable[Any]) -> None:
-        self._batches = aiter(batches) if isinstance(batches, AsyncIterable) else iter(batches)
+    async def checkpoint(self) -> None:
+        await anyio.lowlevel.checkpoint()
 
-    async def take(self) -> Any:
-        await anyio.lowlevel.checkpoint()  # results that are all ready must not starve the loop
-        if isinstance(self._batches, AsyncIterable):
-            return await anext(self._batches, EXHAUSTED)
-        return next(self._batches, EXHAUSTED)
-
-    async def wait(self, future: concurrent.futures.Future[Any]) -> None:
+    async def wait(self, futures: Sequence[Future[Any]]) -> None:
         await anyio.to_thread.run_sync(
-            concurrent.futures.wait, [future], PROGRESS_INTERVAL, abandon_on_cancel=True
+            wait, futures, PROGRESS_INTERVAL, FIRST_COMPLETED, abandon_on_cancel=True
         )
+
+    async def finish(self, function: Callable[..., object], *arguments: Any) -> None:
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(function, *arguments)
 
     async def call(self, callback: Callback, *arguments: Any, shielded: bool) -> None:
         if not callback.is_async:
@@ -59,6 +55,9 @@ class Awaiting:
             return
         with anyio.CancelScope(shield=shielded):
             await callback.function(*arguments)
+
+
+Caller: TypeAlias = Blocking | Awaiting
 
 
 def iterate(generator: AsyncGenerator[Item, None]) -> Generator[Item, None, None]:

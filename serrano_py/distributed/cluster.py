@@ -14,6 +14,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.distributed.callers import Awaiting, Blocking, iterate
 from serrano_py.distributed.maps import Map
 from serrano_py.distributed.remote import RemoteModel
+from serrano_py.distributed.sources import TaskSource, ThreadSource
 from serrano_py.models.model import Arrays, Model
 from serrano_py.runs.listeners import listeners_of
 
@@ -54,7 +55,8 @@ class ClusterModel:
         listeners = listeners_of(self._model._delegate, delegate)
         for listener in listeners:
             listener.refuse_async()
-        each = Map(self._client, Blocking(batches), listeners, operator.length_hint(batches))
+        source = ThreadSource(batches, self._model)
+        each = Map(self._client, Blocking(), source, listeners, operator.length_hint(batches))
         return iterate(each.results(self._prepare))
 
     def map_async(
@@ -63,7 +65,12 @@ class ClusterModel:
         """Like `map`, for `async for`. The batches may come from an async iterable too."""
         _check_batches(batches, Iterable, AsyncIterable)
         listeners = listeners_of(self._model._delegate, delegate)
-        each = Map(self._client, Awaiting(batches), listeners, operator.length_hint(batches))
+        source = (
+            TaskSource(batches, self._model)
+            if isinstance(batches, AsyncIterable)
+            else ThreadSource(batches, self._model)
+        )
+        each = Map(self._client, Awaiting(), source, listeners, operator.length_hint(batches))
         return each.results(self._prepare)
 
     async def _prepare(self) -> tuple[RemoteModel, int]:

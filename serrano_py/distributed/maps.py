@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError, Future
+from itertools import islice
 from typing import Any, TypeVar
 
-from serrano_py.core import inference
+from serrano_py.core.containers import tensors_in
 from serrano_py.core.dtypes import read_only
-from serrano_py.core.errors import InputError, SerranoError
+from serrano_py.core.errors import SerranoError
 from serrano_py.core.operator import Operator
-from serrano_py.core.tensor import Tensor, as_array
-from serrano_py.distributed.callers import EXHAUSTED, Awaiting, Blocking
+from serrano_py.core.tensor import Tensor
+from serrano_py.distributed.callers import Caller
 from serrano_py.distributed.remote import RemoteModel, check_open, on_loop
+from serrano_py.distributed.sources import Read, TaskSource, ThreadSource
 from serrano_py.distributed.workers import BatchResult
 from serrano_py.models.model import Arrays
 from serrano_py.runs.active import PROGRESS_INTERVAL
@@ -70,16 +72,24 @@ class _BatchLog:
 
 class Map:
     def __init__(
-        self, client: Any, caller: Blocking | Awaiting, listeners: Sequence[Listener], expected: int
+        self,
+        client: Any,
+        caller: Caller,
+        source: ThreadSource | TaskSource,
+        listeners: Sequence[Listener],
+        expected: int,
     ) -> None:
         self._client, self._caller, self._listeners = client, caller, listeners
+        self._source = source
         self._run, self._log = Run(), _BatchLog(expected)
         logs_of(self._run).append(self._log)
+        #: The batches that have been asked of the source, and those that have been sent.
+        self._reads: deque[Read] = deque()
         self._steps: deque[_Batch] = deque()
         self._owed: list[Listener] = []
         self._exhausted = False
         #: What taking a batch raised. It waits its turn, so that no earlier result is lost.
-        self._bad_batch: Exception | None = None
+        self._bad_batch: BaseException | None = None
         self._reported = time.perf_counter()
 
     async def results(
@@ -91,7 +101,7 @@ class Map:
                 await self._tell([listener], RUN_BEGIN, self._run)
             remote, in_flight = await self._result(on_loop(self._client, prepare))
             self._run.start = time.perf_counter()
-            while await self._fill(remote, in_flight):
+            while await self._send_until_result(remote, in_flight):
                 yield await self._next_result()
             if self._bad_batch is not None:
                 raise self._bad_batch
@@ -103,30 +113,40 @@ class Map:
             self._run.error = error
             raise
         finally:
-            await self._end()
+            try:
+                await self._end()
+            finally:
+                await self._source.stop(self._caller)
 
-    async def _fill(self, remote: RemoteModel, in_flight: int) -> bool:
-        """Send batches while there is room. Returns whether any is under way."""
-        log = self._log
-        while not self._exhausted and len(self._steps) < in_flight:
-            if (feeds := await self._take()) is None:
-                self._exhausted, log.expected = True, log.taken
-                break
-            self._steps.append(step := _Batch(log.taken))
-            log.taken += 1
-            for listener in self._listeners:
-                step.owed.append(listener)
-                await self._tell([listener], BEGIN[False], step.op)
-            step.future = on_loop(self._client, remote.compute, feeds)
-        return bool(self._steps)
+    async def _send_until_result(self, remote: RemoteModel, in_flight: int) -> bool:
+        """Send batches as they come, until the oldest is done. False if there are no more."""
+        reads, steps = self._reads, self._steps
+        while True:
+            while not self._exhausted and len(reads) + len(steps) < in_flight:
+                reads.append(self._source.read())
+            await self._caller.checkpoint()  # results that are all ready must not starve the loop
+            while reads and reads[0].done():
+                await self._send(remote, reads.popleft())
+            if steps and steps[0].future.done():
+                return True
+            awaited: list[Future[Any]] = [steps[0].future] if steps else []
+            awaited += islice(reads, 1)
+            if not awaited:
+                return False
+            await self._wait(awaited)
 
-    async def _take(self) -> Arrays | None:
-        try:
-            batch = await self._caller.take()
-            return None if batch is EXHAUSTED else _copied(batch)
-        except Exception as error:
-            self._bad_batch = error
-            return None
+    async def _send(self, remote: RemoteModel, read: Read) -> None:
+        log, self._bad_batch = self._log, read.exception()
+        if self._bad_batch is not None or (feeds := read.result()) is None:
+            self._exhausted, log.expected = True, log.taken
+            self._reads.clear()
+            return
+        self._steps.append(step := _Batch(log.taken))
+        log.taken += 1
+        for listener in self._listeners:
+            step.owed.append(listener)
+            await self._tell([listener], BEGIN[False], step.op)
+        step.future = on_loop(self._client, remote.compute, feeds)
 
     async def _next_result(self) -> Arrays:
         step, log = self._steps[0], self._log
@@ -136,23 +156,34 @@ class Map:
         log.completed += 1
         if any(END[False] in listener.callbacks for listener in step.owed):
             # Delegates may keep what they are shown, and the caller may write to its own.
-            tensors = [Tensor(read_only(y.copy()), name) for name, y in outputs.items()]
+            tensors = [
+                Tensor(read_only(array.copy()), name)
+                for name, y in outputs.items()
+                for array in tensors_in(y)
+            ]
             await self._tell(step.owed, END[False], step.op, tensors)
         self._steps.popleft()
         return outputs
 
     async def _result(self, future: Future[Result]) -> Result:
-        while True:
-            if time.perf_counter() - self._reported >= PROGRESS_INTERVAL:
-                self._reported = time.perf_counter()
-                await self._tell(list(self._listeners), RUN_PROGRESS, self._run)
-            if future.cancelled():
-                raise SerranoError("The event loop of the Dask client has been shut down.")
-            if not future.done() or future.exception():
-                check_open(self._client)  # which says more than a broken connection's error
-            if future.done():
-                return future.result()
-            await self._caller.wait(future)
+        while not future.done():
+            await self._wait([future])
+        await self._report_progress()
+        if future.cancelled():
+            raise SerranoError("The event loop of the Dask client has been shut down.")
+        if future.exception():
+            check_open(self._client)  # which says more than a broken connection's error
+        return future.result()
+
+    async def _wait(self, futures: Sequence[Future[Any]]) -> None:
+        await self._report_progress()
+        check_open(self._client)
+        await self._caller.wait(futures)
+
+    async def _report_progress(self) -> None:
+        if time.perf_counter() - self._reported >= PROGRESS_INTERVAL:
+            self._reported = time.perf_counter()
+            await self._tell(list(self._listeners), RUN_PROGRESS, self._run)
 
     async def _end(self) -> None:
         """Stop what is under way, and pay every callback that is owed, even if one raises."""
@@ -180,14 +211,3 @@ class Map:
             if callback := listeners.pop(0).callbacks.get(name):
                 shielded = name in (END[False], FAIL, RUN_END)
                 await self._caller.call(callback, *arguments, shielded=shielded)
-
-
-def _copied(batch: Any) -> Arrays:
-    """It is sent a moment later, by when its source may have reused the memory."""
-    if not isinstance(batch, Mapping):
-        raise InputError(f"A batch is a dictionary of feeds, not a {type(batch).__name__}.")
-    feeds = {}
-    for name, value in batch.items():
-        with inference.blaming(f"Input {name!r}"):
-            feeds[name] = as_array(value).copy()
-    return feeds

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from serrano_py.core import inference, settings
-from serrano_py.core.containers import unboxed
+from serrano_py.core.containers import tensors_in, unboxed
 from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array, dense, read_only
 from serrano_py.core.errors import InputError
@@ -171,11 +171,7 @@ class PlanRun:
 
     def _results_of(self, step: Step) -> list[Tensor] | dict[str, Tensor]:
         values = ((unboxed(self._copy(output)), output.name) for output in step.outputs)
-        tensors = [
-            Tensor(array, name)  # a sequence shows as its tensors, and an absent optional as none
-            for value, name in values
-            for array in (value if isinstance(value, list) else [] if value is None else [value])
-        ]
+        tensors = [Tensor(array, name) for value, name in values for array in tensors_in(value)]
         if not step.is_backward:
             return tensors
         grads: dict[str, Tensor] = {}

@@ -5,11 +5,14 @@ import contextlib
 import gc
 import itertools
 import os
+import queue
+import threading
 import time
 from concurrent.futures import CancelledError
 
 import anyio
 import numpy as np
+import onnx.parser
 import psutil
 import pytest
 from distributed import Client, LocalCluster
@@ -18,7 +21,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.delegates import Profiler
 from serrano_py.distributed import ClusterModel
-from tests.scenes import LOOPS, Log, delegate, raising, run_on, wait_until
+from tests.scenes import LOOPS, PATIENCE, Log, delegate, raising, run_on, wait_until
 
 W = np.random.default_rng(0).standard_normal((3, 3))
 BATCHES = [{"x": np.full((1 + index % 4, 3), index / 10)} for index in range(12)]
@@ -121,16 +124,118 @@ def test_weights_leave_with_their_cluster_model_or_their_client(client, cluster)
 
 @pytest.mark.parametrize(("in_flight", "expected"), [(None, 4), (1, 1), (7, 7)])
 def test_an_endless_source_is_read_only_so_far_ahead(client, in_flight, expected):
-    numbers, buffer = itertools.count(), np.empty((1, 3))
+    taken, buffer = [], np.empty((1, 3))
 
     def source():
-        for index in numbers:
+        for index in itertools.count():
             buffer[:] = index / 10  # the same memory each time
+            taken.append(index)
             yield {"x": buffer}
 
     results = ClusterModel(model_doing(), client, in_flight=in_flight).map(source())
     assert_answers(itertools.islice(results, 3), [{"x": each["x"][:1]} for each in BATCHES[:3]])
-    assert next(numbers) == 2 + expected
+    wait_until(lambda: len(taken) >= 2 + expected)
+    results.close()
+    assert len(taken) == 2 + expected
+
+
+@pytest.mark.parametrize("caller", ["sync", "asyncio", "trio"])
+def test_results_are_yielded_while_a_plain_source_blocks(cluster, caller):
+    requests, results, threads = queue.SimpleQueue(), [], set()
+
+    def source():
+        while (feeds := requests.get(timeout=PATIENCE)) is not None:
+            threads.add(threading.get_ident())
+            yield feeds
+
+    def answer(outputs):  # only now is there a next batch
+        results.append(outputs)
+        requests.put(BATCHES[len(results)] if len(results) < 3 else None)
+
+    async def main():
+        async for outputs in cluster.map_async(source()):
+            answer(outputs)
+
+    requests.put(BATCHES[0])
+    list(map(answer, cluster.map(source()))) if caller == "sync" else run_on(caller, main)
+    assert_answers(results, BATCHES[:3])
+    assert len(threads) == 1
+
+
+def test_a_map_can_be_left_while_its_source_blocks(cluster):
+    requests, log = queue.SimpleQueue(), Log()
+    requests.put(BATCHES[0])
+    assert_answers(
+        itertools.islice(cluster.map(iter(requests.get, 0), log.delegate), 1), BATCHES[:1]
+    )
+    log.assert_balanced()
+    requests.put(0)
+    wait_until(lambda: all(each.name != "serrano source" for each in threading.enumerate()))
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_results_are_yielded_while_an_async_source_waits_and_leaving_cancels_it(cluster, loop):
+    tasks, ends = set(), []
+
+    async def source(answers):
+        try:
+            for feeds in BATCHES:
+                tasks.add(anyio.get_current_task().id)
+                yield feeds
+                await answers.acquire()
+        finally:
+            ends.append(True)
+
+    async def main():
+        answers, results = anyio.Semaphore(0), []
+        with anyio.fail_after(PATIENCE):
+            async with contextlib.aclosing(cluster.map_async(source(answers))) as outputs:
+                for _ in range(2):
+                    results.append(await anext(outputs))
+                    answers.release()
+                results.append(await anext(outputs))
+        assert ends and len(tasks) == 1
+        return results
+
+    assert_answers(run_on(loop, main), BATCHES[:3])
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_an_async_sources_error_comes_after_the_results_before_it(cluster, loop):
+    async def source():
+        yield BATCHES[0]
+        raise KeyError("the source's")
+
+    async def main():
+        outputs = cluster.map_async(source())
+        assert_answers([await anext(outputs)], BATCHES[:1])
+        with pytest.raises(KeyError, match="the source's"):
+            await anext(outputs)
+
+    run_on(loop, main)
+
+
+def test_sequences_optionals_and_defaults_are_fed_as_to_a_run(client):
+    model = onnx.parser.parse_model("""
+    <ir_version: 10, opset_import: ["" : 18]>
+    g (seq(float[n]) s, optional(float[1]) o, float[1] d, float[1] idle) => (
+        seq(float[n]) longer, bool has, optional(float[1]) same
+    ) <float[1] d = {9}> {
+        longer = SequenceInsert(s, d)  has = OptionalHasElement(o)  same = Identity(o)
+    }""")
+    cluster, log, item = ClusterModel(sr.load(model), client), Log(), np.float32([1, 2])
+
+    def source():
+        yield {"s": [item, [3]], "o": None, "idle": None}
+        item[:] = 0
+        yield {"s": (), "o": sr.Tensor([4.0]), "d": [5]}
+
+    expected = [
+        {"longer": [[1, 2], [3], [9]], "has": False, "same": None},
+        {"longer": [[5]], "has": True, "same": [4]},
+    ]
+    np.testing.assert_equal(list(cluster.map(source(), log.delegate)), expected)
+    assert [tensor.label for tensor in log.arguments("end")[0][1]] == [*["longer"] * 3, "has"]
 
 
 def test_delegates_see_one_run_whose_steps_are_the_batches(cluster):
