@@ -2,6 +2,8 @@ import gc
 import logging
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports ONNX Runtime
 os.environ["MPLBACKEND"] = "agg"  # so that no plot opens a window
@@ -56,6 +58,14 @@ def every_kernel_links(caplog):
     yield
     logged = [each for each in caplog.get_records("call") if each.name == "serrano_py"]
     assert not [each.getMessage() for each in logged if each.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def open_folder():
+    """A folder that anyone may enter, which pytest's own are not."""
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o777)
+        yield Path(name)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Operators, models and delegates with which a test decides what happens when."""
 
 import asyncio
+import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -8,6 +10,7 @@ import sys
 import textwrap
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import anyio
@@ -25,6 +28,9 @@ PATIENCE = 30
 LOOPS = ["asyncio", "trio"] if sys.platform == "win32" else ["asyncio", "uvloop", "trio"]
 CALLERS = ["sync", *LOOPS]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX owners, permissions or pipes")
+IS_ROOT = os.name == "posix" and os.geteuid() == 0
+NOBODY = 65534
+root = pytest.mark.skipif(not IS_ROOT, reason="only root can act as another user")
 
 STEP_CALLBACKS = {
     "operator_will_begin_computation": "begin",
@@ -39,6 +45,55 @@ CALLBACKS = {
     "run_did_progress": "progress",
     "run_did_end": "run end",
 }
+
+
+@contextlib.contextmanager
+def without_privileges():
+    if not IS_ROOT:
+        yield
+        return
+    os.seteuid(NOBODY)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+
+
+@contextlib.contextmanager
+def files_of_at_most(nbytes):
+    """A write beyond this size fails in part, as it does on a full disk."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def peak_of(function):
+    """The most bytes that Python and NumPy held at once for `function`."""
+    gc.collect()  # a dead graph may still hold the plain form of a packed weight
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def killed_in(function):
+    """Call `function` in a forked child, in which it must call `die`."""
+    if (child := os.fork()) == 0:
+        try:
+            function()
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def new_loop(name):

@@ -1,93 +1,193 @@
-"""Writing a file as `open(path, "wb")` would leave it, except that a failure leaves the old one."""
+"""Writing a file as `open(path, "wb")` would leave it, except that a failure leaves the old one.
+
+The content goes into a draft, which is then renamed over the file. Where no rename can do that (a
+mount point, a read-only folder, another user's file), the finished draft is copied over the file.
+"""
 
 import contextlib
 import errno
+import io
 import os
 import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
+from serrano_py.core.drafts import Draft, is_draft, new_draft, sweep
 from serrano_py.core.host import flush_to_disk, rename_over
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+#: A draft that takes another file's permissions is private until then: whoever had opened it
+#: before could go on reading it afterwards.
+_PRIVATE, _AS_OPEN_GIVES = 0o600, 0o666
+_NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
+_BLOCK = 1 << 20
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+def replacing(path: StrPath, like: Path | None = None) -> Iterator[IO[bytes]]:
     """A file whose content becomes that of `path` only if the block ends without error.
 
-    A pipe or a device has no content to keep, and is written as the block goes.
+    A new file gets the permissions of `like`, and its owner if that is allowed. A pipe or a device
+    has no content to keep, and is written as the block goes.
     """
-    if os.path.exists(path) or os.path.lexists(os.path.realpath(path)):  # the latter in a cycle
+    target = Path(os.path.realpath(path))
+    with naming(path):
+        if not os.path.exists(path) and not os.path.lexists(target):  # the latter in a cycle
+            with _creating(target, like) as file:
+                yield file
+            return
         # Opening it, without emptying it, leaves each refusal and its message to the system.
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags & ~os.O_TRUNC)) as old:
             if not os.path.isfile(path):
                 yield old
                 return
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        if (file := _stand_in(draft, path)) is None:
-            with tempfile.TemporaryFile() as spare:
-                yield spare
-                _overwrite(path, spare)
-            return
-        with file:
+        with _updating(path, target) as file:
             yield file
-            flush_to_disk(file)
-        _rename(draft, target)
+
+
+@contextlib.contextmanager
+def naming(path: StrPath) -> Iterator[None]:
+    """A failed write names no file, and a draft is none that the user knows. Both get `path`."""
+    try:
+        yield
     except OSError as error:
-        error.filename = os.fspath(path) if error.filename == str(draft) else error.filename
+        if error.errno and (error.filename is None or is_draft(str(error.filename))):
+            error.filename = os.fspath(path)
+            del error.filename2
         raise
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
-def create_like(path: Path, original: str | os.PathLike[str]) -> IO[bytes]:
-    """A new file, with the permissions of `original` if that exists, and its owner if allowed."""
-    if not os.path.exists(original):
-        return path.open("xb")
-    # Whoever opened it before it had its permissions could go on reading it afterwards.
-    file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
-    if (owner := _owner(original)) != _owner(path):
+@contextlib.contextmanager
+def _creating(target: Path, like: Path | None) -> Iterator[IO[bytes]]:
+    sweep(target.parent)
+    with new_draft(target.parent, _AS_OPEN_GIVES if like is None else _PRIVATE) as draft:
+        if like is not None:
+            _copy_owner(like, draft.path)
+            _copy_permissions(like, draft.path)
+        yield draft.file
+        _finish(draft)
+        rename_over(draft.path, target)
+
+
+@contextlib.contextmanager
+def _updating(path: StrPath, target: Path) -> Iterator[IO[bytes]]:
+    has_name = target.exists()  # a file that is only open, as /dev/fd/3 may be, has none
+    with _draft_in_or_elsewhere(target.parent if has_name else None) as draft:
+        is_beside = has_name and draft.path.parent == target.parent
+        if can_stand_in := is_beside and _copy_owner(target, draft.path):
+            _copy_permissions(target, draft.path)
+        yield draft.file
+        _finish(draft)
+        if not (can_stand_in and _rename_unless_mounted(draft.path, target)):
+            _overwrite(path, draft.path)
+
+
+@contextlib.contextmanager
+def _draft_in_or_elsewhere(folder: Path | None) -> Iterator[Draft]:
+    """A private draft in `folder`, or in the temporary folder if that cannot be written."""
+    with contextlib.ExitStack() as stack:
+
+        def draft_in(place: Path) -> Draft:
+            sweep(place)
+            return stack.enter_context(new_draft(place, _PRIVATE))
+
+        try:
+            draft = draft_in(folder or Path(tempfile.gettempdir()))
+        except OSError as error:
+            if error.errno not in _NOT_WRITABLE:
+                raise
+            draft = draft_in(Path(tempfile.gettempdir()))
+        yield draft
+
+
+def _copy_owner(original: Path, draft: Path) -> bool:
+    """Returns whether that was allowed."""
+
+    def owner_of(path: Path) -> tuple[int, int]:
+        status = path.stat()
+        return status.st_uid, status.st_gid
+
+    if (owner := owner_of(original)) != owner_of(draft):
         with contextlib.suppress(OSError):
-            os.chown(path, *owner)
+            os.chown(draft, *owner)
+    return owner == owner_of(draft)
+
+
+def _copy_permissions(original: Path, draft: Path) -> None:
     with contextlib.suppress(OSError):  # some file systems have no permissions
-        shutil.copystat(original, path)  # with its access control list
-    return file
+        shutil.copystat(original, draft)  # with its access control list
 
 
-def _stand_in(draft: Path, path: str | os.PathLike[str]) -> IO[bytes] | None:
-    """A file to rename over `path`. None if that can be written, but none like it can be made."""
-    if not os.path.exists(path):
-        return create_like(draft, path)
-    if os.path.exists(os.path.realpath(path)):  # a file that is only open has no name
-        with contextlib.suppress(PermissionError):
-            file = create_like(draft, path)
-            if _owner(draft) == _owner(path):
-                return file
-            file.close()
-    return None
+def _finish(draft: Draft) -> None:
+    flush_to_disk(draft.file)
+    draft.file.close()  # Windows renames no file that is open
 
 
-def _rename(draft: Path, target: Path) -> None:
+def _rename_unless_mounted(draft: Path, target: Path) -> bool:
     try:
         rename_over(draft, target)
     except OSError as error:
         if error.errno != errno.EBUSY:  # as a file is that is mounted into a container
             raise
-        with draft.open("rb") as content:
-            _overwrite(target, content)
+        return False
+    return True
 
 
-def _overwrite(path: str | os.PathLike[str], content: IO[bytes]) -> None:
-    content.seek(0)
-    with open(path, "wb") as file:
-        shutil.copyfileobj(content, file)
+def _overwrite(path: StrPath, draft: Path) -> None:
+    """Copy `draft` over a file in place, in an order that can be undone at every point.
+
+    The file grows first, so a full disk shows before an old byte has changed. Overwriting needs
+    room only in a sparse file, or where the file system copies on write. For that, and for an
+    interruption, there is a backup.
+    """
+    with (
+        open(path, "r+b", buffering=0) as file,  # so that no failed write is tried again later
+        draft.open("rb") as new,
+        new_draft(draft.parent, _PRIVATE) as backup,
+    ):
+        shutil.copyfileobj(file, backup.file, _BLOCK)
+        backup.file.flush()
+        old_size, new_size, is_touched = file.tell(), new.seek(0, io.SEEK_END), False
+        try:
+            _copy_range(new, file, old_size, new_size)
+            flush_to_disk(file)
+            is_touched = True
+            # Neither ONNX nor JSON may begin with a zero. So until the first byte is written, no
+            # reader takes a mixture of the two versions for a whole one, even after a kill.
+            _copy_range(io.BytesIO(b"\0"), file, 0, 1)
+            _copy_range(new, file, 1, min(old_size, new_size))
+            file.truncate(new_size)
+            flush_to_disk(file)
+            _copy_range(new, file, 0, 1)
+            flush_to_disk(file)
+        except BaseException:
+            if is_touched:
+                _restore(file, backup, old_size, Path(path).name)
+            else:
+                file.truncate(old_size)
+            raise
 
 
-def _owner(path: str | os.PathLike[str]) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_uid, status.st_gid
+def _restore(file: IO[bytes], backup: Draft, size: int, name: str) -> None:
+    try:
+        file.truncate(size)
+        _copy_range(backup.file, file, 0, size)
+    except BaseException as error:
+        backup.file.close()
+        kept = backup.path.rename(backup.path.with_name(f"{name}.{secrets.token_hex(4)}.old"))
+        error.add_note(f"The old content could not be put back, and is kept in {str(kept)!r}.")
+        raise
+
+
+def _copy_range(source: IO[bytes], file: IO[bytes], start: int, stop: int) -> None:
+    """The bytes that `source` has from `start` to `stop`, to the same place in `file`."""
+    file.seek(start)
+    while start < stop:
+        source.seek(start)
+        if not (block := source.read(min(stop - start, _BLOCK))):
+            return
+        start += file.write(block)  # which may take only a part

@@ -15,13 +15,13 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 import llvmlite.binding as llvm
 
-if sys.platform == "darwin":
+if sys.platform != "win32":
     import fcntl
 
 _IS_WINDOWS = sys.platform == "win32"
@@ -188,6 +188,38 @@ def rename_over(source: Path, target: Path) -> None:
     source.replace(target)
 
 
+@contextlib.contextmanager
+def marked_in_use(file: IO[bytes]) -> Iterator[None]:
+    """Keeps `is_abandoned` false until the block or the process ends, even if `file` is closed."""
+    if sys.platform == "win32":
+        yield
+        return
+    with open(os.dup(file.fileno()), "wb") as holder:
+        with contextlib.suppress(OSError):  # without locks, nothing counts as abandoned either
+            fcntl.flock(holder, fcntl.LOCK_EX)
+        yield
+
+
+def is_abandoned(file: IO[bytes]) -> bool:
+    """Whether no live process has marked a file as in use. None can until `file` is closed.
+
+    The system releases the locks of a process that dies. On Windows a file that is open cannot be
+    removed anyway, and its age covers the moment between closing it and renaming it.
+    """
+    if sys.platform == "win32":
+        return time.time() - os.fstat(file.fileno()).st_mtime > 60
+    with contextlib.suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def remove_open_file(path: Path, file: IO[bytes]) -> None:
+    if _IS_WINDOWS:
+        file.close()
+    path.unlink()
+
+
 def flush_to_disk(file: IO[bytes]) -> None:
     file.flush()
     os.fsync(file.fileno())
@@ -203,11 +235,17 @@ def is_broken_pipe(error: BaseException) -> bool:
     return isinstance(error, BrokenPipeError)
 
 
-def is_private(status: os.stat_result) -> bool:
-    """Whether only this user can write to a file.
+def is_superuser() -> bool:
+    return sys.platform != "win32" and os.geteuid() == 0
+
+
+def why_untrusted(status: os.stat_result) -> str | None:
+    """None if only this user and root can write to a file, and else who can.
 
     On Windows access lists decide that, and the user's own folders have private ones.
     """
     if sys.platform == "win32":
-        return True
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        return None
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return "others can write to it"
+    return None if status.st_uid in (0, os.geteuid()) else "it belongs to another user"

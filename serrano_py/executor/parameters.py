@@ -41,6 +41,11 @@ class Weight:
             self._plain = weakref.ref(array)
         return array
 
+    def unpacked(self) -> Array:
+        """`array` with any strides, which may save a copy. The caller must not write to it."""
+        array = self._plain()
+        return self._make() if array is None else array
+
     def keep_only(self, make: Callable[[], Array]) -> None:
         self._make, self._needs_file = make, False
 

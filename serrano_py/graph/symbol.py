@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from serrano_py.core.annotations import Integers, TensorLike
-from serrano_py.core.dtypes import INT64, Array, as_dtype
+from serrano_py.core.dtypes import INT64, Array, as_dtype, frozen
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
@@ -64,7 +64,7 @@ class Symbol(Traced["Symbol"]):
         #: The node that computes this value; None for an input, a parameter or a constant.
         self.operation: Operation | None = None
         self.readers: dict[Operation, None] = {}
-        #: `array`; or while a model loads, what will read that from its file.
+        #: `array`; or what will read that from a model's file, or unpack it from a model.
         self.stored: Array | Callable[[], Array] | None = None
         #: The value, where constants and shapes decide it.
         self.known: Array | None = None
@@ -74,7 +74,7 @@ class Symbol(Traced["Symbol"]):
     def array(self) -> Array | None:
         """The value of a constant, or the initial one of a parameter."""
         if callable(self.stored):
-            self.stored = self.stored()
+            self.stored = frozen(self.stored())
         return self.stored
 
     @array.setter

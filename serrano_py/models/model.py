@@ -13,7 +13,7 @@ from serrano_py.core.caches import BoundedCache
 from serrano_py.core.containers import unboxed
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.device_arrays import exported
-from serrano_py.core.dtypes import Array, frozen, read_only
+from serrano_py.core.dtypes import Array, frozen
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.modes import ComputationMode
@@ -33,6 +33,7 @@ from serrano_py.executor.schedule import Watch
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.models.parameter_values import ParameterValues
 from serrano_py.models.requests import Program, Request, inputs_for, keep_only, program_for
 from serrano_py.models.state import State, StateTurn
 from serrano_py.onnx_io.notes import metadata_in, with_metadata
@@ -132,8 +133,8 @@ class Model:
 
     @property
     def parameters(self) -> Arrays:
-        """The current values, as read-only arrays."""
-        return {name: read_only(weight.array) for name, weight in self._parameters.weights.items()}
+        """The current values, as read-only arrays. Each is unpacked when it is read."""
+        return ParameterValues(self._parameters.weights)
 
     @property
     def graph(self) -> Graph:
@@ -141,7 +142,7 @@ class Model:
         graph = self._graph.copy()
         graph.header = with_metadata(graph.header, self.metadata)
         for name, weight in self._parameters.weights.items():
-            graph.parameters[name].array = weight.array
+            graph.parameters[name].stored = weight.unpacked
         return graph
 
     def update(self, parameters: Mapping[str, Any]) -> None:

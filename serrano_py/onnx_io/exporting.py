@@ -17,7 +17,6 @@ import onnx
 from onnx.numpy_helper import from_array
 
 from serrano_py.core import settings
-from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import ModelError
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
@@ -35,9 +34,13 @@ from serrano_py.onnx_io.notes import FORMAT_VERSION, Notes
 from serrano_py.onnx_io.protos import Spelt, spell, storable
 from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_proto
 
+#: The bytes from which a constant of a branch or a loop is an initializer of the main graph. As a
+#: node it would be copied with each message around it, and could not go to a data file.
+_SMALLEST_HOISTED = 1 << 16
 
-def export(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """The model without its initializers, and those."""
+
+def export(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Symbol]]:
+    """The model without its initializers, and the symbols that hold those, by name."""
     return _Exporter(graph).model()
 
 
@@ -51,8 +54,9 @@ class _Exporter:
         self._functions: dict[bytes, onnx.FunctionProto] = {}
         self._kinds: Counter[str] = Counter()
         self._spelt: dict[Any, Spelt] = {}
+        self._hoisted: dict[str, Symbol] = {}
 
-    def model(self) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    def model(self) -> tuple[onnx.ModelProto, dict[str, Symbol]]:
         graph = self._graph
         roots = [*graph.outputs.values(), *graph.assignments.values()]
         operations = ancestors(roots)
@@ -90,7 +94,7 @@ class _Exporter:
             graph.strict_axes,
             graph.draws.offset,
         ).write_into(model)
-        return model, {x.name: x.array for x in read if x.array is not None}
+        return model, {x.name: x for x in read if x.stored is not None} | self._hoisted
 
     def _nodes(
         self, operation: Operation, names: dict[Symbol, str], name: str
@@ -191,11 +195,15 @@ class _Exporter:
         for x in (*formals, *used, *body.outputs):
             if x not in names:
                 names[x] = self._fresh(f"{prefix}/{x.name}")
-        nodes = [
-            onnx.helper.make_node("Constant", [], [name], value=from_array(x.array, name))
-            for x, name in names.items()
-            if x.role is Role.CONSTANT and x.array is not None
-        ]
+        nodes = []
+        for x, name in names.items():
+            if x.role is not Role.CONSTANT or x.array is None:
+                continue
+            if x.array.nbytes >= _SMALLEST_HOISTED:
+                self._hoisted[name] = x
+            else:
+                value = from_array(x.array, name)
+                nodes.append(onnx.helper.make_node("Constant", [], [name], value=value))
         for each in body.operations:
             nodes += self._nodes(each, names, self._fresh(f"{prefix}/{each.name}.node"))
         results = [self._fresh(f"{prefix}/result") for _ in body.outputs]

@@ -1,91 +1,108 @@
-"""Putting a model on disk, with a file of their own for weights that protobuf cannot hold."""
+"""Putting a model on disk, with a file of their own for weights that protobuf cannot hold.
+
+The weights are unpacked and written one at a time, so a save holds no more than the largest.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
-import secrets
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO, cast
 
 import onnx
 from onnx.numpy_helper import from_array
 
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.files import create_like, replacing
-from serrano_py.core.host import flush_to_disk
+from serrano_py.core.files import StrPath, naming, replacing
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.data_files import renewing_data
 from serrano_py.onnx_io.exporting import export
-from serrano_py.onnx_io.files import opened
+from serrano_py.onnx_io.files import stored_bytes
+from serrano_py.onnx_io.wire import graph_prefix, initializer_prefix
+from serrano_py.onnx_io.writer import type_code
 
 #: Protobuf holds at most 2 GiB. Weights beyond this many bytes go to a file of their own.
 INLINE_BYTES = 2**31 - 2**26
 _SMALLEST_EXTERNAL, _ALIGNMENT = 1024, 4096
-_DATA_FILE = re.compile(r"[^/\\]+\.[0-9a-f]{8}\.data")
+#: The elements that are written at once: a multiple of 8, so that narrow ones fill whole bytes.
+_CHUNK = 1 << 18
 
 
-def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+class _Initializer:
+    def __init__(self, name: str, symbol: Symbol) -> None:
+        assert symbol.stored is not None
+        self._stored = symbol.stored
+        # A symbol that can be fed may have open axes, which its array has not.
+        shape = cast(Sequence[int], symbol.shape if callable(self._stored) else self._stored.shape)
+        self.nbytes = stored_bytes(shape, symbol.dtype)
+        #: All but its data.
+        self.tensor = onnx.TensorProto(name=name, dims=shape, data_type=type_code(symbol.dtype))
+
+    @property
+    def inline_bytes(self) -> int | None:
+        """None once its data is in another file."""
+        return None if self.tensor.external_data else self.nbytes
+
+    def write_data(self, file: IO[bytes]) -> None:
+        array = self._stored() if callable(self._stored) else self._stored
+        for chunk in _chunks(array):
+            file.write(from_array(chunk).raw_data)
+
+    def write_apart(self, file: IO[bytes], location: str) -> None:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        self.tensor.data_location = onnx.TensorProto.EXTERNAL
+        entries = {"location": location, "offset": file.tell(), "length": self.nbytes}
+        for key, value in entries.items():
+            self.tensor.external_data.add(key=key, value=str(value))
+        self.write_data(file)
+
+
+def _chunks(array: Array) -> Iterator[Array]:
+    """The elements in C's order. An array that was just unpacked may have any strides."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    return (flat[start : start + _CHUNK] for start in range(0, array.size, _CHUNK))
+
+
+def save(graph: Graph, path: StrPath) -> None:
     try:
-        model, arrays = export(graph)
+        model, symbols = export(graph)
     except (InputError, ModelError) as error:
         raise ModelError(f"Cannot save {path}: {error}") from None
+    initializers = [_Initializer(name, symbol) for name, symbol in symbols.items()]
     target = Path(os.path.realpath(path))
-    # Under a new name, so that the old model keeps its own data until it is replaced.
-    data = target.with_name(f"{target.name}.{secrets.token_hex(4)}.data")
-    is_large = sum(array.nbytes for array in arrays.values()) + model.ByteSize() > INLINE_BYTES
+    is_large = sum(each.nbytes for each in initializers) + model.ByteSize() > INLINE_BYTES
     if is_large and os.path.exists(path) and not target.is_file():
         raise ModelError(f"Cannot save {path}: a model this large needs a folder for its data.")
-    replaced = _data_files_of(target)
-    try:
-        with replacing(path) as file:
-            if is_large:
-                _write_data(model, arrays, data, like=target)
-            else:
-                model.graph.initializer.extend(from_array(x, name) for name, x in arrays.items())
-            file.write(model.SerializeToString())
-    except BaseException:
-        # An interruption may follow the replacement.
-        if is_large and data.exists() and data not in _data_files_of(target):
-            data.unlink()
-        raise
-    if replaced:
-        _remove_unless_named(replaced, target.parent)
+    with naming(path), renewing_data(target, is_large) as data, replacing(path) as file:
+        if is_large:
+            _write_data_file(data, initializers, like=target if target.exists() else None)
+        _write_model(file, model, initializers)
 
 
-def _write_data(model: onnx.ModelProto, arrays: dict[str, Array], path: Path, like: Path) -> None:
-    with create_like(path, like) as file:
-        for name, array in arrays.items():
-            tensor = from_array(array[:0] if array.nbytes >= _SMALLEST_EXTERNAL else array, name)
-            if array.nbytes >= _SMALLEST_EXTERNAL:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                offset, flat = file.tell(), array.reshape(-1)
-                for start in range(0, flat.size, 1 << 24):
-                    file.write(from_array(flat[start : start + (1 << 24)]).raw_data)
-                tensor.dims[:] = array.shape
-                onnx.external_data_helper.set_external_data(
-                    tensor, path.name, offset, file.tell() - offset
-                )
-                tensor.ClearField("raw_data")
-            model.graph.initializer.append(tensor)
-        flush_to_disk(file)
+def _write_data_file(path: Path, initializers: Sequence[_Initializer], like: Path | None) -> None:
+    with replacing(path, like) as file:
+        for each in initializers:
+            if each.nbytes >= _SMALLEST_EXTERNAL:
+                each.write_apart(file, path.name)
 
 
-def _data_files_of(path: Path) -> set[Path]:
-    """Those that a save of ours wrote, and that the model at `path` names. It may be no model."""
-    with contextlib.suppress(ModelError, OSError), opened(path) as file:
-        entries = (e for tensor in file.proto.graph.initializer for e in tensor.external_data)
-        names = {os.path.normpath(str(e.value)) for e in entries if e.key == "location"}
-        return {path.with_name(name) for name in names if _DATA_FILE.fullmatch(name)}
-    return set()
-
-
-def _remove_unless_named(unused: set[Path], folder: Path) -> None:
-    """A copy of a model, under any name, reads the same data file as the original did."""
-    with contextlib.suppress(OSError):  # the save has succeeded, and in doubt the data stays
-        for other in filter(Path.is_file, folder.iterdir()):
-            if not os.access(other, os.R_OK):
-                return
-            unused = unused - _data_files_of(other)
-        for data in unused:
-            data.unlink(missing_ok=True)
+def _write_model(
+    file: IO[bytes], model: onnx.ModelProto, initializers: Sequence[_Initializer]
+) -> None:
+    """The graph is the last field of the model, and the initializers are the last of the graph."""
+    nodes = model.graph.SerializeToString()
+    model.ClearField("graph")
+    prefixes = [
+        initializer_prefix(each.tensor.SerializeToString(), each.inline_bytes)
+        for each in initializers
+    ]
+    weights = sum(map(len, prefixes)) + sum(each.inline_bytes or 0 for each in initializers)
+    file.write(model.SerializeToString() + graph_prefix(len(nodes) + weights))
+    file.write(nodes)
+    for prefix, each in zip(prefixes, initializers, strict=True):
+        file.write(prefix)
+        if each.inline_bytes:
+            each.write_data(file)

@@ -1,6 +1,7 @@
-"""Lifting the weights out of a model's wire format, so that protobuf parses only its structure.
+"""A model's wire format, in which protobuf handles only the structure, and we the weights.
 
-Parsing them too would hold the GIL for most of a second, and keep a second copy of them.
+Parsing them too would hold the GIL for most of a second, and keep a second copy of them. Having
+protobuf write them would take three copies.
 """
 
 from __future__ import annotations
@@ -36,6 +37,19 @@ def without_weights(file: BinaryIO) -> tuple[bytes, list[Span | None]]:
     return _Lifter(file).lift()
 
 
+def graph_prefix(length: int) -> bytes:
+    """What goes between a model's other fields and the `length` bytes of its graph."""
+    return _prefix(_GRAPH, length)
+
+
+def initializer_prefix(tensor: bytes, raw_length: int | None) -> bytes:
+    """All of a graph's initializer but the `raw_length` bytes of its data, which come last."""
+    if raw_length is None:
+        return _prefix(_INITIALIZER, len(tensor)) + tensor
+    fields = tensor + _prefix(_RAW_DATA, raw_length)
+    return _prefix(_INITIALIZER, len(fields) + raw_length) + fields
+
+
 class _Lifter:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._size = file, file.seek(0, io.SEEK_END)
@@ -59,7 +73,7 @@ class _Lifter:
             if len(path) == 2:
                 self._spans.append(None)
             inner = self._copy(field.payload, field.end, path[1:])
-            parts += [_encoded(field.number << 3 | _LENGTH_DELIMITED), _encoded(len(inner)), inner]
+            parts += [_prefix(field.number, len(inner)), inner]
         return b"".join([*parts, self._read(copied, end)])
 
     def _fields(self, start: int, end: int) -> Iterator[_Field]:
@@ -99,6 +113,10 @@ class _Lifter:
     def _read(self, start: int, end: int) -> bytes:
         self._file.seek(start)
         return self._file.read(end - start)
+
+
+def _prefix(number: int, length: int) -> bytes:
+    return _encoded(number << 3 | _LENGTH_DELIMITED) + _encoded(length)
 
 
 def _encoded(value: int) -> bytes:

@@ -1,8 +1,10 @@
+import itertools
 import os
 import pickle
 import shutil
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
@@ -13,7 +15,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py import operators as O
 from serrano_py.onnx_io import saving
-from tests.scenes import posix
+from tests.scenes import die, files_of_at_most, killed_in, peak_of, posix
 
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((3, 4), np.float32), RNG.standard_normal((4, 4), np.float32)
@@ -379,6 +381,86 @@ def test_an_interruption_just_after_the_replacement_keeps_the_new_data(apart, mo
     with pytest.raises(KeyboardInterrupt):
         wide_model(2).save(path)
     assert_is_wide(sr.load(path).run({"x": X}), 2)
+
+
+@pytest.mark.parametrize("limit", [saving.INLINE_BYTES, 0])
+def test_a_full_disk_is_reported_with_the_path(limit, monkeypatch, path):
+    monkeypatch.setattr(saving, "INLINE_BYTES", limit)
+    (model := wide_model()).save(path)
+    before = contents(path.parent)
+    with pytest.raises(OSError, match=r"too large: '.*model\.onnx"), files_of_at_most(3000):
+        model.save(path)
+    assert contents(path.parent) == before
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("renames", [0, 1, 2], ids=["no file", "the data", "both files"])
+def test_a_killed_save_leaves_a_whole_model_and_the_next_clears_up(renames, apart, path):
+    def replace_until_killed(*paths):
+        if renames:
+            replace(*paths)
+        if next(calls) >= renames:
+            die()
+
+    def save_until_killed():
+        Path.replace = replace_until_killed
+        second.save(path)
+
+    replace, calls = Path.replace, itertools.count(1)
+    first, second = wide_model(), wide_model(2)
+    first.save(path)
+    killed_in(save_until_killed)
+    assert len(contents(path.parent)) > 2
+    first.save(path.with_name("other.onnx"))
+    assert len(contents(path.parent)) == 4
+    assert_is_wide(sr.load(path).run({"x": X}), 2 if renames == 2 else 1)
+
+
+def stack_of(weights):
+    graph = sr.Graph()
+    x = graph.input("x", ("n", 1000))
+    for index, w in enumerate(weights):
+        w = graph.parameter(f"w{index}", w).astype("float32")
+        x = x @ (w.T if index % 2 else w)
+    graph.output("y", x)
+    return sr.Model(graph)
+
+
+@pytest.mark.parametrize("limit", [saving.INLINE_BYTES, 0])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_save_holds_one_weight_at_a_time(dtype, limit, monkeypatch, path):
+    monkeypatch.setattr(saving, "INLINE_BYTES", limit)
+    monkeypatch.setattr(saving, "_CHUNK", 1 << 14)
+    weights = RNG.standard_normal((4, 1000, 1000), np.float32).astype(dtype)
+    model = stack_of(weights)
+    assert peak_of(lambda: model.save(path)) < 1.25 * weights[0].nbytes
+    saved = [onnx.numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer]
+    np.testing.assert_array_equal(saved, weights)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 7), (3, 1001)])
+@pytest.mark.parametrize("dtype", [bool, np.int64, ml_dtypes.bfloat16, ml_dtypes.int4])
+def test_an_initializer_is_what_onnx_would_have_written(dtype, shape, monkeypatch, path):
+    monkeypatch.setattr(saving, "_CHUNK", 8)
+    graph, array = sr.Graph(), RNG.integers(-8, 8, shape).astype(dtype)
+    graph.output("w", graph.parameter("w", array, trainable=False))
+    sr.Model(graph).save(path)
+    (saved,) = onnx.load(path).graph.initializer
+    expected = onnx.numpy_helper.from_array(np.asarray(array), "w")
+    assert saved.raw_data == expected.raw_data
+    assert (saved.name, saved.dims, saved.data_type) == ("w", expected.dims, expected.data_type)
+
+
+def test_a_large_constant_of_a_loop_is_saved_as_the_weights_are(apart, path):
+    wide = RNG.standard_normal((4, 5000), np.float32)
+    model = model_of(lambda x, w: F.scan(lambda c, row: (c, row @ wide), 0.0, x)[1])
+    back = through_a_file(through_a_file(model, path), path)
+    (data,) = path.parent.glob("*.data")
+    assert path.stat().st_size < wide.nbytes / 10 and data.stat().st_size == wide.nbytes
+    assert list(back.parameters) == ["w"]
+    for outputs in (back.run({"x": X}), elsewhere(path, {"x": X})):
+        np.testing.assert_allclose(outputs["y"], X @ wide, atol=1e-5)
 
 
 def test_a_missing_folder_is_named(tmp_path):

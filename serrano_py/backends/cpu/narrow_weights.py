@@ -250,7 +250,10 @@ class PackNarrowOperator(Repacking):
             return dense(self.restore(packed, words, index)).view(spec.dtype)
         (blocks, rows, columns), start = self._sizes(shape), self._start_of(index)
         part = packed[..., start : start + rows * self.width * spec.dtype.itemsize]
-        panels = part.view(spec.dtype).reshape(-1, blocks * rows, self.width)
-        matrix = panels.transpose(1, 0, 2).reshape(blocks * rows, -1)[:, :columns]
-        operand: Array = (matrix.T if self.turned else matrix).reshape(shape)
+        panels = part.view(spec.dtype).reshape(-1, blocks, rows, self.width)
+        if self.turned:  # either way, the reshape makes the only copy
+            matrix = panels.transpose(0, 3, 1, 2).reshape(-1, blocks * rows)[:columns]
+        else:
+            matrix = panels.transpose(1, 2, 0, 3).reshape(blocks * rows, -1)[:, :columns]
+        operand: Array = matrix.reshape(shape)
         return operand
