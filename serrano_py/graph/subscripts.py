@@ -13,6 +13,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Size, product
+from serrano_py.graph.numpy_api.operands import lift
 from serrano_py.operators.arithmetic import CastOperator
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.indexing import GatherOperator, NonZeroOperator, flat_index
@@ -48,7 +49,9 @@ def _item(x: Symbol, item: Any) -> Any:
         return _checked_slice(item)
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return operator.index(item)
-    symbol = x.graph.lift(np.zeros(0, np.int64) if isinstance(item, list) and not item else item)
+    symbol = lift(x.graph, item)
+    if isinstance(item, list | tuple | range) and symbol.spec.size == 0:
+        symbol = symbol.astype(INT64)  # an empty list is lifted as floats
     if symbol.dtype.kind not in "iub" or (symbol.dtype.kind == "b" and not symbol.ndim):
         raise InputError(f"Cannot index {x.name!r} by {symbol.dtype} {symbol.shape}.")
     return symbol
@@ -93,11 +96,14 @@ class MaskOperator(Composite):
 
 def _checked_slice(cut: slice) -> slice:
     def bound(value: Any) -> Any:
+        if isinstance(value, Traced) and value.dtype.kind not in "iu":
+            raise InputError(f"A slice takes integers, not {value.dtype}.")
         if value is None or isinstance(value, Traced | Size):
             return value
-        if not isinstance(value, int | np.integer):
-            raise InputError(f"A slice takes integers, not {value!r}.")
-        return int(value)
+        try:
+            return max(_FIRST + 1, min(operator.index(value), _LAST))
+        except TypeError:
+            raise InputError(f"A slice takes integers, not {value!r}.") from None
 
     if isinstance(cut.step, Traced | Size):
         raise InputError("The step of a slice must be a number.")

@@ -8,22 +8,24 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from serrano_py.core.dtypes import INT64, promoted
+from serrano_py.core.dtypes import INT64, as_dtype, is_integer, promoted
 from serrano_py.core.settings import Traced
-from serrano_py.graph.numpy_api.joining import pad
+from serrano_py.graph.lengths import is_number
+from serrano_py.graph.numpy_api.arguments import converted, whole
 from serrano_py.graph.numpy_api.operands import (
     Length,
     Operand,
     cast,
     check_rank,
     common,
-    inexact,
     larger,
     length,
     lift,
+    require,
     steps,
     where,
 )
+from serrano_py.graph.numpy_api.padding import pad
 from serrano_py.graph.numpy_api.shapes import broadcast_arrays, broadcast_to, moveaxis, with_rank
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators import creation
@@ -37,18 +39,18 @@ Order = Literal["C", "F", "A", "K"]
 
 
 @implements(np.asarray, np.asanyarray)
-def asarray(a: Symbol, dtype: Any = None, *, copy: bool | None = None, like: Symbol) -> Symbol:
-    return cast(a, dtype)
+def asarray(a: Operand, dtype: Any = None, *, copy: bool | None = None, like: Symbol) -> Symbol:
+    return converted(like.graph, a, dtype)
 
 
 @implements(np.array)
-def array(object: Symbol, dtype: Any = None, *, copy: bool | None = None, like: Symbol) -> Symbol:
-    return cast(object, dtype)
+def array(object: Operand, dtype: Any = None, *, copy: bool | None = None, like: Symbol) -> Symbol:
+    return converted(like.graph, object, dtype)
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Symbol, dtype: Any = None, *, like: Symbol) -> Symbol:
-    return broadcast_to(cast(fill_value, dtype), shape)
+def full(shape: Any, fill_value: Operand, dtype: Any = None, *, like: Symbol) -> Symbol:
+    return broadcast_to(converted(like.graph, fill_value, dtype), shape)
 
 
 def _filled(value: float) -> Callable[..., Symbol]:
@@ -63,7 +65,7 @@ zeros, ones = implements(np.zeros, np.empty)(_filled(0.0)), implements(np.ones)(
 
 @implements(np.full_like)
 def full_like(
-    a: Symbol, fill_value: Symbol, dtype: Any = None, order: Order = "K", *, shape: Any = None
+    a: Symbol, fill_value: Operand, dtype: Any = None, order: Order = "K", *, shape: Any = None
 ) -> Symbol:
     dtype = a.dtype if dtype is None else dtype
     return full(a.lengths if shape is None else shape, fill_value, dtype, like=a)
@@ -94,7 +96,18 @@ def arange(
     start, stop, step = [
         lift(like.graph, x).astype(wide) if isinstance(x, Traced) else x for x in bounds
     ]
-    return cast(like.record(creation.RangeOperator(start, stop, step, wide), [])[0], dtype)
+    (values,) = like.record(creation.RangeOperator(start, stop, step, wide), [])
+    if dtype is None or not is_integer(as_dtype(dtype)):
+        return cast(values, dtype)
+    # NumPy truncates the first two values, and goes on by their difference.
+    first, second = (converted(like.graph, x, dtype) for x in (start, start + step))
+    return first + steps(like, values.size).astype(dtype) * (second - first)
+
+
+def _places(like: Symbol, count: Length, name: str) -> Symbol:
+    """0, 1, ... up to a length that the caller has asked for."""
+    count = whole(count, name)
+    return require(steps(like, count), count >= 0, f"{name} cannot be negative.")
 
 
 @implements(np.linspace)
@@ -106,33 +119,46 @@ def linspace(
     retstep: bool = False,
     dtype: Any = None,
     axis: int = 0,
+    *,
+    like: Symbol | None = None,
 ) -> Any:
-    first, last = broadcast_arrays(*map(inexact, common(start, stop)))
-    gaps = num - 1 if endpoint else num
-    places = steps(first, num)[(..., *[None] * first.ndim)]
+    # The 1.0 makes floats of integers, and leaves any floating type as it is.
+    first, last = broadcast_arrays(*common(start, stop, 1.0, like=like)[:2])
+    places = _places(first, num, "num")[(..., *[None] * first.ndim)]
+    gaps = length(places, 0) - bool(endpoint)
     step = (last - first) / first.graph.lift(larger(gaps, 1)).astype(first.dtype)
     y = where((places == gaps) & (places > 0), last, places.astype(first.dtype) * step + first)
-    y = moveaxis(y, 0, axis)
-    y = cast(y // 1 if dtype is not None and np.dtype(dtype).kind in "iu" else y, dtype)
+    if dtype is not None and is_integer(as_dtype(dtype)):
+        y = math.floor(y)
+    y = cast(moveaxis(y, 0, axis), dtype)
     return (y, where(gaps > 0, step, math.nan)) if retstep else y
 
 
 @implements(np.logspace)
 def logspace(
-    start: Operand, stop: Operand, num: Length = 50, endpoint: bool = True, base: float = 10.0
+    start: Operand,
+    stop: Operand,
+    num: Length = 50,
+    endpoint: bool = True,
+    base: Operand = 10.0,
+    *,
+    like: Symbol,
 ) -> Symbol:
-    exponents: Symbol = linspace(start, stop, num, endpoint)
-    return base**exponents
+    if not is_number(base) and (base := lift(like.graph, base)).ndim:
+        start, stop, base = broadcast_arrays(start, stop, base)
+    powers: Symbol = base ** linspace(start, stop, num, endpoint, like=like)
+    return powers
 
 
 def _offsets(like: Symbol, rows: Length, columns: Length | None) -> Symbol:
     """For each element of a matrix, how far right of the main diagonal it is."""
-    return steps(like, rows if columns is None else columns) - steps(like, rows)[:, None]
+    down = _places(like, rows, "N")
+    return (down if columns is None else _places(like, columns, "M")) - down[:, None]
 
 
 @implements(np.eye)
 def eye(N: Length, M: Length = None, k: int = 0, dtype: Any = float, *, like: Symbol) -> Symbol:
-    return (_offsets(like, N, M) == k).astype(dtype)
+    return cast(_offsets(like, N, M) == whole(k, "k"), float if dtype is None else dtype)
 
 
 @implements(np.identity)
@@ -142,17 +168,23 @@ def identity(n: Length, dtype: Any = None, *, like: Symbol) -> Symbol:
 
 @implements(np.tri)
 def tri(N: Length, M: Length = None, k: int = 0, dtype: Any = float, *, like: Symbol) -> Symbol:
-    return (_offsets(like, N, M) <= k).astype(dtype)
+    return cast(_offsets(like, N, M) <= whole(k, "k"), float if dtype is None else dtype)
+
+
+def _offsets_in(m: Symbol) -> Symbol:
+    """Those of the matrices in `m`. A vector stands for each row of a square one."""
+    check_rank(m, 1)
+    return _offsets(m, length(m, -min(m.ndim, 2)), length(m, -1))
 
 
 @implements(np.tril)
 def tril(m: Symbol, k: int = 0) -> Symbol:
-    return where(_offsets(m, length(m, -min(m.ndim, 2)), length(m, -1)) <= k, m, m.dtype.type(0))
+    return where(_offsets_in(m) <= whole(k, "k"), m, m.dtype.type(0))
 
 
 @implements(np.triu)
 def triu(m: Symbol, k: int = 0) -> Symbol:
-    return where(_offsets(m, length(m, -min(m.ndim, 2)), length(m, -1)) >= k, m, m.dtype.type(0))
+    return where(_offsets_in(m) >= whole(k, "k"), m, m.dtype.type(0))
 
 
 @implements(np.diag)
@@ -160,8 +192,9 @@ def diag(v: Symbol, k: int = 0) -> Symbol:
     check_rank(v, 1, 2)
     if v.ndim == 2:
         return v.diagonal(k)
-    side = length(v, 0) + abs(k)
-    columns = pad(v, (max(k, 0), max(-k, 0)))
+    k = whole(k, "k")
+    columns = pad(v, (larger(k, 0), larger(-k, 0)))
+    side = length(columns, 0)
     return where(_offsets(v, side, side) == k, columns, v.dtype.type(0))
 
 
@@ -183,5 +216,5 @@ def meshgrid(
 def vander(x: Symbol, N: Length = None, increasing: bool = False) -> Symbol:
     check_rank(x, 1, 1)
     x = x.astype(promoted(x.dtype, INT64))
-    powers = steps(x, length(x, 0) if N is None else N)
+    powers = _places(x, length(x, 0) if N is None else N, "N")
     return x[:, None] ** (powers if increasing else powers[::-1])

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, INT64
+from serrano_py.core.dtypes import BOOL
 from serrano_py.core.errors import InputError
+from serrano_py.graph.numpy_api.arguments import as_indices, whole
 from serrano_py.graph.numpy_api.operands import (
     Operand,
     check_rank,
     common,
+    larger,
     length,
     lift,
     listed,
     on_axis,
+    require,
     smaller,
     steps,
     where,
 )
-from serrano_py.graph.numpy_api.shapes import broadcast_arrays, moveaxis
+from serrano_py.graph.numpy_api.shapes import broadcast_arrays, moveaxis, with_rank
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators.indexing import (
     CheckedClassOperator,
@@ -46,10 +48,10 @@ def take(
     mode: Literal["raise", "wrap", "clip"] = "raise",
 ) -> Symbol:
     a, axis = on_axis(a, axis)
-    if indices.dtype == BOOL or indices.spec.size == 0:  # an empty list is one of floats
-        indices = indices.astype(INT64)
+    if mode != "raise" or indices.dtype.kind not in "iu":
+        indices = as_indices(indices, "indices")
     if mode == "wrap":
-        indices = indices % length(a, axis)
+        indices = indices % larger(length(a, axis), 1)
     elif mode == "clip":
         indices = indices.clip(0, length(a, axis) - 1)
     return GatherOperator(axis)(a, indices)
@@ -67,15 +69,20 @@ def take_along_axis(arr: Symbol, indices: Symbol, axis: int | None = -1) -> Symb
 
 
 @implements(np.choose)
-def choose(a: Symbol, choices: Sequence[Operand], out: None = None) -> Symbol:
-    options = common(*choices, like=a)
-    which, *options = broadcast_arrays(CheckedClassOperator(len(options), "choice")(a), *options)
-    return take_along_axis(lift(a.graph, options), which[None], 0)[0]
+def choose(a: Symbol, choices: Operand, out: None = None) -> Symbol:
+    if isinstance(choices, list | tuple) and choices:
+        choices = broadcast_arrays(*common(*choices, like=a))
+    options = lift(a.graph, choices)
+    which = CheckedClassOperator(length(options, 0), "choice")(as_indices(a, "a"))
+    # Each choice broadcasts against `a`, so the axes that it lacks go after the first.
+    options = options[(slice(None), *[None] * (a.ndim + 1 - options.ndim))]
+    return take_along_axis(options, with_rank(which, options.ndim), 0)[0]
 
 
 @implements(np.diagonal)
 def diagonal(a: Symbol, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Symbol:
-    block = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    offset = whole(offset, "offset")
+    block = moveaxis(a, (axis1, axis2), (-2, -1))[..., larger(-offset, 0) :, larger(offset, 0) :]
     places = steps(a, smaller(length(block, -2), length(block, -1)))
     return block[..., places, places]
 
@@ -107,7 +114,7 @@ def where_or_nonzero(condition: Symbol, x: Operand = None, y: Operand = None) ->
         return nonzero(condition)
     if x is None or y is None:
         raise InputError("takes both x and y, or neither.")
-    return where(condition, x, y)
+    return where(condition, *common(x, y, like=condition))
 
 
 @implements(np.compress)
@@ -125,6 +132,8 @@ def extract(condition: Symbol, arr: Symbol) -> Symbol:
 def delete(arr: Symbol, obj: Any, axis: int | None = None) -> Symbol:
     arr, axis = on_axis(arr, axis)
     places = steps(arr, length(arr, axis))
+    if not isinstance(obj, slice) and (obj := lift(arr.graph, obj)).dtype != BOOL:
+        obj = as_indices(obj, "obj")
     dropped = places[obj].reshape(-1)
     is_dropped = ScatterAddOperator(places.lengths)(dropped + 1, dropped) > 0
     return compress(~is_dropped, arr, axis)
@@ -132,6 +141,8 @@ def delete(arr: Symbol, obj: Any, axis: int | None = None) -> Symbol:
 
 @implements(np.unravel_index)
 def unravel_index(indices: Symbol, shape: Any) -> tuple[Symbol, ...]:
-    lengths = listed(shape)
-    flat = CheckedClassOperator(math.prod(lengths), "index")(indices)
+    lengths = [whole(each, "shape") for each in listed(shape)]
+    flat = CheckedClassOperator(math.prod(lengths), "index")(as_indices(indices, "indices"))
+    for each in lengths:
+        flat = require(flat, each >= 0, "the shape has a negative length.")
     return tuple(flat // math.prod(lengths[axis + 1 :]) % n for axis, n in enumerate(lengths))

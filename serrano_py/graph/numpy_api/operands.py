@@ -35,6 +35,10 @@ def _traced_in(values: Iterable[Any]) -> Iterator[Any]:
             yield from _traced_in(value)
 
 
+def holds_symbols(*values: Any) -> bool:
+    return any(True for _ in _traced_in(values))
+
+
 def graph_among(values: Sequence[Any]) -> Graph:
     """The graph of the first symbol, however deep in lists. An axis may name another graph's."""
     symbols = (x for x in _traced_in(values) if not isinstance(x, OpenAxis))
@@ -45,7 +49,7 @@ def graph_among(values: Sequence[Any]) -> Graph:
 
 def lift(graph: Graph, value: Operand) -> Symbol:
     """What `np.asarray` would make of `value`, as a symbol."""
-    if isinstance(value, list | tuple) and any(True for _ in _traced_in(value)):
+    if isinstance(value, list | tuple) and holds_symbols(value):
         return joining.StackOperator()(*common(*(lift(graph, item) for item in value)))
     return graph.lift(value)
 
@@ -79,12 +83,12 @@ def where(condition: Operand, a: Operand, b: Operand) -> Symbol:
 
 def larger(a: Operand, b: Operand) -> Any:
     """Of symbols or lengths. That of two ints is an int."""
-    return arithmetic.MaxOperator()(a, b) if any(True for _ in _traced_in([a, b])) else max(a, b)
+    return arithmetic.MaxOperator()(a, b) if holds_symbols(a, b) else max(a, b)
 
 
 def smaller(a: Operand, b: Operand) -> Any:
     """Of symbols or lengths. That of two ints is an int."""
-    return arithmetic.MinOperator()(a, b) if any(True for _ in _traced_in([a, b])) else min(a, b)
+    return arithmetic.MinOperator()(a, b) if holds_symbols(a, b) else min(a, b)
 
 
 def steps(like: Symbol, count: Length) -> Symbol:
@@ -139,10 +143,14 @@ def on_axis(x: Symbol, axis: int | None) -> tuple[Symbol, int]:
     return (x.reshape(-1), 0) if axis is None else (x, axis_of(x, axis))
 
 
+def is_single(value: Any) -> bool:
+    """Whether an argument is one item, as opposed to a sequence of them."""
+    return isinstance(value, str) or getattr(value, "ndim", 1) == 0 or not np.iterable(value)
+
+
 def listed(value: Any) -> list[Any]:
     """The items of an argument that may also be given as one item alone."""
-    is_one = isinstance(value, str) or getattr(value, "ndim", 1) == 0 or not np.iterable(value)
-    return [value] if is_one else list(value)
+    return [value] if is_single(value) else list(value)
 
 
 def fixed_length(x: Symbol, axis: int) -> int:

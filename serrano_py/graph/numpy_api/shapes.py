@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from serrano_py.core.errors import InputError
+from serrano_py.graph.numpy_api.arguments import whole
 from serrano_py.graph.numpy_api.operands import (
     Axes,
     Length,
@@ -20,6 +21,7 @@ from serrano_py.graph.numpy_api.operands import (
     larger,
     length,
     listed,
+    require,
     spread,
     steps,
 )
@@ -91,9 +93,13 @@ def moveaxis(a: Symbol, source: Axes, destination: Axes) -> Symbol:
 
 @implements(np.squeeze)
 def squeeze(a: Symbol, axis: Axes = None) -> Symbol:
-    """The rank is settled now, so without `axis` an open axis stays even where it is fed 1."""
-    ones = [each for each, dim in enumerate(a.spec.dims) if dim == 1]
-    return views.SqueezeOperator(ones if axis is None else axis)(a)
+    if axis is None:
+        # The rank is settled now, so NumPy's result cannot be had where an open axis is fed 1.
+        axis = [each for each, dim in enumerate(a.spec.dims) if dim == 1]
+        for each in set(range(a.ndim)).difference(axis):
+            problem = f"np.squeeze cannot drop the open axis {each}: give it the axes to drop."
+            a = require(a, length(a, each) != 1, problem)
+    return views.SqueezeOperator(axis)(a)
 
 
 @implements(np.expand_dims)
@@ -130,7 +136,14 @@ def broadcast_to(array: Symbol, shape: Any) -> Symbol:
     lengths = listed(shape)
     if len(lengths) < array.ndim:
         raise InputError(f"cannot broadcast {array.shape} to {tuple(lengths)}.")
-    return spread(array, lengths).reshape(lengths)  # which fails if the array is the larger
+    y = spread(array, lengths).reshape(lengths)
+    # The reshape refuses an array that is the larger, unless neither has any elements.
+    for axis in range(-array.ndim, 0):
+        own = length(array, axis)
+        y = require(
+            y, (own == 1) | (own == length(y, axis)), "np.broadcast_to cannot shorten an axis."
+        )
+    return y
 
 
 @implements(np.broadcast_arrays)
@@ -157,8 +170,10 @@ def fliplr(m: Symbol) -> Symbol:
 
 @implements(np.rot90)
 def rot90(m: Symbol, k: int = 1, axes: Sequence[int] = (0, 1)) -> Symbol:
+    if len(listed(axes)) != 2:
+        raise InputError(f"turns in the plane of two axes, not {axes}.")
     first, second = axes_of(m, axes)
-    for _ in range(k % 4):
+    for _ in range(whole(k, "k") % 4):
         m = swapaxes(flip(m, second), first, second)
     return m
 
@@ -167,7 +182,9 @@ def rot90(m: Symbol, k: int = 1, axes: Sequence[int] = (0, 1)) -> Symbol:
 def roll(a: Symbol, shift: Any, axis: Axes = None) -> Symbol:
     if axis is None:
         return roll(a.reshape(-1), shift, 0).reshape(a.lengths)
-    shifts, axes = listed(shift), listed(axis)
+    shifts, axes = [whole(each, "shift") for each in listed(shift)], listed(axis)
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise InputError(f"cannot pair the shifts {shift} with the axes {axis}.")
     for which, where_to in np.broadcast(range(len(shifts)), axes):
         period = length(a, where_to)
         a = along(a, where_to, (steps(a, period) - shifts[which]) % larger(period, 1))

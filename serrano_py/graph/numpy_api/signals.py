@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT64, is_float
+from serrano_py.core.dtypes import BOOL, FLOAT64, is_float, widened
 from serrano_py.core.errors import InputError
-from serrano_py.graph.numpy_api.joining import concatenate, pad
+from serrano_py.graph.numpy_api.arguments import require_shape, whole
+from serrano_py.graph.numpy_api.joining import concatenate
 from serrano_py.graph.numpy_api.operands import (
     Axes,
     Length,
@@ -18,16 +19,19 @@ from serrano_py.graph.numpy_api.operands import (
     axes_of,
     axis_of,
     check_rank,
+    common,
     inexact,
     larger,
     length,
     listed,
+    require,
     resized,
     smaller,
     spread,
     steps,
     where,
 )
+from serrano_py.graph.numpy_api.products import vecdot
 from serrano_py.graph.numpy_api.shapes import moveaxis, with_rank
 from serrano_py.graph.numpy_api.sorting import searchsorted
 from serrano_py.graph.numpy_api.table import implements
@@ -45,6 +49,12 @@ def _neighbours(x: Symbol, axis: int) -> tuple[Symbol, Symbol]:
     return earlier, along(x, axis, slice(1, None)).reshape(earlier.lengths)
 
 
+def _triples(x: Symbol) -> tuple[Symbol, Symbol, Symbol]:
+    """The inner elements along the last axis, between those before them and those after."""
+    before, centre = _neighbours(x[..., :-1], -1)
+    return before, centre, x[..., 2:].reshape(before.lengths)
+
+
 @implements(np.diff)
 def diff(
     a: Symbol,
@@ -53,7 +63,7 @@ def diff(
     prepend: Symbol | None = None,
     append: Symbol | None = None,
 ) -> Symbol:
-    if n < 0:
+    if whole(n, "n") < 0:
         raise InputError(f"the order cannot be negative, as {n} is.")
     if n and (prepend is not None or append is not None):
         parts = [x for x in (prepend, a, append) if x is not None]
@@ -66,6 +76,8 @@ def diff(
 
 @implements(np.gradient)
 def gradient(f: Symbol, *varargs: Symbol, axis: Axes = None) -> Any:
+    if f.dtype == BOOL:
+        raise InputError("bools cannot be subtracted: cast them to numbers.")
     f, axes = inexact(f), axes_of(f, axis)
     spacings = list(varargs) or [f.graph.constant(1.0)]
     if len(spacings) == 1 and spacings[0].ndim == 0:
@@ -73,90 +85,158 @@ def gradient(f: Symbol, *varargs: Symbol, axis: Axes = None) -> Any:
     if len(spacings) != len(axes):
         raise InputError(f"takes one spacing, or one for each of {len(axes)} axes.")
     slopes = tuple(
-        _slope(f, each, inexact(spacing)) for each, spacing in zip(axes, spacings, strict=True)
+        moveaxis(_slopes(moveaxis(f, each, -1), inexact(spacing)), -1, each)
+        for each, spacing in zip(axes, spacings, strict=True)
     )
     return slopes[0] if len(slopes) == 1 else slopes
 
 
-def _slope(f: Symbol, axis: int, spacing: Symbol) -> Symbol:
-    """The mean of the slopes on either side, of which the one over the shorter gap counts more."""
-    lines = moveaxis(f, axis, -1)
-    places = steps(f, length(f, axis))
-    before, after = larger(places - 1, 0), smaller(places, places.size - 2)
-    gaps = (diff(spacing) if spacing.ndim else spacing).astype(f.dtype)
-    slopes = diff(lines) / gaps
-    share = gaps[after] / (gaps[before] + gaps[after]) if gaps.ndim else 0.5
-    return moveaxis(share * slopes[..., before] + (1 - share) * slopes[..., after], -1, axis)
+def _slopes(f: Symbol, spacing: Symbol) -> Symbol:
+    """Central differences along the last axis, and one-sided ones at its ends."""
+    size = length(f, -1)
+    f = require(f, size >= 2, "np.gradient needs at least two elements along each of its axes.")
+    before, centre, after = _triples(f)
+    if spacing.ndim:
+        problem = "np.gradient needs one coordinate for each element along the axis."
+        gaps = diff(require_shape(spacing, [size], problem))
+        first_gap, last_gap = gaps[:1], gaps[-1:]
+        inner = _parabola_slopes(before, centre, after, gaps)
+    else:
+        first_gap = last_gap = spacing.astype(widened(f.dtype))
+        inner = (after - before) / (2 * first_gap)
+    parts = [diff(f[..., :2]) / first_gap, inner, diff(f[..., -2:]) / last_gap]
+    return concatenate(parts, -1, dtype=f.dtype).reshape(f.lengths)
+
+
+def _parabola_slopes(before: Symbol, centre: Symbol, after: Symbol, gaps: Symbol) -> Symbol:
+    """The slope at `centre` of the parabola through each three points, which are `gaps` apart."""
+    left, right = _neighbours(gaps, 0)
+    span = left + right
+    weighted = (
+        -right / (left * span) * before
+        + (right - left) / (left * right) * centre
+        + left / (right * span) * after
+    )
+    # Where all gaps are equal NumPy takes the central difference, so a NaN at the centre is not
+    # read. The rest of the slope, `skew`, is 0 there, but its derivative by the gaps is not.
+    skew = (right - left) / span * ((centre - before) / left - (after - centre) / right)
+    even = (after - before) / span + where(skew == 0, skew, 0)
+    return where((gaps == gaps[:1]).all(), even, weighted)
 
 
 @implements(np.trapezoid)
 def trapezoid(y: Symbol, x: Symbol | None = None, dx: Operand = 1.0, axis: int = -1) -> Symbol:
-    if x is not None:
-        dx = diff(x if x.ndim == 1 else moveaxis(x, axis, -1))
-    earlier, later = _neighbours(moveaxis(y, axis, -1), -1)
-    areas: Symbol = (later + earlier) * dx / 2.0
-    return areas.sum(-1)
+    if x is not None and x.ndim == 1:
+        dx = moveaxis(with_rank(diff(x), y.ndim), -1, axis)
+    elif x is not None:
+        dx = diff(x, axis=axis)
+    earlier, later = _neighbours(y, axis)
+    sums, widths = common(later + earlier, dx)
+    return (widths * sums / 2.0).sum(axis)
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(x: Symbol, window_shape: Any, axis: Axes = None) -> Symbol:
-    widths = listed(window_shape)
+    widths = [whole(each, "window_shape") for each in listed(window_shape)]
     axes = [axis_of(x, each) for each in (range(x.ndim) if axis is None else listed(axis))]
     if len(widths) != len(axes):
         raise InputError(
             f"takes a window's length for each of {len(axes)} axes, not {window_shape}."
         )
     for each, width in zip(axes, widths, strict=True):
-        windows = length(x, each) - width + 1
-        places = steps(x, windows).reshape(windows, 1) + steps(x, width)
-        x = moveaxis(along(x, each, places), each + 1, -1)
+        fits = (width >= 0) & (width <= length(x, each))
+        x = require(x, fits, f"a window must be from 0 to as long as axis {each}.")
+        x = moveaxis(_windows(x, each, width), each + 1, -1)
     return x
+
+
+def _windows(x: Symbol, axis: int, width: Length) -> Symbol:
+    """`x` with two axes for one: where a window starts, and the places in it."""
+    count = length(x, axis) - width + 1
+    return along(x, axis, steps(x, count)[:, None] + steps(x, width))
 
 
 @implements(np.convolve)
 def convolve(a: Symbol, v: Symbol, mode: Mode = "full") -> Symbol:
-    return _sliding_products(with_rank(a, 1), with_rank(v, 1)[::-1], mode, is_late=0)
+    return _convolution(with_rank(a, 1), with_rank(v, 1), mode, is_late=0)
 
 
 @implements(np.correlate)
 def correlate(a: Symbol, v: Symbol, mode: Mode = "valid") -> Symbol:
-    return _sliding_products(a, v, mode, is_late=smaller(larger(v.size - a.size, 0), 1))
+    check_rank(v, 1, 1)
+    return _convolution(a, v[::-1], mode, is_late=_is_shorter(a, v))
 
 
-def _sliding_products(a: Symbol, v: Symbol, mode: Mode, is_late: Length) -> Symbol:
-    """The product of `v` with each window of `a`. Where "same" has no centre, it may start late."""
+def _is_shorter(a: Symbol, v: Symbol) -> Length:
+    """1 or 0, in arithmetic that a plan can do on open lengths."""
+    return smaller(larger(v.size - a.size, 0), 1)
+
+
+def _convolution(a: Symbol, v: Symbol, mode: Mode, is_late: Length) -> Symbol:
+    """The shorter vector slides along the longer. Where "same" has no centre, it may start late.
+
+    Nothing is padded with zeros, since a zero times a NaN would carry that NaN to other results.
+    """
     check_rank(a, 1, 1)
     check_rank(v, 1, 1)
-    short, long = smaller(a.size, v.size), larger(a.size, v.size)
-    start, size = {
-        "full": (0, a.size + v.size - 1),
-        "same": ((short - 1 + is_late) // 2, long),
-        "valid": (short - 1, long - short + 1),
-    }[mode]
-    return pad(a, v.size - 1)[start + steps(a, size)[:, None] + steps(a, v.size)] @ v
+    width, size = smaller(a.size, v.size), larger(a.size, v.size)
+    both = require(concatenate([a, v]), width > 0, "cannot convolve an empty vector.")
+    is_swapped = _is_shorter(a, v)
+    signal, kernel = (
+        both[start : start + count].reshape(count)
+        for start, count in [(is_swapped * a.size, size), ((1 - is_swapped) * a.size, width)]
+    )
+    valid = _windows(signal, 0, width) @ kernel[::-1]
+    if mode == "valid":
+        return valid
+    full = concatenate(
+        [_lead_in(signal, kernel), valid, _lead_in(signal[::-1], kernel[::-1])[::-1]]
+    )
+    start = (width - 1 + is_late) // 2
+    return full if mode == "full" else full[start : start + size].reshape(size)
+
+
+def _lead_in(signal: Symbol, kernel: Symbol) -> Symbol:
+    """The start of a convolution, where only a part of the kernel lies over the signal."""
+    taps = steps(kernel, kernel.size - 1)
+    places, zero = taps[:, None] - taps, kernel.dtype.type(0)
+    samples, weights = (where(places >= 0, x, zero) for x in (signal[places], kernel[taps]))
+    return vecdot(samples, weights)
 
 
 @implements(np.interp)
 def interp(
-    x: Symbol, xp: Symbol, fp: Symbol, left: Operand = None, right: Operand = None
+    x: Symbol, xp: Symbol, fp: Symbol, left: Symbol | None = None, right: Symbol | None = None
 ) -> Symbol:
-    check_rank(fp, 1, 1)
-    x, xp, fp = x.astype(FLOAT64), xp.astype(FLOAT64), fp.astype(FLOAT64).reshape(xp.lengths)
+    check_rank(xp, 1, 1)
+    xp = require(xp, xp.size > 0, "np.interp needs at least one point.")
+    fp = require_shape(fp, xp.lengths, "np.interp needs xp and fp of one length.")
+    x, xp, fp = x.astype(FLOAT64), xp.astype(FLOAT64), fp.astype(FLOAT64)
     low = larger(searchsorted(xp, x, "right") - 1, 0)
     high = smaller(low + 1, xp.size - 1)
-    slope = where(low == high, 0, (fp[high] - fp[low]) / (xp[high] - xp[low]))
-    y = where(x < xp[0], fp[0] if left is None else left, fp[low] + slope * (x - xp[low]))
-    return where(x > xp[-1], fp[-1] if right is None else right, y)
+    x0, x1, y0, y1 = xp[low], xp[high], fp[low], fp[high]
+    slope = (y1 - y0) / where(low == high, 1, x1 - x0)
+    y = y0 + slope * (x - x0)
+    # A NaN may come of 0 * inf or inf - inf where the line has a value. NumPy then tries the
+    # line from its other end, takes a level line's height, and at a point reads only that point.
+    rescued = where(x == x0, y0, where(y0 == y1, y0, y1 + slope * (x - x1)))
+    y = where(y == y, y, where((x == x) | (xp.size == 1), rescued, x))
+    y = where(x < xp[0], fp[0] if left is None else left.reshape(()), y)
+    return where(x > xp[-1], fp[-1] if right is None else right.reshape(()), y)
 
 
 @implements(np.unwrap)
 def unwrap(
-    p: Symbol, discont: float | None = None, axis: int = -1, *, period: float = 2 * math.pi
+    p: Symbol, discont: Operand = None, axis: int = -1, *, period: Operand = 2 * math.pi
 ) -> Symbol:
-    if not is_float(p.dtype) and isinstance(period, int):
-        raise InputError("a whole period is not supported for integers: cast them to floats.")
-    p = inexact(p)  # or unsigned differences would wrap
-    jumps = diff(p, axis=axis, prepend=along(p, axis, slice(1)))
-    turns = math.ceil(abs(jumps) / period - 0.5) * where(jumps < 0, -1, 1).astype(jumps.dtype)
-    turns = where(abs(jumps) < (discont or 0), 0, turns)
-    return p - turns.cumsum(axis) * period
+    """Each jump is replaced by the nearest to 0 that differs from it by whole periods."""
+    jumps = diff(p, axis=axis)
+    dtype = common(jumps, period)[0].dtype
+    half = period / 2 if is_float(dtype) else period // 2
+    nearest = (jumps + half) % period - half
+    # A jump of exactly half a period is as near either way, and keeps its sign.
+    nearest = where((nearest == -half) & (jumps > 0) & (2 * half == period), half, nearest)
+    is_small = abs(jumps) < (period / 2 if discont is None else discont)
+    corrections = where(is_small, 0, nearest - jumps).cumsum(axis, dtype)
+    first, rest = along(p, axis, slice(1)), along(p, axis, slice(1, None))
+    return concatenate([first, rest + corrections], axis).reshape(p.lengths)

@@ -8,15 +8,19 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from serrano_py.core.dtypes import INT64, is_float
+from serrano_py.core.dtypes import INT64, is_float, is_integer, promoted
+from serrano_py.core.errors import InputError
+from serrano_py.graph.numpy_api.arguments import as_indices, require_shape
 from serrano_py.graph.numpy_api.indexing import flatnonzero, take_along_axis
 from serrano_py.graph.numpy_api.operands import (
     along,
+    axis_of,
     check_rank,
     common,
     larger,
     length,
     on_axis,
+    require,
     spread,
     steps,
     where,
@@ -24,7 +28,7 @@ from serrano_py.graph.numpy_api.operands import (
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators import ranking
 from serrano_py.operators.composite import widen
-from serrano_py.operators.indexing import ScatterAddOperator
+from serrano_py.operators.indexing import CheckedClassOperator, ScatterAddOperator
 from serrano_py.operators.joining import ConcatOperator
 
 if TYPE_CHECKING:
@@ -40,10 +44,16 @@ def _sorted(x: Symbol, axis: int | None) -> Sequence[Symbol]:
     return x.record(ranking.TopKOperator(length(x, axis), axis, largest=False), [x])
 
 
+def _check_kind(kind: Kind, stable: bool | None) -> None:
+    if kind is not None and stable is not None:
+        raise InputError("takes either kind or stable, not both.")
+
+
 @implements(np.sort)
 def sort(
     a: Symbol, axis: int | None = -1, kind: Kind = None, *, stable: bool | None = None
 ) -> Symbol:
+    _check_kind(kind, stable)
     return _sorted(a, axis)[0]
 
 
@@ -51,24 +61,38 @@ def sort(
 def argsort(
     a: Symbol, axis: int | None = -1, kind: Kind = None, *, stable: bool | None = None
 ) -> Symbol:
-    return _sorted(a, axis)[1]
+    _check_kind(kind, stable)
+    return _sorted(a if a.ndim else a[None], axis)[1]
+
+
+def _partitioned(a: Symbol, kth: Symbol, axis: int | None) -> Sequence[Symbol]:
+    """What is sorted is partitioned at every place, so `kth` has only to be one."""
+    check_rank(kth, 0, 1)
+    a, axis = on_axis(a, axis)
+    kth, size = as_indices(kth, "kth", "iu"), length(a, axis)
+    is_inside = (-size <= kth) & (kth < size) | (a.size == 0)
+    return _sorted(require(a, is_inside, f"kth is out of range for axis {axis}."), axis)
 
 
 @implements(np.partition)
-def partition(a: Symbol, kth: Any, axis: int | None = -1) -> Symbol:
-    """What is sorted is partitioned at every place."""
-    return sort(a, axis)
+def partition(a: Symbol, kth: Symbol, axis: int | None = -1) -> Symbol:
+    return _partitioned(a, kth, axis)[0]
 
 
 @implements(np.argpartition)
-def argpartition(a: Symbol, kth: Any, axis: int | None = -1) -> Symbol:
-    return argsort(a, axis)
+def argpartition(a: Symbol, kth: Symbol, axis: int | None = -1) -> Symbol:
+    return _partitioned(a, kth, axis)[1]
 
 
 @implements(np.lexsort)
 def lexsort(keys: Sequence[Symbol], axis: int = -1) -> Symbol:
-    order = argsort(keys[0], axis)
-    for key in keys[1:]:
+    """A stable sort by each key in turn, so the last key decides first."""
+    if not keys:
+        raise InputError("needs at least one key.")
+    first, *others = keys
+    order = _sorted(first, axis_of(first, axis))[1]
+    for other in others:
+        key = require_shape(other, first.lengths, "the keys of np.lexsort must have one shape.")
         order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis), axis)
     return order
 
@@ -84,6 +108,9 @@ def searchsorted(
 ) -> Symbol:
     """Both are sorted as one, and each of `v` counts the elements of `a` that come before it."""
     check_rank(a, 1, 1)
+    if sorter is not None:
+        sorter = require_shape(sorter, a.lengths, "the sorter needs one index for each element.")
+        a = a[CheckedClassOperator(a.size, "sorter's index")(as_indices(sorter, "sorter", "iu"))]
     known, sought = common(a, v.reshape(-1))
     # On a tie the sort keeps the order in which the two are joined.
     if side == "left":
@@ -98,16 +125,26 @@ def searchsorted(
 @implements(np.digitize)
 def digitize(x: Symbol, bins: Symbol, right: bool = False) -> Symbol:
     places = searchsorted(bins, x, "left" if right else "right")
-    return where((bins[:1] > bins[-1:]).any(), bins.size - places, places)
+    earlier, later = bins[:-1], bins[1:]
+    # NaN sorts last, so bins that begin with it are falling.
+    falls = (later < earlier).any() | (bins[:1] != bins[:1]).any()
+    places = require(places, ~falls | ~(later > earlier), "the bins must only rise or only fall.")
+    return where(falls, bins.size - places, places)
 
 
 @implements(np.isin)
 def isin(
     element: Symbol, test_elements: Symbol, assume_unique: bool = False, invert: bool = False
 ) -> Symbol:
-    known = test_elements.reshape(-1)
+    known, can_match = test_elements.reshape(-1), element == element
+    dtypes = element.dtype, known.dtype
+    if all(map(is_integer, dtypes)) and is_float(promoted(*dtypes)):
+        # Uint64 beside a signed type would be rounded to float64. What the two can share is in
+        # the range of int64, and there the cast keeps all else negative.
+        element, known = element.astype(INT64), known.astype(INT64)
+        can_match = element >= 0
     found = searchsorted(known, element, "right") > searchsorted(known, element, "left")
-    return (found & (element == element)) ^ bool(invert)
+    return (found & can_match) ^ bool(invert)
 
 
 class UniqueAll(NamedTuple):
@@ -143,6 +180,8 @@ def _distinct(x: Symbol, equal_nan: bool) -> UniqueAll:
 
 def _distinct_slices(x: Symbol, axis: int) -> UniqueAll:
     keys = widen(x) if is_float(x.dtype) else x.astype(INT64)
+    if x.dtype == np.uint64:
+        keys = keys ^ np.iinfo(INT64).min  # or the upper half, now negative, would come first
     _, first, inverse, counts = x.record(ranking.UniqueOperator(axis, sorted=True), [keys])
     return UniqueAll(along(x, axis, first), first, inverse, counts)
 
@@ -158,7 +197,10 @@ def unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    found = _distinct(ar, equal_nan) if axis is None else _distinct_slices(ar, axis)
+    if axis is None or (ar.ndim == 1 and axis in (0, -1)):
+        found = _distinct(ar, equal_nan)
+    else:
+        found = _distinct_slices(ar, axis)
     wanted = tuple(itertools.compress(found, [True, return_index, return_inverse, return_counts]))
     return wanted if len(wanted) > 1 else found.values
 

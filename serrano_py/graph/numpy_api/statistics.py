@@ -14,7 +14,7 @@ from serrano_py.graph.lengths import is_number
 from serrano_py.graph.numpy_api import reductions
 from serrano_py.graph.numpy_api.creation import linspace, ones_like
 from serrano_py.graph.numpy_api.indexing import take_along_axis
-from serrano_py.graph.numpy_api.joining import concatenate, pad
+from serrano_py.graph.numpy_api.joining import concatenate
 from serrano_py.graph.numpy_api.operands import (
     Axes,
     Length,
@@ -31,6 +31,7 @@ from serrano_py.graph.numpy_api.operands import (
     spread,
     where,
 )
+from serrano_py.graph.numpy_api.padding import pad
 from serrano_py.graph.numpy_api.shapes import moveaxis, squeeze, with_rank
 from serrano_py.graph.numpy_api.sorting import searchsorted, sort
 from serrano_py.graph.numpy_api.table import implements

@@ -125,7 +125,13 @@ def _converted(graph: Graph, key: str, value: Any, hint: Any) -> Any:
     if typing.get_origin(hint) is Literal:
         return one_of(value, key, *typing.get_args(hint))
     if hint == Sequence[Traced]:  # type: ignore[type-arg]
-        return [lift(graph, item) for item in value]
+        return [_as_array(graph, item) for item in value]
     if hint is Traced or (hint == Traced | None and value is not None):
-        return lift(graph, value)
+        return _as_array(graph, value)
     return value
+
+
+def _as_array(graph: Graph, value: Any) -> Symbol:
+    """Where NumPy takes an array, a length is an int64, and no longer adapts as a number does."""
+    x = lift(graph, value)
+    return x.astype(x.dtype)

@@ -22,6 +22,7 @@ np.arange(x.shape[0], like=x); np.arange(1, x.shape[0], 0.5, like=x); np.eye(x.s
 np.identity(x.shape[0], "f4", like=x); np.tri(x.shape[0], k=-1, like=x); np.tril(x); np.triu(x, 1); np.tril(v)
 np.diag(v); np.diag(v, -1); np.diag(x, 1); np.meshgrid(v, w); np.meshgrid(v, w, v, indexing="ij", sparse=True)
 np.linspace(w[0], w[1], 5); np.linspace(v, 9, 4, False, True, axis=1); np.linspace(0, v.sum(), x.shape[0]); np.vander(v, 3); np.logspace(w[0], 1, 3)
+np.arange(-3, x.shape[0], 0.5, int, like=x); np.logspace(0, w[0], 3, False, [2, 3]); np.diag(w, x.shape[0] - 3)
 """
 
 FAMILIES["elementwise"] = """
@@ -41,6 +42,7 @@ np.take_along_axis(x, np.array([[3, 0, -1]]), 1); np.choose((x > 0) * 1, [w, 5])
 np.diagonal(x); x[None].diagonal(-1, 2, 1); np.linalg.diagonal(x, offset=1); np.delete(v, slice(0, None, 2))
 np.argwhere(x > 0); x.nonzero(); np.flatnonzero(x); np.where(x > 0); np.where(x > 0, x, 0); x[x > 0]
 np.compress(v > 0, x, 0); x.compress([True, False, True], 1); np.extract(x > 0, x); np.unravel_index(x.argmax(), x.shape)
+np.choose(x[:, :1] > 0, x.T[:2]); np.delete(x, (0, 2), 1); np.delete(v, v > 0); np.where(v > 0, [v, v], 1); x[:, [(w > 0).sum() - 1, 0]]
 """
 
 FAMILIES["joining"] = """
@@ -53,6 +55,7 @@ np.repeat(v, (v > 0) * 2); np.repeat(w[None], x.shape[0], 0); np.repeat(v, [2])
 np.pad(x, 1); np.pad(x, ((1, 0), (0, 2)), constant_values=((1, 2), (3, 4))); np.pad(v, (2, 1), "edge")
 np.pad(x, (7, 9), "reflect"); np.pad(x, [[6], [9]], "symmetric"); np.pad(x, np.array([6, 0]), mode="wrap")
 np.insert(v, 1, [7, 8]); np.insert(x, -1, w, 0); np.insert(x, [3, 0, 3], 5, 1); np.insert(x, 4, v, 1)
+np.insert(v, slice(None, None, -2), 9); np.insert(x, [], 9, 1); np.concatenate([v, 1], None); np.pad(v, 1, constant_values=-1)
 """
 
 FAMILIES["linalg"] = """
@@ -75,6 +78,7 @@ np.vecdot(x, w); np.linalg.vecdot(x, x, axis=0); np.kron(x, w); np.linalg.multi_
 np.einsum("ij,kj->ik", x, x); np.einsum("...j,j", x, [1, 2, 3, 4], optimize=True); np.einsum("ii", x.T @ x)
 np.cross(x[:, :3], w[1:]); np.linalg.cross(x.T[:3], x.T[1:], axis=0); x.trace(); np.linalg.trace(x, offset=1)
 (x > 0) @ (w > 0); np.vecdot(x, x, axis=0, keepdims=True); x * x.itemsize; round(x.shape[0] / 2) * x
+np.einsum(x, [..., 30], x, [1, 30], [1, ...]); np.einsum(x, [27, 0]); np.outer(v, np.int16([300])); np.kron(np.uint16([300]), v)
 """
 
 FAMILIES["reductions"] = """
@@ -107,6 +111,8 @@ np.convolve(v, w); np.convolve(v, w, "same"); np.convolve(w, v, "valid"); np.con
 np.correlate(v, w); np.correlate(v, w, "same"); np.correlate(w, v, "same"); np.correlate(v, w, "full")
 np.interp(x, [-1, 0, 2], [3, 1, 2]); np.interp(x, [-1, 0, 0.5, 1], w, -5, 5); np.interp(0.1, np.sort(w) + np.arange(4), w)
 np.unwrap(x * 3.0); np.unwrap(np.sort(x) * 3); np.unwrap(v * 3.0, 2, period=2.5)
+np.gradient(x, [0, 2, 4, 6], axis=1); np.gradient(w, np.arange(4) + np.tanh(w * 1.0) / 4); np.trapezoid(x.T, dx=[[1], [2], [4]], axis=0)
+np.interp([1, 1.5, 2, 4], [1, 2, 3, 4], w); np.interp(x, [1], [2]); np.convolve([0.5, 0.5], v, "valid"); np.unwrap(np.where(x > 0, 4, -3) * [1, 2, 3, 4], period=6)
 """
 
 FAMILIES["sorting"] = """
@@ -117,6 +123,7 @@ np.digitize(x, [-1, 0, 1]); np.digitize(x, [2, 1, 0], right=True)
 np.unique(x); np.unique(x, True, True, True); np.unique(x > 0, False, True, True, 0); np.sort(np.unique_values(x))
 np.unique_all(x).counts; np.unique_counts(v); np.unique_inverse(v).values
 np.union1d(v, w); np.setdiff1d(x, w); np.intersect1d(x, w)
+np.digitize(v, np.sort(w)[::-1]); np.unique(x, axis=0); np.unique(v, axis=0); np.isin(x, [-1, 2**63 - 2, 1]); np.partition(v, [0, -2])[-2]
 """
 
 FAMILIES["statistics"] = """

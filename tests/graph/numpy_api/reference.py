@@ -14,7 +14,7 @@ from serrano_py.graph.numpy_api.ufuncs import UFUNCS
 
 def _entry(original, ours):
     """Its name, and the arguments that it need not be given."""
-    parameters = inspect.signature(ours).parameters.values()
+    parameters = [p for p in inspect.signature(ours).parameters.values() if p.name != "like"]
     optional = [p.name for p in parameters if p.default is not p.empty and p.annotation != "None"]
     return f"`{name_of(original).removeprefix('np.')}`" + f" ({', '.join(optional)})" * bool(
         optional
