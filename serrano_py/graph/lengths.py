@@ -131,7 +131,7 @@ class OpenAxis(Traced["Symbol"]):
         return (NoneType, ()) if self.axis_name is None else (str, (self.axis_name,))
 
 
-class NamedAxis(OpenAxis, str):  # type: ignore[misc]  # its operators give symbols, and not text
+class NamedAxis(OpenAxis, str):
     """One that has a name, and so is a string too."""
 
     def __new__(cls, source: Symbol, axis: int) -> NamedAxis:

@@ -112,7 +112,7 @@ class ScanOperator(ControlFlow):
                     stack = stacks[place] = _with_room_for(y.shape, stack)
                 elif y.shape != stack.shape[1:]:
                     raise InputError(f"cannot stack a turn's {y.shape} on {stack.shape[1:]}.")
-                stack[index, *map(slice, y.shape)] = on_host(y)
+                stack[index, ...][tuple(map(slice, y.shape))] = on_host(y)
         if not len(xs[0]):
             specs = self.infer(*map(spec_of, inputs))[self.carried :]
             stacks = [
