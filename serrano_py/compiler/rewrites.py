@@ -23,10 +23,12 @@ from serrano_py.core.dtypes import FLOAT64, is_float, widened
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
+from serrano_py.graph import factorizations
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, renumbered
 from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.joining import ConcatOperator
+from serrano_py.operators.linalg.base import MatrixOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.reductions import ReduceMeanOperator, Reduction
 from serrano_py.operators.views import (
@@ -56,6 +58,8 @@ def rewrite(
             return [_reshape(trace, inputs[0], specs[0])]
         case MatMulOperator():
             return [_matmul(trace, inputs[0], inputs[1], specs[0])]
+        case MatrixOperator() if factorizations.suits_kernels(op, inputs):
+            return factorizations.composed(op, trace, *inputs)
         case Reduction():
             return [_reduction(trace, op, inputs[0], specs[0])]
         case BroadcastOperator() if specs[0].dims == inputs[0].spec.dims:

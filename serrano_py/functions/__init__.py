@@ -143,6 +143,7 @@ from serrano_py.functions.networks import (
     matmul,
     rotary_embedding,
     softmax,
+    solve_triangular,
 )
 from serrano_py.functions.recurrent import gru, lstm, rnn
 from serrano_py.functions.reductions import (
@@ -371,6 +372,7 @@ __all__ = [
     "softmax_cross_entropy",
     "softplus",
     "softsign",
+    "solve_triangular",
     "space_to_depth",
     "split",
     "sqrt",

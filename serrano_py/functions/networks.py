@@ -4,12 +4,20 @@ from serrano_py.core.annotations import T, TensorLike
 from serrano_py.operators import linear, normalization
 from serrano_py.operators.attention import AttentionOperator
 from serrano_py.operators.einsum import EinsumOperator
+from serrano_py.operators.linalg.systems import SolveTriangularOperator
 from serrano_py.operators.transformers import RotaryEmbeddingOperator
 
 
 def matmul(a: TensorLike[T], b: TensorLike[T]) -> T:
     """a @ b, as in NumPy."""
     return linear.MatMulOperator()(a, b)
+
+
+def solve_triangular(
+    a: TensorLike[T], b: TensorLike[T], lower: bool = False, unit_diagonal: bool = False
+) -> T:
+    """x with a @ x = b, where a is upper triangular, or `lower`."""
+    return SolveTriangularOperator(lower, unit_diagonal)(a, b)
 
 
 def einsum(equation: str, *operands: TensorLike[T]) -> T:

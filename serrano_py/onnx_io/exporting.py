@@ -29,6 +29,7 @@ from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.onnx_io.contrib import CONTRIB, CONTRIB_VERSION
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
+from serrano_py.onnx_io.families.control import scan_attributes
 from serrano_py.onnx_io.nodes import nested_nodes
 from serrano_py.onnx_io.notes import FORMAT_VERSION, Notes
 from serrano_py.onnx_io.protos import Spelt, spell, storable
@@ -163,19 +164,8 @@ class _Exporter:
         graphs = [self._subgraph(body, inputs[own:], name) for body in op.bodies]
         given = inputs[:own]
         if isinstance(op, ScanOperator):
-            counts = {"input": op.scanned, "output": len(outputs) - op.carried}
-            directions: dict[str, Any] = {
-                f"scan_{side}_directions": [1] * n for side, n in counts.items() if op.reverse and n
-            }
-            yield onnx.helper.make_node(
-                "Scan",
-                given,
-                outputs,
-                name,
-                body=graphs[0],
-                num_scan_inputs=op.scanned,
-                **directions,
-            )
+            attributes = scan_attributes(op)
+            yield onnx.helper.make_node("Scan", given, outputs, name, body=graphs[0], **attributes)
             return
         if not isinstance(op, IfOperator):
             yield onnx.helper.make_node("Loop", given, outputs, name, body=graphs[0])

@@ -50,6 +50,7 @@ from serrano_py.operators import (
     warping,
     windows,
 )
+from serrano_py.operators.linalg import determinants, pseudoinverse, qr, spectra, systems
 
 OPERATORS: dict[str, type[Operator]] = {
     "ELUOperator": activations.ELUOperator,
@@ -176,7 +177,18 @@ OPERATORS: dict[str, type[Operator]] = {
     "BatchNormOperator": layers.BatchNormOperator,
     "FullyConnectedOperator": layers.FullyConnectedOperator,
     "RunningStatisticOperator": layers.RunningStatisticOperator,
-    "DetOperator": linear.DetOperator,
+    "DetOperator": determinants.DetOperator,
+    "LogDetOperator": determinants.LogDetOperator,
+    "CofactorsOperator": determinants.CofactorsOperator,
+    "CofactorsDerivativeOperator": determinants.CofactorsDerivativeOperator,
+    "PseudoinverseOperator": pseudoinverse.PseudoinverseOperator,
+    "QROperator": qr.QROperator,
+    "EighOperator": spectra.EighOperator,
+    "SVDOperator": spectra.SVDOperator,
+    "CholeskyOperator": systems.CholeskyOperator,
+    "SolveOperator": systems.SolveOperator,
+    "SolveTriangularOperator": systems.SolveTriangularOperator,
+    "SubstitutionOperator": systems.SubstitutionOperator,
     "GemmOperator": linear.GemmOperator,
     "MatMulOperator": linear.MatMulOperator,
     "BitShiftOperator": logic.BitShiftOperator,

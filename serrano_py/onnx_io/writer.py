@@ -14,7 +14,7 @@ from serrano_py.core.containers import ContainerSpec
 from serrano_py.core.dtypes import INT64, DType
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
-from serrano_py.core.specs import TensorSpec
+from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
@@ -141,6 +141,24 @@ class Writer:
         """Add the nodes for what `function(graph, *inputs)` builds with our own operators."""
         body = Body.of(function, inputs)
         self._names.update({own: self.name(x) for own, x in zip(body.inputs, inputs, strict=True)})
+        return self._spell_body(body)
+
+    def subgraph(self, body: Body, captured: Sequence[Symbol]) -> onnx.GraphProto:
+        """`body` for a node's attribute. Its last inputs are the `captured` values from here."""
+        formals = body.inputs[: len(body.inputs) - len(captured)]
+        given = [*self.fresh_names(len(formals)), *map(self.name, captured)]
+        inner = Writer(dict(zip(body.inputs, given, strict=True)), self._fresh)
+        results = [inner.node("Identity", y) for y in inner._spell_body(body)]
+        inputs, outputs = (
+            [
+                onnx.helper.make_value_info(name, type_proto(unknown(x.ndim, x.dtype)))
+                for name, x in zip(names, symbols, strict=False)
+            ]
+            for names, symbols in ((given, formals), (results, body.outputs))
+        )
+        return onnx.helper.make_graph(inner.nodes, "body", inputs, outputs)
+
+    def _spell_body(self, body: Body) -> list[Name]:
         for operation in body.operations:
             results = self.spell(operation.operator, operation.inputs)
             self._names.update(zip(operation.outputs, results, strict=True))

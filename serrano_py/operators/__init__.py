@@ -117,6 +117,7 @@ from serrano_py.operators.layers import (
     BatchNormOperator,
     FullyConnectedOperator,
 )
+from serrano_py.operators.linalg.systems import SolveTriangularOperator
 from serrano_py.operators.linear import (
     MatMulOperator,
 )
@@ -392,6 +393,7 @@ __all__ = [
     "SoftmaxOperator",
     "SoftplusOperator",
     "SoftsignOperator",
+    "SolveTriangularOperator",
     "SpaceToDepthOperator",
     "SplitOperator",
     "SqrtOperator",

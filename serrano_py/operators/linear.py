@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Unpack
 import numpy as np
 
 from serrano_py.core.assumptions import all_fit, broadcast, fits, show
-from serrano_py.core.dtypes import FLOAT64, Array, promoted, widened
+from serrano_py.core.dtypes import Array, promoted, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.elementwise import real
-from serrano_py.operators.normalization import check_float
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -82,16 +81,3 @@ class GemmOperator(Composite):
             if not all_fit(y.spec.dims, dims):
                 raise InputError(f"cannot add {show(c.spec.dims)} to a product of {show(dims)}.")
         return [y.astype(a.dtype)]
-
-
-class DetOperator(Operator):
-    """The determinant of each matrix on the last two axes."""
-
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        check_float(x)
-        if x.ndim < 2 or not fits(x.dims[-1], x.dims[-2]):
-            raise InputError(f"takes square matrices, not {show(x.dims)}.")
-        return [x.with_dims(x.dims[:-2])]
-
-    def forward(self, x: Array) -> list[Array]:
-        return [np.linalg.det(x.astype(FLOAT64))]

@@ -47,6 +47,7 @@ SECTIONS = {
     "New tensors": ["creation"],
     "Random numbers": ["random"],
     "Layers": ["linear", "einsum", "normalization", "attention", "layers", "transformers"],
+    "Linear algebra": ["linalg.systems"],
     "Recurrent layers": ["recurrent_layers"],
     "Signals, images and volumes": [
         "signals",

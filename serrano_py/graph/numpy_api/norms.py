@@ -46,7 +46,7 @@ def matrix_norm(x: Symbol, *, keepdims: bool = False, ord: Any = "fro") -> Symbo
 @implements(np.linalg.norm)
 def norm(x: Symbol, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Symbol:
     axes = axes_of(x, axis)
-    if ord is None or (len(axes) == 2 and ord == "fro"):
+    if ord is None or (len(axes) == 2 and ord in ("fro", "f")):
         return vector_norm(x, axis=axes, keepdims=keepdims)
     if len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)

@@ -1,79 +1,55 @@
-"""Eigenvalues and singular values by Jacobi's rotations, and what follows from them.
-
-The rotations are a scan of a fixed length, so its gradient is theirs. A vector's sign is arbitrary,
-and need not be the one that LAPACK picks.
-"""
+"""Eigenvalues and singular values, and what follows from them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from serrano_py.core.dtypes import FLOAT64, Array, promoted
+from serrano_py.core.assumptions import fits
+from serrano_py.core.dtypes import FLOAT64, INT64, promoted
 from serrano_py.core.errors import InputError
-from serrano_py.graph.numpy_api.creation import eye, tril, vander
-from serrano_py.graph.numpy_api.indexing import diagonal_of_matrices, take_along_axis
-from serrano_py.graph.numpy_api.joining import concatenate
-from serrano_py.graph.numpy_api.linalg import qr, square_matrices
+from serrano_py.core.settings import one_of
+from serrano_py.graph.numpy_api.creation import vander
+from serrano_py.graph.numpy_api.linalg import square_matrices
 from serrano_py.graph.numpy_api.operands import (
     Operand,
     check_rank,
-    fixed_length,
     inexact,
     larger,
     length,
     lift,
     limits,
-    scan,
-    spread,
-    steps,
+    require,
     where,
 )
 from serrano_py.graph.numpy_api.table import implements
-from serrano_py.graph.numpy_api.ufuncs import UFUNCS
-from serrano_py.operators.arithmetic import RsqrtOperator
+from serrano_py.operators.linalg.base import offsets, scale_of, wide
+from serrano_py.operators.linalg.pseudoinverse import PseudoinverseOperator
+from serrano_py.operators.linalg.spectra import EighOperator, SVDOperator
 from serrano_py.operators.normalization import norm_of
+from serrano_py.operators.views import StopGradientOperator
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
-
-def _tournament(side: int) -> Array:
-    """For each round, the partner of each column, or itself. In a sweep every two meet once."""
-    odd = side - 1 + side % 2
-    rounds = np.arange(odd)[:, None]
-    partners = (2 * rounds - np.arange(odd)) % odd
-    if odd < side:  # the last column takes the one that would sit out
-        partners = np.hstack([np.where(partners == rounds, odd, partners), rounds])
-    # Convergence is quadratic once it sets in, which takes about log2(side) sweeps.
-    return np.tile(partners, (2 * side.bit_length() + 6, 1))
+#: The default of an argument for which None means something else.
+_ABSENT: Any = object()
 
 
-def _rotation(diagonal: Symbol, across: Symbol, partners: Symbol) -> Callable[[Symbol], Symbol]:
-    """What turns each pair of columns so that the element `across` from them vanishes."""
-    own, other = steps(partners, partners.size), diagonal[..., partners]
-    gap, across = other - diagonal, across + across[..., partners]
-    radius = UFUNCS[np.hypot](gap, across)
-    # Equal values are left alone: a turn by rounding errors would have a boundless derivative.
-    is_settled = (own == partners) | (radius <= 1e-15 * (abs(diagonal) + abs(other)))
-    is_rising = (gap > 0) | ((gap == 0) & (own < partners))
-    tangent = where(is_settled, 0, across / (gap + where(is_rising, radius, -radius)))[..., None, :]
-    return lambda x: (x - tangent * x[..., partners]) * RsqrtOperator()(1 + tangent * tangent)
+def _is_in_loop(a: Symbol) -> bool:
+    return a.graph.open_bodies > 0
 
 
-def _rotated(step: Callable[..., Sequence[Symbol]], a: Symbol) -> Sequence[Symbol]:
-    """The square `a` after every round of `step`, and the product of the rotations."""
-    side = fixed_length(a, -1)
-    return scan(
-        step, [a, spread(eye(side, like=a), a.lengths)], a.graph.constant(_tournament(side))
-    )
+def _lower_first(a: Symbol, UPLO: str) -> Symbol:
+    a = square_matrices(a)
+    return a if one_of(str(UPLO).upper(), "UPLO", "L", "U") == "L" else a.mT
 
 
-def _in_order(order: Symbol, values: Symbol, *matrices: Symbol) -> list[Symbol]:
-    columns = (take_along_axis(x, order[..., None, :]) for x in matrices)
-    return [take_along_axis(values, order), *columns]
+def _matrices(a: Symbol, hermitian: bool) -> Symbol:
+    """Of a symmetric matrix, NumPy reads only the lower triangle."""
+    return where(offsets(a := square_matrices(a)) >= 0, a, a.mT) if hermitian else inexact(a)
 
 
 class Eigen(NamedTuple):
@@ -82,23 +58,13 @@ class Eigen(NamedTuple):
 
 
 @implements(np.linalg.eigh)
-def eigh(a: Symbol, UPLO: Literal["L", "U"] = "L") -> Eigen:
-    def step(x: Symbol, vectors: Symbol, partners: Symbol) -> list[Symbol]:
-        own = steps(partners, partners.size)
-        turn = _rotation(x[..., own, own], x[..., own, partners], partners)
-        return [turn(turn(x).mT), turn(vectors)]
-
-    half = square_matrices(a if UPLO == "L" else a.mT)[0]
-    x, vectors = _rotated(step, tril(half) + tril(half, -1).mT)
-    values = diagonal_of_matrices(x)
-    return Eigen(
-        *(y.astype(inexact(a).dtype) for y in _in_order(values.argsort(), values, vectors))
-    )
+def eigh(a: Symbol, UPLO: str = "L") -> Eigen:
+    return Eigen(*EighOperator(True, _is_in_loop(a))(_lower_first(a, UPLO)))
 
 
 @implements(np.linalg.eigvalsh)
-def eigvalsh(a: Symbol, UPLO: Literal["L", "U"] = "L") -> Symbol:
-    return eigh(a, UPLO).eigenvalues
+def eigvalsh(a: Symbol, UPLO: str = "L") -> Symbol:
+    return EighOperator(False, _is_in_loop(a))(_lower_first(a, UPLO))
 
 
 class SVD(NamedTuple):
@@ -111,29 +77,9 @@ class SVD(NamedTuple):
 def svd(
     a: Symbol, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
-    """The columns of R, from QR, are turned until they are orthogonal."""
-
-    def step(x: Symbol, vectors: Symbol, partners: Symbol) -> list[Symbol]:
-        turn = _rotation((x * x).sum(-2), (x * x[..., partners]).sum(-2), partners)
-        return [turn(x), turn(vectors)]
-
-    check_rank(a, 2)
-    height, width = a.spec.dims[-2:]
-    if isinstance(height, int) and not (isinstance(width, int) and width <= height):
-        found = svd(a.mT, full_matrices, compute_uv)
-        return SVD(found.Vh.mT, found.S, found.U.mT) if compute_uv else found
-    side, dtype = fixed_length(a, -1), inexact(a).dtype
-    q, r = qr(a.astype(FLOAT64), "complete" if full_matrices and compute_uv else "reduced")
-    x, v = _rotated(step, r[..., :side, :].reshape([*a.lengths[:-2], side, side]))
-    s = norm_of((x * x).sum(-2), 2)
-    s, x, v = _in_order((-s).argsort(), s, x, v)
-    if not compute_uv:
-        return s.astype(dtype)
-    # A division by s would do, but a singular value of 0 needs a vector too.
-    directions, scales = qr(x)
-    directions = where(diagonal_of_matrices(scales)[..., None, :] < 0, -directions, directions)
-    u = concatenate([q[..., :side] @ directions, q[..., side:]], -1)
-    return SVD(u.astype(dtype), s.astype(dtype), v.mT.astype(dtype))
+    op = SVDOperator(compute_uv, _is_in_loop(a), full=compute_uv and full_matrices)
+    results = op(_matrices(a, hermitian))
+    return SVD(*results) if compute_uv else results
 
 
 @implements(np.linalg.svdvals)
@@ -151,46 +97,81 @@ def _is_significant(s: Symbol, share: Operand) -> Symbol:
     return s > s[..., :1] * lift(s.graph, share)[..., None]
 
 
+def _rank(is_significant: Symbol, s: Symbol) -> Symbol:
+    """An integer cannot be NaN, as the other results are if the matrix is not finite."""
+    return require(is_significant.sum(-1), s == s, "the matrix holds a NaN or an infinity.")
+
+
 @implements(np.linalg.matrix_rank)
 def matrix_rank(
     A: Symbol, tol: Symbol | None = None, hermitian: bool = False, *, rtol: Operand = None
 ) -> Symbol:
-    s = svdvals(A)
+    if tol is not None and rtol is not None:
+        raise InputError("takes tol or rtol, and not both.")
+    if A.ndim < 2:
+        return A.any().astype(INT64)
+    s = svdvals(_matrices(A, hermitian))
     if tol is not None:
-        return (s > tol[..., None]).sum(-1)
-    return _is_significant(s, _rounding(A) if rtol is None else rtol).sum(-1)
+        return _rank(s > tol[..., None], s)
+    return _rank(_is_significant(s, _rounding(A) if rtol is None else rtol), s)
 
 
 @implements(np.linalg.pinv)
 def pinv(
-    a: Symbol, rcond: Operand = None, hermitian: bool = False, *, rtol: Operand = None
+    a: Symbol, rcond: Operand = None, hermitian: bool = False, *, rtol: Operand = _ABSENT
 ) -> Symbol:
-    share = next(each for each in (rcond, rtol, 1e-15) if each is not None)
-    return _pseudoinverse(svd(a, full_matrices=False), share)
-
-
-def _pseudoinverse(parts: SVD, share: Operand) -> Symbol:
-    reciprocals = where(_is_significant(parts.S, share), 1 / parts.S, 0)
-    return (parts.Vh.mT * reciprocals[..., None, :]) @ parts.U.mT
+    if rcond is not None and rtol is not _ABSENT:
+        raise InputError("takes rcond or rtol, and not both.")
+    a = _matrices(a, hermitian)
+    u, s, vh = svd(matrices := wide(a), full_matrices=False)
+    if rcond is None:
+        rcond = 1e-15 if rtol is _ABSENT else _rounding(a) if rtol is None else rtol
+    inverse = PseudoinverseOperator()(matrices, u, s, vh, _is_significant(s, rcond))
+    return inverse.astype(a.dtype)
 
 
 @implements(np.linalg.lstsq)
 def lstsq(a: Symbol, b: Symbol, rcond: Operand = None) -> tuple[Symbol, Symbol, Symbol, Symbol]:
     check_rank(a, 2, 2)
     check_rank(b, 1, 2)
-    dtype, wide = promoted(inexact(a).dtype, inexact(b).dtype), a.astype(FLOAT64)
-    parts, share = svd(wide, full_matrices=False), _rounding(wide) if rcond is None else rcond
-    x, rank = _pseudoinverse(parts, share) @ b, _is_significant(parts.S, share).sum()
-    residuals = ((b - wide @ x) ** 2).sum(0).reshape(-1)
+    if not fits(a.spec.dims[0], b.spec.dims[0]):
+        raise InputError(f"a and b need the same number of rows, not {a.shape} and {b.shape}.")
+    dtype, a, b = promoted(inexact(a).dtype, inexact(b).dtype), wide(a), wide(b)
+    # LAPACK takes a share that is not between 0 and 1 to mean its own precision.
+    share = lift(a.graph, _rounding(a) if rcond is None else rcond).astype(FLOAT64)
+    share = where((share > 0) & (share < 1), share, math.ulp(1) / 2)
+    unit = StopGradientOperator()(scale_of(a)).reshape(())  # or 1 / s could overflow
+    u, s, vh = svd(scaled := a / unit, full_matrices=False)
+    kept = _is_significant(s, share)
+    inverse = PseudoinverseOperator()(scaled, u, s, vh, kept)
+    # A product with the pseudoinverse alone leaves a residual that grows with the condition number.
+    # One step of iterative refinement takes that out, and in exact arithmetic adds nothing.
+    x = inverse @ (b / unit)
+    x = x + where(abs(step := inverse @ (b / unit - scaled @ x)) < math.inf, step, 0)
+    rank, residuals, s = _rank(kept, s), ((b - a @ x) ** 2).sum(0).reshape(-1), s * unit
     is_overdetermined = (rank == length(a, 1)) & (rank < length(a, 0))
     residuals = residuals[: is_overdetermined * residuals.size]
-    return x.astype(dtype), residuals.astype(dtype), rank.astype(np.int32), parts.S.astype(dtype)
+    return x.astype(dtype), residuals.astype(dtype), rank.astype(np.int32), s.astype(dtype)
 
 
 @implements(np.polyfit)
-def polyfit(x: Symbol, y: Symbol, deg: int) -> Symbol:
+def polyfit(
+    x: Symbol,
+    y: Symbol,
+    deg: int,
+    rcond: Operand = None,
+    full: Literal[False] = False,
+    w: Symbol | None = None,
+) -> Symbol:
     if not isinstance(deg, int | np.integer) or deg < 0:
         raise InputError(f"deg is an int that is not negative, not {deg!r}.")
-    powers = vander(inexact(x), deg + 1)
+    check_rank(x, 1, 1)
+    check_rank(y, 1, 2)
+    powers = vander(require(inexact(x), length(x, 0) > 0, "needs at least one point."), deg + 1)
+    if w is not None:
+        check_rank(w, 1, 1)
+        w = w.reshape(length(x, 0), 1)
+        powers, y = powers * w, y * (w if y.ndim == 2 else w[:, 0])
     scales = norm_of((powers * powers).sum(0), 2)  # columns of one length are better conditioned
-    return (lstsq(powers / scales, y, _rounding(x[None]))[0].T / scales).T
+    share = _rounding(x[None]) if rcond is None else rcond
+    return (lstsq(powers / scales, y, share)[0].T / scales).T

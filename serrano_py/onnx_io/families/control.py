@@ -12,11 +12,12 @@ from serrano_py.core.settings import axis_in
 from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.control import IfOperator, with_answers
 from serrano_py.graph.loops import ENDLESS, loop
-from serrano_py.graph.scans import scan
+from serrano_py.graph.scans import ScanOperator, scan
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, RankChoiceError, converts
 from serrano_py.onnx_io.types import type_of
+from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import containers
 from serrano_py.operators.creation import Measure
 from serrano_py.operators.requirements import RequireOperator
@@ -117,6 +118,22 @@ def _read_scan(node: OnnxNode) -> Converted:
         node["directions"],
     )
     return scan(lambda *row: _scan_one(node, row, directions), [], batched, label=node.name or None)
+
+
+@writes(ScanOperator)
+def _write_scan(w: Writer, op: ScanOperator, *inputs: Symbol) -> Any:
+    """A scan among the parts of another operator. The exporter writes those of a graph itself."""
+    initial, xs, captured = op.split(inputs)
+    body, count = w.subgraph(op.body, captured), len(op.body.outputs)
+    return w.node("Scan", *initial, *xs, outputs=count, body=body, **scan_attributes(op))
+
+
+def scan_attributes(op: ScanOperator) -> dict[str, Any]:
+    counts = {"input": op.scanned, "output": len(op.body.outputs) - op.carried}
+    backward = {
+        f"scan_{side}_directions": [1] * n for side, n in counts.items() if op.reverse and n
+    }
+    return {"num_scan_inputs": op.scanned, **backward}
 
 
 def _scan_one(node: OnnxNode, inputs: Sequence[Symbol], directions: Any) -> list[Symbol]:

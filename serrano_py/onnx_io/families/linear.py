@@ -1,20 +1,31 @@
-"""Matrix products and determinants."""
+"""Matrix products and factorizations."""
 
+import functools
 from typing import Any
 
-from serrano_py.core.dtypes import INT32, promoted
+from serrano_py.core.dtypes import FLOAT64, INT32, promoted
 from serrano_py.core.errors import ModelError
+from serrano_py.graph import factorizations
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.alike import mirrors, reads_alike
+from serrano_py.onnx_io.alike import reads_alike
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import linear
 from serrano_py.operators.composite import widen
 from serrano_py.operators.einsum import EinsumOperator
+from serrano_py.operators.linalg.base import MatrixOperator
+from serrano_py.operators.linalg.determinants import DetOperator
 
 reads_alike("MatMul", linear.MatMulOperator)
 reads_alike("Einsum", EinsumOperator)
-mirrors("Det", linear.DetOperator)
+reads_alike("Det", DetOperator)
+
+
+@writes(MatrixOperator)
+def _write_factorization(w: Writer, op: MatrixOperator, *matrices: Symbol) -> Any:
+    if isinstance(op, DetOperator) and matrices[0].dtype != FLOAT64:  # which ONNX Runtime lacks
+        return w.node("Det", *matrices)
+    return w.composed(functools.partial(factorizations.composed, op), matrices)
 
 
 @writes(linear.MatMulOperator)

@@ -58,9 +58,13 @@ np.insert(v, 1, [7, 8]); np.insert(x, -1, w, 0); np.insert(x, [3, 0, 3], 5, 1); 
 np.insert(v, slice(None, None, -2), 9); np.insert(x, [], 9, 1); np.concatenate([v, 1], None); np.pad(v, 1, constant_values=-1)
 """
 
-FAMILIES["linalg"] = """
+FAMILIES["norms"] = """
 np.linalg.norm(x); np.linalg.norm(x, axis=1, keepdims=True); np.linalg.norm(v, 3); np.linalg.norm(x, 1); np.linalg.norm(x, -np.inf)
 np.linalg.vector_norm(x, ord=np.inf, axis=0); np.linalg.vector_norm(x, ord=0); np.linalg.matrix_norm(x[None])
+np.linalg.norm(v, -1); np.linalg.norm(x, "f"); np.linalg.norm(x, -1, (1, 0), True); np.linalg.vector_norm(x, ord=0.5, axis=(1, 0))
+"""
+
+FAMILIES["factorizations"] = """
 np.linalg.solve(square, w); np.linalg.solve(square, x[..., None]); np.linalg.inv(square[::-1]); np.linalg.det(square[::-1][None])
 np.linalg.solve(x @ x.T + np.eye(x.shape[0], like=x), v); np.linalg.cholesky(x @ x.T + np.eye(x.shape[0], like=x))
 np.linalg.slogdet(square[[1, 0, 2, 3]]); np.linalg.cholesky(square); np.linalg.cholesky(square, upper=True)
@@ -68,7 +72,10 @@ np.linalg.matrix_power(square, 3); np.linalg.matrix_power(square, 0); np.linalg.
 np.linalg.eigvalsh(square - 3, "U"); abs(np.linalg.eigh(square[None, :3, :3]).eigenvectors); np.linalg.svdvals(x[:, :3])
 tuple(map(abs, np.linalg.svd(x[:, :2], False))); np.linalg.svd(square[:2]).Vh[2:] @ square[0]; np.linalg.pinv(x.T[:3])
 np.linalg.lstsq(x[:, :2], x[:, 3]); np.linalg.matrix_rank(x[:, [0, 1, 0]]); np.linalg.norm(square, 2); np.linalg.matrix_norm(square, ord="nuc")
-np.linalg.qr(square[:3]); np.linalg.qr(np.vstack([square, x])[:, :2]); np.linalg.qr(square[:, :2], "complete"); np.polyfit(np.cumsum(v**2 + 1), v, 1)
+tuple(map(abs, np.linalg.qr(square[:3]))); abs(np.linalg.qr(np.vstack([square, x])[:, :2], "r")); abs(np.linalg.qr(square[:, :2], "complete").Q[:, :2])
+np.polyfit(np.cumsum(v**2 + 1), v, 1); np.polyfit(np.arange(4.0) + w / 9, square, 2, 1e-9, w=w * w + 1); np.linalg.det(x[:, :3].T @ x[:, 1:])
+np.linalg.pinv(square - 3, hermitian=True); np.linalg.pinv(square, rtol=None); np.linalg.pinv(square[None], [0.3]); np.linalg.lstsq(square, w, -1)[:3]
+np.linalg.svd(np.tril(square) - 3, compute_uv=False, hermitian=True); np.linalg.matrix_rank(v); np.linalg.matrix_rank(square, 2.5, True); np.linalg.matrix_rank(x, rtol=0.3)
 """
 
 FAMILIES["products"] = """

@@ -75,6 +75,9 @@ def assert_agree(ours, theirs, x, family):
 
 def assert_like_numpy(compute, texts, name, x, family):
     """`compute(x)` gives the results of all the `texts`, or an error if NumPy refuses any."""
+    # LAPACK has no float16. Of a matrix that is not finite it makes anything, and we make NaN.
+    if family == "factorizations" and (x.dtype == np.float16 or not np.isfinite(x).all()):
+        return
     with trying("; ".join(texts), name, x), contextlib.suppress(Undefined):
         expected = [numpys(text, x) for text in texts]
         if None in expected:

@@ -64,7 +64,7 @@ def test_the_rest_is_an_error_that_names_it(name):
         (lambda x: np.add.at(x, [0], 1), "np.add.at does not take symbols"),
         (lambda x: np.gcd(x, 2), "np.gcd does not take symbols"),
         (lambda x: np.linalg.norm(x, 3), "ord=3"),
-        (lambda x: np.linalg.eigh(x @ x.T), "np.linalg.eigh: .*fixed length"),
+        (lambda x: np.linalg.eigh(x[:2, :3].reshape(2, 3)), "np.linalg.eigh: .*square"),
         (lambda x: np.median(x, 2), "np.median: there is no axis 2"),
         (lambda x: np.percentile(x, 101), "q must be"),
         (lambda x: np.split(x, 3, 1), "np.split: cannot split a length of 4"),

@@ -1,11 +1,13 @@
 """The operators that make, move, pick and reduce elements."""
 
+import functools
 import itertools
 
 import numpy as np
+import scipy.linalg
 
 from serrano_py import functions as F
-from tests.operators.record import B, Case, Record
+from tests.operators.record import B, Case, Drawn, Record
 
 X = (B, 4, 3)
 NO_AXIS = "no axis 3 in a tensor of rank 3"
@@ -140,6 +142,12 @@ def scatter_elements(data, indices, updates, axis=0, **reduction):
 
 
 #: Three name one place.
+def solve_triangular(a, b, **settings):
+    solve = functools.partial(scipy.linalg.solve_triangular, check_finite=False, **settings)
+    signature = "(n,n),(n)->(n)" if b.ndim == 1 else "(n,n),(n,k)->(n,k)"
+    return np.vectorize(solve, [float], signature=signature)(a, b) if b.size else b
+
+
 PLACES = np.array([[0, 2], [3, 1], [0, -1], [0, 2]])
 
 RECORDS = [
@@ -380,6 +388,16 @@ RECORDS = [
         lambda num_rows, num_columns=None, k=0, dtype="f": np.eye(num_rows, num_columns, k, dtype),
         [Case(num_rows=3), Case(num_rows=4, num_columns=3, k=-1, dtype="int32"), Case(num_rows=0)],
         {NEGATIVE: Case(num_rows=-1)},
+    ),
+    Record(
+        "SolveTriangular",
+        solve_triangular,
+        [
+            Case(Drawn((B, 3, 3), 2, 3), (B, 3, 2)),
+            Case(Drawn((4, 4), 2, 3), (4,), lower=True),
+            Case(Drawn((3, 3), -1, 1), (B, 3, 1), unit_diagonal=True),
+        ],
+        {"square": Case((2, 3), (2,)), "needs 2 rows": Case((2, 2), (3, 1))},
     ),
     Record(
         "MatMul",

@@ -1,0 +1,1 @@
+"""Solving and factoring: LAPACK computes the values, and formulas give the gradients."""

@@ -1,0 +1,51 @@
+"""The pseudoinverse, whose gradient does not go through singular vectors, and so holds at ties."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from serrano_py.core.operator import Gradients, Symbols
+from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.linalg.base import largest, where
+from serrano_py.operators.linalg.spectra import NOISE
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+
+class PseudoinverseOperator(Composite):
+    """That of `a`, given its thin SVD and which of the singular values to keep.
+
+    The whole gradient goes to `a`.
+    """
+
+    def infer(self, a: TensorSpec, *factors: TensorSpec) -> list[TensorSpec]:
+        return [a.with_dims([*a.dims[:-2], a.dims[-1], a.dims[-2]])]
+
+    def compose(self, a: Symbol, u: Symbol, s: Symbol, vh: Symbol, kept: Symbol) -> list[Symbol]:
+        return [(vh.mT * where(kept, 1 / s, 0)[..., None, :]) @ u.mT]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        (a, *factors), (p,), (g,) = inputs, outputs, upstream
+        # Golub and Pereyra's formula, for a constant rank:
+        #   dP = -P dA P + P P' dA' (I - A P) + (I - P A) dA' P' P
+        # Every product in brackets has a side that is the number of columns, as suits a tall A.
+        beyond_range = g.mT - a @ (p @ g.mT)
+        in_null_space = g.mT - g.mT @ (p @ a)
+        total = -p.mT @ (g @ p.mT) + beyond_range @ (p @ p.mT) + p.mT @ (p @ in_null_space)
+        return [total + _for_dropped_values(g, *factors), *[None] * len(factors)]
+
+
+def _for_dropped_values(g: Symbol, u: Symbol, s: Symbol, vh: Symbol, kept: Symbol) -> Symbol:
+    """What the formula lacks where a singular value was dropped although it is not 0.
+
+    In the bases of the singular vectors, a kept value x and a dropped one y couple the two elements
+    of their pair by 1 / (x² - y²) and y / (x (x² - y²)). The formula has these for y = 0.
+    """
+    row, is_kept = s[..., None, :], kept[..., None]
+    is_pair = is_kept & ~is_kept.mT & (row > NOISE * largest(row))
+    x, y = where(is_pair, row.mT, 1), where(is_pair, row, 0)
+    across = (y / x) / (x - y) / (x + y)
+    along, inner = across * (y / x), u.mT @ g.mT @ vh.mT
+    return u @ ((along + along.mT) * inner + (across + across.mT) * inner.mT) @ vh

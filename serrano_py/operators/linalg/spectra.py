@@ -1,0 +1,189 @@
+"""Eigenvalues of symmetric matrices, and singular values, with their vectors.
+
+A vector's derivative divides by the gap between its value and each other one. Where two values tie,
+only the space that their vectors span is defined. The term of such a pair is then 0 if the
+objective cannot tell the two vectors apart, and NaN otherwise: see `_Ties`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+import ml_dtypes
+import numpy as np
+
+from serrano_py.core import assumptions
+from serrano_py.core.dtypes import FLOAT64, Array
+from serrano_py.core.operator import Options, Symbols
+from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.creation import zeros_like
+from serrano_py.operators.linalg.base import (
+    MatrixOperator,
+    Upstream,
+    antisymmetric,
+    check_matrices,
+    for_lower_triangle,
+    largest,
+    offsets,
+    side_of,
+    where,
+    wide,
+)
+from serrano_py.operators.linalg.lapack import finite
+from serrano_py.operators.linalg.qr import may_exceed
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
+
+#: The error of a computed value, as a share of the largest one.
+NOISE = 32 * float(np.finfo(FLOAT64).eps)
+
+
+class Spectrum(MatrixOperator):
+    """The values, and if asked their `vectors`. All are NaN for a matrix that is not finite.
+
+    With `in_loop`, small matrices go to Jacobi's method on kernels, whose vectors may have other
+    signs than LAPACK's. That is a setting, and no choice of the compiler's, because a loop's
+    gradient computes the vectors again and must get the same ones.
+    """
+
+    def __init__(self, vectors: bool, in_loop: bool = False, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.vectors, self.in_loop = bool(vectors), bool(in_loop)
+
+
+class EighOperator(Spectrum):
+    """The rising eigenvalues of a symmetric matrix, from its lower triangle, and their vectors."""
+
+    def infer(self, a: TensorSpec) -> list[TensorSpec]:
+        dims = [*a.dims[:-2], *[side_of(a)] * 2]
+        return [a.with_dims(dims[:-1]), a.with_dims(dims)][: 1 + self.vectors]
+
+    def lapack(self, a: Array) -> Sequence[Any]:
+        lower = finite(np.tril(a))
+        return np.linalg.eigh(lower) if self.vectors else [np.linalg.eigvalsh(lower)]
+
+    def adjoint(self, inputs: Symbols, outputs: Symbols, upstream: Upstream) -> Sequence[Symbol]:
+        if not self.vectors:
+            outputs, upstream = list(EighOperator(True, self.in_loop)(*inputs)), [*upstream, None]
+        v, (for_values, for_v) = wide(outputs[1]), upstream
+        left = zeros_like(v) if for_values is None else v * for_values[..., None, :]
+        if for_v is not None:
+            ties = _Ties(outputs[0], for_values, [for_v])
+            left = left + v @ ties.over_gaps(antisymmetric(v.mT @ for_v), -1)
+        return [for_lower_triangle(left @ v.mT)]
+
+
+class SVDOperator(Spectrum):
+    """The falling singular values, or U, those and Vh. With `full`, U and Vh are square."""
+
+    def __init__(
+        self, vectors: bool, in_loop: bool = False, full: bool = False, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(vectors, in_loop, **options)
+        self.full = bool(full)
+
+    def infer(self, a: TensorSpec) -> list[TensorSpec]:
+        check_matrices(a)
+        *batch, rows, columns = a.dims
+        rank = assumptions.minimum(rows, columns)
+        u = a.with_dims([*batch, rows, rows if self.full else rank])
+        vh = a.with_dims([*batch, columns if self.full else rank, columns])
+        s = a.with_dims([*batch, rank])
+        return [u, s, vh] if self.vectors else [s]
+
+    def lapack(self, a: Array) -> Sequence[Any]:
+        return (
+            np.linalg.svd(finite(a), self.full) if self.vectors else [np.linalg.svdvals(finite(a))]
+        )
+
+    def adjoint(self, inputs: Symbols, outputs: Symbols, upstream: Upstream) -> Sequence[Symbol]:
+        (a,) = inputs
+        if not self.vectors:
+            outputs, upstream = list(SVDOperator(True, self.in_loop)(a)), [None, *upstream, None]
+        (u, s, vh), (for_u, for_s, for_vh) = outputs, upstream
+        u, v, for_v = wide(u), wide(vh).mT, None if for_vh is None else for_vh.mT
+        if self.full and may_exceed(a, -2):
+            u, for_u = _thin(u, for_u, s)
+        if self.full and may_exceed(a, -1):
+            v, for_v = _thin(v, for_v, s)
+        left = zeros_like(u) if for_s is None else u * for_s[..., None, :]
+        if for_u is None and for_v is None:
+            return [left @ v.mT]
+
+        for_u, for_v = (zeros_like(x) if g is None else g for x, g in ((u, for_u), (v, for_v)))
+        ties, within_u, within_v = _Ties(s, for_s, [for_u, for_v]), u.mT @ for_u, v.mT @ for_v
+        together = ties.over_gaps(antisymmetric(within_u + within_v), -1)
+        apart = ties.over_gaps(antisymmetric(within_u - within_v), +1)
+        left = left + u @ (together + apart)
+        # The vectors of the longer side can also leave the space that they span.
+        if may_exceed(a, -2):
+            left = left + ties.over_values(for_u - u @ within_u, for_u)
+        total = left @ v.mT
+        if may_exceed(a, -1):
+            total = total + u @ ties.over_values(for_v - v @ within_v, for_v).mT
+        return [total]
+
+
+def _thin(basis: Symbol, g: Symbol | None, s: Symbol) -> tuple[Symbol, Symbol | None]:
+    """The columns of a square `basis` that have a singular value, and the gradient for those.
+
+    The other columns must stay orthogonal to them. Among themselves they are any basis that LAPACK
+    likes, so an objective that can tell those apart has no gradient.
+    """
+    rank = s.lengths[-1]
+    first, last = basis[..., :rank], basis[..., rank:]
+    if g is None:
+        return first, None
+    for_last = g[..., rank:]
+    is_arbitrary = largest(antisymmetric(last.mT @ for_last)) > _rounding(s) * largest(g)
+    return first, where(is_arbitrary, math.nan, g[..., :rank] - last @ (for_last.mT @ first))
+
+
+def _epsilon(x: Symbol) -> float:
+    return float(ml_dtypes.finfo(x.dtype).eps)  # type: ignore[no-untyped-call]
+
+
+def _rounding(x: Symbol) -> float:
+    """A share that is well above what rounding in the type of `x` leaves of terms that cancel."""
+    return math.sqrt(_epsilon(x))
+
+
+class _Ties:
+    """Dividing a term of the vectors' gradient by something that is 0 at a tie.
+
+    There the term is 0 in two cases. One is that the objective reads none of the vectors concerned.
+    The other is that it reads no value, and the numerator vanishes, as for a projector or for U @
+    Vh. For V f(w) V' the numerator vanishes too, but the limit depends on f in a way that no
+    gradient shows. So that is NaN, like the gradient of one arbitrary vector.
+    """
+
+    def __init__(self, values: Symbol, for_values: Symbol | None, grads: Sequence[Symbol]) -> None:
+        self._values, self._epsilon = wide(values)[..., None, :], _epsilon(values)
+        self._noise = NOISE * largest(self._values)
+        first, *others = (abs(g).sum(-2, keepdims=True) for g in grads)
+        sizes = sum(others, first)
+        self._is_unread = sizes == 0
+        self._negligible = _rounding(values) * largest(sizes) if for_values is None else -1
+
+    def over_gaps(self, numerator: Symbol, sign: int) -> Symbol:
+        """Each element (i, j) over value j plus `sign` times value i. The diagonal is 0."""
+        gaps = self._values + sign * self._values.mT
+        is_tie = abs(gaps) <= self._noise + 8 * self._epsilon * abs(self._values)
+        is_own = offsets(numerator) == 0
+        is_unread = is_own | (self._is_unread & self._is_unread.mT)
+        return self._quotient(numerator, gaps, is_own | is_tie | is_tie.mT, is_unread)
+
+    def over_values(self, numerator: Symbol, g: Symbol) -> Symbol:
+        """Each column over its value, for vectors whose gradient is `g`. A square gives 0."""
+        is_square = numerator.graph.lift(numerator.lengths[-2] == numerator.lengths[-1])
+        is_zero = is_square | (self._values <= self._noise)
+        return self._quotient(
+            numerator, self._values, is_zero, is_square | ~g.any(-2, keepdims=True)
+        )
+
+    def _quotient(self, a: Symbol, b: Symbol, is_tie: Symbol, is_unread: Symbol) -> Symbol:
+        is_harmless = is_unread | (abs(a) <= self._negligible)
+        return where(is_tie, where(is_harmless, 0.0, math.nan), a / where(is_tie, 1, b))
