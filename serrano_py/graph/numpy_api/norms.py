@@ -35,7 +35,8 @@ def vector_norm(x: Symbol, *, axis: Axes = None, keepdims: bool = False, ord: An
     if ord in (0, 1):
         return (abs(x) if ord else x != 0).sum(axis, x.dtype, keepdims=keepdims)
     powers = widen(x) ** 2 if ord == 2 else abs(widen(x)) ** float(ord)
-    return norm_of(powers.sum(axis, keepdims=keepdims), ord).astype(x.dtype)
+    total = powers.sum(axis, keepdims=keepdims)
+    return (norm_of(total, ord) if ord > 0 else total ** (1 / ord)).astype(x.dtype)
 
 
 @implements(np.linalg.matrix_norm)

@@ -170,7 +170,7 @@ def polyfit(
     powers = vander(require(inexact(x), length(x, 0) > 0, "needs at least one point."), deg + 1)
     if w is not None:
         check_rank(w, 1, 1)
-        w = w.reshape(length(x, 0), 1)
+        w = inexact(w).reshape(length(x, 0), 1)
         powers, y = powers * w, y * (w if y.ndim == 2 else w[:, 0])
     scales = norm_of((powers * powers).sum(0), 2)  # columns of one length are better conditioned
     share = _rounding(x[None]) if rcond is None else rcond

@@ -74,7 +74,7 @@ tuple(map(abs, np.linalg.svd(x[:, :2], False))); np.linalg.svd(square[:2]).Vh[2:
 np.linalg.lstsq(x[:, :2], x[:, 3]); np.linalg.matrix_rank(x[:, [0, 1, 0]]); np.linalg.norm(square, 2); np.linalg.matrix_norm(square, ord="nuc")
 tuple(map(abs, np.linalg.qr(square[:3]))); abs(np.linalg.qr(np.vstack([square, x])[:, :2], "r")); abs(np.linalg.qr(square[:, :2], "complete").Q[:, :2])
 np.polyfit(np.cumsum(v**2 + 1), v, 1); np.polyfit(np.arange(4.0) + w / 9, square, 2, 1e-9, w=w * w + 1); np.linalg.det(x[:, :3].T @ x[:, 1:])
-np.linalg.pinv(square - 3, hermitian=True); np.linalg.pinv(square, rtol=None); np.linalg.pinv(square[None], [0.3]); np.linalg.lstsq(square, w, -1)[:3]
+np.linalg.pinv(square - 3, hermitian=True); np.linalg.pinv(square * 1.0, rtol=None); np.linalg.pinv(square[None], [0.3]); np.linalg.lstsq(square, w, -1)[:3]
 np.linalg.svd(np.tril(square) - 3, compute_uv=False, hermitian=True); np.linalg.matrix_rank(v); np.linalg.matrix_rank(square, 2.5, True); np.linalg.matrix_rank(x, rtol=0.3)
 """
 

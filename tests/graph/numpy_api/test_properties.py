@@ -65,6 +65,8 @@ def assert_agree(ours, theirs, x, family):
     # Terms may cancel, and leave an error that is small only beside the input.
     largest = np.abs(x[np.isfinite(x)].astype(float)).max(initial=0)
     scale = min(1, largest) or 1
+    if family == "factorizations":  # whose errors are relative to the largest result
+        scale = max(scale, np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
     if largest > 1e100:
         # A sum of terms that overflow is infinite or NaN, as the order of the additions has it.
         ours, theirs = ours[np.isfinite(theirs)], theirs[np.isfinite(theirs)]
