@@ -20,7 +20,7 @@ from serrano_py.operators.linalg import determinants, qr, spectra, systems
 from serrano_py.operators.linalg.base import MatrixOperator, wide
 
 #: The work up to which elimination on kernels takes less time than a step for Python.
-_SMALL_WORK = 1 << 15
+_SMALL_WORK = 1 << 17
 #: Up to this side, elimination on a stack of any length keeps up with LAPACK on two threads.
 _TINY_SIDE = 4
 

@@ -24,6 +24,7 @@ from serrano_py.graph.numpy_api.operands import (
     require,
     where,
 )
+from serrano_py.graph.numpy_api.sorting import sort
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators.linalg.base import offsets, scale_of, wide
 from serrano_py.operators.linalg.pseudoinverse import PseudoinverseOperator
@@ -77,6 +78,8 @@ class SVD(NamedTuple):
 def svd(
     a: Symbol, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
+    if hermitian and not compute_uv:
+        return -sort(-abs(eigvalsh(a)))
     op = SVDOperator(compute_uv, _is_in_loop(a), full=compute_uv and full_matrices)
     results = op(_matrices(a, hermitian))
     return SVD(*results) if compute_uv else results
@@ -110,7 +113,7 @@ def matrix_rank(
         raise InputError("takes tol or rtol, and not both.")
     if A.ndim < 2:
         return A.any().astype(INT64)
-    s = svdvals(_matrices(A, hermitian))
+    s = svd(A, compute_uv=False, hermitian=hermitian)
     if tol is not None:
         return _rank(s > tol[..., None], s)
     return _rank(_is_significant(s, _rounding(A) if rtol is None else rtol), s)
