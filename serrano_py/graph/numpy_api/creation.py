@@ -126,8 +126,11 @@ def linspace(
     first, last = broadcast_arrays(*common(start, stop, 1.0, like=like)[:2])
     places = _places(first, num, "num")[(..., *[None] * first.ndim)]
     gaps = length(places, 0) - bool(endpoint)
-    step = (last - first) / first.graph.lift(larger(gaps, 1)).astype(first.dtype)
-    y = where((places == gaps) & (places > 0), last, places.astype(first.dtype) * step + first)
+    span, parts = last - first, first.graph.lift(larger(gaps, 1)).astype(first.dtype)
+    step, counted = span / parts, places.astype(first.dtype)
+    # As in NumPy, the span is scaled last if a step is 0, which it may be by underflow.
+    y = first + where((step == 0).any(), counted / parts * span, counted * step)
+    y = where((places == gaps) & (places > 0), last, y)
     if dtype is not None and is_integer(as_dtype(dtype)):
         y = math.floor(y)
     y = cast(moveaxis(y, 0, axis), dtype)

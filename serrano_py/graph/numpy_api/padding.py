@@ -1,12 +1,13 @@
-"""Padding: with constants, or with elements that are gathered from the array itself."""
+"""Padding, one axis after another: so a corner is padded from the sides that are there already."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from serrano_py.core.dtypes import is_integer
 from serrano_py.core.errors import InputError
 from serrano_py.graph.numpy_api.arguments import (
     converted,
@@ -44,14 +45,31 @@ _SOURCES: dict[str, Callable[[Any, Length], Any]] = {
     ),
 }
 
+_STATISTICS: dict[str, Callable[..., Any]] = {
+    "maximum": np.max,
+    "minimum": np.min,
+    "mean": np.mean,
+    "median": np.median,
+}
+
+Mode = Literal[
+    "constant",
+    "empty",
+    "linear_ramp",
+    "edge",
+    "wrap",
+    "reflect",
+    "symmetric",
+    "maximum",
+    "minimum",
+    "mean",
+    "median",
+]
+
 
 @implements(np.pad)
 def pad(
-    array: Symbol,
-    pad_width: Any,
-    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
-    *,
-    constant_values: Any = None,
+    array: Symbol, pad_width: Any, mode: Mode = "constant", *, constant_values: Any = None
 ) -> Symbol:
     if constant_values is not None and mode != "constant":
         raise InputError(f"constant_values is for the mode 'constant', not {mode!r}.")
@@ -64,19 +82,41 @@ def pad(
         if not holds_symbols(before, after) and before == after == 0:
             continue
         array = require(array, smaller(before, after) >= 0, "pad_width cannot be negative.")
-        if mode == "constant":
-            first, last = (
-                spread(_constant(array, value), resized(array, axis, width))
-                for value, width in zip(values[axis], (before, after), strict=True)
-            )
-            array = concatenate([first, array, last], axis)
+        if mode in ("constant", "empty"):
+            fills = [_constant(array, value) for value in values[axis]]
+            array = _between(array, axis, fills, (before, after))
         else:
-            size = length(array, axis)
-            has_source = (size > 0) | (before + after == 0)
+            has_source = (length(array, axis) > 0) | (before + after == 0)
             array = require(array, has_source, f"the mode {mode!r} cannot extend an empty axis.")
-            places = steps(array, before + size + after) - before
-            array = along(array, axis, _SOURCES[mode](places, size))
+            array = _extended(array, axis, before, after, mode)
     return array
+
+
+def _between(array: Symbol, axis: int, fills: Sequence[Symbol], widths: Sequence[Length]) -> Symbol:
+    """`array` with a fill before it and one after it, each broadcast to its width."""
+    first, last = (
+        spread(fill, resized(array, axis, width)) for fill, width in zip(fills, widths, strict=True)
+    )
+    return concatenate([first, array, last], axis)
+
+
+def _extended(array: Symbol, axis: int, before: Length, after: Length, mode: Mode) -> Symbol:
+    """`array` with a padding that is made from its own elements."""
+    if mode in _SOURCES:
+        size = length(array, axis)
+        places = steps(array, before + size + after) - before
+        return along(array, axis, _SOURCES[mode](places, size))
+    if mode == "linear_ramp":
+        up, down = (
+            np.linspace(
+                np.int64(0), along(array, axis, edge), width, False, dtype=array.dtype, axis=axis
+            )
+            for edge, width in [(0, before), (-1, after)]
+        )
+        return concatenate([up, array, np.flip(down, axis)], axis)
+    fill = _STATISTICS[mode](array, axis, keepdims=True)
+    fill = fill.round() if is_integer(array.dtype) else fill
+    return _between(array, axis, [fill.astype(array.dtype)] * 2, (before, after))
 
 
 def _constant(array: Symbol, value: Any) -> Symbol:

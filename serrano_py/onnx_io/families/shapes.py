@@ -28,7 +28,14 @@ reads_alike("Unsqueeze", views.UnsqueezeOperator)
 
 @writes(views.BroadcastOperator)
 def _write_broadcast(w: Writer, op: views.BroadcastOperator, x: Symbol) -> Any:
-    return w.node("Expand", x, w.vector(op.shape))
+    known = op.shape if isinstance(op.shape, tuple) else op.shape.known
+    if known is None or 0 not in known:
+        return w.node("Expand", x, w.vector(op.shape))
+    # ONNX Runtime's optimizer takes an Expand from 1 to 0 for one that does nothing, and drops it.
+    # It keeps one that adds an axis.
+    ones = (1,) * max(x.ndim + 1 - length_of(op.shape), 1)
+    shape = w.node("Concat", w.vector(ones), w.vector(op.shape), axis=0)
+    return w.node("Squeeze", w.node("Expand", x, shape), w.vector((0,)))
 
 
 @writes(views.IdentityOperator, views.StopGradientOperator, debugging.Probe)

@@ -55,7 +55,8 @@ np.repeat(v, (v > 0) * 2); np.repeat(w[None], x.shape[0], 0); np.repeat(v, [2])
 np.pad(x, 1); np.pad(x, ((1, 0), (0, 2)), constant_values=((1, 2), (3, 4))); np.pad(v, (2, 1), "edge")
 np.pad(x, (7, 9), "reflect"); np.pad(x, [[6], [9]], "symmetric"); np.pad(x, np.array([6, 0]), mode="wrap")
 np.insert(v, 1, [7, 8]); np.insert(x, -1, w, 0); np.insert(x, [3, 0, 3], 5, 1); np.insert(x, 4, v, 1)
-np.insert(v, slice(None, None, -2), 9); np.insert(x, [], 9, 1); np.concatenate([v, 1], None); np.pad(v, 1, constant_values=-1)
+np.insert(v, slice(None, None, -2), 9); np.insert(v, [], 9); np.repeat(w, 0); np.concatenate([v, 1], None); np.pad(v, 1, constant_values=-1)
+np.pad(x, (1, 2), "mean"); np.pad(v, 1, "maximum"); np.pad(v, (0, 2), "minimum"); np.pad(v, 1, "median"); np.pad(x, (3, 2), "linear_ramp"); np.pad(v, 1, "empty")[1:-1]
 """
 
 FAMILIES["norms"] = """
@@ -118,7 +119,7 @@ np.convolve(v, w); np.convolve(v, w, "same"); np.convolve(w, v, "valid"); np.con
 np.correlate(v, w); np.correlate(v, w, "same"); np.correlate(w, v, "same"); np.correlate(v, w, "full")
 np.interp(x, [-1, 0, 2], [3, 1, 2]); np.interp(x, [-1, 0, 0.5, 1], w, -5, 5); np.interp(0.1, np.sort(w) + np.arange(4), w)
 np.unwrap(x * 3.0); np.unwrap(np.sort(x) * 3); np.unwrap(v * 3.0, 2, period=2.5)
-np.gradient(x, [0, 2, 4, 6], axis=1); np.gradient(w, np.arange(4) + np.tanh(w * 1.0) / 4); np.trapezoid(x.T, dx=[[1], [2], [4]], axis=0)
+np.gradient(x, [0, 2, 4, 6], axis=1); np.gradient([1, 4, 2, 8], np.arange(4) + np.tanh(w * 1.0) / 4); np.trapezoid(x.T, dx=[[1], [2], [4]], axis=0)
 np.interp([1, 1.5, 2, 4], [1, 2, 3, 4], w); np.interp(x, [1], [2]); np.convolve([0.5, 0.5], v, "valid"); np.unwrap(np.where(x > 0, 4, -3) * [1, 2, 3, 4], period=6)
 """
 

@@ -59,7 +59,7 @@ def test_the_rest_is_an_error_that_names_it(name):
         (lambda x: np.exp(x, where=x > 0), "np.exp: where="),
         (lambda x: np.interp(x, [0, 1], [0, 1], period=2), "np.interp: period="),
         (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), "np.pad: reflect_type="),
-        (lambda x: np.pad(x, 1, "median"), "np.pad: mode is one of .*not 'median'"),
+        (lambda x: np.pad(x, 1, "mirror"), "np.pad: mode is one of .*not 'mirror'"),
         (lambda x: np.pad(x, -1), "negative"),
         (lambda x: np.add.at(x, [0], 1), "np.add.at does not take symbols"),
         (lambda x: np.gcd(x, 2), "np.gcd does not take symbols"),
