@@ -10,6 +10,11 @@ from tests.benchmarks.runtimes import THREADS
 from tests.benchmarks.timing import bandwidth, fma_peak, race
 
 
+def in_a_service(_):
+    results = (result for case in service.CASES.values() for result in case())
+    return "\n".join([report.SERVICE_HEAD, *(report.row(x, with_ratios=False) for x in results)])
+
+
 def under_load(write):
     curves = load.curves()
     if write:
@@ -17,12 +22,25 @@ def under_load(write):
     return load.table(curves)
 
 
-#: The cases with a table of their own, which can be rewritten alone. Each is told whether it is.
+def speeds(write):
+    results = [result for case in speed.CASES.values() for result in case()]
+    if write:
+        chart = report.chart([result for result in results if result.floor])
+        chart.savefig(report.PAGE.with_suffix(".png"), dpi=110)
+    return "\n".join([report.HEAD, *map(report.row, results)])
+
+
+#: The page's tables. Each is told whether it is being rewritten, and so should redraw its chart.
+#: The speeds go last: once they have imported PyTorch, every garbage collection is slow.
 TABLES = {
+    "service": in_a_service,
     "load": under_load,
     "genai": lambda _: generation.table(),
     "stream_memory": lambda _: stream_memory.table(),
+    "speed": speeds,
 }
+#: The parts of two of the tables, which can be run alone.
+CASES = service.CASES | speed.CASES
 
 
 def machine():
@@ -38,32 +56,23 @@ def machine():
     )
 
 
-def results_of(cases, chosen, with_ratios):
-    for name in filter(cases.__contains__, chosen):
-        for result in cases[name]():
-            print(report.row(result, with_ratios), flush=True)
-            yield result
-
-
 def main():
-    names = [*speed.CASES, *service.CASES, *TABLES]
+    names = [*TABLES, *CASES]
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {' '.join(names)}")
     parser.add_argument("--write", action="store_true", help="update the docs")
     arguments = parser.parse_args()
     if set(arguments.cases) - set(TABLES if arguments.write else names):
         parser.error(f"give known cases; --write takes none, or any of: {' '.join(TABLES)}")
-    chosen = arguments.cases or names
-    print(described := machine(), report.HEAD, sep="\n")
-    # The service cases go first: once PyTorch is imported, every garbage collection is slow.
-    served = list(results_of(service.CASES, chosen, with_ratios=False))
-    for name in filter(TABLES.__contains__, chosen):
+    chosen = arguments.cases or TABLES
+    print(described := machine())
+    for name in filter(chosen.__contains__, TABLES):
         print(table := TABLES[name](arguments.write), flush=True)
         if arguments.write:
-            report.replace_blocks({name: f"{described}\n\n{table}"})
-    timed = list(results_of(speed.CASES, chosen, with_ratios=True))
-    if arguments.write and not arguments.cases:
-        report.write(described, timed, served)
+            report.replace_block(name, f"{described}\n\n{table}")
+    for name in filter(chosen.__contains__, CASES):
+        for result in CASES[name]():
+            print(report.row(result, with_ratios=name in speed.CASES), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
 """Exports of the models that the hub has no ONNX file for."""
 
+import functools
 import os
 import subprocess
 import sys
 import tempfile
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import torch
 import transformers
+from onnxruntime.transformers.optimizer import optimize_model
 
-from tests.benchmarks.models import DISTILBERT, PAST, SMOLLM2
+from tests.benchmarks.models import DISTILBERT, PAST, SMOLLM2, TRANSFORMERS, path_of
 
 TEXT = {0: "batch", 1: "length"}
 
@@ -30,9 +34,9 @@ def sample(length, total):
     ).long()
 
 
-def question_answering():
+def question_answering(attention="eager"):
     kind = transformers.AutoModelForQuestionAnswering
-    return kind.from_pretrained(DISTILBERT, attn_implementation="eager").eval()
+    return kind.from_pretrained(DISTILBERT, attn_implementation=attention).eval()
 
 
 def distilbert(path, dynamo=False):
@@ -95,13 +99,26 @@ def resnet50(path):
     )
 
 
-def smollm2_int4(path):
+def smollm2_int4(path, *extra_options):
     """By ONNX Runtime GenAI's builder, which writes GenAI's settings beside it."""
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
     options = ["-m", SMOLLM2, "-o", path.parent, "-p", "int4", "-e", "cpu"]
     with tempfile.TemporaryDirectory() as cache:
-        command = [*builder, *options, "-c", cache, "--extra_options", "hf_token=false"]
-        subprocess.run(command, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"}, check=True)
+        command = [
+            *builder,
+            *options,
+            "-c",
+            cache,
+            "--extra_options",
+            "hf_token=false",
+            *extra_options,
+        ]
+        subprocess.run(command, check=True)
+
+
+def fused(name, path):
+    """After ONNX Runtime's transformer optimizer, which fuses more than a session does."""
+    optimize_model(str(path_of(name)), *TRANSFORMERS[name]).save_model_to_file(str(path))
 
 
 EXPORTS = {
@@ -110,4 +127,6 @@ EXPORTS = {
     "gpt2": gpt2,
     "resnet50": resnet50,
     "smollm2-int4": smollm2_int4,
+    "smollm2-int4-pruned": lambda path: smollm2_int4(path, "prune_lm_head=true"),
+    **{f"{name}-fused": functools.partial(fused, name) for name in TRANSFORMERS},
 }

@@ -11,9 +11,13 @@ import serrano_py as sr
 from serrano_py.generation import Generator
 from tests.benchmarks import models
 from tests.benchmarks.runtimes import GENAI, OURS, THREADS
-from tests.benchmarks.timing import REST_SECONDS, ROUNDS
+from tests.benchmarks.timing import REST_SECONDS
 
 SHORT, LONG, STEPS, STREAMS = 32, 1000, 48, 8
+ROUNDS = 3
+#: GenAI holds the GIL while it takes tokens, so other streams go on only between a prompt's chunks.
+#: Large chunks suit the prompt, and small ones the other streams.
+CHUNKS = 128, 16
 #: In the model's tokens: the user's "What is the capital of France?", and the start of a reply.
 QUESTION = [1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47, 2, 198, 1, 520, 9531, 198]
 
@@ -36,13 +40,13 @@ class Ours:
 
 
 class GenAI:
-    def __init__(self, path):
+    def __init__(self, path, chunk):
         import onnxruntime_genai  # noqa: PLC0415  (once `runtimes` has turned its telemetry off)
 
         self.api, config = onnxruntime_genai, onnxruntime_genai.Config(str(path.parent))
         options = {"session_options": {"intra_op_num_threads": THREADS}}
         config.overlay(json.dumps({"model": {"decoder": options}}))
-        self.model = self.api.Model(config)
+        self.model, self.chunk = self.api.Model(config), chunk
 
     def stream(self, prompt, count):
         return (tokens[0] for tokens in self._steps([prompt], count))
@@ -54,7 +58,10 @@ class GenAI:
         settings, length = self.api.GeneratorParams(self.model), len(prompts[0]) + count + 1
         settings.set_search_options(max_length=length, min_length=length, batch_size=len(prompts))
         generator = self.api.Generator(self.model, settings)
-        generator.append_tokens(np.array(prompts, np.int32))
+        tokens = np.array(prompts, np.int32)
+        chunk = self.chunk if len(prompts) == 1 else tokens.shape[1]  # a batch must come whole
+        for first in range(0, tokens.shape[1], chunk):
+            generator.append_tokens(tokens[:, first : first + chunk])
         for _ in range(count):
             generator.generate_next_token()
             yield generator.get_next_tokens().tolist()
@@ -108,11 +115,13 @@ MEASURES = [
 
 
 def results():
-    path = models.path_of("smollm2-int4")
-    contenders = {OURS: Ours(path), GENAI: GenAI(path)}
+    # GenAI needs a file of its own to compute the logits of a prompt's last token alone.
+    pruned = models.path_of("smollm2-int4-pruned")
+    contenders = {OURS: Ours(models.path_of("smollm2-int4"))}
+    contenders |= {chunk: GenAI(pruned, chunk) for chunk in CHUNKS}
     # Each rounds the activations in its own way, so only the tokens of a clear answer must agree.
-    answer = list(contenders[GENAI].stream(QUESTION, 6))
-    assert list(contenders[OURS].stream(QUESTION, 6)) == answer
+    answer = list(contenders[OURS].stream(QUESTION, 6))
+    assert all(list(each.stream(QUESTION, 6)) == answer for each in contenders.values())
     assert all(each.together([QUESTION] * 2, 6) == [answer] * 2 for each in contenders.values())
     for measure in MEASURES:
         rounds = {name: [] for name in contenders}
@@ -125,7 +134,9 @@ def results():
 
 
 def table():
-    lines = [f"| Work | {OURS} | {GENAI} | Ratio |", "| --- " * 4 + "|"]
-    for what, ours, theirs in results():
-        lines.append(f"| {what} | {ours:,.1f} ms | {theirs:,.1f} ms | {ours / theirs:.2f} |")
+    peers = " | ".join(f"{GENAI}, chunks of {chunk} | Ratio" for chunk in CHUNKS)
+    lines = [f"| Work | {OURS} | {peers} |", "| --- " * (2 + 2 * len(CHUNKS)) + "|"]
+    for what, ours, *theirs in results():
+        cells = " | ".join(f"{each:,.1f} ms | {ours / each:.2f}" for each in theirs)
+        lines.append(f"| {what} | {ours:,.1f} ms | {cells} |")
     return "\n".join(lines)

@@ -2,22 +2,22 @@
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
 import serrano_py as sr
-from tests.benchmarks import models, runtimes
-from tests.benchmarks.runtimes import ORT, OURS, THREADS
+from tests.benchmarks import models, servers
+from tests.benchmarks.runtimes import ORT, OURS
+from tests.benchmarks.speed import check
 
-APART, ORT_NARROW = f"{OURS}, batching=False", f"{ORT}, one core each"
-COLOURS = {OURS: "#c0392b", APART: "#e59866", ORT: "#34495e", ORT_NARROW: "#95a5a6"}
+APART = f"{OURS}, batching=False"
+COLOURS = "#c0392b", "#e59866", "#34495e", "#95a5a6", "#2e86c1"
 TOKENS = 4, 24
 #: The rates that are offered, as multiples of what we serve without batching.
-LOADS = 0.2, 0.4, 0.6, 0.8, 1.0, 1.2, 1.4, 1.6, 2.0
-ROUNDS, SECONDS = 4, 1.5
+LOADS = 0.25, 0.5, 0.75, 1.0, 1.25, 1.6
+ROUNDS, SECONDS = 3, 1.5
 
 
 class Point(NamedTuple):
@@ -29,18 +29,12 @@ class Point(NamedTuple):
     tail: float
 
 
-def servers(path):
-    """An async function of feeds for each contender."""
-
-    def in_threads(run):
-        pool = ThreadPoolExecutor(THREADS)
-        return lambda feeds: asyncio.wrap_future(pool.submit(run, feeds))
-
+def contenders_for(path):
+    """An async function of feeds for each."""
     return {
         OURS: sr.load(path).run_async,
         APART: sr.load(path, scheduler=sr.Scheduler(batching=False)).run_async,
-        ORT: in_threads(runtimes.onnx_runtime(str(path))),
-        ORT_NARROW: in_threads(runtimes.onnx_runtime(str(path), threads=1)),
+        **{f"{ORT}, {name}": set_up(path) for name, set_up in servers.SET_UPS.items()},
     }
 
 
@@ -65,8 +59,11 @@ async def measure(contenders):
         lengths = rng.integers(TOKENS[0], TOKENS[1] + 1, count)
         return [models.feeds_of("minilm", 1, length, seed) for seed, length in enumerate(lengths)]
 
-    for serve in contenders.values():
-        await offer(serve, some(100), np.zeros(100))
+    sample = some(100)
+    wanted = [list((await contenders[OURS](feeds)).values()) for feeds in sample]
+    for name, serve in contenders.items():
+        for got, right in zip(await asyncio.gather(*map(serve, sample)), wanted, strict=True):
+            check(got if name.startswith(ORT) else got.values(), right)
     capacity = 500 / (await offer(contenders[APART], some(500), np.zeros(500)))[1]
     curves = {name: [] for name in contenders}
     for rate in np.multiply(LOADS, capacity):
@@ -85,7 +82,7 @@ async def measure(contenders):
 
 
 def curves():
-    return asyncio.run(measure(servers(models.path_of("minilm"))))
+    return asyncio.run(measure(contenders_for(models.path_of("minilm"))))
 
 
 def table(curves):
@@ -102,15 +99,15 @@ def chart(curves):
     for axes, field, title in zip(
         panels, ["median", "tail"], ["Median", "99th percentile"], strict=True
     ):
-        for name, points in curves.items():
+        for (name, points), colour in zip(curves.items(), COLOURS, strict=True):
             xs, ys = [p.served for p in points], [getattr(p, field) for p in points]
-            axes.plot(xs, ys, "o-", color=COLOURS[name], label=name, markersize=4)
+            axes.plot(xs, ys, "o-", color=colour, label=name, markersize=4)
         axes.set(title=title, xlabel="Requests served per second", yscale="log", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.3)
     panels[0].set_ylabel("Latency, ms")
     panels[0].yaxis.set_major_formatter("{x:,g}")
     picture.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
     return picture

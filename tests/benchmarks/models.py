@@ -11,6 +11,13 @@ FOLDER = Path(os.environ.get("SERRANO_BENCHMARK_MODELS", Path.home() / ".cache/s
 DISTILBERT = "distilbert/distilbert-base-cased-distilled-squad"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLISHED = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+#: The models that ONNX Runtime's transformer optimizer knows: their kind, heads and width.
+TRANSFORMERS = {
+    "minilm": ("bert", 12, 384),
+    "distilbert": ("bert", 12, 768),
+    "distilbert-dynamo": ("bert", 12, 768),
+    "gpt2": ("gpt2", 12, 768),
+}
 PAST = [f"past.{layer}.{part}" for layer in range(12) for part in ("key", "value")]
 
 

@@ -39,22 +39,10 @@ def row(result, with_ratios=True):
     return f"| {' | '.join(cells)} |"
 
 
-def write(machine, speed, service):
-    blocks = {
-        "machine": machine,
-        "speed": "\n".join([HEAD, *map(row, speed)]),
-        "service": "\n".join([SERVICE_HEAD, *(row(each, with_ratios=False) for each in service)]),
-    }
-    replace_blocks(blocks)
-    chart([result for result in speed if result.floor]).savefig(PAGE.with_suffix(".png"), dpi=110)
-
-
-def replace_blocks(blocks):
-    """Replace what stands between each pair of markers on the page."""
-    text = PAGE.read_text(encoding="utf-8")
-    for name, block in blocks.items():
-        marked = f"(<!-- {name} -->\n).*?(<!-- end -->)"
-        text = re.sub(marked, lambda m, block=block: f"{m[1]}{block}\n{m[2]}", text, flags=re.S)
+def replace_block(name, block):
+    """Replace what stands between a pair of markers on the page."""
+    marked, text = f"(<!-- {name} -->\n).*?(<!-- end -->)", PAGE.read_text(encoding="utf-8")
+    text = re.sub(marked, lambda found: f"{found[1]}{block}\n{found[2]}", text, flags=re.S)
     PAGE.write_text(text, encoding="utf-8")
 
 

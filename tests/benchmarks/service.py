@@ -1,36 +1,43 @@
-"""What an asyncio server sees, beside ONNX Runtime in a thread."""
+"""What an asyncio server sees, beside the best that ONNX Runtime does in threads."""
 
 import asyncio
+import functools
 import os
 import signal
 import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 
 import serrano_py as sr
 from serrano_py.delegates import Profiler
-from tests.benchmarks import models, runtimes
+from tests.benchmarks import models, runtimes, servers
 from tests.benchmarks.runtimes import ORT, OURS
-from tests.benchmarks.timing import Result, race
+from tests.benchmarks.timing import Result, at_their_best, race
 
 
-async def loaded(runtime, name):
-    """An async function of feeds."""
-    path = models.path_of(name)
-    if runtime == OURS:
-        return (await sr.load_async(path)).run_async
-    run = await asyncio.to_thread(runtimes.onnx_runtime, str(path))
-    return lambda feeds: asyncio.to_thread(run, feeds)
+def loaders(files, set_ups):
+    """For us, and for each of ONNX Runtime's `files` and `set_ups`: a coroutine function that
+    loads the model, and returns an async function of feeds."""
+
+    async def ours():
+        return (await sr.load_async(files[ORT])).run_async
+
+    return {OURS: ours} | {
+        f"{name}, {set_up.__name__}": functools.partial(asyncio.to_thread, set_up, path)
+        for name, path in files.items()
+        for set_up in set_ups
+    }
 
 
-def side_by_side(measure, *rows):
-    """`measure(runtime)` gives a figure for each of the `rows`, which are (what, unit)."""
-    figures = {runtime: asyncio.run(measure(runtime)) for runtime in (OURS, ORT)}
+def side_by_side(measure, contenders, *rows):
+    """`measure(load)` gives a figure for each of the `rows`, which are (what, unit)."""
+    figures = {name: asyncio.run(measure(load)) for name, load in contenders.items()}
     for index, (what, unit) in enumerate(rows):
-        yield Result(what, unit, {runtime: each[index] for runtime, each in figures.items()})
+        yield Result(what, unit, at_their_best({name: x[index] for name, x in figures.items()}))
 
 
 async def lateness(work):
@@ -51,10 +58,9 @@ async def elapsed(work):
 
 def responsiveness():
     long, short = models.feeds_of("distilbert", 8, 384), models.feeds_of("distilbert", 1, 16)
-    models.path_of("distilbert")
 
-    async def measure(runtime):
-        run, while_loading = await lateness(loaded(runtime, "distilbert"))
+    async def measure(load):
+        run, while_loading = await lateness(load())
         _, while_running = await lateness(run(long))
         ahead = asyncio.ensure_future(run(long))
         await asyncio.sleep(0.1)
@@ -66,7 +72,7 @@ def responsiveness():
             await asyncio.sleep(0.1)
             before = time.process_time()
             task.cancel()
-            await asyncio.sleep(2.5)
+            await asyncio.sleep(1)
             burnt.append(1e3 * (time.process_time() - before))
         return (
             max(while_loading),
@@ -77,6 +83,7 @@ def responsiveness():
 
     return side_by_side(
         measure,
+        loaders({ORT: models.path_of("distilbert")}, [servers.all_cores, servers.one_core_each]),
         ("Longest stall of the loop while DistilBERT loads", "ms"),
         ("Loop lag during a run of 8 x 384, 99th percentile", "ms"),
         ("A run of 1 x 16 started behind that one", "ms"),
@@ -84,9 +91,25 @@ def responsiveness():
     )
 
 
+def interruptible(run):
+    """ONNX Runtime on another thread, so that the main one hears Ctrl-C and can stop it."""
+
+    def call(feeds):
+        options = runtimes.stoppable()
+        with ThreadPoolExecutor(1) as pool:  # which waits for the run to end, as our call does
+            try:
+                return pool.submit(run, feeds, options).result()
+            finally:
+                options.terminate = True
+
+    return call
+
+
 def ctrl_c():
-    feeds, figures = models.feeds_of("distilbert", 8, 384), {}
-    for runtime, run in runtimes.all_of(models.path_of("distilbert"), with_openvino=False).items():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    path, feeds, figures = models.path_of("distilbert"), models.feeds_of("distilbert", 8, 384), {}
+    contenders = {OURS: runtimes.ours(path), ORT: interruptible(runtimes.onnx_runtime(path))}
+    for runtime, run in contenders.items():
         sent = []
 
         def interrupt(sent=sent):
@@ -99,7 +122,7 @@ def ctrl_c():
             time.sleep(1)
         except KeyboardInterrupt:
             figures[runtime] = 1e3 * (time.perf_counter() - sent[0])
-    yield Result("From Ctrl-C to KeyboardInterrupt in a sync call", "ms", figures)
+    yield Result("From Ctrl-C in a sync call until its work has stopped", "ms", figures)
 
 
 def crowds(clients=32, each=8, flood=1000):
@@ -108,8 +131,8 @@ def crowds(clients=32, each=8, flood=1000):
     def resident():
         return psutil.Process().memory_info().rss / 2**20
 
-    async def measure(runtime):
-        run = await loaded(runtime, "minilm")
+    async def measure(load):
+        run = await load()
 
         async def client(feeds):
             return [await elapsed(run(feeds)) for _ in range(each)]
@@ -130,6 +153,7 @@ def crowds(clients=32, each=8, flood=1000):
 
     return side_by_side(
         measure,
+        loaders(runtimes.onnx_runtime_files("minilm"), servers.SET_UPS.values()),
         (f"{clients} clients of MiniLM: time per request served", "ms"),
         (f"{clients} clients of MiniLM: latency, 99th percentile", "ms"),
         (f"{flood:,} requests at once, half of them impatient: memory growth", "MiB"),

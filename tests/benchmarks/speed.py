@@ -6,7 +6,9 @@ import pickle
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,8 +17,8 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.operators import AddOperator
 from tests.benchmarks import models, runtimes
-from tests.benchmarks.runtimes import ORT, OURS, THREADS
-from tests.benchmarks.timing import Result, against_limit, bandwidth, fma_peak, race
+from tests.benchmarks.runtimes import OPENVINO, ORT, OURS, THREADS
+from tests.benchmarks.timing import Result, against_limit, at_their_best, bandwidth, fma_peak, race
 
 
 def check(got, wanted, tolerance=2e-4):
@@ -26,9 +28,11 @@ def check(got, wanted, tolerance=2e-4):
 
 def inference(name, title, shapes, tolerance=2e-4):
     quantized = name.endswith("int8")
-    contenders = runtimes.all_of(models.path_of(name), with_openvino=not quantized)
+    contenders = runtimes.ours_and_onnx_runtime(name)
     for shape in shapes:
         feeds, what = models.feeds_of(name, *shape), f"{title}, {' x '.join(map(str, shape))}"
+        if not quantized:
+            contenders[OPENVINO] = runtimes.openvino(models.path_of(name), feeds)
         wanted = contenders[ORT](feeds)
         for run in contenders.values():
             check(run(feeds), wanted, tolerance)
@@ -40,9 +44,9 @@ def inference(name, title, shapes, tolerance=2e-4):
 
 
 def decoding(count=16):
-    contenders = runtimes.all_of(models.path_of("gpt2"))
+    contenders = runtimes.all_of("gpt2")
     calls = {name: functools.partial(models.decode, run, count) for name, run in contenders.items()}
-    assert calls[OURS]() == calls[ORT]()
+    assert len({tuple(call()) for call in calls.values()}) == 1
     weights = 4 * (12 * 12 * 768 * 768 + 768 * 50_257)
     yield against_limit(f"GPT-2, decoding {count} tokens", calls, bandwidth(), count * weights)
 
@@ -52,7 +56,7 @@ def new_lengths():
         lengths = itertools.cycle(np.random.default_rng(0).permutation(range(8, 200)))
         return lambda: [run(models.feeds_of("minilm", 1, next(lengths))) for _ in range(16)]
 
-    contenders = runtimes.all_of(models.path_of("minilm"))
+    contenders = runtimes.all_of("minilm")
     calls = {name: on_fresh_lengths(run) for name, run in contenders.items()}
     yield Result("MiniLM, 16 lengths never seen before", "ms", race(calls))
 
@@ -72,7 +76,7 @@ def gradient(shape=(8, 128)):
     from tests.benchmarks.exports import question_answering  # noqa: PLC0415
 
     torch.set_num_threads(THREADS)
-    network, model = question_answering(), sr.load(models.path_of("distilbert"))
+    network, model = question_answering(attention="sdpa"), sr.load(models.path_of("distilbert"))
     feeds = models.feeds_of("distilbert", *shape)
 
     def theirs():
@@ -131,28 +135,46 @@ def overhead():
 COLD = """
 import os, pickle, sys
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-path, feeds = pickle.load(sys.stdin.buffer)
+path, prepacked, threads, feeds = pickle.load(sys.stdin.buffer)
 {}
 print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1])
 """
+SESSION = """
+import onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = threads
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}
+onnxruntime.InferenceSession({file}, options).run(None, feeds)
+"""
 FIRST_ANSWER = {
     OURS: "import serrano_py; serrano_py.load(path).run(feeds)",
-    ORT: "import onnxruntime; onnxruntime.InferenceSession(path).run(None, feeds)",
+    ORT: SESSION.format(file="path", level="ORT_ENABLE_ALL"),
+    f"{ORT}, prepacked": SESSION.format(file="prepacked", level="ORT_DISABLE_ALL"),
 }
 
 
-def start():
-    """On Linux alone, where a process can read its own peak of memory."""
-    for name, title in (("minilm", "MiniLM"), ("gpt2", "GPT-2")) if sys.platform == "linux" else ():
-        given = pickle.dumps((str(models.path_of(name)), models.feeds_of(name, 1, 32)))
-        seconds, peaks = {runtime: [] for runtime in FIRST_ANSWER}, {}
+def cold_starts(name):
+    """Each runtime's seconds and peak MiB, once it has kept on disk whatever speeds its start."""
+    path, feeds = models.path_of(name), models.feeds_of(name, 1, 32)
+    seconds, peaks = {runtime: [] for runtime in FIRST_ANSWER}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        prepacked = Path(folder, "model.onnx")
+        runtimes.save_prepacked(path, prepacked)
+        check(runtimes.onnx_runtime(prepacked)(feeds), runtimes.ours(path)(feeds))
+        given = pickle.dumps((str(path), str(prepacked), THREADS, feeds))
         for _, (runtime, code) in itertools.product(range(3), FIRST_ANSWER.items()):
             began = time.perf_counter()
             output = subprocess.check_output([sys.executable, "-c", COLD.format(code)], input=given)
             seconds[runtime].append(time.perf_counter() - began)
             peaks[runtime] = int(output) / 1024
-        medians = {runtime: statistics.median(times) for runtime, times in seconds.items()}
-        yield Result(f"{title}, process start to first answer", "s", medians)
+    return {runtime: statistics.median(times) for runtime, times in seconds.items()}, peaks
+
+
+def start():
+    """On Linux alone, where a process can read its own peak of memory."""
+    for name, title in (("minilm", "MiniLM"), ("gpt2", "GPT-2")) if sys.platform == "linux" else ():
+        seconds, peaks = map(at_their_best, cold_starts(name))
+        yield Result(f"{title}, process start to first answer", "s", seconds)
         yield Result(f"{title}, peak memory", "MiB", peaks)
 
 

@@ -30,6 +30,15 @@ class Result(NamedTuple):
     limit: str = ""
 
 
+def at_their_best(figures):
+    """The least figure of each runtime, among those of its set-ups: "runtime, set-up"."""
+    best = {}
+    for name, figure in figures.items():
+        runtime, _, _ = name.partition(", ")
+        best[runtime] = min(figure, best.get(runtime, figure))
+    return best
+
+
 def race(contenders):
     """Each one's median milliseconds a call. They take turns, so that all meet the same noise."""
     medians = {name: [] for name in contenders}
@@ -43,7 +52,7 @@ def race(contenders):
                 call()
                 stamps.append(time.perf_counter())
             medians[name].append(np.median(np.diff(stamps)))
-    return {name: 1e3 * statistics.median(times) for name, times in medians.items()}
+    return at_their_best({name: 1e3 * statistics.median(each) for name, each in medians.items()})
 
 
 class Probe(NamedTuple):
