@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cuda import convolution, formulas, gathers, products, reductions, windows
+from serrano_py.backends.cuda import (
+    assertions,
+    convolution,
+    formulas,
+    gathers,
+    products,
+    reductions,
+    windows,
+)
 from serrano_py.backends.cuda.arrays import CudaConstant, CupyArray
 from serrano_py.backends.cuda.gpus import Gpu
 from serrano_py.backends.cuda.kernels import CudaEmitter, c_type
@@ -27,8 +35,9 @@ from serrano_py.core.operator import Operator
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.operators.indexing import GatherOperator, ScatterOperator
+from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, ScatterOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
+from serrano_py.operators.requirements import AssertOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import View
@@ -100,6 +109,8 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], CudaEmitt
     UnfoldOperator: windows.lower_unfold,
     GatherOperator: gathers.lower_gather,
     ScatterOperator: gathers.lower_scatter,
+    CheckedClassOperator: assertions.lower_checked_class,
+    AssertOperator: assertions.lower_assert,
     SizesOperator: _sizes,
     **dict.fromkeys(
         (CorrelateOperator, WindowMaxOperator, WindowSumOperator, FoldOperator),

@@ -91,7 +91,8 @@ class CudaEmitter:
     def add(self, code: Any, arguments: list[Word], tiles: Dim, cost: Dim) -> None:
         """Each run fills in the two words after the code, and turns the views into addresses."""
         buffers = [word.buffer for word in arguments if isinstance(word, View)]
-        self._lowering.launch(KernelLaunch([code, 0, 0, *arguments, *buffers], tiles, 0, cost))
+        self.last = KernelLaunch([code, 0, 0, *arguments, *buffers], tiles, 0, cost)
+        self._lowering.launch(self.last)
 
 
 def indented(lines: list[str]) -> list[str]:

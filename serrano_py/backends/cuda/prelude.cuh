@@ -45,11 +45,16 @@ struct Report {
     }
 };
 
-constexpr u64 BAD_INDEX = 2, ZERO_DIVISOR = 3;
+constexpr u64 BAD_INDEX = 2, ZERO_DIVISOR = 3, BAD_CLASS = 5, FAILED_ASSERTION = 6;
+
+// An integer as an i64. One that is too large for that stays too large for any axis.
+template <class T> __device__ i64 as_index(T given) {
+    return given > 0 && i64(given) < 0 ? 0x7fffffffffffffffLL : i64(given);
+}
 
 // The index counted from the front, or -1 if it is out of range.
 template <class T> __device__ i64 checked_index(Report report, T given, i64 length) {
-    i64 index = given > 0 && i64(given) < 0 ? 0x7fffffffffffffffLL : i64(given);
+    i64 index = as_index(given);
     if (index >= -length && index < length) return index < 0 ? index + length : index;
     report.send(BAD_INDEX, index, length);
     return -1;

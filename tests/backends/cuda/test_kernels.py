@@ -10,6 +10,8 @@ from serrano_py import functions as F
 from serrano_py.backends.cuda import modules
 from serrano_py.backends.scope import NATIVE
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.indexing import CheckedClassOperator
+from serrano_py.operators.requirements import require
 from serrano_py.scalar import numpy_form
 from serrano_py.scalar.expression import FUNCTIONS, ROUNDINGS, argument, binary, cast, unary
 from tests.backends.cpu.sweep import BOUNDS, worst_error
@@ -223,6 +225,19 @@ def test_gathers_check_every_index(gpu, dtype):
         compute(x[:, :0], indices)
     indices = indices if dtype == "uint64" else indices - 3
     np.testing.assert_array_equal(compute(x, indices), x[:, indices])
+
+
+def test_classes_and_requirements_are_checked_on_the_device(gpu):
+    def checked(x, labels):
+        return require(x, x > -9, "x is too low.") * CheckedClassOperator(5, "label")(labels)
+
+    x, labels = normal(3), np.array([4, 0, 2], "int32")
+    compute = on_gpu(checked, x, labels)
+    with pytest.raises(sr.InputError, match="the label -1 is not from 0 to 4"):
+        compute(x, labels - 1)
+    with pytest.raises(sr.InputError, match="x is too low"):
+        compute(x - [0, 99, 0], labels)
+    assert_close(compute(x, labels), x * labels)
 
 
 def test_a_range_and_a_scatter_that_adds_stay_on_the_device(gpu):
