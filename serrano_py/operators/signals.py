@@ -44,6 +44,21 @@ def _parts(z: Array) -> Array:
     return np.stack([z.real, z.imag], -1) if np.iscomplexobj(z) else z[..., None]
 
 
+def _two_sided(z: Array, length: int | None, axis: int, inverse: bool = False) -> Array:
+    """The transform with all its bins. A real signal's is its one-sided half and a mirror of that.
+
+    A complex transform would leave rounding errors in the imaginary parts of the first and the
+    middle bin, which are exactly 0. Where the real part is negative, the sign of such an error
+    decides between a phase of pi and one of -pi.
+    """
+    if np.iscomplexobj(z):
+        return (np.fft.ifft if inverse else np.fft.fft)(z, length, axis)
+    length = z.shape[axis] if length is None else length
+    half = (np.fft.ihfft if inverse else np.fft.rfft)(z, length, axis)
+    mirrored = half.take(np.arange((length - 1) // 2, 0, -1), axis).conj()
+    return np.concatenate([half, mirrored], axis)
+
+
 class DFTOperator(Operator):
     """The discrete Fourier transform along `axis`, or its inverse.
 
@@ -82,8 +97,10 @@ class DFTOperator(Operator):
         return length // 2 + 1 if self.onesided and not self.inverse else length
 
     def forward(self, x: Array) -> list[Array]:
-        pair: Any = (np.fft.rfft, np.fft.irfft) if self.onesided else (np.fft.fft, np.fft.ifft)
-        return [_parts(pair[self.inverse](_numbers(x), self.dft_length, self.axis % x.ndim))]
+        z, axis = _numbers(x), self.axis % x.ndim
+        if not self.onesided:
+            return [_parts(_two_sided(z, self.dft_length, axis, self.inverse))]
+        return [_parts((np.fft.irfft if self.inverse else np.fft.rfft)(z, self.dft_length, axis))]
 
 
 class STFTOperator(Operator):
@@ -116,7 +133,7 @@ class STFTOperator(Operator):
         frames = np.lib.stride_tricks.sliding_window_view(_numbers(x), len(window), axis=1)
         # In float32 a nearly constant frame cancels to exactly 0, whose phase, 0 / 0, is NaN.
         windowed = frames[:, :: self.frame_step] * window.astype(FLOAT64)
-        return [_parts(np.fft.rfft(windowed) if self.onesided else np.fft.fft(windowed))]
+        return [_parts(np.fft.rfft(windowed) if self.onesided else _two_sided(windowed, None, -1))]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x, window), g = map(widen, inputs), widen(*upstream)
