@@ -136,6 +136,16 @@ def fits(a: Dim, b: Dim) -> bool:
     return is_equal(a, b) is not False
 
 
+def fits_within(a: Dim, b: Dim) -> bool:
+    """Whether `a`, which the caller needs to be at most `b`, can be."""
+    assumptions, spare = _active.get(), _gap(b, a)
+    if assumptions and not assumptions.real and isinstance(spare, Size):
+        if assumptions.example(spare) is not None:
+            assumptions.guards[Guard(spare, Relation.NONNEGATIVE)] = None
+        return True
+    return not is_less(b, a)
+
+
 def all_fit(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
     return len(a) == len(b) and all(map(fits, a, b))
 

@@ -46,6 +46,7 @@ _WITHOUT_DEFAULT: dict[Any, tuple[Any, bool]] = {
         (str, _Kind.STRING),
         (tuple[int, ...], _Kind.INTS),
         (tuple[float, ...], _Kind.FLOATS),
+        (tuple[str, ...], _Kind.STRINGS),
     ]
     for annotation, required in [(python_type, True), (python_type | None, False)]
 }
@@ -199,8 +200,13 @@ def _read(size_input: int | None, node: OnnxNode) -> Converted:
     attributes = tuple((name, node[name]) for name in sorted(node.unread, key=str))
     node.refuse_unread()
     inputs = [node.optional(index) for index in range(len(node.proto.input))]
+    for formal in node.schema.whole.inputs:
+        if formal.option == _Option.Single:
+            node.input(formal.name)  # which refuses a node that lacks it
     size = None
     if size_input is not None and (size := node.optional(size_input)) is not None:
+        if size.ndim > 1:
+            raise ModelError(f"{node.schema.inputs[size_input]} is one number, not {size.shape}.")
         inputs[size_input] = None
     given, wanted = tuple(x is not None for x in inputs), tuple(map(bool, node.proto.output))
     if not any(given):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import onnx
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 #: A symbol, or one for each output, with None for those that the node does not want.
 #: `NotImplemented` leaves this node to the function body that its schema defines it by.
 Converted: TypeAlias = Any
+Kind = TypeVar("Kind", bound=Operator)
 
 
 class RankChoiceError(Exception):
@@ -166,7 +167,7 @@ class OnnxNode:
         if self.unread:
             raise ModelError(f"its attribute {min(self.unread, key=str)!r} is not supported.")
 
-    def input_or_filled(self, index: int, shape: Any, value: float, dtype: DType) -> Symbol:
+    def input_or_filled(self, index: int | str, shape: Any, value: float, dtype: DType) -> Symbol:
         given = self.optional(index)
         return (
             self.graph.apply(FillOperator(shape, value, dtype), [])[0] if given is None else given
@@ -214,7 +215,11 @@ class OnnxNode:
             raise ModelError(f"its attribute {name}={value!r} is not supported.")
         return value
 
-    def operator(self, kind: type[Operator], **given: Any) -> Operator:
+    def flag(self, name: str) -> bool:
+        """An attribute that is 0 or 1. Runtimes disagree on what any other number means."""
+        return bool(self.choice(name, (0, 1), 0))
+
+    def operator(self, kind: type[Kind], **given: Any) -> Kind:
         """One with the node's settings of the same names, except for those that are `given`."""
         found = {name: self.setting(name) for name in settings.setting_names(kind)} | given
         optional = _with_defaults(kind.__init__)

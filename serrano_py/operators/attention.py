@@ -105,23 +105,29 @@ class AttentionOperator(Composite):
         return y.reshape((*y.lengths[:-4], heads, *y.lengths[-2:]))
 
     def _attend(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None) -> Symbol:
-        where = WhereOperator()
         scale: Symbol | float | None = self.scale
         if scale is None:
             features = q.graph.lift(q.lengths[-1]).astype(q.dtype)
             scale = RsqrtOperator()(MaxConstantOperator(1)(features))
-        scores = q @ k.mT * scale
-        if self.softcap:
-            scores = self.softcap * TanhOperator()(scores / self.softcap)
+        scores = self.masked(capped(q @ k.mT * scale, self.softcap), mask)
+        return (SoftmaxOperator if mask is None else MaskedSoftmaxOperator)()(scores) @ v
+
+    def masked(self, scores: Symbol, mask: Symbol | None) -> Symbol:
+        """`scores` with the mask added, and -inf for each key that its query may not see."""
+        where, rank = WhereOperator(), scores.ndim
         if mask is not None and mask.dtype == BOOL:
             scores = where(mask, scores, -math.inf)
         elif mask is not None:
             scores = scores + mask.astype(scores.dtype)
         if self.is_causal:
-            earlier = positions(k, k.ndim - 2, k.ndim - 1) <= positions(q, q.ndim - 2, q.ndim)
+            earlier = positions(scores, rank - 1, rank) <= positions(scores, rank - 2, rank)
             scores = where(earlier, scores, -math.inf)
-        weights = (SoftmaxOperator if mask is None else MaskedSoftmaxOperator)()(scores)
-        return weights @ v
+        return scores
+
+
+def capped(scores: Symbol, softcap: float) -> Symbol:
+    """`scores` squashed to within `softcap` of 0, unless that is 0."""
+    return softcap * TanhOperator()(scores / softcap) if softcap else scores
 
 
 def _divides(part: Dim, whole: Dim) -> bool:

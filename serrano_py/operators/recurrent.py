@@ -106,6 +106,13 @@ class Recurrent(Composite):
     def gate(self, x: Symbol, index: int) -> Symbol:
         return x[..., index * self.hidden_size : (index + 1) * self.hidden_size]
 
+    def is_backwards(self, direction: int) -> bool:
+        return direction == 1 or self.direction == "reverse"
+
+    def functions_of(self, direction: int) -> list[Activation]:
+        each = len(self.usual_activations)
+        return list(self._functions())[direction * each : (direction + 1) * each]
+
     def _functions(self) -> Iterator[Activation]:
         supplies = iter(self.activation_alpha), iter(self.activation_beta)
         for name in self.activations:
@@ -146,17 +153,16 @@ class Recurrent(Composite):
             lengths = CheckedClassOperator(x.lengths[0] + 1, "length")(lengths)[:, None]
             (steps,) = x.record(RangeOperator(x.lengths[0], dtype=INT64), [])
             masks = [steps[:, None, None] < lengths]
-        functions, each = list(self._functions()), len(self.usual_activations)
         width, results = self.gates * self.hidden_size, []
         for d in range(self.directions):
             bias, weights = self.prepare(r[d], b[d, :width], b[d, width:])
             *last, every = engine().scan(
-                functools.partial(self._turn, functions[d * each : (d + 1) * each]),
+                functools.partial(self._turn, self.functions_of(d)),
                 [state[d] for state in others[: self.states]],
                 # No step waits for the product with the input, so it is one large product.
                 [x @ w[d].T + bias, *masks],
                 [*weights, *(peepholes[d] for peepholes in others[self.states :])],
-                reverse=d == 1 or self.direction == "reverse",
+                reverse=self.is_backwards(d),
             )
             if masks and lengths is not None:
                 last = [_where(lengths > 0, state, 0) for state in last]
@@ -264,9 +270,14 @@ class OnnxLSTMOperator(Recurrent):
     def step(
         self, functions: Sequence[Activation], x: Symbol, states: Symbols, weights: Symbols
     ) -> Symbols:
-        (h, c), (squash_gate, squash_input, squash_output) = states, functions
-        weight, *peepholes = weights
-        total = h @ weight + x
+        (h, c), (weight, *peepholes) = states, weights
+        return self.gated(functions, h @ weight + x, c, peepholes)
+
+    def gated(
+        self, functions: Sequence[Activation], total: Symbol, c: Symbol, peepholes: Symbols
+    ) -> Symbols:
+        """The next hidden and cell states, given the `total` input of the four gates."""
+        squash_gate, squash_input, squash_output = functions
 
         def opening(index: int, seen: Symbol) -> Symbol:
             own = self.gate(total, index)

@@ -9,6 +9,7 @@ import numpy as np
 from serrano_py.core.assumptions import show
 from serrano_py.core.dtypes import FLOAT32, is_integer
 from serrano_py.core.errors import InputError
+from serrano_py.core.inference import check_shape
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.convolution import Filtering
 from serrano_py.operators.integer_products import (
@@ -48,6 +49,7 @@ class QLinearConvOperator(Filtering, Composite):
     ) -> list[Symbol]:  # fmt: skip
         sums = ConvIntegerOperator(self.window, self.groups)(x, w, x_zero, w_zero)
         if bias is not None:
+            check_shape(bias.spec, "the bias", w.spec.dims[0])
             sums = sums + along(bias, sums, 1)
         scale = single(x_scale, "the input") * along(w_scale, sums, 1)
         return [requantized(sums, scale, y_scale, y_zero)]

@@ -99,6 +99,11 @@ class Window(NamedTuple):
         """The elements from the first tap to the last, on each axis."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
 
+    @property
+    def pads_are_below_kernel(self) -> bool:
+        pads = zip(self.before + self.after, self.kernel * 2, strict=True)
+        return all(pad < length for pad, length in pads)
+
     def mirrored(self) -> Window | None:
         """The window that leads from this one's places back to its pixels, if there is one."""
         if self.ceil or any(stride != 1 for stride in self.strides):

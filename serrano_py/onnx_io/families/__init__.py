@@ -20,6 +20,7 @@ from serrano_py.onnx_io.families import normalization as normalization
 from serrano_py.onnx_io.families import pooling as pooling
 from serrano_py.onnx_io.families import quantization as quantization
 from serrano_py.onnx_io.families import quantized_layers as quantized_layers
+from serrano_py.onnx_io.families import quantized_recurrent as quantized_recurrent
 from serrano_py.onnx_io.families import random as random
 from serrano_py.onnx_io.families import ranking as ranking
 from serrano_py.onnx_io.families import recurrent as recurrent

@@ -5,17 +5,19 @@ import math
 import operator
 from typing import Any
 
-from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io.families.fused_attention import scores_of
+from serrano_py.onnx_io.families.strictness import in_range, require_same, rows_at
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import attention
-from serrano_py.operators.attention import AttentionOperator
+from serrano_py.operators.attention import AttentionOperator, capped
 from serrano_py.operators.composite import widen
 from serrano_py.operators.creation import FillOperator
-from serrano_py.operators.indexing import GatherOperator, positions
+from serrano_py.operators.indexing import positions
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.transformers import RotaryEmbeddingOperator
@@ -43,24 +45,38 @@ def _like_input(node: OnnxNode, y: Symbol) -> Symbol:
 
 @converts("Attention")
 def _read_attention(node: OnnxNode) -> Converted:
-    node.get("qk_matmul_output_mode")  # it only says what the last output is
-    if node.wants(3) or node.dtype("softmax_precision", FLOAT32) == FLOAT64:
-        return NotImplemented
+    scale, softcap = node["scale"], max(node["softcap"], 0.0)  # only a positive one caps
+    if scale is not None and scale <= 0:
+        raise ModelError(f"its attribute scale must be positive, not {scale}.")
     q = _by_head(node, node.input(0), "q_num_heads")
     k, v = (_by_head(node, node.input(index), "kv_num_heads") for index in (1, 2))
     offset: Any = None
     if node.optional(4) is not None or node.optional(5) is not None:
         k, v = (ConcatOperator(2)(node.input(index), new) for index, new in ((4, k), (5, v)))
         offset = node.input(4).lengths[2]
-    mask, causal = _given_mask(node, k), bool(node["is_causal"])
+    mask, causal = _given_mask(node, k), node.flag("is_causal")
     if (visible := _visible_keys(node, q, k, offset)) is not None:
         causal = False
         if mask is None or mask.dtype == BOOL:
             mask = visible if mask is None else mask & visible
         else:
             mask = WhereOperator()(visible, mask, -math.inf)
-    op = AttentionOperator(causal, node["scale"], node["softcap"])
-    return _like_input(node, node.apply(op, q, k, v, *([] if mask is None else [mask]))), k, v
+    q = q.astype(FLOAT64) if node.dtype("softmax_precision", FLOAT32) == FLOAT64 else q
+    op, masks = AttentionOperator(causal, scale, softcap), [] if mask is None else [mask]
+    y = node.apply(op, q, k, v, *masks)
+    y = _like_input(node, require_same(y, q, k, {0: 0}, "Q and K must have one batch size."))
+    stage = node.choice("qk_matmul_output_mode", range(4))
+    return y, k, v, _scores(op, stage, q, k, mask).astype(y.dtype) if node.wants(3) else None
+
+
+def _scores(op: AttentionOperator, stage: int, q: Symbol, k: Symbol, mask: Symbol | None) -> Symbol:
+    """The scores after so many of their three stages: the cap, the masks and the softmax."""
+    scores = scores_of(q, k, op.scale)
+    if stage >= 1:
+        scores = capped(scores, op.softcap)
+    if stage >= 2:
+        scores = op.masked(scores, mask)
+    return attention.MaskedSoftmaxOperator()(scores) if stage == 3 else scores
 
 
 def _given_mask(node: OnnxNode, k: Symbol) -> Symbol | None:
@@ -84,7 +100,8 @@ def _visible_keys(node: OnnxNode, q: Symbol, k: Symbol, offset: Any) -> Symbol |
     if (valid := node.optional(6)) is not None:
         if offset is not None:
             raise ModelError("cannot have both nonpad_kv_seqlen and past keys.")
-        valid = valid.astype(INT64).reshape([q.lengths[0], 1, 1, 1])
+        check_shape(valid.spec, "nonpad_kv_seqlen", None)
+        valid = in_range(valid, k.lengths[2] + 1, "length").reshape([q.lengths[0], 1, 1, 1])
         offset = valid - q.lengths[2]
         conditions.append(keys < valid)
     if offset is None and before == after == -1:
@@ -98,16 +115,21 @@ def _visible_keys(node: OnnxNode, q: Symbol, k: Symbol, offset: Any) -> Symbol |
 @converts("RotaryEmbedding", constant_inputs=(1, 2))
 def _read_rotary_embedding(node: OnnxNode) -> Converted:
     x, places = widen(_by_head(node, node.input(0), "num_heads")), node.optional(3)
-    half = (node["rotary_embedding_dim"] or x.lengths[-1]) // 2
-
-    def table(index: int) -> Symbol:
-        rows = node.input(index) if places is None else GatherOperator()(node.input(index), places)
-        check_shape(rows.spec, "the sines and cosines of the positions", None, None, None)
-        batch, length, _ = rows.lengths
-        return rows.reshape([batch, 1, length, half])
-
-    op = RotaryEmbeddingOperator(node["interleaved"])
-    return _like_input(node, node.apply(op, x, table(1), table(2)))
+    cos, sin = node.input(1), node.input(2)
+    check_shape(cos.spec, "cos_cache", *[None] * (3 if places is None else 2))
+    check_shape(sin.spec, "sin_cache", *cos.spec.dims)
+    if places is not None:
+        check_shape(places.spec, "position_ids", None, None)
+        cos, sin = (rows_at(table, places, "position") for table in (cos, sin))
+    turned = node["rotary_embedding_dim"] or x.lengths[-1]
+    if isinstance(turned, int) and (turned < 0 or turned % 2):
+        raise ModelError(f"cannot turn {turned} features in pairs.")
+    angles = (
+        rows.reshape([rows.lengths[0], 1, rows.lengths[1], turned // 2]) for rows in (cos, sin)
+    )
+    y = node.apply(RotaryEmbeddingOperator(node.flag("interleaved")), x, *angles)
+    problem = "every token needs a position of its own: they must be (batch, length)."
+    return _like_input(node, require_same(y, x, cos, {0: 0, 2: 1}, problem))
 
 
 @writes(attention.MaskedSoftmaxOperator)

@@ -9,11 +9,13 @@ import math
 import ml_dtypes
 import numpy as np
 
-from serrano_py.core.assumptions import fits, is_equal, show
+from serrano_py.core.assumptions import all_fit, fits, is_equal, show
 from serrano_py.core.dtypes import INT32, Array, DType, widened
 from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
+from serrano_py.onnx_io.families.strictness import in_range
 from serrano_py.onnx_io.nodes import Converted
 from serrano_py.operators.composite import widen
 from serrano_py.operators.creation import FillOperator
@@ -66,7 +68,9 @@ def _read_n_bits(node: ContribNode) -> Converted:
         given += [] if zero is None else [_zero_points(zero, columns, blocks, bits)]
         levels = levels.reshape(columns, blocks * size)
         y = _product(widen(x), levels, given, groups, inner, size, takes_int8)
-    return (y if bias is None else y + _shaped(bias, "the bias", columns)).astype(x.dtype)
+    if bias is not None:
+        check_shape(bias.spec, "the bias", columns)
+    return (y if bias is None else y + bias).astype(x.dtype)
 
 
 def _product(
@@ -90,7 +94,8 @@ def _product(
             raise InputError(f"g_idx must be ({inner},), not {show(groups.spec.dims)}.")
         levels = prefix(levels, inner)
         if (order := _order_of(groups, inner, size)) is None:
-            spread = (GatherOperator(1)(each, prefix(groups, inner)) for each in given)
+            groups = in_range(prefix(groups, inner), given[0].lengths[1], "group")
+            spread = (GatherOperator(1)(each, groups) for each in given)
             return x @ value(levels, *spread).T
         # The sum may go in any order, so it goes a group at a time.
         x, levels = GatherOperator(-1)(x, order), GatherOperator(1)(levels, order)
@@ -179,6 +184,7 @@ def _operands(node: ContribNode, inner: int, scales: str) -> tuple[Symbol, Symbo
 
 def _shaped(x: Symbol, what: str, *shape: int) -> Symbol:
     """`x` in this shape. Older files have the same elements in a vector."""
-    if is_equal(x.spec.size, math.prod(shape)) is False:
+    is_flat = 1 in (x.ndim, len(shape)) and fits(x.spec.size, math.prod(shape))
+    if not is_flat and not all_fit(x.spec.dims, shape):
         raise InputError(f"{what} must be {shape}, not {show(x.spec.dims)}.")
     return x.reshape(shape)

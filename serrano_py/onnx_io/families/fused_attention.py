@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.core.assumptions import fits, is_equal, show
+from serrano_py.core.assumptions import fits, fits_within, is_equal, show
 from serrano_py.core.dtypes import FLOAT32
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
+from serrano_py.onnx_io.families.strictness import check_shared, in_range
 from serrano_py.onnx_io.nodes import Converted
 from serrano_py.operators.attention import AttentionOperator
 from serrano_py.operators.composite import widen
 from serrano_py.operators.indexing import GatherElementsOperator, GatherOperator, positions
 from serrano_py.operators.joining import ConcatOperator, SplitOperator, StackOperator
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.requirements import require
 from serrano_py.operators.views import BroadcastOperator
 
 #: The attributes that all of these operators have.
@@ -46,6 +48,8 @@ def _read_attention(node: ContribNode) -> Converted:
     check_shape(x.spec, "the input", None, None, None)
     check_shape(weights.spec, "the weights", x.spec.dims[2], None)
     node.get("rotary_embedding_dim")  # it means nothing without do_rotary
+    if bias is not None:
+        check_shape(bias.spec, "the bias", weights.spec.dims[1])
     projected = x @ weights if bias is None else x @ weights + bias
     return self_attention(node, projected, node.optional("attention_bias"))
 
@@ -70,8 +74,20 @@ def self_attention(
         k, v, offset = present[0], present[1], past.lengths[3]
     elif node.wants(1):
         present = StackOperator()(k, v)
-    mask = _additive_mask(node, q, k, offset, node.optional("mask_index"), bias)
+    mask = _additive_mask(node, q, k, offset, _mask_index(node, q), bias)
     return attended(q, k, v, mask, node["scale"]), present
+
+
+def _mask_index(node: ContribNode, q: Symbol) -> Symbol | None:
+    """Attention's mask, unless it has one column: ONNX Runtime takes that to hide nothing."""
+    mask = node.optional("mask_index")
+    if mask is not None and mask.ndim == 2 and is_equal(mask.spec.dims[1], 1):
+        check_shared(mask, "the mask", 0, q.spec.dims[0])
+        return None
+    if mask is not None and mask.ndim == 1:
+        is_start = positions(mask, 0, 1) >= q.lengths[0]
+        return require(mask, is_start | (mask >= 0), "a row cannot end at a negative mask_index.")
+    return mask
 
 
 @converts_contrib(
@@ -87,6 +103,8 @@ def _read_multi_head_attention(node: ContribNode) -> Converted:
     offset, present = 0, [k, v]
     if node.optional("past_key") is not None or node.optional("past_value") is not None:
         past_key, past_value = node.input("past_key"), node.input("past_value")
+        check_shape(past_key.spec, "past_key", None, None, None, None)
+        check_shape(past_value.spec, "past_value", *past_key.spec.dims[:3], None)
         offset = past_key.lengths[2] if node.size is None else node.size
         (k, present[0]), (v, present[1]) = _after(node, past_key, k), _after(node, past_value, v)
     padding, bias = node.optional("key_padding_mask"), node.optional("attention_bias")
@@ -104,19 +122,24 @@ def _after(node: ContribNode, past: Symbol, new: Symbol) -> tuple[Symbol, Symbol
     if node.size is None:
         return (join(past, new),) * 2
     # The past is a buffer of a fixed length, of which `size` slots are in use.
+    room = past.spec.dims[2] - new.spec.dims[2]
+    size = node.size
+    if not isinstance(size, Symbol) and not (fits_within(0, size) and fits_within(size, room)):
+        raise ModelError(f"past_sequence_length must be from 0 to {show(room)}, not {show(size)}.")
     used, spare = past[:, :, : node.size], past[:, :, node.size + new.lengths[2] :]
     present = join(used, new, spare).reshape(past.lengths)
     if (beams := node.optional("cache_indirection")) is not None:
+        check_shape(beams.spec, "cache_indirection", None, None, past.spec.dims[2])
         used = _of_beams(used, beams, new.lengths[2])
     return join(used, new), present
 
 
 def _of_beams(past: Symbol, beams: Symbol, count: Any) -> Symbol:
     """Each slot of each row from the beam that wrote it, in a step of one token."""
-    check_shape(beams.spec, "cache_indirection", None, None, None)
     (batch, _, slots, _), width = past.lengths, beams.lengths[1]
     rows = positions(past, 0, 4)
-    chosen = rows // width * width + beams[..., :slots].reshape([batch, 1, slots, 1])
+    beams = in_range(beams[..., :slots], width, "beam")
+    chosen = rows // width * width + beams.reshape([batch, 1, slots, 1])
     sources = WhereOperator()(past.graph.lift(count) == 1, chosen, rows)
     picked: Symbol = GatherElementsOperator(0)(past, BroadcastOperator(past.lengths)(sources))
     return picked
@@ -128,11 +151,15 @@ def _projections(node: ContribNode) -> list[Symbol]:
         raise ModelError("a packed query or key, of 5 axes, is not supported.")
     given, heads = [node.input(name) for name in ("query", "key", "value")], node["num_heads"]
     if (bias := node.optional("bias")) is not None:
+        check_shape(bias.spec, "the bias", None)
         # Keys and values that come by head are an earlier step's, and have had their biases.
         widths = [x.lengths[2] if x.ndim == 3 else heads * x.lengths[-1] for x in given]
         pairs = zip(given, cut(bias, widths), strict=True)
         given = [x + part if x.ndim == 3 else x for x, part in pairs]
-    return [x if x.ndim == 4 else split_heads(x, heads) for x in given]
+    check_shape(given[0].spec, "the query", None, None, None)
+    q, k, v = (x if x.ndim == 4 else split_heads(x, heads) for x in given)
+    check_shape(k.spec, "the keys by head", q.spec.dims[0], heads, None, None)
+    return [q, k, v]
 
 
 def _additive_mask(
@@ -146,10 +173,9 @@ def _additive_mask(
     """All that is added to the scores of queries that stand `offset` places after the first key."""
     where, keys, zero = WhereOperator(), positions(k, 2, 3), FLOAT32.type(0)
     hidden, mask = FLOAT32.type(node["mask_filter_value"]), None
-    # ONNX Runtime takes a mask with one column to hide nothing.
-    if padding is not None and not (padding.ndim == 2 and is_equal(padding.spec.dims[1], 1)):
-        mask = where(_unpadded(padding, q, keys), zero, hidden)
-    if node["unidirectional"]:
+    if padding is not None:
+        mask = where(_unpadded(node, padding, q, keys), zero, hidden)
+    if node.flag("unidirectional"):
         queries = positions(q, 2, 4)
         # Where there are more new keys than queries, the last query still sees them all.
         earlier = (keys <= queries + offset) | (queries == q.lengths[2] - 1)
@@ -160,16 +186,19 @@ def _additive_mask(
     return mask
 
 
-def _unpadded(mask: Symbol, q: Symbol, keys: Symbol) -> Symbol:
+def _unpadded(node: ContribNode, mask: Symbol, q: Symbol, keys: Symbol) -> Symbol:
     """Which keys each query may see, in a shape that broadcasts to that of the scores."""
+    batch, _, queries, _ = q.spec.dims
     if mask.ndim in (2, 3):
+        check_shape(mask.spec, "the mask", batch, *[queries] * (mask.ndim - 2), *keys.spec.dims)
         return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
     if mask.ndim != 1:
         raise ModelError(f"a mask of {mask.ndim} axes is not supported.")
-    (count,), batch = mask.spec.dims, q.spec.dims[0]
+    (count,) = mask.spec.dims
     if fits(count, batch) and is_equal(count, batch):
         return keys < mask[:, None, None, None]
-    if not any(fits(count, form) for form in (batch, 2 * batch, 3 * batch + 2)):
+    with_starts = [] if node.op_type == "MultiHeadAttention" else [2 * batch]
+    if not any(fits(count, form) for form in (batch, *with_starts, 3 * batch + 2)):
         raise ModelError(f"a batch of {show(batch)} cannot have {show(count)} mask indices.")
     # Each row's end comes first. Its start follows, but only if there are two numbers for each.
     rows, size = positions(q, 0, 4), q.lengths[0]

@@ -8,6 +8,7 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
+from serrano_py.onnx_io.families.strictness import check_shared, rows_at
 from serrano_py.onnx_io.families.windows import window_of
 from serrano_py.onnx_io.nodes import Converted
 from serrano_py.operators import activations
@@ -15,7 +16,7 @@ from serrano_py.operators.arithmetic import ClampOperator
 from serrano_py.operators.composite import widen
 from serrano_py.operators.convolution import ConvOperator
 from serrano_py.operators.creation import FillOperator
-from serrano_py.operators.indexing import GatherOperator, positions
+from serrano_py.operators.indexing import positions
 from serrano_py.operators.linear import GemmOperator
 from serrano_py.operators.normalization import LayerNormOperator, RMSNormOperator
 from serrano_py.operators.transcendental import TanhOperator
@@ -74,8 +75,11 @@ def _read_fused_matmul(node: ContribNode) -> Converted:
     def factor(name: str) -> Symbol:
         x = node.input(name)
         if node[f"transBatch{name}"]:
-            if x.ndim < 3:
-                raise ModelError(f"transBatch{name} needs 3 axes or more, not {x.shape}.")
+            a, b = node.input("A"), node.input("B")
+            if not 3 <= a.ndim == b.ndim:
+                raise ModelError(
+                    f"transBatch{name} needs one rank of 3 or more, not {a.shape} and {b.shape}."
+                )
             x = x.transpose(*range(1, x.ndim - 1), 0, x.ndim - 1)
         return x.mT if node[f"trans{name}"] and x.ndim > 1 else x
 
@@ -135,9 +139,21 @@ def _activated(node: ContribNode, y: Symbol, numbers: Sequence[float]) -> Any:
 _SKIP_OUTPUTS = "output mean? inv_std_var? input_skip_bias_sum?"
 
 
+def _epsilon(node: ContribNode) -> float:
+    epsilon: float = node["epsilon"]
+    if epsilon < 0:
+        raise ModelError(f"its attribute epsilon cannot be negative, as {epsilon} is.")
+    return epsilon
+
+
 def _with_skip(node: ContribNode) -> Symbol:
     x, skip = widen(node.input("input")), node.input("skip")
-    check_shape(node.input("gamma").spec, "gamma", *x.spec.dims[-1:])
+    if not 2 <= skip.ndim <= x.ndim <= 3:
+        raise ModelError(f"takes 2 or 3 axes, and no more in skip, not {x.shape} and {skip.shape}.")
+    check_shape(skip.spec, "skip", *[None] * (skip.ndim - 2), *x.spec.dims[-2:])
+    if skip.ndim == 3:
+        check_shared(skip, "skip", 0, x.spec.dims[0])
+    check_shape(node.input("gamma").spec, "gamma", x.spec.dims[-1])
     # The bias goes first, as it did before the fusion, so that it ends the product that made x.
     return _biased(x, node.optional("bias")) + skip
 
@@ -146,8 +162,10 @@ def _with_skip(node: ContribNode) -> Symbol:
     "SkipLayerNormalization", "input skip gamma beta? bias?", _SKIP_OUTPUTS, epsilon=1e-12
 )
 def _read_skip_layer_normalization(node: ContribNode) -> Converted:
-    op, x, dtype = LayerNormOperator(-1, node["epsilon"]), _with_skip(node), node.input(0).dtype
+    op, x, dtype = LayerNormOperator(-1, _epsilon(node)), _with_skip(node), node.input(0).dtype
     gamma, beta = node.input("gamma"), node.optional("beta")
+    if beta is not None:
+        check_shape(beta.spec, "beta", *gamma.spec.dims)
     y = op(x, gamma) if beta is None else op(x, gamma, beta)
     mean = op.average(x) if node.wants(1) else None
     return y.astype(dtype), mean, op.standardize(x)[1] if node.wants(2) else None, x.astype(dtype)
@@ -157,7 +175,7 @@ def _read_skip_layer_normalization(node: ContribNode) -> Converted:
     "SkipSimplifiedLayerNormalization", "input skip gamma bias?", _SKIP_OUTPUTS, epsilon=1e-12
 )
 def _read_skip_rms_normalization(node: ContribNode) -> Converted:
-    op, x, dtype = RMSNormOperator(-1, node["epsilon"]), _with_skip(node), node.input(0).dtype
+    op, x, dtype = RMSNormOperator(-1, _epsilon(node)), _with_skip(node), node.input(0).dtype
     y = op(x, node.input("gamma"))
     mean = _zeros(node, [*x.lengths[:-1], 1], x.dtype) if node.wants(1) else None
     return y.astype(dtype), mean, op.standardize(x)[1] if node.wants(2) else None, x.astype(dtype)
@@ -173,36 +191,42 @@ def _read_skip_rms_normalization(node: ContribNode) -> Converted:
 )
 def _read_embed_layer_normalization(node: ContribNode) -> Converted:
     node.get("mask_index_type")  # it is only a hint for shape inference
-
-    def rows(table: str, ids: Symbol) -> Symbol:
-        check_shape(node.input(table).spec, table, None, None)
-        return widen(GatherOperator()(node.input(table), ids))
-
     gamma, beta, places = node.input("gamma"), node.input("beta"), node.optional("position_ids")
-    y, counts, total = embedded(node, rows, gamma, beta, places)
+    y, counts, total = embedded(node, lambda _, rows: widen(rows), gamma, beta, places)
     return y.astype(gamma.dtype), counts, total.astype(gamma.dtype)
 
 
 def embedded(
     node: ContribNode,
-    rows: Callable[[str, Symbol], Symbol],
+    decoded: Callable[[str, Symbol], Symbol],
     gamma: Symbol,
     beta: Symbol,
     places: Symbol | None = None,
 ) -> tuple[Symbol, Symbol, Symbol]:
-    """The outputs of EmbedLayerNormalization. `rows(name, ids)` looks up that input's rows."""
+    """The outputs of EmbedLayerNormalization. `decoded(table, rows)` makes floats of those rows."""
     ids, mask = node.input("input_ids"), node.optional("mask")
     check_shape(ids.spec, "input_ids", None, None)
-    places = positions(ids, 1, 2) if places is None else places
-    total = rows("word_embedding", ids) + rows("position_embedding", places)
-    if node.optional("segment_ids") is not None:
-        total = total + rows("segment_embedding", node.input("segment_ids"))
+    check_shape(gamma.spec, "gamma", None)
+    check_shape(beta.spec, "beta", *gamma.spec.dims)
+
+    def looked_up(table: str, indices: Symbol, noun: str) -> Symbol:
+        check_shape(node.input(table).spec, table, None, gamma.spec.dims[0])
+        return decoded(table, rows_at(node.input(table), indices, noun))
+
+    places = positions(ids, 1, 2)[None] if places is None else places
+    check_shape(places.spec, "position_ids", None, ids.spec.dims[1])
+    check_shared(places, "position_ids", 0, ids.spec.dims[0])
+    total = looked_up("word_embedding", ids, "token")
+    total = total + looked_up("position_embedding", places, "position")
+    if (segments := node.optional("segment_ids")) is not None:
+        check_shape(segments.spec, "segment_ids", *ids.spec.dims)
+        total = total + looked_up("segment_embedding", segments, "segment")
     if mask is None:
         counts = _zeros(node, ids.lengths[:1], INT32)
     else:
         check_shape(mask.spec, "the mask", *ids.spec.dims)
         counts = (mask == 1).astype(INT32).sum(1).astype(INT32)
-    return LayerNormOperator(-1, node["epsilon"])(total, gamma, beta), counts, total
+    return LayerNormOperator(-1, _epsilon(node))(total, gamma, beta), counts, total
 
 
 def _zeros(node: ContribNode, shape: Sequence[Any], dtype: Any) -> Symbol:

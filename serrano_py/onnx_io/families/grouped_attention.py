@@ -1,19 +1,20 @@
 """ONNX Runtime's GroupQueryAttention and RotaryEmbedding, of which its chat models are built."""
 
 import math
+from typing import Any
 
-from serrano_py.core.dtypes import INT64
+from serrano_py.core.assumptions import fits, fits_within, show
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
 from serrano_py.onnx_io.families import fused_attention, key_caches
 from serrano_py.onnx_io.families.fused_attention import joined_heads, split_heads
+from serrano_py.onnx_io.families.strictness import check_shared, in_range, rows_at
 from serrano_py.onnx_io.nodes import Converted
-from serrano_py.operators.attention import MaskedSoftmaxOperator
+from serrano_py.operators.attention import MaskedSoftmaxOperator, capped
 from serrano_py.operators.composite import widen
 from serrano_py.operators.indexing import (
-    CheckedIndexOperator,
     GatherElementsOperator,
     GatherOperator,
     positions,
@@ -21,7 +22,7 @@ from serrano_py.operators.indexing import (
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.padding import PadOperator
-from serrano_py.operators.transcendental import TanhOperator
+from serrano_py.operators.requirements import require
 from serrano_py.operators.transformers import RotaryEmbeddingOperator
 from serrano_py.operators.views import BroadcastOperator
 
@@ -45,25 +46,33 @@ def _read_rotary_embedding(node: ContribNode) -> Converted:
     heads, turned = node["num_heads"], node["rotary_embedding_dim"]
     node.choice("scale", [1.0])
     node.get("is_packed_batching")  # it only lets a sequence be longer than the tables
-    x = given
-    if given.ndim == 3 and not turned:
+    if heads < 0:
+        raise ModelError(f"its attribute num_heads cannot be negative, as {heads} is.")
+    x, tables = given, _tables(node)
+    if given.ndim == 3 and not heads and not turned:
         batch, length, width = x.lengths
-        features = 2 * node.input("cos_cache").lengths[-1]
+        features = 2 * tables[0].lengths[1]
         x = x.reshape([batch, length, width // features, features]).transpose(0, 2, 1, 3)
     elif given.ndim != 4:
         x = split_heads(x, heads)
     if places.ndim < 2:
         places = (places.reshape(()) + positions(x, 2, 3))[None]
-    pairs = turned // 2 if turned else x.spec.dims[3] // 2
-    check_shape(node.input("cos_cache").spec, "cos_cache", None, pairs)
-    y = RotaryEmbeddingOperator(node["interleaved"])(x, *_angles(node, places))
+    else:
+        check_shape(places.spec, "position_ids", x.spec.dims[0], x.spec.dims[2])
+    turned, pairs = turned or x.spec.dims[3], tables[0].spec.dims[1]
+    if not fits(turned, 2 * pairs):
+        raise ModelError(f"cannot turn {show(turned)} features by tables of {show(pairs)} pairs.")
+    angles = (rows_at(table, places, "position")[:, None] for table in tables)
+    y = RotaryEmbeddingOperator(node.flag("interleaved"))(x, *angles)
     return y if given.ndim == 4 else joined_heads(y)
 
 
-def _angles(node: ContribNode, places: Symbol) -> list[Symbol]:
-    """The cosines and sines of positions that are (batch, length), for all heads alike."""
-    check_shape(places.spec, "the positions", None, None)
-    return [GatherOperator()(node.input(name), places)[:, None] for name in _TABLES]
+def _tables(node: ContribNode) -> tuple[Symbol, Symbol]:
+    """The cosines and the sines, each (positions, pairs)."""
+    cos, sin = map(node.input, _TABLES)
+    check_shape(cos.spec, "cos_cache", None, None)
+    check_shape(sin.spec, "sin_cache", *cos.spec.dims)
+    return cos, sin
 
 
 @converts_contrib(
@@ -92,18 +101,19 @@ def _angles(node: ContribNode, places: Symbol) -> list[Symbol]:
 )
 def _read_group_query_attention(node: ContribNode) -> Converted:
     node.get("qk_norm_epsilon")  # it means nothing without the norms' weights, which are refused
-    if node.size is None:
-        raise ModelError("lacks its input 'total_sequence_length'.")
     q, k, v = _projections(node)
     if any(node.optional(name) is not None for name in _PASTS):
-        for name in _PASTS:
-            check_shape(node.input(name).spec, name, *k.spec.dims[:2], None, None)
+        past_key, past_value = map(node.input, _PASTS)
+        check_shape(past_key.spec, "past_key", *k.spec.dims[:2], None, None)
+        check_shape(past_value.spec, "past_value", *past_key.spec.dims)
+    appends = key_caches.only_appends(node, k)
+    key_caches.check_total(node, k)
     starts, ends = _new_rows(node, q)
     places = starts + positions(q, 2, 4)
     q, k = _with_positions(node, q, k, places)
     # A layer that shares another's cache brings no keys, and its queries' keys are there already.
     starts = _where(q.graph.lift(k.lengths[2]) == 0, ends, starts)
-    if key_caches.only_appends(node, k):
+    if appends:
         ends = key_caches.without_padding(ends, node.input("past_key"), starts)
     keys = key_caches.cached(node, "key", k, starts, ends)
     values = key_caches.cached(node, "value", v, starts, ends)
@@ -114,37 +124,57 @@ def _read_group_query_attention(node: ContribNode) -> Converted:
 def _projections(node: ContribNode) -> list[Symbol]:
     """The queries, keys and values by head."""
     counts = [node["num_heads"], node["kv_num_heads"], node["kv_num_heads"]]
+    if min(counts) < 1:
+        raise ModelError(f"num_heads and kv_num_heads must be positive, not {counts[:2]}.")
     if node.optional("key") is None and node.optional("value") is None:
         packed, first = split_heads(node.input("query"), sum(counts)), counts[0]
         return [packed[:, :first], packed[:, first : first + counts[1]], packed[:, -counts[2] :]]
     given = map(node.input, ("query", "key", "value"))
-    return [split_heads(x, count) for x, count in zip(given, counts, strict=True)]
+    q, k, v = (split_heads(x, count) for x, count in zip(given, counts, strict=True))
+    batch, _, length, features = q.spec.dims
+    length = length if fits(k.spec.dims[2], length) else 0  # as in a layer that shares a cache
+    for name, x in {"keys": k, "values": v}.items():
+        check_shape(x.spec, f"the {name} by head", batch, None, length, features)
+    return [q, k, v]
 
 
 def _new_rows(node: ContribNode, q: Symbol) -> tuple[Symbol, Symbol]:
     """Where each row's new keys start in the cache, and where those that are no padding end."""
     batch, _, length, _ = q.lengths
-    last = node.input("seqlens_k").astype(INT64).reshape([batch, 1, 1, 1])
-    # A negative one must not count from the end.
-    ends = CheckedIndexOperator()(_where(last < 0, last - node.size, last), node.size) + 1
-    if (counts := node.optional("query_seqlens")) is not None:
-        return ends - counts.reshape([batch, 1, 1, 1]), ends
-    is_first_prompt = q.graph.lift(node.size - length) == 0
-    return _where(is_first_prompt, 0, ends - length), ends
+    if not (last := node.input("seqlens_k")).ndim:
+        raise ModelError("seqlens_k must have a number for each row, and not be a scalar.")
+    ends = in_range(last, node.size, "seqlens_k").reshape([batch, 1, 1, 1]) + 1
+    if (counts := node.optional("query_seqlens")) is None:
+        is_first_prompt = q.graph.lift(node.size - length) == 0
+        starts = _where(is_first_prompt, 0, ends - length)
+    else:
+        check_shape(counts.spec, "query_seqlens", q.spec.dims[0])
+        starts = ends - in_range(counts, length + 1, "query_seqlens").reshape([batch, 1, 1, 1])
+        starts = key_caches.with_room(node, starts, length)
+    return require(starts, starts >= 0, "seqlens_k counts fewer tokens than are new."), ends
 
 
 def _with_positions(node: ContribNode, q: Symbol, k: Symbol, places: Symbol) -> list[Symbol]:
-    rotate = RotaryEmbeddingOperator(node["rotary_interleaved"])
+    rotate = RotaryEmbeddingOperator(node.flag("rotary_interleaved"))
     given, *_ = map(node.optional, ["position_ids", *_TABLES])  # all are idle without do_rotary
-    if not node["do_rotary"]:
+    if not node.flag("do_rotary"):
         return [q, k]
-    places = places[:, 0, :, 0]
+    places, tables = places[:, 0, :, 0], _tables(node)
+    rows = tables[0].spec.dims[0]
+    if not isinstance(node.size, Symbol) and not fits_within(node.size, rows):
+        raise ModelError(f"tables of {show(rows)} positions cannot serve {show(node.size)} tokens.")
     if given is not None:
-        check_shape(given.spec, "position_ids", q.spec.dims[0], None)
+        check_shape(given.spec, "position_ids", q.spec.dims[0], q.spec.dims[2])
         # Of a first prompt's positions, ONNX Runtime reads only the very first.
         is_first_prompt = q.graph.lift(node.size - q.lengths[2]) == 0
-        places = _where(is_first_prompt, given[:1, :1] + places, given[:, : q.lengths[2]])
-    return [rotate(x, *_angles(node, places[:, : x.lengths[2]])) for x in (q, k)]
+        places = _where(is_first_prompt, given[:1, :1] + places, given)
+        places = in_range(places, tables[0].lengths[0], "position")
+
+    def turned(x: Symbol) -> Any:
+        own = places[:, : x.lengths[2]]
+        return rotate(x, *(GatherOperator()(table, own)[:, None] for table in tables))
+
+    return [turned(q), turned(k)]
 
 
 def _mask(node: ContribNode, keys: Symbol, places: Symbol, ends: Symbol) -> Symbol:
@@ -157,7 +187,9 @@ def _mask(node: ContribNode, keys: Symbol, places: Symbol, ends: Symbol) -> Symb
         visible = visible & (keys > places - window)
     if (bias := node.optional("attention_bias")) is None:
         return visible
-    check_shape(bias.spec, "attention_bias", None, None, places.spec.dims[2], None)
+    total = None if isinstance(node.size, Symbol) else node.size
+    check_shape(bias.spec, "attention_bias", None, None, places.spec.dims[2], total)
+    check_shared(bias, "attention_bias", 0, places.spec.dims[0])
     # It has no columns for the room that a cache has to spare.
     columns = _where(keys < bias.lengths[3], keys, 0)
     if keys.ndim == 1:
@@ -172,8 +204,13 @@ def _attend(
     node: ContribNode, q: Symbol, k: Symbol, v: Symbol, mask: Symbol
 ) -> tuple[Symbol, Symbol | None]:
     """The output, and the scores or the weights if they are wanted."""
-    scale, softcap, sink = node["scale"], node["softcap"], node.optional("head_sink")
+    scale, sink = node["scale"], node.optional("head_sink")
+    softcap = max(node["softcap"], 0.0)  # only a positive one caps
     stage = node.choice("qk_output", [0, 1, 2])
+    if stage and not node.wants(3):
+        raise ModelError(f"has qk_output={stage}, and lacks its output 'output_qk'.")
+    if sink is not None:
+        check_shape(sink.spec, "head_sink", q.spec.dims[1])
     if node["smooth_softmax"] == 1 or sink is not None:
         # A sink is one more key, whose score is given and whose value is 0.
         k, v = (PadOperator([0, 1], axes=[2])(x) for x in (k, v))
@@ -183,11 +220,9 @@ def _attend(
         )
         mask = ConcatOperator(3)(BroadcastOperator((*shape, 1))(_additive(mask, q)), column)
     y = fused_attention.attended(q, k, v, mask, scale, softcap)
-    if not (stage and node.wants(3)):
+    if not stage:
         return y, None
-    scores = fused_attention.scores_of(q, k, scale)
-    scores = softcap * TanhOperator()(scores / softcap) if softcap else scores
-    scores = scores + _additive(mask, q)
+    scores = capped(fused_attention.scores_of(q, k, scale), softcap) + _additive(mask, q)
     shown = (
         MaskedSoftmaxOperator()(scores) if stage == 2 else _where(scores == -math.inf, 0, scores)
     )

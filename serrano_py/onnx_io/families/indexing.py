@@ -15,11 +15,13 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import reads_alike, written_alike
 from serrano_py.onnx_io.families.shapes import written_slice
+from serrano_py.onnx_io.families.strictness import in_range
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import OPSET, Input, Writer, writes
 from serrano_py.operators import creation, indexing, requirements, routing, views
 from serrano_py.operators.indexing import positions
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.requirements import require
 from serrano_py.operators.scattering import Places, ScatterElementsOperator, ScatterNDOperator
 from serrano_py.operators.views import BroadcastOperator
 
@@ -88,14 +90,18 @@ def _read_tensor_scatter(node: OnnxNode) -> Converted:
     axis = axis_in(node["axis"], cache.ndim)
     if axis == 0 or update.ndim != cache.ndim:
         raise ModelError(f"cannot update {cache.shape} along axis {axis} with {update.shape}.")
-    coordinates = [positions(update, each, axis + 1) for each in range(axis + 1)]
+    coordinates = [positions(cache, each, axis + 1) for each in range(axis)]
+    coordinates.append(positions(update, axis, axis + 1))
     if starts is not None:
+        check_shape(starts.spec, "write_indices", None)
+        starts = in_range(starts, np.iinfo(INT64).max, "write index")
         coordinates[axis] += starts.reshape([cache.lengths[0], *[1] * axis])
     if node.choice("mode", ["linear", "circular"]) == "circular":
+        fits = node.graph.lift(cache.lengths[axis] - update.lengths[axis]) >= 0
+        update = require(update, fits, "the update is longer than the cache.")
         coordinates[axis] %= cache.lengths[axis]
     else:
-        checked = indexing.CheckedClassOperator(cache.lengths[axis], "position")
-        coordinates[axis] = checked(coordinates[axis])
+        coordinates[axis] = in_range(coordinates[axis], cache.lengths[axis], "position")
     indexed = cache.lengths[: axis + 1]
     rows = cache.reshape([math.prod(indexed), *cache.lengths[axis + 1 :]])
     places = indexing.flat_index(coordinates, indexed)[..., None]
@@ -146,12 +152,17 @@ def _read_reverse_sequence(node: OnnxNode) -> Converted:
     if x.ndim < 2:
         raise ModelError(f"needs a batch axis and a time axis, which {x.shape} lacks.")
     counts = node.input(1).reshape([x.lengths[batch], *[1] * (x.ndim - batch - 1)])
-    counts = indexing.CheckedClassOperator(x.lengths[time] + 1, "length")(counts)
+    return reversed_sequences(x, in_range(counts, x.lengths[time] + 1, "length"), time)
+
+
+def reversed_sequences(x: Symbol, counts: Symbol, time: int = 0) -> Symbol:
+    """`x` with each sequence's first steps in reverse order. Their `counts` broadcast to it."""
     steps = positions(x, time, x.ndim)
     sources = BroadcastOperator(x.lengths)(
         WhereOperator()(steps < counts, counts - 1 - steps, steps)
     )
-    return node.apply(indexing.GatherElementsOperator(time), x, sources)
+    picked: Symbol = indexing.GatherElementsOperator(time)(x, sources)
+    return picked
 
 
 @writes(indexing.ScatterAddOperator)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from serrano_py.core.assumptions import fits, is_equal, is_less, maximum, show
+from serrano_py.core.assumptions import fits, fits_within, is_equal, is_less, maximum, show
 from serrano_py.core.dtypes import FLOAT32, INT64
 from serrano_py.core.errors import ModelError
 from serrano_py.core.sizes import Size
@@ -19,6 +19,7 @@ from serrano_py.operators.creation import RangeOperator
 from serrano_py.operators.indexing import CheckedIndexOperator, GatherOperator, positions
 from serrano_py.operators.joining import ConcatOperator, StackOperator
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.requirements import require
 
 _where = WhereOperator()
 
@@ -45,8 +46,30 @@ def only_appends(node: ContribNode, k: Symbol) -> bool:
 
 def without_padding(ends: Symbol, past: Symbol, starts: Symbol) -> Symbol:
     """`ends`, once a run has checked that the new keys start just where the past's slots end."""
-    checked: Symbol = ends + CheckedIndexOperator()(abs(past.lengths[2] - starts), 1)
-    return checked
+    problem = "the past of a lone sequence cannot hold padding, which seqlens_k says that it does."
+    return require(ends, starts == past.lengths[2], problem)
+
+
+def check_total(node: ContribNode, k: Symbol) -> None:
+    """Refuse a total length that the cache neither grows to nor has room for."""
+    if isinstance(node.size, Symbol) or node["sliding_window_cache"]:
+        return
+    past, total, new = node.optional("past_key"), node.size, k.spec.dims[2]
+    held = 0 if past is None else past.spec.dims[2]
+    if not fits_within(new, total) or (is_less(held, total) and not fits(total, held + new)):
+        raise ModelError(
+            f"total_sequence_length cannot be {show(total)} with {show(new)} new keys and a past"
+            f" of {show(held)}: it must be their sum, or the past must have room for it."
+        )
+
+
+def with_room(node: ContribNode, starts: Symbol, length: Any) -> Symbol:
+    """`starts`, once a run has checked that a padded chunk of this `length` fits in from there."""
+    if node["sliding_window_cache"]:
+        return starts
+    held = 0 if (past := node.optional("past_key")) is None else past.lengths[2]
+    has_room = (starts <= held) & ((starts + length <= held) | (starts + length <= node.size))
+    return require(starts, has_room, "the cache has no room for the queries and their padding.")
 
 
 def cached(node: ContribNode, part: str, new: Symbol, starts: Symbol, ends: Symbol) -> Cached:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from serrano_py.core.dtypes import FLOAT32
-from serrano_py.core.errors import InputError
+from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.inference import check_shape
 from serrano_py.core.settings import axis_in
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
@@ -21,15 +22,17 @@ from serrano_py.operators.integer_products import check_levels
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import SoftmaxOperator
-from serrano_py.operators.pooling import AveragePoolOperator, MaxPoolOperator
+from serrano_py.operators.pooling import AveragePoolOperator, MaxPoolOperator, SumPoolOperator
 from serrano_py.operators.quantization import (
     UINT8,
     DequantizeLinearOperator,
     QuantizeLinearOperator,
+    is_single,
 )
 from serrano_py.operators.requantization import QLinearConvOperator, single
+from serrano_py.operators.requirements import require
 from serrano_py.operators.views import FlattenOperator
-from serrano_py.operators.windows import channels_first, channels_last
+from serrano_py.operators.windows import Window, channels_first, channels_last
 
 _UNARY = "X x_scale x_zero_point? y_scale y_zero_point?"
 _BINARY = "A a_scale a_zero_point? B b_scale b_zero_point? y_scale y_zero_point?"
@@ -65,6 +68,15 @@ def _value(node: ContribNode, first: int = 0) -> Symbol:
     return quantized(node, first, first + 1, first + 2).value()
 
 
+def _with_positive_scales(node: ContribNode) -> tuple[Symbol, Quantized]:
+    """The input's value and the result's scale, for the operators that take only positive ones."""
+    x, result = (
+        each._replace(scale=require(each.scale, each.scale > 0, "its scales must be positive."))
+        for each in (quantized(node, 0, 1, 2), _result(node))
+    )
+    return x.value(), result
+
+
 def _result(node: ContribNode, like: int = 0) -> Quantized:
     """The scale and the zero point of the result, which has the type of the input `like`."""
     x, scale, zero = quantized(node, like, "y_scale", "y_zero_point")
@@ -77,13 +89,21 @@ def _levels(y: Symbol, like: Quantized) -> Symbol:
 
 @converts_contrib("QuantizeLinear", "x y_scale y_zero_point?", constant_inputs=(1, 2), axis=1)
 def _read_quantize(node: ContribNode) -> Converted:
-    zero = node.optional("y_zero_point")
-    return QuantizeLinearOperator(UINT8 if zero is None else zero.dtype, node["axis"])(*node.inputs)
+    x, scale, *zero = _with_like_shapes(*node.inputs)
+    return QuantizeLinearOperator(zero[0].dtype if zero else UINT8, node["axis"])(x, scale, *zero)
 
 
 @converts_contrib("DequantizeLinear", "x x_scale x_zero_point?", constant_inputs=(1, 2), axis=1)
 def _read_dequantize(node: ContribNode) -> Converted:
-    return DequantizeLinearOperator(node.input("x_scale").dtype, node["axis"])(*node.inputs)
+    x, scale, *zero = _with_like_shapes(*node.inputs)
+    return DequantizeLinearOperator(scale.dtype, node["axis"])(x, scale, *zero)
+
+
+def _with_like_shapes(x: Symbol, scale: Symbol, *zero: Symbol) -> list[Symbol]:
+    """The inputs, if there is a zero point for each scale or none at all."""
+    if zero and not (is_single(scale) and is_single(*zero)):
+        check_shape(zero[0].spec, "the zero point", *scale.spec.dims)
+    return [x, scale, *zero]
 
 
 @converts_contrib("QLinearAdd", _BINARY, frozen_inputs=_ALL)
@@ -114,7 +134,7 @@ def _read_leaky_relu(node: ContribNode) -> Converted:
 
 @converts_contrib("QLinearSoftmax", _UNARY, frozen_inputs=_ALL, axis=-1, opset=int)
 def _read_softmax(node: ContribNode) -> Converted:
-    x, result = _value(node), _result(node)
+    x, result = _with_positive_scales(node)
     axis = axis_in(node["axis"], x.ndim)
     if node["opset"] >= 13:
         y = SoftmaxOperator(axis)(x)
@@ -135,9 +155,9 @@ def _read_concat(node: ContribNode) -> Converted:
 
 @converts_contrib("QLinearGlobalAveragePool", _UNARY, frozen_inputs=_ALL, channels_last=0)
 def _read_global_pool(node: ContribNode) -> Converted:
-    x = _value(node)
+    x, result = _with_positive_scales(node)
     axes = range(1, x.ndim - 1) if node["channels_last"] else range(2, x.ndim)
-    return _levels(x.mean(tuple(axes), keepdims=True), _result(node))
+    return _levels(x.mean(tuple(axes), keepdims=True), result)
 
 
 @converts_contrib(
@@ -145,9 +165,25 @@ def _read_global_pool(node: ContribNode) -> Converted:
     kernel_shape=tuple[int, ...], ceil_mode=0, **_WINDOW,
 )  # fmt: skip
 def _read_pool(node: ContribNode) -> Converted:
-    x, pool = _value(node), AveragePoolOperator(window_of(node), node["count_include_pad"])
-    y = channels_last(pool(channels_first(x))) if node["channels_last"] else pool(x)
-    return _levels(y, _result(node))
+    x, window, is_last = _value(node), _pool_window(node), node["channels_last"]
+    x = channels_first(x) if is_last else x
+    if node["count_include_pad"]:
+        # Unlike AveragePool, it also counts the cells that `ceil_mode` hangs beyond the padding.
+        y = SumPoolOperator(window)(x) / window.taps
+    else:
+        y = AveragePoolOperator(window)(x)
+    return _levels(channels_last(y) if is_last else y, _result(node))
+
+
+def _pool_window(node: ContribNode) -> Window:
+    """The window of one of ONNX Runtime's own pools, which differ from ONNX's at their edges."""
+    window = window_of(node)
+    if not window.pads_are_below_kernel:
+        raise ModelError(f"its pads must be below its kernel_shape {window.kernel}.")
+    gaps = (stride - extent for stride, extent in zip(window.strides, window.extents, strict=True))
+    if window.same is not None and max(gaps) > 1:  # ONNX Runtime would pad by a negative amount
+        raise ModelError("auto_pad is not supported with strides this far beyond the kernel.")
+    return window._replace(ceil=node.flag("ceil_mode") and window.same is None)  # with VALID too
 
 
 @converts_contrib(
@@ -155,7 +191,7 @@ def _read_pool(node: ContribNode) -> Converted:
     ceil_mode=0, **_WINDOW,
 )  # fmt: skip
 def _read_max_pool(node: ContribNode) -> Converted:
-    return channels_last(MaxPoolOperator(window_of(node))(channels_first(node.input("X"))))
+    return channels_last(MaxPoolOperator(_pool_window(node))(channels_first(node.input("X"))))
 
 
 @converts_contrib(

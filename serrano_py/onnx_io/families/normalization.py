@@ -121,6 +121,7 @@ def _read_rms_normalization(node: OnnxNode) -> Converted:
     if node.optional(2) is not None:
         raise ModelError("takes no bias.")
     x = _stashed(node)
+    op.infer(x.spec, scale.spec)  # the scale broadcasts to x, and not x to the scale
     y = (node.apply(op, x).astype(node.input(0).dtype) * scale).astype(scale.dtype)
     return y, op.standardize(x)[1] if node.wants(1) else None
 

@@ -78,8 +78,7 @@ def _write_sum_pool(w: Writer, op: pooling.SumPoolOperator, x: Symbol) -> Any:
 
 def _is_usual(window: Window, x: Symbol) -> bool:
     """Whether runtimes pool this: they take floats, and only pads that are below the kernel."""
-    pads = zip(window.before + window.after, window.kernel * 2, strict=True)
-    return is_float(x.dtype) and all(pad < length for pad, length in pads)
+    return is_float(x.dtype) and window.pads_are_below_kernel
 
 
 @writes(pooling.WindowReduction)

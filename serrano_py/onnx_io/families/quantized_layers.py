@@ -8,7 +8,6 @@ from serrano_py.onnx_io.families.fused_layers import embedded
 from serrano_py.onnx_io.families.levels import Quantized, quantized
 from serrano_py.onnx_io.families.scaled_products import scaled_product
 from serrano_py.onnx_io.nodes import Converted
-from serrano_py.operators.indexing import GatherOperator
 
 
 @converts_contrib(
@@ -25,6 +24,7 @@ def _read_attention(node: ContribNode) -> Converted:
     x, weight = _named(node, "input"), _named(node, "weight")
     check_shape(x.levels.spec, "the input", None, None, None)
     check_shape(weight.levels.spec, "the weight", x.levels.spec.dims[2], None)
+    check_shape(node.input("bias").spec, "the bias", None)
     return self_attention(node, scaled_product(x, weight, node.input("bias")))
 
 
@@ -39,12 +39,10 @@ def _read_attention(node: ContribNode) -> Converted:
     epsilon=1e-12,
 )
 def _read_embed_layer_normalization(node: ContribNode) -> Converted:
-    def rows(name: str, ids: Symbol) -> Symbol:
-        table = _named(node, name)
-        check_shape(table.levels.spec, name, None, None)
-        return table._replace(levels=GatherOperator()(table.levels, ids)).value()
+    def decoded(name: str, rows: Symbol) -> Symbol:
+        return _named(node, name)._replace(levels=rows).value()
 
-    return embedded(node, rows, _named(node, "gamma").value(), _named(node, "beta").value())[:2]
+    return embedded(node, decoded, _named(node, "gamma").value(), _named(node, "beta").value())[:2]
 
 
 def _named(node: ContribNode, name: str) -> Quantized:

@@ -3,6 +3,7 @@
 from serrano_py.core.assumptions import all_fit
 from serrano_py.core.dtypes import FLOAT32, INT32
 from serrano_py.core.errors import InputError
+from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
 from serrano_py.onnx_io.families.levels import Quantized, quantized
@@ -26,9 +27,8 @@ def _read_to_float(node: ContribNode) -> Converted:
 
 @converts_contrib("DynamicQuantizeMatMul", "A B b_scale b_zero_point? bias?", frozen_inputs=(2,))
 def _read_dynamic(node: ContribNode) -> Converted:
-    left = Quantized(*node.graph.apply(DynamicQuantizeLinearOperator(), [node.input("A")]))
     right = quantized(node, "B", "b_scale", "b_zero_point")
-    return scaled_product(left, right, node.optional("bias"))
+    return dynamic_product(node.input("A"), right, node.optional("bias"))
 
 
 @converts_contrib(
@@ -41,6 +41,7 @@ def _read_gemm(node: ContribNode) -> Converted:
     c, y_scale, y_zero = map(node.optional, range(6, 9))
     if a.ndim != 2 or b.ndim != 2:
         raise InputError(f"takes matrices, not {a.spec} and {b.spec}.")
+    check_shape(b_zero.spec, "b_zero_point", *b_scale.spec.dims)
     a, b = a.T if node["transA"] else a, b.T if node["transB"] else b
     product = MatMulIntegerOperator()(a, b, single(a_zero, "A"), b_zero)
     sums = product if c is None else product + c
@@ -54,9 +55,20 @@ def _read_gemm(node: ContribNode) -> Converted:
     return requantized(sums, scale, y_scale, y_zero)
 
 
+def dynamic_product(x: Symbol, b: Quantized, bias: Symbol | None) -> Symbol:
+    """`scaled_product` of the floats `x`, which are quantized by their own range."""
+    return scaled_product(Quantized(*x.record(DynamicQuantizeLinearOperator(), [x])), b, bias)
+
+
 def scaled_product(a: Quantized, b: Quantized, bias: Symbol | None) -> Symbol:
     """The product of what `a` and `b` stand for, plus `bias`. Their scales broadcast to it."""
     sums = MatMulIntegerOperator()(a.levels, b.levels, a.zero, b.zero)
+    if bias is not None:
+        # ONNX Runtime's optimizer also fuses a bias that has leading axes of length 1.
+        check_shape(bias.spec, "the bias", *[1] * (bias.ndim - 1), b.levels.spec.dims[-1])
+        bias = bias.reshape(bias.lengths[-1])
+    if b.levels.ndim > 2 and not is_single(b.scale):
+        check_shape(b.scale.spec, "the scales of a stack", *b.levels.spec.dims[:-2], 1, None)
     left, right = (widen(s.reshape(()) if is_single(s) else s) for s in (a.scale, b.scale))
     y = sums.astype(FLOAT32) * (left * right)
     return (y if bias is None else y + bias).astype(a.scale.dtype)

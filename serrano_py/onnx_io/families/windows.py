@@ -37,7 +37,7 @@ def window_of(node: OnnxNode, weight: Symbol | None = None) -> Window:
     automatic, pads = node.choice("auto_pad", list(_ODD_PADS), "NOTSET"), node["pads"]
     if automatic != "NOTSET" and any(pads or ()):
         raise ModelError(f"cannot have both auto_pad={automatic!r} and the pads {pads}.")
-    ceil = bool(node["ceil_mode"]) and automatic == "NOTSET"
+    ceil = node.flag("ceil_mode") and automatic == "NOTSET"
     return Window.of(kernel, node["strides"], node["dilations"], pads, _ODD_PADS[automatic], ceil)
 
 

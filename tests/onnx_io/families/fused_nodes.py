@@ -190,6 +190,7 @@ CASES = [
     attention(ints(3, 1)),
     attention(ints(0, 2), mask_filter_value=LOWEST),
     attention(ints(3, 2, 1, 0)),
+    attention(ints(9, 2, -1, 1)),
     attention(PADDED, mask_filter_value=-1.5),
     attention(ints(*np.tril(np.ones((2, 3, 3)))), qkv_hidden_sizes=[8, 8, 12]),
     attention(unidirectional=1, outputs="yp"),
@@ -227,6 +228,7 @@ CASES = [
     grouped([6], 1, 5, turned=16, packed=True, scale=0.1),
     grouped([7], 3, 4, turned=16, rotary_interleaved=1, softcap=1.5),
     grouped([3], 3, None, packed=True),
+    grouped([6], 2, 4, softcap=-1.5, scale=-0.3, qk_output=1, outputs="ykvq"),
     # Right padding, in a first prompt and after it.
     grouped([4, 2], 4, 0, turned=16),
     grouped([5, 3], 1, 4, turned=16, packed=True),

@@ -124,6 +124,7 @@ COMPOSED = [
     einsum("ba", (2, 3)),
     einsum("i,i", (3,), (3,)),
     Case("Attention", 23, Q, KV, KV[::-1], is_causal=1, softcap=2.0),
+    Case("Attention", 23, Q, KV, KV[::-1], softcap=-0.5),
     Case("Attention", 23, Q, KV, KV[::-1], normal(3, 5), PAST, PAST[::-1], outputs=3, scale=0.2),
     Case("RotaryEmbedding", 23, Q, weight(9, 4), weight(9, 4), ints([0, 1, 2], [8, 3, 3])),
     Case(

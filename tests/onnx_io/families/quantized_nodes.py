@@ -16,6 +16,7 @@ class Node(NamedTuple):
     attributes: dict
     #: The inputs that are fed. The others are initializers.
     fed: tuple = (0,)
+    #: `_` leaves one out.
     outputs: str = "y"
 
     @property
@@ -26,10 +27,11 @@ class Node(NamedTuple):
         names = ["" if x is None else f"x{i}" for i, x in enumerate(self.inputs)]
         given = zip(names, self.inputs, strict=True)
         constants = {name: x for name, x in given if name and name not in self.feeds}
+        outputs = [name.strip("_") for name in self.outputs.split()]
         node = onnx.helper.make_node(
-            self.op_type, names, self.outputs.split(), domain="com.microsoft", **self.attributes
+            self.op_type, names, outputs, domain="com.microsoft", **self.attributes
         )
-        model = proto_of([node], self.feeds, constants, self.outputs, is_open=is_open)
+        model = proto_of([node], self.feeds, constants, " ".join(outputs), is_open=is_open)
         model.opset_import.add(domain="com.microsoft", version=1)
         return model
 
@@ -175,6 +177,20 @@ def embedding(dtype="uint8", without=()):
     return Node("QEmbedLayerNormalization", inputs, {}, fed=(0, 1, 7), outputs="y counts")
 
 
+def lstm(dtype="int8", by_column=False, lengths=None, outputs="y h c", **attributes):
+    """Six steps of three sequences, from five features to four, with every optional input."""
+    count = 2 if attributes.get("direction") == "bidirectional" else 1
+    each = (count, 16) if by_column else (count,)
+    # ONNX Runtime takes only one zero point for all columns, which for int8 must be 0.
+    zero = np.full(each, 0 if by_column and dtype == "int8" else 9, dtype)
+    weights = [levels(dtype, count, rows, 16, most=63) for rows in (5, 4)]
+    lengths = None if lengths is None else np.array(lengths, "int32")
+    h, c = normal(2, count, 3, 4)
+    inputs = [normal(6, 3, 5), *weights, normal(count, 32), lengths, h, c, normal(count, 12)]
+    inputs += [scales(*each) / 2, zero, scales(*each)[::-1] / 3, zero]
+    return Node("DynamicQuantizeLSTM", inputs, {"hidden_size": 4} | attributes, (0, 4, 5), outputs)
+
+
 BLOCKS = {
     **{
         f"{bits} bits, {zero} zero points, K={inner}": n_bits(inner, bits=bits, zero=zero)
@@ -227,6 +243,7 @@ PRODUCTS = {
     "dynamic": dynamic(),
     "dynamic, unsigned, by column": dynamic("uint8", (7,)).but(4, None),
     "dynamic, without a zero point": dynamic(columns=(7,)).but(3, None),
+    "dynamic, with a bias of three axes": dynamic().but(4, normal(1, 1, 7)),
     "gemm": gemm(),
     "gemm, turned": gemm("int8", c=(6, 6)).having(transA=1, transB=1, alpha=0.7),
     "gemm, by column": gemm(right="uint8", columns=(6,), c=(6, 1)).having(transB=1),
@@ -261,6 +278,12 @@ LEVELS = {
     ),
     "pool, channels last": pool(channels_last=1, pads=[1, 1, 1, 0], count_include_pad=1),
     "pool, rounded up": pool(strides=[2, 2], ceil_mode=1),
+    "pool, rounded up, counting pads": pool(strides=[2, 2], ceil_mode=1, count_include_pad=1),
+    "pool, rounded up beyond its pads": pool(
+        strides=[3, 2], pads=[1, 0, 0, 1], ceil_mode=1, count_include_pad=1, channels_last=1
+    ),
+    "pool, rounded up, with pads": pool("int8", strides=[3, 2], pads=[0, 1, 1, 1], ceil_mode=1),
+    "pool, valid and rounded up": pool(strides=[2, 2], auto_pad="VALID", ceil_mode=1),
     "pool, same": pool(auto_pad="SAME_LOWER"),
     "max pool": Node(
         "NhwcMaxPool",
@@ -289,6 +312,17 @@ LAYERS = {
     "embedding without segments": embedding(without=[1, 4, 10, 15]),
 }
 
+RECURRENT = {
+    "lstm": lstm(),
+    "lstm, bare": lstm("uint8").but(3, None).but(5, None).but(6, None).but(7, None),
+    "lstm backwards, by column": lstm("uint8", True, direction="reverse", clip=0.8),
+    "lstm both ways, ragged": lstm("int8", True, [2, 5, 0], direction="bidirectional"),
+    "lstm without every step": lstm("uint8", lengths=[6, 0, 3], outputs="_ h c"),
+    "lstm of other functions": lstm(
+        activations=["HardSigmoid", "Softsign", "Tanh"], activation_alpha=[0.3], input_forget=1
+    ),
+}
+
 REFUSED = {
     "do_rotary=1": attention().having(do_rotary=1),
     "bits=3": n_bits().having(bits=3),
@@ -300,7 +334,9 @@ REFUSED = {
     r"the scales must be \(7, 4\)": n_bits().but(2, scales(7, 3)),
     r"the zero points must be \(7, 2\)": n_bits(48).but(3, levels("uint8", 11)),
     r"g_idx must be \(64,\)": n_bits().but(4, groups(60)),
-    r"the bias must be \(7,\)": n_bits().but(5, normal(1)),
+    r"the bias must have the shape \(7\)": n_bits().but(5, normal(1)),
+    "ceil_mode=2": pool(ceil_mode=2),
+    "strides this far": pool(auto_pad="SAME_UPPER", strides=[1, 4]),
     "quant_type=2": bnb4(kind=2),
     r"absmax must be \(28,\)": bnb4().but(2, scales(27)),
     r"the scales must be \(9, 3\)": gather().but(2, scales(1, 3)),

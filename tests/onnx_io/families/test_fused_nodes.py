@@ -100,6 +100,7 @@ def test_float16_stays_float16_and_near_float32(case):
         (conv("Swish"), "activation='Swish'"),
         (conv("Clip", 0.0), "takes 2 parameters, not 1"),
         (attention(do_rotary=1), "do_rotary=1"),
+        (attention(unidirectional=2), "unidirectional=2"),
         (attention(past_present_share_buffer=1), "past_present_share_buffer=1"),
         (attention(np.ones((2, 1, 3, 3), "int32")), "a mask of 4 axes"),
         (multi_head(*[None] * 6, ints([[0]])), "input 'cache_indirection' is not supported"),
@@ -145,5 +146,21 @@ def test_a_lone_sequence_joins_its_past_by_a_plain_concat():
 
 def test_padding_in_the_past_of_a_lone_sequence_is_an_error():
     case = grouped([3], 1, 5, total=LengthOf(6))
-    with pytest.raises(sr.InputError, match="GroupQueryAttention"):
+    with pytest.raises(sr.InputError, match=r"GroupQueryAttention.*cannot hold padding"):
         sr.load(case.model).run(case.feeds)
+
+
+def test_padded_chunks_agree_with_onnx_runtime_in_the_rows_that_count():
+    case = grouped([7, 4], 3, 9, counts=ints(2, 1), turned=16)
+    ours, theirs = sr.load(case.model).run(case.feeds), onnx_runtime_results(case.model, case.feeds)
+    for row, (count, total) in enumerate([(2, 7), (1, 4)]):
+        assert_agree([ours["y"][row, :count]], [theirs[0][row, :count]])
+        assert_agree([ours["k"][row, :, :total]], [theirs[1][row, :, :total]])
+
+
+def test_a_batch_of_further_prompts_is_as_onnx_runtime_gives_it_with_query_seqlens():
+    """Without that input, ONNX Runtime takes only one such prompt at a time."""
+    counted, plain = grouped([7, 5], 3, 9, counts=ints(3, 3)), grouped([7, 5], 3, 9)
+    feeds = {name: counted.feeds[name] for name in plain.feeds}
+    expected = onnx_runtime_results(counted.model, counted.feeds)[0]
+    assert_agree([sr.load(plain.model).run(feeds)["y"]], [expected])

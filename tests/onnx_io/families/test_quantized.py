@@ -14,7 +14,7 @@ from tests.operators import quantized_models
 from tests.operators.oracles import forbid_numpy_forms
 from tests.operators.quantized_models import levels, scales, theirs
 
-RECORDS = nodes.BLOCKS | nodes.PRODUCTS | nodes.LEVELS | nodes.LAYERS
+RECORDS = nodes.BLOCKS | nodes.PRODUCTS | nodes.LEVELS | nodes.LAYERS | nodes.RECURRENT
 
 
 def assert_agrees(got, want):
