@@ -108,13 +108,26 @@ def as_data(data: Any) -> Data:
             return found
         foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
         try:
-            data = np.from_dlpack(data) if foreign else np.asarray(data)
+            plain = np.from_dlpack(data) if foreign else np.asarray(data)
         except REFUSALS as error:
             raise unreadable(data, error) from None
+        if _hides_elements(data, plain.ndim):
+            raise InputError(
+                "a masked array would be read through its mask: pass array.filled(value) or"
+                " array.compressed(), or pass array.mask as a tensor of its own."
+            )
+        data = plain
     if data.dtype not in SUPPORTED:
         as_dtype(data.dtype)
     array: Array = data
     return array
+
+
+def _hides_elements(data: Any, rank: int) -> bool:
+    """Whether `data`, or a row in its nested lists, is a masked array with an element masked."""
+    if isinstance(data, list | tuple):
+        return rank > 1 and any(_hides_elements(row, rank - 1) for row in data)
+    return isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data)
 
 
 def claim(values: Iterable[Any]) -> list[int]:
