@@ -1,7 +1,8 @@
 """How every device cuts up a reduction over one run of neighbouring axes.
 
 A long run is cut into chunks of a fixed length, whose totals a second pass reduces. So threads
-can share it, and the result still does not depend on how many there are.
+can share it, and the result still does not depend on how many there are. A product of floats
+is not cut, since its factors are taken in order.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from serrano_py.core.dtypes import FLOAT64, DType
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, product
-from serrano_py.operators.reductions import Reduction
+from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View
 from serrano_py.scalar.numpy_form import highest, lowest
 
@@ -41,7 +42,7 @@ def passes(
     first, end = op.axes[0], op.axes[-1] + 1
     outer, length, inner = map(product, (x.dims[:first], x.dims[first:end], x.dims[end:]))
     chunk, divisor = _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK, length
-    if not isinstance(length, int) or length > chunk:
+    if not is_ordered(op, x.dtype) and (not isinstance(length, int) or length > chunk):
         chunks, partial = ceil_divide(length, chunk), "sum" if kind == "mean" else kind
         totals = allocate((outer, chunks, inner), total_type(kind, x.dtype))
         yield Pass(partial, x, totals, outer, length, inner, chunk, chunks, 1)

@@ -16,7 +16,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.joining import ConcatOperator
-from serrano_py.operators.reductions import Reduction
+from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.operators.views import SliceOperator, TransposeOperator
 from serrano_py.operators.windows import ChannelsFirstOperator, channels_first, channels_last
 from serrano_py.scalar.expression import ROW_REDUCTIONS, ordered
@@ -37,7 +37,7 @@ def on_channels_last(op: Operator, inputs: Sequence[Symbol], dims: Dims) -> list
     match op:
         case TransposeOperator() if x.operation is not None:
             return [x.operation.inputs[0].transpose([*map(moved, op.order(rank))])]
-        case Reduction():
+        case Reduction() if not is_ordered(op, x.dtype):
             kept = settings.replace(op, axes=tuple(map(moved, op.reduced(rank))), keepdims=True)
             return [y.reshape(dims) for y in _applied(kept, inputs, rank)]
         case ConcatOperator():

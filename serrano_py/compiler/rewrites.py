@@ -30,7 +30,7 @@ from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linalg.base import MatrixOperator
 from serrano_py.operators.linear import MatMulOperator
-from serrano_py.operators.reductions import ReduceMeanOperator, Reduction
+from serrano_py.operators.reductions import ReduceMeanOperator, Reduction, is_ordered
 from serrano_py.operators.views import (
     BroadcastOperator,
     ReshapeOperator,
@@ -168,9 +168,14 @@ def _reduction(trace: Trace, op: Reduction, x: Symbol, spec: TensorSpec) -> Symb
         return x.astype(spec.dtype)
     if x.dtype == wide == spec.dtype and op.keepdims and axes[-1] - axes[0] < len(axes):
         return trace.primitive(kind(axes, keepdims=True), [x], [spec])[0]
+    if is_ordered(op, x.dtype) and axes[-1] - axes[0] >= len(axes):
+        # A product of one run at a time could overflow where the running product does not.
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        together = x.transpose([*kept, *axes])
+        return trace.add(kind(range(len(kept), x.ndim)), [together])[0].reshape(spec.dims)
     y, run = x.astype(wide), []
     for axis in reversed(axes):
         run.append(axis)
         if axis - 1 not in axes:
-            y, run = kind(run, keepdims=True)(y), []
+            (y,), run = trace.add(kind(run, keepdims=True), [y]), []
     return y.astype(spec.dtype).reshape(spec.dims)

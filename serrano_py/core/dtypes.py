@@ -17,6 +17,7 @@ CACHE_LINE = 64
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
@@ -59,6 +60,18 @@ def is_integer(dtype: DType) -> bool:
 def widened(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is done in: narrow floats are only for storage."""
     return FLOAT32 if dtype in _NARROW_FLOATS else dtype
+
+
+def is_small_integer(dtype: DType) -> bool:
+    """Whether it has fewer than 32 bits, so that a total of a few elements can overflow it."""
+    return is_integer(dtype) and dtype.itemsize < 4
+
+
+def summed_in(dtype: DType) -> DType:
+    """The type of a sum or a product: NumPy's for bools and small integers, and else their own."""
+    if dtype == BOOL or is_small_integer(dtype):
+        return UINT64 if dtype.name.startswith("uint") else INT64
+    return dtype
 
 
 def promoted(*operands: DType | float) -> DType:

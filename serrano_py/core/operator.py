@@ -59,6 +59,8 @@ class Operator:
     _has_effects: bool = False
     #: Whether the operator reads the run's draw, and so gives other results on each run.
     _is_random: bool = False
+    #: Whether it stands for one of ONNX's nodes, and so has ONNX's rules where NumPy's differ.
+    _follows_onnx: bool = False
 
     # Defaults on the class, so that a subclass whose constructor forgets this one still works.
     computation_delegate: Any = None
@@ -296,6 +298,10 @@ class Operator:
 
     def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """`inputs`, with a dtype given to any plain Python number that should not keep its own."""
+        return inputs
+
+    def _behind_checks(self, inputs: list[Symbol]) -> list[Symbol]:
+        """`inputs`, behind checks for values that NumPy refuses and an ONNX node must take."""
         return inputs
 
     def _operands(self, inputs: Sequence[Any]) -> Iterable[Any]:

@@ -27,7 +27,7 @@ def divide(a: TensorLike[T], b: TensorLike[T]) -> T:
 
 
 def pow(a: TensorLike[T], b: TensorLike[T]) -> T:
-    """a ** b. A negative base needs a whole exponent."""
+    """a ** b. A negative base needs a whole exponent, and integers a nonnegative one."""
     return arithmetic.PowOperator()(a, b)
 
 

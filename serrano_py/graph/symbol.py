@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -35,7 +35,7 @@ from serrano_py.graph.printing import to_math
 from serrano_py.graph.subscripts import subscript
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import interpret, is_determined
-from serrano_py.operators import arithmetic, linear, logic, views
+from serrano_py.operators import arithmetic, linear, views
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
@@ -136,17 +136,18 @@ class Symbol(Traced["Symbol"]):
     def _apply(self, op: Operator, *inputs: Any) -> Symbol:
         return self.graph.apply(op, inputs)[0]
 
-    def _operate(self, op: Operator, *inputs: Any) -> Symbol:
+    def _operate(self, ufunc: np.ufunc, *inputs: Any) -> Symbol:
         """One of Python's operators, which give a number where they are given only numbers."""
-        result = self._apply(op, *inputs)
-        if self.is_number and all(map(is_number, inputs)):
-            result.is_number = True
+        if not all(map(is_number, inputs)):
+            return cast(Symbol, ufuncs.applied(ufunc, inputs))
+        result: Symbol = ufuncs.UFUNCS[ufunc](*inputs)
+        result.is_number = True
         return result
 
     def _power(self, base: Any, exponent: Any) -> Symbol:
         if is_number(base) and is_number(exponent) and may_be_negative(exponent):
             exponent = exponent * 1.0  # as in Python, where a tensor of integers would truncate
-        return self._operate(arithmetic.PowOperator(), base, exponent)
+        return self._operate(np.power, base, exponent)
 
     def _whole(self, rounding: Operator) -> Symbol:
         """`round`, `math.floor` or `math.ceil`, which make an int of a number."""
@@ -248,40 +249,40 @@ class Symbol(Traced["Symbol"]):
         return (self[index] for index in range(len(self)))
 
     def __add__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.AddOperator(), self, other)
+        return self._operate(np.add, self, other)
 
     def __radd__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.AddOperator(), other, self)
+        return self._operate(np.add, other, self)
 
     def __sub__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.SubtractOperator(), self, other)
+        return self._operate(np.subtract, self, other)
 
     def __rsub__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.SubtractOperator(), other, self)
+        return self._operate(np.subtract, other, self)
 
     def __mul__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.MultiplyOperator(), self, other)
+        return self._operate(np.multiply, self, other)
 
     def __rmul__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.MultiplyOperator(), other, self)
+        return self._operate(np.multiply, other, self)
 
     def __truediv__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.TrueDivideOperator(), self, other)
+        return self._operate(np.divide, self, other)
 
     def __rtruediv__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.TrueDivideOperator(), other, self)
+        return self._operate(np.divide, other, self)
 
     def __floordiv__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.FloorDivideOperator(), self, other)
+        return self._operate(np.floor_divide, self, other)
 
     def __rfloordiv__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.FloorDivideOperator(), other, self)
+        return self._operate(np.floor_divide, other, self)
 
     def __mod__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.ModOperator(floored=True), self, other)
+        return self._operate(np.remainder, self, other)
 
     def __rmod__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(arithmetic.ModOperator(floored=True), other, self)
+        return self._operate(np.remainder, other, self)
 
     def __pow__(self, other: TensorLike[Symbol]) -> Symbol:
         return self._power(self, other)
@@ -296,25 +297,25 @@ class Symbol(Traced["Symbol"]):
         return self._apply(linear.MatMulOperator(), other, self)
 
     def __and__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.BitwiseAndOperator(), self, other)
+        return self._operate(np.bitwise_and, self, other)
 
     def __or__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.BitwiseOrOperator(), self, other)
+        return self._operate(np.bitwise_or, self, other)
 
     def __xor__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.BitwiseXorOperator(), self, other)
+        return self._operate(np.bitwise_xor, self, other)
 
     def __lshift__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.BitShiftOperator("LEFT"), self, other)
+        return self._operate(np.left_shift, self, other)
 
     def __rlshift__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.BitShiftOperator("LEFT"), other, self)
+        return self._operate(np.left_shift, other, self)
 
     def __rshift__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.BitShiftOperator("RIGHT"), self, other)
+        return self._operate(np.right_shift, self, other)
 
     def __rrshift__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.BitShiftOperator("RIGHT"), other, self)
+        return self._operate(np.right_shift, other, self)
 
     def __divmod__(self, other: TensorLike[Symbol]) -> tuple[Symbol, Symbol]:
         return self // other, self % other
@@ -325,16 +326,16 @@ class Symbol(Traced["Symbol"]):
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __invert__(self) -> Symbol:
-        return self._operate(logic.BitwiseNotOperator(), self)
+        return self._operate(np.invert, self)
 
     def __neg__(self) -> Symbol:
-        return self._operate(arithmetic.NegativeOperator(), self)
+        return self._operate(np.negative, self)
 
     def __pos__(self) -> Symbol:
-        return self
+        return self._operate(np.positive, self) if self.dtype == bool else self
 
     def __abs__(self) -> Symbol:
-        return self._operate(arithmetic.AbsOperator(), self)
+        return self._operate(np.absolute, self)
 
     def __round__(self, ndigits: int | None = None) -> Symbol:
         return self._whole(arithmetic.RoundOperator()) if ndigits is None else self.round(ndigits)
@@ -346,22 +347,22 @@ class Symbol(Traced["Symbol"]):
         return self._whole(arithmetic.CeilOperator())
 
     def __lt__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.LessOperator(), self, other)
+        return self._operate(np.less, self, other)
 
     def __le__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.LessEqualOperator(), self, other)
+        return self._operate(np.less_equal, self, other)
 
     def __gt__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.GreaterOperator(), self, other)
+        return self._operate(np.greater, self, other)
 
     def __ge__(self, other: TensorLike[Symbol]) -> Symbol:
-        return self._operate(logic.GreaterEqualOperator(), self, other)
+        return self._operate(np.greater_equal, self, other)
 
     def __eq__(self, other: TensorLike[Symbol]) -> Symbol:  # type: ignore[override]
-        return self._operate(logic.EqualOperator(), self, other)
+        return self._operate(np.equal, self, other)
 
     def __ne__(self, other: TensorLike[Symbol]) -> Symbol:  # type: ignore[override]
-        return self._operate(logic.NotEqualOperator(), self, other)
+        return self._operate(np.not_equal, self, other)
 
     __hash__ = object.__hash__
 

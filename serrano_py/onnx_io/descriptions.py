@@ -26,7 +26,7 @@ from serrano_py.scalar.expression import Scalar
 DOMAIN = "serrano_py"
 ATTRIBUTE = "operator"
 
-_UNARY = expression.FUNCTIONS | expression.ROUNDINGS | {"negative", "abs"}
+_UNARY = expression.FUNCTIONS | expression.ROUNDINGS | {"negative", "abs", "signbit"}
 _BINARY = expression.COMPARISONS | {
     "add", "subtract", "multiply", "divide", "remainder", "power", "maximum", "minimum",
     "and", "or", "xor", "shift_left", "shift_right",

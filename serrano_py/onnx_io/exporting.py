@@ -33,7 +33,8 @@ from serrano_py.onnx_io.families.control import scan_attributes
 from serrano_py.onnx_io.nodes import nested_nodes
 from serrano_py.onnx_io.notes import FORMAT_VERSION, Notes
 from serrano_py.onnx_io.protos import Spelt, spell, storable
-from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_proto
+from serrano_py.onnx_io.small_totals import is_small_total, with_wide_terms
+from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_code, type_proto
 
 #: The bytes from which a constant of a branch or a loop is an initializer of the main graph. As a
 #: node it would be copied with each message around it, and could not go to a data file.
@@ -107,7 +108,13 @@ class _Exporter:
             yield from self._control_flow(operation, operation.operator, inputs, outputs, name)
             return
         op = storable(operation.operator, [x.dtype for x in operation.inputs])
-        spelt = self._spell(op, operation.inputs)
+        operands = list(operation.inputs)
+        if is_small_total(op, operands):
+            op, operands[0] = with_wide_terms(op, operands[0])
+            terms, inputs[0] = inputs[0], self._fresh(f"{name}.terms")
+            to = type_code(operands[0].dtype)
+            yield onnx.helper.make_node("Cast", [terms], inputs[:1], to=to)
+        spelt = self._spell(op, operands)
         if not spelt.is_standard:
             function = self._function(op_type_of(op), len(inputs), spelt)
             described = {ATTRIBUTE: describe(op)}
@@ -130,7 +137,7 @@ class _Exporter:
             x.known.tobytes() if x.known is not None else None
             for x in inputs[len(inputs) - count :]
         ]
-        key = (settings.signature_of(op), *(x.spec for x in inputs), *known)
+        key = (settings.signature_of(op), op._follows_onnx, *(x.spec for x in inputs), *known)
         if key not in self._spelt:
             self._spelt[key] = spell(op, [x.spec for x in inputs], inputs)
         return self._spelt[key]

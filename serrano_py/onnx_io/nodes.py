@@ -227,7 +227,7 @@ class OnnxNode:
 
     def apply(self, op: Operator, *inputs: Any) -> Any:
         """Call `op` under the node's name. Several results come as a tuple."""
-        op.operator_label = self.name or None
+        op.operator_label, op._follows_onnx = self.name or None, True
         results = self.graph.apply(op, inputs)
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -87,6 +87,7 @@ def export_proto(op: Operator) -> onnx.NodeProto:
     """Without input tensors to go by, the inputs are taken to be float32."""
     specs = input_specs(op)[0] or _likely_specs(op)
     op = storable(detached(op), [spec.dtype for spec in specs])
+    op._follows_onnx = True  # a lone node has no room for the guards that a file puts around it
     inputs, count = [f"input_{index}" for index in range(len(specs))], 1
     with contextlib.suppress(SerranoError):
         spelt = spell(op, specs)

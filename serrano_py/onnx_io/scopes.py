@@ -19,6 +19,7 @@ from serrano_py.onnx_io.custom import Factories, custom_results
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, described
 from serrano_py.onnx_io.files import ModelFile
 from serrano_py.onnx_io.nodes import CONVERTERS, OnnxNode, id_of, nested_nodes, subgraphs
+from serrano_py.onnx_io.small_totals import is_small_total, wrapped_total
 from serrano_py.onnx_io.support import check_nesting, check_size, is_supported, opset_of
 from serrano_py.onnx_io.writer import type_proto
 
@@ -110,8 +111,10 @@ class Scope:
         if (factory := self.factories.get(id_of(proto))) is not None:
             return custom_results(self, proto, inputs, factory)
         if proto.domain == DOMAIN:
-            present = [self.value(name) for name in proto.input]
-            return self.graph.add(self.our_operator(proto), present, proto.name or None)
+            op, present = self.our_operator(proto), [self.value(name) for name in proto.input]
+            if is_small_total(op, present):
+                return [wrapped_total(op, present, proto.name or None)]
+            return self.graph.add(op, present, proto.name or None)
         function = self._shared.functions.get((proto.domain, proto.op_type, proto.overload))
         if function is not None:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}

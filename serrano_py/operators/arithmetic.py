@@ -1,11 +1,14 @@
 """Arithmetic, rounding and extremes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Unpack
 
-from serrano_py.core.dtypes import DType, as_dtype
-from serrano_py.core.operator import Options
+from serrano_py.core.dtypes import DType, as_dtype, is_float, promoted
+from serrano_py.core.inference import check_count
+from serrano_py.core.operator import Options, Symbols
 from serrano_py.operators.elementwise import ElementwiseOperator, WithConstant, real
+from serrano_py.operators.requirements import require
 from serrano_py.scalar import primitives as p
 from serrano_py.scalar.derivatives import Partials
 from serrano_py.scalar.expression import Scalar, cast, floor_mod, to_float, where
@@ -45,6 +48,10 @@ class TrueDivideOperator(ElementwiseOperator):
     def formula(self, a: Scalar, b: Scalar) -> Scalar:
         return a / b
 
+    def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """An int is divided as a float, so it need not fit: a uint8 may be divided by 256."""
+        return super()._type_numbers([float(x) if type(x) is int else x for x in inputs])
+
 
 class FloorDivideOperator(ElementwiseOperator):
     """NumPy's `//`, which rounds down."""
@@ -54,10 +61,22 @@ class FloorDivideOperator(ElementwiseOperator):
 
 
 class PowOperator(ElementwiseOperator):
-    """a ** b. A negative base needs a whole exponent."""
+    """a ** b. A negative base needs a whole exponent.
+
+    An integer to the power of a negative integer is an `InputError`.
+    """
 
     def formula(self, a: Scalar, b: Scalar) -> Scalar:
         return a**b
+
+    def _behind_checks(self, inputs: Symbols) -> Symbols:
+        check_count(self.formula, len(inputs))
+        a, b = inputs
+        if b.dtype.kind != "i" or is_float(promoted(a.dtype, b.dtype)):
+            return inputs
+        exponents = b if b.known is None or b.known.dtype == object else b.known
+        problem = "an integer has no negative powers: cast the base to a float first."
+        return [a, require(b, exponents >= 0, problem)]
 
 
 class MaxOperator(ElementwiseOperator):

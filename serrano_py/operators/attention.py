@@ -18,6 +18,7 @@ from serrano_py.operators.elementwise import real
 from serrano_py.operators.indexing import positions
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import SoftmaxOperator, check_float
+from serrano_py.operators.reductions import ReduceMaxOperator
 from serrano_py.operators.transcendental import ExpOperator, TanhOperator
 from serrano_py.operators.views import BroadcastOperator
 
@@ -29,7 +30,7 @@ class MaskedSoftmaxOperator(SoftmaxOperator):
     """A softmax in which a line that is -inf throughout gives zeros, and not NaN."""
 
     def compose(self, x: Symbol) -> list[Symbol]:
-        where, top = WhereOperator(), x.max(self.axis, keepdims=True)
+        where, top = WhereOperator(), ReduceMaxOperator(self.axis, keepdims=True)(x)
         weights = ExpOperator()(x - where(top == -math.inf, 0, top))
         total = self.total(weights)
         return [weights / where(total == 0, 1, total)]

@@ -47,7 +47,7 @@ class Term(NamedTuple):
     def summed(self, kept: Collection[str]) -> Term:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         labels = [label for label in self.labels if label in kept]
-        return Term(ReduceSumOperator(axes)(self.x), labels) if axes else self
+        return Term(ReduceSumOperator(axes)(self.x).astype(self.x.dtype), labels) if axes else self
 
 
 class EinsumOperator(Composite):

@@ -122,8 +122,7 @@ class ElementwiseOperator(Operator):
         if not numbers:
             return inputs
         others = [x for x in inputs if type(x) not in (bool, int, float)]
-        dtypes = [x.dtype if isinstance(x, Traced) else as_data(x).dtype for x in others]
-        dtype = promoted(*dtypes, *numbers)
+        dtype = promoted(*map(dtype_of, others), *numbers)
         return [constant(x, dtype).detail if type(x) in (bool, int, float) else x for x in inputs]
 
 
@@ -176,6 +175,10 @@ class NamedFormulaOperator(FormulaOperator):
     @property
     def _operator_kind(self) -> str:
         return self.name
+
+
+def dtype_of(operand: Any) -> DType:
+    return operand.dtype if isinstance(operand, Traced) else as_data(operand).dtype
 
 
 def formula_of(root: Scalar, symbols: Sequence[Symbol]) -> Symbol:

@@ -7,46 +7,62 @@ from typing import Any, Unpack
 from serrano_py.core.dtypes import BOOL
 from serrano_py.core.operator import Options
 from serrano_py.core.settings import one_of
-from serrano_py.operators.elementwise import ElementwiseOperator, WithConstant
-from serrano_py.scalar.expression import Scalar, cast, where
+from serrano_py.operators.elementwise import ElementwiseOperator, WithConstant, dtype_of
+from serrano_py.scalar.expression import Scalar, cast, comparable, where
 
 
-class EqualOperator(ElementwiseOperator):
+def _comparable(x: Any, other: Any) -> Any:
+    if type(x) is not int or type(other) in (bool, int, float):
+        return x
+    return comparable(x, dtype_of(other))
+
+
+class Comparison(ElementwiseOperator):
+    """A comparison of two values. Integers compare exactly, whatever their types."""
+
+    def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if len(inputs) == 2:
+            a, b = inputs
+            inputs = [_comparable(a, b), _comparable(b, a)]
+        return super()._type_numbers(inputs)
+
+
+class EqualOperator(Comparison):
     """a == b."""
 
     def formula(self, a: Scalar, b: Scalar) -> Scalar:
         return a == b
 
 
-class NotEqualOperator(ElementwiseOperator):
+class NotEqualOperator(Comparison):
     """a != b."""
 
     def formula(self, a: Scalar, b: Scalar) -> Scalar:
         return a != b
 
 
-class LessOperator(ElementwiseOperator):
+class LessOperator(Comparison):
     """a < b."""
 
     def formula(self, a: Scalar, b: Scalar) -> Scalar:
         return a < b
 
 
-class LessEqualOperator(ElementwiseOperator):
+class LessEqualOperator(Comparison):
     """a <= b."""
 
     def formula(self, a: Scalar, b: Scalar) -> Scalar:
         return a <= b
 
 
-class GreaterOperator(ElementwiseOperator):
+class GreaterOperator(Comparison):
     """a > b."""
 
     def formula(self, a: Scalar, b: Scalar) -> Scalar:
         return a > b
 
 
-class GreaterEqualOperator(ElementwiseOperator):
+class GreaterEqualOperator(Comparison):
     """a >= b."""
 
     def formula(self, a: Scalar, b: Scalar) -> Scalar:

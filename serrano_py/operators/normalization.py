@@ -17,6 +17,7 @@ from serrano_py.operators.arithmetic import RsqrtOperator, SqrtOperator
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.elementwise import apply_formula, real, without_unused
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.reductions import ReduceMaxOperator
 from serrano_py.operators.transcendental import ExpOperator, Log1pOperator
 from serrano_py.operators.windows import channels_first, channels_last
 from serrano_py.scalar.derivatives import chained
@@ -52,7 +53,7 @@ class AlongAxis(Composite):
 
     def below_maximum(self, x: Symbol) -> Symbol:
         """`x` shifted so that its exponential cannot overflow."""
-        return widen(x) - widen(x).max(self.axis, keepdims=True)
+        return widen(x) - ReduceMaxOperator(self.axis, keepdims=True)(widen(x))
 
 
 class SoftmaxOperator(AlongAxis):

@@ -26,8 +26,6 @@ from serrano_py.core.sizes import Dims, ceil_divide
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.arithmetic import (
     CastOperator,
-    MaxConstantOperator,
-    MinConstantOperator,
 )
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import RangeOperator
@@ -166,7 +164,7 @@ class DynamicQuantizeLinearOperator(Composite):
     def compose(self, x: Symbol) -> list[Symbol]:
         if x.dtype != FLOAT32:
             raise InputError(f"takes float32, not {x.dtype}.")
-        low, high = MinConstantOperator(0)(x.min()), MaxConstantOperator(0)(x.max())
+        low, high = x.min(initial=0), x.max(initial=0)
         scale = WhereOperator()(high == low, 1, (high - low) / 255)
         zero = NearestLevelOperator(UINT8)(-low / scale)
         return [NearestLevelOperator(UINT8)(x / scale, zero), scale, zero]

@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 import numpy as np
 
 from serrano_py.core.assumptions import all_fit, broadcast, is_equal, show
-from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float
-from serrano_py.core.errors import InputError
+from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float, summed_in
+from serrano_py.core.engine import engine
+from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
 from serrano_py.core.settings import axes_in, axis_in, integer, integers, is_pending, length_of
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.arithmetic import MaxConstantOperator
-from serrano_py.operators.composite import Composite, widen
-from serrano_py.operators.creation import SizeOperator
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.creation import FillOperator, ShapeOperator, SizeOperator
 from serrano_py.operators.elementwise import apply_formula
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.requirements import require
 from serrano_py.operators.views import BroadcastOperator, UnsqueezeOperator
 from serrano_py.scalar.derivatives import chained
 from serrano_py.scalar.numpy_form import highest, lowest
@@ -46,7 +48,7 @@ class Reduction(Operator):
         raise NotImplementedError
 
     def _result_type(self, dtype: DType) -> DType:
-        return INT64 if dtype == BOOL else dtype
+        return dtype
 
     def reduced(self, rank: int) -> tuple[int, ...]:
         return tuple(range(rank) if self.axes is None else sorted(axes_in(self.axes, rank)))
@@ -85,8 +87,18 @@ def _shared(g: Symbol, count: Symbol) -> Symbol:
     return apply_formula(lambda g, count: g / count.astype(g.dtype), g, count)
 
 
-class ReduceSumOperator(Reduction, Primitive):
-    """The sum over the given axes, by default all."""
+class Total(Reduction):
+    """A reduction whose result can be far larger than its terms."""
+
+    def _result_type(self, dtype: DType) -> DType:
+        return summed_in(dtype)
+
+
+class ReduceSumOperator(Total, Primitive):
+    """The sum over the given axes, by default all.
+
+    Bools and integers of fewer than 32 bits give int64, or uint64 if they are unsigned.
+    """
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
         return x.sum(axes, FLOAT64 if is_float(x.dtype) else self._result_type(x.dtype))
@@ -108,8 +120,8 @@ class ReduceMeanOperator(Reduction, Primitive):
         return _shared(g, SizeOperator()(x) // MaxConstantOperator(1)(SizeOperator()(y)))
 
 
-class ReduceProdOperator(Reduction, Primitive):
-    """The product over the given axes, by default all."""
+class ReduceProdOperator(Total, Primitive):
+    """The product over the given axes, by default all, taken in order and in a sum's dtype."""
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
         return x.prod(axes, FLOAT64 if is_float(x.dtype) else self._result_type(x.dtype))
@@ -117,20 +129,39 @@ class ReduceProdOperator(Reduction, Primitive):
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
         # The product of the others, without dividing by a zero. Where exactly one of them is
         # zero it enters as a factor, and not as a literal 0, so second derivatives hold too.
-        x = widen(x)
+        x = x.astype(FLOAT64)
         where, is_zero = WhereOperator(), x == 0
         nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
         others = ReduceProdOperator(self.axes, keepdims=True)(nonzero) / nonzero
         other_zeros = self.total(is_zero) - is_zero.astype(INT64)
         factor = where(other_zeros == 0, 1, where(other_zeros == 1, self.total(zero) - zero, 0))
-        return apply_formula(chained, g, others * factor)
+        return apply_formula(chained, g, apply_formula(chained, factor, others))
+
+
+def is_ordered(op: Reduction, dtype: DType) -> bool:
+    """Whether the elements must be taken in order, as NumPy takes them.
+
+    That holds for a product of floats. Of factors that are large and small in turn, every other
+    one alone would overflow, and the rest would vanish, although no running product does either.
+    """
+    return isinstance(op, ReduceProdOperator) and is_float(dtype)
 
 
 class Extreme(Reduction):
     """A reduction that picks one of its values. Those that tie share the gradient."""
 
-    def _result_type(self, dtype: DType) -> DType:
-        return dtype
+    def _behind_checks(self, inputs: Symbols) -> Symbols:
+        """An infinity shows that there were no floats. The lowest integer would pass for data."""
+        return [x if is_float(x.dtype) else self.nonempty(x) for x in inputs]
+
+    def nonempty(self, x: Symbol) -> Symbol:
+        """`x`, or an `InputError` if an axis to reduce has no elements."""
+        if is_pending(self.axes) or any(map(is_pending, self.axes or ())):
+            axes = x.graph.with_fed_settings(self)[1][0]
+            count: Any = ShapeOperator()(x)[axes]
+        else:
+            count = math.prod(x.graph.length(x, axis) for axis in self.reduced(x.ndim))
+        return require(x, count > 0, "an empty axis has no maximum or minimum.")
 
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
         chosen = (x == y) | (x != x)
@@ -138,14 +169,20 @@ class Extreme(Reduction):
 
 
 class ReduceMaxOperator(Extreme, Primitive):
-    """The maximum over the given axes, by default all. That of no values is -inf."""
+    """The maximum over the given axes, by default all.
+
+    That of no floats is -inf, and that of no integers an `InputError`.
+    """
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
         return x.max(axes, initial=lowest(x.dtype))
 
 
 class ReduceMinOperator(Extreme, Primitive):
-    """The minimum over the given axes, by default all. That of no values is inf."""
+    """The minimum over the given axes, by default all.
+
+    That of no floats is inf, and that of no integers an `InputError`.
+    """
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
         return x.min(axes, initial=highest(x.dtype))
@@ -177,18 +214,21 @@ class Cumulative(Operator):
         step = -1 if self.reverse else 1
         lines = np.moveaxis(x, self.axis, 0)[::step]
         running = np.cumulative_sum if self._kind == "sum" else np.cumulative_prod
-        wide = FLOAT64 if is_float(x.dtype) else None
+        wide = FLOAT64 if is_float(x.dtype) else summed_in(x.dtype)
         totals = running(lines, axis=0, dtype=wide, include_initial=self.exclusive)
         return [np.moveaxis(totals[: len(lines)][::step], 0, self.axis)]
 
 
 class CumSumOperator(Cumulative, Primitive):
-    """Running sums along `axis`: from its end if `reverse`, and without x itself if `exclusive`."""
+    """Running sums along `axis`: from its end if `reverse`, and without x itself if `exclusive`.
+
+    Bools and integers of fewer than 32 bits give int64, or uint64 if they are unsigned.
+    """
 
     _kind = "sum"
 
     def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
-        return [TensorSpec(x.dims, INT64 if x.dtype == BOOL else x.dtype)]
+        return [TensorSpec(x.dims, summed_in(x.dtype))]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return [CumSumOperator(self.axis, self.exclusive, not self.reverse)(*upstream)]
@@ -201,6 +241,29 @@ class CumProdOperator(Cumulative, Primitive):
 
     def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
         return [x]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        """A factor's gradient is the product before it, times the gradient of the one after it.
+
+        That of each running product follows from the next one's by a loop, from the far end.
+        Dividing the products by the factor would need no loop, and would fail at a zero.
+        """
+        if is_pending(self.axis):
+            raise ModelError("CumProd has no gradient along an axis that is computed.")
+        axis, rank = axis_in(self.axis, inputs[0].ndim), inputs[0].ndim
+        order = [axis, *(each for each in range(rank) if each != axis)]
+        x, g = (each.astype(FLOAT64).transpose(order) for each in (*inputs, *upstream))
+
+        def step(carried: Symbols, rows: Symbols, _: Symbols) -> Symbols:
+            (later,), (factor, own) = carried, rows
+            after = later if self.exclusive else later + own
+            before = apply_formula(chained, after, factor)
+            return [before + own if self.exclusive else before, after]
+
+        (zeros,) = x.record(FillOperator(x.lengths[1:], 0, FLOAT64), [])
+        _, afters = engine().scan(step, [zeros], [x, g], [], not self.reverse)
+        slopes = apply_formula(chained, afters, CumProdOperator(0, True, self.reverse)(x))
+        return [slopes.transpose(np.argsort(order)).astype(inputs[0].dtype)]
 
 
 class SumToOperator(Composite):

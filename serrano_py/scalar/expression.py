@@ -13,7 +13,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from serrano_py.core.dtypes import BOOL, FLOAT32, INT64, DType, is_float, promoted
+from serrano_py.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    UINT64,
+    DType,
+    is_float,
+    is_integer,
+    promoted,
+)
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import lock_held_across_forks
 from serrano_py.core.inference import title
@@ -235,6 +244,8 @@ def to_float(x: Scalar) -> Scalar:
 
 
 def unary(primitive: str, x: Scalar) -> Scalar:
+    if primitive == "signbit":
+        return node(primitive, (to_float(x),), BOOL)
     if primitive in FUNCTIONS or primitive == "row_mean":
         x = to_float(x)
     elif not is_float(x.dtype) and primitive in ROUNDINGS:
@@ -246,10 +257,10 @@ def unary(primitive: str, x: Scalar) -> Scalar:
 
 def binary(primitive: str, a: Operand, b: Operand) -> Scalar:
     """`divide` truncates integers, and `remainder` has the sign of the dividend, as in C."""
+    if primitive in COMPARISONS:
+        return _compare(primitive, a, b)
     x, y = common(a, b)
     bitwise = primitive in ("and", "or", "xor", "shift_left", "shift_right")
-    if primitive in COMPARISONS:
-        return node(primitive, (x, y), BOOL)
     if x.dtype == BOOL and not bitwise:
         if primitive not in _ON_BOOLS:
             raise InputError(f"cannot {primitive} bool values: cast them to numbers first.")
@@ -261,6 +272,26 @@ def binary(primitive: str, a: Operand, b: Operand) -> Scalar:
     return node(primitive, (x, y), x.dtype)
 
 
+def _compare(primitive: str, a: Any, b: Any) -> Scalar:
+    """Integers compare exactly, as in NumPy, even where no integer type holds them both."""
+    a = comparable(a, b.dtype) if type(a) is int and hasattr(b, "dtype") else a
+    b = comparable(b, a.dtype) if type(b) is int and hasattr(a, "dtype") else b
+    x, y = common(a, b)
+    if is_float(x.dtype) and all(is_integer(getattr(each, "dtype", BOOL)) for each in (a, b)):
+        # A uint64 and a signed integer. Their floats are in the right order, unless rounding has
+        # made them equal. Then neither is negative, so they can be compared as uint64.
+        exact = node(primitive, tuple(cast(common(each)[0], UINT64) for each in (a, b)), BOOL)
+        return where(x == y, exact, node(primitive, (x, y), BOOL))
+    return node(primitive, (x, y), BOOL)
+
+
+def comparable(number: int, dtype: DType) -> int | np.generic:
+    """`number` for a comparison with `dtype`. Beyond an integer type it acts as an infinity."""
+    if dtype.kind not in "iu" or np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        return number
+    return np.float32(np.inf if number > 0 else -np.inf)
+
+
 def where(condition: Scalar, a: Operand, b: Operand) -> Scalar:
     x, y = common(a, b)
     condition = cast(condition, BOOL)
@@ -270,7 +301,7 @@ def where(condition: Scalar, a: Operand, b: Operand) -> Scalar:
 
 
 def true_divide(a: Operand, b: Operand) -> Scalar:
-    x, y = common(a, b)
+    x, y = common(*(float(each) if type(each) is int else each for each in (a, b)))
     if not is_float(x.dtype):
         x = cast(x, np.dtype(np.float64))
     return binary("divide", x, y)
@@ -290,7 +321,10 @@ def floor_divide(a: Operand, b: Operand) -> Scalar:
     # Dividing what is left after the exact remainder avoids rounding up across an integer.
     whole = unary("round", binary("divide", x - rest, y))
     floored = where((rest != 0) & ((rest < 0) ^ (y < 0)), whole - 1, whole)
-    return where(y == 0, x / y, floored) if is_float(x.dtype) else floored
+    if not is_float(x.dtype):
+        return floored
+    # A result of zero has the sign of the quotient.
+    return where(y == 0, x / y, where(floored == 0, unary("trunc", x / y), floored))
 
 
 def is_test_for_infinity(x: Scalar) -> bool:

@@ -121,7 +121,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
         name: getattr(np, name)
         for name in ("negative", "abs", "add", "subtract", "multiply", "maximum", "minimum")
     },
-    **{name: getattr(np, name) for name in ("less", "less_equal", "equal", "where")},
+    **{name: getattr(np, name) for name in ("less", "less_equal", "equal", "signbit", "where")},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,

@@ -21,6 +21,7 @@ sinh, cosh, tanh, erf = map(_unary, ("sinh", "cosh", "tanh", "erf"))
 asinh, acosh, atanh = map(_unary, ("asinh", "acosh", "atanh"))
 fast_exp, fast_tanh, fast_erf = map(_unary, ("fast_exp", "fast_tanh", "fast_erf"))
 floor, ceil, round_even, trunc = map(_unary, ("floor", "ceil", "round", "trunc"))
+signbit = _unary("signbit")
 row_sum, row_mean, row_max = map(_unary, ("row_sum", "row_mean", "row_max"))
 divide, remainder, maximum, minimum = map(_binary, ("divide", "remainder", "maximum", "minimum"))
 

@@ -102,7 +102,9 @@ def _build(
         graph.input(f"input_{i}", [None if open_axes and n != 1 else n for n in a.shape], a.dtype)
         for i, a in enumerate(arrays)
     ]
-    outputs = list(graph.add(op, [inputs[slot] for slot in how.slots] if how else inputs))
+    with inference.blaming(op):
+        operands = op._behind_checks([inputs[slot] for slot in how.slots] if how else inputs)
+    outputs = list(graph.add(op, operands))
     known = []
     if how is not None:
         count = len(set(how.slots))

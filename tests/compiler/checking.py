@@ -60,8 +60,7 @@ def assert_same(got, expected):
 
 def softmax(x, axis=-1):
     """Of an array or a symbol, spelt out."""
-    initial = {"initial": -np.inf} if isinstance(x, np.ndarray) else {}
-    weights = np.exp(x - x.max(axis, keepdims=True, **initial))
+    weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return weights / weights.sum(axis, keepdims=True)
 
 

@@ -285,7 +285,7 @@ def softmax(r, x):
     axis = r.axis(x)
     if r.chance(0.7):
         return r.pick([F.softmax, F.softmax, F.log_softmax])(x, axis)
-    weights = F.exp(x - x.max(axis, keepdims=True))
+    weights = F.exp(x - F.reduce_max(x, axis, keepdims=True))
     return weights / weights.sum(r.pick([axis, r.axis(x)]), keepdims=True)
 
 

@@ -107,8 +107,8 @@ def test_lengths_bring_no_float64():
 
 
 def test_a_length_that_its_partners_type_cannot_hold_is_an_error():
-    model = model_of(lambda x: x < x.shape[0], sr.TensorSpec(["n"], "uint8"))
-    assert run(model, np.full(255, 254, np.uint8)).all()
+    model = model_of(lambda x: x.shape[0] - x, sr.TensorSpec(["n"], "uint8"))
+    assert (run(model, np.full(255, 254, np.uint8)) == 1).all()
     with pytest.raises(sr.InputError, match="uint8 256"):
         run(model, np.zeros(256, np.uint8))
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from serrano_py.backends.cpu import mathematics
+from serrano_py.backends.cpu.mathematics.floats import bits_of
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.backends.rows import is_below_row_max
 from serrano_py.backends.totals import neutral, total_type
@@ -110,6 +111,7 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "xor": operator.xor,
     "shift_left": lambda a, b: _shift(a, b, left=True),
     "shift_right": lambda a, b: _shift(a, b, left=False),
+    "signbit": lambda x: bits_of(x) < 0,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor": lambda x: x.intrinsic("floor"),
     "ceil": lambda x: x.intrinsic("ceil"),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from serrano_py.backends.cpu.elements import Total
+from serrano_py.backends.cpu.lines import columns, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.totals import Pass, passes
 from serrano_py.core.dtypes import FLOAT64
 from serrano_py.core.sizes import ceil_divide, larger
 from serrano_py.jit.values import Pointer, Value
-from serrano_py.operators.reductions import Reduction
+from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View
 
 _TILE_ELEMENTS = 1 << 16
@@ -17,10 +18,10 @@ _COLUMNS = 256  # in a tile
 
 def lower(op: Reduction, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     for each in passes(op, step.dense(inputs[0]), outputs[0], step.allocate):
-        _launch(each, step)
+        _launch(each, is_ordered(op, each.x.dtype), step)
 
 
-def _launch(reduction: Pass, step: Emitter) -> None:
+def _launch(reduction: Pass, in_order: bool, step: Emitter) -> None:
     kind, x, y, outer, length, inner, chunk, chunks, divisor = reduction
     across = 1 if inner == 1 else ceil_divide(inner, _COLUMNS)
     units = outer * chunks * across
@@ -28,8 +29,9 @@ def _launch(reduction: Pass, step: Emitter) -> None:
     group = ceil_divide(_TILE_ELEMENTS, each)
     step.launch(
         Call(
-            reduce, kind=kind, by_row=inner == 1, x=x, y=y, length=length, inner=inner, chunk=chunk,
-            chunks=chunks, across=across, units=units, group=group, divisor=divisor,
+            reduce, kind=kind, by_row=inner == 1, in_order=in_order, x=x, y=y, length=length,
+            inner=inner, chunk=chunk, chunks=chunks, across=across, units=units, group=group,
+            divisor=divisor,
         ),
         tiles=ceil_divide(units, group),
         cost=outer * (length + 8) * inner // 2,
@@ -37,12 +39,12 @@ def _launch(reduction: Pass, step: Emitter) -> None:
 
 
 def reduce(
-    k: Kernel, tile: Value, /, kind: str, by_row: bool, x: Pointer, y: Pointer, length: Value,
-    inner: Value, chunk: Value, chunks: Value, across: Value, units: Value, group: Value,
-    divisor: Value,
+    k: Kernel, tile: Value, /, kind: str, by_row: bool, in_order: bool, x: Pointer, y: Pointer,
+    length: Value, inner: Value, chunk: Value, chunks: Value, across: Value, units: Value,
+    group: Value, divisor: Value,
 ) -> None:  # fmt: skip
     """x is (outer, length, inner) and y is (outer, chunks, inner)."""
-    lanes = 2 * k.target.vector_bytes // max(x.dtype.itemsize, 4)
+    lanes = 1 if by_row and in_order else 2 * k.target.vector_bytes // max(x.dtype.itemsize, 4)
 
     def finished(total: Value) -> Value:
         return (total / divisor.to(FLOAT64) if kind == "mean" else total).to(y.dtype)
@@ -52,14 +54,15 @@ def reduce(
         start = line % chunks * chunk
         count = k.minimum(chunk, length - start)
         source = x + ((line // chunks * length + start) * inner + left)
-        if by_row:
+        if by_row and not in_order:
             total = Total(k, kind, x.dtype, lanes)
             for index, mask in k.vectors(count, lanes):
                 total.take((source + index).load(lanes, mask), mask)
             y[line] = finished(total.overall)
             continue
-        for column, mask in k.vectors(k.minimum(_COLUMNS, inner - left), lanes):
+        # Each lane goes down a column, in order. A row that is taken so is one column.
+        for column, mask in columns(k, k.minimum(_COLUMNS, inner - left), lanes):
             total = Total(k, kind, x.dtype, lanes)
-            for index in k.range(0, count):
+            for index in polled(k, count) if in_order else k.range(0, count):
                 total.take((source + (index * inner + column)).load(lanes, mask))
             (y + (line * inner + left + column)).store(finished(total.by_lane), mask)

@@ -9,10 +9,8 @@ import numpy as np
 
 from serrano_py.backends.cuda.kernels import c_type
 from serrano_py.backends.totals import neutral, total_type
-from serrano_py.core.dtypes import BOOL, FLOAT16, FLOAT64, INT64, DType, widened
+from serrano_py.core.dtypes import BOOL, FLOAT16, FLOAT64, INT64, UINT64, DType, widened
 from serrano_py.scalar.expression import Scalar
-
-_UINT64: DType = np.dtype(np.uint64)
 
 _ON_ANY = {
     "less": "{} < {}",
@@ -28,6 +26,7 @@ _ON_FLOATS = {
     "subtract": "{} - {}",
     "multiply": "{} * {}",
     "divide": "{} / {}",
+    "signbit": "copysign(1.0, double({})) < 0",
     "fast_tanh": "fast_tanh({})",
 }
 _ON_INTEGERS = {
@@ -90,7 +89,7 @@ class CudaAccumulator(NamedTuple):
         if dtype.kind == "f":
             wide = widened(total_type(kind, dtype))
         else:
-            wide = INT64 if kind in ("max", "min") and dtype.kind == "i" else _UINT64
+            wide = INT64 if kind in ("max", "min") and dtype.kind == "i" else UINT64
         combiner = "Sum" if kind == "mean" else kind.title()
         if dtype == BOOL and kind == "sum":
             combiner = "Max"

@@ -6,7 +6,7 @@ from serrano_py.backends.cuda.elements import CudaAccumulator
 from serrano_py.backends.cuda.kernels import CudaEmitter, c_type, team_for
 from serrano_py.backends.totals import passes
 from serrano_py.core import sizes
-from serrano_py.operators.reductions import Reduction
+from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View
 
 #: With this many totals side by side, a thread for each reads memory in whole lines.
@@ -20,6 +20,7 @@ def lower(op: Reduction, inputs: list[View], outputs: list[View], step: CudaEmit
             each.outer * each.chunks * each.inner,
         )
         team = sizes.apply(_team, team_for(each.chunk), each.inner, nonnegative=True)
+        team = 1 if is_ordered(op, each.x.dtype) else team
         body = f"""
             const i64 element = thread_number() / team, lane = threadIdx.x & (team - 1);
             if (element < size) {{

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from serrano_py.core.dtypes import DType, is_float, promoted
+from serrano_py.core.dtypes import BOOL, INT64, DType, is_float, promoted
 from serrano_py.core.errors import InputError
 from serrano_py.core.settings import Traced, integer
 from serrano_py.graph.lengths import is_number
@@ -18,8 +19,10 @@ from serrano_py.graph.numpy_api.operands import (
     check_rank,
     common,
     fixed_length,
+    graph_among,
     inexact,
     larger,
+    lift,
     limits,
     smaller,
     spread,
@@ -28,6 +31,7 @@ from serrano_py.graph.numpy_api.operands import (
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators import arithmetic, transcendental
 from serrano_py.operators.composite import widen
+from serrano_py.scalar.numpy_form import highest
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -85,21 +89,38 @@ def clip(
     min: Operand = None,
     max: Operand = None,
 ) -> Symbol:
+    if any(x is not None for x in (a_min, a_max)) and any(x is not None for x in (min, max)):
+        raise InputError("takes a_min and a_max, or min and max, but not both.")
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     if a.dtype.kind in "iu":  # an int beyond the type's range limits nothing, and is no error
-        low = larger(low, np.iinfo(a.dtype).min) if type(low) is int else low
-        high = smaller(high, np.iinfo(a.dtype).max) if type(high) is int else high
-    for limit, bound in ((larger, low), (smaller, high)):
-        a = a if bound is None else limit(a, bound)
-    return a
+        ends = np.iinfo(a.dtype)
+        low, high = _limited(low, larger, ends.min), _limited(high, smaller, ends.max)
+    a, *bounds = common(a, *(x for x in (low, high) if x is not None))
+    a = a if low is None else larger(a, bounds[0])
+    return a if high is None else smaller(a, bounds[-1])
+
+
+def _limited(bound: Operand, limit: Callable[..., Any], end: int) -> Operand:
+    """An int or a length, taken no further than `end`. Any other bound is left as it is."""
+    if type(bound) is int:
+        return limit(bound, end)
+    if isinstance(bound, Traced) and bound.is_number and bound.dtype == INT64:
+        bound = limit(bound, smaller(end, highest(INT64)))
+        bound.is_number = True
+    return bound
 
 
 @implements(np.round, np.around)
 def round(a: Symbol, decimals: int = 0, out: None = None) -> Symbol:
-    nearest, scale = arithmetic.RoundOperator(), 10.0 ** abs(integer(decimals, "decimals"))
-    if decimals < 0:
-        return cast(nearest(a / scale) * scale, a.dtype)
-    return nearest(a * scale) / scale if decimals and is_float(a.dtype) else nearest(a)
+    nearest, decimals = arithmetic.RoundOperator(), integer(decimals, "decimals")
+    if a.dtype == BOOL:
+        if decimals:
+            raise InputError("cannot round bools to decimals: cast them to numbers first.")
+        return a.astype(np.float16)  # NumPy's least float
+    if decimals == 0 or (decimals > 0 and not is_float(a.dtype)):
+        return nearest(a)
+    scale = 10.0 ** abs(decimals) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
+    return nearest(a * scale) / scale if decimals > 0 else cast(nearest(a / scale) * scale, a.dtype)
 
 
 @implements(np.isposinf)
@@ -131,8 +152,11 @@ def nan_to_num(
 def isclose(
     a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
 ) -> Symbol:
-    x, y = map(inexact, common(a, b))
-    close: Symbol = ((abs(x - y) <= atol + rtol * abs(y)) & (abs(y) < math.inf)) | (x == y)
+    graph = graph_among([a, b, rtol, atol])
+    x, y, rtol, atol = (v if is_number(v) else lift(graph, v) for v in (a, b, rtol, atol))
+    y = y * 1.0 if is_number(y) else inexact(y)
+    is_near = (abs(x - y) <= atol + rtol * abs(y)) & (abs(y) < math.inf)
+    close: Symbol = lift(graph, is_near | (x == y))
     return close | ((x != x) & (y != y)) if equal_nan else close
 
 
@@ -163,6 +187,8 @@ def select(
         raise InputError(
             f"takes a choice for each of {len(condlist)} conditions, and at least one."
         )
+    if wrong := [condition.dtype for condition in condlist if condition.dtype != BOOL]:
+        raise InputError(f"the conditions must be bool, not {wrong[0]}.")
     result, *choices = common(default, *choicelist, like=condlist[0])
     for condition, choice in zip(condlist[::-1], choices[::-1], strict=True):
         result = where(condition, choice, result)

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT64, is_float, widened
+from serrano_py.core.dtypes import BOOL, FLOAT16, FLOAT64, DType, is_float, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import blaming
 from serrano_py.core.operator import Operator
+from serrano_py.core.settings import Traced
+from serrano_py.core.sizes import Size
 from serrano_py.graph.lengths import is_number
 from serrano_py.graph.numpy_api import table
 from serrano_py.graph.numpy_api.operands import (
@@ -35,8 +37,11 @@ from serrano_py.scalar.expression import Scalar
 from serrano_py.scalar.expression import where as choose
 
 if TYPE_CHECKING:
+    from serrano_py.graph.graph import Graph
     from serrano_py.graph.symbol import Symbol
 
+_USER_DEFINED = 2  # what `dtype.isbuiltin` is for the types of ml_dtypes
+_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _OPERATORS: dict[np.ufunc, Callable[[], Operator]] = {
     np.add: arithmetic.AddOperator,
     np.subtract: arithmetic.SubtractOperator,
@@ -57,7 +62,6 @@ _OPERATORS: dict[np.ufunc, Callable[[], Operator]] = {
     np.sign: arithmetic.SignOperator,
     np.square: arithmetic.SquareOperator,
     np.sqrt: arithmetic.SqrtOperator,
-    np.reciprocal: arithmetic.ReciprocalOperator,
     np.floor: arithmetic.FloorOperator,
     np.ceil: arithmetic.CeilOperator,
     np.rint: arithmetic.RoundOperator,
@@ -110,23 +114,48 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[s
         return table.TABLE[function](*inputs, **options)
     if ufunc not in UFUNCS or method not in ("__call__", "outer"):
         raise table.unsupported(table.name_of(function))
-    graph, dtype = graph_among(inputs), options.get("dtype")
-    operands = [x if is_number(x) and method != "outer" else lift(graph, x) for x in inputs]
-    if method == "outer":
-        operands[0] = operands[0][(..., *[None] * operands[1].ndim)]
     with blaming(table.name_of(function)):
         if unknown := [key for key in options if key != "dtype"]:
             raise table.unsupported_keyword(unknown[0])
-        if dtype is None and any(is_float(x.dtype) for x in operands if not is_number(x)):
-            # Among floats the operators promote as NumPy does, and they know bfloat16 too.
-            loop: list[Any] = [None] * ufunc.nargs
-        else:
-            loop = _loop(ufunc, operands, dtype)
-    if all(map(is_number, operands)):
+    if method == "outer":
+        rows, columns = (lift(graph_among(inputs), x) for x in inputs)
+        inputs = [rows[(..., *[None] * columns.ndim)], columns]
+    return applied(ufunc, inputs, options.get("dtype"))
+
+
+def applied(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any = None) -> Any:
+    """The ufunc of `inputs`, computed in the types that NumPy would choose, or in `dtype`."""
+    graph = graph_among(inputs)
+    operands = [x if is_number(x) or x is None else lift(graph, x) for x in inputs]
+    dtypes = {x.dtype for x in operands if x is not None and not is_number(x)}
+    if any(x is None for x in operands) or (dtype is None and _need_no_cast(dtypes)):
+        return UFUNCS[ufunc](*operands)
+    if ufunc in _COMPARISONS and dtype is None and not any(map(is_float, dtypes)):
+        # The operators compare integers exactly, so a length need not fit in the other's type.
+        return UFUNCS[ufunc](*(_as_tensor(graph, x) for x in operands))
+    with blaming(table.name_of(ufunc)):
+        loop = _loop(ufunc, operands, dtype)
+    if not dtypes:
         operands = [graph.lift(x).astype(each) for x, each in zip(operands, loop, strict=False)]
     typed = [x if is_number(x) else cast(x, each) for x, each in zip(operands, loop, strict=False)]
     result = UFUNCS[ufunc](*typed)
     return result if ufunc.nout > 1 else cast(result, loop[-1])
+
+
+def _need_no_cast(dtypes: set[DType]) -> bool:
+    """Whether the operators' own promotion serves, as it does among most floats.
+
+    It also knows the types that NumPy lacks, such as bfloat16. But it keeps float16 beside any
+    integer, where NumPy takes a float that holds the integer.
+    """
+    if any(dtype.isbuiltin == _USER_DEFINED for dtype in dtypes):
+        return True
+    return any(map(is_float, dtypes)) and (FLOAT16 not in dtypes or dtypes <= {FLOAT16, BOOL})
+
+
+def _as_tensor(graph: Graph, x: Operand) -> Operand:
+    """A length as a tensor of its own type, which no longer takes that of the other operand."""
+    return graph.lift(x).astype(x.dtype) if isinstance(x, Traced) and x.is_number else x
 
 
 def _loop(ufunc: np.ufunc, operands: Sequence[Any], dtype: Any) -> list[Any]:
@@ -136,6 +165,7 @@ def _loop(ufunc: np.ufunc, operands: Sequence[Any], dtype: Any) -> list[Any]:
         if not is_number(x):
             return x.dtype
         kind = type(x.dtype.type().item() if hasattr(x, "dtype") else x)
+        kind = int if kind is Size else kind
         return BOOL if kind is bool else kind
 
     given = (*map(type_of, operands), *[None] * ufunc.nout)
@@ -168,18 +198,14 @@ def _formula(
     return apply
 
 
-def _signbit(x: Scalar) -> Scalar:
-    return (x < 0) | (1 / x < 0)
-
-
 def _copysign(x: Scalar, sign: Scalar) -> Scalar:
-    return choose(_signbit(sign), -abs(x), abs(x))
+    return choose(p.signbit(sign), -abs(x), abs(x))
 
 
 def _arctan2(y: Scalar, x: Scalar) -> Scalar:
     # The quotient of two zeros, or of two infinities, is NaN, and their angle is not.
     slope = choose(abs(y) == abs(x), (y != 0).astype(y.dtype), abs(y / x))
-    return _copysign(choose(_signbit(x), math.pi - p.atan(slope), p.atan(slope)), y)
+    return _copysign(choose(p.signbit(x), math.pi - p.atan(slope), p.atan(slope)), y)
 
 
 def _arctan2_partials(angle: Scalar, y: Scalar, x: Scalar) -> Partials:
@@ -211,14 +237,16 @@ def _cube_root(x: Symbol) -> Symbol:
     return _formula("Cbrt", _cbrt, lambda y, x: [1 / choose(x == 0, at_zero, 3 * y * y)])(x)
 
 
-def _log_of_sum(name: str, log_base: float) -> Callable[..., Symbol]:
+def _log_of_sum(
+    name: str, power: Callable[[Scalar], Scalar], log_base: float
+) -> Callable[..., Symbol]:
     def gap(a: Scalar, b: Scalar) -> Scalar:
-        return choose((a == b) & (abs(a) == math.inf), 0, a - b) * log_base
+        return choose((a == b) & (abs(a) == math.inf), 0, a - b)
 
     return _formula(
         name,
-        lambda a, b: p.maximum(a, b) + p.log1p(p.exp(-abs(gap(a, b)))) / log_base,
-        lambda y, a, b: [1 / (1 + p.exp(gap(b, a))), 1 / (1 + p.exp(gap(a, b)))],
+        lambda a, b: p.maximum(a, b) + p.log1p(power(-abs(gap(a, b)))) / log_base,
+        lambda y, a, b: [1 / (1 + power(gap(b, a))), 1 / (1 + power(gap(a, b)))],
     )
 
 
@@ -227,14 +255,17 @@ def _nextafter(start: Operand, goal: Operand) -> Symbol:
     x, goal = common(start, goal)
     info, dtype = limits(x), x.dtype
     half, least, most = float(info.eps) / 2, float(info.smallest_subnormal), float(info.max)
-    x, goal = widen(x), widen(goal)
-    fixed = views.StopGradientOperator()(x)
+    varying = widen(x)
+    x, goal = map(views.StopGradientOperator(), (varying, widen(goal)))
     sign = (goal > x).astype(x.dtype) - (goal < x).astype(x.dtype)
     scale = where(abs(x) < 1, x.dtype.type(half**-2), 1)  # keeps the step out of the subnormals
-    moved = (x * scale + sign * abs(fixed * scale) * (half * (1 + 2 * half))) / scale
+    moved = (x * scale + sign * abs(x * scale) * (half * (1 + 2 * half))) / scale
     moved = where(abs(x) < 2 * float(info.smallest_normal), x + sign * least, moved)
+    moved = where(moved == 0, x * 0, moved)  # a zero keeps the sign of the side it is met from
     moved = where(abs(x) == math.inf, -sign * most, moved)
-    return where((sign != 0) | (x != x), where(x != x, x, moved), goal).astype(dtype)
+    y = where((sign != 0) | (x != x), where(x != x, x, moved), goal)
+    # What is taken off is exactly 0, and gives the result a slope of 1 by `start`.
+    return (y - where(abs(x) < math.inf, x - varying, 0)).astype(dtype)
 
 
 def _float_power(base: Operand, exponent: Operand) -> Symbol:
@@ -242,9 +273,21 @@ def _float_power(base: Operand, exponent: Operand) -> Symbol:
     return a**b
 
 
+def _reciprocal(x: Symbol) -> Symbol:
+    """That of an integer is an integer, so 0 has none."""
+    return (
+        arithmetic.ReciprocalOperator()(x)
+        if is_float(x.dtype)
+        else arithmetic.DivideOperator()(1, x)
+    )
+
+
+def _fraction(x: Scalar) -> Scalar:
+    return _copysign(choose(abs(x) == math.inf, 0, x - p.trunc(x)), x)
+
+
 def _modf(x: Symbol) -> tuple[Symbol, Symbol]:
-    whole = UFUNCS[np.trunc](x)
-    return where(abs(x) == math.inf, 0, x - whole), whole
+    return _formula("Fraction", _fraction, lambda y, x: [1])(x), UFUNCS[np.trunc](x)
 
 
 def _ignoring_nan(pick: Callable[[Scalar, Scalar], Scalar], a: Scalar, b: Scalar) -> Scalar:
@@ -253,7 +296,9 @@ def _ignoring_nan(pick: Callable[[Scalar, Scalar], Scalar], a: Scalar, b: Scalar
 
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     **{ufunc: _operator(make) for ufunc, make in _OPERATORS.items()},
-    np.absolute: lambda x: x if x.dtype == BOOL else abs(x),
+    np.absolute: lambda x: (
+        x if x.dtype == BOOL and not x.is_number else arithmetic.AbsOperator()(x)
+    ),
     np.arctan2: _formula("Arctan2", _arctan2, _arctan2_partials),
     np.cbrt: _cube_root,
     np.copysign: _formula("Copysign", _copysign),
@@ -267,10 +312,11 @@ UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     ),
     np.hypot: _formula("Hypot", _hypot, lambda y, *xs: [choose(y == 0, 0, x / y) for x in xs]),
     np.isfinite: _formula("IsFinite", lambda x: abs(expression.to_float(x)) < math.inf),
-    np.logaddexp: _log_of_sum("LogAddExp", 1),
-    np.logaddexp2: _log_of_sum("LogAddExp2", math.log(2)),
+    np.logaddexp: _log_of_sum("LogAddExp", p.exp, 1),
+    np.logaddexp2: _log_of_sum("LogAddExp2", lambda x: 2**x, math.log(2)),
     np.modf: _modf,
     np.nextafter: _nextafter,
-    np.signbit: _formula("Signbit", _signbit),
+    np.reciprocal: _reciprocal,
+    np.signbit: _formula("Signbit", p.signbit),
     np.trunc: _formula("Trunc", p.trunc),
 }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from serrano_py.core.dtypes import BOOL, INT64, DType, is_float
+from serrano_py.core.dtypes import BOOL, INT64, UINT64, DType, is_float
 from serrano_py.core.operator import Operator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import written_alike
@@ -146,7 +146,6 @@ _OP_TYPES |= {arithmetic.MaxOperator: "Max", arithmetic.MinOperator: "Min"}
 _OP_TYPES |= {arithmetic.PowOperator: "Pow", arithmetic.TrueDivideOperator: "Div"}
 
 
-_UINT64 = np.dtype(np.uint64)
 _PRIMITIVES = {
     **{name: name.removeprefix("fast_").capitalize() for name in FUNCTIONS - {"expm1", "log1p"}},
     **{
@@ -203,9 +202,9 @@ def _shifted(w: Writer, direction: str, dtype: DType, x: Name, count: Name) -> A
     """BitShift takes only unsigned integers, so a negative one goes right with its bits flipped."""
     is_negative = w.cast(w.node("Less", w.cast(x, INT64), np.int64(0)), INT64)
     fills_ones = np.int64(-(direction == "RIGHT" and dtype.kind == "i"))
-    flip = w.cast(w.node("Mul", is_negative, fills_ones), _UINT64)
-    bits = w.node("BitwiseXor", w.cast(x, _UINT64), flip)
-    moved = w.node("BitShift", bits, w.cast(count, _UINT64), direction=direction)
+    flip = w.cast(w.node("Mul", is_negative, fills_ones), UINT64)
+    bits = w.node("BitwiseXor", w.cast(x, UINT64), flip)
+    moved = w.node("BitShift", bits, w.cast(count, UINT64), direction=direction)
     return w.cast(w.node("BitwiseXor", moved, flip), dtype)
 
 
@@ -241,6 +240,9 @@ def _part(w: Writer, part: Scalar, args: list[Name]) -> Any:
             return _shifted(w, name.removeprefix("shift_").upper(), part.dtype, x, count)
         case "remainder", _:
             return w.node("Mod", *args, fmod=1)
+        case "signbit", [x]:  # 1 / x shows the sign of a zero. No node of ONNX's shows a NaN's.
+            zero = np.zeros((), part.args[0].dtype)
+            return w.node("Or", *(w.node("Less", y, zero) for y in (x, w.node("Reciprocal", x))))
         case "trunc", [x]:
             return w.node(
                 "Where", w.node("Less", x, number(0)), w.node("Ceil", x), w.node("Floor", x)

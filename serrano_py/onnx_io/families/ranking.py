@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from serrano_py.core.dtypes import INT64, DType, is_float, widened
+from serrano_py.core.dtypes import BOOL, INT64, DType, is_float, widened
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import mirrors, reads_alike, written_alike
+from serrano_py.onnx_io.families.reductions import nan_flags
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import ranking
@@ -17,7 +18,13 @@ mirrors("Unique", ranking.UniqueOperator)
 @writes(ranking.ArgExtreme)
 def _write_arg_extreme(w: Writer, op: ranking.ArgExtreme, x: Symbol) -> Any:
     op_type = "ArgMax" if isinstance(op, ranking.ArgMaxOperator) else "ArgMin"
-    return written_alike(op_type, w, op, w.cast(x, _working(x.dtype)))
+    place = written_alike(op_type, w, op, w.cast(x, _working(x.dtype)))
+    if op._follows_onnx or not is_float(x.dtype):
+        return place
+    # Here a NaN wins, and ONNX Runtime may pass over one.
+    flags = nan_flags(w, x)
+    has_nan = w.node("ReduceMax", flags, w.vector(op.axis), keepdims=int(op.keepdims))
+    return w.node("Where", w.cast(has_nan, BOOL), written_alike("ArgMax", w, op, flags), place)
 
 
 @converts("TopK")

@@ -212,7 +212,8 @@ def test_a_long_row_and_float16_accumulate_widely():
 
 
 def test_reductions_of_nothing():
-    model = model_of(lambda x: (x.sum(0), x.prod(0), x.max(0), x.min(0), x.mean(0)), ("n", 2))
+    reductions = F.reduce_sum, F.reduce_prod, F.reduce_max, F.reduce_min, F.reduce_mean
+    model = model_of(lambda x: tuple(reduce(x, 0) for reduce in reductions), ("n", 2))
     expected = [[value] * 2 for value in (0, 1, -np.inf, np.inf, np.nan)]
     np.testing.assert_array_equal(run(model, normal(0, 2)), expected)
 

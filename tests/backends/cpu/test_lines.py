@@ -59,7 +59,8 @@ def running(x, axis):
     wide = x.astype(float) if x.dtype.kind == "f" else x
     after = np.cumulative_prod(np.flip(wide, axis), axis=axis, include_initial=True)
     products = np.flip(np.delete(after, -1, axis), axis).astype(x.dtype)
-    return wide.cumsum(axis).astype(int if x.dtype == bool else x.dtype), products
+    is_small = x.dtype.kind != "f" and x.itemsize < 4
+    return x.cumsum(axis) if is_small else wide.cumsum(axis).astype(x.dtype), products
 
 
 def first_in_order(x, count, axis, largest):

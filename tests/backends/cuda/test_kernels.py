@@ -133,11 +133,22 @@ def test_reductions_along_rows_and_columns(gpu, kind, dtype):
 
 def test_a_long_sum_does_not_stall_and_a_nan_survives(gpu):
     x = np.full(40_001, 0.1, np.float32)
-    compute = on_gpu(lambda x: (x.sum(), x.max()), x)
+    compute = on_gpu(lambda x: (x.sum(), x.max(initial=-np.inf)), x)
     assert compute(x)[0] == np.float32(x.sum(dtype=np.float64))
     x[33_333] = np.nan
     assert np.isnan(compute(x)).all()
     assert compute(x[:0]) == (0, -np.inf)
+
+
+def test_factors_are_taken_in_order(gpu):
+    x = np.tile([2.0**-100, 2.0**100], 10_000)
+    assert on_gpu(np.prod, x)(x) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_sign_of_a_nan_is_read(gpu, dtype):
+    x = np.array([np.nan, -np.nan, 0.0, -0.0, -2], dtype)
+    assert on_gpu(np.signbit, x)(x).tolist() == [False, True, False, True, True]
 
 
 PRODUCTS = {

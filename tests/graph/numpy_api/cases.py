@@ -28,12 +28,14 @@ np.arange(-3, x.shape[0], 0.5, int, like=x); np.logspace(0, w[0], 3, False, [2, 
 FAMILIES["elementwise"] = """
 np.astype(x, "float32"); x.astype(np.result_type(x, 1.0, x.shape[0])); x * np.can_cast(v, "f4")
 x * np.isrealobj(x) * (not np.iscomplexobj(x)); np.real(x); x.real; np.imag(x); x.imag; x.conj()
-np.clip(x, -1, 1); x.clip(min=w); x.clip(None, 300); np.round(x, 1); x.round(); np.around(x * 9, -1)
+np.clip(x, -1, 1); x.clip(min=w); x.clip(None, 300); np.round(x, 1); x.round(); np.around(x % 11 * 9, -1)
 np.isposinf(x); np.isneginf(x); np.nan_to_num(x, nan=2, neginf=-7); np.nan_to_num(x) > 9
 np.isclose(x, w, atol=0.5); np.isclose(1, x); np.isclose(x, x, equal_nan=True); np.allclose(x, x)
 np.select([x > 1, x < 0], [x, 2 * x], 7); np.select([v > 0], [1.5]); np.sinc(x); np.polyval(w, x)
 np.where(x > 0, 7, -7).astype("i4") >> 1; np.where(x > 0, 7, -7) << 2; 3 << (x > 0); 64 >> (x > 0); divmod(7, w + 9)
 np.add.outer(v, w); np.multiply(x, 2, dtype="float64"); np.hypot(x.shape[0], 2) * x; divmod(x, 3); np.array_equal(x, x); np.array_equal(v, v[1:], True); np.array_equal(x, w)
+x > -1; 2**64 <= x; x == x.shape[0] * 100; x / 300; x < np.uint64([0, 1, 2**63, 2**64 - 1]); np.isclose(x, 300); x.clip(-x.shape[0] * 100, 300)
++x; abs(x); (x > 0) // True; (x > 0) % np.True_; np.signbit(-x); x.astype("f4") // -np.inf
 """
 
 FAMILIES["indexing"] = """
@@ -98,6 +100,8 @@ x.cumsum(); np.cumsum(x, 0, "f8"); x.cumprod(1); np.cumprod(x, 0)
 np.cumulative_sum(x, axis=0, include_initial=True); np.cumulative_prod(w, include_initial=True)
 np.add.reduce(x); np.multiply.reduce(x, 1); np.maximum.reduce(x); np.minimum.reduce(x, None); np.logical_or.reduce(x)
 np.logical_and.reduce(x, 1); np.add.accumulate(x); np.multiply.accumulate(w); np.maximum.accumulate(x); np.minimum.accumulate(x, 1)
+np.prod(x, (1, 0), initial=2, keepdims=True); np.prod(x.reshape(-1, 2, 2), (0, 2)); v.sum().sum(0); v.sum().argmax(-1); v.sum().cumprod(0)
+np.add.reduce(x, initial=3, where=w > 0); np.maximum.reduce(x, 1, initial=1, where=x < 2); np.logical_and.reduce(x, initial=False)
 """
 
 FAMILIES["shapes"] = """
@@ -137,13 +141,15 @@ np.digitize(v, np.sort(w)[::-1]); np.unique(x, axis=0); np.unique(v, axis=0); np
 FAMILIES["statistics"] = """
 x.var(); np.var(x, 0, ddof=1, keepdims=True); x.std(1); np.std(x, 0, correction=1); np.std(x, where=x > 0)
 np.average(x); np.average(x, 1, [1, 2, 3, 4], True); np.average(x, weights=np.ones_like(x) * 2)
-np.median(x); np.median(x, 0, keepdims=True); np.median(x[None], (0, 2)); np.nanmedian(x, 0)
-np.quantile(x, 0.3); np.percentile(x, [10, 50, 100], 0, keepdims=True); np.quantile(v, 0.4, method="lower")
-np.percentile(x, 35, 1, method="higher"); np.quantile(x, [0.5], 1, method="nearest"); np.nanquantile(x, 0.3, 0); np.nanpercentile(v, 70)
+np.median(x); np.median(x, 0, keepdims=True); np.median(x.T[None], (0, 2)); np.nanmedian(x, 0)
+np.quantile(x, 0.3); np.percentile(x / 2, [10, 50, 100], 0, keepdims=True); np.quantile(v, 0.4, method="lower")
+np.percentile(x, 35, 1, method="higher"); np.quantile(x, [0.5], 1, method="nearest"); np.nanquantile(x / 2, 0.3, 0); np.nanpercentile(v, 70)
 np.nansum(x, 0); np.nanprod(x, 1); np.nancumsum(x); np.nancumprod(x, 1); np.nanmean(x, 0); np.nanvar(x, 0, ddof=1)
 np.nanstd(x, 1); np.nanmax(x, 0); np.nanmin(x, 1, keepdims=True); np.nanargmax(v); np.nanargmin(x)
-np.cov(x.T); np.cov(v); np.cov(v, v**2, ddof=0); np.cov(x, fweights=[1, 2, 1, 3], aweights=[1, 2, 3, 4]); np.corrcoef(x, rowvar=False)
-np.bincount(v > 0, v, 3); np.histogram(x, 3); np.histogram(x, [-1, 0, 2, 3], weights=x); np.histogram(x, 4, (-2, 2), density=True); np.quantile(v, 0.4, method="midpoint"); np.bincount((v > 0) * 2)
+np.nansum(x, 0, initial=1, where=w > 0); np.nanmean(x, where=x != 1); np.nanvar(x, 1, mean=1, correction=1); np.nanmin(x, 0, initial=1, where=x > 0)
+np.var(x, 0, mean=w); np.average(x, 0, returned=True); np.average(x[None], (2, 0), [[1], [2], [3], [4]]); np.histogram_bin_edges(x, 2, (1, 1))
+np.cov(x.T); np.cov(v); np.cov(v, v**2, ddof=0); np.cov(np.vstack([x, w, w**2]), fweights=[1, 2, 1, 3], aweights=[1, 2, 3, 4]); np.corrcoef(x, rowvar=False)
+np.bincount(w > 0, w, 3); np.histogram(x, 3); np.histogram(x, [-1, 0, 2, 3], weights=np.clip(x * 1, -9, 9)); np.histogram(x, 4, (-2, 2), density=True); np.quantile(v / 2, 0.4, method="midpoint"); np.bincount((v > 0) * 2)
 """
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -19,9 +18,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
     pytest.mark.parametrize("line", LINES, ids=lambda line: line.split(";")[0]),
 ]
-
-#: Expressions that are known to differ from NumPy on some input, and are tried on normal ones only.
-PENDING = set(Path(__file__).with_name("pending.txt").read_text().splitlines())
 
 #: The families that only move elements, and so owe NumPy the sign of each zero.
 MOVING = {"indexing", "joining", "shapes"}
@@ -97,19 +93,15 @@ def interpreter(text, shape, dtype):
     return lambda x: interpret(traced(), {symbol: x})
 
 
-def settled(line):
-    return [text for text in line.split("; ") if text not in PENDING]
-
-
 def test_values_with_an_open_axis(line):
-    for text in settled(line):
+    for text in line.split("; "):
         compute = interpreter(text, ("n", 4), "float64")
         for name, x in (STRUCTURED | SPECIAL | EXTREME).items():
             assert_like_numpy(compute, [text], name, x, LINES[line])
 
 
 def test_dtypes_with_fixed_axes(line):
-    for text in settled(line):
+    for text in line.split("; "):
         for name, x in TYPED.items():
             assert_like_numpy(interpreter(text, x.shape, x.dtype), [text], name, x, LINES[line])
 
@@ -127,9 +119,8 @@ def test_a_compiled_model_and_its_saved_file(line, tmp_path):
     for name, run in runners.items():
         for rows in (3, 6):
             assert_like_numpy(run, texts, f"normal, {name}", normal(rows, 4), LINES[line])
-    if texts == settled(line):
-        for name, x in (STRUCTURED | SPECIAL).items():
-            assert_like_numpy(runners["compiled"], texts, name, x.astype("float32"), LINES[line])
+    for name, x in (STRUCTURED | SPECIAL).items():
+        assert_like_numpy(runners["compiled"], texts, name, x.astype("float32"), LINES[line])
 
 
 def differences(text, x):
@@ -159,7 +150,7 @@ def test_gradients_wherever_numpy_is_smooth(line):
         if not (ys := [y.ravel() for y in results(text, symbol) if y.dtype == np.float64]):
             continue
         slopes = sr.gradients(np.where(weights, np.concatenate(ys), 0) * weights, symbol)
-        for name, x in list(STRUCTURED.items())[: 1 if text in PENDING else None]:
+        for name, x in STRUCTURED.items():
             try:
                 jacobian, is_smooth = differences(text, x)
             except (ValueError, IndexError):  # NumPy refuses, or the number of results jumps here

@@ -192,7 +192,7 @@ def test_an_operator_without_a_gradient_says_so():
 @pytest.mark.parametrize(
     "case",
     [
-        Case("CumProd", 26, X, fixed(0)),
+        Case("CumProd", 26, X, np.int64(0)),
         Case("ScatterND", 29, ints(1, 2), ints([0]), ints(3), reduction="mean"),
     ],
     ids=str,
