@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from serrano_py.core.assumptions import fits_within, show
 from serrano_py.core.dtypes import FLOAT32
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.inference import check_shape
@@ -157,6 +158,8 @@ def _read_concat(node: ContribNode) -> Converted:
 def _read_global_pool(node: ContribNode) -> Converted:
     x, result = _with_positive_scales(node)
     axes = range(1, x.ndim - 1) if node["channels_last"] else range(2, x.ndim)
+    if not all(fits_within(1, x.spec.dims[axis]) for axis in axes):
+        raise InputError(f"cannot average {show(x.spec.dims)}, whose images have no pixels.")
     return _levels(x.mean(tuple(axes), keepdims=True), result)
 
 

@@ -120,6 +120,7 @@ BAD_LEVELS = {
     r"the scales must be \(7, 4\)": quantized.n_bits().but(2, scales(4, 7)),
     "the group -1 ": quantized.n_bits().but(4, quantized.groups(64) - 1),
     "scales must be positive": quantized.softmax("uint8", opset=13).but(1, np.float32(-0.1)),
+    "no pixels": quantized.unary("QLinearGlobalAveragePool", "uint8", 2, 5, 0, 7),
     "pads must be below": quantized.pool(pads=[0, 2, 0, 0]),
     "the length 7 ": quantized.lstm(lengths=[7, 1, 1]),
     "R_scale must": quantized.lstm(by_column=True).but(10, scales(1, 4)),
