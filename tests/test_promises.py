@@ -44,7 +44,7 @@ def test_numpy_functions_mean_the_same_on_a_symbol(habit):
     [
         (np.fft.fft, "np.fft.fft does not take symbols:"),
         (len, "F.shape"),
-        (lambda x: x.reshape(x.shape[0], -1), "F.shape"),
+        (lambda x: range(x.shape[0]), "F.range"),
     ],
 )
 def test_a_habit_that_cannot_work_says_what_does(habit, message):
