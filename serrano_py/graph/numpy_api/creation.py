@@ -161,7 +161,8 @@ def _offsets(like: Symbol, rows: Length, columns: Length | None) -> Symbol:
 
 @implements(np.eye)
 def eye(N: Length, M: Length = None, k: int = 0, dtype: Any = float, *, like: Symbol) -> Symbol:
-    return cast(_offsets(like, N, M) == whole(k, "k"), float if dtype is None else dtype)
+    is_on: Symbol = _offsets(like, N, M) == whole(k, "k")
+    return is_on.astype(dtype)
 
 
 @implements(np.identity)
@@ -171,7 +172,8 @@ def identity(n: Length, dtype: Any = None, *, like: Symbol) -> Symbol:
 
 @implements(np.tri)
 def tri(N: Length, M: Length = None, k: int = 0, dtype: Any = float, *, like: Symbol) -> Symbol:
-    return cast(_offsets(like, N, M) <= whole(k, "k"), float if dtype is None else dtype)
+    is_below: Symbol = _offsets(like, N, M) <= whole(k, "k")
+    return is_below.astype(dtype)
 
 
 def _offsets_in(m: Symbol) -> Symbol:

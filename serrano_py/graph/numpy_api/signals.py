@@ -217,8 +217,9 @@ def interp(
     x0, x1, y0, y1 = xp[low], xp[high], fp[low], fp[high]
     slope = (y1 - y0) / where(low == high, 1, x1 - x0)
     y = y0 + slope * (x - x0)
-    # A NaN may come of 0 * inf or inf - inf where the line has a value. NumPy then tries the
-    # line from its other end, takes a level line's height, and at a point reads only that point.
+    # Where that is NaN, NumPy tries three things: at one of the points it reads only that point,
+    # between equal heights it takes the height, and else it follows the line from its other end.
+    # A NaN in x stays, unless there is only one point.
     rescued = where(x == x0, y0, where(y0 == y1, y0, y1 + slope * (x - x1)))
     y = where(y == y, y, where((x == x) | (xp.size == 1), rescued, x))
     y = where(x < xp[0], fp[0] if left is None else left.reshape(()), y)
