@@ -182,6 +182,7 @@ OPERATORS: dict[str, type[Operator]] = {
     "CofactorsOperator": determinants.CofactorsOperator,
     "CofactorsDerivativeOperator": determinants.CofactorsDerivativeOperator,
     "PseudoinverseOperator": pseudoinverse.PseudoinverseOperator,
+    "TripleProductOperator": pseudoinverse.TripleProductOperator,
     "QROperator": qr.QROperator,
     "EighOperator": spectra.EighOperator,
     "SVDOperator": spectra.SVDOperator,

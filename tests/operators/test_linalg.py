@@ -126,6 +126,13 @@ def test_cofactors_of_singular_matrices(by_each_route):
         assert_close(slope, by_minors(a), 1e-13)
 
 
+def test_cofactors_of_graded_and_of_long_nilpotent_matrices(by_each_route):
+    a = np.stack([np.diag([1e15] + [1.0] * 23), np.eye(24, k=1), np.diag([1e20, 0] + [1.0] * 22)])
+    expected = np.stack([1e15 * L.inv(a[0]), -np.eye(24, k=-23), np.diag(1e20 * np.eye(24)[1])])
+    for _, (slope, _) in by_each_route(lambda a: (*sr.gradients(L.det(a), [a]), -a), [a]):
+        np.testing.assert_allclose(slope, expected, 1e-12, 1e-12)
+
+
 @pytest.mark.parametrize("lower", [False, True])
 def test_a_triangular_system_of_several_blocks(lower):
     a, b = random(2, 150, 150) / 20 + np.eye(150), random(150, 3)
@@ -227,6 +234,29 @@ def test_derivatives_of_factors_whether_or_not_the_shape_is_known(function, shap
     fixed, open_ = (sr.Graph().input("x", dims, "float64") for dims in (shape, (None, None)))
     slopes = [interpret(sr.gradients(function(x) ** 2, [x]), {x: a})[0] for x in (fixed, open_)]
     assert_close(*slopes, 1e-12)
+
+
+@pytest.mark.parametrize("mode", ["reduced", "complete"])
+@pytest.mark.parametrize(
+    "a", [[[1, 2], [2, 4]], [[3, 0], [4, 0]], [[1, 2, 3], [4, 5, 6], [7, 8, 9]], [[1, 2, 3]] * 2]
+)
+def test_qr_is_smooth_where_only_the_last_pivot_vanishes(a, mode):
+    assert_derivatives(lambda a: np.concatenate(L.qr(a, mode), axis=1), np.array(a, float))
+
+
+def test_qr_has_no_gradient_where_its_leading_columns_are_dependent():
+    x = sr.Graph().input("x", (3, 3), "float64")
+    (slope,) = sr.gradients(L.qr(x, "r"), [x])
+    assert np.isnan(slope.eval({"x": np.outer([0.1, 0.2, 0.7], [3, -1, 4])})).any()
+
+
+@pytest.mark.parametrize("shape", [(200_000, 2), (2, 200_000)])
+def test_the_gradient_of_a_long_pseudoinverse_makes_no_square_of_the_long_side(shape):
+    a, direction, weights = random(*shape), random(*shape, seed=1), random(*shape, seed=2).T
+    x = sr.Graph().input("x", (None, None), "float64")
+    (slope,) = sr.gradients(L.pinv(x) * weights, [x])
+    change = (L.pinv(a + 1e-5 * direction) - L.pinv(a - 1e-5 * direction)) / 2e-5
+    assert (slope.eval({"x": a}) * direction).sum() == pytest.approx((change * weights).sum())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

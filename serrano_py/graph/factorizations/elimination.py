@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 
-from serrano_py.graph.numpy_api.creation import ones_like
+from serrano_py.graph.numpy_api.creation import ones_like, zeros_like
 from serrano_py.graph.numpy_api.operands import length, spread, steps
 from serrano_py.graph.scans import scan
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.arithmetic import SignOperator, SqrtOperator
 from serrano_py.operators.indexing import GatherElementsOperator
 from serrano_py.operators.joining import ConcatOperator
-from serrano_py.operators.linalg.base import MatrixOperator, identity_like, scale_of, where
+from serrano_py.operators.linalg.base import MatrixOperator, identity_like, where
 from serrano_py.operators.linalg.systems import SubstitutionOperator
 from serrano_py.operators.transcendental import ExpOperator, LogOperator
-
-#: What stands in for a pivot of 0 in a matrix whose elements are at most 1.
-_TINY = 2.0**-100
 
 
 def squared(a: Symbol) -> Symbol:
@@ -25,8 +22,18 @@ def squared(a: Symbol) -> Symbol:
     return a.reshape([*a.lengths[:-2], side, side])
 
 
-def _eliminate(a: Symbol, *right: Symbol, least: float = 0) -> tuple[Symbol, Symbol]:
-    """Gauss-Jordan elimination with partial pivoting, in which a pivot of 0 counts as `least`.
+def _pivoted(matrix: Symbol, rows: Symbol, k: Symbol) -> tuple[Symbol, Symbol]:
+    """Partial pivoting: the row that is to be row `k`, and `matrix` with row `k` in its place.
+
+    Row `k` changes its sign on the way, so that the exchange leaves the determinant as it is.
+    """
+    chosen = where(rows < k, -1, abs(matrix[..., k, None])).argmax(-2, keepdims=True)
+    row = GatherElementsOperator(-2)(matrix, spread(chosen, [length(matrix, -1)]))
+    return row, where(rows == chosen, -matrix[..., k, None, :], matrix)
+
+
+def _eliminate(a: Symbol, *right: Symbol) -> tuple[Symbol, Symbol]:
+    """Gauss-Jordan elimination.
 
     It gives what the `right`-hand sides have become, and pivots whose product is the determinant.
     """
@@ -36,13 +43,11 @@ def _eliminate(a: Symbol, *right: Symbol, least: float = 0) -> tuple[Symbol, Sym
     rows = indices[:, None]
 
     def step(matrix: Symbol, pivots: Symbol, k: Symbol) -> list[Symbol]:
-        chosen = where(rows < k, -1, abs(matrix[..., k, None])).argmax(-2, keepdims=True)
-        row = GatherElementsOperator(-2)(matrix, spread(chosen, [length(matrix, -1)]))
-        matrix = where(rows == chosen, matrix[..., k, None, :], matrix)
-        pivot = where(row[..., k, None] == 0, least, row[..., k, None])
+        row, matrix = _pivoted(matrix, rows, k)
+        pivot = row[..., k, None]
         row = row / where(pivot == 0, 1, pivot)
         matrix = where(rows == k, row, matrix - matrix[..., k, None] * row)
-        return [matrix, where(rows == k, where(chosen == k, pivot, -pivot), pivots)]
+        return [matrix, where(rows == k, pivot, pivots)]
 
     augmented = ConcatOperator(-1)(*_stacked_alike(a, *right)) if right else a
     unknown = ones_like(augmented, shape=[*augmented.lengths[:-1], 1])
@@ -78,10 +83,33 @@ def _sign_and_logarithm(factors: Symbol) -> list[Symbol]:
 
 
 def cofactors(op: MatrixOperator, a: Symbol) -> list[Symbol]:
-    """They are continuous, so a singular matrix may take those of a regular one beside it."""
-    scale = scale_of(a)
-    inverse, pivots = _eliminate(a / scale, identity_like(a), least=_TINY)
-    return [pivots.prod(-1)[..., None, None] * inverse.mT * scale ** (length(a, -1) - 1)]
+    """Elimination finds an M of determinant 1 for which U = M A is upper triangular.
+
+    Then adj(A) = adj(U) M. The adjugate of U grows by one column in each step. That takes no
+    division, so a singular matrix is no special case:
+
+        adj [[U, u], [0, d]] = [[d adj(U), -adj(U) u], [0, det(U)]]
+    """
+    a = squared(a)
+    side = length(a, -1)
+    indices = steps(a, side)
+    rows = indices[:, None]
+
+    def step(matrix: Symbol, adjugate: Symbol, determinant: Symbol, k: Symbol) -> list[Symbol]:
+        row, matrix = _pivoted(matrix, rows, k)
+        pivot, column = row[..., k, None], matrix[..., k, None]
+        multiples = where(rows > k, column / where(pivot == 0, 1, pivot), 0)
+        border = where(rows == k, determinant, -(adjugate * column.mT).sum(-1, keepdims=True))
+        return [
+            where(rows == k, row, matrix - multiples * row),
+            where(indices == k, border, adjugate * pivot),
+            determinant * pivot,
+        ]
+
+    augmented = ConcatOperator(-1)(*_stacked_alike(a, identity_like(a)))
+    start = [augmented, zeros_like(a), ones_like(a, shape=[*a.lengths[:-2], 1, 1])]
+    reduced, adjugate, _ = scan(step, start, [indices])
+    return [(adjugate @ reduced[..., side:]).mT]
 
 
 def substitute(op: SubstitutionOperator, a: Symbol, b: Symbol) -> list[Symbol]:

@@ -11,8 +11,8 @@ from serrano_py.graph.numpy_api.operands import length, spread, steps
 from serrano_py.graph.scans import scan
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.arithmetic import SqrtOperator
-from serrano_py.operators.linalg.base import scale_of, triangle, where
-from serrano_py.operators.linalg.qr import QROperator, shorter_side
+from serrano_py.operators.linalg.base import scale_of, shorter_side, triangle, where
+from serrano_py.operators.linalg.qr import QROperator
 
 
 def qr(op: QROperator, a: Symbol) -> list[Symbol]:

@@ -18,8 +18,7 @@ from serrano_py.graph.scans import scan
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.arithmetic import RsqrtOperator, SqrtOperator
 from serrano_py.operators.joining import ConcatOperator
-from serrano_py.operators.linalg.base import offsets, scale_of, where
-from serrano_py.operators.linalg.qr import may_exceed, shorter_side
+from serrano_py.operators.linalg.base import may_exceed, offsets, scale_of, shorter_side, where
 from serrano_py.operators.linalg.spectra import EighOperator, SVDOperator
 
 #: The side that an open axis is taken to have at most, for the number of sweeps.

@@ -12,13 +12,16 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from serrano_py.core import inference
-from serrano_py.core.assumptions import fits, show
+from serrano_py.core.assumptions import fits, is_less, show
 from serrano_py.core.dtypes import FLOAT64, Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Symbols
 from serrano_py.core.sizes import Dim
 from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.arithmetic import MinOperator
 from serrano_py.operators.creation import is_zeros
 from serrano_py.operators.indexing import positions
 from serrano_py.operators.linalg.lapack import on_each_matrix
@@ -27,6 +30,9 @@ from serrano_py.operators.normalization import check_float
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
+
+#: The error of a computed value, as a share of the largest one.
+NOISE = 32 * float(np.finfo(FLOAT64).eps)
 
 #: The gradients that arrive at an operator's results. One that nothing reads has None.
 Upstream = list["Symbol | None"]
@@ -75,6 +81,17 @@ def side_of(x: TensorSpec) -> Dim:
     if x.ndim < 2 or not fits(*x.dims[-2:]):
         raise InputError(f"takes square matrices, not {show(x.dims)}.")
     return x.dims[-1] if isinstance(x.dims[-1], int) else x.dims[-2]
+
+
+def shorter_side(a: Symbol) -> Any:
+    rows, columns = a.lengths[-2:]
+    are_fixed = isinstance(rows, int) and isinstance(columns, int)
+    return min(rows, columns) if are_fixed else MinOperator()(rows, columns)
+
+
+def may_exceed(a: Symbol, axis: int) -> bool:
+    """Whether one of the last two axes may be longer than the other."""
+    return is_less(a.spec.dims[-3 - axis], a.spec.dims[axis]) is not False
 
 
 def wide(x: Symbol) -> Symbol:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from serrano_py.core.assumptions import is_less
 from serrano_py.core.operator import Gradients, Symbols
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite
-from serrano_py.operators.linalg.base import largest, where
-from serrano_py.operators.linalg.spectra import NOISE
+from serrano_py.operators.linalg.base import NOISE, largest, where
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -30,11 +30,29 @@ class PseudoinverseOperator(Composite):
         (a, *factors), (p,), (g,) = inputs, outputs, upstream
         # Golub and Pereyra's formula, for a constant rank:
         #   dP = -P dA P + P P' dA' (I - A P) + (I - P A) dA' P' P
-        # Every product in brackets has a side that is the number of columns, as suits a tall A.
-        beyond_range = g.mT - a @ (p @ g.mT)
-        in_null_space = g.mT - g.mT @ (p @ a)
-        total = -p.mT @ (g @ p.mT) + beyond_range @ (p @ p.mT) + p.mT @ (p @ in_null_space)
+        product = TripleProductOperator()
+        beyond_range = product(g.mT - product(a, p, g.mT), p, p.mT)
+        in_null_space = product(p.mT, p, g.mT - product(g.mT, p, a))
+        total = beyond_range + in_null_space - product(p.mT, g, p.mT)
         return [total + _for_dropped_values(g, *factors), *[None] * len(factors)]
+
+
+class TripleProductOperator(Composite):
+    """a @ b @ c, where a and c have one shape and b has its transpose.
+
+    Either pair gives a square, and for 100,000 x 5 only one of the two fits in memory. Which one
+    may be known only when a plan is made, so until then this stays one node, in gradients too.
+    """
+
+    def compose(self, a: Symbol, b: Symbol, c: Symbol) -> list[Symbol]:
+        rows, columns = a.spec.dims[-2:]
+        if (is_wide := is_less(rows, columns)) is None:
+            is_wide = isinstance(rows, int)  # an open axis is likely the longer one
+        return [(a @ b) @ c if is_wide else a @ (b @ c)]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        (a, b, c), (g,), product = (x.mT for x in inputs), upstream, TripleProductOperator()
+        return [product(g, c, b), product(a, g, c), product(b, a, g)]
 
 
 def _for_dropped_values(g: Symbol, u: Symbol, s: Symbol, vh: Symbol, kept: Symbol) -> Symbol:

@@ -12,16 +12,19 @@ from serrano_py.core.dtypes import Array
 from serrano_py.core.operator import Options, Symbols
 from serrano_py.core.settings import one_of
 from serrano_py.core.specs import TensorSpec
-from serrano_py.operators.arithmetic import MinOperator
 from serrano_py.operators.creation import zeros_like
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linalg.base import (
+    NOISE,
     MatrixOperator,
     Upstream,
     antisymmetric,
     check_matrices,
     half_triangle,
     identity_like,
+    may_exceed,
+    offsets,
+    shorter_side,
     triangle,
     where,
     wide,
@@ -35,7 +38,8 @@ if TYPE_CHECKING:
 class QROperator(MatrixOperator):
     """Q and R as `np.linalg.qr` gives them in this `mode`, or R alone.
 
-    The gradient needs the leading columns to be independent, and is NaN if they are not.
+    Q is made from the leading columns, as many as there are rows less one. The gradient needs those
+    to be independent, and is NaN if they are not.
     """
 
     def __init__(
@@ -63,27 +67,19 @@ class QROperator(MatrixOperator):
         for_q, for_r = (
             zeros_like(y) if g is None else g for y, g in zip((q, r), upstream, strict=True)
         )
-        for_r, rank = triangle(for_r, lower=False), shorter_side(a)
-        if self.mode == "complete" and may_exceed(a, -2):
-            for_q = for_q[..., :rank] + _through_completion(q, for_q[..., rank:], rank)
-            q, r, for_r = q[..., :rank], r[..., :rank, :], for_r[..., :rank, :]
-        if not may_exceed(a, -1):
+        for_r, (rows, columns) = triangle(for_r, lower=False), a.spec.dims[-2:]
+        if self.mode != "complete" and assumptions.is_less(columns, rows):
             return [_of_tall(q, r, for_q, for_r)]
-        # The columns beyond a square have no say in Q, and their part of R is Q' times them.
+        # Each of the first `rank` columns makes a reflection. The others have no say in Q, and
+        # their part of R is Q' times them. So the last pivot of a square matrix may be 0.
+        rank = shorter_side(a[..., 1:, :])
         for_q = for_q + a[..., rank:] @ for_r[..., rank:].mT
-        leading = _of_tall(q, r[..., :rank], for_q, for_r[..., :rank])
+        first, last, for_last = q[..., :rank], q[..., rank:], for_q[..., rank:]
+        for_first = for_q[..., :rank] - last @ (for_last.mT @ first)  # the two stay orthogonal
+        if self.mode == "complete" and may_exceed(a, -2):
+            for_first = for_first + _through_turning(first, last, for_last)
+        leading = _of_tall(first, r[..., :rank, :rank], for_first, for_r[..., :rank, :rank])
         return [ConcatOperator(-1)(leading, q @ for_r[..., rank:])]
-
-
-def shorter_side(a: Symbol) -> Any:
-    rows, columns = a.lengths[-2:]
-    are_fixed = isinstance(rows, int) and isinstance(columns, int)
-    return min(rows, columns) if are_fixed else MinOperator()(rows, columns)
-
-
-def may_exceed(a: Symbol, axis: int) -> bool:
-    """Whether one of the last two axes may be longer than the other."""
-    return assumptions.is_less(a.spec.dims[-3 - axis], a.spec.dims[axis]) is not False
 
 
 def _of_tall(q: Symbol, r: Symbol, for_q: Symbol, for_r: Symbol) -> Symbol:
@@ -93,21 +89,22 @@ def _of_tall(q: Symbol, r: Symbol, for_q: Symbol, for_r: Symbol) -> Symbol:
     decides the first, and the rest the second.
     """
     lower = half_triangle(r @ for_r.mT - for_q.mT @ q)
-    return SubstitutionOperator(lower=False)(r, (for_q + q @ (lower + lower.mT)).mT).mT
+    # A column that depends on those before it leaves a pivot of rounding errors. As 0 it gives NaN.
+    is_dependent = (offsets(r) == 0) & (abs(r) <= NOISE * abs(r).max(-2, keepdims=True, initial=0))
+    scaled = for_q + q @ (lower + lower.mT)
+    return SubstitutionOperator(lower=False)(where(is_dependent, 0, r), scaled.mT).mT
 
 
-def _through_completion(q: Symbol, g: Symbol, rank: Any) -> Symbol:
-    """What the gradient `g` of the last columns of a square Q adds to that of its first `rank`.
+def _through_turning(first: Symbol, last: Symbol, for_last: Symbol) -> Symbol:
+    """What the `last` columns of a square Q add to the gradient of the `first`, as they turn.
 
-    The last must stay orthogonal to the first, which gives one term. They also turn among
-    themselves. Q is a product of `rank` reflections, so it leaves the vectors (-Z, I) in place,
-    with (Q11 - I) Z = Q12, and differentiating that gives the turn. Where there is no such Z a
-    reflection was skipped, and Q jumps: then only objectives that the turn does not change have a
-    gradient.
+    Q is a product of one reflection for each of the first, so it leaves the vectors (-Z, I) in
+    place, with (Q11 - I) Z = Q12. Differentiating that gives how the last turn among themselves.
+    Where there is no such Z a reflection was skipped, and Q jumps: then only objectives that the
+    turn does not change have a gradient.
     """
-    first, last = q[..., :rank], q[..., rank:]
+    rank = first.lengths[-1]
     corner = first[..., :rank, :]
     z = SolveOperator()(corner - identity_like(corner), last[..., :rank, :])
     z = where(z != z, 0, z)
-    turn = antisymmetric(last.mT @ g) @ z.mT
-    return (2 * last - first @ z) @ turn - last @ (g.mT @ first)
+    return (2 * last - first @ z) @ (antisymmetric(last.mT @ for_last) @ z.mT)

@@ -15,30 +15,28 @@ import ml_dtypes
 import numpy as np
 
 from serrano_py.core import assumptions
-from serrano_py.core.dtypes import FLOAT64, Array
+from serrano_py.core.dtypes import Array
 from serrano_py.core.operator import Options, Symbols
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.creation import zeros_like
 from serrano_py.operators.linalg.base import (
+    NOISE,
     MatrixOperator,
     Upstream,
     antisymmetric,
     check_matrices,
     for_lower_triangle,
     largest,
+    may_exceed,
     offsets,
     side_of,
     where,
     wide,
 )
 from serrano_py.operators.linalg.lapack import finite
-from serrano_py.operators.linalg.qr import may_exceed
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
-
-#: The error of a computed value, as a share of the largest one.
-NOISE = 32 * float(np.finfo(FLOAT64).eps)
 
 
 class Spectrum(MatrixOperator):
