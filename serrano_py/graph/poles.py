@@ -11,8 +11,9 @@ beside the gradient to find these places, and only near a pole:
   depends on a pole and yet gives it the gradient 0. A slope of 0 ends it, so a squared distance
   keeps its gradient of 0 between equal points, however it is spelt. What it reaches becomes NaN.
 
-Both stop at a node that mixes many elements, so neither repeats a costly part of the backward pass.
-A root of something that cannot be negative needs neither, which spares the norms in a network.
+Both go only through cheap nodes, so that neither repeats a costly part of the backward pass. The
+exception is a product that may be a squared norm, in which doubt can still end. A root of something
+that cannot be negative needs neither value, which spares the norms in a network.
 """
 
 from __future__ import annotations
@@ -23,15 +24,27 @@ from collections.abc import Callable, Collection, Sequence
 from serrano_py.core import settings
 from serrano_py.core.operator import Gradients
 from serrano_py.graph.operation import Operation
-from serrano_py.graph.signs import formula_at, is_nonnegative_part
+from serrano_py.graph.signs import formula_at, is_nonnegative_part, is_square
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.usage import Usage, is_stored
-from serrano_py.operators.creation import ones_like
+from serrano_py.operators.convolution import ConvOperator, CorrelateOperator
+from serrano_py.operators.creation import ones_like, zeros_like
 from serrano_py.operators.einsum import EinsumOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, apply_formula, formula_of
-from serrano_py.operators.joining import StackOperator
-from serrano_py.operators.linear import MatMulOperator
-from serrano_py.operators.reductions import ReduceProdOperator, Reduction, SumToOperator
+from serrano_py.operators.indexing import GatherElementsOperator, GatherNDOperator
+from serrano_py.operators.joining import SplitOperator, StackOperator, TileOperator
+from serrano_py.operators.layers import FullyConnectedOperator
+from serrano_py.operators.linear import GemmOperator, MatMulOperator
+from serrano_py.operators.padding import PadOperator
+from serrano_py.operators.pooling import AveragePoolOperator, Pooling
+from serrano_py.operators.ranking import TopKOperator
+from serrano_py.operators.reductions import (
+    CumProdOperator,
+    CumSumOperator,
+    ReduceProdOperator,
+    Reduction,
+    SumToOperator,
+)
 from serrano_py.scalar.derivatives import adjoints, guard
 from serrano_py.scalar.expression import Scalar, argument, cast, ordered
 from serrano_py.scalar.poles import dependence, pole_of
@@ -42,6 +55,18 @@ Rule = Callable[[list[Symbol]], Gradients]
 _NEVER_STATIONARY = {"argument", "constant", "cast", "add", "subtract", "negative", "where"}
 #: Their poles are out of reach of an operand that cannot be negative, or at its minimum.
 _POLES_AT_ZERO = {"sqrt", "log", "log1p", "divide", "power", "guided"}
+
+#: Beside those that say `_moves_elements`, the operators that only move, pick or add up elements.
+_MOVING_OR_ADDING = (
+    *(GatherElementsOperator, GatherNDOperator, TopKOperator),
+    *(PadOperator, SplitOperator, StackOperator, TileOperator),
+    *(Reduction, CumSumOperator, SumToOperator, Pooling, AveragePoolOperator),
+)
+#: Those that multiply elements, and read all of them.
+_PRODUCTS = (
+    *(MatMulOperator, GemmOperator, FullyConnectedOperator, EinsumOperator),
+    *(ReduceProdOperator, CumProdOperator),
+)
 
 
 class Poles:
@@ -76,21 +101,26 @@ class Poles:
         self, operation: Operation, upstream: list[Symbol], usage: Usage, rule: Rule
     ) -> list[Symbol]:
         """Take both values through a node. Returns the gradients for its own rule to take."""
-        y, inputs = operation.outputs[0], operation.inputs
         if _is_formula(operation):
-            if y in self._steep:
+            if operation.outputs[0] in self._steep:
                 self._through_formula(operation, upstream[0])
         elif _is_cheap(operation):
-            if y in self._dependence:
-                self._receive(self._dependence, inputs, rule([self._dependence[y]]))
-        elif usage is Usage.WHOLE and _may_be_stationary(operation):
-            steep = [x for x in inputs if x in self._steep]
+            self._through_rule(self._dependence, operation, rule)
+        elif usage is Usage.WHOLE and isinstance(operation.operator, _PRODUCTS):
+            # The objective reads every factor, so a gradient of 0 here is no mask's.
+            steep = [x for x in operation.inputs if x in self._steep]
             self._receive(self._dependence, steep, [*map(ones_like, steep)])
 
-        if y in self._doubt and (_is_cheap(operation) or _is_quadratic(operation)):
-            self._receive(self._doubt, inputs, rule([self._doubt[y]]))
+        is_in_doubt = any(y in self._doubt for y in operation.outputs)
+        if is_in_doubt and (_is_cheap(operation) or _is_quadratic(operation)):
+            self._through_rule(self._doubt, operation, rule)
             return upstream
         return [*map(self.settled, operation.outputs, upstream)]
+
+    def _through_rule(self, totals: dict[Symbol, Symbol], operation: Operation, rule: Rule) -> None:
+        if any(y in totals for y in operation.outputs):
+            arriving = [totals[y] if y in totals else zeros_like(y) for y in operation.outputs]
+            self._receive(totals, operation.inputs, rule(arriving))
 
     def _through_formula(self, operation: Operation, g: Symbol) -> None:
         y, inputs, root = operation.outputs[0], operation.inputs, formula_at(operation)
@@ -139,33 +169,33 @@ class Poles:
 
 def _has_our_rule(operation: Operation) -> bool:
     op = operation.operator
-    is_ours = all(map(settings.is_ours, (op.forward, op.backward, op.gradient)))
-    return is_ours and len(operation.outputs) == 1
+    return all(map(settings.is_ours, (op.forward, op.backward, op.gradient)))
 
 
 def _is_formula(operation: Operation) -> bool:
-    return isinstance(operation.operator, ElementwiseOperator) and _has_our_rule(operation)
+    is_elementwise = isinstance(operation.operator, ElementwiseOperator)
+    return is_elementwise and len(operation.outputs) == 1 and _has_our_rule(operation)
 
 
 def _is_cheap(operation: Operation) -> bool:
     """Whether it is a formula, or only moves, picks or adds up elements."""
     op = operation.operator
-    if isinstance(op, ReduceProdOperator) or not _has_our_rule(operation):
+    if isinstance(op, _PRODUCTS) or not _has_our_rule(operation):
         return False
-    kinds = ElementwiseOperator | Reduction | StackOperator | SumToOperator
-    return op._moves_elements or isinstance(op, kinds)
+    return op._moves_elements or isinstance(op, _MOVING_OR_ADDING) or _is_formula(operation)
 
 
 def _is_quadratic(operation: Operation) -> bool:
-    """Whether it is a product without a weight, as the square of a norm may be."""
-    is_product = isinstance(operation.operator, MatMulOperator | EinsumOperator)
-    return is_product and _has_our_rule(operation) and not any(map(is_stored, operation.inputs))
+    """Whether it is a product that may be a squared norm.
 
-
-def _may_be_stationary(operation: Operation) -> bool:
-    """Whether its result depends on all of its inputs, so that no gradient of 0 is a mask's."""
-    kinds = MatMulOperator | EinsumOperator | ReduceProdOperator
-    return isinstance(operation.operator, kinds)
+    That rules out a weight times one computed value, as in a network's layer, unless that value is
+    a square.
+    """
+    kinds = (*_PRODUCTS, ConvOperator, CorrelateOperator)
+    if not isinstance(operation.operator, kinds) or not _has_our_rule(operation):
+        return False
+    computed = [x for x in operation.inputs if not is_stored(x)]
+    return len(computed) >= min(len(operation.inputs), 2) or any(map(is_square, computed))
 
 
 def _may_flatten(part: Scalar, varying: Collection[Scalar]) -> bool:

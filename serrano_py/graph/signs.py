@@ -34,6 +34,21 @@ def is_nonnegative(x: Symbol, depth: int = _DEPTH) -> bool:
     return isinstance(op, SoftmaxOperator)
 
 
+def is_square(x: Symbol) -> bool:
+    """Whether `x` is computed as an even power, and at most rearranged since."""
+    if x.operation is None:
+        return False
+    op = x.operation.operator
+    if not isinstance(op, ElementwiseOperator) or not settings.is_builtin(op):
+        return op._moves_elements and is_square(x.operation.inputs[0])
+    part = formula_at(x.operation)
+    while part.primitive == "cast":
+        (part,) = part.args
+    if part.primitive == "argument":
+        return is_square(x.operation.inputs[part.detail])
+    return _is_even_power(part)
+
+
 def formula_at(operation: Operation) -> Scalar:
     """An elementwise node's formula, with its constants put in, and one argument for one symbol."""
     op, inputs = operation.operator, operation.inputs
@@ -64,19 +79,25 @@ def is_nonnegative_part(part: Scalar, inputs: Sequence[Symbol], depth: int = _DE
             return True
         case "cast" | "guided", (value, *_):
             return holds(value)
-        case "multiply", (a, b) if a is b:
+        case _ if _is_even_power(part):
             return True
         case "add" | "multiply" | "divide" | "minimum", (a, b):
             return holds(a) and holds(b)
         case "maximum", (a, b):
             return holds(a) or holds(b)
-        case "power", (base, exponent):
-            return _is_even(exponent) or holds(base)
+        case "power", (base, _):
+            return holds(base)
         case "where", (condition, a, b):
             # `a if b <= a else b` is a maximum, as in a ReLU or a clamp.
             is_maximum = condition.primitive in ORDERS and _are(condition.args, b, a)
             return (any if is_maximum else all)(map(holds, (a, b)))
     return False
+
+
+def _is_even_power(part: Scalar) -> bool:
+    if part.primitive == "multiply":
+        return part.args[0] is part.args[1]
+    return part.primitive == "power" and _is_even(part.args[1])
 
 
 def _is_even(x: Scalar) -> bool:

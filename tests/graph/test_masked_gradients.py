@@ -134,6 +134,9 @@ ON_TENSORS = [
     (lambda x: np.cbrt(x**3), [0, 4]),
     (lambda x: np.sqrt(x)[:, None].sum(1) ** 2, [0, 4]),
     (lambda x: (np.eye(2) @ np.sqrt(x)) ** 2, [0, 4]),
+    (lambda x: np.cos(np.sqrt(x).cumsum()[:1]) + x[1], [0, 4]),
+    (lambda x: np.cos(np.sort(np.sqrt(x))), [0, 4]),
+    (lambda x: np.cos(np.split(np.pad(np.sqrt(x), 1), 2)[0]) + x[1], [0, 4]),
     (lambda x: np.cos(np.sqrt(x @ np.eye(2))[:1]) + x[1], [0, 4]),
     (lambda x: F.scan(lambda c, x: (c + np.cos(np.sqrt(x)), None), np.float64(0), x)[0], [0, 4]),
 ]
@@ -160,6 +163,8 @@ def test_zero_times_infinity_is_not_taken_for_zero(function, x):
         lambda x: (F.sqrt(x) * np.array([0.0, 1.0])) ** 2,
         lambda x: F.relu(F.sqrt(x) - 1) ** 2,
         lambda x: F.sqrt(x).max() ** 2,
+        lambda x: np.sort(F.sqrt(x))[1] ** 2,
+        lambda x: np.split(F.sqrt(x), 2)[1] ** 2,
         lambda x: x * F.sqrt(x),
     ],
 )
@@ -176,6 +181,9 @@ def test_a_pole_that_the_objective_does_not_depend_on_adds_nothing(function):
         lambda x: np.sqrt((x - 1) @ (x - 1)),
         lambda x: np.sqrt((x - 1) @ np.diag([2.0, 3.0]) @ (x - 1)),
         lambda x: np.sqrt(np.einsum("i,i", x - 1, x - 1)),
+        lambda x: np.sqrt(np.einsum("i,ij,j", x - 1, np.diag([2.0, 3.0]), x - 1)),
+        lambda x: np.sqrt((x - 1) ** 2 @ np.array([2.0, 3.0])),
+        lambda x: np.sqrt(np.square(x - 1).cumsum()),
         lambda x: np.sqrt(np.maximum(x @ x - 2 * x.sum() + 2, 0)),
         lambda x: np.cbrt((abs(x - 1) ** 3).sum()),
         lambda x: np.hypot(x[0] - 1, x[1] - 1),
