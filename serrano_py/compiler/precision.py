@@ -28,6 +28,7 @@ from serrano_py.operators.elementwise import (
     FormulaOperator,
     NamedFormulaOperator,
 )
+from serrano_py.operators.views import ViewOperator
 from serrano_py.scalar.derivatives import is_guard
 from serrano_py.scalar.expression import (
     COMPARISONS,
@@ -59,6 +60,10 @@ def unrounded(
 ) -> tuple[Operator, Sequence[Symbol]]:
     """The operator of `node` and its inputs, changed so that its results come out in float32."""
     declared = [x.dtype for x in node.inputs]
+    # One that gives indices or flags tests its inputs.
+    is_test = not op._is_random and not all(is_float(y.dtype) for y in node.outputs)
+    if is_test:
+        inputs = [*map(_as_before_widening, inputs, node.inputs)]
     if not any(map(is_narrow, declared)):
         return op, inputs
     if not is_pure(op) or isinstance(op, ControlFlow) or _has_containers(node):
@@ -67,8 +72,8 @@ def unrounded(
         return _formula(op, declared, inputs), inputs
     if (op._moves_elements or op._is_random) and [x.dtype for x in inputs] == declared:
         return op, inputs  # it computes nothing from them
-    if not op._is_random and not all(is_float(y.dtype) for y in node.outputs):
-        inputs = rounded(node, inputs)  # it gives indices or flags, and so tests its inputs
+    if is_test:
+        inputs = rounded(node, inputs)
     # To any other operator, floats of eight bits and fewer are quantized levels.
     wide = [
         x.astype(FLOAT32 if dtype.itemsize == 2 else dtype) if is_narrow(dtype) else x
@@ -80,6 +85,21 @@ def unrounded(
     except InputError:  # it needs the very type, as a cast of bits does
         return op, rounded(node, inputs)
     return untyped, wide
+
+
+def _as_before_widening(held: Symbol, x: Symbol) -> Symbol:
+    """`held`, the trace's value for `x`, rounded if `x` is only a wider copy of a narrow result.
+
+    A cast that loses nothing must not change a test's answer. Comparing with a float64 makes one.
+    """
+    source = x
+    while source.operation and is_float(source.dtype) and not is_narrow(source.dtype):
+        if not isinstance(source.operation.operator, CastOperator | ViewOperator):
+            return held
+        source = source.operation.inputs[0]
+    if source is x or source.operation is None or not is_narrow(source.dtype):
+        return held
+    return held.astype(source.dtype).astype(held.dtype)
 
 
 def _has_containers(node: Operation) -> bool:
