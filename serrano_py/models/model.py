@@ -133,7 +133,7 @@ class Model:
 
     @property
     def parameters(self) -> Arrays:
-        """The current values, as read-only arrays. Each is unpacked when it is read."""
+        """The current values, as read-only arrays. Each is unpacked when it is first read."""
         return ParameterValues(self._parameters.weights)
 
     @property

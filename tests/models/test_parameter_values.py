@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -26,7 +27,8 @@ def model():
 
 def test_only_what_is_read_is_unpacked(model):
     assert EACH <= peak_of(lambda: model.parameters["w3"]) < 2.5 * EACH
-    assert peak_of(lambda: [w.sum() for w in model.parameters.values()]) < 3.5 * EACH
+    assert peak_of(lambda: next(iter(model.parameters.values()))) < 2.5 * EACH
+    assert peak_of(lambda: [model.parameters[name].sum() for name in WEIGHTS]) < 3.5 * EACH
     assert peak_of(lambda: ([*model.parameters], "w3" in model.parameters, model.graph)) < EACH
 
 
@@ -42,6 +44,8 @@ def test_only_what_is_read_is_unpacked(model):
         lambda p: dict(**p),
         lambda p: dict(p.items()),
         lambda p: dict(zip(p, p.values(), strict=True)),
+        lambda p: dict(reversed(p.items())),
+        lambda p: dict(zip(reversed(p), reversed(p.values()), strict=True)),
         lambda p: pickle.loads(pickle.dumps(p)),
         lambda p: {name: p.get(name) for name in p},
         lambda p: {name: p.setdefault(name) for name in p},
@@ -53,6 +57,14 @@ def test_every_way_to_read_a_dictionary_gives_arrays(model, read):
     found = read(model.parameters)
     assert type(found) is dict and {type(w) for w in found.values()} == {np.ndarray}
     np.testing.assert_equal(found, WEIGHTS)
+
+
+def test_it_holds_what_it_has_handed_out(model):
+    """A writer such as safetensors keeps only each array's address while it goes through them."""
+    parameters = model.parameters
+    seen = {name: weakref.ref(w) for name, w in parameters.items()}
+    assert all(seen[name]() is parameters[name] is parameters.get(name) for name in WEIGHTS)
+    assert parameters == parameters.copy()
 
 
 def test_it_keeps_its_version_and_is_the_callers_to_change(model):
