@@ -7,8 +7,11 @@ class SerranoError(Exception):
     """The base of every error that the library itself raises."""
 
     def __str__(self) -> str:
-        """A message may quote a model's own names, and is likely to end up in a terminal."""
-        return printable(super().__str__())
+        """A message may quote a model's own names, and is likely to end up in a terminal.
+
+        It keeps its lines, since it may also show a matrix or a compiler's log.
+        """
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class InputError(SerranoError, ValueError):

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from serrano_py.core.text import printable
+
 #: A longer sum becomes a tree of atoms, or the offsets of its parts would be quadratic in all.
 _MOST_TERMS = 32
 
@@ -109,7 +111,7 @@ class Size:
     def __repr__(self) -> str:
         def spell(atom: Atom) -> str:
             if isinstance(atom, Variable):
-                return atom.name or "?"
+                return printable(atom.name or "?")
             return f"{atom.function.__name__}({', '.join(map(repr, atom.arguments))})"
 
         products = (

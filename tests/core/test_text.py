@@ -47,3 +47,16 @@ def test_errors(y, fail):
         fail(y)
     (line,) = traceback.format_exception_only(raised.value)
     assert line.removesuffix("\n").isprintable() and SPELT in line
+
+
+def test_a_message_keeps_its_own_lines():
+    class Picky(sr.Operator):
+        def infer(self, x):
+            return [x]
+
+        def forward(self, x):
+            raise sr.InputError(f"cannot take\n{x}\x1b")
+
+    with pytest.raises(sr.InputError) as raised:
+        Picky()(np.array([[1], [2]]))
+    assert str(raised.value).endswith("cannot take\n[[1]\n [2]]\\x1b")
