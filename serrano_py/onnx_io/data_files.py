@@ -17,7 +17,7 @@ from typing import IO
 
 from serrano_py.core.drafts import new_draft, sweep
 from serrano_py.core.errors import ModelError
-from serrano_py.onnx_io.files import data_locations, opened
+from serrano_py.onnx_io.files import data_files_of
 
 _DATA_FILE = re.compile(r"[^/\\]+\.[0-9a-f]{8}\.data")
 _JOURNAL = "journal"
@@ -61,10 +61,10 @@ def _clear_up_after_killed_saves(folder: Path) -> None:
 
 def _named_by(path: Path) -> set[str]:
     """Those that a save of ours wrote, and that the model at `path` names. It may be no model."""
-    names: set[str] = set()
-    with contextlib.suppress(ModelError, OSError), opened(path) as file:
-        names = set(map(os.path.normpath, data_locations(file.proto)))
-    return set(filter(_DATA_FILE.fullmatch, names))
+    with contextlib.suppress(ModelError, OSError):
+        if path.is_file():  # opening a pipe would wait for its writer
+            return set(filter(_DATA_FILE.fullmatch, map(os.path.normpath, data_files_of(path))))
+    return set()
 
 
 def _remove_unless_named(unused: set[str], folder: Path) -> None:

@@ -21,6 +21,7 @@ from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import SUPPORTED, Array, DType, frozen
 from serrano_py.core.errors import ModelError
 from serrano_py.core.specs import MAX_RANK, TensorSpec
+from serrano_py.core.text import printable
 from serrano_py.onnx_io.snapshots import Snapshot
 from serrano_py.onnx_io.wire import Span, without_weights
 
@@ -113,7 +114,8 @@ def opened(source: Source) -> Iterator[ModelFile]:
                 f"expected a path, bytes or a ModelProto, not a {type(source).__name__}."
             )
     except ModelError as error:
-        error.args = (f"Cannot load {'the model' if path is None else path}: {error}",)
+        name = "the model" if path is None else printable(str(path))
+        error.args = (f"Cannot load {name}: {error}",)
         raise
 
 
@@ -123,7 +125,7 @@ def _opened_at(path: Path) -> Iterator[ModelFile]:
     with snapshot.file:
         try:
             model = _parse(snapshot.file, snapshot)
-            snapshot.include(data_locations(model.proto))
+            snapshot.include(_data_locations(model.proto))
             snapshot.verify()  # before the long work, which may take the structure to be whole
             yield model
         except ModelError:
@@ -132,7 +134,13 @@ def _opened_at(path: Path) -> Iterator[ModelFile]:
         snapshot.verify()
 
 
-def data_locations(model: onnx.ModelProto) -> set[str]:
+def data_files_of(path: Path) -> set[str]:
+    """Those that the model file at `path` names, whatever has become of them or of its name."""
+    with path.open("rb") as file:
+        return _data_locations(_parse(file, None).proto)
+
+
+def _data_locations(model: onnx.ModelProto) -> set[str]:
     """The data files that a model names, in its branches and functions too."""
     tensors = list(model.graph.initializer)
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]

@@ -14,7 +14,7 @@ import pytest
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py import operators as O
-from serrano_py.onnx_io import saving
+from serrano_py.onnx_io import files, saving
 from tests.scenes import die, files_of_at_most, killed_in, peak_of, posix
 
 RNG = np.random.default_rng(0)
@@ -330,6 +330,18 @@ def test_a_data_file_stays_until_the_last_model_that_names_it_is_replaced(name, 
     assert_is_wide(sr.load(copy).run({"x": X}))
     wide_model(3).save(copy)
     assert len(contents(path.parent)) == 4
+
+
+def test_a_copy_that_is_touched_during_a_save_keeps_its_data_file(apart, monkeypatch, path):
+    wide_model().save(path)
+    copy, lift = shutil.copy(path, path.with_name("best.onnx")), files.without_weights
+    times = itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            files, "without_weights", lambda file: os.utime(copy, (0, next(times))) or lift(file)
+        )
+        wide_model(2).save(path)
+    assert_is_wide(sr.load(copy).run({"x": X}))
 
 
 @posix
