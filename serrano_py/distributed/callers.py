@@ -6,7 +6,7 @@ so `iterate` can step through it with no loop at all.
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,7 +14,6 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from serrano_py.runs.active import PROGRESS_INTERVAL
 from serrano_py.runs.listeners import Callback
 
 Item = TypeVar("Item")
@@ -24,13 +23,9 @@ class Blocking:
     async def checkpoint(self) -> None:
         pass
 
-    async def wait(self, futures: Sequence[Future[Any]]) -> None:
-        """Until one of `futures` is done, or it is time to report progress."""
-        wait(futures, PROGRESS_INTERVAL, FIRST_COMPLETED)
-
-    async def finish(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Call a function that blocks for a moment, even if the caller has been cancelled."""
-        function(*arguments)
+    async def wait(self, futures: Sequence[Future[Any]], seconds: float) -> None:
+        """Until one of `futures` is done, or `seconds` have passed."""
+        wait(futures, seconds, FIRST_COMPLETED)
 
     async def call(self, callback: Callback, *arguments: Any, shielded: bool) -> None:
         callback.call(*arguments)
@@ -40,14 +35,10 @@ class Awaiting:
     async def checkpoint(self) -> None:
         await anyio.lowlevel.checkpoint()
 
-    async def wait(self, futures: Sequence[Future[Any]]) -> None:
+    async def wait(self, futures: Sequence[Future[Any]], seconds: float) -> None:
         await anyio.to_thread.run_sync(
-            wait, futures, PROGRESS_INTERVAL, FIRST_COMPLETED, abandon_on_cancel=True
+            wait, futures, seconds, FIRST_COMPLETED, abandon_on_cancel=True
         )
-
-    async def finish(self, function: Callable[..., object], *arguments: Any) -> None:
-        with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(function, *arguments)
 
     async def call(self, callback: Callback, *arguments: Any, shielded: bool) -> None:
         if not callback.is_async:

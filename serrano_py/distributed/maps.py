@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError, Future
-from itertools import islice
 from typing import Any, TypeVar
 
 from serrano_py.core.containers import tensors_in
@@ -16,7 +15,7 @@ from serrano_py.core.operator import Operator
 from serrano_py.core.tensor import Tensor
 from serrano_py.distributed.callers import Caller
 from serrano_py.distributed.remote import RemoteModel, check_open, on_loop
-from serrano_py.distributed.sources import Read, TaskSource, ThreadSource
+from serrano_py.distributed.sources import Source
 from serrano_py.distributed.workers import BatchResult
 from serrano_py.models.model import Arrays
 from serrano_py.runs.active import PROGRESS_INTERVAL
@@ -35,6 +34,8 @@ Result = TypeVar("Result")
 
 #: A stream may have no end.
 _MOST_RECORDS = 100_000
+#: Seconds for a read that is under way to end, so that its source can be used again after the map.
+_PATIENCE = 0.25
 
 
 class BatchOperator(Operator):
@@ -75,7 +76,7 @@ class Map:
         self,
         client: Any,
         caller: Caller,
-        source: ThreadSource | TaskSource,
+        source: Source,
         listeners: Sequence[Listener],
         expected: int,
     ) -> None:
@@ -84,17 +85,18 @@ class Map:
         self._run, self._log = Run(), _BatchLog(expected)
         logs_of(self._run).append(self._log)
         #: The batches that have been asked of the source, and those that have been sent.
-        self._reads: deque[Read] = deque()
+        self._reads: deque[Future[Arrays]] = deque()
         self._steps: deque[_Batch] = deque()
         self._owed: list[Listener] = []
         self._exhausted = False
-        #: What taking a batch raised. It waits its turn, so that no earlier result is lost.
-        self._bad_batch: BaseException | None = None
+        #: What reading a batch raised. It waits its turn, so that no earlier result is lost.
+        self._source_error: BaseException | None = None
         self._reported = time.perf_counter()
 
     async def results(
         self, prepare: Callable[[], Coroutine[Any, Any, tuple[RemoteModel, int]]]
     ) -> AsyncGenerator[Arrays, None]:
+        self._source.start()
         try:
             for listener in self._listeners:
                 self._owed.append(listener)
@@ -103,10 +105,10 @@ class Map:
             self._run.start = time.perf_counter()
             while await self._send_until_result(remote, in_flight):
                 yield await self._next_result()
-            if self._bad_batch is not None:
-                raise self._bad_batch
+            if self._source_error is not None:
+                raise self._source_error
         except GeneratorExit:
-            if self._steps or self._bad_batch or not self._exhausted:
+            if self._steps or self._source_error or not self._exhausted:
                 self._run.error = CancelledError("The loop over the results was left.")
             raise
         except BaseException as error:
@@ -116,31 +118,32 @@ class Map:
             try:
                 await self._end()
             finally:
-                await self._source.stop(self._caller)
+                await self._stop_reading()
 
     async def _send_until_result(self, remote: RemoteModel, in_flight: int) -> bool:
         """Send batches as they come, until the oldest is done. False if there are no more."""
-        reads, steps = self._reads, self._steps
+        reads, steps, source = self._reads, self._steps, self._source
         while True:
             while not self._exhausted and len(reads) + len(steps) < in_flight:
-                reads.append(self._source.read())
+                reads.append(source.read())
             await self._caller.checkpoint()  # results that are all ready must not starve the loop
+            has_ended = source.ended.done()  # first, since it may answer a last read and then end
             while reads and reads[0].done():
-                await self._send(remote, reads.popleft())
+                await self._send(remote, reads.popleft().result())
+            if has_ended:
+                self._exhausted, self._source_error = True, source.ended.exception()
+                self._log.expected = self._log.taken
+                reads.clear()
             if steps and steps[0].future.done():
                 return True
             awaited: list[Future[Any]] = [steps[0].future] if steps else []
-            awaited += islice(reads, 1)
+            awaited += [reads[0], source.ended] if reads else []
             if not awaited:
                 return False
             await self._wait(awaited)
 
-    async def _send(self, remote: RemoteModel, read: Read) -> None:
-        log, self._bad_batch = self._log, read.exception()
-        if self._bad_batch is not None or (feeds := read.result()) is None:
-            self._exhausted, log.expected = True, log.taken
-            self._reads.clear()
-            return
+    async def _send(self, remote: RemoteModel, feeds: Arrays) -> None:
+        log = self._log
         self._steps.append(step := _Batch(log.taken))
         log.taken += 1
         for listener in self._listeners:
@@ -178,12 +181,21 @@ class Map:
     async def _wait(self, futures: Sequence[Future[Any]]) -> None:
         await self._report_progress()
         check_open(self._client)
-        await self._caller.wait(futures)
+        await self._caller.wait(futures, PROGRESS_INTERVAL)
 
     async def _report_progress(self) -> None:
         if time.perf_counter() - self._reported >= PROGRESS_INTERVAL:
             self._reported = time.perf_counter()
             await self._tell(list(self._listeners), RUN_PROGRESS, self._run)
+
+    async def _stop_reading(self) -> None:
+        self._source.stop()
+        is_cancelled = not isinstance(self._run.error, Exception | None)
+        try:
+            if not (is_cancelled or self._source.ended.done()):
+                await self._caller.wait([self._source.ended], _PATIENCE)
+        finally:
+            await self._source.interrupt()
 
     async def _end(self) -> None:
         """Stop what is under way, and pay every callback that is owed, even if one raises."""

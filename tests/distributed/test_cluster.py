@@ -6,6 +6,7 @@ import gc
 import itertools
 import os
 import queue
+import sqlite3
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -210,6 +211,71 @@ def test_an_async_sources_error_comes_after_the_results_before_it(cluster, loop)
         outputs = cluster.map_async(source())
         assert_answers([await anext(outputs)], BATCHES[:1])
         with pytest.raises(KeyError, match="the source's"):
+            await anext(outputs)
+
+    run_on(loop, main)
+
+
+def test_a_source_is_opened_read_and_dropped_on_one_thread(cluster):
+    closed = []
+
+    def source():
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:  # which checks that
+            try:
+                while True:
+                    yield BATCHES[database.execute("SELECT 0").fetchone()[0]]
+            finally:
+                closed.append(database.execute("SELECT 1").fetchall())
+
+    class Table:
+        def __iter__(self):
+            rows = sqlite3.connect(":memory:").execute("VALUES (0), (1)")
+            return (BATCHES[index] for (index,) in rows)
+
+    assert_answers(cluster.map(Table()), BATCHES[:2])
+    assert_answers(itertools.islice(cluster.map(source()), 1), BATCHES[:1])
+    wait_until(lambda: closed == [[(1,)]])
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_an_async_source_that_is_left_in_mid_read_can_be_used_again(client, loop, monkeypatch):
+    monkeypatch.setattr("serrano_py.distributed.maps._PATIENCE", PATIENCE)
+    cluster = ClusterModel(model_doing(), client, in_flight=2)
+
+    async def main():
+        left = anyio.Event()
+
+        async def source():
+            yield BATCHES[0]
+            await left.wait()
+            await anyio.sleep(0.01)
+            for feeds in BATCHES[1:4]:
+                yield feeds
+
+        async with contextlib.aclosing(cluster.map_async(batches := source())) as outputs:
+            await anext(outputs)
+            left.set()
+        return [each async for each in cluster.map_async(batches)]
+
+    assert_answers(run_on(loop, main), BATCHES[2:4])
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_a_sources_timeout_that_expires_between_reads_is_raised(client, loop):
+    cluster, scopes = ClusterModel(model_doing(), client, in_flight=1), []
+
+    async def source():
+        with anyio.fail_after(PATIENCE) as scope:
+            scopes.append(scope)
+            for feeds in BATCHES:
+                yield feeds
+
+    async def main():
+        outputs = cluster.map_async(source())
+        await anext(outputs)
+        scopes[0].deadline = anyio.current_time()
+        await anyio.sleep(0.01)
+        with pytest.raises(TimeoutError), anyio.move_on_after(PATIENCE):
             await anext(outputs)
 
     run_on(loop, main)
