@@ -65,7 +65,7 @@ def formula_at(operation: Operation) -> Scalar:
 
 
 def is_nonnegative_part(part: Scalar, inputs: Sequence[Symbol], depth: int = _DEPTH) -> bool:
-    """The same of a part of a formula of `inputs`."""
+    """`is_nonnegative` for a part of a formula whose arguments are the `inputs`."""
 
     def holds(operand: Scalar) -> bool:
         return depth > 0 and is_nonnegative_part(operand, inputs, depth - 1)

@@ -90,7 +90,7 @@ class CofactorsOperator(MatrixOperator):
 
 
 def _cofactors_by_svd(a: Array) -> list[Array]:
-    """Those of a diagonal matrix are the products of all its other elements."""
+    """In the singular vectors' bases, each cofactor is the product of the other singular values."""
     u, s, vh = np.linalg.svd(finite(a))
     others = np.where(np.eye(s.shape[-1], dtype=bool), 1, s[:, None]).prod(-1)
     return [np.linalg.det(u @ vh)[:, None, None] * (u * others[:, None]) @ vh]

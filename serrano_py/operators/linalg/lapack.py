@@ -22,9 +22,9 @@ from serrano_py.core.dtypes import FLOAT64, Array
 
 # Work is counted as rows x columns x the shorter of the two, which is about the multiply-adds.
 _TILE_WORK = 1 << 18
-#: Between these, BLAS would wake its own threads, which gain little and then spin for many
-#: milliseconds on the cores that the pool needs. A smaller matrix does not wake them, and a larger
-#: one is worth it.
+#: For a matrix whose work is in this range, BLAS is held to one thread. Its others would gain
+#: little, and then spin for many milliseconds on the cores that the pool needs. A smaller matrix
+#: does not wake them, and a larger one is worth it.
 _ON_ONE_THREAD = range(1 << 15, 1 << 26)
 _limiting = threading.Lock()
 

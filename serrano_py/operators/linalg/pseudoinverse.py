@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class PseudoinverseOperator(Composite):
-    """That of `a`, given its thin SVD and which of the singular values to keep.
+    """The pseudoinverse of `a`, given its thin SVD and which of the singular values to keep.
 
     The whole gradient goes to `a`.
     """

@@ -47,7 +47,7 @@ class LinearSystem(MatrixOperator):
 
 
 class SolveOperator(LinearSystem):
-    """By LU with partial pivoting."""
+    """A general system, solved by LU with partial pivoting."""
 
     def lapack(self, a: Array, b: Array) -> Sequence[Any]:
         return [np.linalg.solve(a, b)]
@@ -60,7 +60,7 @@ class SolveOperator(LinearSystem):
 
 
 class SubstitutionOperator(LinearSystem):
-    """By forward or back substitution, which reads only the `lower` or the upper triangle of a."""
+    """A triangular system, solved by substitution. Only the `lower` or upper triangle is read."""
 
     def __init__(self, lower: bool, **options: Unpack[Options]) -> None:
         super().__init__(**options)
