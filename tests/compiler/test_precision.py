@@ -156,6 +156,7 @@ TESTS = {
     "isfinite": (lambda y: np.where(np.isfinite(y), y, 0),),
     "nan_to_num": (np.nan_to_num,),
     "a wider copy": (lambda y: np.isfinite(y.astype("float32")[::-1]),),
+    "isin": (lambda y: np.isin(y, [np.inf, 1]),),
     "equal": (lambda y: y[:, None] == y,),
     "greater": (lambda y: y > 1,),
     "truth": (lambda y: np.where(y, 1, 2),),

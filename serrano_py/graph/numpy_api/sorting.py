@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from serrano_py.core.dtypes import INT64, is_float, is_integer, promoted
+from serrano_py.core.dtypes import INT64, is_float, is_integer, promoted, widened
 from serrano_py.core.errors import InputError
 from serrano_py.graph.numpy_api.arguments import as_indices, require_shape
 from serrano_py.graph.numpy_api.indexing import flatnonzero, take_along_axis
@@ -27,6 +27,7 @@ from serrano_py.graph.numpy_api.operands import (
 )
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators import ranking
+from serrano_py.operators.arithmetic import CastOperator
 from serrano_py.operators.composite import widen
 from serrano_py.operators.indexing import CheckedClassOperator, ScatterAddOperator
 from serrano_py.operators.joining import ConcatOperator
@@ -111,6 +112,8 @@ def searchsorted(
     if sorter is not None:
         sorter = require_shape(sorter, a.lengths, "the sorter needs one index for each element.")
         a = a[CheckedClassOperator(a.size, "sorter's index")(as_indices(sorter, "sorter", "iu"))]
+    # A cast rounds a narrow float that a plan holds in float32, so it is ranked as it is stored.
+    a, v = (CastOperator(x.dtype)(x) if widened(x.dtype) != x.dtype else x for x in (a, v))
     known, sought = common(a, v.reshape(-1))
     # On a tie the sort keeps the order in which the two are joined.
     if side == "left":
