@@ -119,7 +119,9 @@ def test_the_way_back_handles_nothing_of_the_size_of_a_weight():
     assert back.operator.carried == 1
     inner = list(all_operations(back.operator.body.operations))
     made = {
-        each.operator._operator_kind for each in inner if each.outputs[0].shape in [(3, 3), (7, 3)]
+        each.operator._operator_kind
+        for each in inner
+        if each.outputs[0].spec.shape in [(3, 3), (7, 3)]
     }
     assert made == {"Transpose"}
     assert sum(each.operator._operator_kind == "MatMul" for each in inner) == 1
