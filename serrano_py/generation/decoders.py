@@ -11,12 +11,11 @@ import numpy as np
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.specs import TensorSpec
-from serrano_py.graph.control import IfOperator
+from serrano_py.generation.reuse import Cache, Prover
 from serrano_py.graph.graph import Graph
 from serrano_py.models.model import Model
 from serrano_py.models.state import State
 from serrano_py.onnx_io.contrib import ContribOperator
-from serrano_py.operators.logic import GreaterOperator
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _FED = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
@@ -31,6 +30,8 @@ class Past(NamedTuple):
 
     state: State
     length: int
+    #: Where the run that made it ended, which is further on if it has been cut since.
+    origin: int
 
 
 class Decoder:
@@ -55,48 +56,72 @@ class Decoder:
             raise ModelError(
                 f"Generator needs input_ids to take any number of tokens, not {length}."
             )
-        #: A merged decoder's branch for a past was traced with one token, so may lack a mask.
-        self.takes_chunks = "use_cache_branch" not in inputs
-        self._thresholds = _thresholds_of(model._graph)
         self._vocabulary = outputs["logits"].shape[-1]
-        #: The axis of each past that counts its tokens.
-        self._axes: dict[str, int] = {}
+        self._caches: list[Cache] = []
         self._slides, initial = False, {}
         for x, y in self._carry.items():
             shape = _shape_of(inputs[x], outputs[y])
-            axis = self._axes[x] = _token_axis(x, shape)
+            axis = _token_axis(x, shape)
             slides = inputs[x].dims[axis] == outputs[y].dims[axis]
+            shape[axis] = 0
+            self._caches.append(Cache(x, y, tuple(1 if n is None else n for n in shape), axis))
             shape[axis] = _window_of(model._graph, x) if slides else 0
             initial[x] = np.zeros([1 if n is None else n for n in shape], inputs[x].dtype)
             self._slides |= slides
-        self.empty = Past(State(model, initial, self._carry), 0)
+        self.empty = Past(State(model, initial, self._carry), 0, 0)
 
     def check(self, tokens: Sequence[int]) -> None:
         """Some lookups give zeros for a row that they lack, and no error."""
         if isinstance(self._vocabulary, int) and max(tokens) >= self._vocabulary:
             raise InputError(f"The model has {self._vocabulary} tokens, and not {max(tokens)}.")
 
+    def can_cut(self, past: Past, length: int) -> bool:
+        """Whether the past of the first `length` tokens can be had from `past`."""
+        if length == past.length:
+            return True
+        held = {past.state._values[name].shape[axis] for name, _, _, axis in self._caches}
+        return length > 0 and not self._slides and held == {past.length}
+
     def rewound(self, past: Past, length: int) -> Past:
         """The past of the first `length` tokens; or the empty one, if that cannot be cut out."""
+        if not self.can_cut(past, length):
+            return self.empty
         if length == past.length:
             return past
-        held = {past.state._values[name].shape[axis] for name, axis in self._axes.items()}
-        is_whole = not self._slides and held == {past.length}
-        if not (is_whole and length) or any(length <= n < past.length for n in self._thresholds):
-            return self.empty
         state = past.state.copy()
-        state._shorten(self._axes, length)
-        return Past(state, length)
+        state._shorten({cache.past: cache.axis for cache in self._caches}, length)
+        return Past(state, length, past.origin)
 
-    def next_run(self, past: Past, total: int, in_chunks: bool) -> tuple[Past, int]:
-        """The past that the next run towards `total` tokens goes on from, and where it ends."""
-        if crossed := [n for n in self._thresholds if past.length <= n < total]:
-            return self.empty, max(crossed) + 1 if in_chunks else total
-        if in_chunks:
-            return past, min(past.length + _CHUNK, total)
-        if past.length and total - past.length <= max(total // _TOKENS_PER_STEP, 1):
-            return past, past.length + 1
-        return self.empty, total
+    def schedule(
+        self, past: Past, total: int, *, is_prompt: bool, may_trace: bool
+    ) -> tuple[Past, list[int]]:
+        """The cheapest safe way to `total` tokens: a past to start from, and where each run ends.
+
+        Unless it `may_trace`, what has yet to be proved is an `UnprovedError`.
+        """
+        prover = Prover(self.model, self._caches, may_trace)
+
+        def is_alike(length: int) -> bool:
+            return prover.have_same_keys(length, total)
+
+        def is_safe(start: int, ends: list[int]) -> bool:
+            runs = itertools.pairwise([start, *ends])
+            return all(map(is_alike, ends)) and all(a == 0 or prover.is_safe(a, b) for a, b in runs)
+
+        def chunks(start: int) -> list[int]:
+            """They are longer where a short one would have the wrong keys."""
+            return [*filter(is_alike, range(start + _CHUNK, total, _CHUNK)), total]
+
+        # If tokens share a scale, any other cut of the same prompt would round them differently.
+        if prover.shares_scales(total) and is_prompt:
+            return self.empty, [total]
+        if past.length and is_alike(past.origin):
+            if is_safe(past.length, ends := chunks(past.length)):
+                return past, ends
+            ends = list(range(past.length + 1, total + 1))
+            if len(ends) <= total // _TOKENS_PER_STEP and is_safe(past.length, ends):
+                return past, ends
+        return self.empty, ends if is_safe(0, ends := chunks(0)) else [total]
 
     def feeds(self, tokens: Sequence[int], past: int) -> dict[str, Array]:
         """For `tokens` that follow `past` others."""
@@ -137,13 +162,3 @@ def _window_of(graph: Graph, name: str) -> int:
     raise ModelError(
         f"Generator needs {name!r} to grow with its tokens, or to be a sliding_window_cache."
     )
-
-
-def _thresholds_of(graph: Graph) -> list[int]:
-    """The lengths beyond which the model takes another branch, as for long rotary positions.
-
-    Keys that were computed on one side of such a length are of no use on the other.
-    """
-    tests = [x.inputs[0].operation for x in graph.operations if isinstance(x.operator, IfOperator)]
-    bounds = [x.inputs[1].const_value for x in tests if x and type(x.operator) is GreaterOperator]
-    return [int(n.item()) for n in bounds if n is not None and n.size == 1 and n.dtype.kind == "i"]

@@ -9,7 +9,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -17,12 +17,14 @@ from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
 from serrano_py.core.tensor import as_array
 from serrano_py.generation.decoders import Decoder, Past
+from serrano_py.generation.reuse import UnprovedError
 from serrano_py.generation.sampling import Sampler, require
 from serrano_py.models.model import Model
 from serrano_py.models.state import StateTurn
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
+from serrano_py.runs.builds import build
 
 
 @dataclass(eq=False)
@@ -31,10 +33,8 @@ class _Stream:
     stop: frozenset[int]
     delegate: Delegates
     tokens_left: int
-    #: Whether the model is taken to accept several tokens after a past.
-    in_chunks: bool
-    #: Where the tokens of its step end.
-    end: int = 0
+    #: Where the runs that are left before its next token end.
+    ends: list[int] = field(default_factory=list)
     has_begun: bool = False
     is_computing: bool = False
 
@@ -51,12 +51,18 @@ class Generator:
         #: The past of a start of the tokens, and the parameters that it was computed with.
         self._past, self._parameters = self._decoder.empty, weakref.ref(model._parameters)
         self._stream: _Stream | None = None
+        self._reused = 0
         self._lock = threading.Lock()
 
     @property
     def tokens(self) -> list[int]:
         """The last prompt, and the tokens given out since."""
         return list(self._tokens)
+
+    @property
+    def reused(self) -> int:
+        """How many tokens of the last prompt its stream has not had to compute again."""
+        return self._reused
 
     def copy(self) -> Generator:
         """Another with the same past, which the two share until both have gone on."""
@@ -66,6 +72,19 @@ class Generator:
         return twin
 
     __copy__ = copy
+
+    def cached(self, prompt: Iterable[int]) -> int:
+        """How many tokens of `prompt` a stream that began now would take from the past.
+
+        The first calls for a model study its graph, so keep them off an event loop.
+        """
+        tokens = self._checked(prompt)
+        with self._lock:
+            past, shared = self._past, self._shared_with(tokens)
+            if not (self._is_current() and self._decoder.can_cut(past, shared)):
+                return 0
+        past = past._replace(length=shared)
+        return self._decoder.schedule(past, len(tokens), is_prompt=True, may_trace=True)[0].length
 
     def stream(
         self,
@@ -105,23 +124,31 @@ class Generator:
         self, prompt: Any, max_tokens: int, stop: Any, sampler: Sampler, delegate: Delegates
     ) -> _Stream:
         require("max_tokens", max_tokens, Integral, 0, math.inf)
-        ends = frozenset(_ids(stop, "stop"))
-        stream = _Stream(sampler, ends, delegate, max_tokens, self._decoder.takes_chunks)
-        if not (tokens := _ids(prompt, "prompt")):
-            raise InputError("The prompt is empty, and it needs at least one token.")
-        self._decoder.check(tokens)
+        stream = _Stream(sampler, frozenset(_ids(stop, "stop")), delegate, max_tokens)
+        tokens = self._checked(prompt)
         with self._lock:
             if self._stream is not None and self._stream.is_computing:
                 raise InputError(
                     "This generator is computing a token for another stream: make one generator"
                     " for each conversation."
                 )
-            # The last token is computed even if it is known, for its logits.
-            most = min(self._past.length, len(tokens) - 1)
-            shared = next((i for i in range(most) if tokens[i] != self._tokens[i]), most)
-            self._past = self._decoder.rewound(self._past, shared)
-            self._tokens, self._stream = tokens, stream
+            self._past = self._decoder.rewound(self._past, self._shared_with(tokens))
+            self._tokens, self._stream, self._reused = tokens, stream, self._past.length
         return stream
+
+    def _checked(self, prompt: Any) -> list[int]:
+        if not (tokens := _ids(prompt, "prompt")):
+            raise InputError("The prompt is empty, and it needs at least one token.")
+        self._decoder.check(tokens)
+        return tokens
+
+    def _shared_with(self, prompt: list[int]) -> int:
+        # The last token is computed even if it is known, for its logits.
+        most = min(self._past.length, len(prompt) - 1)
+        return next((i for i in range(most) if prompt[i] != self._tokens[i]), most)
+
+    def _is_current(self) -> bool:
+        return self._parameters() is self._decoder.model._parameters
 
     # A step's state is local to `_step`, so a stream that is left half read keeps no past alive.
 
@@ -147,16 +174,11 @@ class Generator:
             del self
 
     def _step(self, stream: _Stream) -> list[int]:
-        state, run = self._past.state.copy(), self._new_run(stream)
-        with StateTurn(state, self._decoder.model, run, blocks=True) as turn:
-            length, token = run_blocking(run, self._compute, stream, turn)
-        return self._accept(stream, Past(state, length), token)
+        return self._accept(stream, *run_blocking(self._new_run(stream), self._compute, stream))
 
     async def _step_async(self, stream: _Stream) -> list[int]:
-        state, run = self._past.state.copy(), self._new_run(stream)
-        with StateTurn(state, self._decoder.model, run, blocks=False) as turn:
-            length, token = await run_awaiting(run, self._compute, stream, turn)
-        return self._accept(stream, Past(state, length), token)
+        past, token = await run_awaiting(self._new_run(stream), self._compute, stream)
+        return self._accept(stream, past, token)
 
     def _claim(self, stream: _Stream) -> bool:
         """Whether `stream` has another step to take. If so, no other can begin meanwhile."""
@@ -164,12 +186,9 @@ class Generator:
             stream.is_computing = self._stream is stream and stream.tokens_left > 0
             if not stream.is_computing:
                 return False
-            decoder, parameters = self._decoder, self._decoder.model._parameters
-            if not stream.has_begun and self._parameters() is not parameters:
-                self._past, self._parameters = decoder.empty, weakref.ref(parameters)
-            self._past, stream.end = decoder.next_run(
-                self._past, len(self._tokens), stream.in_chunks
-            )
+            if not stream.has_begun and not self._is_current():
+                self._past = self._decoder.empty
+                self._parameters = weakref.ref(self._decoder.model._parameters)
             return True
 
     def _new_run(self, stream: _Stream) -> ActiveRun:
@@ -177,27 +196,35 @@ class Generator:
         run.is_sequel = stream.has_begun
         return run
 
-    async def _compute(
-        self, run: ActiveRun, stream: _Stream, turn: StateTurn
-    ) -> tuple[int, int | None]:
-        """The new length of the past; and the next token, or None if the prompt has more."""
-        start, end = self._past.length, stream.end
-        feeds = self._decoder.feeds(self._tokens[start:end], start)
+    async def _compute(self, run: ActiveRun, stream: _Stream) -> tuple[Past, int | None]:
+        """The next past; and the next token, or None if the prompt has more."""
+        decoder, total = self._decoder, len(self._tokens)
+        while not stream.ends:
+            try:
+                self._schedule(stream, False)
+            except UnprovedError:
+                await build(run, (decoder.model, Decoder), self._schedule, stream, True)
+        state, start, end = self._past.state.copy(), self._past.length, stream.ends.pop(0)
+        feeds = decoder.feeds(self._tokens[start:end], start)
+        self._reused = min(self._reused, start)
         try:
-            outputs, _ = await self._decoder.model._compute(
-                run, feeds, ["logits"], None, None, False, turn, last_position=True
-            )
+            with StateTurn(state, decoder.model, run, blocks=False) as turn:
+                outputs, _ = await decoder.model._compute(
+                    run, feeds, ["logits"], None, None, False, turn, last_position=True
+                )
         except InputError as error:
-            # Some exports have no plan for several tokens after a past, and do not declare it.
-            if run.view.start is None and 0 < start < end - 1:
-                stream.in_chunks = False
-                return start, None
             error.add_note(f"The model was given the tokens at positions {start} to {end - 1}.")
             raise
-        if end < len(self._tokens):
-            return end, None
+        if end < total:
+            return Past(state, end, end), None
         await run.leave_loop()
-        return end, stream.sampler.choose(as_array(outputs["logits"]).reshape(-1), self._tokens)
+        logits = as_array(outputs["logits"]).reshape(-1)
+        return Past(state, end, end), stream.sampler.choose(logits, self._tokens)
+
+    def _schedule(self, stream: _Stream, may_trace: bool) -> None:
+        self._past, stream.ends = self._decoder.schedule(
+            self._past, len(self._tokens), is_prompt=not stream.has_begun, may_trace=may_trace
+        )
 
     def _accept(self, stream: _Stream, past: Past, token: int | None) -> list[int]:
         """Take note of a step that has succeeded. Returns its token, if it has one to give out."""

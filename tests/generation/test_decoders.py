@@ -12,14 +12,19 @@ TOKENS = np.random.default_rng(0).integers(0, 97, 200).tolist()
 
 
 def check_conversation(model, next_token):
-    """Prompts that go on from the past, by a little and by a lot, and that go back into it."""
-    generator = Generator(model)
+    """Prompts that go on from the past, by a little and by a lot, and that go back into it.
+
+    Returns how many tokens of each were not computed again.
+    """
+    generator, reused = Generator(model), []
     for kept, added in [(0, 4), (999, 9), (0, 200), (999, 3), (999, 150), (190, 1), (4, 1), (2, 0)]:
         want = generator.tokens[:kept] + TOKENS[:added]
         got = list(generator.stream(want, max_tokens=4))
         for _ in range(4):
             want.append(next_token(want))
         assert got == want[-4:]
+        reused.append(generator.reused)
+    return reused
 
 
 def summing(body, inputs="", length="new"):
@@ -61,6 +66,32 @@ def test_a_merged_decoder_is_right_only_for_one_token_after_a_past():
             else_branch = no_past () => (int64[1, ?] running) { running = CumSum(input_ids, one) }
         >"""
     check_conversation(summing(body, ", bool[1] use_cache_branch"), lambda x: sum(x) % 97)
+
+
+def test_a_running_sum_goes_on_from_that_of_the_past():
+    model = summing("""
+        present = Concat<axis = 1>(past, input_ids)
+        before = ReduceSum(past, axes)
+        running = CumSum(input_ids, one)
+        sums = Add(before, running)
+    """)
+    assert check_conversation(model, lambda x: sum(x) % 97) == [0, 7, 4, 203, 210, 190, 4, 1]
+
+
+def test_a_merged_decoder_keeps_its_past_for_single_tokens():
+    body = """
+        present = Concat<axis = 1>(past, input_ids)
+        sums = If(use_cache_branch) <
+            then_branch = one_token () => (int64[1, ?] after) {
+                shape = Constant<value_ints = [1, 1]>()
+                last = Reshape(input_ids, shape)
+                all = Concat<axis = 1>(past, last)
+                after = ReduceSum(all, axes)
+            },
+            else_branch = no_past () => (int64[1, ?] running) { running = CumSum(input_ids, one) }
+        >"""
+    model = summing(body, ", bool[1] use_cache_branch")
+    assert check_conversation(model, lambda x: sum(x) % 97) == [0, 0, 0, 203, 0, 190, 4, 1]
 
 
 def test_shapes_that_do_not_fit_several_tokens_after_a_past():
@@ -117,7 +148,7 @@ def test_a_sliding_cache():
         feeds |= {"input_ids": np.array([tokens]), "attention_mask": np.ones((1, len(tokens)), int)}
         return int(onnx_runtime_results(proto, feeds)[0][0, -1].argmax())
 
-    check_conversation(sr.load(proto), next_token)
+    assert check_conversation(sr.load(proto), next_token) == [0, 7, 0, 203, 210, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

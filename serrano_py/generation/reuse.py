@@ -1,0 +1,250 @@
+"""Which runs of a decoder give what one run over the whole text would.
+
+Nothing in a graph promises that. Its keys may depend on the length of the run, as with Phi-3's long
+rotary positions, and its mask may be right for only one token. So it is proved, by induction:
+
+1. A *whole* run, with no past, is executed on symbols. That gives each key as a term in its
+   position and the tokens. The keys can serve a longer or a shorter text if they read no later
+   token, and if whatever they say of the run's length has the same value for both.
+2. A *sequel* is executed with those very terms as its past. It is safe if its keys, and its logits
+   for the last token, are again the terms of the whole run.
+
+Each result holds for all lengths that pass the guards of its trace, so a model needs only a few.
+Terms that differ may still have one value, so a safe run can be refused. The proof takes for
+granted that values are finite, that rounding does not matter, that -10,000 masks a score, and that
+only a condition on positions could mask a whole row.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from serrano_py.core.assumptions import Assumptions
+from serrano_py.core.dtypes import INT64
+from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.sizes import Dim, Dims, of_atom
+from serrano_py.executor.parameters import Weight
+from serrano_py.generation import terms
+from serrano_py.generation.elements import Elements
+from serrano_py.generation.indices import NEW, PAST, binding, index, indices, is_nonnegative
+from serrano_py.generation.symbolic import SymbolicRun
+from serrano_py.generation.terms import Term
+from serrano_py.models.model import Model
+from serrano_py.plan.evaluators import Evaluator, checker
+from serrano_py.plan.segment import whole
+
+_MOST_VARIANTS = 16
+_PAST, _NEW = of_atom(PAST), of_atom(NEW)
+
+
+class Cache(NamedTuple):
+    """One of a decoder's pasts: its input and its output, its empty shape, and its tokens' axis."""
+
+    past: str
+    present: str
+    shape: tuple[int, ...]
+    axis: int
+
+
+class UnprovedError(Exception):
+    """The answer needs a trace, which would take too long for an event loop."""
+
+
+@dataclass
+class _Run:
+    """What a run gives, for the lengths and the weights that it accepts."""
+
+    passes_guards: Evaluator
+    decisions: Mapping[Term, Term]
+    weights: Mapping[str, Weight]
+    #: The lengths of the past and of the new tokens, as far as the guards fix them.
+    past: Dim
+    new: Dim
+    #: The last token's logits, and then the presents. Empty if they could not be followed.
+    outputs: Sequence[Elements]
+    shares_scales: bool
+    is_unmasked: bool
+
+    def accepts(self, past: int, new: int, weights: Mapping[str, Weight]) -> bool:
+        lengths = (PAST, past), (NEW, new)
+        return (
+            self.passes_guards((past, new))
+            and all(terms.substituted(x, lengths) is way for x, way in self.decisions.items())
+            and all(weights[name] is weight for name, weight in self.weights.items())
+        )
+
+
+class _Sequel(NamedTuple):
+    run: _Run
+    is_safe: bool
+
+
+@dataclass
+class _Whole:
+    run: _Run
+    #: All the presents as one function of the run's length; None if they cannot be a past.
+    keys: Term | None
+    #: By the number of their new tokens, which is open or 1.
+    sequels: dict[Dim, list[_Sequel]] = field(default_factory=lambda: defaultdict(list))
+
+
+_Variant = TypeVar("_Variant", _Whole, _Sequel)
+
+#: What has been proved of each model. There is no lock: a race only repeats some work.
+_proved: weakref.WeakKeyDictionary[Model, list[_Whole]] = weakref.WeakKeyDictionary()
+
+
+class Prover:
+    """Answers for a model as it is now. Unless it `may_trace`, only from what has been proved."""
+
+    def __init__(self, model: Model, caches: Sequence[Cache], may_trace: bool) -> None:
+        self._graph, self._weights = model._graph, model._parameters.weights
+        self._caches, self._may_trace = caches, may_trace
+        self._wholes = _proved.setdefault(model, [])
+
+    def have_same_keys(self, a: int, b: int) -> bool:
+        """Whether runs over `a` and `b` tokens give the same past for a start that they share."""
+        first, second = self._whole(a).keys, self._whole(b).keys
+        if first is None or second is None:
+            return False
+        first, second = (terms.substituted(x, ((NEW, n),)) for x, n in [(first, a), (second, b)])
+        return (first.detail, first.args) == (second.detail, second.args)
+
+    def is_safe(self, start: int, end: int) -> bool:
+        """Whether a run from `start` ends as a whole run to `end` does, given that one's past."""
+        reference, count = self._whole(end), end - start
+
+        def is_safe_with(new: Dim) -> bool:
+            known = reference.sequels[new]
+            return self._found(
+                known, start, count, lambda: self._prove_sequel(reference.run, new, start, count)
+            ).is_safe
+
+        # A graph that was exported with one token may have no mask, and be safe only with one.
+        return reference.keys is not None and (
+            is_safe_with(_NEW) or (count == 1 and is_safe_with(1))
+        )
+
+    def shares_scales(self, length: int) -> bool:
+        """Whether a token's rounding depends on the other tokens of its run."""
+        return self._whole(length).run.shares_scales
+
+    def _whole(self, length: int) -> _Whole:
+        return self._found(self._wholes, 0, length, lambda: self._prove_whole(length))
+
+    def _found(
+        self, known: list[_Variant], past: int, new: int, prove: Callable[[], _Variant]
+    ) -> _Variant:
+        for variant in known[:]:
+            if variant.run.accepts(past, new, self._weights):
+                return variant
+        if not self._may_trace:
+            raise UnprovedError
+        variant = prove()
+        known.insert(0, variant)
+        del known[_MOST_VARIANTS:]
+        return variant
+
+    def _prove_whole(self, length: int) -> _Whole:
+        run = self._execute(0, _NEW, (0, length), None)
+        presents = list(zip(run.outputs[1:], self._caches, strict=False))
+        is_causal = all(
+            is_nonnegative(indices(present.dims)[cache.axis] - position)
+            for present, cache in presents
+            for position in present.term.reads
+        )
+        if not is_causal and run.is_unmasked:
+            raise ModelError(
+                "Generator needs a decoder with a causal mask, and this one lets a token attend to"
+                " later ones. Of Optimum's files, decoder_with_past_model.onnx does that: use"
+                " decoder_model_merged.onnx or model.onnx."
+            )
+        if not (presents and is_causal and all(_has_rows(*each, run.new) for each in presents)):
+            return _Whole(run, None)
+        each = [terms.closed("present", [x.term], INT64, indices(x.dims)) for x, _ in presents]
+        return _Whole(run, terms.closed("presents", each, INT64))
+
+    def _prove_sequel(self, reference: _Run, new: Dim, start: int, count: int) -> _Sequel:
+        run = self._execute(_PAST, new, (start, count), reference)
+        total = run.past + run.new
+        is_safe = bool(run.outputs) and all(
+            got.dims == tuple(total if dim == _NEW else dim for dim in want.dims)
+            and got.term is _element(want, got.dims, total)
+            for got, want in zip(run.outputs, reference.outputs, strict=True)
+        )
+        return _Sequel(run, is_safe)
+
+    def _execute(
+        self, past: Dim, new: Dim, example: tuple[int, int], reference: _Run | None
+    ) -> _Run:
+        """A run that is traced like one of the `example` lengths, on the past of `reference`."""
+        names = ["logits", *(cache.present for cache in self._caches)]
+        segment = whole([self._graph.outputs[name] for name in names])
+        assumptions = Assumptions({PAST: example[0], NEW: example[1]}, real=True)
+        while True:
+            equalities, trace = len(assumptions.known), SymbolicRun(self._weights, assumptions)
+            past, new = assumptions.simplify(past), assumptions.simplify(new)
+            feeds = self._feeds(past, new, reference)
+            try:
+                with assumptions.active():
+                    outputs = trace.outputs_for(segment, feeds)
+            except InputError:  # the graph does not take these lengths
+                outputs = []
+            run = _Run(
+                checker((_PAST, _NEW), assumptions.guards),
+                trace.decisions,
+                trace.weights_read,
+                past,
+                new,
+                [*map(_last_row, outputs[:1]), *outputs[1:]],
+                trace.shares_scales,
+                trace.has_unmasked_attention(),
+            )
+            trace.dismantle()
+            # An equality that turns up halfway leaves one size in two forms, so it starts again.
+            if len(assumptions.known) == equalities:
+                return run
+
+    def _feeds(self, past: Dim, new: Dim, reference: _Run | None) -> dict[str, Elements]:
+        """What `Decoder.feeds` gives, and the past."""
+        inputs, position = self._graph.inputs, past + index(1, new)
+        known = {
+            "input_ids": ((1, new), terms.opaque("token", [position], INT64, [position])),
+            "attention_mask": ((1, past + new), terms.size(1)),
+            "position_ids": ((1, new), terms.size(position)),
+            "use_cache_branch": ((1,), terms.constant(past != 0)),
+        }
+        feeds = {
+            name: Elements(terms.combined("cast", [term], inputs[name].dtype), dims)
+            for name, (dims, term) in known.items()
+            if name in inputs
+        }
+        if reference is None:
+            return feeds | {c.past: Elements(terms.size(0), c.shape) for c in self._caches}
+        for cache, present in zip(self._caches, reference.outputs[1:], strict=True):
+            shape = (*present.dims[: cache.axis], past, *present.dims[cache.axis + 1 :])
+            feeds[cache.past] = Elements(_element(present, shape, past + new), shape)
+        return feeds
+
+
+def _has_rows(present: Elements, cache: Cache, count: Dim) -> bool:
+    """Whether it has `count` rows, of a size that is fixed."""
+    dims = list(present.dims)
+    return dims.pop(cache.axis) == count and all(isinstance(length, int) for length in dims)
+
+
+def _last_row(logits: Elements) -> Elements:
+    if len(logits.dims) != 3:
+        return logits
+    batch, length, width = logits.dims
+    return Elements(logits.at([index(0, batch), length - 1, index(2, width)]), (batch, 1, width))
+
+
+def _element(output: Elements, dims: Dims, total: Dim) -> Term:
+    """An output of a whole run over `total` tokens, at the indices of a tensor of `dims`."""
+    values = binding([*indices(output.dims), _NEW], [*indices(dims), total])
+    return terms.substituted(output.term, values)

@@ -1,0 +1,246 @@
+"""What is proved of a decoder, against NumPy's runs of it over whole texts."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py import functions as F
+from serrano_py.generation import Generator
+from serrano_py.generation.reuse import Prover
+from serrano_py.graph.values import interpret
+from serrano_py.operators import ScatterNDOperator
+from serrano_py.operators.quantization import DynamicQuantizeLinearOperator
+
+_rng = np.random.default_rng(0)
+TEXT = _rng.integers(0, 20, 40)
+TABLE, MIXING = _rng.standard_normal((20, 6), np.float32), _rng.standard_normal((6, 6), np.float32)
+TRIANGLE = np.tri(32, dtype=np.float32)
+LOWEST = np.finfo(np.float32).min
+
+
+def causal(run):
+    return np.where(run.keys <= run.queries, run.scores, -np.inf)
+
+
+def decoder(mask=causal, angle=lambda run: run.places):
+    """Two layers of attention. `mask` gives the masked scores, and `angle` a number for a token."""
+    graph = sr.Graph()
+    ids, places = (graph.input(x, (1, "new"), "int64")[0] for x in ("input_ids", "position_ids"))
+    ones = graph.input("attention_mask", (1, "total"), "int64")[0]
+    total, new = F.shape(ones)[0], F.shape(ids)[0]
+    run = SimpleNamespace(ids=ids, places=places, ones=ones, total=total, new=new, graph=graph)
+    run.past, run.keys, run.queries = total - new, F.range(total), places[:, None]
+    x = F.gather(TABLE, ids) + np.cos(angle(run).astype("float32").reshape(-1, 1) * TABLE[0])
+    for layer in "ab":
+        past = graph.input(f"past_key_values.{layer}", (1, "past", 6))
+        keys = graph.output(f"present.{layer}", np.concatenate([past, (x @ MIXING)[None]], 1))[0]
+        run.scores = x @ keys.T / 8
+        weights = F.softmax(mask(run))[:, :total]
+        x = np.tanh(x + weights @ keys)
+    graph.output("logits", (x @ TABLE.T)[None])
+    return graph
+
+
+def outputs_of(graph, start, end, past=None):
+    """By the NumPy forms of the nodes: the last token's logits, and the two presents."""
+    feeds = [TEXT[None, start:end], np.arange(start, end)[None], np.ones((1, end), np.int64)]
+    feeds += [x[:, :start] for x in past or [np.zeros((1, 0, 6), np.float32)] * 2]
+    names = ["logits", "present.a", "present.b"]
+    values = dict(zip(graph.inputs.values(), feeds, strict=True))
+    logits, *presents = interpret([graph.outputs[name] for name in names], values)
+    return logits[0, -1], *presents
+
+
+def reusable(graph, origin, start, end):
+    """Whether a run may go on from the first `start` rows of a past that ended at `origin`.
+
+    If it is said to, NumPy must agree.
+    """
+    decoder = Generator(model := sr.Model(graph))._decoder
+    prover = Prover(model, decoder._caches, may_trace=True)
+    if not (prover.have_same_keys(origin, end) and prover.is_safe(start, end)):
+        return False
+    _, *past = outputs_of(graph, 0, origin)
+    for got, want in zip(
+        outputs_of(graph, start, end, past), outputs_of(graph, 0, end), strict=True
+    ):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+    return True
+
+
+def joined(run):
+    new = F.range(run.new)
+    own = np.where(new < new[:, None] + 1, np.float32(0), LOWEST)
+    return run.scores + np.concatenate([F.zeros([run.new, run.past]), own], 1)
+
+
+def stored(run):
+    seen = run.graph.parameter(f"seen{len(run.graph.parameters)}", TRIANGLE)
+    seen = seen[run.past : run.total, : run.total]
+    return run.scores * seen - 1e4 * (1 - seen)
+
+
+def assigned(run):
+    rows, columns = F.range(run.new)[:, None], run.keys
+    grid = np.stack([rows + 0 * columns, columns + 0 * rows], -1)
+    return ScatterNDOperator()(run.scores, grid, causal(run))
+
+
+def unless_all_hidden(run):
+    hidden = (run.keys > run.queries) | (run.keys < run.queries - 3)
+    return run.scores + LOWEST * (hidden & ~hidden.min(-1, keepdims=True)).astype("float32")
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        causal,
+        joined,
+        stored,
+        assigned,
+        unless_all_hidden,
+        lambda run: causal(run) + (1 - run.ones.astype("float32")) * LOWEST,
+        lambda run: np.where(run.queries - run.keys < 3, causal(run), LOWEST),
+        lambda run: causal(run) + (run.keys - run.queries).astype("float32") / 4,
+        lambda run: np.pad(causal(run), [(0, 0), (0, 1)]),  # a sink
+    ],
+)
+def test_a_causal_mask_is_seen_however_it_is_spelt(mask):
+    assert reusable(decoder(mask), 12, 7, 15)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda run: np.where(run.keys <= run.queries + 1, run.scores, -np.inf),
+        lambda run: np.where(run.keys < run.queries, run.scores, LOWEST),
+        lambda run: np.where(run.keys <= F.range(run.new)[:, None], run.scores, -np.inf),
+        lambda run: np.where(run.keys <= run.queries, run.scores, -5),
+        lambda run: np.where((run.keys <= run.queries) & (run.queries < 9), run.scores, LOWEST),
+        lambda run: np.where(run.keys < 9, run.scores, causal(run)),
+        lambda run: np.where(run.keys >= run.total - 4, causal(run), LOWEST),
+        lambda run: causal(run) / run.total.astype("float32"),
+    ],
+)
+def test_a_mask_that_only_looks_causal(mask):
+    assert not reusable(decoder(mask), 12, 7, 15)
+
+
+@pytest.mark.parametrize(
+    "angle",
+    [
+        lambda run: np.cumsum(run.ones)[run.past :] - 1,
+        lambda run: F.range(run.ones.sum())[run.places],
+        lambda run: run.places + run.ids,
+    ],
+)
+def test_positions_are_seen_however_they_are_spelt(angle):
+    assert reusable(decoder(angle=angle), 12, 7, 15)
+
+
+class Doubling(sr.Operator):
+    def infer(self, x):
+        return [x]
+
+    def forward(self, x):
+        return [x * len(x)]
+
+
+@pytest.mark.parametrize(
+    "angle",
+    [
+        lambda run: F.range(run.new),
+        lambda run: run.places + run.past,
+        lambda run: run.places + run.ids.max(),
+        lambda run: run.places + run.ids[0],
+        lambda run: run.places + run.ids[::-1],
+        lambda run: np.sort(run.ids),
+        lambda run: np.cumsum(run.ids),
+        lambda run: run.places + np.flatnonzero(run.ids).sum(),
+        lambda run: Doubling()(run.places),
+    ],
+)
+def test_keys_that_depend_on_the_run(angle):
+    assert not reusable(decoder(angle=angle), 15, 7, 15)
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda run: np.where(run.places.max() + 1 > 10, 2, 1),
+        lambda run: np.where(run.ones.sum().astype("float32") / 10 > 1, 2, 1),
+        lambda run: 1 + (run.places >= 10).max().astype("int64"),
+        lambda run: 1 + np.clip(run.total - 10, 0, 1),
+        lambda run: 1 + run.places[-1] // 10,
+        lambda run: F.gather(np.array([1, 2]), (run.places.max() > 9).astype("int64")),
+        lambda run: F.cond(run.places.max() > 9, lambda: run.ones[0] * 2, lambda: run.ones[0]),
+        lambda run: F.cond(run.total <= 10, lambda: run.ones[0], lambda: run.ones[0] * 2),
+    ],
+)
+def test_a_past_serves_on_either_side_of_a_threshold_and_not_across_it(factor):
+    graph = decoder(angle=lambda run: run.places * factor(run))
+    cases = [(6, 6, 9), (10, 10, 11), (12, 4, 15), (12, 4, 9)]
+    assert [reusable(graph, *case) for case in cases] == [True, False, True, False]
+
+
+def test_keys_that_differ_for_every_length():
+    graph = decoder(angle=lambda run: run.places / np.maximum(run.places.max() + 1.0, 10))
+    cases = [(6, 6, 10), (10, 10, 11), (14, 14, 15), (15, 7, 15)]
+    assert [reusable(graph, *case) for case in cases] == [True, False, False, True]
+
+
+def greedy(graph, length):
+    return int(outputs_of(graph, 0, length)[0].argmax())
+
+
+def test_a_generator_counts_what_it_reuses(monkeypatch):
+    monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 4)
+    graph = decoder(angle=lambda run: run.places * np.where(run.places.max() > 9, 2, 1))
+    generator, runs = Generator(sr.Model(graph)), []
+    counter = SimpleNamespace(run_will_begin=runs.append)
+    for length, cached, count in [(6, 0, 2), (9, 6, 1), (18, 0, 3), (13, 12, 1), (8, 0, 2)]:
+        assert generator.cached(TEXT[:length]) == cached
+        runs.clear()
+        assert list(generator.stream(TEXT[:length], 1, delegate=counter)) == [greedy(graph, length)]
+        assert (generator.reused, len(runs)) == (cached, count)
+    stream = generator.stream(TEXT[:10], 2)
+    assert [generator.reused for _ in stream] == [8, 0]
+
+
+def test_a_proof_for_each_length_does_not_stall_a_stream(monkeypatch):
+    monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 2)
+    monkeypatch.setattr("serrano_py.generation.reuse._MOST_VARIANTS", 1)
+    graph = decoder(
+        angle=lambda run: F.cond(run.total > 3, lambda: -run.places, lambda: run.places)
+    )
+    assert list(Generator(sr.Model(graph)).stream(TEXT[:7], 1)) == [greedy(graph, 7)]
+
+
+def test_a_proof_lapses_with_a_parameter_that_it_read():
+    generator = Generator(model := sr.Model(decoder(stored)))
+    list(generator.stream(TEXT[:9], 1))
+    assert generator.cached(TEXT[:12]) == 9
+    model.update({"seen0": np.tri(32, k=1, dtype=np.float32)})
+    list(generator.stream(TEXT[:9], 1))
+    assert generator.cached(TEXT[:12]) == 0
+
+
+def test_attention_without_a_mask_is_refused():
+    with pytest.raises(sr.ModelError, match="causal mask"):
+        list(Generator(sr.Model(decoder(lambda run: run.scores))).stream(TEXT[:5]))
+
+
+def test_a_prompt_is_not_cut_where_its_tokens_share_a_scale(monkeypatch):
+    def angle(run):
+        levels, scale, _ = DynamicQuantizeLinearOperator()(run.places.astype("float32") ** 3)
+        return levels * scale
+
+    monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 4)
+    generator, runs = Generator(sr.Model(graph := decoder(angle=angle))), []
+    for length in (9, 30):
+        runs.clear()
+        counter = SimpleNamespace(run_will_begin=runs.append)
+        assert list(generator.stream(TEXT[:length], 1, delegate=counter)) == [greedy(graph, length)]
+        assert (generator.reused, len(runs)) == (0, 1)
