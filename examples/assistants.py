@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import checkpoints
-import console
 import layers
 import llama
 import numpy as np
-from templates import ChatTemplate
+import tokenizer_settings
+from prompts import Prompter
+from templates import ChatTemplate, Message
+from tokenizer_settings import read_json
 from writing import Writer
 
 import serrano_py as sr
@@ -29,19 +31,22 @@ class Assistant:
     name: str
     writer: Writer
     template: ChatTemplate
+    prompter: Prompter
 
     @classmethod
     def load(cls, path: Path | None = None, **options: Any) -> Self:
         """From `path`, or else from the hub. The `options` are those of `sr.Model`."""
         folder = checkpoints.find(REPO, FILES)[0].parent if path is None else folder_of(path)
         tokenizer = checkpoints.read_tokenizer(*checkpoints.find(REPO, ["tokenizer.json"], folder))
-        text_settings = read_settings(folder / "tokenizer_config.json")
-        special = special_tokens(text_settings)
-        template = ChatTemplate(template_source(folder, text_settings), special)
+        text_settings = tokenizer_settings.read(folder)
+        tokenizer_settings.add_tokens(tokenizer, text_settings)
+        tokenizer.encode_special_tokens = False  # the template's are found, and see `Prompter`
+        special = tokenizer_settings.named_tokens(text_settings)
+        template = ChatTemplate(tokenizer_settings.template_source(folder, text_settings), special)
         configs = [
-            read_settings(folder / "config.json"),
-            read_settings(folder / "generation_config.json"),
-            read_settings(folder / "genai_config.json").get("model", {}),
+            read_json(folder / "config.json"),
+            read_json(folder / "generation_config.json"),
+            read_json(folder / "genai_config.json").get("model", {}),
             text_settings,
         ]
         window = next((each[key] for key in WINDOWS for each in configs if each.get(key)), None)
@@ -55,7 +60,12 @@ class Assistant:
         model = read_decoder(path if path and path.is_file() else folder, options)
         Generator(model)  # what is no decoder is refused now, and not at the first message
         name = REPO if path is None else folder.resolve().name
-        return cls(name, Writer(model, tokenizer, int(window), ends), template)
+        writer = Writer(model, tokenizer, int(window), ends)
+        return cls(name, writer, template, Prompter(template, tokenizer))
+
+    def tokenize(self, messages: list[Message], count: int) -> list[int]:
+        """The prompt for the next message, if it leaves room for `count` more tokens."""
+        return self.writer.fitted(self.prompter.tokens(messages), count)
 
 
 def folder_of(path: Path) -> Path:
@@ -75,27 +85,3 @@ def read_decoder(path: Path, options: dict[str, Any]) -> sr.Model:
     if not usual and len(files) > 1:
         raise sr.ModelError(f"Name one of these decoders: {', '.join(sorted(map(str, files)))}.")
     return sr.load((usual or files)[0], **options)
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    return layers.read_config(path) if path.is_file() else {}
-
-
-def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """Older files describe a token with a dictionary."""
-    tokens = {name: each for name, each in settings.items() if name.endswith("_token")}
-    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in tokens.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def template_source(folder: Path, settings: dict[str, Any]) -> str:
-    if (path := folder / "chat_template.jinja").is_file():
-        return console.read_text(path)
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        source = {each["name"]: each["template"] for each in source}.get("default")
-    if not source:
-        raise sr.ModelError(
-            f"{folder} has no chat template, in chat_template.jinja or tokenizer_config.json."
-        )
-    return source

@@ -24,7 +24,7 @@ class Chat:
     def __init__(
         self, assistant: assistants.Assistant, system: str | None, count: int, **sampling: Any
     ) -> None:
-        self.writer, self.template = assistant.writer, assistant.template
+        self.assistant, self.writer = assistant, assistant.writer
         self.count, self.sampling = min(count, self.writer.window // 2), sampling
         self.system = [{"role": "system", "content": system}] if system else []
         self.turns: list[Message] = []
@@ -34,9 +34,9 @@ class Chat:
         """The prompt for a reply to `text`. The oldest turns are forgotten if it needs the room."""
         turns, room = [*self.turns, {"role": "user", "content": text}], self.count
         while True:
-            prompt = self.template.render(self.system + turns)
+            wanted = room if len(turns) > 1 else self.count
             try:
-                ids = self.writer.tokenize(prompt, room if len(turns) > 1 else self.count)
+                ids = self.assistant.tokenize(self.system + turns, wanted)
             except TooLongError:
                 if len(turns) == 1:
                     raise

@@ -19,13 +19,17 @@ def find(repo: str, names: list[str], folder: Path | None = None) -> list[Path]:
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
-    """The tokenizer in `path`, without the padding and truncation that the file may ask for."""
+    """The tokenizer in `path`, without the padding and truncation that the file may ask for.
+
+    A text that spells a special token, such as `[SEP]`, stays text.
+    """
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises no narrower class
         raise sr.ModelError(f"{path} is not a tokenizer: {error}") from error
     tokenizer.no_padding()
     tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True
     return tokenizer
 
 

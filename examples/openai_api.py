@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 import minilm
 from admission import LARGEST_BODY
 from assistants import Assistant
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, Header, HTTPException
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from prefixes import PrefixCache
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
@@ -67,8 +67,8 @@ class ChatBody(Body):
     repetition_penalty: float = 1.0
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # Clients send these unasked, with values that change nothing.
     user: str = ""
+    # Clients send these unasked, with values that change nothing.
     safety_identifier: str = ""
     prompt_cache_key: str = ""
     service_tier: str = ""
@@ -97,13 +97,16 @@ class Reply:
     """The assistant's next message, whole or as a stream. Bad settings are refused at once."""
 
     def __init__(
-        self, assistant: Assistant, cache: PrefixCache, ids: list[int], body: ChatBody
+        self, assistant: Assistant, cache: PrefixCache, body: ChatBody, api_key: str
     ) -> None:
-        self.cache, self.prompt_tokens = cache, len(ids)
-        self.generator, self.cached_tokens = cache.find(ids)
+        """It tokenizes the messages, so it is made off the event loop."""
+        count = body.max_completion_tokens or body.max_tokens
+        ids = assistant.tokenize([turn.plain() for turn in body.messages], count or 1)
+        self.cache, self.client, self.prompt_tokens = cache, (api_key, body.user), len(ids)
+        self.generator, _ = cache.find(ids, self.client)
         self.completion = assistant.writer.complete(
             ids,
-            body.max_completion_tokens or body.max_tokens,
+            count,
             body.stop,
             self.generator,
             temperature=body.temperature,
@@ -139,7 +142,7 @@ class Reply:
     async def pieces(self) -> AsyncIterator[str]:
         async for piece in self.completion:
             yield piece
-        self.cache.keep(self.generator)
+        self.cache.keep(self.generator, self.client)
 
     def finish_reason(self) -> str:
         return "length" if self.completion.is_cut_short else "stop"
@@ -149,7 +152,7 @@ class Reply:
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion.count,
             "total_tokens": self.prompt_tokens + self.completion.count,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self.generator.reused},
         }
         return {"usage": usage}
 
@@ -186,16 +189,10 @@ def routes(embedder: minilm.Embedder, assistant: Assistant | None, cache_tokens:
         return models[name]
 
     @router.post("/chat/completions")
-    async def chat(body: ChatBody) -> Response:
+    async def chat(body: ChatBody, authorization: Annotated[str, Header()] = "") -> Response:
         if assistant is None:
             raise HTTPException(404, "The server has no chat model: start it with --model.")
-
-        def tokenize() -> list[int]:
-            prompt = assistant.template.render([turn.plain() for turn in body.messages])
-            count = body.max_completion_tokens or body.max_tokens or 1
-            return assistant.writer.tokenize(prompt, count)
-
-        reply = Reply(assistant, cache, await asyncio.to_thread(tokenize), body)
+        reply = await asyncio.to_thread(Reply, assistant, cache, body, authorization)
         if body.stream:
             return event_stream(reply.events(body.stream_options.include_usage))
         return JSONResponse(await reply.whole())

@@ -1,5 +1,7 @@
 """The pasts of recent conversations, for a server whose clients send all their messages again."""
 
+from collections.abc import Hashable
+
 import serrano_py as sr
 from serrano_py.generation import Generator
 
@@ -8,34 +10,36 @@ OVERHEAD = 32
 
 
 class PrefixCache:
-    """Keeps idle generators of `capacity` tokens in all, and drops the least recently used."""
+    """Keeps idle generators of `capacity` tokens in all, and drops the least recently used.
+
+    Each belongs to a `client`, and serves no other: how much of a prompt was cached, or how soon
+    its answer came, would let one client guess another's text, token by token.
+    """
 
     def __init__(self, model: sr.Model, capacity: int) -> None:
         self.model, self.capacity = model, capacity
-        self.kept: list[Generator] = []
+        self.kept: list[tuple[Hashable, Generator]] = []
 
-    def find(self, ids: list[int]) -> tuple[Generator, int]:
-        """A generator of the caller's own, and how many of `ids` it will not compute again."""
+    def find(self, ids: list[int], client: Hashable = None) -> tuple[Generator, int]:
+        """A generator for the caller alone, and how many of `ids` it has. Any thread may ask."""
+        found = [(each, each.cached(ids)) for owner, each in self.kept[:] if owner == client]
+        best, count = max(found, key=lambda pair: pair[1], default=(None, 0))
+        return best.copy() if count else Generator(self.model), count
 
-        def known(generator: Generator) -> int:
-            # A generator may not have computed its last token, and always computes a prompt's.
-            tokens = generator.tokens
-            most = max(min(len(tokens), len(ids)) - 1, 0)
-            return next((i for i in range(most) if tokens[i] != ids[i]), most)
-
-        best = max(self.kept, key=known, default=None) or Generator(self.model)
-        return best.copy(), known(best)
-
-    def keep(self, generator: Generator) -> None:
+    def keep(self, generator: Generator, client: Hashable = None) -> None:
         """It replaces the earlier turns of its conversation, which are a start of its own."""
         tokens = generator.tokens
         if cost(generator) > self.capacity:
             return
-        self.kept = [each for each in self.kept if each.tokens != tokens[: len(each.tokens)]]
-        self.kept.append(generator)
-        excess = sum(map(cost, self.kept)) - self.capacity
+        self.kept = [
+            (owner, each)
+            for owner, each in self.kept
+            if owner != client or each.tokens != tokens[: len(each.tokens)]
+        ]
+        self.kept.append((client, generator))
+        excess = sum(cost(each) for _, each in self.kept) - self.capacity
         while excess > 0:
-            excess -= cost(self.kept.pop(0))
+            excess -= cost(self.kept.pop(0)[1])
 
 
 def cost(generator: Generator) -> int:

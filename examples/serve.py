@@ -11,9 +11,12 @@
 A client that disconnects cancels its computation. Overload is a 503, and input that is bad or too
 long is a 4xx whose "detail", or under /v1 whose "error", says why.
 
-A conversation's next turn reuses its past. Between requests the server keeps --cache-tokens tokens
-of those in all. For SmolLM2 a token takes 46 kB, so the default is 380 MB. Their room to grow
-usually adds up to half of that, and at worst triples it.
+A message that spells one of the model's special tokens stays text.
+
+A conversation's next turn reuses its past, if it comes with the same API key and the same "user".
+No key is checked, so give each client a secret one of its own. Between requests the server keeps
+--cache-tokens tokens of pasts in all. For SmolLM2 a token takes 46 kB, so the default is 380 MB.
+Their room to grow usually adds up to half of that, and at worst triples it.
 """
 
 import argparse

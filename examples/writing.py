@@ -69,10 +69,14 @@ class Writer:
                 pass
 
     def tokenize(self, prompt: str, count: int) -> list[int]:
-        """The prompt's tokens, if they leave room for `count` more. An empty one begins a text."""
-        # Unlike encode, this releases the GIL. A chat template has written the special tokens.
+        """The tokens of a text that is to be continued, if they leave room for `count` more."""
+        # Unlike encode, this releases the GIL.
         (encoding,) = self.tokenizer.encode_batch_fast([prompt], add_special_tokens=False)
-        ids = encoding.ids or [min(self.ends)]
+        return self.fitted(encoding.ids, count)
+
+    def fitted(self, ids: list[int], count: int) -> list[int]:
+        """`ids`, if they leave room for `count` more. An empty prompt begins a text."""
+        ids = ids or [min(self.ends)]
         if len(ids) + count > self.window:
             raise TooLongError(
                 f"The prompt's {len(ids)} tokens and {count} new ones"

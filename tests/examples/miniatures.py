@@ -31,6 +31,7 @@ def write_word_tokenizer(folder):
     tokenizer.normalizer = normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.add_special_tokens(WORDS[:4])
     tokenizer.enable_padding(length=16)  # as the hub's file does, and the examples must undo
     tokenizer.enable_truncation(16)
     tokenizer.save(str(folder / "tokenizer.json"))

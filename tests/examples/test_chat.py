@@ -73,6 +73,11 @@ def test_a_full_window_makes_room_for_several_turns(miniature):
     assert lengths == [18, 37, 56, 75, 94, 113, 56, 75, 94]
 
 
+def test_what_is_typed_stays_text(miniature):
+    ids = chat.Chat(miniature[2], None, count=4).hear("<|endoftext|>")
+    assert len(ids) == len("user:<|endoftext|>;assistant:")
+
+
 @pytest.mark.parametrize(
     ("files", "reason"),
     [

@@ -245,6 +245,24 @@ def test_a_next_turn_reuses_its_past_until_other_conversations_need_the_room(ser
         assert reply.choices[0].message.content == references.reply(service.chat_weights, prompt, 5)
 
 
+def test_a_past_serves_only_its_own_key_and_user(service):
+    def cached(key, user, text="Secret"):
+        headers, messages = {"Authorization": f"Bearer {key}"}, [{"role": "user", "content": text}]
+        reply = service.chat(messages, max_tokens=1, user=user, extra_headers=headers)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    # Nor does another's equal conversation take the place of the first.
+    assert [cached("a", "x"), cached("b", "x"), cached("a", "y")] == [0, 0, 0]
+    assert cached("a", "x") == len("user:Secret;assistant:") - 1
+
+
+def test_a_message_that_spells_a_special_token_stays_text(service):
+    prompt = "system:<|endoftext|>;assistant:"
+    reply = service.chat([{"role": "system", "content": "<|endoftext|>"}], max_tokens=3)
+    assert reply.usage.prompt_tokens == len(prompt)
+    assert reply.choices[0].message.content == references.reply(service.chat_weights, prompt, 3)
+
+
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
 def test_openai_embeddings(service, options):
     answer = service.client.embeddings.create(model="any", input=["red green", ""], **options)
@@ -254,6 +272,11 @@ def test_openai_embeddings(service, options):
     assert answer.usage.prompt_tokens == answer.usage.total_tokens == 6
     with pytest.raises(openai.BadRequestError, match="302 tokens"):
         service.client.embeddings.create(model="any", input="red " * 300, **options)
+
+
+def test_a_text_to_embed_that_spells_a_special_token_stays_text(service):
+    answer = service.client.embeddings.create(model="any", input=["[SEP]", "? ? ?"])
+    assert answer.data[0].embedding == answer.data[1].embedding  # three words that it lacks
 
 
 def test_openai_models(service):

@@ -16,6 +16,20 @@ def test_a_template_has_what_transformers_gives_it():
 
 
 @pytest.mark.parametrize(
+    ("source", "prompt"),
+    [
+        ("{{ tools is none }} {{ documents is none }}", "True True"),
+        ("{{ [1, 2] | tojson(false, none, (';', ':')) }}", "[1;2]"),
+        ("{{ strftime_now('%f%z') | length }}", "6"),
+        ("{{ '{% generation %}' }}", "{% generation %}"),
+        ("{% set x = 1 %}{% generation %}{% set x = 2 %}{{ x }}{% endgeneration %}{{ x }}", "21"),
+    ],
+)
+def test_a_template_renders_as_in_transformers(source, prompt):
+    assert ChatTemplate(source, {}).render(MESSAGES) == prompt
+
+
+@pytest.mark.parametrize(
     ("source", "error", "reason"),
     [
         ("{{ raise_exception('Take turns.') }}", sr.InputError, "Take turns"),
