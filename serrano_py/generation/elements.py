@@ -28,11 +28,12 @@ from serrano_py.graph.values import is_determined
 from serrano_py.operators import ranking, reductions, views
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.operators.indexing import GatherOperator
+from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator
 from serrano_py.operators.integer_products import ByteMatMulOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.quantization import TolerantOperator
+from serrano_py.operators.requirements import AssertOperator
 from serrano_py.scalar.expression import ROW_REDUCTIONS, Scalar, ordered
 
 _KINDS: dict[type, str] = {
@@ -129,6 +130,11 @@ def _moved(op: Operator, inputs: Sequence[Elements], spec: TensorSpec) -> Term |
             return inputs[0].at(reshaped(spec.dims, inputs[0].dims))
         case views.BroadcastOperator() | TolerantOperator():
             return inputs[0].at(places)
+        # A run that fails a check has no results, so every check can be taken to pass.
+        case CheckedClassOperator():
+            return inputs[0].at(places)
+        case AssertOperator():
+            return terms.constant(True)
         case views.TransposeOperator():
             return inputs[0].at([places[axis] for axis in np.argsort(op.order(spec.ndim))])
         case views.SliceOperator():

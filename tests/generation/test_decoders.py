@@ -120,35 +120,60 @@ def test_keys_that_depend_on_the_length_of_the_whole(threshold):
     check_conversation(model, lambda x: sum(x) * (2 if len(x) > threshold else 1) % 97)
 
 
-def test_a_sliding_cache():
-    proto = onnx.parser.parse_model("""
+@pytest.mark.parametrize(
+    ("attention", "slots", "reused"),
+    [
+        (
+            """GroupQueryAttention<
+                num_heads = 1, kv_num_heads = 1, scale = 0.01,
+                local_window_size = 7, sliding_window_cache = 1
+            >(x, x, x, "past_key_values.k", "past_key_values.v", last, total)""",
+            7,
+            [0, 7, 0, 203, 210, 0, 0, 0],
+        ),
+        (
+            """GroupQueryAttention<
+                num_heads = 1, kv_num_heads = 1, scale = 0.01, do_rotary = 1, smooth_softmax = 1
+            >(x, x, x, "past_key_values.k", "past_key_values.v", last, total, cos, sin)""",
+            0,
+            [0, 7, 4, 203, 210, 190, 4, 1],
+        ),
+        (
+            """MultiHeadAttention<num_heads = 1, scale = 0.01, unidirectional = 1>
+            (x, x, x, "", "", "", "past_key_values.k", "past_key_values.v")""",
+            0,
+            [0, 7, 4, 203, 210, 190, 4, 1],
+        ),
+    ],
+    ids=["sliding", "rotary with a sink", "unidirectional"],
+)
+def test_fused_attention_keeps_its_past(attention, slots, reused):
+    proto = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 18, "com.microsoft": 1]>
         g (int64[1, new] input_ids, int64[1, total] attention_mask,
            float[1, 1, slots, 16] "past_key_values.k", float[1, 1, slots, 16] "past_key_values.v")
             => (float[1, new, 97] logits, float[1, 1, ?, 16] "present.k", float[1, 1, ?, 16] "present.v")
-        <int32[1] one = {1}>
-        {
+        <int32[1] one = {{1}}>
+        {{
             x = Gather(table, input_ids)
             size = Size(attention_mask)
             total = Cast<to = 6>(size)
             last = Sub(total, one)
-            y, "present.k", "present.v" = com.microsoft.GroupQueryAttention<
-                num_heads = 1, kv_num_heads = 1, scale = 0.01,
-                local_window_size = 7, sliding_window_cache = 1
-            >(x, x, x, "past_key_values.k", "past_key_values.v", last, total)
+            y, "present.k", "present.v" = com.microsoft.{attention}
             logits = MatMul(y, head)
-        }""")  # noqa: E501
+        }}""")  # noqa: E501
     rng = np.random.default_rng(0)
-    for name, shape in {"table": (97, 16), "head": (16, 97)}.items():
+    shapes = {"table": (97, 16), "head": (16, 97), "cos": (400, 8), "sin": (400, 8)}
+    for name, shape in shapes.items():
         weight = onnx.numpy_helper.from_array(rng.standard_normal(shape, np.float32), name)
         proto.graph.initializer.append(weight)
 
     def next_token(tokens):
-        feeds = {f"past_key_values.{x}": np.zeros((1, 1, 7, 16), np.float32) for x in "kv"}
+        feeds = {f"past_key_values.{x}": np.zeros((1, 1, slots, 16), np.float32) for x in "kv"}
         feeds |= {"input_ids": np.array([tokens]), "attention_mask": np.ones((1, len(tokens)), int)}
         return int(onnx_runtime_results(proto, feeds)[0][0, -1].argmax())
 
-    assert check_conversation(sr.load(proto), next_token) == [0, 7, 0, 203, 210, 0, 0, 0]
+    assert check_conversation(sr.load(proto), next_token) == reused
 
 
 @pytest.mark.parametrize(
