@@ -6,8 +6,8 @@ the runs. The other nodes read the second:
 
 - In a graph with a seed, it is that count too, so that everything repeats.
 - In a call that trains, it is the count plus an offset, and a saved model holds both: resumed
-  training then draws the masks that unbroken training would have. A forked process takes a new
-  offset, or all the workers of a pool would drop the same units.
+  training then draws the masks that unbroken training would have. Each model of a new graph takes a
+  new offset, and so does a forked process, or all the workers of a pool would drop the same units.
 - In any other call it is new entropy, so no copy of a model repeats another's numbers.
 """
 
@@ -28,19 +28,25 @@ class Draws:
     """How far the random streams of a graph have got."""
 
     count: int = 0
-    offset: int = 0
+    #: None until a model of the graph needs it.
+    offset: int | None = None
     #: The process that the offset belongs to.
     process: int = field(default_factory=os.getpid)
 
+    def own_offset(self) -> int:
+        """The offset, which is drawn now if there is none yet for this process."""
+        if self.offset is None or self.process != os.getpid():
+            self.process, self.offset = os.getpid(), secrets.randbits(62)
+        return self.offset
+
     def take(self, *, is_seeded: bool, training: bool, is_used: bool) -> Array:
         """The two draws of a run. One that will not use them leaves the count alone."""
-        if self.process != os.getpid():
-            self.process, self.offset = os.getpid(), secrets.randbits(62)
+        offset = self.own_offset()
         self.count += is_used
         if is_seeded:
             second = self.count
         else:
-            second = self.count + self.offset if training else secrets.randbits(64)
+            second = self.count + offset if training else secrets.randbits(64)
         return np.array([self.count, second], np.uint64)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -31,6 +31,7 @@ from serrano_py.operators.convolution import ConvOperator, CorrelateOperator
 from serrano_py.operators.creation import ones_like, zeros_like
 from serrano_py.operators.einsum import EinsumOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, apply_formula, formula_of
+from serrano_py.operators.images import ConvLayer
 from serrano_py.operators.indexing import GatherElementsOperator, GatherNDOperator
 from serrano_py.operators.joining import SplitOperator, StackOperator, TileOperator
 from serrano_py.operators.layers import FullyConnectedOperator
@@ -65,7 +66,7 @@ _MOVING_OR_ADDING = (
 #: Those that multiply elements, and read all of them.
 _PRODUCTS = (
     *(MatMulOperator, GemmOperator, FullyConnectedOperator, EinsumOperator),
-    *(ReduceProdOperator, CumProdOperator),
+    *(ConvLayer, ConvOperator, CorrelateOperator, ReduceProdOperator, CumProdOperator),
 )
 
 
@@ -191,8 +192,7 @@ def _is_quadratic(operation: Operation) -> bool:
     That rules out a weight times one computed value, as in a network's layer, unless that value is
     a square.
     """
-    kinds = (*_PRODUCTS, ConvOperator, CorrelateOperator)
-    if not isinstance(operation.operator, kinds) or not _has_our_rule(operation):
+    if not isinstance(operation.operator, _PRODUCTS) or not _has_our_rule(operation):
         return False
     computed = [x for x in operation.inputs if not is_stored(x)]
     return len(computed) >= min(len(operation.inputs), 2) or any(map(is_square, computed))

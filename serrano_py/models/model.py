@@ -139,6 +139,7 @@ class Model:
     @property
     def graph(self) -> Graph:
         """A copy of the graph, with the current parameters, to inspect or to extend."""
+        self._graph.draws.own_offset()  # so that a copy goes on with the same masks
         graph = self._graph.copy()
         graph.header = with_metadata(graph.header, self.metadata)
         for name, weight in self._parameters.weights.items():

@@ -94,7 +94,7 @@ class _Exporter:
             graph.draws.count,
             list(graph.streams.items()),
             graph.strict_axes,
-            graph.draws.offset,
+            (graph.seed is None and graph.draws.offset) or 0,
         ).write_into(model)
         return model, {x.name: x for x in read if x.stored is not None} | self._hoisted
 

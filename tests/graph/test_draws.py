@@ -68,6 +68,14 @@ def test_copies_of_a_model_repeat_each_other_only_with_a_seed(seeds, count, tmp_
     assert len({drawn(each) for each in copies}) == count
 
 
+def test_models_of_one_graph_train_apart_and_a_loaded_one_goes_on(tmp_path):
+    graph = sr.Graph()
+    graph.output("y", F.random_uniform((4,), graph=graph))
+    first, second = sr.Model(graph), sr.Model(graph)
+    first.save(tmp_path / "m.onnx")
+    assert drawn(first, True) == drawn(sr.load(tmp_path / "m.onnx"), True) != drawn(second, True)
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="nothing forks here")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("training", [False, True])

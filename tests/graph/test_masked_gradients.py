@@ -132,6 +132,7 @@ INDETERMINATE = [
 ON_TENSORS = [
     (lambda x: np.cbrt(x) ** 3, [0, 4]),
     (lambda x: np.cbrt(x**3), [0, 4]),
+    (lambda x: F.conv1d(np.sqrt(x)[None, None], np.ones((1, 1, 1))) ** 2, [0, 4]),
     (lambda x: np.sqrt(x)[:, None].sum(1) ** 2, [0, 4]),
     (lambda x: (np.eye(2) @ np.sqrt(x)) ** 2, [0, 4]),
     (lambda x: np.cos(np.sqrt(x).cumsum()[:1]) + x[1], [0, 4]),
