@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from serrano_py.backends.cpu.elements import Total
-from serrano_py.backends.cpu.lines import columns, polled
+from serrano_py.backends.cpu.lines import Units, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.totals import Pass, passes
 from serrano_py.core.dtypes import FLOAT64
@@ -14,11 +14,16 @@ from serrano_py.plan.steps import View
 
 _TILE_ELEMENTS = 1 << 16
 _COLUMNS = 256  # in a tile
+_ROWS_AT_ONCE = 4  # as many multiplications as a core can have under way
 
 
 def lower(op: Reduction, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     for each in passes(op, step.dense(inputs[0]), outputs[0], step.allocate):
-        _launch(each, is_ordered(op, each.x.dtype), step)
+        in_order = is_ordered(op, each.x.dtype)
+        if in_order and each.inner == 1:
+            _launch_row_products(each, step)
+        else:
+            _launch(each, in_order, step)
 
 
 def _launch(reduction: Pass, in_order: bool, step: Emitter) -> None:
@@ -44,7 +49,7 @@ def reduce(
     group: Value, divisor: Value,
 ) -> None:  # fmt: skip
     """x is (outer, length, inner) and y is (outer, chunks, inner)."""
-    lanes = 1 if by_row and in_order else 2 * k.target.vector_bytes // max(x.dtype.itemsize, 4)
+    lanes = 2 * k.target.vector_bytes // max(x.dtype.itemsize, 4)
 
     def finished(total: Value) -> Value:
         return (total / divisor.to(FLOAT64) if kind == "mean" else total).to(y.dtype)
@@ -54,15 +59,40 @@ def reduce(
         start = line % chunks * chunk
         count = k.minimum(chunk, length - start)
         source = x + ((line // chunks * length + start) * inner + left)
-        if by_row and not in_order:
+        if by_row:
             total = Total(k, kind, x.dtype, lanes)
             for index, mask in k.vectors(count, lanes):
                 total.take((source + index).load(lanes, mask), mask)
             y[line] = finished(total.overall)
             continue
-        # Each lane goes down a column, in order. A row that is taken so is one column.
-        for column, mask in columns(k, k.minimum(_COLUMNS, inner - left), lanes):
+        # Each lane goes down a column, in order.
+        for column, mask in k.vectors(k.minimum(_COLUMNS, inner - left), lanes):
             total = Total(k, kind, x.dtype, lanes)
             for index in polled(k, count) if in_order else k.range(0, count):
                 total.take((source + (index * inner + column)).load(lanes, mask))
             (y + (line * inner + left + column)).store(finished(total.by_lane), mask)
+
+
+def _launch_row_products(product: Pass, step: Emitter) -> None:
+    rows, length = product.outer, product.length
+    units = Units.of(ceil_divide(rows, _ROWS_AT_ONCE), _ROWS_AT_ONCE * length)
+    call = Call(multiply_rows, x=product.x, y=product.y, rows=rows, length=length, units=units)
+    step.launch(call, tiles=units.tiles, cost=units.cost)
+
+
+def multiply_rows(
+    k: Kernel, tile: Value, /, x: Pointer, y: Pointer, rows: Value, length: Value, units: Units
+) -> None:
+    """x is (rows, length), and y gets the product of each row, whose factors are taken in order.
+
+    Each multiplication waits for the one before it, so several rows are interleaved to fill that
+    time. A last group that is short repeats its last row.
+    """
+    for unit in units.in_tile(k, tile):
+        group = [k.minimum(unit * _ROWS_AT_ONCE + i, rows - 1) for i in range(_ROWS_AT_ONCE)]
+        products = [(row, Total(k, "prod", x.dtype, 1)) for row in group]
+        for index in polled(k, length):
+            for row, product in products:
+                product.take(x[row * length + index])
+        for row, product in products:
+            y[row] = product.by_lane.to(y.dtype)
