@@ -301,8 +301,12 @@ class Operator:
         return inputs
 
     def _behind_checks(self, inputs: list[Symbol]) -> list[Symbol]:
-        """`inputs`, behind checks for values that NumPy refuses and an ONNX node must take."""
+        """`inputs`, behind checks for the values that NumPy refuses and ONNX has a result for."""
         return inputs
+
+    def _node_inputs(self, inputs: list[Symbol]) -> list[Symbol]:
+        """What a node of this operator reads in place of `inputs`."""
+        return inputs if self._follows_onnx else self._behind_checks(inputs)
 
     def _operands(self, inputs: Sequence[Any]) -> Iterable[Any]:
         yield from inputs

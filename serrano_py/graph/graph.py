@@ -191,7 +191,7 @@ class Graph:
         with inference.blaming(op):
             symbols = typed_operands(self, op, inputs)
             symbols += layers.weights_for(self, op, [x.spec for x in symbols])
-            symbols = symbols if op._follows_onnx else op._behind_checks(symbols)
+            symbols = op._node_inputs(symbols)
             op, fed = self.with_fed_settings(op)
         if isinstance(op, RandomOperator) and op.stream is None:
             seed = self.entropy if op.seed is None else op.seed

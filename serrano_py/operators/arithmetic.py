@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from serrano_py.core.dtypes import DType, as_dtype, is_float, promoted
-from serrano_py.core.inference import check_count
+from serrano_py.core.dtypes import DType, as_dtype
 from serrano_py.core.operator import Options, Symbols
 from serrano_py.operators.elementwise import ElementwiseOperator, WithConstant, real
-from serrano_py.operators.requirements import require
 from serrano_py.scalar import primitives as p
 from serrano_py.scalar.derivatives import Partials
 from serrano_py.scalar.expression import Scalar, cast, floor_mod, to_float, where
@@ -70,13 +68,7 @@ class PowOperator(ElementwiseOperator):
         return a**b
 
     def _behind_checks(self, inputs: Symbols) -> Symbols:
-        check_count(self.formula, len(inputs))
-        a, b = inputs
-        if b.dtype.kind != "i" or is_float(promoted(a.dtype, b.dtype)):
-            return inputs
-        exponents = b if b.known is None or b.known.dtype == object else b.known
-        problem = "an integer has no negative powers: cast the base to a float first."
-        return [a, require(b, exponents >= 0, problem)]
+        return self._behind_exponent_checks(inputs)
 
 
 class MaxOperator(ElementwiseOperator):

@@ -125,6 +125,41 @@ class ElementwiseOperator(Operator):
         dtype = promoted(*map(dtype_of, others), *numbers)
         return [constant(x, dtype).detail if type(x) in (bool, int, float) else x for x in inputs]
 
+    def _behind_checks(self, inputs: Symbols) -> Symbols:
+        return inputs if settings.is_ours(self.formula) else self._behind_exponent_checks(inputs)
+
+    def _behind_exponent_checks(self, inputs: Symbols) -> Symbols:
+        """`inputs`, or an `InputError` if the formula raises an integer to a negative power.
+
+        The primitive itself truncates such a power, as ONNX's Pow and saved formulas need.
+        """
+        from serrano_py.operators.requirements import require  # noqa: PLC0415  (it imports this)
+
+        checked = list(inputs)
+        for part in ordered(self._expressions([x.dtype for x in inputs])):
+            if part.primitive != "power" or part.dtype.kind != "i":
+                continue
+            # A check runs only if its result is read, so it goes before an input of the power.
+            for index in renumbered([part])[1][-1:]:
+                checked[index] = require(
+                    checked[index],
+                    _is_nonnegative(part.args[1], inputs),
+                    "an integer has no negative powers: cast the base to a float first.",
+                )
+        return checked
+
+
+def _is_nonnegative(x: Scalar, symbols: Sequence[Symbol]) -> Any:
+    """`x >= 0` for an expression over `symbols`: as a node, unless it is plain without one."""
+    while x.primitive == "cast" and np.can_cast(x.args[0].dtype, x.dtype):
+        x = x.args[0]
+    if x.dtype.kind != "i":
+        return True
+    if x.primitive == "constant":
+        return x.detail >= 0
+    known = symbols[x.detail].known if x.primitive == "argument" else None
+    return formula_of(x >= 0, symbols) if known is None or known.dtype == object else known >= 0
+
 
 def _narrow_type(elements: Sequence[Scalar]) -> DType | None:
     """The type that all the floats among `elements` have, if it is one that formulas widen."""

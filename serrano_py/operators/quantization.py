@@ -24,9 +24,7 @@ from serrano_py.core.operator import Gradients, Options, Symbols
 from serrano_py.core.settings import axis_in, integer
 from serrano_py.core.sizes import Dims, ceil_divide
 from serrano_py.core.specs import TensorSpec
-from serrano_py.operators.arithmetic import (
-    CastOperator,
-)
+from serrano_py.operators.arithmetic import CastOperator
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import RangeOperator
 from serrano_py.operators.indexing import GatherOperator

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 import numpy as np
 
 from serrano_py.core.assumptions import all_fit, broadcast, is_equal, show
-from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, DType, is_float, summed_in
+from serrano_py.core.dtypes import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    is_float,
+    is_integer,
+    summed_in,
+)
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
@@ -81,6 +90,13 @@ class Reduction(Operator):
         """The sum of `x` over the same axes, which are kept."""
         return ReduceSumOperator(self.axes, keepdims=True)(x)
 
+    def count(self, x: Symbol) -> Any:
+        """How many elements of `x` each result takes in, as an int or a symbol."""
+        if is_pending(self.axes) or any(map(is_pending, self.axes or ())):
+            _, (axes,) = x.graph.with_fed_settings(self)
+            return ShapeOperator()(x)[axes].prod()
+        return math.prod(x.graph.length(x, axis) for axis in self.reduced(x.ndim))
+
 
 def _shared(g: Symbol, count: Symbol) -> Symbol:
     """`g` divided by an integer, which its own type may not hold."""
@@ -108,7 +124,16 @@ class ReduceSumOperator(Total, Primitive):
 
 
 class ReduceMeanOperator(Reduction, Primitive):
-    """The mean over the given axes, by default all. That of integers truncates."""
+    """The mean over the given axes, by default all.
+
+    That of integers truncates. That of no floats is NaN, and that of no integers an `InputError`.
+    """
+
+    def _behind_checks(self, inputs: Symbols) -> Symbols:
+        problem = "an empty axis of integers has no mean: cast them to floats, which can be NaN."
+        return [
+            require(x, self.count(x) > 0, problem) if is_integer(x.dtype) else x for x in inputs
+        ]
 
     def _result_type(self, dtype: DType) -> DType:
         return FLOAT64 if dtype == BOOL else dtype
@@ -151,17 +176,13 @@ class Extreme(Reduction):
     """A reduction that picks one of its values. Those that tie share the gradient."""
 
     def _behind_checks(self, inputs: Symbols) -> Symbols:
-        """An infinity shows that there were no floats. The lowest integer would pass for data."""
+        """Floats may be empty, as the result is then infinite. An integer would pass for data."""
         return [x if is_float(x.dtype) else self.nonempty(x) for x in inputs]
 
     def nonempty(self, x: Symbol) -> Symbol:
         """`x`, or an `InputError` if an axis to reduce has no elements."""
-        if is_pending(self.axes) or any(map(is_pending, self.axes or ())):
-            axes = x.graph.with_fed_settings(self)[1][0]
-            count: Any = ShapeOperator()(x)[axes]
-        else:
-            count = math.prod(x.graph.length(x, axis) for axis in self.reduced(x.ndim))
-        return require(x, count > 0, "an empty axis has no maximum or minimum.")
+        problem = "an empty axis has no maximum or minimum: give np.max or np.min an initial=."
+        return require(x, self.count(x) > 0, problem)
 
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
         chosen = (x == y) | (x != x)

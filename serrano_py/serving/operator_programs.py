@@ -49,7 +49,7 @@ def key_of(
 ) -> Hashable | None:
     """What calls that can share a program have in common; None for a user's own Python code."""
     if settings.is_ours(type(op)):
-        identity: object = settings.signature_of(op)
+        identity: object = settings.signature_of(op), op._follows_onnx
     elif isinstance(op, ElementwiseOperator) and _is_only_a_formula(op):
         count = len(how.slots) if how else len(arrays)
         dtypes = [arrays[how.slots[i] if how else i].dtype for i in range(count)]
@@ -103,7 +103,7 @@ def _build(
         for i, a in enumerate(arrays)
     ]
     with inference.blaming(op):
-        operands = op._behind_checks([inputs[slot] for slot in how.slots] if how else inputs)
+        operands = op._node_inputs([inputs[slot] for slot in how.slots] if how else inputs)
     outputs = list(graph.add(op, operands))
     known = []
     if how is not None:

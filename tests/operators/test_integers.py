@@ -62,6 +62,58 @@ def test_an_integer_has_no_negative_power():
         F.pow(np.int32([2, 2]), np.int32([1, -1]))
 
 
+def test_bfloat16_takes_any_integer_power():
+    model = model_of(lambda x, n: x.astype("bfloat16") ** n, (1,), np.int32([0]))
+    assert run(model, [2], [-1]).tolist() == [0.5]
+
+
+class Power(sr.ElementwiseOperator):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def formula(self, unused, a, b):
+        return self.function(a, b)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [F.pow, lambda a, b: a ** (b - 1) + 1, lambda a, b: 2**b, lambda a, b: a ** b.astype("int64")],
+)
+def test_a_users_formula_has_no_negative_power_of_an_integer(function, tmp_path):
+    op, a, good, bad = Power(function), np.int32([2, 3]), np.int8([1, 4]), np.int8([1, -1])
+    (model := model_of(op, a, a, good)).save(path := tmp_path / "m.onnx")
+    loaded = sr.load(path)
+    for call in (op, lambda *xs: run(model, *xs), lambda *xs: run(loaded, *xs)):
+        assert call(a, a, good).tolist() == function(a, good).tolist()
+        with pytest.raises(sr.InputError, match="no negative powers"):
+            call(a, a, bad)
+
+
+def test_a_constant_negative_exponent_in_a_formula_needs_a_float():
+    op, x = Power(lambda a, b: a**-1), np.int32([2])
+    assert op(x, x.astype(float), x).tolist() == [0.5]
+    with pytest.raises(sr.InputError, match="no negative powers"):
+        op(x, x, x)
+
+
+def test_a_lone_imported_node_keeps_onnxs_rules():
+    node = onnx.helper.make_node("Pow", ["a", "b"], ["y"])
+    base, exponent = np.int32([2, 1]), np.int32([-1, -1])
+    assert sr.Operator.from_proto(node)(base, exponent).tolist() == [0, 1]
+    with pytest.raises(sr.InputError, match="no negative powers"):
+        O.PowOperator()(base, exponent)
+
+
+def test_no_integers_have_no_mean():
+    nothing = np.zeros((0, 2), np.int32)
+    assert F.reduce_mean(nothing, 1).shape == (0,)
+    assert np.isnan(F.reduce_mean(nothing.astype(float)))
+    for mean in (F.reduce_mean, lambda x: run(open_model_of(F.reduce_mean, x), x)):
+        with pytest.raises(sr.InputError, match="no mean"):
+            mean(nothing)
+
+
 def test_an_int_need_not_fit_the_type_that_it_is_compared_with():
     x = np.uint8([0, 255])
     assert F.greater(x, -1).all()

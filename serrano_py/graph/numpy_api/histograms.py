@@ -105,7 +105,8 @@ def histogram_bin_edges(
 def _ends_of(x: Symbol) -> list[Symbol]:
     """The least and the greatest element, or 0 and 1 if there is none."""
     ends = x.min(initial=highest(x.dtype)), x.max(initial=lowest(x.dtype))
-    return [where(lift(x.graph, x.size) > 0, end, other) for other, end in enumerate(ends)]
+    has_elements = lift(x.graph, x.size) > 0
+    return [where(has_elements, end, other) for end, other in zip(ends, (0, 1), strict=True)]
 
 
 def _widened_if_equal(low: Symbol, high: Symbol) -> tuple[Symbol, Symbol]:

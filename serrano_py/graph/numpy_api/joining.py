@@ -11,12 +11,7 @@ import numpy as np
 from serrano_py.core.dtypes import BOOL
 from serrano_py.core.errors import InputError
 from serrano_py.core.settings import Traced, number
-from serrano_py.graph.numpy_api.arguments import (
-    as_indices,
-    converted,
-    in_one_type,
-    whole,
-)
+from serrano_py.graph.numpy_api.arguments import as_indices, converted, in_one_type, whole
 from serrano_py.graph.numpy_api.indexing import flatnonzero
 from serrano_py.graph.numpy_api.operands import (
     Operand,

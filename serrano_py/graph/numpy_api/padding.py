@@ -9,10 +9,7 @@ import numpy as np
 
 from serrano_py.core.dtypes import is_integer
 from serrano_py.core.errors import InputError
-from serrano_py.graph.numpy_api.arguments import (
-    converted,
-    whole,
-)
+from serrano_py.graph.numpy_api.arguments import converted, whole
 from serrano_py.graph.numpy_api.joining import concatenate
 from serrano_py.graph.numpy_api.operands import (
     Length,

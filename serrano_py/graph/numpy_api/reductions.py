@@ -161,10 +161,12 @@ def _extreme(
         if mask is not True:
             raise InputError("where= needs initial=, for the results that it leaves empty.")
         return op(op.nonempty(a) if is_float(a.dtype) else a)  # it checks integers itself
-    # ONNX's extreme of no integers is the far end of their type, which gives way to `initial`.
+    # An empty axis is no error here. By ONNX's rule its maximum is the lowest integer and its
+    # minimum the highest, so `initial` wins.
     op._follows_onnx = not is_float(a.dtype)
     y, start = op(_masked(a, mask, initial)), _as_type_of(a, initial)
-    # An infinity that every number beats needs no node, and a softmax still fuses as one.
+    # An `initial` that every number beats changes nothing. Its node would only get in the way of
+    # fusing a softmax.
     loser = -math.inf if pick is larger else math.inf
     return y if isinstance(initial, float) and initial == loser else pick(y, start)
 

@@ -173,8 +173,10 @@ def _is_shorter(a: Symbol, v: Symbol) -> Length:
 
 
 def _convolution(a: Symbol, v: Symbol, mode: Mode, is_late: Length) -> Symbol:
-    """The shorter vector slides along the longer. Where "same" has no centre, it may start late.
+    """The shorter vector slides along the longer.
 
+    The mode "same" takes the middle of the full result. If that leaves an odd number out, the
+    spare one is at the end, or at the start if `is_late` is 1, as NumPy's `correlate` may have it.
     Nothing is padded with zeros, since a zero times a NaN would carry that NaN to other results.
     """
     check_rank(a, 1, 1)

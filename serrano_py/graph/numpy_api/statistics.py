@@ -10,6 +10,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit
 from serrano_py.core.dtypes import FLOAT64, is_float, promoted, widened
 from serrano_py.core.errors import InputError
+from serrano_py.graph.numpy_api.arguments import require_shape
 from serrano_py.graph.numpy_api.joining import concatenate
 from serrano_py.graph.numpy_api.operands import (
     Axes,
@@ -85,16 +86,11 @@ def std(
 
 def with_shape(weights: Symbol, lengths: Sequence[Length], name: str = "weights") -> Symbol:
     """`weights`, or an `InputError` unless there is one for each element: they do not broadcast."""
-    problem = f"the {name} must have the shape of what they weigh."
-    if weights.ndim != len(lengths):
-        raise InputError(problem)
-    for own, wanted in zip(weights.lengths, lengths, strict=True):
-        weights = require(weights, own == wanted, problem)
-    return weights
+    return require_shape(weights, lengths, f"the {name} must have the shape of what they weigh.")
 
 
 def weights_along(a: Symbol, weights: Symbol, axis: Axes) -> Symbol:
-    """Weights for all of `a`, or for its axes that are reduced, as the former."""
+    """A weight for each element of `a`, from those or from weights for only the reduced axes."""
     if axis is None or all_fit(weights.spec.dims, a.spec.dims):
         return with_shape(weights, a.lengths)
     axes = axes_of(a, axis)
@@ -119,9 +115,8 @@ def average(
     weights = weights_along(a, weights, axis).astype(widened(dtype))
     total = weights.sum(axis, keepdims=keepdims)
     total = require(total, total != 0, "the weights sum to zero, so there is no average.")
-    result = ((a.astype(weights.dtype) * weights).sum(axis, keepdims=keepdims) / total).astype(
-        dtype
-    )
+    weighted_sum = (a.astype(weights.dtype) * weights).sum(axis, keepdims=keepdims)
+    result = (weighted_sum / total).astype(dtype)
     return (result, total.astype(dtype)) if returned else result
 
 

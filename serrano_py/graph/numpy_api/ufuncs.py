@@ -50,7 +50,6 @@ _OPERATORS: dict[np.ufunc, Callable[[], Operator]] = {
     np.floor_divide: arithmetic.FloorDivideOperator,
     np.remainder: lambda: arithmetic.ModOperator(floored=True),
     np.fmod: arithmetic.ModOperator,
-    np.power: arithmetic.PowOperator,
     np.maximum: arithmetic.MaxOperator,
     np.minimum: arithmetic.MinOperator,
     np.negative: arithmetic.NegativeOperator,
@@ -268,6 +267,13 @@ def _nextafter(start: Operand, goal: Operand) -> Symbol:
     return (y - where(abs(x) < math.inf, x - varying, 0)).astype(dtype)
 
 
+def _power(base: Operand, exponent: Operand) -> Symbol:
+    """NumPy takes `x ** 0.5` for the square root, which differs from C's pow at -0 and -inf."""
+    if type(exponent) is float and exponent == 0.5 and is_float(base.dtype):
+        return _operator(arithmetic.SqrtOperator)(base)
+    return _operator(arithmetic.PowOperator)(base, exponent)
+
+
 def _float_power(base: Operand, exponent: Operand) -> Symbol:
     a, b = (lift(graph_among([base, exponent]), x).astype(FLOAT64) for x in (base, exponent))
     return a**b
@@ -316,6 +322,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.logaddexp2: _log_of_sum("LogAddExp2", lambda x: 2**x, math.log(2)),
     np.modf: _modf,
     np.nextafter: _nextafter,
+    np.power: _power,
     np.reciprocal: _reciprocal,
     np.signbit: _formula("Signbit", p.signbit),
     np.trunc: _formula("Trunc", p.trunc),

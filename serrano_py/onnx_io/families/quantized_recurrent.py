@@ -56,7 +56,7 @@ def _read_lstm(node: ContribNode) -> Converted:
     layer.infer(*(each.spec for each in (x, w.levels.mT, r.levels.mT, bias, h, c, *peepholes)))
 
     times, ends = positions(x, 0, 3), _lengths(node, x)[:, None]
-    x, results = _where(times < ends.max(), x, 0), []
+    x, results = _where(times < ends.max(initial=0), x, 0), []
     for d in range(count):
         own = Quantized(*(each[d] for each in w))
         projected = dynamic_product(x, own, bias[d, : 4 * hidden] + bias[d, 4 * hidden :])

@@ -35,7 +35,7 @@ np.select([x > 1, x < 0], [x, 2 * x], 7); np.select([v > 0], [1.5]); np.sinc(x);
 np.where(x > 0, 7, -7).astype("i4") >> 1; np.where(x > 0, 7, -7) << 2; 3 << (x > 0); 64 >> (x > 0); divmod(7, w + 9)
 np.add.outer(v, w); np.multiply(x, 2, dtype="float64"); np.hypot(x.shape[0], 2) * x; divmod(x, 3); np.array_equal(x, x); np.array_equal(v, v[1:], True); np.array_equal(x, w)
 x > -1; 2**64 <= x; x == x.shape[0] * 100; x / 300; x < np.uint64([0, 1, 2**63, 2**64 - 1]); np.isclose(x, 300); x.clip(-x.shape[0] * 100, 300)
-+x; abs(x); (x > 0) // True; (x > 0) % np.True_; np.signbit(-x); x.astype("f4") // -np.inf
++x; abs(x); x**0.5; np.power(x, 0.5); (x > 0) // True; (x > 0) % np.True_; np.signbit(-x); x.astype("f4") // -np.inf
 """
 
 FAMILIES["indexing"] = """

@@ -1,6 +1,7 @@
 """What the table of cases lacks: long inputs, pairs of dtypes, messages and other runtimes."""
 
 import itertools
+import math
 import operator
 
 import numpy as np
@@ -9,7 +10,14 @@ import pytest
 
 import serrano_py as sr
 from serrano_py.graph.values import interpret
-from tests.compiler.checking import assert_same, model_of, normal, open_model_of, run
+from tests.compiler.checking import (
+    assert_same,
+    kinds_of_steps,
+    model_of,
+    normal,
+    open_model_of,
+    run,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -43,6 +51,22 @@ def test_factors_are_taken_in_order(dtype):
     x = np.tile(np.array([2.0**-100, 2.0**100], dtype), 20_000)
     for ours, theirs in zip(compiled(products, x), products(x), strict=True):
         assert_same(ours, np.asarray(theirs))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (1, 5), (7, 5), (8, 1), (5, 5000)])
+def test_each_row_has_its_own_product(shape):
+    x = 1 + np.random.default_rng(0).standard_normal(shape) / 100
+    assert_same(compiled(lambda x: x.prod(1), x), np.array([math.prod(row) for row in x], float))
+
+
+def test_the_check_for_an_empty_axis_leaves_attention_fused():
+    def attention(x):
+        scores = x @ x.T
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ x
+
+    x = np.eye(3, 8, dtype="float32")
+    assert kinds_of_steps(open_model_of(attention, x), x) == ["Attention"]
 
 
 def test_a_zero_ends_a_running_product_and_its_gradient(tmp_path):
