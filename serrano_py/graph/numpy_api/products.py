@@ -12,11 +12,7 @@ import numpy as np
 
 from serrano_py.core.assumptions import all_fit, fits
 from serrano_py.core.errors import InputError
-from serrano_py.graph.numpy_api.arguments import (
-    in_one_type,
-    require_shape,
-    whole,
-)
+from serrano_py.graph.numpy_api.arguments import in_one_type, require_shape, whole
 from serrano_py.graph.numpy_api.indexing import diagonal
 from serrano_py.graph.numpy_api.joining import stack
 from serrano_py.graph.numpy_api.operands import (

@@ -140,16 +140,15 @@ def broadcast_to(array: Symbol, shape: Any) -> Symbol:
     # The reshape refuses an array that is the larger, unless neither has any elements.
     for axis in range(-array.ndim, 0):
         own = length(array, axis)
-        y = require(
-            y, (own == 1) | (own == length(y, axis)), "np.broadcast_to cannot shorten an axis."
-        )
+        fits = (own == 1) | (own == length(y, axis))
+        y = require(y, fits, "np.broadcast_to cannot shorten an axis.")
     return y
 
 
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Symbol) -> tuple[Symbol, ...]:
-    whole = functools.reduce(lambda x, other: spread(x, other.lengths), args)
-    return tuple(spread(x, whole.lengths) for x in args)
+    widest = functools.reduce(lambda x, other: spread(x, other.lengths), args)
+    return tuple(spread(x, widest.lengths) for x in args)
 
 
 @implements(np.flip)
