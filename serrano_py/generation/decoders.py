@@ -106,14 +106,16 @@ class Decoder:
 
         def is_safe(start: int, ends: list[int]) -> bool:
             runs = itertools.pairwise([start, *ends])
-            return all(map(is_alike, ends)) and all(a == 0 or prover.is_safe(a, b) for a, b in runs)
+            return all(map(is_alike, ends[:-1])) and all(
+                a == 0 or prover.is_safe(a, b) for a, b in runs
+            )
 
         def chunks(start: int) -> list[int]:
             """They are longer where a short one would have the wrong keys."""
             return [*filter(is_alike, range(start + _CHUNK, total, _CHUNK)), total]
 
         # If tokens share a scale, any other cut of the same prompt would round them differently.
-        if prover.shares_scales(total) and is_prompt:
+        if is_prompt and prover.shares_scales(total):
             return self.empty, [total]
         if past.length and is_alike(past.origin):
             if is_safe(past.length, ends := chunks(past.length)):

@@ -124,7 +124,7 @@ def _moved(op: Operator, inputs: Sequence[Elements], spec: TensorSpec) -> Term |
             return size(op.values[0])
         case SizesOperator():
             parts = [Elements(size(value), (1,)) for value in op.values]
-            flat = Elements(_joined(parts, 0, indices((len(parts),))), (len(parts),))
+            flat = Elements(joined(parts, 0, indices((len(parts),))), (len(parts),))
             return flat.at(reshaped(spec.dims, flat.dims))
         case views.Reshaping():
             return inputs[0].at(reshaped(spec.dims, inputs[0].dims))
@@ -142,29 +142,29 @@ def _moved(op: Operator, inputs: Sequence[Elements], spec: TensorSpec) -> Term |
                 places[cut.axis] = cut.start + cut.step * places[cut.axis]
             return inputs[0].at(places)
         case ConcatOperator():
-            return _joined(inputs, op.axis % spec.ndim, places)
+            return joined(inputs, op.axis % spec.ndim, places)
         case GatherOperator():
             return _gathered(inputs[0], inputs[1], op.axis % len(inputs[0].dims), places)
     return None
 
 
-def _joined(parts: Sequence[Elements], axis: int, places: list[Dim]) -> Term:
+def joined(parts: Sequence[Elements], axis: int, places: list[Dim]) -> Term:
     """A past and the new keys after it are one term, if they are one function of the position."""
     parts = [part for part in parts if part.dims[axis] != 0] or parts[:1]
     place, start = places[axis], 0 * places[axis]
-    joined: Term | None = None
+    whole: Term | None = None
     for part in parts:
         term = part.at([*places[:axis], place - start, *places[axis + 1 :]])
-        if joined is None:
-            joined = term
+        if whole is None:
+            whole = term
         # The term of a single row does not say how the position enters it.
         elif (
-            part.dims[axis] != 1 or terms.substituted(joined, binding([place], [start])) is not term
+            part.dims[axis] != 1 or terms.substituted(whole, binding([place], [start])) is not term
         ):
-            joined = where(test(start - 1 - place), joined, term)
+            whole = where(test(start - 1 - place), whole, term)
         start += part.dims[axis]
-    assert joined is not None
-    return joined
+    assert whole is not None
+    return whole
 
 
 def _gathered(table: Elements, choices: Elements, axis: int, places: list[Dim]) -> Term:

@@ -123,12 +123,13 @@ def _masked(primitive: str, args: Sequence[Term], dtype: DType) -> Term:
     """Like `combined`, but a mask swallows the score that it is added to, and the row's maximum."""
     if primitive in ("add", "subtract") and not all(x.is_number for x in args):
         masks = args if primitive == "add" else args[:1]
-        if (mask := next(filter(_hides, masks), None)) is not None:
+        if (mask := next(filter(hides, masks), None)) is not None:
             return mask
     return combined(primitive, args, dtype)
 
 
-def _hides(x: Term) -> bool:
+def hides(x: Term) -> bool:
+    """Whether a softmax gives no weight to this score."""
     return x.is_number and is_float(x.dtype) and float(x.detail) <= _HIDING
 
 
@@ -136,11 +137,11 @@ def _is_seen(scores: Term, place: Dim, key: Dim) -> bool:
     """Whether no query's position hides `key`. A row that is all hidden weighs all keys alike."""
     conditions = _parts(scores, lambda x: x.dtype == BOOL and not x.has_opaque)
     is_settled = all(x.variables <= {PAST, NEW} or _at(x, place, key).is_number for x in conditions)
-    return is_settled and not _hides(_at(scores, place, key, _masked))
+    return is_settled and not hides(_at(scores, place, key, _masked))
 
 
 def _is_neutral(kind: str, x: Term) -> bool:
-    return x.equals(0) if kind == "add" else kind == "maximum" and _hides(x)
+    return x.equals(0) if kind == "add" else kind == "maximum" and hides(x)
 
 
 def _is_absorbing(kind: str, body: Term, x: Term) -> bool:

@@ -9,7 +9,10 @@ rotary positions, and its mask may be right for only one token. So it is proved,
 2. A *sequel* is executed with those very terms as its past. It is safe if its keys, and its logits
    for the last token, are again the terms of the whole run.
 
-Each result holds for all lengths that pass the guards of its trace, so a model needs only a few.
+Layers repeat, so most are left out of both runs (`layers.py`). That is an induction too: one layer
+is shown to hand on a hidden state of the form that it was given, in a whole run and in a sequel.
+
+Each proof holds for all lengths that pass the guards of its trace, so a model needs only a few.
 Terms that differ may still have one value, so a safe run can be refused. The proof takes for
 granted that values are finite, that rounding does not matter, that -10,000 masks a score, and that
 only a condition on positions could mask a whole row.
@@ -17,26 +20,42 @@ only a condition on positions could mask a whole row.
 
 from __future__ import annotations
 
+import itertools
+import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.sizes import Dim, Dims, of_atom
+from serrano_py.core.text import printable
 from serrano_py.executor.parameters import Weight
 from serrano_py.generation import terms
 from serrano_py.generation.elements import Elements
-from serrano_py.generation.indices import NEW, PAST, binding, index, indices, is_nonnegative
+from serrano_py.generation.indices import (
+    NEW,
+    PAST,
+    binding,
+    index,
+    indices,
+    is_nonnegative,
+    variables_of,
+)
+from serrano_py.generation.layers import Abridgement, abridge
 from serrano_py.generation.symbolic import SymbolicRun
 from serrano_py.generation.terms import Term
+from serrano_py.graph.traversal import ancestors
 from serrano_py.models.model import Model
 from serrano_py.plan.evaluators import Evaluator, checker
 from serrano_py.plan.segment import whole
 
+_log = logging.getLogger("serrano_py")
+
+#: How many proofs are kept, each for another range of lengths.
 _MOST_VARIANTS = 16
 _PAST, _NEW = of_atom(PAST), of_atom(NEW)
 
@@ -64,18 +83,25 @@ class _Run:
     #: The lengths of the past and of the new tokens, as far as the guards fix them.
     past: Dim
     new: Dim
+    abridgement: Abridgement
+    #: The caches of the layers that are not left out.
+    caches: Sequence[Cache]
     #: The last token's logits, and then the presents. Empty if they could not be followed.
     outputs: Sequence[Elements]
+    #: Why they could not.
+    obstacle: str
+    #: The values of the abridgement's hidden states.
+    hidden: Sequence[Elements]
     shares_scales: bool
     is_unmasked: bool
 
     def accepts(self, past: int, new: int, weights: Mapping[str, Weight]) -> bool:
-        lengths = (PAST, past), (NEW, new)
-        return (
-            self.passes_guards((past, new))
-            and all(terms.substituted(x, lengths) is way for x, way in self.decisions.items())
-            and all(weights[name] is weight for name, weight in self.weights.items())
-        )
+        if not self.passes_guards((past, new)):
+            return False
+        for predicate, way in self.decisions.items():
+            if terms.substituted(predicate, ((PAST, past), (NEW, new))) is not way:
+                return False
+        return not self.weights or all(weights[x] is weight for x, weight in self.weights.items())
 
 
 class _Sequel(NamedTuple):
@@ -111,6 +137,8 @@ class Prover:
         first, second = self._whole(a).keys, self._whole(b).keys
         if first is None or second is None:
             return False
+        if first is second and not first.args:  # most decoders' keys say nothing of the length
+            return True
         first, second = (terms.substituted(x, ((NEW, n),)) for x, n in [(first, a), (second, b)])
         return (first.detail, first.args) == (second.detail, second.args)
 
@@ -150,8 +178,14 @@ class Prover:
         return variant
 
     def _prove_whole(self, length: int) -> _Whole:
-        run = self._execute(0, _NEW, (0, length), None)
-        presents = list(zip(run.outputs[1:], self._caches, strict=False))
+        inputs, outputs = self._graph.inputs, self._graph.outputs
+        pasts = {inputs[cache.past]: outputs[cache.present] for cache in self._caches}
+        operations = ancestors([outputs["logits"], *pasts.values()])
+        abridgement = abridge(operations, outputs["logits"], pasts)
+        run = self._execute(0, _NEW, (0, length), abridgement, None)
+        if abridgement.skipped and not _speaks_for_all_layers(run):
+            run = self._execute(0, _NEW, (0, length), Abridgement(), None)
+        presents = list(zip(run.outputs[1:], run.caches, strict=False))
         is_causal = all(
             is_nonnegative(indices(present.dims)[cache.axis] - position)
             for present, cache in presents
@@ -164,43 +198,66 @@ class Prover:
                 " decoder_model_merged.onnx or model.onnx."
             )
         if not (presents and is_causal and all(_has_rows(*each, run.new) for each in presents)):
+            reason = run.obstacle or (
+                "its presents do not hold one row for each token"
+                if is_causal
+                else "a token's keys may depend on later tokens"
+            )
+            _log.info("Generator computes the whole text for each token: %s.", printable(reason))
             return _Whole(run, None)
         each = [terms.closed("present", [x.term], INT64, indices(x.dims)) for x, _ in presents]
         return _Whole(run, terms.closed("presents", each, INT64))
 
     def _prove_sequel(self, reference: _Run, new: Dim, start: int, count: int) -> _Sequel:
-        run = self._execute(_PAST, new, (start, count), reference)
-        total = run.past + run.new
-        is_safe = bool(run.outputs) and all(
-            got.dims == tuple(total if dim == _NEW else dim for dim in want.dims)
-            and got.term is _element(want, got.dims, total)
-            for got, want in zip(run.outputs, reference.outputs, strict=True)
-        )
-        return _Sequel(run, is_safe)
+        run = self._execute(_PAST, new, (start, count), reference.abridgement, reference)
+        if reason := run.obstacle or _difference(run, reference):
+            what = "one token" if new == 1 else "several tokens"
+            _log.info("Generator cannot run %s after a past: %s.", what, printable(reason))
+        return _Sequel(run, is_safe=not reason)
 
     def _execute(
-        self, past: Dim, new: Dim, example: tuple[int, int], reference: _Run | None
+        self,
+        past: Dim,
+        new: Dim,
+        example: tuple[int, int],
+        abridgement: Abridgement,
+        reference: _Run | None,
     ) -> _Run:
         """A run that is traced like one of the `example` lengths, on the past of `reference`."""
-        names = ["logits", *(cache.present for cache in self._caches)]
-        segment = whole([self._graph.outputs[name] for name in names])
+        outputs, skipped = self._graph.outputs, abridgement.skipped
+        segment = whole([outputs["logits"], *(outputs[cache.present] for cache in self._caches)])
+        caches = [x for x in self._caches if outputs[x.present].operation not in skipped]
+        results = [outputs["logits"], *(outputs[cache.present] for cache in caches)]
+        segment = replace(
+            segment,
+            operations=[node for node in segment.operations if node not in skipped],
+            outputs=[*results, *abridgement.hidden],
+        )
         assumptions = Assumptions({PAST: example[0], NEW: example[1]}, real=True)
         while True:
-            equalities, trace = len(assumptions.known), SymbolicRun(self._weights, assumptions)
+            equalities = len(assumptions.known)
+            trace = SymbolicRun(self._weights, assumptions, abridgement.stand_ins)
             past, new = assumptions.simplify(past), assumptions.simplify(new)
             feeds = self._feeds(past, new, reference)
             try:
                 with assumptions.active():
-                    outputs = trace.outputs_for(segment, feeds)
-            except InputError:  # the graph does not take these lengths
-                outputs = []
+                    found = trace.outputs_for(segment, feeds)
+                obstacle = "" if found else trace.obstacle()
+            except InputError as error:
+                found, obstacle = [], f"it does not take those lengths ({error})"
+            # A guard on any other length comes with an obstacle, and no run could check it.
+            guards = [x for x in assumptions.guards if variables_of(x.size) <= {PAST, NEW}]
             run = _Run(
-                checker((_PAST, _NEW), assumptions.guards),
+                checker((_PAST, _NEW), guards),
                 trace.decisions,
                 trace.weights_read,
                 past,
                 new,
-                [*map(_last_row, outputs[:1]), *outputs[1:]],
+                abridgement,
+                caches,
+                [*map(_last_row, found[:1]), *found[1 : len(results)]],
+                obstacle,
+                found[len(results) :],
                 trace.shares_scales,
                 trace.has_unmasked_attention(),
             )
@@ -225,10 +282,46 @@ class Prover:
         }
         if reference is None:
             return feeds | {c.past: Elements(terms.size(0), c.shape) for c in self._caches}
-        for cache, present in zip(self._caches, reference.outputs[1:], strict=True):
+        for cache, present in zip(reference.caches, reference.outputs[1:], strict=True):
             shape = (*present.dims[: cache.axis], past, *present.dims[cache.axis + 1 :])
             feeds[cache.past] = Elements(_element(present, shape, past + new), shape)
         return feeds
+
+
+def _speaks_for_all_layers(run: _Run) -> bool:
+    """Whether the sample layer hands on what the next one could take for its own input.
+
+    Both must be some function of the same arguments, since no proof looks into such a function.
+    """
+
+    def form(x: Elements) -> object:
+        return x.dims, x.term.dtype, set(x.term.args), x.term.reads
+
+    if run.obstacle:  # more layers would not remove it
+        return True
+    return (
+        run.abridgement.weights.isdisjoint(run.weights)
+        and all(x.term.primitive == "opaque" and x.dims.count(_NEW) == 1 for x in run.hidden)
+        and all(form(x) == form(y) for x, y in zip(run.hidden[::2], run.hidden[1::2], strict=True))
+    )
+
+
+def _difference(sequel: _Run, reference: _Run) -> str:
+    """What `sequel` computes otherwise than a whole run to the same end; or "" if nothing."""
+    total = sequel.past + sequel.new
+    if not sequel.abridgement.weights.isdisjoint(sequel.weights):
+        return "its course depends on the weights of each layer"
+    names = ["logits", *(cache.present for cache in sequel.caches)]
+    for name, got, want in zip(names, sequel.outputs, reference.outputs, strict=True):
+        dims = tuple(total if dim == _NEW else dim for dim in want.dims)
+        if got.dims != dims or got.term is not _element(want, dims, total):
+            return f"{name!r} may differ from that of a run over the whole text"
+    for got, want in zip(sequel.hidden, reference.hidden, strict=True):
+        dims = tuple(sequel.new if dim == _NEW else dim for dim in want.dims)
+        starts = [sequel.past if dim == _NEW else 0 for dim in want.dims]
+        if got.dims != dims or got.term is not _element(want, dims, total, starts):
+            return "a hidden state may differ from that of a run over the whole text"
+    return ""
 
 
 def _has_rows(present: Elements, cache: Cache, count: Dim) -> bool:
@@ -244,7 +337,8 @@ def _last_row(logits: Elements) -> Elements:
     return Elements(logits.at([index(0, batch), length - 1, index(2, width)]), (batch, 1, width))
 
 
-def _element(output: Elements, dims: Dims, total: Dim) -> Term:
-    """An output of a whole run over `total` tokens, at the indices of a tensor of `dims`."""
-    values = binding([*indices(output.dims), _NEW], [*indices(dims), total])
+def _element(output: Elements, dims: Dims, total: Dim, starts: Sequence[Dim] = ()) -> Term:
+    """A value of a whole run over `total` tokens, as a tensor of `dims` that begins at `starts`."""
+    places = [i + start for i, start in itertools.zip_longest(indices(dims), starts, fillvalue=0)]
+    values = binding([*indices(output.dims), _NEW], [*places, total])
     return terms.substituted(output.term, values)

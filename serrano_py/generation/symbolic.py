@@ -16,52 +16,78 @@ from serrano_py.compiler.trace import Trace
 from serrano_py.core import settings
 from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.cancellation import check_cancelled
-from serrano_py.core.dtypes import FLOAT32, Array
+from serrano_py.core.dtypes import FLOAT32, INT64, Array
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.executor.parameters import Weight
-from serrano_py.generation import elements, terms
+from serrano_py.generation import biases, elements, terms
 from serrano_py.generation.elements import Elements
+from serrano_py.generation.experts import Routes
 from serrano_py.generation.indices import NEW, PAST, Index, indices
 from serrano_py.generation.terms import Term
 from serrano_py.graph.control import IfOperator
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import is_small
 from serrano_py.onnx_io.contrib import ContribOperator
+from serrano_py.operators import NonZeroOperator
 from serrano_py.operators.quantization import DynamicQuantizeLinearOperator
-from serrano_py.operators.scattering import ScatterNDOperator
+from serrano_py.operators.scattering import ScatterElementsOperator, ScatterNDOperator
 from serrano_py.operators.views import SliceOperator
 from serrano_py.plan.constants import Literal, Parameter
 from serrano_py.plan.segment import CompileOptions, Segment
+
+#: The example for the length of a list of routed tokens, which no other size should happen to be.
+_ROUTED = 1_000_003
 
 
 class SymbolicRun(Trace):
     """A trace that knows the term of each of its values."""
 
-    def __init__(self, weights: Mapping[str, Weight], assumptions: Assumptions) -> None:
+    def __init__(
+        self,
+        weights: Mapping[str, Weight],
+        assumptions: Assumptions,
+        stand_ins: Mapping[Symbol, Symbol],
+    ) -> None:
         super().__init__(CompileOptions(), assumptions)
-        self._weights = weights
+        self._weights, self._stand_ins = weights, stand_ins
         #: The weights whose values were looked at.
         self.weights_read: dict[str, Weight] = {}
         #: The predicates that were decided by the example's lengths, and what they came to.
         self.decisions: dict[Term, Term] = {}
         #: Whether it quantizes activations by one scale for all of a run's tokens.
         self.shares_scales = False
+        self._routes = Routes()
+        self._decoder: Graph | None = None
         self._given: dict[Symbol, Elements] = {}
         self._terms: dict[Symbol, Term] = {}
 
     def outputs_for(self, segment: Segment, feeds: Mapping[str, Elements]) -> list[Elements]:
         """The outputs of `segment`. There are none if one has a shape that depends on data."""
+        self._decoder = segment.outputs[0].graph
         self._given = {x: feeds[x.name] for x in segment.inputs if x.name in feeds}
         specs = {x: x.spec.with_dims(given.dims) for x, given in self._given.items()}
         self._replay(replace(segment, inputs={**segment.inputs, **specs}), stops_early=False)
         outputs = [self.values[y] for y in segment.outputs if y in self.values]
         if len(outputs) < len(segment.outputs) or not self.late.isdisjoint(outputs):
             return []
+        if self._routes.has_rows(tuple(guard.size for guard in self.assumptions.guards)):
+            return []
         return [self._elements(y) for y in outputs]
+
+    def obstacle(self) -> str:
+        """Why there are no outputs."""
+        for node in self.operations:
+            if node in self.as_written:
+                return f"data decides the shape or the course of {self.origins[node].name!r}"
+        return "its course depends on how many places a NonZero finds"
+
+    def value_of(self, source: Symbol) -> Symbol | None:
+        return super().value_of(self._stand_ins.get(source, source))
 
     def has_unmasked_attention(self) -> bool:
         """Whether a value combines two tokens, and none says which of two places comes first."""
@@ -74,9 +100,21 @@ class SymbolicRun(Trace):
 
     # Where the trace alone would stop, or would make something that terms cannot follow.
 
+    def replay(self, operation: Operation, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
+        outputs = super().replay(operation, inputs)
+        if (
+            isinstance(operation.operator, SliceOperator)
+            and operation.graph is self._decoder  # a body's results have readers outside it
+            and biases.ignores_offsets(operation.outputs[0])
+        ):
+            return [self._from_start(outputs[0])]
+        return outputs
+
     def add(
         self, op: Operator, inputs: Sequence[Symbol], name: str | None = None
     ) -> Sequence[Symbol]:
+        if type(op) is NonZeroOperator and not self._routes.has_rows(inputs[0].spec.dims):
+            return [self._routed(inputs[0])]
         if isinstance(op, IfOperator):
             inputs = [self._decided(inputs[0]), *inputs[1:]]
         elif isinstance(op, ContribOperator) and dict(op.attributes).get("sliding_window_cache"):
@@ -89,6 +127,9 @@ class SymbolicRun(Trace):
     def _decomposed(
         self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
     ) -> Sequence[Symbol]:
+        is_scatter = isinstance(op, ScatterElementsOperator | ScatterNDOperator)
+        if is_scatter and self._routes.has_rows(inputs[-1].spec.dims):
+            return self.primitive(op, inputs, specs)
         if isinstance(op, ScatterNDOperator) and self._overwrites_all(op, *inputs):
             return inputs[2:]
         if isinstance(op, DynamicQuantizeLinearOperator):
@@ -97,6 +138,27 @@ class SymbolicRun(Trace):
             scale, zero = self.constant(np.ones((), FLOAT32)), self.constant(np.zeros((), "uint8"))
             return [inputs[0].astype("uint8"), scale, zero]
         return super()._decomposed(op, inputs, specs)
+
+    def _routed(self, mask: Symbol) -> Symbol:
+        found = self._routes.add(self._elements(mask))
+        lengths = dict.fromkeys(self._routes.masks, _ROUTED)
+        self.assumptions.examples = {**self.assumptions.examples, **lengths}
+        self._terms[y := self.placeholder(TensorSpec(found.dims, INT64))] = found.term
+        return y
+
+    def _from_start(self, bias: Symbol) -> Symbol:
+        """If `bias` is cut from a ramp, a cut of the same length from that ramp's start."""
+        if bias.operation is None or not isinstance(op := bias.operation.operator, SliceOperator):
+            return bias
+        table, length = bias.operation.inputs[0], bias.spec.dims[-1]
+        if (
+            table.spec.dims[:-1] != bias.spec.dims[:-1]
+            or any(cut.step != 1 for cut in op.cuts(table.spec.dims))
+            or (array := self._array(table)) is None
+            or not biases.is_ramp(array)
+        ):
+            return bias
+        return self.add(SliceOperator((0,), (length,), (table.spec.ndim - 1,)), [table])[0]
 
     def _decided(self, predicate: Symbol) -> Symbol:
         """A constant, if `predicate` follows from the lengths."""
@@ -138,7 +200,7 @@ class SymbolicRun(Trace):
         for operation in ancestors([y], self._terms):
             check_cancelled()
             inputs = [self._operand(x, operation) for x in operation.inputs]
-            found = elements.of_node(
+            found = self._routes.of_node(
                 operation.operator, inputs, [x.spec for x in operation.outputs]
             )
             self._terms.update(zip(operation.outputs, found, strict=True))

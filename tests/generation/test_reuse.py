@@ -1,5 +1,6 @@
 """What is proved of a decoder, against NumPy's runs of it over whole texts."""
 
+import logging
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ from serrano_py import functions as F
 from serrano_py.generation import Generator
 from serrano_py.generation.reuse import Prover
 from serrano_py.graph.values import interpret
-from serrano_py.operators import ScatterNDOperator
+from serrano_py.operators import NonZeroOperator, ScatterElementsOperator, ScatterNDOperator
 from serrano_py.operators.quantization import DynamicQuantizeLinearOperator
 
 _rng = np.random.default_rng(0)
@@ -24,8 +25,8 @@ def causal(run):
     return np.where(run.keys <= run.queries, run.scores, -np.inf)
 
 
-def decoder(mask=causal, angle=lambda run: run.places):
-    """Two layers of attention. `mask` gives the masked scores, and `angle` a number for a token."""
+def decoder(mask=causal, angle=lambda run: run.places, feed_forward=lambda run: run.x, depth=2):
+    """Layers of attention. `mask` gives the masked scores, and `angle` a number for a token."""
     graph = sr.Graph()
     ids, places = (graph.input(x, (1, "new"), "int64")[0] for x in ("input_ids", "position_ids"))
     ones = graph.input("attention_mask", (1, "total"), "int64")[0]
@@ -33,21 +34,24 @@ def decoder(mask=causal, angle=lambda run: run.places):
     run = SimpleNamespace(ids=ids, places=places, ones=ones, total=total, new=new, graph=graph)
     run.past, run.keys, run.queries = total - new, F.range(total), places[:, None]
     x = F.gather(TABLE, ids) + np.cos(angle(run).astype("float32").reshape(-1, 1) * TABLE[0])
-    for layer in "ab":
+    for layer in range(depth):
+        run.layer = layer
         past = graph.input(f"past_key_values.{layer}", (1, "past", 6))
-        keys = graph.output(f"present.{layer}", np.concatenate([past, (x @ MIXING)[None]], 1))[0]
+        mixing = graph.parameter(f"mixing{layer}", np.roll(MIXING, layer))
+        keys = graph.output(f"present.{layer}", np.concatenate([past, (x @ mixing)[None]], 1))[0]
         run.scores = x @ keys.T / 8
         weights = F.softmax(mask(run))[:, :total]
-        x = np.tanh(x + weights @ keys)
+        run.x = x + weights @ keys
+        x = np.tanh(feed_forward(run))
     graph.output("logits", (x @ TABLE.T)[None])
     return graph
 
 
 def outputs_of(graph, start, end, past=None):
-    """By the NumPy forms of the nodes: the last token's logits, and the two presents."""
+    """By the NumPy forms of the nodes: the last token's logits, and the presents."""
     feeds = [TEXT[None, start:end], np.arange(start, end)[None], np.ones((1, end), np.int64)]
-    feeds += [x[:, :start] for x in past or [np.zeros((1, 0, 6), np.float32)] * 2]
-    names = ["logits", "present.a", "present.b"]
+    names = ["logits", *(name for name in graph.outputs if name != "logits")]
+    feeds += [x[:, :start] for x in past or [np.zeros((1, 0, 6), np.float32) for _ in names[1:]]]
     values = dict(zip(graph.inputs.values(), feeds, strict=True))
     logits, *presents = interpret([graph.outputs[name] for name in names], values)
     return logits[0, -1], *presents
@@ -77,7 +81,7 @@ def joined(run):
 
 
 def stored(run):
-    seen = run.graph.parameter(f"seen{len(run.graph.parameters)}", TRIANGLE)
+    seen = run.graph.parameter(f"seen{run.layer}", TRIANGLE)
     seen = seen[run.past : run.total, : run.total]
     return run.scores * seen - 1e4 * (1 - seen)
 
@@ -189,6 +193,127 @@ def test_keys_that_differ_for_every_length():
     graph = decoder(angle=lambda run: run.places / np.maximum(run.places.max() + 1.0, 10))
     cases = [(6, 6, 10), (10, 10, 11), (14, 14, 15), (15, 7, 15)]
     assert [reusable(graph, *case) for case in cases] == [True, False, False, True]
+
+
+def test_layers_that_repeat_are_proved_once(monkeypatch):
+    def nodes_followed(depth):
+        followed = []
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                "serrano_py.generation.symbolic.check_cancelled", lambda: followed.append(1)
+            )
+            assert reusable(decoder(depth=depth), 12, 7, 15)
+        return len(followed)
+
+    assert 0 < nodes_followed(8) == nodes_followed(16)
+
+
+@pytest.mark.parametrize("odd", [1, 2, 4, 6, 7])
+def test_one_odd_layer_among_those_that_repeat(odd):
+    def mask(run):
+        reach = int(run.layer == odd)
+        return np.where(run.keys <= run.queries + reach, run.scores, -np.inf)
+
+    assert not reusable(decoder(mask, depth=9), 12, 7, 15)
+
+
+@pytest.mark.parametrize("odd", [None, 6])
+def test_layers_that_differ_only_in_the_values_of_their_weights(odd):
+    def mask(run):
+        reach = run.graph.parameter(f"reach{run.layer}", np.array(int(run.layer == odd)))
+        return np.where(run.keys <= run.queries + reach, run.scores, -np.inf)
+
+    assert reusable(decoder(mask, depth=9), 12, 7, 15) == (odd is None)
+
+
+def test_a_threshold_in_every_layer():
+    graph = decoder(
+        feed_forward=lambda run: run.x * (1 + (run.total > 10)).astype("float32"), depth=8
+    )
+    assert [reusable(graph, *case) for case in [(6, 6, 9), (10, 10, 11)]] == [True, False]
+
+
+RAMP = np.arange(-31, 1, dtype=np.float32) / 3
+
+
+@pytest.mark.parametrize(
+    ("table", "use", "is_safe"),
+    [
+        (RAMP, lambda run, bias: causal(run) + bias, True),
+        (
+            RAMP,
+            lambda run, bias: np.where(run.keys <= run.queries, run.scores + bias, LOWEST),
+            True,
+        ),
+        (RAMP**2 / 9, lambda run, bias: causal(run) + bias, False),
+        (RAMP, lambda run, bias: causal(run) + np.tanh(bias), False),
+        (RAMP, lambda run, bias: np.where(run.keys > 0, causal(run) + bias, 0), False),
+        (RAMP, lambda run, bias: np.pad(causal(run) + bias, [(0, 0), (0, 1)]), False),
+    ],
+)
+def test_a_bias_that_counts_back_from_the_last_token(table, use, is_safe):
+    def mask(run):
+        return use(run, run.graph.constant(table)[32 - run.total :])
+
+    assert reusable(decoder(mask), 12, 7, 15) == is_safe
+
+
+def experts(expert, by_elements):
+    """Each token goes to the expert once for each of its first two features that is positive."""
+
+    def feed_forward(run):
+        turns, tokens = (x[0] for x in np.split(NonZeroOperator()(run.x[:, :2].T > 0), 2))
+        rows = expert(F.gather(run.x, tokens)) * F.gather(TABLE, turns)
+        if by_elements:
+            targets = tokens[:, None] + np.zeros(6, np.int64)
+            return ScatterElementsOperator(0, "add")(run.x, targets, rows)
+        return ScatterNDOperator("add")(run.x, tokens[:, None], rows)
+
+    return decoder(feed_forward=feed_forward)
+
+
+@pytest.mark.parametrize("by_elements", [False, True])
+def test_an_expert_that_works_row_by_row(by_elements):
+    assert reusable(experts(lambda rows: F.softmax(rows @ MIXING), by_elements), 12, 7, 15)
+
+
+@pytest.mark.parametrize(
+    "expert",
+    [
+        lambda rows: rows[::-1],
+        lambda rows: rows - rows.max(0),
+        lambda rows: rows + rows[:1],
+        lambda rows: np.cumsum(rows, 0),
+        lambda rows: np.sort(rows, 0),
+        lambda rows: F.softmax(rows, axis=0),
+        lambda rows: rows.T.reshape(-1, 6),
+        lambda rows: rows @ (rows.T @ rows),
+        lambda rows: rows / F.shape(rows)[0].astype("float32"),
+        lambda rows: rows * (F.range(F.shape(rows)[0]) < 4)[:, None],  # it has a capacity
+        lambda rows: F.cond(F.shape(rows)[0] > 9, lambda: rows, lambda: -rows),
+    ],
+)
+def test_an_expert_that_mixes_or_counts_its_rows(expert):
+    assert not reusable(experts(expert, by_elements=False), 12, 7, 15)
+
+
+@pytest.mark.parametrize(
+    ("angle", "reason"),
+    [
+        (lambda run: run.places, None),
+        (lambda run: run.places + run.ids.max(), "may depend on later tokens"),
+        (lambda run: run.places + run.past, "'logits' may differ"),
+        (lambda run: F.range(run.ids.max() + 99)[run.places], "data decides the shape"),
+    ],
+)
+def test_the_log_says_why_a_past_is_not_used(angle, reason, caplog):
+    generator = Generator(sr.Model(decoder(angle=angle)))
+    with caplog.at_level(logging.INFO, "serrano_py"):
+        list(generator.stream(TEXT[:5], 2))
+        said = caplog.messages
+        list(generator.stream(TEXT[:9], 3))
+    assert caplog.messages == said
+    assert reason in said[0] if reason else not said
 
 
 def greedy(graph, length):

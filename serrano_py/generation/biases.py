@@ -1,0 +1,54 @@
+"""Position biases that count back from the last token of a run, as MPT's ALiBi does.
+
+Such a bias is cut from the end of a table, so every score in it depends on the run's length. But
+the table is a ramp: a cut from its start differs by one number in each row, and a softmax ignores
+that. So a proof may use the cut from the start, in which a key's bias follows from its position.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from serrano_py.core.dtypes import Array, is_float
+from serrano_py.generation import terms
+from serrano_py.generation.reductions import hides
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators import AddOperator, CastOperator, SoftmaxOperator, WhereOperator
+
+
+def is_ramp(table: Array) -> bool:
+    """Whether each row rises by equal steps, as nearly as its type allows."""
+    if table.dtype.kind != "f" or not table.size or not np.isfinite(table).all():
+        return False
+    rows = table.astype(np.float64)
+    line = np.linspace(rows[..., 0], rows[..., -1], rows.shape[-1], axis=-1)
+    rounding = 2 * np.finfo(table.dtype).eps * abs(rows).max(-1, keepdims=True)
+    return bool((abs(rows - line) <= rounding).all())
+
+
+def ignores_offsets(bias: Symbol) -> bool:
+    """Whether adding a number to each row of `bias` leaves the graph's outputs as they are."""
+    outputs, seen, pending = set(bias.graph.outputs.values()), {bias}, [bias]
+    while pending:
+        if (x := pending.pop()) in outputs or not is_float(x.dtype):
+            return False
+        for node in x.readers:
+            if type(op := node.operator) is SoftmaxOperator and op.axis in (-1, x.spec.ndim - 1):
+                continue
+            if not _passes_offsets_on(node, x):
+                return False
+            pending += (fresh := set(node.outputs) - seen)
+            seen |= fresh
+    return True
+
+
+def _passes_offsets_on(node: Operation, x: Symbol) -> bool:
+    if type(node.operator) is not WhereOperator:
+        return type(node.operator) in (AddOperator, CastOperator)
+    # A masked score has no weight, with an offset or without.
+    condition, first, second = node.inputs
+    fill = (second if first is x else first).const_value
+    if condition is x or fill is None or fill.size != 1:
+        return False
+    return hides(terms.constant(fill.flat[0]))
