@@ -78,7 +78,9 @@ class _Run:
     """What a run gives, for the lengths and the weights that it accepts."""
 
     passes_guards: Evaluator
+    #: The way that each branch on the lengths went.
     decisions: Mapping[Term, Term]
+    #: Those whose values were looked at, so that an update of one ends the proof.
     weights: Mapping[str, Weight]
     #: The lengths of the past and of the new tokens, as far as the guards fix them.
     past: Dim
@@ -88,7 +90,7 @@ class _Run:
     caches: Sequence[Cache]
     #: The last token's logits, and then the presents. Empty if they could not be followed.
     outputs: Sequence[Elements]
-    #: Why they could not.
+    #: Why the outputs could not be followed, or "".
     obstacle: str
     #: The values of the abridgement's hidden states.
     hidden: Sequence[Elements]
@@ -248,18 +250,18 @@ class Prover:
             # A guard on any other length comes with an obstacle, and no run could check it.
             guards = [x for x in assumptions.guards if variables_of(x.size) <= {PAST, NEW}]
             run = _Run(
-                checker((_PAST, _NEW), guards),
-                trace.decisions,
-                trace.weights_read,
-                past,
-                new,
-                abridgement,
-                caches,
-                [*map(_last_row, found[:1]), *found[1 : len(results)]],
-                obstacle,
-                found[len(results) :],
-                trace.shares_scales,
-                trace.has_unmasked_attention(),
+                passes_guards=checker((_PAST, _NEW), guards),
+                decisions=trace.decisions,
+                weights=trace.weights_read,
+                past=past,
+                new=new,
+                abridgement=abridgement,
+                caches=caches,
+                outputs=[*map(_last_row, found[:1]), *found[1 : len(results)]],
+                obstacle=obstacle,
+                hidden=found[len(results) :],
+                shares_scales=trace.shares_scales,
+                is_unmasked=trace.has_unmasked_attention(),
             )
             trace.dismantle()
             # An equality that turns up halfway leaves one size in two forms, so it starts again.

@@ -1,6 +1,8 @@
 """What is proved of a decoder, against NumPy's runs of it over whole texts."""
 
+import asyncio
 import logging
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -341,6 +343,25 @@ def test_a_proof_for_each_length_does_not_stall_a_stream(monkeypatch):
         angle=lambda run: F.cond(run.total > 3, lambda: -run.places, lambda: run.places)
     )
     assert list(Generator(sr.Model(graph)).stream(TEXT[:7], 1)) == [greedy(graph, 7)]
+
+
+def test_streams_share_their_proofs_and_make_them_off_the_event_loop(monkeypatch):
+    model, threads, execute = sr.Model(decoder()), [], Prover._execute
+
+    def noted(*arguments):
+        threads.append(threading.current_thread())
+        return execute(*arguments)
+
+    async def listen(length):
+        return [token async for token in Generator(model).stream_async(TEXT[:length], 5)]
+
+    async def everyone():
+        await asyncio.gather(*map(listen, [4, 7, 9]))
+
+    monkeypatch.setattr(Prover, "_execute", noted)
+    asyncio.run(everyone())
+    assert len(threads) == 2  # a whole run, and one after a past
+    assert threading.current_thread() not in threads
 
 
 def test_a_proof_lapses_with_a_parameter_that_it_read():
