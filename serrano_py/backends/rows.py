@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import DType
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims
@@ -47,11 +47,11 @@ class Template:
     #: The arguments that change along a row.
     moving: frozenset[int]
 
-    @functools.cached_property
+    @cached_property
     def parts(self) -> list[Scalar]:
         return ordered(self.roots)
 
-    @functools.cached_property
+    @cached_property
     def varying(self) -> set[Scalar]:
         found: set[Scalar] = set()
         for part in self.parts:
@@ -64,11 +64,11 @@ class Template:
                 found.add(part)
         return found
 
-    @functools.cached_property
+    @cached_property
     def reductions(self) -> list[Scalar]:
         return [part for part in self.parts if part.primitive in ROW_REDUCTIONS]
 
-    @functools.cached_property
+    @cached_property
     def kept(self) -> list[Scalar]:
         """The values that one pass leaves in scratch memory for a later one."""
         costs: dict[Scalar, int] = {}
@@ -93,7 +93,7 @@ class Template:
         chains = {*FUNCTIONS, "power"}
         return bool(self.reductions) or any(part.primitive in chains for part in self.parts)
 
-    @functools.cached_property
+    @cached_property
     def instructions(self) -> int:
         return sum(map(_instructions, self.parts)) + 2 * len(self.reductions)
 

@@ -1,10 +1,10 @@
-"""Bounded caches, and the lock under which kernels are compiled for them."""
+"""Bounded caches, cached properties, and the lock under which kernels are compiled."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.forking import lock_held_across_forks
@@ -46,4 +46,22 @@ class BoundedCache(Generic[Key, Item]):
         if len(self._young) >= self._half:
             self._old, self._young = self._young, {}
         self._young[key] = item
+        return item
+
+
+class cached_property(Generic[Item]):
+    """Like that of `functools`, but with no lock. Of threads that race, all get the first result.
+
+    Python 3.11's holds one lock for all instances while it computes, and a child that is forked
+    meanwhile would wait for that for ever.
+    """
+
+    def __init__(self, compute: Callable[[Any], Item]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Item:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        # From now on the instance's own attribute hides this descriptor.
+        item: Item = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return item

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import functools
 from typing import NamedTuple
 
 import numpy as np
 
+from serrano_py.core.caches import cached_property
 from serrano_py.graph.control import ControlFlow, is_watched
 from serrano_py.graph.values import is_pure
 from serrano_py.jit.abi import Task, run_memory
@@ -102,7 +102,7 @@ class Schedule:
         self.address: int = self._words.ctypes.data
         self.memory = run_memory(1 << len(works).bit_length())
 
-    @functools.cached_property
+    @cached_property
     def stretches(self) -> list[range | int]:
         """The tasks in order: one that Python runs by its number, and kernels as launches."""
         found: list[range | int] = []

@@ -15,6 +15,7 @@ from typing import Any
 
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
+from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.tensor import as_array
 from serrano_py.generation.decoders import Decoder, Past
 from serrano_py.generation.reuse import UnprovedError
@@ -39,6 +40,25 @@ class _Stream:
     is_computing: bool = False
 
 
+class _Turn:
+    """The stream that may extend a generator's past, and the lock under which both change."""
+
+    def __init__(self) -> None:
+        self.stream: _Stream | None = None
+        self.lock = threading.Lock()
+        restart_after_fork(self)
+
+    def restart(self) -> None:
+        """A step that was under way at a fork never ends in the child, which must not wait for it.
+
+        The past needs no repair, even if the lock was held: after each single assignment it is
+        still the past of a start of the tokens.
+        """
+        self.lock = threading.Lock()
+        if self.stream is not None:
+            self.stream.is_computing = False
+
+
 class Generator:
     """Streams the tokens that follow a prompt, and remembers the past that they have in common.
 
@@ -50,9 +70,8 @@ class Generator:
         self._tokens: list[int] = []
         #: The past of a start of the tokens, and the parameters that it was computed with.
         self._past, self._parameters = self._decoder.empty, weakref.ref(model._parameters)
-        self._stream: _Stream | None = None
         self._reused = 0
-        self._lock = threading.Lock()
+        self._turn = _Turn()
 
     @property
     def tokens(self) -> list[int]:
@@ -67,8 +86,8 @@ class Generator:
     def copy(self) -> Generator:
         """Another with the same past, which the two share until both have gone on."""
         twin = Generator.__new__(Generator)
-        with self._lock:
-            vars(twin).update(vars(self), _tokens=self.tokens, _stream=None, _lock=threading.Lock())
+        with self._turn.lock:
+            vars(twin).update(vars(self), _tokens=self.tokens, _turn=_Turn())
         return twin
 
     __copy__ = copy
@@ -79,7 +98,7 @@ class Generator:
         The first calls for a model study its graph, so keep them off an event loop.
         """
         tokens = self._checked(prompt)
-        with self._lock:
+        with self._turn.lock:
             past, shared = self._past, self._shared_with(tokens)
             if not (self._is_current() and self._decoder.can_cut(past, shared)):
                 return 0
@@ -126,14 +145,14 @@ class Generator:
         require("max_tokens", max_tokens, Integral, 0, math.inf)
         stream = _Stream(sampler, frozenset(_ids(stop, "stop")), delegate, max_tokens)
         tokens = self._checked(prompt)
-        with self._lock:
-            if self._stream is not None and self._stream.is_computing:
+        with self._turn.lock:
+            if self._turn.stream is not None and self._turn.stream.is_computing:
                 raise InputError(
                     "This generator is computing a token for another stream: make one generator"
                     " for each conversation."
                 )
             self._past = self._decoder.rewound(self._past, self._shared_with(tokens))
-            self._tokens, self._stream, self._reused = tokens, stream, self._past.length
+            self._tokens, self._turn.stream, self._reused = tokens, stream, self._past.length
         return stream
 
     def _checked(self, prompt: Any) -> list[int]:
@@ -182,8 +201,8 @@ class Generator:
 
     def _claim(self, stream: _Stream) -> bool:
         """Whether `stream` has another step to take. If so, no other can begin meanwhile."""
-        with self._lock:
-            stream.is_computing = self._stream is stream and stream.tokens_left > 0
+        with self._turn.lock:
+            stream.is_computing = self._turn.stream is stream and stream.tokens_left > 0
             if not stream.is_computing:
                 return False
             if not stream.has_begun and not self._is_current():
@@ -228,7 +247,7 @@ class Generator:
 
     def _accept(self, stream: _Stream, past: Past, token: int | None) -> list[int]:
         """Take note of a step that has succeeded. Returns its token, if it has one to give out."""
-        with self._lock:
+        with self._turn.lock:
             self._past, stream.has_begun = past, True
             if token is None:
                 return []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import all_fit, show
+from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import INT64, Array, DType, frozen, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, label_of
@@ -147,7 +147,7 @@ class Graph:
 
     # The rest is internal.
 
-    @functools.cached_property
+    @cached_property
     def entropy(self) -> int:
         """The seed, or a random one. Most graphs are the compiler's own, and never ask."""
         return secrets.randbits(63) if self.seed is None else self.seed

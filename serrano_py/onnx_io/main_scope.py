@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
 
+from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.text import printable
@@ -75,7 +75,7 @@ class MainScope(Scope):
                     )
         return twin
 
-    @functools.cached_property
+    @cached_property
     def _context(self) -> onnx.ModelProto:
         """What a converter may need of the model: its functions, and the types that it declares."""
         model = self.file.proto

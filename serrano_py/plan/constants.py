@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 from serrano_py.core import inference, settings
+from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import Array
 from serrano_py.core.operator import Operator
 from serrano_py.core.specs import TensorSpec
@@ -53,7 +53,7 @@ class Derived:
         self._key: Hashable = (settings.signature_of(operator), self.inputs, output)
         self._hash = hash(self._key)
 
-    @functools.cached_property
+    @cached_property
     def spec(self) -> TensorSpec:
         specs = [each.spec for each in self.inputs]
         return inference.infer(self.operator, specs, [None] * len(specs))[self.output]

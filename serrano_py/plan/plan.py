@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from serrano_py.core.assumptions import Guard
+from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Dim, Size
@@ -156,11 +156,11 @@ class BoundPlan:
             math.prod(shape) * dtype.itemsize for _, shape, dtype in self.allocations
         )
 
-    @functools.cached_property
+    @cached_property
     def costs(self) -> list[int]:
         return [self.value(launch.cost) for launch in self.plan.launches]
 
-    @functools.cached_property
+    @cached_property
     def shared(self) -> Sharing:
         most, total, weighted = 0, 0, 0
         for sizes, count in self.plan.shared_counts.items():

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from serrano_py.backends.devices import check_mode
 from serrano_py.core import chains, inference
+from serrano_py.core.caches import cached_property
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError, SerranoError
 from serrano_py.core.modes import ComputationMode
@@ -52,7 +52,7 @@ class OperatorList:
         except SerranoError as error:
             self._refusals.append(error)
 
-    @functools.cached_property
+    @cached_property
     def dependencies(self) -> Dependencies:
         """Found within the run, which raises whatever is wrong with the operators."""
         return Dependencies(self.operators)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import importlib
 import math
 import os
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from serrano_py.core.caches import compiling
+from serrano_py.core.caches import cached_property, compiling
 from serrano_py.core.dtypes import DType
 from serrano_py.core.errors import DeviceError
 from serrano_py.core.host import CUDA_DRIVER
@@ -58,7 +57,7 @@ class Toolkit:
             raise DeviceError(f"The CUDA library {name} is missing: {_INSTALL}.") from error
         return ctypes.CDLL(found.abs_path)
 
-    @functools.cached_property
+    @cached_property
     def driver(self) -> Any:
         return ctypes.CDLL(CUDA_DRIVER)
 

@@ -12,7 +12,7 @@ from typing import Any
 from serrano_py.backends.cuda.blas import Blas
 from serrano_py.backends.cuda.gpus import Gpu
 from serrano_py.backends.cuda.kernels import THREADS
-from serrano_py.core.caches import BoundedCache
+from serrano_py.core.caches import BoundedCache, cached_property
 from serrano_py.core.errors import DeviceError
 
 _MOST_GRAPHS = 128
@@ -41,7 +41,7 @@ class CudaStream:
         self._seen = BoundedCache[int, bool](4 * _MOST_GRAPHS)
         self._graphs = BoundedCache[Hashable, tuple[Any, Any]](_MOST_GRAPHS)
 
-    @functools.cached_property
+    @cached_property
     def blas(self) -> Blas:
         return Blas(self._gpu, self._handle.ptr)
 
