@@ -12,6 +12,7 @@ import functools
 import math
 import mmap
 import os
+import re
 import stat
 import sys
 import time
@@ -71,7 +72,13 @@ def data_caches() -> tuple[int, int]:
 
 # How much of the machine this process may use.
 
-_CGROUP = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
+#: A line of `cgroup`: a hierarchy's controllers, and the process's group in it.
+_MEMBERSHIP = re.compile(r"^\d+:([^:]*):(.*)$", re.MULTILINE)
+#: A hierarchy of control groups in `mountinfo`: its root, mount point, file system and options.
+_MOUNT = re.compile(r"^(?:[^ ]+ ){3}([^ ]+) ([^ ]+) .* - (cgroup2?) [^ ]* (.*)$", re.MULTILINE)
+#: Version 1 says what the groups above allow, even those that a container cannot see.
+_INHERITED_LIMIT = re.compile(r"^hierarchical_memory_limit (\d+)$", re.MULTILINE)
 _UNKNOWN_MEMORY = 1 << 40  # so large that nothing is refused which might have fitted
 
 
@@ -80,20 +87,21 @@ def usable_cpus() -> int:
     count = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    quotas = [_numbers(folder / "cpu.max") for folder in _control_groups()]
-    quotas.append(
-        _numbers(_CGROUP / "cpu/cpu.cfs_quota_us") + _numbers(_CGROUP / "cpu/cpu.cfs_period_us")
-    )
+    quotas = [
+        _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        for group in _control_groups("cpu")
+    ]
     return min([count, *(math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2)])
 
 
 @functools.cache
 def usable_memory() -> int:
     """The machine's memory in bytes, or a container's limit if that is lower."""
-    files = [folder / "memory.max" for folder in _control_groups()]
-    files.append(_CGROUP / "memory/memory.limit_in_bytes")
-    installed = _installed_memory() or _UNKNOWN_MEMORY
-    return min([installed, *(limit for file in files for limit in _numbers(file))])
+    limits = [_installed_memory() or _UNKNOWN_MEMORY]
+    for group in _control_groups("memory"):
+        limits += _numbers(group, "memory.max", "memory.limit_in_bytes")
+        limits += map(int, _INHERITED_LIMIT.findall(_read(group / "memory.stat")))
+    return min(limits)
 
 
 def _installed_memory() -> int:
@@ -106,16 +114,39 @@ def _installed_memory() -> int:
     return 0
 
 
-def _control_groups() -> list[Path]:
-    """The process's version 2 control group and those above it, any of which may set a limit."""
-    lines = _read(Path("/proc/self/cgroup")).splitlines()
-    own = [Path(line.removeprefix("0::/")) for line in lines if line.startswith("0::/")]
-    return [_CGROUP / part for path in own for part in (path, *path.parents)] or [_CGROUP]
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of the process's control groups and those above them, which may all set limits.
+
+    Version 1 has a hierarchy for each set of controllers, and version 2 one that lists none. A
+    system can have both. The files are described in cgroups(7) and proc(5).
+    """
+    own: dict[str, str] = {}
+    for controllers, path in _MEMBERSHIP.findall(_read(_PROCESS / "cgroup")):
+        own |= dict.fromkeys(controllers.split(","), path)
+    for root, point, kind, options in _MOUNT.findall(_read(_PROCESS / "mountinfo")):
+        if kind == "cgroup2":
+            yield from _folders_up_from(own.get("", "/"), root, point)
+        elif controller in options.split(","):
+            yield from _folders_up_from(own.get(controller, "/"), root, point)
 
 
-def _numbers(file: Path) -> list[int]:
-    """The limits in a control file, which writes "max" or -1 for none."""
-    return [int(word) for word in _read(file).split() if word.isdigit()]
+def _folders_up_from(group: str, root: str, point: str) -> list[Path]:
+    """A mount shows only the groups under its `root`, which is often a container's own group."""
+    path, top, mounted = Path(group), _unescaped(root), _unescaped(point)
+    if not path.is_relative_to(top) or ".." in path.relative_to(top).parts:
+        return [mounted]  # a namespace hides the way from there to the group
+    inside = path.relative_to(top)
+    return [mounted / part for part in (inside, *inside.parents)]
+
+
+def _unescaped(field: str) -> Path:
+    """The table of mounts writes white space and backslashes in octal."""
+    return Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field))
+
+
+def _numbers(group: Path, *files: str) -> list[int]:
+    """The limits in a group's control files, which write "max" or -1 for none."""
+    return [int(word) for file in files for word in _read(group / file).split() if word.isdigit()]
 
 
 def _read(file: Path) -> str:

@@ -91,29 +91,89 @@ def test_the_pools_size_follows_the_affinity_mask():
         os.sched_setaffinity(0, allowed)
 
 
+NO_LIMIT = str(2**63 - 4096)  # as version 1 writes it
+
+
+@pytest.fixture
+def join(tmp_path, monkeypatch):
+    """Puts the process in a `group` of a mock hierarchy, whose `files` are under its `root`."""
+    monkeypatch.setattr(host, "_PROCESS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    groups, mounts = [], ["22 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw"]
+
+    def join(controllers, group, files, root="/"):
+        point = tmp_path / f"control groups {controllers}".strip()
+        for name, text in files.items():
+            (point / name).parent.mkdir(parents=True, exist_ok=True)
+            (point / name).write_text(f"{text}\n")
+        escaped = (x.replace("\\", r"\134").replace(" ", r"\040") for x in (root, str(point)))
+        kind = f"cgroup cgroup rw,{controllers}" if controllers else "cgroup2 none rw,nsdelegate"
+        groups.append(f"{len(mounts) if controllers else 0}:{controllers}:{group}")
+        mounts.append(f"30 22 0:26 {' '.join(escaped)} rw,nosuid shared:9 master:2 - {kind}")
+        for name, lines in [("cgroup", groups), ("mountinfo", mounts)]:
+            (tmp_path / name).write_text("\n".join([*lines, ""]))
+
+    return join
+
+
+def quota(folder, microseconds):
+    return {f"{folder}/cpu.cfs_quota_us": microseconds, f"{folder}/cpu.cfs_period_us": 100000}
+
+
 @pytest.mark.parametrize(
-    ("files", "expected"),
+    ("controllers", "group", "files", "expected"),
     [
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "max 100000"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ("", "/", {"cpu.max": "250000 100000"}, 3),
+        ("", "/", {"cpu.max": "max 100000"}, 64),
+        ("", "/a/b", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "max 100000"}, 4),
+        ("cpu", "/", quota(".", 50000), 1),
+        ("cpu", "/", quota(".", -1), 64),
+        ("cpu,cpuacct", "/a/b", quota(".", -1) | quota("a", -1) | quota("a/b", 200000), 2),
+        ("cpu,cpuacct", "/a/b", quota("a", 500000) | quota("a/b", -1) | quota("c", 100000), 5),
+        ("cpuset", "/", quota(".", 50000), 64),
     ],
 )
-def test_the_pools_size_follows_a_containers_quota(files, expected, tmp_path, monkeypatch):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+def test_the_pools_size_follows_a_containers_quota(controllers, group, files, expected, join):
+    join(controllers, group, files)
     assert sr.Scheduler().workers == expected
 
 
-def test_usable_memory_is_the_machines_or_a_containers(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    assert host.usable_memory.__wrapped__() == pytest.approx(psutil.virtual_memory().total, 0.01)
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert host.usable_memory.__wrapped__() == 1000000
+@pytest.mark.parametrize(
+    ("controllers", "file", "unlimited"),
+    [("", "memory.max", "max"), ("memory", "memory.limit_in_bytes", NO_LIMIT)],
+)
+@pytest.mark.parametrize(
+    ("root", "group", "limits"),
+    [
+        ("/", "/", {".": 1000}),
+        ("/", "/job 1/step", {".": None, "job 1": 2000, "job 1/step": 1000}),
+        ("/", "/job/step", {".": None, "job": 1000, "job/step": None, "other": 1, "job/step/x": 1}),
+        ("/docker/a b", "/docker/a b", {".": 1000, "docker/a b": 1}),
+        ("/docker/a", "/docker/a/service", {".": 2000, "service": 1000}),
+        ("/..", "/", {".": 1000}),
+        ("/", "/../beside", {".": 1000, "../beside": 1}),
+    ],
+)
+def test_usable_memory_is_the_least_that_a_group_or_one_above_allows(
+    controllers, file, unlimited, root, group, limits, join
+):
+    join("cpu", "/other", {})
+    join(controllers, group, {f"{x}/{file}": n or unlimited for x, n in limits.items()}, root)
+    assert host.usable_memory.__wrapped__() == 1000
+
+
+def test_a_limit_above_what_a_container_sees(join):
+    stat = "rss 10\nhierarchical_memory_limit 1000\nhierarchical_memsw_limit 5"
+    join("memory", "/pod/a", {"memory.limit_in_bytes": NO_LIMIT, "memory.stat": stat}, "/pod/a")
+    join("", "/", {})
+    assert host.usable_memory.__wrapped__() == 1000
+
+
+def test_without_a_limit_usable_memory_is_the_machines(join):
+    installed = pytest.approx(psutil.virtual_memory().total, 0.01)
+    assert host.usable_memory.__wrapped__() == installed
+    join("memory", "/", {"memory.limit_in_bytes": NO_LIMIT})
+    assert host.usable_memory.__wrapped__() == installed
 
 
 def test_objects_are_laid_out_as_kernels_expect():
