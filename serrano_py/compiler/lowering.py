@@ -286,7 +286,9 @@ class Lowering:
     def _call_forward(
         self, op: Operator, inputs: list[View], outputs: list[View], failure: str | None = None
     ) -> None:
-        elements = sum(view.size for view in (*inputs, *outputs))
+        # One that only moves elements reads as many as it writes, however large its table is.
+        read = outputs if op._moves_elements else inputs
+        elements = sum(view.size for view in (*read, *outputs))
         fixed = _PYTHON_CALL if is_pure(op) else UNKNOWN_COST
         cost = fixed + _PYTHON_ELEMENT * elements
         self._launches.append(PythonLaunch(op, inputs, outputs, cost, failure))
