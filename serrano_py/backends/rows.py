@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from serrano_py.core.caches import cached_property
-from serrano_py.core.dtypes import DType
+from serrano_py.core.dtypes import DType, is_float
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims
 from serrano_py.plan.steps import View
@@ -163,7 +163,7 @@ def without_constants(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], tupl
     constants: list[Any] = []
 
     def hoist(part: Scalar, _: tuple[Scalar, ...]) -> Scalar | None:
-        if part.primitive != "constant" or part.dtype.kind != "f":
+        if part.primitive != "constant" or not is_float(part.dtype):
             return None
         constants.append(part.detail)
         return node("hoisted", (), part.dtype, len(constants) - 1)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from serrano_py.core.dtypes import FLOAT64, DType
+from serrano_py.core.dtypes import FLOAT64, DType, is_float
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, product
 from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View
@@ -52,7 +52,7 @@ def passes(
 
 def total_type(kind: str, dtype: DType) -> DType:
     """Floats are added and multiplied in float64, so that a long sum does not stall."""
-    return FLOAT64 if dtype.kind == "f" and kind not in ("max", "min") else dtype
+    return FLOAT64 if is_float(dtype) and kind not in ("max", "min") else dtype
 
 
 def neutral(kind: str, dtype: DType) -> Any:

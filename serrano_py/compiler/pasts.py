@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from serrano_py.compiler.layouts import reads_rows
 from serrano_py.compiler.operands import VIEWS, before_widening, made_by
-from serrano_py.core.dtypes import FLOAT16, FLOAT32
+from serrano_py.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
@@ -20,7 +20,7 @@ from serrano_py.scalar.expression import argument, ordered, substitute
 if TYPE_CHECKING:
     from serrano_py.compiler.trace import Trace
 
-_FLOATS = (FLOAT16, FLOAT32)
+_FLOATS = (BFLOAT16, FLOAT16, FLOAT32)
 
 
 def joined_narrow(trace: Trace, op: ConcatOperator, parts: Sequence[Symbol]) -> Symbol | None:

@@ -1,4 +1,9 @@
-"""Typed values and pointers of a function under construction. Using one emits its instruction."""
+"""Typed values and pointers of a function under construction. Using one emits its instruction.
+
+A bfloat16 is the upper half of a float32, and LLVM sees only its 16 bits, as an integer: for its
+own `bfloat` type it calls routines that a process may lack. Whatever computes with one does so in
+float32 and rounds the result, so a kernel need not tell it from any other float.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from serrano_py.core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    DType,
+    is_float,
+)
 
 if TYPE_CHECKING:
     from serrano_py.jit.builder import Function
@@ -17,6 +32,8 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Value | float | np.generic"
 
 BYTE: DType = np.dtype(np.uint8)
+_UINT16: DType = np.dtype(np.uint16)
+_UINT32: DType = np.dtype(np.uint32)
 _FLOAT_NAMES = {2: "half", 4: "float", 8: "double"}
 
 
@@ -33,7 +50,9 @@ def literal(number: Any, dtype: DType, lanes: int) -> str:
         return str(number)
     with np.errstate(over="ignore"):
         typed = dtype.type(number)
-    if dtype.kind != "f":
+    if dtype == BFLOAT16:
+        text = str(int(typed.view(np.uint16)))
+    elif dtype.kind != "f":
         text = str(int(typed))
     elif dtype.itemsize == 2:
         text = f"0xH{int(typed.view(np.uint16)):04X}"
@@ -55,12 +74,12 @@ class Value:
     @property
     def suffix(self) -> str:
         """How this type is spelt in the name of an intrinsic."""
-        element = f"f{8 * self.dtype.itemsize}" if self.is_float else type_name(self.dtype)
+        element = f"f{8 * self.dtype.itemsize}" if self.dtype.kind == "f" else type_name(self.dtype)
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return is_float(self.dtype)
 
     def _new(self, instruction: str, dtype: DType | None = None, lanes: int | None = None) -> Value:
         dtype = self.dtype if dtype is None else dtype
@@ -69,6 +88,9 @@ class Value:
     def _binary(self, other: Operand, names: str, swap: bool = False) -> Value:
         """`names` are the instructions for floats, signed integers and unsigned ones."""
         a, b = self.fn.unify(self, other)[:: -1 if swap else 1]
+        if a.dtype == BFLOAT16:
+            result = a.to(FLOAT32)._binary(b.to(FLOAT32), names)
+            return result.to(BFLOAT16) if result.is_float else result
         name = names.split("/")[{"f": 0, "i": 1}.get(a.dtype.kind, 2)]
         return a._new(f"{name} {a}, {b.ref}", BOOL if "cmp" in name else None)
 
@@ -130,6 +152,8 @@ class Value:
         return self._binary(other, "fcmp une/icmp ne/icmp ne")
 
     def __neg__(self) -> Value:
+        if self.dtype == BFLOAT16:
+            return (self.bits_as(_UINT16) ^ 0x8000).bits_as(BFLOAT16)
         return self._new(f"fneg {self}") if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
@@ -144,6 +168,8 @@ class Value:
     def intrinsic(self, name: str, *others: Operand) -> Value:
         """One of LLVM's functions whose arguments and result all have one type."""
         first, *rest = self.fn.unify(self, *others)
+        if first.dtype == BFLOAT16:
+            return first.to(FLOAT32).intrinsic(name, *(x.to(FLOAT32) for x in rest)).to(BFLOAT16)
         ref = self.fn.call(f"llvm.{name}.{first.suffix}", first.type, first, *rest)
         return Value(self.fn, ref, first.dtype, first.lanes)
 
@@ -157,6 +183,11 @@ class Value:
             return self
         if dtype == BOOL:
             return self != 0
+        if self.dtype == BFLOAT16:
+            return (self.bits_as(_UINT16).to(_UINT32) << 16).bits_as(FLOAT32).to(dtype)
+        if dtype == BFLOAT16:
+            # A float64 or a long integer is rounded twice, as it is by ml_dtypes.
+            return self.to(FLOAT32)._rounded_to_bfloat16()
         if (self.dtype, dtype) == (FLOAT64, FLOAT16):
             # Few processors do this in one step. Rounding twice is right if the first rounding is
             # to odd: whatever it drops sets the last bit that it keeps, so it makes no false tie.
@@ -185,6 +216,19 @@ class Value:
         else:
             name = "trunc" if not wider else "sext" if sign == "s" else "zext"
         return self._new(f"{name} {self} to {result.type}", dtype)
+
+    def _rounded_to_bfloat16(self) -> Value:
+        """This float32's upper half, to the nearest, and to the even one of two that are as near.
+
+        Adding just under half a step carries into the upper half if the lower is beyond a tie, and
+        the last bit that is kept tips a tie. A NaN could be carried to an infinity or a zero, so
+        it becomes the quiet NaN of its sign.
+        """
+        bits = self.bits_as(_UINT32)
+        upper = bits >> 16
+        nearest = (bits + (upper & 1) + 0x7FFF) >> 16
+        rounded = self.fn.select(self != self, upper & 0x8000 | 0x7FC0, nearest)
+        return rounded.to(_UINT16).bits_as(BFLOAT16)
 
     def bits_as(self, dtype: DType, lanes: int | None = None) -> Value:
         """The same bits, read as another type."""

@@ -14,8 +14,10 @@ def attend(q, k, v):
     return softmax(q @ (repeated(k, 3, 2).mT * 0.25)) @ repeated(v, 3, 2)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_attention_widens_and_scales_as_it_reads(plans, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float16", 2e-3), ("bfloat16", 2e-2), ("float32", 2e-5)]
+)
+def test_attention_widens_and_scales_as_it_reads(plans, dtype, tolerance):
     graph = sr.Graph()
     q, x = (graph.input(name, (1, n, "new", 20), dtype) for name, n in [("q", 6), ("x", 2)])
     k, v = (
@@ -34,8 +36,9 @@ def test_attention_widens_and_scales_as_it_reads(plans, dtype):
         assert got["y"].tobytes() == by_hand["y"].tobytes()
         assert state["k"].tobytes() == past["k"].tobytes()
         expected = attend(*(each.astype(float) for each in (feeds["q"], *past.values())))
-        assert_close(got["y"], expected, 2e-3 if dtype == "float16" else 2e-5)
-        assert_close(past["v"][:, :, -new:], feeds["x"].astype(float) * 0.7, 2e-3)
+        assert_close(got["y"].astype(float), expected, tolerance)
+        appended = past["v"][:, :, -new:].astype(float)
+        assert_close(appended, feeds["x"].astype(float) * 0.7, tolerance)
         assert [type(value) for value in state._values.values()] == [GrowingArray] * 2
     for step in (step for plan in plans if plan.growths for step in plan.steps):
         lengths = {growth.length for plan in plans for growth in plan.growths}

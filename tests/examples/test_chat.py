@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 import serrano_py as sr
 from tests.examples import miniatures, references
+from tests.operators.oracles import forbid_numpy_forms
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +31,14 @@ def test_the_network_equals_numpy(miniature):
     np.testing.assert_allclose(np.concatenate(logits), expected, atol=5e-4)
 
 
-def test_bfloat16_weights_stay_as_they_are_stored(miniature, tmp_path):
+def test_bfloat16_weights_stay_as_they_are_stored(miniature, tmp_path, monkeypatch):
     shutil.copytree(miniature[0], tmp_path, dirs_exist_ok=True)
     stored = {name: array.astype(bfloat16) for name, array in miniature[1].items()}
     save_file(stored, tmp_path / "model.safetensors")
     model, ids = assistants.Assistant.load(tmp_path).writer.model, [5, 70, 200]
     past = {name: np.zeros((1, 2, 0, 4)) for name in model.inputs if name != "input_ids"}
     expected = references.llama({name: a.astype("float32") for name, a in stored.items()}, ids)
+    forbid_numpy_forms(monkeypatch)
     logits = model.run(past | {"input_ids": [ids]})["logits"]
     np.testing.assert_allclose(logits[0, -1], expected, atol=5e-4)
     assert {array.dtype for array in model.parameters.values()} == {np.dtype(bfloat16)}

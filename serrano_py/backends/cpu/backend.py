@@ -26,7 +26,7 @@ from serrano_py.backends.cpu import (
     windows,
 )
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.backends.scope import NATIVE, REDUCTIONS, has_kernel_types
+from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
     FusedByteMatMulOperator,
@@ -66,14 +66,14 @@ class CpuBackend:
     queue = None
 
     def supports(self, dtype: DType) -> bool:
-        return dtype in NATIVE
+        return dtype in CPU_TYPES
 
     def prefers_any_order(self, op: Operator) -> bool:
         return isinstance(op, FusedAttentionOperator)
 
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
         lowering = LOWERINGS.get(type(op))
-        if lowering is None or not has_kernel_types(op, inputs, outputs):
+        if lowering is None or not has_kernel_types(op, inputs, outputs, CPU_TYPES):
             return False
         lowering(op, inputs, outputs, Emitter(step, self.target))
         return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from serrano_py.backends.cpu.elements import across
 from serrano_py.backends.cpu.lines import Units, around
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.core.dtypes import FLOAT32, INT32, INT64, DType
+from serrano_py.core.dtypes import FLOAT32, INT32, INT64, DType, is_float
 from serrano_py.core.sizes import Dim, ceil_divide, larger, smaller
 from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.ranking import ArgExtreme, ArgMaxOperator
@@ -47,7 +47,7 @@ def find(
     winners: Pointer | None, y: Pointer,
 ) -> None:  # fmt: skip
     """y and `winners` are (outer, chunks, inner). Any `origins` are the places of x's elements."""
-    dtype = x.dtype if x.dtype.itemsize >= 4 else FLOAT32 if x.dtype.kind == "f" else INT32
+    dtype = x.dtype if x.dtype.itemsize >= 4 else FLOAT32 if is_float(x.dtype) else INT32
     lanes = k.target.lanes(dtype) * (_INTERLEAVED if by_row else 1)
 
     def finish(target: Value, first: Value, start: Value, index: Value) -> None:

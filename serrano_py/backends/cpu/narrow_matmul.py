@@ -9,11 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from serrano_py.backends.cpu import elements, panels, products
 from serrano_py.backends.cpu.formulas import Rows
-from serrano_py.backends.cpu.narrow_weights import BFLOAT16, NarrowWeight, PackNarrowOperator
+from serrano_py.backends.cpu.narrow_weights import NarrowWeight, PackNarrowOperator
 from serrano_py.backends.cpu.panels import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Template, without_constants
@@ -140,7 +138,7 @@ class _Decoder:
         self.position.value = (here + row_bytes).integer()
         for line in range(0, row_bytes, CACHE_LINE):
             (here + (FETCHED_AHEAD + line)).prefetch()
-        stored = np.dtype(np.uint16) if level == BFLOAT16 else BYTE if bits_in(level) < 8 else level
+        stored = BYTE if bits_in(level) < 8 else level
         return [
             (here.retyped(stored) + v * tile.lanes).load(tile.lanes) for v in range(tile.vectors)
         ]
@@ -162,8 +160,6 @@ class _Decoder:
     def _level(self, stored: Value, index: Value | int) -> Value:
         """The one at `index` in its group."""
         level = self._storage.level
-        if level == BFLOAT16:
-            return (stored.to(INT32) << 16).bits_as(FLOAT32)
         if (bits := bits_in(level)) >= 8:
             return stored.to(FLOAT32 if is_float(level) else INT32)
         if limits_of(level).min < 0:

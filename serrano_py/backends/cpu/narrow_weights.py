@@ -10,10 +10,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack
 
-import ml_dtypes
 import numpy as np
 
-from serrano_py.backends.scope import NATIVE
+from serrano_py.backends.scope import CPU_TYPES
 from serrano_py.core.dtypes import FLOAT32, INT32, Array, DType, aligned_empty, dense, is_float
 from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Options
@@ -26,7 +25,6 @@ from serrano_py.plan.constants import ConstantExpr, Derived, Repacking
 from serrano_py.plan.steps import Home, View
 from serrano_py.scalar.expression import ROW_REDUCTIONS, Scalar, argument, ordered, substitute
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 #: A weight of fewer elements stays in the cache as floats, and is not worth a kernel of its own.
 _SMALLEST = 1 << 14
 _PACKED_AT_ONCE = 1 << 20  # elements
@@ -145,13 +143,13 @@ def _is_narrow(dtype: DType) -> bool:
 
 
 def _kept_as(dtype: DType) -> DType:
-    return dtype if dtype in NATIVE else FLOAT32 if is_float(dtype) else INT8
+    return dtype if dtype in CPU_TYPES else FLOAT32 if is_float(dtype) else INT8
 
 
 def _has_kernel(root: Scalar) -> bool:
     """Nothing in it may fail, since it also decodes the padding."""
     return all(
-        part.dtype in NATIVE
+        part.dtype in CPU_TYPES
         and part.primitive not in (*ROW_REDUCTIONS, "position", "checked_index")
         and (is_float(part.dtype) or part.primitive not in ("divide", "remainder"))
         for part in ordered([root])

@@ -67,7 +67,7 @@ class CudaBackend:
 
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
         lowering = LOWERINGS.get(type(op))
-        if lowering is None or not has_kernel_types(op, inputs, outputs):
+        if lowering is None or not has_kernel_types(op, inputs, outputs, NATIVE):
             return False
         if isinstance(op, ScatterOperator) and not gathers.is_atomic(op, outputs[0].dtype):
             return False

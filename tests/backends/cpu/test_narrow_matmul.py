@@ -45,6 +45,7 @@ def check(weight_of, expected, most_bits):
     [
         (ml_dtypes.uint4, 320, 32, "float32"),
         (ml_dtypes.int4, 512, 256, "float16"),
+        (ml_dtypes.int4, 512, 256, "bfloat16"),
         (ml_dtypes.int4, 333, 0, "float32"),
         (ml_dtypes.uint4, 330, 33, "float32"),
         (ml_dtypes.int2, 323, 0, "float32"),

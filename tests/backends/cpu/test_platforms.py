@@ -18,7 +18,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.backends import cpu, devices
 from serrano_py.backends.cpu import routines
-from serrano_py.backends.scope import NATIVE
+from serrano_py.backends.scope import CPU_TYPES
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.host import CLOCK
 from serrano_py.jit.builder import module_text
@@ -62,9 +62,9 @@ def plan_every_operator():
 
 
 def plan_the_rest():
-    for source in NATIVE:
+    for source in CPU_TYPES:
         spec = sr.TensorSpec(["n"], source)
-        model_of(lambda x: sum(x.astype(dtype).astype("f") for dtype in NATIVE), spec)
+        model_of(lambda x: sum(x.astype(dtype).astype("f") for dtype in CPU_TYPES), spec)
     model_of(lambda x: x @ normal(128, 128), ("n", 128))
     model_of(lambda x: F.conv2d(x, normal(64, 64, 3, 3)), (1, 64, "height", "width"))
     model_of(lambda x: F.relu(F.conv2d(x, normal(1, 8, 3, 3))), (1, 8, 9, 8))
