@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 
 from serrano_py.core.caches import COMPILE_LOCK
@@ -136,10 +138,19 @@ _inherited: list[object] = []
 _exiting = threading.Event()
 
 
+def _report_unless_stopped(
+    report: Callable[[threading.ExceptHookArgs], object], failure: threading.ExceptHookArgs
+) -> None:
+    """Python ends daemon threads without a word, so a call that the exit stops is no news."""
+    if not isinstance(failure.exc_value, CancelledError | SerranoError):
+        report(failure)
+
+
 @atexit.register
 def _stop_everything() -> None:
     """A thread that is still in generated code, or in LLVM, at the end would crash the process."""
     _exiting.set()
+    threading.excepthook = functools.partial(_report_unless_stopped, threading.excepthook)
     for admission in list(_all):
         admission._closed = True
         admission._stop_all("The interpreter is exiting.")

@@ -403,6 +403,24 @@ def test_fork_during_work_and_during_a_compile():
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_exit_is_silent_about_the_calls_of_daemon_threads():
+    done = python("""
+    import atexit, threading
+    atexit.register(lambda: thread.join())  # after the package's own, which is registered later
+    from tests.scenes import FEEDS, branching_model
+
+    def work():
+        while True:
+            model.run(FEEDS)
+            has_run.set()
+
+    model, has_run = branching_model(), threading.Event()
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    has_run.wait()
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_exit_during_work_and_during_a_compile():
     done = python(f"""{BUSY}
     futures = [sr.default_scheduler().submit([Doing(Hold(), input_tensors=[X])]) for _ in range(40)]
