@@ -1,17 +1,16 @@
 """Rank sentences by how well they match a query, with MiniLM.
 
-Each sentence is a call of its own, with no padding. The calls share their passes over the weights,
-as the last column of the profile shows.
+Each sentence is a request of its own, with no padding. `map_async` keeps many under way, and they
+share their passes over the weights, as the last column of the profile shows.
 """
 
 import argparse
-import asyncio
 import sys
 from pathlib import Path
 
 import console
 import numpy as np
-from minilm import REPO, WINDOW, Embedder
+from minilm import REPO, WINDOW, Embedder, feeds_of, unit
 
 import serrano_py as sr
 from serrano_py.delegates import Profiler, Progress
@@ -33,21 +32,16 @@ SENTENCES = [
 ]
 
 
-async def embed_all(
-    embedder: Embedder, texts: list[str], batch_size: int, profiler: Profiler
-) -> np.ndarray:
-    """A vector for each text, from one call each, of which `batch_size` are under way at once."""
+async def embed_all(embedder: Embedder, texts: list[str], profiler: Profiler) -> np.ndarray:
+    """A unit vector for each text."""
     rows = [fitted(text, row) for text, row in zip(texts, embedder.tokenize(texts), strict=True)]
-    delegates, room = (
-        [Progress("embedding", runs=len(rows)), profiler],
-        asyncio.Semaphore(batch_size),
+    results = embedder.model.map_async(
+        [feeds_of(row) for row in rows],
+        ["last_hidden_state"],
+        delegate=[Progress("embedding"), profiler],
     )
-
-    async def embed(row: list[int]) -> np.ndarray:
-        async with room:
-            return await embedder.embed([row], delegates)
-
-    return np.concatenate(await asyncio.gather(*map(embed, rows)))
+    sums = [outputs["last_hidden_state"][0].sum(axis=0) async for outputs in results]
+    return unit(np.stack(sums))
 
 
 def fitted(text: str, row: list[int]) -> list[int]:
@@ -73,8 +67,10 @@ async def main(arguments: argparse.Namespace) -> None:
     query, sentences, profiler = arguments.query, sentences_of(arguments), Profiler()
     if not query.strip():
         raise sr.InputError("The query is blank.")
-    embedder = await Embedder.load(arguments.model)
-    vectors = await embed_all(embedder, [query, *sentences], arguments.batch_size, profiler)
+    # A map takes at most half of a scheduler's places.
+    async with sr.Scheduler(sr.default_scheduler().workers, 2 * arguments.batch_size) as scheduler:
+        embedder = await Embedder.load(arguments.model, scheduler=scheduler)
+        vectors = await embed_all(embedder, [query, *sentences], profiler)
     scores = vectors[1:] @ vectors[0]
     ranking = np.argsort(-scores, kind="stable")[: arguments.top]
     print(f"\nThe best {len(ranking)} of {len(sentences)} for: {console.one_line(query)}\n")

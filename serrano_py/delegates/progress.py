@@ -11,6 +11,7 @@ import tqdm.auto
 
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.text import printable
+from serrano_py.runs.listeners import CountsRuns
 from serrano_py.runs.run import Run
 
 _FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
@@ -30,12 +31,12 @@ class _LoggedBar(tqdm.tqdm):  # type: ignore[type-arg]
             self.fp.write(str(self))
 
 
-class Progress:
+class Progress(CountsRuns):
     """One tqdm bar, in a terminal or a notebook, for all the runs that it watches at a time.
 
     The bar closes when the last of them ends. To keep one bar for runs that come one after
-    another, say how many `runs` there will be. A pipe or a file gets one line, as the bar closes.
-    Other keywords go to tqdm. A load gets a bar of its own.
+    another, say how many `runs` there will be, as a map does by itself. A pipe or a file gets one
+    line, as the bar closes. Other keywords go to tqdm. A load gets a bar of its own.
     """
 
     def __init__(self, description: str | None = None, *, runs: int = 0, **options: Any) -> None:
@@ -64,6 +65,9 @@ class Progress:
         self._fractions: dict[int, float] = {}
         self._ended = self._failed = 0
         self._done = 0.0
+        #: The length of each map that is under way, or 0, and the runs that maps have promised.
+        self._maps: list[int] = []
+        self._promised, self._is_cut_short = 0, False
 
     def _new_bar(self, **defaults: Any) -> Any:
         file = self._options.get("file") or sys.stderr
@@ -100,12 +104,29 @@ class Progress:
             del self._fractions[run.id]
             self._ended, self._failed = self._ended + 1, self._failed + (run.error is not None)
             self._show()
-            if not self._fractions and self._ended >= self._expected:
-                bar = self._bar
-                bar.n = bar.n if self._failed else 1  # a sum of fractions may fall just short
-                self._clear()
-                bar.refresh()  # a widget is not redrawn as it closes
-                bar.close()
+            self._close_if_over()
+
+    def _map_will_begin(self, expected: int) -> None:
+        with self._lock:
+            self._maps.append(expected)
+            self._promised = max(self._promised, self._ended + len(self._fractions)) + expected
+
+    def _map_did_end(self, expected: int, is_complete: bool) -> None:
+        with self._lock:
+            if expected in self._maps:  # or a fork has cleared it
+                self._maps.remove(expected)
+                self._is_cut_short |= not is_complete
+                self._close_if_over()
+
+    def _close_if_over(self) -> None:
+        if self._fractions or self._maps or self._ended < self._expected:
+            return
+        bar, is_complete = self._bar, not (self._failed or self._is_cut_short)
+        self._clear()
+        if bar is not None:  # a map may have had no request
+            bar.n = 1 if is_complete else bar.n  # a sum of fractions may fall just short
+            bar.refresh()  # a widget is not redrawn as it closes
+            bar.close()
 
     def _advance(self, run: Run) -> None:
         fraction = run.fraction
@@ -113,11 +134,14 @@ class Progress:
         self._fractions[run.id] = fraction
 
     def _show(self) -> None:
-        bar, total = self._bar, max(self._expected, self._ended + len(self._fractions))
+        bar, begun = self._bar, self._ended + len(self._fractions)
+        total = max(self._expected, self._promised, begun)
+        is_open_ended = 0 in self._maps and not self._expected
         notes = [f"{self._ended}/{total} runs"] * (total > 1)
+        notes = [f"{self._ended} runs"] if is_open_ended else notes
         notes += [f"{self._failed} stopped"] * bool(self._failed)
         bar.set_postfix_str(", ".join(notes), refresh=False)
-        bar.update(min(self._done / total, 1) - bar.n)
+        bar.update(0 if is_open_ended else min(self._done / total, 1) - bar.n)
 
 
 def _redraws(file: Any) -> bool:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import operator
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Any
 
 import distributed
 
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
-from serrano_py.distributed.callers import Awaiting, Blocking, iterate
-from serrano_py.distributed.maps import Map
+from serrano_py.core.tensor import as_array
+from serrano_py.distributed.maps import ClusterMap
 from serrano_py.distributed.remote import RemoteModel
-from serrano_py.distributed.sources import TaskSource, ThreadSource
+from serrano_py.models.maps.consumers import Awaiting, Blocking, Consumer, iterate
+from serrano_py.models.maps.copies import copier
+from serrano_py.models.maps.sources import Feeds, source_of
+from serrano_py.models.maps.windows import Window
 from serrano_py.models.model import Arrays, Model
-from serrano_py.runs.listeners import listeners_of
-
-Feeds = Mapping[str, Any]
+from serrano_py.runs.listeners import Listener, listeners_of
 
 #: One to work on, and one that is ready for when that ends.
 _BATCHES_PER_THREAD = 2
@@ -51,27 +51,23 @@ class ClusterModel:
         """The outputs for each batch of feeds, in order. Leaving the loop cancels the rest."""
         if self._client.asynchronous:
             raise InputError("map would block the event loop of its own client: use map_async.")
-        _check_batches(batches, Iterable)
         listeners = listeners_of(self._model._delegate, delegate)
         for listener in listeners:
             listener.refuse_async()
-        source = ThreadSource(batches, self._model)
-        each = Map(self._client, Blocking(), source, listeners, operator.length_hint(batches))
-        return iterate(each.results(self._prepare))
+        return iterate(self._results(Blocking(), batches, listeners))
 
     def map_async(
         self, batches: Iterable[Feeds] | AsyncIterable[Feeds], delegate: Delegates = None
     ) -> AsyncGenerator[Arrays, None]:
         """Like `map`, for `async for`. The batches may come from an async iterable too."""
-        _check_batches(batches, Iterable, AsyncIterable)
-        listeners = listeners_of(self._model._delegate, delegate)
-        source = (
-            TaskSource(batches, self._model)
-            if isinstance(batches, AsyncIterable)
-            else ThreadSource(batches, self._model)
-        )
-        each = Map(self._client, Awaiting(), source, listeners, operator.length_hint(batches))
-        return each.results(self._prepare)
+        return self._results(Awaiting(), batches, listeners_of(self._model._delegate, delegate))
+
+    def _results(
+        self, consumer: Consumer, batches: Any, listeners: list[Listener]
+    ) -> AsyncGenerator[Arrays, None]:
+        copy = copier(self._model, tuple(self._model.outputs), as_array)
+        source = source_of(batches, copy, Window(0), consumer)
+        return ClusterMap(self._client, source, listeners, self._prepare).results()
 
     async def _prepare(self) -> tuple[RemoteModel, int]:
         """The model's current parameters on the cluster, and how many batches may be in flight.
@@ -89,10 +85,3 @@ class ClusterModel:
         if self._in_flight is not None:
             return remote, self._in_flight
         return remote, _BATCHES_PER_THREAD * max(sum((await client.nthreads()).values()), 1)
-
-
-def _check_batches(batches: Any, *kinds: type) -> None:
-    if isinstance(batches, Mapping) or not isinstance(batches, kinds):
-        raise InputError(
-            f"Expected batches to iterate over, such as [feeds], not a {type(batches).__name__}."
-        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Generator, Iterable, Mapping
 from typing import Any, cast
 
 from serrano_py.backends.devices import check_mode, place_for
@@ -33,6 +33,8 @@ from serrano_py.executor.schedule import Watch
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.models.maps.consumers import iterate
+from serrano_py.models.maps.local import AwaitingMap, BlockingMap
 from serrano_py.models.parameter_values import ParameterValues
 from serrano_py.models.requests import Program, Request, inputs_for, keep_only, program_for
 from serrano_py.models.state import State, StateTurn
@@ -192,6 +194,30 @@ class Model:
             return (await run_awaiting(run, self._compute, *arguments))[0]
         with StateTurn(state, self, run, blocks=False) as turn:
             return (await run_awaiting(run, self._compute, *arguments, turn))[0]
+
+    def map(
+        self,
+        requests: Iterable[Mapping[str, Any]],
+        outputs: Iterable[str] | None = None,
+        delegate: Delegates = None,
+    ) -> Generator[Arrays, None, None]:
+        """What `run` gives for each of `requests`, in order. Leaving the loop cancels the rest.
+
+        Many are under way at once, so they are batched. A source other than a list or a tuple is
+        read on a thread of its own, so that results are yielded while it waits.
+        """
+        names = None if outputs is None else _names(outputs)
+        return iterate(BlockingMap(self, requests, names, delegate).results())
+
+    def map_async(
+        self,
+        requests: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        outputs: Iterable[str] | None = None,
+        delegate: Delegates = None,
+    ) -> AsyncGenerator[Arrays, None]:
+        """Like `map`, for `async for`. The requests may come from an async iterable too."""
+        names = None if outputs is None else _names(outputs)
+        return AwaitingMap(self, requests, names, delegate).results()
 
     def grad(
         self,

@@ -11,11 +11,13 @@ from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
+from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.operators.creation import ones_like
 from serrano_py.operators.layers import RunningStatisticOperator
+from serrano_py.operators.random import RandomOperator
 from serrano_py.plan.segment import CompileOptions, whole
 
 
@@ -103,6 +105,18 @@ def program_for(graph: Graph, request: Request) -> Program:
 def inputs_for(graph: Graph, outputs: Sequence[str]) -> frozenset[str]:
     read = set(whole([_value(graph, name) for name in outputs]).inputs)
     return frozenset(name for name, x in graph.inputs.items() if x in read).union(graph.defaults)
+
+
+def depends_on_order(graph: Graph, outputs: Sequence[str] | None) -> bool:
+    """Whether runs that do not train could tell which came first: they assign, or draw by seed."""
+    if outputs is None and not all(_is_idle(y, False) for y in graph.assignments.values()):
+        return True
+    return any(
+        isinstance(op := each.operator, RandomOperator)
+        and (graph.seed is not None or op.seed is not None)
+        and not _is_off(op, False)
+        for each in all_operations(graph.operations)
+    )
 
 
 def keep_only(graph: Graph, outputs: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ import functools
 import inspect
 import re
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,19 @@ _NAMES = (*_OF_RUNS, LOAD_PROGRESS)
 _INHERITED = {
     getattr(OperatorCalculationDelegate, name) for name in (*BEGIN.values(), *END.values())
 }
+
+
+class CountsRuns(ABC):
+    """A delegate of ours that counts the runs of a map together, however far apart they come.
+
+    `expected` is their number, or 0 if that is unknown.
+    """
+
+    @abstractmethod
+    def _map_will_begin(self, expected: int) -> None: ...
+
+    @abstractmethod
+    def _map_did_end(self, expected: int, is_complete: bool) -> None: ...
 
 
 class Callback(NamedTuple):

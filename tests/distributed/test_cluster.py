@@ -239,7 +239,7 @@ def test_a_source_is_opened_read_and_dropped_on_one_thread(cluster):
 
 @pytest.mark.parametrize("loop", ["asyncio", "trio"])
 def test_an_async_source_that_is_left_in_mid_read_can_be_used_again(client, loop, monkeypatch):
-    monkeypatch.setattr("serrano_py.distributed.maps._PATIENCE", PATIENCE)
+    monkeypatch.setattr("serrano_py.models.maps.pipeline._PATIENCE", PATIENCE)
     cluster = ClusterModel(model_doing(), client, in_flight=2)
 
     async def main():
