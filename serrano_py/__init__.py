@@ -26,7 +26,8 @@ from serrano_py.models.loading import load, load_async
 from serrano_py.models.model import Model
 from serrano_py.models.state import State
 from serrano_py.operators.elementwise import ElementwiseOperator
-from serrano_py.runs.run import Run, StepRecord
+from serrano_py.runs.records import StepRecord
+from serrano_py.runs.run import Run
 from serrano_py.scalar.expression import Scalar
 from serrano_py.serving.scheduler import Scheduler, default_scheduler, set_default_scheduler
 

@@ -33,8 +33,19 @@ if TYPE_CHECKING:
 _MANY = 1 << 20
 
 
+def iterations_of(op: ControlFlow, inputs: Sequence[View]) -> Dim:
+    """How often a body is expected to run, as far as sizes tell."""
+    if isinstance(op, ScanOperator):
+        return inputs[op.carried].dims[0]
+    return _MANY if isinstance(op, LoopOperator) else 1
+
+
 def lower_loop(
-    step: Lowering, op: ControlFlow, symbols: Sequence[Symbol], outputs: Sequence[View]
+    step: Lowering,
+    op: ControlFlow,
+    symbols: Sequence[Symbol],
+    outputs: Sequence[View],
+    shows_body: bool,
 ) -> bool:
     """False, with nothing added, if Python has to steer the loop."""
     if step.backend.lower_turn is None or op._has_effects or op._is_random:
@@ -85,7 +96,8 @@ def lower_loop(
             sliced=[*zip(map(step.dense, scanned), slices, strict=True)],
             reverse=op.reverse,
         )
-    _repeat(step, turn, steps, {view.buffer for view in own})
+    end = _repeat(step, turn, steps, {view.buffer for view in own})
+    end.body, end.is_conditional = steps if shows_body else (), isinstance(op, LoopOperator)
     return True
 
 
@@ -109,7 +121,8 @@ def _trace_body(
     fed |= {x: y.spec for x, y in outside.items() if x not in known and x not in fixed}
     segment = Segment(body.operations, fed, body.outputs, (), (), known, fixed=fixed)
     try:
-        trace = Trace.settled(segment, replace(outer.options, gradients={}), assumptions)
+        options = replace(outer.options, gradients={}, steers=False)
+        trace = Trace.settled(segment, options, assumptions)
     except InputError:  # which is the run's error, if it takes any turn
         return None
     results = [trace.value_of(y) for y in body.outputs[len(body.outputs) - len(stored) :]]
@@ -155,8 +168,13 @@ def _is_sure(turn: Turn, step: Step) -> bool:
     )
 
 
-def _repeat(step: Lowering, turn: Turn, body: Sequence[Step], changing: set[Buffer]) -> None:
-    """Add the body's launches. One that every turn would do alike comes before the loop."""
+def _repeat(
+    step: Lowering, turn: Turn, body: Sequence[Step], changing: set[Buffer]
+) -> KernelLaunch:
+    """Add the body's launches, and then the loop's end, which is returned.
+
+    A launch that every turn would do alike comes before the loop.
+    """
     repeated: list[Launch] = []
     for each in body:
         step.adopt(each.writes)
@@ -176,8 +194,10 @@ def _repeat(step: Lowering, turn: Turn, body: Sequence[Step], changing: set[Buff
     turns: Dim = _MANY if isinstance(turn.limit, View) else turn.limit
     cost = turns * sum((launch.cost for launch in repeated), head.cost)
     for launch in repeated:
+        launch.effort = launch.cost if launch.effort is None else launch.effort
         launch.cost = 0
         if isinstance(launch, KernelLaunch):
             launch.shared = None
         step.launch(launch)
-    step.launch(KernelLaunch(head.words, tiles=0, scratch=0, cost=cost, closes=head))
+    step.launch(end := KernelLaunch(head.words, tiles=0, scratch=0, cost=cost, closes=head))
+    return end

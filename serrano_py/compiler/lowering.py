@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from serrano_py.compiler import naming
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.fusion import FusedNode
-from serrano_py.compiler.loops import lower_loop
+from serrano_py.compiler.loops import iterations_of, lower_loop
 from serrano_py.compiler.trace import Trace
 from serrano_py.core import inference, settings
 from serrano_py.core.cancellation import check_cancelled
@@ -21,7 +21,7 @@ from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Dims
 from serrano_py.core.text import printable
 from serrano_py.graph.autodiff import GradientOperator
-from serrano_py.graph.control import ControlFlow, all_operations
+from serrano_py.graph.control import ControlFlow, all_operations, shows_bodies
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.values import is_pure
@@ -182,15 +182,15 @@ class Lowering:
         """Make a step of what lowering `node` launched, if it launched anything."""
         if not self._launches:
             return
-        origins = self.trace.origins
-        sources = list(dict.fromkeys(origins[m] for m in node.members if m in origins))
+        members = [member for member in node.members if member in self.trace.origins]
+        sources = list(dict.fromkeys(self.trace.namesakes[member] for member in members))
         names = tuple(source.name for source in sources)
         kinds = [source.operator._operator_kind for source in sources]
         kind = naming.kind_of(node, kinds or [node.operator._operator_kind])
         label = naming.label_of(names or [kind])
         op = settings.replace(node.operator, _operator_label=label, computation_delegate=None)
         step = self._finish(op, kind, label, names, [self._shown(y, label) for y in node.outputs])
-        step.is_backward = any(source.is_backward for source in sources)
+        step.is_backward = any(self.trace.origins[member].is_backward for member in members)
 
     def _shown(self, y: Symbol, label: str) -> NamedView:
         """`y` as the value of the graph that it stands for, if there is one."""
@@ -229,13 +229,26 @@ class Lowering:
             return
         outputs = [self._output(op, y) for y in node.outputs]
         self._views.update(zip(node.outputs, outputs, strict=True))
-        if as_written:
-            if not (isinstance(op, ControlFlow) and lower_loop(self, op, node.inputs, outputs)):
-                self._call_forward(op, inputs, outputs)
+        if as_written and isinstance(op, ControlFlow):
+            self._control(op, node, inputs, outputs)
+        elif as_written:
+            self._call_forward(op, inputs, outputs)
         elif isinstance(op, Assembly):
             self._assemble(op, inputs, outputs[0])
         else:
             self._compute(op, inputs, outputs)
+
+    def _control(
+        self, op: ControlFlow, node: FusedNode, inputs: list[View], outputs: list[View]
+    ) -> None:
+        """A native loop if possible, and else a launch in which Python steers."""
+        is_shown = shows_bodies(self.trace.namesakes.get(node.members[-1]))
+        must_steer = is_shown and self.trace.options.steers
+        if must_steer or not lower_loop(self, op, node.inputs, outputs, is_shown):
+            launch = self._call_forward(op, inputs, outputs)
+            nodes = max(len([*all_operations(body.operations)]) for body in op.bodies)
+            launch.effort = launch.cost + iterations_of(op, inputs) * (1 + nodes) * _PYTHON_CALL
+            launch.shows_bodies = is_shown
 
     def _look(self, op: ViewOperator, x: View, dims: Dims) -> View:
         layout = op.view(x.layout, dims)
@@ -285,13 +298,14 @@ class Lowering:
 
     def _call_forward(
         self, op: Operator, inputs: list[View], outputs: list[View], failure: str | None = None
-    ) -> None:
+    ) -> PythonLaunch:
         # One that only moves elements reads as many as it writes, however large its table is.
         read = outputs if op._moves_elements else inputs
         elements = sum(view.size for view in (*read, *outputs))
         fixed = _PYTHON_CALL if is_pure(op) else UNKNOWN_COST
         cost = fixed + _PYTHON_ELEMENT * elements
-        self._launches.append(PythonLaunch(op, inputs, outputs, cost, failure))
+        self._launches.append(launch := PythonLaunch(op, inputs, outputs, cost, failure))
+        return launch
 
 
 def _awaits(op: Operator) -> bool:

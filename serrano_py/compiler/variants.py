@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.planner import make_plan
 from serrano_py.compiler.switches import Switches, switches_of
-from serrano_py.core.caches import BoundedCache
+from serrano_py.core.caches import BoundedCache, cached_property
 from serrano_py.core.dtypes import Array
 from serrano_py.graph.bodies import Body
+from serrano_py.graph.control import shows_bodies
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.segment import CompileOptions, Segment, of_body
@@ -30,6 +32,13 @@ class PlanVariants:
         self.switches = switches_of(segment) if options.optimize and not backend.queue else None
         self._by_course: dict[tuple[bool, ...], PlanVariants] = {}
         self._by_feeds = BoundedCache[object, PlanVariants](_MOST_BOUND)
+
+    @cached_property
+    def steered(self) -> PlanVariants | None:
+        """Plans in which Python steers every branch and loop, if these are not such already."""
+        if self.options.steers or not any(map(shows_bodies, self.segment.operations)):
+            return None
+        return PlanVariants(self.segment, replace(self.options, steers=True), self.backend)
 
     def switched(self, switches: Switches, values: Mapping[Symbol, Array]) -> PlanVariants:
         """The plans that hold only the branches which `values` choose."""
@@ -81,6 +90,7 @@ class PlanVariants:
                 and view.dims == x.spec.dims
                 and expr.parameters.isdisjoint(self.options.volatile)
             }
-            made = PlanVariants(of_body(body, fixed), self.options, self.backend)
+            options = replace(self.options, steers=self.options.steers and launch.shows_bodies)
+            made = PlanVariants(of_body(body, fixed), options, self.backend)
             found = launch.bodies.setdefault(body, made)
         return found

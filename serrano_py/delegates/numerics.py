@@ -16,8 +16,8 @@ class NumericsCheck:
 
     No node starts before those that it reads have been checked, so the one that is named has made
     the value, or has it straight from a feed, a parameter or a constant. The runs are unfused and
-    every result is copied: this is for finding a fault, and not for production. A cond or a loop
-    counts as one node.
+    every result is copied: this is for finding a fault, and not for production. It sees inside
+    branches and loops, and the error names the iteration.
     """
 
     sees_every_node = True

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal
 from serrano_py.core.errors import InputError
 from serrano_py.core.files import replacing
 from serrano_py.delegates.timeline import caption, draw, lanes_of
-from serrano_py.runs.run import Run, StepRecord
+from serrano_py.runs.records import StepRecord
+from serrano_py.runs.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Profiler:
-    """Collects the time of every step. It reads stamps that runs make anyway, and slows no work.
+    """Collects the time of every step. It reads native time stamps, and holds up no work.
 
     Only the latest `max_records` are kept, so it can stay attached to a server.
     """
@@ -42,8 +43,7 @@ class Profiler:
     def table(self, by: Literal["kind", "label"] = "kind", top: int | None = 20) -> str:
         """The `top` kinds, or labels, that took longest, as text.
 
-        A step's time is from its start to its end, so steps that overlap add up to more than the
-        time that has passed. That of a step which runs shared is divided between them.
+        A step's time is its `busy`: what all threads spent in it, without the steps inside it.
         """
         if by not in ("kind", "label"):
             raise InputError(f"A table is by 'kind' or by 'label', not by {by!r}.")
@@ -76,7 +76,7 @@ class Profiler:
         return draw(records, [kind for kind, _ in _ranked(records, "kind")])
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the steps in the Chrome trace format, which Perfetto opens."""
+        """Write each thread's part in each step in the Chrome trace format, for Perfetto."""
         lanes, process = lanes_of(self.records), os.getpid()
         events: list[dict[str, Any]] = []
         for lane, (name, records) in enumerate(lanes.items(), 1):
@@ -99,7 +99,7 @@ class Profiler:
 
 
 def _seconds(records: list[StepRecord]) -> float:
-    return sum((record.end - record.start) / record.batch for record in records)
+    return sum(record.busy for record in records)
 
 
 def _ranked(records: list[StepRecord], by: str) -> list[tuple[str, list[StepRecord]]]:

@@ -37,6 +37,9 @@ class Progress(CountsRuns):
     The bar closes when the last of them ends. To keep one bar for runs that come one after
     another, say how many `runs` there will be, as a map does by itself. A pipe or a file gets one
     line, as the bar closes. Other keywords go to tqdm. A load gets a bar of its own.
+    another, say how many `runs` there will be. A pipe or a file gets one line, as the bar closes.
+    Other keywords go to tqdm. A load gets a bar of its own. A while loop's end is not known, so
+    the bar counts its iterations.
     """
 
     def __init__(self, description: str | None = None, *, runs: int = 0, **options: Any) -> None:
@@ -63,7 +66,8 @@ class Progress(CountsRuns):
     def _clear(self) -> None:
         self._bar: Any = None
         self._fractions: dict[int, float] = {}
-        self._ended = self._failed = 0
+        self._iterations: dict[int, int] = {}
+        self._ended = self._failed = self._all_iterations = 0
         self._done = 0.0
         #: The length of each map that is under way, or 0, and the runs that maps have promised.
         self._maps: list[int] = []
@@ -87,7 +91,7 @@ class Progress(CountsRuns):
         with self._lock:
             if self._bar is None:
                 self._bar = self._new_bar()
-            self._fractions[run.id] = 0.0
+            self._fractions[run.id], self._iterations[run.id] = 0.0, 0
             self._show()
 
     def run_did_progress(self, run: Run) -> None:
@@ -101,7 +105,7 @@ class Progress(CountsRuns):
             if run.id not in self._fractions:  # its bar could not be made
                 return
             self._advance(run)
-            del self._fractions[run.id]
+            del self._fractions[run.id], self._iterations[run.id]
             self._ended, self._failed = self._ended + 1, self._failed + (run.error is not None)
             self._show()
             self._close_if_over()
@@ -129,9 +133,10 @@ class Progress(CountsRuns):
             bar.close()
 
     def _advance(self, run: Run) -> None:
-        fraction = run.fraction
+        fraction, iterations = run.fraction, run.iterations
         self._done += fraction - self._fractions[run.id]
-        self._fractions[run.id] = fraction
+        self._all_iterations += iterations - self._iterations[run.id]
+        self._fractions[run.id], self._iterations[run.id] = fraction, iterations
 
     def _show(self) -> None:
         bar, begun = self._bar, self._ended + len(self._fractions)
@@ -139,6 +144,8 @@ class Progress(CountsRuns):
         is_open_ended = 0 in self._maps and not self._expected
         notes = [f"{self._ended}/{total} runs"] * (total > 1)
         notes = [f"{self._ended} runs"] if is_open_ended else notes
+        if count := self._all_iterations:
+            notes.append(f"{count} iteration{'s' * (count > 1)}")
         notes += [f"{self._failed} stopped"] * bool(self._failed)
         bar.set_postfix_str(", ".join(notes), refresh=False)
         bar.update(0 if is_open_ended else min(self._done / total, 1) - bar.n)

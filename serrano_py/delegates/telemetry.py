@@ -70,6 +70,7 @@ class OpenTelemetry:
                     "serrano.step.label": record.label,
                     "serrano.step.nodes": record.nodes,
                     "serrano.step.batch": record.batch,
+                    "serrano.step.busy": record.busy,
                     "thread.id": record.thread,
                 },
             ).end(offset + _nanoseconds(record.end))

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from serrano_py.core.text import printable
-from serrano_py.runs.run import AWAITED, StepRecord
+from serrano_py.runs.records import (
+    AWAITED,
+    StepRecord,
+    ThreadPart,
+    including,
+    is_timed_by_thread,
+    one_for_each_thread,
+    parts_of,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,21 +31,18 @@ _GREY = "0.6"
 #: Outlines part neighbours of one kind, but would hide narrower bars altogether.
 _MOST_OUTLINED = 300
 _MOST_NUMBERED = 24
+#: Seconds by which rounding may make one bar reach into the next.
+_CLOCK_NOISE = 1e-8
 
 
 def lanes_of(records: Sequence[StepRecord]) -> dict[str, list[StepRecord]]:
-    """A lane for each thread, in which no two steps overlap, as trace viewers require.
+    """A lane for each thread, with a bar for its part in each step. A bar is a record too.
 
-    A thread may begin a step while others are still finishing its last. Then it has more lanes.
-    A step that runs shared is there once, and those that were awaited have lanes of their own.
+    No two bars of a lane overlap, as trace viewers require. Steps that were not timed by thread,
+    such as those that were awaited, are drawn whole, and get more lanes where they overlap.
     """
     threads: dict[int, list[list[StepRecord]]] = defaultdict(list)
-    shared: set[tuple[str, float]] = set()
-    for record in sorted(records, key=lambda record: record.start):
-        if record.batch > 1:
-            if (record.kind, record.end) in shared:
-                continue
-            shared.add((record.kind, record.end))
+    for record in sorted(_bars(records), key=lambda record: record.start):
         lanes = threads[record.thread]
         lane = next((lane for lane in lanes if lane[-1].end <= record.start), None)
         if lane is None:
@@ -50,6 +57,54 @@ def lanes_of(records: Sequence[StepRecord]) -> dict[str, list[StepRecord]]:
     }
 
 
+def _bars(records: Sequence[StepRecord]) -> Iterator[StepRecord]:
+    work: dict[int, list[tuple[ThreadPart, StepRecord]]] = defaultdict(list)
+    for record in _shared_once(records):
+        if record.thread == AWAITED or not is_timed_by_thread(record):
+            yield record
+        else:
+            for part in one_for_each_thread(parts_of(record)):
+                work[part.thread].append((part, record))
+    for thread, own in work.items():
+        own.sort(key=lambda each: each[0].start)
+        for index, start, end in _laid_out([part for part, _ in own]):
+            yield own[index][1]._replace(thread=thread, start=start, end=end)
+
+
+def _shared_once(records: Sequence[StepRecord]) -> list[StepRecord]:
+    """Each run of a batch has a record of a step that they shared, with a part of its time."""
+    shared: dict[tuple[str, float], list[StepRecord]] = defaultdict(list)
+    for record in records:
+        if record.batch > 1:
+            shared[record.kind, record.end].append(record)
+    return [record for record in records if record.batch == 1] + [
+        including(first, others) if is_timed_by_thread(first) else first
+        for first, *others in shared.values()
+    ]
+
+
+def _laid_out(parts: Sequence[ThreadPart]) -> Iterator[tuple[int, float, float]]:
+    """Stretches of time for one thread's `parts`, which come by their starts; each with its index.
+
+    A part says how long the thread was in a step, and between which times, but not when it turned
+    to other steps meanwhile. Earliest-deadline-first scheduling finds an order that fits all of
+    them. That is the true one for a part that had no break, or only other parts within it. The
+    steps of a loop's body come out one after another, each as long as all its iterations.
+    """
+    pending: list[tuple[float, int, float]] = []  # a heap of deadline, index and time left
+    for index, part in enumerate(parts):
+        heapq.heappush(pending, (part.end, index, part.busy))
+        now = part.start
+        following = parts[index + 1].start if index + 1 < len(parts) else math.inf
+        while pending and now < following:
+            deadline, chosen, left = heapq.heappop(pending)
+            end = max(min(now + left, deadline), now)
+            if end > following + _CLOCK_NOISE:
+                heapq.heappush(pending, (deadline, chosen, end - following))
+            yield chosen, now, min(end, following)
+            now = min(end, following)
+
+
 def caption(name: str) -> str:
     """A kind or a label on one short line."""
     name, half = printable(name), _WIDEST_NAME // 2 - 2
@@ -57,7 +112,7 @@ def caption(name: str) -> str:
 
 
 def draw(records: Sequence[StepRecord], kinds: Sequence[str]) -> Figure:
-    """A bar for each step. The first of `kinds` get colours of their own."""
+    """A bar for each thread's part in a step. The first of `kinds` get colours of their own."""
     try:
         from matplotlib import patches, pyplot  # noqa: PLC0415
     except ImportError as error:
@@ -77,7 +132,7 @@ def draw(records: Sequence[StepRecord], kinds: Sequence[str]) -> Figure:
         )
     _mark_batches(axes, list(lanes.values()), origin)
     axes.set_yticks(range(len(lanes)), list(lanes))
-    axes.set(xlabel="ms", xmargin=0.005, title=f"{count} steps, by the thread that began each")
+    axes.set(xlabel="ms", xmargin=0.005, title=f"{len(records)} steps, by thread")
     axes.invert_yaxis()
 
     keys = [(caption(kind), colour) for kind, colour in colours.items()]

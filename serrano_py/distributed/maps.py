@@ -27,7 +27,8 @@ from serrano_py.runs.listeners import (
     RUN_PROGRESS,
     Listener,
 )
-from serrano_py.runs.run import Run, StepRecord, logs_of
+from serrano_py.runs.records import StepRecord
+from serrano_py.runs.run import Run, logs_of
 
 Result = TypeVar("Result")
 
@@ -50,7 +51,7 @@ class _Batch:
 class _BatchLog:
     """The run's ledger. Its `expected` is 0 for as long as the number of batches is unknown."""
 
-    share = 1.0
+    share, iterations = 1.0, 0
 
     def __init__(self, expected: int) -> None:
         self.expected, self.taken, self.completed = expected, 0, 0

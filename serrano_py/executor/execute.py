@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -15,7 +16,9 @@ from serrano_py.core.device_arrays import Data, made_dense
 from serrano_py.core.errors import InputError
 from serrano_py.core.host import usable_memory
 from serrano_py.executor.growing import make_room
+from serrano_py.executor.logs import SteeringLog, add_log
 from serrano_py.executor.parameters import NO_PARAMETERS, ParameterSet
+from serrano_py.executor.plan_run import OUTERMOST, Place
 from serrano_py.executor.pool_run import PoolRun
 from serrano_py.executor.queue_run import QueueRun
 from serrano_py.executor.schedule import Watch, schedule_of
@@ -38,14 +41,17 @@ async def execute(
     values: dict[Symbol, Any],
     parameters: ParameterSet = NO_PARAMETERS,
     watch: Watch = Watch.NONE,
-    logs: list[StepLog] | None = None,
+    logs: list[StepLog] | SteeringLog | None = None,
     before_work: Callable[[], Awaitable[None]] | None = None,
+    place: Place = OUTERMOST,
 ) -> list[Data]:
     """The outputs of `plans`, each an array of its own, from its inputs in `values`.
 
     The inputs are dense, and where the back end can read them. `logs` gets one for each segment.
     """
     outputs, share, is_model = plans.segment.outputs, 1.0, parameters is not NO_PARAMETERS
+    if watch is Watch.ALL and not plans.options.optimize:  # to see every node, in bodies too
+        plans = plans.steered or plans
     sizes: tuple[int, ...] = ()
     while True:
         # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
@@ -85,11 +91,13 @@ async def execute(
         plan_run = (PoolRun if on_cpu else QueueRun)(run, bound, schedule, values)
         if batches is not None:
             plan_run.batches = batches
+        plan_run.place = place
         if schedule.steers:
             plan_run.steer = functools.partial(_steer, run, plans, parameters, values.get(DRAW))
         if logs is not None:
             left = len(rest.segment.operations) / len(plans.segment.operations) if rest else 0
-            logs.append(plan_run.log(share * (1 - left)))
+            log = add_log(logs, bound, schedule, run.admission.workers, share * (1 - left))
+            plan_run.write_to(log)
             share *= left
         await plan_run.compute(constants, at_once)
         if grown:
@@ -124,25 +132,37 @@ async def _steer(
     launch: PythonLaunch,
     op: ControlFlow,
     inputs: list[Data],
+    log: SteeringLog | None,
+    place: Place,
 ) -> list[Data]:
     """The results of a branch or a loop, which says as it goes which of its bodies to execute."""
-    steering = op.steer(*inputs)
+    steering, limit = op.steer(*inputs), op.most_iterations(*inputs) if log else 0
+    watch = Watch.ALL if plans.options.steers and launch.shows_bodies else Watch.OWN
     results: Any = None
-    since = time.perf_counter()
-    while True:
+    since = resumed = time.perf_counter()
+    for iteration in itertools.count():
         try:
             with inference.blaming(op):
                 body, arguments, turn = steering.send(results)
         except StopIteration as stop:
             outputs: list[Data] = stop.value
-            return outputs
+            break
         inner = plans.of_body(body, launch, op.captured_count)
         values = dict(zip(body.inputs, map(made_dense, arguments), strict=True))
         if DRAW in inner.segment.inputs:
             own = [digest(int(each), turn) for each in draws] if turn else draws
             values[DRAW] = np.array(own, np.uint64)
+        if log:
+            log.begin_iteration(body, iteration, limit)
+            log.note_work(resumed)
         if time.perf_counter() - since > _TIME_SLICE:  # brief bodies never leave this thread
             await run.to_pool()
             since = time.perf_counter()
         run.check()
-        results = await execute(run, inner, values, parameters, Watch.OWN)
+        inside = place.inside(op, iteration, turn) if watch is Watch.ALL else OUTERMOST
+        results = await execute(run, inner, values, parameters, watch, log, place=inside)
+        resumed = time.perf_counter()
+    if log:
+        log.end()
+        log.note_work(resumed)
+    return outputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from serrano_py.core.faults import Fault, problem_code
 from serrano_py.core.host import usable_memory
 from serrano_py.core.operator import Operator
 from serrano_py.core.tensor import Tensor
-from serrano_py.executor.logs import PlanLog
+from serrano_py.executor.logs import PlanLog, SteeringLog
 from serrano_py.executor.schedule import Edge, Schedule, Watch
 from serrano_py.graph.autodiff import GradientOperator
 from serrano_py.graph.control import ControlFlow
@@ -33,15 +33,39 @@ from serrano_py.runs.listeners import listeners_of, merged
 from serrano_py.scalar.numpy_form import ZERO_DIVISOR, no_class, out_of_range
 
 
+class Place(NamedTuple):
+    """Where in a run a body is, for delegates that see inside."""
+
+    #: The iterations of the loops around it, in words, from the innermost outwards.
+    iterations: str = ""
+    #: Whether one of those, or a branch around it, is a gradient's work.
+    is_backward: bool = False
+
+    def inside(self, op: ControlFlow, iteration: int, turn: int) -> Place:
+        """That of a body of `op`. `turn` is one more than its row, or 0 for a branch's."""
+        if not turn:
+            return self
+        row = f" (row {turn - 1})" * (turn - 1 != iteration)  # a scan may go backwards
+        own = f", in iteration {iteration}{row} of {inference.title(op)}"
+        return self._replace(iterations=own + self.iterations)
+
+
+OUTERMOST = Place()
+
+
 class PlanRun:
     """A subclass runs the kernels, and says how Python gets at their tensors."""
 
     #: Gives the results of a branch or a loop, if the plan has any.
-    steer: Callable[[PythonLaunch, ControlFlow, list[Data]], Awaitable[list[Data]]]
+    steer: Callable[
+        [PythonLaunch, ControlFlow, list[Data], SteeringLog | None, Place], Awaitable[list[Data]]
+    ]
+    place = OUTERMOST
     #: Where it waits for its turn and for company, if it goes in a batch.
     batches: BatchQueue | None = None
     #: What Python's steps have allocated beyond the plan's own memory.
     _late_bytes = 0
+    _log: PlanLog | None = None
 
     def __init__(
         self, run: ActiveRun, bound: BoundPlan, schedule: Schedule, values: dict[Symbol, Any]
@@ -50,9 +74,9 @@ class PlanRun:
         self._run, self._bound, self.schedule, self._values = run, bound, schedule, values
         self._begun: dict[Step, StepCallbacks] = {}
 
-    def log(self, share: float) -> PlanLog:
-        """A log of the work to come, which is this `share` of the whole run's."""
-        raise NotImplementedError
+    def write_to(self, log: PlanLog) -> None:
+        """Have the work to come written down there."""
+        self._log = log
 
     async def compute(self, constants: list[Any], at_once: bool) -> None:
         """`at_once` says that the work is brief, and that this thread may do it."""
@@ -104,18 +128,22 @@ class PlanRun:
             del self._begun[step]
         elif isinstance(work, PythonLaunch):
             self._run.check()
-            await self._forward(work)
+            await self._forward(task, work)
 
     # Steps without a kernel.
 
-    async def _forward(self, launch: PythonLaunch) -> None:
+    async def _forward(self, task: int, launch: PythonLaunch) -> None:
         op, bound = launch.operator, self._bound
         if settings.holds_sizes(op):
             variables = (size.atom for size in bound.plan.segment.variables if size.atom)
             op = settings.with_sizes(op, dict(zip(variables, bound.sizes, strict=True)))
         results: Sequence[Data]
         if isinstance(op, ControlFlow):
-            results = await self.steer(launch, op, [*map(self._lend, launch.inputs)])
+            log = None if self._log is None else self._log.steering(task, launch)
+            place = self.place._replace(
+                is_backward=self._is_backward(self.schedule.actions[task].step)
+            )
+            results = await self.steer(launch, op, [*map(self._lend, launch.inputs)], log, place)
         else:
             inputs = [*map(self._read, launch.inputs)]
             if not is_pure(op):  # a user's code may keep them, and the arena will be used again
@@ -167,12 +195,16 @@ class PlanRun:
         if step.source is not None:
             listeners = merged(listeners_of(op.computation_delegate), listeners)
         subject = op.primal if isinstance(op, GradientOperator) else op
-        return StepCallbacks(self._run, listeners, subject, step.is_backward)
+        is_backward = self._is_backward(step)
+        return StepCallbacks(self._run, listeners, subject, is_backward, self.place.iterations)
+
+    def _is_backward(self, step: Step) -> bool:
+        return step.is_backward or self.place.is_backward
 
     def _results_of(self, step: Step) -> list[Tensor] | dict[str, Tensor]:
         values = ((unboxed(self._copy(output)), output.name) for output in step.outputs)
         tensors = [Tensor(array, name) for value, name in values for array in tensors_in(value)]
-        if not step.is_backward:
+        if not self._is_backward(step):
             return tensors
         grads: dict[str, Tensor] = {}
         for (_, name, _), tensor in zip(step.outputs, tensors, strict=True):

@@ -37,9 +37,9 @@ class PoolRun(PlanRun):
         self._state = schedule.memory(schedule.address, bound.table_address, len(schedule.actions))
         self.address = ctypes.addressof(self._state)
 
-    def log(self, share: float) -> PlanLog:
-        tasks = np.frombuffer(self._state.counters, TASK_STATE)
-        return PlanLog(self._bound, self.schedule, tasks, share)
+    def write_to(self, log: PlanLog) -> None:
+        self._log, self._state.ledger = log, log.address
+        log.tasks = np.frombuffer(self._state.counters, TASK_STATE)
 
     async def compute(self, constants: list[Any], at_once: bool) -> None:
         run, bound, schedule, state = self._run, self._bound, self.schedule, self._state

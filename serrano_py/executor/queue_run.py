@@ -17,22 +17,14 @@ import numpy as np
 
 from serrano_py.core.device_arrays import Data, DeviceArray, on_host
 from serrano_py.core.dtypes import Array
-from serrano_py.executor.logs import TASK_STATE, PlanLog
 from serrano_py.executor.plan_run import PlanRun
 from serrano_py.plan.steps import Home, PythonLaunch, View
 from serrano_py.pool.threads import blocking
-from serrano_py.runs.run import TO_CPU, TO_GPU, StepRecord
+from serrano_py.runs.records import TO_CPU, TO_GPU, StepRecord
 
 
 class QueueRun(PlanRun):
     """`_late` holds the values that only Python's steps read and write, by base."""
-
-    _log: PlanLog | None = None
-
-    def log(self, share: float) -> PlanLog:
-        tasks = np.zeros(len(self.schedule.actions), TASK_STATE)
-        self._log = PlanLog(self._bound, self.schedule, tasks, share)
-        return self._log
 
     async def compute(self, constants: list[Any], at_once: bool) -> None:
         run, plan = self._run, self._bound.plan
@@ -95,11 +87,14 @@ class QueueRun(PlanRun):
     def _stamp(self, first: int, times: Sequence[float]) -> None:
         """Write in the log what the walker would, for launches that ran one after another."""
         assert self._log is not None
-        tasks, nanoseconds = self._log.tasks, np.multiply(times, 1e9)
+        tallies, nanoseconds = self._log.tallies, np.multiply(times, 1e9).astype(np.int64)
         places = self.schedule.launches[first : first + len(times) - 1]
-        tasks["thread"].view(np.uint64)[places] = threading.get_ident()
-        tasks["tiles"][places] = tasks["done"][places] = 1
-        tasks["start"][places], tasks["end"][places] = nanoseconds[:-1], nanoseconds[1:]
+        is_first = tallies["rounds"][places] == 0
+        tallies["thread"].view(np.uint64)[places[is_first]] = threading.get_ident()
+        tallies["start"][places[is_first]] = nanoseconds[:-1][is_first]
+        tallies["busy"][places] += np.diff(nanoseconds)
+        tallies["end"][places] = nanoseconds[1:]
+        tallies["rounds"][places] += 1
 
     def _stamp_python(self, task: int, start: float) -> None:
         """A step on the CPU takes the time between its copies."""

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import ctypes
 import enum
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from serrano_py.core.caches import cached_property
+from serrano_py.core.sizes import Dim
 from serrano_py.graph.control import ControlFlow, is_watched
 from serrano_py.graph.values import is_pure
 from serrano_py.jit.abi import Task, run_memory
 from serrano_py.plan.plan import Plan
-from serrano_py.plan.steps import KernelLaunch, PythonLaunch, Step
+from serrano_py.plan.steps import KernelLaunch, Launch, PythonLaunch, Step
 
 
 class Watch(enum.IntEnum):
@@ -40,9 +42,26 @@ class Action(NamedTuple):
     work: KernelLaunch | PythonLaunch | Edge
 
 
+class StepTasks(NamedTuple):
+    """A step as a profile shows it: its own tasks, and the head and steps of each loop in it."""
+
+    step: Step
+    tasks: list[int]
+    bodies: list[tuple[int, list[StepTasks]]]
+
+
+class NativeLoop(NamedTuple):
+    """A loop's first task and its last, and the tasks and loops between them."""
+
+    head: int
+    exit: int
+    nest: list[int | NativeLoop]
+    is_conditional: bool
+
+
 class Schedule:
     def __init__(self, plan: Plan, watch: Watch) -> None:
-        self.watch = watch
+        self.watch, self._steps = watch, plan.steps
         self.actions: list[Action] = []
         first, last = [], []
         for step in plan.steps:
@@ -61,9 +80,8 @@ class Schedule:
             isinstance(work, PythonLaunch) and isinstance(work.operator, ControlFlow)
             for work in works
         )
-        #: The tasks that are the plan's launches; and each step's first and last of those.
+        #: The tasks that are the plan's launches; and each step's last of those.
         self.launches = np.flatnonzero([not isinstance(work, Edge) for work in works])
-        self.starts = np.array([i + isinstance(works[i], Edge) for i in first], np.intp)
         self.ends = np.array([i - isinstance(works[i], Edge) for i in last], np.intp)
 
         waits, successors = [1] * len(works), [[index + 1] for index in range(len(works))]
@@ -73,7 +91,7 @@ class Schedule:
             waits[first[index]] = len(plan.steps[index].after)
             for before in plan.steps[index].after:
                 successors[last[before]].append(first[index])
-        numbers = {work: index for index, work in enumerate(works)}
+        numbers = self._numbers = {work: index for index, work in enumerate(works)}
         exits = {}
         for end, work in enumerate(works):
             if isinstance(work, KernelLaunch) and work.closes is not None:
@@ -116,6 +134,50 @@ class Schedule:
                 found.append(range(launch, launch + 1))
             launch += not isinstance(work, Edge)
         return found
+
+    # For logs.
+
+    @cached_property
+    def steps(self) -> list[StepTasks]:
+        return [_tasks_of(step, self._numbers) for step in self._steps]
+
+    @cached_property
+    def nest(self) -> list[int | NativeLoop]:
+        """The tasks that are launches, with those of each loop gathered in it."""
+        found: list[int | NativeLoop] = []
+        for task, (_, work) in enumerate(self.actions):
+            if isinstance(work, KernelLaunch) and work.closes is not None:
+                place = found.index(head := self._numbers[work.closes])
+                found[place:] = [NativeLoop(head, task, found[place + 1 :], work.is_conditional)]
+            elif not isinstance(work, Edge):
+                found.append(task)
+        return found
+
+    @cached_property
+    def loops(self) -> list[NativeLoop]:
+        """At any depth."""
+        found = [each for each in self.nest if isinstance(each, NativeLoop)]
+        for loop in found:
+            found.extend(each for each in loop.nest if isinstance(each, NativeLoop))
+        return found
+
+    @cached_property
+    def efforts(self) -> list[Dim]:
+        """Each task's weight in the progress of its plan, or of an iteration of its loop."""
+        return [
+            0 if isinstance(work, Edge) else work.cost if work.effort is None else work.effort
+            for _, work in self.actions
+        ]
+
+
+def _tasks_of(step: Step, numbers: Mapping[Launch | Edge, int]) -> StepTasks:
+    bodies: list[tuple[int, list[StepTasks]]] = []
+    inside: set[Launch] = set()
+    for launch in reversed(step.launches):  # so that a loop comes before those inside it
+        if isinstance(launch, KernelLaunch) and launch.closes and launch not in inside:
+            bodies.append((numbers[launch.closes], [_tasks_of(x, numbers) for x in launch.body]))
+            inside.update(inner for each in launch.body for inner in each.launches)
+    return StepTasks(step, [numbers[x] for x in step.launches if x not in inside], bodies)
 
 
 def _is_untimed(work: KernelLaunch | PythonLaunch | Edge) -> bool:

@@ -45,6 +45,8 @@ class ControlFlow(Operator):
     """
 
     _holds_graphs = True
+    #: Whether its bodies are the user's own nodes, which delegates may see, and not its parts.
+    _shows_bodies = True
     #: For `gradient`, the places of the inputs that need none.
     _inactive: Collection[int] = ()
 
@@ -57,6 +59,10 @@ class ControlFlow(Operator):
 
     def steer(self, *inputs: Any, **_: Any) -> Steering:
         raise NotImplementedError
+
+    def most_iterations(self, *inputs: Any) -> int:
+        """How many bodies `steer` yields for these, at most."""
+        return 1
 
     def decided(self, inputs: Sequence[Symbol]) -> list[Symbol] | None:
         """The outputs without this node, if what is known of `inputs` settles its course."""
@@ -77,6 +83,12 @@ class ControlFlow(Operator):
 
 def is_watched(operation: Operation) -> bool:
     return operation.breakpoint is not None or operation.operator.computation_delegate is not None
+
+
+def shows_bodies(operation: Operation | None) -> bool:
+    """Whether this node is a branch or a loop as its user wrote it."""
+    op = operation and operation.operator
+    return isinstance(op, ControlFlow) and op._shows_bodies
 
 
 def all_operations(operations: Iterable[Operation]) -> Iterator[Operation]:

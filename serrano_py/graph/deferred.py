@@ -41,6 +41,8 @@ def defer(build: Build, inputs: Sequence[Symbol], kind: str, label: str = "") ->
 class DeferredOperator(ControlFlow):
     """A plan puts the nodes in its place. Only if they need data first do they run as a body."""
 
+    _shows_bodies = False
+
     def __init__(
         self, build: Build, likeliest: Body, kind: str, **options: Unpack[Options]
     ) -> None:

@@ -57,6 +57,9 @@ class LoopOperator(ControlFlow):
             TensorSpec([None, *outside_dims(body, y, captured)], y.dtype) for y in stacked
         ]
 
+    def most_iterations(self, *inputs: Array) -> int:
+        return int(inputs[0].item())
+
     def steer(self, count: Array, condition: Array, *others: Array) -> Steering:
         carried, captured = list(others[: self.carried]), others[self.carried :]
         stacked = self.body.outputs[1 + self.carried :]

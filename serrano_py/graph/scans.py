@@ -94,6 +94,9 @@ class ScanOperator(ControlFlow):
             for y, own in zip(results, self.body.outputs, strict=True)
         ]
 
+    def most_iterations(self, *inputs: Array) -> int:
+        return int(inputs[self.carried].shape[0])
+
     def steer(self, *inputs: Array) -> Steering:
         carried, given, captured = self.split(inputs)
         xs = [on_host(x) for x in given]

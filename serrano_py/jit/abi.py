@@ -74,6 +74,7 @@ class RunState(ctypes.Structure):
         "tasks",
         "arrays",  # the run's array objects, one after another
         "batch",  # a `BatchState`, or 0
+        "ledger",  # a `Ledger` if delegates watch the run, or 0
         "next",
         "next_member",
         "progress",  # a `TaskState` for each task
@@ -126,7 +127,7 @@ class Task(ctypes.Structure):
 class TaskState(ctypes.Structure):
     """How far one task has come. All zeros is the start."""
 
-    _fields_ = words("arrived", "tiles", "claimed", "done", "start", "end", "thread", "sharers")
+    _fields_ = words("arrived", "tiles", "claimed", "done", "sharers")
 
 
 @functools.cache

@@ -79,6 +79,7 @@ class Plan:
         shown = [*results.values(), *(view for step in steps for view in _shown(step))]
         numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
         numbers += [growth.length for growth in growths]
+        numbers += [launch.effort for launch in self.launches if launch.effort is not None]
         places = {size: i for i, size in enumerate({n for n in numbers if isinstance(n, Size)})}
         self._evaluate = evaluator([*segment.variables, WORKERS], places)
         # By identity too, since comparing two large sizes takes far longer than evaluating them.

@@ -34,6 +34,8 @@ class CompileOptions:
     carried: Mapping[Symbol, Symbol] = field(default_factory=dict)
     #: As the back end says.
     narrow_factors: frozenset[DType] = frozenset()
+    #: Whether Python steers each of the graph's branches and loops, so that delegates see inside.
+    steers: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -149,6 +149,13 @@ class KernelLaunch:
     #: If this is the end of a loop: the loop's head. The launch before this one goes back to the
     #: head, and the head comes here when it says that the loop is over.
     closes: KernelLaunch | None = None
+    #: There too: the steps of the body if a profile shows them, whose launches are among the
+    #: loop's; and whether a condition can end the loop.
+    body: Sequence[Step] = ()
+    is_conditional: bool = False
+    #: Its weight in a run's progress, if that is not `cost`. The end of a loop bears the cost of
+    #: all iterations, so a launch in the body has none, and this is its cost in one of them.
+    effort: Dim | None = None
     #: What an error calls a class that it finds to be out of range.
     noun: str | None = None
     #: What the error says, if this is an assertion and it fails.
@@ -171,6 +178,10 @@ class PythonLaunch:
     failure: str | None = None
     #: The plans for the bodies of a branch or a loop, as they are made.
     bodies: dict[Any, Any] = field(default_factory=dict)
+    #: Whether delegates see the steps in them, as they do not if an operator is made of the loop.
+    shows_bodies: bool = False
+    #: As a kernel's. That of a branch or a loop includes a guess at its bodies.
+    effort: Dim | None = None
 
     @property
     def buffers(self) -> list[Buffer]:

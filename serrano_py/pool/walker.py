@@ -15,7 +15,8 @@ from typing import NamedTuple
 from serrano_py.core.caches import compiling
 from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
 from serrano_py.core.faults import Fault
-from serrano_py.core.host import CLOCK, CLOCK_STORES, IS_FREE_THREADED
+from serrano_py.core.host import IS_FREE_THREADED
+from serrano_py.jit import ledger
 from serrano_py.jit.abi import (
     BatchState,
     Launch,
@@ -220,8 +221,7 @@ class _WalkerWriter:
     ) -> None:
         """While it has a part in a tile, a run cannot retire, and so its memory stays."""
         state, claim = run.state_of(task), claim_at(worker, worker.claimed)
-        with self.fn.when(state.claimed == 0):
-            state.start, state.thread = now, worker.thread
+        ledger.note_claim(run, task, worker, now)
         state.claimed, run.active = state.claimed + 1, run.active + 1
         claim.run, claim.task, claim.fault = run.address, task, 0
         claim.code, worker.claimed = (
@@ -267,6 +267,7 @@ class _WalkerWriter:
         worker.retired = 0
         for claim in claims_of(fn, worker):
             run = RunRecord(claim.run)
+            ledger.note_tile(run, claim.task, worker, now)
             with fn.when((claim.fault > 0) & (run.stopped == 0)):
                 run.fault, run.fault_task = claim.fault, claim.task
                 run.bad_index, run.bad_length = worker.bad_index, worker.bad_length
@@ -284,7 +285,8 @@ class _WalkerWriter:
         with fn.when(run.stopped == 0):
             state.add(done=1)
             with fn.when(state.done == state.tiles):
-                state.end, run.remaining = now, run.remaining - 1
+                run.add(remaining=-1)
+                ledger.note_end(run, task, now)
                 run.sharing = fn.select(run.sharing == task + 1, 0, run.sharing)
                 is_over = fault == Fault.LOOP_IS_OVER
                 with fn.when(is_over):
@@ -374,9 +376,4 @@ class _WalkerWriter:
         self.fn.call_c("PyThread_release_lock", None, lock)
 
     def _now(self) -> Value:
-        """`time.perf_counter_ns()`."""
-        if not CLOCK_STORES:
-            return self.fn.call_c(CLOCK, INT64)
-        result = self.fn.array(1, INT64)
-        self.fn.call_c(CLOCK, INT32, result)
-        return result[0]
+        return ledger.now(self.fn)

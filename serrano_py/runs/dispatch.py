@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from serrano_py.core.errors import NumericsError
 from serrano_py.runs.driver import suspend
 from serrano_py.runs.gates import Gate, Ticket
 from serrano_py.runs.listeners import BEGIN, END, ENDINGS, FAIL, LOCK_STEP, Listener, callbacks
@@ -25,15 +26,22 @@ class CallbackLocks:
         self.run, self.steps, self.plain_steps = Gate(), Gate(), threading.Lock()
 
 
-async def tell(run: ActiveRun, listeners: Sequence[Listener], name: str, *arguments: Any) -> None:
+async def tell(
+    run: ActiveRun, listeners: Sequence[Listener], name: str, *arguments: Any, where: str = ""
+) -> None:
     """Make the callback `name` of every listener, even if one raises. That stops the run.
 
     The work makes the `operator_*` callbacks where it is, and the caller makes the others.
+    `where` names the iterations that the step is in.
     """
     if not (found := callbacks(listeners, name)):
         return
     locks, in_step, shielded = run.callback_locks, name in LOCK_STEP, name in ENDINGS
-    call = functools.partial(run.call, shielded=shielded) if in_step else run.caller.call
+    call: Callable[..., None] = (
+        functools.partial(run.call, shielded=shielded) if in_step else run.caller.call
+    )
+    if where:
+        call = functools.partial(_locating, where, call)
     if in_step and not run.awaits:
         with locks.plain_steps:
             for callback in found:
@@ -56,6 +64,14 @@ async def tell(run: ActiveRun, listeners: Sequence[Listener], name: str, *argume
         gate.leave(ticket)
 
 
+def _locating(where: str, function: Callable[..., None], *arguments: Any) -> None:
+    try:
+        function(*arguments)
+    except NumericsError as error:
+        error.args = (f"{str(error).removesuffix('.')}{where}.",)
+        raise
+
+
 def _stopping_on_error(run: ActiveRun, function: Callable[..., None], *arguments: Any) -> None:
     try:
         function(*arguments)
@@ -67,9 +83,15 @@ class StepCallbacks:
     """Those around one computation of `op`, or of its gradient. A begin gets one end or fail."""
 
     def __init__(
-        self, run: ActiveRun, listeners: Sequence[Listener], op: Any, gradients: bool
+        self,
+        run: ActiveRun,
+        listeners: Sequence[Listener],
+        op: Any,
+        gradients: bool,
+        where: str = "",
     ) -> None:
         self._run, self._listeners, self._op, self._gradients = run, listeners, op, gradients
+        self._where = where
         self._owed: Sequence[Listener] = ()
 
     async def begin(self) -> None:
@@ -82,7 +104,7 @@ class StepCallbacks:
         name = END[self._gradients]
         made = results() if callbacks(self._owed, name) else None
         owed, self._owed = self._owed, ()
-        await tell(self._run, owed, name, self._op, made)
+        await tell(self._run, owed, name, self._op, made, where=self._where)
 
     async def fail(self) -> None:
         """Tell those that have heard of no end why the run was stopped."""

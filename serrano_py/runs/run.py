@@ -4,31 +4,11 @@ from __future__ import annotations
 
 import itertools
 import time
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from serrano_py.runs.records import StepRecord
 
 _ids = itertools.count(1)
-
-#: In a run on a GPU: the kinds of the records of copies, and the end of the kind of a CPU's step.
-TO_GPU, TO_CPU, ON_CPU = "Copy to GPU", "Copy to CPU", " on CPU"
-#: The thread of a step that was awaited, and so held none.
-AWAITED = 0
-
-
-class StepRecord(NamedTuple):
-    """One finished step. Times are `time.perf_counter` seconds."""
-
-    run_id: int
-    label: str
-    kind: str
-    #: The names of the graph's nodes that the step computed.
-    nodes: tuple[str, ...]
-    #: The `threading.get_ident()` of the thread that began it. Others may have helped. 0 if it
-    #: was awaited.
-    thread: int
-    start: float
-    end: float
-    #: How many runs shared the step. Each of them has a record of it.
-    batch: int = 1
 
 
 class StepLog(Protocol):
@@ -45,6 +25,9 @@ class StepLog(Protocol):
 
     @property
     def fraction(self) -> float: ...
+
+    @property
+    def iterations(self) -> int: ...
 
     def records(self, run_id: int) -> list[StepRecord]: ...
 
@@ -84,8 +67,16 @@ class Run:
         return self._fraction
 
     @property
+    def iterations(self) -> int:
+        """How many iterations its while loops have begun, without those of one inside another."""
+        return sum(log.iterations for log in self._logs)
+
+    @property
     def records(self) -> list[StepRecord]:
-        """The steps that have ended, in the order that they began; and copies to or from a GPU."""
+        """The steps that have ended, in the order that they began; and copies to or from a GPU.
+
+        Those inside loops and branches are among them, though `total` does not count them.
+        """
         found = [record for log in self._logs for record in log.records(self.id)]
         return sorted(found, key=lambda record: record.start)
 

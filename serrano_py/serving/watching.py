@@ -11,7 +11,8 @@ from serrano_py.core.protocols import ComputableOperator
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.dispatch import StepCallbacks
 from serrano_py.runs.listeners import Listener
-from serrano_py.runs.run import AWAITED, ON_CPU, TO_CPU, TO_GPU, StepLog, StepRecord
+from serrano_py.runs.records import AWAITED, ON_CPU, TO_CPU, TO_GPU, StepRecord, parts_of
+from serrano_py.runs.run import StepLog
 
 Results = TypeVar("Results")
 
@@ -33,12 +34,19 @@ class OperatorLog:
     def fraction(self) -> float:
         return 1.0 if self.end else sum(part.share * part.fraction for part in self.parts)
 
+    @property
+    def iterations(self) -> int:
+        return sum(part.iterations for part in self.parts)
+
     def records(self, run_id: int) -> list[StepRecord]:
         label = self._label
         parts = [record for part in self.parts for record in part.records(run_id)]
         kind = self._kind + ON_CPU * any(part.kind.endswith(ON_CPU) for part in parts)
         thread = self.thread if all(part.thread != AWAITED for part in parts) else AWAITED
         record = StepRecord(run_id, label, kind, (label,), thread, self.start, self.end)
+        if steps := [part for part in parts if part.kind not in (TO_CPU, TO_GPU)]:
+            work = [each for step in steps for each in parts_of(step)]
+            record = record._replace(busy=sum(step.busy for step in steps), _parts=work)
         copies = [part._replace(label=label) for part in parts if part.kind in (TO_CPU, TO_GPU)]
         return [record, *copies] * self.completed
 

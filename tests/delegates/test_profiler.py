@@ -11,6 +11,7 @@ from matplotlib import pyplot
 
 import serrano_py as sr
 from serrano_py.delegates import Profiler
+from serrano_py.runs.records import ThreadPart
 from tests.scenes import FEEDS, Log, branching_model, model_doing, raising
 
 AWKWARD = '_$\\frac{$ "a"\n\x1b[2J'
@@ -99,7 +100,10 @@ def test_no_two_steps_of_a_real_trace_overlap_in_a_lane(tmp_path):
     profiler.save_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     steps = sorted((e["tid"], e["ts"], e["dur"]) for e in events if e["ph"] == "X")
-    assert len(steps) == len(profiler.records) > 20
+    assert {e["name"] for e in events if e["ph"] == "X"} == {r.label for r in profiler.records}
+    assert len(steps) >= len(profiler.records) > 20 and len({lane for lane, *_ in steps}) <= 3
+    busy = sum(record.busy for record in profiler.records)
+    assert sum(length for *_, length in steps) == pytest.approx(busy * 1e6, rel=1e-3)
     for (lane, start, length), (next_lane, next_start, _) in itertools.pairwise(steps):
         assert lane != next_lane or start + length <= next_start + 1e-3
 
@@ -150,3 +154,26 @@ def test_a_shared_step_is_counted_and_drawn_once(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [event["args"]["batch"] for event in events if event["ph"] == "X"] == [4, 1, 1, 1, 1]
     assert [text.get_text() for text in profiler.plot().axes[0].texts] == [" 4 runs"]
+
+
+def test_steps_rank_by_busy_time_and_a_break_in_one_is_left_out_of_its_bars(tmp_path):
+    def record(kind, *parts):
+        parts = [ThreadPart(*part) for part in parts]
+        start, end = min(part.start for part in parts), max(part.end for part in parts)
+        busy = sum(part.busy for part in parts)
+        return sr.StepRecord(1, kind, kind, (), 7, start, end, busy=busy, _parts=parts)
+
+    records = [record("Slow", (7, 0, 6, 2)), record("Wide", (7, 1, 5, 4), (8, 2, 4, 2))]
+    (profiler := Profiler()).run_did_end(SimpleNamespace(records=records))
+    assert [line.split()[::4] for line in profiler.table().splitlines()[1:]] == [
+        ["Wide", "75.0%"],
+        ["Slow", "25.0%"],
+    ]
+    profiler.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [(e["tid"], e["name"], e["ts"], e["dur"]) for e in events if e["ph"] == "X"] == [
+        (1, "Slow", 0, 1e6),
+        (1, "Wide", 1e6, 4e6),
+        (1, "Slow", 5e6, 1e6),
+        (2, "Wide", 2e6, 2e6),
+    ]

@@ -29,7 +29,7 @@ from serrano_py.core.dtypes import BOOL, INT64, DType
 from serrano_py.core.faults import Fault
 from serrano_py.core.host import ARRAY_DATA_OFFSET
 from serrano_py.core.sizes import Dim, Size, apply
-from serrano_py.jit.abi import RunState, WorkerState, claims_of
+from serrano_py.jit.abi import RunState, WorkerState, claim_at, claims_of
 from serrano_py.jit.builder import Function, Record, module_text
 from serrano_py.jit.linker import Library
 from serrano_py.jit.target import Target
@@ -68,6 +68,10 @@ class Kernel(Function):
             self.worker.run = claim.run
             yield SimpleNamespace(**self.read_arguments(claim.code.pointer(INT64), claim))
         self.worker.run = self._run.address
+
+    def own_task(self) -> tuple[Record, Value]:
+        """The run and the task of the tile, which must not be a shared one."""
+        return self._run, claim_at(self.worker, self.size(0)).task
 
     def scratch(self, dtype: DType = BYTE) -> Pointer:
         """The memory that the launch asked for, which is this thread's alone."""

@@ -2,12 +2,13 @@
 
 Where turns are brief, going through the walker would cost as much as they do. The head then takes
 a tile's worth of them itself, on one thread, and the body's own launches are left with no tiles.
+If delegates watch the run, it times a sample of those turns, by which a profile divides its time.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 from serrano_py.backends.cpu.routines import Call, Kernel, Routine
@@ -15,12 +16,15 @@ from serrano_py.core import sizes
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.faults import Fault
 from serrano_py.core.sizes import Dim
+from serrano_py.jit import ledger
 from serrano_py.jit.target import Target
 from serrano_py.jit.values import BYTE, Pointer, Value
 from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View, Word
 
 _TASK_CYCLES = 1000
 _BRIEF_TURN_CYCLES, _TILE_CYCLES = 60_000, 1_000_000
+#: One brief turn in so many is timed, since reading the clock may take longer than a launch does.
+_SAMPLING_PERIOD = 32
 
 
 class Move(NamedTuple):
@@ -72,11 +76,30 @@ def take_turns(
     k: Kernel, tile: Value, /, head: Routine, launches: tuple[tuple[Routine, Value], ...],
     count: Value,
 ) -> None:  # fmt: skip
-    for _ in k.range(0, count):
+    run, task = k.own_task()
+    since = k.variable(0)
+
+    def lap(place: int) -> None:
+        """The body's tasks follow the head's."""
+        now = ledger.now(k)
+        ledger.tally_of(run, task + place).add(sampled=now - since.value)
+        since.value = now
+
+    def take_turn(after_each: Callable[[int], None] = lambda _: None) -> None:
         head(0)
-        for launch, tiles in launches:
+        after_each(0)
+        for place, (launch, tiles) in enumerate(launches, 1):
             for index in k.range(0, tiles):
                 launch(index)
+            after_each(place)
+
+    is_watched = run.ledger != 0
+    for _, length in k.blocks(0, count, _SAMPLING_PERIOD):
+        with k.when(is_watched):
+            since.value = ledger.now(k)
+            take_turn(lap)
+        for _ in k.range(k.size(is_watched), length):
+            take_turn()
     with k.when(count == 0):
         head(0)
 
@@ -98,9 +121,13 @@ def head(
         for move in carried:
             copy(move)
     with k.when(begun >= most if condition is None else (begun >= most) | ~condition[0]):
+        with ledger.if_watched(*k.own_task()) as tally:
+            tally.begun = 0
         k.leave(Fault.LOOP_IS_OVER)
     for move in sliced:
         copy(move, source=most - 1 - begun if reverse else begun)
     if number is not None:
         number[0] = begun
     count[0] = begun + 1
+    with ledger.if_watched(*k.own_task()) as tally:
+        tally.iterations, tally.limit, tally.begun = tally.iterations + 1, most, begun + 1
