@@ -123,7 +123,8 @@ class Progress(CountsRuns):
                 self._close_if_over()
 
     def _close_if_over(self) -> None:
-        if self._fractions or self._maps or self._ended < self._expected:
+        are_more_to_come = self._ended < self._expected and not self._is_cut_short
+        if self._fractions or self._maps or are_more_to_come:
             return
         bar, is_complete = self._bar, not (self._failed or self._is_cut_short)
         self._clear()

@@ -31,7 +31,10 @@ from tests.scenes import (
     counting_model,
     deep_model,
     delegate,
+    die,
+    killed_in,
     model_doing,
+    posix,
     press_ctrl_c,
     raising,
     run_on,
@@ -425,6 +428,23 @@ def test_one_bar_counts_the_requests(caller, source, count, line):
         results = consume(caller, branching_model(), source(), count=count, delegate=progress)
     np.testing.assert_allclose(results[-1]["y"], branches_of(X), rtol=1e-5)
     assert re.fullmatch(f"({line}\n){{2}}", log.getvalue())
+
+
+def test_a_bar_that_was_given_its_total_closes_with_a_map_that_fails():
+    progress = Progress(runs=10, file=(log := io.StringIO()))
+    with pytest.raises(sr.InputError):
+        list(model_doing(int).map((each for each in [FEEDS, FEEDS, None]), delegate=progress))
+    assert re.fullmatch(r" 20%.*, 2/10 runs\n", log.getvalue())
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_the_runs_of_its_parents_map(many_workers):
+    results = sr.Model(echo_doing(hold := Hold()), scheduler=many_workers).map(REQUESTS)
+    first = next(results)
+    killed_in(lambda: (results.close(), die()))
+    hold.released.set()
+    assert_echo([first, *results])
 
 
 def test_bad_arguments_are_refused_at_once():

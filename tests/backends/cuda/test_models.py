@@ -63,6 +63,15 @@ def test_training_sees_each_new_version(gpu):
     np.testing.assert_allclose(model.parameters["w"], goal * 7 / 8, 1e-6)
 
 
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_map_copies_its_feeds_on_the_device_and_leaves_its_results_there(gpu, kind):
+    graph = sr.Graph()
+    graph.output("y", graph.input("x", (3,)) * 2)
+    rows = normal(12, 3)
+    results = list(sr.Model(graph).map(kind([{"x": gpu.put(row)} for row in rows])))
+    np.testing.assert_array_equal([each["y"].get() for each in results], 2 * rows)
+
+
 def test_assignments_take_effect_and_a_pickle_keeps_the_mode(gpu):
     model, profiler = counting_model(mode=GPU), Profiler()
     assert [model.run({})["before"][0] for _ in range(3)] == [0, 1, 2]

@@ -294,7 +294,7 @@ def arrays_of(device, cuda):
             self._mem, memory = memptr.mem, memptr.mem.memory
             self._values = values = np.ndarray(shape, dtype, memory, memptr.offset, strides)
             self.data = SimpleNamespace(ptr=values.ctypes.data if values.size else 0)
-            for name in ("shape", "dtype", "strides", "flags"):
+            for name in ("shape", "dtype", "strides", "flags", "nbytes"):
                 setattr(self, name, getattr(values, name))
 
         def __array__(self, *_, **__):
