@@ -183,7 +183,7 @@ class Lowering:
         if not self._launches:
             return
         members = [member for member in node.members if member in self.trace.origins]
-        sources = list(dict.fromkeys(self.trace.namesakes[member] for member in members))
+        sources = list(dict.fromkeys(self.trace.named_after[member] for member in members))
         names = tuple(source.name for source in sources)
         kinds = [source.operator._operator_kind for source in sources]
         kind = naming.kind_of(node, kinds or [node.operator._operator_kind])
@@ -242,7 +242,7 @@ class Lowering:
         self, op: ControlFlow, node: FusedNode, inputs: list[View], outputs: list[View]
     ) -> None:
         """A native loop if possible, and else a launch in which Python steers."""
-        is_shown = shows_bodies(self.trace.namesakes.get(node.members[-1]))
+        is_shown = shows_bodies(self.trace.named_after.get(node.members[-1]))
         must_steer = is_shown and self.trace.options.steers
         if must_steer or not lower_loop(self, op, node.inputs, outputs, is_shown):
             launch = self._call_forward(op, inputs, outputs)

@@ -65,7 +65,7 @@ class Trace(Graph):
         #: The node of the source graph that each node here stems from.
         self.origins: dict[Operation, Operation] = {}
         #: The one that it is named after: its origin, or a node in a branch that was inlined.
-        self.namesakes: dict[Operation, Operation] = {}
+        self.named_after: dict[Operation, Operation] = {}
         #: Source nodes that must stay steps of their own, with their inputs and outputs here.
         self.pinned: dict[Operation, tuple[Sequence[Symbol], Sequence[Symbol]]] = {}
         self.constant_exprs: dict[Symbol, ConstantExpr] = {}
@@ -96,7 +96,7 @@ class Trace(Graph):
         self._added: dict[Hashable, Sequence[Symbol]] = {}
         self._results: set[Symbol] = set()
         self._origin: Operation | None = None
-        self._namesake: Operation | None = None
+        self._named_after: Operation | None = None
         self._pin: Operation | None = None
         #: The node in hand: `_origin`, or one in a body of it.
         self._innermost: Operation | None = None
@@ -171,7 +171,7 @@ class Trace(Graph):
     def _replay_node(self, operation: Operation, inputs: list[Symbol]) -> Sequence[Symbol]:
         op = operation.operator._for_call(self.options.training)
         pinned = is_watched(operation) or not self.options.optimize or not is_pure(op)
-        self._origin = self._namesake = operation
+        self._origin = self._named_after = operation
         self._pin = operation if pinned else None
         start = len(self.operations)
         with inference.blaming(op):
@@ -191,13 +191,13 @@ class Trace(Graph):
         op = operation.operator._for_call(self.options.training)
         if not isinstance(op, ControlFlow):  # whose nodes are replayed in their turn
             op, inputs = precision.unrounded(op, operation, inputs)
-        outer, self._innermost = (self._innermost, self._namesake), operation
-        if shows_bodies(self._namesake):
-            self._namesake = operation
+        outer, self._innermost = (self._innermost, self._named_after), operation
+        if shows_bodies(self._named_after):
+            self._named_after = operation
         try:
             outputs = self.add(op, inputs)
         finally:
-            self._innermost, self._namesake = outer
+            self._innermost, self._named_after = outer
         pairs = zip(outputs, operation.outputs, strict=True)
         self.narrow_types |= {y: source.dtype for y, source in pairs if y.dtype != source.dtype}
         return outputs
@@ -251,12 +251,12 @@ class Trace(Graph):
     @contextlib.contextmanager
     def redoing(self, operation: Operation) -> Iterator[None]:
         """The nodes added meanwhile keep the name of `operation` in a profile."""
-        current = self._origin, self._namesake
-        self._origin, self._namesake = self.origins[operation], self.namesakes[operation]
+        current = self._origin, self._named_after
+        self._origin, self._named_after = self.origins[operation], self.named_after[operation]
         try:
             yield
         finally:
-            self._origin, self._namesake = current
+            self._origin, self._named_after = current
 
     def length(self, x: Symbol, axis: int) -> Any:
         return x.spec.dims[axis]
@@ -278,7 +278,7 @@ class Trace(Graph):
     ) -> Sequence[Symbol]:
         op, inputs = self._settled(op._for_call(self.options.training), inputs)
         if isinstance(op, ControlFlow):
-            stays = op._has_effects or (self.options.steers and shows_bodies(self._namesake))
+            stays = op._has_effects or (self.options.steers and shows_bodies(self._named_after))
             decided = None if stays else op.decided(inputs)
             if decided is not None:
                 return decided
@@ -357,8 +357,8 @@ class Trace(Graph):
         values: Sequence[Array | None] | None,
     ) -> Sequence[Symbol]:
         operation = self.append(op, inputs, specs, values)
-        if self._origin is not None and self._namesake is not None:
-            self.origins[operation], self.namesakes[operation] = self._origin, self._namesake
+        if self._origin is not None and self._named_after is not None:
+            self.origins[operation], self.named_after[operation] = self._origin, self._named_after
         return operation.outputs
 
     def _literal(self, array: Array, dtype: DType) -> Symbol:

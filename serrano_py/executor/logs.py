@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import Array
 from serrano_py.executor.schedule import NativeLoop, Schedule, StepTasks
 from serrano_py.graph.bodies import Body
@@ -82,7 +83,8 @@ class PlanLog:
 
     @property
     def iterations(self) -> int:
-        return self._iterations_in(self._schedule.nest)
+        has_loops = self.steered or self._schedule.loops
+        return self._iterations_in(self._schedule.nest) if has_loops else 0
 
     def _iterations_in(self, nest: Sequence[int | NativeLoop]) -> int:
         count = 0
@@ -95,11 +97,15 @@ class PlanLog:
                 count += self._iterations_in(each.nest)
         return count
 
+    def _snapshot(self) -> Array:
+        """One copy of bytes, so that all of its fields are of nearly the same moment."""
+        return self.tallies.view(np.uint8).copy().view(_TALLY)
+
     # Progress. A task's is the number of its passes that are done, with a fraction for the last.
 
     @property
     def fraction(self) -> float:
-        tasks, tallies = self.tasks, self.tallies.copy()
+        tasks, tallies = self.tasks, self._snapshot()
         progress = tallies["rounds"].astype(float)
         if tasks is not None:
             counters = tasks[: len(progress)].copy()
@@ -117,9 +123,8 @@ class PlanLog:
             task = each.exit if isinstance(each, NativeLoop) else each
             passes = float(progress[task])
             if isinstance(each, NativeLoop):
-                iterations, begun, limit = tallies[["iterations", "begun", "limit"]][
-                    each.head
-                ].item()
+                head = tallies[each.head]
+                iterations, begun, limit = (int(head[x]) for x in ("iterations", "begun", "limit"))
                 if begun:
                     last = self._fraction_of(each.nest, iterations - 1, progress, tallies)
                     passes += (begun - 1 + last) / limit
@@ -136,9 +141,9 @@ class PlanLog:
         return found + [copy._replace(run_id=run_id) for copy in copies]
 
     def _times(self) -> _Times:
-        tallies = self.tallies.copy()
-        parts = self._parts[: (self._ledger.free - self._first_part) // _PART.itemsize]
-        times = _Times(tallies, parts)
+        tallies = self._snapshot()
+        used = self._parts.view(np.uint8)[: self._ledger.free - self._first_part]
+        times = _Times(tallies, used.copy().view(_PART))
         if self.tasks is not None:
             times.sharers = np.maximum(self.tasks["sharers"], 1).tolist()
         for loop in self._schedule.loops:
@@ -176,7 +181,7 @@ class PlanLog:
                     times.end[last],
                     times.sharers[last],
                     busy=sum(map(times.busy.__getitem__, tasks)),
-                    _parts=[part for task in tasks for part in times.parts[task]],
+                    _parts=_PartsIn(times, tasks),
                 )
                 yield including(record, hidden) if hidden else record
 
@@ -193,13 +198,17 @@ class _Times:
         self.thread: list[int] = tallies["thread"].view(np.uint64).tolist()
         self.start, self.end, self.busy = _seconds(tallies)
         self.sharers = [1] * len(tallies)
-        self.parts: list[list[ThreadPart]] = [[] for _ in self.thread]
-        rows = zip(parts["thread"].view(np.uint64).tolist(), *_seconds(parts), strict=True)
-        for task, part in zip(parts["task"].tolist(), map(ThreadPart._make, rows), strict=True):
-            self.parts[task].append(part)
-        if not len(parts):  # a GPU's queue, which one thread feeds
-            rows = zip(self.thread, self.start, self.end, self.busy, strict=True)
-            self.parts = [[ThreadPart._make(row)] for row in rows]
+        self._rows = parts
+
+    @cached_property
+    def parts(self) -> list[list[ThreadPart]]:
+        if not len(rows := self._rows):  # a GPU's queue, which one thread feeds
+            return [[x] for x in map(ThreadPart, self.thread, self.start, self.end, self.busy)]
+        found: list[list[ThreadPart]] = [[] for _ in self.thread]
+        parts = map(ThreadPart, rows["thread"].view(np.uint64).tolist(), *_seconds(rows))
+        for task, part in zip(rows["task"].tolist(), parts, strict=True):
+            found[task].append(part)
+        return found
 
     def share_out(self, loop: NativeLoop, sampled: Sequence[int]) -> None:
         """Give the body the time that the head spent on it, in the proportions of its samples."""
@@ -214,6 +223,18 @@ class _Times:
             self.end[task] = max(self.end[task], end)
             self.busy[task] += busy * own / total
             self.parts[task] += [part._replace(busy=part.busy * own / total) for part in parts]
+
+
+class _PartsIn:
+    """The threads' parts in some tasks. Only a timeline needs them, so they are unpacked late."""
+
+    __slots__ = ("_tasks", "_times")
+
+    def __init__(self, times: _Times, tasks: Sequence[int]) -> None:
+        self._times, self._tasks = times, tasks
+
+    def __iter__(self) -> Iterator[ThreadPart]:
+        return (part for task in self._tasks for part in self._times.parts[task])
 
 
 def _seconds(rows: Array) -> list[list[float]]:

@@ -140,9 +140,9 @@ class PlanRun:
         results: Sequence[Data]
         if isinstance(op, ControlFlow):
             log = None if self._log is None else self._log.steering(task, launch)
-            place = self.place._replace(
-                is_backward=self._is_backward(self.schedule.actions[task].step)
-            )
+            place = self.place
+            if self.schedule.actions[task].step.is_backward:
+                place = Place(place.iterations, is_backward=True)
             results = await self.steer(launch, op, [*map(self._lend, launch.inputs)], log, place)
         else:
             inputs = [*map(self._read, launch.inputs)]

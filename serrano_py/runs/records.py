@@ -44,7 +44,7 @@ class StepRecord(_Fields):
     #: The time that threads spent in the step, summed. A loop's leaves out its body's, and runs
     #: that shared the step have equal parts of it.
     busy: float
-    _parts: Sequence[ThreadPart]
+    _parts: Iterable[ThreadPart]
 
     def __new__(
         cls,
@@ -58,7 +58,7 @@ class StepRecord(_Fields):
         batch: int = 1,
         *,
         busy: float | None = None,
-        _parts: Sequence[ThreadPart] = (),
+        _parts: Iterable[ThreadPart] = (),
     ) -> Self:
         """Without `busy`, one thread has worked from the start to the end."""
         record = tuple.__new__(cls, (run_id, label, kind, nodes, thread, start, end, batch))
@@ -82,7 +82,7 @@ def is_timed_by_thread(record: StepRecord) -> bool:
     return bool(record._parts)
 
 
-def parts_of(record: StepRecord) -> Sequence[ThreadPart]:
+def parts_of(record: StepRecord) -> Iterable[ThreadPart]:
     """A thread may have several: one for each of the step's launches that it worked on."""
     return record._parts or [ThreadPart(record.thread, record.start, record.end, record.busy)]
 

@@ -61,9 +61,9 @@ class Run:
     @property
     def fraction(self) -> float:
         """How much of the estimated cost is done. It never falls, and is 1.0 on success."""
-        done = min(sum(log.share * log.fraction for log in self._logs), 1.0)
         succeeded = self.end is not None and self.error is None
-        self._fraction = max(self._fraction, 1.0 if succeeded else done)
+        done = 1.0 if succeeded else sum(log.share * log.fraction for log in self._logs)
+        self._fraction = max(self._fraction, min(done, 1.0))
         return self._fraction
 
     @property

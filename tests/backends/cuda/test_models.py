@@ -120,6 +120,18 @@ def test_shapes_and_branches_that_depend_on_data(gpu):
         np.testing.assert_array_equal(chosen, x * 2 if x.sum() > 0 else x - 1)
 
 
+def test_a_profile_has_one_record_for_each_step_of_a_loop(gpu):
+    def function(x):
+        return F.while_loop(lambda c: c.sum() < 100, lambda c: Doing()(np.exp(c)), x)
+
+    x, profiler = np.zeros(2, np.float32), Profiler()
+    run(model_of(function, x, mode=GPU), x, delegate=profiler)
+    kinds = [record.kind for record in profiler.records]
+    assert kinds.count("Exp") == kinds.count("Doing on CPU") == 1
+    for record in profiler.records:
+        assert 0 <= record.busy <= record.end - record.start + 1e-6
+
+
 def test_types_that_only_numpy_has_are_joined_on_the_cpu(gpu):
     def function(x):
         return F.concat([x.astype("bfloat16"), (x * 2).astype("bfloat16")], 1).astype("f4")
