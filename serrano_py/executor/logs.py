@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import Array
 from serrano_py.executor.schedule import NativeLoop, Schedule, StepTasks
+from serrano_py.executor.task_times import PartsIn, TaskTimes
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.loops import LoopOperator
 from serrano_py.jit.abi import TaskState
@@ -140,10 +140,10 @@ class PlanLog:
         copies = list(self.copies) if self._passes == 1 else _one_of_each(list(self.copies))
         return found + [copy._replace(run_id=run_id) for copy in copies]
 
-    def _times(self) -> _Times:
+    def _times(self) -> TaskTimes:
         tallies = self._snapshot()
         used = self._parts.view(np.uint8)[: self._ledger.free - self._first_part]
-        times = _Times(tallies, used.copy().view(_PART))
+        times = TaskTimes(tallies, used.copy().view(_PART))
         if self.tasks is not None:
             times.sharers = np.maximum(self.tasks["sharers"], 1).tolist()
         for loop in self._schedule.loops:
@@ -154,7 +154,7 @@ class PlanLog:
         return times
 
     def _records_of(
-        self, steps: Sequence[StepTasks], times: _Times, run_id: int
+        self, steps: Sequence[StepTasks], times: TaskTimes, run_id: int
     ) -> Iterator[StepRecord]:
         """Those that have ended at least once. A loop's body is there before the loop has ended."""
         for step, tasks, bodies in steps:
@@ -181,7 +181,7 @@ class PlanLog:
                     times.end[last],
                     times.sharers[last],
                     busy=sum(map(times.busy.__getitem__, tasks)),
-                    _parts=_PartsIn(times, tasks),
+                    _parts=PartsIn(times, tasks),
                 )
                 yield including(record, hidden) if hidden else record
 
@@ -189,56 +189,6 @@ class PlanLog:
         if self._bound.plan.backend.queue is None:
             return step.kind
         return step.kind + ON_CPU * any(isinstance(each, PythonLaunch) for each in step.launches)
-
-
-class _Times:
-    """A ledger as lists by task, in seconds."""
-
-    def __init__(self, tallies: Array, parts: Array) -> None:
-        self.thread: list[int] = tallies["thread"].view(np.uint64).tolist()
-        self.start, self.end, self.busy = _seconds(tallies)
-        self.sharers = [1] * len(tallies)
-        self._rows = parts
-
-    @cached_property
-    def parts(self) -> list[list[ThreadPart]]:
-        if not len(rows := self._rows):  # a GPU's queue, which one thread feeds
-            return [[x] for x in map(ThreadPart, self.thread, self.start, self.end, self.busy)]
-        found: list[list[ThreadPart]] = [[] for _ in self.thread]
-        parts = map(ThreadPart, rows["thread"].view(np.uint64).tolist(), *_seconds(rows))
-        for task, part in zip(rows["task"].tolist(), parts, strict=True):
-            found[task].append(part)
-        return found
-
-    def share_out(self, loop: NativeLoop, sampled: Sequence[int]) -> None:
-        """Give the body the time that the head spent on it, in the proportions of its samples."""
-        if not any(sampled[1:]):
-            return
-        head, total = loop.head, sum(sampled)
-        busy, parts = self.busy[head], self.parts[head]
-        end = max([self.end[head], *(part.end for part in parts)])
-        self.busy[head], self.parts[head] = 0, []
-        for task, own in enumerate(sampled, head):
-            self.thread[task], self.start[task] = self.thread[head], self.start[head]
-            self.end[task] = max(self.end[task], end)
-            self.busy[task] += busy * own / total
-            self.parts[task] += [part._replace(busy=part.busy * own / total) for part in parts]
-
-
-class _PartsIn:
-    """The threads' parts in some tasks. Only a timeline needs them, so they are unpacked late."""
-
-    __slots__ = ("_tasks", "_times")
-
-    def __init__(self, times: _Times, tasks: Sequence[int]) -> None:
-        self._times, self._tasks = times, tasks
-
-    def __iter__(self) -> Iterator[ThreadPart]:
-        return (part for task in self._tasks for part in self._times.parts[task])
-
-
-def _seconds(rows: Array) -> list[list[float]]:
-    return [(rows[name] / 1e9).tolist() for name in ("start", "end", "busy")]
 
 
 class SteeringLog:

@@ -12,6 +12,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.compiler import lowering
 from serrano_py.delegates import NumericsCheck, Profiler, Progress
+from serrano_py.graph.loops import loop
 from tests.compiler.checking import model_of, normal, run
 from tests.scenes import Doing, Log, raising, wait_until
 
@@ -65,12 +66,24 @@ def test_progress_counts_the_iterations_of_nested_loops(rows, either_way):
         assert fraction_at_failure(model, broken) == pytest.approx(expected, abs=0.02)
 
 
+def test_progress_follows_the_trip_count_of_a_loop_that_has_a_condition(either_way):
+    def counted(count, places):
+        def body(number, going, c):
+            return [going, c + F.gather(W, F.gather(places, number))]
+
+        constant = count.graph.constant
+        return loop(count, constant(np.array(True)), [constant(W[0])], body)[0]
+
+    feeds = np.array(200), np.where(np.arange(200) == 150, 99, 0)
+    assert fraction_at_failure(model_of(counted, *feeds), *feeds) == pytest.approx(0.75, abs=0.02)
+
+
 def test_progress_in_a_branch_follows_the_loop_in_it():
     def branch(places):
-        def loop():
+        def taken():
             return repeat(lambda c, place: c + F.gather(W, place), W[0], places)
 
-        return F.cond(places.sum() > 0, loop, lambda: W[0])
+        return F.cond(places.sum() > 0, taken, lambda: W[0])
 
     places = np.where(np.arange(4000) == 1000, 99, 0)
     assert fraction_at_failure(model_of(branch, places), places) == pytest.approx(0.25, abs=0.03)

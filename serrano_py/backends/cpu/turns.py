@@ -82,7 +82,8 @@ def take_turns(
     def lap(place: int) -> None:
         """The body's tasks follow the head's."""
         now = ledger.now(k)
-        ledger.tally_of(run, task + place).add(sampled=now - since.value)
+        taken = k.maximum(now - since.value, 1)  # a coarse clock may not have moved
+        ledger.tally_of(run, task + place).add(sampled=taken)
         since.value = now
 
     def take_turn(after_each: Callable[[int], None] = lambda _: None) -> None:
