@@ -160,7 +160,10 @@ async def _steer(
             since = time.perf_counter()
         run.check()
         inside = place.inside(op, iteration, turn) if watch is Watch.ALL else OUTERMOST
+        began = time.perf_counter()
         results = await execute(run, inner, values, parameters, watch, log, place=inside)
+        if log:
+            log.end_iteration(began)
         resumed = time.perf_counter()
     if log:
         log.end()

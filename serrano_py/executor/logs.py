@@ -48,6 +48,7 @@ class PlanLog:
 
     #: The counters of the latest pass, if the walker does it.
     tasks: Array | None = None
+    _busy = 0
 
     def __init__(self, bound: BoundPlan, schedule: Schedule, workers: int, share: float) -> None:
         self._bound, self._schedule, self.share, self._passes = bound, schedule, share, 1
@@ -67,6 +68,18 @@ class PlanLog:
         self._bound, self.share, self.tasks, self._passes = bound, share, None, self._passes + 1
         if self.copies:
             self.copies = _one_of_each(self.copies)
+
+    @property
+    def is_brief_repeat(self) -> bool:
+        """Whether the latest pass needed no new plan, and never left the thread that began it."""
+        backend, schedule = self._bound.plan.backend, self._schedule
+        may_wait = backend.queue or schedule.steers or schedule.awaited_steps or schedule.has_edges
+        return self._passes > 1 and self._bound.cost < backend.brief and not may_wait
+
+    def new_busy_time(self) -> float:
+        """The seconds in its tasks since this was last asked."""
+        before, self._busy = self._busy, sum(self.tallies["busy"].tolist())
+        return float(self._busy - before) / 1e9
 
     def steering(self, task: int, launch: PythonLaunch) -> SteeringLog:
         if task not in self.steered:
@@ -219,6 +232,16 @@ class SteeringLog:
             log = self._logs[key] = PlanLog(bound, schedule, self._workers, share)
         self._position[2].append(log)
         return log
+
+    def end_iteration(self, start: float) -> None:
+        """Starting a brief body may take longer than its steps do, and is the loop's own work.
+
+        For any other, the time since `start` may include waiting for a thread or compiling.
+        """
+        logs = self._position[2]
+        in_steps = sum(log.new_busy_time() for log in logs)
+        if all(log.is_brief_repeat for log in logs):
+            self.note_work(start + in_steps)
 
     def note_work(self, start: float) -> None:
         """This thread has been steering since `start`."""
