@@ -15,6 +15,7 @@ from serrano_py.core import inference
 from serrano_py.core.device_arrays import Data, made_dense
 from serrano_py.core.errors import InputError
 from serrano_py.core.host import usable_memory
+from serrano_py.executor.demands import demand_of
 from serrano_py.executor.growing import make_room
 from serrano_py.executor.logs import SteeringLog, add_log
 from serrano_py.executor.parameters import NO_PARAMETERS, ParameterSet
@@ -53,6 +54,7 @@ async def execute(
     if watch is Watch.ALL and not plans.options.optimize:  # to see every node, in bodies too
         plans = plans.steered or plans
     sizes: tuple[int, ...] = ()
+    seat = None
     while True:
         # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
         if plans.switches is not None:
@@ -78,7 +80,11 @@ async def execute(
         if at_once:
             run.begin()
         else:
-            await run.admit(bound.nbytes, batches is not None, bool(schedule.awaited_steps))
+            # The last segment's seat is kept meanwhile, or runs would pile up between the two.
+            program = plans if is_model else None
+            demand = demand_of(program, bound, schedule, batches, run.admission.workers)
+            earlier, seat = seat, await run.admit(demand, place.stage, bool(schedule.awaited_steps))
+            run.vacate(earlier)
         if before_work is not None:
             if not at_once and not run.on_pool:
                 await run.to_pool()
@@ -103,8 +109,9 @@ async def execute(
         if grown:
             values |= grown
         if rest is None:
+            run.vacate(seat)
             return [values[outputs[0]]] if len(outputs) == 1 else _unshared(outputs, values)
-        plans = rest
+        plans, place = rest, place.following()
 
 
 def _too_large(nbytes: int) -> InputError:
@@ -138,6 +145,7 @@ async def _steer(
     """The results of a branch or a loop, which says as it goes which of its bodies to execute."""
     steering, limit = op.steer(*inputs), op.most_iterations(*inputs) if log else 0
     watch = Watch.ALL if plans.options.steers and launch.shows_bodies else Watch.OWN
+    within = (place if watch is Watch.ALL else OUTERMOST)._replace(stage=(*place.stage, 0))
     results: Any = None
     since = resumed = time.perf_counter()
     for iteration in itertools.count():
@@ -159,8 +167,8 @@ async def _steer(
             await run.to_pool()
             since = time.perf_counter()
         run.check()
-        inside = place.inside(op, iteration, turn) if watch is Watch.ALL else OUTERMOST
         began = time.perf_counter()
+        inside = within.inside(op, iteration, turn) if watch is Watch.ALL else within
         results = await execute(run, inner, values, parameters, watch, log, place=inside)
         if log:
             log.end_iteration(began)

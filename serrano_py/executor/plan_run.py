@@ -34,12 +34,18 @@ from serrano_py.scalar.numpy_form import ZERO_DIVISOR, no_class, out_of_range
 
 
 class Place(NamedTuple):
-    """Where in a run a body is, for delegates that see inside."""
+    """Where in a run a plan is, for admission and for delegates that see inside bodies."""
 
     #: The iterations of the loops around it, in words, from the innermost outwards.
     iterations: str = ""
     #: Whether one of those, or a branch around it, is a gradient's work.
     is_backward: bool = False
+    #: The number of its segment in each graph around it, from the outermost inwards.
+    stage: tuple[int, ...] = (0,)
+
+    def following(self) -> Place:
+        """That of the next segment of the same graph."""
+        return self._replace(stage=(*self.stage[:-1], self.stage[-1] + 1))
 
     def inside(self, op: ControlFlow, iteration: int, turn: int) -> Place:
         """That of a body of `op`. `turn` is one more than its row, or 0 for a branch's."""

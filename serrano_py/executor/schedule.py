@@ -76,6 +76,9 @@ class Schedule:
         self.awaited_steps = [index for index, step in enumerate(plan.steps) if step.awaits]
         self.has_edges = any(isinstance(work, Edge) for work in works)
         self.calls_python = any(isinstance(work, PythonLaunch) for work in works)
+        self.calls_user = any(
+            isinstance(work, PythonLaunch) and not is_pure(work.operator) for work in works
+        )
         self.steers = any(
             isinstance(work, PythonLaunch) and isinstance(work.operator, ControlFlow)
             for work in works

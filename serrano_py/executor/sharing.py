@@ -9,12 +9,12 @@ from serrano_py.executor.schedule import Watch, schedule_of
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.runs.active import ActiveRun
-from serrano_py.runs.admission import BATCHED_RUN_BYTES
 
 #: Of a run's cost. With less to share, waiting for the others would lose more than it gains.
 _LEAST_SHARED = 1 / 4
 #: Threads that even the thinnest batch keeps busy.
 _LEAST_WIDTH = 4
+_MOST_BYTES = 64 << 20
 
 
 def _timed_cost(bound: BoundPlan) -> int:
@@ -33,7 +33,7 @@ def queue_for(run: ActiveRun, plans: PlanVariants, bound: BoundPlan) -> BatchQue
         or run.inline
         or bound.cost < bound.plan.backend.brief
         or bound.shared.cost < _LEAST_SHARED * max(_timed_cost(bound), bound.plan.backend.brief)
-        or bound.nbytes > BATCHED_RUN_BYTES
+        or bound.nbytes > _MOST_BYTES
     ):
         return None
     queues = admission.pool.batch_queues

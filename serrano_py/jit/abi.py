@@ -76,6 +76,7 @@ class RunState(ctypes.Structure):
         "batch",  # a `BatchState`, or 0
         "ledger",  # a `Ledger` if delegates watch the run, or 0
         "next",
+        "listed",  # whether it is in the pool's list
         "next_member",
         "progress",  # a `TaskState` for each task
         "ready",  # a stack of the tasks that have unclaimed tiles

@@ -71,6 +71,11 @@ class Plan:
         costs = [launch.cost for launch in self.launches]
         # Layers repeat, and each token of a stream binds the plan anew: equal sizes are taken once.
         self.cost_counts = Counter(costs)
+        self.work_counts = Counter(
+            (launch.cost, launch.tiles if isinstance(launch, KernelLaunch) else 1)
+            for launch in self.launches
+            if not (isinstance(launch, KernelLaunch) and launch.is_conditional)
+        )
         self.shared_counts = Counter(
             (launch.shared.rows, launch.cost, launch.tiles)
             for launch in self.launches
@@ -133,6 +138,13 @@ class Sharing(NamedTuple):
     tiles: int
 
 
+class Work(NamedTuple):
+    """The cycles of a run, as far as its sizes tell them, and the threads that it keeps busy."""
+
+    cost: int
+    width: float
+
+
 class BoundPlan:
     """A plan's numbers for one set of input sizes. It is never written to, so runs share it."""
 
@@ -147,6 +159,7 @@ class BoundPlan:
     ) -> None:
         self.plan, self.sizes, self.table = plan, sizes, table
         self._slots, self._values = slots, values
+        self._work: dict[int, Work] = {}
         self.table_address: int = table.ctypes.data
         self.arena_bytes = self.value(arena)
         self.cost = sum(self.value(cost) * count for cost, count in plan.cost_counts.items())
@@ -170,6 +183,16 @@ class BoundPlan:
                 most, total = max(most, rows), total + count * cost
                 weighted += count * cost * tiles
         return Sharing(most, total, weighted // max(total, 1))
+
+    def work(self, threads: int) -> Work:
+        """The width is the work over the span, taking the launches to come one after another."""
+        if threads not in self._work:
+            total, span = 0, 0.0
+            for sizes, count in self.plan.work_counts.items():
+                cost, tiles = map(self.value, sizes)
+                total, span = total + count * cost, span + count * cost / min(tiles or 1, threads)
+            self._work[threads] = Work(total, total / span if span else 1)
+        return self._work[threads]
 
     def value(self, dim: Dim) -> int:
         if isinstance(dim, int):

@@ -50,11 +50,17 @@ class BatchQueue:
     def __init__(self, side_by_side: int) -> None:
         """It takes this many batches `side_by_side` to occupy the pool."""
         self._side_by_side = side_by_side
+        #: The batches that admission lets in: those under way, and as many as can follow at once.
+        self._window = 3 * side_by_side
         self._lock = threading.Lock()
         self._waiting: dict[Member, None] = {}
         self._under_way: set[Batch] = set()
         self._returns = _Returns(0, 0.0, likelihood=1.0)
         self._timer: threading.Thread | None = None
+
+    def load_of(self, rows: int) -> float:
+        """The part of the queue's window that a member with this many rows fills."""
+        return max(rows / BATCH_ROWS, 1 / BATCH_RUNS) / self._window
 
     def join(self, member: Member) -> None:
         with self._lock:
@@ -105,14 +111,15 @@ class BatchQueue:
         if members and rows < _ENOUGH_ROWS and self._returns.are_expected:
             if len(self._under_way) >= self._side_by_side:
                 return []
-            if (delay := self._returns.time_left) > 0:
-                self._look_again_after(delay)
+            if (delay := self._returns.time_left) > 0 and self._will_look_again_after(delay):
                 return []
         for member in members:
             del self._waiting[member]
         return members
 
-    def _look_again_after(self, delay: float) -> None:
+    def _will_look_again_after(self, delay: float) -> bool:
+        """False if no thread can be had to wait with, as at a container's limit."""
+
         def look() -> None:
             time.sleep(delay)  # a `Timer` would wait for the next tick on Windows, up to 16 ms
             self._timer = None
@@ -120,7 +127,12 @@ class BatchQueue:
 
         if self._timer is None:
             self._timer = threading.Thread(target=look, daemon=True)
-            self._timer.start()
+            try:
+                self._timer.start()
+            except RuntimeError:
+                self._timer = None
+                return False
+        return True
 
 
 class _Returns:

@@ -10,18 +10,22 @@ from serrano_py.jit.abi import Launch, RunState, Task, TaskState
 from serrano_py.jit.builder import Function, Record, words
 from serrano_py.jit.values import Pointer, Value
 
+#: How far ahead of the others a run may get and still keep its thread, whose caches it has warmed.
+QUANTUM_NS = 1_000_000
+
 
 class PoolState(ctypes.Structure):
     """What the threads of one pool share. `lock` guards it, and every run in its list."""
 
     _fields_ = words(
         "lock",
-        "runs",  # the head of the list of admitted runs
+        "runs",  # the head of the list of the runs that may have a tile to claim
         "sleepers",  # the head of the list of sleeping workers
         "jobs",  # how many Python jobs wait
         "work",  # unclaimed tiles and jobs, which idle workers watch without the lock
         "running",  # kernels in progress, whose end may bring more work within microseconds
-        "clock",  # the service that the run which was picked last had had
+        "clock",  # virtual time: the service that a new run is taken to have had
+        "contenders",  # how many runs and threads wanted service at the last choice
     )
 
 
@@ -52,6 +56,15 @@ class RunRecord(Record):
         self.ready.pointer(INT64)[self.depth] = task
         self.add(depth=1, open_tiles=tiles.value, untimed=spec.untimed)
         pool.add(work=tiles.value)
+        contend(pool, self)
+
+
+def contend(pool: Record, run: Record) -> None:
+    """Put `run` in the pool's list. Time spent outside it, waiting, earns no claim on the pool."""
+    fn = run.address.fn
+    with fn.when(run.listed == 0):
+        run.next, pool.runs, run.listed = pool.runs, run.address, 1
+        run.served = fn.maximum(run.served, pool.clock - QUANTUM_NS)
 
 
 def linked(fn: Function, head: Value, link: str) -> Iterator[RunRecord]:

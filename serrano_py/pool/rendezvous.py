@@ -12,7 +12,7 @@ from serrano_py.core.dtypes import INT64
 from serrano_py.jit.abi import BatchState, Launch
 from serrano_py.jit.builder import Function, Record
 from serrano_py.jit.values import Value
-from serrano_py.pool.records import RunRecord, linked
+from serrano_py.pool.records import RunRecord, contend, linked
 
 
 def park_or_open(fn: Function, pool: Record, run: RunRecord, task: Value) -> None:
@@ -64,6 +64,7 @@ def _open_step(fn: Function, pool: Record, batch: Record, leader: RunRecord) -> 
         with fn.when(member.sharing != 0):
             state = member.state_of(member.sharing - 1)
             state.tiles, state.sharers = tiles, count.value
+            contend(pool, member)
 
 
 def _key(run: RunRecord, task: Value) -> tuple[Value, Value]:

@@ -61,11 +61,11 @@ def blocking() -> Iterator[None]:
     if pool is None:
         yield
         return
-    pool.add_thread()
+    pool.grow()
     try:
         yield
     finally:
-        pool.post(None)
+        pool.shrink()
 
 
 class NativeRun(Protocol):
@@ -175,8 +175,7 @@ class Pool(RunList):
 
     def walk(self, run: NativeRun) -> None:
         """Have the threads do `run`."""
-        if self._unstarted:
-            self._start_threads()
+        self.start()
         self._runs[run.address] = run
         self.admit(run)
 
@@ -190,6 +189,8 @@ class Pool(RunList):
 
     def post(self, job: Job | None) -> None:
         """Have a thread call `job`. None tells one thread to end."""
+        if job is not None:
+            self.start()
         if self.is_serving or not self._keep_for_start(job):
             self._jobs.append(job)
             walker().announce(self.address)
@@ -198,23 +199,44 @@ class Pool(RunList):
 
     def _keep_for_start(self, job: Job | None) -> bool:
         with self._lock:
-            self._start_threads()
             if not self.is_serving:
                 self._jobs.append(job)
             return not self.is_serving
 
-    def _start_threads(self) -> None:
-        with self._lock:
-            while self._unstarted:
-                self.add_thread()
-                self._unstarted -= 1
+    def start(self) -> None:
+        """Start the threads that the pool lacks.
 
-    def add_thread(self) -> None:
+        The system may refuse one for a moment, as at a container's limit. The pool then goes on
+        with those that it has, and tries again at its next run or job. With none, it raises.
+        """
+        if self._unstarted:
+            with self._lock:
+                try:
+                    while self._unstarted:
+                        self._add_thread()
+                        self._unstarted -= 1
+                except RuntimeError:
+                    if not self._threads:
+                        raise
+
+    def grow(self) -> None:
+        """Have one more thread, until `shrink`."""
+        with self._lock:
+            self._unstarted += 1
+            self.start()
+
+    def shrink(self) -> None:
+        with self._lock:
+            if self._unstarted:
+                self._unstarted -= 1
+                return
+        self.post(None)
+
+    def _add_thread(self) -> None:
         name = f"serrano-{next(_thread_numbers)}"
         thread = threading.Thread(target=self._work, name=name, daemon=True)
-        with self._lock:
-            thread.start()
-            self._threads.add(thread)
+        thread.start()
+        self._threads.add(thread)
 
     def shut_down(self, wait: bool) -> None:
         """End the threads, once they have called the jobs that are already posted."""

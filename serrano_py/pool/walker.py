@@ -2,6 +2,12 @@
 
 It only claims, counts and sleeps. A thread comes back to Python for a job, for a task that is
 Python's to run, or to report that a run has ended; so a plan of kernels takes the GIL once.
+
+Time is shared as in weighted fair queuing. Each run counts the time that threads have served it,
+and the one that has had least goes next. A new run starts from the pool's virtual clock, which is a
+little behind the runs under way, so a short run overtakes. The clock also moves on by each tile's
+time over the number of contenders. Without that, a stream of brief runs would all start from the
+same point, and a long run that is past it would never be served again.
 """
 
 from __future__ import annotations
@@ -31,13 +37,11 @@ from serrano_py.jit.linker import Library
 from serrano_py.jit.target import Target, host
 from serrano_py.jit.values import Value
 from serrano_py.pool import rendezvous
-from serrano_py.pool.records import PoolState, RunRecord, linked, unlink
+from serrano_py.pool.records import QUANTUM_NS, PoolState, RunRecord, linked, unlink
 
 _LOCK_TRIES = 200
 #: How long a thread waits for another's kernel before it sleeps. Waking it costs about as much.
 _SPIN_NS = 100_000
-#: How far ahead of the others a run may get and still keep its thread, whose caches it has warmed.
-_QUANTUM_NS = 1_000_000
 _KEPT_SCRATCH = 1 << 21
 
 
@@ -114,6 +118,7 @@ class _WalkerWriter:
             with fn.when(worker.claimed != 0):
                 run = RunRecord(worker.run)
                 run.add(served=now - worker.claimed_at)
+                pool.add(clock=(now - worker.claimed_at) // fn.maximum(pool.contenders, 1))
                 self._settle_claims(worker, now)
                 with fn.when(worker.retired != 0):
                     self._return(Event.RETIRED)
@@ -165,16 +170,27 @@ class _WalkerWriter:
     # Claiming and running.
 
     def _least_served(self, worker: Record) -> Value:
-        """The run with a tile to claim that has had least time, so a short one overtakes."""
-        fn = self.fn
+        """The run with a tile to claim that has had least time.
+
+        A run that has none leaves the list until it has, so those that only wait cost nothing.
+        """
+        fn, pool = self.fn, self.pool
         best, least = fn.variable(0), fn.variable(2**63 - 1)
-        for run in linked(fn, self.pool.runs, "next"):
+        link, contenders = fn.variable(pool.field("runs").integer()), fn.variable(pool.running)
+        with fn.forever() as loop:
+            run = RunRecord(link.value.pointer(INT64)[0])
+            loop.leave_if(run.address == 0)
             claimable = fn.variable(run.depth)
             with fn.when(run.sharing != 0):
                 claimable.value = run.depth + Record(BatchState, run.batch).unclaimed
-            served = run.served - fn.select(run.address == worker.last_run, _QUANTUM_NS, 0)
-            with fn.when((claimable.value != 0) & (served <= least.value)):
+            with fn.when(claimable.value == 0):
+                link.value.pointer(INT64)[0], run.listed = run.next, 0
+            loop.repeat_if(claimable.value == 0)
+            link.value, contenders.value = run.field("next").integer(), contenders.value + 1
+            served = run.served - fn.select(run.address == worker.last_run, QUANTUM_NS, 0)
+            with fn.when(served <= least.value):
                 best.value, least.value = run.address, served
+        pool.contenders = contenders.value
         return best.value
 
     def _work(self, worker: Record, run: RunRecord, now: Value) -> None:
@@ -194,7 +210,7 @@ class _WalkerWriter:
                 with fn.when(member.sharing != 0):
                     task = member.sharing - 1
                     self._claim(worker, member, task, member.task(task).shared, now)
-        pool.work, pool.clock = pool.work - 1, fn.maximum(pool.clock, run.served - _QUANTUM_NS)
+        pool.work, pool.clock = pool.work - 1, fn.maximum(pool.clock, run.served - QUANTUM_NS)
         worker.run, worker.last_run = run.address, run.address
         worker.claimed_at, worker.had_job = now, 0
         with fn.when(offset.value < 0):
@@ -251,7 +267,7 @@ class _WalkerWriter:
         run.progress = address + ctypes.sizeof(RunState)
         run.ready = run.progress + count * ctypes.sizeof(TaskState)
         run.parked = run.ready + count * INT64.itemsize
-        run.next, run.served, pool.runs = pool.runs, pool.clock, address
+        run.served = pool.clock
         with fn.when(run.batch != 0):
             batch = Record(BatchState, run.batch)
             run.next_member, batch.members = batch.members, address
@@ -318,7 +334,8 @@ class _WalkerWriter:
         ended = (run.remaining == 0) | (run.stopped != 0)
         over = ended & (run.active == 0) & (run.retired == 0)
         with fn.when(over):
-            unlink(fn, self.pool.field("runs"), "next", run)
+            with fn.when(run.listed != 0):
+                unlink(fn, self.pool.field("runs"), "next", run)
             with fn.when(run.batch != 0):
                 unlink(fn, Record(BatchState, run.batch).field("members"), "next_member", run)
             run.retired = 1
@@ -333,7 +350,9 @@ class _WalkerWriter:
         with fn.forever() as spin:
             spin.leave_if((pool.work != 0) | (pool.running == 0) | (self._now() > deadline))
             fn.relax()
-        with fn.when((pool.runs == 0) & (worker.scratch_bytes > _KEPT_SCRATCH)):
+        with fn.when(
+            (pool.runs == 0) & (pool.running == 0) & (worker.scratch_bytes > _KEPT_SCRATCH)
+        ):
             self._free_scratch(worker)
         self._lock()
         with fn.when(pool.work == 0):

@@ -10,6 +10,7 @@ import contextvars
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, TypeVarTuple
 
 from serrano_py.core.cancellation import Stopped, current_run
@@ -18,9 +19,10 @@ from serrano_py.pool.threads import Job, current_pool
 from serrano_py.runs.ctrl_c import interruptible
 from serrano_py.runs.dispatch import CallbackLocks, tell
 from serrano_py.runs.driver import Driver, Once, suspend
-from serrano_py.runs.gates import Gate, Ticket
+from serrano_py.runs.gates import AnyTicket, Gate, Ticket
 from serrano_py.runs.listeners import RUN_BEGIN, RUN_END, RUN_PROGRESS, Listener
 from serrano_py.runs.loops import call_on_own_loop
+from serrano_py.runs.room import Demand, Seat
 from serrano_py.runs.run import Run
 
 if TYPE_CHECKING:
@@ -115,7 +117,7 @@ class ActiveRun:
         self.parent = scope if isinstance(scope, RunScope) and not scope.run.over else None
         self._errors: list[BaseException] = []
         self._interrupts: set[Job] = set()
-        self._held: list[tuple[Gate, Ticket]] = []
+        self._held: dict[Ticket, Gate[Any]] = {}
 
     # For its caller.
 
@@ -149,8 +151,7 @@ class ActiveRun:
     def _release(self) -> None:
         self.over, self.parent = True, None
         while self._held:
-            gate, ticket = self._held.pop()
-            gate.leave(ticket)
+            self._leave(next(reversed(self._held)))
         if self.stopped:
             self.view.error = self.error
         self.view.end = time.perf_counter()
@@ -220,8 +221,10 @@ class ActiveRun:
             if self.stopped:
                 wake()
 
-        await suspend(arrange_either)
-        self.detach(wakes[0])
+        try:
+            await suspend(arrange_either)
+        finally:  # `arrange` may have failed, and then nothing must resume this later
+            self._interrupts.difference_update(wakes)
 
     def post(self, job: Job) -> None:
         """Have `job` called on a thread that may do the run's work."""
@@ -266,19 +269,39 @@ class ActiveRun:
 
     # For its work: taking its turn.
 
-    async def admit(self, nbytes: int, is_batched: bool = False, awaits: bool = False) -> None:
-        """Wait until there is room for a run of this size, unless it has been admitted.
+    async def admit(
+        self, demand: Demand, stage: tuple[int, ...] = (), awaits: bool = False
+    ) -> Seat | None:
+        """Wait until there is room for a `stage` of the run, which keeps it until `vacate`.
 
         `awaits` says that the work has an operator's `async def` to wait for.
         """
-        self.needs_loop |= awaits
-        if self.view.start is None:
-            # A run never queues behind one that is waiting for it, as a nested run's parent is.
-            if self.parent is None and not self.inline and not self._blocked_runs():
-                await self._pass(self.admission.lane(nbytes, is_batched, awaits), nbytes)
-            if not self.may_block and not self.admission.pool.is_serving:
-                await self.to_pool()  # or the event loop would wait for the walker's compile
-            self.begin()
+        admission, seat = self.admission, None
+        if awaits and not self.needs_loop:
+            self.needs_loop = True
+            admission.note_need_of_loop(self)
+        if not self.inline:
+            admission.pool.start()
+        # A pool's thread is admitted as it is. So is a sync call on an event loop that runs ahead
+        # of it are waiting for.
+        if not self.inline and not admission.runs_that_need(self.caller.free_thread):
+            depth = 0 if self.parent is None else sum(1 for _ in self.ancestors())
+            await self._pass(admission.room, seat := Seat(demand, (depth, stage)))
+        if not self.may_block and not admission.pool.is_serving:
+            await self.to_pool()  # or the event loop would wait for the walker's compile
+        self.begin()
+        return seat
+
+    def vacate(self, seat: Seat | None) -> None:
+        if seat is not None:
+            self._leave(seat)
+
+    def _leave(self, ticket: Ticket) -> None:
+        if isinstance(ticket, Seat) and self.stopped:
+            error = self.error
+            is_failure = isinstance(error, Exception) and not isinstance(error, CancelledError)
+            ticket.has_given_up = error is not None and not is_failure
+        self._held.pop(ticket).leave(ticket)
 
     def begin(self) -> None:
         """Mark the start of the work, without waiting for room."""
@@ -291,33 +314,24 @@ class ActiveRun:
         """Get through `gate`, and keep the place until the run ends."""
         if any(run._holds(gate) for run in self.ancestors()):
             raise InputError("A run that assigns cannot call its own model to assign again.")
-        if any(run._holds(gate) for run in self._blocked_runs()):
+        blocked = self.admission.runs_that_need(self.caller.free_thread)
+        if any(run._holds(gate) for run in list(blocked)):
             raise InputError(
                 "This call would block the event loop while it waits for its turn after a run"
                 " whose async delegate or operator needs that loop: use the method that ends in"
                 " _async."
             )
-        await self._pass(gate, 0)
+        await self._pass(gate, Ticket())
 
     def _holds(self, gate: Gate) -> bool:
-        return any(held is gate for held, _ in list(self._held))
+        return gate in list(self._held.values())
 
-    def _blocked_runs(self) -> list[ActiveRun]:
-        """The runs that cannot go on because this sync call was made on their event loop."""
-        thread = self.caller.free_thread
-        return [] if thread is None else self.admission.runs_that_need(thread)
-
-    def needs_loop_on(self, thread: int) -> bool:
-        """Whether the work may never end while `thread` is blocked."""
-        return self.needs_loop and self.caller.loop_thread == thread
-
-    async def _pass(self, gate: Gate, weight: int) -> None:
-        ticket = Ticket(weight)
-        self._held.append((gate, ticket))
+    async def _pass(self, gate: Gate[AnyTicket], ticket: AnyTicket) -> None:
+        self._held[ticket] = gate
         if not gate.enter(ticket):
             await self.wait_for(gate, ticket)
 
-    async def wait_for(self, gate: Gate, ticket: Ticket) -> None:
+    async def wait_for(self, gate: Gate[AnyTicket], ticket: AnyTicket) -> None:
         """Until `ticket`, which has entered the gate's queue, is let in."""
         if not ticket.granted:
             await self.wait(lambda wake: gate.when_granted(ticket, lambda: self.post(wake)))

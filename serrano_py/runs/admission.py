@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import atexit
 import functools
-import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import CancelledError
 
 from serrano_py.core.caches import COMPILE_LOCK
 from serrano_py.core.cancellation import current_run
 from serrano_py.core.errors import OverloadedError, SerranoError
 from serrano_py.core.forking import restart_after_fork
+from serrano_py.core.host import usable_memory
 from serrano_py.pool.threads import Pool, current_pool
 from serrano_py.runs.active import ActiveRun, RunScope
-from serrano_py.runs.gates import Gate
+from serrano_py.runs.room import Room
 
-# Small runs and large ones queue apart, so that a short run never waits behind long ones.
-_SMALL_RUN_BYTES = 16 << 20
-_SMALL_BYTES_PER_WORKER, _SMALL_RUNS_PER_WORKER = 24 << 20, 8
-# Those that go in batches need more room, so that the next batch is ready when one ends.
-BATCHED_RUN_BYTES, _BATCHED_RUNS_PER_WORKER = 64 << 20, 32
+#: Of the memory that the process may use. The rest is for weights, states, feeds and the program.
+_SHARE_FOR_RUNS = 1 / 4
 
 
 class Admission:
@@ -48,30 +45,21 @@ class Admission:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._runs: dict[ActiveRun, None] = {}
-        self._small = Gate(
-            _SMALL_RUNS_PER_WORKER * self.workers, _SMALL_BYTES_PER_WORKER * self.workers
-        )
-        self._batched = Gate(
-            _BATCHED_RUNS_PER_WORKER * self.workers, 2 * BATCHED_RUN_BYTES * self.workers
-        )
-        # A run that waits for its operators takes memory, and nothing else that is scarce.
-        self._awaiting = Gate(sys.maxsize, 4 * BATCHED_RUN_BYTES * self.workers)
-        self._large = Gate(max(self.workers, 2))
-
-    def lane(self, nbytes: int, is_batched: bool, awaits: bool) -> Gate:
-        if awaits and nbytes <= BATCHED_RUN_BYTES:
-            return self._awaiting
-        if is_batched:
-            return self._batched
-        return self._small if nbytes <= _SMALL_RUN_BYTES else self._large
+        #: Those with async callbacks or operators, by the thread of the event loop that they need.
+        self._needing_loop: dict[int, dict[ActiveRun, None]] = {}
+        self.room = Room(int(_SHARE_FOR_RUNS * usable_memory()))
 
     @property
     def pending(self) -> int:
         return len(self._runs)
 
-    def runs_that_need(self, thread: int) -> list[ActiveRun]:
-        """The runs with async callbacks for an event loop on `thread`."""
-        return [run for run in list(self._runs) if run.needs_loop_on(thread)]
+    def note_need_of_loop(self, run: ActiveRun) -> None:
+        if (thread := run.caller.loop_thread) is not None:
+            self._needing_loop.setdefault(thread, {})[run] = None
+
+    def runs_that_need(self, thread: int | None) -> Collection[ActiveRun]:
+        """The runs that may never end while `thread` is blocked. Others may change it meanwhile."""
+        return () if thread is None else self._needing_loop.get(thread, ())
 
     def enrol(self, run: ActiveRun) -> None:
         """Count a run as pending, unless it is refused. One that an accepted run makes never is."""
@@ -86,6 +74,8 @@ class Admission:
                         f"The scheduler already has its max_pending of {self.max_pending} runs."
                     )
             self._runs[run] = None
+        if run.needs_loop:
+            self.note_need_of_loop(run)
 
     def _is_within_a_run(self, scope: object) -> bool:
         return isinstance(scope, RunScope) and not self._runs.keys().isdisjoint(
@@ -94,6 +84,8 @@ class Admission:
 
     def discharge(self, run: ActiveRun) -> None:
         self._runs.pop(run, None)
+        if run.needs_loop and (thread := run.caller.loop_thread) in self._needing_loop:
+            self._needing_loop[thread].pop(run, None)
         if self._closed:
             with self._changed:
                 self._changed.notify_all()

@@ -30,8 +30,9 @@ def submit(
 
 def _submit(run: ActiveRun, work: Work[*Arguments, Any], *arguments: *Arguments) -> Future[Any]:
     try:
+        run.admission.pool.start()
         run.admission.enrol(run)
-    except SerranoError as refusal:
+    except (SerranoError, RuntimeError) as refusal:
         run.stop(refusal)
         run_blocking(run, work, *arguments)  # which tells the delegates, and raises it
     future = _PoolFuture()
@@ -96,7 +97,8 @@ class _AbsentCaller(Caller):
     def _report_later(self) -> None:
         self._timer = threading.Timer(PROGRESS_INTERVAL, self.post, [self._report])
         self._timer.daemon = True
-        self._timer.start()
+        with contextlib.suppress(RuntimeError):  # with no thread to wait on, the reports end
+            self._timer.start()
 
     def _report(self) -> None:
         self._run.report_progress()

@@ -76,8 +76,17 @@ at_fork(after_in_child=_loops.clear)  # their threads are not in the child
 
 def _loop_at(depth: int) -> asyncio.AbstractEventLoop:
     if depth not in _loops:
-        if _loops.setdefault(depth, loop := asyncio.new_event_loop()) is loop:
-            threading.Thread(target=loop.run_forever, name="serrano loop", daemon=True).start()
-        else:
+        loop = asyncio.new_event_loop()
+
+        def serve() -> None:
+            with contextlib.closing(loop):
+                loop.run_forever()
+
+        try:  # before the loop is shared: one that no thread runs would hang every later call
+            threading.Thread(target=serve, name="serrano loop", daemon=True).start()
+        except RuntimeError:
             loop.close()
+            raise
+        if _loops.setdefault(depth, loop) is not loop:
+            loop.call_soon_threadsafe(loop.stop)
     return _loops[depth]

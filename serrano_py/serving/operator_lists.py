@@ -17,9 +17,12 @@ from serrano_py.core.protocols import ComputableOperator
 from serrano_py.core.tensor import Tensor, as_data, claim
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.listeners import listeners_of, merged
+from serrano_py.runs.room import Demand
 from serrano_py.serving.dependencies import Dependencies
 from serrano_py.serving.operator_calls import ForeignCall, OperatorCall
 from serrano_py.serving.task_graphs import perform_all
+
+_LISTS_PER_WORKER = 8
 
 
 class OperatorList:
@@ -92,7 +95,11 @@ class OperatorList:
                 outputs = self.results.get(index, ())
                 grads[index] = await backward[index].differentiate(inputs, upstream, outputs)
 
-        await run.admit(max(sizes, default=0), awaits=bool(self.awaiting))
+        # Each operator asks for room for its own work. This is for the results that the list keeps.
+        load = 0 if self.awaiting else 1 / (_LISTS_PER_WORKER * run.admission.workers)
+        nbytes = max(sizes, default=0)
+        demand = Demand((load, nbytes.bit_length() // 3), load, nbytes)
+        await run.admit(demand, awaits=bool(self.awaiting))
         await perform_all(run, order, perform, self.awaiting)
         return [(grads if gradients else self.results)[index] for index in listed]
 

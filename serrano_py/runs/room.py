@@ -1,0 +1,146 @@
+"""Admission control: which of the runs that wait get to work, and in what order.
+
+The pool shares its time equally among the runs that it has. So admitting more of them than keep it
+busy would only make each slower, and take memory. There are three rules.
+
+**Time.** Runs of one program and of like cost make up a *flow*, and each flow has a queue and a
+window of its own, as in fair queuing. Each run fills a part of the window, its `load`. So one
+model's burst delays nobody else's requests, and a short run never waits behind long ones.
+
+**Memory.** There is one budget. Runs of like size may hold half of what those of other sizes leave
+of it, which is the dynamic threshold of Choudhury and Hahne. So there is always room for a small
+run. One run of each size is let in whatever it needs, so a large one cannot starve either.
+
+**Order.** A flow is served in order of arrival. Under overload that order admits each run just
+before its caller gives up, and nobody gets an answer. So while callers are seen to give up, the
+newest goes first (adaptive LIFO). A run that has waited far longer than those callers did is
+evidently patient, and goes before even that.
+
+A run may ask for a further seat while it holds one: for a later segment, for a body, or by a
+nested call. Those are later *stages*, with flows and sizes of their own. A holder therefore only
+ever waits for a later stage than its own, and there can be no deadlock.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from serrano_py.runs.gates import Gate, Ticket
+
+#: The sum of the loads at which a window is full: 1, less what rounding may have lost.
+_FULL = 1 - 1e-9
+#: The share of the budget that runs of one size may hold, however much the others have taken.
+_RESERVE = 1 / 32
+#: A caller is patient after this many times the wait at which others gave up. Their giving up is
+#: forgotten after as long.
+_PATIENT = 2
+
+
+class Demand(NamedTuple):
+    """What a stage of a run asks for."""
+
+    flow: Hashable
+    #: The part of its flow's window that it fills, from 0 to 1.
+    load: float
+    nbytes: int
+
+
+class Seat(Ticket):
+    """A stage of a run, in the room or in a queue for it."""
+
+    __slots__ = ("arrival", "flow", "has_given_up", "load", "nbytes", "size")
+
+    def __init__(self, demand: Demand, stage: Hashable) -> None:
+        super().__init__()
+        self.flow, self.load, self.nbytes = (stage, demand.flow), demand.load, demand.nbytes
+        #: Sizes within a factor of 4 count as alike.
+        self.size = stage, demand.nbytes.bit_length() // 2
+        self.arrival, self.has_given_up = time.perf_counter(), False
+
+
+class _Flow:
+    def __init__(self) -> None:
+        self.waiting = OrderedDict[Seat, None]()
+        self.admitted, self.load = 0, 0.0
+        #: How long its callers have lately been seen to wait before they give up, and until when
+        #: that is believed.
+        self._patience = self._believed_until = 0.0
+
+    def note_giving_up(self, seat: Seat) -> None:
+        """Where timeouts differ the longest counts, since callers with that one are not patient."""
+        now = time.perf_counter()
+        waited = now - seat.arrival
+        if now > self._believed_until or _PATIENT * waited > self._patience:
+            self._patience = waited if now > self._believed_until else max(self._patience, waited)
+            self._believed_until = now + _PATIENT * self._patience
+
+    def next_in_line(self) -> Seat:
+        oldest, now = next(iter(self.waiting)), time.perf_counter()
+        if now > self._believed_until or now - oldest.arrival > _PATIENT * self._patience:
+            return oldest
+        return next(reversed(self.waiting))
+
+
+class Room(Gate[Seat]):
+    """The seats of one pool, whose runs have a `budget` of bytes between them."""
+
+    def __init__(self, budget: int) -> None:
+        super().__init__()
+        self._budget = budget
+        self._flows: dict[Hashable, _Flow] = {}
+        #: The flows in which any run waits. The one that was served least lately comes first.
+        self._backlogged: dict[_Flow, None] = {}
+        self._held, self._held_by_size = 0, Counter[Hashable]()
+
+    def _add(self, seat: Seat) -> None:
+        flow = self._flows.get(seat.flow) or self._flows.setdefault(seat.flow, _Flow())
+        flow.waiting[seat] = self._backlogged[flow] = None
+
+    def _remove(self, seat: Seat) -> None:
+        flow = self._flows[seat.flow]
+        if seat.granted:
+            self._count(flow, seat, -1)
+        else:
+            self._dequeue(flow, seat)
+        if seat.has_given_up and flow.waiting:
+            flow.note_giving_up(seat)
+        if not flow.admitted and not flow.waiting:
+            del self._flows[seat.flow]
+
+    def _grant(self) -> list[Seat]:
+        granted: list[Seat] = []
+        # Once a run has to wait for memory, none of its size may take what it is waiting for.
+        short_of_memory: set[Hashable] = set()
+        for flow in list(self._backlogged):
+            before = len(granted)
+            while flow.waiting and flow.load < _FULL:
+                seat = flow.next_in_line()
+                if seat.size in short_of_memory or not self._has_memory_for(seat):
+                    short_of_memory.add(seat.size)
+                    break
+                self._dequeue(flow, seat)
+                self._count(flow, seat, +1)
+                seat.granted = True
+                granted.append(seat)
+            if flow.waiting and len(granted) > before:
+                self._backlogged[flow] = self._backlogged.pop(flow)
+        return granted
+
+    def _has_memory_for(self, seat: Seat) -> bool:
+        alike = self._held_by_size[seat.size]
+        left_by_others = self._budget - (self._held - alike)
+        return not alike or alike + seat.nbytes <= max(left_by_others / 2, _RESERVE * self._budget)
+
+    def _dequeue(self, flow: _Flow, seat: Seat) -> None:
+        del flow.waiting[seat]
+        if not flow.waiting:
+            del self._backlogged[flow]
+
+    def _count(self, flow: _Flow, seat: Seat, sign: int) -> None:
+        flow.admitted += sign
+        flow.load += sign * seat.load
+        self._held += sign * seat.nbytes
+        self._held_by_size[seat.size] += sign * seat.nbytes
