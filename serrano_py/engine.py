@@ -6,6 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+import anyio.lowlevel
 import onnx
 
 from serrano_py.backends import devices
@@ -13,8 +14,10 @@ from serrano_py.core.chains import source_of
 from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.operator import Operator
-from serrano_py.core.tensor import Tensor
+from serrano_py.core.operator import Operator, leave_results, supplied_outputs
+from serrano_py.core.tensor import Tensor, result_tensor
+from serrano_py.executor.parameters import NO_PARAMETERS
+from serrano_py.executor.shortcuts import signature_of
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.scans import closed_scan
 from serrano_py.graph.symbol import Symbol
@@ -28,7 +31,10 @@ from serrano_py.runs.blocking import run_blocking
 from serrano_py.runs.listeners import listeners_of
 from serrano_py.serving.operator_calls import OperatorCall
 from serrano_py.serving.operator_lists import OperatorList
+from serrano_py.serving.operator_programs import identity_of
 from serrano_py.serving.scheduler import admission_of
+
+_AUTO = ComputationMode.AUTO
 
 
 class Runtime:
@@ -37,17 +43,24 @@ class Runtime:
     def compute(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
+        if not gradients and (tensors := _computed_by_shortcut(op, mode)):
+            leave_results(op, tensors)
+            return tensors
         run, work = _work_for(op, mode)
         return run_blocking(run, work, op, mode, gradients, upstream)
 
     async def compute_async(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
+        if not gradients and (tensors := _computed_by_shortcut(op, mode)):
+            await anyio.lowlevel.checkpoint()
+            leave_results(op, tensors)
+            return tensors
         run, work = _work_for(op, mode)
         return await run_awaiting(run, work, op, mode, gradients, upstream)
 
     def call(self, op: Operator, arrays: Sequence[Data]) -> list[Any]:
-        return run_blocking(_run_of(op), _call, op, arrays)
+        return _by_shortcut(op, arrays) or run_blocking(_run_of(op), _call, op, arrays)
 
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
         model = adopting(symbol.graph.copy(), warm=False)
@@ -73,6 +86,21 @@ class Runtime:
 
     def interpret(self, outputs: Sequence[Symbol], feeds: Mapping[Symbol, Array]) -> list[Array]:
         return interpret(outputs, feeds)
+
+
+def _by_shortcut(op: Operator, inputs: Sequence[Any]) -> list[Array] | None:
+    """The results of a tiny call that nobody watches, if one like it has been made."""
+    if op.computation_delegate is not None:
+        return None
+    shortcut = NO_PARAMETERS.shortcuts.get(signature_of(identity_of(op), inputs))
+    return shortcut.run(inputs, admission_of(None)) if shortcut else None
+
+
+def _computed_by_shortcut(op: Operator, mode: ComputationMode) -> list[Tensor] | None:
+    if mode is not _AUTO or supplied_outputs(op):
+        return None
+    arrays = _by_shortcut(op, [x._array if type(x) is Tensor else x for x in op.input_tensors])
+    return None if arrays is None else [*map(result_tensor, arrays)]
 
 
 def _run_of(op: Operator) -> ActiveRun:

@@ -89,6 +89,13 @@ class Tensor(NDArrayOperatorsMixin):
         return f"Tensor({exported(self._array)!r}{label})"
 
 
+def result_tensor(array: Data) -> Tensor:
+    """A tensor of an array that we have made ourselves, and so need not check."""
+    tensor = object.__new__(Tensor)
+    tensor._array, tensor.label = array, None
+    return tensor
+
+
 def as_array(data: Any) -> Array:
     """`data` as a NumPy array, without a copy unless it is a list or on a GPU."""
     return on_host(as_data(data))

@@ -20,6 +20,7 @@ from serrano_py.core.tensor import as_array
 from serrano_py.generation.decoders import Decoder, Past
 from serrano_py.generation.reuse import UnprovedError
 from serrano_py.generation.sampling import Sampler, require
+from serrano_py.models.calls import Call
 from serrano_py.models.model import Model
 from serrano_py.models.state import StateTurn
 from serrano_py.runs.active import ActiveRun
@@ -228,9 +229,7 @@ class Generator:
         self._reused = min(self._reused, start)
         try:
             with StateTurn(state, decoder.model, run, blocks=False) as turn:
-                outputs, _ = await decoder.model._compute(
-                    run, feeds, ["logits"], None, None, False, turn, last_position=True
-                )
+                outputs = await turn.compute(run, Call(feeds, ["logits"], last_position=True))
         except InputError as error:
             error.add_note(f"The model was given the tokens at positions {start} to {end - 1}.")
             raise

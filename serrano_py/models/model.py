@@ -5,8 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import AsyncGenerator, AsyncIterable, Collection, Generator, Iterable, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Collection,
+    Generator,
+    Iterable,
+    Mapping,
+)
 from typing import Any, cast
+
+import anyio.lowlevel
 
 from serrano_py.backends.devices import check_mode, place_for
 from serrano_py.core.caches import BoundedCache
@@ -30,9 +40,11 @@ from serrano_py.executor.feeds import (
 )
 from serrano_py.executor.parameters import ParameterSet, Weight
 from serrano_py.executor.schedule import Watch
+from serrano_py.executor.shortcuts import note_success, signature_of
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.models.calls import Call, names_in, upstream_in
 from serrano_py.models.maps.consumers import iterate
 from serrano_py.models.maps.local import AwaitingMap, BlockingMap
 from serrano_py.models.parameter_values import ParameterValues
@@ -173,11 +185,13 @@ class Model:
 
         A `state` supplies the inputs that it carries, and keeps their outputs.
         """
-        run = self._new_run(delegate)
+        if state is None and (results := self._by_shortcut(feeds, outputs, training, delegate)):
+            return results
+        run, call = self._new_run(delegate), Call(feeds, outputs, training)
         if state is None:
-            return run_blocking(run, self._compute, feeds, outputs, None, None, training)[0]
+            return run_blocking(run, self._compute, call)[0]
         with StateTurn(state, self, run, blocks=True) as turn:
-            return run_blocking(run, self._compute, feeds, outputs, None, None, training, turn)[0]
+            return run_blocking(run, turn.compute, call)
 
     async def run_async(
         self,
@@ -189,11 +203,14 @@ class Model:
         delegate: Delegates = None,
     ) -> Arrays:
         """Like `run`. Cancelling the call stops the work."""
-        run, arguments = self._new_run(delegate), (feeds, outputs, None, None, training)
+        if state is None and (results := self._by_shortcut(feeds, outputs, training, delegate)):
+            await anyio.lowlevel.checkpoint()
+            return results
+        run, call = self._new_run(delegate), Call(feeds, outputs, training)
         if state is None:
-            return (await run_awaiting(run, self._compute, *arguments))[0]
+            return (await run_awaiting(run, self._compute, call))[0]
         with StateTurn(state, self, run, blocks=False) as turn:
-            return (await run_awaiting(run, self._compute, *arguments, turn))[0]
+            return await run_awaiting(run, turn.compute, call)
 
     def map(
         self,
@@ -206,7 +223,7 @@ class Model:
         Many are under way at once, so they are batched. A source other than a list or a tuple is
         read on a thread of its own, so that results are yielded while it waits.
         """
-        names = None if outputs is None else _names(outputs)
+        names = None if outputs is None else names_in(outputs)
         return iterate(BlockingMap(self, requests, names, delegate).results())
 
     def map_async(
@@ -216,7 +233,7 @@ class Model:
         delegate: Delegates = None,
     ) -> AsyncGenerator[Arrays, None]:
         """Like `map`, for `async for`. The requests may come from an async iterable too."""
-        names = None if outputs is None else _names(outputs)
+        names = None if outputs is None else names_in(outputs)
         return AwaitingMap(self, requests, names, delegate).results()
 
     def grad(
@@ -232,8 +249,8 @@ class Model:
 
         `of` is the name of a value whose gradient is ones, or a gradient for each of several.
         """
-        run = self._new_run(delegate)
-        return run_blocking(run, self._compute, feeds, None, of or {}, wrt, training)
+        call = Call(feeds, training=training, of=of or {}, wrt=wrt)
+        return run_blocking(self._new_run(delegate), self._compute, call)
 
     async def grad_async(
         self,
@@ -245,8 +262,8 @@ class Model:
         delegate: Delegates = None,
     ) -> tuple[Arrays, Arrays]:
         """Like `grad`. Cancelling the call stops the work."""
-        run = self._new_run(delegate)
-        return await run_awaiting(run, self._compute, feeds, None, of or {}, wrt, training)
+        call = Call(feeds, training=training, of=of or {}, wrt=wrt)
+        return await run_awaiting(self._new_run(delegate), self._compute, call)
 
     def save(self, path: str | os.PathLike[str], outputs: Iterable[str] | None = None) -> None:
         """Write standard ONNX, with today's parameters. A failure leaves the old file whole.
@@ -255,7 +272,7 @@ class Model:
         """
         graph = self.graph
         if outputs is not None:
-            keep_only(graph, _names(outputs))
+            keep_only(graph, names_in(outputs))
         save(graph, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -272,61 +289,72 @@ class Model:
         listeners = listeners_of(self._delegate, delegate) if is_watched else ()
         return ActiveRun(admission_of(self._scheduler), listeners, self._node_listeners)
 
-    async def _compute(
-        self,
-        run: ActiveRun,
-        feeds: Any,
-        outputs: Any,
-        of: Any,
-        wrt: Any,
-        training: bool,
-        turn: StateTurn | None = None,
-        last_position: bool = False,
-    ) -> tuple[Arrays, Arrays]:
+    def _by_shortcut(
+        self, feeds: Any, outputs: Any, training: bool, delegate: Delegates
+    ) -> Arrays | None:
+        """The results of a tiny call that nobody watches, if one like it has been made."""
+        if delegate is not None or self._delegate is not None or type(feeds) is not dict:
+            return None
+        if outputs is not None:
+            if type(outputs) not in (list, tuple):  # an iterator can be read only once
+                return None
+            outputs = names_in(outputs)
+        inputs = [*feeds.values()]
+        signature = signature_of((outputs, bool(training), *feeds), inputs)
+        shortcut = self._parameters.shortcuts.get(signature)
+        if shortcut and (arrays := shortcut.run(inputs, admission_of(self._scheduler))):
+            return dict(zip(shortcut.names, arrays))  # noqa: B905
+        return None
+
+    def _compute(self, run: ActiveRun, call: Call) -> Awaitable[tuple[Arrays, Arrays]]:
         """The work of every call: its outputs, and its gradients if there is an `of`."""
+        self._accept(call)
+        return self._answer(run, call)
+
+    def _accept(self, call: Call) -> None:
+        """Read the arguments. This comes before any wait, so it is on the caller's thread."""
+        if call.outputs is not None:
+            call.outputs = names_in(call.outputs)
+        if type(call.feeds) is not dict:
+            needed = self._inputs_for(None if call.carry else call.outputs)
+            call.feeds = as_dictionary(call.feeds, self._graph.inputs, needed)
+        gpus = claim_named(call.feeds, "Input")
+        if call.of is not None:
+            call.of = upstream_in(call.of)
+            gpus += claim_named(call.of, "Upstream gradient")
+        call.gpus, call.reads_gpu = tuple(gpus), bool(gpus)
+
+    async def _answer(self, run: ActiveRun, call: Call) -> tuple[Arrays, Arrays]:
         # Say what the call asks for, and find or make the program for that.
-        names = None if outputs is None else _names(outputs)
-        if type(feeds) is not dict:
-            needed = self._inputs_for(names if turn is None else None)
-            feeds = as_dictionary(feeds, self._graph.inputs, needed)
-        gpus = claim_named(feeds, "Input")
-        if of is not None:
-            gpus += claim_named(of := _upstream(of), "Upstream gradient")
-        waits_for_gpu = bool(gpus)
-        if turn is not None:  # whose values follow the run, and do not decide its place
-            carried = await turn.values(feeds)
-            waits_for_gpu |= bool(claim_named(carried, "Input"))
-            feeds = feeds | carried
-        request = self._request(run, gpus, bool(training), names, feeds, of, wrt)
-        if turn is not None:
-            request = request._replace(carry=turn.carry, last_position=last_position)
+        request = self._request(run, call)
         while (program := self._programs.get(request)) is None:
             await build(run, (self, request), self._add_program, request)
 
         # Check the feeds. On a GPU, that may have to wait for them.
-        if waits_for_gpu:
+        if call.reads_gpu:
             await run.leave_loop()
-        values = checked_feeds(feeds, program.inputs, program.needed, request.place)
+        fed = tuple(call.feeds)
+        values = checked_feeds(call.feeds, program.inputs, program.needed, request.place)
         if self._graph.strict_axes and program.shares_axes and (conflict := axis_conflict(values)):
             raise InputError(conflict)
         for name, symbol in program.upstream.items():
-            values[symbol] = fitted_at(request.place, of[name], symbol, "Upstream gradient")
+            values[symbol] = fitted_at(request.place, call.of[name], symbol, "Upstream gradient")
         if DRAW in program.plans.segment.inputs:
             values[DRAW] = self._draw(request.training, program.draws)
 
         # Execute it, on the parameters as they are now.
         if program.assignments:
             await run.take_turn(self._turns.gate)
-        watch, logs = Watch.OWN, None
+        watch, logs, parameters = Watch.OWN, None, self._parameters
         if run.listeners:
             watch = Watch.ALL if any(each.lock_step for each in run.listeners) else watch
             logs = logs_of(run.view)
         try:
-            given = values if turn is None else dict(values)  # in which carried ones are replaced
-            arrays = await execute(run, program.plans, given, self._parameters, watch, logs)
+            given = dict(values) if call.carry else values  # in which carried ones are replaced
+            arrays = await execute(run, program.plans, given, parameters, watch, logs)
         except InputError as error:
-            fed = map(program.inputs.__getitem__, program.needed)
-            if conflict := axis_conflict({x: values[x] for x in fed}):
+            needed = map(program.inputs.__getitem__, program.needed)
+            if conflict := axis_conflict({x: values[x] for x in needed}):
                 error.args = (f"{error} {conflict}",)
             raise
 
@@ -334,36 +362,30 @@ class Model:
         if program.assignments:
             assigned = map(as_array, arrays[-len(program.assignments) :])
             self._assign(dict(zip(program.assignments, assigned, strict=True)))
-        results = map(unboxed, map(exported, arrays) if gpus else cast("list[Array]", arrays))
+        elif call.is_plain and not (run.listeners or run.node_listeners):
+            asked = request.outputs, request.training, *fed
+            inputs, workers = [program.inputs[name] for name in fed], run.admission.workers
+            note_success(asked, program.plans, inputs, values, parameters, workers, program.outputs)
+        results = map(unboxed, map(exported, arrays) if call.gpus else cast("list[Array]", arrays))
         named = dict(zip(program.outputs, results))  # noqa: B905  (the gradients follow)
-        if turn is not None:
-            await turn.keep(named, names or (), is_fed_on_gpu=bool(gpus))
-        return named, dict(zip(program.gradients, results)) if of else {}  # noqa: B905
+        return named, dict(zip(program.gradients, results)) if call.of else {}  # noqa: B905
 
-    def _request(
-        self,
-        run: ActiveRun,
-        gpus: list[int],
-        training: bool,
-        outputs: tuple[str, ...] | None,
-        feeds: dict[str, Any],
-        of: Mapping[str, Any] | None,
-        wrt: Any,
-    ) -> Request:
-        optimize, defaults = self._optimize, self._graph.defaults
-        if not (gpus or training or run.listeners or defaults or of or outputs is not None):
+    def _request(self, run: ActiveRun, call: Call) -> Request:
+        defaults, of = self._graph.defaults, call.of
+        is_special = call.gpus or call.training or call.carry or run.listeners or defaults or of
+        if not is_special and call.outputs is None:
             return self._plain_request
-        for listener in run.listeners:
-            optimize &= not listener.sees_every_node
         return Request(
-            place_for(self._mode, gpus),
-            optimize,
+            place_for(self._mode, call.gpus),
+            self._optimize and not any(each.sees_every_node for each in run.listeners),
             self._fast_math,
-            training,
-            outputs,
-            frozenset(defaults.keys() & feeds.keys()) if defaults else _NONE_FED,
+            bool(call.training),
+            call.outputs,
+            frozenset(defaults.keys() & call.feeds.keys()) if defaults else _NONE_FED,
             tuple((name, value is not None) for name, value in of.items()) if of else (),
-            None if wrt is None else _names(wrt),
+            None if call.wrt is None else names_in(call.wrt),
+            call.carry,
+            call.last_position,
         )
 
     def _add_program(self, request: Request) -> Program:
@@ -447,19 +469,3 @@ def adopting(
     if warm:
         model._warm_up()
     return model
-
-
-def _names(names: Any) -> tuple[str, ...]:
-    listed = (
-        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
-    )
-    if not all(isinstance(name, str) for name in listed):
-        raise InputError(f"Expected names of values, not {names!r}.")
-    return listed
-
-
-def _upstream(of: Any) -> Mapping[str, Any]:
-    upstream = {of: None} if isinstance(of, str) else of
-    if not isinstance(upstream, Mapping) or not upstream:
-        raise InputError("`of` is the name of an output, or a dictionary of gradients by name.")
-    return upstream

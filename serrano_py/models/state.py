@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from serrano_py.core.device_arrays import DeviceArray, exported, viewed
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.tensor import as_data
-from serrano_py.executor.feeds import fitted
+from serrano_py.executor.feeds import claim_named, fitted
 from serrano_py.executor.growing import GrowingArray, plain
 from serrano_py.graph.symbol import Symbol
+from serrano_py.models.calls import Call
 from serrano_py.runs.active import ActiveRun, RunScope
 from serrano_py.runs.gates import Gate, Ticket
 
@@ -136,7 +137,6 @@ class StateTurn:
                 " in an event loop, use run_async."
             )
         self._state, self._run, self._ticket = state, run, Ticket()
-        self.carry = state._carry
         self._before: dict[str, Any] = {}
         self._after: dict[str, Any] | None = None
 
@@ -145,23 +145,29 @@ class StateTurn:
         self._state._gate.enter(self._ticket)
         return self
 
-    async def values(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """The carried inputs, once it is this call's turn."""
-        if clashes := [name for name in self._state._inputs if name in feeds]:
+    async def compute(self, run: ActiveRun, call: Call) -> dict[str, Any]:
+        """The work of a call that has a state: the model's, between reading and keeping it."""
+        state, model = self._state, self._state._model
+        call.carry = state._carry
+        model._accept(call)
+        if clashes := [name for name in state._inputs if name in call.feeds]:
             raise InputError(f"The input {clashes[0]!r} comes from the state, and cannot be fed.")
-        await self._run.wait_for(self._state._gate, self._ticket)
-        self._before = self._state._values
-        return self._before
+        await run.wait_for(state._gate, self._ticket)
+        self._before = state._values
+        # The carried values follow the run, and do not decide where it is.
+        call.reads_gpu |= bool(claim_named(self._before, "Input"))
+        call.feeds = call.feeds | self._before
+        outputs, _ = await model._answer(run, call)
+        await self._keep(outputs, call)
+        return outputs
 
-    async def keep(
-        self, outputs: dict[str, Any], asked: Collection[str], is_fed_on_gpu: bool
-    ) -> None:
-        """Take the carried outputs out of `outputs`, but leave copies of the `asked` ones."""
-        after = {name: outputs[output] for name, output in self.carry}
-        for name, output in self.carry:
-            if output in asked:
+    async def _keep(self, outputs: dict[str, Any], call: Call) -> None:
+        """Take the carried outputs out of `outputs`, but leave copies of those that were named."""
+        after = {name: outputs[output] for name, output in call.carry}
+        for name, output in call.carry:
+            if output in (call.outputs or ()):
                 await self._run.leave_loop()
-                outputs[output] = _copied(after[name], is_fed_on_gpu)
+                outputs[output] = _copied(after[name], may_be_on_gpu=bool(call.gpus))
             else:
                 outputs.pop(output, None)
             if type(after[name]) is GrowingArray:  # only along an axis that the input leaves open

@@ -133,7 +133,7 @@ _guests: list[_Guest] = []
 _KEPT_GUEST_SCRATCH = 1 << 21
 
 
-def walk_here(address: int, run: NativeRun | None = None) -> None:
+def walk_here(address: int, run: NativeRun | None = None, keeps_gil: bool = False) -> None:
     """Do all of a run on the calling thread. Without `run` it is only kernels, unstoppable."""
     try:
         guest = _guests.pop()
@@ -142,7 +142,7 @@ def walk_here(address: int, run: NativeRun | None = None) -> None:
     state, native, runs = guest.state, guest.walker, guest.runs
     state.thread = threading.get_ident()
     if run is None:
-        native.serve(runs.address, guest.address, address)
+        (native.serve_briefly if keeps_gil else native.serve)(runs.address, guest.address, address)
     else:
         runs.admit(run)
         while native.serve(runs.address, guest.address, 0) == Event.TASK:

@@ -16,7 +16,7 @@ import ctypes
 import enum
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from serrano_py.core.caches import compiling
 from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
@@ -69,7 +69,12 @@ class Walker(NamedTuple):
     settle: Callable[[int, int, int], int]
     #: (pool). Counts one more job.
     announce: Callable[[int], int]
+    #: `serve` for a run of microseconds, which keeps the GIL: getting it back may take far longer.
+    serve_briefly: Callable[[int, int, int], int]
     library: Library
+
+
+_ENTRY_POINTS = Walker._fields[:-2]
 
 
 @functools.cache
@@ -80,22 +85,22 @@ def walker() -> Walker:
 
 @functools.cache
 def _compiled() -> Walker:
-    functions, names = write(host()), Walker._fields[:-1]
-    library = Library(module_text(functions), names, host())
-    calls = [
-        (ctypes.CFUNCTYPE if fn.name == "serve" else ctypes.PYFUNCTYPE)(
-            ctypes.c_int64,
-            *[ctypes.c_void_p] * len(fn.parameters),  # the word that ctypes converts soonest
-        )(library.addresses[fn.name])
-        for fn in functions[: len(names)]
-    ]
-    return Walker._make([*calls, library])
+    functions = {fn.name: fn for fn in write(host())}
+    library = Library(module_text([*functions.values()]), _ENTRY_POINTS, host())
+
+    def entry(name: str, prototype: Any = ctypes.PYFUNCTYPE) -> Any:
+        # A void pointer is the word that ctypes converts soonest.
+        words = [ctypes.c_void_p] * len(functions[name].parameters)
+        return prototype(ctypes.c_int64, *words)(library.addresses[name])
+
+    others = map(entry, _ENTRY_POINTS[1:])
+    return Walker._make([entry("serve", ctypes.CFUNCTYPE), *others, entry("serve"), library])
 
 
 def write(target: Target) -> list[Function]:
     """The entry points, and then the functions that they share."""
     functions = []
-    for name in (*Walker._fields[:-1], "start", "count_tile", "advance"):
+    for name in (*_ENTRY_POINTS, "start", "count_tile", "advance"):
         method = getattr(_WalkerWriter, name)
         functions.append(fn := Function(name, method.__code__.co_argcount, target))
         method(_WalkerWriter(fn, fn.parameters[0]), *fn.parameters[1:])

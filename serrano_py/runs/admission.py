@@ -53,6 +53,12 @@ class Admission:
     def pending(self) -> int:
         return len(self._runs)
 
+    @property
+    def is_refusing(self) -> bool:
+        """Whether it is closed or full. `enrol` makes a few exceptions."""
+        limit = self.max_pending
+        return self._closed or (limit is not None and len(self._runs) >= limit)
+
     def note_need_of_loop(self, run: ActiveRun) -> None:
         if (thread := run.caller.loop_thread) is not None:
             self._needing_loop.setdefault(thread, {})[run] = None
@@ -64,12 +70,10 @@ class Admission:
     def enrol(self, run: ActiveRun) -> None:
         """Count a run as pending, unless it is refused. One that an accepted run makes never is."""
         with self._lock:
-            may_refuse = self._closed or self.max_pending is not None
-            if may_refuse and run not in self._runs and not self._is_within_a_run(run.parent):
+            if self.is_refusing and run not in self._runs and not self._is_within_a_run(run.parent):
                 if self._closed:
                     raise SerranoError("The scheduler has been closed.")
-                is_full = self.max_pending is not None and len(self._runs) >= self.max_pending
-                if is_full and not run.is_sequel:
+                if not run.is_sequel:
                     raise OverloadedError(
                         f"The scheduler already has its max_pending of {self.max_pending} runs."
                     )

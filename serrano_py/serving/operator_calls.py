@@ -20,6 +20,8 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import Tensor, as_array, as_data, claim
 from serrano_py.executor.execute import execute
 from serrano_py.executor.feeds import converted_at
+from serrano_py.executor.parameters import NO_PARAMETERS
+from serrano_py.executor.shortcuts import note_success
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.random import RandomOperator
 from serrano_py.plan.segment import DRAW
@@ -27,7 +29,7 @@ from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.listeners import Listener
 from serrano_py.runs.run import logs_of
 from serrano_py.serving import operator_programs
-from serrano_py.serving.operator_programs import Differentiation
+from serrano_py.serving.operator_programs import Differentiation, identity_of
 from serrano_py.serving.watching import OperatorLog, WatchedStep
 
 Results = TypeVar("Results")
@@ -147,7 +149,12 @@ class OperatorCall:
             values[DRAW] = np.full(2, op.next_draw() if latest is None else latest)
         try:
             if not run.listeners:
-                return land(await execute(run, program.plans, values))
+                outputs = await execute(run, program.plans, values)
+                is_plain = how is None and place is None and not op._is_random
+                if is_plain and (identity := identity_of(op)):
+                    plans, workers = program.plans, run.admission.workers
+                    note_success(identity, plans, program.inputs, values, NO_PARAMETERS, workers)
+                return land(outputs)
             async with WatchedStep(run, self._listeners, op, how is not None, self._log) as step:
                 outputs = await execute(
                     run, program.plans, values, logs=self._log.parts, before_work=step.begin

@@ -44,19 +44,23 @@ _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 _programs = BoundedCache[Hashable, OperatorProgram](512)
 
 
+def identity_of(op: Operator) -> Hashable | None:
+    """What built-in operators share exactly when they compute alike; None for a user's."""
+    return (settings.signature_of(op), op._follows_onnx) if settings.is_ours(type(op)) else None
+
+
 def key_of(
     op: Operator, arrays: Sequence[Data], how: Differentiation | None, place: Place
 ) -> Hashable | None:
     """What calls that can share a program have in common; None for a user's own Python code."""
-    if settings.is_ours(type(op)):
-        identity: object = settings.signature_of(op), op._follows_onnx
-    elif isinstance(op, ElementwiseOperator) and _is_only_a_formula(op):
+    identity: object = identity_of(op)
+    if identity is None:
+        if not (isinstance(op, ElementwiseOperator) and _is_only_a_formula(op)):
+            return None
         count = len(how.slots) if how else len(arrays)
         dtypes = [arrays[how.slots[i] if how else i].dtype for i in range(count)]
         with inference.blaming(op):
             identity = type(op), op.input_type, op._expressions(dtypes)
-    else:
-        return None
     return identity, label_of(op), how, place, _outline(*map(_DTYPE_AND_SHAPE, arrays))
 
 

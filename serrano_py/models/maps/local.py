@@ -15,6 +15,7 @@ from serrano_py.core.cancellation import Stopped
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.tensor import as_data
 from serrano_py.jit.abi import BATCH_RUNS
+from serrano_py.models.calls import Call
 from serrano_py.models.maps.consumers import Awaiting, Blocking, Consumer, spawn
 from serrano_py.models.maps.copies import copier
 from serrano_py.models.maps.pipeline import Pipeline
@@ -90,7 +91,7 @@ class _LocalMap(Pipeline[_Request]):
         self._sent.append(request)
         self._running[run] = None
         future.add_done_callback(functools.partial(self._did_end, run))
-        self._start(request, self._model._compute, feeds, self._outputs, None, None, False)
+        self._start(request, self._model._compute, Call(feeds, self._outputs))
 
     def _did_end(self, run: ActiveRun, future: Future[Any]) -> None:
         if future.exception() is not None:

@@ -1,0 +1,148 @@
+"""A tiny call that is made again skips the run, and nobody can tell."""
+
+import asyncio
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py import functions as F
+from serrano_py.operators import AddOperator, ReduceSumOperator
+from serrano_py.runs.active import ActiveRun
+from tests.scenes import CALLERS, LOOPS, Hold, Log, X, call, model_doing, run_on, wait_until
+
+W = np.arange(9, dtype=np.float32).reshape(3, 3)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The runs that have started."""
+    started, start = [], ActiveRun.start
+    monkeypatch.setattr(ActiveRun, "start", lambda *a: started.append(a[0]) or start(*a))
+    return started
+
+
+def tiny_model(**options):
+    graph = sr.Graph()
+    a, b = graph.input("a", ("n", 3)), graph.input("b", ("n", 3))
+    graph.output("y", (a - b) @ graph.parameter("w", W) @ W)
+    graph.output("z", a + 1)
+    return sr.Model(graph, **options)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_a_model_gives_fresh_results_for_any_layout_and_order(caller, runs):
+    model = tiny_model()
+    first = call(caller, model, "run", {"a": X, "b": X})
+    for a in (2 * X, np.asfortranarray(X), X[::-1, ::-1]):
+        results = call(caller, model, "run", {"a": a, "b": X})
+        np.testing.assert_array_equal(results["y"], (a - X) @ W @ W)
+    assert len(runs) == 1 and not first["y"].any()
+    for feeds in [{"b": X, "a": 3 * X}, {"a": 3 * X.astype(">f4"), "b": X.astype("f8")}] * 2:
+        np.testing.assert_array_equal(call(caller, model, "run", feeds)["y"], 2 * X @ W @ W)
+    for outputs in [["z"], ("z", "y"), ["z"], ("z", "y")]:
+        results = model.run({"a": X, "b": X}, outputs)
+        assert [*results] == [*outputs] and (results["z"] == X + 1).all()
+    assert [*model.run({"a": X, "b": X}, iter(["y"]))] == ["y"]
+
+
+def test_an_update_counts_at_once_and_frees_the_old_weights():
+    model = tiny_model()
+    for w in (W, -W, 2 * W):
+        old = weakref.ref(model._parameters)
+        model.update({"w": w})
+        for _ in range(2):
+            np.testing.assert_array_equal(model(a=X, b=0 * X)["y"], X @ w @ W)
+        gc.collect()
+        assert old() is None
+
+
+def test_outputs_that_are_one_value_or_an_input_share_no_memory():
+    graph = sr.Graph()
+    x = graph.input("x", (2, 3))
+    graph.output("same", x)
+    graph.output("second", graph.output("first", x + 1))
+    model = sr.Model(graph)
+    for _ in range(2):
+        same, first, second = model(x=X).values()
+        assert not np.shares_memory(same, X) and not np.shares_memory(first, second)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_an_operator_follows_its_settings_inputs_outputs_and_delegate(caller, runs):
+    op = ReduceSumOperator(axes=0, input_tensors=[X.copy()])
+    call(caller, op, "compute")
+    runs.clear()
+    op.input_tensors[0].numpy()[:] *= 2
+    assert call(caller, op, "compute") == op.output_tensors and not runs
+    np.testing.assert_array_equal(op.output_tensors[0], 2 * X.sum(0))
+    op.computation_delegate = (log := Log()).delegate
+    call(caller, op, "compute")
+    assert log.events == ["run begin", "begin", "end", "run end"]
+    op.computation_delegate, op.output_tensors = None, [out := np.zeros(3, np.float32)]
+    call(caller, op, "compute")
+    np.testing.assert_array_equal(out, 2 * X.sum(0))
+    np.testing.assert_array_equal(ReduceSumOperator(axes=1)(X), X.sum(1))
+
+
+def test_a_fault_is_the_same_error(runs):
+    F.gather(X, np.array([1]))
+    runs.clear()
+    assert F.gather(X, np.array([0])).tolist() == X[:1].tolist() and not runs
+    with pytest.raises(sr.InputError, match="7"):
+        F.gather(X, np.array([7]))
+
+
+def test_what_draws_or_assigns_is_done_each_time():
+    graph = sr.Graph()
+    count = graph.parameter("count", np.zeros(1, np.float32))
+    graph.assign(count, count + 1)
+    graph.output("before", count + 0)
+    graph.output("y", F.dropout(graph.input("x", (64,)), 0.5)[0])
+    model, x = sr.Model(graph), np.ones(64, np.float32)
+    assert [model(x=x)["before"].item() for _ in range(3)] == [0, 1, 2]
+    assert len({model.run({"x": x}, ["y"], training=True)["y"].tobytes() for _ in range(3)}) == 3
+
+
+def test_a_full_or_closed_scheduler_refuses_it():
+    hold = Hold()
+    with sr.Scheduler(1, max_pending=1) as scheduler, ThreadPoolExecutor(1) as thread:
+        model = tiny_model(scheduler=scheduler)
+        model(a=X, b=X)
+        thread.submit(model_doing(hold, scheduler=scheduler), x=X)
+        wait_until(lambda: hold.entered)
+        with pytest.raises(sr.OverloadedError):
+            model(a=X, b=X)
+        hold.released.set()
+    with pytest.raises(sr.SerranoError, match="closed"):
+        model(a=X, b=X)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_of_tiny_awaits_can_be_cancelled_and_then_leaves_nothing(loop):
+    AddOperator(input_tensors=[X, X]).compute()
+    op = AddOperator(input_tensors=[X, X])
+
+    async def main():
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await op.compute_async()
+        assert scope.cancelled_caught and not op.output_tensors
+        with anyio.move_on_after(0.01):
+            while True:
+                await op.compute_async()
+
+    run_on(loop, main)
+
+
+async def test_threads_do_not_share_an_arena():
+    model = tiny_model()
+
+    def work(k):
+        return all((model(a=k * X, b=X)["y"] == (k - 1) * X @ W @ W).all() for _ in range(500))
+
+    assert all(await asyncio.gather(*(asyncio.to_thread(work, k) for k in range(4))))
