@@ -9,36 +9,56 @@ from serrano_py.core.host import usable_cpus
 from serrano_py.executor.schedule import Schedule
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.pool.batching import BatchQueue
+from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.room import Demand
 
 #: The cycles of work, about 8 ms, that a flow keeps ready for each thread. Admitting a run takes
 #: the GIL, which a busy event loop may hold for 5 ms.
 _WINDOW_CYCLES = 24_000_000
-#: The most runs of one flow for each worker. It decides only for runs whose work cannot be told,
-#: such as while loops, of which the next may be short although all before it are long.
-_MOST_RUNS = 32
+#: The most runs of one flow for each worker; and as many if they wait for an async delegate or for
+#: a GPU, and so may leave the pool idle.
+_MOST_RUNS, _WAITING_RUNS = 32, 8
+#: What the runs of one flow may take of a GPU's memory for each worker, if they are more than one.
+_GPU_BYTES = 24 << 20
 
 _cpus = functools.cache(usable_cpus)
 
 
+def magnitude(amount: int) -> int:
+    """Amounts within a factor of 8 count as alike."""
+    return amount.bit_length() // 3
+
+
 def demand_of(
+    run: ActiveRun,
     program: Hashable,
     bound: BoundPlan,
     schedule: Schedule,
     batches: BatchQueue | None,
-    workers: int,
 ) -> Demand:
-    if schedule.awaited_steps:  # while it waits it takes memory, and nothing else that is scarce
-        return Demand((program, "awaiting"), 0, bound.nbytes)
-    if batches is not None:
-        return Demand((program, "batched"), batches.load_of(bound.shared.rows), bound.nbytes)
-    if schedule.calls_user or bound.plan.backend.queue:
-        # A user's code or a GPU may keep a worker waiting, so each worker gets a run of its own.
-        threads, cost, width = workers, bound.work(workers).cost, 2.0
+    workers, awaits = run.admission.workers, bool(schedule.awaited_steps)
+    flow: Hashable
+    if batches is None:
+        flow, load = (program, magnitude(bound.cost)), _load_of(bound, schedule, workers)
     else:
-        cost, width = bound.work(threads := min(workers, _cpus()))
-    # The window is full with twice the runs that occupy every thread, so that each fills the
-    # other's gaps. Brief runs get more, as they must bridge the wait for the next admission.
-    load = min(width / 2 / threads, cost / _WINDOW_CYCLES / threads, 1 / 2)
-    like_cost = cost.bit_length() // 3  # within a factor of 8
-    return Demand((program, like_cost), max(load, 1 / (_MOST_RUNS * workers)), bound.nbytes)
+        flow, load = batches, batches.load_of(bound.shared.rows)
+    if run.awaits and schedule.has_edges:
+        load = min(load, 1 / (_WAITING_RUNS * workers))
+    return Demand(flow, load, bound.nbytes, awaits)
+
+
+def _load_of(bound: BoundPlan, schedule: Schedule, workers: int) -> float:
+    """The part of its flow's window that a run fills, if it goes alone."""
+    least, one_each = 1 / (_MOST_RUNS * workers), 1 / max(workers, 2)
+    if bound.plan.backend.queue:
+        return min(max(bound.nbytes / _GPU_BYTES, 1 / _WAITING_RUNS) / workers, one_each)
+    if schedule.steers or any(loop.is_conditional for loop in schedule.loops):
+        return least  # its work cannot be told: the next may be short, though all before are long
+    if schedule.calls_user or schedule.has_edges:  # which may keep a worker waiting
+        threads, share = workers, one_each
+    else:
+        # Twice the runs that occupy every thread, so that each fills the other's gaps.
+        threads = min(workers, _cpus())
+        share = bound.width(threads) / threads / 2
+    # Brief runs get more, as they must bridge the wait for the next admission.
+    return max(min(share, bound.cost / _WINDOW_CYCLES / threads), least)

@@ -81,9 +81,8 @@ async def execute(
             run.begin()
         else:
             # The last segment's seat is kept meanwhile, or runs would pile up between the two.
-            program = plans if is_model else None
-            demand = demand_of(program, bound, schedule, batches, run.admission.workers)
-            earlier, seat = seat, await run.admit(demand, place.stage, bool(schedule.awaited_steps))
+            demand = demand_of(run, plans if is_model else None, bound, schedule, batches)
+            earlier, seat = seat, await run.admit(demand, place.stage)
             run.vacate(earlier)
         if before_work is not None:
             if not at_once and not run.on_pool:

@@ -183,6 +183,7 @@ class PlanRun:
             given = await op.forward(*map(read_only, inputs))
             results.extend(y.copy() for y in inference.as_promised(op, given, specs))
 
+        run.stand_aside()
         await run.call_on_loop(forward)
         await run.to_pool()
         return results

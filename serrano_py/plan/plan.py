@@ -74,7 +74,6 @@ class Plan:
         self.work_counts = Counter(
             (launch.cost, launch.tiles if isinstance(launch, KernelLaunch) else 1)
             for launch in self.launches
-            if not (isinstance(launch, KernelLaunch) and launch.is_conditional)
         )
         self.shared_counts = Counter(
             (launch.shared.rows, launch.cost, launch.tiles)
@@ -138,13 +137,6 @@ class Sharing(NamedTuple):
     tiles: int
 
 
-class Work(NamedTuple):
-    """The cycles of a run, as far as its sizes tell them, and the threads that it keeps busy."""
-
-    cost: int
-    width: float
-
-
 class BoundPlan:
     """A plan's numbers for one set of input sizes. It is never written to, so runs share it."""
 
@@ -159,7 +151,7 @@ class BoundPlan:
     ) -> None:
         self.plan, self.sizes, self.table = plan, sizes, table
         self._slots, self._values = slots, values
-        self._work: dict[int, Work] = {}
+        self._widths: dict[int, float] = {}
         self.table_address: int = table.ctypes.data
         self.arena_bytes = self.value(arena)
         self.cost = sum(self.value(cost) * count for cost, count in plan.cost_counts.items())
@@ -184,15 +176,18 @@ class BoundPlan:
                 weighted += count * cost * tiles
         return Sharing(most, total, weighted // max(total, 1))
 
-    def work(self, threads: int) -> Work:
-        """The width is the work over the span, taking the launches to come one after another."""
-        if threads not in self._work:
-            total, span = 0, 0.0
+    def width(self, threads: int) -> float:
+        """How many of the `threads` a run keeps busy: its work over its span.
+
+        The launches are taken to come one after another.
+        """
+        if threads not in self._widths:
+            span = 0.0
             for sizes, count in self.plan.work_counts.items():
                 cost, tiles = map(self.value, sizes)
-                total, span = total + count * cost, span + count * cost / min(tiles or 1, threads)
-            self._work[threads] = Work(total, total / span if span else 1)
-        return self._work[threads]
+                span += count * cost / min(tiles or 1, threads)
+            self._widths[threads] = self.cost / span if span else 1
+        return self._widths[threads]
 
     def value(self, dim: Dim) -> int:
         if isinstance(dim, int):

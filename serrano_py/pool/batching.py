@@ -50,7 +50,8 @@ class BatchQueue:
     def __init__(self, side_by_side: int) -> None:
         """It takes this many batches `side_by_side` to occupy the pool."""
         self._side_by_side = side_by_side
-        #: The batches that admission lets in: those under way, and as many as can follow at once.
+        #: The batches that admission lets in. Twice `side_by_side` may be under way, and that many
+        #: more are ready to follow.
         self._window = 3 * side_by_side
         self._lock = threading.Lock()
         self._waiting: dict[Member, None] = {}

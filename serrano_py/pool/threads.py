@@ -163,7 +163,7 @@ class Pool(RunList):
         self.arenas = Arenas(workers + 2)
         #: For each model whose runs go in batches.
         self.batch_queues = weakref.WeakKeyDictionary[Any, BatchQueue]()
-        self._unstarted = workers
+        self._unstarted, self._blocked = workers, 0
         self._jobs: deque[Job | None] = deque()
         #: Keeps each run, and so its memory, alive while threads may be in it.
         self._runs: dict[int, NativeRun] = {}
@@ -207,7 +207,8 @@ class Pool(RunList):
         """Start the threads that the pool lacks.
 
         The system may refuse one for a moment, as at a container's limit. The pool then goes on
-        with those that it has, and tries again at its next run or job. With none, it raises.
+        with those that it has, and tries again at its next run or job. With none that is free to
+        work, it raises.
         """
         if self._unstarted:
             with self._lock:
@@ -216,17 +217,25 @@ class Pool(RunList):
                         self._add_thread()
                         self._unstarted -= 1
                 except RuntimeError:
-                    if not self._threads:
+                    if len(self._threads) <= self._blocked:
                         raise
 
     def grow(self) -> None:
-        """Have one more thread, until `shrink`."""
+        """Have one more thread until `shrink`, since the calling one is about to block.
+
+        If none can start and all the others are blocked too, nobody would work, so that raises.
+        """
         with self._lock:
-            self._unstarted += 1
-            self.start()
+            self._unstarted, self._blocked = self._unstarted + 1, self._blocked + 1
+            try:
+                self.start()
+            except RuntimeError:
+                self.shrink()
+                raise
 
     def shrink(self) -> None:
         with self._lock:
+            self._blocked -= 1
             if self._unstarted:
                 self._unstarted -= 1
                 return

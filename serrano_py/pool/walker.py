@@ -215,6 +215,9 @@ class _WalkerWriter:
                 with fn.when(member.sharing != 0):
                     task = member.sharing - 1
                     self._claim(worker, member, task, member.task(task).shared, now)
+        # Python's tasks may move the clock far on, and a run that has stayed in the list meanwhile
+        # must not then keep the pool until it has caught up.
+        run.served = fn.maximum(run.served, pool.clock - QUANTUM_NS)
         pool.work, pool.clock = pool.work - 1, fn.maximum(pool.clock, run.served - QUANTUM_NS)
         worker.run, worker.last_run = run.address, run.address
         worker.claimed_at, worker.had_job = now, 0

@@ -19,7 +19,7 @@ from serrano_py.pool.threads import Job, current_pool
 from serrano_py.runs.ctrl_c import interruptible
 from serrano_py.runs.dispatch import CallbackLocks, tell
 from serrano_py.runs.driver import Driver, Once, suspend
-from serrano_py.runs.gates import AnyTicket, Gate, Ticket
+from serrano_py.runs.gates import AnyTicket, Gate, Ticket, WaitQueue
 from serrano_py.runs.listeners import RUN_BEGIN, RUN_END, RUN_PROGRESS, Listener
 from serrano_py.runs.loops import call_on_own_loop
 from serrano_py.runs.room import Demand, Seat
@@ -115,9 +115,11 @@ class ActiveRun:
         scope = current_run.get()
         #: Where this call was made, if that was in another run's operator or delegate.
         self.parent = scope if isinstance(scope, RunScope) and not scope.run.over else None
+        #: How many runs it was nested in when it began. Some of those may have ended since.
+        self._depth: int = 0 if self.parent is None else self.parent.run._depth + 1
         self._errors: list[BaseException] = []
         self._interrupts: set[Job] = set()
-        self._held: dict[Ticket, Gate[Any]] = {}
+        self._held: dict[Ticket, WaitQueue[Any]] = {}
 
     # For its caller.
 
@@ -269,24 +271,18 @@ class ActiveRun:
 
     # For its work: taking its turn.
 
-    async def admit(
-        self, demand: Demand, stage: tuple[int, ...] = (), awaits: bool = False
-    ) -> Seat | None:
-        """Wait until there is room for a `stage` of the run, which keeps it until `vacate`.
-
-        `awaits` says that the work has an operator's `async def` to wait for.
-        """
+    async def admit(self, demand: Demand, stage: tuple[int, ...] = ()) -> Seat | None:
+        """Wait until there is room for a `stage` of the run, which keeps it until `vacate`."""
         admission, seat = self.admission, None
-        if awaits and not self.needs_loop:
-            self.needs_loop = True
-            admission.note_need_of_loop(self)
+        self.needs_loop |= demand.awaits
         if not self.inline:
             admission.pool.start()
-        # A pool's thread is admitted as it is. So is a sync call on an event loop that runs ahead
-        # of it are waiting for.
-        if not self.inline and not admission.runs_that_need(self.caller.free_thread):
-            depth = 0 if self.parent is None else sum(1 for _ in self.ancestors())
-            await self._pass(admission.room, seat := Seat(demand, (depth, stage)))
+        # Two kinds of call must not queue, because those ahead of them may need their thread: one
+        # on a thread of the pool, and a sync one that blocks the event loop of other pending runs.
+        if not self.inline and not admission.runs_awaited_on(self.caller.free_thread):
+            # Work that is under way does not go to the back of the new calls' queue.
+            has_begun = self.view.start is not None
+            await self._pass(admission.room, seat := Seat(demand, (self._depth, has_begun, stage)))
         if not self.may_block and not admission.pool.is_serving:
             await self.to_pool()  # or the event loop would wait for the walker's compile
         self.begin()
@@ -295,6 +291,12 @@ class ActiveRun:
     def vacate(self, seat: Seat | None) -> None:
         if seat is not None:
             self._leave(seat)
+
+    def stand_aside(self) -> None:
+        """The run is about to wait for a user's code, so others of its flows may work instead."""
+        for ticket in list(self._held):
+            if isinstance(ticket, Seat):
+                self.admission.room.stand_aside(ticket)
 
     def _leave(self, ticket: Ticket) -> None:
         if isinstance(ticket, Seat) and self.stopped:
@@ -314,8 +316,7 @@ class ActiveRun:
         """Get through `gate`, and keep the place until the run ends."""
         if any(run._holds(gate) for run in self.ancestors()):
             raise InputError("A run that assigns cannot call its own model to assign again.")
-        blocked = self.admission.runs_that_need(self.caller.free_thread)
-        if any(run._holds(gate) for run in list(blocked)):
+        if any(run._holds(gate) for run in self.admission.runs_that_need(self.caller.free_thread)):
             raise InputError(
                 "This call would block the event loop while it waits for its turn after a run"
                 " whose async delegate or operator needs that loop: use the method that ends in"
@@ -326,13 +327,15 @@ class ActiveRun:
     def _holds(self, gate: Gate) -> bool:
         return gate in list(self._held.values())
 
-    async def _pass(self, gate: Gate[AnyTicket], ticket: AnyTicket) -> None:
+    async def _pass(self, gate: WaitQueue[AnyTicket], ticket: AnyTicket) -> None:
         self._held[ticket] = gate
         if not gate.enter(ticket):
             await self.wait_for(gate, ticket)
 
-    async def wait_for(self, gate: Gate[AnyTicket], ticket: AnyTicket) -> None:
+    async def wait_for(self, gate: WaitQueue[AnyTicket], ticket: AnyTicket) -> None:
         """Until `ticket`, which has entered the gate's queue, is let in."""
         if not ticket.granted:
+            if not self.inline:  # if the pool can have no thread, that is this call's error
+                self.admission.pool.start()
             await self.wait(lambda wake: gate.when_granted(ticket, lambda: self.post(wake)))
             self.check()

@@ -45,8 +45,8 @@ class Admission:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._runs: dict[ActiveRun, None] = {}
-        #: Those with async callbacks or operators, by the thread of the event loop that they need.
-        self._needing_loop: dict[int, dict[ActiveRun, None]] = {}
+        #: Those that are awaited, by the thread of their event loop.
+        self._awaited: dict[int, dict[ActiveRun, None]] = {}
         self.room = Room(int(_SHARE_FOR_RUNS * usable_memory()))
 
     @property
@@ -59,13 +59,13 @@ class Admission:
         limit = self.max_pending
         return self._closed or (limit is not None and len(self._runs) >= limit)
 
-    def note_need_of_loop(self, run: ActiveRun) -> None:
-        if (thread := run.caller.loop_thread) is not None:
-            self._needing_loop.setdefault(thread, {})[run] = None
+    def runs_awaited_on(self, thread: int | None) -> Collection[ActiveRun]:
+        """Those of the event loop on `thread`. Other threads may change it meanwhile."""
+        return () if thread is None else self._awaited.get(thread, ())
 
-    def runs_that_need(self, thread: int | None) -> Collection[ActiveRun]:
-        """The runs that may never end while `thread` is blocked. Others may change it meanwhile."""
-        return () if thread is None else self._needing_loop.get(thread, ())
+    def runs_that_need(self, thread: int | None) -> list[ActiveRun]:
+        """The runs with async callbacks or operators, which cannot end if `thread` blocks."""
+        return [run for run in list(self.runs_awaited_on(thread)) if run.needs_loop]
 
     def enrol(self, run: ActiveRun) -> None:
         """Count a run as pending, unless it is refused. One that an accepted run makes never is."""
@@ -78,8 +78,8 @@ class Admission:
                         f"The scheduler already has its max_pending of {self.max_pending} runs."
                     )
             self._runs[run] = None
-        if run.needs_loop:
-            self.note_need_of_loop(run)
+        if (thread := run.caller.loop_thread) is not None:
+            self._awaited.setdefault(thread, {})[run] = None
 
     def _is_within_a_run(self, scope: object) -> bool:
         return isinstance(scope, RunScope) and not self._runs.keys().isdisjoint(
@@ -88,8 +88,8 @@ class Admission:
 
     def discharge(self, run: ActiveRun) -> None:
         self._runs.pop(run, None)
-        if run.needs_loop and (thread := run.caller.loop_thread) in self._needing_loop:
-            self._needing_loop[thread].pop(run, None)
+        if (thread := run.caller.loop_thread) in self._awaited:
+            self._awaited[thread].pop(run, None)
         if self._closed:
             with self._changed:
                 self._changed.notify_all()

@@ -1,12 +1,12 @@
-"""A first-come, first-served lock whose waiters hold no thread."""
+"""Queues whose waiters hold no thread. The simplest is a first-come, first-served lock."""
 
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from typing import Generic
-
-from typing_extensions import TypeVar
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from serrano_py.pool.threads import Job
 
@@ -21,35 +21,18 @@ class Ticket:
         self.notify: Job | None = None
 
 
-AnyTicket = TypeVar("AnyTicket", bound=Ticket, default=Ticket)
+AnyTicket = TypeVar("AnyTicket", bound=Ticket)
 
 
-class Gate(Generic[AnyTicket]):
-    """Lets in one ticket at a time, in the order that they came.
-
-    A subclass has another policy by way of `_add`, `_remove` and `_grant`, which run under the
-    lock.
-    """
+class WaitQueue(ABC, Generic[AnyTicket]):
+    """Tickets enter, are let in, and leave. A subclass has the policy, which runs under a lock."""
 
     def __init__(self) -> None:
-        self.restart()
-
-    def restart(self) -> None:
         self._lock = threading.Lock()
-        #: The ticket that is inside, and then those that wait.
-        self._queue = OrderedDict[AnyTicket, None]()
-
-    @property
-    def is_taken(self) -> bool:
-        return bool(self._queue)
 
     def enter(self, ticket: AnyTicket) -> bool:
         """Queue `ticket`. Returns whether it got in at once. It must `leave` either way."""
-        with self._lock:
-            self._add(ticket)
-            jobs = [granted.notify for granted in self._grant() if granted.notify]
-        for job in jobs:
-            job()
+        self._change(self._add, ticket)
         return ticket.granted
 
     def when_granted(self, ticket: AnyTicket, job: Job) -> None:
@@ -59,20 +42,48 @@ class Gate(Generic[AnyTicket]):
             job()
 
     def leave(self, ticket: AnyTicket) -> None:
+        self._change(self._remove, ticket)
+
+    def _change(self, change: Callable[[AnyTicket], None], ticket: AnyTicket) -> None:
         with self._lock:
-            self._remove(ticket)
+            change(ticket)
             jobs = [granted.notify for granted in self._grant() if granted.notify]
         for job in jobs:
             job()
 
-    def _add(self, ticket: AnyTicket) -> None:
-        self._queue[ticket] = None
+    @abstractmethod
+    def _add(self, ticket: AnyTicket) -> None: ...
 
-    def _remove(self, ticket: AnyTicket) -> None:
-        self._queue.pop(ticket, None)
+    @abstractmethod
+    def _remove(self, ticket: AnyTicket) -> None: ...
 
+    @abstractmethod
     def _grant(self) -> list[AnyTicket]:
         """Let in whoever may come in now."""
+
+
+class Gate(WaitQueue[Ticket]):
+    """Lets in one ticket at a time, in the order that they came."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        super().__init__()
+        #: The ticket that is inside, and then those that wait.
+        self._queue = OrderedDict[Ticket, None]()
+
+    @property
+    def is_taken(self) -> bool:
+        return bool(self._queue)
+
+    def _add(self, ticket: Ticket) -> None:
+        self._queue[ticket] = None
+
+    def _remove(self, ticket: Ticket) -> None:
+        self._queue.pop(ticket, None)
+
+    def _grant(self) -> list[Ticket]:
         first = next(iter(self._queue), None)
         if first is None or first.granted:
             return []

@@ -15,6 +15,7 @@ from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, supplied_outputs
 from serrano_py.core.protocols import ComputableOperator
 from serrano_py.core.tensor import Tensor, as_data, claim
+from serrano_py.executor.demands import magnitude
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.listeners import listeners_of, merged
 from serrano_py.runs.room import Demand
@@ -96,10 +97,10 @@ class OperatorList:
                 grads[index] = await backward[index].differentiate(inputs, upstream, outputs)
 
         # Each operator asks for room for its own work. This is for the results that the list keeps.
-        load = 0 if self.awaiting else 1 / (_LISTS_PER_WORKER * run.admission.workers)
+        load = 1 / (_LISTS_PER_WORKER * run.admission.workers)
         nbytes = max(sizes, default=0)
-        demand = Demand((load, nbytes.bit_length() // 3), load, nbytes)
-        await run.admit(demand, awaits=bool(self.awaiting))
+        flow = OperatorList, magnitude(nbytes)
+        await run.admit(Demand(flow, load, nbytes, awaits=bool(self.awaiting)))
         await perform_all(run, order, perform, self.awaiting)
         return [(grads if gradients else self.results)[index] for index in listed]
 

@@ -18,8 +18,8 @@ def clock(monkeypatch):
     return clock
 
 
-def arrive(room, count=1, flow="a", load=1.0, nbytes=0, stage=0):
-    seats = [Seat(Demand(flow, load, nbytes), stage) for _ in range(count)]
+def arrive(room, count=1, flow="a", load=1.0, nbytes=0, stage=0, awaits=False):
+    seats = [Seat(Demand(flow, load, nbytes, awaits), stage) for _ in range(count)]
     for seat in seats:
         room.enter(seat)
     return seats
@@ -64,30 +64,57 @@ def test_a_later_stage_never_waits_for_an_earlier_one():
     assert admitted(arrive(room, 2, nbytes=BUDGET, stage=1)) == [0]
 
 
-def test_the_newest_goes_first_only_while_callers_give_up(clock):
+def test_runs_that_await_leave_their_window_and_memory_for_those_that_work():
     room = Room(BUDGET)
-    seats = arrive(room, 2)
-    clock.now = 0.9
-    seats += arrive(room, 4)
-    clock.now = 1.0
-    give_up(room, seats[1])
-    room.leave(seats[0])
-    assert admitted(seats) == [0, 5]
-    clock.now = 3.1  # twice the patience that was seen
-    room.leave(seats[5])
-    assert admitted(seats) == [0, 2, 5]
+    waiting = arrive(room, 10, nbytes=BUDGET // 8, awaits=True)
+    for seat in waiting:
+        room.stand_aside(seat)
+    assert admitted(waiting) == [0, 1, 2, 3]
+    assert admitted(arrive(room, 3, "b", load=0, nbytes=BUDGET // 8)) == [0, 1]
+    assert admitted(arrive(room, nbytes=4, awaits=True)) == [0]
+
+
+def overloaded(clock, quitters, queued):
+    """A flow that admits a run every second, and whose callers give up after 10.
+
+    Returns the seat that is inside, and those that wait.
+    """
+    room = Room(BUDGET)
+    earlier = arrive(room, 41)
+    for seat in earlier[:-1]:
+        clock.now += 1
+        if clock.now == 30:
+            impatient = arrive(room, quitters)
+        room.leave(seat)
+    waiting = arrive(room, queued)
+    for seat in impatient:
+        give_up(room, seat)
+    return room, earlier[-1], waiting
+
+
+@pytest.mark.parametrize(
+    ("quitters", "queued", "later", "first"),
+    [(2, 20, 0, 19), (1, 20, 0, 0), (2, 3, 0, 0), (2, 20, 21, 0)],
+    ids=["overload", "one cancellation", "a short queue", "long ago"],
+)
+def test_the_newest_goes_first_only_while_callers_give_up(quitters, queued, later, first, clock):
+    room, inside, waiting = overloaded(clock, quitters, queued)
+    clock.now += later
+    room.leave(inside)
+    assert admitted(waiting) == [first]
 
 
 def test_a_patient_caller_is_served_among_impatient_ones(clock):
-    room = Room(BUDGET)
-    inside, patient = arrive(room, 2)
+    room, inside, (patient, *others) = overloaded(clock, 2, 20)
     while not patient.granted:
-        quitter, newest = arrive(room, 2)
+        others += arrive(room, 3)
         clock.now += 1
-        give_up(room, quitter)
+        for seat in [each for each in others if clock.now - each.arrival >= 10]:
+            give_up(room, seat)
+            others.remove(seat)
         room.leave(inside)
-        inside = newest
-    assert clock.now == 3
+        inside = others.pop() if others[-1].granted else None
+    assert clock.now - patient.arrival == 21
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -100,4 +127,4 @@ def test_everyone_gets_in_and_nothing_is_kept(seed):
             give_up(room, seats.pop(rng.randrange(len(seats))))
     while seats:
         room.leave(seats.pop(rng.choice(admitted(seats))))
-    assert not room._flows and not room._backlogged and room._held == 0
+    assert not room._flows and not room._due and room._held == 0

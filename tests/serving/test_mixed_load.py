@@ -181,3 +181,26 @@ async def test_batches_go_on_while_no_thread_can_start(three_workers, monkeypatc
 
     with no_new_threads(monkeypatch):
         await asyncio.wait_for(asyncio.gather(*map(client, range(10, 18))), PATIENCE)
+
+
+def test_a_pool_whose_one_thread_would_wait_with_no_stand_in_fails_the_call(
+    one_worker, monkeypatch
+):
+    inner = model_doing(int, scheduler=one_worker)
+    outer = model_doing(lambda: asyncio.run(inner.run_async(FEEDS)), scheduler=one_worker)
+    asyncio.run(inner.run_async(FEEDS))
+    with no_new_threads(monkeypatch), pytest.raises(RuntimeError, match="new thread"):
+        asyncio.run(asyncio.wait_for(outer.run_async(FEEDS), PATIENCE))
+    np.testing.assert_array_equal(asyncio.run(outer.run_async(FEEDS))["y"], X)
+
+
+async def test_a_sync_call_on_the_loop_does_not_queue_behind_runs_that_will_need_it(monkeypatch):
+    monkeypatch.setattr(admission, "usable_memory", lambda: 1 << 26)
+    async with sr.Scheduler(1) as scheduler:
+        wait = Awaiting(lambda: asyncio.sleep(0))
+        model, x = model_of(lambda x: wait(x[x > 0]), scheduler=scheduler), np.ones(1 << 20, "f")
+        await model.run_async({"x": x})
+        calls = asyncio.gather(*(model.run_async({"x": x}) for _ in range(12)))
+        await asyncio.sleep(0)
+        assert model.run({"x": x})["y"].all()
+        await calls
