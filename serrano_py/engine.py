@@ -17,7 +17,6 @@ from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, leave_results, supplied_outputs
 from serrano_py.core.tensor import Tensor, result_tensor
 from serrano_py.executor.parameters import NO_PARAMETERS
-from serrano_py.executor.shortcuts import signature_of
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.scans import closed_scan
 from serrano_py.graph.symbol import Symbol
@@ -31,7 +30,7 @@ from serrano_py.runs.blocking import run_blocking
 from serrano_py.runs.listeners import listeners_of
 from serrano_py.serving.operator_calls import OperatorCall
 from serrano_py.serving.operator_lists import OperatorList
-from serrano_py.serving.operator_programs import identity_of
+from serrano_py.serving.operator_programs import identity_of, shortcuts
 from serrano_py.serving.scheduler import admission_of
 
 _AUTO = ComputationMode.AUTO
@@ -92,8 +91,8 @@ def _by_shortcut(op: Operator, inputs: Sequence[Any]) -> list[Array] | None:
     """The results of a tiny call that nobody watches, if one like it has been made."""
     if op.computation_delegate is not None:
         return None
-    shortcut = NO_PARAMETERS.shortcuts.get(signature_of(identity_of(op), inputs))
-    return shortcut.run(inputs, admission_of(None)) if shortcut else None
+    shortcut = shortcuts.find(identity_of(op), inputs)
+    return None if shortcut is None else shortcut.run(inputs, NO_PARAMETERS, admission_of(None))
 
 
 def _computed_by_shortcut(op: Operator, mode: ComputationMode) -> list[Tensor] | None:

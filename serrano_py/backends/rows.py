@@ -101,7 +101,8 @@ class Template:
 def _instructions(part: Scalar) -> int:
     if part.primitive in ("divide", "sqrt"):
         return 4
-    return 20 if part.primitive in FUNCTIONS or part.primitive == "power" else int(bool(part.args))
+    is_long = part.primitive in FUNCTIONS or part.primitive in ("power", "remainder")
+    return 20 if is_long else int(bool(part.args))
 
 
 class Spread(NamedTuple):

@@ -13,7 +13,6 @@ import numpy as np
 
 from serrano_py.compiler.backend import Backend
 from serrano_py.core import inference
-from serrano_py.core.caches import BoundedCache
 from serrano_py.core.cancellation import current_run
 from serrano_py.core.dtypes import Array, dense, frozen
 from serrano_py.core.progress import Stage, through
@@ -23,7 +22,6 @@ from serrano_py.plan.plan import Plan
 
 #: The bytes that repay a thread of their own. Each thread holds one more weight in two forms.
 _BYTES_PER_THREAD, _MOST_THREADS = 8 << 20, 8
-_MOST_SHORTCUTS = 512
 
 
 class Weight:
@@ -67,9 +65,6 @@ class ParameterSet:
             weakref.WeakKeyDictionary()
         )
         self._ready: weakref.WeakKeyDictionary[Plan, list[Any]] = weakref.WeakKeyDictionary()
-        #: For a call's signature, its shortcut, or False if it can have none. They hold weights,
-        #: so the next set starts without.
-        self.shortcuts = BoundedCache[object, Any](_MOST_SHORTCUTS)
 
     def updated(self, arrays: Mapping[str, Array]) -> ParameterSet:
         """The next set, which inherits whatever does not depend on the new `arrays`."""

@@ -11,6 +11,7 @@ from collections.abc import (
     Awaitable,
     Collection,
     Generator,
+    Hashable,
     Iterable,
     Mapping,
 )
@@ -40,7 +41,7 @@ from serrano_py.executor.feeds import (
 )
 from serrano_py.executor.parameters import ParameterSet, Weight
 from serrano_py.executor.schedule import Watch
-from serrano_py.executor.shortcuts import note_success, signature_of
+from serrano_py.executor.shortcuts import Shortcuts
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
@@ -125,7 +126,7 @@ class Model:
             for operation in all_operations(graph.operations)
         )
         self._node_listeners = listeners_of(*own)
-        self._turns = _Turns()
+        self._turns, self._shortcuts = _Turns(), Shortcuts()
 
     def _warm_up(self) -> None:
         """Compile for the likeliest shapes now, so that the first run need not."""
@@ -300,9 +301,9 @@ class Model:
                 return None
             outputs = names_in(outputs)
         inputs = [*feeds.values()]
-        signature = signature_of((outputs, bool(training), *feeds), inputs)
-        shortcut = self._parameters.shortcuts.get(signature)
-        if shortcut and (arrays := shortcut.run(inputs, admission_of(self._scheduler))):
+        shortcut = self._shortcuts.find(_asked(outputs, training, feeds), inputs)
+        admission = admission_of(self._scheduler)
+        if shortcut and (arrays := shortcut.run(inputs, self._parameters, admission)):
             return dict(zip(shortcut.names, arrays))  # noqa: B905
         return None
 
@@ -345,13 +346,13 @@ class Model:
         # Execute it, on the parameters as they are now.
         if program.assignments:
             await run.take_turn(self._turns.gate)
-        watch, logs, parameters = Watch.OWN, None, self._parameters
+        watch, logs = Watch.OWN, None
         if run.listeners:
             watch = Watch.ALL if any(each.lock_step for each in run.listeners) else watch
             logs = logs_of(run.view)
         try:
             given = dict(values) if call.carry else values  # in which carried ones are replaced
-            arrays = await execute(run, program.plans, given, parameters, watch, logs)
+            arrays = await execute(run, program.plans, given, self._parameters, watch, logs)
         except InputError as error:
             needed = map(program.inputs.__getitem__, program.needed)
             if conflict := axis_conflict({x: values[x] for x in needed}):
@@ -363,9 +364,14 @@ class Model:
             assigned = map(as_array, arrays[-len(program.assignments) :])
             self._assign(dict(zip(program.assignments, assigned, strict=True)))
         elif call.is_plain and not (run.listeners or run.node_listeners):
-            asked = request.outputs, request.training, *fed
-            inputs, workers = [program.inputs[name] for name in fed], run.admission.workers
-            note_success(asked, program.plans, inputs, values, parameters, workers, program.outputs)
+            self._shortcuts.note_success(
+                _asked(request.outputs, request.training, fed),
+                program.plans,
+                [program.inputs[name] for name in fed],
+                values,
+                run.admission.workers,
+                program.outputs,
+            )
         results = map(unboxed, map(exported, arrays) if call.gpus else cast("list[Array]", arrays))
         named = dict(zip(program.outputs, results))  # noqa: B905  (the gradients follow)
         return named, dict(zip(program.gradients, results)) if call.of else {}  # noqa: B905
@@ -469,3 +475,8 @@ def adopting(
     if warm:
         model._warm_up()
     return model
+
+
+def _asked(outputs: tuple[str, ...] | None, training: bool, fed: Iterable[str]) -> Hashable:
+    """What a plain call asks for, as the key of a shortcut. The feeds' order is part of it."""
+    return outputs, bool(training), *fed

@@ -138,7 +138,7 @@ class Sharing(NamedTuple):
 
 
 class BoundPlan:
-    """A plan's numbers for one set of input sizes. It is never written to, so runs share it."""
+    """A plan's numbers for one set of input sizes. They never change, so runs share it."""
 
     def __init__(
         self,
@@ -151,6 +151,8 @@ class BoundPlan:
     ) -> None:
         self.plan, self.sizes, self.table = plan, sizes, table
         self._slots, self._values = slots, values
+        #: What the layers above make of it, and keep for as long as it lives.
+        self.derived: dict[object, Any] = {}
         self._widths: dict[int, float] = {}
         self.table_address: int = table.ctypes.data
         self.arena_bytes = self.value(arena)

@@ -74,7 +74,7 @@ class Walker(NamedTuple):
     library: Library
 
 
-_ENTRY_POINTS = Walker._fields[:-2]
+_ENTRY_POINTS = ("serve", "admit", "stop", "settle", "announce")
 
 
 @functools.cache
@@ -93,8 +93,9 @@ def _compiled() -> Walker:
         words = [ctypes.c_void_p] * len(functions[name].parameters)
         return prototype(ctypes.c_int64, *words)(library.addresses[name])
 
-    others = map(entry, _ENTRY_POINTS[1:])
-    return Walker._make([entry("serve", ctypes.CFUNCTYPE), *others, entry("serve"), library])
+    calls = {name: entry(name) for name in _ENTRY_POINTS}
+    calls |= {"serve": entry("serve", ctypes.CFUNCTYPE), "serve_briefly": calls["serve"]}
+    return Walker(**calls, library=library)
 
 
 def write(target: Target) -> list[Function]:

@@ -14,14 +14,12 @@ from serrano_py.core.device_arrays import Data, DeviceArray, exported
 from serrano_py.core.dtypes import dense, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
-from serrano_py.core.operator import Operator, leave_results, supplied_outputs
+from serrano_py.core.operator import Operator, detached, leave_results, supplied_outputs
 from serrano_py.core.protocols import ComputableOperator
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import Tensor, as_array, as_data, claim
 from serrano_py.executor.execute import execute
 from serrano_py.executor.feeds import converted_at
-from serrano_py.executor.parameters import NO_PARAMETERS
-from serrano_py.executor.shortcuts import note_success
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.random import RandomOperator
 from serrano_py.plan.segment import DRAW
@@ -138,11 +136,14 @@ class OperatorCall:
         else:
             place = place_for(self._mode, await self._take_over(given))
             arrays = [readable_at(place, x) for x in given]
-        key = operator_programs.key_of(op, arrays, how, place)
+        # The caller may change `op` during any wait, so what is cached must not read it after one.
+        identity = identity_of(op)
+        key = operator_programs.key_of(op, identity, arrays, how, place)
         program = operator_programs.cached(key, arrays)
         if program is None:
+            source = op if key is None else detached(op)
             await run.leave_loop()
-            program = run.call(operator_programs.build, key, op, arrays, how, place)
+            program = run.call(operator_programs.build, key, source, arrays, how, place)
         values = dict(zip(program.inputs, arrays))  # noqa: B905
         if isinstance(op, RandomOperator):
             latest = op.latest_draw if how is not None else None
@@ -150,10 +151,10 @@ class OperatorCall:
         try:
             if not run.listeners:
                 outputs = await execute(run, program.plans, values)
-                is_plain = how is None and place is None and not op._is_random
-                if is_plain and (identity := identity_of(op)):
-                    plans, workers = program.plans, run.admission.workers
-                    note_success(identity, plans, program.inputs, values, NO_PARAMETERS, workers)
+                if identity is not None and how is None and not op._is_random:
+                    operator_programs.shortcuts.note_success(
+                        identity, program.plans, program.inputs, values, run.admission.workers
+                    )
                 return land(outputs)
             async with WatchedStep(run, self._listeners, op, how is not None, self._log) as step:
                 outputs = await execute(

@@ -14,7 +14,8 @@ from serrano_py.core.caches import BoundedCache
 from serrano_py.core.device_arrays import Data
 from serrano_py.core.dtypes import DType, is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Operator, detached, label_of
+from serrano_py.core.operator import Operator, label_of
+from serrano_py.executor.shortcuts import Shortcuts
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
@@ -42,6 +43,7 @@ class OperatorProgram(NamedTuple):
 
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 _programs = BoundedCache[Hashable, OperatorProgram](512)
+shortcuts = Shortcuts()
 
 
 def identity_of(op: Operator) -> Hashable | None:
@@ -50,10 +52,13 @@ def identity_of(op: Operator) -> Hashable | None:
 
 
 def key_of(
-    op: Operator, arrays: Sequence[Data], how: Differentiation | None, place: Place
+    op: Operator,
+    identity: object,
+    arrays: Sequence[Data],
+    how: Differentiation | None,
+    place: Place,
 ) -> Hashable | None:
     """What calls that can share a program have in common; None for a user's own Python code."""
-    identity: object = identity_of(op)
     if identity is None:
         if not (isinstance(op, ElementwiseOperator) and _is_only_a_formula(op)):
             return None
@@ -87,14 +92,15 @@ def build(
     how: Differentiation | None,
     place: Place,
 ) -> OperatorProgram:
+    """With a `key` the program is kept, so `op` must be a copy that nobody else can change."""
     if key is None:
         return _build(op, arrays, how, place, open_axes=False)
     try:
-        return _programs.put(key, _build(detached(op), arrays, how, place, open_axes=True))
+        return _programs.put(key, _build(op, arrays, how, place, open_axes=True))
     except InputError:
         # Either the rank of a result depends on a length, or the shapes are wrong. Then this
         # fails again, with a message that has the numbers in it.
-        fixed = _build(detached(op), arrays, how, place, open_axes=False)
+        fixed = _build(op, arrays, how, place, open_axes=False)
         return _programs.put((key, *[array.shape for array in arrays]), fixed)
 
 

@@ -13,7 +13,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.operators import AddOperator, ReduceSumOperator
 from serrano_py.runs.active import ActiveRun
-from tests.scenes import CALLERS, LOOPS, Hold, Log, X, call, model_doing, run_on, wait_until
+from tests.scenes import CALLERS, LOOPS, Hold, Log, X, call, model_doing, run_on, until, wait_until
 
 W = np.arange(9, dtype=np.float32).reshape(3, 3)
 
@@ -146,3 +146,47 @@ async def test_threads_do_not_share_an_arena():
         return all((model(a=k * X, b=X)["y"] == (k - 1) * X @ W @ W).all() for _ in range(500))
 
     assert all(await asyncio.gather(*(asyncio.to_thread(work, k) for k in range(4))))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+async def test_an_operator_that_changes_while_its_call_waits_misleads_no_other(
+    is_compiled, one_worker
+):
+    x, hold, before = np.full((1, 2, 1, 3 + is_compiled), 0.75), Hold(), sr.default_scheduler()
+    if is_compiled:
+        AddOperator(output_type="int32")(x[..., :2], x[..., :2])
+    op = AddOperator(input_tensors=[x, x], output_type="int32")
+    sr.set_default_scheduler(one_worker)
+    try:
+        busy = asyncio.create_task(model_doing(hold).run_async({"x": X}))
+        await until(lambda: hold.entered)
+        waiting = asyncio.create_task(op.compute_async())
+        await until(lambda: one_worker.pending == 2)
+        op.output_type = None
+        hold.released.set()
+        await asyncio.gather(busy, waiting)
+    finally:
+        sr.set_default_scheduler(before)
+    assert (F.add(x, x) == 1.5).all() and (AddOperator(output_type="int32")(x, x) == 1).all()
+
+
+def test_a_lookup_in_a_large_input_is_never_tiny(runs):
+    table = np.zeros((100_000, 2), np.float32)
+    for _ in range(3):
+        F.gather(table, np.array([1]))
+    assert len(runs) == 3
+
+
+def test_a_plan_that_the_model_has_dropped_is_not_kept():
+    graph = sr.Graph()
+    x = graph.input("x", (2, 3))
+    for k in range(40):
+        graph.output(f"y{k}", x + 1)
+    model = sr.Model(graph)
+    model.run({"x": X}, ["y0"])
+    first = weakref.ref(model._shortcuts.find((("y0",), False, "x"), [X])._bound.plan)
+    for k in range(1, 40):
+        model.run({"x": X}, [f"y{k}"])
+    gc.collect()
+    assert first() is None
+    np.testing.assert_array_equal(model.run({"x": X}, ["y0"])["y0"], X + 1)
