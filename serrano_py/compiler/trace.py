@@ -278,8 +278,7 @@ class Trace(Graph):
     ) -> Sequence[Symbol]:
         op, inputs = self._settled(op._for_call(self.options.training), inputs)
         if isinstance(op, ControlFlow):
-            stays = op._has_effects or (self.options.steers and shows_bodies(self._named_after))
-            decided = None if stays else op.decided(inputs)
+            decided = None if op._has_effects or self._stays_to_be_seen() else op.decided(inputs)
             if decided is not None:
                 return decided
             # A composite can go on after a scan in it, unless data decides the scan's shapes.
@@ -293,6 +292,17 @@ class Trace(Graph):
         if key not in self._added:
             self._added[key] = self._add_anew(op, inputs)
         return self._added[key]
+
+    def _stays_to_be_seen(self) -> bool:
+        """Whether the branch or loop in hand is kept for delegates, even if sizes decide it.
+
+        Keeping it rounds the narrow floats that cross its edge, which inlining it does not. Being
+        watched must not change a result, so one that has any is inlined as usual.
+        """
+        node = self._origin
+        if node is None or not (self.options.steers and shows_bodies(node)):
+            return False
+        return not any(precision.is_narrow(x.dtype) for x in (*node.inputs, *node.outputs))
 
     def _add_anew(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         specs = self._infer(op, inputs)

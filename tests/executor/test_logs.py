@@ -245,6 +245,29 @@ def test_every_node_is_seen_in_each_iteration(length):
         np.testing.assert_allclose(seen, expected := np.tanh(expected @ W + x), atol=1e-6)
 
 
+def cube_if_long(x):
+    return F.cond(F.shape(x)[0] > 1, lambda: x * x * x, lambda: x)
+
+
+def cube_in_one_turn(x):
+    return repeat(lambda c, row: c * row * row, x, x[None])
+
+
+def cube_around_a_float32_branch(x):
+    def cube():
+        return x * x * cube_if_long(np.cbrt(x.astype("float32"))).astype(x.dtype)
+
+    return F.cond(F.shape(x)[0] > 1, cube, lambda: x)
+
+
+@pytest.mark.parametrize("cube", [cube_if_long, cube_in_one_turn, cube_around_a_float32_branch])
+def test_seeing_every_node_does_not_round_at_an_edge_that_sizes_remove(cube):
+    x = np.array([3, 512], np.float16)  # whose cube fits only in float32
+    model = model_of(lambda x: cube(x) / x / x, x)
+    np.testing.assert_array_equal(run(model, x), x)
+    np.testing.assert_array_equal(run(model, x, delegate=EveryNode()), x)
+
+
 def test_a_failure_inside_ends_the_step_and_its_loop():
     model = model_of(lambda xs: repeat(lambda c, x: Doing(raising(KeyError()))(c), 0.0, xs), (2,))
     with pytest.raises(KeyError):
