@@ -462,3 +462,16 @@ def test_bad_arguments_are_refused_at_once():
     ]:
         with pytest.raises(sr.InputError, match=message):
             call()
+
+
+@pytest.mark.parametrize("caller", ["sync", "asyncio"])
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_request_that_raises_stop_iteration_does_not_pass_for_the_end(caller, kind):
+    class Exhausted(dict):
+        def __getitem__(self, name):
+            return next(iter(()))
+
+    results, model = [], sr.Model(echo_doing(lambda: None))
+    with pytest.raises(RuntimeError, match="Reading a request raised StopIteration"):
+        consume(caller, model, kind([REQUESTS[0], Exhausted(x=X), REQUESTS[1]]), results.append)
+    assert_echo(results, REQUESTS[:1])

@@ -66,7 +66,11 @@ class Source(ABC):
         return not (self._is_stopped or self.window.has_room)
 
     def _add(self, request: Any) -> None:
-        self.window.enter(feeds := self._copy(request))
+        try:
+            feeds = self._copy(request)
+        except (StopIteration, StopAsyncIteration) as error:  # which would pass for the end
+            raise RuntimeError(f"Reading a request raised {type(error).__name__}.") from error
+        self.window.enter(feeds)
         self.ready.append(feeds)
         self.consumer.wake()
 
