@@ -36,10 +36,8 @@ class Progress(CountsRuns):
 
     The bar closes when the last of them ends. To keep one bar for runs that come one after
     another, say how many `runs` there will be, as a map does by itself. A pipe or a file gets one
-    line, as the bar closes. Other keywords go to tqdm. A load gets a bar of its own.
-    another, say how many `runs` there will be. A pipe or a file gets one line, as the bar closes.
-    Other keywords go to tqdm. A load gets a bar of its own. A while loop's end is not known, so
-    the bar counts its iterations.
+    line, as the bar closes. Other keywords go to tqdm. A load gets a bar of its own. A while loop's
+    end is not known, so the bar counts its iterations.
     """
 
     def __init__(self, description: str | None = None, *, runs: int = 0, **options: Any) -> None:
@@ -143,13 +141,20 @@ class Progress(CountsRuns):
         bar, begun = self._bar, self._ended + len(self._fractions)
         total = max(self._expected, self._promised, begun)
         is_open_ended = 0 in self._maps and not self._expected
-        notes = [f"{self._ended}/{total} runs"] * (total > 1)
-        notes = [f"{self._ended} runs"] if is_open_ended else notes
-        if count := self._all_iterations:
-            notes.append(f"{count} iteration{'s' * (count > 1)}")
+        notes = []
+        if is_open_ended:
+            notes.append(_counted(self._ended, "run"))
+        elif total > 1:
+            notes.append(f"{self._ended}/{total} runs")
+        if self._all_iterations:
+            notes.append(_counted(self._all_iterations, "iteration"))
         notes += [f"{self._failed} stopped"] * bool(self._failed)
         bar.set_postfix_str(", ".join(notes), refresh=False)
         bar.update(0 if is_open_ended else min(self._done / total, 1) - bar.n)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _redraws(file: Any) -> bool:

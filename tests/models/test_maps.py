@@ -475,3 +475,9 @@ def test_a_request_that_raises_stop_iteration_does_not_pass_for_the_end(caller, 
     with pytest.raises(RuntimeError, match="Reading a request raised StopIteration"):
         consume(caller, model, kind([REQUESTS[0], Exhausted(x=X), REQUESTS[1]]), results.append)
     assert_echo(results, REQUESTS[:1])
+
+
+def test_a_bar_without_a_total_counts_one_request_in_the_singular():
+    file, model = io.StringIO(), sr.Model(echo_doing(lambda: None))
+    consume("sync", model, (each for each in REQUESTS[:1]), delegate=Progress(file=file))
+    assert file.getvalue().endswith(", 1 run\n")
