@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from serrano_py.core.errors import InputError
 from serrano_py.core.files import replacing
 from serrano_py.delegates.timeline import caption, draw, lanes_of
-from serrano_py.runs.records import StepRecord
+from serrano_py.runs.records import AWAITED, StepRecord
 from serrano_py.runs.run import Run
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class Profiler:
         """The `top` kinds, or labels, that took longest, as text.
 
         A step's time is its `busy`: what all threads spent in it, without the steps inside it.
+        The time for which operators were awaited is not part of that, and follows the table.
         """
         if by not in ("kind", "label"):
             raise InputError(f"A table is by 'kind' or by 'label', not by {by!r}.")
@@ -68,6 +69,9 @@ class Profiler:
                 + f"  {batch:>5.1f}"
                 * is_batched
             )
+        for name, steps in _ranked([each for each in records if each.thread == AWAITED], by)[:top]:
+            seconds = sum(step.end - step.start for step in steps)
+            lines.append(f"{caption(name)} was awaited for {seconds * 1e3:.2f} ms, on no thread.")
         return "\n".join(lines)
 
     def plot(self) -> Figure:

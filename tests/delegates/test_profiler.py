@@ -11,7 +11,7 @@ from matplotlib import pyplot
 
 import serrano_py as sr
 from serrano_py.delegates import Profiler
-from serrano_py.runs.records import ThreadPart
+from serrano_py.runs.records import AWAITED, ThreadPart
 from tests.scenes import FEEDS, Log, branching_model, model_doing, raising
 
 AWKWARD = '_$\\frac{$ "a"\n\x1b[2J'
@@ -177,3 +177,10 @@ def test_steps_rank_by_busy_time_and_a_break_in_one_is_left_out_of_its_bars(tmp_
         (1, "Slow", 5e6, 1e6),
         (2, "Wide", 2e6, 2e6),
     ]
+
+
+def test_the_time_for_which_operators_were_awaited_follows_the_table():
+    profiler = profiled(
+        ("Add", "a", 1, 0, 9), ("Lookup", "b", AWAITED, 0, 2), ("Lookup", "c", AWAITED, 1, 4)
+    )
+    assert profiler.table(top=1).endswith("\nLookup was awaited for 5.00 ms, on no thread.")
