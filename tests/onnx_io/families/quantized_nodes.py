@@ -317,7 +317,8 @@ RECURRENT = {
     "lstm, bare": lstm("uint8").but(3, None).but(5, None).but(6, None).but(7, None),
     "lstm backwards, by column": lstm("uint8", True, direction="reverse", clip=0.8),
     "lstm both ways, ragged": lstm("int8", True, [2, 5, 0], direction="bidirectional"),
-    "lstm without every step": lstm("uint8", lengths=[6, 0, 3], outputs="_ h c"),
+    # Here a length of 0 makes ONNX Runtime's result depend on memory that it has not written.
+    "lstm without every step": lstm("uint8", lengths=[6, 1, 3], outputs="_ h c"),
     "lstm of other functions": lstm(
         activations=["HardSigmoid", "Softsign", "Tanh"], activation_alpha=[0.3], input_forget=1
     ),
