@@ -116,6 +116,8 @@ class _Worker:
         self.address = ctypes.addressof(self.state)
 
     def __del__(self, free_lock: Any = _free_lock, free_memory: Any = _free_memory) -> None:
+        if not hasattr(self, "state"):  # Ctrl-C has cut `__init__` short
+            return
         free_memory(self.state.scratch_block)
         if self.state.bell:
             free_lock(self.state.bell)
