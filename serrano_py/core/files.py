@@ -1,14 +1,13 @@
 """Writing a file as `open(path, "wb")` would leave it, except that a failure leaves the old one.
 
 The content goes into a draft, which is then renamed over the file. Where no rename can do that (a
-mount point, a read-only folder, another user's file), the finished draft is copied over the file.
+mount point, a read-only folder, another user's file), the finished draft is copied over the file
+(`overwriting.py`).
 """
 
 import contextlib
 import errno
-import io
 import os
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from typing import IO, TypeAlias
 
 from serrano_py.core.drafts import Draft, is_draft, new_draft, sweep
 from serrano_py.core.host import flush_to_disk, rename_over
+from serrano_py.core.overwriting import discard_backup, overwrite
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -24,7 +24,6 @@ StrPath: TypeAlias = str | os.PathLike[str]
 #: before could go on reading it afterwards.
 _PRIVATE, _AS_OPEN_GIVES = 0o600, 0o666
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
-_BLOCK = 1 << 20
 
 
 @contextlib.contextmanager
@@ -71,6 +70,7 @@ def _creating(target: Path, like: Path | None) -> Iterator[IO[bytes]]:
         yield draft.file
         _finish(draft)
         rename_over(draft.path, target)
+    discard_backup(target)
 
 
 @contextlib.contextmanager
@@ -83,7 +83,8 @@ def _updating(path: StrPath, target: Path) -> Iterator[IO[bytes]]:
         yield draft.file
         _finish(draft)
         if not (can_stand_in and _rename_unless_mounted(draft.path, target)):
-            _overwrite(path, draft.path)
+            overwrite(Path(path), draft.path)
+    discard_backup(target)
 
 
 @contextlib.contextmanager
@@ -135,59 +136,3 @@ def _rename_unless_mounted(draft: Path, target: Path) -> bool:
             raise
         return False
     return True
-
-
-def _overwrite(path: StrPath, draft: Path) -> None:
-    """Copy `draft` over a file in place, in an order that can be undone at every point.
-
-    The file grows first, so a full disk shows before an old byte has changed. Overwriting needs
-    room only in a sparse file, or where the file system copies on write. For that, and for an
-    interruption, there is a backup.
-    """
-    with (
-        open(path, "r+b", buffering=0) as file,  # so that no failed write is tried again later
-        draft.open("rb") as new,
-        new_draft(draft.parent, _PRIVATE) as backup,
-    ):
-        shutil.copyfileobj(file, backup.file, _BLOCK)
-        backup.file.flush()
-        old_size, new_size, is_touched = file.tell(), new.seek(0, io.SEEK_END), False
-        try:
-            _copy_range(new, file, old_size, new_size)
-            flush_to_disk(file)
-            is_touched = True
-            # Neither ONNX nor JSON may begin with a zero. So until the first byte is written, no
-            # reader takes a mixture of the two versions for a whole one, even after a kill.
-            _copy_range(io.BytesIO(b"\0"), file, 0, 1)
-            _copy_range(new, file, 1, min(old_size, new_size))
-            file.truncate(new_size)
-            flush_to_disk(file)
-            _copy_range(new, file, 0, 1)
-            flush_to_disk(file)
-        except BaseException:
-            if is_touched:
-                _restore(file, backup, old_size, Path(path).name)
-            else:
-                file.truncate(old_size)
-            raise
-
-
-def _restore(file: IO[bytes], backup: Draft, size: int, name: str) -> None:
-    try:
-        file.truncate(size)
-        _copy_range(backup.file, file, 0, size)
-    except BaseException as error:
-        backup.file.close()
-        kept = backup.path.rename(backup.path.with_name(f"{name}.{secrets.token_hex(4)}.old"))
-        error.add_note(f"The old content could not be put back, and is kept in {str(kept)!r}.")
-        raise
-
-
-def _copy_range(source: IO[bytes], file: IO[bytes], start: int, stop: int) -> None:
-    """The bytes that `source` has from `start` to `stop`, to the same place in `file`."""
-    file.seek(start)
-    while start < stop:
-        source.seek(start)
-        if not (block := source.read(min(stop - start, _BLOCK))):
-            return
-        start += file.write(block)  # which may take only a part

@@ -17,6 +17,7 @@ from typing import IO
 
 from serrano_py.core.drafts import new_draft, sweep
 from serrano_py.core.errors import ModelError
+from serrano_py.core.overwriting import backup_of
 from serrano_py.onnx_io.files import data_files_of
 
 _DATA_FILE = re.compile(r"[^/\\]+\.[0-9a-f]{8}\.data")
@@ -32,7 +33,8 @@ def renewing_data(model: Path, needs_data: bool) -> Iterator[Path]:
     """
     folder = model.parent
     _clear_up_after_killed_saves(folder)
-    old, new = _named_by(model), f"{model.name}.{secrets.token_hex(4)}.data"
+    old = _named_by(backup_of(model) or model)
+    new = f"{model.name}.{secrets.token_hex(4)}.data"
     with contextlib.ExitStack() as stack:
         if needs_data:
             journal = stack.enter_context(new_draft(folder, 0o600, _JOURNAL)).file

@@ -20,6 +20,7 @@ from google.protobuf.message import DecodeError
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import SUPPORTED, Array, DType, frozen
 from serrano_py.core.errors import ModelError
+from serrano_py.core.overwriting import backup_of
 from serrano_py.core.specs import MAX_RANK, TensorSpec
 from serrano_py.core.text import printable
 from serrano_py.onnx_io.snapshots import Snapshot
@@ -130,6 +131,11 @@ def _opened_at(path: Path) -> Iterator[ModelFile]:
             yield model
         except ModelError:
             snapshot.verify()  # a file that is being written looks damaged, and is not
+            if backup := backup_of(path):
+                raise ModelError(
+                    "a save over it has not ended. If that was killed, copy the model that it was"
+                    f" replacing back from {str(backup)!r}, or save again."
+                ) from None
             raise
         snapshot.verify()
 

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import functools
 import io
 import itertools
 import os
@@ -12,7 +13,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from serrano_py.core import files
+from serrano_py.core import files, overwriting
+from serrano_py.core.drafts import sweep
 from serrano_py.core.files import replacing
 from tests.scenes import die, files_of_at_most, killed_in, link, posix, root, without_privileges
 
@@ -188,7 +190,7 @@ def before_each_write(monkeypatch, action):
     def open_slowly(path, mode, **options):
         return Slow(path, mode) if mode == "r+b" else open(path, mode, **options)
 
-    monkeypatch.setattr(files, "open", open_slowly, raising=False)
+    monkeypatch.setattr(overwriting, "open", open_slowly, raising=False)
 
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()], ids=repr)
@@ -218,16 +220,34 @@ def test_a_disk_that_stays_full_leaves_the_old_file(mounted):
 def test_old_content_that_cannot_be_put_back_is_kept_beside_the_file(mounted, monkeypatch):
     full = itertools.repeat(OSError(errno.ENOSPC, "full"))
     before_each_write(monkeypatch, Mock(side_effect=itertools.chain([None, None], full)))
-    with pytest.raises(OSError, match=r"is kept in .*file\.\w+\.old"):
+    with pytest.raises(OSError, match=r"is kept in .*\.old"):
         write(mounted, OLD.upper())
     assert [each.read_bytes() for each in mounted.parent.glob("*.old")] == [OLD]
 
 
-def test_a_half_overwritten_file_begins_with_a_zero(mounted, monkeypatch):
+@pytest.mark.parametrize("new", [b"SHORTER", OLD.upper(), OLD.upper() * 2])
+def test_a_half_overwritten_file_begins_with_a_zero(mounted, new, monkeypatch):
     seen = set()
     before_each_write(monkeypatch, lambda: seen.add(mounted.read_bytes()))
-    write(mounted, OLD.upper())
+    write(mounted, new)
     assert {each[0] for each in seen - {OLD}} == {0}
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("writes", range(1, 10))
+def test_the_old_content_outlives_killed_overwrites_until_one_ends(mounted, writes, monkeypatch):
+    def write_until_killed(last):
+        count = itertools.count()
+        before_each_write(monkeypatch, lambda: next(count) == last and die())
+        write(mounted, OLD.upper() * 2)
+
+    for last in (writes, 2):
+        killed_in(functools.partial(write_until_killed, last))
+        sweep(mounted.parent)
+        assert overwriting.backup_of(mounted).read_bytes() == OLD
+    write(mounted)
+    assert [each.read_bytes() for each in mounted.parent.iterdir()] == [b"new"]
 
 
 @posix

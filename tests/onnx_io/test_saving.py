@@ -429,6 +429,28 @@ def test_a_killed_save_leaves_a_whole_model_and_the_next_clears_up(renames, apar
     assert_is_wide(sr.load(path).run({"x": X}), 2 if renames == 2 else 1)
 
 
+@posix
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("limit", [0, saving.INLINE_BYTES])
+def test_a_load_says_where_a_killed_overwrite_has_left_the_old_model(limit, monkeypatch, path):
+    def save_until_killed():
+        monkeypatch.setattr("serrano_py.core.files._rename_unless_mounted", lambda *_: False)
+        monkeypatch.setattr("serrano_py.core.overwriting._copy_range", die)
+        newer.save(path)
+
+    monkeypatch.setattr(saving, "INLINE_BYTES", limit)
+    wide_model().save(path)
+    newer = wide_model(2)
+    killed_in(save_until_killed)
+    newer.save(path.with_name("neighbour.onnx"))
+    with pytest.raises(sr.ModelError, match="a save over it has not ended") as raised:
+        sr.load(path)
+    backup = str(raised.value).split("'")[1]
+    assert_is_wide(sr.load(backup).run({"x": X}))
+    newer.save(path)
+    assert len(contents(path.parent)) == (2 if limit else 4)
+
+
 def stack_of(weights):
     graph = sr.Graph()
     x = graph.input("x", ("n", 1000))
