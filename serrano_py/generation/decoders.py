@@ -115,7 +115,8 @@ class Decoder:
             return [*filter(is_alike, range(start + _CHUNK, total, _CHUNK)), total]
 
         # If tokens share a scale, any other cut of the same prompt would round them differently.
-        if is_prompt and prover.shares_scales(total):
+        shares_scales = prover.shares_scales(total)
+        if is_prompt and shares_scales:
             return self.empty, [total]
         if past.length and is_alike(past.origin):
             if is_safe(past.length, ends := chunks(past.length)):
@@ -123,7 +124,9 @@ class Decoder:
             ends = list(range(past.length + 1, total + 1))
             if len(ends) <= total // _TOKENS_PER_STEP and is_safe(past.length, ends):
                 return past, ends
-        return self.empty, ends if is_safe(0, ends := chunks(0)) else [total]
+        if not shares_scales and is_safe(0, ends := chunks(0)):
+            return self.empty, ends
+        return self.empty, [total]
 
     def feeds(self, tokens: Sequence[int], past: int) -> dict[str, Array]:
         """For `tokens` that follow `past` others."""

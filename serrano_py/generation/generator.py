@@ -206,9 +206,12 @@ class Generator:
             stream.is_computing = self._turn.stream is stream and stream.tokens_left > 0
             if not stream.is_computing:
                 return False
-            if not stream.has_begun and not self._is_current():
+            if not self._is_current():
                 self._past = self._decoder.empty
                 self._parameters = weakref.ref(self._decoder.model._parameters)
+                if stream.has_begun:
+                    # One run reads one set of parameters, so no rate of updates can starve it.
+                    stream.ends = [len(self._tokens)]
             return True
 
     def _new_run(self, stream: _Stream) -> ActiveRun:
@@ -217,7 +220,7 @@ class Generator:
         return run
 
     async def _compute(self, run: ActiveRun, stream: _Stream) -> tuple[Past, int | None]:
-        """The next past; and the next token, or None if the prompt has more."""
+        """The next past; and the next token, or None if that takes another run."""
         decoder, total = self._decoder, len(self._tokens)
         while not stream.ends:
             try:
@@ -233,6 +236,8 @@ class Generator:
         except InputError as error:
             error.add_note(f"The model was given the tokens at positions {start} to {end - 1}.")
             raise
+        if start and not self._is_current():  # the run may have read newer weights than its past
+            return self._past, None
         if end < total:
             return Past(state, end, end), None
         await run.leave_loop()

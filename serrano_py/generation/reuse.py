@@ -92,6 +92,8 @@ class _Run:
     outputs: Sequence[Elements]
     #: Why the outputs could not be followed, or "".
     obstacle: str
+    #: The error, if the obstacle is that the graph does not take inputs of these shapes.
+    refusal: str
     #: The values of the abridgement's hidden states.
     hidden: Sequence[Elements]
     shares_scales: bool
@@ -187,6 +189,8 @@ class Prover:
         run = self._execute(0, _NEW, (0, length), abridgement, None)
         if abridgement.skipped and not _speaks_for_all_layers(run):
             run = self._execute(0, _NEW, (0, length), Abridgement(), None)
+        if run.refusal:
+            self._require_a_start()
         presents = list(zip(run.outputs[1:], run.caches, strict=False))
         is_causal = all(
             is_nonnegative(indices(present.dims)[cache.axis] - position)
@@ -209,6 +213,17 @@ class Prover:
             return _Whole(run, None)
         each = [terms.closed("present", [x.term], INT64, indices(x.dims)) for x, _ in presents]
         return _Whole(run, terms.closed("presents", each, INT64))
+
+    def _require_a_start(self) -> None:
+        """A decoder that refuses even one token refuses its empty past, and not the prompt."""
+        if refusal := self._execute(0, _NEW, (0, 1), Abridgement(), None).refusal:
+            cache = self._caches[0]
+            raise ModelError(
+                "Generator needs a decoder that can start from an empty past for a batch of one,"
+                f" such as {cache.shape} for {cache.past!r}, and this one cannot: {refusal}"
+                " Old exports of BLOOM have the heads on the batch's axis: use"
+                " decoder_model_merged.onnx, or export the model again."
+            )
 
     def _prove_sequel(self, reference: _Run, new: Dim, start: int, count: int) -> _Sequel:
         run = self._execute(_PAST, new, (start, count), reference.abridgement, reference)
@@ -244,9 +259,10 @@ class Prover:
             try:
                 with assumptions.active():
                     found = trace.outputs_for(segment, feeds)
-                obstacle = "" if found else trace.obstacle()
+                obstacle, refusal = "" if found else trace.obstacle(), ""
             except InputError as error:
-                found, obstacle = [], f"it does not take those lengths ({error})"
+                found, refusal = [], str(error)
+                obstacle = f"it does not take those lengths ({refusal})"
             # A guard on any other length comes with an obstacle, and no run could check it.
             guards = [x for x in assumptions.guards if variables_of(x.size) <= {PAST, NEW}]
             run = _Run(
@@ -259,6 +275,7 @@ class Prover:
                 caches=caches,
                 outputs=[*map(_last_row, found[:1]), *found[1 : len(results)]],
                 obstacle=obstacle,
+                refusal=refusal,
                 hidden=found[len(results) :],
                 shares_scales=trace.shares_scales,
                 is_unmasked=trace.has_unmasked_attention(),

@@ -184,3 +184,18 @@ def test_a_decoder_that_cannot_be_driven(present, length, reason):
     model = summing(f"present = {present}\n sums = Identity(input_ids)", length=length)
     with pytest.raises(sr.ModelError, match=reason):
         Generator(model)
+
+
+def test_a_past_whose_first_axis_is_not_the_batch_is_refused():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18]>
+        g (int64[batch, new] input_ids, int64[rows, past] "past_key_values.0")
+            => (float[batch, new, 97] logits, int64[rows, ?] "present.0")
+        <int64 size = {97}, float[2] hot = {0, 1}>
+        {
+            heads = Concat<axis = 0>(input_ids, input_ids)
+            "present.0" = Concat<axis = 1>("past_key_values.0", heads)
+            logits = OneHot(input_ids, size, hot)
+        }""")
+    with pytest.raises(sr.ModelError, match=r"empty past .* \(1, 0\) for 'past_key_values.0'"):
+        list(Generator(sr.load(proto)).stream([1, 2, 3]))

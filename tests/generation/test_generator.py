@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import weakref
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -69,6 +70,24 @@ def test_a_past_of_other_parameters_is_dropped():
     unread = generator.stream(LONG[:9], max_tokens=9)
     model.update(WEIGHTS)
     assert list(unread) == greedy(LONG[:9], 9)
+
+
+@pytest.mark.parametrize("when", ["between runs", "run_will_begin"])
+def test_an_update_in_mid_stream_never_meets_the_old_past(when):
+    model, changed = decoder(), {"qkv": -WEIGHTS["qkv"]}
+    updates = []
+    updater = SimpleNamespace(run_will_begin=lambda _: updates and model.update(updates.pop()))
+    stream = Generator(model).stream(LONG[:9], max_tokens=12, delegate=updater)
+    first = [next(stream), next(stream)]
+    (model.update if when == "between runs" else updates.append)(changed)
+    assert list(stream) == greedy([*LONG[:9], *first], 10, WEIGHTS | changed)
+
+
+def test_a_stream_goes_on_under_an_update_in_every_run(monkeypatch):
+    monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 2)
+    model = decoder()
+    updater = SimpleNamespace(run_will_begin=lambda _: model.update(WEIGHTS))
+    assert list(Generator(model).stream(LONG[:9], 4, delegate=updater)) == greedy(LONG[:9], 4)
 
 
 def test_a_stop_token_is_not_given_out(model):

@@ -390,3 +390,45 @@ def test_a_prompt_is_not_cut_where_its_tokens_share_a_scale(monkeypatch):
         counter = SimpleNamespace(run_will_begin=runs.append)
         assert list(generator.stream(TEXT[:length], 1, delegate=counter)) == [greedy(graph, length)]
         assert (generator.reused, len(runs)) == (0, 1)
+
+
+def with_shared_scales(angle=lambda run: run.places):
+    def quantized(run):
+        levels, scale, zero = DynamicQuantizeLinearOperator()(run.x)
+        return (levels.astype("float32") - zero.astype("float32")) * scale
+
+    return decoder(angle=angle, feed_forward=quantized)
+
+
+def test_shared_scales_give_the_bits_of_a_plain_loop(monkeypatch):
+    def plain_loop(prompt, count):
+        new, end, logits = list(prompt), 0, []
+        past = {f"past_key_values.{i}": np.zeros((1, 0, 6)) for i in range(2)}
+        for _ in range(count):
+            start, end = end, end + len(new)
+            feeds = {"position_ids": [range(start, end)], "attention_mask": [[1] * end]}
+            outputs = model.run(feeds | past | {"input_ids": [new]})
+            past = {name: outputs[name.replace("past_key_values", "present")] for name in past}
+            logits.append(outputs["logits"][0, -1])
+            new = [logits[-1].argmax()]
+        return logits
+
+    def choose(_, logits, tokens):
+        seen.append(logits.copy())
+        return int(logits.argmax())
+
+    monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 4)
+    monkeypatch.setattr("serrano_py.generation.sampling.Sampler.choose", choose)
+    generator = Generator(model := sr.Model(with_shared_scales()))
+    for kept, added in [(0, 9), (99, 0), (99, 6), (5, 1)]:
+        prompt, seen = [*generator.tokens[:kept], *TEXT[:added]], []
+        list(generator.stream(prompt, 4))
+        np.testing.assert_array_equal(seen, plain_loop(prompt, 4))
+
+
+def test_a_past_that_lapses_in_mid_stream_is_not_cut_where_tokens_share_a_scale(monkeypatch):
+    monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 4)
+    graph = with_shared_scales(lambda run: run.places * np.where(run.total % 15 == 1, 2, 1))
+    runs = []
+    counter = SimpleNamespace(run_will_begin=runs.append)
+    assert len(list(Generator(sr.Model(graph)).stream(TEXT[:15], 4, delegate=counter))) == len(runs)
