@@ -477,6 +477,20 @@ def test_a_request_that_raises_stop_iteration_does_not_pass_for_the_end(caller, 
     assert_echo(results, REQUESTS[:1])
 
 
+@pytest.mark.parametrize("caller", ["sync", "asyncio"])
+def test_the_loop_may_append_to_its_list(caller):
+    requests, later, lines = REQUESTS[:2], iter(REQUESTS[2:]), io.StringIO()
+    results = consume(
+        caller,
+        model_doing(),
+        requests,
+        lambda _: requests.extend(itertools.islice(later, 1)),
+        delegate=Progress(file=lines),
+    )
+    assert_echo(results)
+    assert "20/20" in lines.getvalue()
+
+
 def test_a_bar_without_a_total_counts_one_request_in_the_singular():
     file, model = io.StringIO(), sr.Model(echo_doing(lambda: None))
     consume("sync", model, (each for each in REQUESTS[:1]), delegate=Progress(file=file))

@@ -91,17 +91,22 @@ class Source(ABC):
 
 
 class ListSource(Source):
+    """The loop may append to a list that has been read to its end, which then opens again."""
+
     def start(self) -> None:
-        self._requests = iter(self._requests)
+        self._read = 0
         self.resume()
 
     def resume(self) -> None:
+        if self.error is None and self._read < len(self._requests):
+            self.has_ended = False
         try:
             while not (self.has_ended or self._must_wait):
-                if self._is_stopped:
+                if self._is_stopped or self._read >= len(self._requests):
                     self._end()
                 else:
-                    self._add(next(self._requests))
+                    self._add(self._requests[self._read])
+                    self._read += 1
         except Exception as error:
             self._end(error)
 
