@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Iterator
 from typing import Any
 
 import distributed
@@ -18,6 +18,7 @@ from serrano_py.models.maps.copies import copier
 from serrano_py.models.maps.sources import Feeds, source_of
 from serrano_py.models.maps.windows import Window
 from serrano_py.models.model import Arrays, Model
+from serrano_py.models.requests import depends_on_order
 from serrano_py.runs.listeners import Listener, listeners_of
 
 #: One to work on, and one that is ready for when that ends.
@@ -67,7 +68,14 @@ class ClusterModel:
     ) -> AsyncGenerator[Arrays, None]:
         copy = copier(self._model, tuple(self._model.outputs), as_array)
         source = source_of(batches, copy, Window(0), consumer)
-        return ClusterMap(self._client, source, listeners, self._prepare).results()
+        return ClusterMap(self._client, source, listeners, self._prepare, self._draws()).results()
+
+    def _draws(self) -> Iterator[int | None]:
+        """Seeded draws are counted here, so that they do not depend on which worker is free."""
+        model = self._model
+        is_seeded = depends_on_order(model._graph, tuple(model.outputs))
+        while True:
+            yield int(model._draw(training=False, is_used=True)[0]) if is_seeded else None
 
     async def _prepare(self) -> tuple[RemoteModel, int]:
         """The model's current parameters on the cluster, and how many batches may be in flight.

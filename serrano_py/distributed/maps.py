@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -76,10 +76,15 @@ class ClusterMap(Pipeline[_Batch]):
         source: Source,
         listeners: Sequence[Listener],
         prepare: Callable[[], Coroutine[Any, Any, tuple[RemoteModel, int]]],
+        draws: Iterator[int | None],
     ) -> None:
-        """`prepare` gives the model on the cluster, and the depth of the source's window."""
+        """`prepare` gives the model on the cluster, and the depth of the source's window.
+
+        `draws` gives each batch its place in the model's seeded random streams, if it has any.
+        """
         super().__init__(source)
         self._client, self._listeners, self._prepare = client, listeners, prepare
+        self._draws = draws
         self._run, self._log = Run(), _BatchLog(source.expected)
         logs_of(self._run).append(self._log)
         self._owed: list[Listener] = []
@@ -102,7 +107,7 @@ class ClusterMap(Pipeline[_Batch]):
         for listener in self._listeners:
             step.owed.append(listener)
             await self._tell([listener], BEGIN[False], step.op)
-        step.future = self._on_loop(self._remote.compute, feeds)
+        step.future = self._on_loop(self._remote.compute, feeds, next(self._draws))
 
     async def _take(self) -> Arrays:
         step, log = self._sent[0], self._log

@@ -56,9 +56,9 @@ class RemoteModel:
             return False
         return bool(await self._client.run_on_scheduler(is_installed, self._name))
 
-    async def compute(self, feeds: Arrays) -> tuple[BatchResult, float]:
+    async def compute(self, feeds: Arrays, draw: int | None) -> tuple[BatchResult, float]:
         """A batch's result, and the time that it came back. Cancelling this stops the batch."""
-        task = self._client.submit(run_batch, self._name, feeds, pure=False)
+        task = self._client.submit(run_batch, self._name, feeds, draw, pure=False)
 
         def forget(fetch: asyncio.Future[BatchResult]) -> None:
             task.release()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
-import secrets
 import threading
 import time
 import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import distributed
@@ -40,16 +41,26 @@ class Replica(distributed.WorkerPlugin):
 
     def setup(self, worker: distributed.Worker) -> None:
         self._lock, self._threads = threading.Lock(), worker.state.nthreads
+        self._drawing = threading.Lock()
 
     def model(self) -> Model:
         """Compiled by the first task, since `setup` runs on the worker's event loop."""
         with self._lock:
             if self._model is None:
                 graph, *options = pickle.loads(self._pickled)
-                graph.draws.count = secrets.randbits(62)  # or all would draw the same numbers
                 self._model = adopting(graph, Scheduler(self._threads), *options)
                 self._pickled = b""
             return self._model
+
+    @contextlib.contextmanager
+    def drawing_as(self, draw: int | None) -> Iterator[None]:
+        """The block's run is number `draw` in the model's seeded streams. Such runs take turns."""
+        if draw is None:
+            yield
+            return
+        with self._drawing:
+            self.model()._graph.draws.count = draw - 1
+            yield
 
 
 class Lease(distributed.SchedulerPlugin):
@@ -101,16 +112,18 @@ async def uninstall(name: str, dask_scheduler: distributed.Scheduler) -> None:
         await dask_scheduler.unregister_worker_plugin(None, name)
 
 
-def run_batch(name: str, feeds: Arrays) -> BatchResult:
+def run_batch(name: str, feeds: Arrays, draw: int | None) -> BatchResult:
     worker: Any = distributed.get_worker()
     if (replica := worker.plugins.get(name)) is None:
         raise SerranoError(
             "The model left the cluster when the Dask client lost its connection:"
             " start a new map, which sends it again."
         )
-    model, start = replica.model(), time.perf_counter()
-    # Naming the outputs leaves out the assignments, which would set the replicas apart.
-    outputs = model.run(feeds, model.outputs, delegate=_StopsUnwanted(worker))
+    model = replica.model()
+    with replica.drawing_as(draw):
+        start = time.perf_counter()
+        # Naming the outputs leaves out the assignments, which would set the replicas apart.
+        outputs = model.run(feeds, model.outputs, delegate=_StopsUnwanted(worker))
     thread = zlib.crc32(f"{worker.address} {threading.get_ident()}".encode())
     return BatchResult(outputs, time.perf_counter() - start, thread)
 

@@ -442,8 +442,18 @@ def test_closing_the_client_ends_a_map(client, tmp_path):
     wait_until(lambda: is_idle(client))
 
 
+@pytest.mark.parametrize(("of_graph", "of_node"), [(3, None), (None, 3)])
+def test_seeded_draws_are_those_of_a_loop(client, of_graph, of_node):
+    graph = sr.Graph(seed=of_graph)
+    graph.output("noise", F.random_normal((4,), seed=of_node, graph=graph))
+    local, cluster = sr.Model(graph), ClusterModel(sr.Model(graph), client)
+    for _ in range(2):
+        got = [each["noise"].tolist() for each in cluster.map([{}] * 6)]
+        assert got == [local.run({})["noise"].tolist() for _ in range(6)]
+
+
 def test_workers_draw_different_numbers_and_assign_nothing(client):
-    graph = sr.Graph(seed=0)
+    graph = sr.Graph()
     count = graph.output("count", graph.parameter("calls", np.int64(0)))
     graph.assign(count, count + 1)
     graph.output("noise", F.random_normal((4,), graph=graph))
