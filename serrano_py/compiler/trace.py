@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.compiler import precision, rewrites
+from serrano_py.compiler import precision, ranks, rewrites
 from serrano_py.compiler.measures import Measures
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
@@ -188,6 +188,7 @@ class Trace(Graph):
         return outputs
 
     def replay(self, operation: Operation, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
+        ranks.require_same_axes(operation, inputs)
         op = operation.operator._for_call(self.options.training)
         if not isinstance(op, ControlFlow):  # whose nodes are replayed in their turn
             op, inputs = precision.unrounded(op, operation, inputs)

@@ -114,6 +114,32 @@ def test_the_outputs_are_described_as_the_file_declares():
     assert sr.load(proto).outputs["y"].shape == ("a", "b", 3)
 
 
+def extended(function):
+    graph = sr.load(model_of(squeeze("x", "y"))).graph
+    graph.output("z", function(graph["y"]))
+    return sr.Model(graph)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda y: np.cumsum(y, -1), lambda y: y[..., 0], np.sort, lambda y: np.flip(y, -1)],
+)
+def test_a_users_node_never_works_along_another_axis_than_it_was_built_for(function):
+    model, x = extended(function), normal(2, 4, 3)
+    np.testing.assert_allclose(model.run({"x": x[:, :1]})["z"], function(x[:, 0]), 1e-5)
+    with pytest.raises(sr.InputError, match=r"built for 'y' of rank 2, .* the rank 3"):
+        model.run({"x": x})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [np.tanh, np.sum, lambda y: y @ np.ones((3, 2), "f"), lambda y: np.sort(y.reshape(-1, 3))],
+)
+def test_a_users_node_that_needs_no_rank_takes_either(function):
+    model, x = extended(function), normal(2, 4, 3)
+    np.testing.assert_allclose(model.run({"x": x})["z"], function(x), 1e-5, 1e-5)
+
+
 def test_a_rank_that_data_decides_is_refused():
     nodes = squeeze("x", "y").replace("Shape(x)", "ArgMax<keepdims = 0>(flat)")
     with pytest.raises(sr.ModelError, match="must agree in dtype and rank"):
