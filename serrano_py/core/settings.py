@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from serrano_py.core.operator import Operator
 
 AnyOperator = TypeVar("AnyOperator", bound="Operator")
+Item = TypeVar("Item")
 Result = TypeVar("Result", covariant=True)
 
 
@@ -110,6 +111,13 @@ def _exact(value: Any) -> object:
 
 def fed_names(op: Operator) -> list[str]:
     return [name for name in op._symbolic_settings if getattr(op, name) is FED]
+
+
+def with_fed_symbols(op: AnyOperator, inputs: Sequence[Item]) -> tuple[AnyOperator, list[Item]]:
+    """`op` with its fed settings set to the last of a node's `inputs`, and the other inputs."""
+    names = fed_names(op)
+    count = len(inputs) - len(names)
+    return replace(op, **dict(zip(names, inputs[count:], strict=True))), list(inputs[:count])
 
 
 def fill(op: AnyOperator, values: Sequence[Array | TensorSpec]) -> AnyOperator:

@@ -25,7 +25,7 @@ from serrano_py.graph.graph import Graph, graph_of
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.poles import Poles
 from serrano_py.graph.symbol import Symbol
-from serrano_py.graph.traversal import ancestors
+from serrano_py.graph.traversal import ancestors, floats_following
 from serrano_py.graph.usage import Usage, usage_of_inputs, used_operands
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import ShapeOperator, ones_like, zeros_like
@@ -63,11 +63,9 @@ def _backpropagate(
     seeds: Sequence[tuple[Symbol, Symbol]], wrt: Sequence[Symbol], usage: Usage
 ) -> list[Symbol | None]:
     since = min((0 if x.operation is None else x.operation.position for x in wrt), default=0)
-    active, path = {x for x in wrt if is_float(x.dtype)}, []
-    for operation in ancestors([y for y, _ in seeds], since=since):
-        if any(x in active for x in operation.inputs):
-            active.update(y for y in operation.outputs if is_float(y.dtype))
-            path.append(operation)
+    operations = ancestors([y for y, _ in seeds], since=since)
+    active = floats_following(operations, wrt)
+    path = [each for each in operations if not active.isdisjoint(each.inputs)]
 
     totals: dict[Symbol, Symbol] = {}
     poles = Poles(path, active, _fitted)
@@ -80,18 +78,19 @@ def _backpropagate(
             usages[x] = max(usages[x], usage)
 
     for y, g in seeds:
-        receive(y, g, usage)
+        if not poles.takes_seed(y, g):
+            receive(y, g, usage)
     for operation in reversed(path):
         if any(y in totals for y in operation.outputs):
             upstream = [totals[y] if y in totals else zeros_like(y) for y in operation.outputs]
             read = [usages[y] for y in operation.outputs if y in active]
             with _named_after(operation):
-                rule = functools.partial(_through, operation, usage=min(read), active=active)
-                grads = rule(poles.step_back(operation, upstream, min(read), rule))
+                rule = functools.partial(_through, operation.name, min(read), active)
+                grads = poles.step_back(operation, upstream, min(read), rule)
                 needs = usage_of_inputs(operation, read)
                 for x, g_x, need in zip(operation.inputs, grads, needs, strict=True):
                     receive(x, g_x, need)
-    return [poles.settled(x, totals[x]) if x in totals else None for x in wrt]
+    return [poles.result(x, totals.get(x)) for x in wrt]
 
 
 @contextlib.contextmanager
@@ -115,19 +114,24 @@ def _fitted(g: Symbol, x: Symbol) -> Symbol:
 
 
 def _through(
-    operation: Operation, upstream: list[Symbol], usage: Usage, active: set[Symbol]
+    name: str,
+    usage: Usage,
+    active: set[Symbol],
+    op: Operator,
+    inputs: Sequence[Symbol],
+    outputs: Sequence[Symbol],
+    upstream: Sequence[Symbol],
 ) -> Gradients:
-    op, inputs, outputs = operation.operator, list(operation.inputs), list(operation.outputs)
     if op._holds_graphs:  # in which a path that is not asked for may well have no gradient
         op = settings.replace(op, _inactive={i for i, x in enumerate(inputs) if x not in active})
     by_arrays = not settings.is_ours(op.backward)
     if not by_arrays and op.computation_delegate is None and not follows_call(op):
-        return _by_rule(op, inputs, outputs, upstream, usage)
+        return _by_rule(op, [*inputs], [*outputs], [*upstream], usage)
     kind: type[GradientOperator] = RuleOperator
     if by_arrays:
         kind = AwaitedBackwardOperator if inference.is_async(op.backward) else BackwardOperator
     whole = kind(op, len(inputs), computation_delegate=op.computation_delegate)
-    grads = iter(operation.graph.add(whole, inputs + outputs + upstream, f"{operation.name}.grad"))
+    grads = iter(inputs[0].graph.add(whole, [*inputs, *outputs, *upstream], f"{name}.grad"))
     return [next(grads) if is_float(x.dtype) else None for x in inputs]
 
 
@@ -141,12 +145,9 @@ def _by_rule(
         if not any(is_float(y.dtype) for y in outputs):
             return [None] * len(inputs)
         upstream = [g.astype(y.dtype) for g, y in zip(upstream, outputs, strict=True)]
-    names = settings.fed_names(op)
-    count = len(inputs) - len(names)
-    data = inputs[:count]
+    op, data = settings.with_fed_symbols(op, inputs)
     if not any(is_float(x.dtype) for x in data):
         raise ModelError(f"{inference.title(op)} has no gradient for its settings.")
-    op = settings.replace(op, **dict(zip(names, inputs[count:], strict=True)))
     if isinstance(op, Composite) and type(op).gradient is Operator.gradient:
         # A copy of each input tells the paths through this node from all others.
         own = [IdentityOperator()(x) for x in data]
@@ -155,8 +156,11 @@ def _by_rule(
     else:
         grads = op.gradient(used_operands(op, data, upstream[0], usage), outputs, upstream)
     with inference.blaming(op):
-        _check_count(grads, count, "gradient")
-    return [*(None if g is None else graph.lift(g) for g in grads), *[None] * len(names)]
+        _check_count(grads, len(data), "gradient")
+    return [
+        *(None if g is None else graph.lift(g) for g in grads),
+        *[None] * (len(inputs) - len(data)),
+    ]
 
 
 def _check_count(grads: Any, count: int, method: str) -> None:

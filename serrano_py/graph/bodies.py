@@ -13,6 +13,9 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
 
+#: `build(graph, *inputs)` adds nodes to the graph and returns their results.
+Build = Callable[..., Sequence[Symbol]]
+
 
 class Body:
     """A function of symbols, as a graph of its own. Nothing changes it once it is made."""

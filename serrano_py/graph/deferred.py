@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 from serrano_py.core.assumptions import Assumptions
@@ -21,18 +21,16 @@ from serrano_py.core.operator import Gradients, Options, Symbols, label_of
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
-from serrano_py.graph.bodies import Body
+from serrano_py.graph.bodies import Body, Build
 from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.shadows import Layout, Shadowed, body_with_shadows, build_with_shadows
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.usage import Usage
 
-#: `build(graph, *inputs)` adds the nodes, or raises `InputError`. It can be pickled.
-Build = Callable[..., Sequence[Symbol]]
-
 
 def defer(build: Build, inputs: Sequence[Symbol], kind: str, label: str = "") -> Sequence[Symbol]:
-    """One node that stands for what `build` makes of the inputs."""
+    """One node that stands for what `build` makes of the inputs. `build` can be pickled."""
     op = DeferredOperator(build, Body.of(build, inputs), kind, operator_label=label or None)
     specs, values = zip(*((y.spec, y.known) for y in op.likeliest.outputs), strict=True)
     return inputs[0].graph.append(op, inputs, specs, values).outputs
@@ -79,6 +77,13 @@ class DeferredOperator(ControlFlow):
         build = functools.partial(_gradient, self.build, len(inputs))
         grads = iter(defer(build, [*inputs, *outputs, *upstream], f"{self.kind}Gradient"))
         return [next(grads) if is_float(x.dtype) else None for x in inputs]
+
+    def with_shadows(self, inputs: set[int], outputs: set[int]) -> Shadowed:
+        reads = Layout([len(self.likeliest.inputs)], inputs)
+        gives = Layout([len(self.likeliest.outputs)], outputs)
+        build = functools.partial(build_with_shadows, self.build, reads, gives)
+        op = DeferredOperator(build, body_with_shadows(self.likeliest, reads, gives), self.kind)
+        return Shadowed(op, reads, gives)
 
     def _body_for(self, specs: Sequence[TensorSpec]) -> Body:
         graph = Graph()

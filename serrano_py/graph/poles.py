@@ -11,8 +11,9 @@ beside the gradient to find these places, and only near a pole:
   depends on a pole and yet gives it the gradient 0. A slope of 0 ends it, so a squared distance
   keeps its gradient of 0 between equal points, however it is spelt. What it reaches becomes NaN.
 
-Both go only through cheap nodes, so that neither repeats a costly part of the backward pass. The
-exception is a product that may be a squared norm, in which doubt can still end. A root of something
+Doubt goes only through cheap nodes, and through a product that may be a squared norm, in which it
+can still end. Dependence goes through every node, and into those that are made of other nodes
+(`graph/shadows.py`). Where it cannot be followed exactly it errs towards NaN. A root of something
 that cannot be negative needs neither value, which spares the norms in a network.
 """
 
@@ -22,22 +23,29 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from serrano_py.core import settings
-from serrano_py.core.operator import Gradients
+from serrano_py.core.dtypes import is_float
+from serrano_py.core.errors import ModelError
+from serrano_py.core.operator import Gradients, Operator, follows_call
 from serrano_py.graph.operation import Operation
+from serrano_py.graph.shadows import EdgeOperator, with_shadows
 from serrano_py.graph.signs import formula_at, is_nonnegative_part, is_square
 from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.traversal import floats_following
 from serrano_py.graph.usage import Usage, is_stored
+from serrano_py.operators.composite import Composite
 from serrano_py.operators.convolution import ConvOperator, CorrelateOperator
-from serrano_py.operators.creation import ones_like, zeros_like
+from serrano_py.operators.creation import is_zeros, ones_like, zeros_like
 from serrano_py.operators.einsum import EinsumOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, apply_formula, formula_of
 from serrano_py.operators.images import ConvLayer
 from serrano_py.operators.indexing import GatherElementsOperator, GatherNDOperator
 from serrano_py.operators.joining import SplitOperator, StackOperator, TileOperator
 from serrano_py.operators.layers import FullyConnectedOperator
+from serrano_py.operators.linalg.determinants import DetOperator
 from serrano_py.operators.linear import GemmOperator, MatMulOperator
 from serrano_py.operators.padding import PadOperator
 from serrano_py.operators.pooling import AveragePoolOperator, Pooling
+from serrano_py.operators.random import DropoutOperator
 from serrano_py.operators.ranking import TopKOperator
 from serrano_py.operators.reductions import (
     CumProdOperator,
@@ -46,12 +54,13 @@ from serrano_py.operators.reductions import (
     Reduction,
     SumToOperator,
 )
+from serrano_py.operators.scattering import ScatterElementsOperator, ScatterNDOperator
 from serrano_py.scalar.derivatives import adjoints, guard
 from serrano_py.scalar.expression import Scalar, argument, cast, ordered
 from serrano_py.scalar.poles import dependence, pole_of
 
-#: A node's gradient rule, applied to other values than its gradients.
-Rule = Callable[[list[Symbol]], Gradients]
+#: `rule(op, inputs, outputs, upstream)` applies the gradient rule of `op`.
+Rule = Callable[[Operator, Sequence[Symbol], Sequence[Symbol], Sequence[Symbol]], Gradients]
 
 _NEVER_STATIONARY = {"argument", "constant", "cast", "add", "subtract", "negative", "where"}
 #: Their poles are out of reach of an operand that cannot be negative, or at its minimum.
@@ -60,7 +69,8 @@ _POLES_AT_ZERO = {"sqrt", "log", "log1p", "divide", "power", "guided"}
 #: Beside those that say `_moves_elements`, the operators that only move, pick or add up elements.
 _MOVING_OR_ADDING = (
     *(GatherElementsOperator, GatherNDOperator, TopKOperator),
-    *(PadOperator, SplitOperator, StackOperator, TileOperator),
+    *(ScatterElementsOperator, ScatterNDOperator),
+    *(DropoutOperator, PadOperator, SplitOperator, StackOperator, TileOperator),
     *(Reduction, CumSumOperator, SumToOperator, Pooling, AveragePoolOperator),
 )
 #: Those that multiply elements, and read all of them.
@@ -85,47 +95,123 @@ class Poles:
         self._active, self._fitted = active, fitted
         self._dependence: dict[Symbol, Symbol] = {}
         self._doubt: dict[Symbol, Symbol] = {}
+        #: What each shadow stands for, if this pass is inside a node that has shadows.
+        self._originals: dict[Symbol, Symbol] = {}
+        sources: Sequence[Symbol] = ()
+        if path and isinstance(edge := path[-1].operator, EdgeOperator):
+            sources, shadows, results = edge.split(path[-1].inputs)
+            pairs = zip([*shadows, *path[-1].outputs], [*sources, *results], strict=True)
+            self._originals = dict(pairs)
+        at_poles = (y for each in path if _has_pole(each, self._active) for y in each.outputs)
         #: The values that follow from a pole, and whose own slope may therefore be infinite.
-        self._steep: set[Symbol] = set()
-        for operation in path:
-            follows_one = _is_cheap(operation) and not self._steep.isdisjoint(operation.inputs)
-            if follows_one or (_is_formula(operation) and self._poles_in(operation)):
-                self._steep.update(operation.outputs)
+        self._steep = floats_following(path, [*sources, *at_poles])
 
-    def settled(self, x: Symbol, g: Symbol) -> Symbol:
+    def takes_seed(self, y: Symbol, g: Symbol) -> bool:
+        """Whether `y` is a shadow, so that `g` is no gradient, and is noted here instead."""
+        if y in self._originals:
+            self._receive(self._dependence, [self._originals[y]], [g])
+        return y in self._originals
+
+    def result(self, x: Symbol, g: Symbol | None) -> Symbol | None:
+        """What the pass gives for `x`, whose gradient is `g`."""
+        if (original := self._originals.get(x)) is not None:
+            return self._dependence.get(original, zeros_like(original))
+        return None if g is None else self._settled(x, g)
+
+    def step_back(
+        self, operation: Operation, upstream: list[Symbol], usage: Usage, rule: Rule
+    ) -> Gradients:
+        """The gradients of a node's inputs. Dependence and doubt go through it beside them."""
+        op, inputs, outputs = operation.operator, operation.inputs, operation.outputs
+        is_in_doubt = any(y in self._doubt for y in outputs)
+        passes_doubt = is_in_doubt and (_is_cheap(operation) or _is_quadratic(operation))
+        if passes_doubt:
+            self._through_rule(self._doubt, operation, rule)
+        else:
+            upstream = [*map(self._settled, outputs, upstream)]
+
+        if self._steep.isdisjoint(outputs):
+            return rule(op, inputs, outputs, upstream)
+        if _is_formula(operation):
+            self._through_formula(operation, upstream[0])
+        elif _is_cheap(operation):
+            self._through_rule(self._dependence, operation, rule)
+        elif isinstance(op, (*_PRODUCTS, DetOperator)) and _has_our_rule(operation):
+            self._through_product(operation, upstream[0], usage, rule)
+        elif isinstance(op, Composite) and type(op).gradient is not Operator.gradient:
+            try:  # its own rule gives the gradients, and its parts show what is stationary
+                self._through_parts(operation, upstream, rule)
+            except ModelError:  # a part has no gradient
+                self._through_anything(operation, upstream)
+        elif isinstance(op, Composite) or op._holds_graphs:
+            grads = self._through_parts(operation, upstream, rule)
+            if op.computation_delegate is None and not follows_call(op):
+                return grads
+            # The node must be differentiated as it is, and so knows nothing beyond its edges.
+            nans = [g if g is None else apply_formula(_nan_flag, g) for g in grads]
+            self._receive(self._doubt, inputs, nans)
+        else:
+            self._through_anything(operation, upstream)
+        return rule(op, inputs, outputs, upstream)
+
+    def _settled(self, x: Symbol, g: Symbol) -> Symbol:
         """The gradient `g` of `x`, with NaN where it is in doubt."""
         if x not in self._doubt:
             return g
         return apply_formula(lambda g, doubt: guard(doubt != 0, math.nan, g), g, self._doubt[x])
 
-    def step_back(
-        self, operation: Operation, upstream: list[Symbol], usage: Usage, rule: Rule
-    ) -> list[Symbol]:
-        """Take both values through a node. Returns the gradients for its own rule to take."""
-        if _is_formula(operation):
-            if operation.outputs[0] in self._steep:
-                self._through_formula(operation, upstream[0])
-        elif _is_cheap(operation):
-            self._through_rule(self._dependence, operation, rule)
-        elif usage is Usage.WHOLE and isinstance(operation.operator, _PRODUCTS):
-            # The objective reads every factor, so a gradient of 0 here is no mask's.
-            steep = [x for x in operation.inputs if x in self._steep]
-            self._receive(self._dependence, steep, [*map(ones_like, steep)])
-
-        is_in_doubt = any(y in self._doubt for y in operation.outputs)
-        if is_in_doubt and (_is_cheap(operation) or _is_quadratic(operation)):
-            self._through_rule(self._doubt, operation, rule)
-            return upstream
-        return [*map(self.settled, operation.outputs, upstream)]
+    def _noticed(self, y: Symbol, g: Symbol) -> Symbol:
+        """1 for each element of `y` that the objective depends on, and 0 for the others."""
+        if y not in self._dependence and is_zeros(g):
+            return g
+        both = g, self._dependence.get(y, g)
+        return apply_formula(lambda g, more: cast((g != 0) | (more != 0), y.dtype), *both)
 
     def _through_rule(self, totals: dict[Symbol, Symbol], operation: Operation, rule: Rule) -> None:
-        if any(y in totals for y in operation.outputs):
-            arriving = [totals[y] if y in totals else zeros_like(y) for y in operation.outputs]
-            self._receive(totals, operation.inputs, rule(arriving))
+        op, inputs, outputs = _unwatched(operation.operator), operation.inputs, operation.outputs
+        if any(y in totals for y in outputs):
+            arriving = [totals[y] if y in totals else zeros_like(y) for y in outputs]
+            self._receive(totals, inputs, rule(op, inputs, outputs, arriving))
+
+    def _through_product(self, operation: Operation, g: Symbol, usage: Usage, rule: Rule) -> None:
+        """A factor matters if a result that it enters does, whatever the other factors are."""
+        op, inputs, y = _unwatched(operation.operator), operation.inputs, operation.outputs[0]
+        ones = [ones_like(x) if is_float(x.dtype) else x for x in inputs]
+        if usage is Usage.WHOLE:
+            found: Gradients = ones
+        elif isinstance(op, DetOperator):
+            found = [ones[0] * self._noticed(y, g)[..., None, None]]
+        else:
+            # With factors of 1, the gradient counts the results that matter.
+            found = rule(op, ones, y.graph.add(op, ones), [self._noticed(y, g)])
+        self._receive(self._dependence, inputs, found)
+
+    def _through_parts(self, operation: Operation, upstream: list[Symbol], rule: Rule) -> Gradients:
+        """Differentiate the node with shadows. Returns the gradients of its own inputs."""
+        op, inputs, outputs = operation.operator, operation.inputs, operation.outputs
+        steep = {index for index, x in enumerate(inputs) if x in self._steep}
+        twin, reads, gives = with_shadows(_unwatched(op), inputs, outputs, steep)
+        found = rule(
+            twin,
+            reads.join(inputs, inputs.__getitem__),
+            gives.join(outputs, outputs.__getitem__),
+            gives.join(upstream, lambda index: self._noticed(outputs[index], upstream[index])),
+        )
+        grads, dependence = reads.split(found)
+        self._receive(self._dependence, [inputs[i] for i in dependence], [*dependence.values()])
+        return grads
+
+    def _through_anything(self, operation: Operation, upstream: list[Symbol]) -> None:
+        """If any result is at a stationary point, all of the inputs are taken to matter."""
+        for y, g in zip(operation.outputs, upstream, strict=True):
+            if y in self._dependence:
+                is_any = ((self._dependence[y] != 0) & (g == 0)).any()
+                steep = [x for x in operation.inputs if x in self._steep]
+                self._receive(self._dependence, steep, [ones_like(x) * is_any for x in steep])
 
     def _through_formula(self, operation: Operation, g: Symbol) -> None:
         y, inputs, root = operation.outputs[0], operation.inputs, formula_at(operation)
-        poles, leaves = self._poles_in(operation), _leaves(root, inputs)
+        poles, leaves = _poles_in(operation, self._active), _leaves(root, inputs)
         varying = _following(root, {*poles, *(a for a, x in leaves.items() if x in self._steep)})
         is_stationary = any(_may_flatten(part, varying) for part in varying)
         if not is_stationary and y not in self._dependence:
@@ -148,17 +234,6 @@ class Poles:
                 sources = [*_leaves(operand, inputs).values()]
                 self._receive(self._doubt, sources, [doubt] * len(sources))
 
-    def _poles_in(self, operation: Operation) -> dict[Scalar, tuple[Scalar, Scalar]]:
-        """The parts of a formula with a pole in an operand that varies, and may change its sign."""
-        root, inputs = formula_at(operation), operation.inputs
-        return {
-            part: pole
-            for part in _differentiated(root)
-            if (pole := pole_of(part))
-            and any(x in self._active for x in _leaves(pole[0], inputs).values())
-            and not (part.primitive in _POLES_AT_ZERO and is_nonnegative_part(pole[0], inputs))
-        }
-
     def _receive(
         self, totals: dict[Symbol, Symbol], inputs: Sequence[Symbol], values: Gradients
     ) -> None:
@@ -166,6 +241,46 @@ class Poles:
             if value is not None and x in self._active:
                 value = self._fitted(value, x)
                 totals[x] = totals[x] + value if x in totals else value
+
+
+def _has_pole(operation: Operation, active: Collection[Symbol]) -> bool:
+    """Whether the node is a formula with a pole, or holds one in a body."""
+    op = operation.operator
+    if _is_formula(operation):
+        return bool(_poles_in(operation, active))
+    for body in getattr(op, "bodies", ()):
+        pairs = zip(body.inputs[::-1], operation.inputs[::-1], strict=False)
+        # What is carried may become active in a later iteration.
+        sources = [*body.inputs[: getattr(op, "carried", 0)], *(x for x, y in pairs if y in active)]
+        inner = floats_following(body.operations, sources)
+        if any(_has_pole(each, inner) for each in body.operations):
+            return True
+    return False
+
+
+def _poles_in(
+    operation: Operation, active: Collection[Symbol]
+) -> dict[Scalar, tuple[Scalar, Scalar]]:
+    """The parts of a formula with a pole in an operand that varies, and may change its sign."""
+    root, inputs = formula_at(operation), operation.inputs
+    return {
+        part: pole
+        for part in _differentiated(root)
+        if (pole := pole_of(part))
+        and any(x in active for x in _leaves(pole[0], inputs).values())
+        and not (part.primitive in _POLES_AT_ZERO and is_nonnegative_part(pole[0], inputs))
+    }
+
+
+def _nan_flag(x: Scalar) -> Scalar:
+    return cast(x != x, x.dtype)
+
+
+def _unwatched(op: Operator) -> Operator:
+    """A delegate hears of a node's gradient once, and not of what goes beside it."""
+    return (
+        op if op.computation_delegate is None else settings.replace(op, computation_delegate=None)
+    )
 
 
 def _has_our_rule(operation: Operation) -> bool:

@@ -16,7 +16,7 @@ from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Role, Symbol
-from serrano_py.graph.traversal import ancestors
+from serrano_py.graph.traversal import ancestors, floats_following
 from serrano_py.graph.turns import Turns
 from serrano_py.graph.usage import Usage, is_stored
 from serrano_py.operators.composite import widen
@@ -101,10 +101,7 @@ def _active(body: Body, carried: int, inactive: Collection[int]) -> set[Symbol]:
         x for index, x in enumerate(body.inputs) if index not in inactive and is_float(x.dtype)
     }
     while fresh:
-        active |= fresh
-        for operation in body.operations:
-            if not active.isdisjoint(operation.inputs):
-                active.update(y for y in operation.outputs if is_float(y.dtype))
+        active = floats_following(body.operations, active | fresh)
         pairs = zip(body.inputs[:carried], body.outputs, strict=False)
         fresh = {before for before, after in pairs if after in active} - active
     return active

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING
 
+from serrano_py.core.dtypes import is_float
+
 if TYPE_CHECKING:
     from serrano_py.graph.operation import Operation
     from serrano_py.graph.symbol import Symbol
@@ -38,3 +40,12 @@ def descendants(operation: Operation) -> list[Operation]:
         found |= fresh
         stack += fresh
     return sorted(found, key=lambda each: each.position)
+
+
+def floats_following(operations: Iterable[Operation], sources: Iterable[Symbol]) -> set[Symbol]:
+    """The floating `sources`, and the floats that `operations` compute from them through floats."""
+    found = {x for x in sources if is_float(x.dtype)}
+    for operation in operations:
+        if not found.isdisjoint(operation.inputs):
+            found.update(y for y in operation.outputs if is_float(y.dtype))
+    return found

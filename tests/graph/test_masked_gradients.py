@@ -143,9 +143,100 @@ ON_TENSORS = [
 ]
 
 
+def in_a_branch(function, x):
+    return F.cond(x.sum() > 0, lambda: function(x), lambda: x)
+
+
+def in_a_scan(function, x):
+    return F.scan(lambda c, x: (c, function(x)), np.float64(0), x)[1]
+
+
+def summed_in_a_scan(function, x):
+    """The body reads `x` from outside."""
+    return F.scan(lambda c, _: (c + function(x), None), np.zeros(2), x)[0]
+
+
+def carried(first, second, x):
+    """`first` is applied in one iteration, and `second` in the next."""
+    steps = np.array([True, False])
+    return F.scan(lambda c, is_first: (np.where(is_first, first(c), second(c)), None), x, steps)[0]
+
+
+class Twice(sr.Operator):
+    def infer(self, x):
+        return [x]
+
+    def forward(self, x):
+        return [2 * x]
+
+    def backward(self, inputs, outputs, upstream):
+        return [2 * upstream[0]]
+
+
+EDGES = [in_a_branch, in_a_scan, summed_in_a_scan]
+ACROSS_AN_EDGE = [
+    *((lambda x, edge=edge: np.cos(edge(np.sqrt, x)), [0, 4]) for edge in EDGES),
+    *((lambda x, edge=edge: edge(np.cos, np.sqrt(x)), [0, 4]) for edge in EDGES),
+    *((lambda x, edge=edge: np.cos(edge(np.negative, np.sqrt(x))), [0, 4]) for edge in EDGES),
+    (lambda x: np.cos(in_a_branch(lambda x: in_a_scan(np.sqrt, x), x)), [0, 4]),
+    (lambda x: carried(np.sqrt, np.cos, x), [0, 4]),
+    (lambda x: np.cos(np.sqrt(x) @ np.diag([1.0, 2.0]))[:1] + x[1], [0, 4]),
+    (lambda x: np.cos(np.sqrt(x)[:1] @ np.array([[1.0, -1.0, 3.0]]))[:2] + x[1], [0, 4]),
+    (lambda x: (np.sqrt(x)[:, None] @ np.sqrt(x)[None])[0, 0] + x[1], [0, 4]),
+    (lambda x: np.linalg.det(np.sqrt(x)[:, None, None] * np.eye(2))[0] + x[1], [0, 4]),
+    (lambda x: np.cos(np.linalg.solve(np.eye(2), np.sqrt(x))), [0, 4]),
+    (lambda x: np.cos(F.scatter_nd(x * 0, np.array([[1], [0]]), np.sqrt(x))), [0, 4]),
+    (lambda x: np.cos(Twice()(np.sqrt(x))), [0, 4]),
+    (lambda x: F.softmax(np.stack([np.log(x), x], -1))[:, 0], [0, 4]),
+]
+
+
+@pytest.mark.parametrize("edge", EDGES)
+def test_a_mask_holds_across_an_edge(edge):
+    def masked(x):
+        return np.where(x > 0, np.cos(x), 0)
+
+    slope = -np.sin(2) / 4 * (2 if edge is summed_in_a_scan else 1)
+    assert_gives(derivative(lambda x: edge(masked, np.sqrt(x))), [0, 4], [0, slope])
+    assert_gives(derivative(lambda x: edge(np.cos, np.sqrt(x))[1]), [0, 4], [0, slope])
+    assert_gives(derivative(lambda x: edge(lambda x: masked(np.sqrt(x)), x)), [0, 4], [0, slope])
+
+
+def test_a_watched_branch_near_a_pole_tells_of_one_gradient_and_gives_the_same():
+    heard = []
+
+    class Listener:
+        def operator_did_end_grads_computation(self, op, grads):
+            heard.append(len(grads))
+
+    def function(x):
+        y = in_a_branch(np.sqrt, x)
+        y.operation.operator.computation_delegate = Listener()
+        return np.cos(y)
+
+    assert_gives(derivative(function), [0, 4], [NAN, -np.sin(2) / 4])
+    assert heard == [1, 1]
+
+
+def test_a_mask_holds_across_iterations_and_products():
+    expected = [0, -np.sin(2) / 4]
+    assert_gives(derivative(lambda x: carried(np.sqrt, np.cos, x)[1]), [0, 4], expected)
+    rows = derivative(lambda x: np.cos(np.sqrt(x)[:, None] @ np.ones((1, 1)))[1])
+    assert_gives(rows, [0, 4], expected)
+
+
+@pytest.mark.parametrize("edge", [in_a_branch, in_a_scan])
+def test_second_derivatives_across_an_edge_near_a_pole(edge):
+    curvature = derivative(lambda x: edge(np.sqrt, x) ** 3, 2)
+    assert_gives(curvature, [1, 4], [3 / 4, 3 / 8])
+
+
 @pytest.mark.parametrize(
     ("function", "x"),
-    INDETERMINATE + ON_TENSORS + [(as_one_formula(f), x) for f, x in INDETERMINATE],
+    INDETERMINATE
+    + ON_TENSORS
+    + ACROSS_AN_EDGE
+    + [(as_one_formula(f), x) for f, x in INDETERMINATE],
 )
 def test_zero_times_infinity_is_not_taken_for_zero(function, x):
     x = np.array(x, float)
