@@ -33,8 +33,7 @@ class Switches(NamedTuple):
         """`segment` with its predicates known, so that the trace inlines the branches taken."""
         pairs = zip(self.predicates, course, strict=True)
         known = {**segment.known, **{x: np.full([1] * x.ndim, way) for x, way in pairs}}
-        operations = [each for each in segment.operations if known.keys().isdisjoint(each.outputs)]
-        return replace(segment, operations=operations, known=known)
+        return replace(segment, known=known)
 
 
 def switches_of(segment: Segment) -> Switches | None:

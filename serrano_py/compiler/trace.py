@@ -150,7 +150,9 @@ class Trace(Graph):
                 self.deferred.append(operation)
                 continue
             outputs = self._replay_node(operation, inputs)
-            self.values.update(zip(operation.outputs, outputs, strict=True))
+            pairs = zip(operation.outputs, outputs, strict=True)
+            # A node whose result is given is replayed all the same, since a delegate may watch it.
+            self.values.update((source, y) for source, y in pairs if source not in segment.known)
             rounded |= self._rounded(y for y in operation.outputs if y in results)
         read_later = {x for operation in self.deferred for x in operation.inputs}
         self.values |= {x: y for x, y in rounded.items() if x not in read_later}

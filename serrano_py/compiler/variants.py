@@ -29,7 +29,7 @@ class PlanVariants:
         self._plans: tuple[tuple[Plan, PlanVariants | None], ...] = ()
         self._bound = BoundedCache[object, tuple[BoundPlan, PlanVariants | None]](_MOST_BOUND)
         # On a GPU, reading a feed would mean waiting for it.
-        self.switches = switches_of(segment) if options.optimize and not backend.queue else None
+        self.switches = None if backend.queue else switches_of(segment)
         self._by_course: dict[tuple[bool, ...], PlanVariants] = {}
         self._by_feeds = BoundedCache[object, PlanVariants](_MOST_BOUND)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from serrano_py.core.errors import NumericsError
@@ -55,7 +56,7 @@ async def tell(
             await go_back()
         for callback in found:
             if callback.is_async:
-                awaited = functools.partial(callback.function, *arguments)
+                awaited = functools.partial(_locating_async, where, callback.function, *arguments)
                 await run.call_on_loop(awaited, shielded=shielded)
                 await go_back()
             else:
@@ -64,12 +65,25 @@ async def tell(
         gate.leave(ticket)
 
 
-def _locating(where: str, function: Callable[..., None], *arguments: Any) -> None:
+@contextlib.contextmanager
+def _located(where: str) -> Iterator[None]:
+    """A check's error ends with the iterations that its step is in."""
     try:
-        function(*arguments)
+        yield
     except NumericsError as error:
-        error.args = (f"{str(error).removesuffix('.')}{where}.",)
+        if where:
+            error.args = (f"{str(error).removesuffix('.')}{where}.",)
         raise
+
+
+def _locating(where: str, function: Callable[..., None], *arguments: Any) -> None:
+    with _located(where):
+        function(*arguments)
+
+
+async def _locating_async(where: str, function: Callable[..., Any], *arguments: Any) -> None:
+    with _located(where):
+        await function(*arguments)
 
 
 def _stopping_on_error(run: ActiveRun, function: Callable[..., None], *arguments: Any) -> None:

@@ -1,5 +1,6 @@
 """Progress, records and callbacks inside loops and branches, native or steered by Python."""
 
+import asyncio
 import io
 import json
 import pickle
@@ -213,6 +214,16 @@ def test_a_numerics_check_names_each_iteration_around_the_node():
         run(model_of(nested, xs), xs, delegate=NumericsCheck())
 
 
+def test_an_async_check_names_the_iteration_too():
+    class Awaiting(NumericsCheck):
+        async def operator_did_end_computation(self, op, tensors):
+            super().operator_did_end_computation(op, tensors)
+
+    model = model_of(lambda x: F.while_loop(lambda c: c < 9, np.log, x), ())
+    with pytest.raises(sr.NumericsError, match=r"^Log .*NaN.* in iteration 2 of "):
+        asyncio.run(model.run_async({next(iter(model.inputs)): 2.0}, delegate=Awaiting()))
+
+
 def test_a_numerics_check_sees_inside_a_while_loop_and_a_gradient():
     model = model_of(lambda x: F.while_loop(lambda c: c < 9, np.log, x), ())
     with pytest.raises(sr.NumericsError, match=r"^Log .*NaN.* in iteration 2 of "):
@@ -266,6 +277,23 @@ def test_seeing_every_node_does_not_round_at_an_edge_that_sizes_remove(cube):
     model = model_of(lambda x: cube(x) / x / x, x)
     np.testing.assert_array_equal(run(model, x), x)
     np.testing.assert_array_equal(run(model, x, delegate=EveryNode()), x)
+
+
+@pytest.mark.parametrize("flag", [0, 1])
+def test_seeing_every_node_does_not_round_at_an_edge_that_a_flag_removes(flag):
+    graph, heard = sr.Graph(), []
+    x, chosen = graph.input("x", (2,), "float16"), graph.input("flag", (), "int64") == 1
+    graph.output("y", F.cond(chosen, lambda: x * x * x, lambda: -x * x * x) / x / x)
+
+    class Labels(EveryNode):
+        def operator_did_end_computation(self, op, tensors):
+            heard.append(tensors[0].label)
+
+    feeds, expected = {"x": [3, 512], "flag": flag}, [3, 512] if flag else [-3, -512]
+    assert sr.Model(graph).run(feeds, delegate=Labels())["y"].tolist() == expected
+    assert chosen.name in heard
+    for optimize in (True, False):
+        assert sr.Model(graph, optimize=optimize).run(feeds)["y"].tolist() == expected
 
 
 def test_a_failure_inside_ends_the_step_and_its_loop():
