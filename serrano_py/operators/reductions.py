@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 import numpy as np
@@ -25,8 +26,15 @@ from serrano_py.core.settings import axes_in, axis_in, integer, integers, is_pen
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.arithmetic import MaxConstantOperator
 from serrano_py.operators.composite import Composite
-from serrano_py.operators.creation import FillOperator, ShapeOperator, SizeOperator
+from serrano_py.operators.creation import FillOperator, RangeOperator, ShapeOperator, SizeOperator
 from serrano_py.operators.elementwise import apply_formula
+from serrano_py.operators.exponents import (
+    chained_and_scaled,
+    exponent_near,
+    magnitude_of,
+    scaled,
+    scaled_sum,
+)
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.requirements import require
 from serrano_py.operators.views import BroadcastOperator, UnsqueezeOperator
@@ -152,15 +160,41 @@ class ReduceProdOperator(Total, Primitive):
         return x.prod(axes, FLOAT64 if is_float(x.dtype) else self._result_type(x.dtype))
 
     def partial(self, x: Symbol, y: Symbol, g: Symbol) -> Symbol:
-        # The product of the others, without dividing by a zero. Where exactly one of them is
-        # zero it enters as a factor, and not as a literal 0, so second derivatives hold too.
-        x = x.astype(FLOAT64)
-        where, is_zero = WhereOperator(), x == 0
-        nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
-        others = ReduceProdOperator(self.axes, keepdims=True)(nonzero) / nonzero
-        other_zeros = self.total(is_zero) - is_zero.astype(INT64)
-        factor = where(other_zeros == 0, 1, where(other_zeros == 1, self.total(zero) - zero, 0))
-        return apply_formula(chained, g, apply_formula(chained, factor, others))
+        """The product of the other factors: that of those before, times that of those after.
+
+        Dividing the whole product by the factor would fail at a zero or an infinity.
+        """
+        lines, restore = self._as_lines(x.astype(FLOAT64), y)
+        mantissas, exponents = split_factors(lines, 1)
+        before, after = (CumProdOperator(1, True, reverse)(mantissas) for reverse in (False, True))
+        of_others = exponents.sum(1, keepdims=True) - exponents
+        return chained_and_scaled(g, restore(before * after), restore(of_others))
+
+    def _as_lines(self, x: Symbol, y: Symbol) -> tuple[Symbol, Callable[[Symbol], Symbol]]:
+        """`x` with a row for each element of its product `y`, and the way back to its shape."""
+        shape = (y.size, self.count(x))
+        if is_pending(self.axes) or any(map(is_pending, self.axes or ())):
+            # No transposition can be chosen yet, so the elements are sorted by their rows.
+            (rows,) = x.record(RangeOperator(y.size, dtype=INT64), [])
+            places = BroadcastOperator(x.lengths)(rows.reshape(y.lengths)).ravel().argsort()
+            inverse = places.argsort().reshape(x.lengths)
+            return x.ravel()[places].reshape(shape), lambda lines: lines.ravel()[inverse]
+        order = sorted(range(x.ndim), key=lambda axis: axis in self.reduced(x.ndim))
+        moved, back = x.transpose(order), np.argsort(order)
+        return moved.reshape(shape), lambda lines: lines.reshape(moved.lengths).transpose(back)
+
+
+def split_factors(x: Symbol, axis: int) -> tuple[Symbol, Symbol]:
+    """Mantissas and exponents of `x`, such that any run of mantissas has a moderate product.
+
+    Rounding each factor's own exponent would let the errors pile up along `axis`. So it is the
+    running products whose exponents are rounded, and a factor gets the difference of two.
+    """
+    magnitudes = magnitude_of(x)
+    before, after = (
+        exponent_near(CumSumOperator(axis, exclusive)(magnitudes)) for exclusive in (True, False)
+    )
+    return scaled(x, before - after), after - before
 
 
 def is_ordered(op: Reduction, dtype: DType) -> bool:
@@ -268,22 +302,30 @@ class CumProdOperator(Cumulative, Primitive):
 
         That of each running product follows from the next one's by a loop, from the far end.
         Dividing the products by the factor would need no loop, and would fail at a zero.
+        Either part may be out of range, and so each has its exponent apart.
         """
         if is_pending(self.axis):
             raise ModelError("CumProd has no gradient along an axis that is computed.")
         axis, rank = axis_in(self.axis, inputs[0].ndim), inputs[0].ndim
         order = [axis, *(each for each in range(rank) if each != axis)]
         x, g = (each.astype(FLOAT64).transpose(order) for each in (*inputs, *upstream))
+        mantissas, exponents = split_factors(x, 0)
 
         def step(carried: Symbols, rows: Symbols, _: Symbols) -> Symbols:
-            (later,), (factor, own) = carried, rows
-            after = later if self.exclusive else later + own
-            before = apply_formula(chained, after, factor)
-            return [before + own if self.exclusive else before, after]
+            (later, scale), (mantissa, exponent, own) = carried, rows
+            if not self.exclusive:
+                later, scale = scaled_sum(later, scale, own)
+            before = apply_formula(chained, later, mantissa), scale + exponent
+            return [*(scaled_sum(*before, own) if self.exclusive else before), later, scale]
 
-        (zeros,) = x.record(FillOperator(x.lengths[1:], 0, FLOAT64), [])
-        _, afters = engine().scan(step, [zeros], [x, g], [], not self.reverse)
-        slopes = apply_formula(chained, afters, CumProdOperator(0, True, self.reverse)(x))
+        zeros = [x.record(FillOperator(x.lengths[1:], 0, each), [])[0] for each in (FLOAT64, INT64)]
+        *_, afters, scales = engine().scan(
+            step, zeros, [mantissas, exponents, g], [], not self.reverse
+        )
+        slopes = scaled(
+            apply_formula(chained, afters, CumProdOperator(0, True, self.reverse)(mantissas)),
+            scales + CumSumOperator(0, True, self.reverse)(exponents),
+        )
         return [slopes.transpose(np.argsort(order)).astype(inputs[0].dtype)]
 
 

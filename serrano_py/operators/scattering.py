@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
@@ -16,7 +17,7 @@ from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.creation import FillOperator, RangeOperator, zeros_like
-from serrano_py.operators.elementwise import apply_formula
+from serrano_py.operators.exponents import chained_and_scaled, exponent_near, magnitude_of, scaled
 from serrano_py.operators.indexing import (
     COMBINERS,
     GatherNDOperator,
@@ -26,8 +27,8 @@ from serrano_py.operators.indexing import (
     flat_index,
 )
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.reductions import split_factors
 from serrano_py.operators.views import BroadcastOperator
-from serrano_py.scalar.derivatives import chained
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -90,11 +91,11 @@ class ScatterNDOperator(Composite):
                 g = g if self.reduction == "add" else widen(g) / places.counts(widened(g.dtype))
                 return [g, None, places.read(g)]
             case "mul":
-                for_data, for_updates = _products_of_others(places, widen(data), widen(updates))
+                for_data, for_updates = _products_of_others(places, data, updates)
                 return [
-                    apply_formula(chained, widen(g), for_data),
+                    chained_and_scaled(g, *for_data),
                     None,
-                    apply_formula(chained, places.read(widen(g)), for_updates),
+                    chained_and_scaled(places.read(g), *for_updates),
                 ]
         stays = (data == y) | (data != data)
         wins = (updates == places.read(y)) | (updates != updates)
@@ -123,11 +124,20 @@ class Places:
         ones = self._for_each_place(1, dtype)
         return self.added(ones, self.read(ones), dtype)
 
+    def exponents(self, updates: Symbol) -> Symbol:
+        """Powers of two to take out of `updates`, so that no product at one place leaves the range.
+
+        Sorted by place, the updates of each are a run of factors, as `split_factors` needs.
+        """
+        places = self.read(_numbered(self._for_each_place(0, INT64))).ravel()
+        rows = updates.reshape([places.size, *self._data.lengths[self._depth :]])
+        _, exponents = split_factors(rows[order := places.argsort()], 0)
+        return exponents[order.argsort()].reshape(updates.lengths)
+
     def is_last(self) -> Symbol:
         """Whether no later update has the same place, in a shape that broadcasts to the updates."""
         nobody = self._for_each_place(-1, INT64)
-        shape = self.read(nobody).lengths
-        numbers = nobody.record(RangeOperator(product(shape), dtype=INT64), [])[0].reshape(shape)
+        numbers = _numbered(self.read(nobody))
         return self.read(ScatterNDOperator("max")(nobody, self.indices, numbers)) == numbers
 
     def _for_each_place(self, value: int, dtype: DType) -> Symbol:
@@ -136,23 +146,36 @@ class Places:
         return data.record(FillOperator(shape, value, dtype), [])[0]
 
 
-def _products_of_others(places: Places, data: Symbol, updates: Symbol) -> tuple[Symbol, Symbol]:
-    """For each factor, the product of the others at its place, found as `ReduceProd` finds it."""
-    where, dtype = WhereOperator(), data.dtype
-    nonzero = [where(x == 0, 1, x) for x in (data, updates)]
-    zero = [where(x == 0, x, 0) for x in (data, updates)]
-    totals = (
-        ScatterNDOperator("mul")(nonzero[0], places.indices, nonzero[1]),
-        places.added(zero[0], zero[1], dtype),
-        places.added(data == 0, updates == 0, dtype),
-    )
+def _numbered(x: Symbol) -> Symbol:
+    """0, 1, 2, ... in the shape of `x`."""
+    return x.record(RangeOperator(x.size, dtype=INT64), [])[0].reshape(x.lengths)
 
-    def others(x: Symbol, of_nonzero: Symbol, sum_of_zeros: Symbol, zeros: Symbol) -> Symbol:
-        other_zeros, one_zero = zeros - (x == 0).astype(dtype), sum_of_zeros - where(x == 0, x, 0)
-        factor = where(other_zeros == 0, 1, where(other_zeros == 1, one_zero, 0))
-        return of_nonzero / where(x == 0, 1, x) * factor
 
-    return others(data, *totals), others(updates, *map(places.read, totals))
+def _products_of_others(
+    places: Places, data: Symbol, updates: Symbol
+) -> list[tuple[Symbol, Symbol]]:
+    """For each factor, the product of the others at its place, as a mantissa and an exponent.
+
+    It is the whole product over the factor, with zeros left out of both. Where exactly one other
+    factor is zero it enters as itself, and not as a literal 0, so second derivatives hold too.
+    """
+    where, factors = WhereOperator(), [x.astype(FLOAT64) for x in (data, updates)]
+    exponents = [exponent_near(magnitude_of(factors[0])), places.exponents(factors[1])]
+    mantissas = [where(x == 0, 1, scaled(x, -e)) for x, e in zip(factors, exponents, strict=True)]
+
+    def of_others(terms: Sequence[Symbol], dtype: DType) -> list[Symbol]:
+        total = places.added(terms[0], terms[1], dtype)
+        return [total - terms[0].astype(dtype), places.read(total) - terms[1].astype(dtype)]
+
+    whole = ScatterNDOperator("mul")(mantissas[0], places.indices, mantissas[1])
+    others = [whole / mantissas[0], places.read(whole) / mantissas[1]]
+    zeros = of_others([x == 0 for x in factors], INT64)
+    one_zero = of_others([where(x == 0, x, 0) for x in factors], FLOAT64)
+    others = [
+        x * where(count == 0, 1, where(count == 1, zero, 0))
+        for x, count, zero in zip(others, zeros, one_zero, strict=True)
+    ]
+    return list(zip(others, of_others(exponents, INT64), strict=True))
 
 
 def _depth(data: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> int:
