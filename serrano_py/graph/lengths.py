@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from types import NoneType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import numpy as np
 
@@ -81,6 +81,7 @@ class OpenAxis(Traced["Symbol"]):
         return not same if isinstance(same, bool) else self.length != other
 
     def __hash__(self) -> int:
+        """The name's, since the two are equal. So a set or a dict finds it by its name alone."""
         return hash(self.axis_name)
 
     __add__, __radd__ = _on_length("__add__"), _on_length("__radd__")
@@ -123,6 +124,9 @@ class OpenAxis(Traced["Symbol"]):
 
     __bool__ = __index__
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        self.__index__()
+
     def __repr__(self) -> str:
         return repr(self.axis_name)
 
@@ -142,11 +146,59 @@ class NamedAxis(OpenAxis, str):
         return self
 
 
+class OpenShape(tuple[int | OpenAxis, ...]):
+    """A shape with an open axis. NumPy would make an array of the names in a plain tuple."""
+
+    __slots__ = ()
+
+    @property
+    def _open_axis(self) -> OpenAxis:
+        return next(each for each in self if isinstance(each, OpenAxis))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise InputError(
+            f"The shape {self} is known only in a run, and is no array yet: use F.shape(x)."
+        )
+
+    def __array_function__(
+        self, function: Any, types: Any, arguments: Sequence[Any], options: Mapping[str, Any]
+    ) -> Any:
+        return self._open_axis.__array_function__(function, types, arguments, options)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        graph = self._open_axis.source.graph
+        given = [np.stack([*map(graph.lift, x)]) if x is self else x for x in inputs]
+        return getattr(ufunc, method)(*given, **options)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return _as_shape(found) if isinstance(index, slice) else found
+
+    def __add__(self, other: Any) -> Any:
+        return _as_shape((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return _as_shape((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+    def __mul__(self, count: SupportsIndex) -> tuple[int | OpenAxis, ...]:
+        return _as_shape(super().__mul__(count))
+
+    __rmul__ = __mul__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+
+def _as_shape(axes: tuple[Any, ...]) -> tuple[int | OpenAxis, ...]:
+    return OpenShape(axes) if any(isinstance(each, OpenAxis) for each in axes) else axes
+
+
 def shape_of(x: Symbol) -> tuple[int | OpenAxis, ...]:
-    return tuple(
+    axes = (
         each if isinstance(each, int) else (OpenAxis if each is None else NamedAxis)(x, axis)
         for axis, each in enumerate(x.spec.shape)
     )
+    return _as_shape(tuple(axes))
 
 
 def is_number(value: Any) -> bool:

@@ -100,6 +100,40 @@ def test_two_axes_are_compared_by_their_forms_or_else_in_the_run():
     assert [same.eval({"x": [1, 2], "y": ys}) for ys in ([1, 2], [1])] == [True, False]
 
 
+@pytest.mark.parametrize("axis", ["n", None])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda shape: np.array_equal(shape, (4, 3)),
+        lambda shape: np.array_equal([3, 4], shape[::-1]),
+        lambda shape: np.allclose((1,) + shape[:1], (1, 4)),  # noqa: RUF005
+        lambda shape: np.isin(4, shape),
+        lambda shape: np.prod(shape) + np.max(shape) + np.cumsum(shape),
+        lambda shape: np.equal(shape, 4),
+        lambda shape: np.array([4, 3]) == shape,
+        lambda shape: np.subtract(shape, shape[::-1]),
+    ],
+)
+def test_numpy_takes_a_shape_for_its_lengths(function, axis):
+    result = function(sr.Graph().input("x", (axis, 3)).shape)
+    for n in (4, 5):
+        assert result.eval({"x": np.ones((n, 3))}).tolist() == np.array(function((n, 3))).tolist()
+
+
+@pytest.mark.parametrize("function", [np.cov, np.corrcoef])
+def test_a_rank_that_would_depend_on_the_count_of_variables_is_an_error(function):
+    x, samples = (
+        sr.Graph().input("x", ("variables", 3), "float64"),
+        np.array([[1, 2, 4], [3, 1, 0]]),
+    )
+    np.testing.assert_allclose(function(x).eval({"x": samples}), function(samples))
+    with pytest.raises(sr.InputError, match=r"np\.atleast_2d"):
+        function(x).eval({"x": samples[:1]})
+    for rows in (samples, samples[:1]):
+        got = np.atleast_2d(function(x)).eval({"x": rows})
+        np.testing.assert_allclose(got, np.atleast_2d(function(rows)), strict=True)
+
+
 def test_lengths_bring_no_float64():
     x = sr.Graph().input("x", (None, 2))
     assert (x / x.lengths[0]).dtype == (x * x.size**-0.5).dtype == np.float32
@@ -163,6 +197,11 @@ def test_it_saves_and_has_a_gradient(tmp_path):
         (lambda x, n: 1 if n == 2 else 0, "F.cond"),
         (lambda x, n: n in (1, 2), "F.cond"),
         (lambda x, n: x.shape == (2, 2), "F.cond"),
+        (lambda x, n: np.array(x.shape), "F.shape"),
+        (lambda x, n: np.asarray(x.shape[:1] + (2,)), "F.shape"),  # noqa: RUF005
+        (lambda x, n: np.array([x.shape, (2, 2)]), "F.shape"),
+        (lambda x, n: np.array([x.shape[1], 2]), "1 of 'x' is known only in a run"),
+        (lambda x, n: 1 if np.array_equal(x.shape, (4, 3)) else 0, "F.cond"),
         (lambda x, n: x.shape[1] or 1, "1 of 'x' is known only in a run"),
         (lambda x, n: np.ones(9)[: x.shape[1]], "1 of 'x' is known only in a run"),
     ],

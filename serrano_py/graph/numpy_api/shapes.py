@@ -27,6 +27,7 @@ from serrano_py.graph.numpy_api.operands import (
 )
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators import views
+from serrano_py.operators.requirements import RequireOperator
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -112,6 +113,27 @@ def with_rank(x: Symbol, rank: int) -> Symbol:
     return x[(None,) * (rank - x.ndim)]
 
 
+_LOST_AXES = (
+    "NumPy gives a scalar for one variable, but a rank cannot depend on an open axis: put"
+    " np.atleast_2d around np.cov or np.corrcoef to get a 1 x 1 matrix, or fix the axis."
+)
+
+
+def scalar_if_single(matrix: Symbol) -> Symbol:
+    """A square matrix as `np.cov` returns it: without its axes if it has one element."""
+    if matrix.spec.dims == (1, 1):
+        return matrix.reshape(())
+    return require(matrix, length(matrix, 0) != 1, _LOST_AXES)
+
+
+def _before_losing_axes(x: Symbol) -> Symbol:
+    """Undoes `scalar_if_single`, whose check is needless where the axes are put back anyway."""
+    node = x.operation
+    if node and isinstance(node.operator, RequireOperator) and node.operator.problem == _LOST_AXES:
+        return node.inputs[0]
+    return x
+
+
 def _one_or_all(results: Sequence[Symbol]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -123,7 +145,7 @@ def atleast_1d(*arys: Symbol) -> Any:
 
 @implements(np.atleast_2d)
 def atleast_2d(*arys: Symbol) -> Any:
-    return _one_or_all([with_rank(x, 2) for x in arys])
+    return _one_or_all([with_rank(_before_losing_axes(x), 2) for x in arys])
 
 
 @implements(np.atleast_3d)

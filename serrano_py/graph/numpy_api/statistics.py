@@ -26,7 +26,7 @@ from serrano_py.graph.numpy_api.operands import (
     spread,
 )
 from serrano_py.graph.numpy_api.reductions import counted, divided
-from serrano_py.graph.numpy_api.shapes import moveaxis, with_rank
+from serrano_py.graph.numpy_api.shapes import atleast_2d, moveaxis, scalar_if_single, with_rank
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators.arithmetic import RoundOperator, SqrtOperator
 from serrano_py.operators.composite import widen
@@ -151,8 +151,7 @@ def cov(
     centred = x - average(x, 1, weights if is_weighted else None, keepdims=True).astype(x.dtype)
     lost = ddof if aweights is None else ddof * (weights * importance).sum() / weights.sum()
     products = centred @ (centred * weights.astype(x.dtype)).T
-    c = divided(products, larger(weights.sum() - lost, 0)).astype(dtype)
-    return c.reshape(()) if c.spec.dims == (1, 1) else c
+    return scalar_if_single(divided(products, larger(weights.sum() - lost, 0)).astype(dtype))
 
 
 def _variables(x: Symbol, rowvar: bool) -> Symbol:
@@ -175,5 +174,6 @@ def corrcoef(
     c = cov(x, y, rowvar, dtype=dtype)
     if c.ndim == 0:
         return c / c
+    c = atleast_2d(c)
     deviations = SqrtOperator()(c.diagonal())
-    return (c / deviations[:, None] / deviations).clip(-1, 1)
+    return scalar_if_single((c / deviations[:, None] / deviations).clip(-1, 1))
