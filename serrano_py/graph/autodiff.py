@@ -21,6 +21,7 @@ from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Gradients, Operator, Options, Symbols, follows_call
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
+from serrano_py.graph.coupling import with_coupling
 from serrano_py.graph.graph import Graph, graph_of
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.poles import Poles
@@ -77,6 +78,13 @@ def _backpropagate(
             totals[x] = totals[x] + g if x in totals else g
             usages[x] = max(usages[x], usage)
 
+    def fitted_rule(operation: Operation, upstream: list[Symbol]) -> Gradients:
+        op, inputs, outputs = operation.operator, operation.inputs, operation.outputs
+        grads = _through(operation.name, Usage.UNKNOWN, active, op, inputs, outputs, upstream)
+        pairs = zip(inputs, grads, strict=True)
+        return [_fitted(g, x) if g is not None and x in active else None for x, g in pairs]
+
+    exits = [] if usage is Usage.WHOLE else [y for y, _ in seeds]
     for y, g in seeds:
         if not poles.takes_seed(y, g):
             receive(y, g, usage)
@@ -86,7 +94,8 @@ def _backpropagate(
             read = [usages[y] for y in operation.outputs if y in active]
             with _named_after(operation):
                 rule = functools.partial(_through, operation.name, min(read), active)
-                grads = poles.step_back(operation, upstream, min(read), rule)
+                node = with_coupling(operation, path, totals, exits, fitted_rule)
+                grads = poles.step_back(node, upstream, min(read), rule)
                 needs = usage_of_inputs(operation, read)
                 for x, g_x, need in zip(operation.inputs, grads, needs, strict=True):
                     receive(x, g_x, need)
@@ -141,7 +150,9 @@ def _by_rule(
     graph = inputs[0].graph
     if op.output_type is not None and settings.is_builtin(op):
         op = settings.replace(op, _output_type=None, computation_delegate=None)
-        outputs = list(graph.add(op, inputs))
+        drawn, outputs = outputs, list(graph.add(op, inputs))
+        if op._is_random:  # in another runtime the new node would draw other numbers
+            outputs = [y.astype(again.dtype) for y, again in zip(drawn, outputs, strict=True)]
         if not any(is_float(y.dtype) for y in outputs):
             return [None] * len(inputs)
         upstream = [g.astype(y.dtype) for g, y in zip(upstream, outputs, strict=True)]

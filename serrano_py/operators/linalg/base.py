@@ -53,6 +53,10 @@ class MatrixOperator(Operator):
         """The gradient for each input. The `outputs` are in their own type, the rest in float64."""
         raise NotImplementedError
 
+    def _other_signs_of_use(self) -> Sequence[Symbol]:
+        """Beside the gradients, what is nonzero for a matrix that the objective depends on."""
+        return ()
+
     def forward(self, *inputs: Array) -> list[Array]:
         shapes: Any = [y.dims for y in self.infer(*map(inference.spec_of, inputs))]
         return on_each_matrix(self.lapack, inputs, shapes)
@@ -63,7 +67,8 @@ class MatrixOperator(Operator):
             return [None] * len(inputs)
         # A matrix that a mask has left out adds nothing, even if it is singular.
         batch = max(x.ndim for x in inputs) - 2
-        totals = (abs(g).sum(tuple(range(batch, g.ndim))) for g in given if g is not None)
+        signs = [*(g for g in given if g is not None), *self._other_signs_of_use()]
+        totals = (abs(g).sum(tuple(range(batch, g.ndim))) for g in signs)
         is_unread = (sum(totals, start=0.0) == 0)[..., None, None]  # type: ignore[index]
         grads = self.adjoint([*map(wide, inputs)], outputs, given)
         return [where(is_unread & ~(abs(g) < math.inf), 0, g) for g in grads]

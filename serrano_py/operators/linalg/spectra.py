@@ -2,14 +2,17 @@
 
 A vector's derivative divides by the gap between its value and each other one. Where two values tie,
 only the space that their vectors span is defined. The term of such a pair is then 0 if the
-objective cannot tell the two vectors apart, and NaN otherwise: see `_Ties`.
+objective cannot tell the two vectors apart and does not combine them with their values, and NaN
+otherwise: see `_Ties`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import ml_dtypes
 import numpy as np
@@ -29,6 +32,7 @@ from serrano_py.operators.linalg.base import (
     largest,
     may_exceed,
     offsets,
+    scale_of,
     side_of,
     where,
     wide,
@@ -39,6 +43,15 @@ if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 
+class Coupling(NamedTuple):
+    """Masks of the elements that an objective combines: values with vectors, and the reverse."""
+
+    #: One for each node that gives the values.
+    values: Sequence[Symbol]
+    #: One for each result that holds vectors, or None if none of it is.
+    vectors: Sequence[Symbol | None]
+
+
 class Spectrum(MatrixOperator):
     """The values, and if asked their `vectors`. All are NaN for a matrix that is not finite.
 
@@ -47,9 +60,20 @@ class Spectrum(MatrixOperator):
     gradient computes the vectors again and must get the same ones.
     """
 
+    #: For `gradient`: what `graph/coupling.py` has found.
+    _coupling = Coupling((), ())
+
     def __init__(self, vectors: bool, in_loop: bool = False, **options: Unpack[Options]) -> None:
         super().__init__(**options)
         self.vectors, self.in_loop = bool(vectors), bool(in_loop)
+
+    @staticmethod
+    def values_among(outputs: Sequence[Symbol]) -> Symbol:
+        """They come alone, before the eigenvectors, or between U and Vh."""
+        return outputs[(len(outputs) - 1) // 2]
+
+    def _other_signs_of_use(self) -> Sequence[Symbol]:
+        return [wide(mask) for mask in self._coupling.values]
 
 
 class EighOperator(Spectrum):
@@ -69,7 +93,7 @@ class EighOperator(Spectrum):
         v, (for_values, for_v) = wide(outputs[1]), upstream
         left = zeros_like(v) if for_values is None else v * for_values[..., None, :]
         if for_v is not None:
-            ties = _Ties(outputs[0], for_values, [for_v])
+            ties = _Ties(outputs[0], for_values, [for_v], self._coupling)
             left = left + v @ ties.over_gaps(antisymmetric(v.mT @ for_v), -1)
         return [for_lower_triangle(left @ v.mT)]
 
@@ -112,16 +136,17 @@ class SVDOperator(Spectrum):
             return [left @ v.mT]
 
         for_u, for_v = (zeros_like(x) if g is None else g for x, g in ((u, for_u), (v, for_v)))
-        ties, within_u, within_v = _Ties(s, for_s, [for_u, for_v]), u.mT @ for_u, v.mT @ for_v
+        ties = _Ties(s, for_s, [for_u, for_v], self._coupling)
+        within_u, within_v = u.mT @ for_u, v.mT @ for_v
         together = ties.over_gaps(antisymmetric(within_u + within_v), -1)
         apart = ties.over_gaps(antisymmetric(within_u - within_v), +1)
         left = left + u @ (together + apart)
         # The vectors of the longer side can also leave the space that they span.
         if may_exceed(a, -2):
-            left = left + ties.over_values(for_u - u @ within_u, for_u)
+            left = left + ties.over_values(for_u - u @ within_u)
         total = left @ v.mT
         if may_exceed(a, -1):
-            total = total + u @ ties.over_values(for_v - v @ within_v, for_v).mT
+            total = total + u @ ties.over_values(for_v - v @ within_v).mT
         return [total]
 
 
@@ -152,36 +177,62 @@ def _rounding(x: Symbol) -> float:
 class _Ties:
     """Dividing a term of the vectors' gradient by something that is 0 at a tie.
 
-    There the term is 0 in two cases. One is that the objective reads none of the vectors concerned.
-    The other is that it reads no value, and the numerator vanishes, as for a projector or for U @
-    Vh. For V f(w) V' the numerator vanishes too, but the limit depends on f in a way that no
-    gradient shows. So that is NaN, like the gradient of one arbitrary vector.
+    There the term is 0 if its numerator vanishes whatever the values are, as for a projector or for
+    U @ Vh. For V f(w) V' the numerator vanishes only with the gap, and the limit of the quotient is
+    a second derivative of the objective, which no gradient shows. So where the objective combines
+    the tied vectors with their values the term is NaN, like that of one arbitrary vector.
+
+    Values also count as tied if they are so close that the quotient would be rounding error.
     """
 
-    def __init__(self, values: Symbol, for_values: Symbol | None, grads: Sequence[Symbol]) -> None:
+    def __init__(
+        self, values: Symbol, for_values: Symbol | None, grads: Sequence[Symbol], coupling: Coupling
+    ) -> None:
         self._values, self._epsilon = wide(values)[..., None, :], _epsilon(values)
+        self._count = values.lengths[-1]
         self._noise = NOISE * largest(self._values)
-        first, *others = (abs(g).sum(-2, keepdims=True) for g in grads)
-        sizes = sum(others, first)
-        self._is_unread = sizes == 0
-        self._negligible = _rounding(values) * largest(sizes) if for_values is None else -1
+        first, *others = (abs(g).max(-2, keepdims=True, initial=0) for g in grads)
+        self._sizes = sum(others, first)
+        self._negligible = _rounding(values) * largest(self._sizes)
+        #: The least that the whole gradient is measured against.
+        self._scale = largest(self._sizes) / scale_of(self._values)
+        if for_values is not None:
+            self._scale += largest(for_values[..., None, :])
+
+        # The vectors are the columns of the first result, and the rows of Vh.
+        nothing = zeros_like(self._values) != 0
+        of_values = (mask[..., None, :] for mask in coupling.values)
+        of_vectors = (
+            mask.any(axis)[..., None, : self._count]
+            for mask, axis in zip(coupling.vectors, (-2, -1), strict=False)
+            if mask is not None
+        )
+        self._coupled = [reduce(or_, masks, nothing) for masks in (of_values, of_vectors)]
 
     def over_gaps(self, numerator: Symbol, sign: int) -> Symbol:
         """Each element (i, j) over value j plus `sign` times value i. The diagonal is 0."""
-        gaps = self._values + sign * self._values.mT
-        is_tie = abs(gaps) <= self._noise + 8 * self._epsilon * abs(self._values)
-        is_own = offsets(numerator) == 0
-        is_unread = is_own | (self._is_unread & self._is_unread.mT)
-        return self._quotient(numerator, gaps, is_own | is_tie | is_tie.mT, is_unread)
+        gaps, is_own = self._values + sign * self._values.mT, offsets(numerator) == 0
+        # A gap should have a few right digits. But many values have some close pairs by chance,
+        # and each pair is then a smaller part of the gradient, so the bounds shrink with the count.
+        count = gaps.graph.lift(self._count).astype(gaps.dtype)
+        share = np.maximum(8 * self._epsilon, 4 * self._epsilon ** (2 / 3) / count)
+        is_tie = abs(gaps) <= self._noise + share * abs(self._values)
+        is_tie = is_own | is_tie | is_tie.mT
+        # Rounding leaves an error in the numerator too, which the gap must not magnify too much.
+        scale = self._scale + largest(where(is_tie, 0, numerator / where(is_tie, 1, gaps)))
+        error = self._epsilon * (self._sizes + self._sizes.mT)
+        is_tie |= error > math.sqrt(self._epsilon) * count * scale * abs(gaps)
+        values, vectors = (mask | mask.mT for mask in self._coupled)
+        return self._quotient(numerator, gaps, is_tie, is_own, values & vectors)
 
-    def over_values(self, numerator: Symbol, g: Symbol) -> Symbol:
-        """Each column over its value, for vectors whose gradient is `g`. A square gives 0."""
+    def over_values(self, numerator: Symbol) -> Symbol:
+        """Each column over its value. A square gives 0."""
         is_square = numerator.graph.lift(numerator.lengths[-2] == numerator.lengths[-1])
-        is_zero = is_square | (self._values <= self._noise)
-        return self._quotient(
-            numerator, self._values, is_zero, is_square | ~g.any(-2, keepdims=True)
-        )
+        is_zero, (values, vectors) = is_square | (self._values <= self._noise), self._coupled
+        return self._quotient(numerator, self._values, is_zero, is_square, values & vectors)
 
-    def _quotient(self, a: Symbol, b: Symbol, is_tie: Symbol, is_unread: Symbol) -> Symbol:
-        is_harmless = is_unread | (abs(a) <= self._negligible)
+    def _quotient(
+        self, a: Symbol, b: Symbol, is_tie: Symbol, is_absent: Symbol, is_coupled: Symbol
+    ) -> Symbol:
+        is_harmless = is_absent | (~is_coupled & (abs(a) <= self._negligible))
         return where(is_tie, where(is_harmless, 0.0, math.nan), a / where(is_tie, 1, b))

@@ -1,0 +1,162 @@
+"""Which values and vectors of a spectrum an objective combines with one another.
+
+At a tie, the gradient of V f(w) V' has a term in f'(w) that the gradients of w and V do not show.
+They may even both be 0, as for one off-diagonal element of the logarithm of the identity. The same
+zeros arrive where the tied vectors were sliced away, and there the term really is 0. So numbers
+cannot tell the two apart, and this analysis of the graph does.
+
+It finds the nodes where something computed from the values alone, or from the vectors alone, meets
+the other kind. There it replaces each nonzero gradient by NaN, which no factor of 0 can hide, and
+takes that marker back to the spectrum by the ordinary rules. Slices and masks stop it, and so does
+a function that is flat there, such as a ReLU of negative eigenvalues.
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+
+from serrano_py.core import settings
+from serrano_py.core.dtypes import is_float
+from serrano_py.core.operator import Gradients
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Role, Symbol
+from serrano_py.graph.traversal import ancestors, floats_following
+from serrano_py.graph.values import is_determined
+from serrano_py.operators.arithmetic import AddOperator, CastOperator, SubtractOperator
+from serrano_py.operators.creation import ones_like, zeros_like
+from serrano_py.operators.linalg.base import where
+from serrano_py.operators.linalg.spectra import Coupling, Spectrum
+
+#: The gradients for a node's inputs, each in its shape, given those of its outputs.
+Rule = Callable[[Operation, list[Symbol]], Gradients]
+
+
+class _Source(enum.Flag):
+    NEITHER = 0
+    VALUES = 1
+    VECTORS = 2
+    BOTH = 3
+
+
+def with_coupling(
+    spectrum: Operation,
+    path: Sequence[Operation],
+    totals: Mapping[Symbol, Symbol],
+    exits: Collection[Symbol],
+    rule: Rule,
+) -> Operation:
+    """The node, or for a spectrum a copy whose operator has the `Coupling` that its rule needs.
+
+    `totals` holds the gradients of all the nodes after it on the `path`. The `exits` are values
+    that go on to something unseen, as the results of a loop's body do.
+    """
+    op = spectrum.operator
+    if not isinstance(op, Spectrum) or not op.vectors:
+        return spectrum
+    # A second call on the same matrix gives the same values, as does the one inside a gradient.
+    values = [op.values_among(each.outputs) for each in path if _is_twin(each, spectrum)]
+    vectors = [y for y in spectrum.outputs if y is not op.values_among(spectrum.outputs)]
+    origins = dict.fromkeys(values, _Source.VALUES) | dict.fromkeys(vectors, _Source.VECTORS)
+    sources = _spread(origins, path)
+    marks: dict[Symbol, Symbol] = {}
+
+    def mark(x: Symbol, g: Symbol | None) -> None:
+        if g is not None and sources.get(x) in (_Source.VALUES, _Source.VECTORS):
+            marks[x] = marks[x] | (g != 0) if x in marks else g != 0
+
+    for y in exits:
+        mark(y, ones_like(y))
+    for operation in reversed(path):
+        pure = [x for x in operation.inputs if sources.get(x, _Source.BOTH) != _Source.BOTH]
+        if not pure or not any(y in totals for y in operation.outputs):
+            continue
+        if any(sources.get(y) == _Source.BOTH for y in operation.outputs):
+            if not exits and _only_adds_up(operation, totals, origins):
+                continue
+            read, marker = {y: totals[y] != 0 for y in operation.outputs if y in totals}, math.nan
+        else:  # in the chain rule a slope of 0 stops an infinity, though not a NaN
+            read, marker = {y: marks[y] for y in operation.outputs if y in marks}, math.inf
+        if read:
+            for x, g in zip(operation.inputs, _back(operation, read, marker, rule), strict=True):
+                mark(x, g)
+    coupled = [marks[y] for y in values if y in marks]
+    node = copy.copy(spectrum)
+    node.operator = settings.replace(op, _coupling=Coupling(coupled, [*map(marks.get, vectors)]))
+    return node
+
+
+def _is_twin(a: Operation, b: Operation) -> bool:
+    """Whether both decompose one matrix, which may have been written out twice, as `x.T @ x`."""
+    if type(a.operator) is not type(b.operator):
+        return False
+    pending, seen = [(a.inputs[0], b.inputs[0])], set[tuple[int, int]]()
+    while pending:
+        x, y = map(_uncast, pending.pop())
+        if x is y or (id(x), id(y)) in seen:
+            continue
+        seen.add((id(x), id(y)))
+        if x.role is y.role is Role.CONSTANT and np.array_equal(x.array, y.array):  # type: ignore[arg-type]
+            continue
+        first, second = x.operation, y.operation
+        if first is None or second is None or len({_step_to(x, first), _step_to(y, second)}) > 1:
+            return False
+        pending += zip(first.inputs, second.inputs, strict=True)
+    return True
+
+
+def _step_to(y: Symbol, operation: Operation) -> tuple[object, ...]:
+    """A key that two values share if they are the same function of their nodes' inputs.
+
+    It is for a set: it may hold formulas, whose `==` builds another formula.
+    """
+    op, place = operation.operator, tuple(each is y for each in operation.outputs)
+    if not is_determined(op):
+        return id(operation), place
+    return settings.signature_of(op), len(operation.inputs), place
+
+
+def _uncast(x: Symbol) -> Symbol:
+    while x.operation is not None and isinstance(x.operation.operator, CastOperator):
+        x = x.operation.inputs[0]
+    return x
+
+
+def _spread(origins: Mapping[Symbol, _Source], path: Sequence[Operation]) -> dict[Symbol, _Source]:
+    """What each float that follows from the `origins` is computed from."""
+    sources = dict(origins)
+    for operation in path:
+        found = _Source.NEITHER
+        for x in operation.inputs:
+            found |= sources.get(x, _Source.NEITHER)
+        if found:
+            sources |= {y: found for y in operation.outputs if is_float(y.dtype)}
+    return sources
+
+
+def _only_adds_up(
+    operation: Operation, totals: Mapping[Symbol, Symbol], origins: Mapping[Symbol, _Source]
+) -> bool:
+    """Whether it adds separate terms of the objective: a sum whose gradient depends on neither."""
+    if not isinstance(operation.operator, AddOperator | SubtractOperator):
+        return False
+    g = totals[operation.outputs[0]]
+    return g not in floats_following(ancestors([g]), origins)
+
+
+def _back(operation: Operation, read: dict[Symbol, Symbol], marker: float, rule: Rule) -> Gradients:
+    """For each input, something that is nonzero where it reaches an element that is `read`."""
+    op = operation.operator
+    is_ours = all(map(settings.is_ours, (op.forward, op.backward, op.gradient)))
+    if not is_ours or op._holds_graphs or op.computation_delegate or isinstance(op, Spectrum):
+        # A user's code must not see the markers, and a loop would run again: all counts as read.
+        return [ones_like(x) if is_float(x.dtype) else None for x in operation.inputs]
+    upstream = [
+        where(read[y], marker, zeros_like(y)) if y in read else zeros_like(y)
+        for y in operation.outputs
+    ]
+    return rule(operation, upstream)
