@@ -12,6 +12,7 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.operators.random import RandomOperator
 
 #: `build(graph, *inputs)` adds nodes to the graph and returns their results.
 Build = Callable[..., Sequence[Symbol]]
@@ -55,12 +56,20 @@ class Body:
         return [value(y) for y in self.outputs]
 
     def answers(self) -> list[Symbol]:
-        """What a user's own code gives in it. A gradient must use these, and not ask again."""
-        asked = (each for each in self.operations if _calls_user(each.operator))
+        """What a user's own code gives in it, and what is drawn at random.
+
+        A gradient must use these, and not ask again. Our own draws would repeat, but those of
+        another runtime, which runs the saved gradient, would not.
+        """
+        asked = (each for each in self.operations if _may_not_repeat(each.operator))
         return [y for each in asked for y in each.outputs if y.dtype != object]
 
     def giving(self, more: Sequence[Symbol]) -> Body:
         return Body(self.graph, self.inputs, [*self.outputs, *more])
+
+    def only(self, places: Sequence[int]) -> Body:
+        """The part that gives the outputs at these `places`."""
+        return Body(self.graph, self.inputs, [self.outputs[place] for place in places])
 
     def copy(self) -> Body:
         return _by_names(self.graph.copy(), *self._names())
@@ -75,9 +84,9 @@ class Body:
         return [x.name for x in self.inputs], [y.name for y in self.outputs]
 
 
-def _calls_user(op: Operator) -> bool:
+def _may_not_repeat(op: Operator) -> bool:
     inner = (each.operator for body in getattr(op, "bodies", ()) for each in body.operations)
-    return not is_builtin(op) or any(map(_calls_user, inner))
+    return not is_builtin(op) or isinstance(op, RandomOperator) or any(map(_may_not_repeat, inner))
 
 
 def _by_names(graph: Graph, inputs: list[str], outputs: list[str]) -> Body:

@@ -69,6 +69,10 @@ class ControlFlow(Operator):
         """The outputs without this node, if what is known of `inputs` settles its course."""
         return None
 
+    def without_answers(self, unread: Collection[int]) -> tuple[ControlFlow, list[int]] | None:
+        """Without the `unread` outputs that are there for a gradient, and the others' places."""
+        return None
+
     def forward(self, *inputs: Array) -> list[Array]:
         steering = self.steer(*inputs)
         try:
@@ -153,6 +157,11 @@ class IfOperator(ControlFlow):
         if known is None or known.dtype == object or known.size != 1:
             return None
         return (self.if_true if known.item() else self.if_false).inline(inputs[0].graph, inputs[1:])
+
+    def without_answers(self, unread: Collection[int]) -> tuple[ControlFlow, list[int]] | None:
+        spare = {i for body in self.bodies for i in _answers_in(body).values() if i in unread}
+        kept = [i for i in range(len(self.if_true.outputs)) if i not in spare]
+        return IfOperator(self.if_true.only(kept), self.if_false.only(kept)), kept
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         """The same choice between the branches' gradients, each of which redoes what it needs."""

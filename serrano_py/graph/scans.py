@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar, Unpack
 
@@ -25,6 +26,7 @@ from serrano_py.graph.shadows import Layout, Shadowed, body_with_shadows
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.operators.creation import ShapeOperator
+from serrano_py.operators.views import IdentityOperator
 
 Item = TypeVar("Item")
 
@@ -103,7 +105,7 @@ class ScanOperator(ControlFlow):
         xs = [on_host(x) for x in given]
         stacks: list[Array] = []
         for index in range(len(xs[0]))[:: -1 if self.reverse else 1]:
-            # A row's draws go by its index, so that the gradient's scan meets the same ones.
+            # A row's draws go by its index, whichever way the scan goes.
             arguments = [*carried, *(x[index, ...] for x in xs), *captured]
             results = yield Invocation(self.body, arguments, index + 1)
             for before, after in zip(carried, results, strict=False):
@@ -134,6 +136,15 @@ class ScanOperator(ControlFlow):
         for before, after in zip(initial, results, strict=False):
             check_carried(before.spec, before.spec.with_dims(after.spec.dims))
         return results[: self.carried] + [y[None] for y in results[self.carried :]]
+
+    def without_answers(self, unread: Collection[int]) -> tuple[ControlFlow, list[int]] | None:
+        answers, results = set(self.body.answers()), self.body.outputs
+        spare = {i for i in unread if i >= self.carried and results[i] in answers}
+        spare |= {i + 1 for i in self.ragged if i in spare and i + 1 in unread}
+        kept = [i for i in range(len(results)) if i not in spare]
+        ragged = [place for place, i in enumerate(kept) if i in self.ragged]
+        op = ScanOperator(self.body.only(kept), self.carried, self.scanned, self.reverse, ragged)
+        return op, kept
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return scan_gradients(self, inputs, outputs, upstream)
@@ -237,7 +248,8 @@ def scan(
 def _stacking_answers(body: Body, carried: int) -> tuple[Body, list[int]]:
     """`body`, giving its `answers` too, for the gradient; and the places of the ragged ones."""
     steady = {atom for x in body.inputs for dim in x.spec.dims for atom in sizes.atoms_of(dim)}
-    stacked, more, ragged = set(body.outputs[carried:]), list[Symbol](), []
+    stacked, more = set(body.outputs[carried:]), list[Symbol]()
+    ragged = _saved_as_ragged(body, carried)
     for y in body.answers():
         if y in stacked:
             continue
@@ -247,6 +259,22 @@ def _stacking_answers(body: Body, carried: int) -> tuple[Body, list[int]]:
             ragged.append(len(body.outputs) + len(more))
             more += [y, ShapeOperator()(y)]
     return body.giving(more), ragged
+
+
+def _saved_as_ragged(body: Body, carried: int) -> list[int]:
+    """In a body from a file, the places of the answers that are followed by their own shapes."""
+
+    def operand(y: Symbol | None, kind: type) -> Symbol | None:
+        node = None if y is None else y.operation
+        return node.inputs[0] if node and isinstance(node.operator, kind) else None
+
+    answers = set(body.answers())
+    results = [operand(y, IdentityOperator) for y in body.outputs[carried:]]  # as they are written
+    return [
+        place
+        for place, (y, following) in enumerate(itertools.pairwise(results), carried)
+        if y in answers and operand(following, ShapeOperator) is y
+    ]
 
 
 def closed_scan(

@@ -70,7 +70,8 @@ class _Exporter:
         ]
         names = {x: x.name for x in (*read, *graph.inputs.values())}
         names |= {y: y.name for operation in operations for y in operation.outputs}
-        nodes = [node for each in operations for node in self._nodes(each, names, each.name)]
+        used = set(read)
+        nodes = [node for each in operations for node in self._nodes(each, names, each.name, used)]
         aliases = [name for name, y in graph.outputs.items() if name != y.name]
         nodes += [onnx.helper.make_node("Identity", [graph[name].name], [name]) for name in aliases]
         inputs, outputs = (
@@ -99,13 +100,17 @@ class _Exporter:
         return model, {x.name: x for x in read if x.stored is not None} | self._hoisted
 
     def _nodes(
-        self, operation: Operation, names: dict[Symbol, str], name: str
+        self, operation: Operation, names: dict[Symbol, str], name: str, read: set[Symbol]
     ) -> Iterator[onnx.NodeProto]:
         inputs, outputs = ([names[x] for x in xs] for xs in (operation.inputs, operation.outputs))
         if isinstance(operation.operator, DeferredOperator):
             raise ModelError(f"the rank of {operation.name!r} depends on the shapes that are fed.")
-        if isinstance(operation.operator, ControlFlow):
-            yield from self._control_flow(operation, operation.operator, inputs, outputs, name)
+        if isinstance(flow := operation.operator, ControlFlow):
+            # Other runtimes would keep every turn's draws, although no gradient needs them.
+            unread = [i for i, y in enumerate(operation.outputs) if y not in read]
+            if smaller := flow.without_answers(unread):
+                flow, outputs = smaller[0], [outputs[place] for place in smaller[1]]
+            yield from self._control_flow(operation, flow, inputs, outputs, name)
             return
         op = storable(operation.operator, [x.dtype for x in operation.inputs])
         operands = list(operation.inputs)
@@ -201,8 +206,9 @@ class _Exporter:
             else:
                 value = from_array(x.array, name)
                 nodes.append(onnx.helper.make_node("Constant", [], [name], value=value))
+        read = {*body.outputs, *(x for each in body.operations for x in each.inputs)}
         for each in body.operations:
-            nodes += self._nodes(each, names, self._fresh(f"{prefix}/{each.name}.node"))
+            nodes += self._nodes(each, names, self._fresh(f"{prefix}/{each.name}.node"), read)
         results = [self._fresh(f"{prefix}/result") for _ in body.outputs]
         nodes += [
             onnx.helper.make_node("Identity", [names[y]], [r])
