@@ -12,7 +12,7 @@ from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.containers import either
 from serrano_py.core.dtypes import Array, is_float, promoted
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols, label_of
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Dim, Size, Variable, atoms_of, substitute
 from serrano_py.core.specs import TensorSpec
@@ -158,10 +158,11 @@ class IfOperator(ControlFlow):
             return None
         return (self.if_true if known.item() else self.if_false).inline(inputs[0].graph, inputs[1:])
 
-    def without_answers(self, unread: Collection[int]) -> tuple[ControlFlow, list[int]] | None:
+    def without_answers(self, unread: Collection[int]) -> tuple[IfOperator, list[int]]:
         spare = {i for body in self.bodies for i in _answers_in(body).values() if i in unread}
         kept = [i for i in range(len(self.if_true.outputs)) if i not in spare]
-        return IfOperator(self.if_true.only(kept), self.if_false.only(kept)), kept
+        branches = (body.only(kept) for body in self.bodies)
+        return IfOperator(*branches, operator_label=label_of(self)), kept
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         """The same choice between the branches' gradients, each of which redoes what it needs."""

@@ -17,7 +17,7 @@ from serrano_py.core.inference import spec_of
 from serrano_py.core.operator import Gradients, Options, Symbols, label_of
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body, Builder, carve
-from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
+from serrano_py.graph.control import ControlFlow, IfOperator, Invocation, Steering, outside_dims
 from serrano_py.graph.editing import connect
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
@@ -196,7 +196,7 @@ def _with_room_for(row: tuple[int, ...], stack: Array) -> Array:
 
 
 def prune_scans(operations: Sequence[Operation], results: Iterable[Symbol]) -> None:
-    """Cut each scan down, in place, to what `results` need of it."""
+    """Cut each scan down, in place, to what `results` need of it, and each branch that draws."""
     needed = set(results)
     for operation in reversed(operations):
         op, inputs, outputs = operation.operator, operation.inputs, operation.outputs
@@ -209,6 +209,10 @@ def prune_scans(operations: Sequence[Operation], results: Iterable[Symbol]) -> N
             part = op.pruned(wanted)
             connect(operation, part.operator, [inputs[index] for index in part.inputs])
             operation.outputs = tuple(outputs[index] for index in part.outputs)
+        elif op._is_random and isinstance(op, IfOperator) and 0 < len(wanted) < len(outputs):
+            # Or a scan in a branch would stack all its draws, with no gradient to read them.
+            smaller, kept = op.without_answers(set(range(len(outputs))).difference(wanted))
+            operation.operator, operation.outputs = smaller, tuple(outputs[i] for i in kept)
         if wanted:
             needed.update(operation.inputs)
 

@@ -149,6 +149,23 @@ def test_the_gradient_meets_the_draws_of_the_way_forward(length):
     assert len(np.unique(outputs["ys"], axis=0)) == length and set(grads["xs"].flat) == {0, 2}
 
 
+def test_a_scan_in_a_branch_keeps_no_draws_without_a_gradient():
+    def walk():
+        return F.scan(lambda c, x: (c + x * F.random_normal(c.shape), ()), start, xs)[0]
+
+    graph = sr.Graph()
+    xs, start = graph.input("xs", ("time",)), graph.input("start", (20_000,))
+    graph.output("end", F.cond(xs[0] > 0, walk, lambda: start))
+    model, feeds = sr.Model(graph), {"xs": np.ones(400, "f4"), "start": np.zeros(20_000, "f4")}
+    model.run(feeds | {"xs": np.ones(2)})
+    tracemalloc.start()
+    try:
+        assert model.run(feeds)["end"].std() == pytest.approx(20, rel=0.05)
+        assert tracemalloc.get_traced_memory()[1] < 400 * 20_000  # a quarter of all the draws
+    finally:
+        tracemalloc.stop()
+
+
 def test_shapes_follow_from_named_axes_even_without_a_turn():
     graph = sr.Graph()
     xs = graph.input("xs", ("time", "batch"))
