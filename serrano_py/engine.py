@@ -42,7 +42,7 @@ class Runtime:
     def compute(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        if not gradients and (tensors := _computed_by_shortcut(op, mode)):
+        if not gradients and (tensors := _computed_by_shortcut(op, mode, only_tiny=False)):
             leave_results(op, tensors)
             return tensors
         run, work = _work_for(op, mode)
@@ -51,7 +51,7 @@ class Runtime:
     async def compute_async(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        if not gradients and (tensors := _computed_by_shortcut(op, mode)):
+        if not gradients and (tensors := _computed_by_shortcut(op, mode, only_tiny=True)):
             await anyio.lowlevel.checkpoint()
             leave_results(op, tensors)
             return tensors
@@ -87,18 +87,23 @@ class Runtime:
         return interpret(outputs, feeds)
 
 
-def _by_shortcut(op: Operator, inputs: Sequence[Any]) -> list[Array] | None:
-    """The results of a tiny call that nobody watches, if one like it has been made."""
+def _by_shortcut(
+    op: Operator, inputs: Sequence[Any], only_tiny: bool = False
+) -> list[Array] | None:
+    """The results of a short call that nobody watches, if one like it has been made."""
     if op.computation_delegate is not None:
         return None
-    shortcut = shortcuts.find(identity_of(op), inputs)
+    shortcut = shortcuts.find(identity_of(op), inputs, only_tiny)
     return None if shortcut is None else shortcut.run(inputs, NO_PARAMETERS, admission_of(None))
 
 
-def _computed_by_shortcut(op: Operator, mode: ComputationMode) -> list[Tensor] | None:
+def _computed_by_shortcut(
+    op: Operator, mode: ComputationMode, only_tiny: bool
+) -> list[Tensor] | None:
     if mode is not _AUTO or supplied_outputs(op):
         return None
-    arrays = _by_shortcut(op, [x._array if type(x) is Tensor else x for x in op.input_tensors])
+    inputs = [x._array if type(x) is Tensor else x for x in op.input_tensors]
+    arrays = _by_shortcut(op, inputs, only_tiny)
     return None if arrays is None else [*map(result_tensor, arrays)]
 
 

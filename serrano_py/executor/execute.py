@@ -27,6 +27,7 @@ from serrano_py.executor.sharing import queue_for
 from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.random import digest
+from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
 from serrano_py.plan.steps import PythonLaunch
 from serrano_py.runs.active import ActiveRun
@@ -45,16 +46,18 @@ async def execute(
     logs: list[StepLog] | SteeringLog | None = None,
     before_work: Callable[[], Awaitable[None]] | None = None,
     place: Place = OUTERMOST,
+    remember: Callable[[BoundPlan], None] | None = None,
 ) -> list[Data]:
     """The outputs of `plans`, each an array of its own, from its inputs in `values`.
 
     The inputs are dense, and where the back end can read them. `logs` gets one for each segment.
+    `remember` gets the plan that did all the work, if the inputs' shapes alone have chosen one.
     """
     outputs, share, is_model = plans.segment.outputs, 1.0, parameters is not NO_PARAMETERS
     if watch is Watch.ALL and not plans.options.optimize:  # to see every node, in bodies too
         plans = plans.steered or plans
     sizes: tuple[int, ...] = ()
-    seat = None
+    first, seat = plans, None
     while True:
         # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
         if plans.switches is not None:
@@ -109,6 +112,8 @@ async def execute(
             values |= grown
         if rest is None:
             run.vacate(seat)
+            if remember is not None and plans is first:
+                remember(bound)
             return [values[outputs[0]]] if len(outputs) == 1 else _unshared(outputs, values)
         plans, place = rest, place.following()
 

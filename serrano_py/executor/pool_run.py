@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import threading
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import Home, PythonLaunch, View
 from serrano_py.pool.batching import Batch
-from serrano_py.pool.threads import Job, RunList, walk_here
+from serrano_py.pool.threads import LONGEST_VISIT, Job, RunList, walk_here
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.driver import Driver, suspend
 
@@ -44,11 +45,7 @@ class PoolRun(PlanRun):
     async def compute(self, constants: list[Any], at_once: bool) -> None:
         run, bound, schedule, state = self._run, self._bound, self.schedule, self._state
         plan, pool, values = bound.plan, run.admission.pool, self._values
-        arrays: list[Any] = [None] * (1 + len(plan.bases)) + constants
-        for base, symbol in enumerate(plan.feeds, 1):
-            arrays[base] = values[symbol]
-        for base, shape, dtype in bound.allocations:
-            arrays[base] = np.empty(shape, dtype)
+        arrays = bound.arrays_for(map(values.__getitem__, plan.feeds), constants)
         if bound.arena_bytes:
             arrays[0] = pool.arenas.take(bound.arena_bytes)
         self._arrays, self._pinned = arrays, tuple(arrays)
@@ -56,9 +53,9 @@ class PoolRun(PlanRun):
         try:
             if not schedule.actions:
                 state.retired = True
-            elif at_once and not (schedule.calls_python or schedule.has_edges):
+            elif at_once and schedule.is_only_kernels:
                 walk_here(self.address)
-            else:
+            elif not (self._may_visit and pool.visit(self.address)):
                 if self._stays_here(at_once):
                     walk_here(self.address, self)
                 else:
@@ -78,6 +75,13 @@ class PoolRun(PlanRun):
                 if bound.arena_bytes:
                     pool.arenas.give_back(arrays[0])
                 del self._arrays, self._pinned, arrays  # an error's traceback keeps this frame
+
+    @property
+    def _may_visit(self) -> bool:
+        """Whether the caller's own thread may work on the plan as a guest of the pool."""
+        run, is_short = self._run, self._bound.cost <= LONGEST_VISIT
+        is_free = run.caller.free_thread == threading.get_ident() and not run.stopped
+        return is_free and is_short and self.schedule.is_only_kernels and self.batches is None
 
     def _stays_here(self, at_once: bool) -> bool:
         """Whether the thread in hand should walk the plan alone."""

@@ -76,6 +76,7 @@ class Schedule:
         self.awaited_steps = [index for index, step in enumerate(plan.steps) if step.awaits]
         self.has_edges = any(isinstance(work, Edge) for work in works)
         self.calls_python = any(isinstance(work, PythonLaunch) for work in works)
+        self.is_only_kernels = bool(works) and not (self.has_edges or self.calls_python)
         self.calls_user = any(
             isinstance(work, PythonLaunch) and not is_pure(work.operator) for work in works
         )

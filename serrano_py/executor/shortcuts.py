@@ -1,12 +1,13 @@
-"""A cache in front of `execute`, for calls whose work is less than the bookkeeping of a run.
+"""A cache in front of `execute`, for calls so short that the bookkeeping of a run would show.
 
 A call's *signature* is what it asks for, with the dtype and shape of each input. That decides its
-program, plan, binding and schedule, and whether its inputs pass their checks. So once a tiny call
+program, plan, binding and schedule, and whether its inputs pass their checks. So once a short call
 has gone the whole way, all of those are kept in one record, and the next call with that signature
-only allocates its results and calls the kernels.
+only allocates its results and calls the kernels, on the caller's thread. If that is worth waking
+the pool for, the caller visits it (`pool/walker.py`).
 
-A shortcut has no errors of its own. If anything is amiss, from a closed scheduler to an index that
-is out of range, it gives up, and the call is made again the ordinary way, which raises the error.
+A shortcut has no errors of its own. If anything is amiss, from a busy pool to an index that
+is out of range, it gives up, and the call is made again the ordinary way, which raises any error.
 That is safe since kernels change nothing but their own results. For the same reason Ctrl-C may land
 anywhere in here.
 """
@@ -15,12 +16,12 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Collection, Hashable, Sequence
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from serrano_py.compiler.variants import PlanVariants
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.cancellation import current_run
 from serrano_py.core.dtypes import Array, aligned_empty, dense
@@ -30,16 +31,18 @@ from serrano_py.executor.schedule import Watch, schedule_of
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.steps import Home
-from serrano_py.pool.threads import walk_here
+from serrano_py.pool.threads import LONGEST_VISIT, walk_here
 from serrano_py.runs.admission import Admission
 
-#: A shortcut keeps the GIL, and an event loop's thread if it is awaited. So it has about 30 µs of
-#: work at most. Its inputs, results and arena are bounded too, since a cost is only an estimate:
+#: A *tiny* call keeps the GIL, and an event loop's thread if it is awaited. So it has about 30 µs
+#: of work at most. Its inputs, results and arena are bounded too, since a cost is only an estimate:
 #: it knows nothing of slow cases in a formula, or of an input that is mapped from a disk.
-_MOST_CYCLES, _MOST_BYTES = 100_000, 1 << 16
+_TINY_CYCLES, _TINY_BYTES = 100_000, 1 << 16
+#: Any other is a sync call's, and is outside admission's budget. Its arena is kept afterwards.
+_MOST_BYTES, _LARGEST_ARENA = 1 << 25, 1 << 22
 _MOST_SIGNATURES = 512
 #: Arenas that are not in use. Unlike a pool's they need no lock, which Ctrl-C could leave held.
-_arenas: list[Array] = []
+_arenas = deque[Array](maxlen=4)
 
 
 class Shortcuts:
@@ -49,48 +52,45 @@ class Shortcuts:
         #: A shortcut belongs to its bound plan, so that this keeps no plan or weight alive.
         self._by_signature = BoundedCache[Hashable, weakref.ref[Shortcut]](_MOST_SIGNATURES)
 
-    def find(self, asked: Hashable, inputs: Collection[Any]) -> Shortcut | None:
-        signature: tuple[Any, ...] = (asked,)
-        for array in inputs:
-            if type(array) is not np.ndarray:  # anything else has to be converted first
-                return None
-            signature += array.dtype, array.shape
-        reference = self._by_signature.get(signature)
-        return None if reference is None else reference()
+    def find(self, asked: Hashable, inputs: Iterable[Any], only_tiny: bool) -> Shortcut | None:
+        reference = self._by_signature.get(_signature(asked, inputs))
+        shortcut = None if reference is None else reference()
+        return None if shortcut is None or (only_tiny and not shortcut.is_tiny) else shortcut
 
-    def note_success(
+    def keep(
         self,
         asked: Hashable,
-        plans: PlanVariants,
-        inputs: Sequence[Symbol],
-        values: dict[Symbol, Any],
-        workers: int,
+        bound: BoundPlan,
+        inputs: Mapping[Symbol, Any],
         names: Sequence[str] = (),
     ) -> None:
-        """Keep a shortcut for the call that has just ended, if it can have one.
+        """Keep a shortcut for the call that `bound` has just computed, if it can have one.
 
-        The signature is taken from the `values` that were checked, not from what the caller gave.
+        `inputs` are the values that were checked, in the order that the caller gave them.
         """
-        signature: tuple[Any, ...] = (asked,)
-        nbytes = 0
-        for array in map(values.get, inputs):
-            if type(array) is not np.ndarray or (nbytes := nbytes + array.nbytes) > _MOST_BYTES:
-                return
-            signature += array.dtype, array.shape
-        if plans.switches is not None:  # the feeds' values choose the plan, and not their shapes
-            return
-        sizes = tuple(values[x].shape[axis] for x, axis in plans.segment.axes)
-        bound, _ = plans.find(sizes, workers) or (None, None)
-        if bound is None or bound.cost > _MOST_CYCLES or nbytes + bound.nbytes > _MOST_BYTES:
+        is_short = bound.cost <= LONGEST_VISIT and bound.nbytes <= _MOST_BYTES
+        if not is_short or (signature := _signature(asked, inputs.values())) is None:
             return
         if signature not in bound.derived:
-            is_possible = _is_only_kernels(bound.plan, inputs)
+            is_possible = bound.arena_bytes <= _LARGEST_ARENA and _is_only_kernels(
+                bound.plan, inputs
+            )
             bound.derived[signature] = Shortcut(bound, inputs, names) if is_possible else None
         if (shortcut := bound.derived[signature]) is not None:
             self._by_signature.put(signature, weakref.ref(shortcut))
 
 
-def _is_only_kernels(plan: Plan, inputs: Sequence[Symbol]) -> bool:
+def _signature(asked: Hashable, inputs: Iterable[Any]) -> Hashable:
+    """None unless the inputs are plain arrays: anything else has to be converted first."""
+    signature: tuple[Any, ...] = (asked,)
+    for array in inputs:
+        if type(array) is not np.ndarray:
+            return None
+        signature += array.dtype, array.shape
+    return signature
+
+
+def _is_only_kernels(plan: Plan, inputs: Collection[Symbol]) -> bool:
     """Whether the CPU's kernels make each output anew, from nothing but `inputs`."""
     schedule, outputs = schedule_of(plan, Watch.OWN), plan.segment.outputs
     results = filter(None, map(plan.results.get, outputs))
@@ -98,8 +98,7 @@ def _is_only_kernels(plan: Plan, inputs: Sequence[Symbol]) -> bool:
     return (
         plan.backend.queue is None
         and plan.rest is None
-        and bool(schedule.actions)
-        and not (schedule.calls_python or schedule.has_edges)
+        and schedule.is_only_kernels
         and len(fresh) == len(outputs)  # so no two outputs are one array
         and {*plan.segment.inputs} <= {*inputs}  # so it reads no random draw
         and not any(x.dtype == object for x in (*inputs, *outputs))  # sequences and optionals
@@ -107,16 +106,21 @@ def _is_only_kernels(plan: Plan, inputs: Sequence[Symbol]) -> bool:
 
 
 class Shortcut:
-    """A bound plan, and the places of its inputs and outputs in the arrays of a `PoolRun`."""
+    """A bound plan, and where a call's inputs and outputs are among its arrays."""
 
-    def __init__(self, bound: BoundPlan, inputs: Sequence[Symbol], names: Sequence[str]) -> None:
+    def __init__(
+        self, bound: BoundPlan, inputs: Mapping[Symbol, Array], names: Sequence[str]
+    ) -> None:
         plan = bound.plan
         #: What the caller calls the outputs, if it has names for them.
         self.names = names
+        nbytes = bound.nbytes + sum(array.nbytes for array in inputs.values())
+        self.is_tiny = bound.cost <= _TINY_CYCLES and nbytes <= _TINY_BYTES
         self._bound, self._schedule = bound, schedule_of(plan, Watch.OWN)
-        self._blanks: list[Any] = [None] * (1 + len(plan.bases))
+        self._is_brief = bound.cost < plan.backend.brief
+        self._wants_help = not self.is_tiny and (not self._is_brief or bound.width(2) > 1)
         index_of = {x: index for index, x in enumerate(inputs)}
-        self._feeds = [(base, index_of[x]) for base, x in enumerate(plan.feeds, 1)]
+        self._feeds = [index_of[x] for x in plan.feeds]
         self._outputs = [plan.results[y].buffer.base for y in plan.segment.outputs]
         self._header = self._schedule.address, bound.table_address, len(self._schedule.actions)
 
@@ -128,23 +132,25 @@ class Shortcut:
         constants = parameters.ready(bound.plan)
         if constants is None or admission.is_refusing or (outer is not None and outer.stopped):
             return None
-        arrays = self._blanks + constants
-        for base, index in self._feeds:
-            arrays[base] = dense(inputs[index])
-        for base, shape, dtype in bound.allocations:
-            arrays[base] = np.empty(shape, dtype)
+        arrays = bound.arrays_for(map(dense, map(inputs.__getitem__, self._feeds)), constants)
         if bound.arena_bytes:
-            arrays[0] = _take_arena()
+            arrays[0] = _take_arena(bound.arena_bytes)
         pinned, state = tuple(arrays), self._schedule.memory(*self._header)
         state.arrays = id(pinned) + TUPLE_ITEMS_OFFSET
-        walk_here(ctypes.addressof(state), keeps_gil=True)
+        address = ctypes.addressof(state)
+        has_visited = self._wants_help and admission.pool.visit(address, self._is_brief)
+        if self._is_brief and not has_visited:
+            walk_here(address, keeps_gil=self.is_tiny)
         if bound.arena_bytes:
             _arenas.append(arrays[0])
-        return None if state.fault else [*map(arrays.__getitem__, self._outputs)]
+        has_ended_well = state.retired and not state.fault
+        return [*map(arrays.__getitem__, self._outputs)] if has_ended_well else None
 
 
-def _take_arena() -> Array:
+def _take_arena(nbytes: int) -> Array:
     try:
-        return _arenas.pop()
+        if (arena := _arenas.pop()).size >= nbytes:
+            return arena
     except IndexError:
-        return aligned_empty((_MOST_BYTES,), np.dtype(np.uint8))
+        pass
+    return aligned_empty((max(nbytes, _TINY_BYTES),), np.dtype(np.uint8))

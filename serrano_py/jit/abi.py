@@ -37,7 +37,7 @@ class WorkerState(ctypes.Structure):
     _fields_ = [
         *words(
             "thread",
-            "bell",  # a lock that the thread sleeps on; 0 if it never waits for others
+            "bell",  # a lock that the thread sleeps on
             "next_sleeper",
             "run",  # the one whose arrays its kernel sees
             "claimed",  # how many of `claims` it has yet to settle: one, unless the tile is shared
@@ -75,6 +75,8 @@ class RunState(ctypes.Structure):
         "arrays",  # the run's array objects, one after another
         "batch",  # a `BatchState`, or 0
         "ledger",  # a `Ledger` if delegates watch the run, or 0
+        "guest",  # the `WorkerState` of its caller, if that one works on it and sees it end, or 0
+        "bell",  # that guest's, while it sleeps until another thread ends a tile
         "next",
         "listed",  # whether it is in the pool's list
         "next_member",
@@ -128,7 +130,7 @@ class Task(ctypes.Structure):
 class TaskState(ctypes.Structure):
     """How far one task has come. All zeros is the start."""
 
-    _fields_ = words("arrived", "tiles", "claimed", "done", "sharers")
+    _fields_ = words("arrived", "tiles", "claimed", "claimed_from_end", "done", "sharers")
 
 
 @functools.cache

@@ -53,6 +53,7 @@ from serrano_py.models.requests import Program, Request, inputs_for, keep_only, 
 from serrano_py.models.state import State, StateTurn
 from serrano_py.onnx_io.notes import metadata_in, with_metadata
 from serrano_py.onnx_io.saving import save
+from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
@@ -204,7 +205,9 @@ class Model:
         delegate: Delegates = None,
     ) -> Arrays:
         """Like `run`. Cancelling the call stops the work."""
-        if state is None and (results := self._by_shortcut(feeds, outputs, training, delegate)):
+        if state is None and (
+            results := self._by_shortcut(feeds, outputs, training, delegate, only_tiny=True)
+        ):
             await anyio.lowlevel.checkpoint()
             return results
         run, call = self._new_run(delegate), Call(feeds, outputs, training)
@@ -291,9 +294,9 @@ class Model:
         return ActiveRun(admission_of(self._scheduler), listeners, self._node_listeners)
 
     def _by_shortcut(
-        self, feeds: Any, outputs: Any, training: bool, delegate: Delegates
+        self, feeds: Any, outputs: Any, training: bool, delegate: Delegates, only_tiny: bool = False
     ) -> Arrays | None:
-        """The results of a tiny call that nobody watches, if one like it has been made."""
+        """The results of a short call that nobody watches, if one like it has been made."""
         if delegate is not None or self._delegate is not None or type(feeds) is not dict:
             return None
         if outputs is not None:
@@ -301,7 +304,7 @@ class Model:
                 return None
             outputs = names_in(outputs)
         inputs = [*feeds.values()]
-        shortcut = self._shortcuts.find(_asked(outputs, training, feeds), inputs)
+        shortcut = self._shortcuts.find(_asked(outputs, training, feeds), inputs, only_tiny)
         admission = admission_of(self._scheduler)
         if shortcut and (arrays := shortcut.run(inputs, self._parameters, admission)):
             return dict(zip(shortcut.names, arrays))  # noqa: B905
@@ -350,9 +353,26 @@ class Model:
         if run.listeners:
             watch = Watch.ALL if any(each.lock_step for each in run.listeners) else watch
             logs = logs_of(run.view)
+
+        def remember(bound: BoundPlan) -> None:
+            inputs = {x: values.get(x) for x in map(program.inputs.__getitem__, fed)}
+            asked = _asked(request.outputs, request.training, fed)
+            self._shortcuts.keep(asked, bound, inputs, program.outputs)
+
+        is_plain = call.is_plain and not (
+            program.assignments or run.listeners or run.node_listeners
+        )
         try:
             given = dict(values) if call.carry else values  # in which carried ones are replaced
-            arrays = await execute(run, program.plans, given, self._parameters, watch, logs)
+            arrays = await execute(
+                run,
+                program.plans,
+                given,
+                self._parameters,
+                watch,
+                logs,
+                remember=remember if is_plain else None,
+            )
         except InputError as error:
             needed = map(program.inputs.__getitem__, program.needed)
             if conflict := axis_conflict({x: values[x] for x in needed}):
@@ -363,15 +383,6 @@ class Model:
         if program.assignments:
             assigned = map(as_array, arrays[-len(program.assignments) :])
             self._assign(dict(zip(program.assignments, assigned, strict=True)))
-        elif call.is_plain and not (run.listeners or run.node_listeners):
-            self._shortcuts.note_success(
-                _asked(request.outputs, request.training, fed),
-                program.plans,
-                [program.inputs[name] for name in fed],
-                values,
-                run.admission.workers,
-                program.outputs,
-            )
         results = map(unboxed, map(exported, arrays) if call.gpus else cast("list[Array]", arrays))
         named = dict(zip(program.outputs, results))  # noqa: B905  (the gradients follow)
         return named, dict(zip(program.gradients, results)) if call.of else {}  # noqa: B905

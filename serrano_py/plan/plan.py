@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,8 @@ class Plan:
         self.accepts = checker(segment.variables, guards)
         self.launches = [launch for step in steps for launch in step.launches]
         self.constants = self._assign_bases(feeds)
+        #: A place for each array that a run makes, between its feeds and its constants.
+        self.blanks = (None,) * (len(self.bases) - len(feeds))
         #: Where those who run the plan keep what they derive from it, for as long as it lives.
         self.derived: dict[Any, Any] = {}
 
@@ -163,6 +165,13 @@ class BoundPlan:
         self.nbytes = self.arena_bytes + sum(
             math.prod(shape) * dtype.itemsize for _, shape, dtype in self.allocations
         )
+
+    def arrays_for(self, feeds: Iterable[Array], constants: list[Any]) -> list[Any]:
+        """A run's memory on the CPU, with new results. The first place is left for the arena."""
+        arrays = [None, *feeds, *self.plan.blanks, *constants]
+        for base, shape, dtype in self.allocations:
+            arrays[base] = np.empty(shape, dtype)
+        return arrays
 
     @cached_property
     def costs(self) -> list[int]:

@@ -19,8 +19,12 @@ class PoolState(ctypes.Structure):
 
     _fields_ = words(
         "lock",
+        "is_private",  # whether one thread has it to itself
         "runs",  # the head of the list of the runs that may have a tile to claim
         "sleepers",  # the head of the list of sleeping workers
+        "vacancies",  # how many of those no guest stands in for, and so may be woken
+        "warmth",  # for how many nanoseconds idle workers stay awake after a guest has left
+        "warm_until",
         "jobs",  # how many Python jobs wait
         "work",  # unclaimed tiles and jobs, which idle workers watch without the lock
         "running",  # kernels in progress, whose end may bring more work within microseconds

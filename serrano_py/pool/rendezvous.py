@@ -18,7 +18,7 @@ from serrano_py.pool.records import RunRecord, contend, linked
 def park_or_open(fn: Function, pool: Record, run: RunRecord, task: Value) -> None:
     """For a task whose predecessors have all ended. In a loop, it may have run before."""
     state = run.state_of(task)
-    state.arrived, state.claimed, state.done = 0, 0, 0
+    state.arrived, state.claimed, state.claimed_from_end, state.done = 0, 0, 0, 0
     run.add(remaining=1)
     shared, rows = run.task(task).shared, fn.variable(0)
     with fn.when((run.batch != 0) & (shared != 0)):

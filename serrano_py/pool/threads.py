@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
-from serrano_py.core.host import at_fork
+from serrano_py.core.host import at_fork, usable_cpus
 from serrano_py.jit.abi import RunState, WorkerState
 from serrano_py.pool.arenas import Arenas
 from serrano_py.pool.batching import BatchQueue
@@ -36,6 +36,10 @@ _wait_for_lock = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_longlo
 
 #: Microseconds for which an idle thread may keep what others have dropped, without the GIL.
 _LONGEST_SLEEP = 100_000
+#: How long the workers stay awake after a guest's run: enough for a script to make its next call.
+_WARMTH_NS = 200_000
+#: The cycles, about 2 ms, of the longest run that a guest may bring. Nothing can stop such a run.
+LONGEST_VISIT = 6_000_000
 
 _thread_numbers = itertools.count(1)
 
@@ -88,8 +92,8 @@ class NativeRun(Protocol):
 class RunList:
     """The runs that some threads share, as the walker keeps them."""
 
-    def __init__(self) -> None:
-        self._state = PoolState(lock=_new_lock())
+    def __init__(self, **settings: int) -> None:
+        self._state = PoolState(lock=_new_lock(), **settings)
         self.address = ctypes.addressof(self._state)
 
     def __del__(self, free: Any = _free_lock) -> None:
@@ -112,23 +116,37 @@ class RunList:
 
 class _Worker:
     def __init__(self) -> None:
-        self.state = WorkerState()
+        self.state = WorkerState(bell=_new_lock())
+        _acquire_lock(self.state.bell, 0)
         self.address = ctypes.addressof(self.state)
 
     def __del__(self, free_lock: Any = _free_lock, free_memory: Any = _free_memory) -> None:
         if not hasattr(self, "state"):  # Ctrl-C has cut `__init__` short
             return
         free_memory(self.state.scratch_block)
-        if self.state.bell:
-            free_lock(self.state.bell)
+        free_lock(self.state.bell)
 
 
 class _Guest(_Worker):
-    """A thread from outside, as the only worker of a list of its own."""
+    """A thread from outside. It works in a pool, or as the only worker of a list of its own."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.runs, self.walker = RunList(), walker()
+        self.runs, self.walker = RunList(is_private=True), walker()
+
+    @staticmethod
+    def borrow() -> _Guest:
+        try:
+            guest = _guests.pop()
+        except IndexError:
+            guest = _Guest()
+        guest.state.thread = threading.get_ident()
+        return guest
+
+    def give_back(self) -> None:
+        self.state.claimed = 0
+        if self.state.scratch_bytes <= _KEPT_GUEST_SCRATCH:
+            _guests.append(self)
 
 
 _guests: list[_Guest] = []
@@ -137,21 +155,15 @@ _KEPT_GUEST_SCRATCH = 1 << 21
 
 def walk_here(address: int, run: NativeRun | None = None, keeps_gil: bool = False) -> None:
     """Do all of a run on the calling thread. Without `run` it is only kernels, unstoppable."""
-    try:
-        guest = _guests.pop()
-    except IndexError:
-        guest = _Guest()
-    state, native, runs = guest.state, guest.walker, guest.runs
-    state.thread = threading.get_ident()
+    guest = _Guest.borrow()
+    native, runs = guest.walker, guest.runs
     if run is None:
         (native.serve_briefly if keeps_gil else native.serve)(runs.address, guest.address, address)
     else:
         runs.admit(run)
         while native.serve(runs.address, guest.address, 0) == Event.TASK:
-            run.perform(state.claims[0].task)
-    state.claimed = 0
-    if state.scratch_bytes <= _KEPT_GUEST_SCRATCH:
-        _guests.append(guest)
+            run.perform(guest.state.claims[0].task)
+    guest.give_back()
 
 
 class Pool(RunList):
@@ -161,7 +173,8 @@ class Pool(RunList):
     """
 
     def __init__(self, workers: int) -> None:
-        super().__init__()
+        # A worker that stayed awake without a processor of its own would take the caller's.
+        super().__init__(warmth=_WARMTH_NS if workers <= usable_cpus() else 0)
         self.arenas = Arenas(workers + 2)
         #: For each model whose runs go in batches.
         self.batch_queues = weakref.WeakKeyDictionary[Any, BatchQueue]()
@@ -180,6 +193,13 @@ class Pool(RunList):
         self.start()
         self._runs[run.address] = run
         self.admit(run)
+
+    def visit(self, address: int, is_brief: bool = False) -> bool:
+        """Do a run of kernels on this thread, helped by the workers. False if they are busy."""
+        guest = _Guest.borrow()
+        was_welcome = guest.walker.visit(self.address, guest.address, address, is_brief)
+        guest.give_back()
+        return was_welcome != 0
 
     def settle(self, run: NativeRun, task: int) -> None:
         """End a task that `perform` left unfinished."""
@@ -286,8 +306,7 @@ class Pool(RunList):
 
     def _work(self) -> None:
         _this_thread.pool, worker = self, _Worker()
-        worker.state.thread, worker.state.bell = threading.get_ident(), _new_lock()
-        _acquire_lock(worker.state.bell, 0)
+        worker.state.thread = threading.get_ident()
         try:
             serve = self._begin_serving().serve
         except Exception:  # each run now meets the same error itself, and raises it

@@ -8,6 +8,11 @@ and the one that has had least goes next. A new run starts from the pool's virtu
 little behind the runs under way, so a short run overtakes. The clock also moves on by each tile's
 time over the number of contenders. Without that, a stream of brief runs would all start from the
 same point, and a long run that is past it would never be served again.
+
+Handing a run over and getting it back takes two wake-ups, which is more than many runs' work. So a
+caller with a short run may `visit` a pool that has nothing else to do. As a *guest* it takes the
+place of a sleeping worker, which stays asleep meanwhile, so no more threads work than the pool has.
+The others help it, and then stay awake for a moment, since a script's next call comes soon.
 """
 
 from __future__ import annotations
@@ -56,11 +61,13 @@ class Event(enum.IntEnum):
 
 
 class Walker(NamedTuple):
-    """The entry points. Only `serve` gives up the GIL: the others return within a microsecond."""
+    """The entry points. Only `serve` and `visit` give up the GIL: the others take a microsecond."""
 
     #: (pool, worker, a run to start or 0) -> Event. Settles the worker's claims, and works until
     #: Python is needed.
     serve: Callable[[int, int, int], int]
+    #: (pool, guest, run, whether it is brief) -> whether the guest was let in, and so has done it.
+    visit: Callable[[int, int, int, int], int]
     #: (pool, run). Starts a run.
     admit: Callable[[int, int], int]
     #: (pool, run) -> whether the run has retired. Lets no further tile of it be claimed.
@@ -74,7 +81,7 @@ class Walker(NamedTuple):
     library: Library
 
 
-_ENTRY_POINTS = ("serve", "admit", "stop", "settle", "announce")
+_ENTRY_POINTS = ("serve", "visit", "admit", "stop", "settle", "announce")
 
 
 @functools.cache
@@ -94,7 +101,8 @@ def _compiled() -> Walker:
         return prototype(ctypes.c_int64, *words)(library.addresses[name])
 
     calls = {name: entry(name) for name in _ENTRY_POINTS}
-    calls |= {"serve": entry("serve", ctypes.CFUNCTYPE), "serve_briefly": calls["serve"]}
+    calls["serve_briefly"] = calls["serve"]
+    calls |= {name: entry(name, ctypes.CFUNCTYPE) for name in ("serve", "visit")}
     return Walker(**calls, library=library)
 
 
@@ -123,8 +131,6 @@ class _WalkerWriter:
             now, chosen = self._now(), fn.variable(0)
             with fn.when(worker.claimed != 0):
                 run = RunRecord(worker.run)
-                run.add(served=now - worker.claimed_at)
-                pool.add(clock=(now - worker.claimed_at) // fn.maximum(pool.contenders, 1))
                 self._settle_claims(worker, now)
                 with fn.when(worker.retired != 0):
                     self._return(Event.RETIRED)
@@ -137,11 +143,37 @@ class _WalkerWriter:
                     pool.jobs, pool.work, worker.had_job = pool.jobs - 1, pool.work - 1, 1
                     self._return(Event.JOB)
             with fn.when(chosen.value == 0):
-                with fn.when(worker.bell == 0):  # alone in its pool, whose one run was stopped
+                with fn.when(pool.is_private != 0):  # whose one run was stopped
                     self._return(Event.RETIRED)
                 self._idle(worker)
             loop.repeat_if(chosen.value == 0)
             self._work(worker, RunRecord(chosen.value), now)
+
+    def visit(self, address: Value, newcomer: Value, is_brief: Value) -> None:
+        fn, pool = self.fn, self.pool
+        guest, run = Record(WorkerState, address), RunRecord(newcomer)
+        self._lock()
+        # Whatever waits for a thread has come first, and must not find the places taken by guests.
+        with fn.when((pool.work != 0) | (pool.vacancies == 0)):
+            self._return(0)
+        # A brief run is not worth a wake-up, unless it is one of a series that will share it.
+        with fn.when((is_brief != 0) & ((now := self._now()) > pool.warm_until)):
+            pool.warm_until = now + pool.warmth
+            self._return(0)
+        pool.add(vacancies=-1)
+        run.guest = address
+        self._call("start", newcomer)
+        with fn.forever() as loop:
+            now = self._now()
+            with fn.when(guest.claimed != 0):
+                self._settle_claims(guest, now)
+            loop.leave_if(run.retired != 0)
+            with fn.when(must_wait := run.depth == 0):
+                self._wait_for_helpers(guest, run)
+            loop.repeat_if(must_wait)
+            self._work(guest, run, now)
+        pool.vacancies, pool.warm_until = pool.vacancies + 1, self._now() + pool.warmth
+        self._return(1)
 
     def admit(self, address: Value) -> None:
         self._lock()
@@ -206,7 +238,12 @@ class _WalkerWriter:
         with fn.when(~is_shared):
             task = run.top
             state, offset.value = run.state_of(task), run.task(task).launch
-            tile.value = state.claimed
+            # A guest works from the front and its helpers from the end. So each thread has much
+            # the same part of an array from one call to the next, and finds it in its own cache.
+            from_end = (run.guest != 0) & (run.guest != worker.address)
+            last = state.tiles - 1 - state.claimed_from_end
+            tile.value = fn.select(from_end, last, state.claimed - state.claimed_from_end)
+            state.add(claimed_from_end=fn.size(from_end))
             self._claim(worker, run, task, offset.value, now)
             run.add(depth=-fn.size(state.claimed == state.tiles), open_tiles=-1)
         with fn.when(is_shared):
@@ -288,7 +325,9 @@ class _WalkerWriter:
         self._advance_batch(run)
 
     def _settle_claims(self, worker: Record, now: Value) -> None:
-        fn = self.fn
+        fn, pool, elapsed = self.fn, self.pool, now - worker.claimed_at
+        RunRecord(worker.run).add(served=elapsed)
+        pool.add(clock=elapsed // fn.maximum(pool.contenders, 1))
         worker.retired = 0
         for claim in claims_of(fn, worker):
             run = RunRecord(claim.run)
@@ -297,8 +336,12 @@ class _WalkerWriter:
                 run.fault, run.fault_task = claim.fault, claim.task
                 run.bad_index, run.bad_length = worker.bad_index, worker.bad_length
                 self._stop(run)
-            with fn.when(self._call("count_tile", run.address, claim.task, now, claim.fault) != 0):
+            has_retired = self._call("count_tile", run.address, claim.task, now, claim.fault) != 0
+            with fn.when(has_retired & (run.guest == 0)):
                 run.next, worker.retired = worker.retired, run.address
+            with fn.when(run.bell != 0):
+                self._release(run.bell)
+                run.bell = 0
         worker.claimed = 0
         self._advance_batch(RunRecord(worker.run))
 
@@ -352,12 +395,28 @@ class _WalkerWriter:
 
     # Sleeping and waking, on CPython's own locks, which work on every system without the GIL.
 
+    def _wait_for_helpers(self, guest: Record, run: RunRecord) -> None:
+        """Until the guest's run may have a tile for it, or have ended."""
+        fn, deadline = self.fn, self._now() + _SPIN_NS
+        self._unlock_and_wake()
+        with fn.forever() as spin:
+            spin.leave_if((run.depth != 0) | (run.retired != 0) | (self._now() > deadline))
+            fn.relax()
+        self._lock()
+        with fn.when((run.depth == 0) & (run.retired == 0)):
+            run.bell = guest.bell
+            self._release(self.pool.lock)
+            self._acquire(guest.bell, wait=True)
+            self._lock()
+
     def _idle(self, worker: Record) -> None:
         fn, pool = self.fn, self.pool
         self._release(pool.lock)
         deadline = self._now() + _SPIN_NS
         with fn.forever() as spin:
-            spin.leave_if((pool.work != 0) | (pool.running == 0) | (self._now() > deadline))
+            now = self._now()
+            awaits_kernel = (pool.running != 0) & (now < deadline)
+            spin.leave_if((pool.work != 0) | ~(awaits_kernel | (now < pool.warm_until)))
             fn.relax()
         with fn.when(
             (pool.runs == 0) & (pool.running == 0) & (worker.scratch_bytes > _KEPT_SCRATCH)
@@ -366,6 +425,7 @@ class _WalkerWriter:
         self._lock()
         with fn.when(pool.work == 0):
             worker.next_sleeper, pool.sleepers = pool.sleepers, worker.address
+            pool.add(vacancies=1)
             self._release(pool.lock)
             if IS_FREE_THREADED:
                 fn.leave(Event.IDLE)
@@ -377,9 +437,10 @@ class _WalkerWriter:
         fn, pool = self.fn, self.pool
         bells = [fn.variable(0), fn.variable(0)]
         for count, bell in enumerate(bells):
-            with fn.when((pool.work > count) & (pool.sleepers != 0)):
+            with fn.when((pool.work > count) & (pool.vacancies != 0)):
                 sleeper = Record(WorkerState, pool.sleepers)
                 bell.value, pool.sleepers = sleeper.bell, sleeper.next_sleeper
+                pool.add(vacancies=-1)
         self._release(pool.lock)
         for bell in bells:
             with fn.when(bell.value != 0):

@@ -27,7 +27,7 @@ from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.listeners import Listener
 from serrano_py.runs.run import logs_of
 from serrano_py.serving import operator_programs
-from serrano_py.serving.operator_programs import Differentiation, identity_of
+from serrano_py.serving.operator_programs import Differentiation, identity_of, shortcuts
 from serrano_py.serving.watching import OperatorLog, WatchedStep
 
 Results = TypeVar("Results")
@@ -150,12 +150,10 @@ class OperatorCall:
             values[DRAW] = np.full(2, op.next_draw() if latest is None else latest)
         try:
             if not run.listeners:
-                outputs = await execute(run, program.plans, values)
+                remember = None
                 if identity is not None and how is None and not op._is_random:
-                    operator_programs.shortcuts.note_success(
-                        identity, program.plans, program.inputs, values, run.admission.workers
-                    )
-                return land(outputs)
+                    remember = functools.partial(shortcuts.keep, identity, inputs=dict(values))
+                return land(await execute(run, program.plans, values, remember=remember))
             async with WatchedStep(run, self._listeners, op, how is not None, self._log) as step:
                 outputs = await execute(
                     run, program.plans, values, logs=self._log.parts, before_work=step.begin

@@ -30,6 +30,8 @@ NEVER_DESCRIBED = {
     "Loop",
     "Scan",
     "Deferred",
+    "Built",
+    "Edge",
     "Backward",
     "Assert",
     "Sizes",

@@ -61,27 +61,24 @@ def lower(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Em
     bound = bind(op.roots, op.shape, inputs, outputs)
     count, length = bound.height, bound.length
     share = sizes.round_up(8 * _TILE_CYCLES // bound.cost, 1024)
-    width = length if bound.needs_whole_rows else share
     across = 1 if bound.needs_whole_rows else sizes.ceil_divide(length, share)
     if any(y.dims != op.shape for y in outputs):
         across = sizes.larger(across, 1)  # one number for each row is due even if rows are empty
     height = sizes.ceil_divide(share, length + _ROW_ELEMENTS)
     step.launch(
-        Call(
-            tiles, count=count, length=length, height=height, width=width, across=across,
-            rows=bound.call,
-        ),
+        Call(tiles, count=count, length=length, height=height, across=across, rows=bound.call),
         tiles=sizes.ceil_divide(count, height) * across,
         scratch=bound.scratch,
         cost=count * (length + _ROW_ELEMENTS) * bound.cost // 8,
-    )  # fmt: skip
+    )
 
 
 def tiles(
-    k: Kernel, tile: Value, /, count: Value, length: Value, height: Value, width: Value,
-    across: Value, rows: Routine,
+    k: Kernel, tile: Value, /, count: Value, length: Value, height: Value, across: Value,
+    rows: Routine,
 ) -> None:  # fmt: skip
-    """A formula on its own, in tiles of `height` rows and `width` columns."""
+    """A formula on its own, in tiles of `height` rows. A row is cut `across` into equal parts."""
+    width = ((length + across - 1) // across + CACHE_LINE - 1) & -CACHE_LINE
     first, start = tile // across * height, tile % across * width
     height, width = k.minimum(height, count - first), k.minimum(width, length - start)
     rows(first, height, start, width, 0, 0, k.scratch())

@@ -13,6 +13,8 @@ from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View
 
 _TILE_ELEMENTS = 1 << 16
+#: Widening takes so many instructions that the processor alone would not look far enough ahead.
+_PREFETCH_BYTES = 4096
 _COLUMNS = 256  # in a tile
 _ROWS_AT_ONCE = 4  # as many multiplications as a core can have under way
 
@@ -62,6 +64,7 @@ def reduce(
         if by_row:
             total = Total(k, kind, x.dtype, lanes)
             for index, mask in k.vectors(count, lanes):
+                (source + (index + _PREFETCH_BYTES // x.dtype.itemsize)).prefetch()
                 total.take((source + index).load(lanes, mask), mask)
             y[line] = finished(total.overall)
             continue
