@@ -10,7 +10,7 @@ from serrano_py.core.host import at_fork
 
 
 class Restartable(Protocol):
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Forget the other threads, and whatever they held or were doing."""
 
 
@@ -35,7 +35,7 @@ def lock_held_across_forks() -> threading.RLock:
 
 def _restart_all() -> None:
     for item in list(_registered):
-        item.restart()
+        item._restart()
 
 
 at_fork(after_in_child=_restart_all)

@@ -52,10 +52,10 @@ class Progress(CountsRuns):
         if description is not None:
             self._options["desc"] = printable(description)
         self._expected = runs
-        self.restart()
+        self._restart()
         restart_after_fork(self)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Forget the runs that are under way, as a forked child must."""
         self._lock = threading.Lock()
         self._load_bar: Any = None

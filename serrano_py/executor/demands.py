@@ -15,9 +15,10 @@ from serrano_py.runs.room import Demand
 #: The cycles of work, about 8 ms, that a flow keeps ready for each thread. Admitting a run takes
 #: the GIL, which a busy event loop may hold for 5 ms.
 _WINDOW_CYCLES = 24_000_000
-#: The most runs of one flow for each worker; and as many if they wait for an async delegate or for
-#: a GPU, and so may leave the pool idle.
-_MOST_RUNS, _WAITING_RUNS = 32, 8
+#: The most runs of one flow for each worker.
+_MOST_RUNS = 32
+#: The least, if they wait for an async delegate or for a GPU, and so may leave the pool idle.
+_WAITING_RUNS = 8
 #: What the runs of one flow may take of a GPU's memory for each worker, if they are more than one.
 _GPU_BYTES = 24 << 20
 

@@ -62,8 +62,7 @@ async def execute(
         # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
         if plans.switches is not None:
             plans = plans.switched(plans.switches, values)
-        for x, axis in plans.segment.axes:
-            sizes += (values[x].shape[axis],)
+        sizes += tuple([values[x].shape[axis] for x, axis in plans.segment.axes])
         while (found := plans.find(sizes, run.admission.workers)) is None:
             await build(run, plans, plans.plan, sizes, long=is_model)
         bound, rest = found
@@ -114,7 +113,7 @@ async def execute(
             run.vacate(seat)
             if remember is not None and plans is first:
                 remember(bound)
-            return [values[outputs[0]]] if len(outputs) == 1 else _unshared(outputs, values)
+            return _unshared(outputs, values)
         plans, place = rest, place.following()
 
 
@@ -127,6 +126,8 @@ def _too_large(nbytes: int) -> InputError:
 
 def _unshared(symbols: Sequence[Symbol], values: dict[Symbol, Any]) -> list[Data]:
     """The values of `symbols`, no two of which share memory even if a symbol comes twice."""
+    if len(set(symbols)) == len(symbols):
+        return [*map(values.__getitem__, symbols)]
     seen: set[Symbol] = set()
     arrays = []
     for symbol in symbols:

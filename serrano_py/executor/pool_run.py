@@ -79,9 +79,10 @@ class PoolRun(PlanRun):
     @property
     def _may_visit(self) -> bool:
         """Whether the caller's own thread may work on the plan as a guest of the pool."""
-        run, is_short = self._run, self._bound.cost <= LONGEST_VISIT
-        is_free = run.caller.free_thread == threading.get_ident() and not run.stopped
-        return is_free and is_short and self.schedule.is_only_kernels and self.batches is None
+        run, caller = self._run, self._run.caller
+        is_free = caller.is_blocked and caller.free_thread == threading.get_ident()
+        is_plain = self.schedule.is_only_kernels and self.batches is None
+        return is_free and is_plain and self._bound.cost <= LONGEST_VISIT and not run.stopped
 
     def _stays_here(self, at_once: bool) -> bool:
         """Whether the thread in hand should walk the plan alone."""

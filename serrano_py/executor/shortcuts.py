@@ -14,6 +14,7 @@ anywhere in here.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import weakref
 from collections import deque
@@ -31,7 +32,7 @@ from serrano_py.executor.schedule import Watch, schedule_of
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.steps import Home
-from serrano_py.pool.threads import LONGEST_VISIT, walk_here
+from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_here
 from serrano_py.runs.admission import Admission
 
 #: A *tiny* call keeps the GIL, and an event loop's thread if it is awaited. So it has about 30 µs
@@ -51,6 +52,8 @@ class Shortcuts:
     def __init__(self) -> None:
         #: A shortcut belongs to its bound plan, so that this keeps no plan or weight alive.
         self._by_signature = BoundedCache[Hashable, weakref.ref[Shortcut]](_MOST_SIGNATURES)
+        #: So that a large model's calls need not even make their signatures.
+        self.has_any = False
 
     def find(self, asked: Hashable, inputs: Iterable[Any], only_tiny: bool) -> Shortcut | None:
         reference = self._by_signature.get(_signature(asked, inputs))
@@ -60,6 +63,7 @@ class Shortcuts:
     def keep(
         self,
         asked: Hashable,
+        pool: Pool,
         bound: BoundPlan,
         inputs: Mapping[Symbol, Any],
         names: Sequence[str] = (),
@@ -78,6 +82,10 @@ class Shortcuts:
             bound.derived[signature] = Shortcut(bound, inputs, names) if is_possible else None
         if (shortcut := bound.derived[signature]) is not None:
             self._by_signature.put(signature, weakref.ref(shortcut))
+            self.has_any = True
+            if shortcut.wants_help:  # here, where Ctrl-C cannot cut it short
+                with contextlib.suppress(RuntimeError):
+                    pool.start()
 
 
 def _signature(asked: Hashable, inputs: Iterable[Any]) -> Hashable:
@@ -118,7 +126,7 @@ class Shortcut:
         self.is_tiny = bound.cost <= _TINY_CYCLES and nbytes <= _TINY_BYTES
         self._bound, self._schedule = bound, schedule_of(plan, Watch.OWN)
         self._is_brief = bound.cost < plan.backend.brief
-        self._wants_help = not self.is_tiny and (not self._is_brief or bound.width(2) > 1)
+        self.wants_help = not self.is_tiny and (not self._is_brief or bound.width(2) > 1)
         index_of = {x: index for index, x in enumerate(inputs)}
         self._feeds = [index_of[x] for x in plan.feeds]
         self._outputs = [plan.results[y].buffer.base for y in plan.segment.outputs]
@@ -138,7 +146,7 @@ class Shortcut:
         pinned, state = tuple(arrays), self._schedule.memory(*self._header)
         state.arrays = id(pinned) + TUPLE_ITEMS_OFFSET
         address = ctypes.addressof(state)
-        has_visited = self._wants_help and admission.pool.visit(address, self._is_brief)
+        has_visited = self.wants_help and admission.pool.visit(address, self._is_brief)
         if self._is_brief and not has_visited:
             walk_here(address, keeps_gil=self.is_tiny)
         if bound.arena_bytes:

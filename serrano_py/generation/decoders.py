@@ -13,7 +13,7 @@ from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.specs import TensorSpec
 from serrano_py.generation.reuse import Cache, Prover
 from serrano_py.graph.graph import Graph
-from serrano_py.models.model import Model
+from serrano_py.models.model import Model, graph_in
 from serrano_py.models.state import State
 from serrano_py.onnx_io.contrib import ContribOperator
 
@@ -65,7 +65,7 @@ class Decoder:
             slides = inputs[x].dims[axis] == outputs[y].dims[axis]
             shape[axis] = 0
             self._caches.append(Cache(x, y, tuple(1 if n is None else n for n in shape), axis))
-            shape[axis] = _window_of(model._graph, x) if slides else 0
+            shape[axis] = _window_of(graph_in(model), x) if slides else 0
             initial[x] = np.zeros([1 if n is None else n for n in shape], inputs[x].dtype)
             self._slides |= slides
         self.empty = Past(State(model, initial, self._carry), 0, 0)

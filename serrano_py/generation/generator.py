@@ -21,7 +21,7 @@ from serrano_py.generation.decoders import Decoder, Past
 from serrano_py.generation.reuse import UnprovedError
 from serrano_py.generation.sampling import Sampler, require
 from serrano_py.models.calls import Call
-from serrano_py.models.model import Model
+from serrano_py.models.model import Model, new_run, parameters_of
 from serrano_py.models.state import StateTurn
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
@@ -49,7 +49,7 @@ class _Turn:
         self.lock = threading.Lock()
         restart_after_fork(self)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """A step that was under way at a fork never ends in the child, which must not wait for it.
 
         The past needs no repair, even if the lock was held: after each single assignment it is
@@ -70,7 +70,7 @@ class Generator:
         self._decoder = Decoder(model)
         self._tokens: list[int] = []
         #: The past of a start of the tokens, and the parameters that it was computed with.
-        self._past, self._parameters = self._decoder.empty, weakref.ref(model._parameters)
+        self._past, self._parameters = self._decoder.empty, weakref.ref(parameters_of(model))
         self._reused = 0
         self._turn = _Turn()
 
@@ -168,7 +168,7 @@ class Generator:
         return next((i for i in range(most) if prompt[i] != self._tokens[i]), most)
 
     def _is_current(self) -> bool:
-        return self._parameters() is self._decoder.model._parameters
+        return self._parameters() is parameters_of(self._decoder.model)
 
     # A step's state is local to `_step`, so a stream that is left half read keeps no past alive.
 
@@ -208,14 +208,14 @@ class Generator:
                 return False
             if not self._is_current():
                 self._past = self._decoder.empty
-                self._parameters = weakref.ref(self._decoder.model._parameters)
+                self._parameters = weakref.ref(parameters_of(self._decoder.model))
                 if stream.has_begun:
                     # One run reads one set of parameters, so no rate of updates can starve it.
                     stream.ends = [len(self._tokens)]
             return True
 
     def _new_run(self, stream: _Stream) -> ActiveRun:
-        run = self._decoder.model._new_run(stream.delegate)
+        run = new_run(self._decoder.model, stream.delegate)
         run.is_sequel = stream.has_begun
         return run
 

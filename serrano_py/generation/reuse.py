@@ -49,7 +49,7 @@ from serrano_py.generation.layers import Abridgement, abridge
 from serrano_py.generation.symbolic import SymbolicRun
 from serrano_py.generation.terms import Term
 from serrano_py.graph.traversal import ancestors
-from serrano_py.models.model import Model
+from serrano_py.models.model import Model, graph_in, parameters_of
 from serrano_py.plan.evaluators import Evaluator, checker
 from serrano_py.plan.segment import whole
 
@@ -132,7 +132,7 @@ class Prover:
     """Answers for a model as it is now. Unless it `may_trace`, only from what has been proved."""
 
     def __init__(self, model: Model, caches: Sequence[Cache], may_trace: bool) -> None:
-        self._graph, self._weights = model._graph, model._parameters.weights
+        self._graph, self._weights = graph_in(model), parameters_of(model).weights
         self._caches, self._may_trace = caches, may_trace
         self._wholes = _proved.setdefault(model, [])
 

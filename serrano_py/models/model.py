@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import (
@@ -189,7 +190,7 @@ class Model:
         """
         if state is None and (results := self._by_shortcut(feeds, outputs, training, delegate)):
             return results
-        run, call = self._new_run(delegate), Call(feeds, outputs, training)
+        run, call = new_run(self, delegate), Call(feeds, outputs, training)
         if state is None:
             return run_blocking(run, self._compute, call)[0]
         with StateTurn(state, self, run, blocks=True) as turn:
@@ -210,7 +211,7 @@ class Model:
         ):
             await anyio.lowlevel.checkpoint()
             return results
-        run, call = self._new_run(delegate), Call(feeds, outputs, training)
+        run, call = new_run(self, delegate), Call(feeds, outputs, training)
         if state is None:
             return (await run_awaiting(run, self._compute, call))[0]
         with StateTurn(state, self, run, blocks=False) as turn:
@@ -228,7 +229,8 @@ class Model:
         read on a thread of its own, so that results are yielded while it waits.
         """
         names = None if outputs is None else names_in(outputs)
-        return iterate(BlockingMap(self, requests, names, delegate).results())
+        runs = functools.partial(new_run, self, delegate)
+        return iterate(BlockingMap(self, requests, names, runs).results())
 
     def map_async(
         self,
@@ -238,7 +240,8 @@ class Model:
     ) -> AsyncGenerator[Arrays, None]:
         """Like `map`, for `async for`. The requests may come from an async iterable too."""
         names = None if outputs is None else names_in(outputs)
-        return AwaitingMap(self, requests, names, delegate).results()
+        runs = functools.partial(new_run, self, delegate)
+        return AwaitingMap(self, requests, names, runs).results()
 
     def grad(
         self,
@@ -254,7 +257,7 @@ class Model:
         `of` is the name of a value whose gradient is ones, or a gradient for each of several.
         """
         call = Call(feeds, training=training, of=of or {}, wrt=wrt)
-        return run_blocking(self._new_run(delegate), self._compute, call)
+        return run_blocking(new_run(self, delegate), self._compute, call)
 
     async def grad_async(
         self,
@@ -267,7 +270,7 @@ class Model:
     ) -> tuple[Arrays, Arrays]:
         """Like `grad`. Cancelling the call stops the work."""
         call = Call(feeds, training=training, of=of or {}, wrt=wrt)
-        return await run_awaiting(self._new_run(delegate), self._compute, call)
+        return await run_awaiting(new_run(self, delegate), self._compute, call)
 
     def save(self, path: str | os.PathLike[str], outputs: Iterable[str] | None = None) -> None:
         """Write standard ONNX, with today's parameters. A failure leaves the old file whole.
@@ -288,16 +291,12 @@ class Model:
     def _repr_svg_(self) -> str | None:
         return self._graph._repr_svg_()
 
-    def _new_run(self, delegate: Delegates) -> ActiveRun:
-        is_watched = self._delegate is not None or delegate is not None
-        listeners = listeners_of(self._delegate, delegate) if is_watched else ()
-        return ActiveRun(admission_of(self._scheduler), listeners, self._node_listeners)
-
     def _by_shortcut(
         self, feeds: Any, outputs: Any, training: bool, delegate: Delegates, only_tiny: bool = False
     ) -> Arrays | None:
         """The results of a short call that nobody watches, if one like it has been made."""
-        if delegate is not None or self._delegate is not None or type(feeds) is not dict:
+        is_watched = delegate is not None or self._delegate is not None
+        if is_watched or not self._shortcuts.has_any or type(feeds) is not dict:
             return None
         if outputs is not None:
             if type(outputs) not in (list, tuple):  # an iterator can be read only once
@@ -357,7 +356,7 @@ class Model:
         def remember(bound: BoundPlan) -> None:
             inputs = {x: values.get(x) for x in map(program.inputs.__getitem__, fed)}
             asked = _asked(request.outputs, request.training, fed)
-            self._shortcuts.keep(asked, bound, inputs, program.outputs)
+            self._shortcuts.keep(asked, run.admission.pool, bound, inputs, program.outputs)
 
         is_plain = call.is_plain and not (
             program.assignments or run.listeners or run.node_listeners
@@ -440,11 +439,28 @@ class _Turns:
     """Runs that assign pass the gate one at a time, and parameters change under the lock."""
 
     def __init__(self) -> None:
-        self.restart()
+        self._restart()
         restart_after_fork(self)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         self.gate, self.lock = Gate(), threading.Lock()
+
+
+def graph_in(model: Model) -> Graph:
+    """The model's own graph, which must not be changed."""
+    return model._graph
+
+
+def parameters_of(model: Model) -> ParameterSet:
+    """The set that a run which began now would read."""
+    return model._parameters
+
+
+def new_run(model: Model, delegate: Delegates) -> ActiveRun:
+    """A run on the model's scheduler, which its delegates watch, and `delegate` too."""
+    is_watched = model._delegate is not None or delegate is not None
+    listeners = listeners_of(model._delegate, delegate) if is_watched else ()
+    return ActiveRun(admission_of(model._scheduler), listeners, model._node_listeners)
 
 
 class Updater:

@@ -49,10 +49,10 @@ class State:
             name: copy.deepcopy(unboxed(fitted(initial[name], x, "Input")))
             for name, x in self._inputs.items()
         }
-        self.restart()
+        self._restart()
         restart_after_fork(self)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         self._gate = Gate()
         #: The runs that have a turn or wait for one, and the thread of each one's caller.
         self._callers: dict[ActiveRun, int] = {}
@@ -70,7 +70,7 @@ class State:
         """A state that goes its own way from here. The two share memory until both have written."""
         twin = State.__new__(State)
         vars(twin).update(vars(self))
-        twin.restart()
+        twin._restart()
         restart_after_fork(twin)
         return twin
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -46,6 +46,11 @@ class Plan:
     ) -> None:
         self.segment, self.backend, self.steps, self.rest = segment, backend, steps, rest
         self.feeds, self.results, self.growths = list(feeds), results, growths
+        by_shape = defaultdict(list)
+        for growth in growths:
+            by_shape[growth.axis, growth.present.dims].append(growth)
+        #: The same in groups of one shape, such as the keys and values of all layers.
+        self.alike_growths = list(by_shape.values())
         #: The inputs and outputs that a state holds.
         self.carried = carried
         self.accepts = checker(segment.variables, guards)
@@ -84,7 +89,7 @@ class Plan:
         )
         shown = [*results.values(), *(view for step in steps for view in _shown(step))]
         numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
-        numbers += [growth.length for growth in growths]
+        numbers += [dim for growth in growths for dim in (growth.length, *growth.present.dims)]
         numbers += [launch.effort for launch in self.launches if launch.effort is not None]
         places = {size: i for i, size in enumerate({n for n in numbers if isinstance(n, Size)})}
         self._evaluate = evaluator([*segment.variables, WORKERS], places)

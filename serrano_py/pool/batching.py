@@ -17,6 +17,7 @@ import time
 from typing import Protocol
 
 from serrano_py.jit.abi import BATCH_ROWS, BATCH_RUNS, BatchState
+from serrano_py.pool.alarms import Alarm
 
 #: With this many rows a batch is efficient enough that idle threads would cost more.
 _ENOUGH_ROWS = 64
@@ -57,7 +58,7 @@ class BatchQueue:
         self._waiting: dict[Member, None] = {}
         self._under_way: set[Batch] = set()
         self._returns = _Returns(0, 0.0, likelihood=1.0)
-        self._timer: threading.Thread | None = None
+        self._alarm = Alarm()
 
     def load_of(self, rows: int) -> float:
         """The part of the queue's window that a member with this many rows fills."""
@@ -112,28 +113,13 @@ class BatchQueue:
         if members and rows < _ENOUGH_ROWS and self._returns.are_expected:
             if len(self._under_way) >= self._side_by_side:
                 return []
-            if (delay := self._returns.time_left) > 0 and self._will_look_again_after(delay):
+            if (delay := self._returns.time_left) > 0 and self._alarm.set(
+                delay, self._start_if_due
+            ):
                 return []
         for member in members:
             del self._waiting[member]
         return members
-
-    def _will_look_again_after(self, delay: float) -> bool:
-        """False if no thread can be had to wait with, as at a container's limit."""
-
-        def look() -> None:
-            time.sleep(delay)  # a `Timer` would wait for the next tick on Windows, up to 16 ms
-            self._timer = None
-            self._start_if_due()
-
-        if self._timer is None:
-            self._timer = threading.Thread(target=look, daemon=True)
-            try:
-                self._timer.start()
-            except RuntimeError:
-                self._timer = None
-                return False
-        return True
 
 
 class _Returns:

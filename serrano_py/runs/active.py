@@ -40,6 +40,8 @@ class Caller:
 
     #: The thread that is free to do the run's slow work itself, if there is one.
     free_thread: int | None = None
+    #: Whether that thread has no other run to start until this one has ended.
+    is_blocked = False
     #: The thread of the event loop that the call was made on, if any.
     loop_thread: int | None = None
 
@@ -151,6 +153,8 @@ class ActiveRun:
         caller.run_did_end()
 
     def _release(self) -> None:
+        if self.parent is not None:
+            self.parent.run.detach(self._stop_with_parent)
         self.over, self.parent = True, None
         while self._held:
             self._leave(next(reversed(self._held)))
@@ -158,6 +162,14 @@ class ActiveRun:
             self.view.error = self.error
         self.view.end = time.perf_counter()
         self.admission.discharge(self)
+
+    def follow_parent(self) -> None:
+        """Stop when the run that has made this call does. An awaited call is cancelled instead."""
+        if self.parent is not None and not self.parent.shielded:
+            self.parent.run.attach(self._stop_with_parent)
+
+    def _stop_with_parent(self) -> None:
+        self.stop(Stopped())
 
     def report_progress(self) -> None:
         """Tell the delegates, while the work goes on; unless they are still being told."""

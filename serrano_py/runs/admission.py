@@ -32,7 +32,7 @@ class Admission:
         restart_after_fork(self)
         _all.add(self)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         # The parent's threads may have held any lock of theirs, so none of it is ever cleaned up.
         self._retirement.detach()
         _inherited.append((self.pool, self._runs))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import threading
-import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError
-from typing import Any, cast
+from typing import cast
 
 import anyio
 import anyio.abc
@@ -25,10 +24,9 @@ from serrano_py.runs.active import (
     Work,
 )
 from serrano_py.runs.driver import Once
+from serrano_py.runs.event_loops import Bell, EventLoop
 from serrano_py.runs.listeners import RUN_PROGRESS, callbacks
 from serrano_py.runs.loops import await_call
-
-_A_YEAR = 365 * 24 * 3600
 
 
 async def run_awaiting(
@@ -49,16 +47,11 @@ async def run_awaiting(
 class _AwaitingCaller(Caller):
     def __init__(self, run: ActiveRun) -> None:
         self._run, self.loop_thread = run, threading.get_ident()
-        self._loop = cast(Any, anyio.lowlevel.current_token().native_token)
-        # The loop's own method, because anyio's would block a worker until the loop answers.
-        self._call_soon = (
-            getattr(self._loop, "call_soon_threadsafe", None) or self._loop.run_sync_soon
-        )
+        self._loop, self._bell = EventLoop.current(), Bell()
         self._jobs: deque[Job] = deque()
         self._calls: deque[tuple[Callable[[], Awaitable[None]], RunScope, Job]] = deque()
         #: What tells the run that a call is over, for each call that is queued or under way.
         self._unfinished: set[Job] = set()
-        self._news = anyio.Event()
         self._over = self._cancelled = self._gone = False
         self._next_report = math.inf
         if run.listeners and callbacks(run.listeners, RUN_PROGRESS):
@@ -81,7 +74,7 @@ class _AwaitingCaller(Caller):
 
     def _wake(self) -> None:
         try:
-            self._call_soon(lambda: self._news.set())
+            self._bell.ring()
         except RuntimeError:  # the loop has closed
             self._gone = True
         if self._gone:
@@ -101,22 +94,10 @@ class _AwaitingCaller(Caller):
         """Until the run is over, however often this task is cancelled."""
         if self._over:
             return
-        tripwire = self._watch_for_close()
+        # A run that went on waiting for a closed loop would keep its place in the scheduler.
+        self._loop.watch_for_close(self._abandon)
         await self.catching(self._serve)
-        if tripwire is not None and (timer := tripwire()) is not None:
-            timer.cancel()
-
-    def _watch_for_close(self) -> weakref.ref[Any] | None:
-        """An asyncio loop may close under its tasks, and the only sign is that it drops its timers.
-
-        A run that went on waiting for it would keep its place in the scheduler for ever.
-        """
-        if not hasattr(self._loop, "call_later"):
-            return None
-        return weakref.ref(
-            self._loop.call_later(_A_YEAR, int),
-            lambda _: self._abandon() if self._loop.is_closed() else None,
-        )
+        self._loop.stop_watching(self._abandon)
 
     async def _serve(self, tasks: anyio.abc.TaskGroup | None = None) -> None:
         """Most runs never await a user's code, and so are spared the task group."""
@@ -137,14 +118,12 @@ class _AwaitingCaller(Caller):
         if self._cancelled or self._next_report < math.inf:
             # A second `Task.cancel` pierces the shield, and is caught like the first.
             with anyio.CancelScope(deadline=self._next_report, shield=self._cancelled):
-                await self._news.wait()
+                await self._bell.wait(self._loop)
             if anyio.current_time() >= self._next_report:
                 self._run.report_progress()
                 self._next_report = anyio.current_time() + PROGRESS_INTERVAL
         else:
-            await self._news.wait()
-        if self._news.is_set():
-            self._news = anyio.Event()
+            await self._bell.wait(self._loop)
 
     async def catching(self, function: Callable[[], Awaitable[None]]) -> None:
         """What interrupts `function` stops the run, and wins over the run's own error."""
@@ -162,7 +141,7 @@ class _AwaitingCaller(Caller):
             return
         call, scope, done = self._calls.popleft()
         try:
-            await await_call(call, scope, self._call_soon)
+            await await_call(call, scope)
         except GeneratorExit:
             self._abandon()
             raise

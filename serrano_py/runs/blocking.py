@@ -7,7 +7,6 @@ import queue
 import threading
 from typing import Any
 
-from serrano_py.core.cancellation import Stopped
 from serrano_py.pool.threads import Job, blocking, current_pool
 from serrano_py.runs import ctrl_c
 from serrano_py.runs.active import PROGRESS_INTERVAL, ActiveRun, Arguments, Caller, Result, Work
@@ -29,7 +28,7 @@ def refuse_async(run: ActiveRun) -> None:
 
 
 class _BlockingCaller(Caller):
-    _over = False
+    is_blocked, _over = True, False
 
     def __init__(
         self, run: ActiveRun, work: Work[*Arguments, Any], arguments: tuple[*Arguments]
@@ -46,20 +45,11 @@ class _BlockingCaller(Caller):
         self._jobs.put(None)
 
     def result(self) -> Any:
-        run, parent = self._run, self._run.parent
-        try:
-            if parent is not None and not parent.shielded:
-                parent.run.attach(self._follow_parent)
-            run.start(self, self._work, self._arguments)
-            if not self._over:
-                self._wait()
-        finally:
-            if parent is not None:
-                parent.run.detach(self._follow_parent)
-        return run.outcome()
-
-    def _follow_parent(self) -> None:
-        self._run.stop(Stopped())
+        self._run.follow_parent()
+        self._run.start(self, self._work, self._arguments)
+        if not self._over:
+            self._wait()
+        return self._run.outcome()
 
     def _wait(self) -> None:
         interrupted = False

@@ -66,9 +66,9 @@ class Gate(WaitQueue[Ticket]):
     """Lets in one ticket at a time, in the order that they came."""
 
     def __init__(self) -> None:
-        self.restart()
+        self._restart()
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         super().__init__()
         #: The ticket that is inside, and then those that wait.
         self._queue = OrderedDict[Ticket, None]()

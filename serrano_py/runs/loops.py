@@ -7,13 +7,14 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 
 from serrano_py.core.cancellation import current_run
 from serrano_py.core.host import at_fork
 from serrano_py.pool.threads import Job
+from serrano_py.runs.event_loops import EventLoop
 
 if TYPE_CHECKING:
     from serrano_py.runs.active import RunScope
@@ -21,23 +22,21 @@ if TYPE_CHECKING:
 Call = Callable[[], Awaitable[None]]
 
 
-async def await_call(
-    call: Call, scope: RunScope, call_soon: Callable[[Callable[[], object]], Any]
-) -> None:
+async def await_call(call: Call, scope: RunScope) -> None:
     """In a task that only the run cancels: its caller's cancellation comes by way of that.
 
-    What `call` raises stops the run. `call_soon` reaches this loop from any thread.
+    What `call` raises stops the run.
     """
     run, cancel_scope, token = scope.run, anyio.CancelScope(shield=True), current_run.set(scope)
     # asyncio's code expects to be cancelled once, and to await as it cleans up. A scope would
     # cancel each of those awaits too, as trio's code expects.
-    is_asyncio = isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop)
-    task = asyncio.current_task() if is_asyncio else None
+    loop = EventLoop.current()
+    task = asyncio.current_task() if loop.is_asyncio else None
     cancels: list[Callable[[], object]] = [cancel_scope.cancel if task is None else task.cancel]
 
     def interrupt() -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            call_soon(lambda: cancels and cancels.pop()())
+            loop.call_soon(lambda: cancels and cancels.pop()())
 
     try:
         with cancel_scope:
@@ -59,7 +58,7 @@ def call_on_own_loop(call: Call, scope: RunScope, context: contextvars.Context, 
     loop = _loop_at(sum(1 for _ in scope.run.ancestors()))
 
     async def await_and_resume() -> None:
-        await await_call(call, scope, loop.call_soon_threadsafe)
+        await await_call(call, scope)
         done()
 
     def start() -> None:

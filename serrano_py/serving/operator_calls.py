@@ -152,7 +152,8 @@ class OperatorCall:
             if not run.listeners:
                 remember = None
                 if identity is not None and how is None and not op._is_random:
-                    remember = functools.partial(shortcuts.keep, identity, inputs=dict(values))
+                    pool, inputs = run.admission.pool, dict(values)
+                    remember = functools.partial(shortcuts.keep, identity, pool, inputs=inputs)
                 return land(await execute(run, program.plans, values, remember=remember))
             async with WatchedStep(run, self._listeners, op, how is not None, self._log) as step:
                 outputs = await execute(

@@ -11,7 +11,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.operators import AddOperator, ReduceSumOperator
+from serrano_py.operators import AddOperator, GatherOperator, ReduceSumOperator
 from serrano_py.runs.active import ActiveRun
 from tests.scenes import CALLERS, LOOPS, Hold, Log, X, call, model_doing, run_on, until, wait_until
 
@@ -172,9 +172,11 @@ async def test_an_operator_that_changes_while_its_call_waits_misleads_no_other(
 
 def test_a_lookup_in_a_large_input_is_never_tiny(runs):
     table = np.zeros((100_000, 2), np.float32)
+    op = GatherOperator(input_tensors=[table, np.array([1])])
     for _ in range(3):
-        F.gather(table, np.array([1]))
+        asyncio.run(op.compute_async())
     assert len(runs) == 3
+    assert op.compute()[0].shape == (1, 2) and len(runs) == 3  # a sync caller may block
 
 
 def test_a_plan_that_the_model_has_dropped_is_not_kept():

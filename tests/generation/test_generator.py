@@ -175,8 +175,9 @@ def held(monkeypatch):
 
     def recording(*arguments):
         array = allocate(*arguments)
-        owner = array.memory if array.memory.base is None else array.memory.base
-        owners.append((weakref.ref(owner), array.memory.nbytes))
+        memory = array.block.memory
+        owner = memory if memory.base is None else memory.base
+        owners.append((weakref.ref(owner), memory.nbytes))
         return array
 
     monkeypatch.setattr(GrowingArray, "starting_with", recording)

@@ -61,14 +61,14 @@ def test_a_run_copies_nothing_of_the_past_and_a_reset_frees_it():
     for count in (1, 1):
         model.run(feeds(count), ["picked"], state=state)
     model.run(feeds(100_000), ["picked"], state=state)
-    memory = weakref.ref(state._values["past"].memory)
+    memory = weakref.ref(state._values["past"].block.memory)
     tracemalloc.start()
     try:
         model.run(feeds(1), ["picked"], state=state)
         assert tracemalloc.get_traced_memory()[1] < 100_000
     finally:
         tracemalloc.stop()
-    assert state._values["past"].memory is memory()
+    assert state._values["past"].block.memory is memory()
     assert list(state) == ["past", "count"]
     state.reset()
     if IS_FREE_THREADED:

@@ -292,7 +292,7 @@ def queue(monkeypatch):
     queue = batching.BatchQueue(1)
     queue.clock = Clock()
     monkeypatch.setattr(batching, "time", queue.clock)
-    monkeypatch.setattr(queue, "_will_look_again_after", lambda delay: True)
+    monkeypatch.setattr(queue._alarm, "set", lambda delay, function: True)
     return queue
 
 

@@ -11,13 +11,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import importlib
 import queue
 import sys
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextvars import copy_context
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -25,6 +24,7 @@ import anyio.lowlevel
 from serrano_py.pool.threads import Job, blocking
 from serrano_py.runs import ctrl_c
 from serrano_py.runs.active import PROGRESS_INTERVAL
+from serrano_py.runs.event_loops import Bell, EventLoop
 from serrano_py.runs.listeners import Callback
 
 Item = TypeVar("Item")
@@ -63,30 +63,19 @@ class Blocking:
 
 class Awaiting:
     def __init__(self) -> None:
-        self._is_woken = False
-        #: Ends the sleep that is under way, from any thread.
-        self._rouse: Job | None = None
+        self._bell = Bell()
 
     def wake(self, *_: object) -> None:
-        was_woken, self._is_woken = self._is_woken, True
-        if not was_woken and (rouse := self._rouse) is not None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                rouse()
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._bell.ring()
 
     async def checkpoint(self) -> None:
         await anyio.lowlevel.checkpoint()
 
     async def sleep(self, seconds: float) -> None:
         """Until the next wake, or for `seconds` at most."""
-        news, loop = anyio.Event(), cast(Any, anyio.lowlevel.current_token().native_token)
-        call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-        self._rouse = functools.partial(call_soon, news.set)
-        try:
-            if not self._is_woken:
-                with anyio.move_on_after(seconds):
-                    await news.wait()
-        finally:
-            self._rouse, self._is_woken = None, False
+        with anyio.move_on_after(seconds):
+            await self._bell.wait(EventLoop.current())
 
     async def outlast(self, is_busy: Callable[[], object]) -> None:
         """Wait for work that has been stopped, however often this task is cancelled meanwhile."""
@@ -117,7 +106,7 @@ def spawn(function: Callable[[], Coroutine[Any, Any, None]], done: Job) -> Job:
     The task is in no task group, which a generator such as a map must not hold over a yield.
     `done` is called as it ends, even if it was cancelled before it began.
     """
-    if isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop):
+    if EventLoop.current().is_asyncio:
         # asyncio's code expects to be cancelled once, and to await as it cleans up.
         task = asyncio.create_task(function())
         task.add_done_callback(lambda _: done())

@@ -7,12 +7,11 @@ import functools
 import threading
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from serrano_py.core.cancellation import Stopped
-from serrano_py.core.delegation import Delegates
 from serrano_py.core.tensor import as_data
 from serrano_py.jit.abi import BATCH_RUNS
 from serrano_py.models.calls import Call
@@ -47,11 +46,11 @@ class _LocalMap(Pipeline[_Request]):
         model: Model,
         requests: Any,
         outputs: tuple[str, ...] | None,
-        delegate: Delegates,
+        new_run: Callable[[], ActiveRun],
     ) -> None:
-        self._model, self._outputs, self._delegate = model, outputs, delegate
+        self._model, self._outputs, self._new_run = model, outputs, new_run
         #: A run like those to come, which is never started. Making it checks the delegates.
-        self._sample = sample = model._new_run(delegate)
+        self._sample = sample = new_run()
         depth = max(_DEPTH, _DEPTH_PER_WORKER * sample.admission.workers)
         # With a depth of 1 a request starts only when the loop asks for its result. So what runs
         # assign or draw is as in a plain loop, even if that is left or a request fails.
@@ -85,7 +84,7 @@ class _LocalMap(Pipeline[_Request]):
         return max(len(self._running), admission.pending) < admission.max_pending // 2
 
     async def _send(self, feeds: dict[str, Any]) -> None:
-        run, future = request = _Request(self._model._new_run(self._delegate), Future())
+        run, future = request = _Request(self._new_run(), Future())
         # As with a stream of tokens, overload may refuse a map only before it has begun.
         run.is_sequel, self._has_sent = self._has_sent, True
         self._sent.append(request)
@@ -212,19 +211,13 @@ class _SharedCaller(Caller):
     """The consumer of a blocking map, as one of its many runs sees it."""
 
     def __init__(self, owner: BlockingMap, request: _Request) -> None:
-        self._owner, self._request, self._parent = owner, request, request.run.parent
-        if self._parent is not None and not self._parent.shielded:
-            self._parent.run.attach(self._follow_parent)
-
-    def _follow_parent(self) -> None:
-        self._request.run.stop(Stopped())
+        self._owner, self._request = owner, request
+        request.run.follow_parent()
 
     def post(self, job: Job) -> None:
         self._owner.post(job)
 
     def run_did_end(self) -> None:
-        if self._parent is not None:
-            self._parent.run.detach(self._follow_parent)
         run, future = self._request
         with _failing(future):
             future.set_result(run.outcome())

@@ -1,0 +1,107 @@
+"""An asyncio or trio event loop, as the pool's threads see it.
+
+The loop's thread is what limits a server with many cores, so what need not be done for each call is
+done once for all the calls that are under way on one loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from serrano_py.pool.threads import Job
+
+_A_YEAR = 365 * 24 * 3600
+
+
+class _ThisThread(threading.local):
+    #: Weak, so that a loop which has ended is not kept.
+    latest: Callable[[], EventLoop | None] = staticmethod(lambda: None)
+
+
+_this_thread = _ThisThread()
+
+
+class EventLoop:
+    def __init__(self, native: Any) -> None:
+        self._native = native
+        self.is_asyncio = isinstance(native, asyncio.AbstractEventLoop)
+        # The loop's own method, because anyio's would block a worker until the loop answers.
+        self._call_soon = native.call_soon_threadsafe if self.is_asyncio else native.run_sync_soon
+        self._jobs: deque[Job] = deque()
+        self._is_due = False
+        self._mourners: set[Job] = set()
+        self._tripwire: weakref.ref[asyncio.TimerHandle] | None = None
+
+    @staticmethod
+    def current() -> EventLoop:
+        native, loop = anyio.lowlevel.current_token().native_token, _this_thread.latest()
+        if loop is None or loop._native is not native:
+            _this_thread.latest = weakref.ref(loop := EventLoop(native))
+        return loop
+
+    def call_soon(self, job: Job) -> None:
+        """From any thread. It may raise `RuntimeError` if the loop has closed.
+
+        Waking a loop is a system call on each side. Runs that end together share one.
+        """
+        self._jobs.append(job)
+        if not self._is_due:
+            self._is_due = True
+            self._call_soon(self._call_jobs)
+
+    def _call_jobs(self) -> None:
+        self._is_due = False
+        while self._jobs:
+            self._jobs.popleft()()
+
+    def watch_for_close(self, mourner: Job) -> None:
+        """Have `mourner` called if the loop closes before `stop_watching`.
+
+        An asyncio loop may close under its tasks, and the only sign is that it drops its timers.
+        """
+        if self.is_asyncio and not self._mourners:
+            self._tripwire = weakref.ref(self._native.call_later(_A_YEAR, int), self._did_trip)
+        self._mourners.add(mourner)
+
+    def stop_watching(self, mourner: Job) -> None:
+        self._mourners.discard(mourner)
+        if not self._mourners and self._tripwire is not None:
+            timer, self._tripwire = self._tripwire(), None
+            if timer is not None:
+                timer.cancel()
+
+    def _did_trip(self, _: object) -> None:
+        while self._native.is_closed() and self._mourners:
+            self._mourners.pop()()
+
+
+class Bell:
+    """Any thread rings it, and one task waits for it. A ring before the wait is not lost."""
+
+    _is_rung = False
+    #: Ends the wait that is under way.
+    _rouse: tuple[EventLoop, Job] | None = None
+
+    def ring(self) -> None:
+        """It may raise `RuntimeError` if the loop has closed."""
+        was_rung, self._is_rung = self._is_rung, True
+        if not was_rung and (rouse := self._rouse) is not None:
+            rouse[0].call_soon(rouse[1])
+
+    async def wait(self, loop: EventLoop) -> None:
+        """However this ends, look at the state again: the rings until then are forgotten."""
+        event = asyncio.Event() if loop.is_asyncio else anyio.Event()  # anyio's takes far longer
+        self._rouse = loop, event.set
+        try:
+            if not self._is_rung:
+                await event.wait()
+        finally:
+            self._rouse, self._is_rung = None, False

@@ -1,0 +1,105 @@
+"""A sync caller with a short run works on it in the place of a sleeping worker."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py.delegates import Profiler
+from serrano_py.pool.threads import Pool
+from tests.scenes import FEEDS, Hold, model_doing, wait_until
+
+X = np.random.default_rng(0).integers(-9, 9, (1500, 400)).astype(np.float32)
+EXPECTED = (X * 2 - X.sum(0)).max(1)
+
+
+def three_steps(scheduler):
+    graph = sr.Graph()
+    x = graph.input("x", ("n", 400))
+    graph.output("y", (x * 2 - x.sum(0)).max(1)[graph.input("rows", ("m",), "int64")])
+    return sr.Model(graph, scheduler=scheduler)
+
+
+def feeds(scale=1):
+    return {"x": X * np.float32(scale), "rows": np.arange(1500)}
+
+
+@pytest.fixture
+def visits(monkeypatch):
+    """Whether each visit was let in."""
+    answers, visit = [], Pool.visit
+    monkeypatch.setattr(Pool, "visit", lambda *a: answers.append(found := visit(*a)) or found)
+    return answers
+
+
+def until_visited(visits, function):
+    """A pool has a place only once one of its workers has fallen asleep."""
+    visits.clear()
+    results = []
+    wait_until(lambda: results.append(function()) or any(visits))
+    return results[-1]
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_no_more_threads_work_than_the_pool_has(workers, visits):
+    with sr.Scheduler(workers) as scheduler:
+        model = three_steps(scheduler)
+
+        def threads_of_a_run():
+            y = model.run(feeds(), delegate=(profiler := Profiler()))["y"]
+            np.testing.assert_array_equal(y, EXPECTED)
+            return {record.thread for record in profiler.records}
+
+        for _ in range(20):
+            threads = until_visited(visits, threads_of_a_run)
+            assert threading.get_ident() in threads and len(threads) <= workers
+
+
+def test_a_bad_index_is_the_same_error(visits):
+    with sr.Scheduler(2) as scheduler:
+        model = three_steps(scheduler)
+        until_visited(visits, lambda: model.run(feeds()))
+        for _ in range(20):
+            with pytest.raises(sr.InputError, match="1500"):
+                model.run(feeds() | {"rows": np.arange(1, 1501)})
+        np.testing.assert_array_equal(model.run(feeds())["y"], EXPECTED)
+
+
+def test_a_guest_ends_its_run_while_every_other_worker_is_held(visits):
+    with sr.Scheduler(2) as scheduler, ThreadPoolExecutor(1) as threads:
+        model, hold = three_steps(scheduler), Hold()
+        held = threads.submit(model_doing(hold, scheduler=scheduler).run, FEEDS)
+        wait_until(lambda: hold.entered)
+        results = until_visited(visits, lambda: model.run(feeds()))
+        hold.released.set()
+        held.result()
+    np.testing.assert_array_equal(results["y"], EXPECTED)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 4])
+def test_guests_and_awaited_runs_all_get_their_own_answers(workers, visits):
+    def calling(scale):
+        given = feeds(scale)
+        for _ in range(50):
+            np.testing.assert_array_equal(model.run(given)["y"], EXPECTED * scale)
+
+    async def awaiting():
+        for _ in range(50):
+            np.testing.assert_array_equal((await model.run_async(feeds()))["y"], EXPECTED)
+
+    with sr.Scheduler(workers) as scheduler, ThreadPoolExecutor(3) as threads:
+        model = three_steps(scheduler)
+        until_visited(visits, lambda: model.run(feeds()))
+        callers = threads.map(calling, [2, 3, 4])
+        asyncio.run(awaiting())
+        assert len([*callers]) == 3
+
+
+def test_a_map_leaves_its_runs_to_the_pool(visits):
+    """Or its requests would be done one after another."""
+    with sr.Scheduler(2) as scheduler:
+        results = [*three_steps(scheduler).map([feeds()] * 20)]
+    assert not visits and all((each["y"] == EXPECTED).all() for each in results)
