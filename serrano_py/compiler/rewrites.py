@@ -38,7 +38,7 @@ from serrano_py.operators.views import (
     SliceOperator,
     TransposeOperator,
 )
-from serrano_py.scalar.expression import Scalar, argument, cast, constant, substitute
+from serrano_py.scalar.expression import argument, cast
 from serrano_py.scalar.simplification import simplified
 
 if TYPE_CHECKING:
@@ -109,17 +109,7 @@ def _formula(
     """Any elementwise operator as bare expressions, with the scalars that are known put in."""
     dims = specs[0].dims
     inputs = [x if (s := _input_of(BroadcastOperator, x)) is None else s for x in inputs]
-    first = {x: index for index, x in reversed(list(enumerate(inputs)))}
-    leaves: dict[Scalar, Scalar] = {}
-    for index, x in enumerate(inputs):
-        is_number = x.known is not None and x.known.size == 1 and x.known.dtype != object
-        leaves[argument(index, x.dtype)] = (
-            constant(x.known.reshape(()), x.dtype)  # type: ignore[union-attr]
-            if is_number
-            else argument(first[x], x.dtype)
-        )
-    roots = simplified(substitute(op._expressions([x.dtype for x in inputs]), leaves))
-    roots, used = renumbered(roots)
+    roots, used = renumbered(simplified(op._expressions_at(inputs)))
     inputs = [inputs[index] for index in used]
     if len(roots) == 1 and roots[0].primitive == "argument" and inputs[0].spec.dims == dims:
         return inputs

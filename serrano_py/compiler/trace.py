@@ -384,11 +384,11 @@ class Trace(Graph):
 
     def _settled(self, op: Operator, inputs: Sequence[Symbol]) -> tuple[Operator, Sequence[Symbol]]:
         """`op` with numbers and sizes in its fed settings, and the inputs that are left."""
-        count = len(inputs) - len(settings.fed_names(op))
-        values = [x.known for x in inputs[count:] if x.known is not None]
-        if count + len(values) < len(inputs):
+        data, fed = settings.data_and_fed(op, inputs)
+        values = [x.known for x in fed if x.known is not None]
+        if len(values) < len(fed):
             raise _DependsOnDataError
-        return settings.fill(op, values) if values else op, inputs[:count]
+        return settings.fill(op, values) if values else op, data
 
     def _infer(self, op: Operator, inputs: Sequence[Symbol]) -> list[TensorSpec]:
         key = None

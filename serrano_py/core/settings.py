@@ -113,11 +113,16 @@ def fed_names(op: Operator) -> list[str]:
     return [name for name in op._symbolic_settings if getattr(op, name) is FED]
 
 
+def data_and_fed(op: Operator, inputs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item]]:
+    """A node's `inputs` in two parts: its data, and then a value for each of `fed_names`."""
+    count = len(inputs) - len(fed_names(op))
+    return inputs[:count], inputs[count:]
+
+
 def with_fed_symbols(op: AnyOperator, inputs: Sequence[Item]) -> tuple[AnyOperator, list[Item]]:
     """`op` with its fed settings set to the last of a node's `inputs`, and the other inputs."""
-    names = fed_names(op)
-    count = len(inputs) - len(names)
-    return replace(op, **dict(zip(names, inputs[count:], strict=True))), list(inputs[:count])
+    data, fed = data_and_fed(op, inputs)
+    return replace(op, **dict(zip(fed_names(op), fed, strict=True))), list(data)
 
 
 def fill(op: AnyOperator, values: Sequence[Array | TensorSpec]) -> AnyOperator:

@@ -121,8 +121,8 @@ class SymbolicRun(Trace):
             # Such a cache is a growing one, less the rows that the window hides anyway.
             kept = tuple(pair for pair in op.attributes if pair[0] != "sliding_window_cache")
             op = settings.replace(op, attributes=kept)
-        count = len(inputs) - len(settings.fed_names(op))
-        return super().add(op, [*inputs[:count], *map(self._as_sizes, inputs[count:])], name)
+        data, fed = settings.data_and_fed(op, inputs)
+        return super().add(op, [*data, *map(self._as_sizes, fed)], name)
 
     def _decomposed(
         self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]

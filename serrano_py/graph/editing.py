@@ -58,10 +58,10 @@ def settle(graph: Graph, constants: Sequence[Symbol]) -> None:
         assert x.array is not None
         x.known, x.spec = x.array, inference.spec_of(x.array)
     for operation in {reader: None for x in constants for reader in x.readers}:
-        count = len(operation.inputs) - len(settings.fed_names(operation.operator))
-        values = [x.known for x in operation.inputs[count:] if x.is_const and x.known is not None]
-        if values and count + len(values) == len(operation.inputs):
-            connect(operation, settings.fill(operation.operator, values), operation.inputs[:count])
+        data, fed = settings.data_and_fed(operation.operator, operation.inputs)
+        values = [x.known for x in fed if x.is_const and x.known is not None]
+        if fed and len(values) == len(fed):
+            connect(operation, settings.fill(operation.operator, values), data)
     _infer_again(graph.operations)
 
 

@@ -38,8 +38,8 @@ class Operation:
     @property
     def options(self) -> dict[str, Any]:
         """The operator's settings. One that the graph computes is the symbol for it."""
-        names = settings.fed_names(self.operator)
-        fed = dict(zip(names, self.inputs[len(self.inputs) - len(names) :], strict=True))
+        _, symbols = settings.data_and_fed(self.operator, self.inputs)
+        fed = dict(zip(settings.fed_names(self.operator), symbols, strict=True))
         return settings.settings_of(self.operator) | fed
 
     def set_input(self, index: int, symbol: Any) -> None:
@@ -55,7 +55,7 @@ class Operation:
         options = self.options
         if key not in options:
             raise InputError(f"{self.name!r} has no option {key!r}. Its options are {[*options]}.")
-        data = self.inputs[: len(self.inputs) - len(settings.fed_names(self.operator))]
+        data, _ = settings.data_and_fed(self.operator, self.inputs)
         op, fed = self.graph.with_fed_settings(
             settings.rebuild(self.operator, options | {key: value})
         )

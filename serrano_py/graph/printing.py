@@ -129,11 +129,8 @@ def _node(operation: Operation, symbol: Symbol, args: list[_Term]) -> _Term:
         return _formula(op._expressions(dtypes)[0], args)
     if isinstance(op, ElementwiseOperator) and not settings.is_ours(op.formula):
         return _users_formula(op, operation, args)
-    fed = settings.fed_names(op)
-    data, named = (
-        args[: len(args) - len(fed)],
-        dict(zip(fed, args[len(args) - len(fed) :], strict=True)),
-    )
+    data, fed = settings.data_and_fed(op, args)
+    named = dict(zip(settings.fed_names(op), fed, strict=True))
     options = [
         f"{k}={named[k].text if k in named else as_json(v)!s}" for k, v in _chosen(op).items()
     ]

@@ -10,7 +10,7 @@ from serrano_py.core import settings
 from serrano_py.operators.elementwise import ElementwiseOperator
 from serrano_py.operators.normalization import SoftmaxOperator
 from serrano_py.operators.reductions import Reduction
-from serrano_py.scalar.expression import ORDERS, Scalar, argument, constant, substitute
+from serrano_py.scalar.expression import ORDERS, Scalar
 
 if TYPE_CHECKING:
     from serrano_py.graph.operation import Operation
@@ -51,17 +51,9 @@ def is_square(x: Symbol) -> bool:
 
 def formula_at(operation: Operation) -> Scalar:
     """An elementwise node's formula, with its constants put in, and one argument for one symbol."""
-    op, inputs = operation.operator, operation.inputs
+    op = operation.operator
     assert isinstance(op, ElementwiseOperator)
-    first = {x: index for index, x in reversed([*enumerate(inputs)])}
-
-    def element(x: Symbol) -> Scalar:
-        if x.known is not None and x.known.size == 1 and x.known.dtype != object:
-            return constant(x.known.reshape(()), x.dtype)
-        return argument(first[x], x.dtype)
-
-    elements = {argument(index, x.dtype): element(x) for index, x in enumerate(inputs)}
-    return substitute(op._expressions([x.dtype for x in inputs]), elements)[0]
+    return op._expressions_at(operation.inputs)[0]
 
 
 def is_nonnegative_part(part: Scalar, inputs: Sequence[Symbol], depth: int = _DEPTH) -> bool:

@@ -115,9 +115,8 @@ class Turns:
         if only_broadcasts and all(self._steady.issuperset(_atoms(x)) for x in inputs):
             self._steady.update(atom for y in outputs for atom in _atoms(y))
 
-        count = len(inputs) - len(settings.fed_names(op))
-        data = inputs[:count]
-        if not is_determined(op) or not self._varying.isdisjoint(inputs[count:]):
+        data, fed = settings.data_and_fed(op, inputs)
+        if not is_determined(op) or not self._varying.isdisjoint(fed):
             return
         if isinstance(op, _LINEAR) and self._late.issuperset(data) and is_float(outputs[0].dtype):
             self._late.update(outputs)

@@ -65,12 +65,12 @@ def _evaluate(op: Operator, inputs: Sequence[Symbol], values: list[Array]) -> li
         return op._infer_values([x.spec for x in inputs], [])
     if not any(map(_holds_sizes, values)):
         return None if settings.holds_sizes(op) else inference.forward(op, values)
-    count = len(inputs) - len(settings.fed_names(op))
-    if count < len(inputs):
-        op = settings.fill(op, values[count:])
+    data, fed = settings.data_and_fed(op, inputs)
+    if fed:
+        op = settings.fill(op, values[len(data) :])
     if settings.holds_sizes(op) or any(_holds_sizes(values[i]) for i in op._index_inputs):
         return None
-    return op._infer_values([x.spec for x in inputs[:count]], [x.known for x in inputs[:count]])
+    return op._infer_values([x.spec for x in data], [x.known for x in data])
 
 
 def _holds_sizes(array: Array) -> bool:

@@ -137,11 +137,8 @@ class _Exporter:
             yield node
 
     def _spell(self, op: Any, inputs: Sequence[Symbol]) -> Spelt:
-        count = len(settings.fed_names(op))
-        known = [
-            x.known.tobytes() if x.known is not None else None
-            for x in inputs[len(inputs) - count :]
-        ]
+        _, fed = settings.data_and_fed(op, inputs)
+        known = [x.known.tobytes() if x.known is not None else None for x in fed]
         key = (settings.signature_of(op), op._follows_onnx, *(x.spec for x in inputs), *known)
         if key not in self._spelt:
             self._spelt[key] = spell(op, [x.spec for x in inputs], inputs)

@@ -25,6 +25,7 @@ from serrano_py.core.specs import MAX_RANK, TensorSpec
 from serrano_py.core.text import printable
 from serrano_py.onnx_io.snapshots import Snapshot
 from serrano_py.onnx_io.wire import Span, without_weights
+from serrano_py.operators.small_types import bits_in
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 
@@ -205,14 +206,9 @@ def dtype_of(code: int, what: str) -> DType:
     return dtype
 
 
-def _bits(dtype: DType) -> int:
-    """Types narrower than a byte are packed in a file."""
-    width = dtype.name.removeprefix("u").removeprefix("int").removeprefix("float").partition("_")[0]
-    return int(width) if width in ("1", "2", "4", "6") else 8 * dtype.itemsize
-
-
 def stored_bytes(shape: Iterable[int], dtype: DType) -> int:
-    return -(-math.prod(shape) * _bits(dtype) // 8)
+    """Types narrower than a byte are packed in a file."""
+    return -(-math.prod(shape) * bits_in(dtype) // 8)
 
 
 def _read_array(file: Any, span: Span, tensor: onnx.TensorProto, dtype: DType) -> Array:
@@ -222,7 +218,7 @@ def _read_array(file: Any, span: Span, tensor: onnx.TensorProto, dtype: DType) -
             f" {stored_bytes(tensor.dims, dtype):,} bytes, but it has {span.length:,}."
         )
     file.seek(span.offset)
-    if _bits(dtype) < 8 or sys.byteorder != "little":
+    if bits_in(dtype) < 8 or sys.byteorder != "little":
         whole = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type)
         whole.raw_data = file.read(span.length)
         return frozen(onnx.numpy_helper.to_array(whole))

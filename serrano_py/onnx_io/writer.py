@@ -131,7 +131,7 @@ class Writer:
         if spelling is None or not settings.is_builtin(op):
             why = "has no ONNX form" if settings.is_ours(type(op)) else "is Python code"
             raise ModelError(f"{inference.title(op)} {why}, which a file cannot hold.")
-        op, data = _with_symbols(op, inputs)
+        op, data = settings.with_fed_symbols(op, inputs)
         results = spelling(self, op, *data)
         return [self.name(y) for y in (results if isinstance(results, list | tuple) else [results])]
 
@@ -171,13 +171,7 @@ class Writer:
         return symbol
 
 
-def _with_symbols(op: Operator, inputs: Sequence[Symbol]) -> tuple[Any, Sequence[Symbol]]:
-    names = settings.fed_names(op)
-    count = len(inputs) - len(names)
-    return settings.replace(op, **dict(zip(names, inputs[count:], strict=True))), inputs[:count]
-
-
-def _expanded(op: Operator, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
-    whole, data = _with_symbols(op, inputs)
+def _expanded(op: Any, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
+    whole, data = settings.with_fed_symbols(op, inputs)
     results: list[Symbol] = whole.expand(graph, data)
     return results

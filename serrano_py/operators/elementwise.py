@@ -86,6 +86,18 @@ class ElementwiseOperator(Operator):
         roots = self._on_elements([argument(index, dtype) for index, dtype in enumerate(dtypes)])
         return roots if key is None else _known_expressions.put(key, roots)
 
+    def _expressions_at(self, inputs: Sequence[Symbol]) -> tuple[Scalar, ...]:
+        """`_expressions` with known numbers put in, and one argument for a symbol that repeats."""
+        first = {x: index for index, x in reversed([*enumerate(inputs)])}
+
+        def element(x: Symbol) -> Scalar:
+            if x.known is not None and x.known.size == 1 and x.known.dtype != object:
+                return constant(x.known.reshape(()), x.dtype)
+            return argument(first[x], x.dtype)
+
+        elements = {argument(index, x.dtype): element(x) for index, x in enumerate(inputs)}
+        return substitute(self._expressions([x.dtype for x in inputs]), elements)
+
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         roots = self._expressions([x.dtype for x in inputs])
         dims = self._result_dims([x.dims for x in inputs])

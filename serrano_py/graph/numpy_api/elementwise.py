@@ -23,7 +23,6 @@ from serrano_py.graph.numpy_api.operands import (
     inexact,
     larger,
     lift,
-    limits,
     smaller,
     spread,
     where,
@@ -31,6 +30,7 @@ from serrano_py.graph.numpy_api.operands import (
 from serrano_py.graph.numpy_api.table import implements
 from serrano_py.operators import arithmetic, transcendental
 from serrano_py.operators.composite import widen
+from serrano_py.operators.small_types import limits_of
 from serrano_py.scalar.numpy_form import highest
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ def nan_to_num(
 ) -> Symbol:
     if not is_float(x.dtype):
         return x
-    most = float(limits(x).max)
+    most = float(limits_of(x.dtype).max)
     y = where(isposinf(x), most if posinf is None else posinf, where(x != x, nan, x))
     return where(isneginf(x), -most if neginf is None else neginf, y).astype(x.dtype)
 

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from serrano_py.core.dtypes import FLOAT64, INT64, is_float, promoted
@@ -70,11 +69,6 @@ def cast(x: Symbol, dtype: Any) -> Symbol:
 
 def inexact(x: Symbol) -> Symbol:
     return x if is_float(x.dtype) else x.astype(FLOAT64)
-
-
-def limits(x: Symbol) -> Any:
-    """`np.finfo`, for the floats that NumPy lacks too."""
-    return ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Symbol:

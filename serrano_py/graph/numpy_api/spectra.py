@@ -20,7 +20,6 @@ from serrano_py.graph.numpy_api.operands import (
     larger,
     length,
     lift,
-    limits,
     require,
     where,
 )
@@ -30,6 +29,7 @@ from serrano_py.operators.linalg.base import offsets, scale_of, wide
 from serrano_py.operators.linalg.pseudoinverse import PseudoinverseOperator
 from serrano_py.operators.linalg.spectra import EighOperator, SVDOperator
 from serrano_py.operators.normalization import norm_of
+from serrano_py.operators.small_types import limits_of
 from serrano_py.operators.views import StopGradientOperator
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def svdvals(x: Symbol) -> Symbol:
 
 def _rounding(a: Symbol) -> Any:
     """The share of the largest singular value below which NumPy takes one for 0."""
-    return larger(length(a, -2), length(a, -1)) * float(limits(inexact(a)).eps)
+    return larger(length(a, -2), length(a, -1)) * float(limits_of(inexact(a).dtype).eps)
 
 
 def _is_significant(s: Symbol, share: Operand) -> Symbol:

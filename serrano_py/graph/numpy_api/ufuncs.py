@@ -23,13 +23,13 @@ from serrano_py.graph.numpy_api.operands import (
     common,
     graph_among,
     lift,
-    limits,
     where,
 )
 from serrano_py.graph.signs import is_nonnegative
 from serrano_py.operators import arithmetic, linear, logic, transcendental, views
 from serrano_py.operators.composite import widen
 from serrano_py.operators.elementwise import NamedFormulaOperator
+from serrano_py.operators.small_types import limits_of
 from serrano_py.scalar import expression
 from serrano_py.scalar import primitives as p
 from serrano_py.scalar.derivatives import Partials, guided
@@ -252,7 +252,7 @@ def _log_of_sum(
 def _nextafter(start: Operand, goal: Operand) -> Symbol:
     """A step of just over half a unit in the last place rounds to the neighbour."""
     x, goal = common(start, goal)
-    info, dtype = limits(x), x.dtype
+    info, dtype = limits_of(x.dtype), x.dtype
     half, least, most = float(info.eps) / 2, float(info.smallest_subnormal), float(info.max)
     varying = widen(x)
     x, goal = map(views.StopGradientOperator(), (varying, widen(goal)))

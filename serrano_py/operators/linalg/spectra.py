@@ -14,7 +14,6 @@ from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
-import ml_dtypes
 import numpy as np
 
 from serrano_py.core import assumptions
@@ -38,6 +37,7 @@ from serrano_py.operators.linalg.base import (
     wide,
 )
 from serrano_py.operators.linalg.lapack import finite
+from serrano_py.operators.small_types import limits_of
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -166,7 +166,7 @@ def _thin(basis: Symbol, g: Symbol | None, s: Symbol) -> tuple[Symbol, Symbol | 
 
 
 def _epsilon(x: Symbol) -> float:
-    return float(ml_dtypes.finfo(x.dtype).eps)  # type: ignore[no-untyped-call]
+    return float(limits_of(x.dtype).eps)
 
 
 def _rounding(x: Symbol) -> float:
