@@ -9,17 +9,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from serrano_py.core.dtypes import Array, is_float
+from serrano_py.core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, is_float
 from serrano_py.generation import terms
 from serrano_py.generation.reductions import hides
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators import AddOperator, CastOperator, SoftmaxOperator, WhereOperator
 
+#: A coarser type rounds a ramp into stairs, whose cuts differ by more than an offset.
+_FINE_FLOATS = (FLOAT16, FLOAT32, FLOAT64)
+
 
 def is_ramp(table: Array) -> bool:
     """Whether each row rises by equal steps, as nearly as its type allows."""
-    if table.dtype.kind != "f" or not table.size or not np.isfinite(table).all():
+    if table.dtype not in _FINE_FLOATS or not table.size or not np.isfinite(table).all():
         return False
     rows = table.astype(np.float64)
     line = np.linspace(rows[..., 0], rows[..., -1], rows.shape[-1], axis=-1)

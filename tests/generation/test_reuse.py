@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16, float8_e5m2
 
 import serrano_py as sr
 from serrano_py import functions as F
@@ -248,6 +249,8 @@ RAMP = np.arange(-31, 1, dtype=np.float32) / 3
             True,
         ),
         (RAMP**2 / 9, lambda run, bias: causal(run) + bias, False),
+        (RAMP.astype(bfloat16), lambda run, bias: causal(run) + bias.astype("f"), False),
+        (RAMP.astype(float8_e5m2), lambda run, bias: causal(run) + bias.astype("f"), False),
         (RAMP, lambda run, bias: causal(run) + np.tanh(bias), False),
         (RAMP, lambda run, bias: np.where(run.keys > 0, causal(run) + bias, 0), False),
         (RAMP, lambda run, bias: np.pad(causal(run) + bias, [(0, 0), (0, 1)]), False),
