@@ -88,13 +88,18 @@ class Plan:
             if isinstance(launch, KernelLaunch) and launch.shared
         )
         shown = [*results.values(), *(view for step in steps for view in _shown(step))]
-        numbers = [*words, *costs, arena, *(dim for view in shown for dim in _numbers_of(view))]
+        numbers = [*words, arena, *(dim for view in shown for dim in _numbers_of(view))]
         numbers += [dim for growth in growths for dim in (growth.length, *growth.present.dims)]
-        numbers += [launch.effort for launch in self.launches if launch.effort is not None]
-        places = {size: i for i, size in enumerate({n for n in numbers if isinstance(n, Size)})}
+        distinct = dict.fromkeys(n for n in numbers if isinstance(n, Size))
+        #: How many of the sizes must fit in 64 bits. The estimates of work, which follow them, need
+        #: not: those of nested while loops multiply.
+        self._counted = len(distinct)
+        estimates = [*costs, *(each.effort for each in self.launches if each.effort is not None)]
+        distinct |= dict.fromkeys(n for n in estimates if isinstance(n, Size))
+        places = {size: i for i, size in enumerate(distinct)}
         self._evaluate = evaluator([*segment.variables, WORKERS], places)
         # By identity too, since comparing two large sizes takes far longer than evaluating them.
-        self._numbers = [n for n in numbers if isinstance(n, Size)]
+        self._numbers = [n for n in (*numbers, *estimates) if isinstance(n, Size)]
         self._slots: dict[Size | int, int] = {id(size): places[size] for size in self._numbers}
         self._slots |= places.items()
         self._arena = arena
@@ -128,7 +133,7 @@ class Plan:
                 fixed = [word if isinstance(word, int) else 0 for word in self._words]
                 self._template = np.array(fixed, np.int64)
             table = self._template.copy()
-            table[self._open] = np.array(values, np.int64)[self._sources]
+            table[self._open] = np.array(values[: self._counted], np.int64)[self._sources]
         except OverflowError:
             raise InputError(
                 "A tensor in this computation has too many elements to count."

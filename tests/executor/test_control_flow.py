@@ -7,6 +7,8 @@ import pytest
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py import operators as O
+from serrano_py.delegates import Profiler
+from tests.scenes import delegate
 
 V = np.float64([0.5, 1, 2])
 
@@ -124,3 +126,19 @@ def test_what_a_branch_cannot_do(graph, x):
 
 def test_plain_values_choose_at_once():
     assert F.case([(False, lambda: 1 / 0), (np.array([1]), lambda: 2)], lambda: 1 / 0) == 2
+
+
+@pytest.mark.parametrize("length", ["n", 2])
+def test_while_loops_nest_until_their_estimated_cost_passes_64_bits(length):
+    def count_down(x, depth):
+        if not depth:
+            return x - 1
+        return F.while_loop(lambda x: x[0] > 0, lambda x: count_down(x, depth - 1), x)
+
+    graph = sr.Graph()
+    graph.output("y", count_down(graph.input("x", (length,)), 4))
+    model, fractions = sr.Model(graph), []
+    progress = delegate(run_did_progress=lambda run: fractions.append(run.fraction))
+    for watchers in (None, [Profiler(), progress]):
+        assert model.run({"x": [3, 5]}, delegate=watchers)["y"].tolist() == [0, 2]
+    assert fractions[-1] == 1
