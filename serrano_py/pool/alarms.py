@@ -30,9 +30,10 @@ class Alarm:
                     threading.Thread(target=self._serve, daemon=True).start()
                 except RuntimeError:
                     return False
+                self._has_thread = True
             if not self._is_set:
+                self._is_set = True
                 self._calls.put((time.perf_counter() + delay, function))
-            self._is_set = self._has_thread = True
         return True
 
     def _serve(self) -> None:
@@ -48,5 +49,6 @@ class Alarm:
     def _ring(self, when: float, function: Callable[[], object]) -> None:
         # A lock's timeout would wait for the next tick on Windows, up to 16 ms.
         time.sleep(max(when - time.perf_counter(), 0))
-        self._is_set = False
+        with self._lock:
+            self._is_set = False
         function()

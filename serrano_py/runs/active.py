@@ -96,6 +96,7 @@ class ActiveRun:
     over = False
     #: Whether a lock-step callback is an `async def`; and whether that or an operator is.
     awaits = needs_loop = False
+    _has_turn = False
     _result: Any = None
 
     def __init__(
@@ -293,8 +294,9 @@ class ActiveRun:
         # on a thread of the pool, and a sync one that blocks the event loop of other pending runs.
         if not self.inline and not admission.runs_awaited_on(self.caller.free_thread):
             # Work that is under way does not go to the back of the new calls' queue.
-            has_begun = self.view.start is not None
-            await self._pass(admission.room, seat := Seat(demand, (self._depth, has_begun, stage)))
+            # Nor does a run that has its turn to assign: those ahead of it may call for that turn.
+            seat = Seat(demand, (self._depth, self.view.start is not None, self._has_turn, stage))
+            await self._pass(admission.room, seat)
         if not self.may_block and not admission.pool.is_serving:
             await self.to_pool()  # or the event loop would wait for the walker's compile
         self.begin()
@@ -335,6 +337,7 @@ class ActiveRun:
                 " _async."
             )
         await self._pass(gate, Ticket())
+        self._has_turn = True
 
     def _holds(self, gate: Gate) -> bool:
         return gate in list(self._held.values())

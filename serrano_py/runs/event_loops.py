@@ -7,6 +7,7 @@ done once for all the calls that are under way on one loop.
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import threading
 import weakref
 from collections import deque
@@ -68,7 +69,9 @@ class EventLoop:
         An asyncio loop may close under its tasks, and the only sign is that it drops its timers.
         """
         if self.is_asyncio and not self._mourners:
-            self._tripwire = weakref.ref(self._native.call_later(_A_YEAR, int), self._did_trip)
+            # The timer may outlive this call by far, and must not keep its context variables.
+            timer = self._native.call_later(_A_YEAR, int, context=contextvars.Context())
+            self._tripwire = weakref.ref(timer, self._did_trip)
         self._mourners.add(mourner)
 
     def stop_watching(self, mourner: Job) -> None:
@@ -92,8 +95,10 @@ class Bell:
 
     def ring(self) -> None:
         """It may raise `RuntimeError` if the loop has closed."""
-        was_rung, self._is_rung = self._is_rung, True
-        if not was_rung and (rouse := self._rouse) is not None:
+        # Every ring rouses. One that relied on an earlier ring could race with the end of the wait
+        # that forgets it, and the next wait would never end.
+        self._is_rung = True
+        if (rouse := self._rouse) is not None:
             rouse[0].call_soon(rouse[1])
 
     async def wait(self, loop: EventLoop) -> None:
