@@ -30,6 +30,7 @@ from serrano_py.operators.random import digest
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
 from serrano_py.plan.steps import PythonLaunch
+from serrano_py.pool.batching import BatchQueue
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.builds import build
 from serrano_py.runs.run import StepLog
@@ -46,12 +47,13 @@ async def execute(
     logs: list[StepLog] | SteeringLog | None = None,
     before_work: Callable[[], Awaitable[None]] | None = None,
     place: Place = OUTERMOST,
-    remember: Callable[[BoundPlan], None] | None = None,
+    remember: Callable[[BoundPlan, BatchQueue | None], None] | None = None,
 ) -> list[Data]:
     """The outputs of `plans`, each an array of its own, from its inputs in `values`.
 
     The inputs are dense, and where the back end can read them. `logs` gets one for each segment.
-    `remember` gets the plan that did all the work, if the inputs' shapes alone have chosen one.
+    `remember` gets the plan that did all the work, if the inputs' shapes alone have chosen one,
+    and the queue in which the run met its batch.
     """
     outputs, share, is_model = plans.segment.outputs, 1.0, parameters is not NO_PARAMETERS
     if watch is Watch.ALL and not plans.options.optimize:  # to see every node, in bodies too
@@ -112,7 +114,7 @@ async def execute(
         if rest is None:
             run.vacate(seat)
             if remember is not None and plans is first:
-                remember(bound)
+                remember(bound, batches)
             return _unshared(outputs, values)
         plans, place = rest, place.following()
 

@@ -94,7 +94,7 @@ async def make_room(
                     ):
                         block.taken, grown[y] = length, GrowingArray(block, shape, past.dtype)
                         values[x] = values[y] = block.memory
-    for x, y, axis, size, _, _ in plan.growths if len(grown) < len(plan.growths) else ():
+    for x, y, axis, size, _, _ in plan.growths:
         if y not in grown:
             await run.leave_loop()
             array = plain(values[x])

@@ -15,6 +15,7 @@ from serrano_py.core.host import TUPLE_ITEMS_OFFSET
 from serrano_py.executor.logs import TASK_STATE, PlanLog
 from serrano_py.executor.plan_run import PlanRun
 from serrano_py.executor.schedule import Schedule
+from serrano_py.executor.visits import visit
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import Home, PythonLaunch, View
@@ -55,7 +56,7 @@ class PoolRun(PlanRun):
                 state.retired = True
             elif at_once and schedule.is_only_kernels:
                 walk_here(self.address)
-            elif not (self._may_visit and pool.visit(self.address)):
+            elif not (self._may_visit and visit(pool, schedule, state)):
                 if self._stays_here(at_once):
                     walk_here(self.address, self)
                 else:

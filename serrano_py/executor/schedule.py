@@ -123,6 +123,8 @@ class Schedule:
         )
         self.address: int = self._words.ctypes.data
         self.memory = run_memory(1 << len(works).bit_length())
+        #: How many of its next runs may not be guests of a pool. Threads may race to count it down.
+        self.visits_to_forgo = 0
 
     @cached_property
     def stretches(self) -> list[range | int]:

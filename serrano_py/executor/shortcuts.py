@@ -4,7 +4,7 @@ A call's *signature* is what it asks for, with the dtype and shape of each input
 program, plan, binding and schedule, and whether its inputs pass their checks. So once a short call
 has gone the whole way, all of those are kept in one record, and the next call with that signature
 only allocates its results and calls the kernels, on the caller's thread. If that is worth waking
-the pool for, the caller visits it (`pool/walker.py`).
+the pool for, the caller visits it (`executor/visits.py`).
 
 A shortcut has no errors of its own. If anything is amiss, from a busy pool to an index that
 is out of range, it gives up, and the call is made again the ordinary way, which raises any error.
@@ -29,9 +29,11 @@ from serrano_py.core.dtypes import Array, aligned_empty, dense
 from serrano_py.core.host import TUPLE_ITEMS_OFFSET
 from serrano_py.executor.parameters import ParameterSet
 from serrano_py.executor.schedule import Watch, schedule_of
+from serrano_py.executor.visits import visit
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.steps import Home
+from serrano_py.pool.batching import BatchQueue
 from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_here
 from serrano_py.runs.admission import Admission
 
@@ -41,6 +43,8 @@ from serrano_py.runs.admission import Admission
 _TINY_CYCLES, _TINY_BYTES = 100_000, 1 << 16
 #: Any other is a sync call's, and is outside admission's budget. Its arena is kept afterwards.
 _MOST_BYTES, _LARGEST_ARENA = 1 << 25, 1 << 22
+#: With this many cycles to share, a batch saves more than the bookkeeping of a run costs.
+_WORTH_A_BATCH = 800_000
 _MOST_SIGNATURES = 512
 #: Arenas that are not in use. Unlike a pool's they need no lock, which Ctrl-C could leave held.
 _arenas = deque[Array](maxlen=4)
@@ -65,6 +69,7 @@ class Shortcuts:
         asked: Hashable,
         pool: Pool,
         bound: BoundPlan,
+        batches: BatchQueue | None,
         inputs: Mapping[Symbol, Any],
         names: Sequence[str] = (),
     ) -> None:
@@ -83,6 +88,8 @@ class Shortcuts:
         if (shortcut := bound.derived[signature]) is not None:
             self._by_signature.put(signature, weakref.ref(shortcut))
             self.has_any = True
+            if batches is not None and bound.shared.cost >= _WORTH_A_BATCH:
+                shortcut.batches = batches
             if shortcut.wants_help:  # here, where Ctrl-C cannot cut it short
                 with contextlib.suppress(RuntimeError):
                     pool.start()
@@ -116,6 +123,9 @@ def _is_only_kernels(plan: Plan, inputs: Collection[Symbol]) -> bool:
 class Shortcut:
     """A bound plan, and where a call's inputs and outputs are among its arrays."""
 
+    #: Where such calls meet, if they had better go in batches while there are several callers.
+    batches: BatchQueue | None = None
+
     def __init__(
         self, bound: BoundPlan, inputs: Mapping[Symbol, Array], names: Sequence[str]
     ) -> None:
@@ -136,6 +146,8 @@ class Shortcut:
         self, inputs: Sequence[Array], parameters: ParameterSet, admission: Admission
     ) -> list[Array] | None:
         """The outputs, or None if the call must go the ordinary way."""
+        if self.batches is not None and self.batches.has_company:
+            return None
         bound, outer = self._bound, current_run.get()
         constants = parameters.ready(bound.plan)
         if constants is None or admission.is_refusing or (outer is not None and outer.stopped):
@@ -145,10 +157,11 @@ class Shortcut:
             arrays[0] = _take_arena(bound.arena_bytes)
         pinned, state = tuple(arrays), self._schedule.memory(*self._header)
         state.arrays = id(pinned) + TUPLE_ITEMS_OFFSET
-        address = ctypes.addressof(state)
-        has_visited = self.wants_help and admission.pool.visit(address, self._is_brief)
+        has_visited = self.wants_help and visit(
+            admission.pool, self._schedule, state, self._is_brief
+        )
         if self._is_brief and not has_visited:
-            walk_here(address, keeps_gil=self.is_tiny)
+            walk_here(ctypes.addressof(state), keeps_gil=self.is_tiny)
         if bound.arena_bytes:
             _arenas.append(arrays[0])
         has_ended_well = state.retired and not state.fault

@@ -56,6 +56,7 @@ from serrano_py.onnx_io.notes import metadata_in, with_metadata
 from serrano_py.onnx_io.saving import save
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
+from serrano_py.pool.batching import BatchQueue
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
@@ -353,10 +354,10 @@ class Model:
             watch = Watch.ALL if any(each.lock_step for each in run.listeners) else watch
             logs = logs_of(run.view)
 
-        def remember(bound: BoundPlan) -> None:
+        def remember(bound: BoundPlan, batches: BatchQueue | None) -> None:
             inputs = {x: values.get(x) for x in map(program.inputs.__getitem__, fed)}
             asked = _asked(request.outputs, request.training, fed)
-            self._shortcuts.keep(asked, run.admission.pool, bound, inputs, program.outputs)
+            self._shortcuts.keep(asked, run.admission.pool, bound, batches, inputs, program.outputs)
 
         is_plain = call.is_plain and not (
             program.assignments or run.listeners or run.node_listeners

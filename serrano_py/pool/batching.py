@@ -23,6 +23,8 @@ from serrano_py.pool.alarms import Alarm
 _ENOUGH_ROWS = 64
 #: As shares of the last pass: the wait for each next return, and for all of them together.
 _PATIENCE, _LONGEST_WAIT = 1 / 8, 1
+#: The first of a batch always finds the queue empty, so it takes a few to show a lone caller.
+_LONE_JOINS = 4
 
 
 class Member(Protocol):
@@ -59,6 +61,13 @@ class BatchQueue:
         self._under_way: set[Batch] = set()
         self._returns = _Returns(0, 0.0, likelihood=1.0)
         self._alarm = Alarm()
+        #: How many runs in a row have found no other here.
+        self._lone_joins = _LONE_JOINS
+
+    @property
+    def has_company(self) -> bool:
+        """Whether a run that joined now would be likely to meet another."""
+        return bool(self._waiting or self._under_way) or self._lone_joins < _LONE_JOINS
 
     def load_of(self, rows: int) -> float:
         """The part of the queue's window that a member with this many rows fills."""
@@ -66,6 +75,7 @@ class BatchQueue:
 
     def join(self, member: Member) -> None:
         with self._lock:
+            self._lone_joins = 0 if self._waiting or self._under_way else self._lone_joins + 1
             self._waiting[member] = None
             self._returns.count_one()
         self._start_if_due()

@@ -25,6 +25,7 @@ class PoolState(ctypes.Structure):
         "vacancies",  # how many of those no guest stands in for, and so may be woken
         "warmth",  # for how many nanoseconds idle workers stay awake after a guest has left
         "warm_until",
+        "welcome",  # after how many nanoseconds a guest's run is stopped
         "jobs",  # how many Python jobs wait
         "work",  # unclaimed tiles and jobs, which idle workers watch without the lock
         "running",  # kernels in progress, whose end may bring more work within microseconds

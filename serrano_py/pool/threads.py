@@ -38,8 +38,10 @@ _wait_for_lock = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_longlo
 _LONGEST_SLEEP = 100_000
 #: How long the workers stay awake after a guest's run: enough for a script to make its next call.
 _WARMTH_NS = 200_000
-#: The cycles, about 2 ms, of the longest run that a guest may bring. Nothing can stop such a run.
+#: The cycles, about 2 ms, of the longest run that a guest may bring.
 LONGEST_VISIT = 6_000_000
+#: How long a guest may in fact stay, since a cost is only an estimate.
+_WELCOME_NS = 20_000_000
 
 _thread_numbers = itertools.count(1)
 
@@ -174,11 +176,12 @@ class Pool(RunList):
 
     def __init__(self, workers: int) -> None:
         # A worker that stayed awake without a processor of its own would take the caller's.
-        super().__init__(warmth=_WARMTH_NS if workers <= usable_cpus() else 0)
+        super().__init__(warmth=_WARMTH_NS if workers <= usable_cpus() else 0, welcome=_WELCOME_NS)
         self.arenas = Arenas(workers + 2)
         #: For each model whose runs go in batches.
         self.batch_queues = weakref.WeakKeyDictionary[Any, BatchQueue]()
-        self._unstarted, self._blocked = workers, 0
+        #: Threads that are yet to start; and those that are neither blocked nor told to end.
+        self._unstarted, self._available = workers, 0
         self._jobs: deque[Job | None] = deque()
         #: Keeps each run, and so its memory, alive while threads may be in it.
         self._runs: dict[int, NativeRun] = {}
@@ -195,7 +198,10 @@ class Pool(RunList):
         self.admit(run)
 
     def visit(self, address: int, is_brief: bool = False) -> bool:
-        """Do a run of kernels on this thread, helped by the workers. False if they are busy."""
+        """Do a run of kernels on this thread, helped by the workers. False if they are busy.
+
+        One that outstays its welcome is stopped, with no fault.
+        """
         guest = _Guest.borrow()
         was_welcome = guest.walker.visit(self.address, guest.address, address, is_brief)
         guest.give_back()
@@ -237,9 +243,9 @@ class Pool(RunList):
                 try:
                     while self._unstarted:
                         self._add_thread()
-                        self._unstarted -= 1
+                        self._unstarted, self._available = self._unstarted - 1, self._available + 1
                 except RuntimeError:
-                    if len(self._threads) <= self._blocked:
+                    if not self._available:
                         raise
 
     def grow(self) -> None:
@@ -248,7 +254,7 @@ class Pool(RunList):
         If none can start and all the others are blocked too, nobody would work, so that raises.
         """
         with self._lock:
-            self._unstarted, self._blocked = self._unstarted + 1, self._blocked + 1
+            self._unstarted, self._available = self._unstarted + 1, self._available - 1
             try:
                 self.start()
             except RuntimeError:
@@ -257,9 +263,8 @@ class Pool(RunList):
 
     def shrink(self) -> None:
         with self._lock:
-            self._blocked -= 1
-            if self._unstarted:
-                self._unstarted -= 1
+            if self._unstarted:  # the calling thread takes the place that no stand-in has filled
+                self._unstarted, self._available = self._unstarted - 1, self._available + 1
                 return
         self.post(None)
 

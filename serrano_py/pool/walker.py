@@ -13,6 +13,8 @@ Handing a run over and getting it back takes two wake-ups, which is more than ma
 caller with a short run may `visit` a pool that has nothing else to do. As a *guest* it takes the
 place of a sleeping worker, which stays asleep meanwhile, so no more threads work than the pool has.
 The others help it, and then stay awake for a moment, since a script's next call comes soon.
+A guest serves no other run and hears no cancellation, so its run is stopped if it is not short
+after all.
 """
 
 from __future__ import annotations
@@ -66,7 +68,7 @@ class Walker(NamedTuple):
     #: (pool, worker, a run to start or 0) -> Event. Settles the worker's claims, and works until
     #: Python is needed.
     serve: Callable[[int, int, int], int]
-    #: (pool, guest, run, whether it is brief) -> whether the guest was let in, and so has done it.
+    #: (pool, guest, run, whether it is brief) -> whether the guest was let in, and its run is over.
     visit: Callable[[int, int, int, int], int]
     #: (pool, run). Starts a run.
     admit: Callable[[int, int], int]
@@ -161,12 +163,16 @@ class _WalkerWriter:
             pool.warm_until = now + pool.warmth
             self._return(0)
         pool.add(vacancies=-1)
-        run.guest = address
+        run.guest, deadline = address, self._now() + pool.welcome
         self._call("start", newcomer)
         with fn.forever() as loop:
             now = self._now()
             with fn.when(guest.claimed != 0):
                 self._settle_claims(guest, now)
+            # A watched run is left to finish: it could not begin again, as its ledger only grows.
+            with fn.when((now > deadline) & (run.remaining != 0) & (run.ledger == 0)):
+                self._stop(run)
+                self._retire_if_over(run)
             loop.leave_if(run.retired != 0)
             with fn.when(must_wait := run.depth == 0):
                 self._wait_for_helpers(guest, run)

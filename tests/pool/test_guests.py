@@ -9,8 +9,9 @@ import pytest
 
 import serrano_py as sr
 from serrano_py.delegates import Profiler
+from serrano_py.executor import shortcuts
 from serrano_py.pool.threads import Pool
-from tests.scenes import FEEDS, Hold, model_doing, wait_until
+from tests.scenes import FEEDS, Hold, deep_model, model_doing, wait_until
 
 X = np.random.default_rng(0).integers(-9, 9, (1500, 400)).astype(np.float32)
 EXPECTED = (X * 2 - X.sum(0)).max(1)
@@ -103,3 +104,40 @@ def test_a_map_leaves_its_runs_to_the_pool(visits):
     with sr.Scheduler(2) as scheduler:
         results = [*three_steps(scheduler).map([feeds()] * 20)]
     assert not visits and all((each["y"] == EXPECTED).all() for each in results)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("has_shortcut", [False, True])
+def test_a_run_that_outstays_its_welcome_begins_again_on_the_workers(workers, has_shortcut, visits):
+    with sr.Scheduler(workers) as scheduler:
+        model, given = three_steps(scheduler), feeds()
+        if not has_shortcut:
+            given["x"] = X.astype(np.float64)
+        until_visited(visits, lambda: model.run(given))
+        scheduler._admission.pool._state.welcome = 0
+        np.testing.assert_array_equal(
+            until_visited(visits, lambda: model.run(given))["y"], EXPECTED
+        )
+        visits.clear()
+        for _ in range(5):
+            np.testing.assert_array_equal(model.run(given)["y"], EXPECTED)
+        assert not visits
+        until_visited(visits, lambda: model.run(given))  # it gets another chance
+
+
+def test_callers_in_company_go_in_batches_and_a_lone_one_visits_again(visits, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_WORTH_A_BATCH", 0)
+    given = {"x": np.ones((1, 256), np.float32)}
+
+    async def crowd():
+        await asyncio.gather(*(model.run_async(given) for _ in range(8)))
+
+    with sr.Scheduler(2) as scheduler:
+        model = deep_model(48, scheduler=scheduler)
+        until_visited(visits, lambda: model.run(given))
+        (batches,) = scheduler._admission.pool.batch_queues.values()
+        wait_until(lambda: asyncio.run(crowd()) or not batches._lone_joins)
+        visits.clear()
+        np.testing.assert_array_equal(model.run(given)["y"], given["x"])
+        assert not visits
+        until_visited(visits, lambda: model.run(given))

@@ -10,7 +10,10 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.executor import execute
+from serrano_py.executor.demands import demand_of
 from serrano_py.generation import Generator
+from serrano_py.pool.threads import Pool
 from serrano_py.runs import admission
 from tests.generation.tiny import decoder, greedy
 from tests.pool.test_batching import attention, bits, branching, network, request
@@ -194,6 +197,19 @@ def test_a_pool_whose_one_thread_would_wait_with_no_stand_in_fails_the_call(
     np.testing.assert_array_equal(asyncio.run(outer.run_async(FEEDS))["y"], X)
 
 
+def test_a_stand_in_that_has_been_told_to_end_is_not_counted_on(monkeypatch):
+    pool, dismissals = Pool(1), []
+    pool.start()
+    monkeypatch.setattr(pool, "post", dismissals.append)  # so the stand-in has yet to end
+    pool.grow()
+    pool.shrink()
+    with no_new_threads(monkeypatch), pytest.raises(RuntimeError, match="new thread"):
+        pool.grow()
+    assert dismissals == [None]
+    monkeypatch.undo()
+    pool.shut_down(wait=True)
+
+
 async def test_a_sync_call_on_the_loop_does_not_queue_behind_runs_that_will_need_it(monkeypatch):
     monkeypatch.setattr(admission, "usable_memory", lambda: 1 << 26)
     async with sr.Scheduler(1) as scheduler:
@@ -204,3 +220,25 @@ async def test_a_sync_call_on_the_loop_does_not_queue_behind_runs_that_will_need
         await asyncio.sleep(0)
         assert model.run({"x": x})["y"].all()
         await calls
+
+
+async def test_a_run_that_has_its_turn_does_not_queue_behind_one_that_will_want_it(monkeypatch):
+    monkeypatch.setattr(admission, "usable_memory", lambda: 1)  # room for one run of each size
+    entered, may_count = threading.Event(), threading.Event()
+
+    def count_later():
+        entered.set()
+        may_count.wait(PATIENCE)
+        counter.run({})
+
+    async with sr.Scheduler(2) as scheduler:
+        counter = counting_model(scheduler=scheduler)
+        await counter.run_async({})
+        monkeypatch.setattr(execute, "demand_of", lambda *a: demand_of(*a)._replace(nbytes=100))
+        outer = asyncio.create_task(model_doing(count_later, scheduler=scheduler).run_async(FEEDS))
+        await until(entered.is_set)
+        other = asyncio.create_task(counter.run_async({}))
+        await asyncio.sleep(0)  # in which it takes its turn
+        may_count.set()
+        await asyncio.wait_for(asyncio.gather(outer, other), PATIENCE)
+    assert counter.parameters["count"] == 3

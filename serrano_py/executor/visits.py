@@ -1,0 +1,35 @@
+"""A sync caller's work on a short run, as a guest of the pool (`pool/walker.py`).
+
+A run is taken to be short by its cost, which can be wrong by a factor of a thousand: the time of
+`fmod`, for one, depends on its operands. The walker stops a guest's run that takes far too long.
+Kernels change nothing but their own results, so the run can then begin again on the workers, where
+it shares its time and can be cancelled.
+"""
+
+from __future__ import annotations
+
+import ctypes
+
+from serrano_py.executor.schedule import Schedule
+from serrano_py.jit.abi import RunState
+from serrano_py.pool.threads import Pool
+
+#: The visits that a plan forgoes after one that took too long, which bounds the work done twice.
+#: It does not forgo them all, because the thread may only have been kept off its processor.
+_VISITS_FORGONE = 100
+
+
+def visit(pool: Pool, schedule: Schedule, state: RunState, is_brief: bool = False) -> bool:
+    """Whether the run is over. If not, `state` is as it was, and can be walked some other way."""
+    if schedule.visits_to_forgo > 0:
+        schedule.visits_to_forgo -= 1
+        return False
+    if not pool.visit(ctypes.addressof(state), is_brief):
+        return False
+    if state.fault or not state.stopped:
+        return True
+    schedule.visits_to_forgo = _VISITS_FORGONE
+    given = state.schedule, state.table, state.tasks, state.arrays
+    ctypes.memset(ctypes.addressof(state), 0, ctypes.sizeof(state))
+    state.schedule, state.table, state.tasks, state.arrays = given
+    return False
