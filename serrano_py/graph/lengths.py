@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from types import NoneType
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -180,8 +180,8 @@ class OpenShape(tuple[int | OpenAxis, ...]):
     def __radd__(self, other: Any) -> Any:
         return _as_shape((*other, *self)) if isinstance(other, tuple) else NotImplemented
 
-    def __mul__(self, count: SupportsIndex) -> tuple[int | OpenAxis, ...]:
-        return _as_shape(super().__mul__(count))
+    def __mul__(self, count: Any) -> Any:
+        return _as_shape((*self,) * int(count)) if isinstance(count, Integral) else NotImplemented
 
     __rmul__ = __mul__
 

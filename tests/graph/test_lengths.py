@@ -210,3 +210,9 @@ def test_what_cannot_work_says_what_would(mistake, advice):
     x = sr.Graph().input("x", ("n", None))
     with pytest.raises(sr.InputError, match=advice):
         mistake(x, x.shape[0])
+
+
+def test_an_open_shape_times_a_symbol_scales_its_lengths():
+    x = sr.Graph().input("x", ("n", 3))
+    assert (x.shape * x[0, :2]).eval({"x": [[5, 7, 0], [0, 0, 0]]}).tolist() == [10, 21]
+    assert x.shape * 2 == ("n", 3, "n", 3)
