@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
@@ -156,12 +157,17 @@ def _products_of_others(
 ) -> list[tuple[Symbol, Symbol]]:
     """For each factor, the product of the others at its place, as a mantissa and an exponent.
 
-    It is the whole product over the factor, with zeros left out of both. Where exactly one other
-    factor is zero it enters as itself, and not as a literal 0, so second derivatives hold too.
+    It is the whole product over the factor, with zeros, infinities and NaNs left out of both, and
+    then put back. Where there is exactly one such other factor it enters as itself, and not as a
+    literal, so second derivatives hold too.
     """
     where, factors = WhereOperator(), [x.astype(FLOAT64) for x in (data, updates)]
     exponents = [exponent_near(magnitude_of(factors[0])), places.exponents(factors[1])]
-    mantissas = [where(x == 0, 1, scaled(x, -e)) for x, e in zip(factors, exponents, strict=True)]
+    is_finite = [abs(x) < math.inf for x in factors]
+    mantissas = [
+        where(finite & (x != 0), scaled(x, -e), where(x < 0, -1, 1).astype(FLOAT64))
+        for x, e, finite in zip(factors, exponents, is_finite, strict=True)
+    ]
 
     def of_others(terms: Sequence[Symbol], dtype: DType) -> list[Symbol]:
         total = places.added(terms[0], terms[1], dtype)
@@ -174,6 +180,14 @@ def _products_of_others(
     others = [
         x * where(count == 0, 1, where(count == 1, zero, 0))
         for x, count, zero in zip(others, zeros, one_zero, strict=True)
+    ]
+    # The signs are in the mantissas, so a sum of sizes is inf or NaN just as their product is.
+    sizes = [where(finite, 0, abs(x)) for x, finite in zip(factors, is_finite, strict=True)]
+    size = places.added(sizes[0], sizes[1], FLOAT64)
+    counts = of_others([~each for each in is_finite], INT64)
+    others = [
+        x * where(count == 0, 1, total)
+        for x, count, total in zip(others, counts, [size, places.read(size)], strict=True)
     ]
     return list(zip(others, of_others(exponents, INT64), strict=True))
 

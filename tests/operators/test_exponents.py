@@ -88,6 +88,18 @@ def test_a_factor_that_is_not_finite_has_a_finite_slope():
     np.testing.assert_array_equal(got, [[6, np.inf, np.inf], [np.nan, 8, np.nan]])
 
 
+def test_a_scatter_has_the_same_slopes_at_factors_that_are_not_finite():
+    graph = sr.Graph()
+    x = graph.input("x", (3,), "float64")
+    y = F.scatter_nd(x[:1], np.array([[0], [0]]), x[1:], "mul")
+    graph.output("slope", sr.gradients(y, [x])[0])
+    model, inf = sr.Model(graph), np.inf
+    for factors in [[2, inf, -3], [2, -inf, 3], [inf, -inf, 3], [inf, 0, 2], [2, np.nan, 4]]:
+        for a, b, c in itertools.permutations(factors):
+            got = model.run({"x": [a, b, c]})["slope"]
+            np.testing.assert_array_equal(got, [b * c, a * c, a * b])
+
+
 @pytest.mark.parametrize("point", [[0, 0, 0, 7], [2, 0, 3, 5], [1e-200, 1e-200, 1e200, 3]])
 def test_higher_derivatives_are_the_remaining_factors(point):
     x = sr.Graph().input("x", (4,), "float64")
