@@ -19,7 +19,7 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body, carve
 from serrano_py.graph.operation import Operation
-from serrano_py.graph.shadows import Layout, Shadowed, body_with_shadows
+from serrano_py.graph.shadows import Cargoes, Layout, Shadowed, body_with_shadows
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.usage import Usage
 from serrano_py.graph.values import interpret, is_determined, is_pure
@@ -172,11 +172,13 @@ class IfOperator(ControlFlow):
         grads = iter(inputs[0].record(IfOperator(*branches), given))
         return [None, *(next(grads) if is_float(x.dtype) else None for x in inputs[1:])]
 
-    def with_shadows(self, inputs: set[int], outputs: set[int]) -> Shadowed:
-        captured = Layout([self.captured_count], {index - 1 for index in inputs})
+    def with_shadows(self, inputs: Cargoes, outputs: Cargoes) -> Shadowed:
+        captured = Layout([self.captured_count], {i - 1: cargo for i, cargo in inputs.items()})
         gives = Layout([len(self.if_true.outputs)], outputs)
         op = IfOperator(*(body_with_shadows(body, captured, gives) for body in self.bodies))
-        return Shadowed(op, Layout([1, self.captured_count], inputs - {0}), gives)
+        return Shadowed(
+            op, Layout([1, self.captured_count], {i: inputs[i] for i in inputs if i}), gives
+        )
 
 
 def _answers_in(body: Body) -> dict[Symbol, int]:

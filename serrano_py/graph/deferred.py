@@ -24,7 +24,13 @@ from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body, Build
 from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
 from serrano_py.graph.graph import Graph
-from serrano_py.graph.shadows import Layout, Shadowed, body_with_shadows, build_with_shadows
+from serrano_py.graph.shadows import (
+    Cargoes,
+    Layout,
+    Shadowed,
+    body_with_shadows,
+    build_with_shadows,
+)
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.usage import Usage
 
@@ -78,7 +84,7 @@ class DeferredOperator(ControlFlow):
         grads = iter(defer(build, [*inputs, *outputs, *upstream], f"{self.kind}Gradient"))
         return [next(grads) if is_float(x.dtype) else None for x in inputs]
 
-    def with_shadows(self, inputs: set[int], outputs: set[int]) -> Shadowed:
+    def with_shadows(self, inputs: Cargoes, outputs: Cargoes) -> Shadowed:
         reads = Layout([len(self.likeliest.inputs)], inputs)
         gives = Layout([len(self.likeliest.outputs)], outputs)
         build = functools.partial(build_with_shadows, self.build, reads, gives)

@@ -11,10 +11,10 @@ beside the gradient to find these places, and only near a pole:
   depends on a pole and yet gives it the gradient 0. A slope of 0 ends it, so a squared distance
   keeps its gradient of 0 between equal points, however it is spelt. What it reaches becomes NaN.
 
-Doubt goes only through cheap nodes, and through a product that may be a squared norm, in which it
-can still end. Dependence goes through every node, and into those that are made of other nodes
-(`graph/shadows.py`). Where it cannot be followed exactly it errs towards NaN. A root of something
-that cannot be negative needs neither value, which spares the norms in a network.
+Doubt goes only where it can still end: through cheap nodes, a product that may be a squared norm,
+and the edge of a branch or a loop. Dependence goes through every node, and into all that are made
+of other nodes (`graph/shadows.py`). Where it cannot be followed exactly it errs towards NaN. A root
+of something that cannot be negative needs neither value, which spares the norms in a network.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Gradients, Operator, follows_call
 from serrano_py.graph.operation import Operation
-from serrano_py.graph.shadows import EdgeOperator, with_shadows
+from serrano_py.graph.shadows import Cargo, HoldsGraphs, shadows_in, with_shadows
 from serrano_py.graph.signs import formula_at, is_nonnegative_part, is_square
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import floats_following
@@ -95,28 +95,31 @@ class Poles:
         self._active, self._fitted = active, fitted
         self._dependence: dict[Symbol, Symbol] = {}
         self._doubt: dict[Symbol, Symbol] = {}
-        #: What each shadow stands for, if this pass is inside a node that has shadows.
-        self._originals: dict[Symbol, Symbol] = {}
-        sources: Sequence[Symbol] = ()
-        if path and isinstance(edge := path[-1].operator, EdgeOperator):
-            sources, shadows, results = edge.split(path[-1].inputs)
-            pairs = zip([*shadows, *path[-1].outputs], [*sources, *results], strict=True)
-            self._originals = dict(pairs)
-        at_poles = (y for each in path if _has_pole(each, self._active) for y in each.outputs)
+        self._shadows = shadows_in(path)
+        #: The inputs whose doubt leaves through their shadows, so that it may still end outside.
+        self._unsettled: set[Symbol] = set()
+        sources = [y for each in path if _has_pole(each, active) for y in each.outputs]
+        for shadow, (x, cargo) in self._shadows.items():
+            if shadow.operation is not path[-1]:  # that of an input
+                if Cargo.DEPENDENCE in cargo:
+                    sources.append(x)
+                if Cargo.DOUBT in cargo:
+                    self._unsettled.add(x)
         #: The values that follow from a pole, and whose own slope may therefore be infinite.
-        self._steep = floats_following(path, [*sources, *at_poles])
+        self._steep = floats_following(path, sources)
 
     def takes_seed(self, y: Symbol, g: Symbol) -> bool:
         """Whether `y` is a shadow, so that `g` is no gradient, and is noted here instead."""
-        if y in self._originals:
-            self._receive(self._dependence, [self._originals[y]], [g])
-        return y in self._originals
+        if y in self._shadows:
+            self._unload(*self._shadows[y], g)
+        return y in self._shadows
 
     def result(self, x: Symbol, g: Symbol | None) -> Symbol | None:
         """What the pass gives for `x`, whose gradient is `g`."""
-        if (original := self._originals.get(x)) is not None:
-            return self._dependence.get(original, zeros_like(original))
-        return None if g is None else self._settled(x, g)
+        if x in self._shadows:
+            original, cargo = self._shadows[x]
+            return self._load(original, cargo, zeros_like(original))
+        return g if g is None or x in self._unsettled else self._settled(x, g)
 
     def step_back(
         self, operation: Operation, upstream: list[Symbol], usage: Usage, rule: Rule
@@ -124,8 +127,11 @@ class Poles:
         """The gradients of a node's inputs. Dependence and doubt go through it beside them."""
         op, inputs, outputs = operation.operator, operation.inputs, operation.outputs
         is_in_doubt = any(y in self._doubt for y in outputs)
-        passes_doubt = is_in_doubt and (_is_cheap(operation) or _is_quadratic(operation))
-        if passes_doubt:
+        has_bodies = op._holds_graphs and isinstance(op, HoldsGraphs)
+        is_near_a_pole = has_bodies and (is_in_doubt or _has_pole(operation, self._active))
+        if is_near_a_pole and op.computation_delegate is None:
+            return self._through_parts(operation, upstream, rule, Cargo.DOUBT)
+        if is_in_doubt and (_is_cheap(operation) or _is_quadratic(operation)):
             self._through_rule(self._doubt, operation, rule)
         else:
             upstream = [*map(self._settled, outputs, upstream)]
@@ -138,12 +144,14 @@ class Poles:
             self._through_rule(self._dependence, operation, rule)
         elif isinstance(op, (*_PRODUCTS, DetOperator)) and _has_our_rule(operation):
             self._through_product(operation, upstream[0], usage, rule)
+        elif not settings.is_ours(op.backward):
+            self._through_anything(operation, upstream)
         elif isinstance(op, Composite) and type(op).gradient is not Operator.gradient:
             try:  # its own rule gives the gradients, and its parts show what is stationary
                 self._through_parts(operation, upstream, rule)
             except ModelError:  # a part has no gradient
                 self._through_anything(operation, upstream)
-        elif isinstance(op, Composite) or op._holds_graphs:
+        elif isinstance(op, Composite) or has_bodies:
             grads = self._through_parts(operation, upstream, rule)
             if op.computation_delegate is None and not follows_call(op):
                 return grads
@@ -160,6 +168,20 @@ class Poles:
             return g
         return apply_formula(lambda g, doubt: guard(doubt != 0, math.nan, g), g, self._doubt[x])
 
+    def _load(self, x: Symbol, cargo: Cargo, g: Symbol) -> Symbol:
+        """The gradient for the shadow of `x`. Its own gradient `g` shows dependence too."""
+        found = self._noticed(x, g) if Cargo.DEPENDENCE in cargo else zeros_like(x)
+        return self._settled(x, found) if Cargo.DOUBT in cargo else found
+
+    def _unload(self, x: Symbol, cargo: Cargo, g: Symbol | None) -> None:
+        """Take in what `_load` has made on the other side of an edge."""
+        if g is None or is_zeros(g):
+            return
+        if Cargo.DEPENDENCE in cargo:
+            self._receive(self._dependence, [x], [_nonzero(g)])
+        if Cargo.DOUBT in cargo:
+            self._receive(self._doubt, [x], [apply_formula(_nan_flag, g)])
+
     def _noticed(self, y: Symbol, g: Symbol) -> Symbol:
         """1 for each element of `y` that the objective depends on, and 0 for the others."""
         if y not in self._dependence and is_zeros(g):
@@ -174,31 +196,56 @@ class Poles:
             self._receive(totals, inputs, rule(op, inputs, outputs, arriving))
 
     def _through_product(self, operation: Operation, g: Symbol, usage: Usage, rule: Rule) -> None:
-        """A factor matters if a result that it enters does, whatever the other factors are."""
+        """A factor matters if a result that it enters does, unless a mask's 0 multiplies it.
+
+        A steep factor's 0 may be no mask's, as in sqrt(x) @ sqrt(x). But one NaN is enough to show
+        that, so the first factor may mask the others, as attention's weights do its values.
+        """
         op, inputs, y = _unwatched(operation.operator), operation.inputs, operation.outputs[0]
         ones = [ones_like(x) if is_float(x.dtype) else x for x in inputs]
-        if usage is Usage.WHOLE:
+        # A layer's weight is seldom a mask, and asking would cost one more product.
+        if usage is Usage.WHOLE and sum(not is_stored(x) for x in inputs) < 2:
             found: Gradients = ones
         elif isinstance(op, DetOperator):
             found = [ones[0] * self._noticed(y, g)[..., None, None]]
         else:
-            # With factors of 1, the gradient counts the results that matter.
-            found = rule(op, ones, y.graph.add(op, ones), [self._noticed(y, g)])
+            # With factors of 0 and 1, the gradient counts the results that matter.
+            factors = list(ones)
+            for index, x in enumerate(inputs):
+                if is_float(x.dtype) and (x not in self._steep or (not index and inputs[1:])):
+                    factors[index] = _nonzero(x)
+            found = rule(op, factors, y.graph.add(op, factors), [self._noticed(y, g)])
         self._receive(self._dependence, inputs, found)
 
-    def _through_parts(self, operation: Operation, upstream: list[Symbol], rule: Rule) -> Gradients:
+    def _through_parts(
+        self, operation: Operation, upstream: list[Symbol], rule: Rule, more: Cargo = Cargo.NOTHING
+    ) -> Gradients:
         """Differentiate the node with shadows. Returns the gradients of its own inputs."""
-        op, inputs, outputs = operation.operator, operation.inputs, operation.outputs
-        steep = {index for index, x in enumerate(inputs) if x in self._steep}
-        twin, reads, gives = with_shadows(_unwatched(op), inputs, outputs, steep)
+        op, inputs, outputs = _unwatched(operation.operator), operation.inputs, operation.outputs
+
+        def cargoes(values: Sequence[Symbol]) -> dict[int, Cargo]:
+            found = dict.fromkeys(range(len(values)), Cargo.NOTHING)
+            for index, x in enumerate(values):
+                if x in self._steep:
+                    found[index] |= Cargo.DEPENDENCE
+                if x in self._active and not is_stored(x):  # no doubt can end in a weight
+                    found[index] |= more
+            return {index: cargo for index, cargo in found.items() if cargo}
+
+        twin, reads, gives = with_shadows(op, operation, cargoes(inputs), cargoes(outputs))
+        upstream = [
+            g if index in gives.chosen else self._settled(y, g)
+            for index, (y, g) in enumerate(zip(outputs, upstream, strict=True))
+        ]
         found = rule(
             twin,
             reads.join(inputs, inputs.__getitem__),
             gives.join(outputs, outputs.__getitem__),
-            gives.join(upstream, lambda index: self._noticed(outputs[index], upstream[index])),
+            gives.join(upstream, lambda i: self._load(outputs[i], gives.chosen[i], upstream[i])),
         )
-        grads, dependence = reads.split(found)
-        self._receive(self._dependence, [inputs[i] for i in dependence], [*dependence.values()])
+        grads, of_shadows = reads.split(found)
+        for index, g in of_shadows.items():
+            self._unload(inputs[index], reads.chosen[index], g)
         return grads
 
     def _through_anything(self, operation: Operation, upstream: list[Symbol]) -> None:
@@ -270,6 +317,10 @@ def _poles_in(
         and any(x in active for x in _leaves(pole[0], inputs).values())
         and not (part.primitive in _POLES_AT_ZERO and is_nonnegative_part(pole[0], inputs))
     }
+
+
+def _nonzero(x: Symbol) -> Symbol:
+    return apply_formula(lambda x: cast(x != 0, x.dtype), x)
 
 
 def _nan_flag(x: Scalar) -> Scalar:

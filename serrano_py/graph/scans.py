@@ -22,7 +22,7 @@ from serrano_py.graph.editing import connect
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.scan_gradients import scan_gradients
-from serrano_py.graph.shadows import Layout, Shadowed, body_with_shadows
+from serrano_py.graph.shadows import Cargoes, Layout, Shadowed, body_with_shadows
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.operators.creation import ShapeOperator
@@ -149,19 +149,18 @@ class ScanOperator(ControlFlow):
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return scan_gradients(self, inputs, outputs, upstream)
 
-    def with_shadows(self, inputs: set[int], outputs: set[int]) -> Shadowed:
+    def with_shadows(self, inputs: Cargoes, outputs: Cargoes) -> Shadowed:
         # A pole in one iteration comes before all of the next, so every carried float gets one.
-        carried = {index for index in outputs if index < self.carried}
+        carried = {i: cargo for i, cargo in outputs.items() if i < self.carried}
         stacked = len(self.body.outputs) - self.carried
-        reads = Layout([self.carried, self.scanned, self.captured_count], inputs | carried)
-        gives = Layout([self.carried, stacked], outputs - {*self.ragged})
-        body, ragged = (
-            body_with_shadows(self.body, reads, gives),
-            [i + len(carried) for i in self.ragged],
+        reads = Layout([self.carried, self.scanned, self.captured_count], {**inputs, **carried})
+        gives = Layout(
+            [self.carried, stacked], {i: outputs[i] for i in outputs if i not in self.ragged}
         )
-        return Shadowed(
-            ScanOperator(body, reads.sizes[0], reads.sizes[1], self.reverse, ragged), reads, gives
-        )
+        body = body_with_shadows(self.body, reads, gives)
+        ragged = [i + len(carried) for i in self.ragged]
+        op = ScanOperator(body, reads.sizes[0], reads.sizes[1], self.reverse, ragged)
+        return Shadowed(op, reads, gives)
 
     def pruned(self, wanted: Collection[int]) -> Pruned:
         """The part of this scan that the `wanted` outputs need."""

@@ -1,29 +1,42 @@
-"""Taking dependence (`graph/poles.py`) across the edge of a node that is made of other nodes.
+"""Taking dependence and doubt (`graph/poles.py`) across the edge of a node made of other nodes.
 
 A branch, a loop or a composite is differentiated by a backward pass of its own, and only gradients
 go in and come out. So dependence crosses as a gradient. The node is given a *shadow* for some of
 its inputs and outputs: one more input or output, whose value nobody reads, and whose gradient is
-the dependence of the original. A scan then carries, stacks and sums it as it does any other
-gradient, and its rule needs to know nothing of poles. The node with shadows is only ever
-differentiated: it joins no graph, and is never run.
+the dependence of the original, with NaN where that is in doubt. A scan then carries, stacks and
+sums it as it does any other gradient, and its rule needs to know nothing of poles. The node with
+shadows is only ever differentiated: it joins no graph, and is never run.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from serrano_py.core import settings
-from serrano_py.core.dtypes import is_float
 from serrano_py.core.operator import Operator
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body, Build
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.composite import Composite
 
 Item = TypeVar("Item")
+
+
+class Cargo(enum.Flag):
+    """What a shadow takes across the edge. Each costs work, so it is taken only where needed."""
+
+    NOTHING = 0
+    DEPENDENCE = 1
+    DOUBT = 2
+
+
+#: The inputs or the outputs that get shadows, by their index.
+Cargoes = Mapping[int, Cargo]
 
 
 class Layout:
@@ -33,7 +46,7 @@ class Layout:
     values do. Each group is followed by the shadows of its `chosen` members.
     """
 
-    def __init__(self, sizes: Sequence[int], chosen: Container[int]) -> None:
+    def __init__(self, sizes: Sequence[int], chosen: Cargoes) -> None:
         #: For each position, the index of the original, and whether this is its shadow.
         self._members: list[tuple[int, bool]] = []
         self.sizes: list[int] = []
@@ -43,7 +56,7 @@ class Layout:
             shadows = [(index, True) for index in group if index in chosen]
             self._members += [*((index, False) for index in group), *shadows]
             self.sizes.append(size + len(shadows))
-        self.chosen = [index for index, is_shadow in self._members if is_shadow]
+        self.chosen = {index: chosen[index] for index, is_shadow in self._members if is_shadow}
 
     def join(self, originals: Sequence[Item], shadow_of: Callable[[int], Item]) -> list[Item]:
         return [shadow_of(i) if is_shadow else originals[i] for i, is_shadow in self._members]
@@ -65,7 +78,7 @@ class Shadowed(NamedTuple):
 
 @runtime_checkable
 class HoldsGraphs(Protocol):
-    def with_shadows(self, inputs: set[int], outputs: set[int]) -> Shadowed:
+    def with_shadows(self, inputs: Cargoes, outputs: Cargoes) -> Shadowed:
         """The same branch or loop, with shadows for at least these inputs and outputs."""
 
 
@@ -83,31 +96,33 @@ class BuiltOperator(Composite):
 class EdgeOperator(Operator):
     """Tells a backward pass which of its values are shadows, and of what.
 
-    It reads the `count` inputs that have shadows, those shadows, and the outputs that need one.
-    Its results are the shadows of those outputs.
+    It reads the inputs that have shadows, the outputs that need one, and the shadows of those
+    inputs. Its results are the shadows of those outputs.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, of_inputs: Sequence[Cargo], of_outputs: Sequence[Cargo]) -> None:
         super().__init__()
-        self.count = count
-
-    def split(self, values: Sequence[Item]) -> tuple[Sequence[Item], ...]:
-        return values[: self.count], values[self.count : 2 * self.count], values[2 * self.count :]
+        self.count, self.cargoes = len(of_inputs), (*of_inputs, *of_outputs)
 
     def infer(self, *values: TensorSpec) -> list[TensorSpec]:
-        return list(self.split(values)[2])
+        return list(values[self.count : len(self.cargoes)])
 
 
-def with_shadows(
-    op: Operator, inputs: Sequence[Symbol], outputs: Sequence[Symbol], steep: set[int]
-) -> Shadowed:
-    """`op` with a shadow for each of its `steep` inputs, and for each of its floating outputs."""
-    floating = {index for index, y in enumerate(outputs) if is_float(y.dtype)}
+def shadows_in(path: Sequence[Operation]) -> dict[Symbol, tuple[Symbol, Cargo]]:
+    """The original and the cargo of each shadow, if `path` is the inside of a node with shadows."""
+    if not path or not isinstance(edge := path[-1].operator, EdgeOperator):
+        return {}
+    shadows = [*path[-1].inputs[len(edge.cargoes) :], *path[-1].outputs]
+    return dict(zip(shadows, zip(path[-1].inputs, edge.cargoes, strict=False), strict=True))
+
+
+def with_shadows(op: Operator, node: Operation, inputs: Cargoes, outputs: Cargoes) -> Shadowed:
+    """`op`, which stands for the operator of `node`, with shadows for these of its values."""
     if isinstance(op, HoldsGraphs):
-        return op.with_shadows(steep, floating)
+        return op.with_shadows(inputs, outputs)
     op = op._for_call(training=True)  # in which a layer depends on the most
     assert isinstance(op, Composite)
-    reads, gives = Layout([len(inputs)], steep), Layout([len(outputs)], floating)
+    reads, gives = Layout([len(node.inputs)], inputs), Layout([len(node.outputs)], outputs)
     build = functools.partial(build_with_shadows, functools.partial(_expand, op), reads, gives)
     return Shadowed(BuiltOperator(build), reads, gives)
 
@@ -119,26 +134,18 @@ def _expand(op: Composite, graph: Graph, *inputs: Symbol) -> list[Symbol]:
 
 def body_with_shadows(original: Body, inputs: Layout, outputs: Layout) -> Body:
     body = original.copy()
-    shadows = {index: body.graph.placeholder(body.inputs[index].spec) for index in inputs.chosen}
-    results = _with_edge(body.graph, body.inputs, shadows, body.outputs, outputs)
-    return Body(body.graph, inputs.join(body.inputs, shadows.__getitem__), results)
+    formals = inputs.join(body.inputs, lambda i: body.graph.placeholder(body.inputs[i].spec))
+    results = build_with_shadows(lambda *_: body.outputs, inputs, outputs, body.graph, *formals)
+    return Body(body.graph, formals, results)
 
 
 def build_with_shadows(
     build: Build, inputs: Layout, outputs: Layout, graph: Graph, *values: Symbol
 ) -> list[Symbol]:
-    originals, shadows = inputs.split(values)
-    return _with_edge(graph, originals, shadows, build(graph, *originals), outputs)
-
-
-def _with_edge(
-    graph: Graph,
-    inputs: Sequence[Symbol],
-    shadows: Mapping[int, Symbol],
-    results: Sequence[Symbol],
-    layout: Layout,
-) -> list[Symbol]:
-    """The `results` and their shadows."""
-    read = [*(inputs[i] for i in shadows), *shadows.values(), *(results[i] for i in layout.chosen)]
-    made = graph.add(EdgeOperator(len(shadows)), read)
-    return layout.join(results, dict(zip(layout.chosen, made, strict=True)).__getitem__)
+    """What `build` makes of the originals among `values`, and the shadows of that."""
+    given, shadows = inputs.split(values)
+    results = build(graph, *given)
+    originals = [*(given[i] for i in inputs.chosen), *(results[i] for i in outputs.chosen)]
+    edge = EdgeOperator([*inputs.chosen.values()], [*outputs.chosen.values()])
+    made = graph.add(edge, [*originals, *shadows.values()])
+    return outputs.join(results, dict(zip(outputs.chosen, made, strict=True)).__getitem__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 
 from serrano_py.core.dtypes import is_float
@@ -33,8 +34,8 @@ def dependence(root: Scalar, seed: Scalar, varying: Container[Scalar]) -> dict[S
     """For each part of `root`, whether `root` would notice a small change of it, if `seed` holds.
 
     This is reverse mode on bools. It differs from "the derivative is not 0" at a stationary point:
-    cos(y) depends on y even at 0. Only a choice, a rounding, or a factor of 0 that is not itself
-    among the `varying` parts cuts a part off.
+    cos(y) depends on y even at 0. Only a choice or a rounding cuts a part off, or else a factor of
+    0 or a term of -inf that is not itself among the `varying` parts.
     """
     found = {root: seed}
     for y in reversed(ordered([root])):
@@ -54,6 +55,8 @@ def _passes(y: Scalar, varying: Container[Scalar]) -> list[Scalar | bool]:
             return [a >= b, b >= a]
         case "minimum", (a, b):
             return [a <= b, b <= a]
+        case "add", (a, b):
+            return [b in varying or b != -math.inf, a in varying or a != -math.inf]
         case "multiply", (a, b):
             return [b in varying or b != 0, a in varying or a != 0]
         case "divide", (a, _):

@@ -202,6 +202,54 @@ def test_a_mask_holds_across_an_edge(edge):
     assert_gives(derivative(lambda x: edge(lambda x: masked(np.sqrt(x)), x)), [0, 4], [0, slope])
 
 
+@pytest.mark.parametrize("edge", EDGES)
+def test_a_distance_is_flat_between_equal_points_across_an_edge(edge):
+    def kernel(distance):
+        return np.exp(-(distance**2))
+
+    n = 2 if edge is summed_in_a_scan else 1
+    root_inside = derivative(lambda x: kernel(edge(np.sqrt, (x - 1) ** 2) / n))
+    square_inside = derivative(lambda x: kernel(np.sqrt(edge(np.square, x - 1) / n)))
+    for slope in (root_inside, square_inside):
+        assert_gives(slope, [1, 2], [0, -2 / np.e])
+
+
+def test_the_root_of_a_carried_sum_of_squares_is_a_distance():
+    def squares_before(x):
+        return F.scan(lambda c, x: (c + x * x, np.sqrt(c)), np.float64(0), x)[1] ** 2
+
+    assert_gives(derivative(squares_before), [0, 2, 3], [0, 4, 0])
+
+
+@pytest.mark.parametrize("mask", [[True, False], [0, -INF]])
+def test_attention_masks_a_pole_in_its_keys_and_values(mask):
+    def attended(x):
+        roots = np.sqrt(x)[:, None]
+        return np.sin(F.attention(x[:, None], roots, roots, np.array(mask)))
+
+    assert_gives(derivative(attended), [4, 0], [np.cos(2) / 2, 0])
+
+
+def test_a_weight_of_zero_masks_a_pole():
+    first_column = derivative(lambda x: (np.sqrt(x) @ np.array([[0.0, 1], [1, 1]]))[0])
+    assert_gives(first_column, [0, 4], [0, 1 / 4])
+
+
+def test_the_backward_of_a_layers_subclass_is_called_after_a_pole():
+    class Straight(sr.operators.RMSNormOperator):
+        def backward(self, inputs, outputs, upstream):
+            return [3 * upstream[0]]
+
+    assert_gives(derivative(lambda x: Straight()(np.log(x))), [1, 2], [3, 3 / 2])
+
+
+def test_a_while_loop_after_a_pole_still_says_that_it_has_no_gradient():
+    x = sr.Graph().input("x", (), "float64")
+    y = F.while_loop(lambda y: y < 9, lambda y: 2 * y, np.log(x))
+    with pytest.raises(sr.ModelError, match="has no gradient"):
+        sr.gradients(y, [x])
+
+
 def test_a_watched_branch_near_a_pole_tells_of_one_gradient_and_gives_the_same():
     heard = []
 
