@@ -119,7 +119,7 @@ class Poles:
         if x in self._shadows:
             original, cargo = self._shadows[x]
             return self._load(original, cargo, zeros_like(original))
-        return g if g is None or x in self._unsettled else self._settled(x, g)
+        return None if g is None else self._settled(x, g, x in self._unsettled)
 
     def step_back(
         self, operation: Operation, upstream: list[Symbol], usage: Usage, rule: Rule
@@ -162,11 +162,16 @@ class Poles:
             self._through_anything(operation, upstream)
         return rule(op, inputs, outputs, upstream)
 
-    def _settled(self, x: Symbol, g: Symbol) -> Symbol:
-        """The gradient `g` of `x`, with NaN where it is in doubt."""
-        if x not in self._doubt:
-            return g
-        return apply_formula(lambda g, doubt: guard(doubt != 0, math.nan, g), g, self._doubt[x])
+    def _settled(self, x: Symbol, g: Symbol, has_shadow: bool = False) -> Symbol:
+        """The gradient `g` of `x`, with NaN where it is in doubt.
+
+        Doubt that a shadow takes on may still end, unless a second pole has made it infinite.
+        """
+
+        def formula(g: Scalar, doubt: Scalar) -> Scalar:
+            return guard(~(abs(doubt) < math.inf) if has_shadow else doubt != 0, math.nan, g)
+
+        return apply_formula(formula, g, self._doubt[x]) if x in self._doubt else g
 
     def _load(self, x: Symbol, cargo: Cargo, g: Symbol) -> Symbol:
         """The gradient for the shadow of `x`. Its own gradient `g` shows dependence too."""
@@ -233,10 +238,9 @@ class Poles:
             return {index: cargo for index, cargo in found.items() if cargo}
 
         twin, reads, gives = with_shadows(op, operation, cargoes(inputs), cargoes(outputs))
-        upstream = [
-            g if index in gives.chosen else self._settled(y, g)
-            for index, (y, g) in enumerate(zip(outputs, upstream, strict=True))
-        ]
+        if more:  # and else the caller has settled them
+            pairs = enumerate(zip(outputs, upstream, strict=True))
+            upstream = [self._settled(y, g, index in gives.chosen) for index, (y, g) in pairs]
         found = rule(
             twin,
             reads.join(inputs, inputs.__getitem__),

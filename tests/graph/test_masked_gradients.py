@@ -180,6 +180,8 @@ ACROSS_AN_EDGE = [
     *((lambda x, edge=edge: np.cos(edge(np.negative, np.sqrt(x))), [0, 4]) for edge in EDGES),
     (lambda x: np.cos(in_a_branch(lambda x: in_a_scan(np.sqrt, x), x)), [0, 4]),
     (lambda x: carried(np.sqrt, np.cos, x), [0, 4]),
+    (lambda x: np.cos(np.sqrt(np.cbrt(in_a_scan(lambda x: x**3, x)))), [0, 4]),
+    (lambda x: np.cos(in_a_scan(lambda x: np.sqrt(np.cbrt(x)), x**3)), [0, 4]),
     (lambda x: np.cos(np.sqrt(x) @ np.diag([1.0, 2.0]))[:1] + x[1], [0, 4]),
     (lambda x: np.cos(np.sqrt(x)[:1] @ np.array([[1.0, -1.0, 3.0]]))[:2] + x[1], [0, 4]),
     (lambda x: (np.sqrt(x)[:, None] @ np.sqrt(x)[None])[0, 0] + x[1], [0, 4]),
