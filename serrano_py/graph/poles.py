@@ -205,10 +205,10 @@ class Poles:
 
         A steep factor's 0 may be no mask's, as in sqrt(x) @ sqrt(x). But one NaN is enough to show
         that, so the first factor may mask the others, as attention's weights do its values.
+        A layer's parameter is not taken for a mask, since that would slow every network down.
         """
         op, inputs, y = _unwatched(operation.operator), operation.inputs, operation.outputs[0]
         ones = [ones_like(x) if is_float(x.dtype) else x for x in inputs]
-        # A layer's weight is seldom a mask, and asking would cost one more product.
         if usage is Usage.WHOLE and sum(not is_stored(x) for x in inputs) < 2:
             found: Gradients = ones
         elif isinstance(op, DetOperator):
@@ -217,7 +217,9 @@ class Poles:
             # With factors of 0 and 1, the gradient counts the results that matter.
             factors = list(ones)
             for index, x in enumerate(inputs):
-                if is_float(x.dtype) and (x not in self._steep or (not index and inputs[1:])):
+                is_parameter = is_stored(x) and x.known is None
+                may_mask = x not in self._steep or (index == 0 and len(inputs) > 1)
+                if may_mask and is_float(x.dtype) and not is_parameter:
                     factors[index] = _nonzero(x)
             found = rule(op, factors, y.graph.add(op, factors), [self._noticed(y, g)])
         self._receive(self._dependence, inputs, found)
