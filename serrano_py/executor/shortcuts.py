@@ -88,8 +88,7 @@ class Shortcuts:
         if (shortcut := bound.derived[signature]) is not None:
             self._by_signature.put(signature, weakref.ref(shortcut))
             self.has_any = True
-            if batches is not None and bound.shared.cost >= _WORTH_A_BATCH:
-                shortcut.batches = batches
+            shortcut.batches = batches if batches and bound.shared.cost >= _WORTH_A_BATCH else None
             if shortcut.wants_help:  # here, where Ctrl-C cannot cut it short
                 with contextlib.suppress(RuntimeError):
                     pool.start()
