@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
-from serrano_py.backends.cpu import dots
+from serrano_py.backends.cpu.gemm import dots
 from tests.compiler.checking import assert_close, normal
 from tests.operators.quantized_models import levels, node, proto_of, scales, theirs
 

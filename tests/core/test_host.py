@@ -15,7 +15,7 @@ import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
 import serrano_py as sr
-from serrano_py.backends.cpu import dots
+from serrano_py.backends.cpu.gemm import dots
 from serrano_py.core import host
 from serrano_py.delegates import Profiler
 from serrano_py.jit.linker import machine_code

@@ -9,22 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu import (
-    assertions,
-    attention,
-    byte_matmul,
-    cumulative,
-    extremes,
-    filter_gradients,
-    formulas,
-    gathers,
-    matmul,
-    patches,
-    reductions,
-    sorting,
-    turns,
-    windows,
-)
+from serrano_py.backends.cpu import assertions, indexing, loops
+from serrano_py.backends.cpu.attention import prefill
+from serrano_py.backends.cpu.conv import depthwise, filter_gradients, im2col
+from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.gemm import int8, matmul
+from serrano_py.backends.cpu.reductions import argmax, cumulative, sorting, totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
 from serrano_py.compiler.fused import (
@@ -79,7 +69,7 @@ class CpuBackend:
         return True
 
     def lower_turn(self, turn: Turn, body: Sequence[Launch]) -> KernelLaunch:
-        return turns.lower(turn, body, self.target)
+        return loops.lower(turn, body, self.target)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Pages of its own cost nothing until they are written, and go back to the system."""
@@ -125,24 +115,24 @@ def _write_sizes(k: Kernel, tile: Value, /, result: Pointer, values: tuple[Value
 LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter], None]] = {
     FormulaOperator: _formula,
     FusedMatMulOperator: matmul.lower,
-    FusedByteMatMulOperator: byte_matmul.lower,
-    FusedAttentionOperator: attention.lower,
-    FusedWindowOperator: windows.lower,
-    CorrelateOperator: windows.lower_alone,
-    WindowMaxOperator: windows.lower_alone,
-    WindowSumOperator: windows.lower_alone,
+    FusedByteMatMulOperator: int8.lower,
+    FusedAttentionOperator: prefill.lower,
+    FusedWindowOperator: depthwise.lower,
+    CorrelateOperator: depthwise.lower_alone,
+    WindowMaxOperator: depthwise.lower_alone,
+    WindowSumOperator: depthwise.lower_alone,
     FilterGradientOperator: filter_gradients.lower,
-    FoldOperator: windows.lower_alone,
-    UnfoldOperator: patches.lower_unfold,
-    GatherOperator: gathers.lower_gather,
-    ScatterOperator: gathers.lower_scatter,
-    CheckedClassOperator: gathers.lower_checked_class,
+    FoldOperator: depthwise.lower_alone,
+    UnfoldOperator: im2col.lower_unfold,
+    GatherOperator: indexing.lower_gather,
+    ScatterOperator: indexing.lower_scatter,
+    CheckedClassOperator: indexing.lower_checked_class,
     AssertOperator: assertions.lower,
-    ArgMaxOperator: extremes.lower,
-    ArgMinOperator: extremes.lower,
+    ArgMaxOperator: argmax.lower,
+    ArgMinOperator: argmax.lower,
     TopKOperator: sorting.lower,
     CumSumOperator: cumulative.lower,
     CumProdOperator: cumulative.lower,
     SizesOperator: _sizes,
-    **dict.fromkeys(REDUCTIONS, reductions.lower),
+    **dict.fromkeys(REDUCTIONS, totals.lower),
 }

@@ -7,7 +7,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py.training import SGD
-from tests.backends.cpu.test_narrow_matmul import kept_bytes
+from tests.backends.cpu.gemm.test_decoded import kept_bytes
 from tests.onnx_io.families import quantized_nodes as nodes
 from tests.onnx_io.families.quantized_nodes import normal
 from tests.operators import quantized_models

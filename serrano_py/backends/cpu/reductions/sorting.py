@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from serrano_py.backends.cpu.lines import Units, around, polled
+from serrano_py.backends.cpu.reductions.lines import Units, around, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.core.dtypes import BOOL, INT32, INT64, DType
 from serrano_py.core.sizes import smaller

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu.elements import across
-from serrano_py.backends.cpu.lines import Units, around
+from serrano_py.backends.cpu.elementwise.elements import across
+from serrano_py.backends.cpu.reductions.lines import Units, around
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.core.dtypes import FLOAT32, INT32, INT64, DType, is_float
 from serrano_py.core.sizes import Dim, ceil_divide, larger, smaller

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends.cpu import winograd
+from serrano_py.backends.cpu.conv import winograd
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.windows import Window
 from tests.compiler.checking import assert_same, model_of, normal, run

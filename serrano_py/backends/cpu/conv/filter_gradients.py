@@ -6,10 +6,12 @@ fixed length, which threads can share, and a second launch adds up their totals.
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu import panels, patches, reductions
-from serrano_py.backends.cpu.panels import Tile
-from serrano_py.backends.cpu.patches import MOST_LANES, Image
-from serrano_py.backends.cpu.products import even_share
+from serrano_py.backends.cpu.conv import im2col
+from serrano_py.backends.cpu.conv.im2col import MOST_LANES, Image
+from serrano_py.backends.cpu.gemm import microkernel
+from serrano_py.backends.cpu.gemm.driver import even_share
+from serrano_py.backends.cpu.gemm.microkernel import Tile
+from serrano_py.backends.cpu.reductions.totals import lower as lower_reduction
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.core import sizes
 from serrano_py.core.sizes import ceil_divide, larger, product
@@ -38,16 +40,16 @@ def lower(
         Call(
             block, tile=tile, g=g, totals=totals, places=places, groups=op.groups, rows=rows,
             columns=columns, channels=channels, height=height, width=width,
-            gather=patches.gatherer(Image.of(x, step), slides, channels),
-            pack=Call(panels.pack, dtype=x.dtype),
-            multiply=Call(panels.multiply, tile=tile, fetches=False),
+            gather=im2col.gatherer(Image.of(x, step), slides, channels),
+            pack=Call(microkernel.pack, dtype=x.dtype),
+            multiply=Call(microkernel.multiply, tile=tile, fetches=False),
         ),
         tiles=chunks * op.groups * ceil_divide(rows, height) * ceil_divide(columns, width),
         scratch=scratch * x.dtype.itemsize,
         cost=(places + 16) * result.size // tile.lanes,
     )  # fmt: skip
     if totals is not result:
-        reductions.lower(ReduceSumOperator(0, keepdims=True), [totals], [result], step)
+        lower_reduction(ReduceSumOperator(0, keepdims=True), [totals], [result], step)
 
 
 def block(

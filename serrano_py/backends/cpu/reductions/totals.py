@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu.elements import Total
-from serrano_py.backends.cpu.lines import Units, polled
+from serrano_py.backends.cpu.elementwise.elements import Total
+from serrano_py.backends.cpu.reductions.lines import Units, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.totals import Pass, passes
 from serrano_py.core.dtypes import FLOAT64

@@ -6,10 +6,11 @@ result depends neither on the number of threads nor on the other runs of a batch
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu import block_matmul, formulas, narrow_matmul, panels, products
-from serrano_py.backends.cpu.narrow_weights import narrow_weight
-from serrano_py.backends.cpu.panels import PackOperator, Tile
-from serrano_py.backends.cpu.products import Stack, even_share, stacks
+from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.gemm import decoded, driver, int4, microkernel
+from serrano_py.backends.cpu.gemm.driver import Stack, even_share, stacks
+from serrano_py.backends.cpu.gemm.microkernel import PackOperator, Tile
+from serrano_py.backends.cpu.gemm.narrow_weights import narrow_weight
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
@@ -39,19 +40,19 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     dims, depth = outputs[0].dims, a.dims[-1]
     epilogue = formulas.bind(op.epilogue, dims, [Block(a.dtype), *others], outputs)
     if (expr := step.expression_of(b)) is not None and (weight := narrow_weight(expr)):
-        method = block_matmul if block_matmul.suits(weight) else narrow_matmul
+        method = int4 if int4.suits(weight) else decoded
         method.launch(step, weight, with_unit_step(a, step), dims, epilogue)
         return
     tile = Tile.best(step.target, a.dtype, dims[-1])
     room = int(_SLAB_SHARE * step.target.second_cache) // a.dtype.itemsize
-    deepest = room // (products.MOST_ROWS + 2 * tile.width)
+    deepest = room // (driver.MOST_ROWS + 2 * tile.width)
     slab = sizes.apply(even_share, depth, deepest, CACHE_LINE // 4, nonnegative=True)
     # A loop finds a small weight in the cache, where fetching it ahead only takes time.
     is_cached = step.is_in_loop and isinstance(b.size, int) and b.size <= room
-    multiply = Call(panels.multiply, tile=tile, fetches=not is_cached)
+    multiply = Call(microkernel.multiply, tile=tile, fetches=not is_cached)
     summation = Call(sum_block, tile=tile, depth=depth, slab=slab, multiply=multiply)
     a, b = with_unit_step(a, step), _packed(b, tile, step)
-    products.launch(step, tile, depth, summation, a, b, dims, epilogue)
+    driver.launch(step, tile, depth, summation, a, b, dims, epilogue)
 
 
 def sum_block(
@@ -60,8 +61,8 @@ def sum_block(
     multiply: Routine,
 ) -> None:  # fmt: skip
     lines, panel, sums = a.pointer(tile.dtype), b.pointer(tile.dtype), c.pointer(tile.dtype)
-    for start, thickness in products.slabs(k, depth, slab):
-        for column, here, upcoming in products.panels_of(k, left, length, depth, start, slab, tile):
+    for start, thickness in driver.slabs(k, depth, slab):
+        for column, here, upcoming in driver.panels_of(k, left, length, depth, start, slab, tile):
             multiply(
                 lines + start, a_pitch, a_list, panel + here, sums + column, c_pitch, count,
                 thickness, start, panel + upcoming,
@@ -101,7 +102,7 @@ def _launch_pack(
         Call(
             pack_panels, batch=batch, source=start, target=end, rows=rows, columns=columns,
             padded=padded, width=width, group=group, spacing=spacing, pitch=pitch,
-            height=height, rows_at_once=rows_at_once, pack=Call(panels.pack, dtype=source.dtype),
+            height=height, rows_at_once=rows_at_once, pack=Call(microkernel.pack, dtype=source.dtype),
         ),
         tiles=product(batch) * ceil_divide(rows, height) * ceil_divide(columns, group),
         cost=source.size,

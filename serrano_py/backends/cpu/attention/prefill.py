@@ -6,9 +6,11 @@ of each strip of queries never leave the cache. A strip stops after the last key
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu import formulas, panels, thin_attention
-from serrano_py.backends.cpu.heads import CHUNK, STRIP, Heads
-from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.attention import decode
+from serrano_py.backends.cpu.attention.heads import CHUNK, STRIP, Heads
+from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.gemm import microkernel
+from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedAttentionOperator
@@ -40,16 +42,16 @@ def lower(
     routines = {
         "pack_keys": _packing(op.prologues[0], keys, heads.keys.across),
         "pack_values": _packing(op.prologues[1], v, heads.v.down),
-        "multiply": Call(panels.multiply, tile=tile, fetches=False),
+        "multiply": Call(microkernel.multiply, tile=tile, fetches=False),
         "weigh": weights.call,
         "epilogue": epilogue.call,
     }
 
     pairs, sides = product(dims[:-1]) * length, heads.depth + heads.features
     cost = pairs * sides // (2 * tile.lanes) + pairs * weights.cost // 8 + keys.size + v.size
-    is_thin = 0 if dims[-2] == length else thin_attention.suits(heads)
+    is_thin = 0 if dims[-2] == length else decode.suits(heads)
     if is_thin != 0:
-        thin_attention.launch(step, tile, heads, routines, is_thin, cost, weights.scratch)
+        decode.launch(step, tile, heads, routines, is_thin, cost, weights.scratch)
     if is_thin == 1:
         return
     count = product(heads.batch)
@@ -68,7 +70,7 @@ def lower(
 
 
 def _packing(prologue: Scalar, source: View, pitch: Dim) -> Call:
-    return Call(panels.pack, dtype=source.dtype, ahead=_KEYS_AHEAD * pitch, prologue=prologue)
+    return Call(microkernel.pack, dtype=source.dtype, ahead=_KEYS_AHEAD * pitch, prologue=prologue)
 
 
 def _height(queries: int, heads: int, workers: int) -> int:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from serrano_py.backends.cpu.heads import CHUNK, STRIP, Heads
-from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.attention.heads import CHUNK, STRIP, Heads
+from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.core import sizes
 from serrano_py.core.sizes import Dim, ceil_divide, product, round_up

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from serrano_py.backends.cpu import formulas
-from serrano_py.backends.cpu.elements import combiner
-from serrano_py.backends.cpu.lines import Units, around, columns, polled
+from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.elementwise.elements import combiner
+from serrano_py.backends.cpu.reductions.lines import Units, around, columns, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.faults import Fault

@@ -17,10 +17,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from serrano_py.backends.cpu.formulas import Rows
-from serrano_py.backends.cpu.panels import Tile
-from serrano_py.backends.cpu.patches import Image, is_inside, origins, within_lines
-from serrano_py.backends.cpu.products import even_share, panels_of, slabs
+from serrano_py.backends.cpu.conv.im2col import Image, is_inside, origins, within_lines
+from serrano_py.backends.cpu.elementwise.formulas import Rows
+from serrano_py.backends.cpu.gemm.driver import even_share, panels_of, slabs
+from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import MOST_SHARED_ROWS, Call, Emitter, Kernel, Routine
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import BOOL, CACHE_LINE

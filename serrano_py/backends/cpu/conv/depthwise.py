@@ -14,9 +14,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from serrano_py.backends.cpu import convolution, filters, formulas
-from serrano_py.backends.cpu.elements import Total
-from serrano_py.backends.cpu.patches import MOST_LANES, Image, is_inside, origins, within_lines
+from serrano_py.backends.cpu.conv import direct, filters
+from serrano_py.backends.cpu.conv.im2col import MOST_LANES, Image, is_inside, origins, within_lines
+from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.elementwise.elements import Total
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedWindowOperator, Windowed
@@ -71,7 +72,7 @@ def lower(op: FusedWindowOperator, inputs: list[View], outputs: list[View], step
     elif first.is_depthwise(TensorSpec(inputs[1].dims, x.dtype)):
         _launch(op, x, filters.packed(inputs[1], first.groups, 1, step), dims, epilogue, step)
     else:
-        convolution.launch(first, x, inputs[1], dims, epilogue, [*inputs[2:], *outputs], step)
+        direct.launch(first, x, inputs[1], dims, epilogue, [*inputs[2:], *outputs], step)
 
 
 def lower_alone(op: Windowed, inputs: list[View], outputs: list[View], step: Emitter) -> None:

@@ -6,11 +6,12 @@ of a panel at a time into the first-level cache.
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu import byte_panels, dots, formulas, products
-from serrano_py.backends.cpu.byte_panels import SIGNED_SHIFT, PackBytesOperator
-from serrano_py.backends.cpu.dots import SMALL_FACTOR, Dot
-from serrano_py.backends.cpu.panels import Tile
-from serrano_py.backends.cpu.products import Stack, stacks
+from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.gemm import byte_panels, dots, driver
+from serrano_py.backends.cpu.gemm.byte_panels import SIGNED_SHIFT, PackBytesOperator
+from serrano_py.backends.cpu.gemm.dots import SMALL_FACTOR, Dot
+from serrano_py.backends.cpu.gemm.driver import Stack, stacks
+from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
@@ -43,7 +44,7 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     summation = Call(sum_block, tile=tile, dot=dot, groups=groups, multiply=multiply)
     a, b = _factors(a, dot, step), _packed(b, tile, dot, step)
     epilogue = formulas.bind(op.epilogue, dims, [Block(INT32), *others], outputs)
-    products.launch(step, tile, groups, summation, a, b, dims, epilogue, _slab_bytes(step.target))
+    driver.launch(step, tile, groups, summation, a, b, dims, epilogue, _slab_bytes(step.target))
 
 
 def _is_small(b: View) -> bool:
@@ -70,10 +71,8 @@ def sum_block(
     """The inner axis is counted in groups of factors, each of which is a word of the left side."""
     lines, levels, sums = a.pointer(INT32), b.pointer(INT8), c.pointer(INT32)
     slab = _slab_bytes(k.target) // (tile.width * INT32.itemsize)
-    for start, thickness in products.slabs(k, groups, slab):
-        for column, here, upcoming in products.panels_of(
-            k, left, length, groups, start, slab, tile
-        ):
+    for start, thickness in driver.slabs(k, groups, slab):
+        for column, here, upcoming in driver.panels_of(k, left, length, groups, start, slab, tile):
             panel = _widened(k, levels + here * dot.group, thickness, spare, tile, dot)
             multiply(
                 lines + start, a_pitch // dot.group, a_list, panel, sums + column, c_pitch, count,

@@ -12,7 +12,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from serrano_py.backends.cpu import elements
+from serrano_py.backends.cpu.elementwise import elements
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.core.dtypes import CACHE_LINE, INT64, Array, DType, aligned_empty
 from serrano_py.core.operator import Options

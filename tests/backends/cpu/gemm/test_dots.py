@@ -9,7 +9,8 @@ import pytest
 
 import serrano_py as sr
 from serrano_py.backends import devices
-from serrano_py.backends.cpu import dots, routines
+from serrano_py.backends.cpu import routines
+from serrano_py.backends.cpu.gemm import dots
 from serrano_py.core.caches import BoundedCache
 from serrano_py.jit.linker import machine_code
 from serrano_py.jit.target import describe, host

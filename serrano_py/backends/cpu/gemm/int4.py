@@ -16,12 +16,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from serrano_py.backends.cpu import dots, elements, panels, products
-from serrano_py.backends.cpu.dots import Dot
-from serrano_py.backends.cpu.formulas import Rows
-from serrano_py.backends.cpu.narrow_matmul import FETCHED_AHEAD, read_factors
-from serrano_py.backends.cpu.narrow_weights import NarrowWeight, PackNarrowOperator
-from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.elementwise import elements
+from serrano_py.backends.cpu.elementwise.formulas import Rows
+from serrano_py.backends.cpu.gemm import dots, driver, microkernel
+from serrano_py.backends.cpu.gemm.decoded import FETCHED_AHEAD, read_factors
+from serrano_py.backends.cpu.gemm.dots import Dot
+from serrano_py.backends.cpu.gemm.microkernel import Tile
+from serrano_py.backends.cpu.gemm.narrow_weights import NarrowWeight, PackNarrowOperator
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.rows import Template
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32, INT32, DType
@@ -67,7 +68,7 @@ def launch(step: Emitter, weight: NarrowWeight, a: View, dims: Dims, epilogue: R
         sum_block, tile=tile, dot=dot, blocks=blocks, count=count, block_bytes=block_bytes
     )
     depth = count * blocks.size // 2  # twice the instructions, for decoding and scaling
-    products.launch(step, tile, depth, summation, _rounded(a, blocks, step), b, dims, epilogue)
+    driver.launch(step, tile, depth, summation, _rounded(a, blocks, step), b, dims, epilogue)
 
 
 def _zero_and_scale(formula: Scalar) -> tuple[Scalar, ...]:
@@ -132,7 +133,7 @@ def sum_block(
             ahead = _distance(k, first, count * block_bytes)
             for each in range(1, tile.rows + 1):
                 with k.when(height == each):
-                    lines = panels.strip_of(k, a.pointer(INT32), a_pitch, a_list, first, each)
+                    lines = microkernel.strip_of(k, a.pointer(INT32), a_pitch, a_list, first, each)
                     sums = _strip(k, tile, dot, blocks, lines, panel, count, block_bytes, ahead)
                     for row, vectors in enumerate(sums):
                         line = c.pointer(FLOAT32) + ((first + row) * c_pitch + column)

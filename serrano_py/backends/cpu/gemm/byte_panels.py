@@ -10,8 +10,8 @@ from typing import Unpack
 
 import numpy as np
 
-from serrano_py.backends.cpu.dots import Dot
-from serrano_py.backends.cpu.panels import Tile, strip_of
+from serrano_py.backends.cpu.gemm.dots import Dot
+from serrano_py.backends.cpu.gemm.microkernel import Tile, strip_of
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.core.dtypes import INT32, Array, aligned_empty
 from serrano_py.core.operator import Operator, Options

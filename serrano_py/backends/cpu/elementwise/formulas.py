@@ -11,7 +11,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
-from serrano_py.backends.cpu import elements
+from serrano_py.backends.cpu.elementwise import elements
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block, RowOperand, Stride, Template, spread
 from serrano_py.core import sizes

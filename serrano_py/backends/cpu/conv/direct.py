@@ -10,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from serrano_py.backends.cpu import filters, panels, patches, winograd
-from serrano_py.backends.cpu.formulas import Rows
-from serrano_py.backends.cpu.panels import Tile
-from serrano_py.backends.cpu.patches import Image
-from serrano_py.backends.cpu.products import even_share, panels_of, shared_width, slabs
+from serrano_py.backends.cpu.conv import filters, im2col, winograd
+from serrano_py.backends.cpu.conv.im2col import Image
+from serrano_py.backends.cpu.elementwise.formulas import Rows
+from serrano_py.backends.cpu.gemm import microkernel
+from serrano_py.backends.cpu.gemm.driver import even_share, panels_of, shared_width, slabs
+from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE, DType
@@ -58,7 +59,7 @@ def launch(
     slab = sizes.apply(even_share, depth, deepest, tile.lanes, nonnegative=True)
     image, slides = Image.of(x, step), op.window.slides(x.dims[1:-1], dims[1:-1])
     weights = filters.packed(w, tile.width, op.groups, step)
-    source, multiply = _source(image, slides, channels), Call(panels.multiply, tile=tile)
+    source, multiply = _source(image, slides, channels), Call(microkernel.multiply, tile=tile)
     arguments = {
         "tile": tile, "source": source, "weights": weights, "columns": columns,
         "channels": channels, "depth": depth, "slab": slab, "multiply": multiply,
@@ -110,7 +111,7 @@ def _source(image: Image, slides: tuple[Slide, ...], channels: Dim) -> Pixels | 
     _, (pitches,) = collapse(image.data.dims[:-1], [(image.batch, *image.strides)])
     if len(pitches) <= 1 and all(s[:5] == (s.length, s.length, 1, 1, 1) for s in slides):
         return Pixels(image.data, sum(pitches))
-    return patches.gatherer(image, slides, channels)
+    return im2col.gatherer(image, slides, channels)
 
 
 def _height(rows: int, weights: int, light: int, strip: int, workers: int) -> int:

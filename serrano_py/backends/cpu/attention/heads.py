@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from serrano_py.backends.cpu.matmul import with_unit_step
-from serrano_py.backends.cpu.products import Stack, stacks
+from serrano_py.backends.cpu.gemm.driver import Stack, stacks
+from serrano_py.backends.cpu.gemm.matmul import with_unit_step
 from serrano_py.backends.cpu.routines import Emitter
 from serrano_py.compiler.fused import FusedAttentionOperator
 from serrano_py.core.sizes import Dims

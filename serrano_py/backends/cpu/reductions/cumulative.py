@@ -6,8 +6,8 @@ threads share one line, but then sums of positive terms could fall, and adding 0
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu.elements import combiner
-from serrano_py.backends.cpu.lines import Units, around, columns, polled
+from serrano_py.backends.cpu.elementwise.elements import combiner
+from serrano_py.backends.cpu.reductions.lines import Units, around, columns, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.totals import neutral, total_type
 from serrano_py.core.sizes import ceil_divide, smaller

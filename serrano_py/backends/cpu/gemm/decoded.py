@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from serrano_py.backends.cpu import elements, panels, products
-from serrano_py.backends.cpu.formulas import Rows
-from serrano_py.backends.cpu.narrow_weights import NarrowWeight, PackNarrowOperator
-from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.elementwise import elements
+from serrano_py.backends.cpu.elementwise.formulas import Rows
+from serrano_py.backends.cpu.gemm import driver, microkernel
+from serrano_py.backends.cpu.gemm.microkernel import Tile
+from serrano_py.backends.cpu.gemm.narrow_weights import NarrowWeight, PackNarrowOperator
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Template, without_constants
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32, INT32, DType, is_float
@@ -37,9 +38,9 @@ def launch(step: Emitter, weight: NarrowWeight, a: View, dims: Dims, epilogue: R
     summation = Call(
         sum_block, tile=tile, template=Template((formula,), frozenset([0])), constants=constants,
         storage=_Storage(*weight.encoding[1:]), depth=depth, slab=slab, block=weight.block,
-        block_bytes=block_bytes, blocks=blocks, multiply=Call(panels.multiply, tile=tile),
+        block_bytes=block_bytes, blocks=blocks, multiply=Call(microkernel.multiply, tile=tile),
     )  # fmt: skip
-    products.launch(step, tile, depth, summation, a, b, dims, epilogue, (slab + 8) * row_bytes)
+    driver.launch(step, tile, depth, summation, a, b, dims, epilogue, (slab + 8) * row_bytes)
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,10 @@ def sum_block(
         panel = b.pointer() + (left + column) // tile.width * blocks * block_bytes
         decoder = _Decoder(k, tile, template, constants, storage, panel, block, block_bytes)
         sums = c.pointer(FLOAT32) + column
-        for start, thickness in products.slabs(k, depth, slab):
+        for start, thickness in driver.slabs(k, depth, slab):
             for height in range(1, _ROWS_IN_REGISTERS + 1):
                 with k.when(count == height):
-                    strip = panels.strip_of(k, lines, a_pitch, a_list, k.size(0), height)
+                    strip = microkernel.strip_of(k, lines, a_pitch, a_list, k.size(0), height)
                     _sum_in_registers(k, decoder, strip, start, thickness, sums, c_pitch)
             with k.when(count > _ROWS_IN_REGISTERS):
                 for row, vectors in decoder.rows(start, thickness):

@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from serrano_py.backends.cpu.formulas import Rows
-from serrano_py.backends.cpu.panels import Tile
+from serrano_py.backends.cpu.elementwise.formulas import Rows
+from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import INT64, DType

@@ -1,0 +1,1 @@
+"""Fused attention, with one kernel for prefill and one for decoding."""

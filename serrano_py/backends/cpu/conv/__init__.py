@@ -1,0 +1,1 @@
+"""Convolutions and pooling, on images whose channels come last (NHWC)."""

@@ -1,0 +1,1 @@
+"""Formulas: one kernel for every chain of elementwise operators, and for every epilogue."""

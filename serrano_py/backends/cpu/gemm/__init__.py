@@ -1,0 +1,1 @@
+"""Matrix products. `driver.py` is the place to start."""

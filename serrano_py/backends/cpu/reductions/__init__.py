@@ -1,0 +1,1 @@
+"""Kernels that work along one axis: totals, running totals, argmax and sorting."""
