@@ -10,11 +10,11 @@ from serrano_py.backends.cuda.arrays import CupyArray, ManagedArray
 from serrano_py.backends.cuda.backend import CudaBackend
 from serrano_py.backends.cuda.dlpack import hand_over, locate
 from serrano_py.backends.cuda.gpus import gpu_number
+from serrano_py.codegen.target import host
 from serrano_py.compiler.backend import Backend
 from serrano_py.core.device_arrays import Data, DeviceArray, made_dense, on_host
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
-from serrano_py.jit.target import host
 
 Place: TypeAlias = int | None
 

@@ -8,9 +8,9 @@ from collections import Counter
 from pathlib import Path
 
 from serrano_py.cli.tables import counted
+from serrano_py.codegen import cache as kernels
 from serrano_py.core.host import why_untrusted
 from serrano_py.core.text import printable
-from serrano_py.jit import cache as kernels
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -1,8 +1,8 @@
 """How far a plan's run has come, and where its time went, also inside loops and branches.
 
-The walker keeps totals for each task in a ledger (`jit/ledger.py`), which is read here while it is
-being written. The body of a native loop is among the plan's own tasks. A body that Python steers
-has plans of its own, and all the passes through one of those write to one ledger.
+The walker keeps totals for each task in a ledger (`codegen/ledger.py`), which is read here while
+it is being written. The body of a native loop is among the plan's own tasks. A body that Python
+steers has plans of its own, and all the passes through one of those write to one ledger.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.codegen.abi import TaskState
+from serrano_py.codegen.ledger import Ledger, Part, Tally
 from serrano_py.core.dtypes import Array
 from serrano_py.executor.schedule import NativeLoop, Schedule, StepTasks
 from serrano_py.executor.task_times import PartsIn, TaskTimes
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.loops import LoopOperator
-from serrano_py.jit.abi import TaskState
-from serrano_py.jit.ledger import Ledger, Part, Tally
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import PythonLaunch, Step
 from serrano_py.runs.records import (

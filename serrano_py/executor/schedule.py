@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from serrano_py.codegen.abi import Task, run_memory
 from serrano_py.core.caches import cached_property
 from serrano_py.core.sizes import Dim
 from serrano_py.graph.control import ControlFlow, is_watched
 from serrano_py.graph.values import is_pure
-from serrano_py.jit.abi import Task, run_memory
 from serrano_py.plan.plan import Plan
 from serrano_py.plan.steps import KernelLaunch, Launch, PythonLaunch, Step
 

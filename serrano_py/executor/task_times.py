@@ -1,4 +1,4 @@
-"""A copy of a run's ledger (`jit/ledger.py`), in the form from which records are made."""
+"""A copy of a run's ledger (`codegen/ledger.py`), in the form from which records are made."""
 
 from __future__ import annotations
 

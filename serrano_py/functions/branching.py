@@ -9,8 +9,8 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.tensor import as_array
 from serrano_py.functions.logic import logical_or
 from serrano_py.graph.control import choose
-from serrano_py.graph.lengths import OpenAxis
 from serrano_py.graph.symbol import Symbol
+from serrano_py.numpy_api.lengths import OpenAxis
 from serrano_py.operators.random import drawing_in
 from serrano_py.scalar.expression import Scalar
 

@@ -16,8 +16,8 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import as_array
 from serrano_py.graph import loops, scans
 from serrano_py.graph.graph import Graph
-from serrano_py.graph.lengths import OpenAxis, is_number
 from serrano_py.graph.symbol import Symbol
+from serrano_py.numpy_api.lengths import OpenAxis, is_number
 from serrano_py.operators.random import drawing_in
 from serrano_py.scalar.expression import Scalar
 

@@ -22,11 +22,11 @@ from serrano_py.core.specs import ShapeLike, TensorSpec
 from serrano_py.core.tensor import as_array
 from serrano_py.graph import drawing, editing, layers
 from serrano_py.graph.draws import Draws
-from serrano_py.graph.lengths import OpenAxis, typed_operands
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.pickling import recording, restore
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.values import known_outputs
+from serrano_py.numpy_api.lengths import OpenAxis, typed_operands
 from serrano_py.operators.creation import ShapeOperator, SizesOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.random import RandomOperator

@@ -11,7 +11,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.core.text import printable
 from serrano_py.graph import editing, printing
-from serrano_py.graph.lengths import typed_operands
+from serrano_py.numpy_api.lengths import typed_operands
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph

@@ -28,7 +28,6 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Gradients, Operator, follows_call
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.shadows import Cargo, HoldsGraphs, shadows_in, with_shadows
-from serrano_py.graph.signs import formula_at, is_nonnegative_part, is_square
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import floats_following
 from serrano_py.graph.usage import Usage, is_stored
@@ -55,6 +54,7 @@ from serrano_py.operators.reductions import (
     SumToOperator,
 )
 from serrano_py.operators.scattering import ScatterElementsOperator, ScatterNDOperator
+from serrano_py.operators.signs import formula_at, is_nonnegative_part, is_square
 from serrano_py.scalar.derivatives import adjoints, guard
 from serrano_py.scalar.expression import Scalar, argument, cast, ordered
 from serrano_py.scalar.poles import dependence, pole_of

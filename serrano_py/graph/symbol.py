@@ -17,8 +17,10 @@ from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
-from serrano_py.graph.lengths import OpenAxis, is_number, may_be_negative, shape_of
-from serrano_py.graph.numpy_api import (
+from serrano_py.graph.printing import to_math
+from serrano_py.graph.traversal import ancestors
+from serrano_py.graph.values import interpret, is_determined
+from serrano_py.numpy_api import (
     elementwise,
     indexing,
     joining,
@@ -30,11 +32,9 @@ from serrano_py.graph.numpy_api import (
     table,
     ufuncs,
 )
-from serrano_py.graph.numpy_api.namespace import Namespace
-from serrano_py.graph.printing import to_math
-from serrano_py.graph.subscripts import subscript
-from serrano_py.graph.traversal import ancestors
-from serrano_py.graph.values import interpret, is_determined
+from serrano_py.numpy_api.lengths import OpenAxis, is_number, may_be_negative, shape_of
+from serrano_py.numpy_api.namespace import Namespace
+from serrano_py.numpy_api.subscripts import subscript
 from serrano_py.operators import arithmetic, linear, views
 
 if TYPE_CHECKING:

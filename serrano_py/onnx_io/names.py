@@ -4,7 +4,8 @@ Users' files hold these strings, so a class may be renamed or moved and its stri
 """
 
 from serrano_py.core.operator import Operator
-from serrano_py.graph import autodiff, subscripts
+from serrano_py.graph import autodiff
+from serrano_py.numpy_api import subscripts
 from serrano_py.operators import (
     activations,
     arithmetic,

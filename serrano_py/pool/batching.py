@@ -16,7 +16,7 @@ import threading
 import time
 from typing import Protocol
 
-from serrano_py.jit.abi import BATCH_ROWS, BATCH_RUNS, BatchState
+from serrano_py.codegen.abi import BATCH_ROWS, BATCH_RUNS, BatchState
 from serrano_py.pool.alarms import Alarm
 
 #: With this many rows a batch is efficient enough that idle threads would cost more.

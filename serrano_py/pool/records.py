@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterator
 
+from serrano_py.codegen.abi import Launch, RunState, Task, TaskState
+from serrano_py.codegen.builder import Function, Record, words
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import INT64
-from serrano_py.jit.abi import Launch, RunState, Task, TaskState
-from serrano_py.jit.builder import Function, Record, words
-from serrano_py.jit.values import Pointer, Value
 
 #: How far ahead of the others a run may get and still keep its thread, whose caches it has warmed.
 QUANTUM_NS = 1_000_000

@@ -8,10 +8,10 @@ not there.
 
 from __future__ import annotations
 
+from serrano_py.codegen.abi import BatchState, Launch
+from serrano_py.codegen.builder import Function, Record
+from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import INT64
-from serrano_py.jit.abi import BatchState, Launch
-from serrano_py.jit.builder import Function, Record
-from serrano_py.jit.values import Value
 from serrano_py.pool.records import RunRecord, contend, linked
 
 

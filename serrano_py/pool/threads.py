@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
+from serrano_py.codegen.abi import RunState, WorkerState
 from serrano_py.core.host import at_fork, usable_cpus
-from serrano_py.jit.abi import RunState, WorkerState
 from serrano_py.pool.arenas import Arenas
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.pool.records import PoolState

@@ -25,12 +25,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from serrano_py.core.caches import compiling
-from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
-from serrano_py.core.faults import Fault
-from serrano_py.core.host import IS_FREE_THREADED
-from serrano_py.jit import ledger
-from serrano_py.jit.abi import (
+from serrano_py.codegen import ledger
+from serrano_py.codegen.abi import (
     BatchState,
     Launch,
     RunState,
@@ -39,10 +35,14 @@ from serrano_py.jit.abi import (
     claim_at,
     claims_of,
 )
-from serrano_py.jit.builder import Function, Record, module_text
-from serrano_py.jit.linker import Library
-from serrano_py.jit.target import Target, host
-from serrano_py.jit.values import Value
+from serrano_py.codegen.builder import Function, Record, module_text
+from serrano_py.codegen.linker import Library
+from serrano_py.codegen.target import Target, host
+from serrano_py.codegen.values import Value
+from serrano_py.core.caches import compiling
+from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
+from serrano_py.core.faults import Fault
+from serrano_py.core.host import IS_FREE_THREADED
 from serrano_py.pool import rendezvous
 from serrano_py.pool.records import QUANTUM_NS, PoolState, RunRecord, linked, unlink
 

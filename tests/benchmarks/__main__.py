@@ -4,7 +4,7 @@ import argparse
 import platform
 from importlib.metadata import version
 
-from serrano_py.jit.target import host
+from serrano_py.codegen.target import host
 from tests.benchmarks import generation, load, report, service, speed, stream_memory
 from tests.benchmarks.runtimes import THREADS
 from tests.benchmarks.timing import bandwidth, fma_peak, race

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from serrano_py.codegen.builder import Function, module_text
+from serrano_py.codegen.linker import Library
+from serrano_py.codegen.target import host
 from serrano_py.core.dtypes import FLOAT32
-from serrano_py.jit.builder import Function, module_text
-from serrano_py.jit.linker import Library
-from serrano_py.jit.target import host
 from tests.benchmarks.runtimes import THREADS
 
 ROUNDS, BLOCK_SECONDS, REST_SECONDS = 5, 0.15, 0.08

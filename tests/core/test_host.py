@@ -16,10 +16,10 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 import serrano_py as sr
 from serrano_py.backends.cpu.gemm import dots
+from serrano_py.codegen.linker import machine_code
+from serrano_py.codegen.target import describe
 from serrano_py.core import host
 from serrano_py.delegates import Profiler
-from serrano_py.jit.linker import machine_code
-from serrano_py.jit.target import describe
 from tests.scenes import FEEDS, branching_model
 
 ASIMD, ASIMDDP, SVE = 1 << 1, 1 << 20, 1 << 22  # from Linux's asm/hwcap.h

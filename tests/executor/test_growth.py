@@ -56,7 +56,7 @@ def test_ever_new_models_with_ever_new_code():
     megabytes, _ = growth("""
     from serrano_py.backends.cpu import routines
     from serrano_py.core.caches import BoundedCache
-    from serrano_py.jit import linker
+    from serrano_py.codegen import linker
 
     routines._compiled = BoundedCache(8)  # or it would take a thousand kernels to fill it
     formulas = itertools.product([abs, lambda x: -x, lambda x: x * x, lambda x: x + 1], repeat=4)

@@ -12,8 +12,8 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.codegen.abi import BATCH_ROWS
 from serrano_py.delegates import Profiler
-from serrano_py.jit.abi import BATCH_ROWS
 from serrano_py.operators.integer_products import ByteMatMulOperator
 from serrano_py.pool import batching
 from tests.compiler.checking import layer_norm, normal, softmax

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.faults import Fault, problem_code
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.requirements import AssertOperator
 from serrano_py.plan.steps import View
 

@@ -17,6 +17,8 @@ from serrano_py.backends.cpu.gemm import int8, matmul
 from serrano_py.backends.cpu.reductions import argmax, cumulative, sorting, totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
+from serrano_py.codegen.target import Target
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
     FusedByteMatMulOperator,
@@ -28,8 +30,6 @@ from serrano_py.core.dtypes import Array, DType, aligned_empty
 from serrano_py.core.host import fresh_pages
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.operator import Operator
-from serrano_py.jit.target import Target
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator

@@ -8,10 +8,10 @@ from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.elementwise.elements import combiner
 from serrano_py.backends.cpu.reductions.lines import Units, around, columns, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.faults import Fault
 from serrano_py.core.sizes import ceil_divide, larger, smaller
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, ScatterOperator
 from serrano_py.plan.steps import View

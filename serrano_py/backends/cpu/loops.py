@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 from serrano_py.backends.cpu.routines import Call, Kernel, Routine
+from serrano_py.codegen import ledger
+from serrano_py.codegen.target import Target
+from serrano_py.codegen.values import BYTE, Pointer, Value
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.faults import Fault
 from serrano_py.core.sizes import Dim
-from serrano_py.jit import ledger
-from serrano_py.jit.target import Target
-from serrano_py.jit.values import BYTE, Pointer, Value
 from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View, Word
 
 _TASK_CYCLES = 1000

@@ -23,17 +23,17 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.codegen.abi import RunState, WorkerState, claim_at, claims_of
+from serrano_py.codegen.builder import Function, Record, module_text
+from serrano_py.codegen.linker import Library
+from serrano_py.codegen.target import Target
+from serrano_py.codegen.values import BYTE, Operand, Pointer, Value
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import BOOL, INT64, DType
 from serrano_py.core.faults import Fault
 from serrano_py.core.host import ARRAY_DATA_OFFSET
 from serrano_py.core.sizes import Dim, Size, apply
-from serrano_py.jit.abi import RunState, WorkerState, claim_at, claims_of
-from serrano_py.jit.builder import Function, Record, module_text
-from serrano_py.jit.linker import Library
-from serrano_py.jit.target import Target
-from serrano_py.jit.values import BYTE, Operand, Pointer, Value
 from serrano_py.plan.steps import KernelLaunch, SharedLaunch, View, Word
 from serrano_py.scalar.numpy_form import LARGEST_INDEX
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from serrano_py.graph.numpy_api.creation import ones_like, zeros_like
-from serrano_py.graph.numpy_api.operands import length, spread, steps
 from serrano_py.graph.scans import scan
 from serrano_py.graph.symbol import Symbol
+from serrano_py.numpy_api.creation import ones_like, zeros_like
+from serrano_py.numpy_api.operands import length, spread, steps
 from serrano_py.operators.arithmetic import SignOperator, SqrtOperator
 from serrano_py.operators.indexing import GatherElementsOperator
 from serrano_py.operators.joining import ConcatOperator

@@ -6,10 +6,10 @@ matrix, which leaves R, and a second applies them in reverse to the identity, wh
 
 from __future__ import annotations
 
-from serrano_py.graph.numpy_api.creation import eye
-from serrano_py.graph.numpy_api.operands import length, spread, steps
 from serrano_py.graph.scans import scan
 from serrano_py.graph.symbol import Symbol
+from serrano_py.numpy_api.creation import eye
+from serrano_py.numpy_api.operands import length, spread, steps
 from serrano_py.operators.arithmetic import SqrtOperator
 from serrano_py.operators.linalg.base import scale_of, shorter_side, triangle, where
 from serrano_py.operators.linalg.qr import QROperator

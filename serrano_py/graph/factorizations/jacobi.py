@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 
 from serrano_py.graph.factorizations.elimination import squared
 from serrano_py.graph.factorizations.householder import factored
-from serrano_py.graph.numpy_api.creation import eye
-from serrano_py.graph.numpy_api.indexing import take_along_axis
-from serrano_py.graph.numpy_api.operands import Length, length, spread, steps
 from serrano_py.graph.scans import scan
 from serrano_py.graph.symbol import Symbol
+from serrano_py.numpy_api.creation import eye
+from serrano_py.numpy_api.indexing import take_along_axis
+from serrano_py.numpy_api.operands import Length, length, spread, steps
 from serrano_py.operators.arithmetic import RsqrtOperator, SqrtOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linalg.base import may_exceed, offsets, scale_of, shorter_side, where

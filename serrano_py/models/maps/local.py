@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from serrano_py.codegen.abi import BATCH_RUNS
 from serrano_py.core.cancellation import Stopped
 from serrano_py.core.tensor import as_data
-from serrano_py.jit.abi import BATCH_RUNS
 from serrano_py.models.calls import Call
 from serrano_py.models.maps.consumers import Awaiting, Blocking, Consumer, spawn
 from serrano_py.models.maps.copies import copier

@@ -16,7 +16,7 @@ from scipy import special
 
 from serrano_py import functions as F
 from serrano_py.backends import devices
-from serrano_py.jit.target import describe, host
+from serrano_py.codegen.target import describe, host
 
 CHUNK = 1 << 16
 FLOAT64_SAMPLES = 300_000

@@ -10,7 +10,7 @@ import pytest
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.backends import devices
-from serrano_py.jit.target import describe, host
+from serrano_py.codegen.target import describe, host
 from tests.compiler.checking import (
     assert_close,
     assert_same,

@@ -7,7 +7,7 @@ import pytest
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.backends import devices
-from serrano_py.jit.target import host
+from serrano_py.codegen.target import host
 from tests.backends.cpu.sweep import (
     BOUNDS,
     IN_FLOAT64,

@@ -19,12 +19,12 @@ from serrano_py import functions as F
 from serrano_py.backends import cpu, devices
 from serrano_py.backends.cpu import routines
 from serrano_py.backends.scope import CPU_TYPES
+from serrano_py.codegen.builder import module_text
+from serrano_py.codegen.linker import machine_code
+from serrano_py.codegen.objects import imports
+from serrano_py.codegen.target import describe
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.host import CLOCK
-from serrano_py.jit.builder import module_text
-from serrano_py.jit.linker import machine_code
-from serrano_py.jit.objects import imports
-from serrano_py.jit.target import describe
 from serrano_py.pool import walker
 from tests.compiler.checking import model_of, normal
 from tests.onnx_io.families.quantized_nodes import n_bits

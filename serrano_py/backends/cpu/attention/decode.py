@@ -11,9 +11,9 @@ from typing import Any
 from serrano_py.backends.cpu.attention.heads import CHUNK, STRIP, Heads
 from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core import sizes
 from serrano_py.core.sizes import Dim, ceil_divide, product, round_up
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.plan.steps import WORKERS
 
 _TILES_PER_WORKER, _MOST_CHUNKS = 2, 32

@@ -13,12 +13,12 @@ from serrano_py.backends.cpu.gemm import microkernel
 from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.compiler.fused import FusedAttentionOperator
 from serrano_py.compiler.masks import visibility
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import BOOL
 from serrano_py.core.sizes import Dim, ceil_divide, product, round_up
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.plan.steps import WORKERS, View
 from serrano_py.scalar.expression import Scalar
 

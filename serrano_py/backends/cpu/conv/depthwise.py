@@ -20,13 +20,13 @@ from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.elementwise.elements import Total
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.compiler.fused import FusedWindowOperator, Windowed
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import INT64, DType
 from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import Dims, ceil_divide, larger, product, round_up, smaller
 from serrano_py.core.specs import TensorSpec
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.pooling import WindowMaxOperator
 from serrano_py.operators.windows import FoldOperator, Slide

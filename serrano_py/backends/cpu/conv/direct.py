@@ -17,12 +17,12 @@ from serrano_py.backends.cpu.gemm import microkernel
 from serrano_py.backends.cpu.gemm.driver import even_share, panels_of, shared_width, slabs
 from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.codegen.abi import BATCH_ROWS
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE, DType
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, product, round_up
-from serrano_py.jit.abi import BATCH_ROWS
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.windows import Slide
 from serrano_py.plan.steps import WORKERS, View

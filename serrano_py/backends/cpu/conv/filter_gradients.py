@@ -13,9 +13,9 @@ from serrano_py.backends.cpu.gemm.driver import even_share
 from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.reductions.totals import lower as lower_reduction
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core import sizes
 from serrano_py.core.sizes import ceil_divide, larger, product
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.convolution import FilterGradientOperator
 from serrano_py.operators.reductions import ReduceSumOperator
 from serrano_py.plan.steps import View

@@ -6,11 +6,11 @@ import math
 from typing import Any, Unpack
 
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import Array, aligned_empty
 from serrano_py.core.operator import Options
 from serrano_py.core.sizes import ceil_divide, product
 from serrano_py.core.specs import TensorSpec
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.plan.constants import Repacking
 from serrano_py.plan.steps import View
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import BOOL
 from serrano_py.core.sizes import Dim, ceil_divide, product, smaller
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.windows import Slide, UnfoldOperator
 from serrano_py.plan.steps import View
 

@@ -22,10 +22,10 @@ from serrano_py.backends.cpu.elementwise.formulas import Rows
 from serrano_py.backends.cpu.gemm.driver import even_share, panels_of, slabs
 from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import MOST_SHARED_ROWS, Call, Emitter, Kernel, Routine
+from serrano_py.codegen.values import Operand, Pointer, Value
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import BOOL, CACHE_LINE
 from serrano_py.core.sizes import Dim, Dims, ceil_divide
-from serrano_py.jit.values import Operand, Pointer, Value
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.windows import Slide
 from serrano_py.plan.steps import WORKERS, View

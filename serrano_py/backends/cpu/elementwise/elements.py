@@ -10,10 +10,10 @@ from serrano_py.backends.cpu.mathematics.floats import bits_of
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.backends.rows import is_below_row_max
 from serrano_py.backends.totals import neutral, total_type
+from serrano_py.codegen.builder import Function
+from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import BOOL, DType
 from serrano_py.core.faults import Fault
-from serrano_py.jit.builder import Function
-from serrano_py.jit.values import Value
 from serrano_py.scalar.expression import FUNCTIONS, Scalar, ordered
 
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from serrano_py.backends.cpu.elementwise import elements
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block, RowOperand, Stride, Template, spread
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT64
 from serrano_py.core.sizes import Dim, Dims
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar

@@ -13,12 +13,12 @@ import numpy as np
 from serrano_py.backends.cpu.gemm.dots import Dot
 from serrano_py.backends.cpu.gemm.microkernel import Tile, strip_of
 from serrano_py.backends.cpu.routines import Kernel
+from serrano_py.codegen.target import Target
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import INT32, Array, aligned_empty
 from serrano_py.core.operator import Operator, Options
 from serrano_py.core.sizes import ceil_divide
 from serrano_py.core.specs import TensorSpec
-from serrano_py.jit.target import Target
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.quantization import INT8
 
 #: Taken off each level of the left side for an instruction that wants it signed.

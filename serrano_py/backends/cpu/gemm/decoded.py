@@ -16,9 +16,9 @@ from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.gemm.narrow_weights import NarrowWeight, PackNarrowOperator
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Template, without_constants
+from serrano_py.codegen.values import BYTE, Pointer, Value
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32, INT32, DType, is_float
 from serrano_py.core.sizes import Dims
-from serrano_py.jit.values import BYTE, Pointer, Value
 from serrano_py.operators.small_types import bits_in, limits_of
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar

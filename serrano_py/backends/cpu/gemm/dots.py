@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from serrano_py.codegen.target import Target
+from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import FLOAT32, INT32, DType
-from serrano_py.jit.target import Target
-from serrano_py.jit.values import Value
 from serrano_py.operators.quantization import INT8, UINT8
 
 INT16: DType = np.dtype(np.int16)

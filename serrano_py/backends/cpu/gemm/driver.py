@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 from serrano_py.backends.cpu.elementwise.formulas import Rows
 from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.codegen.abi import BATCH_ROWS
+from serrano_py.codegen.values import Operand, Pointer, Value
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import INT64, DType
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, product
-from serrano_py.jit.abi import BATCH_ROWS
-from serrano_py.jit.values import Operand, Pointer, Value
 from serrano_py.plan.steps import WORKERS, View
 
 MOST_ROWS = BATCH_ROWS

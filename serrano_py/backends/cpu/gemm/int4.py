@@ -25,9 +25,9 @@ from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.gemm.narrow_weights import NarrowWeight, PackNarrowOperator
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.rows import Template
+from serrano_py.codegen.values import BYTE, Pointer, Value
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32, INT32, DType
 from serrano_py.core.sizes import Dims, ceil_divide, product, round_up
-from serrano_py.jit.values import BYTE, Pointer, Value
 from serrano_py.operators.quantization import INT8
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar, cast

@@ -14,13 +14,13 @@ from serrano_py.backends.cpu.gemm.driver import Stack, stacks
 from serrano_py.backends.cpu.gemm.microkernel import Tile
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
+from serrano_py.codegen.target import Target
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.core import inference, sizes
 from serrano_py.core.dtypes import INT32, Array
 from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import ceil_divide, product
-from serrano_py.jit.target import Target
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.quantization import INT8
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal

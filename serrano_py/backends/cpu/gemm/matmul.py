@@ -13,12 +13,12 @@ from serrano_py.backends.cpu.gemm.microkernel import PackOperator, Tile
 from serrano_py.backends.cpu.gemm.narrow_weights import narrow_weight
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.rows import Block
+from serrano_py.codegen.values import Value
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE
 from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import ceil_divide, product
-from serrano_py.jit.values import Value
 from serrano_py.plan.steps import View
 
 _SLAB_SHARE = 15 / 16  # of the second-level cache, for a tile's rows, its panel and the next

@@ -14,12 +14,12 @@ import numpy as np
 
 from serrano_py.backends.cpu.elementwise import elements
 from serrano_py.backends.cpu.routines import Kernel
+from serrano_py.codegen.target import Target
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import CACHE_LINE, INT64, Array, DType, aligned_empty
 from serrano_py.core.operator import Options
 from serrano_py.core.sizes import Dim, ceil_divide
 from serrano_py.core.specs import TensorSpec
-from serrano_py.jit.target import Target
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.plan.constants import Repacking
 from serrano_py.scalar.expression import Scalar, argument
 

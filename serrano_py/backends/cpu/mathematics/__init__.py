@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 
 from serrano_py.backends.cpu.mathematics import exponentials, logarithms, powers, trigonometry
 from serrano_py.backends.cpu.mathematics.exponentials import exp_of_nonpositive
+from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import FLOAT32, FLOAT64
-from serrano_py.jit.values import Value
 
 __all__ = ["apply", "exp_of_nonpositive"]
 

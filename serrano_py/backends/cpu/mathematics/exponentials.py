@@ -17,8 +17,8 @@ from serrano_py.backends.cpu.mathematics.floats import (
     power_of_two,
     rounder,
 )
+from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import FLOAT32, FLOAT64
-from serrano_py.jit.values import Value
 
 #: Below this, e ** x rounds to 0.
 _UNDERFLOW = {FLOAT32: -104, FLOAT64: -746}

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import DType
-from serrano_py.jit.values import Value
 
 
 def polynomial(x: Value, ascending: Sequence[float]) -> Value:

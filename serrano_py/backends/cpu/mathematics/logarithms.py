@@ -14,8 +14,8 @@ from serrano_py.backends.cpu.mathematics.floats import (
     polynomial,
     rounder,
 )
+from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import FLOAT32
-from serrano_py.jit.values import Value
 
 #: Beyond this, 1 is lost beside x. Up to it, x ** 2 does not overflow.
 _LARGE = 2.0**60

@@ -12,8 +12,8 @@ from serrano_py.backends.cpu.mathematics.floats import (
     power_of_two,
     rounder,
 )
+from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import FLOAT32, FLOAT64
-from serrano_py.jit.values import Value
 
 #: 2 ** t is 0 or infinite in float32 well before this, and is a normal float64 up to it.
 _FARTHEST = 200

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from serrano_py.backends.cpu.mathematics import coefficients
 from serrano_py.backends.cpu.mathematics.floats import bits_of, copysign, polynomial
+from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32
-from serrano_py.jit.values import Value
 
 #: Up to here, 82 bits of 2 / pi are enough to reduce an angle.
 _MODERATE = 2.0**22

@@ -5,9 +5,9 @@ from __future__ import annotations
 from serrano_py.backends.cpu.elementwise.elements import across
 from serrano_py.backends.cpu.reductions.lines import Units, around
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import FLOAT32, INT32, INT64, DType, is_float
 from serrano_py.core.sizes import Dim, ceil_divide, larger, smaller
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.ranking import ArgExtreme, ArgMaxOperator
 from serrano_py.plan.steps import View
 from serrano_py.scalar.numpy_form import highest, lowest

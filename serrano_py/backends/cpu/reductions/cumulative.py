@@ -10,8 +10,8 @@ from serrano_py.backends.cpu.elementwise.elements import combiner
 from serrano_py.backends.cpu.reductions.lines import Units, around, columns, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.totals import neutral, total_type
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.sizes import ceil_divide, smaller
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.reductions import Cumulative
 from serrano_py.plan.steps import View
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from serrano_py.backends.cpu.routines import Kernel
+from serrano_py.codegen.values import Operand, Value
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, product
-from serrano_py.jit.values import Operand, Value
 
 _TILE_CYCLES = 60_000
 _UNIT_CYCLES = 30  # for finding where a unit lies

@@ -8,9 +8,9 @@ import numpy as np
 
 from serrano_py.backends.cpu.reductions.lines import Units, around, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.codegen.values import Operand, Pointer, Value
 from serrano_py.core.dtypes import BOOL, INT32, INT64, DType
 from serrano_py.core.sizes import smaller
-from serrano_py.jit.values import Operand, Pointer, Value
 from serrano_py.operators.ranking import TopKOperator
 from serrano_py.plan.steps import View
 from serrano_py.scalar.numpy_form import highest, lowest

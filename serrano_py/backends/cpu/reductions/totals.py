@@ -6,9 +6,9 @@ from serrano_py.backends.cpu.elementwise.elements import Total
 from serrano_py.backends.cpu.reductions.lines import Units, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.totals import Pass, passes
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import FLOAT64
 from serrano_py.core.sizes import ceil_divide, larger
-from serrano_py.jit.values import Pointer, Value
 from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View
 

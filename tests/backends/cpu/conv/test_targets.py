@@ -10,10 +10,10 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.backends import devices
 from serrano_py.backends.cpu import routines
+from serrano_py.codegen.linker import machine_code
+from serrano_py.codegen.target import describe, host
 from serrano_py.core.caches import BoundedCache
 from serrano_py.graph.values import interpret
-from serrano_py.jit.linker import machine_code
-from serrano_py.jit.target import describe, host
 from tests.compiler.checking import assert_close, normal
 
 

@@ -9,7 +9,7 @@ import pytest
 import serrano_py as sr
 from serrano_py.backends import devices
 from serrano_py.backends.cpu.gemm import dots
-from serrano_py.jit.target import describe, host
+from serrano_py.codegen.target import describe, host
 from tests.compiler.checking import assert_close, normal
 from tests.onnx_io.families.quantized_nodes import n_bits
 
