@@ -19,8 +19,8 @@ class Target:
     vector_bytes: int
     vector_registers: int
     #: The bytes in a core's data caches.
-    first_cache: int = DEFAULT_CACHES[0]
-    second_cache: int = DEFAULT_CACHES[1]
+    l1_bytes: int = DEFAULT_CACHES[0]
+    l2_bytes: int = DEFAULT_CACHES[1]
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -43,4 +43,4 @@ def describe(triple: str, cpu: str, features: str) -> Target:
 @functools.cache
 def host() -> Target:
     first, second = data_caches()
-    return replace(describe(*processor()), first_cache=first, second_cache=second)
+    return replace(describe(*processor()), l1_bytes=first, l2_bytes=second)

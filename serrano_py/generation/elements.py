@@ -32,7 +32,7 @@ from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator
 from serrano_py.operators.integer_products import ByteMatMulOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linear import MatMulOperator
-from serrano_py.operators.quantization import TolerantOperator
+from serrano_py.operators.quantization import AllowInt8ActivationsOperator
 from serrano_py.operators.requirements import AssertOperator
 from serrano_py.scalar.expression import ROW_REDUCTIONS, Scalar, ordered
 
@@ -128,7 +128,7 @@ def _moved(op: Operator, inputs: Sequence[Elements], spec: TensorSpec) -> Term |
             return flat.at(reshaped(spec.dims, flat.dims))
         case views.Reshaping():
             return inputs[0].at(reshaped(spec.dims, inputs[0].dims))
-        case views.BroadcastOperator() | TolerantOperator():
+        case views.BroadcastOperator() | AllowInt8ActivationsOperator():
             return inputs[0].at(places)
         # A run that fails a check has no results, so every check can be taken to pass.
         case CheckedClassOperator():

@@ -63,7 +63,7 @@ class LevelValueOperator(CastOperator):
         return cast(steps, widened(self.to)) * cast(scale, widened(self.to))
 
 
-class TolerantOperator(ViewOperator):
+class AllowInt8ActivationsOperator(ViewOperator):
     """x itself: a matrix of (level - zero) * scale, with a scale for each block of a column.
 
     A product with it on the right is allowed to round its left side to int8, block by block.

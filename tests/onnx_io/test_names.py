@@ -23,7 +23,7 @@ FILES = [path for path in sorted(SAVED.glob("v*/*.onnx")) if path.with_suffix(".
 #: Branches and loops are saved as ONNX's, with subgraphs. The rest hold Python or belong to plans.
 NEVER_DESCRIBED = {
     "AwaitedBackward",
-    "Tolerant",
+    "AllowInt8Activations",
     "UnpackBits",
     "HeldBytes",
     "If",

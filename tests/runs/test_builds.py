@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
-from serrano_py.backends.cpu.gemm.microkernel import PackOperator
+from serrano_py.backends.cpu.gemm.packing import PackOperator
 from serrano_py.compiler import variants
 from tests.scenes import PATIENCE, Hold, branching_model, deep_model, until, wait_until
 

@@ -13,7 +13,7 @@ from serrano_py.backends.cpu import assertions, indexing, loops
 from serrano_py.backends.cpu.attention import prefill
 from serrano_py.backends.cpu.conv import depthwise, filter_gradients, im2col
 from serrano_py.backends.cpu.elementwise import formulas
-from serrano_py.backends.cpu.gemm import int8, matmul
+from serrano_py.backends.cpu.gemm import matmul, packing
 from serrano_py.backends.cpu.reductions import argmax, cumulative, sorting, totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
@@ -83,13 +83,13 @@ class CpuBackend:
 
 def _formula(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     is_copy = len(op.roots) == 1 and op.roots[0].primitive == "argument"
-    if is_copy and (matrices := _turned(inputs[0], outputs[0])):
-        matmul.rearrange(*matrices, step)
+    if is_copy and (matrices := _as_transposition(inputs[0], outputs[0])):
+        packing.transpose(*matrices, step)
     else:
         formulas.lower(op, inputs, outputs, step)
 
 
-def _turned(source: View, target: View) -> tuple[View, View] | None:
+def _as_transposition(source: View, target: View) -> tuple[View, View] | None:
     """Both as stacks of matrices, if a copy transposes those: a formula would go lane by lane."""
     if source.dims != target.dims or source.dtype.itemsize < 4:
         return None
@@ -115,7 +115,7 @@ def _write_sizes(k: Kernel, tile: Value, /, result: Pointer, values: tuple[Value
 LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter], None]] = {
     FormulaOperator: _formula,
     FusedMatMulOperator: matmul.lower,
-    FusedByteMatMulOperator: int8.lower,
+    FusedByteMatMulOperator: matmul.lower,
     FusedAttentionOperator: prefill.lower,
     FusedWindowOperator: depthwise.lower,
     CorrelateOperator: depthwise.lower_alone,

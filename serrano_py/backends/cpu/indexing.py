@@ -6,8 +6,9 @@ import numpy as np
 
 from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.elementwise.elements import combiner
-from serrano_py.backends.cpu.reductions.lines import Units, around, columns, polled
+from serrano_py.backends.cpu.reductions.lines import around, columns, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.tiling import Units
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.faults import Fault
@@ -18,7 +19,6 @@ from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import argument
 from serrano_py.scalar.numpy_form import LARGEST_INDEX
 
-_TILE_BYTES = 1 << 17
 _SCATTER_COLUMNS = 64
 _TOTALS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
@@ -28,33 +28,28 @@ def lower_gather(
 ) -> None:
     data, indices = map(step.dense, inputs)
     outer, length, inner = around(data.dims, op.axis)
-    slices = outer * indices.size
-    each = inner * data.dtype.itemsize + 16
-    group = ceil_divide(_TILE_BYTES, each)
-    step.launch(
-        Call(
-            gather, single=inner == 1, data=data, indices=indices, result=outputs[0],
-            length=length, inner=inner, count=indices.size, slices=slices, group=group,
-        ),
-        tiles=ceil_divide(slices, group),
-        cost=slices * each // 4,
+    slices = Units.of(outer * indices.size, inner * data.dtype.itemsize // 4, overhead=4)
+    call = Call(
+        gather, single=inner == 1, data=data, indices=indices, result=outputs[0], length=length,
+        inner=inner, count=indices.size, slices=slices,
     )  # fmt: skip
+    step.launch(call, tiles=slices.tiles, cost=slices.cost)
 
 
 def gather(
     k: Kernel, tile: Value, /, single: bool, data: Pointer, indices: Pointer, result: Pointer,
-    length: Value, inner: Value, count: Value, slices: Value, group: Value,
+    length: Value, inner: Value, count: Value, slices: Units,
 ) -> None:  # fmt: skip
     """data is (outer, length, inner), and the result is (outer, count, inner)."""
-    first, end = tile * group, k.minimum((tile + 1) * group, slices)
+    first, end = slices.span(k, tile)
     for outer in k.range(first // count, (end - 1) // count + 1):
         base = outer * count
-        for place in k.range(k.maximum(first - base, 0), k.minimum(end - base, count)):
-            row = outer * length + k.checked_index(indices[place], length)
+        for index in k.range(k.maximum(first - base, 0), k.minimum(end - base, count)):
+            row = outer * length + k.checked_index(indices[index], length)
             if single:
-                result[base + place] = data[row]
+                result[base + index] = data[row]
             else:
-                (result + (base + place) * inner).copy_from(data + row * inner, inner)
+                (result + (base + index) * inner).copy_from(data + row * inner, inner)
 
 
 def lower_scatter(
@@ -86,9 +81,9 @@ def scatter(
     inner = k.size(1) if single else inner
     for unit in units.in_tile(k, tile):
         outer, left = unit // across, unit % across * _SCATTER_COLUMNS
-        for place in polled(k, count):
-            row = outer * length + k.checked_index(indices[place], length)
-            source = updates + ((outer * count + place) * inner + left)
+        for index in polled(k, count):
+            row = outer * length + k.checked_index(indices[index], length)
+            source = updates + ((outer * count + index) * inner + left)
             target = result + (row * inner + left)
             for column, mask in columns(k, k.minimum(_SCATTER_COLUMNS, inner - left), lanes):
                 new = (source + column).load(lanes, mask)

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
+from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.routines import Call, Kernel, Routine
 from serrano_py.codegen import ledger
 from serrano_py.codegen.target import Target
@@ -22,7 +23,7 @@ from serrano_py.core.sizes import Dim
 from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View, Word
 
 _TASK_CYCLES = 1000
-_BRIEF_TURN_CYCLES, _TILE_CYCLES = 60_000, 1_000_000
+_BRIEF_TURN_CYCLES = 60_000
 #: One brief turn in so many is timed, since reading the clock may take longer than a launch does.
 _SAMPLING_PERIOD = 32
 
@@ -69,7 +70,11 @@ def lower(turn: Turn, body: Sequence[Launch], target: Target) -> KernelLaunch:
 
 
 def _own_turns(cycles: int) -> int:
-    return _TILE_CYCLES // cycles if 0 < cycles <= _BRIEF_TURN_CYCLES else 0
+    return (
+        cast(int, tiling.INLINE_ITERATIONS.most) // cycles
+        if 0 < cycles <= _BRIEF_TURN_CYCLES
+        else 0
+    )
 
 
 def take_turns(

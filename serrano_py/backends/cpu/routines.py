@@ -1,8 +1,9 @@
 """How a kernel gets its arguments, and how it is compiled only once.
 
 A routine is a Python function that writes native code. Its positional-only parameters are what
-its native caller passes: a launch passes the tile's number. Its other arguments are bound when a
-plan is made, and what they are decides what the code sees:
+its native caller passes, each as a 64-bit `Value` or as a named tuple of those. A launch passes the
+tile's number. Its other arguments are bound when a plan is made, and what they are decides what the
+code sees:
 
     an int or a size    a `Value` that is read at run time, so any size runs on the same code
     a NumPy scalar      the same, with its dtype
@@ -16,6 +17,8 @@ So the structure of the arguments is the cache key, and a kernel and its launch 
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -114,9 +117,9 @@ class Routine:
     def __init__(self, kernel: Kernel, words: Pointer, claim: Record | None) -> None:
         self._kernel, self._words, self._claim = kernel, words, claim
 
-    def __call__(self, *arguments: Operand | Pointer) -> None:
+    def __call__(self, *arguments: Operand | Pointer | tuple[Any, ...]) -> None:
         k = self._kernel
-        fault = k.call_address(self._words[0], self._words, k.worker.address, *arguments)
+        fault = k.call_address(self._words[0], self._words, k.worker.address, *_leaves(arguments))
         with k.when(fault != 0):
             if self._claim is None:
                 k.leave(fault)
@@ -127,7 +130,7 @@ class Routine:
 class Call:
     """A routine with the arguments that a plan binds."""
 
-    def __init__(self, routine: Callable[..., None], **arguments: Any) -> None:
+    def __init__(self, routine: Callable[..., None], /, **arguments: Any) -> None:
         self.routine, self.arguments = routine, arguments
 
     def words(self, target: Target) -> list[Word]:
@@ -149,9 +152,16 @@ class Call:
         return words + nested
 
     def source(self, target: Target) -> str:
-        kernel = Kernel(self.routine.__code__.co_posonlyargcount - 1, target, self.arguments)
+        kinds = _native_parameters(self.routine)
+        count = sum(1 if kind is Value else len(kind._fields) for kind in kinds)
+        kernel = Kernel(count, target, self.arguments)
+        words = iter(kernel.parameters[2:])
+        passed = [
+            next(words) if kind is Value else kind(*itertools.islice(words, len(kind._fields)))
+            for kind in kinds
+        ]
         bound = kernel.read_arguments(kernel.parameters[0].pointer(INT64))
-        self.routine(kernel, *kernel.parameters[2:], **bound)
+        self.routine(kernel, *passed, **bound)
         return module_text([kernel])
 
     def _compile(self, target: Target) -> Library:
@@ -183,6 +193,13 @@ class Emitter:
         self.last.shared = SharedLaunch(words, tiles, scratch, weight.buffer, rows)
 
 
+@functools.cache
+def _native_parameters(routine: Callable[..., None]) -> list[Any]:
+    """The types of those that are positional only, after the `Kernel`."""
+    parameters = inspect.signature(routine, eval_str=True).parameters.values()
+    return [each.annotation for each in parameters if each.kind is each.POSITIONAL_ONLY][1:]
+
+
 def _few(rows: int) -> int:
     return rows if rows <= MOST_SHARED_ROWS else 0
 
@@ -207,7 +224,7 @@ def _width(leaf: Any) -> int:
 
 def _structure(value: Any) -> Hashable:
     if isinstance(value, tuple):
-        return tuple(map(_structure, value))
+        return type(value), *map(_structure, value)
     if isinstance(value, View | np.generic):
         return isinstance(value, View), value.dtype
     return int if _is_size(value) else Call if isinstance(value, Call) else (value,)
@@ -218,7 +235,7 @@ class _ArgumentReader:
 
     def __init__(self, kernel: Kernel, words: Pointer, run: Record, claim: Record | None) -> None:
         self._kernel, self._words, self._run, self._claim = kernel, words, run, claim
-        self._places = itertools.count(1)
+        self._positions = itertools.count(1)
 
     def read(self, value: Any) -> Any:
         if isinstance(value, tuple):
@@ -226,11 +243,11 @@ class _ArgumentReader:
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
         if not _width(value):
             return value
-        word = self._words[next(self._places)]
+        word = self._words[next(self._positions)]
         if isinstance(value, View):
             array = self._run.arrays.pointer(INT64)[word]
             start = (array + ARRAY_DATA_OFFSET).pointer(INT64)[0].pointer()
-            return (start + self._words[next(self._places)]).retyped(value.dtype)
+            return (start + self._words[next(self._positions)]).retyped(value.dtype)
         if isinstance(value, Call):
             return Routine(self._kernel, self._words + word, self._claim)
         if isinstance(value, np.generic):

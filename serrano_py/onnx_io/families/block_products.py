@@ -24,8 +24,8 @@ from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.normalization import check_float
 from serrano_py.operators.quantization import (
     UINT8,
+    AllowInt8ActivationsOperator,
     LevelValueOperator,
-    TolerantOperator,
     by_block,
     prefix,
 )
@@ -100,7 +100,7 @@ def _product(
         # The sum may go in any order, so it goes a group at a time.
         x, levels = GatherOperator(-1)(x, order), GatherOperator(1)(levels, order)
     weight = prefix(by_block(value, levels, given, 1, size), inner).T
-    return x @ (TolerantOperator()(weight) if takes_int8 else weight)
+    return x @ (AllowInt8ActivationsOperator()(weight) if takes_int8 else weight)
 
 
 def _order_of(groups: Symbol, inner: int, size: int) -> Array | None:

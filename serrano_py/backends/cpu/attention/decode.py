@@ -1,23 +1,24 @@
 """Attention of a few queries to many keys, as in a step of decoding.
 
-All its time goes on reading keys and values, and a model may have fewer heads of those than there
-are threads. So a tile is some chunks of one head, and each stage is a launch of its own.
+All its time goes on reading the KV cache, and a model may have fewer KV heads than there are
+threads. So the keys are split among the threads, as in Flash-Decoding. It takes four launches: the
+scores, the softmax of each row, a partial result for each block of keys, and the sum of those.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from serrano_py.backends.cpu.attention.heads import CHUNK, STRIP, Heads
-from serrano_py.backends.cpu.gemm.microkernel import Tile
-from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.codegen.values import Pointer, Value
+from serrano_py.backends.cpu import tiling
+from serrano_py.backends.cpu.attention.heads import KEY_BLOCK, QUERY_BLOCK, Attention, Heads
+from serrano_py.backends.cpu.gemm.operands import Panel, Rows
+from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.tiling import Grid, Region, Strided
+from serrano_py.codegen.values import Value
 from serrano_py.core import sizes
 from serrano_py.core.sizes import Dim, ceil_divide, product, round_up
-from serrano_py.plan.steps import WORKERS
 
-_TILES_PER_WORKER, _MOST_CHUNKS = 2, 32
-_ROWS_AT_ONCE = 16  # of values, so that each is read whole while its neighbours are fetched
+_VALUES_AT_ONCE = 16  # to pack, so that each is read whole while its neighbours are prefetched
 
 
 def suits(heads: Heads) -> Dim:
@@ -26,103 +27,88 @@ def suits(heads: Heads) -> Dim:
 
 
 def _suits(queries: int, length: int) -> int:
-    return int(0 < queries <= STRIP and length > CHUNK)
+    return int(0 < queries <= QUERY_BLOCK and length > KEY_BLOCK)
 
 
-def launch(
-    step: Emitter, tile: Tile, heads: Heads, routines: dict[str, Call], wanted: Dim, cost: Dim,
-    scratch: Dim,
-) -> None:  # fmt: skip
+class _Buffers(NamedTuple):
+    """`scores` is (heads, queries, keys), and `partial` (heads, blocks, queries, features)."""
+
+    scores: Any
+    partial: Any
+    #: The last axis of each, with its padding.
+    keys: Any
+    features: Any
+
+    def scores_of(self, heads: Heads, head: Value, key: Value | int = 0) -> Strided:
+        return Strided(self.scores + (head * heads.queries * self.keys + key), self.keys)
+
+    def partial_of(self, heads: Heads, head: Value, key: Value | int = 0) -> Strided:
+        block = (head * self.keys + key) // KEY_BLOCK
+        return Strided(self.partial + block * heads.queries * self.features, self.features)
+
+
+def launch(step: Emitter, attention: Attention, wanted: Dim, cost: Dim, scratch: Dim) -> None:
     """There are neither tiles nor buffers in a run for which `wanted` is 0."""
-    count, chunks = wanted * product(heads.batch), ceil_divide(heads.length, CHUNK)
-    span = sizes.apply(_span, chunks, count, WORKERS, nonnegative=True) * CHUNK
-    features = round_up(heads.features, tile.width)
-    arguments = routines | {
-        "tile": tile, "heads": heads, "span": span,
-        "scores": step.allocate((count, heads.queries, chunks * CHUNK), tile.dtype),
-        "sums": step.allocate((count, chunks, heads.queries, features), tile.dtype),
-    }  # fmt: skip
-    reading = {
-        "tiles": count * ceil_divide(heads.length, span), "cost": wanted * (cost // 2),
-        "scratch": (heads.depth * tile.width + CHUNK * features) * tile.dtype.itemsize,
-    }  # fmt: skip
-    step.launch(Call(score, **arguments), **reading)
-    step.launch(Call(weigh_scores, **arguments), tiles=count, scratch=wanted * scratch, cost=0)
-    step.launch(Call(sum_chunks, **arguments), **reading)
-    step.launch(Call(finish, **arguments), tiles=count, cost=0)
+    heads, tile = attention.heads, attention.tile
+    count, blocks = wanted * product(heads.batch), ceil_divide(heads.length, KEY_BLOCK)
+    keys, features = blocks * KEY_BLOCK, round_up(heads.features, tile.nr)
+    buffers = _Buffers(
+        step.allocate((count, heads.queries, keys), tile.dtype),
+        step.allocate((count, blocks, heads.queries, features), tile.dtype),
+        keys,
+        features,
+    )
+    span = tiling.split(tiling.ATTENTION_KEYS, heads.length, 1, KEY_BLOCK, count)
+    grid = Grid(1, heads.length, 1, span)
+    by_keys = {
+        "tiles": count * grid.tiles,
+        "cost": wanted * (cost // 2),
+        "scratch": (heads.depth * tile.nr + KEY_BLOCK * features) * tile.dtype.itemsize,
+    }
+    operands = {"attention": attention, "buffers": buffers}
+    step.launch(Call(score, grid=grid, **operands), **by_keys)
+    step.launch(Call(softmax, **operands), tiles=count, scratch=wanted * scratch, cost=0)
+    step.launch(Call(weigh_values, grid=grid, **operands), **by_keys)
+    step.launch(Call(finish, **operands), tiles=count, cost=0)
 
 
-def _span(chunks: int, heads: int, workers: int) -> int:
-    """The chunks in a tile."""
-    parts = -(-_TILES_PER_WORKER * workers // max(heads, 1))
-    return min(max(-(-chunks // parts), 1), _MOST_CHUNKS)
+def score(k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, grid: Grid) -> None:
+    heads, (head, tile) = attention.heads, grid.locate(k, number)
+    (q, keys, _), panel = heads.matrices(k, head), k.scratch(attention.tile.dtype)
+    for first, count in k.blocks(tile.left, tile.left + tile.width, attention.tile.nr):
+        attention.pack_keys(keys, first, count, panel)
+        queries = Rows(q, heads.q.down, heads.queries)
+        attention.multiply(
+            queries, Panel(panel, heads.depth), buffers.scores_of(heads, head, first)
+        )
 
 
-def _keys_of(k: Kernel, index: Value, heads: Heads, span: Value) -> tuple[Value, Value, Value]:
-    """A tile's head, and the start and the end of its keys."""
-    across = (heads.length + span - 1) // span
-    start = index % across * span
-    return index // across, start, k.minimum(start + span, heads.length)
+def softmax(k: Kernel, head: Value, /, attention: Attention, buffers: _Buffers) -> None:
+    heads = attention.heads
+    rows = Region(head * heads.queries, heads.queries, 0, heads.length)
+    attention.softmax(rows, buffers.scores_of(heads, head), k.scratch())
 
 
-def _pitch(heads: Heads) -> Value:
-    """Of the scores."""
-    pitch: Value = (heads.length + CHUNK - 1) & -CHUNK
-    return pitch
-
-
-def score(
-    k: Kernel, index: Value, /, tile: Tile, heads: Heads, span: Value, scores: Pointer,
-    pack_keys: Routine, multiply: Routine, **_: Any,
-) -> None:  # fmt: skip
-    head, start, end = _keys_of(k, index, heads, span)
-    q, keys, place, width = heads.q, heads.keys, k.unravel(head, heads.batch), tile.width
-    lines, matrix, panel = q.matrix(k, place), keys.matrix(k, place), k.scratch(tile.dtype)
-    for first, count in k.blocks(start, end, width):
-        source = matrix + first * keys.across
-        pack_keys(source, keys.down, keys.across, heads.depth, count, panel, width, width)
-        target = scores + (head * heads.queries * _pitch(heads) + first)
-        multiply(lines, q.down, 0, panel, target, _pitch(heads), heads.queries, heads.depth, 0, 0)
-
-
-def weigh_scores(
-    k: Kernel, head: Value, /, heads: Heads, scores: Pointer, weigh: Routine, **_: Any
+def weigh_values(
+    k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, grid: Grid
 ) -> None:
-    first, pitch = head * heads.queries, _pitch(heads)
-    weigh(first, heads.queries, 0, heads.length, scores + first * pitch, pitch, k.scratch())
+    heads, nr, (head, tile) = attention.heads, attention.tile.nr, grid.locate(k, number)
+    v, packed = heads.matrices(k, head)[2], k.scratch(attention.tile.dtype)
+    for first, count in k.blocks(tile.left, tile.left + tile.width, KEY_BLOCK):
+        for key, taken in k.blocks(0, count, _VALUES_AT_ONCE):
+            attention.pack_values(k, v, first + key, taken, Strided(packed + key * nr, KEY_BLOCK))
+        weights = Rows(*buffers.scores_of(heads, head, first), heads.queries)
+        sums = buffers.partial_of(heads, head, first)
+        for column in k.range(0, buffers.features, nr):
+            panel = Panel(packed + column * KEY_BLOCK, count)
+            attention.multiply(weights, panel, sums._replace(start=sums.start + column))
 
 
-def sum_chunks(
-    k: Kernel, index: Value, /, tile: Tile, heads: Heads, span: Value, scores: Pointer,
-    sums: Pointer, pack_values: Routine, multiply: Routine, **_: Any,
-) -> None:  # fmt: skip
-    head, start, end = _keys_of(k, index, heads, span)
-    v, rows, width, pitch = heads.v, heads.queries, tile.width, _pitch(heads)
-    matrix, packed = v.matrix(k, k.unravel(head, heads.batch)), k.scratch(tile.dtype)
-    features = (heads.features + width - 1) & -width
-    for first, count in k.blocks(start, end, CHUNK):
-        for key, taken in k.blocks(0, count, _ROWS_AT_ONCE):
-            source = matrix + (first + key) * v.down
-            for column, length in k.blocks(0, heads.features, width):
-                panel = packed + (column * CHUNK + key * width)
-                pack_values(
-                    source + column * v.across, v.down, v.across, taken, length, panel, width, width
-                )
-        weights = scores + (head * rows * pitch + first)
-        target = sums + (head * pitch + first) // CHUNK * rows * features
-        for column in k.range(0, features, width):
-            panel = packed + column * CHUNK
-            multiply(weights, pitch, 0, panel, target + column, features, rows, count, 0, 0)
-
-
-def finish(
-    k: Kernel, head: Value, /, tile: Tile, heads: Heads, sums: Pointer, epilogue: Routine, **_: Any
-) -> None:
-    features = (heads.features + tile.width - 1) & -tile.width
-    size, chunks = heads.queries * features, _pitch(heads) // CHUNK
-    total = sums + head * chunks * size
-    for start in k.range(size, chunks * size, size):
-        for index in k.range(0, size, tile.lanes):
-            term = (total + (start + index)).load(tile.lanes)
-            (total + index).store((total + index).load(tile.lanes) + term)
-    epilogue(head * heads.queries, heads.queries, 0, heads.features, total, features, 0)
+def finish(k: Kernel, head: Value, /, attention: Attention, buffers: _Buffers) -> None:
+    heads, lanes = attention.heads, attention.tile.lanes
+    total, size = buffers.partial_of(heads, head), heads.queries * buffers.features
+    for start in k.range(size, buffers.keys // KEY_BLOCK * size, size):
+        for index in k.range(0, size, lanes):
+            term = (total.start + (start + index)).load(lanes)
+            (total.start + index).store((total.start + index).load(lanes) + term)
+    attention.epilogue(Region(head * heads.queries, heads.queries, 0, heads.features), total, 0)

@@ -14,15 +14,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.conv import direct, filters
 from serrano_py.backends.cpu.conv.im2col import MOST_LANES, Image, is_inside, origins, within_lines
 from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.elementwise.elements import Total
+from serrano_py.backends.cpu.elementwise.formulas import BoundFormula
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu.tiling import Region, Strided
 from serrano_py.backends.rows import Block
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.compiler.fused import FusedWindowOperator, Windowed
-from serrano_py.core import sizes
 from serrano_py.core.dtypes import INT64, DType
 from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import Dims, ceil_divide, larger, product, round_up, smaller
@@ -30,13 +32,10 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.pooling import WindowMaxOperator
 from serrano_py.operators.windows import FoldOperator, Slide
-from serrano_py.plan.steps import WORKERS, View
+from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import argument
 from serrano_py.scalar.numpy_form import lowest
 
-# The elements that a tile reads: few enough to cancel, enough to be worth a claim.
-_LARGEST_TILE, _SMALLEST_TILE = 1 << 21, 1 << 16
-_TILES_PER_WORKER = 4
 _BLOCK_ELEMENTS = 1 << 13  # that wait in the cache for the epilogue
 _PIXELS = 8  # that are totalled together
 _MOST_UNROLLED = 39  # columns that those read, since each takes time to compile
@@ -70,9 +69,9 @@ def lower(op: FusedWindowOperator, inputs: list[View], outputs: list[View], step
     if not isinstance(first, CorrelateOperator):
         _launch(op, x, None, dims, epilogue, step)
     elif first.is_depthwise(TensorSpec(inputs[1].dims, x.dtype)):
-        _launch(op, x, filters.packed(inputs[1], first.groups, 1, step), dims, epilogue, step)
+        _launch(op, x, filters.packed(inputs[1], first.groups, 1, step).data, dims, epilogue, step)
     else:
-        direct.launch(first, x, inputs[1], dims, epilogue, [*inputs[2:], *outputs], step)
+        direct.launch(first, x, inputs[1], epilogue, [*outputs, *inputs[2:]], step)
 
 
 def lower_alone(op: Windowed, inputs: list[View], outputs: list[View], step: Emitter) -> None:
@@ -81,7 +80,7 @@ def lower_alone(op: Windowed, inputs: list[View], outputs: list[View], step: Emi
 
 def _epilogue(
     op: FusedWindowOperator, dtype: DType, others: list[View], outputs: list[View]
-) -> formulas.Rows:
+) -> BoundFormula:
     """A formula's vectors lie along the channels, or along a line if there is only one channel."""
     dims = outputs[0].dims
     if dims[-1] != 1:
@@ -97,19 +96,23 @@ def _epilogue(
 
 
 def along_lines(
-    k: Kernel, first: Value, count: Value, start: Value, length: Value, block: Value, pitch: Value,
-    scratch: Value, /, dtype: DType, line: Value, rows: Routine,
+    k: Kernel, part: Region, block: Strided, scratch: Value, /, dtype: DType, line: Value,
+    rows: Routine,
 ) -> None:  # fmt: skip
     """Close up a block of pixels with one channel, for a formula whose `rows` are lines."""
-    pixels = block.pointer(dtype)
+    first, count, pixels, pitch = part.top, part.height, block.start.pointer(dtype), block.pitch
     for index in k.range(0, count):
         pixels[index] = pixels[index * pitch]
     for pixel, run in within_lines(k, first, first + count, line):
-        rows(pixel // line, 1, pixel % line, run, pixels + (pixel - first), 0, scratch)
+        rows(
+            Region(pixel // line, 1, pixel % line, run),
+            Strided(pixels + (pixel - first), 0),
+            scratch,
+        )
 
 
 def _launch(
-    op: FusedWindowOperator, x: View, weights: View | None, dims: Dims, epilogue: formulas.Rows,
+    op: FusedWindowOperator, x: View, weights: View | None, dims: Dims, epilogue: BoundFormula,
     step: Emitter,
 ) -> None:  # fmt: skip
     window, folds = op.first.window, isinstance(op.first, FoldOperator)
@@ -120,7 +123,7 @@ def _launch(
         strides = image.strides[: len(slides) - 1] + image.strides[len(slides) :]
         image, slides = image._replace(strides=strides), slides[:-1]
     rows, pitch = product(dims[:-1]), round_up(larger(dims[-1], 1), MOST_LANES)
-    height = sizes.apply(_height, rows, pitch * window.taps, WORKERS, nonnegative=True)
+    height = tiling.split(tiling.DEPTHWISE_PIXELS, rows, pitch * window.taps)
     most = smaller(height, round_up(ceil_divide(_BLOCK_ELEMENTS, pitch), 2 * _PIXELS))
     step.launch(
         Call(
@@ -133,12 +136,6 @@ def _launch(
         scratch=(most + 2) * pitch * x.dtype.itemsize + 2 * window.taps * INT64.itemsize,
         cost=rows * pitch * (window.taps + epilogue.cost) // 8,
     )  # fmt: skip
-
-
-def _height(rows: int, reads: int, workers: int) -> int:
-    """Pixels in a tile. Neighbouring lines read the same input, so one thread should take both."""
-    share = max(rows * reads // (workers * _TILES_PER_WORKER), _SMALLEST_TILE)
-    return -(-min(share, _LARGEST_TILE) // reads)
 
 
 def combine(
@@ -185,7 +182,7 @@ def combine(
                     for offset, total in enumerate(totals(index, channel, mask)):
                         row = k.minimum(phase + (index + offset) * period, count)  # or a spare one
                         (block + (row * pitch + channel)).store(total)
-        epilogue(first, count, 0, channels, block, pitch, 0)
+        epilogue(Region(first, count, 0, channels), Strided(block, pitch), 0)
 
 
 def _each_tap(k: Kernel, slides: Sequence[Slide], step: int = 1) -> Iterator[list[Value]]:
@@ -262,9 +259,9 @@ class _Sources:
                     pixel.prefetch()
                     pixel += self._step
 
-    def _taps(self, place: list[Value]) -> Iterator[tuple[list[Value], Value]]:
+    def _taps(self, window: list[Value]) -> Iterator[tuple[list[Value], Value]]:
         """Nested loops over a window. A tap above or below the image gets a column beyond it."""
-        corner = origins(place, self._slides)
+        corner = origins(window, self._slides)
         for shifts in _each_tap(self._k, self._slides, self._unrolling.taps):
             *outer, column = coordinates = [a + b for a, b in zip(corner, shifts, strict=True)]
             for coordinate, slide in zip(outer, self._slides[:-1], strict=True):
@@ -272,9 +269,9 @@ class _Sources:
             yield coordinates, column
 
     def _covers(self, pixel: list[Value], run: Value) -> Iterator[tuple[list[Value], Value]]:
-        """Nested loops over the places whose windows have a tap on `pixel`, and that tap.
+        """Nested loops over the windows that have a tap on `pixel`, and that tap.
 
-        They start `run` places before the line does, for the sake of the pixels that follow.
+        They start `run` windows before the line does, for the sake of the pixels that follow.
         """
         k = self._k
         if not pixel:
@@ -285,8 +282,8 @@ class _Sources:
         earliest = k.maximum(padded - (slide.taps - 1) * slide.dilation + run * slide.stride, 0)
         first = (earliest + slide.stride - 1) // slide.stride - run
         end = k.minimum(padded // slide.stride + 1, slide.places)
-        for (*places, tap), _ in self._covers(pixel[:-1], k.size(0)):
-            for place in k.range(first, end):
-                distance = padded - place * slide.stride
+        for (*windows, tap), _ in self._covers(pixel[:-1], k.size(0)):
+            for window in k.range(first, end):
+                distance = padded - window * slide.stride
                 with k.when(distance % slide.dilation == 0):
-                    yield [*places, place, tap * slide.taps + distance // slide.dilation], place
+                    yield [*windows, window, tap * slide.taps + distance // slide.dilation], window

@@ -1,81 +1,63 @@
-"""The filters of a convolution as the panels that its product reads."""
+"""The filters of a convolution as B: for each group, a matrix of (taps * channels, filters)."""
 
 from __future__ import annotations
 
-import math
 from typing import Any, Unpack
 
-from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.codegen.values import Pointer, Value
-from serrano_py.core.dtypes import Array, aligned_empty
+from serrano_py.backends.cpu.gemm import packing
+from serrano_py.backends.cpu.gemm.operands import Stack
+from serrano_py.backends.cpu.gemm.packing import PackOperator, Panels
+from serrano_py.backends.cpu.routines import Call, Emitter
+from serrano_py.core.dtypes import Array
+from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Options
-from serrano_py.core.sizes import ceil_divide, product
+from serrano_py.core.sizes import Dims, product, round_up
 from serrano_py.core.specs import TensorSpec
-from serrano_py.plan.constants import Repacking
 from serrano_py.plan.steps import View
 
+#: From (groups, filters, channels, taps), as they are stored, to (groups, taps, channels, filters).
+_AS_B = (0, 3, 2, 1)
 
-class PackFiltersOperator(Repacking):
-    """(filters, channels, *kernel) as (groups, panels, taps, channels, `width` filters)."""
 
-    def __init__(self, width: int, groups: int, **options: Unpack[Options]) -> None:
-        super().__init__(**options)
-        self.width, self.groups = width, groups
+class PackFiltersOperator(PackOperator):
+    """(filters, channels, *kernel) as the panels of those matrices."""
 
-    def infer(self, w: TensorSpec) -> list[TensorSpec]:
-        panels = ceil_divide(w.dims[0] // self.groups, self.width)
-        dims = self.groups, panels, product(w.dims[2:]), w.dims[1], self.width
-        return [TensorSpec(dims, w.dtype)]
+    def __init__(self, nr: int, groups: int, **options: Unpack[Options]) -> None:
+        super().__init__(nr, **options)
+        self.groups = groups
 
-    def forward(self, w: Array) -> list[Array]:
-        shape: Any = self.infer(TensorSpec(w.shape, w.dtype))[0].dims
-        groups, panels, taps, channels, width = shape
-        grouped = w.reshape(groups, w.shape[0] // groups, channels, taps)
-        packed = aligned_empty(shape, w.dtype)
-        packed[:, -1:] = 0
-        for panel in range(panels):
-            filters = grouped[:, panel * width : (panel + 1) * width]
-            packed[:, panel, ..., : filters.shape[1]] = filters.transpose(0, 3, 2, 1)
-        return [packed]
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return super().infer(x.with_dims(_matrices(x.dims, self.groups)))
+
+    def forward(self, x: Array) -> list[Array]:
+        upright = x.reshape(_stored(x.shape, self.groups)).transpose(_AS_B)
+        return super().forward(upright.reshape(_matrices(x.shape, self.groups)))
 
     def restore(self, packed: Array, spec: TensorSpec, index: int) -> Array:
         shape: Any = spec.dims
-        groups, panels, _, _, width = packed.shape
-        padded = packed.transpose(0, 1, 4, 3, 2).reshape(
-            groups, panels * width, math.prod(shape[1:])
-        )
-        return padded[:, : shape[0] // groups].reshape(shape)
+        matrices = super().restore(packed, spec.with_dims(_matrices(shape, self.groups)), index)
+        upright = [_stored(shape, self.groups)[axis] for axis in _AS_B]
+        return matrices.reshape(upright).transpose(_AS_B).reshape(shape)
 
 
-def packed(w: View, width: int, groups: int, step: Emitter) -> View:
+def _stored(dims: Dims, groups: int) -> Any:
+    return groups, dims[0] // groups, dims[1], product(dims[2:])
+
+
+def _matrices(dims: Dims, groups: int) -> Any:
+    return groups, product(dims[1:]), dims[0] // groups
+
+
+def packed(w: View, nr: int, groups: int, step: Emitter) -> Stack:
     """The panels of `w`: made ahead of the runs if it is that fixed, and else by a launch."""
-    op = PackFiltersOperator(width, groups)
-    if (panels := step.derive(w, op)) is not None:
-        return panels
-    panels = step.allocate(op.infer(TensorSpec(w.dims, w.dtype))[0].dims, w.dtype)
-    _, count, taps, channels, _ = panels.dims
-    step.launch(
-        Call(
-            pack, w=step.dense(w), panels=panels, count=count, filters=w.dims[0] // groups,
-            taps=taps, channels=channels, width=width,
-        ),
-        tiles=groups * count,
-        cost=2 * panels.size,
-    )  # fmt: skip
-    return panels
-
-
-def pack(
-    k: Kernel, panel: Value, /, w: Pointer, panels: Pointer, count: Value, filters: Value,
-    taps: Value, channels: Value, width: Value,
-) -> None:  # fmt: skip
-    """One of the `count` panels of a group of `filters`."""
-    first, depth = panel % count * width, taps * channels
-    source, used = w + (panel // count * filters + first) * depth, k.minimum(width, filters - first)
-    for channel in k.range(0, channels):
-        for tap in k.range(0, taps):
-            line = panels + (panel * depth + tap * channels + channel) * width
-            for column in k.range(0, used):
-                line[column] = source[column * depth + channel * taps + tap]
-            for column in k.range(used, width):
-                line[column] = 0
+    _, depth, columns = _matrices(w.dims, groups)
+    padded = round_up(columns, nr)
+    if (panels := step.derive(w, PackFiltersOperator(nr, groups))) is None:
+        w, panels = step.dense(w), step.allocate((groups, depth, padded), w.dtype)
+        # Each tap is packed as a matrix of its own, into its rows of the panels.
+        stored = Layout.dense(_stored(w.dims, groups))._replace(offset=w.layout.offset)
+        source = w.laid_out(stored.permute(_AS_B))
+        target = panels.laid_out(Layout(source.dims, (depth * padded, w.dims[1] * nr, nr, 1), 0))
+        routine = Call(packing.pack, dtype=w.dtype)
+        packing.launch(source, target, Panels(nr, depth * nr, nr, padded), routine, step)
+    return Stack(panels, (depth * padded,), nr, depth)

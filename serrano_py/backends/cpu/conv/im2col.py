@@ -1,4 +1,8 @@
-"""Copying out the patches that a window sees, for a convolution or as a result of their own."""
+"""im2col: copying out the patch of an image that each output pixel's window sees, as one row.
+
+A convolution asks for a few rows and one KC block at a time, so the whole matrix never exists.
+`Unfold` is the same copy as a result of its own.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu.tiling import Region, Strided
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import BOOL
 from serrano_py.core.sizes import Dim, ceil_divide, product, smaller
@@ -15,7 +21,6 @@ from serrano_py.operators.windows import Slide, UnfoldOperator
 from serrano_py.plan.steps import View
 
 MOST_LANES = 16  # on any target
-_TILE_ELEMENTS = 1 << 15
 _UNFOLDED_PIECE = 1 << 12
 
 
@@ -33,9 +38,9 @@ class Image(NamedTuple):
         return Image(x, x.layout.strides[0], x.layout.strides[1:-1])
 
 
-def origins(places: Sequence[Value], slides: Sequence[Slide]) -> list[Value]:
+def origins(outputs: Sequence[Value], slides: Sequence[Slide]) -> list[Value]:
     """The coordinates of the first tap, which may lie in the padding."""
-    return [place * s.stride - s.before for place, s in zip(places, slides, strict=True)]
+    return [output * s.stride - s.before for output, s in zip(outputs, slides, strict=True)]
 
 
 def within_lines(
@@ -59,26 +64,40 @@ def gatherer(image: Image, slides: tuple[Slide, ...], channels: Dim, fill: Any =
     return Call(gather, image=image, slides=slides, channels=channels, joined=joined, fill=fill)
 
 
+class Patches(NamedTuple):
+    """A `RowSource` for the driver. The matrix at an index is that group's `channels`."""
+
+    gather: Any
+    channels: Any
+    buffer_pitch: Any
+
+    def rows(self, k: Kernel, index: Sequence[Value], part: Region, buffer: Pointer) -> Strided:
+        rows = Strided(buffer, self.buffer_pitch)
+        with k.when(part.width > 0):
+            self.gather(part, index[0] * self.channels, rows)
+        return rows
+
+
 def gather(
-    k: Kernel, first: Value, count: Value, start: Value, length: Value, channel: Value,
-    target: Value, pitch: Value, /, image: Image, slides: tuple[Slide, ...], channels: Value,
-    joined: bool, fill: Value,
+    k: Kernel, wanted: Region, channel: Value, target: Strided, /, image: Image,
+    slides: tuple[Slide, ...], channels: Value, joined: bool, fill: Value,
 ) -> None:  # fmt: skip
-    """Elements `start` to `start + length` of the patches at `count` places from `first` on.
+    """The `wanted` part of the matrix of patches, which has a row for each output pixel.
 
     A patch is a row of taps, each of which is `channels` channels from `channel` on. It is copied
     in runs: a tap at a time, or all the taps of the last axis if they are `joined` in memory.
     Only whole vectors are stored, so each row of the target needs room for one more at its end.
     """
+    (first, count, start, length), pitch = wanted, target.pitch
     *outer, last = slides
     stepped = outer if joined else slides
     span = last.taps if joined else k.size(1)
     run, step = span * channels, last.stride * image.strides[-1]
     ahead = outer[-1].stride * image.strides[-2] if outer else count * step
     copier = _Copier(k, fill, pitch, step, ahead)
-    for index, places in within_lines(k, first, first + count, last.places):
-        batch, *place = k.unravel(index, [first, *(s.places for s in slides)])
-        corner, row = origins(place, slides), index - first
+    for index, outputs in within_lines(k, first, first + count, last.places):
+        batch, *output = k.unravel(index, [first, *(s.places for s in slides)])
+        corner, row = origins(output, slides), index - first
         source = image.data + (batch * image.batch + channel + k.offset(corner, image.strides))
         for offset in k.range(-(start % run), length, run):
             taps = k.unravel((start + offset) // run, [slide.taps for slide in stepped])
@@ -88,18 +107,18 @@ def gather(
                 is_seen &= is_inside(corner[axis] + shifts[axis], slide.length)
             part = _Run(
                 source + k.offset(shifts, image.strides[: len(shifts)]),
-                target.pointer(fill.dtype) + (row * pitch + offset),
+                target.start.pointer(fill.dtype) + (row * pitch + offset),
                 k.maximum(-offset, 0),
                 k.minimum(run, length - offset),
             )
             column = corner[-1] if joined else corner[-1] + shifts[-1]
             copier.line(
-                part, places, column, last, k.select(is_seen, last.length, 0), span, channels
+                part, outputs, column, last, k.select(is_seen, last.length, 0), span, channels
             )
 
 
 class _Run(NamedTuple):
-    """Where a run is at the first of some places, and which of its elements are wanted."""
+    """Where a run is for the first of some output pixels, and which of its elements are wanted."""
 
     source: Pointer
     target: Pointer
@@ -108,7 +127,7 @@ class _Run(NamedTuple):
 
 
 class _Copier:
-    """Copies one run at each place of a line. The rows are `pitch` apart, and the runs `step`.
+    """Copies a run for each output pixel of a line. Rows are `pitch` apart, and runs `step`.
 
     Meanwhile it fetches what lies `ahead` of each run, for the next line or the next call.
     """
@@ -119,35 +138,35 @@ class _Copier:
         self._fill = fill.splat(self._lanes)
 
     def line(
-        self, run: _Run, places: Value, column: Value, slide: Slide, pixels: Value, span: Value,
+        self, run: _Run, outputs: Value, column: Value, slide: Slide, pixels: Value, span: Value,
         channels: Value,
     ) -> None:  # fmt: skip
         """The first run is `span` pixels from `column` on, of a line that has `pixels` in all."""
         k, stride = self._k, slide.stride
-        clear = k.minimum((k.maximum(-column, 0) + stride - 1) // stride, places)
+        clear = k.minimum((k.maximum(-column, 0) + stride - 1) // stride, outputs)
         room = k.maximum(pixels - span - column + stride, 0)
-        beyond = k.maximum(k.minimum(room // stride, places), clear)
-        for place in k.range(clear, beyond):
-            self._copy(run, place, run.begin, run.end)
-        for index in k.range(0, places - (beyond - clear)):
-            place = k.select(index < clear, index, index + beyond - clear)
-            here = column + place * stride
+        beyond = k.maximum(k.minimum(room // stride, outputs), clear)
+        for output in k.range(clear, beyond):
+            self._copy(run, output, run.begin, run.end)
+        for index in k.range(0, outputs - (beyond - clear)):
+            output = k.select(index < clear, index, index + beyond - clear)
+            here = column + output * stride
             low = k.minimum(k.maximum(-here * channels, run.begin), run.end)
             high = k.maximum(k.minimum((pixels - here) * channels, run.end), low)
-            self._pad(run, place, run.begin, low)
-            self._copy(run, place, low, high)
-            self._pad(run, place, high, run.end)
+            self._pad(run, output, run.begin, low)
+            self._copy(run, output, low, high)
+            self._pad(run, output, high, run.end)
 
-    def _copy(self, run: _Run, place: Value, begin: Value, end: Value) -> None:
-        source = run.source + (place * self._step + begin)
-        target = run.target + (place * self._pitch + begin)
+    def _copy(self, run: _Run, output: Value, begin: Value, end: Value) -> None:
+        source = run.source + (output * self._step + begin)
+        target = run.target + (output * self._pitch + begin)
         for index, mask in self._k.vectors(end - begin, self._lanes):
             (source + (index + self._ahead)).prefetch()
             (target + index).store((source + index).load(self._lanes, mask))
 
-    def _pad(self, run: _Run, place: Value, begin: Value, end: Value) -> None:
+    def _pad(self, run: _Run, output: Value, begin: Value, end: Value) -> None:
         for index in self._k.range(begin, end, self._lanes):
-            (run.target + (place * self._pitch + index)).store(self._fill)
+            (run.target + (output * self._pitch + index)).store(self._fill)
 
 
 def is_inside(coordinate: Value, length: Value) -> Value:
@@ -160,7 +179,7 @@ def lower_unfold(
     (x,), (result,) = inputs, outputs
     slides = op.window.slides(x.dims[1:-1], result.dims[1:-2])
     rows, depth = product(result.dims[:-2]), product(result.dims[-2:])
-    height = ceil_divide(_TILE_ELEMENTS, depth + MOST_LANES)
+    height = tiling.split(tiling.STREAM, rows, 2 * (depth + MOST_LANES))
     patches = gatherer(Image.of(x, step), slides, x.dims[-1], op.fill)
     step.launch(
         Call(unfold, result=result, rows=rows, depth=depth, height=height, gather=patches),
@@ -180,6 +199,6 @@ def unfold(
     for start, length in k.blocks(0, depth, _UNFOLDED_PIECE):
         k.leave_if_stopped()
         pitch = length + MOST_LANES
-        gather(first, count, start, length, 0, staged, pitch)
+        gather(Region(first, count, start, length), 0, Strided(staged, pitch))
         for row in k.range(0, count):
             (result + ((first + row) * depth + start)).copy_from(staged + row * pitch, length)

@@ -1,8 +1,9 @@
-"""3 by 3 convolutions by Winograd's F(2, 3): 16 products for a square of four places, not 36.
+"""3 by 3 convolutions by Winograd's F(2x2, 3x3): 16 products for 2 by 2 output pixels, not 36.
 
-The 4 by 4 pixels under a square, and each filter, become 16 components by additions and halvings
-alone. Each component is a matrix product over the channels, and sums of those are the results. A
-result is made only of the pixels under its own window, with an error close to the direct sum's.
+The 4 by 4 pixels under such a *square*, and each filter, become 16 components by additions and
+halvings alone. Each component is a matrix product over the channels, and sums of those are the
+results. A result is made only of the pixels under its own window, so its error is close to the
+direct sum's.
 
 Infinities would meet each other here and not there. So pixels and filters that are not finite, or
 large enough for either method to overflow, are made to give NaN, and every NaN is then replaced by
@@ -17,28 +18,28 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.conv.im2col import Image, is_inside, origins, within_lines
-from serrano_py.backends.cpu.elementwise.formulas import Rows
-from serrano_py.backends.cpu.gemm.driver import even_share, panels_of, slabs
-from serrano_py.backends.cpu.gemm.microkernel import Tile
+from serrano_py.backends.cpu.gemm import driver
+from serrano_py.backends.cpu.gemm.driver import Gemm
+from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, Rows
 from serrano_py.backends.cpu.routines import MOST_SHARED_ROWS, Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu.tiling import Grid, Region, Strided
 from serrano_py.codegen.values import Operand, Pointer, Value
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import BOOL, CACHE_LINE
 from serrano_py.core.sizes import Dim, Dims, ceil_divide
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.windows import Slide
-from serrano_py.plan.steps import WORKERS, View
 
 _COMPONENTS, _TAPS = 16, 9
 _CENTRE = 5  # the component that all four results of a square are made of
 #: A sum of squares times this overflows unless each number is below 2**44 in float32. Then no sum
 #: of products can overflow, over any number of channels that fits in memory.
 _MARGIN = 2.0**40
-_MOST_SQUARES, _DEEPEST = 64, 64  # in a tile, and the channels in a slab
+_MOST_SQUARES = 64  # in a tile
+_KC = 64  # channels
 _FEWEST_CHANNELS = 16  # with fewer, the transforms cost more than the products that they save
-_LARGEST_TILE = 45_000_000  # multiply-adds
-_TILES_PER_WORKER = 2
 
 
 def chosen(op: CorrelateOperator, channels: Dim, dims: Dims) -> Dim:
@@ -51,52 +52,40 @@ def chosen(op: CorrelateOperator, channels: Dim, dims: Dims) -> Dim:
     return sizes.apply(_pays, *dims[1:], channels, nonnegative=True)
 
 
-def _pays(lines: int, places: int, filters: int, channels: int) -> int:
+def _pays(lines: int, length: int, filters: int, channels: int) -> int:
     """The batch has no say, and no image is taken that could share a launch with other runs."""
-    products = _COMPONENTS * -(-lines // 2) * -(-places // 2)
-    is_large = lines * places > MOST_SHARED_ROWS and min(filters, channels) >= _FEWEST_CHANNELS
-    return int(is_large and 3 * products <= 2 * _TAPS * lines * places)
+    products = _COMPONENTS * -(-lines // 2) * -(-length // 2)
+    is_large = lines * length > MOST_SHARED_ROWS and min(filters, channels) >= _FEWEST_CHANNELS
+    return int(is_large and 3 * products <= 2 * _TAPS * lines * length)
 
 
 def launch(
-    step: Emitter, tile: Tile, image: Image, slides: tuple[Slide, ...],
-    weights: View, dims: Dims, multiply: Call, directly: Call, spare: Dim, epilogue: Rows,
+    step: Emitter, direct: Gemm, image: Image, slides: tuple[Slide, ...], dims: Dims,
+    epilogue_cost: int,
 ) -> None:  # fmt: skip
-    """`directly` is the direct sum, which needs `spare` elements of memory for each place."""
+    """`direct` is the same convolution as one product, whose panels and epilogue this shares."""
+    tile, channels = direct.b.tile, image.data.dims[-1]
     squares, columns = dims[0] * ceil_divide(dims[1], 2) * ceil_divide(dims[2], 2), dims[3]
-    height = sizes.apply(even_share, squares, _MOST_SQUARES, tile.rows // 2, nonnegative=True)
-    strips, channels = ceil_divide(squares, height), image.data.dims[-1]
-    most = step.target.second_cache // (2 * _COMPONENTS * _MOST_SQUARES * tile.dtype.itemsize)
-    width = sizes.apply(
-        _width, strips, height, columns, channels, tile.width, WORKERS, most, nonnegative=True
-    )
-    slab = sizes.apply(even_share, channels, _DEEPEST, tile.lanes, nonnegative=True)
-    matrices = height * (width + slab) + slab * tile.width + 3 * CACHE_LINE
-    scratch = _COMPONENTS * matrices + slab + height * (6 * width + 2 * spare)
-    step.launch(
-        Call(
-            block, tile=tile, image=image, slides=slides, channels=channels, weights=weights,
-            squares=squares, columns=columns, height=height, width=width, slab=slab,
-            multiply=multiply, directly=directly, epilogue=epilogue.call,
-        ),
-        tiles=strips * ceil_divide(columns, width),
-        scratch=scratch * tile.dtype.itemsize,
-        cost=squares * columns * (_COMPONENTS * channels // tile.lanes + epilogue.cost) // 2,
+    height = tiling.block_length(squares, _MOST_SQUARES, tile.mr // 2)
+    # The sums of the widest tile fill half of the L2 cache.
+    widest = step.target.l2_bytes // (2 * _COMPONENTS * _MOST_SQUARES * tile.dtype.itemsize)
+    grain, work = tiling.WINOGRAD_FILTERS._replace(longest=widest), _COMPONENTS * height * channels
+    width = tiling.split(grain, columns, work, tile.nr, ceil_divide(squares, height))
+    grid, kc = Grid(squares, columns, height, width), tiling.block_length(channels, _KC, tile.lanes)
+    matrices = height * (width + kc) + kc * tile.nr + 3 * CACHE_LINE
+    scratch = _COMPONENTS * matrices + kc + height * (6 * width + 2 * direct.a.buffer_pitch)
+    call = Call(
+        compute_tile, image=image, slides=slides, b=direct.b._replace(depth=channels, kc=kc),
+        grid=grid, directly=Call(sum_directly, gemm=direct), epilogue=direct.epilogue,
     )  # fmt: skip
+    cost = squares * columns * (_COMPONENTS * channels // tile.lanes + epilogue_cost) // 2
+    step.launch(call, tiles=grid.tiles, scratch=scratch * tile.dtype.itemsize, cost=cost)
 
 
-def _width(
-    strips: int, height: int, columns: int, channels: int, panel: int, workers: int, most: int
-) -> int:
-    """Filters in a tile, in whole panels. The more there are, the less is transformed twice.
-
-    The sums of the `most` fill half of the second-level cache.
-    """
-    wanted = -(-workers * _TILES_PER_WORKER // max(1, strips)) if workers > 1 else 1
-    work = max(1, _COMPONENTS * height * channels)
-    return even_share(
-        columns, max(min(columns // wanted, _LARGEST_TILE // work, most), panel), panel
-    )
+def sum_directly(k: Kernel, part: Region, sums: Strided, buffer: Value, /, gemm: Gemm) -> None:
+    dtype = gemm.b.tile.dtype
+    sums = sums._replace(start=sums.start.pointer(dtype))
+    driver.sum_part(k, gemm, [k.size(0)], part, sums, buffer.pointer(dtype))
 
 
 @dataclass(frozen=True)
@@ -124,63 +113,60 @@ class _Matrices:
         return list(itertools.accumulate(steps, Pointer.__add__, initial=first))
 
 
-def block(
-    k: Kernel, index: Value, /, tile: Tile, image: Image, slides: tuple[Slide, ...],
-    channels: Value, weights: Pointer, squares: Value, columns: Value, height: Value, width: Value,
-    slab: Value, multiply: Routine, directly: Routine, epilogue: Routine,
+def compute_tile(
+    k: Kernel, number: Value, /, image: Image, slides: tuple[Slide, ...], b: PackedB, grid: Grid,
+    directly: Routine, epilogue: Routine,
 ) -> None:  # fmt: skip
-    """Some squares by some filters.
+    """Some squares by some filters. K is the channels, and `b` has that many rows for each tap.
 
-    The filters are transformed here, a slab at a time. So the model keeps only the direct method's
-    panels, which are little more than half as much to fetch.
+    The filters are transformed here, a KC block at a time. So the model keeps only the direct
+    method's panels, which are little more than half as much to fetch.
     """
-    strip, part = k.unravel(index, [index, (columns + width - 1) // width])
-    top, left, depth = strip * height, part * width, _TAPS * channels
-    count, length = k.minimum(height, squares - top), k.minimum(width, columns - left)
-    sums = _Matrices.at(k.scratch(tile.dtype), height, width)
-    pixels = _Matrices.at(sums.end, height, slab)
-    filters = _Matrices.at(pixels.end, slab, k.size(tile.width))
-    blank, results = filters.end, filters.end + slab
-    redone = results + 4 * height * width
-    blank.clear(slab)
+    tile, width = grid.locate(k, number)[1], grid.width
+    sums = _Matrices.at(k.scratch(b.tile.dtype), grid.height, width)
+    pixels = _Matrices.at(sums.end, grid.height, b.kc)
+    filters = _Matrices.at(pixels.end, b.kc, k.size(b.tile.nr))
+    blank, results = filters.end, filters.end + b.kc
+    redone = Strided(results + 4 * grid.height * width, width)
+    blank.clear(b.kc)
 
-    for start, thickness in slabs(k, channels, slab):
-        for row, run, (batch, y, x) in _runs(k, top, count, slides):
-            source = image._replace(data=image.data + (batch * image.batch + start))
+    weights, between_taps = b.panels.data + tile.left * b.panels.across, b.depth * b.tile.nr
+    for first, depth in driver.kc_blocks(k, b.depth, b.kc):
+        for row, run, (batch, y, x) in _runs(k, tile.top, tile.height, slides):
+            source = image._replace(data=image.data + (batch * image.batch + first))
             for offset in k.range(0, run):
                 under = _under(k, source, slides, [y, x + 2 * offset], blank)
-                _transform_pixels(k, under, thickness, image.strides[0], pixels, row + offset)
-        for column, here, upcoming in panels_of(k, left, length, depth, start, slab, tile):
-            between_taps = channels * tile.width
-            _transform_filters(k, weights + here, between_taps, thickness * tile.width, filters)
+                _transform_pixels(k, under, depth, image.strides[0], pixels, row + offset)
+        for column, panel in driver.panels_in(k, b, weights, tile.width, first, depth):
+            _transform_filters(k, panel.start, between_taps, depth * b.tile.nr, filters)
             for each in k.range(0, _COMPONENTS):
-                tap = k.minimum(each, _TAPS - 1)  # of the next slab, to fetch meanwhile
-                multiply(
-                    pixels[each], slab, 0, filters[each], sums[each] + column, width, count,
-                    thickness, start, weights + (upcoming + tap * between_taps),
-                )  # fmt: skip
+                # Each of the first nine products prefetches one tap of the next block.
+                upcoming = panel.upcoming + k.minimum(each, _TAPS - 1) * between_taps
+                b.microkernel(
+                    Rows(pixels[each], b.kc, tile.height),
+                    Panel(filters[each], depth, first, upcoming),
+                    Strided(sums[each] + column, width),
+                )
 
-    lines, places = (slide.places for slide in slides)
-    for row, run, (batch, y, x) in _runs(k, top, count, slides):
-        has_nan = _transform_sums(k, sums, row, run, length, results)
-        inside = k.minimum(2 * run, places - x)
+    lines, length = (slide.places for slide in slides)
+    for row, run, (batch, y, x) in _runs(k, tile.top, tile.height, slides):
+        has_nan = _transform_sums(k, sums, row, run, tile.width, results)
         for line in k.range(0, k.minimum(2, lines - y)):
-            first, staged = (
-                (batch * lines + y + line) * places + x,
-                results + line * 2 * run * width,
-            )
+            top = (batch * lines + y + line) * length + x
+            part = tile._replace(top=top, height=k.minimum(2 * run, length - x))
+            staged = results + line * 2 * run * width
             with k.when(has_nan):
-                directly(first, inside, 0, left, length, redone, width, redone + 2 * height * width)
-                for element in k.range(0, inside * width, tile.lanes):
-                    own, direct = ((each + element).load(tile.lanes) for each in (staged, redone))
+                directly(part, redone, redone.start + 2 * grid.height * width)
+                for element in k.range(0, part.height * width, b.tile.lanes):
+                    own, direct = ((x + element).load(b.tile.lanes) for x in (staged, redone.start))
                     (staged + element).store(k.select(own != own, direct, own))
-            epilogue(first, inside, left, length, staged, width, 0)
+            epilogue(part, Strided(staged, width), 0)
 
 
 def _runs(
     k: Kernel, top: Value, count: Value, slides: Sequence[Slide]
 ) -> Iterator[tuple[Value, Value, tuple[Value, Value, Value]]]:
-    """A loop over runs of squares along a line: the row in the tile, how many, the first place."""
+    """A loop over runs of squares along a line: the row in the tile, how many, the first pixel."""
     down, across = ((slide.places + 1) // 2 for slide in slides)
     for first, run in within_lines(k, top, top + count, across):
         batch, y, x = k.unravel(first, [first, down, across])
@@ -217,19 +203,19 @@ def _transform_sums(
         for column in k.range(0, columns, lanes):
             components = [each.load(lanes) for each in sums.elements(first + square, column)]
             is_nan.value |= components[_CENTRE] != components[_CENTRE]
-            for place, result in enumerate(_both_ways(_of_sums, components)):
-                row = place // 2 * 2 * run + 2 * square + place % 2
+            for pixel, result in enumerate(_both_ways(_of_sums, components)):
+                row = pixel // 2 * 2 * run + 2 * square + pixel % 2
                 (results + (row * sums.pitch + column)).store(result)
     return is_nan.value.any()
 
 
 def _under(
-    k: Kernel, image: Image, slides: Sequence[Slide], place: list[Value], blank: Pointer
+    k: Kernel, image: Image, slides: Sequence[Slide], pixel: list[Value], blank: Pointer
 ) -> list[Pointer]:
-    """The 4 by 4 pixels under the square at `place`. Those in the padding are `blank`."""
+    """The 4 by 4 pixels under the square at `pixel`. Those in the padding are `blank`."""
     by_axis = [
         [(is_inside(origin + i, slide.length), (origin + i) * stride) for i in range(4)]
-        for origin, slide, stride in zip(origins(place, slides), slides, image.strides, strict=True)
+        for origin, slide, stride in zip(origins(pixel, slides), slides, image.strides, strict=True)
     ]
     return [
         k.select(a & b, (image.data + (down + across)).integer(), blank.integer()).pointer(

@@ -11,8 +11,10 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
+from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.elementwise import elements
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu.tiling import Region, Strided
 from serrano_py.backends.rows import Block, RowOperand, Stride, Template, spread
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core import sizes
@@ -22,13 +24,12 @@ from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar
 
-_TILE_CYCLES = 60_000
 _ROW_ELEMENTS = 16  # starting a row costs about as much as this many of its elements
 _INTERLEAVED = 2
 _POLL_ELEMENTS = 1 << 16
 
 
-class Rows(NamedTuple):
+class BoundFormula(NamedTuple):
     """A formula, ready to be called on some of the rows of its operands."""
 
     call: Call
@@ -45,7 +46,7 @@ def bind(
     dims: Dims,
     inputs: Sequence[View | Block],
     outputs: Sequence[View | Block],
-) -> Rows:
+) -> BoundFormula:
     """`roots` over operands that broadcast to `dims`."""
     formula, outer, length, read, written, constants = spread(roots, dims, inputs, outputs)
     call = Call(
@@ -53,14 +54,14 @@ def bind(
     )
     scratch = sum(part.dtype.itemsize for part in formula.kept) * (length + CACHE_LINE)
     cost = formula.instructions // 2 + 2 * (len(inputs) + len(outputs))
-    return Rows(call, sizes.product(outer), length, scratch, cost, bool(formula.reductions))
+    return BoundFormula(call, sizes.product(outer), length, scratch, cost, bool(formula.reductions))
 
 
 def lower(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     assert op.shape is not None
     bound = bind(op.roots, op.shape, inputs, outputs)
     count, length = bound.height, bound.length
-    share = sizes.round_up(8 * _TILE_CYCLES // bound.cost, 1024)
+    share = 8 * tiling.split(tiling.STREAM, length, bound.cost, multiple=128)  # elements
     across = 1 if bound.needs_whole_rows else sizes.ceil_divide(length, share)
     if any(y.dims != op.shape for y in outputs):
         across = sizes.larger(across, 1)  # one number for each row is due even if rows are empty
@@ -80,38 +81,39 @@ def tiles(
     """A formula on its own, in tiles of `height` rows. A row is cut `across` into equal parts."""
     width = ((length + across - 1) // across + CACHE_LINE - 1) & -CACHE_LINE
     first, start = tile // across * height, tile % across * width
-    height, width = k.minimum(height, count - first), k.minimum(width, length - start)
-    rows(first, height, start, width, 0, 0, k.scratch())
+    part = Region(first, k.minimum(height, count - first), start, k.minimum(width, length - start))
+    rows(part, Strided(0, 0), k.scratch())
 
 
 def rows(
-    k: Kernel, first: Value, count: Value, start: Value, length: Value, block: Value, pitch: Value,
-    scratch: Value, /, formula: Template, outer: tuple[Value, ...],
-    inputs: tuple[RowOperand | Block, ...], outputs: tuple[RowOperand | Block, ...],
-    constants: tuple[Value, ...],
+    k: Kernel, part: Region, block: Strided, scratch: Value, /, formula: Template,
+    outer: tuple[Value, ...], inputs: tuple[RowOperand | Block, ...],
+    outputs: tuple[RowOperand | Block, ...], constants: tuple[Value, ...],
 ) -> None:  # fmt: skip
-    """The formula on `count` rows from `first` on, and `length` columns from `start` on."""
+    """The formula on a `part` of its rows. An operand that is a `Block` is at `block`."""
+    first, count, start, length = part
     widest = max(part.dtype.itemsize for part in formula.parts)
     # Two vectors at a time, where a polynomial or a total would leave the processor waiting.
     interleaved = _INTERLEAVED if formula.is_serial else 1
     lanes = interleaved * k.target.vector_bytes // max(widest, 4)
     fixed = {p: constants[p.detail].splat(lanes) for p in formula.parts if p.primitive == "hoisted"}
 
-    def locate(operand: RowOperand | Block, place: list[Value], done: Value) -> RowOperand:
+    def locate(operand: RowOperand | Block, position: list[Value], done: Value) -> RowOperand:
         if isinstance(operand, Block):
-            return RowOperand(block.pointer(operand.dtype) + done * pitch, (pitch,), Stride.ONE)
+            data = block.start.pointer(operand.dtype) + done * block.pitch
+            return RowOperand(data, (block.pitch,), Stride.ONE)
         step = operand.step.value if isinstance(operand.step, Stride) else operand.step
         return operand._replace(
-            data=operand.data + (k.offset(place, operand.strides) + start * step)
+            data=operand.data + (k.offset(position, operand.strides) + start * step)
         )
 
     done = k.variable(0)
     with k.forever() as loop:
         # Dividing is slow, so a row's coordinates are found once for each evenly spaced run.
         loop.leave_if(done.value >= count)
-        place = k.unravel(first + done.value, outer)
-        run = k.minimum(count - done.value, outer[-1] - place[-1])
-        located = [locate(operand, place, done.value) for operand in (*inputs, *outputs)]
+        position = k.unravel(first + done.value, outer)
+        run = k.minimum(count - done.value, outer[-1] - position[-1])
+        located = [locate(operand, position, done.value) for operand in (*inputs, *outputs)]
         for index in k.range(0, run):
             here = [each._replace(data=each.data + index * each.strides[-1]) for each in located]
             row = _Row(k, formula, here[: len(inputs)], start, length, lanes, scratch, fixed)
@@ -130,10 +132,10 @@ class _Row:
         self.start, self.length, self.lanes = start, length, lanes
         #: The values that are the same all along the row, in every lane.
         self.uniform = dict(fixed)
-        self.waiting: set[Scalar] = set()
-        self.shelves: dict[Scalar, Pointer] = {}
+        self.spilled: set[Scalar] = set()
+        self.spills: dict[Scalar, Pointer] = {}
         for part in formula.kept:
-            self.shelves[part] = scratch.pointer(part.dtype)
+            self.spills[part] = scratch.pointer(part.dtype)
             scratch = scratch + (length + CACHE_LINE - 1 & -CACHE_LINE) * part.dtype.itemsize
 
     def write(self, outputs: list[RowOperand]) -> None:
@@ -173,13 +175,13 @@ class _Row:
             for part in parts:
                 values[part] = self._varying(part, values, index, mask)
             yield values, index, mask
-        self.waiting.update(part for part in parts if part in self.shelves)
+        self.spilled.update(part for part in parts if part in self.spills)
 
     def _prepare(self, roots: list[Scalar]) -> list[Scalar]:
         """Compute what `roots` need that is uniform. Returns the rest of what they need."""
         needed = set(roots)
         for part in reversed(self.formula.parts):
-            if part in needed and part not in self.uniform and part not in self.waiting:
+            if part in needed and part not in self.uniform and part not in self.spilled:
                 needed.update(part.args)
         parts = [p for p in self.formula.parts if p in needed and p not in self.uniform]
         for part in parts:
@@ -198,16 +200,16 @@ class _Row:
     def _varying(
         self, part: Scalar, values: MutableMapping[Scalar, Value], index: Value, mask: Value | None
     ) -> Value:
-        if part in self.waiting:
-            return (self.shelves[part] + index).load(self.lanes)
+        if part in self.spilled:
+            return (self.spills[part] + index).load(self.lanes)
         if part.primitive == "position":
             return self.k.iota(self.lanes) + (self.start + index)
         if part.primitive == "argument":
             source, step = _element(self.inputs[part.detail], index)
             return source.load(self.lanes, mask, step)
         value = elements.compute(self.k, part, [values[arg] for arg in part.args], mask)
-        if part in self.shelves:
-            (self.shelves[part] + index).store(value)
+        if part in self.spills:
+            (self.spills[part] + index).store(value)
         return value
 
 

@@ -1,175 +1,215 @@
-"""Cutting a matrix product into tiles, for one run or for a batch of them.
+"""The one GEMM driver, under every matrix product and direct convolution.
 
-A tile is a block of the result. A *summation*, which is particular to the type of the factors, adds
-it up in scratch memory, and the epilogue then takes it from the cache to wherever it belongs:
+This is Goto's blocking, as in BLIS. B is packed as panels of NR columns. A tile of C is at most MC
+rows by some panels, and the inner axis K is cut into blocks of KC:
 
-    summation(a, a_pitch, a_list, rows, b, first column, columns, sums, sums' pitch, spare memory)
+    for each KC block:                  MC by KC of A stays in the cache
+        for each panel of the tile:     KC by NR of B streams through, and the next is prefetched
+            for each MR rows:           the micro-kernel, with MR by NR of C in registers
 
-The first three say where the rows of `a` are, as `panels.strip_of` reads them.
+The sums build up in scratch memory. The epilogue then takes them from the cache, through whatever
+elementwise formula follows the product, to where they belong. KC is the same for every tiling, so
+a result depends neither on the number of threads nor on the other runs of a batch.
+
+Two things vary, and the driver knows nothing else of either. A *row source* supplies A: a `Stack`
+in place, or a convolution's patches by im2col. A *format* supplies B and its micro-kernel.
+
+For continuous batching, a tile multiplies some panels by the rows of all the runs that have met at
+this weight (`pool/rendezvous.py`). It hands the micro-kernel a list of those rows' addresses.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from serrano_py.backends.cpu.elementwise.formulas import Rows
-from serrano_py.backends.cpu.gemm.microkernel import Tile
-from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu import tiling
+from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, Rows
+from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.tiling import Grain, Grid, Region, Strided
 from serrano_py.codegen.abi import BATCH_ROWS
 from serrano_py.codegen.values import Operand, Pointer, Value
 from serrano_py.core import sizes
-from serrano_py.core.dtypes import INT64, DType
-from serrano_py.core.layout import collapse
-from serrano_py.core.sizes import Dim, Dims, ceil_divide, product
-from serrano_py.plan.steps import WORKERS, View
+from serrano_py.core.dtypes import CACHE_LINE, INT64
+from serrano_py.core.sizes import Dim, ceil_divide, larger, product, round_up
 
-MOST_ROWS = BATCH_ROWS
-_MOST_COLUMNS = 384
-# Multiply-adds in a tile: few enough to cancel and to share out, enough to be worth a claim.
-_LARGEST_TILE, _SMALLEST_TILE = 12_000_000, 250_000
-_TILES_PER_WORKER = 8
-_THIN = 24  # rows
+MC = BATCH_ROWS
+_FEW_ROWS = 24
 #: A batch's tiles are cut before its rows are known, as if for this many.
 _LIKELY_BATCH_ROWS = 48
 
 
-class Stack(NamedTuple):
-    """Matrices: the first one, the strides of the batch axes, and the strides within each."""
+class RowSource(Protocol):
+    @property
+    def buffer_pitch(self) -> Any:
+        """The elements of scratch memory that it needs for each row."""
 
-    data: Any
+    def rows(self, k: Kernel, index: Sequence[Value], part: Region, buffer: Pointer) -> Strided:
+        """Where this `part` of the matrix at `index` is, after any copying to `buffer`."""
+
+
+class Gemm(NamedTuple):
+    """A `batch` of products, each of whose results is `m` by `n`."""
+
+    a: RowSource
+    b: PackedB
     batch: tuple[Any, ...]
-    down: Any
-    across: Any
+    m: Any
+    n: Any
+    #: A routine of (Region, Strided, scratch), which sees all the results as one matrix.
+    epilogue: Any
+    #: Whether they lie side by side in that, as a convolution's groups do, or one below another.
+    side_by_side: bool = False
 
-    def matrix(self, k: Kernel, place: list[Value]) -> Pointer:
-        start: Pointer = self.data + k.offset(place, self.batch)
-        return start
-
-
-def stacks(batch: Dims, *views: View) -> tuple[Dims, list[Stack]]:
-    """The fewest batch axes that reach the matrices of all `views`, which broadcast to `batch`."""
-    spread = [view.layout.broadcast((*batch, *view.dims[-2:])).strides for view in views]
-    batch, strides = collapse(batch, [each[:-2] for each in spread])
-    return batch, [
-        Stack(view, outer, *view.layout.strides[-2:])
-        for view, outer in zip(views, strides, strict=True)
-    ]
+    def finish(self, matrix: Value, part: Region, sums: Strided) -> None:
+        if self.side_by_side:
+            self.epilogue(part._replace(left=matrix * self.n + part.left), sums, 0)
+        else:
+            self.epilogue(part._replace(top=matrix * self.m + part.top), sums, 0)
 
 
-def launch(
-    step: Emitter, tile: Tile, depth: Dim, summation: Call, a: View, b: View, dims: Dims,
-    epilogue: Rows, spare: int = 0,
-) -> None:  # fmt: skip
-    """`b` is packed. `depth` counts instructions, and the summation needs `spare` bytes."""
-    (rows, columns), itemsize = dims[-2:], tile.dtype.itemsize
-    batch, (left, right) = stacks(dims[:-2], a, b)
-    if batch and right.batch[-1] == 0 and (rows == 1 or left.batch[-1] == left.down * rows):
-        # Matrices that follow one another and share their right side are one tall matrix.
-        left = Stack(left.data, left.batch[:-1], left.batch[-1] if rows == 1 else left.down, 1)
-        right = right._replace(batch=right.batch[:-1])
-        batch, rows = batch[:-1], batch[-1] * rows
-    height = sizes.apply(even_share, rows, MOST_ROWS, tile.rows, nonnegative=True)
-    strips = product(batch) * ceil_divide(rows, height)
-    width = sizes.apply(
-        _width, strips, height, columns, depth, tile.width, WORKERS, nonnegative=True
+class RowBlocking(NamedTuple):
+    """A tile has `height` rows, and sums them `mc` at a time.
+
+    If those are fewer, the next `mc` rows of each of the `streams` are prefetched meanwhile.
+    """
+
+    height: Any
+    mc: Any
+    streams: tuple[Strided, ...] = ()
+
+
+def launch(step: Emitter, gemm: Gemm, rows: RowBlocking, grain: Grain, epilogue_cost: int) -> None:
+    """`grain` is for the columns, and `epilogue_cost` is in cycles for eight elements."""
+    b, count = gemm.b, product(gemm.batch)
+    row_tiles = count * ceil_divide(gemm.m, rows.height)
+    grid = Grid(gemm.m, gemm.n, rows.height, _width(gemm, grain, rows.height, row_tiles))
+    # Bringing a panel from memory takes about as long as multiplying eight rows by it.
+    multiply_adds = (
+        (count * gemm.m + 8 * row_tiles) * round_up(gemm.n, b.tile.nr) * larger(b.work, 1)
     )
-    arguments = {
-        "dtype": tile.dtype, "a": left, "b": right, "rows": rows, "columns": columns,
-        "spare": spare, "summation": summation, "epilogue": epilogue.call,
-    }  # fmt: skip
-    elements = product(dims)
-    products = (elements + 8 * strips * columns) * depth // (2 * tile.lanes)  # or fetching panels
     step.launch(
-        Call(block, batch=batch, height=height, width=width, **arguments),
-        tiles=strips * ceil_divide(columns, width),
-        scratch=spare + height * width * itemsize,
-        cost=products + elements * epilogue.cost // 8,
+        Call(compute_tile, gemm=gemm, grid=grid, blocking=rows),
+        tiles=count * grid.tiles,
+        scratch=_scratch_bytes(gemm, rows.mc, grid.width),
+        cost=multiply_adds // (2 * b.tile.lanes) + count * gemm.m * gemm.n * epilogue_cost // 8,
     )
-    if not batch and step.may_share(b, rows):
-        width = shared_width(1, columns, depth, tile)
+    if (gemm.side_by_side or not gemm.batch) and step.may_share(b.panels.data, gemm.m):
+        grid = Grid(1, gemm.n, 1, _width(gemm, tiling.GEMM_COLUMNS, _LIKELY_BATCH_ROWS, count))
         step.share(
-            Call(shared_block, width=width, **arguments),
-            weight=b,
-            rows=rows,
-            tiles=ceil_divide(columns, width),
-            scratch=spare + BATCH_ROWS * (width * itemsize + INT64.itemsize),
+            Call(compute_shared_tile, gemm=gemm, grid=grid),
+            weight=b.panels.data,
+            rows=gemm.m,
+            tiles=count * grid.tiles,
+            scratch=_scratch_bytes(gemm, BATCH_ROWS, grid.width) + BATCH_ROWS * INT64.itemsize,
         )
 
 
-def even_share(total: int, most: int, multiple: int) -> int:
-    """The size of each of the fewest parts of `total` that are no larger than about `most`."""
-    each = -(-total // max(1, -(-total // most)))
-    return max(1, -(-each // multiple)) * multiple
+def _width(gemm: Gemm, grain: Grain, height: Dim, row_tiles: Dim) -> Dim:
+    others = sizes.apply(_weighted, row_tiles, height, nonnegative=True)
+    return tiling.split(grain, gemm.n, height * gemm.b.work, gemm.b.tile.nr, others)
 
 
-def _width(strips: int, height: int, columns: int, depth: int, panel: int, workers: int) -> int:
-    """Columns in a tile, in whole panels."""
-    count, work = max(1, -(-columns // panel)), max(1, height * panel * depth)
-    # A thin product waits for memory, and nothing has fetched the first panel of each tile.
-    shares = _TILES_PER_WORKER // 2 if height <= _THIN else _TILES_PER_WORKER
-    wanted = -(-workers * shares // max(1, strips)) if workers > 1 else 1
-    each = max(count // wanted, -(-_SMALLEST_TILE // work))
-    each = max(1, min(each, count, _LARGEST_TILE // work, _MOST_COLUMNS // panel))
-    return -(-count // -(-count // each)) * panel
+def _weighted(row_tiles: int, height: int) -> int:
+    """Few rows wait for memory, and nothing prefetches a tile's first panel: make half as many."""
+    return 2 * row_tiles if height <= _FEW_ROWS else row_tiles
 
 
-def shared_width(groups: int, columns: Dim, depth: Dim, tile: Tile) -> Dim:
-    """Columns in a tile that a batch shares. It is the same for all who read the weight."""
-    likely = groups, _LIKELY_BATCH_ROWS, columns, depth, tile.width, WORKERS
-    return sizes.apply(_width, *likely, nonnegative=True)
+def _scratch_bytes(gemm: Gemm, rows: Dim, width: Dim) -> Dim:
+    """For the micro-kernel, the sums and the row source, in that order."""
+    nbytes: Dim = rows * (width + gemm.a.buffer_pitch) * gemm.b.tile.dtype.itemsize
+    return nbytes + gemm.b.scratch
 
 
-def block(
-    k: Kernel, index: Value, /, dtype: DType, batch: tuple[Value, ...], a: Stack, b: Stack,
-    rows: Value, columns: Value, height: Value, width: Value, spare: Value, summation: Routine,
-    epilogue: Routine,
-) -> None:  # fmt: skip
-    across, down = (columns + width - 1) // width, (rows + height - 1) // height
-    matrix, top, left = (
-        index // across // down,
-        index // across % down * height,
-        index % across * width,
-    )
-    count, length = k.minimum(height, rows - top), k.minimum(width, columns - left)
-    place, sums = k.unravel(matrix, batch), (k.scratch() + spare).retyped(dtype)
-    lines, panels = a.matrix(k, place) + top * a.down, b.matrix(k, place)
-    summation(lines, a.down, 0, count, panels, left, length, sums, width, k.scratch())
-    epilogue(matrix * rows + top, count, left, length, sums, width, 0)
+def _sums_in_scratch(k: Kernel, gemm: Gemm, grid: Grid) -> Strided:
+    return Strided((k.scratch() + gemm.b.scratch).retyped(gemm.b.tile.dtype), grid.width)
 
 
-def shared_block(
-    k: Kernel, index: Value, /, dtype: DType, b: Stack, columns: Value, width: Value, spare: Value,
-    summation: Routine, **_: Any,
-) -> None:  # fmt: skip
-    """Some columns of the weight by the rows of all runs, each of which has its own epilogue."""
-    left, length = index * width, k.minimum(width, columns - index * width)
-    sums = (k.scratch() + spare).retyped(dtype)
-    lines, count = (sums + BATCH_ROWS * width).retyped(INT64), k.variable(0)
-    for own in k.sharers():
-        for row in k.range(0, own.rows):
-            lines[count.value + row] = (own.a.data + row * own.a.down).integer()
-        count.value = count.value + own.rows
-    summation(0, 0, lines, count.value, b.data, left, length, sums, width, k.scratch())
-    count.value = 0
-    for own in k.sharers():
-        own.epilogue(0, own.rows, left, length, sums + count.value * width, width, 0)
-        count.value = count.value + own.rows
+def compute_tile(
+    k: Kernel, number: Value, /, gemm: Gemm, grid: Grid, blocking: RowBlocking
+) -> None:
+    (matrix, tile), sums, mc = grid.locate(k, number), _sums_in_scratch(k, gemm, grid), blocking.mc
+    for top, height in k.blocks(tile.top, tile.top + tile.height, mc):
+        for start, pitch in blocking.streams:
+            with k.when(mc < grid.height):
+                for element in k.range(0, mc * pitch, CACHE_LINE // start.dtype.itemsize):
+                    (start + ((top + mc) * pitch + element)).prefetch()
+        part = tile._replace(top=top, height=height)
+        sum_part(k, gemm, k.unravel(matrix, gemm.batch), part, sums, sums.start + mc * sums.pitch)
+        gemm.finish(matrix, part, sums)
 
 
-def slabs(k: Kernel, depth: Value, slab: Operand) -> Iterator[tuple[Value, Value]]:
-    """A loop over the starts and thicknesses of slabs. With no depth, one slab writes the zeros."""
-    for start in k.range(0, k.maximum(depth, 1), slab):
+def sum_part(
+    k: Kernel, gemm: Gemm, index: Sequence[Value], part: Region, sums: Strided, buffer: Pointer
+) -> None:
+    """Leave this `part` of the product at `index` in `sums`."""
+
+    def rows_of_a(first: Value, depth: Value) -> Rows:
+        rows = gemm.a.rows(k, index, Region(part.top, part.height, first, depth), buffer)
+        return Rows(*rows, count=part.height)
+
+    _macrokernel(k, rows_of_a, gemm.b, index, part, sums)
+
+
+def compute_shared_tile(k: Kernel, number: Value, /, gemm: Gemm, grid: Grid) -> None:
+    """Some panels by the rows of all the runs of a batch. Each run has its own epilogue."""
+    (matrix, tile), sums = grid.locate(k, number), _sums_in_scratch(k, gemm, grid)
+    index, buffer = k.unravel(matrix, gemm.batch), sums.start + BATCH_ROWS * sums.pitch
+    addresses = (buffer + BATCH_ROWS * gemm.a.buffer_pitch).retyped(INT64)
+    count = k.variable(0)
+
+    def members() -> Iterator[tuple[Gemm, Value]]:
+        """A loop over the runs, whose body gets each one's product and its first row in `sums`."""
+        count.value = 0
+        for own in k.sharers():
+            yield own.gemm, count.value
+            count.value = count.value + own.gemm.m
+
+    def rows_of_all(first: Value, depth: Value) -> Rows:
+        for own, top in members():
+            part = Region(k.size(0), own.m, first, depth)
+            start, pitch = own.a.rows(k, index, part, buffer + top * own.a.buffer_pitch)
+            for row in k.range(0, own.m):
+                addresses[top + row] = (start + row * pitch).integer()
+        return Rows(0, 0, count.value, addresses)
+
+    _macrokernel(k, rows_of_all, gemm.b, index, tile, sums)
+    for own, top in members():
+        own_sums = sums._replace(start=sums.start + top * sums.pitch)
+        own.finish(matrix, tile._replace(top=0, height=own.m), own_sums)
+
+
+def _macrokernel(
+    k: Kernel,
+    rows_of_a: Callable[[Value, Value], Rows],
+    b: PackedB,
+    index: Sequence[Value],
+    part: Region,
+    sums: Strided,
+) -> None:
+    """The two loops around the micro-kernel."""
+    first_panel = b.panels.matrix(k, index) + part.left * b.panels.across
+    for offset in k.range(0, b.lookahead, CACHE_LINE):
+        (first_panel + offset).prefetch(1)
+    for first, depth in kc_blocks(k, b.depth, b.kc):
+        rows = rows_of_a(first, depth)
+        for column, panel in panels_in(k, b, first_panel, part.width, first, depth):
+            b.microkernel(rows, panel, sums._replace(start=sums.start + column))
+
+
+def kc_blocks(k: Kernel, depth: Value, kc: Operand) -> Iterator[tuple[Value, Value]]:
+    """A loop over the start and the depth of each block. If K is 0, one block writes the zeros."""
+    for first in k.range(0, k.maximum(depth, 1), kc):
         k.leave_if_stopped()
-        yield start, k.minimum(slab, depth - start)
+        yield first, k.minimum(kc, depth - first)
 
 
-def panels_of(
-    k: Kernel, left: Value, length: Value, depth: Value, start: Value, slab: Operand, tile: Tile
-) -> Iterator[tuple[Value, Value, Value]]:
-    """A loop over a tile's panels: the column in the tile, and where this slab and the next are."""
-    for column in k.range(0, length, tile.width):
-        here = (left + column) * depth + start * tile.width
-        is_last = column + tile.width >= length
-        next_slab = left * depth + (start + slab) * tile.width
-        yield column, here, k.select(is_last, next_slab, here + depth * tile.width)
+def panels_in(
+    k: Kernel, b: PackedB, start: Pointer, width: Value, first: Value, depth: Value
+) -> Iterator[tuple[Value, Panel]]:
+    """A loop over one KC block of the `width` columns at `start`, with each panel's column."""
+    down, across, nr = b.panels.down, b.panels.across, b.tile.nr
+    for column in k.range(0, width, nr):
+        here = column * across + first * down
+        upcoming = k.select(column + nr < width, here + nr * across, (first + depth) * down)
+        yield column, Panel(start + here, depth, first, start + upcoming)

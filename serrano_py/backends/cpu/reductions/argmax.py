@@ -1,10 +1,14 @@
-"""Where the maximum or the minimum of each line is. A NaN wins."""
+"""Argmax and argmin. A NaN wins, as in NumPy.
+
+Each lane keeps its best value and that value's index, and the lanes are compared at the end.
+"""
 
 from __future__ import annotations
 
 from serrano_py.backends.cpu.elementwise.elements import across
-from serrano_py.backends.cpu.reductions.lines import Units, around
+from serrano_py.backends.cpu.reductions.lines import around
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.tiling import Units
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import FLOAT32, INT32, INT64, DType, is_float
 from serrano_py.core.sizes import Dim, ceil_divide, larger, smaller
@@ -32,13 +36,13 @@ def lower(op: ArgExtreme, inputs: list[View], outputs: list[View], step: Emitter
         )  # fmt: skip
         step.launch(call, tiles=units.tiles, cost=units.cost)
 
-    chunk, places = _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK, None
+    chunk, positions = _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK, None
     if not isinstance(length, int) or length > chunk:
         dims = (outer, ceil_divide(length, chunk), inner)
-        winners, places = step.allocate(dims, x.dtype), step.allocate(dims, INT64)
-        launch(length, chunk, x=x, origins=None, winners=winners, y=places)
+        winners, positions = step.allocate(dims, x.dtype), step.allocate(dims, INT64)
+        launch(length, chunk, x=x, origins=None, winners=winners, y=positions)
         x, length = winners, dims[1]
-    launch(length, larger(length, 1), x=x, origins=places, winners=None, y=outputs[0])
+    launch(length, larger(length, 1), x=x, origins=positions, winners=None, y=outputs[0])
 
 
 def find(
@@ -46,7 +50,7 @@ def find(
     chunk: Value, chunks: Value, blocks: Value, units: Units, x: Pointer, origins: Pointer | None,
     winners: Pointer | None, y: Pointer,
 ) -> None:  # fmt: skip
-    """y and `winners` are (outer, chunks, inner). Any `origins` are the places of x's elements."""
+    """y and `winners` are (outer, chunks, inner). Any `origins` say where x's elements were."""
     dtype = x.dtype if x.dtype.itemsize >= 4 else FLOAT32 if is_float(x.dtype) else INT32
     lanes = k.target.lanes(dtype) * (_INTERLEAVED if by_row else 1)
 
@@ -79,9 +83,9 @@ def find(
 
 
 class _Best:
-    """In each lane, the extreme so far and its first place, or its `last`.
+    """In each lane, the extreme so far and its first position, or its `last`.
 
-    NaNs have places of their own, so that no comparison has to wait for a test for them.
+    NaNs have positions of their own, so that no comparison has to wait for a test for them.
     """
 
     def __init__(self, k: Kernel, dtype: DType, lanes: int, largest: bool, last: bool) -> None:
@@ -90,26 +94,28 @@ class _Best:
         self._preferred = k.maximum if last else k.minimum
         self._nowhere: int = -1 if last else highest(INT32)
         self._value = k.variable(k.constant((lowest if largest else highest)(dtype), dtype, lanes))
-        self._place = k.variable(k.constant(0, INT32, lanes))
+        self._position = k.variable(k.constant(0, INT32, lanes))
         self._nan = k.variable(k.constant(self._nowhere, INT32, lanes))
 
-    def take(self, x: Value, place: Value, mask: Value | None = None) -> None:
+    def take(self, x: Value, position: Value, mask: Value | None = None) -> None:
         k, x, best, nan = self._k, x.to(self._dtype), self._value.value, self._nan.value
         low, high = (best, x) if self._largest else (x, best)
         wins = low <= high if self._last else low < high
-        self._place.value = k.select(
-            wins if mask is None else wins & mask, place, self._place.value
+        self._position.value = k.select(
+            wins if mask is None else wins & mask, position, self._position.value
         )
         self._value.value = self._better(x if mask is None else k.select(mask, x, best), best)
-        self._nan.value = k.select(x != x, self._preferred(place, nan), nan)
+        self._nan.value = k.select(x != x, self._preferred(position, nan), nan)
 
     @property
     def by_lane(self) -> Value:
         nan = self._nan.value
-        return self._k.select(nan != self._nowhere, nan, self._place.value)
+        return self._k.select(nan != self._nowhere, nan, self._position.value)
 
     @property
     def overall(self) -> Value:
         k, value, nan = self._k, self._value.value, self._nan.value
-        places = k.select(value == across(value, self._better), self._place.value, self._nowhere)
-        return across(k.select((nan != self._nowhere).any(), nan, places), self._preferred)
+        positions = k.select(
+            value == across(value, self._better), self._position.value, self._nowhere
+        )
+        return across(k.select((nan != self._nowhere).any(), nan, positions), self._preferred)

@@ -7,8 +7,9 @@ threads share one line, but then sums of positive terms could fall, and adding 0
 from __future__ import annotations
 
 from serrano_py.backends.cpu.elementwise.elements import combiner
-from serrano_py.backends.cpu.reductions.lines import Units, around, columns, polled
+from serrano_py.backends.cpu.reductions.lines import around, columns, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.tiling import Units
 from serrano_py.backends.totals import neutral, total_type
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.sizes import ceil_divide, smaller

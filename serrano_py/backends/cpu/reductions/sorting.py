@@ -1,4 +1,8 @@
-"""The first elements of each line in a stable order, which may be all of them."""
+"""Top-k along an axis, which is a stable sort if k is the whole line.
+
+Each element becomes an integer key that orders as it does. A few keys are sorted by insertion, and
+more by an LSD radix sort, which skips the high digits that all of them share.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from serrano_py.backends.cpu.reductions.lines import Units, around, polled
+from serrano_py.backends.cpu.reductions.lines import around, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.tiling import Units
 from serrano_py.codegen.values import Operand, Pointer, Value
 from serrano_py.core.dtypes import BOOL, INT32, INT64, DType
 from serrano_py.core.sizes import smaller
@@ -98,7 +103,7 @@ def top_k(
 
 
 class _Candidates:
-    """Pairs of a key and its place, in one of two halves that each have `room` for all of them."""
+    """Keys with their positions, in one of two halves that each have `room` for all."""
 
     def __init__(self, k: Kernel, pairs: Pointer, room: Value, key_type: DType) -> None:
         self._k, self._pairs, self._room, self._key_type = k, pairs, room, key_type
@@ -108,13 +113,13 @@ class _Candidates:
         pair = self._pairs + 2 * (self._half.value + index)
         return pair.retyped(self._key_type)[0], pair[1]
 
-    def _put(self, half: Value, index: Value, key: Value, place: Value) -> None:
+    def _put(self, half: Value, index: Value, key: Value, position: Value) -> None:
         pair = self._pairs + 2 * (half + index)
-        pair.retyped(self._key_type)[0], pair[1] = key, place
+        pair.retyped(self._key_type)[0], pair[1] = key, position
 
-    def append(self, key: Value, place: Value, condition: Value) -> None:
+    def append(self, key: Value, position: Value, condition: Value) -> None:
         """It is written either way, which costs less than a branch that cannot be predicted."""
-        self._put(self._half.value, self.count.value, key, place)
+        self._put(self._half.value, self.count.value, key, position)
         self.count.value = self.count.value + condition.to(INT64)
 
     def sort(self) -> None:
@@ -137,21 +142,21 @@ class _Candidates:
         """Into the other half, at the `target` for each index and key."""
         other = self._room - self._half.value
         for index in polled(self._k, self.count.value):
-            key, place = self[index]
-            self._put(other, target(index, key), key, place)
+            key, position = self[index]
+            self._put(other, target(index, key), key, position)
         self._half.value = other
 
     def _insertion_sort(self) -> None:
         k, half = self._k, self._half.value
         for index in k.range(1, self.count.value):
-            (key, place), gap = self[index], k.variable(index)
+            (key, position), gap = self[index], k.variable(index)
             with k.forever() as loop:
                 loop.leave_if(gap.value == 0)
                 before = self[gap.value - 1]
                 loop.leave_if(before[0] <= key)
                 self._put(half, gap.value, *before)
                 gap.value = gap.value - 1
-            self._put(half, gap.value, key, place)
+            self._put(half, gap.value, key, position)
 
     def _radix_sort(self, low: Value, high: Value) -> None:
         """By each digit of the keys' distances from the lowest, from the last digit on."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from serrano_py.backends.cpu.elementwise.elements import Total
-from serrano_py.backends.cpu.reductions.lines import Units, polled
+from serrano_py.backends.cpu.reductions.lines import polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.tiling import Units
 from serrano_py.backends.totals import Pass, passes
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import FLOAT64
@@ -12,7 +15,6 @@ from serrano_py.core.sizes import ceil_divide, larger
 from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View
 
-_TILE_ELEMENTS = 1 << 16
 #: Widening takes so many instructions that the processor alone would not look far enough ahead.
 _PREFETCH_BYTES = 4096
 _COLUMNS = 256  # in a tile
@@ -29,34 +31,38 @@ def lower(op: Reduction, inputs: list[View], outputs: list[View], step: Emitter)
 
 
 def _launch(reduction: Pass, in_order: bool, step: Emitter) -> None:
-    kind, x, y, outer, length, inner, chunk, chunks, divisor = reduction
+    outer, length, inner, chunks = (
+        reduction.outer,
+        reduction.length,
+        reduction.inner,
+        reduction.chunks,
+    )
     across = 1 if inner == 1 else ceil_divide(inner, _COLUMNS)
-    units = outer * chunks * across
     each = larger(length * inner // larger(chunks * across, 1), 16)
-    group = ceil_divide(_TILE_ELEMENTS, each)
-    step.launch(
-        Call(
-            reduce, kind=kind, by_row=inner == 1, in_order=in_order, x=x, y=y, length=length,
-            inner=inner, chunk=chunk, chunks=chunks, across=across, units=units, group=group,
-            divisor=divisor,
-        ),
-        tiles=ceil_divide(units, group),
-        cost=outer * (length + 8) * inner // 2,
-    )  # fmt: skip
+    units = Units.of(outer * chunks * across, each, overhead=0)
+    call = Call(
+        reduce,
+        reduction=reduction,
+        by_row=inner == 1,
+        in_order=in_order,
+        across=across,
+        units=units,
+    )
+    step.launch(call, tiles=units.tiles, cost=outer * (length + 8) * inner // 2)
 
 
 def reduce(
-    k: Kernel, tile: Value, /, kind: str, by_row: bool, in_order: bool, x: Pointer, y: Pointer,
-    length: Value, inner: Value, chunk: Value, chunks: Value, across: Value, units: Value,
-    group: Value, divisor: Value,
+    k: Kernel, tile: Value, /, reduction: Any, by_row: bool, in_order: bool, across: Value,
+    units: Units,
 ) -> None:  # fmt: skip
-    """x is (outer, length, inner) and y is (outer, chunks, inner)."""
+    """`reduction` is a `Pass`. A unit is one chunk of a row, or of some neighbouring columns."""
+    kind, x, y, _, length, inner, chunk, chunks, divisor = reduction
     lanes = 2 * k.target.vector_bytes // max(x.dtype.itemsize, 4)
 
     def finished(total: Value) -> Value:
         return (total / divisor.to(FLOAT64) if kind == "mean" else total).to(y.dtype)
 
-    for unit in k.range(tile * group, k.minimum((tile + 1) * group, units)):
+    for unit in units.in_tile(k, tile):
         line, left = unit // across, unit % across * _COLUMNS
         start = line % chunks * chunk
         count = k.minimum(chunk, length - start)
