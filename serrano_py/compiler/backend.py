@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from serrano_py.core.dtypes import Array, DType
     from serrano_py.core.operator import Operator
     from serrano_py.plan.plan import BoundPlan
-    from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View
+    from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, View
 
 #: Is told the number of a launch, and the times at which it began and each from there on ended.
 Stamp = Callable[[int, Sequence[float]], Any]
@@ -25,7 +25,7 @@ class Backend(Protocol):
         """The number of its GPU; None for the CPU."""
 
     @property
-    def brief(self) -> int:
+    def inline_threshold(self) -> int:
         """The cost of work that a caller who waits had better do on its own thread."""
 
     @property
@@ -40,7 +40,7 @@ class Backend(Protocol):
         """
 
     @property
-    def lower_turn(self) -> Callable[[Turn, Sequence[Launch]], KernelLaunch] | None:
+    def lower_loop_head(self) -> Callable[[LoopHead, Sequence[Launch]], KernelLaunch] | None:
         """Makes the head of a loop. None if its kernels cannot be repeated without Python."""
 
     def supports(self, dtype: DType) -> bool:

@@ -24,7 +24,7 @@ from serrano_py.graph.scans import ScanOperator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.plan.segment import Segment
-from serrano_py.plan.steps import Buffer, Home, KernelLaunch, Launch, Step, Turn, View
+from serrano_py.plan.steps import Buffer, Home, KernelLaunch, Launch, LoopHead, Step, View
 
 if TYPE_CHECKING:
     from serrano_py.compiler.lowering import Lowering
@@ -47,8 +47,8 @@ def lower_loop(
     outputs: Sequence[View],
     shows_body: bool,
 ) -> bool:
-    """False, with nothing added, if Python has to steer the loop."""
-    if step.backend.lower_turn is None or op._has_effects or op._is_random:
+    """False, with nothing added, if Python has to interpret the loop."""
+    if step.backend.lower_loop_head is None or op._has_effects or op._is_random:
         return False
     if isinstance(op, ScanOperator):
         first, formals = 0, op.carried + op.scanned
@@ -85,10 +85,10 @@ def lower_loop(
     finally:
         trace.dismantle()
     if isinstance(op, LoopOperator):
-        turn = Turn(count, step.dense(inputs[0]), [*zip(results, own[1:], strict=True)])
+        turn = LoopHead(count, step.dense(inputs[0]), [*zip(results, own[1:], strict=True)])
         turn = turn._replace(number=own[0], condition=going)
     else:
-        turn = Turn(
+        turn = LoopHead(
             count,
             scanned[0].dims[0],
             carried=[*zip(results, carried, strict=False)],
@@ -121,7 +121,7 @@ def _trace_body(
     fed |= {x: y.spec for x, y in outside.items() if x not in known and x not in fixed}
     segment = Segment(body.operations, fed, body.outputs, (), (), known, fixed=fixed)
     try:
-        options = replace(outer.options, gradients={}, steers=False)
+        options = replace(outer.options, gradients={}, interprets=False)
         trace = Trace.settled(segment, options, assumptions)
     except InputError:  # which is the run's error, if it takes any turn
         return None
@@ -161,7 +161,7 @@ def _lower_body(
     return inner.steps, views
 
 
-def _is_sure(turn: Turn, step: Step) -> bool:
+def _is_sure(turn: LoopHead, step: Step) -> bool:
     """Whether sizes alone say if `step` will run, and can turn it off, as they cannot a loop."""
     return not isinstance(turn.limit, View) and all(
         isinstance(x, KernelLaunch) and x.closes is None for x in step.launches
@@ -169,7 +169,7 @@ def _is_sure(turn: Turn, step: Step) -> bool:
 
 
 def _repeat(
-    step: Lowering, turn: Turn, body: Sequence[Step], changing: set[Buffer]
+    step: Lowering, turn: LoopHead, body: Sequence[Step], changing: set[Buffer]
 ) -> KernelLaunch:
     """Add the body's launches, and then the loop's end, which is returned.
 
@@ -189,8 +189,8 @@ def _repeat(
             else:
                 repeated.append(launch)
                 changing.update(each.writes)  # which the step's later launches may read
-    assert step.backend.lower_turn is not None
-    step.launch(head := step.backend.lower_turn(turn, repeated))
+    assert step.backend.lower_loop_head is not None
+    step.launch(head := step.backend.lower_loop_head(turn, repeated))
     turns: Dim = _MANY if isinstance(turn.limit, View) else turn.limit
     cost = turns * sum((launch.cost for launch in repeated), head.cost)
     for launch in repeated:

@@ -241,10 +241,10 @@ class Lowering:
     def _control(
         self, op: ControlFlow, node: FusedNode, inputs: list[View], outputs: list[View]
     ) -> None:
-        """A native loop if possible, and else a launch in which Python steers."""
+        """A native loop if possible, and else a launch in which Python interprets."""
         is_shown = shows_bodies(self.trace.named_after.get(node.members[-1]))
-        must_steer = is_shown and self.trace.options.steers
-        if must_steer or not lower_loop(self, op, node.inputs, outputs, is_shown):
+        must_interpret = is_shown and self.trace.options.interprets
+        if must_interpret or not lower_loop(self, op, node.inputs, outputs, is_shown):
             launch = self._call_forward(op, inputs, outputs)
             nodes = max(len([*all_operations(body.operations)]) for body in op.bodies)
             launch.effort = launch.cost + iterations_of(op, inputs) * (1 + nodes) * _PYTHON_CALL

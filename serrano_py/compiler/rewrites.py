@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from serrano_py.compiler.kv_cache import computed_last, joined_narrow
 from serrano_py.compiler.layouts import on_channels_last
 from serrano_py.compiler.operands import (
     before_widening,
@@ -16,7 +17,6 @@ from serrano_py.compiler.operands import (
     narrowed,
     turned_first,
 )
-from serrano_py.compiler.pasts import computed_last, joined_narrow
 from serrano_py.compiler.quantized import product_of_levels
 from serrano_py.compiler.rows import chosen_first
 from serrano_py.core.dtypes import FLOAT64, is_float, widened

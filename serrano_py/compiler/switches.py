@@ -24,14 +24,14 @@ class Switches(NamedTuple):
     predicates: Sequence[Symbol]
     feeds: Sequence[Symbol]
 
-    def course(self, values: Mapping[Symbol, Array]) -> tuple[bool, ...]:
+    def outcomes(self, values: Mapping[Symbol, Array]) -> tuple[bool, ...]:
         """The way that each branch goes."""
         results = interpret(self.predicates, {x: values[x] for x in self.feeds})
         return tuple(bool(result.item()) for result in results)
 
-    def along(self, course: Sequence[bool], segment: Segment) -> Segment:
+    def along(self, outcomes: Sequence[bool], segment: Segment) -> Segment:
         """`segment` with its predicates known, so that the trace inlines the branches taken."""
-        pairs = zip(self.predicates, course, strict=True)
+        pairs = zip(self.predicates, outcomes, strict=True)
         known = {**segment.known, **{x: np.full([1] * x.ndim, way) for x, way in pairs}}
         return replace(segment, known=known)
 

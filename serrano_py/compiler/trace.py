@@ -303,7 +303,7 @@ class Trace(Graph):
         watched must not change a result, so one that has any is inlined as usual.
         """
         node = self._origin
-        if node is None or not (self.options.steers and shows_bodies(node)):
+        if node is None or not (self.options.interprets and shows_bodies(node)):
             return False
         return not any(precision.is_narrow(x.dtype) for x in (*node.inputs, *node.outputs))
 

@@ -30,26 +30,26 @@ class PlanVariants:
         self._bound = BoundedCache[object, tuple[BoundPlan, PlanVariants | None]](_MOST_BOUND)
         # On a GPU, reading a feed would mean waiting for it.
         self.switches = None if backend.queue else switches_of(segment)
-        self._by_course: dict[tuple[bool, ...], PlanVariants] = {}
+        self._by_outcomes: dict[tuple[bool, ...], PlanVariants] = {}
         self._by_feeds = BoundedCache[object, PlanVariants](_MOST_BOUND)
 
     @cached_property
-    def steered(self) -> PlanVariants | None:
-        """Plans in which Python steers every branch and loop, if these are not such already."""
-        if self.options.steers or not any(map(shows_bodies, self.segment.operations)):
+    def interpreted(self) -> PlanVariants | None:
+        """Plans in which Python interprets every branch and loop, if these are not such already."""
+        if self.options.interprets or not any(map(shows_bodies, self.segment.operations)):
             return None
-        return PlanVariants(self.segment, replace(self.options, steers=True), self.backend)
+        return PlanVariants(self.segment, replace(self.options, interprets=True), self.backend)
 
     def switched(self, switches: Switches, values: Mapping[Symbol, Array]) -> PlanVariants:
         """The plans that hold only the branches which `values` choose."""
         key = tuple(values[x].tobytes() for x in switches.feeds)
         if (found := self._by_feeds.get(key)) is None:
-            course = switches.course(values)
-            if (found := self._by_course.get(course)) is None:
+            outcomes = switches.outcomes(values)
+            if (found := self._by_outcomes.get(outcomes)) is None:
                 made = PlanVariants(
-                    switches.along(course, self.segment), self.options, self.backend
+                    switches.along(outcomes, self.segment), self.options, self.backend
                 )
-                found = self._by_course.setdefault(course, made)
+                found = self._by_outcomes.setdefault(outcomes, made)
             self._by_feeds.put(key, found)
         return found
 
@@ -90,7 +90,9 @@ class PlanVariants:
                 and view.dims == x.spec.dims
                 and expr.parameters.isdisjoint(self.options.volatile)
             }
-            options = replace(self.options, steers=self.options.steers and launch.shows_bodies)
+            options = replace(
+                self.options, interprets=self.options.interprets and launch.shows_bodies
+            )
             made = PlanVariants(of_body(body, fixed), options, self.backend)
             found = launch.bodies.setdefault(body, made)
         return found

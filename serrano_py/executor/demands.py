@@ -53,7 +53,7 @@ def _load_of(bound: BoundPlan, schedule: Schedule, workers: int) -> float:
     least, one_each = 1 / (_MOST_RUNS * workers), 1 / max(workers, 2)
     if bound.plan.backend.queue:
         return min(max(bound.nbytes / _GPU_BYTES, 1 / _WAITING_RUNS) / workers, one_each)
-    if schedule.steers or any(loop.is_conditional for loop in schedule.loops):
+    if schedule.interprets or any(loop.is_conditional for loop in schedule.loops):
         return least  # its work cannot be told: the next may be short, though all before are long
     if schedule.calls_user or schedule.has_edges:  # which may keep a worker waiting
         threads, share = workers, one_each

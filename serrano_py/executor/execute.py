@@ -17,7 +17,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.host import usable_memory
 from serrano_py.executor.demands import demand_of
 from serrano_py.executor.growing import make_room
-from serrano_py.executor.logs import SteeringLog, add_log
+from serrano_py.executor.logs import InterpreterLog, add_log
 from serrano_py.executor.parameters import NO_PARAMETERS, ParameterSet
 from serrano_py.executor.plan_run import OUTERMOST, Place
 from serrano_py.executor.pool_run import PoolRun
@@ -44,7 +44,7 @@ async def execute(
     values: dict[Symbol, Any],
     parameters: ParameterSet = NO_PARAMETERS,
     watch: Watch = Watch.NONE,
-    logs: list[StepLog] | SteeringLog | None = None,
+    logs: list[StepLog] | InterpreterLog | None = None,
     before_work: Callable[[], Awaitable[None]] | None = None,
     place: Place = OUTERMOST,
     remember: Callable[[BoundPlan, BatchQueue | None], None] | None = None,
@@ -57,7 +57,7 @@ async def execute(
     """
     outputs, share, is_model = plans.segment.outputs, 1.0, parameters is not NO_PARAMETERS
     if watch is Watch.ALL and not plans.options.optimize:  # to see every node, in bodies too
-        plans = plans.steered or plans
+        plans = plans.interpreted or plans
     sizes: tuple[int, ...] = ()
     first, seat = plans, None
     while True:
@@ -78,10 +78,10 @@ async def execute(
             )
 
         # Wait for room, unless the work takes less time than waking a thread.
-        at_once = bound.cost < plan.backend.brief and run.may_block
-        batches = queue_for(run, plans, bound) if is_model and not at_once else None
+        run_inline = bound.cost < plan.backend.inline_threshold and run.may_block
+        batches = queue_for(run, plans, bound) if is_model and not run_inline else None
         schedule = schedule_of(plan, watch)
-        if at_once:
+        if run_inline:
             run.begin()
         else:
             # The last segment's seat is kept meanwhile, or runs would pile up between the two.
@@ -89,7 +89,7 @@ async def execute(
             earlier, seat = seat, await run.admit(demand, place.stage)
             run.vacate(earlier)
         if before_work is not None:
-            if not at_once and not run.on_pool:
+            if not run_inline and not run.on_pool:
                 await run.to_pool()
             await before_work()
             before_work = None
@@ -101,14 +101,16 @@ async def execute(
         if batches is not None:
             plan_run.batches = batches
         plan_run.place = place
-        if schedule.steers:
-            plan_run.steer = functools.partial(_steer, run, plans, parameters, values.get(DRAW))
+        if schedule.interprets:
+            plan_run.interpret = functools.partial(
+                _interpret, run, plans, parameters, values.get(DRAW)
+            )
         if logs is not None:
             left = len(rest.segment.operations) / len(plans.segment.operations) if rest else 0
             log = add_log(logs, bound, schedule, run.admission.workers, share * (1 - left))
             plan_run.write_to(log)
             share *= left
-        await plan_run.compute(constants, at_once)
+        await plan_run.compute(constants, run_inline)
         if grown:
             values |= grown
         if rest is None:
@@ -138,7 +140,7 @@ def _unshared(symbols: Sequence[Symbol], values: dict[Symbol, Any]) -> list[Data
     return arrays
 
 
-async def _steer(
+async def _interpret(
     run: ActiveRun,
     plans: PlanVariants,
     parameters: ParameterSet,
@@ -146,19 +148,19 @@ async def _steer(
     launch: PythonLaunch,
     op: ControlFlow,
     inputs: list[Data],
-    log: SteeringLog | None,
+    log: InterpreterLog | None,
     place: Place,
 ) -> list[Data]:
     """The results of a branch or a loop, which says as it goes which of its bodies to execute."""
-    steering, limit = op.steer(*inputs), op.most_iterations(*inputs) if log else 0
-    watch = Watch.ALL if plans.options.steers and launch.shows_bodies else Watch.OWN
+    interpreter, limit = op.interpret(*inputs), op.most_iterations(*inputs) if log else 0
+    watch = Watch.ALL if plans.options.interprets and launch.shows_bodies else Watch.OWN
     within = (place if watch is Watch.ALL else OUTERMOST)._replace(stage=(*place.stage, 0))
     results: Any = None
     since = resumed = time.perf_counter()
     for iteration in itertools.count():
         try:
             with inference.blaming(op):
-                body, arguments, turn = steering.send(results)
+                body, arguments, turn = interpreter.send(results)
         except StopIteration as stop:
             outputs: list[Data] = stop.value
             break

@@ -2,7 +2,7 @@
 
 The walker keeps totals for each task in a ledger (`codegen/ledger.py`), which is read here while
 it is being written. The body of a native loop is among the plan's own tasks. A body that Python
-steers has plans of its own, and all the passes through one of those write to one ledger.
+interprets has plans of its own, and all the passes through one of those write to one ledger.
 """
 
 from __future__ import annotations
@@ -58,8 +58,8 @@ class PlanLog:
         self._first_part = start = self._parts.ctypes.data
         self._ledger = Ledger(self.tallies.ctypes.data, start, start + self._parts.nbytes)
         self.address = ctypes.addressof(self._ledger)
-        #: The logs of the branches and loops that Python steers, by task.
-        self.steered: dict[int, SteeringLog] = {}
+        #: The logs of the branches and loops that Python interprets, by task.
+        self.interpreted: dict[int, InterpreterLog] = {}
         #: Copies to and from a GPU, which are recorded like steps and not counted as such.
         self.copies: list[StepRecord] = []
 
@@ -73,18 +73,20 @@ class PlanLog:
     def is_brief_repeat(self) -> bool:
         """Whether the latest pass needed no new plan, and never left the thread that began it."""
         backend, schedule = self._bound.plan.backend, self._schedule
-        may_wait = backend.queue or schedule.steers or schedule.awaited_steps or schedule.has_edges
-        return self._passes > 1 and self._bound.cost < backend.brief and not may_wait
+        may_wait = (
+            backend.queue or schedule.interprets or schedule.awaited_steps or schedule.has_edges
+        )
+        return self._passes > 1 and self._bound.cost < backend.inline_threshold and not may_wait
 
     def new_busy_time(self) -> float:
         """The seconds in its tasks since this was last asked."""
         before, self._busy = self._busy, sum(self.tallies["busy"].tolist())
         return float(self._busy - before) / 1e9
 
-    def steering(self, task: int, launch: PythonLaunch) -> SteeringLog:
-        if task not in self.steered:
-            self.steered[task] = SteeringLog(launch, self._workers)
-        return self.steered[task]
+    def interpreter(self, task: int, launch: PythonLaunch) -> InterpreterLog:
+        if task not in self.interpreted:
+            self.interpreted[task] = InterpreterLog(launch, self._workers)
+        return self.interpreted[task]
 
     @property
     def total(self) -> int:
@@ -96,14 +98,14 @@ class PlanLog:
 
     @property
     def iterations(self) -> int:
-        has_loops = self.steered or self._schedule.loops
+        has_loops = self.interpreted or self._schedule.loops
         return self._iterations_in(self._schedule.nest) if has_loops else 0
 
     def _iterations_in(self, nest: Sequence[int | NativeLoop]) -> int:
         count = 0
         for each in nest:
             if not isinstance(each, NativeLoop):
-                count += self.steered[each].iterations if each in self.steered else 0
+                count += self.interpreted[each].iterations if each in self.interpreted else 0
             elif each.is_conditional:
                 count += int(self.tallies["iterations"][each.head])
             else:
@@ -123,7 +125,7 @@ class PlanLog:
         if tasks is not None:
             counters = tasks[: len(progress)].copy()
             progress += counters["done"] / np.maximum(counters["tiles"], 1) % 1
-        for task, log in list(self.steered.items()):
+        for task, log in list(self.interpreted.items()):
             progress[task] += log.fraction
         return self._fraction_of(self._schedule.nest, self._passes - 1, progress, tallies)
 
@@ -161,7 +163,7 @@ class PlanLog:
             times.sharers = np.maximum(self.tasks["sharers"], 1).tolist()
         for loop in self._schedule.loops:
             times.share_out(loop, tallies["sampled"][loop.head : loop.exit].tolist())
-        for task, log in list(self.steered.items()):
+        for task, log in list(self.interpreted.items()):
             times.parts[task] = log.parts
             times.busy[task] = sum(part.busy for part in times.parts[task])
         return times
@@ -175,8 +177,8 @@ class PlanLog:
             for head, body in bodies:
                 if self.tallies["iterations"][head]:
                     yield from self._records_of(body, times, run_id)
-            for task in tasks if self.steered else ():
-                if log := self.steered.get(task):
+            for task in tasks if self.interpreted else ():
+                if log := self.interpreted.get(task):
                     for inner in log.records(run_id):
                         if log.shows_bodies or inner.kind in (TO_CPU, TO_GPU):
                             yield inner
@@ -204,8 +206,8 @@ class PlanLog:
         return step.kind + ON_CPU * any(isinstance(each, PythonLaunch) for each in step.launches)
 
 
-class SteeringLog:
-    """A branch or a loop that Python steers, over all the times that its run comes to it."""
+class InterpreterLog:
+    """A branch or a loop that Python interprets, over all the times that its run comes to it."""
 
     def __init__(self, launch: PythonLaunch, workers: int) -> None:
         self.shows_bodies, self._workers = launch.shows_bodies, workers
@@ -244,7 +246,7 @@ class SteeringLog:
             self.note_work(start + in_steps)
 
     def note_work(self, start: float) -> None:
-        """This thread has been steering since `start`."""
+        """This thread has been interpreter since `start`."""
         thread, end = threading.get_ident(), time.perf_counter()
         _, first, _, busy = self._parts.get(thread) or (thread, start, end, 0.0)
         self._parts[thread] = ThreadPart(thread, first, end, busy + end - start)
@@ -284,14 +286,14 @@ def _one_of_each(copies: Iterable[StepRecord]) -> list[StepRecord]:
 
 
 def add_log(
-    logs: list[StepLog] | SteeringLog,
+    logs: list[StepLog] | InterpreterLog,
     bound: BoundPlan,
     schedule: Schedule,
     workers: int,
     share: float,
 ) -> PlanLog:
     """A log for a pass that is this `share` of a run's work, or of an iteration's."""
-    if isinstance(logs, SteeringLog):
+    if isinstance(logs, InterpreterLog):
         return logs.log_for(bound, schedule, share)
     logs.append(log := PlanLog(bound, schedule, workers, share))
     return log

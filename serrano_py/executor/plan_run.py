@@ -16,7 +16,7 @@ from serrano_py.core.faults import Fault, problem_code
 from serrano_py.core.host import usable_memory
 from serrano_py.core.operator import Operator
 from serrano_py.core.tensor import Tensor
-from serrano_py.executor.logs import PlanLog, SteeringLog
+from serrano_py.executor.logs import InterpreterLog, PlanLog
 from serrano_py.executor.schedule import Edge, Schedule, Watch
 from serrano_py.graph.autodiff import GradientOperator
 from serrano_py.graph.control import ControlFlow
@@ -63,8 +63,8 @@ class PlanRun:
     """A subclass runs the kernels, and says how Python gets at their tensors."""
 
     #: Gives the results of a branch or a loop, if the plan has any.
-    steer: Callable[
-        [PythonLaunch, ControlFlow, list[Data], SteeringLog | None, Place], Awaitable[list[Data]]
+    interpret: Callable[
+        [PythonLaunch, ControlFlow, list[Data], InterpreterLog | None, Place], Awaitable[list[Data]]
     ]
     place = OUTERMOST
     #: Where it waits for its turn and for company, if it goes in a batch.
@@ -84,8 +84,8 @@ class PlanRun:
         """Have the work to come written down there."""
         self._log = log
 
-    async def compute(self, constants: list[Any], at_once: bool) -> None:
-        """`at_once` says that the work is brief, and that this thread may do it."""
+    async def compute(self, constants: list[Any], run_inline: bool) -> None:
+        """`run_inline` says that the work is brief, and that this thread may do it."""
         raise NotImplementedError
 
     def _read(self, view: View) -> Array:
@@ -145,11 +145,13 @@ class PlanRun:
             op = settings.with_sizes(op, dict(zip(variables, bound.sizes, strict=True)))
         results: Sequence[Data]
         if isinstance(op, ControlFlow):
-            log = None if self._log is None else self._log.steering(task, launch)
+            log = None if self._log is None else self._log.interpreter(task, launch)
             place = self.place
             if self.schedule.actions[task].step.is_backward:
                 place = Place(place.iterations, is_backward=True)
-            results = await self.steer(launch, op, [*map(self._lend, launch.inputs)], log, place)
+            results = await self.interpret(
+                launch, op, [*map(self._lend, launch.inputs)], log, place
+            )
         else:
             inputs = [*map(self._read, launch.inputs)]
             if not is_pure(op):  # a user's code may keep them, and the arena will be used again

@@ -43,7 +43,7 @@ class PoolRun(PlanRun):
         self._log, self._state.ledger = log, log.address
         log.tasks = np.frombuffer(self._state.counters, TASK_STATE)
 
-    async def compute(self, constants: list[Any], at_once: bool) -> None:
+    async def compute(self, constants: list[Any], run_inline: bool) -> None:
         run, bound, schedule, state = self._run, self._bound, self.schedule, self._state
         plan, pool, values = bound.plan, run.admission.pool, self._values
         arrays = bound.arrays_for(map(values.__getitem__, plan.feeds), constants)
@@ -54,10 +54,10 @@ class PoolRun(PlanRun):
         try:
             if not schedule.actions:
                 state.retired = True
-            elif at_once and schedule.is_only_kernels:
+            elif run_inline and schedule.is_only_kernels:
                 walk_here(self.address)
             elif not (self._may_visit and visit(pool, schedule, state)):
-                if self._stays_here(at_once):
+                if self._stays_here(run_inline):
                     walk_here(self.address, self)
                 else:
                     await suspend(self._hand_to_pool)
@@ -85,15 +85,15 @@ class PoolRun(PlanRun):
         is_plain = self.schedule.is_only_kernels and self.batches is None
         return is_free and is_plain and self._bound.cost <= LONGEST_VISIT and not run.stopped
 
-    def _stays_here(self, at_once: bool) -> bool:
+    def _stays_here(self, run_inline: bool) -> bool:
         """Whether the thread in hand should walk the plan alone."""
         run, schedule, plan = self._run, self.schedule, self._bound.plan
         if run.inline or schedule.awaited_steps:
             return not schedule.awaited_steps
-        if schedule.steers or (run.awaits and schedule.has_edges):
+        if schedule.interprets or (run.awaits and schedule.has_edges):
             return False  # its tasks may have to wait
-        if at_once or self._bound.cost < plan.backend.brief:
-            return at_once or run.may_block
+        if run_inline or self._bound.cost < plan.backend.inline_threshold:
+            return run_inline or run.may_block
         launches = plan.launches
         return len(launches) == 1 and isinstance(launches[0], PythonLaunch) and run.on_pool
 

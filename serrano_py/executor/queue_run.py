@@ -26,9 +26,9 @@ from serrano_py.runs.records import TO_CPU, TO_GPU, StepRecord
 class QueueRun(PlanRun):
     """`_late` holds the values that only Python's steps read and write, by base."""
 
-    async def compute(self, constants: list[Any], at_once: bool) -> None:
+    async def compute(self, constants: list[Any], run_inline: bool) -> None:
         run, plan = self._run, self._bound.plan
-        if not (at_once or run.on_pool):
+        if not (run_inline or run.on_pool):
             await run.to_pool()
         assert plan.backend.queue is not None
         self._queue = plan.backend.queue(self._bound, run.check)
@@ -77,7 +77,9 @@ class QueueRun(PlanRun):
     def _submit(self, launches: range) -> None:
         self._run.check()
         bound, stamp = self._bound, None if self._log is None else self._stamp
-        is_long = sum(bound.costs[launches.start : launches.stop]) > bound.plan.backend.brief
+        is_long = (
+            sum(bound.costs[launches.start : launches.stop]) > bound.plan.backend.inline_threshold
+        )
         with blocking() if is_long else contextlib.nullcontext():
             failure = self._queue.submit(launches, stamp, not self.schedule.has_edges)
         if failure is not None:

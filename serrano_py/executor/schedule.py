@@ -80,7 +80,7 @@ class Schedule:
         self.calls_user = any(
             isinstance(work, PythonLaunch) and not is_pure(work.operator) for work in works
         )
-        self.steers = any(
+        self.interprets = any(
             isinstance(work, PythonLaunch) and isinstance(work.operator, ControlFlow)
             for work in works
         )

@@ -31,8 +31,9 @@ def queue_for(run: ActiveRun, plans: PlanVariants, bound: BoundPlan) -> BatchQue
     if (
         not admission.batching
         or run.inline
-        or bound.cost < bound.plan.backend.brief
-        or bound.shared.cost < _LEAST_SHARED * max(_timed_cost(bound), bound.plan.backend.brief)
+        or bound.cost < bound.plan.backend.inline_threshold
+        or bound.shared.cost
+        < _LEAST_SHARED * max(_timed_cost(bound), bound.plan.backend.inline_threshold)
         or bound.nbytes > _MOST_BYTES
     ):
         return None

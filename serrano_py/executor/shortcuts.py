@@ -134,7 +134,7 @@ class Shortcut:
         nbytes = bound.nbytes + sum(array.nbytes for array in inputs.values())
         self.is_tiny = bound.cost <= _TINY_CYCLES and nbytes <= _TINY_BYTES
         self._bound, self._schedule = bound, schedule_of(plan, Watch.OWN)
-        self._is_brief = bound.cost < plan.backend.brief
+        self._is_brief = bound.cost < plan.backend.inline_threshold
         self.wants_help = not self.is_tiny and (not self._is_brief or bound.width(2) > 1)
         index_of = {x: index for index, x in enumerate(inputs)}
         self._feeds = [index_of[x] for x in plan.feeds]

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import ctypes
 
+from serrano_py.codegen.abi import RunState
 from serrano_py.executor.schedule import Schedule
-from serrano_py.jit.abi import RunState
 from serrano_py.pool.threads import Pool
 
 #: The visits that a plan forgoes after one that took too long, which bounds the work done twice.

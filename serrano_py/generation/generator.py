@@ -22,7 +22,7 @@ from serrano_py.generation.reuse import UnprovedError
 from serrano_py.generation.sampling import Sampler, require
 from serrano_py.models.calls import Call
 from serrano_py.models.model import Model, new_run, parameters_of
-from serrano_py.models.state import StateTurn
+from serrano_py.models.state import StateHold
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
@@ -41,7 +41,7 @@ class _Stream:
     is_computing: bool = False
 
 
-class _Turn:
+class _Ownership:
     """The stream that may extend a generator's past, and the lock under which both change."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class Generator:
         #: The past of a start of the tokens, and the parameters that it was computed with.
         self._past, self._parameters = self._decoder.empty, weakref.ref(parameters_of(model))
         self._reused = 0
-        self._turn = _Turn()
+        self._turn = _Ownership()
 
     @property
     def tokens(self) -> list[int]:
@@ -88,7 +88,7 @@ class Generator:
         """Another with the same past, which the two share until both have gone on."""
         twin = Generator.__new__(Generator)
         with self._turn.lock:
-            vars(twin).update(vars(self), _tokens=self.tokens, _turn=_Turn())
+            vars(twin).update(vars(self), _tokens=self.tokens, _turn=_Ownership())
         return twin
 
     __copy__ = copy
@@ -216,7 +216,7 @@ class Generator:
 
     def _new_run(self, stream: _Stream) -> ActiveRun:
         run = new_run(self._decoder.model, stream.delegate)
-        run.is_sequel = stream.has_begun
+        run.is_continuation = stream.has_begun
         return run
 
     async def _compute(self, run: ActiveRun, stream: _Stream) -> tuple[Past, int | None]:
@@ -231,7 +231,7 @@ class Generator:
         feeds = decoder.feeds(self._tokens[start:end], start)
         self._reused = min(self._reused, start)
         try:
-            with StateTurn(state, decoder.model, run, blocks=False) as turn:
+            with StateHold(state, decoder.model, run, blocks=False) as turn:
                 outputs = await turn.compute(run, Call(feeds, ["logits"], last_position=True))
         except InputError as error:
             error.add_note(f"The model was given the tokens at positions {start} to {end - 1}.")

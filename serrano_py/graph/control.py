@@ -35,11 +35,11 @@ class Invocation(NamedTuple):
     turn: int = 0
 
 
-Steering = Generator[Invocation, list[Array], list[Array]]
+Interpreter = Generator[Invocation, list[Array], list[Array]]
 
 
 class ControlFlow(Operator):
-    """An operator whose `steer` yields the bodies to run, and is sent their results.
+    """An operator whose `interpret` yields the bodies to run, and is sent their results.
 
     So one definition serves both the NumPy form and the runtime, which runs each body on kernels.
     There a tensor may be a `DeviceArray`, which has a `shape` and an `item` as an array has.
@@ -58,11 +58,11 @@ class ControlFlow(Operator):
         self._has_effects = any(not is_pure(each.operator) or is_watched(each) for each in inner)
         self._is_random = not all(is_determined(each.operator) for each in inner)
 
-    def steer(self, *inputs: Any, **_: Any) -> Steering:
+    def interpret(self, *inputs: Any, **_: Any) -> Interpreter:
         raise NotImplementedError
 
     def most_iterations(self, *inputs: Any) -> int:
-        """How many bodies `steer` yields for these, at most."""
+        """How many bodies `interpret` yields for these, at most."""
         return 1
 
     def decided(self, inputs: Sequence[Symbol]) -> list[Symbol] | None:
@@ -74,13 +74,13 @@ class ControlFlow(Operator):
         return None
 
     def forward(self, *inputs: Array) -> list[Array]:
-        steering = self.steer(*inputs)
+        interpreter = self.interpret(*inputs)
         try:
-            body, arguments, _ = next(steering)
+            body, arguments, _ = next(interpreter)
             while True:
                 check_cancelled()
                 results = interpret(body.outputs, dict(zip(body.inputs, arguments, strict=True)))
-                body, arguments, _ = steering.send(results)
+                body, arguments, _ = interpreter.send(results)
         except StopIteration as stop:
             outputs: list[Array] = stop.value
             return outputs
@@ -149,7 +149,7 @@ class IfOperator(ControlFlow):
             raise InputError(f"the branches must agree in dtype and rank: {first} and {second}.")
         return specs
 
-    def steer(self, predicate: Array, *captured: Array) -> Steering:
+    def interpret(self, predicate: Array, *captured: Array) -> Interpreter:
         return (yield Invocation(self.if_true if predicate.item() else self.if_false, captured))
 
     def decided(self, inputs: Sequence[Symbol]) -> list[Symbol] | None:

@@ -22,7 +22,7 @@ from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body, Build
-from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
+from serrano_py.graph.control import ControlFlow, Interpreter, Invocation, outside_dims
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.shadows import (
     Cargoes,
@@ -74,7 +74,7 @@ class DeferredOperator(ControlFlow):
             body = self.likeliest
         return [y.spec.with_dims(outside_dims(body, y, inputs)) for y in body.outputs]
 
-    def steer(self, *inputs: Array) -> Steering:
+    def interpret(self, *inputs: Array) -> Interpreter:
         actual = tuple(map(spec_of, inputs))
         body = self._by_shapes.get(actual) or self._by_shapes.put(actual, self._body_to_run(actual))
         return (yield Invocation(body, inputs))

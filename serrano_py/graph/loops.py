@@ -17,7 +17,7 @@ from serrano_py.core.inference import title
 from serrano_py.core.operator import Gradients, Options, Symbols
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body, Builder, carve
-from serrano_py.graph.control import ControlFlow, Invocation, Steering, outside_dims
+from serrano_py.graph.control import ControlFlow, Interpreter, Invocation, outside_dims
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.views import ReshapeOperator
@@ -60,7 +60,7 @@ class LoopOperator(ControlFlow):
     def most_iterations(self, *inputs: Array) -> int:
         return int(inputs[0].item())
 
-    def steer(self, count: Array, condition: Array, *others: Array) -> Steering:
+    def interpret(self, count: Array, condition: Array, *others: Array) -> Interpreter:
         carried, captured = list(others[: self.carried]), others[self.carried :]
         stacked = self.body.outputs[1 + self.carried :]
         rows: list[list[Array]] = [[] for _ in stacked]

@@ -15,9 +15,9 @@ from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.iterations import Iterations
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors, floats_following
-from serrano_py.graph.turns import Turns
 from serrano_py.graph.usage import Usage, is_stored
 from serrano_py.operators.composite import widen
 from serrano_py.operators.creation import ZerosLikeOperator, is_zeros
@@ -61,15 +61,17 @@ def scan_gradients(
     #: The stack of shapes for each value whose own stack is padded: an answer, or its gradient.
     shapes = {x: outputs[i + 1] for i in op.ragged for x in (like[i], seeds.get(i, like[i]))}
     grads = _of_one_turn(body, seeds, active, [x for x in captured if is_stored(outer[x])])
-    turns = Turns(body.graph, [*carry, *given, *seeds.values()], captured, seeds.values(), shapes)
+    turns = Iterations(
+        body.graph, [*carry, *given, *seeds.values()], captured, seeds.values(), shapes
+    )
 
     #: The way back: each carried value with the next, and the values that it stacks.
     carried = {g: grads[carry[index]] for index, g in seeds.items() if index < op.carried}
     returned = dict(zip([x for x in carry if x in active], carried, strict=True))
     sums = {x: turns.sum_of(grads[x]) for x in captured if x in active}
     for x, total in sums.items():
-        if total.turn_by_turn is not None:
-            term = widen(total.turn_by_turn)
+        if total.per_iteration is not None:
+            term = widen(total.per_iteration)
             returned[x] = so_far = body.graph.placeholder(term.spec)
             outer[so_far] = ZerosLikeOperator(widened(x.dtype))(outer[x])
             carried[so_far] = so_far + term

@@ -17,7 +17,7 @@ from serrano_py.core.inference import spec_of
 from serrano_py.core.operator import Gradients, Options, Symbols, label_of
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body, Builder, carve
-from serrano_py.graph.control import ControlFlow, IfOperator, Invocation, Steering, outside_dims
+from serrano_py.graph.control import ControlFlow, IfOperator, Interpreter, Invocation, outside_dims
 from serrano_py.graph.editing import connect
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
@@ -100,7 +100,7 @@ class ScanOperator(ControlFlow):
     def most_iterations(self, *inputs: Array) -> int:
         return int(inputs[self.carried].shape[0])
 
-    def steer(self, *inputs: Array) -> Steering:
+    def interpret(self, *inputs: Array) -> Interpreter:
         carried, given, captured = self.split(inputs)
         xs = [on_host(x) for x in given]
         stacks: list[Array] = []

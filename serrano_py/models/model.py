@@ -51,7 +51,7 @@ from serrano_py.models.maps.consumers import iterate
 from serrano_py.models.maps.local import AwaitingMap, BlockingMap
 from serrano_py.models.parameter_values import ParameterValues
 from serrano_py.models.requests import Program, Request, inputs_for, keep_only, program_for
-from serrano_py.models.state import State, StateTurn
+from serrano_py.models.state import State, StateHold
 from serrano_py.onnx_io.notes import metadata_in, with_metadata
 from serrano_py.onnx_io.saving import save
 from serrano_py.plan.plan import BoundPlan
@@ -129,7 +129,7 @@ class Model:
             for operation in all_operations(graph.operations)
         )
         self._node_listeners = listeners_of(*own)
-        self._turns, self._shortcuts = _Turns(), Shortcuts()
+        self._locks, self._shortcuts = _Locks(), Shortcuts()
 
     def _warm_up(self) -> None:
         """Compile for the likeliest shapes now, so that the first run need not."""
@@ -194,7 +194,7 @@ class Model:
         run, call = new_run(self, delegate), Call(feeds, outputs, training)
         if state is None:
             return run_blocking(run, self._compute, call)[0]
-        with StateTurn(state, self, run, blocks=True) as turn:
+        with StateHold(state, self, run, blocks=True) as turn:
             return run_blocking(run, turn.compute, call)
 
     async def run_async(
@@ -215,7 +215,7 @@ class Model:
         run, call = new_run(self, delegate), Call(feeds, outputs, training)
         if state is None:
             return (await run_awaiting(run, self._compute, call))[0]
-        with StateTurn(state, self, run, blocks=False) as turn:
+        with StateHold(state, self, run, blocks=False) as turn:
             return await run_awaiting(run, turn.compute, call)
 
     def map(
@@ -348,7 +348,7 @@ class Model:
 
         # Execute it, on the parameters as they are now.
         if program.assignments:
-            await run.take_turn(self._turns.gate)
+            await run.take_turn(self._locks.gate)
         watch, logs = Watch.OWN, None
         if run.listeners:
             watch = Watch.ALL if any(each.lock_step for each in run.listeners) else watch
@@ -422,7 +422,7 @@ class Model:
 
     def _draw(self, training: bool, is_used: bool) -> Array:
         is_seeded = self._graph.seed is not None
-        with self._turns.lock:
+        with self._locks.lock:
             return self._graph.draws.take(is_seeded=is_seeded, training=training, is_used=is_used)
 
     def _assign(self, arrays: Arrays) -> None:
@@ -432,11 +432,11 @@ class Model:
         self._commit(arrays)
 
     def _commit(self, arrays: Arrays) -> None:
-        with self._turns.lock:
+        with self._locks.lock:
             self._parameters = self._parameters.updated(arrays)
 
 
-class _Turns:
+class _Locks:
     """Runs that assign pass the gate one at a time, and parameters change under the lock."""
 
     def __init__(self) -> None:
@@ -474,7 +474,7 @@ class Updater:
         return ActiveRun(admission_of(self._model._scheduler))
 
     async def take_turn(self, run: ActiveRun) -> None:
-        await run.take_turn(self._model._turns.gate)
+        await run.take_turn(self._model._locks.gate)
 
     def weight_and_gradient(self, name: str, gradient: Any) -> tuple[Array, Array]:
         symbol = self._model._parameter(name)

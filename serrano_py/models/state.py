@@ -119,7 +119,7 @@ def _check_pair(
         raise InputError(f"The output {output!r} is {y.spec}, and the input {name!r} is {x.spec}.")
 
 
-class StateTurn:
+class StateHold:
     """One call's hold on a state, from its arrival until its caller knows how it has ended.
 
     The caller commits, not the run: a call can still be cancelled when its work is done.
@@ -140,7 +140,7 @@ class StateTurn:
         self._before: dict[str, Any] = {}
         self._after: dict[str, Any] | None = None
 
-    def __enter__(self) -> StateTurn:
+    def __enter__(self) -> StateHold:
         self._state._callers[self._run] = threading.get_ident()
         self._state._gate.enter(self._ticket)
         return self

@@ -34,8 +34,8 @@ class CompileOptions:
     carried: Mapping[Symbol, Symbol] = field(default_factory=dict)
     #: As the back end says.
     narrow_factors: frozenset[DType] = frozenset()
-    #: Whether Python steers each of the graph's branches and loops, so that delegates see inside.
-    steers: bool = False
+    #: Whether Python interprets each branch and loop of the graph, so that delegates see inside.
+    interprets: bool = False
 
 
 @dataclass(frozen=True, eq=False)

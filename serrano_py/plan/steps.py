@@ -106,7 +106,7 @@ class Code(Protocol):
 Word: TypeAlias = Dim | Buffer | View | Code
 
 
-class Turn(NamedTuple):
+class LoopHead(NamedTuple):
     """What a loop's head does between two turns. Each pair is a source and a target, both dense."""
 
     #: The turns that have begun, and the most that there are: a length, or a tensor.

@@ -90,7 +90,7 @@ class ActiveRun:
     #: Whether everything is done on the caller's thread, which is itself one of a pool.
     inline = False
     #: Whether it carries on work that has been accepted, so that `max_pending` does not refuse it.
-    is_sequel = False
+    is_continuation = False
     stopped = False
     #: Whether its work has ended. Its last callbacks come after that.
     over = False

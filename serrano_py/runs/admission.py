@@ -73,7 +73,7 @@ class Admission:
             if self.is_refusing and run not in self._runs and not self._is_within_a_run(run.parent):
                 if self._closed:
                     raise SerranoError("The scheduler has been closed.")
-                if not run.is_sequel:
+                if not run.is_continuation:
                     raise OverloadedError(
                         f"The scheduler already has its max_pending of {self.max_pending} runs."
                     )

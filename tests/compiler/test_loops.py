@@ -70,7 +70,7 @@ def nested_products(scan, xs, w, reverse):
 
 @pytest.fixture
 def unsteered(monkeypatch):
-    monkeypatch.setattr(execute, "_steer", None)
+    monkeypatch.setattr(execute, "_interpret", None)
 
 
 @pytest.mark.parametrize("optimize", [True, False])

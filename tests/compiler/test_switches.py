@@ -27,7 +27,7 @@ def model_with(predicate, dtype):
 def test_each_run_takes_its_own_branch_with_two_plans(predicate, dtype, flags, monkeypatch):
     model, made, make_plan = model_with(predicate, dtype), [], variants.make_plan
     monkeypatch.setattr(variants, "make_plan", lambda *a: made.append(a) or make_plan(*a))
-    monkeypatch.setattr(execute, "_steer", None)
+    monkeypatch.setattr(execute, "_interpret", None)
     for flag in flags:
         y = model.run({"x": X, "flag": np.array(flag, dtype)})["y"]
         np.testing.assert_array_equal(y, X * 2 if predicate(flag) else X - 2)

@@ -1,4 +1,4 @@
-"""Progress, records and callbacks inside loops and branches, native or steered by Python."""
+"""Progress, records and callbacks inside loops and branches, native or interpreted by Python."""
 
 import asyncio
 import io
@@ -20,9 +20,9 @@ from tests.scenes import Doing, Log, raising, wait_until
 W = normal(8, 8) / 3
 
 
-@pytest.fixture(params=["native", "steered"])
+@pytest.fixture(params=["native", "interpreted"])
 def either_way(request, monkeypatch):
-    if request.param == "steered":
+    if request.param == "interpreted":
         monkeypatch.setattr(lowering, "lower_loop", lambda *_: False)
 
 

@@ -39,7 +39,7 @@ from serrano_py.operators.ranking import ArgMaxOperator, ArgMinOperator, TopKOpe
 from serrano_py.operators.reductions import CumProdOperator, CumSumOperator
 from serrano_py.operators.requirements import AssertOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
-from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View
+from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, View
 
 _FEWEST_MAPPED_BYTES = 16 << 10
 
@@ -51,7 +51,7 @@ class CpuBackend:
     target: Target
 
     place = None
-    brief = 400_000  # cycles, about the time that it takes to wake a thread
+    inline_threshold = 400_000  # cycles, about the time that it takes to wake a thread
     narrow_factors = ()
     queue = None
 
@@ -68,7 +68,7 @@ class CpuBackend:
         lowering(op, inputs, outputs, Emitter(step, self.target))
         return True
 
-    def lower_turn(self, turn: Turn, body: Sequence[Launch]) -> KernelLaunch:
+    def lower_loop_head(self, turn: LoopHead, body: Sequence[Launch]) -> KernelLaunch:
         return loops.lower(turn, body, self.target)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:

@@ -20,7 +20,7 @@ from serrano_py.core import sizes
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.faults import Fault
 from serrano_py.core.sizes import Dim
-from serrano_py.plan.steps import KernelLaunch, Launch, Turn, View, Word
+from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, View, Word
 
 _TASK_CYCLES = 1000
 _BRIEF_TURN_CYCLES = 60_000
@@ -44,7 +44,7 @@ class _Launched(Call):
         return list(self._launch.words)
 
 
-def lower(turn: Turn, body: Sequence[Launch], target: Target) -> KernelLaunch:
+def lower(turn: LoopHead, body: Sequence[Launch], target: Target) -> KernelLaunch:
     def move(source: View, to: View, one: View) -> Move:
         return Move(source, to, one.size * one.dtype.itemsize)
 

@@ -51,9 +51,9 @@ class CudaBackend:
 
     gpu: Gpu
 
-    brief = 2_500_000  # nanoseconds
+    inline_threshold = 2_500_000  # nanoseconds
     narrow_factors = (FLOAT16,)
-    lower_turn = None
+    lower_loop_head = None
 
     @property
     def place(self) -> int:

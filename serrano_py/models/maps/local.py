@@ -86,7 +86,7 @@ class _LocalMap(Pipeline[_Request]):
     async def _send(self, feeds: dict[str, Any]) -> None:
         run, future = request = _Request(self._new_run(), Future())
         # As with a stream of tokens, overload may refuse a map only before it has begun.
-        run.is_sequel, self._has_sent = self._has_sent, True
+        run.is_continuation, self._has_sent = self._has_sent, True
         self._sent.append(request)
         self._running[run] = None
         future.add_done_callback(functools.partial(self._did_end, run))

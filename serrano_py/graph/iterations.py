@@ -36,13 +36,13 @@ class SumOfTurns(NamedTuple):
     """A sum over the turns, in two parts."""
 
     #: What the loop has to add up itself, if anything.
-    turn_by_turn: Symbol | None
+    per_iteration: Symbol | None
     #: The terms that are summed after the loop, and the values that it must stack for that.
     late: list[Symbol]
     factors: list[Symbol]
 
 
-class Turns:
+class Iterations:
     """A loop body's `graph` with its gradient, which is linear in the `seeds`."""
 
     def __init__(
