@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 import onnx
@@ -20,6 +20,7 @@ from serrano_py.onnx_io.notes import header_of, metadata_in
 from serrano_py.onnx_io.reader import reading
 from serrano_py.onnx_io.support import opset_of, unsupported
 from serrano_py.onnx_io.types import type_of
+from serrano_py.plan.misses import Miss
 from serrano_py.plan.steps import PythonLaunch, Step
 
 _LARGEST = 5
@@ -27,11 +28,11 @@ _LONGEST_TEXT = 72
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--all", action="store_true", help="list every parameter and every step")
+    parser.add_argument("--all", action="store_true", help="list every parameter, step and node")
 
 
 def inspect(options: argparse.Namespace) -> None:
-    """Show a model's inputs, outputs, metadata, operators and weights, and what is fused."""
+    """Show a model's inputs, outputs, operators and weights, what is fused, and what is not."""
     # From the file's own words, since a model that cannot be loaded has no graph.
     with opened(options.model) as file:
         model = file.proto
@@ -125,6 +126,24 @@ def _print_plan(graph: Graph, in_full: bool) -> None:
         print_table(title, [("kind", "runs as", "nodes"), *rows])
     else:
         print_table(title, [("steps", "kind", "runs as", "fuses"), *_alike(plan.steps, graph)])
+    _print_misses(plan.misses, in_full)
+
+
+def _print_misses(misses: Sequence[Miss], in_full: bool) -> None:
+    """A row for all the nodes that miss one path for one reason."""
+    groups = defaultdict[tuple[str, str], list[str]](list)
+    for path, reason, node in misses:
+        groups[path, reason].append(node)
+    rows = [
+        (len(nodes), path, f"{reason} ({_listed(nodes, in_full)})")
+        for (path, reason), nodes in groups.items()
+    ]
+    if rows:
+        print_table("Missed speed paths", [("nodes", "path", "why"), *rows])
+
+
+def _listed(names: Sequence[str], in_full: bool) -> str:
+    return ", ".join(names) if in_full or len(names) == 1 else f"{names[0]}, ..."
 
 
 def _alike(steps: Sequence[Step], graph: Graph) -> list[tuple[int, str, str, str]]:

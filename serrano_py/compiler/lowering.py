@@ -62,6 +62,7 @@ class Lowering:
         self._derivable: set[View] = set()
         self._sources = _sources_of(trace)
         self._writers: dict[Buffer, Step] = {}
+        self._in_hand: Operation | None = None
 
     def allocate(self, dims: Dims, dtype: DType, home: Home = Home.ARENA) -> View:
         view = View.whole(home, dims, dtype)
@@ -79,6 +80,11 @@ class Lowering:
 
     def launch(self, launch: Launch) -> None:
         self._launches.append(launch)
+
+    def missed(self, path: str, reason: str) -> None:
+        """Report that the step in hand cannot take a speed path."""
+        if self._in_hand is not None:
+            self.trace.missed(path, reason, self._in_hand)
 
     def dense(self, view: View) -> View:
         """`view` itself if its elements lie in order, and else a copy."""
@@ -219,6 +225,7 @@ class Lowering:
 
     def _lower(self, node: FusedNode) -> None:
         check_cancelled()
+        self._in_hand = node.members[0]
         op, inputs = node.operator, [self.view(x) for x in node.inputs]
         as_written = node.members[-1] in self.trace.as_written
         if isinstance(op, ViewOperator) and not as_written:
@@ -294,6 +301,8 @@ class Lowering:
             failure = str(error)
             _log.warning("%s runs as slower NumPy code: %s", printable(op._operator_kind), failure)
         del self._launches[launched:]
+        if isinstance(op, Primitive):
+            self.missed("native kernel", failure or "the device has none for these types")
         self._call_forward(op, inputs, outputs, failure)
 
     def _call_forward(

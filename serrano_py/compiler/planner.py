@@ -67,9 +67,11 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     arena = memory.arrange(lowering.steps, lambda dim: assumptions.example(dim) or 0)
     guards = list(assumptions.guards)
     carried = {*trace.options.carried, *trace.options.carried.values()}
-    return Plan(
+    plan = Plan(
         segment, backend, guards, lowering.steps, feeds, results, arena, rest, growths, carried
     )
+    plan.misses = list(trace.misses)
+    return plan
 
 
 def _likely_trace(segment: Segment, options: CompileOptions) -> Trace:

@@ -38,6 +38,7 @@ from serrano_py.operators.random import RandomOperator
 from serrano_py.operators.small_types import UnpackBitsOperator
 from serrano_py.operators.views import IdentityOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter
+from serrano_py.plan.misses import Miss
 from serrano_py.plan.segment import DRAW, CompileOptions, Segment
 
 _SHORT_TRIES = 4
@@ -81,6 +82,8 @@ class Trace(Graph):
         self.narrow_types: dict[Symbol, DType] = {}
         #: Formulas of keys or values, which attention may apply as it reads those.
         self.prologues: set[Symbol] = set()
+        #: The speed paths that were declined, here or by a later pass, in order.
+        self.misses: dict[Miss, None] = {}
         self.deferred: list[Operation] = []
         #: The value here of each of the segment's inputs, as it comes.
         self.feeds: dict[Symbol, Symbol] = {}
@@ -227,6 +230,12 @@ class Trace(Graph):
         outputs = self._node(IdentityOperator(), [y], [y.spec], [y.known])
         self._measures.follow(IdentityOperator(), [y], outputs)
         return outputs[0]
+
+    def missed(self, path: str, reason: str, operation: Operation | None = None) -> None:
+        """Report that a node cannot take a speed path: one of this trace, or the one in hand."""
+        source = self._named_after if operation is None else self.named_after.get(operation)
+        if source is not None:
+            self.misses[Miss(path, reason, source.name)] = None
 
     # How nodes are added.
 

@@ -17,6 +17,7 @@ from serrano_py.core.sizes import Dim, Size
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.constants import ConstantExpr
 from serrano_py.plan.evaluators import checker, evaluator
+from serrano_py.plan.misses import Miss
 from serrano_py.plan.segment import Segment
 from serrano_py.plan.steps import WORKERS, Buffer, Growth, Home, KernelLaunch, Step, View, Word
 
@@ -53,6 +54,8 @@ class Plan:
         self.alike_growths = list(by_shape.values())
         #: The inputs and outputs that a state holds.
         self.carried = carried
+        #: The speed paths that it does not take, and why.
+        self.misses: Sequence[Miss] = ()
         self.accepts = checker(segment.variables, guards)
         self.launches = [launch for step in steps for launch in step.launches]
         self.constants = self._assign_bases(feeds)

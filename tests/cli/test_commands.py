@@ -93,6 +93,20 @@ def test_inspect_shows_the_metadata_and_the_types_of_the_weights(serrano):
     assert f"labels cat\\n{'dog' * 40}" in serrano("inspect model.onnx --all")[1]
 
 
+def test_inspect_says_which_speed_paths_were_missed(serrano):
+    write("""g (float8e4m3fn[n] x) => (float[n] y, double[n] z)
+        { y = Cast<to=1>(x)  z = Cast<to=11>(x) }""")
+    model = onnx.load("model.onnx")
+    model.opset_import[0].version = 19
+    model.graph.node[0].name, model.graph.node[1].name = "red\x1b[31m", "other"
+    onnx.save(model, "model.onnx")
+    row = "2 native kernel the device has none for these types (red\\x1b[31m, {})"
+    assert {"Missed speed paths", row.format("...")} <= set(serrano("inspect model.onnx")[1])
+    assert row.format("other") in serrano("inspect model.onnx --all")[1]
+    write(LAYER)
+    assert "Missed speed paths" not in serrano("inspect model.onnx")[1]
+
+
 def test_inspect_says_what_waits_for_data(serrano):
     write("g (float[n] x) => (int64[1, m] y) { found = NonZero(x)  y = Neg(found) }")
     _, lines, _ = serrano("inspect model.onnx")

@@ -177,6 +177,7 @@ class Emitter:
         self.target, self._lowering = target, lowering
         self.allocate, self.dense, self.derive = lowering.allocate, lowering.dense, lowering.derive
         self.expression_of, self.is_in_loop = lowering.expression_of, lowering.is_in_loop
+        self.missed = lowering.missed
 
     def launch(self, call: Call, *, tiles: Dim, cost: Dim, scratch: Dim = 0) -> None:
         self.last = KernelLaunch(call.words(self.target), tiles, scratch, cost)
