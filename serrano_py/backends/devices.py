@@ -1,4 +1,4 @@
-"""Choosing the device for a run. A place is the number of a GPU, or None for the CPU."""
+"""Choosing the device for a run. A device index is the number of a GPU, or None for the CPU."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from serrano_py.core.device_arrays import Data, DeviceArray, made_dense, on_host
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 
-Place: TypeAlias = int | None
+DeviceIndex: TypeAlias = int | None
 
 _CPU, _GPU = ComputationMode.CPU, ComputationMode.GPU
-#: Stands in a list of GPUs for managed memory, which is waited for but decides no place.
+#: Stands in a list of GPUs for managed memory, which is waited for but selects no device.
 _MANAGED = -1
 
 
@@ -28,7 +28,7 @@ def check_mode(mode: ComputationMode) -> None:
         raise InputError(f"mode must be a ComputationMode, not {mode!r}.")
 
 
-def place_for(mode: ComputationMode, gpus: Sequence[int] = ()) -> Place:
+def device_for(mode: ComputationMode, gpus: Sequence[int] = ()) -> DeviceIndex:
     """Where to compute on data that is on these `gpus`. It does not look for the device."""
     if _MANAGED in gpus:
         gpus = [gpu for gpu in gpus if gpu != _MANAGED]
@@ -39,9 +39,9 @@ def place_for(mode: ComputationMode, gpus: Sequence[int] = ()) -> Place:
     return gpus[0]
 
 
-def backend_at(place: Place) -> Backend:
+def backend_for(device: DeviceIndex) -> Backend:
     """A `DeviceError` if there is no such device. The first call for a GPU takes a second."""
-    return CpuBackend(host()) if place is None else CudaBackend(gpu_number(place))
+    return CpuBackend(host()) if device is None else CudaBackend(gpu_number(device))
 
 
 def device_array(source: Any) -> DeviceArray | None:
@@ -57,6 +57,6 @@ def claim(source: Any) -> list[int]:
     return [_MANAGED if found.is_managed else found.gpu]
 
 
-def readable_at(place: Place, data: Data) -> Data:
-    """`data` as a run at this place is fed it."""
-    return made_dense(on_host(data) if place is None or isinstance(data, ManagedArray) else data)
+def readable_on(device: DeviceIndex, data: Data) -> Data:
+    """`data` in the form that a run on this device reads: dense, and on the host if it must be."""
+    return made_dense(on_host(data) if device is None or isinstance(data, ManagedArray) else data)

@@ -281,14 +281,14 @@ class Lowering:
         if op.has_gaps:
             self.zeros(result.dims, result.dtype, result)
         for x, place in zip(
-            inputs, op.places(result.layout, [x.dims for x in inputs]), strict=True
+            inputs, op.regions(result.layout, [x.dims for x in inputs]), strict=True
         ):
             self.copy(x, result.laid_out(place))
 
     def _append(self, op: Assembly, inputs: list[View], result: View) -> None:
         """`result` is fed, and has the first input in its place already."""
         self.adopt([result.buffer])
-        places = op.places(result.layout, [x.dims for x in inputs])
+        places = op.regions(result.layout, [x.dims for x in inputs])
         for x, place in zip(inputs[1:], places[1:], strict=True):
             self.copy(x, result.laid_out(place))
 

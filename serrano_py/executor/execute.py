@@ -19,7 +19,7 @@ from serrano_py.executor.demands import demand_of
 from serrano_py.executor.growing import make_room
 from serrano_py.executor.logs import InterpreterLog, add_log
 from serrano_py.executor.parameters import NO_PARAMETERS, ParameterSet
-from serrano_py.executor.plan_run import OUTERMOST, Place
+from serrano_py.executor.plan_run import OUTERMOST, Nesting
 from serrano_py.executor.pool_run import PoolRun
 from serrano_py.executor.queue_run import QueueRun
 from serrano_py.executor.schedule import Watch, schedule_of
@@ -46,7 +46,7 @@ async def execute(
     watch: Watch = Watch.NONE,
     logs: list[StepLog] | InterpreterLog | None = None,
     before_work: Callable[[], Awaitable[None]] | None = None,
-    place: Place = OUTERMOST,
+    nesting: Nesting = OUTERMOST,
     remember: Callable[[BoundPlan, BatchQueue | None], None] | None = None,
 ) -> list[Data]:
     """The outputs of `plans`, each an array of its own, from its inputs in `values`.
@@ -86,7 +86,7 @@ async def execute(
         else:
             # The last segment's seat is kept meanwhile, or runs would pile up between the two.
             demand = demand_of(run, plans if is_model else None, bound, schedule, batches)
-            earlier, seat = seat, await run.admit(demand, place.stage)
+            earlier, seat = seat, await run.admit(demand, nesting.stage)
             run.vacate(earlier)
         if before_work is not None:
             if not run_inline and not run.on_pool:
@@ -100,7 +100,7 @@ async def execute(
         plan_run = (PoolRun if on_cpu else QueueRun)(run, bound, schedule, values)
         if batches is not None:
             plan_run.batches = batches
-        plan_run.place = place
+        plan_run.nesting = nesting
         if schedule.interprets:
             plan_run.interpret = functools.partial(
                 _interpret, run, plans, parameters, values.get(DRAW)
@@ -118,7 +118,7 @@ async def execute(
             if remember is not None and plans is first:
                 remember(bound, batches)
             return _unshared(outputs, values)
-        plans, place = rest, place.following()
+        plans, nesting = rest, nesting.following()
 
 
 def _too_large(nbytes: int) -> InputError:
@@ -149,12 +149,12 @@ async def _interpret(
     op: ControlFlow,
     inputs: list[Data],
     log: InterpreterLog | None,
-    place: Place,
+    nesting: Nesting,
 ) -> list[Data]:
     """The results of a branch or a loop, which says as it goes which of its bodies to execute."""
     interpreter, limit = op.interpret(*inputs), op.most_iterations(*inputs) if log else 0
     watch = Watch.ALL if plans.options.interprets and launch.shows_bodies else Watch.OWN
-    within = (place if watch is Watch.ALL else OUTERMOST)._replace(stage=(*place.stage, 0))
+    within = (nesting if watch is Watch.ALL else OUTERMOST)._replace(stage=(*nesting.stage, 0))
     results: Any = None
     since = resumed = time.perf_counter()
     for iteration in itertools.count():
@@ -178,7 +178,7 @@ async def _interpret(
         run.check()
         began = time.perf_counter()
         inside = within.inside(op, iteration, turn) if watch is Watch.ALL else within
-        results = await execute(run, inner, values, parameters, watch, log, place=inside)
+        results = await execute(run, inner, values, parameters, watch, log, nesting=inside)
         if log:
             log.end_iteration(began)
         resumed = time.perf_counter()

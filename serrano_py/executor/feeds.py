@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from serrano_py.backends.devices import Place, readable_at
+from serrano_py.backends.devices import DeviceIndex, readable_on
 from serrano_py.core import inference
 from serrano_py.core.containers import ContainerSpec, boxed
 from serrano_py.core.device_arrays import Data, DeviceArray
@@ -29,9 +29,12 @@ def as_dictionary(feeds: Any, inputs: Collection[str], needed: Collection[str]) 
 
 
 def checked_feeds(
-    feeds: Mapping[str, Any], inputs: Mapping[str, Symbol], needed: Collection[str], place: Place
+    feeds: Mapping[str, Any],
+    inputs: Mapping[str, Symbol],
+    needed: Collection[str],
+    device: DeviceIndex,
 ) -> dict[Symbol, Data]:
-    """The `needed` inputs, dense and of their own dtypes, as a run at `place` reads them."""
+    """The `needed` inputs, dense and of their own dtypes, as a run on `device` reads them."""
     for name in feeds:
         if name not in inputs:
             raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
@@ -41,7 +44,7 @@ def checked_feeds(
             missing = ", ".join(repr(each) for each in needed if each not in feeds)
             raise InputError(f"Nothing was fed for the input {missing}.")
         x, value = inputs[name], feeds[name]
-        values[x] = value if type(value) is GrowingArray else fitted_at(place, value, x, "Input")
+        values[x] = value if type(value) is GrowingArray else fitted_on(device, value, x, "Input")
     return values
 
 
@@ -57,17 +60,17 @@ def claim_named(values: Mapping[str, Any], role: str) -> list[int]:
 
 def fitted(value: Any, symbol: Symbol, role: str) -> Array:
     """`value` as a dense NumPy array that `symbol` can stand for."""
-    return cast(Array, fitted_at(None, value, symbol, role))
+    return cast(Array, fitted_on(None, value, symbol, role))
 
 
-def fitted_at(place: Place, value: Any, symbol: Symbol, role: str) -> Data:
+def fitted_on(device: DeviceIndex, value: Any, symbol: Symbol, role: str) -> Data:
     try:
         if isinstance(symbol.spec, ContainerSpec):
             return _container(value, symbol.spec)
         if type(value) is np.ndarray and value.dtype is symbol.spec.dtype:
             array: Data = dense(value)
         else:
-            array = converted_at(place, as_data(value), symbol.dtype)
+            array = converted_on(device, as_data(value), symbol.dtype)
         if not inference.has_shape(array, symbol.spec):
             raise InputError(f"the shape must be {symbol.shape}, not {array.shape}.")
     except InputError:
@@ -86,14 +89,14 @@ def _container(value: Any, spec: ContainerSpec) -> Array:
     return boxed(tuple(converted(as_array(item), spec.element) for item in value), spec)
 
 
-def converted_at(place: Place, data: Data, dtype: DType) -> Data:
+def converted_on(device: DeviceIndex, data: Data, dtype: DType) -> Data:
     """Data on a GPU changes its type by way of the host, where its values can be checked."""
     if not isinstance(data, DeviceArray):
         return converted(data, dtype)
     if data.dtype == dtype:
-        return readable_at(place, data)
+        return readable_on(device, data)
     array = converted(data.numpy(), dtype)
-    return array if place is None else data.beside(array)
+    return array if device is None else data.beside(array)
 
 
 def converted(array: Array, dtype: DType) -> Array:

@@ -33,7 +33,7 @@ from serrano_py.runs.listeners import listeners_of, merged
 from serrano_py.scalar.numpy_form import ZERO_DIVISOR, no_class, out_of_range
 
 
-class Place(NamedTuple):
+class Nesting(NamedTuple):
     """Where in a run a plan is, for admission and for delegates that see inside bodies."""
 
     #: The iterations of the loops around it, in words, from the innermost outwards.
@@ -43,11 +43,11 @@ class Place(NamedTuple):
     #: The number of its segment in each graph around it, from the outermost inwards.
     stage: tuple[int, ...] = (0,)
 
-    def following(self) -> Place:
+    def following(self) -> Nesting:
         """That of the next segment of the same graph."""
         return self._replace(stage=(*self.stage[:-1], self.stage[-1] + 1))
 
-    def inside(self, op: ControlFlow, iteration: int, turn: int) -> Place:
+    def inside(self, op: ControlFlow, iteration: int, turn: int) -> Nesting:
         """That of a body of `op`. `turn` is one more than its row, or 0 for a branch's."""
         if not turn:
             return self
@@ -56,7 +56,7 @@ class Place(NamedTuple):
         return self._replace(iterations=own + self.iterations)
 
 
-OUTERMOST = Place()
+OUTERMOST = Nesting()
 
 
 class PlanRun:
@@ -64,9 +64,10 @@ class PlanRun:
 
     #: Gives the results of a branch or a loop, if the plan has any.
     interpret: Callable[
-        [PythonLaunch, ControlFlow, list[Data], InterpreterLog | None, Place], Awaitable[list[Data]]
+        [PythonLaunch, ControlFlow, list[Data], InterpreterLog | None, Nesting],
+        Awaitable[list[Data]],
     ]
-    place = OUTERMOST
+    nesting = OUTERMOST
     #: Where it waits for its turn and for company, if it goes in a batch.
     batches: BatchQueue | None = None
     #: What Python's steps have allocated beyond the plan's own memory.
@@ -146,11 +147,11 @@ class PlanRun:
         results: Sequence[Data]
         if isinstance(op, ControlFlow):
             log = None if self._log is None else self._log.interpreter(task, launch)
-            place = self.place
+            nesting = self.nesting
             if self.schedule.actions[task].step.is_backward:
-                place = Place(place.iterations, is_backward=True)
+                nesting = Nesting(nesting.iterations, is_backward=True)
             results = await self.interpret(
-                launch, op, [*map(self._lend, launch.inputs)], log, place
+                launch, op, [*map(self._lend, launch.inputs)], log, nesting
             )
         else:
             inputs = [*map(self._read, launch.inputs)]
@@ -205,10 +206,10 @@ class PlanRun:
             listeners = merged(listeners_of(op.computation_delegate), listeners)
         subject = op.primal if isinstance(op, GradientOperator) else op
         is_backward = self._is_backward(step)
-        return StepCallbacks(self._run, listeners, subject, is_backward, self.place.iterations)
+        return StepCallbacks(self._run, listeners, subject, is_backward, self.nesting.iterations)
 
     def _is_backward(self, step: Step) -> bool:
-        return step.is_backward or self.place.is_backward
+        return step.is_backward or self.nesting.is_backward
 
     def _results_of(self, step: Step) -> list[Tensor] | dict[str, Tensor]:
         values = ((unboxed(self._copy(output)), output.name) for output in step.outputs)

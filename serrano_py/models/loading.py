@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
-from serrano_py.backends.devices import backend_at, check_mode, place_for
+from serrano_py.backends.devices import backend_for, check_mode, device_for
 from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.modes import ComputationMode
@@ -84,7 +84,7 @@ def _load(
     scheduler: Scheduler | None, mode: ComputationMode, *options: Any,
 ) -> Model:  # fmt: skip
     check_mode(mode)
-    backend_at(place_for(mode))  # a missing device is reported before a long read
+    backend_for(device_for(mode))  # a missing device is reported before a long read
     told, outside = 0.0, copy_context()
 
     def report(fraction: float) -> None:

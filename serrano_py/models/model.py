@@ -20,7 +20,7 @@ from typing import Any, cast
 
 import anyio.lowlevel
 
-from serrano_py.backends.devices import check_mode, place_for
+from serrano_py.backends.devices import check_mode, device_for
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.containers import unboxed
 from serrano_py.core.delegation import Delegates
@@ -38,7 +38,7 @@ from serrano_py.executor.feeds import (
     checked_feeds,
     claim_named,
     fitted,
-    fitted_at,
+    fitted_on,
 )
 from serrano_py.executor.parameters import ParameterSet, Weight
 from serrano_py.executor.schedule import Watch
@@ -116,7 +116,7 @@ class Model:
         #: The file's `metadata_props`, which `save` writes as they then are.
         self.metadata: dict[str, str] = metadata_in(graph.header)
         self._optimize, self._fast_math = bool(optimize), bool(fast_math)
-        self._plain_request = Request(place_for(mode), self._optimize, self._fast_math)
+        self._plain_request = Request(device_for(mode), self._optimize, self._fast_math)
         weights = {}
         for name, symbol in graph.parameters.items():
             assert symbol.stored is not None
@@ -194,8 +194,8 @@ class Model:
         run, call = new_run(self, delegate), Call(feeds, outputs, training)
         if state is None:
             return run_blocking(run, self._compute, call)[0]
-        with StateHold(state, self, run, blocks=True) as turn:
-            return run_blocking(run, turn.compute, call)
+        with StateHold(state, self, run, blocks=True) as hold:
+            return run_blocking(run, hold.compute, call)
 
     async def run_async(
         self,
@@ -215,8 +215,8 @@ class Model:
         run, call = new_run(self, delegate), Call(feeds, outputs, training)
         if state is None:
             return (await run_awaiting(run, self._compute, call))[0]
-        with StateHold(state, self, run, blocks=False) as turn:
-            return await run_awaiting(run, turn.compute, call)
+        with StateHold(state, self, run, blocks=False) as hold:
+            return await run_awaiting(run, hold.compute, call)
 
     def map(
         self,
@@ -338,17 +338,17 @@ class Model:
         if call.reads_gpu:
             await run.leave_loop()
         fed = tuple(call.feeds)
-        values = checked_feeds(call.feeds, program.inputs, program.needed, request.place)
+        values = checked_feeds(call.feeds, program.inputs, program.needed, request.device)
         if self._graph.strict_axes and program.shares_axes and (conflict := axis_conflict(values)):
             raise InputError(conflict)
         for name, symbol in program.upstream.items():
-            values[symbol] = fitted_at(request.place, call.of[name], symbol, "Upstream gradient")
+            values[symbol] = fitted_on(request.device, call.of[name], symbol, "Upstream gradient")
         if DRAW in program.plans.segment.inputs:
             values[DRAW] = self._draw(request.training, program.draws)
 
         # Execute it, on the parameters as they are now.
         if program.assignments:
-            await run.take_turn(self._locks.gate)
+            await run.acquire(self._locks.gate)
         watch, logs = Watch.OWN, None
         if run.listeners:
             watch = Watch.ALL if any(each.lock_step for each in run.listeners) else watch
@@ -393,7 +393,7 @@ class Model:
         if not is_special and call.outputs is None:
             return self._plain_request
         return Request(
-            place_for(self._mode, call.gpus),
+            device_for(self._mode, call.gpus),
             self._optimize and not any(each.sees_every_node for each in run.listeners),
             self._fast_math,
             bool(call.training),
@@ -473,8 +473,8 @@ class Updater:
     def new_run(self) -> ActiveRun:
         return ActiveRun(admission_of(self._model._scheduler))
 
-    async def take_turn(self, run: ActiveRun) -> None:
-        await run.take_turn(self._model._locks.gate)
+    async def acquire(self, run: ActiveRun) -> None:
+        await run.acquire(self._model._locks.gate)
 
     def weight_and_gradient(self, name: str, gradient: Any) -> tuple[Array, Array]:
         symbol = self._model._parameter(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from serrano_py.backends.devices import Place, backend_at
+from serrano_py.backends.devices import DeviceIndex, backend_for
 from serrano_py.compiler.variants import PlanVariants
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
@@ -24,7 +24,7 @@ from serrano_py.plan.segment import CompileOptions, whole
 class Request(NamedTuple):
     """Each different one gets a program of its own, so the executor has no flags."""
 
-    place: Place = None
+    device: DeviceIndex = None
     optimize: bool = True
     fast_math: bool = False
     training: bool = False
@@ -87,7 +87,7 @@ def program_for(graph: Graph, request: Request) -> Program:
     needed = [name for name, x in inputs.items() if request.outputs is None or x in segment.inputs]
     axes = [dim for name in needed for dim in inputs[name].spec.dims if not isinstance(dim, int)]
     return Program(
-        PlanVariants(segment, options, backend_at(request.place)),
+        PlanVariants(segment, options, backend_for(request.device)),
         inputs,
         needed,
         upstream,

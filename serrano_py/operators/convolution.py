@@ -78,7 +78,7 @@ class CorrelateOperator(Filtering, Primitive):
                 f"the input has {show(x.dims[-1])} channels, but the weight {show(w.dims)}"
                 f" with groups={self.groups} needs {show(w.dims[1] * self.groups)}."
             )
-        places = self.window.places(x.dims[1:-1])
+        places = self.window.output_lengths(x.dims[1:-1])
         return [TensorSpec((x.dims[0], *places, w.dims[0]), promoted(x.dtype, w.dtype))]
 
     def forward(self, x: Array, w: Array) -> list[Array]:
@@ -106,7 +106,7 @@ class FilterGradientOperator(Filtering, Primitive):
     def infer(self, x: TensorSpec, g: TensorSpec) -> list[TensorSpec]:
         self.window.check_rank(x)
         divides = all(fits(each.dims[-1] % self.groups, 0) for each in (x, g) if each.ndim)
-        wanted = (x.dims[0], *self.window.places(x.dims[1:-1]))
+        wanted = (x.dims[0], *self.window.output_lengths(x.dims[1:-1]))
         if not (divides and all_fit(g.dims[:-1], wanted) and g.dtype == x.dtype):
             raise InputError(f"{show(g.dims)} is not the result of convolving {show(x.dims)}.")
         return [TensorSpec((g.dims[-1], self.window.taps, x.dims[-1] // self.groups), x.dtype)]

@@ -58,7 +58,7 @@ class ConcatOperator(Assembly):
         dims = [next((n for n in each if isinstance(n, int)), each[0]) for each in lengths]
         return [with_length(first.with_dims(dims), axis, total(lengths[axis]))]
 
-    def places(self, result: Layout, shapes: list[Dims]) -> list[Layout]:
+    def regions(self, result: Layout, shapes: list[Dims]) -> list[Layout]:
         axis = axis_in(self.axis, len(result.dims))
         lengths = [shape[axis] for shape in shapes]
         return [result.slice(axis, *part) for part in zip(starts(lengths), lengths, strict=True)]

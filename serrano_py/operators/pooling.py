@@ -48,7 +48,9 @@ class WindowReduction(Pooling):
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         self.window.check_rank(x)
-        return [TensorSpec((x.dims[0], *self.window.places(x.dims[1:-1]), x.dims[-1]), x.dtype)]
+        return [
+            TensorSpec((x.dims[0], *self.window.output_lengths(x.dims[1:-1]), x.dims[-1]), x.dtype)
+        ]
 
     def reduce(self, x: Array, combine: np.ufunc, start: Array) -> list[Array]:
         shape: Any = self.infer(TensorSpec(x.shape, x.dtype))[0].dims

@@ -296,7 +296,7 @@ class Assembly(Operator):
     #: Whether any of the result is left for the zeros.
     has_gaps = True
 
-    def places(self, result: Layout, shapes: list[Dims]) -> list[Layout]:
+    def regions(self, result: Layout, shapes: list[Dims]) -> list[Layout]:
         """Where in the result each input goes."""
         raise NotImplementedError
 
@@ -324,7 +324,7 @@ class UnsliceOperator(Slicing, Assembly):
             raise InputError(f"cannot put {show(x.dims)} in a slice of {show(window.dims)}.")
         return [TensorSpec(self.shape, x.dtype)]
 
-    def places(self, result: Layout, shapes: list[Dims]) -> list[Layout]:
+    def regions(self, result: Layout, shapes: list[Dims]) -> list[Layout]:
         return [self.window(result)]
 
     def forward(self, x: Array) -> list[Array]:

@@ -172,7 +172,7 @@ class DeformConvOperator(Windowed):
         window.check_rank(x)
         (batch, channels, *lengths), taps = x.dims, self.offset_group * window.taps
         check_shape(weight, "W", None, channels // self.group, *window.kernel)
-        filters, places = weight.dims[0], window.places(tuple(lengths))
+        filters, places = weight.dims[0], window.output_lengths(tuple(lengths))
         splits = (channels, self.group), (filters, self.group), (channels, self.offset_group)
         if len(lengths) > 6 or not all(fits(n // parts * parts, n) for n, parts in splits):
             raise InputError(f"cannot convolve {show(x.dims)} by {show(weight.dims)} in groups.")
@@ -236,7 +236,7 @@ class Col2ImOperator(Windowed):
         check_shape(x, "the input", None, None, None)
         images = x.with_dims([x.dims[0], x.dims[1] // window.taps, *self.image_shape])
         window.check_rank(images)
-        places = product(window.places(images.dims[2:]))
+        places = product(window.output_lengths(images.dims[2:]))
         check_shape(x, "the input", None, images.dims[1] * window.taps, places)
         return [images]
 
@@ -246,7 +246,7 @@ class Col2ImOperator(Windowed):
     def compose(self, x: Symbol) -> list[Symbol]:
         window, (batch, depth, _) = self.window(self.block_shape), x.lengths
         blocks = x.reshape(
-            [batch, depth // window.taps, window.taps, *window.places(self.image_shape)]
+            [batch, depth // window.taps, window.taps, *window.output_lengths(self.image_shape)]
         )
         patches = blocks.transpose([0, *range(3, blocks.ndim), 2, 1])
         images = FoldOperator(window, self.image_shape)(patches)

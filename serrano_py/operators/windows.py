@@ -36,7 +36,7 @@ class Slide(NamedTuple):
     """A window along one axis: tap t of place p is element `p * stride + t * dilation - before`."""
 
     length: Any
-    places: Any
+    outputs: Any
     taps: Any
     stride: Any
     dilation: Any
@@ -121,9 +121,9 @@ class Window(NamedTuple):
                 f" not {show(x.dims)}."
             )
 
-    def places(self, lengths: Dims) -> Dims:
+    def output_lengths(self, lengths: Dims) -> Dims:
         """How many places the window takes on each axis of an image."""
-        counts = tuple(self._places(axis, length) for axis, length in enumerate(lengths))
+        counts = tuple(self._output_length(axis, length) for axis, length in enumerate(lengths))
         if self.same is None and any(is_less(count, 1) for count in counts):
             raise InputError(
                 f"a window that spans {self.extents} does not fit in {show(lengths)}"
@@ -131,7 +131,7 @@ class Window(NamedTuple):
             )
         return counts
 
-    def _places(self, axis: int, length: Dim) -> Dim:
+    def _output_length(self, axis: int, length: Dim) -> Dim:
         stride, before = self.strides[axis], self.before[axis]
         if self.same is not None:
             return ceil_divide(length, stride)
@@ -174,7 +174,7 @@ def _overlaps(slide: Slide) -> Iterator[tuple[int, slice, slice]]:
     for tap in range(slide.taps):
         origin = tap * slide.dilation - slide.before
         first = max(0, -(origin // stride))
-        end = min(slide.places, -((origin - slide.length) // stride))
+        end = min(slide.outputs, -((origin - slide.length) // stride))
         if first < end:
             yield (
                 tap,
@@ -201,7 +201,7 @@ class UnfoldOperator(Primitive):
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         self.window.check_rank(x)
         batch, *lengths, channels = x.dims
-        places = self.window.places(tuple(lengths)) if self.places is None else self.places
+        places = self.window.output_lengths(tuple(lengths)) if self.places is None else self.places
         if len(places) != len(lengths):
             raise InputError(f"{show(x.dims)} cannot have the places {show(places)}.")
         return [TensorSpec((batch, *checked_shape(places), self.window.taps, channels), x.dtype)]

@@ -96,7 +96,7 @@ class ActiveRun:
     over = False
     #: Whether a lock-step callback is an `async def`; and whether that or an operator is.
     awaits = needs_loop = False
-    _has_turn = False
+    _holds_lock = False
     _result: Any = None
 
     def __init__(
@@ -295,7 +295,7 @@ class ActiveRun:
         if not self.inline and not admission.runs_awaited_on(self.caller.free_thread):
             # Work that is under way does not go to the back of the new calls' queue.
             # Nor does a run that has its turn to assign: those ahead of it may call for that turn.
-            seat = Seat(demand, (self._depth, self.view.start is not None, self._has_turn, stage))
+            seat = Seat(demand, (self._depth, self.view.start is not None, self._holds_lock, stage))
             await self._pass(admission.room, seat)
         if not self.may_block and not admission.pool.is_serving:
             await self.to_pool()  # or the event loop would wait for the walker's compile
@@ -326,7 +326,7 @@ class ActiveRun:
             self.check()
             self.view.start = time.perf_counter()
 
-    async def take_turn(self, gate: Gate) -> None:
+    async def acquire(self, gate: Gate) -> None:
         """Get through `gate`, and keep the place until the run ends."""
         if any(run._holds(gate) for run in self.ancestors()):
             raise InputError("A run that assigns cannot call its own model to assign again.")
@@ -337,7 +337,7 @@ class ActiveRun:
                 " _async."
             )
         await self._pass(gate, Ticket())
-        self._has_turn = True
+        self._holds_lock = True
 
     def _holds(self, gate: Gate) -> bool:
         return gate in list(self._held.values())

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from serrano_py.backends.devices import check_mode, place_for, readable_at
+from serrano_py.backends.devices import check_mode, device_for, readable_on
 from serrano_py.core import inference
 from serrano_py.core.device_arrays import Data, DeviceArray, exported
 from serrano_py.core.dtypes import dense, is_float
@@ -19,7 +19,7 @@ from serrano_py.core.protocols import ComputableOperator
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.tensor import Tensor, as_array, as_data, claim
 from serrano_py.executor.execute import execute
-from serrano_py.executor.feeds import converted_at
+from serrano_py.executor.feeds import converted_on
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.random import RandomOperator
 from serrano_py.plan.segment import DRAW
@@ -132,18 +132,18 @@ class OperatorCall:
         run, op = self._run, self._op
         arrays: Sequence[Data] = [dense(x) for x in given if not isinstance(x, DeviceArray)]
         if len(arrays) == len(given):
-            place = place_for(self._mode)
+            device = device_for(self._mode)
         else:
-            place = place_for(self._mode, await self._take_over(given))
-            arrays = [readable_at(place, x) for x in given]
+            device = device_for(self._mode, await self._take_over(given))
+            arrays = [readable_on(device, x) for x in given]
         # The caller may change `op` during any wait, so what is cached must not read it after one.
         identity = identity_of(op)
-        key = operator_programs.key_of(op, identity, arrays, how, place)
+        key = operator_programs.key_of(op, identity, arrays, how, device)
         program = operator_programs.cached(key, arrays)
         if program is None:
             source = op if key is None else detached(op)
             await run.leave_loop()
-            program = run.call(operator_programs.build, key, source, arrays, how, place)
+            program = run.call(operator_programs.build, key, source, arrays, how, device)
         values = dict(zip(program.inputs, arrays))  # noqa: B905
         if isinstance(op, RandomOperator):
             latest = op.latest_draw if how is not None else None
@@ -221,7 +221,7 @@ def _upstream(gradient: Any, spec: TensorSpec, index: int) -> Data:
     if not is_float(spec.dtype):
         return np.zeros((), spec.dtype)
     data = as_data(gradient)
-    array = converted_at(data.gpu if isinstance(data, DeviceArray) else None, data, spec.dtype)
+    array = converted_on(data.gpu if isinstance(data, DeviceArray) else None, data, spec.dtype)
     if not inference.has_shape(array, spec):
         raise InputError(f"upstream gradient {index} must be {spec.shape}, not {array.shape}.")
     return array

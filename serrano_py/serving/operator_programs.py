@@ -7,7 +7,7 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from serrano_py.backends.devices import Place, backend_at
+from serrano_py.backends.devices import DeviceIndex, backend_for
 from serrano_py.compiler.variants import PlanVariants
 from serrano_py.core import inference, settings
 from serrano_py.core.caches import BoundedCache
@@ -56,7 +56,7 @@ def key_of(
     identity: object,
     arrays: Sequence[Data],
     how: Differentiation | None,
-    place: Place,
+    device: DeviceIndex,
 ) -> Hashable | None:
     """What calls that can share a program have in common; None for a user's own Python code."""
     if identity is None:
@@ -66,7 +66,7 @@ def key_of(
         dtypes = [arrays[how.slots[i] if how else i].dtype for i in range(count)]
         with inference.blaming(op):
             identity = type(op), op.input_type, op._expressions(dtypes)
-    return identity, label_of(op), how, place, _outline(*map(_DTYPE_AND_SHAPE, arrays))
+    return identity, label_of(op), how, device, _outline(*map(_DTYPE_AND_SHAPE, arrays))
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,22 +90,26 @@ def build(
     op: Operator,
     arrays: Sequence[Data],
     how: Differentiation | None,
-    place: Place,
+    device: DeviceIndex,
 ) -> OperatorProgram:
     """With a `key` the program is kept, so `op` must be a copy that nobody else can change."""
     if key is None:
-        return _build(op, arrays, how, place, open_axes=False)
+        return _build(op, arrays, how, device, open_axes=False)
     try:
-        return _programs.put(key, _build(op, arrays, how, place, open_axes=True))
+        return _programs.put(key, _build(op, arrays, how, device, open_axes=True))
     except InputError:
         # Either the rank of a result depends on a length, or the shapes are wrong. Then this
         # fails again, with a message that has the numbers in it.
-        fixed = _build(op, arrays, how, place, open_axes=False)
+        fixed = _build(op, arrays, how, device, open_axes=False)
         return _programs.put((key, *[array.shape for array in arrays]), fixed)
 
 
 def _build(
-    op: Operator, arrays: Sequence[Data], how: Differentiation | None, place: Place, open_axes: bool
+    op: Operator,
+    arrays: Sequence[Data],
+    how: Differentiation | None,
+    device: DeviceIndex,
+    open_axes: bool,
 ) -> OperatorProgram:
     graph = Graph()
     inputs = [
@@ -124,5 +128,5 @@ def _build(
         upstream = map(as_upstream, given, outputs) if how.has_upstream else map(ones_like, outputs)
         floating = [x for x in inputs[:count] if is_float(x.dtype)]
         outputs = weighted_gradients(list(zip(outputs, upstream, strict=True)), floating)
-    plans = PlanVariants(whole(outputs, known), CompileOptions(training=True), backend_at(place))
+    plans = PlanVariants(whole(outputs, known), CompileOptions(training=True), backend_for(device))
     return OperatorProgram(plans, inputs, graph)

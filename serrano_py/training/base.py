@@ -44,8 +44,8 @@ class Optimizer:
         #: For each parameter: its own count of steps, and its slots.
         self._state: dict[str, tuple[int, list[Array]]] = {}
         self._programs = BoundedCache[Any, Program](16)
-        self._turn = Gate()
-        restart_after_fork(self._turn)
+        self._step_lock = Gate()
+        restart_after_fork(self._step_lock)
 
     def step(self, model: Model, grads: Mapping[str, Any]) -> None:
         """Update the parameters that `grads` names: all of them, or on an error none."""
@@ -118,8 +118,8 @@ class Optimizer:
         if isinstance(grads, dict):  # another mapping may be slow to read, like an .npz
             claim_named(grads, "The gradient for")
         await run.leave_loop()
-        await run.take_turn(self._turn)
-        await updater.take_turn(run)
+        await run.acquire(self._step_lock)
+        await updater.acquire(run)
         rate = self.learning_rate
         rate = nonnegative(run.call(rate, self._steps) if callable(rate) else rate, "learning_rate")
         weights, state = {}, {}

@@ -113,7 +113,11 @@ def _launch(
     step: CudaEmitter, **more: Any,
 ) -> None:  # fmt: skip
     for a, slide in enumerate(slides):
-        more |= {f"pixels{a}": slide.length, f"places{a}": slide.places, f"before{a}": slide.before}
+        more |= {
+            f"pixels{a}": slide.length,
+            f"places{a}": slide.outputs,
+            f"before{a}": slide.before,
+        }
     more |= {f"stride{a}": stride for a, stride in enumerate(x.layout.strides)}
     cost = step.cost((x.size + y.size) * x.dtype.itemsize, y.size * (200 + 32 * taps))
     step.for_each(name, "\n".join(lines), y.size, cost, x=x, y=y, channels=x.dims[-1], **more)

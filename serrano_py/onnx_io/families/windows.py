@@ -58,8 +58,8 @@ def with_known_pads(window: Window, x: Symbol) -> Window:
     known = tuple(n for n in lengths if isinstance(n, int))
     if window.same is None or len(known) < len(lengths):
         return window
-    slides = window.slides(known, window.places(known))
-    ends = ((s.places - 1) * s.stride + (s.taps - 1) * s.dilation + 1 - s.before for s in slides)
+    slides = window.slides(known, window.output_lengths(known))
+    ends = ((s.outputs - 1) * s.stride + (s.taps - 1) * s.dilation + 1 - s.before for s in slides)
     after = tuple(max(end - length, 0) for end, length in zip(ends, known, strict=True))
     return window._replace(before=tuple(s.before for s in slides), after=after, same=None)
 
@@ -89,7 +89,7 @@ def _write_fold(w: Writer, op: windows.FoldOperator, x: Symbol) -> Any:
 
 
 def _places(graph: Graph, window: Window, lengths: Sequence[Any]) -> list[Symbol]:
-    """`Window.places` as nodes."""
+    """`Window.output_lengths` as nodes."""
     counts = []
     for axis, stride in enumerate(window.strides):
         inside = graph.lift(lengths[axis] + window.before[axis])

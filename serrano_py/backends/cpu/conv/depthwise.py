@@ -147,7 +147,7 @@ def combine(
     block, top = k.scratch(image.data.dtype), tile * height
     lanes = k.target.vector_bytes // max(block.dtype.itemsize, 4)
     sources = _Sources(k, image, slides, folds, unrolling, block + (most + 1) * pitch, pitch, kind)
-    lengths = [slide.length if folds else slide.places for slide in slides]
+    lengths = [slide.length if folds else slide.outputs for slide in slides]
     # In a fold, the pixels that have the same taps on them are a stride apart.
     period = slides[-1].stride if folds else k.size(1)
 
@@ -209,7 +209,7 @@ class _Sources:
         self._k, self._image, self._slides, self._folds = k, image, slides, folds
         self._blank, self._entries = blank, (blank + pitch).retyped(INT64)
         self._count, self._unrolling = k.variable(0), unrolling
-        self._columns = slides[-1].places if folds else slides[-1].length
+        self._columns = slides[-1].outputs if folds else slides[-1].length
         self._step = image.strides[len(slides) - 1]
         for index in k.range(0, pitch):
             blank[index] = lowest(blank.dtype) if kind == "max" else 0
@@ -281,7 +281,7 @@ class _Sources:
         padded = pixel[-1] + slide.before
         earliest = k.maximum(padded - (slide.taps - 1) * slide.dilation + run * slide.stride, 0)
         first = (earliest + slide.stride - 1) // slide.stride - run
-        end = k.minimum(padded // slide.stride + 1, slide.places)
+        end = k.minimum(padded // slide.stride + 1, slide.outputs)
         for (*windows, tap), _ in self._covers(pixel[:-1], k.size(0)):
             for window in k.range(first, end):
                 distance = padded - window * slide.stride

@@ -95,8 +95,8 @@ def gather(
     run, step = span * channels, last.stride * image.strides[-1]
     ahead = outer[-1].stride * image.strides[-2] if outer else count * step
     copier = _Copier(k, fill, pitch, step, ahead)
-    for index, outputs in within_lines(k, first, first + count, last.places):
-        batch, *output = k.unravel(index, [first, *(s.places for s in slides)])
+    for index, outputs in within_lines(k, first, first + count, last.outputs):
+        batch, *output = k.unravel(index, [first, *(s.outputs for s in slides)])
         corner, row = origins(output, slides), index - first
         source = image.data + (batch * image.batch + channel + k.offset(corner, image.strides))
         for offset in k.range(-(start % run), length, run):

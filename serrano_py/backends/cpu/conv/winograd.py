@@ -148,7 +148,7 @@ def compute_tile(
                     Strided(sums[each] + column, width),
                 )
 
-    lines, length = (slide.places for slide in slides)
+    lines, length = (slide.outputs for slide in slides)
     for row, run, (batch, y, x) in _runs(k, tile.top, tile.height, slides):
         has_nan = _transform_sums(k, sums, row, run, tile.width, results)
         for line in k.range(0, k.minimum(2, lines - y)):
@@ -167,7 +167,7 @@ def _runs(
     k: Kernel, top: Value, count: Value, slides: Sequence[Slide]
 ) -> Iterator[tuple[Value, Value, tuple[Value, Value, Value]]]:
     """A loop over runs of squares along a line: the row in the tile, how many, the first pixel."""
-    down, across = ((slide.places + 1) // 2 for slide in slides)
+    down, across = ((slide.outputs + 1) // 2 for slide in slides)
     for first, run in within_lines(k, top, top + count, across):
         batch, y, x = k.unravel(first, [first, down, across])
         yield first - top, run, (batch, 2 * y, 2 * x)
