@@ -93,7 +93,9 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            key: value for key, value in vars(self).items() if key not in ("_programs", "_turn")
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("_programs", "_step_lock")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
