@@ -1,4 +1,9 @@
-"""What a plan's run asks of admission: its flow, its part of that flow's window, and its memory."""
+"""What a plan's run asks of admission control (`runs/room.py`).
+
+A demand names the run's *flow*, the queue that it shares with similar runs, and its memory. It also
+has a *load*: a flow admits runs until their loads add up to 1, so a load of 1/8 means eight at
+once. The aim is to admit just enough runs to keep every thread busy.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +20,12 @@ from serrano_py.runs.room import Demand
 #: The cycles of work, about 8 ms, that a flow keeps ready for each thread. Admitting a run takes
 #: the GIL, which a busy event loop may hold for 5 ms.
 _WINDOW_CYCLES = 24_000_000
-#: The most runs of one flow for each worker.
+#: The most runs of one flow that are admitted at once, for each worker.
 _MOST_RUNS = 32
-#: The least, if they wait for an async delegate or for a GPU, and so may leave the pool idle.
+#: As many as this are admitted if they wait for an async delegate or for a GPU, since they may
+#: leave the pool idle.
 _WAITING_RUNS = 8
-#: What the runs of one flow may take of a GPU's memory for each worker, if they are more than one.
+#: The GPU memory that the runs of one flow may hold, for each worker, beyond one run each.
 _GPU_BYTES = 24 << 20
 
 _cpus = functools.cache(usable_cpus)
@@ -49,17 +55,17 @@ def demand_of(
 
 
 def _load_of(bound: BoundPlan, schedule: Schedule, workers: int) -> float:
-    """The part of its flow's window that a run fills, if it goes alone."""
+    """The fraction of its flow's window that a run fills, if it is not batched."""
     least, one_each = 1 / (_MOST_RUNS * workers), 1 / max(workers, 2)
     if bound.plan.backend.queue:
         return min(max(bound.nbytes / _GPU_BYTES, 1 / _WAITING_RUNS) / workers, one_each)
     if schedule.interprets or any(loop.is_conditional for loop in schedule.loops):
-        return least  # its work cannot be told: the next may be short, though all before are long
-    if schedule.calls_user or schedule.has_edges:  # which may keep a worker waiting
+        return least  # its cost is unknown, and earlier runs are no guide to it
+    if schedule.calls_user or schedule.has_edges:  # a user's code may block its worker
         threads, share = workers, one_each
     else:
-        # Twice the runs that occupy every thread, so that each fills the other's gaps.
+        # Admit twice the runs that would occupy every thread, so that each fills the other's gaps.
         threads = min(workers, _cpus())
         share = bound.width(threads) / threads / 2
-    # Brief runs get more, as they must bridge the wait for the next admission.
+    # More are admitted if they are short, so that the pool has work until the next admission.
     return max(min(share, bound.cost / _WINDOW_CYCLES / threads), least)

@@ -21,7 +21,7 @@ from serrano_py.operators.small_types import limits_of
 
 
 def as_dictionary(feeds: Any, inputs: Collection[str], needed: Collection[str]) -> dict[str, Any]:
-    """A mapping may make its values as they are asked for, so the `needed` ones are read once."""
+    """`feeds` as a plain dictionary. A lazy mapping is asked once, for the `needed` values only."""
     if not isinstance(feeds, Mapping):
         example = next(iter(inputs), "x")
         raise InputError(f"Feeds are a dictionary by name, such as {{{example!r}: array}}.")
@@ -49,7 +49,7 @@ def checked_feeds(
 
 
 def claim_named(values: Mapping[str, Any], role: str) -> list[int]:
-    """`claim`, whose errors name the value."""
+    """Take over any of `values` that are on a GPU, and return those GPUs. Errors name the value."""
     gpus = []
     for name in values:
         if type(value := values[name]) not in (np.ndarray, GrowingArray):
@@ -90,7 +90,10 @@ def _container(value: Any, spec: ContainerSpec) -> Array:
 
 
 def converted_on(device: DeviceIndex, data: Data, dtype: DType) -> Data:
-    """Data on a GPU changes its type by way of the host, where its values can be checked."""
+    """`data` as `dtype`.
+
+    On a GPU it is converted by way of the host, where values can be checked.
+    """
     if not isinstance(data, DeviceArray):
         return converted(data, dtype)
     if data.dtype == dtype:
@@ -118,7 +121,7 @@ def converted(array: Array, dtype: DType) -> Array:
 
 
 def _overflowed(floats: Array, result: Array) -> Array:
-    """The numbers that were too large to round. One may become -inf, which it means in a mask."""
+    """The finite numbers that overflowed. Overflow to -inf is allowed, as masks mean just that."""
     if not floats.size:
         return floats
     limits = limits_of(result.dtype)

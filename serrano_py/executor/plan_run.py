@@ -1,4 +1,8 @@
-"""One pass through a plan, as far as it is the same everywhere: the tasks that Python does."""
+"""The part of a plan's run that is the same on every device: the tasks that Python performs.
+
+Those are the operators without a kernel, interpreted branches and loops, and the callbacks before
+and after a step that a delegate watches.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,7 @@ class Nesting(NamedTuple):
     stage: tuple[int, ...] = (0,)
 
     def following(self) -> Nesting:
-        """That of the next segment of the same graph."""
+        """The nesting of the next segment of the same graph."""
         return self._replace(stage=(*self.stage[:-1], self.stage[-1] + 1))
 
     def inside(self, op: ControlFlow, iteration: int, turn: int) -> Nesting:
@@ -60,15 +64,15 @@ OUTERMOST = Nesting()
 
 
 class PlanRun:
-    """A subclass runs the kernels, and says how Python gets at their tensors."""
+    """One pass through a plan. A subclass runs the kernels, and gives Python access to tensors."""
 
-    #: Gives the results of a branch or a loop, if the plan has any.
+    #: Runs a branch or a loop that was not compiled into the plan, and gives its results.
     interpret: Callable[
         [PythonLaunch, ControlFlow, list[Data], InterpreterLog | None, Nesting],
         Awaitable[list[Data]],
     ]
     nesting = OUTERMOST
-    #: Where it waits for its turn and for company, if it goes in a batch.
+    #: The queue in which it waits for other runs, if it is to be batched.
     batches: BatchQueue | None = None
     #: What Python's steps have allocated beyond the plan's own memory.
     _late_bytes = 0
@@ -77,16 +81,19 @@ class PlanRun:
     def __init__(
         self, run: ActiveRun, bound: BoundPlan, schedule: Schedule, values: dict[Symbol, Any]
     ) -> None:
-        """`values` hold the plan's feeds, and get its results."""
+        """`values` holds the plan's feeds, and its results are added to it."""
         self._run, self._bound, self.schedule, self._values = run, bound, schedule, values
         self._begun: dict[Step, StepCallbacks] = {}
 
     def write_to(self, log: PlanLog) -> None:
-        """Have the work to come written down there."""
+        """Record the times of the work to come in `log`."""
         self._log = log
 
     async def compute(self, constants: list[Any], run_inline: bool) -> None:
-        """`run_inline` says that the work is brief, and that this thread may do it."""
+        """Run the plan.
+
+        `run_inline` says that it is short, and that this thread may do the work.
+        """
         raise NotImplementedError
 
     def _read(self, view: View) -> Array:
@@ -102,7 +109,7 @@ class PlanRun:
         raise NotImplementedError
 
     def _error(self, fault: int, task: int, index: int, length: int) -> Exception:
-        """What a kernel's fault means. The last two are for an index that is out of range."""
+        """The exception for a kernel's fault code. `index` and `length` describe a bad index."""
         step, launch = self.schedule.actions[task]
         culprit = step.kind if step.label == step.kind else f"{step.kind} {step.label!r}"
         if fault == Fault.NO_MEMORY:
@@ -118,7 +125,7 @@ class PlanRun:
         return InputError(f"{culprit}: {problem}")
 
     async def _unwind(self) -> None:
-        """End the steps that a stopped run has begun, and raise."""
+        """Tell delegates that the steps which a stopped run has begun have failed, and raise."""
         for callbacks in self._begun.values():
             await callbacks.fail()
         self._run.check()
@@ -162,7 +169,9 @@ class PlanRun:
             if self.schedule.awaited_steps and inference.is_async(op.forward):
                 results = await self._await_forward(op, inputs)
             else:
-                results = self._run.call(inference.forward_within, self._room(launch), op, inputs)
+                results = self._run.call(
+                    inference.forward_within, self._memory_left(launch), op, inputs
+                )
         for view, result in zip(launch.outputs, results, strict=True):
             if view.buffer.home is Home.LATE and isinstance(result, DeviceArray):
                 self._write(view, result.copy())
@@ -191,8 +200,12 @@ class PlanRun:
         await run.to_pool()
         return results
 
-    def _room(self, launch: PythonLaunch) -> int:
-        """The bytes that a NumPy form may return. One whose size the plan lacks is copied too."""
+    def _memory_left(self, launch: PythonLaunch) -> int:
+        """The most bytes that a NumPy form may return.
+
+        A result whose size the plan does not know is copied once more, and so gets half of the
+        memory.
+        """
         planned = self._bound.nbytes if self._bound.plan.backend.queue is None else 0
         left = max(usable_memory() - planned - self._late_bytes, 0)
         return left // 2 if any(y.buffer.home is Home.LATE for y in launch.outputs) else left

@@ -26,7 +26,7 @@ from serrano_py.runs.driver import Driver, suspend
 
 
 class PoolRun(PlanRun):
-    """`_arrays` are the run's memory, in the order of the plan's bases."""
+    """One run's state, shared with the walker. `_arrays` is its memory, indexed by buffer base."""
 
     run_list: RunList
     _resume: Job | None = None
@@ -79,14 +79,14 @@ class PoolRun(PlanRun):
 
     @property
     def _may_visit(self) -> bool:
-        """Whether the caller's own thread may work on the plan as a guest of the pool."""
+        """Whether the caller's thread may stand in for a worker (`executor/visits.py`)."""
         run, caller = self._run, self._run.caller
         is_free = caller.is_blocked and caller.free_thread == threading.get_ident()
         is_plain = self.schedule.is_only_kernels and self.batches is None
         return is_free and is_plain and self._bound.cost <= LONGEST_VISIT and not run.stopped
 
     def _stays_here(self, run_inline: bool) -> bool:
-        """Whether the thread in hand should walk the plan alone."""
+        """Whether the current thread should walk the plan alone, without the pool."""
         run, schedule, plan = self._run, self.schedule, self._bound.plan
         if run.inline or schedule.awaited_steps:
             return not schedule.awaited_steps
@@ -137,7 +137,11 @@ class PoolRun(PlanRun):
             self._run.detach(self._stop)
 
     def perform(self, task: int) -> bool:
-        """Whichever of the worker and the task's coroutine gets to its end last settles it."""
+        """Start a Python task on this worker. Returns whether it has finished already.
+
+        If the task suspends, the worker goes back to the walker and the coroutine ends on another
+        thread. The two race, so whichever of them gets to its end second reports the task as done.
+        """
         finishers = itertools.count()
         if self.schedule.untimed[task]:
             self._leave_queue(has_finished=False)

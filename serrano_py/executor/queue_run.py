@@ -1,7 +1,7 @@
-"""A plan's run on a device that has a queue and a memory of its own.
+"""A plan's run on a device that has a command queue and a memory of its own, such as a GPU.
 
-One thread hands the plan over in order, and sleeps while the device works. Python's tasks find
-the queue empty, so a run that waits in one has nothing under way.
+One thread submits the plan's launches in order, and sleeps while the device works. The queue is
+drained before each Python task, so a run that waits in one has nothing in flight on the device.
 """
 
 from __future__ import annotations
@@ -90,13 +90,13 @@ class QueueRun(PlanRun):
         """Write in the log what the walker would, for launches that ran one after another."""
         assert self._log is not None
         tallies, nanoseconds = self._log.tallies, np.multiply(times, 1e9).astype(np.int64)
-        places = self.schedule.launches[first : first + len(times) - 1]
-        is_first = tallies["rounds"][places] == 0
-        tallies["thread"].view(np.uint64)[places[is_first]] = threading.get_ident()
-        tallies["start"][places[is_first]] = nanoseconds[:-1][is_first]
-        tallies["busy"][places] += np.diff(nanoseconds)
-        tallies["end"][places] = nanoseconds[1:]
-        tallies["rounds"][places] += 1
+        tasks = self.schedule.launches[first : first + len(times) - 1]
+        is_first = tallies["rounds"][tasks] == 0
+        tallies["thread"].view(np.uint64)[tasks[is_first]] = threading.get_ident()
+        tallies["start"][tasks[is_first]] = nanoseconds[:-1][is_first]
+        tallies["busy"][tasks] += np.diff(nanoseconds)
+        tallies["end"][tasks] = nanoseconds[1:]
+        tallies["rounds"][tasks] += 1
 
     def _stamp_python(self, task: int, start: float) -> None:
         """A step on the CPU takes the time between its copies."""

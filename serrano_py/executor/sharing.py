@@ -1,4 +1,9 @@
-"""Whether a run gains from going through its plan in a batch."""
+"""Whether a run gains from continuous batching (`pool/batching.py`).
+
+Runs in a batch share the matrix products that read a weight, so that the weight is streamed from
+memory once for all of them. But they also wait for each other, which pays only if those products
+are a good part of the work.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +15,15 @@ from serrano_py.plan.plan import BoundPlan
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.runs.active import ActiveRun
 
-#: Of a run's cost. With less to share, waiting for the others would lose more than it gains.
+#: The smallest fraction of a run's cost that must be in shared products.
 _LEAST_SHARED = 1 / 4
-#: Threads that even the thinnest batch keeps busy.
+#: How many threads even the smallest batch is assumed to keep busy.
 _LEAST_WIDTH = 4
 _MOST_BYTES = 64 << 20
 
 
 def _timed_cost(bound: BoundPlan) -> int:
-    """Without a user's code, whose cost is a guess, and for which no batch waits."""
+    """The cost without users' code, whose time is only a guess, and for which no batch waits."""
     schedule = schedule_of(bound.plan, Watch.NONE)
     if not schedule.calls_python:
         return bound.cost

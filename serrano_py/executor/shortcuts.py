@@ -37,11 +37,12 @@ from serrano_py.pool.batching import BatchQueue
 from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_here
 from serrano_py.runs.admission import Admission
 
-#: A *tiny* call keeps the GIL, and an event loop's thread if it is awaited. So it has about 30 µs
-#: of work at most. Its inputs, results and arena are bounded too, since a cost is only an estimate:
-#: it knows nothing of slow cases in a formula, or of an input that is mapped from a disk.
+#: A *tiny* call keeps the GIL, and blocks the event loop if it is awaited, so it may have about 30
+#: µs of work at most. Its inputs, results and arena are bounded too, since a cost is only an
+#: estimate: it knows nothing of slow cases in a formula, or of an input that is mapped from a disk.
 _TINY_CYCLES, _TINY_BYTES = 100_000, 1 << 16
-#: Any other is a sync call's, and is outside admission's budget. Its arena is kept afterwards.
+#: The limits for any other shortcut, which only a sync call takes. Its memory is outside
+#: admission's budget, and its arena is kept afterwards.
 _MOST_BYTES, _LARGEST_ARENA = 1 << 25, 1 << 22
 #: With this many cycles to share, a batch saves more than the bookkeeping of a run costs.
 _WORTH_A_BATCH = 800_000
@@ -51,12 +52,12 @@ _arenas = deque[Array](maxlen=4)
 
 
 class Shortcuts:
-    """Those of one model, or of all operators. `asked` is any key for what a call asks for."""
+    """The shortcuts of one model, or of all operators. `asked` is a key for the call's request."""
 
     def __init__(self) -> None:
         #: A shortcut belongs to its bound plan, so that this keeps no plan or weight alive.
         self._by_signature = BoundedCache[Hashable, weakref.ref[Shortcut]](_MOST_SIGNATURES)
-        #: So that a large model's calls need not even make their signatures.
+        #: Lets the calls of a large model, which never has a shortcut, skip making a signature.
         self.has_any = False
 
     def find(self, asked: Hashable, inputs: Iterable[Any], only_tiny: bool) -> Shortcut | None:
@@ -89,7 +90,7 @@ class Shortcuts:
             self._by_signature.put(signature, weakref.ref(shortcut))
             self.has_any = True
             shortcut.batches = batches if batches and bound.shared.cost >= _WORTH_A_BATCH else None
-            if shortcut.wants_help:  # here, where Ctrl-C cannot cut it short
+            if shortcut.is_parallel:  # start the threads now: in `run`, Ctrl-C could interrupt that
                 with contextlib.suppress(RuntimeError):
                     pool.start()
 
@@ -122,7 +123,8 @@ def _is_only_kernels(plan: Plan, inputs: Collection[Symbol]) -> bool:
 class Shortcut:
     """A bound plan, and where a call's inputs and outputs are among its arrays."""
 
-    #: Where such calls meet, if they had better go in batches while there are several callers.
+    #: The batch queue of such calls, if batching beats the shortcut while there are several
+    #: callers.
     batches: BatchQueue | None = None
 
     def __init__(
@@ -134,8 +136,8 @@ class Shortcut:
         nbytes = bound.nbytes + sum(array.nbytes for array in inputs.values())
         self.is_tiny = bound.cost <= _TINY_CYCLES and nbytes <= _TINY_BYTES
         self._bound, self._schedule = bound, schedule_of(plan, Watch.OWN)
-        self._is_brief = bound.cost < plan.backend.inline_threshold
-        self.wants_help = not self.is_tiny and (not self._is_brief or bound.width(2) > 1)
+        self._runs_inline = bound.cost < plan.backend.inline_threshold
+        self.is_parallel = not self.is_tiny and (not self._runs_inline or bound.width(2) > 1)
         index_of = {x: index for index, x in enumerate(inputs)}
         self._feeds = [index_of[x] for x in plan.feeds]
         self._outputs = [plan.results[y].buffer.base for y in plan.segment.outputs]
@@ -156,10 +158,10 @@ class Shortcut:
             arrays[0] = _take_arena(bound.arena_bytes)
         pinned, state = tuple(arrays), self._schedule.memory(*self._header)
         state.arrays = id(pinned) + TUPLE_ITEMS_OFFSET
-        has_visited = self.wants_help and visit(
-            admission.pool, self._schedule, state, self._is_brief
+        has_visited = self.is_parallel and visit(
+            admission.pool, self._schedule, state, self._runs_inline
         )
-        if self._is_brief and not has_visited:
+        if self._runs_inline and not has_visited:
             walk_here(ctypes.addressof(state), keeps_gil=self.is_tiny)
         if bound.arena_bytes:
             _arenas.append(arrays[0])

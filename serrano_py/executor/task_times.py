@@ -32,7 +32,12 @@ class TaskTimes:
         return found
 
     def share_out(self, loop: NativeLoop, sampled: Sequence[int]) -> None:
-        """Give the body the time that the head spent on it, in the proportions of its samples."""
+        """Divide the time of a native loop's head among the tasks of its body.
+
+        The head runs short iterations itself, and times only a sample of them. `sampled` holds
+        those times, for the head and then for each task, and the total is divided in their
+        proportions.
+        """
         if not any(sampled[1:]):
             return
         head, total = loop.head, sum(sampled)
@@ -47,7 +52,7 @@ class TaskTimes:
 
 
 class PartsIn:
-    """The threads' parts in some tasks. Only a timeline needs them, so they are unpacked late."""
+    """Each thread's share of some tasks. Only a timeline needs this, so it is unpacked lazily."""
 
     __slots__ = ("_tasks", "_times")
 

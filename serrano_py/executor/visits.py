@@ -1,9 +1,12 @@
-"""A sync caller's work on a short run, as a guest of the pool (`pool/walker.py`).
+"""Letting a sync caller work on its own short run, as a *guest* of the pool (`pool/walker.py`).
 
-A run is taken to be short by its cost, which can be wrong by a factor of a thousand: the time of
-`fmod`, for one, depends on its operands. The walker stops a guest's run that takes far too long.
-Kernels change nothing but their own results, so the run can then begin again on the workers, where
-it shares its time and can be cancelled.
+The caller takes the place of a sleeping worker, which saves waking that worker and then being woken
+by it.
+
+A run is taken to be short by its estimated cost, which can be wrong by a factor of a thousand: the
+time of `fmod`, for one, depends on its operands. So the walker stops a guest's run that takes far
+too long. Kernels change nothing but their own results, so the run can then begin again on the
+workers, where it shares its time and can be cancelled.
 """
 
 from __future__ import annotations
@@ -14,13 +17,16 @@ from serrano_py.codegen.abi import RunState
 from serrano_py.executor.schedule import Schedule
 from serrano_py.pool.threads import Pool
 
-#: The visits that a plan forgoes after one that took too long, which bounds the work done twice.
-#: It does not forgo them all, because the thread may only have been kept off its processor.
+#: How many visits a plan skips after one that took too long, which bounds the work done twice. It
+#: tries again after those, because the thread may only have been descheduled.
 _VISITS_FORGONE = 100
 
 
 def visit(pool: Pool, schedule: Schedule, state: RunState, is_brief: bool = False) -> bool:
-    """Whether the run is over. If not, `state` is as it was, and can be walked some other way."""
+    """Try to walk the run as a guest. Returns whether it is over.
+
+    If not, `state` is as it was, and the run can be walked some other way.
+    """
     if schedule.visits_to_forgo > 0:
         schedule.visits_to_forgo -= 1
         return False

@@ -1,8 +1,9 @@
 """Position biases that count back from the last token of a run, as MPT's ALiBi does.
 
-Such a bias is cut from the end of a table, so every score in it depends on the run's length. But
-the table is a ramp: a cut from its start differs by one number in each row, and a softmax ignores
-that. So a proof may use the cut from the start, in which a key's bias follows from its position.
+Such a bias is sliced from the end of a table, so every score in it depends on the run's length, and
+the proof that the KV cache can be reused would fail. But the table is a linear ramp: a slice from
+its start differs only by a constant in each row, and a softmax ignores that. So the proof may use
+the slice from the start, in which a key's bias follows from its position alone.
 """
 
 from __future__ import annotations

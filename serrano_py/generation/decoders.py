@@ -1,4 +1,7 @@
-"""The inputs and outputs of a decoder, as exporters name them."""
+"""A decoder's inputs and outputs, its KV cache, and how a text is split into runs.
+
+Exporters call the cache's tensors `past_key_values.*` as inputs and `present.*` as outputs.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ import numpy as np
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.specs import TensorSpec
-from serrano_py.generation.reuse import Cache, Prover
+from serrano_py.generation.reuse import CacheTensor, Prover
 from serrano_py.graph.graph import Graph
 from serrano_py.models.model import Model, graph_in
 from serrano_py.models.state import State
@@ -19,23 +22,23 @@ from serrano_py.onnx_io.contrib import ContribOperator
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _FED = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
-#: The most tokens of a prompt in one run, which bounds its working memory.
+#: Chunked prefill: the most tokens of a prompt in one run, which bounds its working memory.
 _CHUNK = 1024
-#: About how many tokens of a long run take the time of one token alone.
+#: About how many tokens of prefill take the time of one decode step.
 _TOKENS_PER_STEP = 8
 
 
-class Past(NamedTuple):
-    """What a decoder keeps of `length` tokens. It never changes: a run gets a copy of the state."""
+class KVCache(NamedTuple):
+    """The keys and values of `length` tokens. It is immutable: a run gets a copy of the state."""
 
     state: State
     length: int
-    #: Where the run that made it ended, which is further on if it has been cut since.
+    #: Where the run that made it ended. That exceeds `length` if it has been truncated since.
     origin: int
 
 
 class Decoder:
-    """A model that takes tokens and their past, and gives logits and the present."""
+    """A model that takes tokens and a KV cache, and gives logits and the extended cache."""
 
     def __init__(self, model: Model) -> None:
         if not isinstance(model, Model):
@@ -57,49 +60,53 @@ class Decoder:
                 f"Generator needs input_ids to take any number of tokens, not {length}."
             )
         self._vocabulary = outputs["logits"].shape[-1]
-        self._caches: list[Cache] = []
+        self._tensors: list[CacheTensor] = []
         self._slides, initial = False, {}
         for x, y in self._carry.items():
             shape = _shape_of(inputs[x], outputs[y])
             axis = _token_axis(x, shape)
             slides = inputs[x].dims[axis] == outputs[y].dims[axis]
             shape[axis] = 0
-            self._caches.append(Cache(x, y, tuple(1 if n is None else n for n in shape), axis))
+            self._tensors.append(
+                CacheTensor(x, y, tuple(1 if n is None else n for n in shape), axis)
+            )
             shape[axis] = _window_of(graph_in(model), x) if slides else 0
             initial[x] = np.zeros([1 if n is None else n for n in shape], inputs[x].dtype)
             self._slides |= slides
-        self.empty = Past(State(model, initial, self._carry), 0, 0)
+        self.empty = KVCache(State(model, initial, self._carry), 0, 0)
 
     def check(self, tokens: Sequence[int]) -> None:
-        """Some lookups give zeros for a row that they lack, and no error."""
+        """Refuse a token outside the vocabulary. Some lookups would give zeros, and no error."""
         if isinstance(self._vocabulary, int) and max(tokens) >= self._vocabulary:
             raise InputError(f"The model has {self._vocabulary} tokens, and not {max(tokens)}.")
 
-    def can_cut(self, past: Past, length: int) -> bool:
-        """Whether the past of the first `length` tokens can be had from `past`."""
-        if length == past.length:
+    def can_truncate(self, kv_cache: KVCache, length: int) -> bool:
+        """Whether `kv_cache` can be truncated to its first `length` tokens."""
+        if length == kv_cache.length:
             return True
-        held = {past.state._values[name].shape[axis] for name, _, _, axis in self._caches}
-        return length > 0 and not self._slides and held == {past.length}
+        held = {kv_cache.state._values[name].shape[axis] for name, _, _, axis in self._tensors}
+        return length > 0 and not self._slides and held == {kv_cache.length}
 
-    def rewound(self, past: Past, length: int) -> Past:
-        """The past of the first `length` tokens; or the empty one, if that cannot be cut out."""
-        if not self.can_cut(past, length):
+    def truncated(self, kv_cache: KVCache, length: int) -> KVCache:
+        """`kv_cache` truncated to `length` tokens, or the empty cache if that is impossible."""
+        if not self.can_truncate(kv_cache, length):
             return self.empty
-        if length == past.length:
-            return past
-        state = past.state.copy()
-        state._shorten({cache.past: cache.axis for cache in self._caches}, length)
-        return Past(state, length, past.origin)
+        if length == kv_cache.length:
+            return kv_cache
+        state = kv_cache.state.copy()
+        state._shorten({cache.past: cache.axis for cache in self._tensors}, length)
+        return KVCache(state, length, kv_cache.origin)
 
     def schedule(
-        self, past: Past, total: int, *, is_prompt: bool, may_trace: bool
-    ) -> tuple[Past, list[int]]:
-        """The cheapest safe way to `total` tokens: a past to start from, and where each run ends.
+        self, kv_cache: KVCache, total: int, *, is_prompt: bool, may_trace: bool
+    ) -> tuple[KVCache, list[int]]:
+        """The cheapest safe way to `total` tokens: a KV cache to start from, and each run's end.
 
-        Unless it `may_trace`, what has yet to be proved is an `UnprovedError`.
+        In order of preference, that is a chunked prefill after `kv_cache`, one token at a time
+        after it, a chunked prefill from the start, or one run over the whole text. If the answer
+        needs a new proof and `may_trace` is false, it raises `UnprovedError`.
         """
-        prover = Prover(self.model, self._caches, may_trace)
+        prover = Prover(self.model, self._tensors, may_trace)
 
         def is_alike(length: int) -> bool:
             return prover.have_same_keys(length, total)
@@ -111,37 +118,38 @@ class Decoder:
             )
 
         def chunks(start: int) -> list[int]:
-            """They are longer where a short one would have the wrong keys."""
+            """The ends of the prefill's chunks, less those at which a run would give other keys."""
             return [*filter(is_alike, range(start + _CHUNK, total, _CHUNK)), total]
 
-        # If tokens share a scale, any other cut of the same prompt would round them differently.
+        # With one dynamic quantization scale for all of a run's tokens, the result depends on how a
+        # prompt is split. So it is never split.
         shares_scales = prover.shares_scales(total)
         if is_prompt and shares_scales:
             return self.empty, [total]
-        if past.length and is_alike(past.origin):
-            if is_safe(past.length, ends := chunks(past.length)):
-                return past, ends
-            ends = list(range(past.length + 1, total + 1))
-            if len(ends) <= total // _TOKENS_PER_STEP and is_safe(past.length, ends):
-                return past, ends
+        if kv_cache.length and is_alike(kv_cache.origin):
+            if is_safe(kv_cache.length, ends := chunks(kv_cache.length)):
+                return kv_cache, ends
+            ends = list(range(kv_cache.length + 1, total + 1))
+            if len(ends) <= total // _TOKENS_PER_STEP and is_safe(kv_cache.length, ends):
+                return kv_cache, ends
         if not shares_scales and is_safe(0, ends := chunks(0)):
             return self.empty, ends
         return self.empty, [total]
 
-    def feeds(self, tokens: Sequence[int], past: int) -> dict[str, Array]:
-        """For `tokens` that follow `past` others."""
-        end = past + len(tokens)
+    def feeds(self, tokens: Sequence[int], start: int) -> dict[str, Array]:
+        """The feeds for `tokens`, which follow `start` cached ones."""
+        end = start + len(tokens)
         values = (
             np.array([tokens]),
             np.ones((1, end), np.int64),
-            np.arange(past, end)[None],
-            np.array([past > 0]),
+            np.arange(start, end)[None],
+            np.array([start > 0]),
         )
         return {name: x for name, x in zip(_FED, values, strict=True) if name in self._inputs}
 
 
 def _shape_of(past: TensorSpec, present: TensorSpec) -> list[int | None]:
-    """The lengths that either one fixes. Some files leave a head's width open in the past."""
+    """The lengths that either spec fixes. Some files leave the head size open in the input."""
     pairs = itertools.zip_longest(past.shape, present.shape)
     return [next((n for n in pair if isinstance(n, int)), None) for pair in pairs]
 
@@ -157,7 +165,7 @@ def _token_axis(name: str, shape: Sequence[int | None]) -> int:
 
 
 def _window_of(graph: Graph, name: str) -> int:
-    """The slots that a cache which keeps its size must start with. Only its reader says."""
+    """The number of slots in a sliding-window cache, from the attention node that reads it."""
     past = graph.inputs[name]
     for node in graph.operations:
         if isinstance(node.operator, ContribOperator) and any(x is past for x in node.inputs):

@@ -53,9 +53,12 @@ class Elements(NamedTuple):
     term: Term
     dims: Dims
 
-    def at(self, places: Sequence[Dim]) -> Term:
-        """The element at the last of `places`. An axis of length 1 is broadcast."""
-        own = places[len(places) - len(self.dims) :]
+    def at(self, coordinates: Sequence[Dim]) -> Term:
+        """The element at `coordinates`, of which the last axes count.
+
+        An axis of length 1 is broadcast.
+        """
+        own = coordinates[len(coordinates) - len(self.dims) :]
         return terms.substituted(self.term, binding(indices(self.dims), own))
 
 
@@ -63,9 +66,9 @@ def of_array(array: Array) -> Term:
     if array.size and (array == array.flat[0]).all():
         return terms.constant(array.flat[0])
     content = hashlib.blake2b(np.ascontiguousarray(array).view(np.uint8).data).digest()
-    places = [place for place in indices(array.shape) if place != 0]
+    coordinates = [coordinate for coordinate in indices(array.shape) if coordinate != 0]
     lengths = [length for length in array.shape if length != 1]
-    return terms.opaque((content, lengths, array.dtype.name), places, array.dtype)
+    return terms.opaque((content, lengths, array.dtype.name), coordinates, array.dtype)
 
 
 def of_triangle(array: Array) -> Term | None:
@@ -80,7 +83,7 @@ def of_triangle(array: Array) -> Term | None:
 
 
 def unknowable(dims: Dims, dtype: DType) -> Term:
-    """What may be different in every run, and may depend on any token."""
+    """A term that equals no other: it may differ in every run, and may depend on any token."""
     lengths = [of_atom(PAST), of_atom(NEW)]
     return terms.opaque(next(_unknowns), [*indices(dims), *lengths], dtype, [sum(lengths)])
 
@@ -98,27 +101,27 @@ def of_node(op: Operator, inputs: Sequence[Elements], specs: Sequence[TensorSpec
 
 
 def _formula(roots: Sequence[Scalar], inputs: Sequence[Elements], dims: Dims) -> list[Term]:
-    places, found = indices(dims), dict[Scalar, Term]()
+    coordinates, found = indices(dims), dict[Scalar, Term]()
     for part in ordered(roots):
         args = [found[arg] for arg in part.args]
         match part.primitive:
             case "argument":
-                found[part] = inputs[part.detail].at(places)
+                found[part] = inputs[part.detail].at(coordinates)
             case "constant":
                 found[part] = terms.constant(part.detail)
             case "position":
-                found[part] = size(places[-1])
+                found[part] = size(coordinates[-1])
             case "guided":
                 found[part] = args[0]
             case name if name in ROW_REDUCTIONS:
-                found[part] = reduced(name, args[0], places[-1], dims[-1], part.dtype)
+                found[part] = reduced(name, args[0], coordinates[-1], dims[-1], part.dtype)
             case name:
                 found[part] = combined(name, args, part.dtype)
     return [found[root] for root in roots]
 
 
 def _moved(op: Operator, inputs: Sequence[Elements], spec: TensorSpec) -> Term | None:
-    places = indices(spec.dims)
+    coordinates = indices(spec.dims)
     match op:
         case SizesOperator() if len(set(op.values)) == 1:
             return size(op.values[0])
@@ -129,61 +132,71 @@ def _moved(op: Operator, inputs: Sequence[Elements], spec: TensorSpec) -> Term |
         case views.Reshaping():
             return inputs[0].at(reshaped(spec.dims, inputs[0].dims))
         case views.BroadcastOperator() | AllowInt8ActivationsOperator():
-            return inputs[0].at(places)
+            return inputs[0].at(coordinates)
         # A run that fails a check has no results, so every check can be taken to pass.
         case CheckedClassOperator():
-            return inputs[0].at(places)
+            return inputs[0].at(coordinates)
         case AssertOperator():
             return terms.constant(True)
         case views.TransposeOperator():
-            return inputs[0].at([places[axis] for axis in np.argsort(op.order(spec.ndim))])
+            return inputs[0].at([coordinates[axis] for axis in np.argsort(op.order(spec.ndim))])
         case views.SliceOperator():
             for cut in op.cuts(inputs[0].dims):
-                places[cut.axis] = cut.start + cut.step * places[cut.axis]
-            return inputs[0].at(places)
+                coordinates[cut.axis] = cut.start + cut.step * coordinates[cut.axis]
+            return inputs[0].at(coordinates)
         case ConcatOperator():
-            return joined(inputs, op.axis % spec.ndim, places)
+            return joined(inputs, op.axis % spec.ndim, coordinates)
         case GatherOperator():
-            return _gathered(inputs[0], inputs[1], op.axis % len(inputs[0].dims), places)
+            return _gathered(inputs[0], inputs[1], op.axis % len(inputs[0].dims), coordinates)
     return None
 
 
-def joined(parts: Sequence[Elements], axis: int, places: list[Dim]) -> Term:
-    """A past and the new keys after it are one term, if they are one function of the position."""
+def joined(parts: Sequence[Elements], axis: int, coordinates: list[Dim]) -> Term:
+    """The term of a concatenation of `parts`.
+
+    If neighbouring parts are the same function of the position, as cached keys and new ones should
+    be, they collapse into that one function. Otherwise a test on the position chooses between them.
+    """
     parts = [part for part in parts if part.dims[axis] != 0] or parts[:1]
-    place, start = places[axis], 0 * places[axis]
+    coordinate, start = coordinates[axis], 0 * coordinates[axis]
     whole: Term | None = None
     for part in parts:
-        term = part.at([*places[:axis], place - start, *places[axis + 1 :]])
+        term = part.at([*coordinates[:axis], coordinate - start, *coordinates[axis + 1 :]])
         if whole is None:
             whole = term
-        # The term of a single row does not say how the position enters it.
+        # A part of one row has no index along the axis, so compare it with `whole` at that row.
         elif (
-            part.dims[axis] != 1 or terms.substituted(whole, binding([place], [start])) is not term
+            part.dims[axis] != 1
+            or terms.substituted(whole, binding([coordinate], [start])) is not term
         ):
-            whole = where(test(start - 1 - place), whole, term)
+            whole = where(test(start - 1 - coordinate), whole, term)
         start += part.dims[axis]
     assert whole is not None
     return whole
 
 
-def _gathered(table: Elements, choices: Elements, axis: int, places: list[Dim]) -> Term:
+def _gathered(table: Elements, choices: Elements, axis: int, coordinates: list[Dim]) -> Term:
     end, length = axis + len(choices.dims), table.dims[axis]
-    choice = combined("checked_index", (choices.at(places[:end]), size(length)), np.dtype("int64"))
+    choice = combined(
+        "checked_index", (choices.at(coordinates[:end]), size(length)), np.dtype("int64")
+    )
     row = choice.detail if choice.primitive == "size" else index(_INNER, length)
-    term = table.at([*places[:axis], row, *places[end:]])
+    term = table.at([*coordinates[:axis], row, *coordinates[end:]])
     if choice.primitive == "size" or term.is_number:
         return term
     return closed("gather", (term, choice), term.dtype, [row])
 
 
 def _summed(op: Operator, inputs: Sequence[Elements], spec: TensorSpec) -> Term | None:
-    places = indices(spec.dims)
+    coordinates = indices(spec.dims)
     match op:
         case MatMulOperator() | ByteMatMulOperator():
             a, b = inputs
             inner = index(_INNER, a.dims[-1])
-            factors = a.at([*places[:-1], inner]), b.at([*places[:-2], inner, places[-1]])
+            factors = (
+                a.at([*coordinates[:-1], inner]),
+                b.at([*coordinates[:-2], inner, coordinates[-1]]),
+            )
             product = combined("multiply", factors, spec.dtype)
             return reduced("add", product, inner, a.dims[-1], spec.dtype)
         case reductions.Reduction() if op.keepdims:
@@ -196,23 +209,26 @@ def _summed(op: Operator, inputs: Sequence[Elements], spec: TensorSpec) -> Term 
                 x.term,
             )
         case reductions.CumSumOperator() if not (op.reverse or op.exclusive):
-            count = places[op.axis] + 1
-            places[op.axis] = inner = index(_INNER, count)
-            return running_sum(inputs[0].at(places), inner, count, spec.dtype)
+            count = coordinates[op.axis] + 1
+            coordinates[op.axis] = inner = index(_INNER, count)
+            return running_sum(inputs[0].at(coordinates), inner, count, spec.dtype)
     return None
 
 
 def _uninterpreted(op: Operator, inputs: Sequence[Elements], spec: TensorSpec, number: int) -> Term:
-    """Output `number` as some function of whole inputs; or of one line, for a ranking along it."""
-    name, places = (settings.signature_of(op), number), indices(spec.dims)
+    """Output `number` of an operator that is not understood, as an uninterpreted function.
+
+    It depends on the whole of each input, except that a ranking depends only on one line.
+    """
+    name, coordinates = (settings.signature_of(op), number), indices(spec.dims)
     if isinstance(op, ranking.ArgExtreme | ranking.TopKOperator):
         (x,) = inputs
         axis = op.axis % len(x.dims)
-        rank = places.pop(axis) if spec.ndim == len(x.dims) else 0
+        rank = coordinates.pop(axis) if spec.ndim == len(x.dims) else 0
         inner = index(_INNER, x.dims[axis])
-        line = x.at([*places[:axis], inner, *places[axis:]])
+        line = x.at([*coordinates[:axis], inner, *coordinates[axis:]])
         return closed(name, (line, size(x.dims[axis]), size(rank)), spec.dtype, [inner])
     wholes = [
         closed("whole", (x.term, *map(size, x.dims)), spec.dtype, indices(x.dims)) for x in inputs
     ]
-    return closed(name, (*wholes, *map(size, places)), spec.dtype)
+    return closed(name, (*wholes, *map(size, coordinates)), spec.dtype)

@@ -1,10 +1,10 @@
-"""Mixtures of experts, in which data decides how many tokens each expert is given.
+"""Following a token through a mixture of experts, where data decides each expert's tokens.
 
-`NonZero` lists the places at which the router chose an expert. The expert gathers a row for each
-entry of that list, works on the rows, and scatters them back to their tokens. So long as no node
-mixes two rows, the list's length and order have no say, and a token's result is a function of its
-own entries. A row's term is therefore written in the *coordinates* of its entry, which are indices
-like any other, and the scatter puts the token's index in for its coordinate.
+`NonZero` lists the coordinates at which the router chose an expert. The expert gathers a row for
+each entry of that list, works on the rows, and scatters them back to their tokens. So long as no
+node mixes two rows, the list's length and order do not matter, and a token's result is a function
+of its own entries. A row's term is therefore written in the *coordinates* of its entry, which are
+indices like any other, and the scatter substitutes the token's index for its coordinate.
 
 Each list's length is a variable that no other run has, so whatever depends on it is never proved.
 """
@@ -31,16 +31,16 @@ class Routes:
     """The lists that `NonZero` has made in one run."""
 
     def __init__(self) -> None:
-        #: By the length of each list, the mask that it was made of.
+        #: The mask that each list was made from, by the variable for the list's length.
         self.masks: dict[Atom, Elements] = {}
 
     def add(self, mask: Elements) -> Elements:
-        """The list of the places at which `mask` holds."""
+        """The result of `NonZero`: the list of the coordinates at which `mask` holds."""
         count = sizes.variable()
         assert count.atom is not None
         self.masks[count.atom] = mask
         dims = (len(mask.dims), count)
-        rows = [Elements(terms.size(place), (1, count)) for place in _coordinates(mask)]
+        rows = [Elements(terms.size(coordinate), (1, count)) for coordinate in _coordinates(mask)]
         return Elements(elements.joined(rows, 0, indices(dims)), dims)
 
     def has_rows(self, dims: Dims) -> bool:
@@ -82,7 +82,7 @@ class Routes:
             if (row := self._row(spec.dims)) is None:
                 return False
             named = {x.detail for x in _sizes_in(term) if x.variables}
-            others = {place for place in indices(spec.dims) if place != row}
+            others = {coordinate for coordinate in indices(spec.dims) if coordinate != row}
             if row not in named or not all(
                 variables_of(x).isdisjoint({*self.masks, *variables_of(row)})
                 for x in named - others - {row}
@@ -93,7 +93,7 @@ class Routes:
     def _scattered(
         self, op: Operator, base: Elements, targets: Elements, rows: Elements
     ) -> Term | None:
-        """`base`, with each of the `rows` put where one of its own coordinates says."""
+        """The term for scattering `rows` into `base`, if each goes to one of its coordinates."""
         if isinstance(op, ScatterElementsOperator):
             axis, shape = op.axis % len(base.dims), rows.dims
         else:
@@ -107,8 +107,8 @@ class Routes:
         coordinates = _coordinates(mask)
         for token, (coordinate, extent) in enumerate(zip(coordinates, mask.dims, strict=True)):
             if extent == length and targets.term is terms.size(coordinate):
-                place = binding([coordinate], [index(axis, length)])
-                entry = [terms.substituted(x, place) for x in (mask.at(coordinates), rows.term)]
+                to_token = binding([coordinate], [index(axis, length)])
+                entry = [terms.substituted(x, to_token) for x in (mask.at(coordinates), rows.term)]
                 extents = [terms.size(dim) for n, dim in enumerate(mask.dims) if n != token]
                 others = coordinates[:token] + coordinates[token + 1 :]
                 parts = (base.term, *entry, *extents)

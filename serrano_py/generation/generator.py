@@ -1,4 +1,9 @@
-"""One conversation with a decoder."""
+"""One conversation with a decoder: prefill, then one decode step for each token.
+
+A generator keeps the KV cache of its last conversation. A new prompt reuses the prefix that the two
+have in common, as far as that is provably safe. Each step is an ordinary run of the model, so the
+steps of different generators are batched like any other runs, which is continuous batching.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,7 @@ from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.tensor import as_array
-from serrano_py.generation.decoders import Decoder, Past
+from serrano_py.generation.decoders import Decoder, KVCache
 from serrano_py.generation.reuse import UnprovedError
 from serrano_py.generation.sampling import Sampler, require
 from serrano_py.models.calls import Call
@@ -35,14 +40,14 @@ class _Stream:
     stop: frozenset[int]
     delegate: Delegates
     tokens_left: int
-    #: Where the runs that are left before its next token end.
+    #: The end position of each run that is still needed before the next token.
     ends: list[int] = field(default_factory=list)
     has_begun: bool = False
     is_computing: bool = False
 
 
 class _Ownership:
-    """The stream that may extend a generator's past, and the lock under which both change."""
+    """The stream that may extend a generator's KV cache, and the lock that guards both."""
 
     def __init__(self) -> None:
         self.stream: _Stream | None = None
@@ -52,8 +57,8 @@ class _Ownership:
     def _restart(self) -> None:
         """A step that was under way at a fork never ends in the child, which must not wait for it.
 
-        The past needs no repair, even if the lock was held: after each single assignment it is
-        still the past of a start of the tokens.
+        The KV cache needs no repair, even if the lock was held: after each single assignment it is
+        still that of a prefix of the tokens.
         """
         self.lock = threading.Lock()
         if self.stream is not None:
@@ -61,18 +66,18 @@ class _Ownership:
 
 
 class Generator:
-    """Streams the tokens that follow a prompt, and remembers the past that they have in common.
+    """Streams the tokens that follow a prompt, and keeps their KV cache for the next prompt.
 
-    It is cheap, so make one for each conversation. Those of one model share their steps.
+    It is cheap, so make one for each conversation. The steps of one model's generators are batched.
     """
 
     def __init__(self, model: Model) -> None:
         self._decoder = Decoder(model)
         self._tokens: list[int] = []
-        #: The past of a start of the tokens, and the parameters that it was computed with.
-        self._past, self._parameters = self._decoder.empty, weakref.ref(parameters_of(model))
+        #: The KV cache of a prefix of the tokens, and the parameters that it was computed with.
+        self._kv_cache, self._parameters = self._decoder.empty, weakref.ref(parameters_of(model))
         self._reused = 0
-        self._turn = _Ownership()
+        self._owner = _Ownership()
 
     @property
     def tokens(self) -> list[int]:
@@ -85,26 +90,28 @@ class Generator:
         return self._reused
 
     def copy(self) -> Generator:
-        """Another with the same past, which the two share until both have gone on."""
-        twin = Generator.__new__(Generator)
-        with self._turn.lock:
-            vars(twin).update(vars(self), _tokens=self.tokens, _turn=_Ownership())
-        return twin
+        """Another generator with the same KV cache, whose memory they share until both go on."""
+        clone = Generator.__new__(Generator)
+        with self._owner.lock:
+            vars(clone).update(vars(self), _tokens=self.tokens, _owner=_Ownership())
+        return clone
 
     __copy__ = copy
 
     def cached(self, prompt: Iterable[int]) -> int:
-        """How many tokens of `prompt` a stream that began now would take from the past.
+        """How many tokens of `prompt` a stream that began now would take from the KV cache.
 
         The first calls for a model study its graph, so keep them off an event loop.
         """
         tokens = self._checked(prompt)
-        with self._turn.lock:
-            past, shared = self._past, self._shared_with(tokens)
-            if not (self._is_current() and self._decoder.can_cut(past, shared)):
+        with self._owner.lock:
+            kv_cache, shared = self._kv_cache, self._shared_with(tokens)
+            if not (self._is_current() and self._decoder.can_truncate(kv_cache, shared)):
                 return 0
-        past = past._replace(length=shared)
-        return self._decoder.schedule(past, len(tokens), is_prompt=True, may_trace=True)[0].length
+        kv_cache = kv_cache._replace(length=shared)
+        return self._decoder.schedule(kv_cache, len(tokens), is_prompt=True, may_trace=True)[
+            0
+        ].length
 
     def stream(
         self,
@@ -146,14 +153,14 @@ class Generator:
         require("max_tokens", max_tokens, Integral, 0, math.inf)
         stream = _Stream(sampler, frozenset(_ids(stop, "stop")), delegate, max_tokens)
         tokens = self._checked(prompt)
-        with self._turn.lock:
-            if self._turn.stream is not None and self._turn.stream.is_computing:
+        with self._owner.lock:
+            if self._owner.stream is not None and self._owner.stream.is_computing:
                 raise InputError(
                     "This generator is computing a token for another stream: make one generator"
                     " for each conversation."
                 )
-            self._past = self._decoder.rewound(self._past, self._shared_with(tokens))
-            self._tokens, self._turn.stream, self._reused = tokens, stream, self._past.length
+            self._kv_cache = self._decoder.truncated(self._kv_cache, self._shared_with(tokens))
+            self._tokens, self._owner.stream, self._reused = tokens, stream, self._kv_cache.length
         return stream
 
     def _checked(self, prompt: Any) -> list[int]:
@@ -164,13 +171,13 @@ class Generator:
 
     def _shared_with(self, prompt: list[int]) -> int:
         # The last token is computed even if it is known, for its logits.
-        most = min(self._past.length, len(prompt) - 1)
+        most = min(self._kv_cache.length, len(prompt) - 1)
         return next((i for i in range(most) if prompt[i] != self._tokens[i]), most)
 
     def _is_current(self) -> bool:
         return self._parameters() is parameters_of(self._decoder.model)
 
-    # A step's state is local to `_step`, so a stream that is left half read keeps no past alive.
+    # A step's state is local to `_step`, so a stream that is left half read keeps no cache alive.
 
     def _iterate(self, stream: _Stream) -> Iterator[int]:
         try:
@@ -185,7 +192,7 @@ class Generator:
                 for token in await self._step_async(stream):
                     yield token
         except BaseException as error:
-            # A cancelled task keeps its traceback, whose frames must not keep the past alive.
+            # A cancelled task keeps its traceback, whose frames must not keep the cache alive.
             if not isinstance(error, Exception):
                 traceback.clear_frames(error.__traceback__)
             raise
@@ -197,20 +204,21 @@ class Generator:
         return self._accept(stream, *run_blocking(self._new_run(stream), self._compute, stream))
 
     async def _step_async(self, stream: _Stream) -> list[int]:
-        past, token = await run_awaiting(self._new_run(stream), self._compute, stream)
-        return self._accept(stream, past, token)
+        kv_cache, token = await run_awaiting(self._new_run(stream), self._compute, stream)
+        return self._accept(stream, kv_cache, token)
 
     def _claim(self, stream: _Stream) -> bool:
         """Whether `stream` has another step to take. If so, no other can begin meanwhile."""
-        with self._turn.lock:
-            stream.is_computing = self._turn.stream is stream and stream.tokens_left > 0
+        with self._owner.lock:
+            stream.is_computing = self._owner.stream is stream and stream.tokens_left > 0
             if not stream.is_computing:
                 return False
             if not self._is_current():
-                self._past = self._decoder.empty
+                self._kv_cache = self._decoder.empty
                 self._parameters = weakref.ref(parameters_of(self._decoder.model))
                 if stream.has_begun:
-                    # One run reads one set of parameters, so no rate of updates can starve it.
+                    # The weights have changed, so recompute the whole text in one run. That run
+                    # pins one set of parameters, so frequent updates cannot starve the stream.
                     stream.ends = [len(self._tokens)]
             return True
 
@@ -219,40 +227,40 @@ class Generator:
         run.is_continuation = stream.has_begun
         return run
 
-    async def _compute(self, run: ActiveRun, stream: _Stream) -> tuple[Past, int | None]:
-        """The next past; and the next token, or None if that takes another run."""
+    async def _compute(self, run: ActiveRun, stream: _Stream) -> tuple[KVCache, int | None]:
+        """Make one run. Returns the new KV cache, and the token, or None if prefill goes on."""
         decoder, total = self._decoder, len(self._tokens)
         while not stream.ends:
             try:
                 self._schedule(stream, False)
             except UnprovedError:
                 await build(run, (decoder.model, Decoder), self._schedule, stream, True)
-        state, start, end = self._past.state.copy(), self._past.length, stream.ends.pop(0)
+        state, start, end = self._kv_cache.state.copy(), self._kv_cache.length, stream.ends.pop(0)
         feeds = decoder.feeds(self._tokens[start:end], start)
         self._reused = min(self._reused, start)
         try:
-            with StateHold(state, decoder.model, run, blocks=False) as turn:
-                outputs = await turn.compute(run, Call(feeds, ["logits"], last_position=True))
+            with StateHold(state, decoder.model, run, blocks=False) as hold:
+                outputs = await hold.compute(run, Call(feeds, ["logits"], last_position=True))
         except InputError as error:
             error.add_note(f"The model was given the tokens at positions {start} to {end - 1}.")
             raise
-        if start and not self._is_current():  # the run may have read newer weights than its past
-            return self._past, None
+        if start and not self._is_current():  # the run may have read newer weights than the cache
+            return self._kv_cache, None
         if end < total:
-            return Past(state, end, end), None
+            return KVCache(state, end, end), None
         await run.leave_loop()
         logits = as_array(outputs["logits"]).reshape(-1)
-        return Past(state, end, end), stream.sampler.choose(logits, self._tokens)
+        return KVCache(state, end, end), stream.sampler.choose(logits, self._tokens)
 
     def _schedule(self, stream: _Stream, may_trace: bool) -> None:
-        self._past, stream.ends = self._decoder.schedule(
-            self._past, len(self._tokens), is_prompt=not stream.has_begun, may_trace=may_trace
+        self._kv_cache, stream.ends = self._decoder.schedule(
+            self._kv_cache, len(self._tokens), is_prompt=not stream.has_begun, may_trace=may_trace
         )
 
-    def _accept(self, stream: _Stream, past: Past, token: int | None) -> list[int]:
+    def _accept(self, stream: _Stream, kv_cache: KVCache, token: int | None) -> list[int]:
         """Take note of a step that has succeeded. Returns its token, if it has one to give out."""
-        with self._turn.lock:
-            self._past, stream.has_begun = past, True
+        with self._owner.lock:
+            self._kv_cache, stream.has_begun = kv_cache, True
             if token is None:
                 return []
             stream.is_computing = False

@@ -15,23 +15,24 @@ from typing import TypeAlias
 from serrano_py.core import sizes
 from serrano_py.core.sizes import Application, Atom, Dim, Dims, Monomial, Size, Variable, of_atom
 
-#: How many tokens come before a run, and how many it is given. Where they occur, both are over 0.
+#: How many tokens are in the KV cache before a run, and how many the run is given. Both can be
+#: assumed to be positive, since a run with an empty cache has 0 in place of `PAST`.
 PAST, NEW = Variable("past", -1), Variable("new", -1)
 
 #: Values for variables, as pairs, which can be a cache's key.
 Binding: TypeAlias = tuple[tuple[Atom, Dim], ...]
 
-_remembered = functools.lru_cache(4096)  # layers repeat, and so do their indices
+_memoized = functools.lru_cache(4096)  # layers repeat, and so do their indices
 
 
 @dataclass(frozen=True, slots=True)
 class Index(Variable):
-    """Any integer from 0 up to but without `length`. Its `serial` is the axis that it runs over."""
+    """An integer in `range(length)`. Its `serial` is the axis that it runs over."""
 
     length: Dim = 0
 
 
-@_remembered
+@_memoized
 def index(axis: int, length: Dim) -> Dim:
     return 0 if length == 1 else of_atom(Index("index", axis, length))
 
@@ -41,17 +42,17 @@ def indices(dims: Dims) -> list[Dim]:
 
 
 def binding(variables: Sequence[Dim], values: Sequence[Dim]) -> Binding:
-    """It leaves out the axes of length 1, whose index is 0 and no variable."""
+    """Pair `variables` with `values`. An axis of length 1 has the index 0, and is left out."""
     pairs = zip(variables, values, strict=True)
     return tuple((x.atom, y) for x, y in pairs if isinstance(x, Size) and x.atom and x != y)
 
 
-@_remembered
+@_memoized
 def variables_of(x: Dim) -> frozenset[Atom]:
     return frozenset(atom for atom in sizes.atoms_of(x) if isinstance(atom, Variable))
 
 
-@_remembered
+@_memoized
 def substituted(x: Dim, values: Binding) -> Dim:
     """`x` with all the `values` put in at once."""
     return _substituted(x, dict(values))
@@ -68,7 +69,7 @@ def _substituted(x: Dim, values: Mapping[Atom, Dim]) -> Dim:
     return sum(factor * sizes.product(map(value, atoms)) for atoms, factor in x.terms.items())
 
 
-@_remembered
+@_memoized
 def quotient(a: Dim, b: Dim) -> Dim:
     """`a // b`, where `(head * 64 + feature) // 64` is `head` if there are 64 features."""
     whole = a // b
@@ -79,7 +80,7 @@ def quotient(a: Dim, b: Dim) -> Dim:
         part = sum(of_atom(x) * n for x, n in multiples.items())
         whole = part + (a - part * b) // b
     elif isinstance(a, Size) and isinstance(b, int):
-        # What is too small to reach the next multiple of a common factor has no say.
+        # With a common factor g, (g * q + r) // b is q // (b / g) whenever 0 <= r < g.
         for factor in sorted({math.gcd(n, b) for n in a.terms.values()} - {1, b}, reverse=True):
             coarse = {m: n // factor for m, n in a.terms.items() if m and n % factor == 0}
             if coarse and is_within(a - Size(coarse) * factor, factor):
@@ -94,15 +95,16 @@ def quotient(a: Dim, b: Dim) -> Dim:
     return sizes.substitute(whole, zeros)
 
 
-@_remembered
+@_memoized
 def reshaped(new: Dims, old: Dims) -> Dims:
-    """Where in a tensor of the shape `old` the element at `indices(new)` of its reshape is."""
+    """For a reshape from `old` to `new`: the old coordinates of the element at `indices(new)`."""
     result: list[Dim] = []
     flat: Dim = 0
     span: Dim = 1
-    for place, length in zip(indices(new), new, strict=True):
-        flat, span = flat * length + place, span * length
-        # Neighbouring axes that hold as many elements as some old ones are unravelled apart.
+    for coordinate, length in zip(indices(new), new, strict=True):
+        flat, span = flat * length + coordinate, span * length
+        # As soon as some new axes hold exactly as many elements as some old ones, that group is
+        # unravelled by itself, which keeps the expressions small.
         ends = range(len(result) + 1, len(old) + 1)
         end = next((end for end in ends if sizes.product(old[len(result) : end]) == span), None)
         if end is not None:
@@ -112,15 +114,15 @@ def reshaped(new: Dims, old: Dims) -> Dims:
 
 
 def _unravelled(flat: Dim, dims: Dims) -> list[Dim]:
-    places = []
+    coordinates = []
     for axis, length in enumerate(dims):
         stride = sizes.product(dims[axis + 1 :])
-        places.append(0 if length == 1 else flat if stride == 1 else quotient(flat, stride))
-        flat -= places[-1] * stride
-    return places
+        coordinates.append(0 if length == 1 else flat if stride == 1 else quotient(flat, stride))
+        flat -= coordinates[-1] * stride
+    return coordinates
 
 
-@_remembered
+@_memoized
 def slope(x: Dim, atom: Atom) -> Dim | None:
     """The factor of `atom` in `x`, or None unless `x` is linear in it."""
     constant = sizes.substitute(x, {atom: 0})
@@ -128,7 +130,7 @@ def slope(x: Dim, atom: Atom) -> Dim | None:
     return factor if constant + factor * of_atom(atom) == x else None
 
 
-@_remembered
+@_memoized
 def split(x: Dim, atoms: tuple[Atom, ...]) -> tuple[Mapping[Monomial, int], Dim]:
     """The monomials of `x` that hold any of `atoms`, with their factors; and all the rest."""
     monomials = x.terms.items() if isinstance(x, Size) else ()
@@ -136,7 +138,7 @@ def split(x: Dim, atoms: tuple[Atom, ...]) -> tuple[Mapping[Monomial, int], Dim]
     return held, x - Size(held) if held else x
 
 
-@_remembered
+@_memoized
 def largest(x: Dim, atom: Atom) -> Dim | None:
     """A bound that `x` never exceeds, as an index or a quotient in it goes over its range."""
     if (factor := slope(x, atom)) is None:
@@ -177,7 +179,7 @@ def _depth(atom: Atom) -> int:
     return 2 * max(map(_depth, inner), default=0)
 
 
-@_remembered
+@_memoized
 def is_nonnegative(x: Dim) -> bool:
     """Whether `x >= 0` can be shown for all indices and all runs."""
     if sizes.is_nonnegative(x):

@@ -1,9 +1,10 @@
-"""The layers of a decoder that repeat, so that a proof can leave most of them out.
+"""Finding the layers of a decoder that repeat, so that a proof can leave most of them out.
 
-A graph does not say where its layers are. But its presents come at regular intervals in the list
-of its nodes, so that list is cut into blocks of one interval. Blocks are *alike* if they have the
-same operators, wired in the same way, and differ only in their own weights and pasts. What is
-proved of one, for any weights and any hidden state, then holds for the next.
+A graph does not say where its layers are. But the outputs of the KV cache (the *presents*) come at
+regular intervals in the list of its nodes, so that list is cut into blocks of one interval. Blocks
+are *alike* if they have the same operators, wired in the same way, and differ only in their own
+weights and cache tensors. What is proved of one, for any weights and any hidden state, then holds
+for the next by induction.
 """
 
 from __future__ import annotations
@@ -38,15 +39,17 @@ class Abridgement(NamedTuple):
 
 
 def abridge(
-    operations: Sequence[Operation], logits: Symbol, pasts: Mapping[Symbol, Symbol]
+    operations: Sequence[Operation], logits: Symbol, presents: Mapping[Symbol, Symbol]
 ) -> Abridgement:
-    """Leave out the longest series of alike blocks. `pasts` has the present of each past."""
-    nodes = _Nodes(operations, logits, pasts)
-    places = sorted({nodes.made_at[y] for y in pasts.values() if y in nodes.made_at})
-    places = places[len(places) // 4 :]  # the first layers also compute what all of them share
-    for end in places[1 : _MOST_PRESENTS + 1]:
-        start, period = places[0], end - places[0]
-        if end + period in places:
+    """Leave out the longest series of alike blocks. `presents` has each cache input's output."""
+    nodes = _Nodes(operations, logits, presents)
+    positions = sorted({nodes.made_at[y] for y in presents.values() if y in nodes.made_at})
+    positions = positions[
+        len(positions) // 4 :
+    ]  # the first layers also compute what all of them share
+    for end in positions[1 : _MOST_PRESENTS + 1]:
+        start, period = positions[0], end - positions[0]
+        if end + period in positions:
             blocks = nodes.alike_blocks(nodes.narrowest_cut(start, period), period)
             if len(blocks) > _KEPT:
                 return nodes.abridged(blocks)
@@ -54,19 +57,19 @@ def abridge(
 
 
 class _Nodes:
-    """A list of nodes, with where each value is made and read. A block is a range of its places."""
+    """A list of nodes, with where each value is made and read. A block is a range of positions."""
 
     def __init__(
-        self, operations: Sequence[Operation], logits: Symbol, pasts: Mapping[Symbol, Symbol]
+        self, operations: Sequence[Operation], logits: Symbol, presents: Mapping[Symbol, Symbol]
     ) -> None:
-        self._operations, self._pasts = operations, pasts
+        self._operations, self._presents = operations, presents
         self.made_at = {y: n for n, node in enumerate(operations) for y in node.outputs}
         reads = [(x, n) for n, node in enumerate(operations) for x in node.inputs]
         self._first_read, self._last_read = dict(reversed(reads)), dict(reads)
         self._last_read[logits] = 2 * len(operations)  # after any block
 
     def narrowest_cut(self, start: int, period: int) -> int:
-        """The place in one period that the fewest values cross, as only a hidden state does."""
+        """The position in one period that the fewest values cross, which is a layer's boundary."""
         changes = [0] * (len(self._operations) + 1)
         for y, made in self.made_at.items():
             if made < (last := self._last_read.get(y, made)) < min(made + period, len(changes) - 1):
@@ -121,14 +124,19 @@ class _Nodes:
                 if self._last_read.get(y, 0) >= block.stop + len(block):
                     return block
                 names[y] = len(names)
-        for past, present in self._pasts.items():
+        for past, present in self._presents.items():
             if self._owns(block, past) != (self.made_at.get(present, -1) in block):
                 return block
-        caches = {names[x]: names[y] for x, y in self._pasts.items() if self._owns(block, x)}
+        caches = {names[x]: names[y] for x, y in self._presents.items() if self._owns(block, x)}
         return description, caches
 
     def _name(self, x: Symbol, block: range, number: int) -> Hashable:
-        """How a block knows a value from outside: by its part, unless all blocks must share it."""
+        """A key for a value from outside the block, which is equal across alike blocks.
+
+        A hidden state, a small constant, or the block's own weight or cache is described by its
+        role. Anything else is described by its identity, so all the blocks must read that same
+        value.
+        """
         if x.operation is not None:
             distance = block.start - self.made_at[x]
             is_handed_on = distance <= len(block) and self._last_read[x] in block
@@ -136,7 +144,7 @@ class _Nodes:
             return (distance, which) if is_handed_on else id(x)
         if x.role is Role.CONSTANT and x.array is not None and x.array.size <= SMALL:
             return x.dtype, x.array.shape, x.array.tobytes()
-        if self._owns(block, x) and (x.role is Role.PARAMETER or x in self._pasts):
+        if self._owns(block, x) and (x.role is Role.PARAMETER or x in self._presents):
             shape = tuple(n if isinstance(n, int) else None for n in x.spec.dims)
             return number, x.role, x.dtype, shape
         return id(x)

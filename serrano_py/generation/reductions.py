@@ -16,7 +16,7 @@ from serrano_py.generation import indices, terms
 from serrano_py.generation.indices import NEW, PAST, binding, index, variables_of
 from serrano_py.generation.terms import Term, closed, combined, size
 
-#: The weakest mask that exporters write. A score of a usual size cannot lift a key out of it.
+#: The weakest mask value that exporters write. No score of a usual size can outweigh it.
 _HIDING = -1e4
 #: The numbers of the indices that are made here. Those of a tensor's axes count from 0.
 _HEAD, _TAIL = -2, -3
@@ -24,33 +24,35 @@ _HEAD, _TAIL = -2, -3
 _MOST_EXTRA_KEYS = 4
 
 
-def reduced(kind: str, body: Term, place: Dim, length: Dim, dtype: DType) -> Term:
-    """`body` for each value of the index `place` below `length`, combined by `kind`.
+def reduced(kind: str, body: Term, variable: Dim, length: Dim, dtype: DType) -> Term:
+    """`body` for each value of the index `variable` below `length`, combined by `kind`.
 
     The kinds that are understood are the primitives "add", "maximum" and "minimum".
     """
     if length == 1:
-        return _at(body, place, 0)
-    if kind in ("add", "maximum", "minimum") and isinstance(place, Size) and place.atom:
-        if (found := _in_closed_form(kind, body, place.atom, length, dtype)) is not None:
+        return _at(body, variable, 0)
+    if kind in ("add", "maximum", "minimum") and isinstance(variable, Size) and variable.atom:
+        if (found := _in_closed_form(kind, body, variable.atom, length, dtype)) is not None:
             return found
-        if (found := _in_parts(kind, body, place, length, dtype)) is not None:
+        if (found := _in_parts(kind, body, variable, length, dtype)) is not None:
             return found
-    return closed(kind, (body, size(length)), dtype, [place])
+    return closed(kind, (body, size(length)), dtype, [variable])
 
 
-def running_sum(body: Term, place: Dim, length: Dim, dtype: DType) -> Term:
-    """A sum over new tokens, as one over the text so far less one over the past.
+def running_sum(body: Term, variable: Dim, length: Dim, dtype: DType) -> Term:
+    """The term of a cumulative sum.
 
-    So adding the sum of the past to it leaves what a run over the whole text has.
+    A sum over the new tokens is written as the sum over the text so far, less that over the cached
+    tokens. When the graph adds the latter back, what remains is the term of a run over the whole
+    text.
     """
-    start = next(iter(body.reads)) - place if len(body.reads) == 1 else 0
+    start = next(iter(body.reads)) - variable if len(body.reads) == 1 else 0
     if start != of_atom(PAST) or length == 1:
-        return reduced("add", body, place, length, dtype)
+        return reduced("add", body, variable, length, dtype)
 
     def total(end: Dim) -> Term:
         position = index(_HEAD, end)
-        return reduced("add", _at(body, place, position - start), position, end, dtype)
+        return reduced("add", _at(body, variable, position - start), position, end, dtype)
 
     return combined("difference", (total(start + length), total(start)), dtype)
 
@@ -76,30 +78,32 @@ def _rises(x: Term, atom: Atom) -> bool | None:
     return slope > 0 if isinstance(slope, int) else None
 
 
-def _in_parts(kind: str, body: Term, place: Size, length: Dim, dtype: DType) -> Term | None:
+def _in_parts(kind: str, body: Term, variable: Size, length: Dim, dtype: DType) -> Term | None:
+    """The reduction with its masked tail cut off, or an extra key split off, if possible."""
+
     def head(end: Dim) -> Term:
         narrow = index(_HEAD, end)
-        return reduced(kind, _at(body, place, narrow), narrow, end, dtype)
+        return reduced(kind, _at(body, variable, narrow), narrow, end, dtype)
 
-    for end in _edges(body, place, length):
-        tail = _at(body, place, end + index(_TAIL, length - end), _masked)
-        if _is_neutral(kind, tail) and (kind == "add" or _is_seen(body, place, end - 1)):
+    for end in _edges(body, variable, length):
+        tail = _at(body, variable, end + index(_TAIL, length - end), _masked)
+        if _is_neutral(kind, tail) and (kind == "add" or _is_seen(body, variable, end - 1)):
             return head(end)
-        if kind != "add" and _is_absorbing(kind, body, last := _at(body, place, end - 1)):
+        if kind != "add" and _is_absorbing(kind, body, last := _at(body, variable, end - 1)):
             return last
     extra = length - of_atom(NEW) - (of_atom(PAST) if PAST in variables_of(length) else 0)
     if isinstance(extra, int) and 0 < extra <= _MOST_EXTRA_KEYS and body.has_test:
-        return combined(kind, (head(length - 1), _at(body, place, length - 1)), dtype)
+        return combined(kind, (head(length - 1), _at(body, variable, length - 1)), dtype)
     return None
 
 
-def _edges(body: Term, place: Size, length: Dim) -> Iterator[Dim]:
-    """The values of `place` at which a test in `body` changes, within its range."""
-    if isinstance(length, int) or place.atom is None:
+def _edges(body: Term, variable: Size, length: Dim) -> Iterator[Dim]:
+    """The values of `variable` at which a test in `body` changes, within its range."""
+    if isinstance(length, int) or variable.atom is None:
         return
     for x in _parts(body, lambda x: x.primitive == "test"):
-        if (slope := indices.slope(x.detail, place.atom)) in (1, -1):
-            end = place - x.detail if slope == 1 else place + x.detail + 1
+        if (slope := indices.slope(x.detail, variable.atom)) in (1, -1):
+            end = variable - x.detail if slope == 1 else variable + x.detail + 1
             if end != length and indices.is_within(end - 1, length):
                 yield end
 
@@ -115,12 +119,15 @@ def _parts(root: Term, is_wanted: Callable[[Term], bool]) -> Iterator[Term]:
             seen.update(fresh)
 
 
-def _at(body: Term, place: Dim, value: Dim, combine: terms.Combiner = combined) -> Term:
-    return terms.substituted(body, binding([place], [value]), combine)
+def _at(body: Term, variable: Dim, value: Dim, combine: terms.Combiner = combined) -> Term:
+    return terms.substituted(body, binding([variable], [value]), combine)
 
 
 def _masked(primitive: str, args: Sequence[Term], dtype: DType) -> Term:
-    """Like `combined`, but a mask swallows the score that it is added to, and the row's maximum."""
+    """Like `combined`, but a mask value absorbs what is added to it or subtracted from it.
+
+    So a masked score stays masked, also after a softmax has subtracted the row's maximum.
+    """
     if primitive in ("add", "subtract") and not all(x.is_number for x in args):
         masks = args if primitive == "add" else args[:1]
         if (mask := next(filter(hides, masks), None)) is not None:
@@ -133,11 +140,16 @@ def hides(x: Term) -> bool:
     return x.is_number and is_float(x.dtype) and float(x.detail) <= _HIDING
 
 
-def _is_seen(scores: Term, place: Dim, key: Dim) -> bool:
-    """Whether no query's position hides `key`. A row that is all hidden weighs all keys alike."""
+def _is_seen(scores: Term, variable: Dim, key: Dim) -> bool:
+    """Whether `key` is visible to every query, so that no row of scores is fully masked.
+
+    That matters since the softmax of a fully masked row weighs all keys alike, later ones too.
+    """
     conditions = _parts(scores, lambda x: x.dtype == BOOL and not x.has_opaque)
-    is_settled = all(x.variables <= {PAST, NEW} or _at(x, place, key).is_number for x in conditions)
-    return is_settled and not hides(_at(scores, place, key, _masked))
+    is_settled = all(
+        x.variables <= {PAST, NEW} or _at(x, variable, key).is_number for x in conditions
+    )
+    return is_settled and not hides(_at(scores, variable, key, _masked))
 
 
 def _is_neutral(kind: str, x: Term) -> bool:

@@ -1,16 +1,17 @@
-"""Which runs of a decoder give what one run over the whole text would.
+"""Proving that a run from a KV cache gives what one run over the whole text would.
 
 Nothing in a graph promises that. Its keys may depend on the length of the run, as with Phi-3's long
-rotary positions, and its mask may be right for only one token. So it is proved, by induction:
+rotary positions, and its mask may be right for only one token. So it is proved, by symbolic
+execution and induction:
 
-1. A *whole* run, with no past, is executed on symbols. That gives each key as a term in its
+1. A *whole* run, with an empty cache, is executed on symbols. That gives each key as a term in its
    position and the tokens. The keys can serve a longer or a shorter text if they read no later
    token, and if whatever they say of the run's length has the same value for both.
-2. A *sequel* is executed with those very terms as its past. It is safe if its keys, and its logits
-   for the last token, are again the terms of the whole run.
+2. A *continuation* is executed with those very terms as its cache. It is safe if its keys, and its
+   logits for the last token, are again the terms of the whole run.
 
 Layers repeat, so most are left out of both runs (`layers.py`). That is an induction too: one layer
-is shown to hand on a hidden state of the form that it was given, in a whole run and in a sequel.
+is shown to hand on a hidden state of the form that it was given, in both kinds of run.
 
 Each proof holds for all lengths that pass the guards of its trace, so a model needs only a few.
 Terms that differ may still have one value, so a safe run can be refused. The proof takes for
@@ -60,8 +61,8 @@ _MOST_VARIANTS = 16
 _PAST, _NEW = of_atom(PAST), of_atom(NEW)
 
 
-class Cache(NamedTuple):
-    """One of a decoder's pasts: its input and its output, its empty shape, and its tokens' axis."""
+class CacheTensor(NamedTuple):
+    """One tensor of a KV cache: its input and output names, its empty shape and its token axis."""
 
     past: str
     present: str
@@ -78,16 +79,16 @@ class _Run:
     """What a run gives, for the lengths and the weights that it accepts."""
 
     passes_guards: Evaluator
-    #: The way that each branch on the lengths went.
+    #: The outcome of each branch whose condition depends on the lengths.
     decisions: Mapping[Term, Term]
-    #: Those whose values were looked at, so that an update of one ends the proof.
+    #: The weights whose values the proof has read. An update of one invalidates the proof.
     weights: Mapping[str, Weight]
-    #: The lengths of the past and of the new tokens, as far as the guards fix them.
+    #: The numbers of cached and of new tokens, as far as the guards fix them.
     past: Dim
     new: Dim
     abridgement: Abridgement
     #: The caches of the layers that are not left out.
-    caches: Sequence[Cache]
+    caches: Sequence[CacheTensor]
     #: The last token's logits, and then the presents. Empty if they could not be followed.
     outputs: Sequence[Elements]
     #: Why the outputs could not be followed, or "".
@@ -108,7 +109,7 @@ class _Run:
         return not self.weights or all(weights[x] is weight for x, weight in self.weights.items())
 
 
-class _Sequel(NamedTuple):
+class _Continuation(NamedTuple):
     run: _Run
     is_safe: bool
 
@@ -116,28 +117,28 @@ class _Sequel(NamedTuple):
 @dataclass
 class _Whole:
     run: _Run
-    #: All the presents as one function of the run's length; None if they cannot be a past.
+    #: The whole KV cache as one function of the run's length, or None if it cannot be reused.
     keys: Term | None
-    #: By the number of their new tokens, which is open or 1.
-    sequels: dict[Dim, list[_Sequel]] = field(default_factory=lambda: defaultdict(list))
+    #: The proved continuations, by the number of their new tokens, which is open or 1.
+    continuations: dict[Dim, list[_Continuation]] = field(default_factory=lambda: defaultdict(list))
 
 
-_Variant = TypeVar("_Variant", _Whole, _Sequel)
+_Variant = TypeVar("_Variant", _Whole, _Continuation)
 
 #: What has been proved of each model. There is no lock: a race only repeats some work.
 _proved: weakref.WeakKeyDictionary[Model, list[_Whole]] = weakref.WeakKeyDictionary()
 
 
 class Prover:
-    """Answers for a model as it is now. Unless it `may_trace`, only from what has been proved."""
+    """Proofs for a model with its current weights. Without `may_trace`, only earlier proofs."""
 
-    def __init__(self, model: Model, caches: Sequence[Cache], may_trace: bool) -> None:
+    def __init__(self, model: Model, caches: Sequence[CacheTensor], may_trace: bool) -> None:
         self._graph, self._weights = graph_in(model), parameters_of(model).weights
         self._caches, self._may_trace = caches, may_trace
         self._wholes = _proved.setdefault(model, [])
 
     def have_same_keys(self, a: int, b: int) -> bool:
-        """Whether runs over `a` and `b` tokens give the same past for a start that they share."""
+        """Whether whole runs over `a` and `b` tokens give the same cache for a common prefix."""
         first, second = self._whole(a).keys, self._whole(b).keys
         if first is None or second is None:
             return False
@@ -147,13 +148,16 @@ class Prover:
         return (first.detail, first.args) == (second.detail, second.args)
 
     def is_safe(self, start: int, end: int) -> bool:
-        """Whether a run from `start` ends as a whole run to `end` does, given that one's past."""
+        """Whether a run from a cache of `start` tokens to `end` equals a whole run to `end`."""
         reference, count = self._whole(end), end - start
 
         def is_safe_with(new: Dim) -> bool:
-            known = reference.sequels[new]
+            known = reference.continuations[new]
             return self._found(
-                known, start, count, lambda: self._prove_sequel(reference.run, new, start, count)
+                known,
+                start,
+                count,
+                lambda: self._prove_continuation(reference.run, new, start, count),
             ).is_safe
 
         # A graph that was exported with one token may have no mask, and be safe only with one.
@@ -183,9 +187,9 @@ class Prover:
 
     def _prove_whole(self, length: int) -> _Whole:
         inputs, outputs = self._graph.inputs, self._graph.outputs
-        pasts = {inputs[cache.past]: outputs[cache.present] for cache in self._caches}
-        operations = ancestors([outputs["logits"], *pasts.values()])
-        abridgement = abridge(operations, outputs["logits"], pasts)
+        cache_tensors = {inputs[cache.past]: outputs[cache.present] for cache in self._caches}
+        operations = ancestors([outputs["logits"], *cache_tensors.values()])
+        abridgement = abridge(operations, outputs["logits"], cache_tensors)
         run = self._execute(0, _NEW, (0, length), abridgement, None)
         if abridgement.skipped and not _speaks_for_all_layers(run):
             run = self._execute(0, _NEW, (0, length), Abridgement(), None)
@@ -215,7 +219,7 @@ class Prover:
         return _Whole(run, terms.closed("presents", each, INT64))
 
     def _require_a_start(self) -> None:
-        """A decoder that refuses even one token refuses its empty past, and not the prompt."""
+        """If the decoder refuses even one token, blame the empty cache and not the prompt."""
         if refusal := self._execute(0, _NEW, (0, 1), Abridgement(), None).refusal:
             cache = self._caches[0]
             raise ModelError(
@@ -225,12 +229,14 @@ class Prover:
                 " decoder_model_merged.onnx, or export the model again."
             )
 
-    def _prove_sequel(self, reference: _Run, new: Dim, start: int, count: int) -> _Sequel:
+    def _prove_continuation(
+        self, reference: _Run, new: Dim, start: int, count: int
+    ) -> _Continuation:
         run = self._execute(_PAST, new, (start, count), reference.abridgement, reference)
         if reason := run.obstacle or _difference(run, reference):
             what = "one token" if new == 1 else "several tokens"
-            _log.info("Generator cannot run %s after a past: %s.", what, printable(reason))
-        return _Sequel(run, is_safe=not reason)
+            _log.info("Generator cannot run %s from a KV cache: %s.", what, printable(reason))
+        return _Continuation(run, is_safe=not reason)
 
     def _execute(
         self,
@@ -240,7 +246,10 @@ class Prover:
         abridgement: Abridgement,
         reference: _Run | None,
     ) -> _Run:
-        """A run that is traced like one of the `example` lengths, on the past of `reference`."""
+        """Execute a run on symbols, with the KV cache of `reference`, or else an empty one.
+
+        Where the trace needs concrete lengths it takes the `example`, and records guards.
+        """
         outputs, skipped = self._graph.outputs, abridgement.skipped
         segment = whole([outputs["logits"], *(outputs[cache.present] for cache in self._caches)])
         caches = [x for x in self._caches if outputs[x.present].operation not in skipped]
@@ -281,12 +290,12 @@ class Prover:
                 is_unmasked=trace.has_unmasked_attention(),
             )
             trace.dismantle()
-            # An equality that turns up halfway leaves one size in two forms, so it starts again.
+            # An equality that is found halfway leaves one size in two forms, so trace again.
             if len(assumptions.known) == equalities:
                 return run
 
     def _feeds(self, past: Dim, new: Dim, reference: _Run | None) -> dict[str, Elements]:
-        """What `Decoder.feeds` gives, and the past."""
+        """The terms of what `Decoder.feeds` gives, and of the KV cache."""
         inputs, position = self._graph.inputs, past + index(1, new)
         known = {
             "input_ids": ((1, new), terms.opaque("token", [position], INT64, [position])),
@@ -308,9 +317,10 @@ class Prover:
 
 
 def _speaks_for_all_layers(run: _Run) -> bool:
-    """Whether the sample layer hands on what the next one could take for its own input.
+    """The induction step: whether the sample layer's output has the form of its input.
 
-    Both must be some function of the same arguments, since no proof looks into such a function.
+    Both must be uninterpreted functions of the same arguments. No proof looks inside such a
+    function, so what was proved for this layer's input then holds for the next layer's.
     """
 
     def form(x: Elements) -> object:
@@ -325,25 +335,25 @@ def _speaks_for_all_layers(run: _Run) -> bool:
     )
 
 
-def _difference(sequel: _Run, reference: _Run) -> str:
-    """What `sequel` computes otherwise than a whole run to the same end; or "" if nothing."""
-    total = sequel.past + sequel.new
-    if not sequel.abridgement.weights.isdisjoint(sequel.weights):
-        return "its course depends on the weights of each layer"
-    names = ["logits", *(cache.present for cache in sequel.caches)]
-    for name, got, want in zip(names, sequel.outputs, reference.outputs, strict=True):
+def _difference(continuation: _Run, reference: _Run) -> str:
+    """How `continuation` differs from a whole run to the same end, or "" if it does not."""
+    total = continuation.past + continuation.new
+    if not continuation.abridgement.weights.isdisjoint(continuation.weights):
+        return "its branches depend on the weights of each layer"
+    names = ["logits", *(cache.present for cache in continuation.caches)]
+    for name, got, want in zip(names, continuation.outputs, reference.outputs, strict=True):
         dims = tuple(total if dim == _NEW else dim for dim in want.dims)
         if got.dims != dims or got.term is not _element(want, dims, total):
             return f"{name!r} may differ from that of a run over the whole text"
-    for got, want in zip(sequel.hidden, reference.hidden, strict=True):
-        dims = tuple(sequel.new if dim == _NEW else dim for dim in want.dims)
-        starts = [sequel.past if dim == _NEW else 0 for dim in want.dims]
+    for got, want in zip(continuation.hidden, reference.hidden, strict=True):
+        dims = tuple(continuation.new if dim == _NEW else dim for dim in want.dims)
+        starts = [continuation.past if dim == _NEW else 0 for dim in want.dims]
         if got.dims != dims or got.term is not _element(want, dims, total, starts):
             return "a hidden state may differ from that of a run over the whole text"
     return ""
 
 
-def _has_rows(present: Elements, cache: Cache, count: Dim) -> bool:
+def _has_rows(present: Elements, cache: CacheTensor, count: Dim) -> bool:
     """Whether it has `count` rows, of a size that is fixed."""
     dims = list(present.dims)
     return dims.pop(cache.axis) == count and all(isinstance(length, int) for length in dims)
@@ -358,6 +368,8 @@ def _last_row(logits: Elements) -> Elements:
 
 def _element(output: Elements, dims: Dims, total: Dim, starts: Sequence[Dim] = ()) -> Term:
     """A value of a whole run over `total` tokens, as a tensor of `dims` that begins at `starts`."""
-    places = [i + start for i, start in itertools.zip_longest(indices(dims), starts, fillvalue=0)]
-    values = binding([*indices(output.dims), _NEW], [*places, total])
+    coordinates = [
+        i + start for i, start in itertools.zip_longest(indices(dims), starts, fillvalue=0)
+    ]
+    values = binding([*indices(output.dims), _NEW], [*coordinates, total])
     return terms.substituted(output.term, values)

@@ -53,7 +53,7 @@ class Sampler:
         return int(ids[_draw_from_top(weights, self._top_p, self._random)])
 
     def _weights(self, scores: Array, best: float) -> Array:
-        """In place of `scores`: a fresh array of a vocabulary's size costs more than its exp."""
+        """Unnormalized probabilities, written over `scores`: allocating costs more than exp."""
         with np.errstate(over="ignore", under="ignore"):
             scores -= best
             scores *= min(max(1 / self._temperature, 1e-30), 1e30)
@@ -61,24 +61,28 @@ class Sampler:
 
 
 def _draw_from_top(weights: Array, share: float, random: np.random.Generator) -> int:
-    """A place among the fewest `weights` that make up `share` of the total. It spoils `weights`.
+    """Nucleus (top-p) sampling by rejection, without a sort. It overwrites `weights`.
 
-    Nothing is sorted. A place is among those if all that rank above it come to less than the share.
-    If the one drawn is not, neither is any below it, and on average that leaves half to draw from.
+    The nucleus is the fewest of the largest weights that make up `share` of the total. An index is
+    in it if all that rank above it come to less than that. If the index drawn is not, neither is
+    any below it, so those are zeroed before the next draw. On average that halves the weight left.
     """
-    place, limit = _draw(weights, random), share * weights.sum()
+    index, limit = _draw(weights, random), share * weights.sum()
     while share < 1:
-        is_above = weights > weights[place]
-        is_above[:place] = weights[:place] >= weights[place]
+        is_above = weights > weights[index]
+        is_above[:index] = weights[:index] >= weights[index]
         weights *= is_above
         if (above := weights.sum()) < limit or not above:
             break
-        place = _draw(weights, random)
-    return place
+        index = _draw(weights, random)
+    return index
 
 
 def _draw(weights: Array, random: np.random.Generator) -> int:
-    """A place, in proportion to its weight. Running totals are slow, so it picks a block first."""
+    """Draw an index in proportion to its weight.
+
+    A cumulative sum of a whole vocabulary is slow, so it draws a block first, and then within that.
+    """
     if len(weights) > _BLOCK:
         start = _BLOCK * _draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), random)
         return start + _draw(weights[start : start + _BLOCK], random)

@@ -1,4 +1,4 @@
-"""One run of a decoder, executed on symbols: its outputs as terms in the tokens and their places.
+"""Symbolic execution of one run of a decoder: its outputs as terms in tokens and positions.
 
 The compiler's trace reduces the graph to primitives, for all lengths that pass its guards. Here the
 values of the feeds are known as well, since the mask is all ones and the positions count up.
@@ -83,19 +83,19 @@ class SymbolicRun(Trace):
         """Why there are no outputs."""
         for node in self.operations:
             if node in self.as_written:
-                return f"data decides the shape or the course of {self.origins[node].name!r}"
-        return "its course depends on how many places a NonZero finds"
+                return f"data decides the shape or the control flow of {self.origins[node].name!r}"
+        return "its control flow depends on how many elements a NonZero finds"
 
     def value_of(self, source: Symbol) -> Symbol | None:
         return super().value_of(self._stand_ins.get(source, source))
 
     def has_unmasked_attention(self) -> bool:
-        """Whether a value combines two tokens, and none says which of two places comes first."""
+        """Whether some value combines two tokens, and none tests which of them comes first."""
 
-        def relates_places(x: Term) -> bool:
+        def relates_positions(x: Term) -> bool:
             return sum(isinstance(i, Index) and isinstance(i.length, Size) for i in x.variables) > 1
 
-        pairs = [x for x in self._terms.values() if relates_places(x)]
+        pairs = [x for x in self._terms.values() if relates_positions(x)]
         return bool(pairs) and all(x.reads and not x.has_test for x in pairs)
 
     # Where the trace alone would stop, or would make something that terms cannot follow.
@@ -118,7 +118,7 @@ class SymbolicRun(Trace):
         if isinstance(op, IfOperator):
             inputs = [self._decided(inputs[0]), *inputs[1:]]
         elif isinstance(op, ContribOperator) and dict(op.attributes).get("sliding_window_cache"):
-            # Such a cache is a growing one, less the rows that the window hides anyway.
+            # A sliding-window cache equals a growing one, less rows that the window masks anyway.
             kept = tuple(pair for pair in op.attributes if pair[0] != "sliding_window_cache")
             op = settings.replace(op, attributes=kept)
         data, fed = settings.data_and_fed(op, inputs)
@@ -133,7 +133,7 @@ class SymbolicRun(Trace):
         if isinstance(op, ScatterNDOperator) and self._overwrites_all(op, *inputs):
             return inputs[2:]
         if isinstance(op, DynamicQuantizeLinearOperator):
-            # What is left to follow is the same model with a scale that is fixed.
+            # Note that the scale is shared, and prove the rest as if the scale were fixed.
             self.shares_scales = True
             scale, zero = self.constant(np.ones((), FLOAT32)), self.constant(np.zeros((), "uint8"))
             return [inputs[0].astype("uint8"), scale, zero]
@@ -165,16 +165,16 @@ class SymbolicRun(Trace):
         term = self._elements(predicate).term
         if predicate.known is not None or term.has_opaque or not term.variables <= {PAST, NEW}:
             return predicate
-        way = terms.substituted(term, tuple(self.assumptions.examples.items()))
-        self.decisions[term] = way
-        return self.constant(not way.equals(0)) if way.is_number else predicate
+        outcome = terms.substituted(term, tuple(self.assumptions.examples.items()))
+        self.decisions[term] = outcome
+        return self.constant(not outcome.equals(0)) if outcome.is_number else predicate
 
     def _as_sizes(self, setting: Symbol) -> Symbol:
         """Known sizes, if `setting` follows from the lengths, as the sum of the mask does."""
         if setting.known is not None or not is_small(setting.spec):
             return setting
         shape: Any = setting.spec.dims
-        found = [self._elements(setting).at(place) for place in np.ndindex(shape)]
+        found = [self._elements(setting).at(coordinate) for coordinate in np.ndindex(shape)]
         if any(x.primitive != "size" for x in found):
             return setting
         dtype = setting.dtype if all(x.is_number for x in found) else object
@@ -184,15 +184,18 @@ class SymbolicRun(Trace):
 
     def _overwrites_all(self, op: ScatterNDOperator, x: Symbol, at: Symbol, new: Symbol) -> bool:
         """Whether this is `x[:, :] = new`, which PyTorch exports with a grid of coordinates."""
-        places = indices(at.spec.dims[:-1])
+        coordinates = indices(at.spec.dims[:-1])
         if (
             op.reduction != "none"
             or x.spec.dims != new.spec.dims
-            or at.spec.dims[-1] != len(places)
+            or at.spec.dims[-1] != len(coordinates)
         ):
             return False
         grid = self._elements(at)
-        return all(grid.at([*places, n]) is terms.size(place) for n, place in enumerate(places))
+        return all(
+            grid.at([*coordinates, n]) is terms.size(coordinate)
+            for n, coordinate in enumerate(coordinates)
+        )
 
     # The terms of values.
 

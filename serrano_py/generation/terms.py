@@ -1,7 +1,7 @@
 """Terms: what one element of a tensor is, as a function of its indices and of the text.
 
-Terms are interned and kept in a normal form, so two that are one object are the same value. There
-are four kinds of leaf:
+Terms are hash-consed and kept in a normal form, so two that are one object are the same value.
+There are four kinds of leaf:
 
 - a *size* is a polynomial in indices, such as a token's position;
 - a *test* says whether such a polynomial is 0 or more, as a causal mask does;
@@ -106,9 +106,9 @@ def test(value: Dim) -> Term:
     return _term("test", (), BOOL, value)
 
 
-def opaque(name: object, places: Iterable[Dim], dtype: DType, reads: Iterable[Dim] = ()) -> Term:
-    """The value at `places` of the function whose `name` has this `repr`."""
-    return _term("opaque", map(size, places), dtype, _digest(name), reads)
+def opaque(name: object, arguments: Iterable[Dim], dtype: DType, reads: Iterable[Dim] = ()) -> Term:
+    """An uninterpreted function applied to `arguments`. Its identity is the `repr` of `name`."""
+    return _term("opaque", map(size, arguments), dtype, _digest(name), reads)
 
 
 def where(condition: Term, a: Term, b: Term) -> Term:
@@ -126,7 +126,7 @@ def combined(primitive: str, args: Sequence[Term], dtype: DType) -> Term:
     if all(x.primitive == "size" for x in args):
         if (found := _of_sizes(primitive, dtype, *(x.detail for x in args))) is not None:
             return found
-    elif (found := _shortcut(primitive, args, dtype)) is not None:
+    elif (found := _by_identity(primitive, args, dtype)) is not None:
         return found
     is_spelt_out = primitive == "difference" or any(x.has_test for x in args)
     if any(x.has_opaque for x in args) and not is_spelt_out:
@@ -176,8 +176,8 @@ def _of_sizes(primitive: str, dtype: DType, a: Dim, b: Dim = 0, *_: Dim) -> Term
     return None
 
 
-def _shortcut(primitive: str, args: Sequence[Term], dtype: DType) -> Term | None:
-    """The operand that is the result. These rules disregard rounding, infinities and NaN."""
+def _by_identity(primitive: str, args: Sequence[Term], dtype: DType) -> Term | None:
+    """Algebraic identities such as x + 0 = x. They disregard rounding, infinities and NaN."""
     first, last = args[0], args[-1]
     match primitive:
         case "cast" if is_float(dtype) and is_float(first.dtype) and dtype.itemsize > 1:

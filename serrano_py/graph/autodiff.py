@@ -1,7 +1,12 @@
 """Reverse-mode differentiation, which adds ordinary nodes to the graph.
 
-An operator's rule knows its own mathematics. What is common to all of them is done here: leaving
-out what is not needed, adding up where a value is read twice, and undoing broadcasting.
+The backward pass visits the nodes between the targets and the objective in reverse order. Each
+operator's `gradient` rule gives its vector-Jacobian product, as symbols. What all rules have in
+common is done here: pruning what is not needed, accumulating the gradients of a value that is read
+twice, and undoing broadcasting.
+
+A value is *active* if it is a float that depends on one of the targets. Only active values receive
+gradients.
 """
 
 from __future__ import annotations
@@ -56,33 +61,36 @@ def weighted_gradients(
 
 
 def as_upstream(g: Symbol, y: Symbol) -> Symbol:
-    """`g`, which a caller has given as the gradient of `y`, held to the shape of `y`."""
+    """`g`, which a caller has given as the gradient of `y`, with a check that the shapes match."""
     return UpstreamOperator(operator_label=y.name)(g, y) if is_float(y.dtype) else g
 
 
 def _backpropagate(
     seeds: Sequence[tuple[Symbol, Symbol]], wrt: Sequence[Symbol], usage: Usage
 ) -> list[Symbol | None]:
+    """One backward pass. Returns the gradient for each of `wrt`, or None where none arrives."""
     since = min((0 if x.operation is None else x.operation.position for x in wrt), default=0)
     operations = ancestors([y for y, _ in seeds], since=since)
     active = floats_following(operations, wrt)
     path = [each for each in operations if not active.isdisjoint(each.inputs)]
 
     totals: dict[Symbol, Symbol] = {}
-    poles = Poles(path, active, _fitted)
+    poles = Poles(path, active, _unbroadcast)
     usages: defaultdict[Symbol, Usage] = defaultdict(lambda: Usage.UNKNOWN)
 
     def receive(x: Symbol, g: Symbol | None, usage: Usage) -> None:
         if g is not None and x in active:
-            g = _fitted(g, x)
+            g = _unbroadcast(g, x)
             totals[x] = totals[x] + g if x in totals else g
             usages[x] = max(usages[x], usage)
 
-    def fitted_rule(operation: Operation, upstream: list[Symbol]) -> Gradients:
+    def unbroadcast_rule(operation: Operation, upstream: list[Symbol]) -> Gradients:
         op, inputs, outputs = operation.operator, operation.inputs, operation.outputs
-        grads = _through(operation.name, Usage.UNKNOWN, active, op, inputs, outputs, upstream)
+        grads = _node_gradients(
+            operation.name, Usage.UNKNOWN, active, op, inputs, outputs, upstream
+        )
         pairs = zip(inputs, grads, strict=True)
-        return [_fitted(g, x) if g is not None and x in active else None for x, g in pairs]
+        return [_unbroadcast(g, x) if g is not None and x in active else None for x, g in pairs]
 
     exits = [] if usage is Usage.WHOLE else [y for y, _ in seeds]
     for y, g in seeds:
@@ -93,8 +101,8 @@ def _backpropagate(
             upstream = [totals[y] if y in totals else zeros_like(y) for y in operation.outputs]
             read = [usages[y] for y in operation.outputs if y in active]
             with _named_after(operation):
-                rule = functools.partial(_through, operation.name, min(read), active)
-                node = with_coupling(operation, path, totals, exits, fitted_rule)
+                rule = functools.partial(_node_gradients, operation.name, min(read), active)
+                node = with_coupling(operation, path, totals, exits, unbroadcast_rule)
                 grads = poles.step_back(node, upstream, min(read), rule)
                 needs = usage_of_inputs(operation, read)
                 for x, g_x, need in zip(operation.inputs, grads, needs, strict=True):
@@ -104,7 +112,10 @@ def _backpropagate(
 
 @contextlib.contextmanager
 def _named_after(operation: Operation) -> Iterator[None]:
-    """So that a profile or a NaN in the backward pass says whose gradient it belongs to."""
+    """Prefix the names of new nodes with that of the node which they differentiate.
+
+    A profile, or the report of a NaN, can then say whose gradient a node belongs to.
+    """
     graph, outer = operation.graph, operation.graph.name_prefix
     graph.name_prefix = outer or f"{operation.name}.grad/"
     try:
@@ -113,8 +124,8 @@ def _named_after(operation: Operation) -> Iterator[None]:
         graph.name_prefix = outer
 
 
-def _fitted(g: Symbol, x: Symbol) -> Symbol:
-    """`g` in the shape and the type of `x`."""
+def _unbroadcast(g: Symbol, x: Symbol) -> Symbol:
+    """Undo broadcasting and promotion: sum `g` to the shape of `x`, and cast it to its type."""
     dims = x.spec.dims
     certain = x.graph.strict_axes or all(isinstance(dim, int) for dim in dims)
     if g.spec.dims != dims or not certain:
@@ -122,7 +133,7 @@ def _fitted(g: Symbol, x: Symbol) -> Symbol:
     return g.astype(x.dtype)
 
 
-def _through(
+def _node_gradients(
     name: str,
     usage: Usage,
     active: set[Symbol],
@@ -131,7 +142,13 @@ def _through(
     outputs: Sequence[Symbol],
     upstream: Sequence[Symbol],
 ) -> Gradients:
-    if op._holds_graphs:  # in which a path that is not asked for may well have no gradient
+    """The gradients of a node's inputs.
+
+    Usually the operator's rule adds its nodes at once. The gradient becomes a single node instead
+    if it is a user's `backward` on arrays, if a delegate watches the operator, or if the operator
+    depends on whether the call trains.
+    """
+    if op._holds_graphs:  # a path in its bodies that is not asked for may have no gradient
         op = settings.replace(op, _inactive={i for i, x in enumerate(inputs) if x not in active})
     by_arrays = not settings.is_ours(op.backward)
     if not by_arrays and op.computation_delegate is None and not follows_call(op):
@@ -147,6 +164,7 @@ def _through(
 def _by_rule(
     op: Operator, inputs: list[Symbol], outputs: list[Symbol], upstream: list[Symbol], usage: Usage
 ) -> Gradients:
+    """Apply the `gradient` rule of `op`, or differentiate its parts if it has none."""
     graph = inputs[0].graph
     if op.output_type is not None and settings.is_builtin(op):
         op = settings.replace(op, _output_type=None, computation_delegate=None)
@@ -160,7 +178,8 @@ def _by_rule(
     if not any(is_float(x.dtype) for x in data):
         raise ModelError(f"{inference.title(op)} has no gradient for its settings.")
     if isinstance(op, Composite) and type(op).gradient is Operator.gradient:
-        # A copy of each input tells the paths through this node from all others.
+        # Differentiate for private copies of the inputs, so that the inner pass follows only the
+        # paths through this node.
         own = [IdentityOperator()(x) for x in data]
         seeds = list(zip(op.expand(graph, own), upstream, strict=True))
         grads: Gradients = _backpropagate(seeds, own, usage)
@@ -180,6 +199,8 @@ def _check_count(grads: Any, count: int, method: str) -> None:
 
 
 class UpstreamOperator(Composite):
+    """Passes on a caller's gradient `g`, after checking that it has the shape of `y`."""
+
     def compose(self, g: Symbol, y: Symbol) -> list[Symbol]:
         if not all_fit(g.spec.dims, y.spec.dims):
             raise InputError(f"the gradient must be {show(y.spec.dims)}, not {show(g.spec.dims)}.")
@@ -213,9 +234,10 @@ class GradientOperator(Operator):
 
 
 class RuleOperator(GradientOperator, Composite):
-    """A `gradient` rule kept as one node until a plan is made.
+    """A `gradient` rule that stays one node until a plan is made.
 
-    So the operator's delegate hears of it once, and the rule can know whether the call trains.
+    The operator's delegate is then notified once for the whole gradient, and the rule is applied
+    when it is known whether the call trains.
     """
 
     def _for_call(self, training: bool) -> Operator:
@@ -223,14 +245,15 @@ class RuleOperator(GradientOperator, Composite):
         return self if primal is self.primal else settings.replace(self, primal=primal)
 
     def compose(self, *values: Symbol) -> list[Symbol]:
-        # In a graph of its own: a trace merges and rewrites the nodes that a rule walks back over.
+        # The rule runs in a scratch graph. It may walk back over the nodes that it adds, and a
+        # trace would have merged and rewritten those.
         return Body.of(self._rule, values).inline(values[0].graph, values)
 
     def _rule(self, graph: Graph, *values: Symbol) -> list[Symbol]:
         inputs, outputs, upstream = self.split(values)
         grads = _by_rule(self.primal, inputs, outputs, upstream, Usage.UNKNOWN)
         return [
-            zeros_like(x) if g is None else _fitted(g, x)
+            zeros_like(x) if g is None else _unbroadcast(g, x)
             for x, g in zip(inputs, grads, strict=True)
             if is_float(x.dtype)
         ]
@@ -261,7 +284,7 @@ class BackwardOperator(GradientOperator):
 
 
 class AwaitedBackwardOperator(BackwardOperator):
-    """One that is an `async def`."""
+    """A user's `backward` method that is an `async def`."""
 
     async def forward(self, *values: Array) -> list[Array]:  # type: ignore[override]
         inputs, outputs, upstream = self.split(values)

@@ -1,4 +1,9 @@
-"""Graphs inside a node: the branches of a choice, and the body of a loop."""
+"""Subgraphs inside a node: the branches of a conditional, and the body of a loop.
+
+A user's function builds a body in the outer graph, where it can read any symbol in scope. `carve`
+then moves the new nodes into a graph of their own, and makes each outer value that they read an
+explicit input. That is closure conversion, and those inputs are the *captured* values.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +32,7 @@ class Body:
 
     @staticmethod
     def of(function: Callable[..., Sequence[Symbol]], like: Sequence[Symbol]) -> Body:
-        """`function`, called on a new graph and on stand-ins for the symbols in `like`."""
+        """Trace `function` in a new graph, on placeholders with the specs of `like`."""
         graph = Graph()
         graph.strict_axes = all(x.graph.strict_axes for x in like)
         inputs = [graph.placeholder(x.spec) for x in like]
@@ -56,20 +61,21 @@ class Body:
         return [value(y) for y in self.outputs]
 
     def answers(self) -> list[Symbol]:
-        """What a user's own code gives in it, and what is drawn at random.
+        """The values that might differ if the body ran again: results of users' code, and draws.
 
-        A gradient must use these, and not ask again. Our own draws would repeat, but those of
-        another runtime, which runs the saved gradient, would not.
+        A gradient must use the saved values of these, and never recompute them. Our own random
+        draws would repeat, but those of another runtime that runs the saved gradient would not.
         """
         asked = (each for each in self.operations if _may_not_repeat(each.operator))
         return [y for each in asked for y in each.outputs if y.dtype != object]
 
     def giving(self, more: Sequence[Symbol]) -> Body:
+        """The same body with `more` outputs."""
         return Body(self.graph, self.inputs, [*self.outputs, *more])
 
-    def only(self, places: Sequence[int]) -> Body:
-        """The part that gives the outputs at these `places`."""
-        return Body(self.graph, self.inputs, [self.outputs[place] for place in places])
+    def only(self, indices: Sequence[int]) -> Body:
+        """The part of the body that computes the outputs at these `indices`."""
+        return Body(self.graph, self.inputs, [self.outputs[index] for index in indices])
 
     def copy(self) -> Body:
         return _by_names(self.graph.copy(), *self._names())
@@ -110,6 +116,8 @@ def carve(
 
 
 class _Part:
+    """The nodes that one builder has added, moved into a new graph but not yet closed over."""
+
     def __init__(self, graph: Graph, builder: Builder, formals: Sequence[TensorSpec]) -> None:
         start = len(graph.operations)
         self.formals = [graph.placeholder(spec) for spec in formals]

@@ -1,14 +1,15 @@
-"""Which values and vectors of a spectrum an objective combines with one another.
+"""Which eigenvalues and eigenvectors (or singular ones) an objective combines with one another.
 
-At a tie, the gradient of V f(w) V' has a term in f'(w) that the gradients of w and V do not show.
-They may even both be 0, as for one off-diagonal element of the logarithm of the identity. The same
-zeros arrive where the tied vectors were sliced away, and there the term really is 0. So numbers
-cannot tell the two apart, and this analysis of the graph does.
+Where two eigenvalues are equal, the gradient of V f(w) V' has a term in f'(w) that cannot be
+recovered from the gradients of w and V, so the result must be NaN. Those gradients may even both be
+0, as for one off-diagonal element of the logarithm of the identity. But the same zeros arrive where
+the tied vectors were sliced away, and there the term really is 0. Numbers cannot tell the two cases
+apart, and this taint analysis of the graph does.
 
 It finds the nodes where something computed from the values alone, or from the vectors alone, meets
 the other kind. There it replaces each nonzero gradient by NaN, which no factor of 0 can hide, and
-takes that marker back to the spectrum by the ordinary rules. Slices and masks stop it, and so does
-a function that is flat there, such as a ReLU of negative eigenvalues.
+propagates that marker back to the decomposition by the ordinary gradient rules. Slices and masks
+stop it, and so does a function that is flat there, such as a ReLU of negative eigenvalues.
 """
 
 from __future__ import annotations
@@ -50,16 +51,18 @@ def with_coupling(
     exits: Collection[Symbol],
     rule: Rule,
 ) -> Operation:
-    """The node, or for a spectrum a copy whose operator has the `Coupling` that its rule needs.
+    """The node itself, or for a `Spectrum` a copy that carries the `Coupling` its rule needs.
 
     `totals` holds the gradients of all the nodes after it on the `path`. The `exits` are values
-    that go on to something unseen, as the results of a loop's body do.
+    whose readers are outside this pass, as those of the results of a loop's body are.
     """
     op = spectrum.operator
     if not isinstance(op, Spectrum) or not op.vectors:
         return spectrum
     # A second call on the same matrix gives the same values, as does the one inside a gradient.
-    values = [op.values_among(each.outputs) for each in path if _is_twin(each, spectrum)]
+    values = [
+        op.values_among(each.outputs) for each in path if _decompose_same_matrix(each, spectrum)
+    ]
     vectors = [y for y in spectrum.outputs if y is not op.values_among(spectrum.outputs)]
     origins = dict.fromkeys(values, _Source.VALUES) | dict.fromkeys(vectors, _Source.VECTORS)
     sources = _spread(origins, path)
@@ -90,7 +93,7 @@ def with_coupling(
     return node
 
 
-def _is_twin(a: Operation, b: Operation) -> bool:
+def _decompose_same_matrix(a: Operation, b: Operation) -> bool:
     """Whether both decompose one matrix, which may have been written out twice, as `x.T @ x`."""
     if type(a.operator) is not type(b.operator):
         return False
@@ -103,21 +106,22 @@ def _is_twin(a: Operation, b: Operation) -> bool:
         if x.role is y.role is Role.CONSTANT and np.array_equal(x.array, y.array):  # type: ignore[arg-type]
             continue
         first, second = x.operation, y.operation
-        if first is None or second is None or len({_step_to(x, first), _step_to(y, second)}) > 1:
+        if first is None or second is None or len({_node_key(x, first), _node_key(y, second)}) > 1:
             return False
         pending += zip(first.inputs, second.inputs, strict=True)
     return True
 
 
-def _step_to(y: Symbol, operation: Operation) -> tuple[object, ...]:
+def _node_key(y: Symbol, operation: Operation) -> tuple[object, ...]:
     """A key that two values share if they are the same function of their nodes' inputs.
 
-    It is for a set: it may hold formulas, whose `==` builds another formula.
+    Compare keys by putting them in a set. They may hold formulas, whose `==` builds another
+    formula.
     """
-    op, place = operation.operator, tuple(each is y for each in operation.outputs)
+    op, which_output = operation.operator, tuple(each is y for each in operation.outputs)
     if not is_determined(op):
-        return id(operation), place
-    return settings.signature_of(op), len(operation.inputs), place
+        return id(operation), which_output
+    return settings.signature_of(op), len(operation.inputs), which_output
 
 
 def _uncast(x: Symbol) -> Symbol:
@@ -149,11 +153,15 @@ def _only_adds_up(
 
 
 def _back(operation: Operation, read: dict[Symbol, Symbol], marker: float, rule: Rule) -> Gradients:
-    """For each input, something that is nonzero where it reaches an element that is `read`."""
+    """Propagate `marker` back through a node, from the output elements that `read` selects.
+
+    The result for an input is nonzero at the elements that influence any of those.
+    """
     op = operation.operator
     is_ours = all(map(settings.is_ours, (op.forward, op.backward, op.gradient)))
     if not is_ours or op._holds_graphs or op.computation_delegate or isinstance(op, Spectrum):
-        # A user's code must not see the markers, and a loop would run again: all counts as read.
+        # A user's code must not see the markers, and a loop would have to run again. So assume that
+        # every element of every input is read.
         return [ones_like(x) if is_float(x.dtype) else None for x in operation.inputs]
     upstream = [
         where(read[y], marker, zeros_like(y)) if y in read else zeros_like(y)

@@ -1,8 +1,9 @@
 """Nodes that are built anew for each plan, because a rank in them depends on the shapes fed.
 
-PyTorch exports `x.squeeze(axis)` of an open axis as a choice between two ranks. A symbol has one
-rank, and whoever builds on it relies on that. So the choice and each node that follows from it keep
-the function that builds them, and their symbols describe only the likeliest case.
+PyTorch exports `x.squeeze(axis)` of an open axis as an If whose branches have different ranks. But
+a symbol has one rank, and the code that builds on it relies on that. So the If, and each node
+downstream of it, stores the function that builds it. The compiler calls that function again once it
+knows the shapes. Until then the symbols describe the likeliest case.
 """
 
 from __future__ import annotations
@@ -36,14 +37,17 @@ from serrano_py.graph.usage import Usage
 
 
 def defer(build: Build, inputs: Sequence[Symbol], kind: str, label: str = "") -> Sequence[Symbol]:
-    """One node that stands for what `build` makes of the inputs. `build` can be pickled."""
+    """Add one node that stands for what `build` makes of the inputs. `build` must be picklable."""
     op = DeferredOperator(build, Body.of(build, inputs), kind, operator_label=label or None)
     specs, values = zip(*((y.spec, y.known) for y in op.likeliest.outputs), strict=True)
     return inputs[0].graph.append(op, inputs, specs, values).outputs
 
 
 class DeferredOperator(ControlFlow):
-    """A plan puts the nodes in its place. Only if they need data first do they run as a body."""
+    """A node that the compiler replaces with whatever `build` makes for the plan's shapes.
+
+    If building needs values that only a run has, it is interpreted like the body of a branch.
+    """
 
     _shows_bodies = False
 
@@ -97,7 +101,7 @@ class DeferredOperator(ControlFlow):
         return Body.of(self.build, [graph.placeholder(spec) for spec in specs])
 
     def _body_to_run(self, actual: Sequence[TensorSpec]) -> Body:
-        """Each body is compiled apart, so shapes that make the same choices share one."""
+        """The body for these shapes. Shapes that pass the same guards share one compiled body."""
         specs = tuple(map(_opened, itertools.count(), actual, self.likeliest.inputs))
         examples = {
             dim.atom: length

@@ -78,7 +78,7 @@ def _box_of(operation: Operation) -> _Box:
 
 
 def _summary(boxes: list[_Box], most: float) -> list[_Box]:
-    """At most so many boxes. Only neighbours are merged, so the arrows still form no cycle."""
+    """Merge `boxes` down to at most `most`. Only neighbours merge, so no cycle appears."""
     if len(boxes) <= most:
         return boxes
     # Exporters name a node by the path of its module, which is then the unit to show.
@@ -108,7 +108,7 @@ def _merged(boxes: list[_Box]) -> _Box:
 
 
 def _statements(boxes: list[tuple[_Box, str]]) -> Iterator[str]:
-    """Boxes go by their numbers, so that a user's name is never anything but a label."""
+    """The DOT statements. A box's ID is its number, so a user's name appears only in a label."""
     yield 'node [style=filled, fontname="sans-serif", fontsize=10];'
     sources = {y: number for number, (box, _) in enumerate(boxes) for y in box.gives}
     for number, (box, style) in enumerate(boxes):

@@ -25,7 +25,7 @@ from serrano_py.core.dtypes import Array
 
 @dataclass
 class Draws:
-    """How far the random streams of a graph have got."""
+    """The counter of a graph's random number generator."""
 
     count: int = 0
     #: None until a model of the graph needs it.
@@ -40,7 +40,7 @@ class Draws:
         return self.offset
 
     def take(self, *, is_seeded: bool, training: bool, is_used: bool) -> Array:
-        """The two draws of a run. One that will not use them leaves the count alone."""
+        """The two draws of a run. The counter advances only if the run will use them."""
         offset = self.own_offset()
         self.count += is_used
         if is_seeded:
@@ -50,4 +50,5 @@ class Draws:
         return np.array([self.count, second], np.uint64)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Draws, (self.count, self.offset)  # as from a file, and so for any process
+        # Without the process, so that any process adopts the offset.
+        return Draws, (self.count, self.offset)

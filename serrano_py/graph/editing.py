@@ -53,7 +53,7 @@ def rewire(operation: Operation, op: Operator, inputs: Sequence[Symbol]) -> None
 
 
 def settle(graph: Graph, constants: Sequence[Symbol]) -> None:
-    """Let the graph know the values of `constants`, as if it had been built with them."""
+    """Treat the values of `constants` as known from now on, and infer the graph's shapes again."""
     for x in constants:
         assert x.array is not None
         x.known, x.spec = x.array, inference.spec_of(x.array)

@@ -43,7 +43,7 @@ class Graph:
             raise InputError(f"A seed is a whole number that is not negative, not {seed!r}.")
         self.seed = None if seed is None else int(seed)
         self.draws = Draws()
-        #: How many random nodes have each seed.
+        #: How many random nodes use each seed. A node's number among them selects its stream.
         self.streams: Counter[int] = Counter()
         self.layer_names: dict[Operator, str] = {}
         self.layer_counts: Counter[str] = Counter()
@@ -54,7 +54,8 @@ class Graph:
         self.assignments: dict[Symbol, Symbol] = {}
         #: The values that a run may feed and need not: a file's initializers that are inputs too.
         self.defaults: dict[str, Symbol] = {}
-        #: What a loaded file said of itself, as a serialized `ModelProto`, for a save to keep.
+        #: The metadata of the file that this was loaded from, as a serialized `ModelProto`. A save
+        #: writes it back.
         self.header = b""
         #: Whether feeds must agree on the length of a named axis. Exported files reuse names
         #: carelessly, so for them a name only says what is likely.
@@ -153,7 +154,7 @@ class Graph:
         return secrets.randbits(63) if self.seed is None else self.seed
 
     def lift(self, value: Any) -> Symbol:
-        """`value` as a symbol of this graph."""
+        """`value` as a symbol of this graph. An array or a number becomes a constant."""
         if isinstance(value, OpenAxis):
             if value.source.graph is self or value.axis_name is None:
                 value = value.source.graph.length(value.source, value.axis)
@@ -167,9 +168,9 @@ class Graph:
             raise InputError(f"The symbol {value.name!r} belongs to another graph.")
         return value
 
-    def check_outermost(self, deed: str) -> None:
+    def check_outermost(self, action: str) -> None:
         if self.open_bodies:
-            raise InputError(f"A branch cannot {deed}: do that with what F.cond returns.")
+            raise InputError(f"A branch cannot {action}: do that with what F.cond returns.")
 
     def length(self, x: Symbol, axis: int) -> Any:
         """The length of one axis of `x`: an int if it is fixed, and else a symbol."""
@@ -181,13 +182,20 @@ class Graph:
         return length
 
     def draw(self, op: RandomOperator) -> Symbol:
-        """The number that differs from run to run. Only a trace has runs; here it is the op's."""
+        """The counter for a random node.
+
+        A trace overrides this with an input that each run feeds.
+        """
         return self.constant(op.own_draw())
 
     def apply(
         self, op: Operator, inputs: Sequence[Any], name: str | None = None
     ) -> Sequence[Symbol]:
-        """Call `op` on symbols, arrays and numbers."""
+        """Call `op` on symbols, arrays and numbers, as a user does.
+
+        This converts the operands, creates a layer's parameters, moves symbolic settings to the
+        inputs and gives a random node its stream. `add` and `append` are the layers below it.
+        """
         with inference.blaming(op):
             symbols = typed_operands(self, op, inputs)
             symbols += layers.weights_for(self, op, [x.spec for x in symbols])
@@ -202,7 +210,11 @@ class Graph:
         return outputs
 
     def with_fed_settings(self, op: Operator) -> tuple[Operator, list[Symbol]]:
-        """`op` with its symbolic settings marked as fed, and the inputs that they become."""
+        """Move the settings of `op` that hold symbols, such as a computed shape, to its inputs.
+
+        Returns a copy of `op` in which they are marked `FED`, and the symbols to append to its
+        inputs.
+        """
         fed = {
             setting: symbol
             for setting in op._symbolic_settings
@@ -257,21 +269,21 @@ class Graph:
         return self.defaults[name]
 
     def feeding(self, names: Iterable[str]) -> Graph:
-        """A copy in which these of the `defaults` are inputs, and the rest are settled."""
-        twin = self.copy()
+        """A copy in which the named `defaults` become inputs, and the others become constants."""
+        clone = self.copy()
         for name in names:
-            x = twin.inputs[name] = twin.defaults[name]
+            x = clone.inputs[name] = clone.defaults[name]
             x.role, x.array = Role.INPUT, None
-            twin.parameters.pop(name, None)
-        if unfed := [x for x in twin.defaults.values() if x.role is Role.DEFAULT]:
+            clone.parameters.pop(name, None)
+        if unfed := [x for x in clone.defaults.values() if x.role is Role.DEFAULT]:
             for x in unfed:
                 x.role = Role.CONSTANT
-            editing.settle(twin, unfed)
-        twin.defaults = {}
-        return twin
+            editing.settle(clone, unfed)
+        clone.defaults = {}
+        return clone
 
     def replay(self, operation: Operation, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
-        """Add what a node of another graph does, to these `inputs`."""
+        """Add a copy of a node of another graph, which reads these `inputs`."""
         return self.add(operation.operator, inputs)
 
     def placeholder(self, spec: TensorSpec) -> Symbol:
@@ -294,31 +306,31 @@ class Graph:
 
     def copy(self) -> Graph:
         """A graph that can be changed apart from this one. Operators and arrays are shared."""
-        twin = Graph(self.seed)
-        twin.strict_axes, twin.entropy = self.strict_axes, self.entropy
-        twin.draws = dataclasses.replace(self.draws)
-        twin.streams, twin.layer_names = self.streams.copy(), dict(self.layer_names)
-        twin._taken, twin._suffixes = set(self._taken), self._suffixes.copy()
-        new = {old: twin._source(name, old.spec, old.role) for name, old in self._values.items()}
+        clone = Graph(self.seed)
+        clone.strict_axes, clone.entropy = self.strict_axes, self.entropy
+        clone.draws = dataclasses.replace(self.draws)
+        clone.streams, clone.layer_names = self.streams.copy(), dict(self.layer_names)
+        clone._taken, clone._suffixes = set(self._taken), self._suffixes.copy()
+        new = {old: clone._source(name, old.spec, old.role) for name, old in self._values.items()}
         for old, symbol in new.items():
             symbol.array, symbol.known, symbol.trainable = old.array, old.known, old.trainable
             symbol.is_number = old.is_number
-        twin.operations = [operation.copy_into(twin, new) for operation in self.operations]
-        twin.header = self.header
-        twin.inputs, twin.parameters, twin.outputs, twin.defaults = (
+        clone.operations = [operation.copy_into(clone, new) for operation in self.operations]
+        clone.header = self.header
+        clone.inputs, clone.parameters, clone.outputs, clone.defaults = (
             {name: new[old] for name, old in named.items()}
             for named in (self.inputs, self.parameters, self.outputs, self.defaults)
         )
-        twin.assignments = {new[target]: new[value] for target, value in self.assignments.items()}
-        return twin
+        clone.assignments = {new[target]: new[value] for target, value in self.assignments.items()}
+        return clone
 
     def dismantle(self) -> None:
-        """Break the cycles of a graph that has served, so that what it holds is freed at once."""
+        """Break the reference cycles of a finished graph, so that its memory is freed at once."""
         for part in (*self.operations, *self._values.values(), self):
             vars(part).clear()
 
     def _claim(self, name: str) -> str:
-        """Reserve a name that the user chose. A value that was given it by default yields it."""
+        """Reserve a name that the user chose. A value that had it by default is renamed."""
         if not isinstance(name, str) or not name:
             raise InputError(f"A name is a string that is not empty, not {name!r}.")
         holder = self._values.get(name)

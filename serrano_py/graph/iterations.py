@@ -1,8 +1,12 @@
-"""What changes from turn to turn of a loop, and the cheapest way to sum a value over the turns.
+"""Summing a gradient over the iterations of a loop, with the costly terms moved out of the loop.
 
-A weight's gradient is a sum of one product for each turn. Added up in the loop, each costs a pass
-over the whole weight. With its two thin factors stacked, the sum is one product after the loop.
-The same goes for the rows that a lookup scatters into the gradient of a table.
+The gradient of a weight is a sum of one matrix product for each iteration. Accumulated in the loop,
+each term costs a pass over the whole weight. If the loop stacks the product's two thin factors
+instead, the whole sum is one large product after the loop. The same holds for the rows that an
+embedding lookup scatters into the gradient of its table.
+
+Such a term is called *late*. A linear operator that is applied to late terms is late too, since it
+can be applied once, to their sum.
 """
 
 from __future__ import annotations
@@ -28,12 +32,12 @@ from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.reductions import SumToOperator
 from serrano_py.operators.views import Assembly, ViewOperator
 
-#: Those that may as well be applied to sums as to each of their terms.
+#: Linear operators: applying one to a sum equals summing its results.
 _LINEAR = (AddOperator, Assembly, CastOperator, SumToOperator, ViewOperator)
 
 
-class SumOfTurns(NamedTuple):
-    """A sum over the turns, in two parts."""
+class LoopSum(NamedTuple):
+    """A sum over the iterations, split into what is added in the loop and what is added after."""
 
     #: What the loop has to add up itself, if anything.
     per_iteration: Symbol | None
@@ -43,7 +47,10 @@ class SumOfTurns(NamedTuple):
 
 
 class Iterations:
-    """A loop body's `graph` with its gradient, which is linear in the `seeds`."""
+    """An analysis of a loop body that holds its own gradient, which is linear in the `seeds`.
+
+    It finds the values that vary between iterations, and the terms that can be summed late.
+    """
 
     def __init__(
         self,
@@ -54,8 +61,9 @@ class Iterations:
         ragged: Container[Symbol],
     ) -> None:
         self._captured, self._varying, self._seeded = captured, set(varying), set(seeds)
-        #: The lengths that are the same in every turn, as one that data decides need not be.
-        self._steady = {
+        #: The lengths that are the same in every iteration. Only values of such lengths can be
+        #: stacked.
+        self._invariant_lengths = {
             atom for x in (*varying, *captured) if x not in ragged for atom in _atoms(x)
         }
         #: The values that can be summed after the loop, and the factors of those that have any.
@@ -65,23 +73,23 @@ class Iterations:
             self._follow(operation)
 
     def is_worth_stacking(self, x: Symbol) -> bool:
-        return x in self._varying and self._steady.issuperset(_atoms(x))
+        return x in self._varying and self._invariant_lengths.issuperset(_atoms(x))
 
-    def sum_of(self, g: Symbol) -> SumOfTurns:
+    def sum_of(self, g: Symbol) -> LoopSum:
         terms, late, others = [g], [], []
         while terms:
             if (term := terms.pop()) in self._late:
                 late.append(term)
             elif parts := _addends(term):
                 terms += parts
-            elif term in self._seeded:  # and else it is zero
+            elif term in self._seeded:  # a term that no seed reaches is zero
                 others.append(term)
         sources = [*late, *(x for each in ancestors(late, self._factors) for x in each.inputs)]
         factors = [factor for x in sources for factor in self._factors.get(x, ())]
-        return SumOfTurns(functools.reduce(operator.add, others) if others else None, late, factors)
+        return LoopSum(functools.reduce(operator.add, others) if others else None, late, factors)
 
     def after_the_loop(
-        self, total: SumOfTurns, stacks: Mapping[Symbol, Symbol], outer: Mapping[Symbol, Symbol]
+        self, total: LoopSum, stacks: Mapping[Symbol, Symbol], outer: Mapping[Symbol, Symbol]
     ) -> list[Symbol]:
         """The sums of the late terms, from the `stacks` of their factors, in the outer graph."""
         if not total.late:
@@ -112,8 +120,8 @@ class Iterations:
         if not self._seeded.isdisjoint(inputs):
             self._seeded.update(outputs)
         only_broadcasts = isinstance(op, ElementwiseOperator | MatMulOperator)
-        if only_broadcasts and all(self._steady.issuperset(_atoms(x)) for x in inputs):
-            self._steady.update(atom for y in outputs for atom in _atoms(y))
+        if only_broadcasts and all(self._invariant_lengths.issuperset(_atoms(x)) for x in inputs):
+            self._invariant_lengths.update(atom for y in outputs for atom in _atoms(y))
 
         data, fed = settings.data_and_fed(op, inputs)
         if not is_determined(op) or not self._varying.isdisjoint(fed):
@@ -141,5 +149,5 @@ def _addends(x: Symbol) -> Sequence[Symbol]:
 
 
 def _as_rows(stack: Symbol) -> Symbol:
-    turns, rows, columns = stack.lengths
-    return stack.reshape(turns * rows, columns)
+    count, rows, columns = stack.lengths
+    return stack.reshape(count * rows, columns)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def weights_for(graph: Graph, op: Operator, inputs: Sequence[TensorSpec]) -> list[Symbol]:
-    """The layer's parameters, which a second call of it, or of its namesake, shares."""
+    """The layer's parameters. A second call, or a layer with the same label, shares them."""
     wanted = op._missing_weights(*inputs)
     if not wanted:
         return []

@@ -1,20 +1,24 @@
 """Gradients that are zero times infinity, such as that of cos(sqrt(x)) at 0.
 
-The chain rule lets a gradient of 0 outweigh an infinite slope, since what a mask left out must add
-nothing. But a gradient is also 0 at a stationary point, like that of the cosine at 0, and then the
-true slope may be anything: here it is -1/2. Such a gradient has to be NaN. Two more values go back
-beside the gradient to find these places, and only near a pole:
+A *pole* is a point where an operator's slope is infinite, as that of sqrt is at 0. Our chain rule
+lets an upstream gradient of 0 outweigh an infinite slope, since what a mask left out must add
+nothing. But the upstream gradient is also 0 at a stationary point, like that of the cosine at 0,
+and then the true slope may be anything: here it is -1/2. Such a gradient has to be NaN. To find
+these elements, two more tensors are propagated backwards beside the gradient, in the parts of a
+graph that are near a pole:
 
 - *Dependence* goes from the objective to the pole. It says whether the objective would notice a
   change of an element, and so tells a stationary point from a mask.
-- *Doubt* goes on from the pole, by the ordinary gradient rules. It starts as 1 where the objective
-  depends on a pole and yet gives it the gradient 0. A slope of 0 ends it, so a squared distance
-  keeps its gradient of 0 between equal points, however it is spelt. What it reaches becomes NaN.
+- *Doubt* goes on from the pole, by the ordinary gradient rules. It starts as 1 where the
+  objective depends on a pole and yet gives it the gradient 0. A slope of 0 cancels it, so a squared
+  distance keeps its gradient of 0 between equal points, however it is spelt. What it reaches
+  becomes NaN.
 
-Doubt goes only where it can still end: through cheap nodes, a product that may be a squared norm,
-and the edge of a branch or a loop. Dependence goes through every node, and into all that are made
-of other nodes (`graph/shadows.py`). Where it cannot be followed exactly it errs towards NaN. A root
-of something that cannot be negative needs neither value, which spares the norms in a network.
+Doubt is propagated only where it may still be cancelled: through cheap nodes, a product that may be
+a squared norm, and the boundary of a branch or a loop. Anywhere else it is *settled*, which means
+written into the gradient as NaN. Dependence goes through every node, and into all that are made of
+other nodes (`graph/shadows.py`). Where it cannot be followed exactly it errs towards NaN. A root of
+something that cannot be negative needs neither tensor, which spares the norms in a network.
 """
 
 from __future__ import annotations
@@ -63,17 +67,18 @@ from serrano_py.scalar.poles import dependence, pole_of
 Rule = Callable[[Operator, Sequence[Symbol], Sequence[Symbol], Sequence[Symbol]], Gradients]
 
 _NEVER_STATIONARY = {"argument", "constant", "cast", "add", "subtract", "negative", "where"}
-#: Their poles are out of reach of an operand that cannot be negative, or at its minimum.
+#: Primitives whose pole is harmless if the operand cannot be negative: the operand then either
+#: never reaches it, or is at its own minimum there.
 _POLES_AT_ZERO = {"sqrt", "log", "log1p", "divide", "power", "guided"}
 
-#: Beside those that say `_moves_elements`, the operators that only move, pick or add up elements.
+#: The operators that only move, pick or add up elements, besides those with `_moves_elements`.
 _MOVING_OR_ADDING = (
     *(GatherElementsOperator, GatherNDOperator, TopKOperator),
     *(ScatterElementsOperator, ScatterNDOperator),
     *(DropoutOperator, PadOperator, SplitOperator, StackOperator, TileOperator),
     *(Reduction, CumSumOperator, SumToOperator, Pooling, AveragePoolOperator),
 )
-#: Those that multiply elements, and read all of them.
+#: The operators that multiply elements, and read all of them.
 _PRODUCTS = (
     *(MatMulOperator, GemmOperator, FullyConnectedOperator, EinsumOperator),
     *(ConvLayer, ConvOperator, CorrelateOperator, ReduceProdOperator, CumProdOperator),
@@ -83,24 +88,25 @@ _PRODUCTS = (
 class Poles:
     """The dependence and the doubt of one backward pass along `path`.
 
-    Both are held as floats, so that `fitted` can undo broadcasts as it does for a gradient.
+    Both are held as floats, so that `unbroadcast` can treat them as it does a gradient.
     """
 
     def __init__(
         self,
         path: Sequence[Operation],
         active: Collection[Symbol],
-        fitted: Callable[[Symbol, Symbol], Symbol],
+        unbroadcast: Callable[[Symbol, Symbol], Symbol],
     ) -> None:
-        self._active, self._fitted = active, fitted
+        self._active, self._unbroadcast = active, unbroadcast
         self._dependence: dict[Symbol, Symbol] = {}
         self._doubt: dict[Symbol, Symbol] = {}
         self._shadows = shadows_in(path)
-        #: The inputs whose doubt leaves through their shadows, so that it may still end outside.
+        #: The inputs whose doubt leaves through a shadow, because the outer pass may still cancel
+        #: it.
         self._unsettled: set[Symbol] = set()
         sources = [y for each in path if _has_pole(each, active) for y in each.outputs]
         for shadow, (x, cargo) in self._shadows.items():
-            if shadow.operation is not path[-1]:  # that of an input
+            if shadow.operation is not path[-1]:  # the shadow of an input
                 if Cargo.DEPENDENCE in cargo:
                     sources.append(x)
                 if Cargo.DOUBT in cargo:
@@ -109,16 +115,16 @@ class Poles:
         self._steep = floats_following(path, sources)
 
     def takes_seed(self, y: Symbol, g: Symbol) -> bool:
-        """Whether `y` is a shadow, so that `g` is no gradient, and is noted here instead."""
+        """If `y` is a shadow, record `g` as dependence and doubt, and return True."""
         if y in self._shadows:
-            self._unload(*self._shadows[y], g)
+            self._from_shadow(*self._shadows[y], g)
         return y in self._shadows
 
     def result(self, x: Symbol, g: Symbol | None) -> Symbol | None:
-        """What the pass gives for `x`, whose gradient is `g`."""
+        """The result of the pass for `x`, given the gradient `g` that has accumulated for it."""
         if x in self._shadows:
             original, cargo = self._shadows[x]
-            return self._load(original, cargo, zeros_like(original))
+            return self._to_shadow(original, cargo, zeros_like(original))
         return None if g is None else self._settled(x, g, x in self._unsettled)
 
     def step_back(
@@ -165,7 +171,8 @@ class Poles:
     def _settled(self, x: Symbol, g: Symbol, has_shadow: bool = False) -> Symbol:
         """The gradient `g` of `x`, with NaN where it is in doubt.
 
-        Doubt that a shadow takes on may still end, unless a second pole has made it infinite.
+        If `x` has a shadow, finite doubt travels on in that and may still be cancelled. Only doubt
+        that a second pole has made infinite is settled here.
         """
 
         def formula(g: Scalar, doubt: Scalar) -> Scalar:
@@ -173,13 +180,16 @@ class Poles:
 
         return apply_formula(formula, g, self._doubt[x]) if x in self._doubt else g
 
-    def _load(self, x: Symbol, cargo: Cargo, g: Symbol) -> Symbol:
-        """The gradient for the shadow of `x`. Its own gradient `g` shows dependence too."""
+    def _to_shadow(self, x: Symbol, cargo: Cargo, g: Symbol) -> Symbol:
+        """Encode the dependence and the doubt of `x` as the gradient of its shadow.
+
+        `g` is the gradient of `x` itself, which shows dependence wherever it is not 0.
+        """
         found = self._noticed(x, g) if Cargo.DEPENDENCE in cargo else zeros_like(x)
         return self._settled(x, found) if Cargo.DOUBT in cargo else found
 
-    def _unload(self, x: Symbol, cargo: Cargo, g: Symbol | None) -> None:
-        """Take in what `_load` has made on the other side of an edge."""
+    def _from_shadow(self, x: Symbol, cargo: Cargo, g: Symbol | None) -> None:
+        """Decode a shadow's gradient, which `_to_shadow` made on the other side of the boundary."""
         if g is None or is_zeros(g):
             return
         if Cargo.DEPENDENCE in cargo:
@@ -201,11 +211,13 @@ class Poles:
             self._receive(totals, inputs, rule(op, inputs, outputs, arriving))
 
     def _through_product(self, operation: Operation, g: Symbol, usage: Usage, rule: Rule) -> None:
-        """A factor matters if a result that it enters does, unless a mask's 0 multiplies it.
+        """Propagate dependence through a product.
 
-        A steep factor's 0 may be no mask's, as in sqrt(x) @ sqrt(x). But one NaN is enough to show
-        that, so the first factor may mask the others, as attention's weights do its values.
-        A layer's parameter is not taken for a mask, since that would slow every network down.
+        An element of a factor matters if a result that it enters does, unless a mask's 0 multiplies
+        it. A 0 in a steep factor may not come from a mask, as in sqrt(x) @ sqrt(x). But one NaN is
+        enough to show that, so the first factor may mask the others, as attention's weights do its
+        values. A layer's parameter is never treated as a mask, since that would slow every network
+        down.
         """
         op, inputs, y = _unwatched(operation.operator), operation.inputs, operation.outputs[0]
         ones = [ones_like(x) if is_float(x.dtype) else x for x in inputs]
@@ -235,27 +247,29 @@ class Poles:
             for index, x in enumerate(values):
                 if x in self._steep:
                     found[index] |= Cargo.DEPENDENCE
-                if x in self._active and not is_stored(x):  # no doubt can end in a weight
+                if x in self._active and not is_stored(x):  # a weight cannot cancel doubt
                     found[index] |= more
             return {index: cargo for index, cargo in found.items() if cargo}
 
         twin, reads, gives = with_shadows(op, operation, cargoes(inputs), cargoes(outputs))
-        if more:  # and else the caller has settled them
+        if more:  # otherwise the caller has settled the gradients
             pairs = enumerate(zip(outputs, upstream, strict=True))
             upstream = [self._settled(y, g, index in gives.chosen) for index, (y, g) in pairs]
         found = rule(
             twin,
             reads.join(inputs, inputs.__getitem__),
             gives.join(outputs, outputs.__getitem__),
-            gives.join(upstream, lambda i: self._load(outputs[i], gives.chosen[i], upstream[i])),
+            gives.join(
+                upstream, lambda i: self._to_shadow(outputs[i], gives.chosen[i], upstream[i])
+            ),
         )
         grads, of_shadows = reads.split(found)
         for index, g in of_shadows.items():
-            self._unload(inputs[index], reads.chosen[index], g)
+            self._from_shadow(inputs[index], reads.chosen[index], g)
         return grads
 
     def _through_anything(self, operation: Operation, upstream: list[Symbol]) -> None:
-        """If any result is at a stationary point, all of the inputs are taken to matter."""
+        """The conservative rule: if any result is at a stationary point, all inputs matter."""
         for y, g in zip(operation.outputs, upstream, strict=True):
             if y in self._dependence:
                 is_any = ((self._dependence[y] != 0) & (g == 0)).any()
@@ -268,7 +282,7 @@ class Poles:
         varying = _following(root, {*poles, *(a for a, x in leaves.items() if x in self._steep)})
         is_stationary = any(_may_flatten(part, varying) for part in varying)
         if not is_stationary and y not in self._dependence:
-            return  # so the gradient itself is 0 only where the objective depends on nothing
+            return  # the gradient itself then shows the dependence
 
         symbols = [*inputs, g, self._dependence.get(y, g)]
         seed, noticed = (argument(len(inputs) + index, g.dtype) for index in range(2))
@@ -292,7 +306,7 @@ class Poles:
     ) -> None:
         for x, value in zip(inputs, values, strict=True):
             if value is not None and x in self._active:
-                value = self._fitted(value, x)
+                value = self._unbroadcast(value, x)
                 totals[x] = totals[x] + value if x in totals else value
 
 
@@ -334,7 +348,7 @@ def _nan_flag(x: Scalar) -> Scalar:
 
 
 def _unwatched(op: Operator) -> Operator:
-    """A delegate hears of a node's gradient once, and not of what goes beside it."""
+    """`op` without its delegate, which is to hear of the gradient only, and only once."""
     return (
         op if op.computation_delegate is None else settings.replace(op, computation_delegate=None)
     )
@@ -371,7 +385,7 @@ def _is_quadratic(operation: Operation) -> bool:
 
 
 def _may_flatten(part: Scalar, varying: Collection[Scalar]) -> bool:
-    """Whether `part` can have the slope 0 by an operand that it depends on."""
+    """Whether the slope of `part` can be 0 with respect to an operand in `varying`."""
     count = sum(arg in varying for arg in part.args)
     return part.primitive not in _NEVER_STATIONARY and count > (part.primitive == "multiply")
 
@@ -390,7 +404,10 @@ def _following(root: Scalar, sources: set[Scalar]) -> set[Scalar]:
 
 
 def _differentiated(root: Scalar) -> list[Scalar]:
-    """The parts of a formula that its derivative goes through, and not round by a guide."""
+    """The parts of a formula that its derivative goes through.
+
+    It skips the condition of a `where`, and the value of a `guided`, whose guide stands in for it.
+    """
     reached = {root}
     for part in reversed(parts := ordered([root])):
         if part in reached:

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from serrano_py.graph.operation import Operation
     from serrano_py.graph.symbol import Symbol
 
-#: Longer parts appear by name. Text repeats what a graph shares, so it can grow exponentially.
+#: A subexpression with longer text is printed as its name. Text repeats what a graph shares, and so
+#: could grow exponentially.
 _LONGEST = 2000
 
 # Python's precedences, by an operator's kind or a primitive's name.

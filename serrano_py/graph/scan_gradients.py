@@ -1,6 +1,9 @@
-"""The gradient of a scan: one scan that keeps what each turn began with, and one that goes back.
+"""The gradient of a scan, which is backpropagation through time.
 
-Both are ordinary scans, so any order of derivative works, and each is linear in the length.
+A forward scan saves the carry that each iteration began with, and the results of its matrix
+products. A reverse scan then applies the gradient of the body, and recomputes whatever else that
+needs. Both are ordinary scans, so any order of derivative works, and the cost is linear in the
+length. `graph/iterations.py` moves the sums for the weights' gradients out of the reverse scan.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ from serrano_py.operators.linear import GemmOperator, MatMulOperator
 if TYPE_CHECKING:
     from serrano_py.graph.scans import ScanOperator
 
-#: Their results are kept from the way forward. Everything else is computed again on the way back.
+#: The forward scan saves the results of these. The reverse scan recomputes everything else.
 _COSTLY = (MatMulOperator, GemmOperator, FullyConnectedOperator)
 
 
@@ -39,14 +42,16 @@ def scan_gradients(
 ) -> Gradients:
     body = op.body.copy()
     carry, rows, captured = op.split(body.inputs)
-    #: The outer value for each of the body's: a carried one's first, and a scanned one's stack.
+    #: The outer value for each input of the body: the initial value of a carry, the whole stack of
+    #: a scanned row, or the captured value itself.
     outer = dict(zip(body.inputs, inputs, strict=True))
     stacks = dict(zip(body.outputs[op.carried :], outputs[op.carried :], strict=True))
     answers = {y: stacks[y] for y in body.answers() if y in stacks}
     outer |= answers
     given = [*rows, *answers]
 
-    # One turn's gradient joins the turn's own nodes, and both scans are cut out of that graph.
+    # The gradient of one iteration is added to the body's own graph. Both scans are then cut out of
+    # that graph.
     active = _active(body, op.carried, op._inactive)
     like = [*carry, *body.outputs[op.carried :]]
     unread = {i for i in range(op.carried, len(like)) if is_zeros(upstream[i])}
@@ -58,17 +63,18 @@ def scan_gradients(
     if not seeds:
         return [None] * len(inputs)
     outer |= {g: upstream[index] for index, g in seeds.items()}
-    #: The stack of shapes for each value whose own stack is padded: an answer, or its gradient.
+    #: A value whose shape varies between iterations is stacked with padding, and so is its
+    #: gradient. This gives the stack of its true shapes.
     shapes = {x: outputs[i + 1] for i in op.ragged for x in (like[i], seeds.get(i, like[i]))}
-    grads = _of_one_turn(body, seeds, active, [x for x in captured if is_stored(outer[x])])
-    turns = Iterations(
+    grads = _of_one_iteration(body, seeds, active, [x for x in captured if is_stored(outer[x])])
+    iterations = Iterations(
         body.graph, [*carry, *given, *seeds.values()], captured, seeds.values(), shapes
     )
 
-    #: The way back: each carried value with the next, and the values that it stacks.
+    #: The carry of the reverse scan: each value, with its value for the next iteration.
     carried = {g: grads[carry[index]] for index, g in seeds.items() if index < op.carried}
     returned = dict(zip([x for x in carry if x in active], carried, strict=True))
-    sums = {x: turns.sum_of(grads[x]) for x in captured if x in active}
+    sums = {x: iterations.sum_of(grads[x]) for x in captured if x in active}
     for x, total in sums.items():
         if total.per_iteration is not None:
             term = widen(total.per_iteration)
@@ -79,7 +85,7 @@ def scan_gradients(
     stacked = list(dict.fromkeys([*(grads[x] for x in rows if x in active), *factors]))
 
     products = [each.outputs[0] for each in body.operations if isinstance(each.operator, _COSTLY)]
-    kept = [*carry, *filter(turns.is_worth_stacking, products)]
+    kept = [*carry, *filter(iterations.is_worth_stacking, products)]
     kept = _read_among(kept, [*carried.values(), *stacked])
     forward = dict(zip(carry, body.outputs, strict=False))
     scan = functools.partial(_scan, type(op), captured, shapes)
@@ -91,13 +97,16 @@ def scan_gradients(
     found = {x: last[g] for x, g in returned.items()}
     found |= {x: stacks[grads[x]] for x in rows if x in active}
     for x, total in sums.items():
-        for term in turns.after_the_loop(total, stacks, outer):
+        for term in iterations.after_the_loop(total, stacks, outer):
             found[x] = found[x] + term if x in found else term
     return [found.get(x) for x in body.inputs]
 
 
 def _active(body: Body, carried: int, inactive: Collection[int]) -> set[Symbol]:
-    """The floating values that depend, in some turn, on an input whose gradient is asked for."""
+    """The floats that depend, in some iteration, on an input whose gradient is asked for.
+
+    Activity flows round the loop through the carry, so this iterates to a fixed point.
+    """
     active: set[Symbol] = set()
     fresh = {
         x for index, x in enumerate(body.inputs) if index not in inactive and is_float(x.dtype)
@@ -109,13 +118,13 @@ def _active(body: Body, carried: int, inactive: Collection[int]) -> set[Symbol]:
     return active
 
 
-def _of_one_turn(
+def _of_one_iteration(
     body: Body, seeds: dict[int, Symbol], active: set[Symbol], weights: Sequence[Symbol]
 ) -> dict[Symbol, Symbol]:
-    """The gradient of each active input, given that of each active output by its place."""
+    """The gradient of each active input, given the `seeds` for the outputs, by their indices."""
     wrt = [x for x in body.inputs if x in active]
     for x in weights:
-        x.role = Role.PARAMETER  # for the rules, which leave a stored weight as it is packed
+        x.role = Role.PARAMETER  # the rules then use a weight in its packed form
     pairs = [(body.outputs[index], g) for index, g in seeds.items()]
     grads = weighted_gradients(pairs, wrt, Usage.UNKNOWN)
     return dict(zip(wrt, grads, strict=True))
@@ -137,14 +146,14 @@ def _scan(
     outer: dict[Symbol, Symbol],
     last: bool = True,
 ) -> tuple[dict[Symbol, Symbol], dict[Symbol, Symbol]]:
-    """Scan a part of a body's graph. Gives the `last` carried values if asked, and the stacks."""
+    """Scan a part of a body's graph. Returns the final carry (if `last`) and the stacks."""
     formals, results = [*carried, *scanned, *captured], [*carried.values(), *stacked]
     wanted = range(0 if last else len(carried), len(results))
     if not wanted:
         return {}, {}
     body, sources = Body.between(formals, results), [outer[x] for x in formals]
     end = len(carried) + len(scanned)
-    padded = {place: shapes[x] for place, x in enumerate(formals) if x in shapes}
+    padded = {slot: shapes[x] for slot, x in enumerate(formals) if x in shapes}
     if padded:
         body, sources[end:end] = _cropping(body, [*padded], end), padded.values()
     whole = kind(body, len(carried), len(scanned) + len(padded), reverse)
@@ -157,15 +166,18 @@ def _scan(
     )
 
 
-def _cropping(body: Body, places: Sequence[int], start: int) -> Body:
-    """`body` for rows that come padded at these `places`. Their shapes are inputs from `start`."""
+def _cropping(body: Body, slots: Sequence[int], start: int) -> Body:
+    """`body`, for inputs that arrive padded at these `slots`.
+
+    Their true shapes are new inputs, inserted at `start`, and each is cropped to its shape first.
+    """
     graph = Graph()
     graph.strict_axes = body.graph.strict_axes
     formals = [graph.placeholder(x.spec) for x in body.inputs]
-    shapes = [graph.placeholder(TensorSpec([formals[place].ndim], INT64)) for place in places]
+    shapes = [graph.placeholder(TensorSpec([formals[slot].ndim], INT64)) for slot in slots]
     arguments = list(formals)
-    for place, shape in zip(places, shapes, strict=True):
-        dims = enumerate(formals[place].spec.dims)
+    for slot, shape in zip(slots, shapes, strict=True):
+        dims = enumerate(formals[slot].spec.dims)
         ends = (dim if isinstance(dim, int) else shape[axis] for axis, dim in dims)
-        arguments[place] = formals[place][*map(slice, ends)]
+        arguments[slot] = formals[slot][*map(slice, ends)]
     return Body(graph, [*formals[:start], *shapes, *formals[start:]], body.inline(graph, arguments))

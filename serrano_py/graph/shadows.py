@@ -1,4 +1,4 @@
-"""Taking dependence and doubt (`graph/poles.py`) across the edge of a node made of other nodes.
+"""Taking dependence and doubt (`graph/poles.py`) across the boundary of a node made of other nodes.
 
 A branch, a loop or a composite is differentiated by a backward pass of its own, and only gradients
 go in and come out. So dependence crosses as a gradient. The node is given a *shadow* for some of
@@ -28,7 +28,7 @@ Item = TypeVar("Item")
 
 
 class Cargo(enum.Flag):
-    """What a shadow takes across the edge. Each costs work, so it is taken only where needed."""
+    """What a shadow carries across the boundary. Each costs work, so it is asked for as needed."""
 
     NOTHING = 0
     DEPENDENCE = 1
@@ -94,7 +94,7 @@ class BuiltOperator(Composite):
 
 
 class EdgeOperator(Operator):
-    """Tells a backward pass which of its values are shadows, and of what.
+    """A marker at the end of a body, which tells its backward pass which values are shadows.
 
     It reads the inputs that have shadows, the outputs that need one, and the shadows of those
     inputs. Its results are the shadows of those outputs.
@@ -120,7 +120,8 @@ def with_shadows(op: Operator, node: Operation, inputs: Cargoes, outputs: Cargoe
     """`op`, which stands for the operator of `node`, with shadows for these of its values."""
     if isinstance(op, HoldsGraphs):
         return op.with_shadows(inputs, outputs)
-    op = op._for_call(training=True)  # in which a layer depends on the most
+    # The mode in which a layer's output depends on the most inputs.
+    op = op._for_call(training=True)
     assert isinstance(op, Composite)
     reads, gives = Layout([len(node.inputs)], inputs), Layout([len(node.outputs)], outputs)
     build = functools.partial(build_with_shadows, functools.partial(_expand, op), reads, gives)

@@ -64,9 +64,10 @@ class Symbol(Traced["Symbol"]):
         #: The node that computes this value; None for an input, a parameter or a constant.
         self.operation: Operation | None = None
         self.readers: dict[Operation, None] = {}
-        #: `array`; or what will read that from a model's file, or unpack it from a model.
+        #: The array, or a function that loads it on demand: from a model's file, or from its packed
+        #: form.
         self.stored: Array | Callable[[], Array] | None = None
-        #: The value, where constants and shapes decide it.
+        #: The value, if constant folding has found it (`graph/values.py`).
         self.known: Array | None = None
         self.trainable = False
 
@@ -137,7 +138,10 @@ class Symbol(Traced["Symbol"]):
         return self.graph.apply(op, inputs)[0]
 
     def _operate(self, ufunc: np.ufunc, *inputs: Any) -> Symbol:
-        """One of Python's operators, which give a number where they are given only numbers."""
+        """Apply one of Python's operators.
+
+        If all operands act as Python numbers, so does the result.
+        """
         if not all(map(is_number, inputs)):
             return cast(Symbol, ufuncs.applied(ufunc, inputs))
         result: Symbol = ufuncs.UFUNCS[ufunc](*inputs)

@@ -1,7 +1,9 @@
-"""How much of a value an objective is sure to read.
+"""How much of a value an objective is sure to read, which decides where gradients need masking.
 
-A product sums over the rows that a mask left out too, and there a gradient of 0 may meet a NaN.
-Clearing those rows first costs a pass over each operand, so it is done only behind a mask.
+The gradient of a matrix product sums over all rows, including those that a mask left out. There an
+upstream gradient of 0 may meet a NaN in an operand, and would spoil the whole sum. Zeroing the
+unused rows first prevents that, but costs a pass over each operand. So a backward analysis finds
+the values that are certainly read whole, and the zeroing is done only for the others.
 """
 
 from __future__ import annotations
@@ -64,7 +66,7 @@ def usage_of_inputs(operation: Operation, outputs: Sequence[Usage]) -> list[Usag
 
 
 def _may_drop_a_nan(op: ElementwiseOperator, inputs: Sequence[Symbol]) -> bool:
-    """Our activations and clamps choose too, but they choose a NaN."""
+    """Whether `op` may hide a NaN. Our activations and clamps select too, but they keep a NaN."""
     masks = WhereOperator | FormulaOperator | SafeDivideOperator | SafeReciprocalOperator
     if settings.is_ours(op.formula) and not isinstance(op, masks):
         return False

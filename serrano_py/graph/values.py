@@ -1,4 +1,7 @@
-"""Values that are known without a run: small constants, and arithmetic on shapes."""
+"""Constant folding while a graph is built: small constants, and arithmetic on shapes.
+
+A folded value is stored in `Symbol.known`, where shape inference reads it. The node stays.
+"""
 
 from __future__ import annotations
 
@@ -78,7 +81,7 @@ def _holds_sizes(array: Array) -> bool:
 
 
 def interpret(outputs: Sequence[Symbol], feeds: Mapping[Symbol, Array]) -> list[Array]:
-    """`outputs` by their operators' NumPy forms, one node after another."""
+    """Evaluate `outputs` with the operators' NumPy forms, one node after another."""
     values = dict(feeds)
 
     def value(symbol: Symbol) -> Array:

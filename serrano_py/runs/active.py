@@ -49,7 +49,7 @@ class Caller:
         """Have `job` called where the caller is: on its thread, or in its task."""
 
     async def rejoin(self) -> None:
-        """Carry on where the caller is."""
+        """Resume this coroutine on the caller's thread, or in its task."""
         await suspend(self.post)
 
     def call(self, function: Callable[..., None], *arguments: Any) -> None:
@@ -61,10 +61,10 @@ class Caller:
         call_on_own_loop(call, scope, scope.run.context.copy(), done)
 
     def work_will_start(self) -> None:
-        """The last moment at which stopping the run prevents all of its work."""
+        """Called at the last moment at which stopping the run still prevents all of its work."""
 
     def run_did_end(self) -> None:
-        """Nothing of the run is left to do."""
+        """Called last of all, after the run's final callback."""
 
 
 _NOBODY = Caller()
@@ -94,7 +94,7 @@ class ActiveRun:
     stopped = False
     #: Whether its work has ended. Its last callbacks come after that.
     over = False
-    #: Whether a lock-step callback is an `async def`; and whether that or an operator is.
+    #: `awaits`: a lock-step callback is an `async def`. `needs_loop`: that, or an operator is one.
     awaits = needs_loop = False
     _holds_lock = False
     _result: Any = None
@@ -116,7 +116,7 @@ class ActiveRun:
             self.callback_locks = CallbackLocks()
         self.context = contextvars.copy_context()
         scope = current_run.get()
-        #: Where this call was made, if that was in another run's operator or delegate.
+        #: The run from whose operator or delegate this call was made, if any.
         self.parent = scope if isinstance(scope, RunScope) and not scope.run.over else None
         #: How many runs it was nested in when it began. Some of those may have ended since.
         self._depth: int = 0 if self.parent is None else self.parent.run._depth + 1
@@ -124,7 +124,7 @@ class ActiveRun:
         self._interrupts: set[Job] = set()
         self._held: dict[Ticket, WaitQueue[Any]] = {}
 
-    # For its caller.
+    # The methods that the caller uses.
 
     def start(
         self, caller: Caller, work: Work[*Arguments, Any], arguments: tuple[*Arguments]
@@ -173,7 +173,7 @@ class ActiveRun:
         self.stop(Stopped())
 
     def report_progress(self) -> None:
-        """Tell the delegates, while the work goes on; unless they are still being told."""
+        """Report progress to the delegates, unless they are still handling the last report."""
         if self.listeners and not (self.over or self.stopped or self.callback_locks.run.is_taken):
             Driver(tell(self, self.listeners, RUN_PROGRESS, self.view))()
 
@@ -210,14 +210,17 @@ class ActiveRun:
             yield scope.run
             scope = scope.run.parent
 
-    # For its work: stopping and waiting.
+    # The methods that the work uses, to stop and to wait.
 
     def check(self) -> None:
         if self.stopped:
             raise Stopped
 
     def attach(self, interrupt: Job) -> None:
-        """Have `interrupt` called when the run is stopped, or now if it has been. Maybe twice."""
+        """Have `interrupt` called when the run is stopped, or now if it has been.
+
+        A race may call it twice, so it must be idempotent.
+        """
         self._interrupts.add(interrupt)
         if self.stopped:
             interrupt()
@@ -226,7 +229,7 @@ class ActiveRun:
         self._interrupts.discard(interrupt)
 
     async def wait(self, arrange: Callable[[Job], object]) -> None:
-        """Until the job that `arrange` is given gets called, or the run is stopped."""
+        """Suspend until the job that `arrange` is given gets called, or the run is stopped."""
         wakes: list[Job] = []
 
         def arrange_either(resume: Job) -> None:
@@ -254,7 +257,7 @@ class ActiveRun:
 
     @property
     def may_block(self) -> bool:
-        """Whether this thread has nothing better to do than the run's work."""
+        """Whether this thread may do slow work: it is a pool's, or that of a caller who waits."""
         return self.caller.free_thread == threading.get_ident() or self.on_pool
 
     async def to_pool(self) -> None:
@@ -270,7 +273,10 @@ class ActiveRun:
     def call(
         self, function: Callable[..., Result], *arguments: Any, shielded: bool = False
     ) -> Result:
-        """A user's code, in the caller's context. A copy, since one context serves one thread."""
+        """Call a user's code, with the caller's context variables.
+
+        It gets a copy of the context, since two threads cannot enter one `Context` at once.
+        """
         context = self.context.copy()
         context.run(current_run.set, RunScope(self, shielded))
         return context.run(function, *arguments)
@@ -278,11 +284,11 @@ class ActiveRun:
     async def call_on_loop(
         self, call: Callable[[], Awaitable[None]], *, shielded: bool = False
     ) -> None:
-        """A user's `async def`, on the caller's event loop, where the run then finds itself."""
+        """Await a user's `async def` on the caller's event loop. The run resumes on that loop."""
         scope = RunScope(self, shielded)
         await suspend(lambda resume: self.caller.call_on_loop(call, scope, resume))
 
-    # For its work: taking its turn.
+    # The methods that the work uses for admission and locks.
 
     async def admit(self, demand: Demand, stage: tuple[int, ...] = ()) -> Seat | None:
         """Wait until there is room for a `stage` of the run, which keeps it until `vacate`."""
@@ -293,12 +299,13 @@ class ActiveRun:
         # Two kinds of call must not queue, because those ahead of them may need their thread: one
         # on a thread of the pool, and a sync one that blocks the event loop of other pending runs.
         if not self.inline and not admission.runs_awaited_on(self.caller.free_thread):
-            # Work that is under way does not go to the back of the new calls' queue.
-            # Nor does a run that has its turn to assign: those ahead of it may call for that turn.
+            # The stage is part of a seat's flow, so work that is under way does not queue behind
+            # new calls. Nor does a run that holds a model's lock, since those calls may wait for
+            # it.
             seat = Seat(demand, (self._depth, self.view.start is not None, self._holds_lock, stage))
             await self._pass(admission.room, seat)
         if not self.may_block and not admission.pool.is_serving:
-            await self.to_pool()  # or the event loop would wait for the walker's compile
+            await self.to_pool()  # the event loop must not wait while the walker is compiled
         self.begin()
         return seat
 
@@ -327,7 +334,7 @@ class ActiveRun:
             self.view.start = time.perf_counter()
 
     async def acquire(self, gate: Gate) -> None:
-        """Get through `gate`, and keep the place until the run ends."""
+        """Wait for the lock `gate`, and hold it until the run ends. A deadlock is an error."""
         if any(run._holds(gate) for run in self.ancestors()):
             raise InputError("A run that assigns cannot call its own model to assign again.")
         if any(run._holds(gate) for run in self.admission.runs_that_need(self.caller.free_thread)):
@@ -348,9 +355,9 @@ class ActiveRun:
             await self.wait_for(gate, ticket)
 
     async def wait_for(self, gate: WaitQueue[AnyTicket], ticket: AnyTicket) -> None:
-        """Until `ticket`, which has entered the gate's queue, is let in."""
+        """Wait until `ticket`, which is in the gate's queue already, is let in."""
         if not ticket.granted:
-            if not self.inline:  # if the pool can have no thread, that is this call's error
+            if not self.inline:  # start the pool here, so that a failure is this call's error
                 self.admission.pool.start()
             await self.wait(lambda wake: gate.when_granted(ticket, lambda: self.post(wake)))
             self.check()

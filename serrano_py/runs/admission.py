@@ -1,4 +1,7 @@
-"""Which of a scheduler's runs are pending, and which have room to work."""
+"""A scheduler's register of pending runs: refusing too many, closing, and stopping at exit.
+
+Which of the pending runs may work now is decided in `room.py`.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,16 @@ from serrano_py.pool.threads import Pool, current_pool
 from serrano_py.runs.active import ActiveRun, RunScope
 from serrano_py.runs.room import Room
 
-#: Of the memory that the process may use. The rest is for weights, states, feeds and the program.
+#: The fraction of the process's usable memory that runs may hold. The rest is for weights, states,
+#: feeds and the program.
 _SHARE_FOR_RUNS = 1 / 4
 
 
 class Admission:
-    """The way into one pool. Its threads end when this is closed or dropped."""
+    """One pool, and the runs that are pending on it.
+
+    Its threads end when this is closed or dropped.
+    """
 
     def __init__(self, workers: int, max_pending: int | None, batching: bool) -> None:
         self.workers, self.max_pending, self.batching = workers, max_pending, batching
@@ -33,7 +40,8 @@ class Admission:
         _all.add(self)
 
     def _restart(self) -> None:
-        # The parent's threads may have held any lock of theirs, so none of it is ever cleaned up.
+        # After a fork, the old pool's locks may be held by threads that no longer exist. So keep it
+        # alive for ever, and never run its finalizer.
         self._retirement.detach()
         _inherited.append((self.pool, self._runs))
         self._start_afresh()
@@ -45,7 +53,7 @@ class Admission:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._runs: dict[ActiveRun, None] = {}
-        #: Those that are awaited, by the thread of their event loop.
+        #: The runs that are awaited, by the thread of their event loop.
         self._awaited: dict[int, dict[ActiveRun, None]] = {}
         self.room = Room(int(_SHARE_FOR_RUNS * usable_memory()))
 
@@ -60,7 +68,7 @@ class Admission:
         return self._closed or (limit is not None and len(self._runs) >= limit)
 
     def runs_awaited_on(self, thread: int | None) -> Collection[ActiveRun]:
-        """Those of the event loop on `thread`. Other threads may change it meanwhile."""
+        """The runs of the event loop on `thread`. Other threads may change the collection."""
         return () if thread is None else self._awaited.get(thread, ())
 
     def runs_that_need(self, thread: int | None) -> list[ActiveRun]:
@@ -68,7 +76,10 @@ class Admission:
         return [run for run in list(self.runs_awaited_on(thread)) if run.needs_loop]
 
     def enrol(self, run: ActiveRun) -> None:
-        """Count a run as pending, unless it is refused. One that an accepted run makes never is."""
+        """Count a run as pending, or refuse it.
+
+        A call nested in an accepted run is never refused.
+        """
         with self._lock:
             if self.is_refusing and run not in self._runs and not self._is_within_a_run(run.parent):
                 if self._closed:
@@ -119,7 +130,7 @@ class Admission:
         if cancel:
             self._stop_all("The scheduler was closed.")
         while self.pending:
-            self._check_loop_is_spared()  # a run that was being planned may have found that it does
+            self._check_loop_is_spared()  # a run that was being planned may now need the loop
             with self._changed:
                 self._changed.wait_for(lambda: not self._runs, timeout=0.05)
 
@@ -137,14 +148,14 @@ _exiting = threading.Event()
 def _report_unless_stopped(
     report: Callable[[threading.ExceptHookArgs], object], failure: threading.ExceptHookArgs
 ) -> None:
-    """Python ends daemon threads without a word, so a call that the exit stops is no news."""
+    """Hide the errors of daemon threads whose calls were stopped by the interpreter's exit."""
     if not isinstance(failure.exc_value, CancelledError | SerranoError):
         report(failure)
 
 
 @atexit.register
 def _stop_everything() -> None:
-    """A thread that is still in generated code, or in LLVM, at the end would crash the process."""
+    """Stop all runs at exit. A thread that was still in a kernel or in LLVM would crash."""
     _exiting.set()
     threading.excepthook = functools.partial(_report_unless_stopped, threading.excepthook)
     for admission in list(_all):

@@ -81,7 +81,7 @@ class _AwaitingCaller(Caller):
             self._abandon()
 
     def _abandon(self) -> None:
-        """Nobody is left to await anything, so let the run unwind without."""
+        """The event loop has gone, so stop the run and let it unwind without awaiting anything."""
         self._gone = True
         if not self._over:
             self._run.stop(CancelledError("The event loop was closed."))
@@ -94,13 +94,13 @@ class _AwaitingCaller(Caller):
         """Until the run is over, however often this task is cancelled."""
         if self._over:
             return
-        # A run that went on waiting for a closed loop would keep its place in the scheduler.
+        # A run that went on waiting for a closed loop would stay pending in the scheduler for ever.
         self._loop.watch_for_close(self._abandon)
         await self.catching(self._serve)
         self._loop.stop_watching(self._abandon)
 
     async def _serve(self, tasks: anyio.abc.TaskGroup | None = None) -> None:
-        """Most runs never await a user's code, and so are spared the task group."""
+        """Do what the run posts until it is over. A task group is made only if a call needs one."""
         while not self._over:
             if self._jobs:
                 self._jobs.popleft()()
@@ -126,7 +126,7 @@ class _AwaitingCaller(Caller):
             await self._bell.wait(self._loop)
 
     async def catching(self, function: Callable[[], Awaitable[None]]) -> None:
-        """What interrupts `function` stops the run, and wins over the run's own error."""
+        """Await `function`. An interruption stops the run, and replaces the run's own error."""
         try:
             await function()
         except BaseException as interruption:

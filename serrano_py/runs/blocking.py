@@ -14,7 +14,8 @@ from serrano_py.runs.active import PROGRESS_INTERVAL, ActiveRun, Arguments, Call
 
 def run_blocking(run: ActiveRun, work: Work[*Arguments, Result], *arguments: *Arguments) -> Result:
     """`work(run, *arguments)`. Ctrl-C stops it, and is raised once it has stopped."""
-    # A pool's thread does the work itself: waiting for the others could exhaust the pool.
+    # On a pool's thread the call runs inline: if workers waited for workers, the pool could
+    # deadlock.
     run.inline = current_pool() is not None
     if run.listeners or run.node_listeners:
         refuse_async(run)

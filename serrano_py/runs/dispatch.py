@@ -30,10 +30,10 @@ class CallbackLocks:
 async def tell(
     run: ActiveRun, listeners: Sequence[Listener], name: str, *arguments: Any, where: str = ""
 ) -> None:
-    """Make the callback `name` of every listener, even if one raises. That stops the run.
+    """Make the callback `name` of every listener, even if one raises, which stops the run.
 
-    The work makes the `operator_*` callbacks where it is, and the caller makes the others.
-    `where` names the iterations that the step is in.
+    The `operator_*` callbacks are made on the thread that does the work, and the others on the
+    caller's. `where` names the loop iterations that the step is in.
     """
     if not (found := callbacks(listeners, name)):
         return
@@ -67,7 +67,7 @@ async def tell(
 
 @contextlib.contextmanager
 def _located(where: str) -> Iterator[None]:
-    """A check's error ends with the iterations that its step is in."""
+    """Append `where`, the loop iterations of the step, to the message of a `NumericsError`."""
     try:
         yield
     except NumericsError as error:
@@ -94,7 +94,10 @@ def _stopping_on_error(run: ActiveRun, function: Callable[..., None], *arguments
 
 
 class StepCallbacks:
-    """Those around one computation of `op`, or of its gradient. A begin gets one end or fail."""
+    """The callbacks around one computation of `op`, or of its gradient.
+
+    Each listener that has heard of the beginning hears of exactly one end or failure.
+    """
 
     def __init__(
         self,

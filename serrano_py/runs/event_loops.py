@@ -38,8 +38,8 @@ class EventLoop:
         self._call_soon = native.call_soon_threadsafe if self.is_asyncio else native.run_sync_soon
         self._jobs: deque[Job] = deque()
         self._is_due = False
-        self._mourners: set[Job] = set()
-        self._tripwire: weakref.ref[asyncio.TimerHandle] | None = None
+        self._close_callbacks: set[Job] = set()
+        self._sentinel: weakref.ref[asyncio.TimerHandle] | None = None
 
     @staticmethod
     def current() -> EventLoop:
@@ -63,50 +63,51 @@ class EventLoop:
         while self._jobs:
             self._jobs.popleft()()
 
-    def watch_for_close(self, mourner: Job) -> None:
-        """Have `mourner` called if the loop closes before `stop_watching`.
+    def watch_for_close(self, callback: Job) -> None:
+        """Have `callback` called if the loop closes before `stop_watching`.
 
-        An asyncio loop may close under its tasks, and the only sign is that it drops its timers.
+        An asyncio loop may close while it has tasks, and the only sign is that it drops its timers.
+        So set a timer that never fires, and watch a weak reference to it.
         """
-        if self.is_asyncio and not self._mourners:
+        if self.is_asyncio and not self._close_callbacks:
             # The timer may outlive this call by far, and must not keep its context variables.
             timer = self._native.call_later(_A_YEAR, int, context=contextvars.Context())
-            self._tripwire = weakref.ref(timer, self._did_trip)
-        self._mourners.add(mourner)
+            self._sentinel = weakref.ref(timer, self._sentinel_was_dropped)
+        self._close_callbacks.add(callback)
 
-    def stop_watching(self, mourner: Job) -> None:
-        self._mourners.discard(mourner)
-        if not self._mourners and self._tripwire is not None:
-            timer, self._tripwire = self._tripwire(), None
+    def stop_watching(self, callback: Job) -> None:
+        self._close_callbacks.discard(callback)
+        if not self._close_callbacks and self._sentinel is not None:
+            timer, self._sentinel = self._sentinel(), None
             if timer is not None:
                 timer.cancel()
 
-    def _did_trip(self, _: object) -> None:
-        while self._native.is_closed() and self._mourners:
-            self._mourners.pop()()
+    def _sentinel_was_dropped(self, _: object) -> None:
+        while self._native.is_closed() and self._close_callbacks:
+            self._close_callbacks.pop()()
 
 
 class Bell:
-    """Any thread rings it, and one task waits for it. A ring before the wait is not lost."""
+    """An event that any thread can set and one task awaits. A ring before the wait is not lost."""
 
     _is_rung = False
-    #: Ends the wait that is under way.
-    _rouse: tuple[EventLoop, Job] | None = None
+    #: The loop and the job that end the wait under way, if there is one.
+    _waker: tuple[EventLoop, Job] | None = None
 
     def ring(self) -> None:
         """It may raise `RuntimeError` if the loop has closed."""
-        # Every ring rouses. One that relied on an earlier ring could race with the end of the wait
-        # that forgets it, and the next wait would never end.
+        # Every ring wakes the waiter. If it relied on an earlier ring, it could race with the end
+        # of the wait that clears that one, and the next wait would never end.
         self._is_rung = True
-        if (rouse := self._rouse) is not None:
-            rouse[0].call_soon(rouse[1])
+        if (waker := self._waker) is not None:
+            waker[0].call_soon(waker[1])
 
     async def wait(self, loop: EventLoop) -> None:
-        """However this ends, look at the state again: the rings until then are forgotten."""
+        """Wait for a ring. This clears all earlier rings, so check the condition again after it."""
         event = asyncio.Event() if loop.is_asyncio else anyio.Event()  # anyio's takes far longer
-        self._rouse = loop, event.set
+        self._waker = loop, event.set
         try:
             if not self._is_rung:
                 await event.wait()
         finally:
-            self._rouse, self._is_rung = None, False
+            self._waker, self._is_rung = None, False

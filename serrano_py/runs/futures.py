@@ -52,7 +52,7 @@ def _stop_if_cancelled(reference: weakref.ref[ActiveRun], future: Future[Any]) -
 
 
 class _PoolFuture(Future[Any]):
-    """One that an operator or a delegate may wait for without exhausting the pool."""
+    """A future that an operator or a delegate may wait for without exhausting the pool."""
 
     def result(self, timeout: float | None = None) -> Any:
         try:
@@ -70,7 +70,7 @@ class _PoolFuture(Future[Any]):
 
 
 class _AbsentCaller(Caller):
-    """The pool stands in for it, with its context variables."""
+    """The caller of a submitted run. Pool threads act for it, with its context variables."""
 
     def __init__(self, run: ActiveRun, future: Future[Any]) -> None:
         self._run, self._future, self._context = run, future, contextvars.copy_context()

@@ -12,7 +12,7 @@ from serrano_py.pool.threads import Job
 
 
 class Ticket:
-    """A place in a gate's queue, or inside it."""
+    """One waiter's entry in a queue. `granted` says that it has been let in."""
 
     __slots__ = ("granted", "notify")
 
@@ -63,7 +63,7 @@ class WaitQueue(ABC, Generic[AnyTicket]):
 
 
 class Gate(WaitQueue[Ticket]):
-    """Lets in one ticket at a time, in the order that they came."""
+    """A first-come, first-served lock, whose waiters are callbacks and not threads."""
 
     def __init__(self) -> None:
         self._restart()

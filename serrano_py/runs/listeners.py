@@ -16,7 +16,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.protocols import OperatorCalculationDelegate
 from serrano_py.runs.ctrl_c import interruptible
 
-#: By whether the step is a gradient's.
+#: The names of a step's callbacks, by whether the step is a gradient's.
 BEGIN = {False: "operator_will_begin_computation", True: "operator_will_begin_grads_computation"}
 END = {False: "operator_did_end_computation", True: "operator_did_end_grads_computation"}
 FAIL = "operator_did_fail"
@@ -132,12 +132,15 @@ def _misspelt(kind: Any, *own: str) -> list[tuple[str, str]]:
 
 
 def _likeness(name: str) -> float:
-    """How near to a callback `name` must be: a slip in seven letters, unless it sounds like one."""
+    """How similar to a callback's name `name` must be, to count as a misspelling of it.
+
+    That is one wrong letter in seven, or more if it begins as callbacks do.
+    """
     return 0.6 if re.match("(run|operator|load)_(will|did)_", name) else 0.85
 
 
 def _outside_the_package() -> int:
-    """The `stacklevel`, for the function that asks, of the user's own line."""
+    """The `stacklevel` at which a warning from our caller points to the user's own line."""
     frame, level = inspect.currentframe(), 0
     while frame and frame.f_globals.get("__name__", "").startswith("serrano_py."):
         frame, level = frame.f_back, level + 1
@@ -145,7 +148,7 @@ def _outside_the_package() -> int:
 
 
 def listeners_of(*delegates: Delegates) -> list[Listener]:
-    """One that comes twice counts once."""
+    """A listener for each distinct delegate. Lists are flattened, and None is skipped."""
     found: dict[int, Any] = {}
     for each in delegates:
         if isinstance(each, list | tuple) and not any(hasattr(each, name) for name in _NAMES):

@@ -23,9 +23,9 @@ Call = Callable[[], Awaitable[None]]
 
 
 async def await_call(call: Call, scope: RunScope) -> None:
-    """In a task that only the run cancels: its caller's cancellation comes by way of that.
+    """Await `call()` in this task, which only the run cancels. What it raises stops the run.
 
-    What `call` raises stops the run.
+    The task is shielded from the caller's cancellation, which arrives by way of the run instead.
     """
     run, cancel_scope, token = scope.run, anyio.CancelScope(shield=True), current_run.set(scope)
     # asyncio's code expects to be cancelled once, and to await as it cleans up. A scope would
@@ -54,7 +54,10 @@ async def await_call(call: Call, scope: RunScope) -> None:
 
 
 def call_on_own_loop(call: Call, scope: RunScope, context: contextvars.Context, done: Job) -> None:
-    """All plain calls share a loop. One that is nested has another, as it may block the first."""
+    """Await `call()` on a background event loop, for a caller that has no loop.
+
+    There is one loop for each depth of nesting, since a nested sync call may block the loop above.
+    """
     loop = _loop_at(sum(1 for _ in scope.run.ancestors()))
 
     async def await_and_resume() -> None:

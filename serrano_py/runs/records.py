@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
-#: In a run on a GPU: the kinds of the records of copies, and the end of the kind of a CPU's step.
+#: For a run on a GPU: the `kind` of a copy's record, and the suffix of a step that the CPU ran.
 TO_GPU, TO_CPU, ON_CPU = "Copy to GPU", "Copy to CPU", " on CPU"
 #: The thread of a step that was awaited, and so held none.
 AWAITED = 0

@@ -36,8 +36,8 @@ from serrano_py.runs.gates import Ticket, WaitQueue
 _FULL = 1 - 1e-9
 #: The share of the budget that runs of one size may hold, however much the others have taken.
 _RESERVE = 1 / 32
-#: A caller is patient after this many times the wait at which others gave up. Their giving up is
-#: forgotten after as long.
+#: A caller counts as patient once it has waited this many times as long as those that gave up.
+#: Their giving up is forgotten after the same time.
 _PATIENT = 2
 #: The weight of the latest sample in a moving average.
 _SMOOTHING = 1 / 16
@@ -55,7 +55,7 @@ class Demand(NamedTuple):
 
 
 class Seat(Ticket):
-    """A stage of a run, in the room or in a queue for it."""
+    """One stage of a run, which has been admitted or is waiting to be."""
 
     __slots__ = ("arrival", "flow", "has_given_up", "load", "nbytes", "size")
 
@@ -96,8 +96,8 @@ class _Flow:
         waited = now - seat.arrival
         if now > self._believed_until:
             self._quitters, self._patience = 0, 0.0
-        # Where timeouts differ the longest counts, since callers with that one are not patient. A
-        # far shorter wait says nothing of those callers, and so does not prolong the belief.
+        # Where timeouts differ, keep the longest, so that its callers are not taken for patient
+        # ones. A far shorter wait says nothing of them, and so does not extend the estimate.
         if _PATIENT * waited > self._patience:
             self._quitters, self._patience = self._quitters + 1, max(self._patience, waited)
             self._believed_until = now + _PATIENT * self._patience
@@ -115,14 +115,14 @@ class _Flow:
 
 
 class Room(WaitQueue[Seat]):
-    """The seats of one pool, whose runs have a `budget` of bytes between them."""
+    """The admission queue of one pool, whose runs share a `budget` of bytes."""
 
     def __init__(self, budget: int) -> None:
         super().__init__()
         self._budget = budget
         self._flows: dict[Hashable, _Flow] = {}
-        #: The flows that may have a run to admit, the one that was served least lately first.
-        #: Between two changes, these are only those that are short of memory.
+        #: The flows that may have a run to admit, least recently served first. Between two changes,
+        #: it holds only those that are short of memory.
         self._due: dict[_Flow, None] = {}
         self._held, self._held_by_size = 0, Counter[Hashable]()
 

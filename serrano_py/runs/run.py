@@ -12,7 +12,7 @@ _ids = itertools.count(1)
 
 
 class StepLog(Protocol):
-    """How far a part of a run has come, which is read while the work goes on."""
+    """The progress of a part of a run, which is read while the work goes on."""
 
     #: The part of the run's estimated cost that this stands for.
     share: float

@@ -25,7 +25,7 @@ pytestmark = [
 PROMPT = [3, 1, 4, 1, 5]
 #: A function that a model's first stream calls, for each of the places where it can be.
 MOMENTS = {
-    "under the generator's lock": (Decoder, "rewound"),
+    "under the generator's lock": (Decoder, "truncated"),
     "in a proof": (terms, "closed"),
     "in a run": (execute, "make_room"),
     "choosing a token": (Sampler, "choose"),

@@ -66,7 +66,7 @@ def reusable(graph, origin, start, end):
     If it is said to, NumPy must agree.
     """
     decoder = Generator(model := sr.Model(graph))._decoder
-    prover = Prover(model, decoder._caches, may_trace=True)
+    prover = Prover(model, decoder._tensors, may_trace=True)
     if not (prover.have_same_keys(origin, end) and prover.is_safe(start, end)):
         return False
     _, *past = outputs_of(graph, 0, origin)

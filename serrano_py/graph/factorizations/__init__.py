@@ -1,8 +1,8 @@
-"""The operators of linear algebra as composites, for where LAPACK does not serve.
+"""The operators of linear algebra as composites, for where LAPACK cannot be used or is too slow.
 
-A call to LAPACK is a step for Python, which costs more than a small matrix does, and needs the GIL
-in each iteration of a loop. And ONNX has no factorizations, so a saved file must spell them out.
-These forms are scans over the columns. They are never differentiated.
+A call to LAPACK is a Python step. That costs more than factoring a small matrix does, and takes the
+GIL in each iteration of a loop. ONNX has no factorizations either, so a saved file must spell them
+out. The forms here are scans over the columns. They are never differentiated.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.linalg import determinants, qr, spectra, systems
 from serrano_py.operators.linalg.base import MatrixOperator, wide
 
-#: The work up to which elimination on kernels takes less time than a step for Python.
+#: The number of operations up to which elimination by kernels is quicker than a Python step.
 _SMALL_WORK = 1 << 17
 #: Up to this side, elimination on a stack of any length keeps up with LAPACK on two threads.
 _TINY_SIDE = 4

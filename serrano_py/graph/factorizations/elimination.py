@@ -1,4 +1,7 @@
-"""Gaussian elimination and its kin, in one step for each column."""
+"""Gaussian elimination, triangular substitution and Cholesky's method, as scans over columns.
+
+A scan's shapes are fixed, so each step updates the whole matrix and masks what it must not touch.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from serrano_py.operators.transcendental import ExpOperator, LogOperator
 
 
 def squared(a: Symbol) -> Symbol:
-    """Square matrices, with one length for both axes: a number, if either is one."""
+    """`a` reshaped so that its last two axes have the same length, a fixed one if possible."""
     side = length(a, -1 if isinstance(a.spec.dims[-1], int) else -2)
     return a.reshape([*a.lengths[:-2], side, side])
 

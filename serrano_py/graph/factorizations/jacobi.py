@@ -1,8 +1,9 @@
-"""Eigenvalues and singular values by Jacobi's rotations.
+"""Eigenvalues and singular values by Jacobi's method, with a parallel ordering.
 
-A rotation of two columns makes one element off the diagonal vanish. The columns are paired as in a
-round-robin tournament, so that all the rotations of a round are one step, and in a sweep of rounds
-every two columns meet. The number of sweeps is fixed, as a scan needs.
+A Givens rotation of two columns zeroes one off-diagonal element. The columns are paired as in a
+round-robin tournament: the rotations of one round touch different columns, and so are one step of a
+scan, and in a sweep of rounds every two columns meet. The number of sweeps is fixed, because a scan
+has no convergence test.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ def _tournament(like: Symbol, side: Length) -> Symbol:
 
 
 def _rotation(diagonal: Symbol, across: Symbol, partners: Symbol) -> Callable[[Symbol], Symbol]:
-    """What turns each pair of columns so that the element `across` from them vanishes."""
+    """A function that rotates each pair of columns to zero their off-diagonal element `across`."""
     own, other = steps(partners, partners.size), diagonal[..., partners]
     gap, across = other - diagonal, across + across[..., partners]
     radius = SqrtOperator()(gap * gap + across * across)
@@ -64,8 +65,8 @@ def _in_order(order: Symbol, values: Symbol, *matrices: Symbol) -> list[Symbol]:
 
 def eigh(op: EighOperator, a: Symbol) -> list[Symbol]:
     def step(x: Symbol, vectors: Symbol, partners: Symbol) -> list[Symbol]:
-        turn = _rotation(_diagonal(x), x[..., steps(x, partners.size), partners], partners)
-        return [turn(turn(x).mT), turn(vectors)]
+        rotate = _rotation(_diagonal(x), x[..., steps(x, partners.size), partners], partners)
+        return [rotate(rotate(x).mT), rotate(vectors)]
 
     a = squared(a)
     symmetric = where(offsets(a) >= 0, a, a.mT)
@@ -76,11 +77,11 @@ def eigh(op: EighOperator, a: Symbol) -> list[Symbol]:
 
 
 def svd(op: SVDOperator, a: Symbol) -> list[Symbol]:
-    """QR reduces the matrix to a square, whose columns are turned until they are orthogonal."""
+    """QR reduces the matrix to a square, whose columns one-sided Jacobi makes orthogonal."""
 
     def step(x: Symbol, vectors: Symbol, partners: Symbol) -> list[Symbol]:
-        turn = _rotation((x * x).sum(-2), (x * x[..., partners]).sum(-2), partners)
-        return [turn(x), turn(vectors)]
+        rotate = _rotation((x * x).sum(-2), (x * x[..., partners]).sum(-2), partners)
+        return [rotate(x), rotate(vectors)]
 
     rank, scale = shorter_side(a), scale_of(a)
     core, left, right = a / scale, None, None
