@@ -21,7 +21,7 @@ from serrano_py.compiler.fused import (
     FusedWindowOperator,
     Windowed,
 )
-from serrano_py.compiler.operands import restacked
+from serrano_py.compiler.rewrites.matching import before_regrouping
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, DType
 from serrano_py.core.operator import Operator
@@ -130,7 +130,7 @@ class _Fuser:
         if not self._is_formula(root):
             return FusedNode(root.operator, root.inputs, root.outputs, [root])
         group = self._grow(root)
-        product = None if group.reduces() else self._product_before(group)
+        product = self._product_for_epilogue(group)
         roots, others = group.formula(product.outputs[0] if product else None)
         members = sorted(group.members, key=_position)
         if product is None:
@@ -207,7 +207,9 @@ class _Fuser:
         if any(x.spec.dims[:-2] != batch for x in (*scores.inputs, *product.inputs)):
             return []
         for x, reader in sides:
-            if restacked(x) is None or (made := self._only_for(x, reader, product)) is None:
+            if before_regrouping(x, 2) is None:
+                return []
+            if (made := self._only_for(x, reader, product)) is None:
                 return []
             joins.append(made)
         keys, values = (each.inputs[0].spec.dims[:-2] for each in joins)
@@ -242,51 +244,86 @@ class _Fuser:
             fitting = own == dims or (bool(dims) and own == (*dims[:-1], 1))
         else:
             fitting = _is_row_reduction(candidate) and candidate.inputs[0].spec.dims == dims
+        if not fitting:
+            return False
+        if any(self._first_outside(y, group) <= group.root.position for y in candidate.outputs):
+            return False  # the group runs too late for one of the candidate's other readers
         operands = len(group.inputs) + len(group.outputs) + len(candidate.inputs)
-        return (
-            fitting
-            and group.weight + _weight(candidate) <= _HEAVIEST
-            and operands <= _MOST_OPERANDS
-            and all(self._first_outside(y, group) > group.root.position for y in candidate.outputs)
-        )
+        if group.weight + _weight(candidate) > _HEAVIEST or operands > _MOST_OPERANDS:
+            self.trace.missed("elementwise fusion", "the formula would be too large", candidate)
+            return False
+        return True
 
-    def _product_before(self, group: _Group) -> Operation | None:
-        """A product that only `group` reads, element for element."""
+    def _products_read_by(self, group: _Group) -> dict[Operation, str | None]:
+        """Latest first, each with the reason why its kernel cannot compute `group`, if any."""
         products = [
             x.operation
             for x in group.inputs
             if x.operation in self.live
             and self._is_product(x.operation)
             and self._is_free(x.operation, group.root)
-            and x.spec.dims == group.dims
-            and not self._leaves(x, group)
         ]
-        whole = all(y.spec.dims == group.dims for y in group.outputs)
-        return max(products, key=_position, default=None) if whole else None
+        products.sort(key=_position, reverse=True)
+        return {each: self._obstacle(each.outputs[0], group) for each in products}
+
+    def _obstacle(self, product: Symbol, group: _Group) -> str | None:
+        if product.spec.dims != group.dims:
+            return "the formula broadcasts the product to a larger shape"
+        if self._leaves(product, group):
+            return "the product is an output, or has readers in several steps"
+        if any(y.spec.dims != group.dims for y in group.outputs):
+            return "another step reads a value that the formula has for each row"
+        return None
+
+    def _product_for_epilogue(self, group: _Group) -> Operation | None:
+        """The product whose kernel computes `group` on each tile of its result, if one can."""
+        chosen = None
+        for product, reason in self._products_read_by(group).items():
+            if group.reduces():
+                reason = "the formula reduces whole rows, and a tile has only a part of each"
+            elif reason is None and chosen is not None:
+                reason = "the formula is the epilogue of another product"
+            if reason is None:
+                chosen = product
+            else:
+                self.trace.missed("epilogue fusion", reason, product)
+        return chosen
 
     def _softmax_before(self, product: Operation) -> tuple[Operation, _Group] | None:
-        """The product and the softmax that give `product` its left side, if it alone reads them."""
+        """The product of the scores and their softmax, if those and `product` make attention."""
         weights, values = product.inputs
         root = weights.operation
-        if (
-            root not in self.live
-            or not (self._is_formula(root) and self._is_free(root, product))
-            or weights is values
-            or weights in self.kept
-            or self._readers(weights) != [product]
-            or weights.spec.dims[:-1] != product.outputs[0].spec.dims[:-1]
-        ):
+        if values in self.trace.constant_exprs:  # a linear layer, whose weight is better packed
+            return None
+        if root not in self.live or not (self._is_formula(root) and self._is_free(root, product)):
             return None
         softmax = self._grow(root)
-        scores = self._product_before(softmax)
+        candidates = self._products_read_by(softmax) if softmax.reduces() else {}
+        # The latest that can be fused, or else the latest, to say why it cannot.
+        scores = min(candidates, key=lambda each: candidates[each] is not None, default=None)
         if scores is None or type(scores.operator) is not MatMulOperator:
             return None
-        if len(softmax.outputs) > 1 or not softmax.reduces(ReduceMaxOperator):
+        if reason := candidates[scores] or self._obstacle_to_attention(scores, softmax, product):
+            self.trace.missed("attention fusion", reason, product)
             return None
-        weighted = (
-            values in self.trace.constant_exprs or scores.inputs[1] in self.trace.constant_exprs
-        )
-        return None if weighted or scores.outputs[0].dtype != values.dtype else (scores, softmax)
+        return scores, softmax
+
+    def _obstacle_to_attention(
+        self, scores: Operation, softmax: _Group, product: Operation
+    ) -> str | None:
+        weights, values = product.inputs
+        if not softmax.reduces(ReduceMaxOperator):
+            return "the formula between the products takes no row's maximum, as a softmax does"
+        is_shared = weights is values or weights in self.kept or self._readers(weights) != [product]
+        if is_shared or len(softmax.outputs) > 1:
+            return "the softmax, or a part of it, is an output or has another reader"
+        if weights.spec.dims[:-1] != product.outputs[0].spec.dims[:-1]:
+            return "the softmax is broadcast over several stacks of values"
+        if scores.inputs[1] in self.trace.constant_exprs:
+            return "the keys are a weight, which is packed ahead of the runs instead"
+        if scores.outputs[0].dtype != values.dtype:
+            return "the scores and the values differ in type"
+        return None
 
     def _readers(self, y: Symbol) -> list[Operation]:
         return [reader for reader in y.readers if reader in self.live]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.compiler.layouts import reads_rows
+from serrano_py.compiler.rewrites.matching import reads_rows
 from serrano_py.core import settings, sizes
 from serrano_py.core.dtypes import INT64, Array, is_float
 from serrano_py.core.errors import InputError

@@ -1,17 +1,19 @@
-"""Multiplying the levels themselves where a graph multiplies what they were dequantized to.
+"""Integer products for graphs in the QDQ format, which dequantize both sides of a float product.
 
-Scales that do not change along the inner axis come out of the sum, and leave one of integers. It
-is exact, so the result differs from the graph's only in having fewer roundings.
+A scale that does not change along the inner axis can be factored out of the sum, which leaves a sum
+of integers. That one is exact, so the result differs from the graph's only by fewer roundings.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from serrano_py.compiler.rewrites.matching import Declined, Node, Outcome
 from serrano_py.core.dtypes import FLOAT32, INT32
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.integer_products import LARGEST_TERM, centred_product
+from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.quantization import INT8, UINT8
 from serrano_py.operators.views import TransposeOperator
 from serrano_py.scalar.expression import Scalar
@@ -20,13 +22,13 @@ if TYPE_CHECKING:
     from serrano_py.compiler.trace import Trace
 
 _DEEPEST = (2**31 - 1) // LARGEST_TERM  # a longer sum could wrap around
-_LEVELS = {INT8: range(-128, 128), UINT8: range(256)}
+_RANGES = {INT8: range(-128, 128), UINT8: range(256)}
 
 
 class _Quantized(NamedTuple):
-    """(levels - zero) * scale, all of one rank."""
+    """The operands of (values - zero) * scale, all of one rank."""
 
-    levels: Symbol
+    values: Symbol
     zero: Symbol | None
     scale: Symbol | None
 
@@ -34,19 +36,19 @@ class _Quantized(NamedTuple):
         return all(each is None or each.spec.dims[axis] == 1 for each in (self.zero, self.scale))
 
 
-def product_of_levels(trace: Trace, a: Symbol, b: Symbol) -> Symbol | None:
-    """The product of the matrices `a` and `b`, if it can be done in integers."""
-    depth = b.spec.dims[-2]
-    if not isinstance(depth, int) or depth > _DEEPEST:
-        return None
+def multiply_in_integers(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
+    """dequantize(a) @ dequantize(b) is (a - zero) @ (b - zero) in int32, times both scales."""
+    a, b = node.inputs
     if (left := _quantized(trace, a)) is None or (right := _quantized(trace, b)) is None:
         return None
+    if not isinstance(depth := b.spec.dims[-2], int) or depth > _DEEPEST:
+        return Declined("the inner axis is open, or so long that a sum could overflow int32")
     if not (left.is_uniform_along(-1) and right.is_uniform_along(-2)):
-        return None
-    y = centred_product(left.levels, right.levels, left.zero, right.zero).astype(FLOAT32)
+        return Declined("a scale or a zero point changes along the inner axis")
+    y = centred_product(left.values, right.values, left.zero, right.zero).astype(FLOAT32)
     for scale in (left.scale, right.scale):
         y = y if scale is None else y * scale
-    return y
+    return [y]
 
 
 def _quantized(trace: Trace, x: Symbol) -> _Quantized | None:
@@ -60,7 +62,7 @@ def _quantized(trace: Trace, x: Symbol) -> _Quantized | None:
             return None
         order = op.order(x.ndim)
         zero, scale = (None if each is None else each.transpose(order) for each in source[1:])
-        return _Quantized(source.levels.transpose(order), zero, scale)
+        return _Quantized(source.values.transpose(order), zero, scale)
     if type(op) is not FormulaOperator or len(op.roots) > 1 or x.dtype != FLOAT32:
         return None
     if (parts := _parts(op.roots[0])) is None:
@@ -76,25 +78,25 @@ def _quantized(trace: Trace, x: Symbol) -> _Quantized | None:
 
     zero, scale = (None if each is None else symbol(each) for each in parts[1:])
     found = _Quantized(symbol(parts[0]), zero, scale)
-    return found if found.levels.spec.dims == x.spec.dims else None
+    return found if found.values.spec.dims == x.spec.dims else None
 
 
 def _parts(root: Scalar) -> tuple[Scalar, Scalar | None, Scalar | None] | None:
-    """The leaves of float32(int32(level) - int32(zero)) * scale, which may lack the last two."""
-    value, scale = root.args if root.primitive == "multiply" else (root, None)
-    if value.primitive != "cast" or (steps := value.args[0]).dtype != INT32:
+    """The leaves of float32(int32(value) - int32(zero)) * scale. The last two are optional."""
+    unscaled, scale = root.args if root.primitive == "multiply" else (root, None)
+    if unscaled.primitive != "cast" or (centred := unscaled.args[0]).dtype != INT32:
         return None
-    wide, zero = steps.args if steps.primitive == "subtract" else (steps, None)
-    level = _byte_in(wide)
-    if level is None or (scale is not None and scale.args):
+    wide, zero = centred.args if centred.primitive == "subtract" else (centred, None)
+    value = _byte_in(wide)
+    if value is None or (scale is not None and scale.args):
         return None
-    if zero is None or (zero.primitive == "constant" and int(zero.detail) in _LEVELS[level.dtype]):
-        return level, zero, scale
+    if zero is None or (zero.primitive == "constant" and int(zero.detail) in _RANGES[value.dtype]):
+        return value, zero, scale
     zero = _byte_in(zero)
-    return None if zero is None or zero.dtype != level.dtype else (level, zero, scale)
+    return None if zero is None or zero.dtype != value.dtype else (value, zero, scale)
 
 
 def _byte_in(wide: Scalar) -> Scalar | None:
     """The 8-bit input that `wide` is a cast of."""
     inner = wide.args[0] if wide.primitive == "cast" else wide
-    return inner if inner.primitive == "argument" and inner.dtype in _LEVELS else None
+    return inner if inner.primitive == "argument" and inner.dtype in _RANGES else None

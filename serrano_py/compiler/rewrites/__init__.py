@@ -1,0 +1,95 @@
+"""The rewrites that the trace applies to each node as it is added, in the order they are tried.
+
+There is no pass that repeats until nothing changes. A node's inputs are in their final forms
+already, so a rewrite only looks back at how they were made, and the nodes that it builds enter the
+trace, and this table, in their turn. What it leaves without a reader is dropped before fusion.
+
+A rewrite answers in one of four ways (`matching.Outcome`). If none replaces the node, it is a
+primitive, and is added as it is. No rewrite changes a result, except that "multiply quantized
+values" rounds less often than the graph does, and that "keep the KV cache narrow" and "multiply
+narrow floats" round where the graph does and the trace would not have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from serrano_py.compiler.rewrites import (
+    canonical,
+    kv_cache,
+    layouts,
+    narrow_floats,
+    operands,
+    quantized,
+    slices,
+    views,
+)
+from serrano_py.compiler.rewrites.matching import Declined, Node, Outcome
+from serrano_py.core.operator import Operator
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
+from serrano_py.operators.indexing import GatherOperator
+from serrano_py.operators.joining import ConcatOperator
+from serrano_py.operators.linalg.base import MatrixOperator
+from serrano_py.operators.linear import MatMulOperator
+from serrano_py.operators.reductions import Reduction
+from serrano_py.operators.views import ReshapeOperator, Reshaping, SliceOperator, TransposeOperator
+
+if TYPE_CHECKING:
+    from serrano_py.compiler.trace import Trace
+
+
+class Rewrite(NamedTuple):
+    """`apply` is tried on the nodes of these `kinds`. `serrano inspect` shows the `name`."""
+
+    name: str
+    kinds: type[Operator] | tuple[type[Operator], ...]
+    apply: Callable[[Trace, Node[Any]], Outcome]
+
+
+REWRITES = (
+    # Elementwise operators and reshapes each have one form, which all the later rows rely on.
+    Rewrite("absorb broadcasts", ElementwiseOperator, views.absorb_broadcasts),
+    Rewrite("canonicalize elementwise", ElementwiseOperator, canonical.elementwise),
+    Rewrite("canonicalize reshape", Reshaping, canonical.reshape),
+    # What cancels or does nothing.
+    Rewrite("merge reshapes", ReshapeOperator, views.merge_reshapes),
+    Rewrite("cancel casts", FormulaOperator, narrow_floats.cancel_casts),
+    Rewrite("remove no-ops", Operator, views.remove_no_op),
+    # Work that is cheaper on the other side of a view or a cast.
+    Rewrite("keep channels last", layouts.KINDS, layouts.keep_channels_last),
+    Rewrite("sink a reshape below elementwise", FormulaOperator, views.sink_below_elementwise),
+    Rewrite("transpose before restacking", TransposeOperator, operands.transpose_before_restacking),
+    Rewrite("gather before widening", GatherOperator, narrow_floats.gather_before_widening),
+    Rewrite("push a slice through a matmul", (SliceOperator, GatherOperator), slices.push_through),
+    Rewrite("keep the KV cache narrow", ConcatOperator, kv_cache.keep_narrow),
+    # Matrix products.
+    Rewrite("canonicalize matmul", MatMulOperator, canonical.matmul),
+    Rewrite("sink a reshape below a matmul", MatMulOperator, views.sink_below_matmul),
+    Rewrite("multiply quantized values", MatMulOperator, quantized.multiply_in_integers),
+    Rewrite("fuse into attention", MatMulOperator, kv_cache.fuse_into_attention),
+    Rewrite("multiply narrow floats", MatMulOperator, narrow_floats.multiply_narrow),
+    Rewrite("hoist elementwise", MatMulOperator, operands.hoist_elementwise),
+    # Reductions and factorizations.
+    Rewrite("canonicalize reduction", Reduction, canonical.reduction),
+    Rewrite("inline a small factorization", MatrixOperator, canonical.inline_factorization),
+)
+
+
+def rewrite(
+    trace: Trace, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
+) -> Sequence[Symbol]:
+    """The outputs of `op`, which is not composite, in terms of primitives."""
+    node: Node[Any] = Node(op, inputs, specs)
+    for name, kinds, apply in REWRITES:
+        if not isinstance(node.op, kinds) or (outcome := apply(trace, node)) is None:
+            continue
+        if isinstance(outcome, Node):
+            node = outcome
+        elif isinstance(outcome, Declined):
+            trace.missed(name, outcome.reason)
+        else:
+            return outcome
+    return trace.primitive(*node)

@@ -1,0 +1,72 @@
+"""Canonical forms: of all the ways to spell an operation, the one that later passes know."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from serrano_py.compiler.rewrites.matching import Node, Outcome
+from serrano_py.core.dtypes import FLOAT64, is_float, widened
+from serrano_py.graph import factorizations
+from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, renumbered
+from serrano_py.operators.linalg.base import MatrixOperator
+from serrano_py.operators.linear import MatMulOperator
+from serrano_py.operators.reductions import ReduceMeanOperator, Reduction, is_ordered
+from serrano_py.operators.views import ReshapeOperator, Reshaping
+from serrano_py.scalar.simplification import simplified
+
+if TYPE_CHECKING:
+    from serrano_py.compiler.trace import Trace
+
+
+def elementwise(trace: Trace, node: Node[ElementwiseOperator]) -> Outcome:
+    """A simplified formula, in which the scalars that are known have become constants."""
+    roots, used = renumbered(simplified(node.op._expressions_at(node.inputs)))
+    return Node(FormulaOperator(roots, node.dims), [node.inputs[i] for i in used], node.specs)
+
+
+def reshape(trace: Trace, node: Node[Reshaping]) -> Outcome:
+    """Flatten, Squeeze, Identity and the like are each a Reshape to a shape that is spelt out."""
+    return Node(ReshapeOperator(node.dims, allowzero=True), node.inputs, node.specs)
+
+
+def matmul(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
+    """A product of matrices, or of stacks of them, of one type that has arithmetic."""
+    (a, b), dtype = node.inputs, node.specs[0].dtype
+    wide = widened(dtype)
+    if not a.dtype == b.dtype == wide:
+        return [(a.astype(wide) @ b.astype(wide)).astype(dtype)]
+    if a.ndim == 1 or b.ndim == 1:
+        matrix = (a[None] if a.ndim == 1 else a) @ (b[:, None] if b.ndim == 1 else b)
+        return [matrix.reshape(node.dims)]
+    return Node(MatMulOperator(), node.inputs, node.specs)
+
+
+def reduction(trace: Trace, node: Node[Reduction]) -> Outcome:
+    """Reductions that each take one run of adjacent axes, keep those axes, and change no type."""
+    op, (x,), (spec,) = node
+    kind = next(kind for kind in type(op).__mro__ if kind.__module__ == Reduction.__module__)
+    axes = op.reduced(x.ndim)
+    wide = FLOAT64 if kind is ReduceMeanOperator and not is_float(x.dtype) else widened(spec.dtype)
+    if not axes:
+        return [x.astype(spec.dtype)]
+    are_adjacent = axes[-1] - axes[0] < len(axes)
+    if x.dtype == wide == spec.dtype and op.keepdims and are_adjacent:
+        return Node(kind(axes, keepdims=True), [x], [spec])
+    if is_ordered(op, x.dtype) and not are_adjacent:
+        # A product of one run at a time could overflow where the running product does not.
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        together = x.transpose([*kept, *axes])
+        return [trace.add(kind(range(len(kept), x.ndim)), [together])[0].reshape(spec.dims)]
+    y, run = x.astype(wide), []
+    for axis in reversed(axes):
+        run.append(axis)
+        if axis - 1 not in axes:
+            (y,), run = trace.add(kind(run, keepdims=True), [y]), []
+    return [y.astype(spec.dtype).reshape(spec.dims)]
+
+
+def inline_factorization(trace: Trace, node: Node[MatrixOperator]) -> Outcome:
+    """For small matrices, a scan over the columns takes less time than a call of LAPACK."""
+    if not factorizations.suits_kernels(node.op, node.inputs):
+        return None
+    return factorizations.composed(node.op, trace, *node.inputs)
