@@ -41,7 +41,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Template:
-    """Expressions without their float constants, so that those that differ in these share code."""
+    """Expressions without their floats and seeds, so that those that differ in these share code."""
 
     roots: tuple[Scalar, ...]
     #: The arguments that change along a row.
@@ -160,11 +160,16 @@ def _by_reciprocal(part: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
     return args[0] * (1 / args[1]) if is_softmax else None
 
 
+def _is_key(constant: Scalar) -> bool:
+    """A seed's 64 bits differ from graph to graph. A small integer may be a shift or a divisor."""
+    return constant.dtype.kind == "u" and int(constant.detail) >> 32 != 0
+
+
 def without_constants(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], tuple[Any, ...]]:
     constants: list[Any] = []
 
     def hoist(part: Scalar, _: tuple[Scalar, ...]) -> Scalar | None:
-        if part.primitive != "constant" or not is_float(part.dtype):
+        if part.primitive != "constant" or not (is_float(part.dtype) or _is_key(part)):
             return None
         constants.append(part.detail)
         return node("hoisted", (), part.dtype, len(constants) - 1)

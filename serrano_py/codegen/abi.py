@@ -40,6 +40,7 @@ class WorkerState(ctypes.Structure):
             "bell",  # a lock that the thread sleeps on
             "next_sleeper",
             "run",  # the one whose arrays its kernel sees
+            "task",  # the one that its kernel is for, unless the tile is shared
             "claimed",  # how many of `claims` it has yet to settle: one, unless the tile is shared
             "claimed_at",
             "retired",  # the head of the list of the runs that it was the last to leave

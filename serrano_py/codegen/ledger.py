@@ -36,7 +36,7 @@ class Tally(ctypes.Structure):
         "parts",  # the head of their list
         "sampled",  # its time in those iterations of a loop's head that were timed
         # For the head of a loop:
-        "iterations",  # that have begun, in all passes through the loop
+        "iterations",  # that have begun, in all passes; at the end of a branch's side, 1 if taken
         "begun",  # with `limit`: those of the pass under way, or 0
         "limit",
     )

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from serrano_py.core.dtypes import Array, DType
     from serrano_py.core.operator import Operator
     from serrano_py.plan.plan import BoundPlan
-    from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, View
+    from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, Predicate, View
 
 #: Is told the number of a launch, and the times at which it began and each from there on ended.
 Stamp = Callable[[int, Sequence[float]], Any]
@@ -40,8 +40,8 @@ class Backend(Protocol):
         """
 
     @property
-    def lower_loop_head(self) -> Callable[[LoopHead, Sequence[Launch]], KernelLaunch] | None:
-        """Makes the head of a loop. None if its kernels cannot be repeated without Python."""
+    def control(self) -> NativeControl | None:
+        """None if its kernels cannot be repeated or skipped without Python."""
 
     def supports(self, dtype: DType) -> bool:
         """Whether formulas can compute with `dtype`."""
@@ -57,6 +57,14 @@ class Backend(Protocol):
 
     def keep(self, array: Array) -> Any:
         """A weight or a constant, in the memory that the kernels read."""
+
+
+class NativeControl(Protocol):
+    def loop_head(self, head: LoopHead, body: Sequence[Launch]) -> KernelLaunch:
+        """The launch that comes before each iteration. It may take the `body`'s work over."""
+
+    def predicate(self, launch: KernelLaunch, predicate: Predicate) -> None:
+        """Make `launch` do nothing unless its side of a branch is taken."""
 
 
 class Failure(NamedTuple):

@@ -1,35 +1,34 @@
 """A loop as one step, whose launches the walker repeats without coming back to Python.
 
-The body is compiled like a graph of its own, under the sizes and assumptions of the plan around
-it. It always reads and writes the same buffers. Between turns one kernel, the head, moves what the
-last turn made to where it belongs, fetches the next slices, and says when the loop is over.
+The body always reads and writes the same buffers (`bodies.py`). Between iterations one kernel, the
+*head*, copies what the last iteration made to where it belongs, fetches the next slices, and says
+when the loop is over. The step's launches are, in order:
+
+    the loop-invariant launches of the body, which are hoisted out of it
+    the head
+    the rest of the body, whose last launch goes back to the head
+    the end, which does nothing, and which the head goes to when the loop is over
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
-from serrano_py.compiler.fusion import fuse
-from serrano_py.compiler.trace import Trace
-from serrano_py.core.assumptions import is_equal
+from serrano_py.compiler.bodies import NotNativeError, draws_of, lower_body, trace_body
 from serrano_py.core.dtypes import INT64
-from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Dim, smaller
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.loops import LoopOperator
 from serrano_py.graph.scans import ScanOperator
 from serrano_py.graph.symbol import Symbol
-from serrano_py.graph.traversal import ancestors
-from serrano_py.plan.segment import Segment
-from serrano_py.plan.steps import Buffer, Home, KernelLaunch, Launch, LoopHead, Step, View
+from serrano_py.plan.steps import Buffer, KernelLaunch, Launch, LoopHead, Step, View
 
 if TYPE_CHECKING:
     from serrano_py.compiler.lowering import Lowering
 
-#: The turns that a loop is taken to have if data decides them: too many to run them unstoppably.
+#: The iterations that a loop is taken to have if data decides them: too many to run unstoppably.
 _MANY = 1 << 20
 
 
@@ -42,162 +41,102 @@ def iterations_of(op: ControlFlow, inputs: Sequence[View]) -> Dim:
 
 def lower_loop(
     step: Lowering,
-    op: ControlFlow,
+    op: ScanOperator | LoopOperator,
     symbols: Sequence[Symbol],
     outputs: Sequence[View],
-    shows_body: bool,
-) -> bool:
-    """False, with nothing added, if Python has to interpret the loop."""
-    if step.backend.lower_loop_head is None or op._has_effects or op._is_random:
-        return False
+    is_shown: bool,
+) -> None:
+    """If this raises `NotNativeError`, it has added nothing to `step`."""
     if isinstance(op, ScanOperator):
         first, formals = 0, op.carried + op.scanned
-    elif isinstance(op, LoopOperator) and len(outputs) == op.carried:
-        first, formals = 2, 2 + op.carried  # after the turn's number and the condition
+    elif len(outputs) > op.carried:
+        raise NotNativeError("it stacks as many rows as data decides")
     else:
-        return False
+        first, formals = 2, 2 + op.carried  # after the iteration's number and the condition
     inputs = [step.view(x) for x in symbols]
-    if any(x.buffer.home is Home.LATE for x in (*inputs, *outputs)):
-        return False
     initial, scanned = inputs[first : first + op.carried], inputs[first + op.carried : formals]
     specs = [TensorSpec((), x.dtype) for x in op.body.inputs[:first]]
     specs += [TensorSpec(x.dims, x.dtype) for x in initial]
     specs += [TensorSpec(x.dims[1:], x.dtype) for x in scanned]
-    stored = [
-        *specs[first : first + op.carried],
-        *(TensorSpec(y.dims[1:], y.dtype) for y in outputs[op.carried :]),
-    ]
-    trace = _trace_body(step.trace, op, specs, symbols[formals:], stored)
-    if trace is None:
-        return False
+    stored = specs[first : first + op.carried]
+    stored += [TensorSpec(y.dims[1:], y.dtype) for y in outputs[op.carried :]]
+    trace = trace_body(step.trace, op.body, specs, symbols[formals:], stored)
 
     # A carried value lives in the node's own output, which therefore ends with the last of them.
     carried = [step.copy(x, y) for x, y in zip(initial, outputs, strict=False)]
     slices = [step.allocate(x.dims[1:], x.dtype) for x in scanned]
-    count = step.zeros((), INT64)
+    begun, outer_draws = step.zeros((), INT64), draws_of(step) if op._is_random else None
+    draws = outer_draws and step.allocate(outer_draws.dims, outer_draws.dtype)
     if isinstance(op, LoopOperator):
-        going = step.copy(inputs[1].laid_out(inputs[1].layout._replace(dims=(), strides=())))
-        own = [step.allocate((), INT64), going, *carried]
+        condition = step.copy(inputs[1].laid_out(inputs[1].layout._replace(dims=(), strides=())))
+        own = [step.allocate((), INT64), condition, *carried]
     else:
         own = [*carried, *slices]
+    overwritten = {view.buffer for view in (*own, draws) if view}
     try:
-        steps, results = _lower_body(step, trace, op, [*own, *inputs[formals:]], own)
+        inner, results = lower_body(step, trace, op.body, [*own, *inputs[formals:]], draws)
+        results = [inner.copy(y) if y.buffer in overwritten else inner.dense(y) for y in results]
+        inner.close_copies()
     finally:
         trace.dismantle()
+
     if isinstance(op, LoopOperator):
-        turn = LoopHead(count, step.dense(inputs[0]), [*zip(results, own[1:], strict=True)])
-        turn = turn._replace(number=own[0], condition=going)
+        head = LoopHead(begun, step.dense(inputs[0]), [*zip(results, own[1:], strict=True)])
+        head = head._replace(number=own[0], condition=condition)
     else:
-        turn = LoopHead(
-            count,
+        head = LoopHead(
+            begun,
             scanned[0].dims[0],
             carried=[*zip(results, carried, strict=False)],
             stacked=[*zip(results[op.carried :], outputs[op.carried :], strict=True)],
             sliced=[*zip(map(step.dense, scanned), slices, strict=True)],
             reverse=op.reverse,
         )
-    end = _repeat(step, turn, steps, {view.buffer for view in own})
-    end.body, end.is_conditional = steps if shows_body else (), isinstance(op, LoopOperator)
-    return True
+    if outer_draws and draws and any(draws.buffer in each.buffers for each in inner.steps):
+        head = head._replace(draws=(outer_draws, draws))
+    end = _repeat(step, head, _hoist_invariants(step, head, inner.steps, overwritten))
+    end.body, end.is_conditional = inner.steps if is_shown else (), isinstance(op, LoopOperator)
 
 
-def _trace_body(
-    outer: Trace,
-    op: ScanOperator | LoopOperator,
-    formals: Sequence[TensorSpec],
-    captured: Sequence[Symbol],
-    stored: Sequence[TensorSpec],
-) -> Trace | None:
-    """None unless the body's last outputs have the `stored` shapes, whatever the data."""
-    body, assumptions = op.body, outer.assumptions
-    outside = dict(zip(body.inputs[len(formals) :], captured, strict=True))
-    known = {x: y.known for x, y in outside.items() if y.known is not None}
-    fixed = {
-        x: outer.constant_exprs[y]
-        for x, y in outside.items()
-        if x not in known and y in outer.constant_exprs and x.spec.dims == y.spec.dims
-    }
-    fed = dict(zip(body.inputs, formals, strict=False))
-    fed |= {x: y.spec for x, y in outside.items() if x not in known and x not in fixed}
-    segment = Segment(body.operations, fed, body.outputs, (), (), known, fixed=fixed)
-    try:
-        options = replace(outer.options, gradients={}, interprets=False)
-        trace = Trace.settled(segment, options, assumptions)
-    except InputError:  # which is the run's error, if it takes any turn
-        return None
-    results = [trace.value_of(y) for y in body.outputs[len(body.outputs) - len(stored) :]]
-    if not (trace.deferred or trace.late or trace.unrounded) and all(
-        y is not None and y.ndim == spec.ndim and all(map(is_equal, y.spec.dims, spec.dims))
-        for y, spec in zip(results, stored, strict=True)
-    ):
-        return trace
-    trace.dismantle()
-    return None
+def _hoist_invariants(
+    step: Lowering, head: LoopHead, body: Sequence[Step], changing: set[Buffer]
+) -> list[Launch]:
+    """Add the launches that every iteration would do alike. Returns the others.
 
-
-def _lower_body(
-    outer: Lowering,
-    trace: Trace,
-    op: ScanOperator | LoopOperator,
-    arguments: Sequence[View],
-    overwritten: Sequence[View],
-) -> tuple[list[Step], list[View]]:
-    """Its steps, and its results: dense, and in none of the buffers that the head overwrites."""
-    feeds = {
-        y: view.laid_out(view.layout._replace(dims=y.spec.dims))
-        for x, view in zip(op.body.inputs, arguments, strict=True)
-        if (y := trace.feeds.get(x)) is not None
-    }
-    results = [trace.values[y] for y in op.body.outputs if trace.value_of(y) is not None]
-    kept = {*results, *trace.roots}
-    inner = type(outer)(trace, outer.backend, feeds, is_in_loop=True)
-    inner.add_nodes(
-        fuse(trace, ancestors(kept, trace.constant_exprs), kept, outer.backend.supports)
-    )
-    taken = {view.buffer for view in overwritten}
-    views = [inner.view(y) for y in results]
-    views = [inner.copy(y) if y.buffer in taken else inner.dense(y) for y in views]
-    inner.close_copies()
-    return inner.steps, views
-
-
-def _is_sure(turn: LoopHead, step: Step) -> bool:
-    """Whether sizes alone say if `step` will run, and can turn it off, as they cannot a loop."""
-    return not isinstance(turn.limit, View) and all(
-        isinstance(x, KernelLaunch) and x.closes is None for x in step.launches
-    )
-
-
-def _repeat(
-    step: Lowering, turn: LoopHead, body: Sequence[Step], changing: set[Buffer]
-) -> KernelLaunch:
-    """Add the body's launches, and then the loop's end, which is returned.
-
-    A launch that every turn would do alike comes before the loop.
+    With no iteration, nothing may run that could fail. So a hoisted launch has tiles only if sizes
+    say that there is one, which rules out a while loop. Packing cannot fail.
     """
     repeated: list[Launch] = []
     for each in body:
         step.adopt(each.writes)
-        is_alike = changing.isdisjoint(each.buffers) and _is_sure(turn, each)
+        is_plain = all(isinstance(x, KernelLaunch) and x.closes is None for x in each.launches)
+        can_hoist = is_plain and not isinstance(head.limit, View)
+        is_invariant = can_hoist and changing.isdisjoint(each.buffers)
         for launch in each.launches:
-            if isinstance(launch, KernelLaunch) and is_alike:
-                launch.shared = None
-                launch.tiles *= smaller(cast("Dim", turn.limit), 1)  # it may fail, with no turn
+            if isinstance(launch, KernelLaunch) and is_invariant:
+                launch.run_only_if(smaller(cast("Dim", head.limit), 1))
                 step.launch(launch)
             elif getattr(launch, "is_packing", False) and changing.isdisjoint(launch.buffers):
                 step.launch(launch)
             else:
                 repeated.append(launch)
                 changing.update(each.writes)  # which the step's later launches may read
-    assert step.backend.lower_loop_head is not None
-    step.launch(head := step.backend.lower_loop_head(turn, repeated))
-    turns: Dim = _MANY if isinstance(turn.limit, View) else turn.limit
-    cost = turns * sum((launch.cost for launch in repeated), head.cost)
-    for launch in repeated:
+    return repeated
+
+
+def _repeat(step: Lowering, head: LoopHead, body: Sequence[Launch]) -> KernelLaunch:
+    """Add the head, the `body` and the end, which is returned. The end bears the cost of all."""
+    assert step.backend.control is not None
+    step.launch(first := step.backend.control.loop_head(head, body))
+    iterations: Dim = _MANY if isinstance(head.limit, View) else head.limit
+    cost = iterations * sum((launch.cost for launch in body), first.cost)
+    for launch in body:
         launch.effort = launch.cost if launch.effort is None else launch.effort
         launch.cost = 0
-        if isinstance(launch, KernelLaunch):
-            launch.shared = None
+        if isinstance(launch, KernelLaunch) and (shared := launch.shared):
+            # A while loop may never end, and other runs wait for the end of a batch.
+            is_endless = isinstance(head.limit, View)
+            launch.shared = None if is_endless else shared._replace(cost=iterations * shared.cost)
         step.launch(launch)
-    step.launch(end := KernelLaunch(head.words, tiles=0, scratch=0, cost=cost, closes=head))
+    step.launch(end := KernelLaunch(first.words, tiles=0, scratch=0, cost=cost, closes=first))
     return end

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from serrano_py.compiler import naming
 from serrano_py.compiler.backend import Backend
-from serrano_py.compiler.fusion import FusedNode
+from serrano_py.compiler.bodies import NotNativeError
+from serrano_py.compiler.branches import lower_branch
+from serrano_py.compiler.fusion import FusedNode, fuse
 from serrano_py.compiler.loops import iterations_of, lower_loop
 from serrano_py.compiler.trace import Trace
 from serrano_py.core import inference, settings
@@ -21,9 +23,12 @@ from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Dims
 from serrano_py.core.text import printable
 from serrano_py.graph.autodiff import GradientOperator
-from serrano_py.graph.control import ControlFlow, all_operations, shows_bodies
+from serrano_py.graph.control import ControlFlow, IfOperator, all_operations, shows_bodies
+from serrano_py.graph.loops import LoopOperator
 from serrano_py.graph.operation import Operation
+from serrano_py.graph.scans import ScanOperator
 from serrano_py.graph.symbol import Symbol
+from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.views import Assembly, IdentityOperator, TransposeOperator, ViewOperator
@@ -71,7 +76,7 @@ class Lowering:
 
     def zeros(self, dims: Dims, dtype: DType, target: View | None = None) -> View:
         target = target or self.allocate(dims, dtype)
-        self._compute(FormulaOperator([constant(0, dtype)], dims), [], [target])
+        self.compute(FormulaOperator([constant(0, dtype)], dims), [], [target])
         return target
 
     def adopt(self, buffers: Sequence[Buffer]) -> None:
@@ -92,7 +97,7 @@ class Lowering:
 
     def copy(self, view: View, target: View | None = None) -> View:
         target = target or self.allocate(view.dims, view.dtype)
-        self._compute(FormulaOperator([argument(0, view.dtype)], view.dims), [view], [target])
+        self.compute(FormulaOperator([argument(0, view.dtype)], view.dims), [view], [target])
         return target
 
     def expression_of(self, view: View) -> ConstantExpr | None:
@@ -108,9 +113,13 @@ class Lowering:
 
     # The compiler's side.
 
-    def add_nodes(self, nodes: Sequence[FusedNode]) -> None:
+    def add_trace(self, results: Iterable[Symbol]) -> None:
+        """Fuse and lower what `results` need. Graphs and bodies alike come this way."""
+        trace = self.trace
+        kept = {*results, *trace.roots}
+        nodes = fuse(trace, ancestors(kept, trace.constant_exprs), kept, self.backend.supports)
         # Placing a slice asks the same questions of its bounds as inferring its shape did.
-        with self.trace.assumptions.active():
+        with trace.assumptions.active():
             self._add_nodes(nodes)
 
     def _add_nodes(self, nodes: Sequence[FusedNode]) -> None:
@@ -243,19 +252,36 @@ class Lowering:
         elif isinstance(op, Assembly):
             self._assemble(op, inputs, outputs[0])
         else:
-            self._compute(op, inputs, outputs)
+            self.compute(op, inputs, outputs)
 
     def _control(
         self, op: ControlFlow, node: FusedNode, inputs: list[View], outputs: list[View]
     ) -> None:
-        """A native loop if possible, and else a launch in which Python interprets."""
+        """Native code if possible, and else a launch in which Python interprets it."""
         is_shown = shows_bodies(self.trace.named_after.get(node.members[-1]))
-        must_interpret = is_shown and self.trace.options.interprets
-        if must_interpret or not lower_loop(self, op, node.inputs, outputs, is_shown):
+        try:
+            self._require_native(op, [*inputs, *outputs], is_shown)
+            if isinstance(op, IfOperator):
+                lower_branch(self, op, node.inputs, outputs, is_shown)
+            else:
+                assert isinstance(op, ScanOperator | LoopOperator)
+                lower_loop(self, op, node.inputs, outputs, is_shown)
+        except NotNativeError:
             launch = self._call_forward(op, inputs, outputs)
             nodes = max(len([*all_operations(body.operations)]) for body in op.bodies)
             launch.effort = launch.cost + iterations_of(op, inputs) * (1 + nodes) * _PYTHON_CALL
             launch.shows_bodies = is_shown
+
+    def _require_native(self, op: ControlFlow, operands: Sequence[View], is_shown: bool) -> None:
+        is_loop = isinstance(op, ScanOperator | LoopOperator)
+        if self.backend.control is None:
+            raise NotNativeError("this device has no native control flow")
+        if op._has_effects or (is_shown and self.trace.options.interprets):
+            raise NotNativeError("it holds a user's code, or a node that a delegate watches")
+        if not is_loop and not (isinstance(op, IfOperator) and self.is_in_loop):
+            raise NotNativeError("only a loop, and a branch inside one, is compiled whole")
+        if any(x.buffer.home is Home.LATE for x in operands):
+            raise NotNativeError("it takes or gives a sequence, or a shape that depends on data")
 
     def _look(self, op: ViewOperator, x: View, dims: Dims) -> View:
         layout = op.view(x.layout, dims)
@@ -292,7 +318,7 @@ class Lowering:
         for x, place in zip(inputs[1:], places[1:], strict=True):
             self.copy(x, result.laid_out(place))
 
-    def _compute(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
+    def compute(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
         launched, failure = len(self._launches), None
         try:
             if isinstance(op, Primitive) and self.backend.lower(op, inputs, outputs, self):

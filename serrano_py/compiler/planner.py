@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from serrano_py.compiler import memory
 from serrano_py.compiler.backend import Backend
-from serrano_py.compiler.fusion import fuse
 from serrano_py.compiler.growth import growths_of
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.trace import Trace
@@ -43,14 +42,11 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     handed_on = [x for x in (rest.inputs if rest else ()) if x not in segment.inputs]
     wanted = {x: y for x in (*segment.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
 
-    kept = {*wanted.values(), *trace.roots}
-    operations = ancestors(kept, trace.constant_exprs)
-    nodes = fuse(trace, operations, kept, backend.supports)
     feeds = {
         x: View.whole(Home.LATE if y.dtype == object else Home.FEED, y.spec.dims, y.dtype)
         for x, y in trace.feeds.items()
     }
-    growths = [] if rest else growths_of(segment, trace)
+    growths, needed = growths_of(segment, trace), list(wanted.values())
     if backend.queue:
         growths = [growth for growth in growths if backend.supports(growth.past.dtype)]
     for growth in growths:
@@ -59,11 +55,15 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
         trace.feeds[x] if x in trace.feeds else wanted.pop(x): view for x, view in feeds.items()
     }
     lowering = Lowering(trace, backend, places)
-    lowering.add_nodes(nodes)
+    lowering.add_trace(needed)
     gradient_for: dict[Symbol, list[str]] = defaultdict(list)
     for name, x in trace.options.gradients.items():
         gradient_for[x].append(name)
     results = {x: lowering.result(y, x.name, gradient_for[x]) for x, y in wanted.items()}
+    # A feed that only a later segment reads is left alone, so that it can grow in place there.
+    read = {buffer for step in lowering.steps for buffer in step.buffers}
+    read |= {view.buffer for view in results.values()}
+    feeds = {x: view for x, view in feeds.items() if view.buffer in read or not rest}
     arena = memory.arrange(lowering.steps, lambda dim: assumptions.example(dim) or 0)
     guards = list(assumptions.guards)
     carried = {*trace.options.carried, *trace.options.carried.values()}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from serrano_py.compiler.backend import Backend
 from serrano_py.core.device_arrays import Data, fill, gpu_of, viewed
 from serrano_py.core.dtypes import DType
@@ -75,12 +77,15 @@ def plain(value: Any) -> Any:
 
 async def make_room(
     run: ActiveRun, bound: BoundPlan, values: dict[Symbol, Any]
-) -> dict[Symbol, GrowingArray]:
-    """Put the memory that the plan appends to in `values`. Returns the outputs that it will hold.
+) -> dict[Symbol, Any]:
+    """Put the memory that the plan appends to in `values`. Returns what to put there after the run.
 
-    Any other growing array there becomes dense, as a feed must be.
+    Any other growing array that the plan reads is made dense meanwhile, as a feed must be.
     """
-    grown, plan = {}, bound.plan
+    plan = bound.plan
+    only_read = [x for x in plan.carried_as_they_are if type(values[x]) is GrowingArray]
+    # A later segment may read any of the inputs too.
+    grown = {x: values[x] for x in (*only_read, *plan.growing)} if plan.rest else {}
     with _lock:  # each token does this for every layer, so it is kept short
         for alike in plan.alike_growths:
             axis, shape = alike[0].axis, bound.shape(alike[0].present)
@@ -100,9 +105,10 @@ async def make_room(
             array = plain(values[x])
             grown[y] = GrowingArray.starting_with(array, axis, bound.value(size), plan.backend)
             values[x] = values[y] = grown[y].block.memory
-    for x in [x for x, each in values.items() if type(each) is GrowingArray]:
-        await run.leave_loop()
-        array = values[x].array
-        values[x] = plan.backend.empty(array.shape, array.dtype)
-        fill(values[x], array)
+    for x in only_read:
+        values[x] = array = values[x].array
+        if plan.backend.queue or not (isinstance(array, np.ndarray) and array.flags.c_contiguous):
+            await run.leave_loop()
+            values[x] = plan.backend.empty(array.shape, array.dtype)
+            fill(values[x], array)
     return grown

@@ -246,7 +246,7 @@ class InterpreterLog:
             self.note_work(start + in_steps)
 
     def note_work(self, start: float) -> None:
-        """This thread has been interpreter since `start`."""
+        """This thread has been interpreting since `start`."""
         thread, end = threading.get_ident(), time.perf_counter()
         _, first, _, busy = self._parts.get(thread) or (thread, start, end, 0.0)
         self._parts[thread] = ThreadPart(thread, first, end, busy + end - start)

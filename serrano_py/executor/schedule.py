@@ -43,7 +43,10 @@ class Action(NamedTuple):
 
 
 class StepTasks(NamedTuple):
-    """A step as a profile shows it: its own tasks, and the head and steps of each loop in it."""
+    """A step as a profile shows it: its own tasks, and the steps of each body in it.
+
+    Each body comes with the task whose `iterations` in the ledger say whether it has run.
+    """
 
     step: Step
     tasks: list[int]
@@ -179,9 +182,10 @@ class Schedule:
 def _tasks_of(step: Step, numbers: Mapping[Launch | Edge, int]) -> StepTasks:
     bodies: list[tuple[int, list[StepTasks]]] = []
     inside: set[Launch] = set()
-    for launch in reversed(step.launches):  # so that a loop comes before those inside it
-        if isinstance(launch, KernelLaunch) and launch.closes and launch not in inside:
-            bodies.append((numbers[launch.closes], [_tasks_of(x, numbers) for x in launch.body]))
+    for launch in reversed(step.launches):  # so that a body comes before those inside it
+        if isinstance(launch, KernelLaunch) and launch.body and launch not in inside:
+            steps = [_tasks_of(x, numbers) for x in launch.body]
+            bodies.append((numbers[launch.closes or launch], steps))
             inside.update(inner for each in launch.body for inner in each.launches)
     return StepTasks(step, [numbers[x] for x in step.launches if x not in inside], bodies)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 
 from serrano_py.compiler.variants import PlanVariants
+from serrano_py.executor.demands import magnitude
 from serrano_py.executor.schedule import Watch, schedule_of
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.pool.batching import BatchQueue
@@ -42,8 +43,10 @@ def queue_for(run: ActiveRun, plans: PlanVariants, bound: BoundPlan) -> BatchQue
         or bound.nbytes > _MOST_BYTES
     ):
         return None
-    queues = admission.pool.batch_queues
-    if (queue := queues.get(plans)) is None:
+    # A loop's rows say nothing of its length, and a short run must not wait for a long one's batch.
+    length = magnitude(bound.cost) if schedule_of(bound.plan, Watch.NONE).loops else 0
+    queues = admission.pool.batch_queues.setdefault(plans, {})
+    if (queue := queues.get(length)) is None:
         width = max(bound.shared.tiles, _LEAST_WIDTH)
-        queue = queues.setdefault(plans, BatchQueue(max(admission.workers // width, 1)))
+        queue = queues.setdefault(length, BatchQueue(max(admission.workers // width, 1)))
     return queue

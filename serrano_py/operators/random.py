@@ -42,7 +42,7 @@ from serrano_py.operators.elementwise import FormulaOperator, real
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import check_float
 from serrano_py.operators.views import checked_shape, required
-from serrano_py.scalar.expression import Scalar, argument, position
+from serrano_py.scalar.expression import argument, position
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
@@ -52,11 +52,16 @@ UINT64: DType = np.dtype(np.uint64)
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
-def _mixed(x: Scalar) -> Scalar:
+def _mixed(x: Any) -> Any:
     """The finaliser of SplitMix64."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     return x ^ (x >> 31)
+
+
+def draw_of_iteration(draw: Any, number: Any) -> Any:
+    """The draw for a loop's body. Both are uint64: NumPy arrays, or the values of a kernel."""
+    return _mixed(_mixed(draw) + number * _GOLDEN)
 
 
 def digest(*numbers: int) -> int:

@@ -52,6 +52,10 @@ class Plan:
             by_shape[growth.axis, growth.present.dims].append(growth)
         #: The same in groups of one shape, such as the keys and values of all layers.
         self.alike_growths = list(by_shape.values())
+        #: The inputs that it appends to; and the other feeds that a state may hold.
+        self.growing = {growth.input for growth in growths}
+        appended = self.growing | {growth.output for growth in growths}
+        self.carried_as_they_are = [x for x in feeds if x in carried and x not in appended]
         #: The inputs and outputs that a state holds.
         self.carried = carried
         #: The speed paths that it does not take, and why.
@@ -86,7 +90,7 @@ class Plan:
             for launch in self.launches
         )
         self.shared_counts = Counter(
-            (launch.shared.rows, launch.cost, launch.tiles)
+            (launch.shared.rows, launch.shared.cost, launch.tiles)
             for launch in self.launches
             if isinstance(launch, KernelLaunch) and launch.shared
         )
@@ -98,6 +102,7 @@ class Plan:
         #: not: those of nested while loops multiply.
         self._counted = len(distinct)
         estimates = [*costs, *(each.effort for each in self.launches if each.effort is not None)]
+        estimates += [cost for _, cost, _ in self.shared_counts]
         distinct |= dict.fromkeys(n for n in estimates if isinstance(n, Size))
         places = {size: i for i, size in enumerate(distinct)}
         self._evaluate = evaluator([*segment.variables, WORKERS], places)

@@ -107,19 +107,32 @@ Word: TypeAlias = Dim | Buffer | View | Code
 
 
 class LoopHead(NamedTuple):
-    """What a loop's head does between two turns. Each pair is a source and a target, both dense."""
+    """What a loop does between two iterations. Each pair is a source and a target, both dense."""
 
-    #: The turns that have begun, and the most that there are: a length, or a tensor.
+    #: The iterations that have begun, and the most that there are: a length, or a tensor.
     begun: View
     limit: Dim | View
     carried: Sequence[tuple[View, View]]
-    #: The last turn's place in each target, and the next turn's in each source.
+    #: The last iteration's row of each target is written, and the next one's of each source read.
     stacked: Sequence[tuple[View, View]] = ()
     sliced: Sequence[tuple[View, View]] = ()
     reverse: bool = False
-    #: Where the body reads the turn's number; and a bool that ends the loop if it is false.
+    #: Where the body reads the iteration's number; and a bool that ends the loop if it is false.
     number: View | None = None
     condition: View | None = None
+    #: The random draws of the graph around the loop, from which each iteration gets its own.
+    draws: tuple[View, View] | None = None
+
+
+class Predicate(NamedTuple):
+    """A launch runs only if the bool `condition` is `way`."""
+
+    condition: View
+    way: bool
+    #: If the launch is the head of a loop, skipping it ends that loop.
+    is_loop_head: bool
+    #: The last launch of a side notes in the ledger that the side has been taken.
+    is_last: bool
 
 
 class SharedLaunch(NamedTuple):
@@ -131,6 +144,8 @@ class SharedLaunch(NamedTuple):
     weight: Buffer
     #: This run's rows, or 0 if it has so many that it would gain nothing.
     rows: Dim
+    #: What the product costs this run if it goes alone, over all iterations of any loops.
+    cost: Dim
 
 
 @dataclass(eq=False)
@@ -149,10 +164,10 @@ class KernelLaunch:
     #: If this is the end of a loop: the loop's head. The launch before this one goes back to the
     #: head, and the head comes here when it says that the loop is over.
     closes: KernelLaunch | None = None
-    #: There too: the steps of the body if a profile shows them, whose launches are among the
-    #: loop's; and whether a condition can end the loop.
-    body: Sequence[Step] = ()
     is_conditional: bool = False
+    #: If this ends a loop or one side of a branch: the steps in that, if a profile shows them.
+    #: Their launches are among those of the step that this one is in.
+    body: Sequence[Step] = ()
     #: Its weight in a run's progress, if that is not `cost`. The end of a loop bears the cost of
     #: all iterations, so a launch in the body has none, and this is its cost in one of them.
     effort: Dim | None = None
@@ -160,6 +175,12 @@ class KernelLaunch:
     noun: str | None = None
     #: What the error says, if this is an assertion and it fails.
     problem: str | None = None
+
+    def run_only_if(self, flag: Dim) -> None:
+        """Leave it nothing to do in a run whose sizes make `flag` 0, and not 1."""
+        self.tiles *= flag
+        if self.shared is not None:
+            self.shared = self.shared._replace(rows=self.shared.rows * flag)
 
     @property
     def buffers(self) -> list[Buffer]:

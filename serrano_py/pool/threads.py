@@ -178,8 +178,8 @@ class Pool(RunList):
         # A worker that stayed awake without a processor of its own would take the caller's.
         super().__init__(warmth=_WARMTH_NS if workers <= usable_cpus() else 0, welcome=_WELCOME_NS)
         self.arenas = Arenas(workers + 2)
-        #: For each model whose runs go in batches.
-        self.batch_queues = weakref.WeakKeyDictionary[Any, BatchQueue]()
+        #: For each model whose runs go in batches, by the magnitude of their loops.
+        self.batch_queues = weakref.WeakKeyDictionary[Any, dict[int, BatchQueue]]()
         #: Threads that are yet to start; and those that are neither blocked nor told to end.
         self._unstarted, self._available = workers, 0
         self._jobs: deque[Job | None] = deque()

@@ -291,7 +291,7 @@ class _WalkerWriter:
         state, claim = run.state_of(task), claim_at(worker, worker.claimed)
         ledger.note_claim(run, task, worker, now)
         state.claimed, run.active = state.claimed + 1, run.active + 1
-        claim.run, claim.task, claim.fault = run.address, task, 0
+        claim.run, claim.task, claim.fault, worker.task = run.address, task, 0, task
         claim.code, worker.claimed = (
             (run.launch(offset) + Launch.CODE).integer(),
             worker.claimed + 1,

@@ -8,6 +8,9 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.backends.cpu import routines
+from serrano_py.backends.cpu.backend import CpuBackend
+from serrano_py.delegates import Profiler
 from serrano_py.executor import execute
 from tests.compiler.checking import assert_close, layer_norm, model_of, normal, run
 from tests.scenes import Doing, Log
@@ -28,7 +31,7 @@ def recurrent(scan, xs, w, reverse):
 
 
 def swapping(scan, xs, w, reverse):
-    """Each result is a buffer that the next turn overwrites."""
+    """Each result is a buffer that the next iteration overwrites."""
     (a, b), ys = scan(lambda c, x: ((c[1], c[0] + x), c[0]), (xs[0], xs[0] * 2), xs, reverse)
     return a - b, ys
 
@@ -62,32 +65,69 @@ def with_a_numpy_step(scan, xs, w, reverse):
 
 
 def nested_products(scan, xs, w, reverse):
-    def turn(h, x):
+    def outer(h, x):
         return scan(lambda c, z: (np.tanh(c @ (z[:, None] * w + h[0])), c), h, x, reverse)[0], h
 
-    return scan(turn, xs[0], xs, reverse)
+    return scan(outer, xs[0], xs, reverse)
+
+
+def choose(predicate, if_true, if_false):
+    if isinstance(predicate, sr.Symbol):
+        return F.cond(predicate, if_true, if_false)
+    return if_true() if predicate else if_false()
+
+
+def branching(scan, xs, w, reverse):
+    def step(h, x):
+        return choose(x.sum() > 0, lambda: (np.tanh(h @ w + x), x), lambda: (h, h - x))
+
+    return scan(step, xs[0], xs, reverse)
+
+
+def branching_twice(scan, xs, w, reverse):
+    """On numbers that are not bools, one of which no iteration changes."""
+
+    def step(h, x):
+        def inner():
+            return choose(np.maximum(x[0, 1], 0), lambda: h * x, lambda: h + w[0])
+
+        return choose(np.floor(x[0, 0]), inner, lambda: choose(w[0, 0], lambda: -h, lambda: h)), h
+
+    return scan(step, xs[0], xs, reverse)
+
+
+def a_loop_in_a_branch(scan, xs, w, reverse):
+    def step(h, x):
+        def looping():
+            return h + scan(lambda c, row: (np.tanh(c @ w) + row, c), h[0], x, reverse)[0]
+
+        return choose(x.sum() > 0, looping, lambda: h / 2), h
+
+    return scan(step, xs[0], xs, reverse)
+
+
+NETWORKS = [recurrent, swapping, passing_on, invariant, nested, nested_products, with_a_numpy_step]
+NETWORKS += [branching, branching_twice, a_loop_in_a_branch]
 
 
 @pytest.fixture
-def unsteered(monkeypatch):
+def never_interpreted(monkeypatch):
     monkeypatch.setattr(execute, "_interpret", None)
 
 
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize(
-    "network",
-    [recurrent, swapping, passing_on, invariant, nested, nested_products, with_a_numpy_step],
-)
-def test_a_scan(network, reverse, optimize, unsteered):
+@pytest.mark.parametrize("network", NETWORKS)
+def test_a_scan(network, reverse, optimize, never_interpreted):
     specs = ("time", "batch", 8), W
     model = model_of(lambda xs, w: network(F.scan, xs, w, reverse), *specs, optimize=optimize)
-    for shape in [(5, 3, 8), (1, 2, 8), (2, 1, 8)]:
+    # A scan of one row is no loop, and so leaves its branch to Python.
+    for shape in [(9, 3, 8), (2, 1, 8), *[(1, 2, 8)] * ("branch" not in network.__name__)]:
         xs = normal(*shape)
         assert_close(run(model, xs, W), network(unrolled, xs, W, reverse))
 
 
-def test_with_no_turn_nothing_of_the_body_runs(unsteered):
+def test_with_no_iteration_nothing_of_the_body_runs(never_interpreted):
     model = model_of(lambda xs: F.scan(lambda h, x: (h + xs[2] * x, h), W[0], xs), ("time", 8))
     last, ys = run(model, np.zeros((0, 8)))
     assert (last == W[0]).all() and ys.shape == (0, 8)
@@ -95,7 +135,9 @@ def test_with_no_turn_nothing_of_the_body_runs(unsteered):
         run(model, np.zeros((2, 8)))
 
 
-def test_with_no_turn_nor_does_a_loop_in_it_that_every_turn_would_do_alike(unsteered):
+def test_with_no_iteration_nor_does_a_loop_in_it_that_every_iteration_would_do_alike(
+    never_interpreted,
+):
     def outer(xs, zs):
         return F.scan(
             lambda h, x: (h + F.scan(lambda c, z: (c + z, None), 0.0, zs)[0], None), 1.0, xs
@@ -105,12 +147,12 @@ def test_with_no_turn_nor_does_a_loop_in_it_that_every_turn_would_do_alike(unste
     assert [run(model, np.zeros(n), np.ones(3)) for n in (2, 0)] == [7, 1]
 
 
-def test_a_while_loop_keeps_an_open_length(unsteered):
+def test_a_while_loop_keeps_an_open_length(never_interpreted):
     model = model_of(lambda x: F.while_loop(lambda c: c.sum() < 20, lambda c: c * 2, x), ("n",))
     assert run(model, np.ones(3)).tolist() == [8, 8, 8]
 
 
-async def test_a_loop_that_python_steers_can_be_overtaken(one_worker):
+async def test_a_loop_that_python_interprets_can_be_overtaken(one_worker):
     def endless(x):
         return F.while_loop(lambda c: c.sum() > 0, lambda c: F.concat([c, c])[:3], x)
 
@@ -131,7 +173,9 @@ def test_a_carried_number_takes_its_type_from_a_branch():
     assert run(model_of(total, ("n",)), np.array([1, -5, 2])) == 3
 
 
-def test_large_turns_are_shared_among_threads_and_the_loop_is_one_step(three_workers, unsteered):
+def test_large_iterations_are_shared_among_threads_and_the_loop_is_one_step(
+    three_workers, never_interpreted
+):
     w, xs, log = normal(300, 300) / 20, normal(6, 200, 300), Log()
     model = model_of(lambda xs: recurrent(F.scan, xs, w, False), xs, scheduler=three_workers)
     assert_close(run(model, xs, delegate=log.delegate), recurrent(unrolled, xs, w, False), 1e-4)
@@ -139,7 +183,7 @@ def test_large_turns_are_shared_among_threads_and_the_loop_is_one_step(three_wor
     log.assert_balanced()
 
 
-def test_python_steers_a_body_with_a_users_code():
+def test_python_interprets_a_body_with_a_users_code():
     calls, xs = [], normal(4, 8)
     step = Doing(lambda: calls.append(1))
     model = model_of(lambda xs: F.scan(lambda h, x: (step(h + x), h), W[0], xs)[0], xs)
@@ -147,7 +191,9 @@ def test_python_steers_a_body_with_a_users_code():
     assert len(calls) == 4
 
 
-async def test_a_while_loop_keeps_nothing_and_can_be_overtaken_and_cancelled(one_worker, unsteered):
+async def test_a_while_loop_keeps_nothing_and_can_be_overtaken_and_cancelled(
+    one_worker, never_interpreted
+):
     def count(limit):
         return F.while_loop(lambda c: c[0] != limit, lambda c: (c[0] + 1, c[1] + c[0]), (0, 0))[1]
 
@@ -161,3 +207,87 @@ async def test_a_while_loop_keeps_nothing_and_can_be_overtaken_and_cancelled(one
     endless.cancel()
     await asyncio.wait([endless])
     assert one_worker.pending == 0
+
+
+@pytest.mark.parametrize("width", [8, 100_000], ids=["inline", "by the walker"])
+def test_the_side_that_is_not_taken_cannot_fail_and_is_in_no_profile(width, never_interpreted):
+    def lookups(table, indices):
+        def step(total, i):
+            return F.cond(i < 3, lambda: total + table[i], lambda: np.tanh(total)), None
+
+        return F.scan(step, table[0] * 0, indices)[0]
+
+    table = normal(3, width)
+    model = model_of(lookups, table, np.zeros(3, int))
+    assert_close(run(model, table, np.array([2, 99, 0])), np.tanh(table[2]) + table[0])
+    for indices, seen, unseen in [([0, 1, 2], "Gather", "Tanh"), ([7, 8, 9], "Tanh", "Gather")]:
+        run(model, table, np.array(indices), delegate=(log := Log()).delegate)
+        kinds = [record.kind for record in log.run.records]
+        assert kinds.count(seen) == kinds.count("If") == 1 and unseen not in kinds
+    with pytest.raises(sr.InputError, match="out of range"):
+        run(model, table, np.array([0, -9, 0]))
+
+
+def test_a_branch_whose_side_needs_python_is_interpreted_inside_the_loop():
+    def step(h, x):
+        return choose(x[0] > 0, lambda: h + x[x > 0].sum(), lambda: h - x), h
+
+    xs = normal(9, 8)
+    model = model_of(lambda xs: F.scan(step, xs[0], xs), xs)
+    assert_close(run(model, xs), unrolled(step, xs[0], xs))
+
+
+def test_a_native_loop_draws_what_an_interpreted_one_does(monkeypatch):
+    def draws():
+        graph = sr.Graph(seed=3)
+
+        def inner(c, x):
+            noise = F.cond(x > 0, lambda: F.random_normal((4,)), lambda: F.random_uniform((4,)))
+            return c, noise + F.dropout(c, training=True)[0]
+
+        def outer(c, row):
+            return c, F.scan(inner, c + F.random_uniform((4,)), row, reverse=True)[1]
+
+        graph.output("ys", F.scan(outer, np.ones(4, "f"), graph.input("xs", (3, 5)))[1])
+        counted = F.while_loop(
+            lambda c: c[0] < 3,
+            lambda c: (c[0] + 1, c[1] + F.random_normal(())),
+            (0, graph["xs"][0, 0]),
+        )
+        graph.output("sum", counted[1])
+        model = sr.Model(graph)
+        return [y for _ in range(2) for y in model(xs=normal(3, 5)).values()]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(execute, "_interpret", None)
+        native = draws()
+    monkeypatch.setattr(CpuBackend, "control", None)
+    assert_close(tuple(native), tuple(draws()))
+    assert len(np.unique([native[0], native[2]])) == 2 * 3 * 5 * 4
+
+
+def test_a_seed_is_an_argument_of_its_kernel(monkeypatch):
+    def draw(seed):
+        graph = sr.Graph(seed)
+        graph.output("y", F.random_normal((7,), graph=graph))
+        return sr.Model(graph).run({})["y"]
+
+    first = draw(1)
+    monkeypatch.setattr(routines, "Library", None)  # so nothing more can be compiled
+    assert (draw(2) != first).all() and (draw(None) != first).all()
+
+
+async def test_the_products_of_a_scan_are_batched_and_keep_their_bits(one_worker):
+    w = normal(512, 512) / 23
+    model = model_of(
+        lambda xs: recurrent(F.scan, xs, w, False)[1], ("t", 1, 512), scheduler=one_worker
+    )
+    requests, profiler = [{"x0": normal(40 + n, 1, 512) + n} for n in range(8)], Profiler()
+    alone = [model.run(feeds)["y0"] for feeds in requests]
+    for _ in range(20):  # until some have met
+        together = await asyncio.gather(*(model.run_async(x, delegate=profiler) for x in requests))
+        assert [each["y0"].tobytes() for each in together] == [y.tobytes() for y in alone]
+        if any(record.batch > 1 for record in profiler.records):
+            break
+    else:
+        pytest.fail("no run shared a step")

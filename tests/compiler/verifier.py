@@ -1,6 +1,6 @@
-"""What must hold after each pass of the compiler. Every plan that a test makes is checked."""
+"""What must hold after each pass of the compiler. Each plan and body in a test is checked."""
 
-from serrano_py.compiler import planner
+from serrano_py.compiler import lowering, planner
 from serrano_py.core import inference, settings
 from serrano_py.core.operator import Primitive
 from serrano_py.graph.values import is_pure
@@ -42,13 +42,23 @@ def verify_fusion(operations, kept, nodes):
     assert missing.isdisjoint(kept)
 
 
-def verify_plan(plan):
-    """Each buffer has one writer, which its readers wait for. Constants and feeds have none."""
+def verify_steps(steps):
+    """Each buffer has one writer, which comes before its readers. Constants have none."""
     writers = {}
-    for index, step in enumerate(plan.steps):
-        assert step.launches and all(before < index for before in step.after), step.label
+    for index, step in enumerate(steps):
+        assert step.launches, step.label
         for buffer in step.writes:
             assert writers.setdefault(buffer, index) == index and buffer.expr is None
+    for index, step in enumerate(steps):
+        assert all(writers.get(buffer, index) <= index for buffer in step.buffers), step.label
+    return writers
+
+
+def verify_plan(plan):
+    """A step waits for the writer of each buffer that it reads, and only for earlier steps."""
+    writers = verify_steps(plan.steps)
+    for index, step in enumerate(plan.steps):
+        assert all(before < index for before in step.after), step.label
         for buffer in step.buffers:
             if buffer.home in (Home.ARENA, Home.RESULT):
                 assert writers[buffer] in {index, *step.after}, step.label
@@ -56,7 +66,7 @@ def verify_plan(plan):
 
 
 def install(monkeypatch):
-    fuse, make = planner.fuse, planner.Plan
+    fuse, add_trace, make = lowering.fuse, lowering.Lowering.add_trace, planner.Plan
 
     def verified_fuse(trace, operations, kept, supported):
         verify_trace(trace, operations)
@@ -64,9 +74,14 @@ def install(monkeypatch):
         verify_fusion(operations, kept, nodes)
         return nodes
 
+    def verified_lowering(self, results):
+        add_trace(self, results)
+        verify_steps(self.steps)
+
     def verified_plan(*arguments):
         verify_plan(plan := make(*arguments))
         return plan
 
-    monkeypatch.setattr(planner, "fuse", verified_fuse)
+    monkeypatch.setattr(lowering, "fuse", verified_fuse)
+    monkeypatch.setattr(lowering.Lowering, "add_trace", verified_lowering)
     monkeypatch.setattr(planner, "Plan", verified_plan)

@@ -11,7 +11,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.compiler import lowering
+from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.delegates import NumericsCheck, Profiler, Progress
 from serrano_py.graph.loops import loop
 from tests.compiler.checking import model_of, normal, run
@@ -23,7 +23,7 @@ W = normal(8, 8) / 3
 @pytest.fixture(params=["native", "interpreted"])
 def either_way(request, monkeypatch):
     if request.param == "interpreted":
-        monkeypatch.setattr(lowering, "lower_loop", lambda *_: False)
+        monkeypatch.setattr(CpuBackend, "control", None)
 
 
 def repeat(body, carry, xs, reverse=False):

@@ -153,3 +153,26 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(sr.InputError, match=message):
             call()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("order", ["beside", "after", "reads the past", "reads the present"])
+def test_a_state_grows_in_place_next_to_a_shape_that_depends_on_data(order, axis):
+    def step(past, x):
+        picked = x[x > 0]
+        present = np.concatenate([past, x + picked.sum() if order == "after" else x], axis)
+        read = {"reads the past": past, "reads the present": present}.get(order, x)
+        return present, (read[..., None] * picked).sum((1 - axis, 2))
+
+    graph, shapes = sr.Graph(), [(n, 3)[:: 1 - 2 * axis] for n in ("past", 1, 2)]
+    present, y = step(graph.input("past", shapes[0]), graph.input("x", shapes[1]))
+    graph.output("present", present), graph.output("y", y)
+    model, past, blocks = sr.Model(graph), np.ones(shapes[2], np.float32), set()
+    state = sr.State(model, {"past": past}, {"past": "present"})
+    for number in range(5):
+        x = np.float32([1, -2, number - 2]).reshape(shapes[1])
+        past, expected = step(past, x)
+        np.testing.assert_array_equal(model.run({"x": x}, state=state)["y"], expected)
+        np.testing.assert_array_equal(state["past"], past)
+        blocks.add(state._values["past"].block)
+    assert len(blocks) == 1

@@ -106,7 +106,7 @@ async def all_at_once(model, count):
     """The first `count` runs to arrive in the block make up one batch, if they fit in one."""
     queues = model._scheduler._admission.pool.batch_queues
     await model.run_async(request())
-    (queue, *_) = queues.values()
+    (queue, *_) = next(iter(queues.values())).values()
     side_by_side, queue._side_by_side = queue._side_by_side, 0
 
     async def release():

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu import assertions, indexing, loops
+from serrano_py.backends.cpu import assertions, indexing
 from serrano_py.backends.cpu.attention import prefill
+from serrano_py.backends.cpu.control import CpuControl
 from serrano_py.backends.cpu.conv import depthwise, filter_gradients, im2col
 from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.gemm import matmul, packing
@@ -39,7 +40,7 @@ from serrano_py.operators.ranking import ArgMaxOperator, ArgMinOperator, TopKOpe
 from serrano_py.operators.reductions import CumProdOperator, CumSumOperator
 from serrano_py.operators.requirements import AssertOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
-from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, View
+from serrano_py.plan.steps import View
 
 _FEWEST_MAPPED_BYTES = 16 << 10
 
@@ -68,8 +69,9 @@ class CpuBackend:
         lowering(op, inputs, outputs, Emitter(step, self.target))
         return True
 
-    def lower_loop_head(self, turn: LoopHead, body: Sequence[Launch]) -> KernelLaunch:
-        return loops.lower(turn, body, self.target)
+    @property
+    def control(self) -> CpuControl:
+        return CpuControl(self.target)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Pages of its own cost nothing until they are written, and go back to the system."""

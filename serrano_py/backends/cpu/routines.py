@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.codegen.abi import RunState, WorkerState, claim_at, claims_of
+from serrano_py.codegen.abi import RunState, WorkerState, claims_of
 from serrano_py.codegen.builder import Function, Record, module_text
 from serrano_py.codegen.linker import Library
 from serrano_py.codegen.target import Target
@@ -74,7 +74,7 @@ class Kernel(Function):
 
     def own_task(self) -> tuple[Record, Value]:
         """The run and the task of the tile, which must not be a shared one."""
-        return self._run, claim_at(self.worker, self.size(0)).task
+        return self._run, self.worker.task
 
     def scratch(self, dtype: DType = BYTE) -> Pointer:
         """The memory that the launch asked for, which is this thread's alone."""
@@ -191,7 +191,7 @@ class Emitter:
     def share(self, call: Call, *, weight: View, rows: Dim, tiles: Dim, scratch: Dim) -> None:
         """Say how a batch of runs does the last launch, in one pass over its `weight`."""
         words, rows = call.words(self.target), apply(_few, rows, nonnegative=True)
-        self.last.shared = SharedLaunch(words, tiles, scratch, weight.buffer, rows)
+        self.last.shared = SharedLaunch(words, tiles, scratch, weight.buffer, rows, self.last.cost)
 
 
 @functools.cache

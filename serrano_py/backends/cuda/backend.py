@@ -53,7 +53,7 @@ class CudaBackend:
 
     inline_threshold = 2_500_000  # nanoseconds
     narrow_factors = (FLOAT16,)
-    lower_loop_head = None
+    control = None
 
     @property
     def place(self) -> int:

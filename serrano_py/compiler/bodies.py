@@ -1,0 +1,88 @@
+"""Compiling the body of a loop or of a branch into the plan around it.
+
+A body goes through the same passes as a whole graph, under the sizes and assumptions of that plan.
+What comes out are steps that always read and write the same buffers. `loops.py` and `branches.py`
+arrange for those to be repeated or skipped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from serrano_py.compiler.trace import Trace
+from serrano_py.core.assumptions import is_equal
+from serrano_py.core.errors import InputError
+from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.bodies import Body
+from serrano_py.graph.symbol import Symbol
+from serrano_py.plan.segment import DRAW, Segment
+from serrano_py.plan.steps import View
+
+if TYPE_CHECKING:
+    from serrano_py.compiler.lowering import Lowering
+
+
+class NotNativeError(Exception):
+    """Why Python has to interpret a loop or a branch."""
+
+
+def trace_body(
+    outer: Trace,
+    body: Body,
+    formals: Sequence[TensorSpec],
+    captured: Sequence[Symbol],
+    stored: Sequence[TensorSpec],
+) -> Trace:
+    """The trace of `body`, whose last outputs must have the `stored` shapes whatever the data.
+
+    Its inputs are the `formals`, and then the values that it has `captured` from `outer`. Those
+    that are constant there are constant in the body too, so a weight is packed only once.
+    """
+    outside = dict(zip(body.inputs[len(formals) :], captured, strict=True))
+    known = {x: y.known for x, y in outside.items() if y.known is not None}
+    fixed = {
+        x: outer.constant_exprs[y]
+        for x, y in outside.items()
+        if x not in known and y in outer.constant_exprs and x.spec.dims == y.spec.dims
+    }
+    fed = dict(zip(body.inputs, formals, strict=False))
+    fed |= {x: y.spec for x, y in outside.items() if x not in known and x not in fixed}
+    fed |= {DRAW: DRAW.spec} if DRAW in outer.feeds else {}
+    segment = Segment(body.operations, fed, body.outputs, (), (), known, fixed=fixed)
+    options = replace(outer.options, gradients={}, interprets=False)
+    try:
+        trace = Trace.settled(segment, options, outer.assumptions)
+    except InputError as error:  # which is the run's error only if the run gets there
+        raise NotNativeError("its body does not fit these shapes") from error
+    results = [trace.value_of(y) for y in body.outputs[len(body.outputs) - len(stored) :]]
+    is_late = any(y in trace.late for each in trace.operations for y in each.outputs)
+    if not (trace.deferred or is_late or trace.unrounded) and all(
+        y is not None and y.ndim == spec.ndim and all(map(is_equal, y.spec.dims, spec.dims))
+        for y, spec in zip(results, stored, strict=True)
+    ):
+        return trace
+    trace.dismantle()
+    raise NotNativeError("a shape in its body changes, or depends on data")
+
+
+def lower_body(
+    outer: Lowering, trace: Trace, body: Body, arguments: Sequence[View], draws: View | None
+) -> tuple[Lowering, list[View]]:
+    """The lowering of a body whose inputs are in `arguments`, and where that leaves its results."""
+    given = dict(zip(body.inputs, arguments, strict=True)) | ({DRAW: draws} if draws else {})
+    feeds = {
+        y: given[x].laid_out(given[x].layout._replace(dims=y.spec.dims))
+        for x, y in trace.feeds.items()
+        if x in given
+    }
+    results = [trace.values[y] for y in body.outputs if trace.value_of(y) is not None]
+    inner = type(outer)(trace, outer.backend, feeds, is_in_loop=True)
+    inner.add_trace(results)
+    return inner, [inner.view(y) for y in results]
+
+
+def draws_of(step: Lowering) -> View | None:
+    """Where the random nodes of the graph in hand read their draws."""
+    return step.view(step.trace.feeds[DRAW]) if DRAW in step.trace.feeds else None
