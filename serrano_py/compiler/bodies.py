@@ -80,6 +80,7 @@ def lower_body(
     results = [trace.values[y] for y in body.outputs if trace.value_of(y) is not None]
     inner = type(outer)(trace, outer.backend, feeds, is_in_loop=True)
     inner.add_trace(results)
+    outer.trace.misses |= trace.misses
     return inner, [inner.view(y) for y in results]
 
 

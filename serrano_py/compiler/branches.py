@@ -47,6 +47,8 @@ def lower_branch(
         for launch in launches:
             is_last = launch is launches[-1]
             control.predicate(launch, Predicate(condition, way, launch in heads, is_last))
+            if launch.shared is not None:
+                step.missed("batching", "the product is in a branch inside a loop")
             launch.shared, launch.is_packing = None, False
             step.launch(launch)
         step.adopt([buffer for each in steps for buffer in each.writes])

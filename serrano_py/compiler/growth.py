@@ -1,4 +1,4 @@
-"""Carried values that only grow: `Concat(past, new)` becomes an append to the memory of `past`."""
+"""A KV cache in place: `Concat(past, new)` becomes an append to the memory of `past`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from serrano_py.operators.joining import ConcatOperator
 from serrano_py.plan.segment import Segment
 from serrano_py.plan.steps import Growth, Home, View
 
+_PATH = "growth in place"
+
 
 def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
     """The carried inputs whose next values are themselves with more at the end of one axis."""
@@ -19,13 +21,15 @@ def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
         past, present = trace.feeds.get(x), trace.values.get(y)
         if past is None or present is None or (made := present.operation) is None:
             continue
-        if not isinstance(made.operator, ConcatOperator) or made.inputs[0] is not past:
+        if not isinstance(made.operator, ConcatOperator):
             continue
         sources = [each for each in segment.outputs if trace.values.get(each) is present]
         axis = axis_in(made.operator.axis, past.ndim)
-        if isinstance(x.spec.dims[axis], int):  # the state will refuse a longer value
-            continue
-        if sources == [y] and trace.may_redo(made) and made not in trace.as_written:
+        if made.inputs[0] is not past:
+            trace.missed(_PATH, "it does not begin with the carried input as that is", made)
+        elif sources != [y] or not trace.may_redo(made) or made in trace.as_written:
+            trace.missed(_PATH, "it is also another output, or is watched", made)
+        elif not isinstance(x.spec.dims[axis], int):  # or the state will refuse a longer value
             length = lengths.setdefault(present.spec.dims[axis], present.spec.dims[axis])
             growths.append(Growth(x, y, axis, length, _view(past, axis), _view(present, axis)))
     return growths

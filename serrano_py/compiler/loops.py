@@ -137,6 +137,8 @@ def _repeat(step: Lowering, head: LoopHead, body: Sequence[Launch]) -> KernelLau
             # A while loop may never end, and other runs wait for the end of a batch.
             is_endless = isinstance(head.limit, View)
             launch.shared = None if is_endless else shared._replace(cost=iterations * shared.cost)
+            if is_endless:
+                step.missed("batching", "the product is in a while loop")
         step.launch(launch)
     step.launch(end := KernelLaunch(first.words, tiles=0, scratch=0, cost=cost, closes=first))
     return end

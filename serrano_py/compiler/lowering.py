@@ -104,12 +104,13 @@ class Lowering:
         """What `view` is computed from ahead of the runs; None if it is not that fixed."""
         return view.buffer.expr if view in self._derivable else None
 
-    def derive(self, view: View, op: Operator) -> View | None:
-        """`op` of `view`, computed ahead of the runs too."""
+    def derive(self, view: View, *ops: Operator) -> View | None:
+        """`view` put through each of `ops` in order, ahead of the runs too."""
         if (expr := self.expression_of(view)) is None:
             return None
-        derived = Derived(op, [expr])
-        return View.whole(Home.FIXED, derived.spec.dims, derived.spec.dtype, derived)
+        for op in ops:
+            expr = Derived(op, [expr])
+        return View.whole(Home.FIXED, expr.spec.dims, expr.spec.dtype, expr)
 
     # The compiler's side.
 
@@ -266,7 +267,9 @@ class Lowering:
             else:
                 assert isinstance(op, ScanOperator | LoopOperator)
                 lower_loop(self, op, node.inputs, outputs, is_shown)
-        except NotNativeError:
+        except NotNativeError as reason:
+            if self.is_in_loop or isinstance(op, ScanOperator | LoopOperator):
+                self.missed("native control flow", str(reason))
             launch = self._call_forward(op, inputs, outputs)
             nodes = max(len([*all_operations(body.operations)]) for body in op.bodies)
             launch.effort = launch.cost + iterations_of(op, inputs) * (1 + nodes) * _PYTHON_CALL
