@@ -204,7 +204,7 @@ def test_a_state_stays_on_the_device_and_grows_in_place(gpu):
         got, present = model.run(fed, state=state), np.concatenate([past, fed["x"] * 2], 1)
         assert isinstance(got["sums"], np.ndarray)
         np.testing.assert_array_equal(got["sums"], present.sum(1) + past.sum())
-        memories.add(state._values["past"].memory.address)
+        memories.add(state._values["past"].block.memory.address)
         past = present
     assert len(memories) == 1
     assert isinstance(state._values["count"], DeviceArray)
