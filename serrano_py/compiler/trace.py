@@ -24,6 +24,7 @@ from serrano_py.core.operator import Operator
 from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
+from serrano_py.core.stored_arrays import Weight
 from serrano_py.graph.control import ControlFlow, is_watched, shows_bodies
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
@@ -120,7 +121,10 @@ class Trace(Graph):
 
     def value_of(self, source: Symbol) -> Symbol | None:
         """What `source` is here; None if it is left for a later segment."""
-        if source not in self.values and source.role in (Role.CONSTANT, Role.DEFAULT):
+        if source not in self.values and isinstance(source.stored, Weight):
+            symbol = self.values[source] = self.placeholder(source.spec)
+            self.constant_exprs[symbol] = Literal(source.stored, source.spec)
+        elif source not in self.values and source.role in (Role.CONSTANT, Role.DEFAULT):
             self.values[source] = self.constant(source.array)
         elif source not in self.values and source.role is Role.PARAMETER:
             symbol = self.values[source] = self.placeholder(source.spec)
@@ -135,7 +139,7 @@ class Trace(Graph):
         for source, spec in segment.inputs.items():
             self.values[source] = self.feeds[source] = self.placeholder(self._simplified(spec))
         for source, expr in segment.fixed.items():
-            if isinstance(expr, Literal):
+            if isinstance(expr, Literal) and expr.weight is None:
                 self.values[source] = self.constant(expr.array)
             else:
                 self.values[source] = self.placeholder(source.spec)

@@ -14,45 +14,15 @@ import numpy as np
 from serrano_py.compiler.backend import Backend
 from serrano_py.core import inference
 from serrano_py.core.cancellation import current_run
-from serrano_py.core.dtypes import Array, dense, frozen
+from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.progress import Stage, through
+from serrano_py.core.stored_arrays import Weight
 from serrano_py.operators.views import ReshapeOperator, TransposeOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter, Repacking
 from serrano_py.plan.plan import Plan
 
 #: The bytes that repay a thread of their own. Each thread holds one more weight in two forms.
 _BYTES_PER_THREAD, _MOST_THREADS = 8 << 20, 8
-
-
-class Weight:
-    """One value of one parameter. Once it is packed, the packed form may be all that is kept."""
-
-    def __init__(self, stored: Array | Callable[[], Array]) -> None:
-        """It is given as an array, or as what reads that from a file which is still open."""
-        self._plain = (lambda: None) if callable(stored) else weakref.ref(stored)
-        self._make = stored if callable(stored) else lambda: stored
-        self._needs_file = callable(stored)
-
-    @property
-    def array(self) -> Array:
-        array = self._plain()
-        if array is None:
-            array = frozen(self._make())
-            self._plain = weakref.ref(array)
-        return array
-
-    def unpacked(self) -> Array:
-        """`array` with any strides, which may save a copy. The caller must not write to it."""
-        array = self._plain()
-        return self._make() if array is None else array
-
-    def keep_only(self, make: Callable[[], Array]) -> None:
-        self._make, self._needs_file = make, False
-
-    def leave_file(self) -> None:
-        if self._needs_file:
-            array = self.array
-            self.keep_only(lambda: array)
 
 
 class ParameterSet:
@@ -107,10 +77,15 @@ class ParameterSet:
             specs = [source.spec for source in expr.inputs]
             for index, source in enumerate(expr.inputs):
                 origin, views = _behind_views(source)
-                if isinstance(origin, Parameter) and packing.can_restore(specs, index):
+                if (weight := self._weight_of(origin)) and packing.can_restore(specs, index):
                     restore = functools.partial(packing.restore, array, specs[index], index)
-                    self.weights[origin.name].keep_only(functools.partial(_undo, views, restore))
+                    weight.keep_only(functools.partial(_undo, views, restore))
         return array
+
+    def _weight_of(self, expr: ConstantExpr) -> Weight | None:
+        if isinstance(expr, Parameter):
+            return self.weights[expr.name]
+        return expr.weight if isinstance(expr, Literal) else None
 
     def _evaluate(self, expr: ConstantExpr, done: dict[ConstantExpr, Array]) -> Array:
         if isinstance(expr, Literal):

@@ -33,8 +33,8 @@ from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.sizes import Dim, Dims, of_atom
+from serrano_py.core.stored_arrays import Weight
 from serrano_py.core.text import printable
-from serrano_py.executor.parameters import Weight
 from serrano_py.generation import terms
 from serrano_py.generation.elements import Elements
 from serrano_py.generation.indices import (

@@ -20,7 +20,7 @@ from serrano_py.core.dtypes import FLOAT32, INT64, Array
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
-from serrano_py.executor.parameters import Weight
+from serrano_py.core.stored_arrays import Weight
 from serrano_py.generation import biases, elements, terms
 from serrano_py.generation.elements import Elements
 from serrano_py.generation.experts import Routes

@@ -19,6 +19,7 @@ from serrano_py.core.operator import Operator, label_of
 from serrano_py.core.settings import FED, Traced
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import ShapeLike, TensorSpec
+from serrano_py.core.stored_arrays import Weight
 from serrano_py.core.tensor import as_array
 from serrano_py.graph import drawing, editing, layers
 from serrano_py.graph.draws import Draws
@@ -30,6 +31,8 @@ from serrano_py.numpy_api.lengths import OpenAxis, typed_operands
 from serrano_py.operators.creation import ShapeOperator, SizesOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.random import RandomOperator
+
+_LARGE_WEIGHT = 1 << 14  # elements
 
 
 class Graph:
@@ -304,6 +307,13 @@ class Graph:
         self._taken.add(name)
         return name
 
+    def release_quantized_weights(self) -> None:
+        """Let packing free the large matrices of bytes, which a quantized file has as constants."""
+        for x in self._values.values():
+            is_bytes = x.role is Role.CONSTANT and x.dtype.itemsize == 1 and x.ndim == 2
+            if is_bytes and isinstance(x.stored, np.ndarray) and x.stored.size >= _LARGE_WEIGHT:
+                x.stored, x.known = Weight(x.stored), None
+
     def copy(self) -> Graph:
         """A graph that can be changed apart from this one. Operators and arrays are shared."""
         clone = Graph(self.seed)
@@ -313,7 +323,8 @@ class Graph:
         clone._taken, clone._suffixes = set(self._taken), self._suffixes.copy()
         new = {old: clone._source(name, old.spec, old.role) for name, old in self._values.items()}
         for old, symbol in new.items():
-            symbol.array, symbol.known, symbol.trainable = old.array, old.known, old.trainable
+            symbol.stored = old.stored if isinstance(old.stored, Weight) else old.array
+            symbol.known, symbol.trainable = old.known, old.trainable
             symbol.is_number = old.is_number
         clone.operations = [operation.copy_into(clone, new) for operation in self.operations]
         clone.header = self.header

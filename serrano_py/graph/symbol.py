@@ -17,6 +17,7 @@ from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
+from serrano_py.core.stored_arrays import Weight
 from serrano_py.graph.printing import to_math
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import interpret, is_determined
@@ -74,6 +75,8 @@ class Symbol(Traced["Symbol"]):
     @property
     def array(self) -> Array | None:
         """The value of a constant, or the initial one of a parameter."""
+        if isinstance(self.stored, Weight):
+            return self.stored.array
         if callable(self.stored):
             self.stored = frozen(self.stored())
         return self.stored

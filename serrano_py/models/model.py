@@ -30,6 +30,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.specs import TensorSpec
+from serrano_py.core.stored_arrays import Weight
 from serrano_py.core.tensor import as_array
 from serrano_py.executor.execute import execute
 from serrano_py.executor.feeds import (
@@ -40,7 +41,7 @@ from serrano_py.executor.feeds import (
     fitted,
     fitted_on,
 )
-from serrano_py.executor.parameters import ParameterSet, Weight
+from serrano_py.executor.parameters import ParameterSet
 from serrano_py.executor.schedule import Watch
 from serrano_py.executor.shortcuts import Shortcuts
 from serrano_py.graph.control import all_operations
@@ -122,6 +123,7 @@ class Model:
             assert symbol.stored is not None
             weights[name], symbol.stored = Weight(symbol.stored), None
         self._parameters = ParameterSet(weights)
+        graph.release_quantized_weights()
         self._programs = BoundedCache[Request, Program](_MOST_REQUESTS)
         self._needs = BoundedCache[tuple[str, ...], frozenset[str]](_MOST_REQUESTS)
         own = (

@@ -6,7 +6,7 @@ from collections.abc import ItemsView, Iterator, ValuesView
 from typing import Any
 
 from serrano_py.core.dtypes import read_only
-from serrano_py.executor.parameters import Weight
+from serrano_py.core.stored_arrays import Weight
 
 
 class ParameterValues(dict[str, Any]):

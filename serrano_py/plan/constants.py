@@ -10,22 +10,28 @@ from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import Array
 from serrano_py.core.operator import Operator
 from serrano_py.core.specs import TensorSpec
+from serrano_py.core.stored_arrays import Weight
 
 
 class Literal:
-    """A constant. Two are the same if they hold the very same array."""
+    """A constant. Two are the same if they hold the very same array, or the same `weight`."""
 
     depth = 0
     parameters: frozenset[str] = frozenset()
 
-    def __init__(self, array: Array) -> None:
-        self.array, self.spec = array, inference.spec_of(array)
+    def __init__(self, stored: Array | Weight, spec: TensorSpec | None = None) -> None:
+        self._stored, self.weight = stored, stored if isinstance(stored, Weight) else None
+        self.spec = spec or inference.spec_of(self.array)
+
+    @property
+    def array(self) -> Array:
+        return self._stored.array if isinstance(self._stored, Weight) else self._stored
 
     def __hash__(self) -> int:
-        return id(self.array)
+        return id(self._stored)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Literal) and other.array is self.array
+        return isinstance(other, Literal) and other._stored is self._stored
 
 
 class Parameter:

@@ -1,10 +1,15 @@
 """A product of dequantized values is done in integers where that is valid, and only there."""
 
+import copy
+import gc
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import serrano_py as sr
 from serrano_py.backends.cpu.gemm import dots
+from serrano_py.operators.integer_products import MatMulIntegerOperator
 from tests.compiler.checking import assert_close, normal
 from tests.operators.quantized_models import levels, node, proto_of, scales, theirs
 
@@ -81,3 +86,28 @@ def test_in_integers(name, integer_kernels):
 def test_near_misses_stay_in_floats(name, integer_kernels):
     check(**NEAR_MISSES[name])
     assert not integer_kernels
+
+
+@pytest.mark.parametrize("kind", ["parameter", "constant"])
+def test_an_int8_weight_is_held_once_and_can_still_be_read(kind, tmp_path):
+    def weight():
+        return np.random.default_rng(0).integers(-128, 128, (1023, 1000), np.int8)
+
+    def build():
+        graph = sr.Graph()
+        w = graph.parameter("w", weight()) if kind == "parameter" else graph.constant(weight(), "w")
+        graph.output("y", MatMulIntegerOperator()(graph.input("x", ("n", 1023), "uint8"), w))
+        return sr.Model(graph)
+
+    build()  # so that nothing is compiled while memory is traced
+    tracemalloc.start()
+    model = build()
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 1.3 * weight().nbytes
+    x = np.arange(2 * 1023, dtype=int).reshape(2, -1) % 256
+    model.save(tmp_path / "m.onnx")
+    for each in (model, sr.Model(model.graph), copy.deepcopy(model), sr.load(tmp_path / "m.onnx")):
+        np.testing.assert_array_equal(each(x=x)["y"], x @ weight())
+    np.testing.assert_array_equal(model.graph["w"].eval(), weight())
