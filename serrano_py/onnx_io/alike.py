@@ -1,4 +1,4 @@
-"""Reading and writing, by its schema alone, an operator of ours that is like one of ONNX's.
+"""Reading and writing an operator that mirrors one of ONNX's, by its schema alone.
 
 Its settings have the names of that operator's attributes or inputs, and its own inputs are the
 others, in order. A setting that the schema lacks is left out of the node.

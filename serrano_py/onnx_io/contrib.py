@@ -178,7 +178,7 @@ class ContribNode(OnnxNode):
         self._unread_inputs = {index for index, given in enumerate(op.given) if given}
 
     def optional(self, index: int | str) -> Symbol | None:
-        self._unread_inputs.discard(self._place(index))
+        self._unread_inputs.discard(self._position(index))
         return super().optional(index)
 
     def converted(self) -> list[Symbol]:

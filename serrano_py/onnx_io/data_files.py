@@ -26,7 +26,7 @@ _JOURNAL = "journal"
 
 @contextlib.contextmanager
 def renewing_data(model: Path, needs_data: bool) -> Iterator[Path]:
-    """The path for the data of a block that replaces `model`. Whichever is unused then goes.
+    """Yield a new data file's path to a block that replaces `model`, then remove the unused one.
 
     That is the old data if the block succeeds, and the new if it fails. In case the process is
     killed, a journal lists both for the next save in the folder.
@@ -62,7 +62,7 @@ def _clear_up_after_killed_saves(folder: Path) -> None:
 
 
 def _named_by(path: Path) -> set[str]:
-    """Those that a save of ours wrote, and that the model at `path` names. It may be no model."""
+    """The data files of our saves that the model at `path` names. The file may be no model."""
     with contextlib.suppress(ModelError, OSError):
         if path.is_file():  # opening a pipe would wait for its writer
             return set(filter(_DATA_FILE.fullmatch, map(os.path.normpath, data_files_of(path))))
@@ -70,7 +70,7 @@ def _named_by(path: Path) -> set[str]:
 
 
 def _remove_unless_named(unused: set[str], folder: Path) -> None:
-    """A copy of a model, under any name, reads the same data file as the original did."""
+    """Remove these data files, unless another file in the folder, such as a copy, names them."""
     if not unused:
         return
     with contextlib.suppress(OSError):  # in doubt the data stays

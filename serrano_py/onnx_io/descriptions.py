@@ -102,11 +102,11 @@ def _encode_operator(op: Operator) -> dict[str, Any]:
 
 
 def _encode_formula(root: Scalar) -> list[Any]:
-    """Each part as [primitive, the places of its arguments, dtype, detail]."""
-    places = {part: place for place, part in enumerate(expression.ordered([root]))}
+    """Each part as [primitive, the indices of its arguments, dtype, detail]."""
+    indices = {part: index for index, part in enumerate(expression.ordered([root]))}
     return [
-        [part.primitive, [places[arg] for arg in part.args], part.dtype.name, _encode(part.detail)]
-        for part in places
+        [part.primitive, [indices[arg] for arg in part.args], part.dtype.name, _encode(part.detail)]
+        for part in indices
     ]
 
 
@@ -123,8 +123,8 @@ def _decode(value: Any) -> Any:
             return settings.replace(op, stream=int(value["stream"])) if "stream" in value else op
         case {"formula": rows}:
             parts: list[Scalar] = []
-            for primitive, places, dtype, detail in rows:
-                parts.append(_part(primitive, [parts[p] for p in places], dtype, _decode(detail)))
+            for primitive, indices, dtype, detail in rows:
+                parts.append(_part(primitive, [parts[p] for p in indices], dtype, _decode(detail)))
             return parts[-1]
         case {"array": data, "dtype": dtype, "shape": shape}:
             stored = np.frombuffer(bytes.fromhex(data), as_dtype(dtype).newbyteorder("<"))
@@ -141,7 +141,7 @@ def _decode(value: Any) -> Any:
 
 
 def _part(primitive: str, args: list[Scalar], dtype: str, detail: Any) -> Scalar:
-    """Through the checked constructors, since a kernel will be generated from it."""
+    """Rebuild a part with the checked constructors: a kernel is generated from this file data."""
     if primitive in _UNARY:
         return expression.unary(primitive, *args)
     if primitive in _BINARY:

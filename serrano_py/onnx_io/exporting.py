@@ -106,10 +106,11 @@ class _Exporter:
         if isinstance(operation.operator, DeferredOperator):
             raise ModelError(f"the rank of {operation.name!r} depends on the shapes that are fed.")
         if isinstance(flow := operation.operator, ControlFlow):
-            # Other runtimes would keep every turn's draws, although no gradient needs them.
+            # Drop the stacked random draws that no gradient reads, or other runtimes would store
+            # them for every iteration.
             unread = [i for i, y in enumerate(operation.outputs) if y not in read]
             if smaller := flow.without_answers(unread):
-                flow, outputs = smaller[0], [outputs[place] for place in smaller[1]]
+                flow, outputs = smaller[0], [outputs[index] for index in smaller[1]]
             yield from self._control_flow(operation, flow, inputs, outputs, name)
             return
         op = storable(operation.operator, [x.dtype for x in operation.inputs])

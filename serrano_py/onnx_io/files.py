@@ -53,11 +53,11 @@ class ModelFile:
         self._reading = threading.Lock()
 
     def initializer(self, index: int) -> Array:
-        """Any thread may ask."""
+        """Read an initializer. It is safe to call from any thread."""
         return self.array(self.proto.graph.initializer[index], self._span(index))
 
     def postponed(self, index: int) -> Array | Callable[[], Array]:
-        """What reads an initializer later. One whose length is in doubt is read now."""
+        """A function that reads an initializer later, or the array if its length is in doubt."""
         tensor, span = self.proto.graph.initializer[index], self._span(index)
         lengths = [entry.value for entry in tensor.external_data if entry.key == "length"]
         lengths += [] if span is None else [str(span.length)]
@@ -142,7 +142,7 @@ def _opened_at(path: Path) -> Iterator[ModelFile]:
 
 
 def data_files_of(path: Path) -> set[str]:
-    """Those that the model file at `path` names, whatever has become of them or of its name."""
+    """The data files that the model file at `path` names, whether or not they exist."""
     with path.open("rb") as file:
         return _data_locations(_parse(file, None).proto)
 

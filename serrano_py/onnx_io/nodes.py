@@ -84,7 +84,7 @@ class Schema(NamedTuple):
         return Schema(whole, dict(whole.attributes), [each.name for each in whole.inputs])
 
 
-#: Those that the `onnx` package lacks, which `contrib.py` is told of.
+#: The schemas that the `onnx` package lacks. `contrib.py` registers them.
 CONTRIB_SCHEMAS: dict[OpId, Schema] = {}
 
 #: What ONNX Runtime runs, and its optimizers write, in opsets that lack it; and the standard
@@ -153,15 +153,15 @@ class OnnxNode:
         return found
 
     def optional(self, index: int | str) -> Symbol | None:
-        """An input, by its place or by its name in the schema."""
-        place = self._place(index)
-        return self._inputs[place] if place < len(self._inputs) else None
+        """An input, by its index or by its name in the schema."""
+        position = self._position(index)
+        return self._inputs[position] if position < len(self._inputs) else None
 
-    def _place(self, index: int | str) -> int:
+    def _position(self, index: int | str) -> int:
         return self.schema.inputs.index(index) if isinstance(index, str) else index
 
-    def _input_name(self, place: int) -> str:
-        return self.schema.inputs[min(place, len(self.schema.inputs) - 1)]
+    def _input_name(self, position: int) -> str:
+        return self.schema.inputs[min(position, len(self.schema.inputs) - 1)]
 
     def refuse_unread(self) -> None:
         if self.unread:
@@ -220,7 +220,7 @@ class OnnxNode:
         return bool(self.choice(name, (0, 1), 0))
 
     def operator(self, kind: type[Kind], **given: Any) -> Kind:
-        """One with the node's settings of the same names, except for those that are `given`."""
+        """An operator whose settings are the node's of the same names, except those `given`."""
         found = {name: self.setting(name) for name in settings.setting_names(kind)} | given
         optional = _with_defaults(kind.__init__)
         return kind(**{k: v for k, v in found.items() if v is not None or k not in optional})

@@ -41,7 +41,7 @@ def reading(
 
 
 def _read_as_openly_as_possible(file: ModelFile, factories: Factories) -> Graph:
-    """Every value needs a rank. If one depends on a default, the defaults cannot be fed."""
+    """Read the model, with its defaults open to feeding unless a value's rank depends on one."""
     main = file.proto.graph
     inputs = {value.name: value for value in main.input}
     defaults = {t.name: inputs[t.name] for t in main.initializer if t.name in inputs}
@@ -54,7 +54,7 @@ def _read_as_openly_as_possible(file: ModelFile, factories: Factories) -> Graph:
 def _read_for_either_rank(
     file: ModelFile, factories: Factories, defaults: Mapping[str, onnx.ValueInfoProto]
 ) -> Graph:
-    """What follows a choice between ranks may fit only the second."""
+    """Read the model. If it fails with the `then` branch's ranks as likeliest, try `else`."""
     try:
         return _read(file, factories, defaults, expects_then=True)
     except (InputError, ModelError):
@@ -124,7 +124,7 @@ def _add_initializers(
         if notes:
             trainable = notes.parameters.get(name)
         else:
-            # A parameter, unlike a constant, is let go once it has been packed.
+            # Make weights parameters: unlike a constant, a parameter is freed once it is packed.
             is_weight = spec.ndim > 0 if is_float(spec.dtype) else spec.ndim > 1 and name in frozen
             is_weight &= declared.shape == spec.shape
             trainable = name not in frozen if is_weight and name not in settings else None

@@ -44,7 +44,7 @@ class Scope:
     ) -> None:
         self.file, self.graph, self.opset = file, graph, opset
         self.values: ChainMap[str, Symbol | None] = ChainMap(dict(values or {}))
-        #: The user's, for the file's own nodes: not for those of a body in a schema.
+        #: The user's converters. They apply to the file's own nodes, not to a body in a schema.
         self.factories = factories or {}
         #: Which branch of a choice between ranks is taken to be the likelier.
         self.expects_then = expects_then
@@ -221,7 +221,7 @@ def _with_attributes(
 
 
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
-    """The format wants each node after those that it reads, but graph editors forget."""
+    """The nodes in topological order, which the format requires but graph editors forget."""
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = {
         index: {makers[name] for name in names_read_by(node) if name in makers}

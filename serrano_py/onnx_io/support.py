@@ -70,7 +70,10 @@ def refuse_unsupported(model: onnx.ModelProto, opset: int, provided: Container[O
 def unsupported(
     model: onnx.ModelProto, opset: int, provided: Container[OpId] = ()
 ) -> dict[str, OpId]:
-    """It measures each function once, so a model that would expand beyond bounds fails at once."""
+    """The unsupported operators, by name. It also counts the nodes after inlining.
+
+    Each function is counted once, so a model that would expand beyond bounds fails quickly.
+    """
     local = {(f.domain, f.name, f.overload): f for f in model.functions}
     unknown: dict[str, OpId] = {}
     sizes: dict[tuple[str, str, str], int] = {}

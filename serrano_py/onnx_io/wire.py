@@ -1,7 +1,7 @@
-"""A model's wire format, in which protobuf handles only the structure, and we the weights.
+"""Splitting a model's protobuf wire format, so that protobuf handles only the structure.
 
-Parsing them too would hold the GIL for most of a second, and keep a second copy of them. Having
-protobuf write them would take three copies.
+The weights are read and written directly, as raw bytes. Having protobuf parse them would hold the
+GIL for most of a second, and keep a second copy. Having it write them would take three copies.
 """
 
 from __future__ import annotations

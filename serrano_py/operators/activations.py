@@ -89,7 +89,8 @@ class GeluOperator(ElementwiseOperator):
         return 0.5 * x * (1 + p.erf(x * math.sqrt(0.5)))
 
     def derivative(self, y: Scalar, x: Scalar) -> Partials:
-        # Written out, it has one guarded product where the formula's own has several.
+        # Written out, the derivative has one guarded product. Differentiating the formula would
+        # give several.
         x = to_float(x)
         if self.approximate == "tanh":
             t = p.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))

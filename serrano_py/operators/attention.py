@@ -94,7 +94,8 @@ class AttentionOperator(Composite):
     def _share_heads(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None) -> Symbol:
         if q.ndim < 4 or is_equal(q.spec.dims[-3], k.spec.dims[-3]):
             return self._attend(q, k, v, mask)
-        # A group of query heads gets an axis of its own, along which keys and values broadcast.
+        # Grouped-query attention: the query heads of a group share one KV head. They get an axis of
+        # their own, along which the keys and values broadcast.
         heads, groups = q.lengths[-3], k.lengths[-3]
 
         def grouped(x: Symbol) -> Symbol:

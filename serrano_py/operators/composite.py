@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Composite(Operator):
-    """An operator given by `compose`, which the compiler puts in its place.
+    """An operator defined by `compose`. The compiler replaces it with the nodes that this adds.
 
     Its inference, NumPy form and gradient follow from those of its parts. It may still define
     `infer`, for better messages, and `gradient`, for a cheaper or more stable one.

@@ -30,7 +30,7 @@ def _items(array: Array) -> tuple[Array, ...]:
     return items
 
 
-def _place(position: Array, length: int, last: int) -> int:
+def _checked_position(position: Array, length: int, last: int) -> int:
     if position.size != 1:
         raise InputError(f"a position is one integer, not {position.shape}.")
     if not -length <= (index := int(position.item())) <= last:
@@ -110,8 +110,10 @@ class SequenceInsertOperator(Boxing):
 
     def contents(self, sequence: Array, x: Array, position: Array | None = None) -> Any:
         items = _items(sequence)
-        place = len(items) if position is None else _place(position, len(items), len(items))
-        return *items[:place], x.copy(), *items[place:]
+        index = (
+            len(items) if position is None else _checked_position(position, len(items), len(items))
+        )
+        return *items[:index], x.copy(), *items[index:]
 
 
 class SequenceEraseOperator(Boxing):
@@ -122,8 +124,10 @@ class SequenceEraseOperator(Boxing):
 
     def contents(self, sequence: Array, position: Array | None = None) -> Any:
         items = _items(sequence)
-        place = _place(np.array(-1) if position is None else position, len(items), len(items) - 1)
-        return items[:place] + items[place + 1 :]
+        index = _checked_position(
+            np.array(-1) if position is None else position, len(items), len(items) - 1
+        )
+        return items[:index] + items[index + 1 :]
 
 
 class SplitToSequenceOperator(Boxing):
@@ -207,7 +211,7 @@ class SequenceAtOperator(Operator):
 
     def forward(self, sequence: Array, position: Array) -> list[Array]:
         items, rank = _items(sequence), _ranked(sequence.item().spec, self.rank)
-        return [_of_rank(items[_place(position, len(items), len(items) - 1)], rank)]
+        return [_of_rank(items[_checked_position(position, len(items), len(items) - 1)], rank)]
 
 
 class ConcatFromSequenceOperator(Operator):

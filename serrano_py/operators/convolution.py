@@ -1,4 +1,10 @@
-"""Convolutions over any number of axes, and their transposes."""
+"""Convolutions over any number of axes, and their transposes.
+
+`ConvOperator` is a composite that moves the channels last and calls `CorrelateOperator`, the
+primitive that has kernels. The NumPy forms use im2col: they unfold the input into patches, and
+multiply those by the filters as a matrix. A transposed convolution is the reverse (col2im): a
+matrix product gives the patches, and `FoldOperator` adds them up.
+"""
 
 from __future__ import annotations
 
@@ -46,24 +52,28 @@ class Filtering(Operator):
         return self.groups > 1 and w.dims[:2] == (self.groups, 1)
 
     def spread(self, y: Symbol, w: Symbol) -> Symbol:
-        """The patches that the filters `w` paint, given how much of each there is at each place."""
-        places, taps = y.lengths[:-1], self.window.taps
+        """The patches for col2im: at each pixel of `y`, its channels times the filters `w`."""
+        out_shape, taps = y.lengths[:-1], self.window.taps
         each, channels = w.lengths[0] // self.groups, w.lengths[1]
         if self.is_depthwise(w.spec):
             return y[..., None, :] * w.reshape(self.groups, taps).T
         filters = w.reshape(self.groups, each, channels, taps).mT
-        amounts = y.reshape(product(places), self.groups, each).transpose(1, 0, 2)
-        painted = amounts @ filters.reshape(self.groups, each, taps * channels)
-        painted = painted.reshape(self.groups, product(places), taps, channels)
-        return painted.transpose(1, 2, 0, 3).reshape(*places, taps, self.groups * channels)
+        rows = y.reshape(product(out_shape), self.groups, each).transpose(1, 0, 2)
+        patches = rows @ filters.reshape(self.groups, each, taps * channels)
+        patches = patches.reshape(self.groups, product(out_shape), taps, channels)
+        return patches.transpose(1, 2, 0, 3).reshape(*out_shape, taps, self.groups * channels)
 
     def for_input(self, x: Symbol, w: Symbol, g: Symbol) -> Any:
-        """The gradient for `x` of its convolution with `w`, given that of the result."""
+        """The gradient for `x` of its convolution with `w`, given the gradient `g` of the result.
+
+        With a stride of 1 that is itself a convolution, by the filters flipped and with their input
+        and output channels swapped. Otherwise it is col2im.
+        """
         if (window := self.window.mirrored()) is None:
             return FoldOperator(self.window, x.lengths[1:-1])(self.spread(g, w))
         each, channels = w.lengths[0] // self.groups, w.lengths[1]
-        turned = w.reshape(self.groups, each, channels, window.taps).transpose(0, 2, 1, 3)
-        flipped = turned[..., ::-1].reshape(self.groups * channels, each, *window.kernel)
+        swapped = w.reshape(self.groups, each, channels, window.taps).transpose(0, 2, 1, 3)
+        flipped = swapped[..., ::-1].reshape(self.groups * channels, each, *window.kernel)
         return CorrelateOperator(window, self.groups)(g, flipped)
 
 
@@ -78,17 +88,17 @@ class CorrelateOperator(Filtering, Primitive):
                 f"the input has {show(x.dims[-1])} channels, but the weight {show(w.dims)}"
                 f" with groups={self.groups} needs {show(w.dims[1] * self.groups)}."
             )
-        places = self.window.output_lengths(x.dims[1:-1])
-        return [TensorSpec((x.dims[0], *places, w.dims[0]), promoted(x.dtype, w.dtype))]
+        out_shape = self.window.output_lengths(x.dims[1:-1])
+        return [TensorSpec((x.dims[0], *out_shape, w.dims[0]), promoted(x.dtype, w.dtype))]
 
     def forward(self, x: Array, w: Array) -> list[Array]:
         (patches,) = UnfoldOperator(self.window).forward(x)
-        *places, taps, _ = patches.shape
-        count, filters, channels = math.prod(places), w.shape[0] // self.groups, w.shape[1]
+        *out_shape, taps, _ = patches.shape
+        count, filters, channels = math.prod(out_shape), w.shape[0] // self.groups, w.shape[1]
         left = patches.reshape(count, taps, self.groups, channels).transpose(2, 0, 3, 1)
         right = w.reshape(self.groups, filters, channels * taps).swapaxes(1, 2)
         y = left.reshape(self.groups, count, channels * taps) @ right
-        return [y.swapaxes(0, 1).reshape(*places, w.shape[0])]
+        return [y.swapaxes(0, 1).reshape(*out_shape, w.shape[0])]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x, w), (g,) = inputs, upstream
@@ -101,7 +111,7 @@ class CorrelateOperator(Filtering, Primitive):
 
 
 class FilterGradientOperator(Filtering, Primitive):
-    """The sum over all places of g times the patch of x there: (filters, taps, channels)."""
+    """The sum, over output pixels, of g times the patch of x there: (filters, taps, channels)."""
 
     def infer(self, x: TensorSpec, g: TensorSpec) -> list[TensorSpec]:
         self.window.check_rank(x)
@@ -118,9 +128,9 @@ class FilterGradientOperator(Filtering, Primitive):
     def of_patches(self, patches: Any, g: Any, shape: tuple[Any, ...], filters: Any) -> Any:
         """The result, on arrays or on symbols, given patches of this `shape`."""
         count, taps, channels = product(shape[:-2]), self.window.taps, shape[-1] // self.groups
-        seen = patches.reshape(count, taps, self.groups, channels).transpose(2, 0, 1, 3)
-        turned = g.reshape(count, self.groups, filters // self.groups).transpose(1, 2, 0)
-        totals = turned @ seen.reshape(self.groups, count, taps * channels)
+        columns = patches.reshape(count, taps, self.groups, channels).transpose(2, 0, 1, 3)
+        transposed = g.reshape(count, self.groups, filters // self.groups).transpose(1, 2, 0)
+        totals = transposed @ columns.reshape(self.groups, count, taps * channels)
         return totals.reshape(filters, taps, channels)
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
@@ -174,11 +184,11 @@ class ConvTransposeOperator(Filtering, Composite):
         fold = FoldOperator(self.window._replace(after=self.output_padding), lengths)
         return [channels_first(_biased(fold(self.spread(channels_last(x), w)), bias).astype(dtype))]
 
-    def _length(self, axis: int, places: Any) -> Any:
+    def _length(self, axis: int, length: Any) -> Any:
         window = self.window
         if window.same is not None:
-            return places * window.strides[axis]
-        covered = (places - 1) * window.strides[axis] + window.extents[axis]
+            return length * window.strides[axis]
+        covered = (length - 1) * window.strides[axis] + window.extents[axis]
         return covered + (self.output_padding[axis] - window.before[axis] - window.after[axis])
 
 

@@ -51,7 +51,7 @@ class CheckNumericsOperator(Probe):
     def forward(self, x: Array) -> list[Array]:
         if (finite := np.isfinite(x)).all():
             return [x]
-        place = tuple(map(int, np.unravel_index(finite.argmin(), x.shape)))
-        found = f"{x.size - finite.sum()} of {x.size} values are not finite: {x[place]} at {place}."
+        index = tuple(map(int, np.unravel_index(finite.argmin(), x.shape)))
+        found = f"{x.size - finite.sum()} of {x.size} values are not finite: {x[index]} at {index}."
         words = [inference.title(self), printable(self.message), found]
         raise NumericsError(": ".join(filter(None, words)))

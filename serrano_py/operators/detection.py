@@ -95,9 +95,12 @@ class RoiAlignOperator(Operator):
         if count * bins > _MOST_SAMPLES:
             raise InputError(f"a region from {start} to {end} needs too many samples.")
         steps = np.arange(bins)[:, None] + (np.arange(count) + 0.5) / count
-        places = start - 0.5 * aligned + steps * width
-        inside, places = (places >= -1) & (places <= length), places.clip(0, length - 1)
-        low, part = places.astype(INT64), places % 1
+        coordinates = start - 0.5 * aligned + steps * width
+        inside, coordinates = (
+            (coordinates >= -1) & (coordinates <= length),
+            coordinates.clip(0, length - 1),
+        )
+        low, part = coordinates.astype(INT64), coordinates % 1
         pixels = np.stack([low, np.minimum(low + 1, length - 1)], -1)
         return pixels, np.stack([1 - part, part], -1) * inside[..., None]
 

@@ -26,7 +26,7 @@ _EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")
 
 
 class Term(NamedTuple):
-    """A tensor with a label for each axis: a letter, or its place from the end of the ellipsis."""
+    """A tensor with a label for each axis: a letter, or a number within the ellipsis."""
 
     x: Symbol
     labels: list[str]
@@ -39,7 +39,10 @@ class Term(NamedTuple):
         return self.x if order == sorted(order) else self.x.transpose(order)
 
     def stretched(self, other: Term, labels: Sequence[str]) -> Term:
-        """With these axes broadcast against those of `other`, as a product would not do itself."""
+        """The term with the axes `labels` broadcast against those of `other`.
+
+        A matrix product does not broadcast its inner axis, as einsum does.
+        """
         lengths = dict(zip(labels, other.lengths(labels), strict=True))
         shape = [lengths.get(label, 1) for label in self.labels]
         return Term(BroadcastOperator(shape)(self.x), self.labels) if labels else self
@@ -87,7 +90,7 @@ def _labels(text: str, x: Symbol) -> list[str]:
 
 
 def _check_lengths(terms: list[Term]) -> None:
-    """Here, while a message can still speak of the caller's shapes."""
+    """Check that axes with one label broadcast, while an error can still give the user's shapes."""
     lengths: dict[str, Dims] = {}
     for x, labels in terms:
         for label, length in zip(labels, x.spec.dims, strict=True):
@@ -123,8 +126,8 @@ def _diagonal(term: Term) -> Term:
     rest = [axis for axis in range(x.ndim) if axis not in pair]
     x = x.transpose([*rest, *pair])
     *outer, side, _ = x.lengths
-    places = positions(x, x.ndim - 1, x.ndim) * (side + 1)
-    diagonal = GatherOperator(-1)(x.reshape([*outer, side * side]), places)
+    indices = positions(x, x.ndim - 1, x.ndim) * (side + 1)
+    diagonal = GatherOperator(-1)(x.reshape([*outer, side * side]), indices)
     return _diagonal(Term(diagonal, [*(labels[axis] for axis in rest), twice]))
 
 

@@ -79,7 +79,8 @@ class ElementwiseOperator(Operator):
 
     def _expressions(self, dtypes: Sequence[DType]) -> tuple[Scalar, ...]:
         """An expression for each output, over arguments of these types."""
-        # Inferring, tracing and lowering all ask, for each layer. A user's formula may have state.
+        # Inference, tracing and lowering all ask, for each layer, so ours are cached. A user's
+        # formula is not, since it may have state.
         key = (settings.signature_of(self), *dtypes) if settings.is_ours(type(self)) else None
         if key is not None and (found := _known_expressions.get(key)):
             return found

@@ -1,10 +1,10 @@
 """Floats as a mantissa and a power of two, for products whose parts leave the range of float64.
 
-The gradient of a product is made of partial products, which may overflow or vanish where the
+The gradient of a product is made of partial products, which may overflow or underflow where the
 gradient itself does neither. So each factor is split into a moderate mantissa and an integer
-exponent: the mantissas are multiplied, the exponents are added, and the two meet again at the end.
-Scaling by a power of two is exact, so this changes no bit of a product that stays in range. And
-the exponents are integers, which have no gradient, so derivatives of any order pass through.
+exponent: the mantissas are multiplied, the exponents are added, and the two are recombined at the
+end. Scaling by a power of two is exact, so this changes no bit of a product that stays in range.
+And the exponents are integers, which have no gradient, so derivatives of any order pass through.
 """
 
 from __future__ import annotations

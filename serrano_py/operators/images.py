@@ -191,7 +191,8 @@ class ConvTransposeLayer(ConvLayer):
         window = self.window(self.dilation)
         if window.same is None:
             return ConvTransposeOperator(window, self.groups, self.output_padding)
-        # These pads hold for any length, and runtimes differ on the ones they find themselves.
+        # Give explicit pads, which are right for any length. Runtimes disagree on how to compute
+        # "same" pads for a transposed convolution.
         overlaps = list(map(operator.sub, window.extents, window.strides))
         before = tuple(max(n, 0) // 2 for n in overlaps)
         after = tuple((max(n, 0) + 1) // 2 for n in overlaps)
@@ -257,7 +258,7 @@ class MaxPool1DOperator(PoolLayer):
 
 
 class MaxPool2DOperator(PoolLayer):
-    """The maximum under each place of a window. Of equal ones, the first gets the gradient."""
+    """The maximum of each window. Of equal maxima, the first gets the gradient."""
 
     rank, pooling = 2, MaxPoolOperator
 
@@ -275,7 +276,7 @@ class AvgPool1DOperator(PoolLayer):
 
 
 class AvgPool2DOperator(PoolLayer):
-    """The mean under each place of a window, in which padding does not count."""
+    """The mean of each window, in which padding does not count."""
 
     rank, pooling = 2, AveragePoolOperator
 
@@ -287,7 +288,7 @@ class AvgPool3DOperator(PoolLayer):
 
 
 class SumPool2DOperator(PoolLayer):
-    """The sum under each place of a window."""
+    """The sum of each window."""
 
     rank, pooling = 2, SumPoolOperator
 

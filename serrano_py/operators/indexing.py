@@ -66,7 +66,7 @@ class ScatterOperator(Primitive):
     """data, with each update put in, or combined with, the slice at its index along `axis`.
 
     The inputs are data, indices and updates. The `reduction` is "none" or one of `COMBINERS`, and
-    the updates of one place take effect in their order. Only composites use it, in their plans.
+    updates of one index take effect in their order. Only composites use it, in their plans.
     """
 
     _index_inputs = (1,)
@@ -80,11 +80,11 @@ class ScatterOperator(Primitive):
 
     def forward(self, data: Array, indices: Array, updates: Array) -> list[Array]:
         result, axis = data.copy(), self.axis % data.ndim
-        places: Any = (*[slice(None)] * axis, wrapped(indices, data.shape[axis]))
+        targets: Any = (*[slice(None)] * axis, wrapped(indices, data.shape[axis]))
         if self.reduction == "none":
-            result[places] = updates
+            result[targets] = updates
         else:
-            COMBINERS[self.reduction].at(result, places, updates)
+            COMBINERS[self.reduction].at(result, targets, updates)
         return [result]
 
 
@@ -152,7 +152,7 @@ class CheckedClassOperator(Primitive):
 
 
 def flat_index(coordinates: list[Any], lengths: tuple[Any, ...]) -> Symbol:
-    """The place of each element at `coordinates` in a flattened tensor of these lengths."""
+    """The offset of each element at `coordinates` in a flattened tensor of these lengths."""
     flat: Any = 0
     for coordinate, length in zip(coordinates, lengths, strict=True):
         flat = flat * length + CheckedIndexOperator()(coordinate, length)
@@ -209,7 +209,7 @@ class GatherElementsOperator(Composite):
 
 
 def element_index(data: Symbol, indices: Symbol, axis: int) -> Symbol:
-    """The place in the flattened `data` of each element that `indices` picks along `axis`."""
+    """The offset in the flattened `data` of each element that `indices` picks along `axis`."""
     check_indices(indices.spec)
     if indices.ndim != data.ndim:
         raise InputError(f"cannot index {show(data.spec.dims)} by {show(indices.spec.dims)}.")

@@ -1,4 +1,9 @@
-"""Products and convolutions of 8-bit levels, which are exact until they wrap around in int32."""
+"""Matrix products and convolutions of 8-bit quantized values, with int32 accumulation.
+
+They are exact until the accumulator wraps around. All reduce to one uint8 by int8 product, with
+corrections for the zero points (`centred_product`). Only a grouped convolution goes through floats,
+which are wide enough to hold its sums exactly.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +34,7 @@ from serrano_py.operators.windows import UnfoldOperator, channels_first, channel
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
-#: The largest product of two levels, once their zero points are taken off.
+#: The largest product of two 8-bit values, once their zero points are subtracted.
 LARGEST_TERM = 255 * 255
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -53,8 +58,8 @@ class MatMulIntegerOperator(Composite):
     def compose(
         self, a: Symbol, b: Symbol, a_zero: Symbol | None = None, b_zero: Symbol | None = None
     ) -> list[Symbol]:
-        check_levels(a, a_zero)
-        check_levels(b, b_zero)
+        check_quantized(a, a_zero)
+        check_quantized(b, b_zero)
         MatMulOperator().infer(a.spec, b.spec)
         left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
         y = centred_product(left, right, _offset(a_zero, left, -2), _offset(b_zero, right, -1))
@@ -68,8 +73,8 @@ class ConvIntegerOperator(Filtering, Composite):
     def compose(
         self, x: Symbol, w: Symbol, x_zero: Symbol | None = None, w_zero: Symbol | None = None
     ) -> list[Symbol]:
-        check_levels(x, x_zero)
-        check_levels(w, w_zero)
+        check_quantized(x, x_zero)
+        check_quantized(w, w_zero)
         self.window.check_rank(x.spec)
         if x_zero is not None and not is_single(x_zero):
             raise InputError(f"the input takes one zero point, not {show(x_zero.spec.dims)}.")
@@ -86,12 +91,14 @@ class ConvIntegerOperator(Filtering, Composite):
         unfold, window = UnfoldOperator(self.window), self.window
         if x_zero is None or not (window.same or any(window.before) or any(window.after)):
             patches = unfold(x)
-        else:  # unfolding pads with 0, where the level that stands for 0 is due
+        else:  # unfolding pads with 0, but the padding must be the zero point
             patches = unfold(x - x_zero) + x_zero
-        *places, taps, channels = patches.lengths
+        *out_shape, taps, channels = patches.lengths
         filters = w.reshape(w.lengths[0], channels, taps).mT.reshape(w.lengths[0], taps * channels)
         w_zero = None if w_zero is None else w_zero.reshape(w_zero.lengths[:1])
-        return centred_product(patches.reshape(*places, taps * channels), filters.T, x_zero, w_zero)
+        return centred_product(
+            patches.reshape(*out_shape, taps * channels), filters.T, x_zero, w_zero
+        )
 
     def _in_floats(
         self, x: Symbol, w: Symbol, x_zero: Symbol | None, w_zero: Symbol | None
@@ -102,18 +109,19 @@ class ConvIntegerOperator(Filtering, Composite):
         if w_zero is not None and w_zero.ndim:
             w_zero = w_zero.reshape(w_zero.lengths[0], *[1] * (w.ndim - 1))
         x, w = (
-            levels.astype(dtype) if zero is None else levels.astype(dtype) - zero.astype(dtype)
-            for levels, zero in ((x, x_zero), (w, w_zero))
+            q.astype(dtype) if zero is None else q.astype(dtype) - zero.astype(dtype)
+            for q, zero in ((x, x_zero), (w, w_zero))
         )
         sums = CorrelateOperator(self.window, self.groups)(x, w)
         return (sums if is_short else sums.astype(INT64)).astype(INT32)
 
 
 def centred_product(a: Symbol, b: Symbol, a_zero: Symbol | None, b_zero: Symbol | None) -> Symbol:
-    """(a - a_zero) @ (b - b_zero) of matrices, whose zero points do not change along the sum.
+    """(a - a_zero) @ (b - b_zero), where the zero points are constant along the inner axis.
 
-    Multiplied out, that is a product of bare bytes and two terms that need only the sums of rows
-    and of columns. Those of a weight are computed once.
+    Multiplied out, that is the product of the raw bytes and two correction terms, which need only
+    the column sums of b and the row sums of a. Those of a weight are computed once, by constant
+    folding.
     """
     (a, a_zero), (b, b_zero) = _recoded(a, a_zero, UINT8), _recoded(b, b_zero, INT8)
     y = ByteMatMulOperator()(a, b)
@@ -125,16 +133,16 @@ def centred_product(a: Symbol, b: Symbol, a_zero: Symbol | None, b_zero: Symbol 
     return y
 
 
-def _recoded(levels: Symbol, zero: Symbol | None, dtype: DType) -> tuple[Symbol, Symbol | None]:
-    """The same numbers as levels of `dtype`, with a zero point in int32."""
+def _recoded(q: Symbol, zero: Symbol | None, dtype: DType) -> tuple[Symbol, Symbol | None]:
+    """The same real numbers quantized as `dtype`: values and zero point both shift by 128."""
     zero = None if zero is None else zero.astype(INT32)
-    if levels.dtype != dtype:
-        shift = levels.graph.constant(np.int32(128 if dtype == UINT8 else -128))
-        levels, zero = (
-            (levels.astype(INT32) + shift).astype(dtype),
+    if q.dtype != dtype:
+        shift = q.graph.constant(np.int32(128 if dtype == UINT8 else -128))
+        q, zero = (
+            (q.astype(INT32) + shift).astype(dtype),
             shift if zero is None else zero + shift,
         )
-    return levels, None if zero is None or is_zero(zero) else zero
+    return q, None if zero is None or is_zero(zero) else zero
 
 
 def for_lines(parameter: Symbol, matrices: Symbol, axis: int) -> Symbol:
@@ -157,8 +165,8 @@ def _offset(zero: Symbol | None, matrices: Symbol, axis: int) -> Symbol | None:
     return None if zero is None or is_zero(zero) else aligned
 
 
-def check_levels(levels: Symbol, zero: Symbol | None) -> None:
-    if levels.dtype not in (INT8, UINT8):
-        raise InputError(f"takes int8 or uint8, not {levels.dtype}.")
+def check_quantized(q: Symbol, zero: Symbol | None) -> None:
+    if q.dtype not in (INT8, UINT8):
+        raise InputError(f"takes int8 or uint8, not {q.dtype}.")
     if zero is not None:
-        check_zero_points(levels.dtype, zero)
+        check_zero_points(q.dtype, zero)

@@ -45,7 +45,8 @@ class MatMulOperator(Operator):
         (a, b), (g,) = inputs, upstream
         right, g = (b[:, None], g[..., None]) if b.ndim == 1 else (b, g)
         left, g = (a[None], g[..., None, :]) if a.ndim == 1 else (a, g)
-        # One matrix that serves a whole batch gets one product, and not a sum of many.
+        # If one matrix is shared by a whole batch, its gradient is one product over all the batch's
+        # rows, and not a sum of many products.
         for_b = _rows(left).T @ _rows(g) if right.ndim == 2 else left.mT @ g
         return [g @ right.mT, for_b[:, 0] if b.ndim == 1 else for_b]
 

@@ -73,7 +73,8 @@ class LogSoftmaxOperator(AlongAxis):
 
     def compose(self, x: Symbol) -> list[Symbol]:
         shifted = self.below_maximum(x)
-        # The maximum's own 1 stays out of the sum, or it would swallow the digits of a small loss.
+        # Leave the maximum's own exp(0) = 1 out of the sum and use log1p. Otherwise that 1 would
+        # round away the digits of a small loss.
         is_top = shifted == 0
         ties = self.total(is_top.astype(shifted.dtype)) - 1
         others = self.total(WhereOperator()(is_top, 0, ExpOperator()(shifted))) + ties

@@ -31,7 +31,7 @@ class DepthToSpaceOperator(PixelShuffle):
     """Images whose sides are `blocksize` times as long, filled in from the channels.
 
     With the `mode` "CRD" the channels of a block are neighbours, as in PyTorch's `pixel_shuffle`.
-    With "DCR" those of one place in the block are.
+    With "DCR" those of one position in the block are.
     """
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:

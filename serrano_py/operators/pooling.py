@@ -36,7 +36,7 @@ _NOWHERE = 2**62  # the number of a pixel in the padding, which every real one c
 
 
 class Pooling(Operator):
-    """An operator that makes one pixel of each place of a window, channel by channel."""
+    """An operator that makes an output pixel from each window, channel by channel."""
 
     def __init__(self, window: Window, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -55,8 +55,8 @@ class WindowReduction(Pooling):
     def reduce(self, x: Array, combine: np.ufunc, start: Array) -> list[Array]:
         shape: Any = self.infer(TensorSpec(x.shape, x.dtype))[0].dims
         y = np.full(shape, start)
-        for _, places, pixels in overlaps(self.window.slides(x.shape[1:-1], shape[1:-1])):
-            combine(y[places], x[pixels], out=y[places])
+        for _, outputs, pixels in overlaps(self.window.slides(x.shape[1:-1], shape[1:-1])):
+            combine(y[outputs], x[pixels], out=y[outputs])
         return [y]
 
 
@@ -68,13 +68,13 @@ class WindowSumOperator(WindowReduction, Primitive):
         return [self.spread(upstream[0], inputs[0])]
 
     def spread(self, g: Symbol, x: Symbol) -> Symbol:
-        """For each pixel of `x`, the sum of `g` over the places whose window covers it."""
+        """For each pixel of `x`, the sum of `g` over the output pixels whose windows cover it."""
         shares = BroadcastOperator((self.window.taps, 1))(g[..., None, :])
         return FoldOperator(self.window, x.lengths[1:-1])(shares)
 
 
 class WindowMaxOperator(WindowReduction, Primitive):
-    """Of several equal maxima the first gets the gradient: it is the one that has the index."""
+    """Of several equal maxima the first gets the gradient: the one whose index is reported."""
 
     def forward(self, x: Array) -> list[Array]:
         return self.reduce(x, np.maximum, np.array(lowest(x.dtype), x.dtype))
@@ -87,7 +87,7 @@ class WindowMaxOperator(WindowReduction, Primitive):
 
 
 def _first_maxima(window: Window, x: Symbol, y: Symbol) -> tuple[Symbol, Symbol]:
-    """The number of the pixel under each tap, and of the first at each place that gave `y`."""
+    """The flat index of the pixel under each tap, and of each window's first that equals `y`."""
     numbers = _numbers(x, x.lengths[1:-1]).reshape(1, *x.lengths[1:-1], 1)
     pixels = UnfoldOperator(window, fill=_NOWHERE)(numbers)
     seen = UnfoldOperator(window)(x)
@@ -101,7 +101,7 @@ def _numbers(x: Symbol, lengths: tuple[Any, ...]) -> Symbol:
 
 
 class MaxPoolOperator(Pooling, Composite):
-    """The maximum under each place of a window on (batch, channels, *lengths)."""
+    """The maximum of each window on (batch, channels, *lengths)."""
 
     def compose(self, x: Symbol) -> list[Symbol]:
         self.window.check_rank(x.spec)
@@ -132,7 +132,7 @@ class MaxPoolIndicesOperator(Composite):
 
 
 class SumPoolOperator(Pooling, Composite):
-    """The sum under each place of a window on (batch, channels, *lengths)."""
+    """The sum of each window on (batch, channels, *lengths)."""
 
     def compose(self, x: Symbol) -> list[Symbol]:
         self.window.check_rank(x.spec)
@@ -142,7 +142,7 @@ class SumPoolOperator(Pooling, Composite):
 
 
 class AveragePoolOperator(Composite):
-    """The mean under each place of a window. Padding counts as zeros if `count_include_pad`."""
+    """The mean of each window. Padding counts as zeros if `count_include_pad`."""
 
     def __init__(
         self, window: Window, count_include_pad: bool = False, **options: Unpack[Options]
@@ -163,7 +163,7 @@ class AveragePoolOperator(Composite):
         is_padded = window.same is not None or any(window.before + window.after)
         if not window.ceil and (self.count_include_pad or not is_padded):
             return window.taps
-        if self.count_include_pad:  # but not what hangs over the end of it
+        if self.count_include_pad:  # but not what `ceil` lets hang beyond the padding
             lengths = tuple(map(sum, zip(lengths, window.before, window.after, strict=True)))
             window = window._replace(before=(0,) * len(lengths), after=(0,) * len(lengths))
         (ones,) = x.record(FillOperator((1, *lengths, 1), 1, x.dtype), [])

@@ -1,4 +1,10 @@
-"""Linear quantization, in which a level q stands for the number (q - zero) * scale."""
+"""Affine quantization: a quantized value q stands for the real number (q - zero) * scale.
+
+The scale and the zero point are given per tensor, per axis or per block (`Granular`). Either way
+they are reshaped to broadcast, and the conversion is one elementwise formula:
+`NearestLevelOperator` quantizes and `LevelValueOperator` dequantizes. Those two names are written
+into saved files.
+"""
 
 from __future__ import annotations
 
@@ -43,30 +49,31 @@ UINT8: DType = np.dtype(np.uint8)
 
 
 class NearestLevelOperator(CastOperator):
-    """round(x) + zero as the integer type `to`, which saturates. Ties go to the even number."""
+    """Quantize: round(x) + zero as the integer type `to`, saturating. Ties go to even."""
 
     def formula(self, x: Scalar, zero: Scalar | None = None) -> Scalar:
-        level = p.round_even(x) if zero is None else p.round_even(x) + cast(zero, x.dtype)
+        q = p.round_even(x) if zero is None else p.round_even(x) + cast(zero, x.dtype)
         if bits_in(self.to) < 8:  # a cast saturates only in whole bytes
             limits = limits_of(self.to)
-            level = cast(p.minimum(p.maximum(level, limits.min), limits.max), INT8)
-        return cast(level, self.to)
+            q = cast(p.minimum(p.maximum(q, limits.min), limits.max), INT8)
+        return cast(q, self.to)
 
 
 class LevelValueOperator(CastOperator):
-    """(q - zero) * scale, computed in float32, as the float `to`."""
+    """Dequantize: (q - zero) * scale, computed in float32, as the float `to`."""
 
     def formula(self, q: Scalar, scale: Scalar, zero: Scalar | None = None) -> Scalar:  # type: ignore[override]
-        last = q if zero is None else zero  # which may be a float, to lie between two levels
+        last = q if zero is None else zero  # a zero point may be a float
         exact = INT32 if is_integer(last.dtype) else last.dtype
         steps = cast(q, exact) if zero is None else cast(q, exact) - cast(zero, exact)
         return cast(steps, widened(self.to)) * cast(scale, widened(self.to))
 
 
 class AllowInt8ActivationsOperator(ViewOperator):
-    """x itself: a matrix of (level - zero) * scale, with a scale for each block of a column.
+    """The identity on a block-quantized weight, which marks it for an integer GEMM.
 
-    A product with it on the right is allowed to round its left side to int8, block by block.
+    x is a matrix of (q - zero) * scale, with a scale for each block of a column. A product with it
+    on the right may quantize its activations to int8, block by block, and use integer dot products.
     """
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
@@ -83,9 +90,10 @@ class AllowInt8ActivationsOperator(ViewOperator):
 
 
 class Granular(Composite):
-    """A conversion `to` a type with one scale and zero point, or with one for each index of `axis`.
+    """A conversion `to` a type, whose scale and zero point are per tensor or per index of `axis`.
 
-    With a `block_size` they have the rank of the tensor, and each serves that many indices.
+    With a `block_size` they are per block: they have the rank of the tensor, and each serves that
+    many indices of `axis`.
     """
 
     def __init__(
@@ -112,9 +120,9 @@ class Granular(Composite):
 
 
 class QuantizeLinearOperator(Granular):
-    """The level of the type `to` that is nearest to x / scale + zero.
+    """The value of the type `to` that is nearest to x / scale + zero.
 
-    The division is done in the type `precision`. `saturate` matters to floats of eight bits alone.
+    The division is done in the type `precision`. `saturate` matters only to floats of eight bits.
     """
 
     def __init__(
@@ -173,8 +181,8 @@ def by_block(
 ) -> Symbol:
     """`convert(x, *given)`, where an element of each of `given` serves `size` indices of `axis`.
 
-    The blocks get an axis of their own to broadcast over. So no scale is repeated, and a product
-    can keep a weight narrow.
+    `axis` is split into (blocks, size), so that the scales broadcast over the second. No scale is
+    then repeated in memory, and a matrix product can dequantize the weight as it reads it.
     """
     dims = x.spec.dims
     wanted = (*dims[:axis], ceil_divide(dims[axis], size), *dims[axis + 1 :])
@@ -189,7 +197,7 @@ def by_block(
         return convert(x, *(GatherOperator(axis)(each, blocks) for each in given))
     if missing and concrete(wanted[axis]) == 1:
         return convert(x, *given)
-    # Anything may fill a short last block, since it is cut off again.
+    # Pad a short last block with any values, since the padding is sliced off again.
     whole = ConcatOperator(axis)(x, prefix(x, missing, axis)) if missing else x
     outer, inner = given[0].lengths[: axis + 1], x.lengths[axis + 1 :]
     spread = (each.reshape(*outer, 1, *inner) for each in given)
@@ -229,4 +237,4 @@ def along(parameter: Symbol, x: Symbol, axis: int) -> Symbol:
 def check_zero_points(dtype: DType, *zeros: Symbol) -> None:
     for zero in zeros:
         if zero.dtype != dtype:
-            raise InputError(f"the zero point must be {dtype} like the levels, not {zero.dtype}.")
+            raise InputError(f"the zero point must be {dtype} like the values, not {zero.dtype}.")

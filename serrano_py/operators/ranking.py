@@ -104,8 +104,8 @@ class TopKOperator(Primitive):
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x,) = inputs
-        places = element_index(x, outputs[1], self.axis)
-        return [ScatterAddOperator([product(x.lengths)])(upstream[0], places).reshape(x.lengths)]
+        offsets = element_index(x, outputs[1], self.axis)
+        return [ScatterAddOperator([product(x.lengths)])(upstream[0], offsets).reshape(x.lengths)]
 
 
 def _ordinals(x: Array) -> Array:

@@ -157,9 +157,10 @@ class Recurrent(Composite):
         for d in range(self.directions):
             bias, weights = self.prepare(r[d], b[d, :width], b[d, width:])
             *last, every = engine().scan(
-                functools.partial(self._turn, self.functions_of(d)),
+                functools.partial(self._iteration, self.functions_of(d)),
                 [state[d] for state in others[: self.states]],
-                # No step waits for the product with the input, so it is one large product.
+                # The input projection does not depend on the state, so it is hoisted out of the
+                # loop as one large product.
                 [x @ w[d].T + bias, *masks],
                 [*weights, *(peepholes[d] for peepholes in others[self.states :])],
                 reverse=self.is_backwards(d),
@@ -172,7 +173,7 @@ class Recurrent(Composite):
             for index, parts in enumerate(zip(*results, strict=True))
         ]
 
-    def _turn(
+    def _iteration(
         self, functions: Sequence[Activation], states: Symbols, rows: Symbols, weights: Symbols
     ) -> Symbols:
         x, *mask = rows
@@ -184,7 +185,7 @@ class Recurrent(Composite):
 
 
 def lengths_and_others(inputs: Sequence[Operand]) -> tuple[Operand | None, list[Operand]]:
-    """The sequences' lengths, which may be left out, and the rest, which no vector leads."""
+    """Split off the sequences' lengths, which are optional. Only they can be a vector."""
     if inputs and inputs[0].ndim == 1:
         return inputs[0], list(inputs[1:])
     return None, list(inputs)

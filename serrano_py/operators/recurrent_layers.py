@@ -31,7 +31,7 @@ class RecurrentLayer(Composite):
     """
 
     states: ClassVar[int] = 1
-    #: For each of ONNX's gates, its place among PyTorch's.
+    #: For each of ONNX's gates, its index among PyTorch's.
     gate_order: ClassVar[tuple[int, ...]]
 
     def __init__(

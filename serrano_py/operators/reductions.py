@@ -174,11 +174,12 @@ class ReduceProdOperator(Total, Primitive):
         """`x` with a row for each element of its product `y`, and the way back to its shape."""
         shape = (y.size, self.count(x))
         if is_pending(self.axes) or any(map(is_pending, self.axes or ())):
-            # No transposition can be chosen yet, so the elements are sorted by their rows.
+            # The axes are not known yet, so no transpose can be chosen. Instead, label each element
+            # with its row and sort by that.
             (rows,) = x.record(RangeOperator(y.size, dtype=INT64), [])
-            places = BroadcastOperator(x.lengths)(rows.reshape(y.lengths)).ravel().argsort()
-            inverse = places.argsort().reshape(x.lengths)
-            return x.ravel()[places].reshape(shape), lambda lines: lines.ravel()[inverse]
+            by_row = BroadcastOperator(x.lengths)(rows.reshape(y.lengths)).ravel().argsort()
+            inverse = by_row.argsort().reshape(x.lengths)
+            return x.ravel()[by_row].reshape(shape), lambda lines: lines.ravel()[inverse]
         order = sorted(range(x.ndim), key=lambda axis: axis in self.reduced(x.ndim))
         moved, back = x.transpose(order), np.argsort(order)
         return moved.reshape(shape), lambda lines: lines.reshape(moved.lengths).transpose(back)
@@ -200,8 +201,8 @@ def split_factors(x: Symbol, axis: int) -> tuple[Symbol, Symbol]:
 def is_ordered(op: Reduction, dtype: DType) -> bool:
     """Whether the elements must be taken in order, as NumPy takes them.
 
-    That holds for a product of floats. Of factors that are large and small in turn, every other
-    one alone would overflow, and the rest would vanish, although no running product does either.
+    That holds for a product of floats. If large and small factors alternate, a partial product of
+    every other one would overflow or underflow, although no running product does.
     """
     return isinstance(op, ReduceProdOperator) and is_float(dtype)
 
@@ -210,7 +211,7 @@ class Extreme(Reduction):
     """A reduction that picks one of its values. Those that tie share the gradient."""
 
     def _behind_checks(self, inputs: Symbols) -> Symbols:
-        """Floats may be empty, as the result is then infinite. An integer would pass for data."""
+        """Refuse an empty axis of integers, which have no infinity to stand for that case."""
         return [x if is_float(x.dtype) else self.nonempty(x) for x in inputs]
 
     def nonempty(self, x: Symbol) -> Symbol:
@@ -298,11 +299,12 @@ class CumProdOperator(Cumulative, Primitive):
         return [x]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
-        """A factor's gradient is the product before it, times the gradient of the one after it.
+        """A factor's gradient is the product before it, times the gradient of its own product.
 
-        That of each running product follows from the next one's by a loop, from the far end.
-        Dividing the products by the factor would need no loop, and would fail at a zero.
-        Either part may be out of range, and so each has its exponent apart.
+        The gradient of each running product follows from the next one's, by a scan from the far
+        end. Dividing the products by the factor would need no scan, but would fail at a zero.
+        Either part may be out of range, so each keeps its exponent apart
+        (`operators/exponents.py`).
         """
         if is_pending(self.axis):
             raise ModelError("CumProd has no gradient along an axis that is computed.")

@@ -1,4 +1,4 @@
-"""Products and convolutions from levels to levels."""
+"""Quantized products and convolutions: an integer product, requantized to the output's scale."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class QLinearMatMulOperator(Composite):
-    """The levels of a @ b, where a may have a scale for each row, and b one for each column."""
+    """a @ b, quantized. a may have a scale for each row, and b one for each column."""
 
     def compose(
         self, a: Symbol, a_scale: Symbol, a_zero: Symbol, b: Symbol, b_scale: Symbol,
@@ -41,7 +41,7 @@ class QLinearMatMulOperator(Composite):
 
 
 class QLinearConvOperator(Filtering, Composite):
-    """The levels of a convolution. The bias is in int32, with the scale of the sums."""
+    """A convolution, quantized. The bias is in int32, with the scale of the accumulator."""
 
     def compose(
         self, x: Symbol, x_scale: Symbol, x_zero: Symbol, w: Symbol, w_scale: Symbol,
@@ -56,7 +56,7 @@ class QLinearConvOperator(Filtering, Composite):
 
 
 def requantized(sums: Symbol, scale: Symbol, y_scale: Symbol, y_zero: Symbol) -> Symbol:
-    """The levels of `sums * scale`."""
+    """`sums * scale`, quantized with the output's scale and zero point."""
     y_scale, y_zero = single(y_scale, "the result"), single(y_zero, "the result")
     steps, one = sums.astype(FLOAT32) * (scale / widen(y_scale)), sums.graph.constant(np.float32(1))
     return QuantizeLinearOperator(y_zero.dtype).convert(steps, one, y_zero)

@@ -47,7 +47,7 @@ class RequireOperator(Composite):
         if holds.known is not None:
             return [require(x, holds, self.problem)]
         passed = AssertOperator(self.problem)(holds.all() if holds.ndim else holds)
-        # The choice always falls on x. It is there to make the readers of x wait for the check.
+        # The `where` always selects x. It makes the readers of x depend on the check.
         return [WhereOperator()(passed, x, np.zeros((), x.dtype))]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:

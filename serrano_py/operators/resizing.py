@@ -1,4 +1,4 @@
-"""Resampling a tensor, one axis after another, by gathers and weighted sums."""
+"""Resizing as a separable filter: one axis after another, by gathers and weighted sums."""
 
 from __future__ import annotations
 
@@ -151,14 +151,14 @@ class Resampling(Composite):
             return _Taps(_clamped(self._nearest(source, stretch), old), None, beyond)
         narrowing = self._narrowing(stretch)
         reach = math.ceil((1 if self.sampling.mode == "linear" else 2) / narrowing)
-        places = FloorOperator()(source) + np.arange(1 - reach, reach + 1, dtype=FLOAT64)
-        weights = self._weights(abs(places - source) * narrowing)
+        coordinates = FloorOperator()(source) + np.arange(1 - reach, reach + 1, dtype=FLOAT64)
+        weights = self._weights(abs(coordinates - source) * narrowing)
         if self.sampling.exclude_outside:
-            weights = WhereOperator()((places < 0) | (places >= old), 0, weights)
+            weights = WhereOperator()((coordinates < 0) | (coordinates >= old), 0, weights)
         if self.sampling.exclude_outside or self.sampling.antialias:
             total = weights.sum(1, keepdims=True)
             weights = weights / WhereOperator()(total == 0, 1, total)
-        return _Taps(_clamped(places, old), weights.astype(dtype), beyond)
+        return _Taps(_clamped(coordinates, old), weights.astype(dtype), beyond)
 
     def _source(self, graph: Graph, stretch: _Stretch, old: Symbol) -> Symbol:
         """The coordinate in the input of each element of the result."""
@@ -199,7 +199,7 @@ class Resampling(Composite):
         return source.record(rounding(), [source + shift])[0]
 
     def _narrowing(self, stretch: _Stretch) -> float:
-        """What distances are multiplied by, so that every element has a part in a smaller copy."""
+        """The factor for distances that widens the filter when an axis shrinks with `antialias`."""
         if not self.sampling.antialias:
             return 1
         old, new = concrete(stretch.old), concrete(stretch.new)
@@ -294,8 +294,10 @@ def _along(table: Symbol, axis: int, x: Symbol) -> Symbol:
     return table.reshape(*table.lengths, *[1] * (x.ndim - axis - table.ndim))
 
 
-def _clamped(places: Symbol, length: Symbol) -> Symbol:
-    return places.record(MinOperator(), [MaxOperator()(places, 0), length - 1])[0].astype(INT64)
+def _clamped(coordinates: Symbol, length: Symbol) -> Symbol:
+    return coordinates.record(MinOperator(), [MaxOperator()(coordinates, 0), length - 1])[0].astype(
+        INT64
+    )
 
 
 def _scaled(old: Dim, scale: float) -> tuple[Dim, float]:

@@ -83,7 +83,7 @@ class DynamicStitchOperator(Composite):
 
 
 class LastWriterOperator(Operator):
-    """For each row up to the largest of the targets, the last place that names it, or -1."""
+    """For each row up to the largest of the targets, the last index that names it, or -1."""
 
     def infer(self, targets: TensorSpec) -> list[TensorSpec]:
         return [unknown(1, INT64)]

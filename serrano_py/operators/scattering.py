@@ -42,7 +42,7 @@ class ScatterNDOperator(Composite):
 
     The inputs are data, indices whose last axis holds the coordinates, and updates. The `reduction`
     is "none", "add", "mul", "max", "min" or "mean", and data takes part in it. With "none" the last
-    update of a place wins, and alone gets a gradient. Ties for an extreme share it.
+    update of an element wins, and alone gets a gradient. Ties for an extreme share it.
     """
 
     _index_inputs = (1,)
@@ -67,52 +67,52 @@ class ScatterNDOperator(Composite):
 
     def compose(self, data: Symbol, indices: Symbol, updates: Symbol) -> list[Symbol]:
         if self.reduction == "mean":
-            return [_mean(Places(data, indices, updates), data, updates).astype(data.dtype)]
+            return [_mean(Targets(data, indices, updates), data, updates).astype(data.dtype)]
         depth = _depth(data.spec, indices.spec, updates.spec)
         indexed, rest = data.lengths[:depth], data.lengths[depth:]
         if depth == 0:
-            (places,) = data.record(FillOperator(indices.lengths[:-1], 0, INT64), [])
+            (targets,) = data.record(FillOperator(indices.lengths[:-1], 0, INT64), [])
         else:
             coordinates = [indices[..., axis] for axis in range(depth)]
-            places = coordinates[0] if depth == 1 else flat_index(coordinates, indexed)
+            targets = coordinates[0] if depth == 1 else flat_index(coordinates, indexed)
         rows = data.reshape([product(indexed), *rest])
         if self.reduction != "none":
             rows, updates = widen(rows), widen(updates)
-        result = ScatterOperator(self.reduction)(rows, places, updates)
+        result = ScatterOperator(self.reduction)(rows, targets, updates)
         return [result.astype(data.dtype).reshape(data.lengths)]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (data, indices, updates), (y,), (g,) = inputs, outputs, upstream
-        places, where = Places(data, indices, updates), WhereOperator()
+        targets, where = Targets(data, indices, updates), WhereOperator()
         match self.reduction:
             case "none":
                 kept = self(g, indices, zeros_like(updates))
-                return [kept, None, where(places.is_last(), places.read(g), 0)]
+                return [kept, None, where(targets.is_last(), targets.read(g), 0)]
             case "add" | "mean":
-                g = g if self.reduction == "add" else widen(g) / places.counts(widened(g.dtype))
-                return [g, None, places.read(g)]
+                g = g if self.reduction == "add" else widen(g) / targets.counts(widened(g.dtype))
+                return [g, None, targets.read(g)]
             case "mul":
-                for_data, for_updates = _products_of_others(places, data, updates)
+                for_data, for_updates = _products_of_others(targets, data, updates)
                 return [
                     chained_and_scaled(g, *for_data),
                     None,
-                    chained_and_scaled(places.read(g), *for_updates),
+                    chained_and_scaled(targets.read(g), *for_updates),
                 ]
         stays = (data == y) | (data != data)
-        wins = (updates == places.read(y)) | (updates != updates)
-        share = widen(g) / places.added(stays, wins, widened(g.dtype))
-        return [where(stays, share, 0), None, where(wins, places.read(share), 0)]
+        wins = (updates == targets.read(y)) | (updates != updates)
+        share = widen(g) / targets.added(stays, wins, widened(g.dtype))
+        return [where(stays, share, 0), None, where(wins, targets.read(share), 0)]
 
 
-class Places:
-    """Where the updates of a `ScatterND` go."""
+class Targets:
+    """The targets of the updates of a `ScatterND`, and what its gradient needs to know of them."""
 
     def __init__(self, data: Symbol, indices: Symbol, updates: Symbol) -> None:
         self._data, self._depth = data, _depth(data.spec, indices.spec, updates.spec)
         self.indices = indices.reshape([*indices.lengths[:-1], self._depth])
 
     def read(self, x: Symbol) -> Symbol:
-        """For each update, the slice of `x` at its place."""
+        """For each update, the slice of `x` at its target."""
         if not self._depth:
             return BroadcastOperator([*self.indices.lengths[:-1], *x.lengths])(x)
         return GatherNDOperator()(x, self.indices)
@@ -121,27 +121,27 @@ class Places:
         return ScatterNDOperator("add")(data.astype(dtype), self.indices, updates.astype(dtype))
 
     def counts(self, dtype: DType) -> Symbol:
-        """How many terms each place has, its own included, in a shape that broadcasts to data."""
-        ones = self._for_each_place(1, dtype)
+        """How many terms each target has, data's included, in a shape that broadcasts to data."""
+        ones = self._for_each_target(1, dtype)
         return self.added(ones, self.read(ones), dtype)
 
     def exponents(self, updates: Symbol) -> Symbol:
-        """Powers of two to take out of `updates`, so that no product at one place leaves the range.
+        """Powers of two to take out of `updates`, so that no target's product leaves the range.
 
-        Sorted by place, the updates of each are a run of factors, as `split_factors` needs.
+        Sorted by target, the updates of each are a run of factors, as `split_factors` needs.
         """
-        places = self.read(_numbered(self._for_each_place(0, INT64))).ravel()
-        rows = updates.reshape([places.size, *self._data.lengths[self._depth :]])
-        _, exponents = split_factors(rows[order := places.argsort()], 0)
+        targets = self.read(_numbered(self._for_each_target(0, INT64))).ravel()
+        rows = updates.reshape([targets.size, *self._data.lengths[self._depth :]])
+        _, exponents = split_factors(rows[order := targets.argsort()], 0)
         return exponents[order.argsort()].reshape(updates.lengths)
 
     def is_last(self) -> Symbol:
-        """Whether no later update has the same place, in a shape that broadcasts to the updates."""
-        nobody = self._for_each_place(-1, INT64)
+        """Whether no later update has the same target, in a shape that broadcasts to updates."""
+        nobody = self._for_each_target(-1, INT64)
         numbers = _numbered(self.read(nobody))
         return self.read(ScatterNDOperator("max")(nobody, self.indices, numbers)) == numbers
 
-    def _for_each_place(self, value: int, dtype: DType) -> Symbol:
+    def _for_each_target(self, value: int, dtype: DType) -> Symbol:
         data, depth = self._data, self._depth
         shape = [*data.lengths[:depth], *[1] * (data.ndim - depth)]
         return data.record(FillOperator(shape, value, dtype), [])[0]
@@ -153,16 +153,16 @@ def _numbered(x: Symbol) -> Symbol:
 
 
 def _products_of_others(
-    places: Places, data: Symbol, updates: Symbol
+    targets: Targets, data: Symbol, updates: Symbol
 ) -> list[tuple[Symbol, Symbol]]:
-    """For each factor, the product of the others at its place, as a mantissa and an exponent.
+    """For each factor, the product of the others at its target, as a mantissa and an exponent.
 
     It is the whole product over the factor, with zeros, infinities and NaNs left out of both, and
     then put back. Where there is exactly one such other factor it enters as itself, and not as a
     literal, so second derivatives hold too.
     """
     where, factors = WhereOperator(), [x.astype(FLOAT64) for x in (data, updates)]
-    exponents = [exponent_near(magnitude_of(factors[0])), places.exponents(factors[1])]
+    exponents = [exponent_near(magnitude_of(factors[0])), targets.exponents(factors[1])]
     is_finite = [abs(x) < math.inf for x in factors]
     mantissas = [
         where(finite & (x != 0), scaled(x, -e), where(x < 0, -1, 1).astype(FLOAT64))
@@ -170,11 +170,11 @@ def _products_of_others(
     ]
 
     def of_others(terms: Sequence[Symbol], dtype: DType) -> list[Symbol]:
-        total = places.added(terms[0], terms[1], dtype)
-        return [total - terms[0].astype(dtype), places.read(total) - terms[1].astype(dtype)]
+        total = targets.added(terms[0], terms[1], dtype)
+        return [total - terms[0].astype(dtype), targets.read(total) - terms[1].astype(dtype)]
 
-    whole = ScatterNDOperator("mul")(mantissas[0], places.indices, mantissas[1])
-    others = [whole / mantissas[0], places.read(whole) / mantissas[1]]
+    whole = ScatterNDOperator("mul")(mantissas[0], targets.indices, mantissas[1])
+    others = [whole / mantissas[0], targets.read(whole) / mantissas[1]]
     zeros = of_others([x == 0 for x in factors], INT64)
     one_zero = of_others([where(x == 0, x, 0) for x in factors], FLOAT64)
     others = [
@@ -183,11 +183,11 @@ def _products_of_others(
     ]
     # The signs are in the mantissas, so a sum of sizes is inf or NaN just as their product is.
     sizes = [where(finite, 0, abs(x)) for x, finite in zip(factors, is_finite, strict=True)]
-    size = places.added(sizes[0], sizes[1], FLOAT64)
+    size = targets.added(sizes[0], sizes[1], FLOAT64)
     counts = of_others([~each for each in is_finite], INT64)
     others = [
         x * where(count == 0, 1, total)
-        for x, count, total in zip(others, counts, [size, places.read(size)], strict=True)
+        for x, count, total in zip(others, counts, [size, targets.read(size)], strict=True)
     ]
     return list(zip(others, of_others(exponents, INT64), strict=True))
 
@@ -197,15 +197,15 @@ def _depth(data: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> int:
     return data.ndim + indices.ndim - 1 - updates.ndim
 
 
-def _mean(places: Places, data: Symbol, updates: Symbol) -> Symbol:
+def _mean(targets: Targets, data: Symbol, updates: Symbol) -> Symbol:
     """Each term is divided before it is added, so that no sum overflows where the mean does not."""
     dtype = FLOAT64 if is_float(data.dtype) else data.dtype if data.dtype == np.uint64 else INT64
-    counts = places.counts(dtype)
-    a, b, divisors = data.astype(dtype), updates.astype(dtype), places.read(counts)
+    counts = targets.counts(dtype)
+    a, b, divisors = data.astype(dtype), updates.astype(dtype), targets.read(counts)
     if is_float(dtype):
-        return places.added(a / counts, b / divisors, dtype)
-    remainders = places.added(a % counts, b % divisors, dtype)
-    return places.added(a // counts, b // divisors, dtype) + remainders // counts
+        return targets.added(a / counts, b / divisors, dtype)
+    remainders = targets.added(a % counts, b % divisors, dtype)
+    return targets.added(a // counts, b // divisors, dtype) + remainders // counts
 
 
 class ScatterElementsOperator(Composite):
@@ -223,6 +223,6 @@ class ScatterElementsOperator(Composite):
 
     def compose(self, data: Symbol, indices: Symbol, updates: Symbol) -> list[Symbol]:
         check_shape(updates.spec, "the updates", *indices.spec.dims)
-        places = element_index(data, indices, self.axis)[..., None]
-        flat = ScatterNDOperator(self.reduction)(data.reshape(-1), places, updates)
+        targets = element_index(data, indices, self.axis)[..., None]
+        flat = ScatterNDOperator(self.reduction)(data.reshape(-1), targets, updates)
         return [flat.reshape(data.lengths)]

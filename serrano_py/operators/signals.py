@@ -144,10 +144,10 @@ class STFTOperator(Operator):
         real, imaginary = g[..., 0], g[..., 1]
         parts = StackOperator(-1)(real @ cos - imaginary @ sin, real @ sin + imaginary @ cos)
         for_frames = parts[..., : x.lengths[-1]]
-        places = positions(g, 1, 3) * self.frame_step + taps
+        samples = positions(g, 1, 3) * self.frame_step + taps
         return [
-            ScatterAddOperator(x.lengths, 1)(for_frames * window[:, None], places),
-            (for_frames * GatherOperator(1)(x, places)).sum([0, 1, 3]),
+            ScatterAddOperator(x.lengths, 1)(for_frames * window[:, None], samples),
+            (for_frames * GatherOperator(1)(x, samples)).sum([0, 1, 3]),
         ]
 
 

@@ -1,4 +1,7 @@
-"""Values that cannot be negative, whatever is fed: squares, magnitudes, and sums of those."""
+"""A sign analysis: values that cannot be negative, such as squares, magnitudes and their sums.
+
+It lets `graph/poles.py` skip its checks for the square root in a norm.
+"""
 
 from __future__ import annotations
 

@@ -104,7 +104,7 @@ class UnpackBitsOperator(Operator):
         parts = np.empty((*x.shape, 8 // bits), np.uint8)
         for index in range(8 // bits):
             parts[..., index] = (x >> index * bits) & (2**bits - 1)
-        # Such a type has a byte to itself, of which only the low bits count.
+        # NumPy holds each such element in a byte, of which only the low bits count.
         return [parts.reshape(*x.shape[:-1], x.shape[-1] * 8 // bits).view(self.to)]
 
 

@@ -70,7 +70,7 @@ class EmbeddingOperator(Composite):
 
 
 class RotaryEmbeddingOperator(Composite):
-    """x with pairs of its features turned by angles, whose cosines and sines are the other inputs.
+    """x with pairs of its features rotated by angles, whose cosines and sines are given next.
 
     Those are (..., pairs), and broadcast to the leading axes of x. A pair is two neighbours if
     `interleaved`, and else one feature of each half. Features beyond the pairs stay as they are.
@@ -89,16 +89,16 @@ class RotaryEmbeddingOperator(Composite):
             or not all_fit(broadcast(x.dims[:-1], cos.dims[:-1]), x.dims[:-1])
         ):
             raise InputError(
-                f"cannot turn {show(x.dims)} by {show(cos.dims)} angles: each is for two features."
+                f"cannot rotate {show(x.dims)} by {show(cos.dims)} angles: each takes two features."
             )
         return [x]
 
     def compose(self, x: Symbol, cos: Symbol, sin: Symbol) -> list[Symbol]:
         wide, outer, half = widen(x), x.lengths[:-1], cos.lengths[-1]
         is_whole = is_equal(x.spec.dims[-1], 2 * cos.spec.dims[-1])
-        turned = wide if is_whole else wide[..., : 2 * half]
+        rotated = wide if is_whole else wide[..., : 2 * half]
         # With the two numbers of a pair on an axis of their own, the rotation is one formula.
-        pairs = turned.reshape([*outer, *([half, 2] if self.interleaved else [2, half])])
+        pairs = rotated.reshape([*outer, *([half, 2] if self.interleaved else [2, half])])
         partners = pairs[..., ::-1] if self.interleaved else pairs[..., ::-1, :]
         signs = np.array([-1, 1] if self.interleaved else [[-1], [1]], wide.dtype)
         spread = UnsqueezeOperator(-1 if self.interleaved else -2)

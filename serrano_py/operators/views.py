@@ -1,4 +1,4 @@
-"""Operators that only look at their input in another way, and so seldom cost a copy."""
+"""Views: operators that only change how their input is indexed, and so seldom cost a copy."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ class SqueezeOperator(Reshaping):
 
 
 class UnsqueezeOperator(Reshaping):
-    """x with axes of length 1 at the given places of the result."""
+    """x with axes of length 1 at the given positions of the result."""
 
     _symbolic_settings = ("axes",)
 
@@ -251,7 +251,7 @@ def _clamp(length: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim, Dim]
         step = max(-(2**40), min(step, 2**40))  # so that a stride in bytes fits in 64 bits
     backward = bool(is_less(step, 0))
 
-    def place(index: Dim, lowest: int) -> Dim:
+    def clamped(index: Dim, lowest: int) -> Dim:
         highest = length - backward
         if isinstance(index, int) and abs(index) >= _ENDLESS:
             return highest if index > 0 else minimum(lowest, highest)
@@ -259,7 +259,7 @@ def _clamp(length: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim, Dim]
             return variable()
         return minimum(maximum(index + length if negative else index, lowest), highest)
 
-    first, last = place(start, 0), place(end, -backward)
+    first, last = clamped(start, 0), clamped(end, -backward)
     span, stride = (first - last, -step) if backward else (last - first, step)
     return first, ceil_divide(maximum(span, 0), stride), step
 
@@ -291,7 +291,7 @@ class SliceOperator(Slicing, ViewOperator):
 
 
 class Assembly(Operator):
-    """An operator whose result is its inputs, each copied to its own place, among zeros."""
+    """An operator whose result is its inputs, each copied to its own region, among zeros."""
 
     #: Whether any of the result is left for the zeros.
     has_gaps = True

@@ -1,4 +1,7 @@
-"""Reading images between their pixels. It is all gathers and arithmetic, which have kernels."""
+"""Sampling images between their pixels: grid sampling, deformable convolution and col2im.
+
+Interpolation is written as gathers and arithmetic, which have kernels, so it needs none itself.
+"""
 
 from __future__ import annotations
 
@@ -44,13 +47,13 @@ class Tap(NamedTuple):
     is_read: Any
 
 
-def _weights(place: Symbol, mode: str) -> list[tuple[Symbol, Any]]:
-    """The pixels round `place`, which may lie outside the image, and the share of each."""
-    place = ClipOperator()(place, -_FAR, _FAR)
+def _weights(coordinate: Symbol, mode: str) -> list[tuple[Symbol, Any]]:
+    """The pixels round `coordinate`, which may lie outside the image, and the share of each."""
+    coordinate = ClipOperator()(coordinate, -_FAR, _FAR)
     if mode == "nearest":
-        return [(RoundOperator()(place).astype(INT64), 1)]
-    floor = FloorOperator()(place)
-    low, t = floor.astype(INT64), place - floor
+        return [(RoundOperator()(coordinate).astype(INT64), 1)]
+    floor = FloorOperator()(coordinate)
+    low, t = floor.astype(INT64), coordinate - floor
     if mode == "linear":
         return [(low, 1 - t), (low + 1, t)]
     near = [((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1 for d in (t, 1 - t)]
@@ -58,11 +61,11 @@ def _weights(place: Symbol, mode: str) -> list[tuple[Symbol, Any]]:
     return [(low - 1, far[0]), (low, near[0]), (low + 1, near[1]), (low + 2, far[1])]
 
 
-def _taps(place: Symbol, length: Any, mode: str, padding: str, aligned: bool) -> list[Tap]:
+def _taps(coordinate: Symbol, length: Any, mode: str, padding: str, aligned: bool) -> list[Tap]:
     taps = []
-    for pixel, weight in _weights(place, mode):
+    for pixel, weight in _weights(coordinate, mode):
         if padding == "reflection":
-            period = MaxOperator()(place.graph.lift(2 * (length - aligned)), 1)
+            period = MaxOperator()(coordinate.graph.lift(2 * (length - aligned)), 1)
             folded = pixel % period
             nearest = WhereOperator()(folded < length, folded, period - folded - (not aligned))
         else:
@@ -91,7 +94,7 @@ def _sampled(x: Symbol, axes: Sequence[list[Tap]]) -> Symbol:
 
 
 class GridSampleOperator(Composite):
-    """x (batch, channels, *lengths) at each point of a grid (batch, *places, coordinates).
+    """x (batch, channels, *lengths) at each point of a grid (batch, *points, coordinates).
 
     The coordinates run from -1 to 1, the last axis first. The `mode` is "linear", "nearest" or
     "cubic", and what lies outside x is "zeros", its "border" or its "reflection".
@@ -121,8 +124,8 @@ class GridSampleOperator(Composite):
         axes, grid, aligned = [], widen(grid), self.align_corners
         for axis, length in enumerate(x.lengths[2:]):
             span = x.graph.lift(length - aligned).astype(grid.dtype)
-            place = ((grid[..., -1 - axis] + 1) * span - (not aligned)) / 2
-            axes.append(_taps(place, length, self.mode, self.padding_mode, aligned))
+            coordinate = ((grid[..., -1 - axis] + 1) * span - (not aligned)) / 2
+            axes.append(_taps(coordinate, length, self.mode, self.padding_mode, aligned))
         exact = is_float(x.dtype) or self.mode == "nearest"
         y = _sampled(widen(x) if exact else x.astype(FLOAT64), axes)
         return [y.astype(x.dtype).transpose([0, -1, *range(1, x.ndim - 1)])]
@@ -172,21 +175,21 @@ class DeformConvOperator(Windowed):
         window.check_rank(x)
         (batch, channels, *lengths), taps = x.dims, self.offset_group * window.taps
         check_shape(weight, "W", None, channels // self.group, *window.kernel)
-        filters, places = weight.dims[0], window.output_lengths(tuple(lengths))
+        filters, out_shape = weight.dims[0], window.output_lengths(tuple(lengths))
         splits = (channels, self.group), (filters, self.group), (channels, self.offset_group)
         if len(lengths) > 6 or not all(fits(n // parts * parts, n) for n, parts in splits):
             raise InputError(f"cannot convolve {show(x.dims)} by {show(weight.dims)} in groups.")
-        check_shape(offset, "the offset", batch, taps * len(lengths), *places)
+        check_shape(offset, "the offset", batch, taps * len(lengths), *out_shape)
         check_shape(bias, "B", filters)
         if mask is not None:
-            check_shape(mask, "the mask", batch, taps, *places)
-        return [x.with_dims([batch, filters, *places])]
+            check_shape(mask, "the mask", batch, taps, *out_shape)
+        return [x.with_dims([batch, filters, *out_shape])]
 
     def compose(
         self, x: Symbol, weight: Symbol, offset: Symbol, bias: Symbol, mask: Symbol | None = None
     ) -> list[Symbol]:
-        (batch, channels, *_), places = x.lengths, offset.lengths[2:]
-        count, taps, filters = math.prod(places), math.prod(self.kernel_shape), weight.lengths[0]
+        (batch, channels, *_), out_shape = x.lengths, offset.lengths[2:]
+        count, taps, filters = math.prod(out_shape), math.prod(self.kernel_shape), weight.lengths[0]
         patches = self._patches(widen(x), widen(offset))
         patches = patches.reshape([batch, self.offset_group, taps, count, patches.lengths[-1]])
         if mask is not None:
@@ -195,26 +198,26 @@ class DeformConvOperator(Windowed):
         columns = patches.transpose(0, 1, 4, 2, 3).reshape([batch, self.group, depth, count])
         y = widen(weight).reshape([self.group, filters // self.group, depth]) @ columns
         y = y.reshape([batch, filters, count]) + bias[:, None]
-        return [y.astype(x.dtype).reshape([batch, filters, *places])]
+        return [y.astype(x.dtype).reshape([batch, filters, *out_shape])]
 
     def _patches(self, x: Symbol, offset: Symbol) -> Symbol:
-        """What the taps see: (batch * offset groups, *kernel, *places, channels of a group)."""
+        """What the taps see: (batch * offset groups, *kernel, *out_shape, channels of a group)."""
         window, (batch, channels, *lengths) = self.window(self.kernel_shape), x.lengths
         images, rank = batch * self.offset_group, len(lengths)
         moves = offset.reshape([images, *window.kernel, rank, *offset.lengths[2:]])
         axes = []
         for axis, length in enumerate(lengths):
             move = moves[(*[slice(None)] * (1 + rank), axis)]
-            tap, place = (positions(move, first + axis, move.ndim) for first in (1, 1 + rank))
+            tap, output = (positions(move, first + axis, move.ndim) for first in (1, 1 + rank))
             usual = (
-                tap * window.dilations[axis] + place * window.strides[axis] - window.before[axis]
+                tap * window.dilations[axis] + output * window.strides[axis] - window.before[axis]
             )
             axes.append(_taps(usual.astype(move.dtype) + move, length, "linear", "zeros", False))
         return _sampled(x.reshape([images, channels // self.offset_group, *lengths]), axes)
 
 
 class Col2ImOperator(Windowed):
-    """Images that are the sums of the blocks in x, which is (batch, channels * taps, places)."""
+    """Images that are the sums of the blocks in x, which is (batch, channels * taps, blocks)."""
 
     _symbolic_settings = ("image_shape", "block_shape")
 
@@ -236,8 +239,8 @@ class Col2ImOperator(Windowed):
         check_shape(x, "the input", None, None, None)
         images = x.with_dims([x.dims[0], x.dims[1] // window.taps, *self.image_shape])
         window.check_rank(images)
-        places = product(window.output_lengths(images.dims[2:]))
-        check_shape(x, "the input", None, images.dims[1] * window.taps, places)
+        count = product(window.output_lengths(images.dims[2:]))
+        check_shape(x, "the input", None, images.dims[1] * window.taps, count)
         return [images]
 
     def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
@@ -259,7 +262,7 @@ class Col2ImOperator(Windowed):
 
 
 class Im2ColOperator(Windowed):
-    """The transpose of `Col2Im`: the block at each place of the images."""
+    """The transpose of `Col2Im`: the block at each position of the window."""
 
     _symbolic_settings = ("block_shape",)
 
@@ -276,9 +279,9 @@ class Im2ColOperator(Windowed):
         if is_pending(self.block_shape):
             raise InputError("Col2Im's gradient can be saved only if its block shape is constant.")
         patches = UnfoldOperator(self.window(self.block_shape))(channels_last(x))
-        batch, *places, taps, channels = patches.lengths
+        batch, *out_shape, taps, channels = patches.lengths
         blocks = patches.transpose([0, -1, -2, *range(1, x.ndim - 1)])
-        return [blocks.reshape([batch, channels * taps, product(places)])]
+        return [blocks.reshape([batch, channels * taps, product(out_shape)])]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x,), window = inputs, (self.strides, self.dilations, self.pads)

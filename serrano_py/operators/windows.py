@@ -1,7 +1,10 @@
-"""Windows that slide over images, and the two operators that cut them out and add them back.
+"""The sliding windows of convolution and pooling, with im2col (`Unfold`) and col2im (`Fold`).
 
-Below the public operators an image is (batch, *lengths, channels). With the channels last, a
-vector holds neighbouring channels of one pixel, so no stride, dilation or border ever splits one.
+Each position of a window makes one *output pixel*. A *tap* is one element of the window's kernel,
+and the input pixels under all the taps are that output pixel's *patch*.
+
+Below the public operators an image is (batch, *lengths, channels), or NHWC. With the channels last,
+a vector holds neighbouring channels of one pixel, so no stride, dilation or border splits one.
 """
 
 from __future__ import annotations
@@ -26,14 +29,17 @@ if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 _LARGEST = 2**31 - 1  # of any setting, so that products of them and of lengths fit in 64 bits
-_MOST_TAPS = 2**24  # a kernel lists them for each place, however small the image is
+_MOST_TAPS = 2**24  # a kernel lists all the taps, however small the image is
 
-#: Where the odd pad goes when a window pads its input just enough to cover it.
+#: For "same" padding: which end gets the extra pad, if the total is odd.
 OddPad = Literal["first", "last"]
 
 
 class Slide(NamedTuple):
-    """A window along one axis: tap t of place p is element `p * stride + t * dilation - before`."""
+    """A window along one axis, with `length` input pixels and `outputs` output pixels.
+
+    Tap t of output pixel p reads the input pixel `p * stride + t * dilation - before`.
+    """
 
     length: Any
     outputs: Any
@@ -53,7 +59,7 @@ class Window(NamedTuple):
     after: tuple[int, ...]
     #: If set, the pads follow from the lengths, and `after` is only added to what is covered.
     same: OddPad | None = None
-    #: Whether the last place may hang over the end of the padding.
+    #: ONNX's `ceil_mode`: whether the last window may hang over the end of the padding.
     ceil: bool = False
 
     @staticmethod
@@ -105,7 +111,7 @@ class Window(NamedTuple):
         return all(pad < length for pad, length in pads)
 
     def mirrored(self) -> Window | None:
-        """The window that leads from this one's places back to its pixels, if there is one."""
+        """The window of the transposed convolution, if that is a plain one (at stride 1)."""
         if self.ceil or any(stride != 1 for stride in self.strides):
             return None
         if self.same is not None:
@@ -122,7 +128,7 @@ class Window(NamedTuple):
             )
 
     def output_lengths(self, lengths: Dims) -> Dims:
-        """How many places the window takes on each axis of an image."""
+        """The number of output pixels on each axis, for an input of these `lengths`."""
         counts = tuple(self._output_length(axis, length) for axis, length in enumerate(lengths))
         if self.same is None and any(is_less(count, 1) for count in counts):
             raise InputError(
@@ -138,18 +144,20 @@ class Window(NamedTuple):
         room = length + before + self.after[axis] - self.extents[axis]
         if not self.ceil:
             return room // stride + 1
-        # The place that hangs over is dropped if it would start in the padding.
+        # The window that hangs over is dropped if it would start in the padding.
         starting_inside = larger(ceil_divide(length + before, stride), ceil_divide(room, stride))
         return smaller(ceil_divide(room, stride) + 1, starting_inside)
 
-    def slides(self, lengths: Dims, places: Dims) -> tuple[Slide, ...]:
-        before = (self._before(axis, *each) for axis, each in enumerate(zip(lengths, places)))  # noqa: B905
-        return tuple(map(Slide, lengths, places, self.kernel, self.strides, self.dilations, before))
+    def slides(self, lengths: Dims, outputs: Dims) -> tuple[Slide, ...]:
+        before = (self._before(axis, *each) for axis, each in enumerate(zip(lengths, outputs)))  # noqa: B905
+        return tuple(
+            map(Slide, lengths, outputs, self.kernel, self.strides, self.dilations, before)
+        )
 
-    def _before(self, axis: int, length: Dim, places: Dim) -> Dim:
+    def _before(self, axis: int, length: Dim, outputs: Dim) -> Dim:
         if self.same is None:
             return self.before[axis]
-        covered = (places - 1) * self.strides[axis] + self.extents[axis] + self.after[axis]
+        covered = (outputs - 1) * self.strides[axis] + self.extents[axis] + self.after[axis]
         return (larger(covered - length, 0) + (self.same == "first")) // 2
 
 
@@ -162,11 +170,14 @@ def checked(values: Sequence[int] | None, count: int, least: int, name: str) -> 
 
 
 def overlaps(slides: Sequence[Slide]) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:
-    """For each tap that meets the image: its number, and NumPy indices of its places and pixels."""
+    """For each tap that meets the image: its number, and slices of the output and of the input.
+
+    The two slices pair each output pixel with the input pixel that this tap reads for it.
+    """
     for by_axis in itertools.product(*map(_overlaps, slides)):
-        taps, places, pixels = zip(*by_axis, strict=True)
+        taps, outputs, pixels = zip(*by_axis, strict=True)
         number = int(np.ravel_multi_index(taps, [slide.taps for slide in slides]))
-        yield number, (slice(None), *places), (slice(None), *pixels)
+        yield number, (slice(None), *outputs), (slice(None), *pixels)
 
 
 def _overlaps(slide: Slide) -> Iterator[tuple[int, slice, slice]]:
@@ -184,9 +195,9 @@ def _overlaps(slide: Slide) -> Iterator[tuple[int, slice, slice]]:
 
 
 class UnfoldOperator(Primitive):
-    """What each tap of a window sees at each place: (batch, *places, taps, channels).
+    """im2col: the patch of each output pixel, as (batch, *output lengths, taps, channels).
 
-    Outside the image it sees `fill`. By default the places are those that the window gives.
+    Taps outside the image read `fill`. `places` overrides the output lengths that the window gives.
     """
 
     _symbolic_settings = ("places",)
@@ -201,20 +212,20 @@ class UnfoldOperator(Primitive):
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         self.window.check_rank(x)
         batch, *lengths, channels = x.dims
-        places = self.window.output_lengths(tuple(lengths)) if self.places is None else self.places
-        if len(places) != len(lengths):
-            raise InputError(f"{show(x.dims)} cannot have the places {show(places)}.")
-        return [TensorSpec((batch, *checked_shape(places), self.window.taps, channels), x.dtype)]
+        outputs = self.window.output_lengths(tuple(lengths)) if self.places is None else self.places
+        if len(outputs) != len(lengths):
+            raise InputError(f"{show(x.dims)} cannot have the output lengths {show(outputs)}.")
+        return [TensorSpec((batch, *checked_shape(outputs), self.window.taps, channels), x.dtype)]
 
     def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
-        places = [None] * (x.ndim - 2)
-        return [TensorSpec((x.dims[0], *places, self.window.taps, x.dims[-1]), x.dtype)]
+        outputs = [None] * (x.ndim - 2)
+        return [TensorSpec((x.dims[0], *outputs, self.window.taps, x.dims[-1]), x.dtype)]
 
     def forward(self, x: Array) -> list[Array]:
         shape: Any = self.infer(TensorSpec(x.shape, x.dtype))[0].dims
         patches = np.full(shape, self.fill, x.dtype)
-        for tap, places, pixels in overlaps(self.window.slides(x.shape[1:-1], shape[1:-2])):
-            patches[(*places, tap)] = x[pixels]
+        for tap, outputs, pixels in overlaps(self.window.slides(x.shape[1:-1], shape[1:-2])):
+            patches[(*outputs, tap)] = x[pixels]
         return [patches]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
@@ -222,7 +233,7 @@ class UnfoldOperator(Primitive):
 
 
 class FoldOperator(Primitive):
-    """The transpose of `Unfold`: an image in which each pixel is the sum of the taps on it."""
+    """col2im, the transpose of `Unfold`: each pixel is the sum of the taps that fall on it."""
 
     _symbolic_settings = ("lengths",)
 
@@ -243,8 +254,8 @@ class FoldOperator(Primitive):
 
     def forward(self, x: Array) -> list[Array]:
         image = np.zeros((x.shape[0], *self.lengths, x.shape[-1]), widened(x.dtype))
-        for tap, places, pixels in overlaps(self.window.slides(self.lengths, x.shape[1:-2])):
-            image[pixels] += x[(*places, tap)]
+        for tap, outputs, pixels in overlaps(self.window.slides(self.lengths, x.shape[1:-2])):
+            image[pixels] += x[(*outputs, tap)]
         return [image]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
@@ -252,10 +263,10 @@ class FoldOperator(Primitive):
 
 
 class ChannelsFirstOperator(TransposeOperator):
-    """The transpose from our order of axes to the user's.
+    """The transpose from our order of axes (NHWC) to the user's (NCHW).
 
-    The compiler moves it past whatever follows, until it meets the next `ChannelsLast` and both
-    vanish. So a network changes its layout only at its two ends.
+    The compiler sinks it below whatever follows, until it meets the next `ChannelsLast` and the two
+    cancel. So a network changes its layout only at its two ends.
     """
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:

@@ -97,7 +97,7 @@ def test_dynamic_quantization(monkeypatch):
         (scales(6), levels("uint8", 6), {"axis": 2}, "no axis 2"),
         (scales(4, 2), levels("uint8", 4, 2), {"block_size": 2}, r"shape \(4, 3\), not \(4, 2\)"),
         (scales(4, 2), levels("uint8", 4, 2), {"block_size": -3}, "cannot be negative"),
-        (scales(), np.int8(0), {}, "must be uint8 like the levels, not int8"),
+        (scales(), np.int8(0), {}, "must be uint8 like the values, not int8"),
     ],
 )
 def test_what_does_not_fit_is_refused(scale, zero, attributes, message):

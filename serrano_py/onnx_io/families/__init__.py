@@ -13,11 +13,11 @@ from serrano_py.onnx_io.families import fused_attention as fused_attention
 from serrano_py.onnx_io.families import fused_layers as fused_layers
 from serrano_py.onnx_io.families import grouped_attention as grouped_attention
 from serrano_py.onnx_io.families import indexing as indexing
-from serrano_py.onnx_io.families import levels as levels
 from serrano_py.onnx_io.families import linear as linear
 from serrano_py.onnx_io.families import ngrams as ngrams
 from serrano_py.onnx_io.families import normalization as normalization
 from serrano_py.onnx_io.families import pooling as pooling
+from serrano_py.onnx_io.families import qlinear as qlinear
 from serrano_py.onnx_io.families import quantization as quantization
 from serrano_py.onnx_io.families import quantized_layers as quantized_layers
 from serrano_py.onnx_io.families import quantized_recurrent as quantized_recurrent

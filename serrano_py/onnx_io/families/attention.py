@@ -114,18 +114,18 @@ def _visible_keys(node: OnnxNode, q: Symbol, k: Symbol, offset: Any) -> Symbol |
 
 @converts("RotaryEmbedding", constant_inputs=(1, 2))
 def _read_rotary_embedding(node: OnnxNode) -> Converted:
-    x, places = widen(_by_head(node, node.input(0), "num_heads")), node.optional(3)
+    x, position_ids = widen(_by_head(node, node.input(0), "num_heads")), node.optional(3)
     cos, sin = node.input(1), node.input(2)
-    check_shape(cos.spec, "cos_cache", *[None] * (3 if places is None else 2))
+    check_shape(cos.spec, "cos_cache", *[None] * (3 if position_ids is None else 2))
     check_shape(sin.spec, "sin_cache", *cos.spec.dims)
-    if places is not None:
-        check_shape(places.spec, "position_ids", None, None)
-        cos, sin = (rows_at(table, places, "position") for table in (cos, sin))
-    turned = node["rotary_embedding_dim"] or x.lengths[-1]
-    if isinstance(turned, int) and (turned < 0 or turned % 2):
-        raise ModelError(f"cannot turn {turned} features in pairs.")
+    if position_ids is not None:
+        check_shape(position_ids.spec, "position_ids", None, None)
+        cos, sin = (rows_at(table, position_ids, "position") for table in (cos, sin))
+    rotated = node["rotary_embedding_dim"] or x.lengths[-1]
+    if isinstance(rotated, int) and (rotated < 0 or rotated % 2):
+        raise ModelError(f"cannot rotate {rotated} features in pairs.")
     angles = (
-        rows.reshape([rows.lengths[0], 1, rows.lengths[1], turned // 2]) for rows in (cos, sin)
+        rows.reshape([rows.lengths[0], 1, rows.lengths[1], rotated // 2]) for rows in (cos, sin)
     )
     y = node.apply(RotaryEmbeddingOperator(node.flag("interleaved")), x, *angles)
     problem = "every token needs a position of its own: they must be (batch, length)."

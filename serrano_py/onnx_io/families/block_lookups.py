@@ -1,6 +1,7 @@
-"""Looking up slices of a table of a few bits, which has a scale for each block.
+"""GatherBlockQuantized: an embedding lookup in a block-quantized table.
 
-The bytes are gathered first, and only those are decoded: the table may be a product's weight too.
+The bytes are gathered first, and only those are dequantized. So the table stays packed, and can be
+shared with a matrix product, as tied embeddings are.
 """
 
 import numpy as np
@@ -33,7 +34,7 @@ _BYTES = np.arange(256, dtype=UINT8)
 def _read_gather(node: ContribNode) -> Converted:
     """The slices of (data - zero) * scale, or zeros for an index that is out of range.
 
-    uint8 holds several levels on its last axis, whose zero point lies in the middle by default. A
+    uint8 packs several values on its last axis, whose zero point lies in the middle by default. A
     table of small floats may be one block, of the size 0, and its scales may broadcast.
     """
     table, indices, scale = map(node.input, ("data", "indices", "scales"))
@@ -42,27 +43,29 @@ def _read_gather(node: ContribNode) -> Converted:
     size = node["block_size"] and block_size_of(node)
     per_byte, middle = (8 // bits, 2 ** (bits - 1)) if table.dtype == UINT8 else (1, 0)
     if per_byte > 1 and axis == table.ndim - 1:
-        raise InputError("cannot gather along the last axis, whose levels are packed.")
+        raise InputError("cannot gather along the last axis, whose values are packed.")
     _check_blocks(table, scale, zero, blocked, size, per_byte)
 
     rows, is_inside = _rows(indices, table.lengths[axis])
-    places = rows * 0 if scale.spec.dims[axis] == 1 else rows // size if axis == blocked else rows
-    levels = _levels_at(table, rows, axis, per_byte)
-    given = [widen(GatherOperator(axis)(scale, places))]
+    scale_rows = (
+        rows * 0 if scale.spec.dims[axis] == 1 else rows // size if axis == blocked else rows
+    )
+    q = _quantized_at(table, rows, axis, per_byte)
+    given = [widen(GatherOperator(axis)(scale, scale_rows))]
     if zero is not None:
-        zeros = _levels_at(zero, places, axis, per_byte)
+        zeros = _quantized_at(zero, scale_rows, axis, per_byte)
         given.append(prefix(zeros, scale.lengths[-1]) if per_byte > 1 else zeros)
 
-    def value(levels: Symbol, scale: Symbol, zero: Symbol | int = middle) -> Symbol:
-        return (levels - zero) * scale
+    def value(q: Symbol, scale: Symbol, zero: Symbol | int = middle) -> Symbol:
+        return (q - zero) * scale
 
     if axis == blocked or not size:
-        y = value(levels, *given)
+        y = value(q, *given)
     else:
         blocked += indices.ndim - 1 if blocked > axis else 0
-        shape = list(levels.lengths)
+        shape = list(q.lengths)
         shape[blocked] = given[0].lengths[blocked]
-        y = by_block(value, levels, [*map(BroadcastOperator(shape), given)], blocked, size)
+        y = by_block(value, q, [*map(BroadcastOperator(shape), given)], blocked, size)
     is_inside = is_inside.reshape((*indices.lengths, *[1] * (table.ndim - axis - 1)))
     return WhereOperator()(is_inside, y, 0).astype(scale.dtype)
 
@@ -76,16 +79,19 @@ def _rows(indices: Symbol, length: int) -> tuple[Symbol, Symbol]:
     return WhereOperator()(is_inside, rows, 0), is_inside
 
 
-def _levels_at(table: Symbol, rows: Symbol, axis: int, per_byte: int) -> Symbol:
-    """As floats. Small types have no kernels, so what each byte holds is looked up in its turn."""
+def _quantized_at(table: Symbol, rows: Symbol, axis: int, per_byte: int) -> Symbol:
+    """The table's quantized values at `rows`, as floats.
+
+    Types narrower than a byte have no kernels, so each byte is decoded by a 256-entry lookup table.
+    """
     held = table if table.dtype == UINT8 else HeldBytesOperator()(table)
     held = GatherOperator(axis)(held, rows).astype(INT32)
     if per_byte == 1:
         return GatherOperator(0)(_BYTES.view(table.dtype).astype(FLOAT32), held)
     bits = 8 // per_byte
     parts = (_BYTES[:, None] >> np.arange(0, 8, bits)) % 2**bits
-    levels = GatherOperator(0)(parts.astype(FLOAT32), held)
-    return levels.reshape(*held.lengths[:-1], held.lengths[-1] * per_byte)
+    q = GatherOperator(0)(parts.astype(FLOAT32), held)
+    return q.reshape(*held.lengths[:-1], held.lengths[-1] * per_byte)
 
 
 def _check_blocks(

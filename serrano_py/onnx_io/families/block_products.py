@@ -1,7 +1,8 @@
-"""Products of floats and a weight of a few bits, which has a scale for each block of a row.
+"""MatMulNBits and MatMulBnb4: products of floats and a block-quantized weight of 2 to 8 bits.
 
-The weight has a row of K levels for each of N results. Each product is by one formula of those
-levels, which is the form that the compiler keeps narrow.
+The weight has a row of K quantized values for each of N outputs, and a scale for each block of a
+row. It is dequantized by one elementwise formula that feeds the product. The compiler moves such a
+formula into the product's kernel, so the weight is never widened in memory.
 """
 
 import math
@@ -52,10 +53,12 @@ _CODE_BOOKS = (
     K=int, N=int, block_size=int, bits=4, accuracy_level=0, weight_prepacked=0,
 )  # fmt: skip
 def _read_n_bits(node: ContribNode) -> Converted:
-    """A @ ((levels - zero) * scale).T + bias, of unsigned levels that are packed low bits first."""
+    """A @ ((q - zero) * scale).T + bias, of unsigned values q that are packed low bits first."""
     inner, columns, size = _sizes(node)
     bits = node.choice("bits", (2, 4, 8))
-    takes_int8 = node.choice("accuracy_level", range(5)) == 4  # each only permits less than float32
+    # Of the accuracy levels only 4, for int8 activations, changes anything here. The others permit
+    # less precision than float32, and do not require it.
+    takes_int8 = node.choice("accuracy_level", range(5)) == 4
     node.choice("weight_prepacked", (0,))
     x, packed, scale = _operands(node, inner, "scales")
     zero, groups, bias = map(node.optional, ("zero_points", "g_idx", "bias"))
@@ -63,11 +66,11 @@ def _read_n_bits(node: ContribNode) -> Converted:
         (y,) = x.record(FillOperator((*x.lengths[:-1], columns), 0, x.dtype), [])
     else:
         blocks = -(-inner // size)
-        levels = _unpacked(_shaped(packed, "the weight", columns, blocks, size * bits // 8), bits)
+        q = _unpacked(_shaped(packed, "the weight", columns, blocks, size * bits // 8), bits)
         given = [_shaped(scale, "the scales", columns, blocks)]
         given += [] if zero is None else [_zero_points(zero, columns, blocks, bits)]
-        levels = levels.reshape(columns, blocks * size)
-        y = _product(widen(x), levels, given, groups, inner, size, takes_int8)
+        q = q.reshape(columns, blocks * size)
+        y = _product(widen(x), q, given, groups, inner, size, takes_int8)
     if bias is not None:
         check_shape(bias.spec, "the bias", columns)
     return (y if bias is None else y + bias).astype(x.dtype)
@@ -75,31 +78,31 @@ def _read_n_bits(node: ContribNode) -> Converted:
 
 def _product(
     x: Symbol,
-    levels: Symbol,
+    q: Symbol,
     given: list[Symbol],
     groups: Symbol | None,
     inner: int,
     size: int,
     takes_int8: bool,
 ) -> Symbol:
-    """`groups` gives the block of each inner index, where those are not neighbours."""
+    """x @ weight.T. `groups` gives each inner index's block, if the weight is in act-order."""
 
-    def value(levels: Symbol, scale: Symbol, zero: Symbol | None = None) -> Symbol:
-        middle = np.int32(2 ** (bits_in(levels.dtype) - 1))
-        return LevelValueOperator(x.dtype)(levels, scale, middle if zero is None else zero)
+    def value(q: Symbol, scale: Symbol, zero: Symbol | None = None) -> Symbol:
+        middle = np.int32(2 ** (bits_in(q.dtype) - 1))
+        return LevelValueOperator(x.dtype)(q, scale, middle if zero is None else zero)
 
     if groups is not None:
-        lengths = (inner, levels.spec.dims[1])
+        lengths = (inner, q.spec.dims[1])
         if groups.ndim != 1 or all(is_equal(groups.spec.size, n) is False for n in lengths):
             raise InputError(f"g_idx must be ({inner},), not {show(groups.spec.dims)}.")
-        levels = prefix(levels, inner)
+        q = prefix(q, inner)
         if (order := _order_of(groups, inner, size)) is None:
             groups = in_range(prefix(groups, inner), given[0].lengths[1], "group")
             spread = (GatherOperator(1)(each, groups) for each in given)
-            return x @ value(levels, *spread).T
-        # The sum may go in any order, so it goes a group at a time.
-        x, levels = GatherOperator(-1)(x, order), GatherOperator(1)(levels, order)
-    weight = prefix(by_block(value, levels, given, 1, size), inner).T
+            return x @ value(q, *spread).T
+        # A sum may be taken in any order, so permute both operands to make each block contiguous.
+        x, q = GatherOperator(-1)(x, order), GatherOperator(1)(q, order)
+    weight = prefix(by_block(value, q, given, 1, size), inner).T
     return x @ (AllowInt8ActivationsOperator()(weight) if takes_int8 else weight)
 
 
@@ -116,7 +119,7 @@ def _unpacked(packed: Symbol, bits: int) -> Symbol:
 
 
 def _zero_points(zero: Symbol, columns: int, blocks: int, bits: int) -> Symbol:
-    """They are floats, or are packed like the levels, with each row in whole bytes."""
+    """The zero points are floats, or are packed like the weight, with each row in whole bytes."""
     if zero.dtype != UINT8:
         check_float(zero.spec)
         return _shaped(zero, "the zero points", columns, blocks)
@@ -131,15 +134,15 @@ def _zero_points(zero: Symbol, columns: int, blocks: int, bits: int) -> Symbol:
 def _read_bnb4(node: ContribNode) -> Converted:
     """A @ (book[codes] * absmax).T, of codes of four bits that are packed high bits first."""
     inner, columns, size = _sizes(node)
-    book, is_turned = _CODE_BOOKS[node.choice("quant_type", (0, 1))], node["transB"]
+    book, is_transposed = _CODE_BOOKS[node.choice("quant_type", (0, 1))], node["transB"]
     node.choice("training_mode", (0, 1))  # which changes no result
-    x, packed, scale = _operands(node, inner if is_turned else columns, "absmax")
+    x, packed, scale = _operands(node, inner if is_transposed else columns, "absmax")
     count, wide = columns * inner, widened(x.dtype)
     packed = _shaped(packed, "the weight", -(-count // 2))
     swapped = apply_formula(lambda byte: byte << 4 | byte >> 4, packed)
     codes = prefix(_unpacked(swapped, 4), count)
     scale = _shaped(scale, "absmax", -(-count // size)).astype(wide)
-    # Blocks run on from one row into the next. They are cut into parts that do not.
+    # Blocks may straddle rows. Cut them into parts that do not, and repeat the scale for each.
     if (part := math.gcd(size, inner)) < size:
         scale = GatherOperator(0)(scale, np.arange(0, count, part) // size)
     weight = apply_formula(
@@ -147,7 +150,7 @@ def _read_bnb4(node: ContribNode) -> Converted:
         scale.reshape(columns, inner // part, 1),
         codes.reshape(columns, inner // part, part),
     ).reshape(columns, inner)
-    return (widen(x) @ (weight.T if is_turned else weight)).astype(x.dtype)
+    return (widen(x) @ (weight.T if is_transposed else weight)).astype(x.dtype)
 
 
 def _looked_up(table: tuple[float, ...], index: Scalar, dtype: DType) -> Scalar:

@@ -90,10 +90,11 @@ def _read_loop(node: OnnxNode) -> Converted:
     if count is None and condition is None:
         raise ModelError("has neither a count nor a condition, and so would never end.")
 
-    def turn(*arguments: Symbol) -> list[Any]:
+    def iteration(*arguments: Symbol) -> list[Any]:
         results: list[Any] = node.scope.read_subgraph(body, arguments)
         going, *values = results or [None]
-        return [True if condition is None else going, *values]  # then the body's is ignored
+        # Without a condition, ONNX ignores the body's.
+        return [True if condition is None else going, *values]
 
     initial = [node.input(index) for index in range(2, len(node.proto.input))]
     limit = graph.lift(ENDLESS if count is None else count).astype(np.int64)
@@ -101,7 +102,7 @@ def _read_loop(node: OnnxNode) -> Converted:
         limit,
         graph.lift(True if condition is None else condition),
         initial,
-        turn,
+        iteration,
         node.name or None,
     )
 
@@ -207,10 +208,10 @@ def _read_sequence_map(node: OnnxNode) -> Converted:
         )
         return containers.SequenceAtOperator(rank)(x, number)
 
-    def turn(number: Symbol, condition: Symbol, *lists: Symbol) -> list[Any]:
+    def iteration(number: Symbol, condition: Symbol, *lists: Symbol) -> list[Any]:
         given = [element(x, formal, number) for x, formal in zip(inputs, body.input, strict=False)]
         results = node.scope.read_subgraph(body, given)
         return [True, *map(containers.SequenceInsertOperator(), lists, results)]
 
     count = containers.SequenceLengthOperator()(inputs[0])
-    return loop(count, node.graph.lift(True), empties, turn, node.name or None)
+    return loop(count, node.graph.lift(True), empties, iteration, node.name or None)

@@ -180,7 +180,7 @@ def _write_elementwise(w: Writer, op: ElementwiseOperator, *inputs: Symbol) -> A
     results = [values[root] for root in roots]
     read = {part.detail for part in values if part.primitive == "argument"}
     for index, x in enumerate(inputs):
-        if index not in read:  # it still has its say in the shape
+        if index not in read:  # an input that the formula does not read still broadcasts
             results = [w.node("Expand", y, w.node("Shape", x)) for y in results]
     return results
 

@@ -1,6 +1,7 @@
 """ONNX Runtime's Attention and MultiHeadAttention, which its optimizer fuses a layer into.
 
-They hide a key by adding a finite number to its score, so a query that sees none gives no zeros.
+They mask a key by adding a finite number to its score, so a fully masked row does not give zeros.
+`past` and `present` are their names for the KV cache as an input and as an output.
 """
 
 from collections.abc import Sequence
@@ -106,7 +107,10 @@ def _read_multi_head_attention(node: ContribNode) -> Converted:
         check_shape(past_key.spec, "past_key", None, None, None, None)
         check_shape(past_value.spec, "past_value", *past_key.spec.dims[:3], None)
         offset = past_key.lengths[2] if node.size is None else node.size
-        (k, present[0]), (v, present[1]) = _after(node, past_key, k), _after(node, past_value, v)
+        (k, present[0]), (v, present[1]) = (
+            _appended(node, past_key, k),
+            _appended(node, past_value, v),
+        )
     padding, bias = node.optional("key_padding_mask"), node.optional("attention_bias")
     mask = _additive_mask(node, q, k, offset, padding, bias)
     scores = None
@@ -116,12 +120,12 @@ def _read_multi_head_attention(node: ContribNode) -> Converted:
     return attended(q, k, v, mask, node["scale"]), *present, scores
 
 
-def _after(node: ContribNode, past: Symbol, new: Symbol) -> tuple[Symbol, Symbol]:
-    """The rows to attend to, and the cache with the `new` ones in it."""
+def _appended(node: ContribNode, past: Symbol, new: Symbol) -> tuple[Symbol, Symbol]:
+    """Append `new` to the cache `past`. Returns the rows to attend to, and the new cache."""
     join = ConcatOperator(2)
     if node.size is None:
         return (join(past, new),) * 2
-    # The past is a buffer of a fixed length, of which `size` slots are in use.
+    # The cache is a buffer of a fixed length, of which `size` slots are in use.
     room = past.spec.dims[2] - new.spec.dims[2]
     size = node.size
     if not isinstance(size, Symbol) and not (fits_within(0, size) and fits_within(size, room)):
@@ -135,7 +139,7 @@ def _after(node: ContribNode, past: Symbol, new: Symbol) -> tuple[Symbol, Symbol
 
 
 def _of_beams(past: Symbol, beams: Symbol, count: Any) -> Symbol:
-    """Each slot of each row from the beam that wrote it, in a step of one token."""
+    """For beam search: read each slot from the beam that wrote it, in a step of one token."""
     (batch, _, slots, _), width = past.lengths, beams.lengths[1]
     rows = positions(past, 0, 4)
     beams = in_range(beams[..., :slots], width, "beam")
@@ -170,7 +174,7 @@ def _additive_mask(
     padding: Symbol | None,
     bias: Symbol | None,
 ) -> Symbol | None:
-    """All that is added to the scores of queries that stand `offset` places after the first key."""
+    """The sum of all masks and biases. The first query is at the position `offset`."""
     where, keys, zero = WhereOperator(), positions(k, 2, 3), FLOAT32.type(0)
     hidden, mask = FLOAT32.type(node["mask_filter_value"]), None
     if padding is not None:

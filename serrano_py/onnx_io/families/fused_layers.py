@@ -154,7 +154,7 @@ def _with_skip(node: ContribNode) -> Symbol:
     if skip.ndim == 3:
         check_shared(skip, "skip", 0, x.spec.dims[0])
     check_shape(node.input("gamma").spec, "gamma", x.spec.dims[-1])
-    # The bias goes first, as it did before the fusion, so that it ends the product that made x.
+    # Add the bias first, as before the fusion, so that it becomes the epilogue of x's product.
     return _biased(x, node.optional("bias")) + skip
 
 
@@ -191,8 +191,12 @@ def _read_skip_rms_normalization(node: ContribNode) -> Converted:
 )
 def _read_embed_layer_normalization(node: ContribNode) -> Converted:
     node.get("mask_index_type")  # it is only a hint for shape inference
-    gamma, beta, places = node.input("gamma"), node.input("beta"), node.optional("position_ids")
-    y, counts, total = embedded(node, lambda _, rows: widen(rows), gamma, beta, places)
+    gamma, beta, position_ids = (
+        node.input("gamma"),
+        node.input("beta"),
+        node.optional("position_ids"),
+    )
+    y, counts, total = embedded(node, lambda _, rows: widen(rows), gamma, beta, position_ids)
     return y.astype(gamma.dtype), counts, total.astype(gamma.dtype)
 
 
@@ -201,7 +205,7 @@ def embedded(
     decoded: Callable[[str, Symbol], Symbol],
     gamma: Symbol,
     beta: Symbol,
-    places: Symbol | None = None,
+    position_ids: Symbol | None = None,
 ) -> tuple[Symbol, Symbol, Symbol]:
     """The outputs of EmbedLayerNormalization. `decoded(table, rows)` makes floats of those rows."""
     ids, mask = node.input("input_ids"), node.optional("mask")
@@ -213,11 +217,11 @@ def embedded(
         check_shape(node.input(table).spec, table, None, gamma.spec.dims[0])
         return decoded(table, rows_at(node.input(table), indices, noun))
 
-    places = positions(ids, 1, 2)[None] if places is None else places
-    check_shape(places.spec, "position_ids", None, ids.spec.dims[1])
-    check_shared(places, "position_ids", 0, ids.spec.dims[0])
+    position_ids = positions(ids, 1, 2)[None] if position_ids is None else position_ids
+    check_shape(position_ids.spec, "position_ids", None, ids.spec.dims[1])
+    check_shared(position_ids, "position_ids", 0, ids.spec.dims[0])
     total = looked_up("word_embedding", ids, "token")
-    total = total + looked_up("position_embedding", places, "position")
+    total = total + looked_up("position_embedding", position_ids, "position")
     if (segments := node.optional("segment_ids")) is not None:
         check_shape(segments.spec, "segment_ids", *ids.spec.dims)
         total = total + looked_up("segment_embedding", segments, "segment")

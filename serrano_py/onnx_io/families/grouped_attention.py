@@ -8,7 +8,7 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
-from serrano_py.onnx_io.families import fused_attention, key_caches
+from serrano_py.onnx_io.families import fused_attention, kv_cache
 from serrano_py.onnx_io.families.fused_attention import joined_heads, split_heads
 from serrano_py.onnx_io.families.strictness import check_shared, in_range, rows_at
 from serrano_py.onnx_io.nodes import Converted
@@ -26,7 +26,7 @@ from serrano_py.operators.requirements import require
 from serrano_py.operators.transformers import RotaryEmbeddingOperator
 from serrano_py.operators.views import BroadcastOperator
 
-_PASTS, _TABLES = ("past_key", "past_value"), ("cos_cache", "sin_cache")
+_CACHE_INPUTS, _TABLES = ("past_key", "past_value"), ("cos_cache", "sin_cache")
 _where = WhereOperator()
 
 
@@ -42,27 +42,29 @@ _where = WhereOperator()
     scale=1.0,
 )
 def _read_rotary_embedding(node: ContribNode) -> Converted:
-    given, places = node.input("input"), node.input("position_ids")
-    heads, turned = node["num_heads"], node["rotary_embedding_dim"]
+    given, position_ids = node.input("input"), node.input("position_ids")
+    heads, rotated = node["num_heads"], node["rotary_embedding_dim"]
     node.choice("scale", [1.0])
     node.get("is_packed_batching")  # it only lets a sequence be longer than the tables
     if heads < 0:
         raise ModelError(f"its attribute num_heads cannot be negative, as {heads} is.")
     x, tables = given, _tables(node)
-    if given.ndim == 3 and not heads and not turned:
+    if given.ndim == 3 and not heads and not rotated:
         batch, length, width = x.lengths
         features = 2 * tables[0].lengths[1]
         x = x.reshape([batch, length, width // features, features]).transpose(0, 2, 1, 3)
     elif given.ndim != 4:
         x = split_heads(x, heads)
-    if places.ndim < 2:
-        places = (places.reshape(()) + positions(x, 2, 3))[None]
+    if position_ids.ndim < 2:
+        position_ids = (position_ids.reshape(()) + positions(x, 2, 3))[None]
     else:
-        check_shape(places.spec, "position_ids", x.spec.dims[0], x.spec.dims[2])
-    turned, pairs = turned or x.spec.dims[3], tables[0].spec.dims[1]
-    if not fits(turned, 2 * pairs):
-        raise ModelError(f"cannot turn {show(turned)} features by tables of {show(pairs)} pairs.")
-    angles = (rows_at(table, places, "position")[:, None] for table in tables)
+        check_shape(position_ids.spec, "position_ids", x.spec.dims[0], x.spec.dims[2])
+    rotated, pairs = rotated or x.spec.dims[3], tables[0].spec.dims[1]
+    if not fits(rotated, 2 * pairs):
+        raise ModelError(
+            f"cannot rotate {show(rotated)} features by tables of {show(pairs)} pairs."
+        )
+    angles = (rows_at(table, position_ids, "position")[:, None] for table in tables)
     y = RotaryEmbeddingOperator(node.flag("interleaved"))(x, *angles)
     return y if given.ndim == 4 else joined_heads(y)
 
@@ -102,22 +104,24 @@ def _tables(node: ContribNode) -> tuple[Symbol, Symbol]:
 def _read_group_query_attention(node: ContribNode) -> Converted:
     node.get("qk_norm_epsilon")  # it means nothing without the norms' weights, which are refused
     q, k, v = _projections(node)
-    if any(node.optional(name) is not None for name in _PASTS):
-        past_key, past_value = map(node.input, _PASTS)
+    if any(node.optional(name) is not None for name in _CACHE_INPUTS):
+        past_key, past_value = map(node.input, _CACHE_INPUTS)
         check_shape(past_key.spec, "past_key", *k.spec.dims[:2], None, None)
         check_shape(past_value.spec, "past_value", *past_key.spec.dims)
-    appends = key_caches.only_appends(node, k)
-    key_caches.check_total(node, k)
+    appends = kv_cache.only_appends(node, k)
+    kv_cache.check_total(node, k)
     starts, ends = _new_rows(node, q)
-    places = starts + positions(q, 2, 4)
-    q, k = _with_positions(node, q, k, places)
-    # A layer that shares another's cache brings no keys, and its queries' keys are there already.
+    query_positions = starts + positions(q, 2, 4)
+    q, k = _with_positions(node, q, k, query_positions)
+    # A layer that shares another's KV cache has no new keys: they are in the cache already.
     starts = _where(q.graph.lift(k.lengths[2]) == 0, ends, starts)
     if appends:
-        ends = key_caches.without_padding(ends, node.input("past_key"), starts)
-    keys = key_caches.cached(node, "key", k, starts, ends)
-    values = key_caches.cached(node, "value", v, starts, ends)
-    y, scores = _attend(node, q, keys.rows, values.rows, _mask(node, keys.places, places, ends))
+        ends = kv_cache.without_padding(ends, node.input("past_key"), starts)
+    keys = kv_cache.cached(node, "key", k, starts, ends)
+    values = kv_cache.cached(node, "value", v, starts, ends)
+    y, scores = _attend(
+        node, q, keys.rows, values.rows, _mask(node, keys.positions, query_positions, ends)
+    )
     return y, keys.present, values.present, None if node["sliding_window_cache"] else scores
 
 
@@ -150,16 +154,18 @@ def _new_rows(node: ContribNode, q: Symbol) -> tuple[Symbol, Symbol]:
     else:
         check_shape(counts.spec, "query_seqlens", q.spec.dims[0])
         starts = ends - in_range(counts, length + 1, "query_seqlens").reshape([batch, 1, 1, 1])
-        starts = key_caches.with_room(node, starts, length)
+        starts = kv_cache.with_room(node, starts, length)
     return require(starts, starts >= 0, "seqlens_k counts fewer tokens than are new."), ends
 
 
-def _with_positions(node: ContribNode, q: Symbol, k: Symbol, places: Symbol) -> list[Symbol]:
+def _with_positions(
+    node: ContribNode, q: Symbol, k: Symbol, query_positions: Symbol
+) -> list[Symbol]:
     rotate = RotaryEmbeddingOperator(node.flag("rotary_interleaved"))
-    given, *_ = map(node.optional, ["position_ids", *_TABLES])  # all are idle without do_rotary
+    given, *_ = map(node.optional, ["position_ids", *_TABLES])  # all are unused without do_rotary
     if not node.flag("do_rotary"):
         return [q, k]
-    places, tables = places[:, 0, :, 0], _tables(node)
+    query_positions, tables = query_positions[:, 0, :, 0], _tables(node)
     rows = tables[0].spec.dims[0]
     if not isinstance(node.size, Symbol) and not fits_within(node.size, rows):
         raise ModelError(f"tables of {show(rows)} positions cannot serve {show(node.size)} tokens.")
@@ -167,30 +173,30 @@ def _with_positions(node: ContribNode, q: Symbol, k: Symbol, places: Symbol) -> 
         check_shape(given.spec, "position_ids", q.spec.dims[0], q.spec.dims[2])
         # Of a first prompt's positions, ONNX Runtime reads only the very first.
         is_first_prompt = q.graph.lift(node.size - q.lengths[2]) == 0
-        places = _where(is_first_prompt, given[:1, :1] + places, given)
-        places = in_range(places, tables[0].lengths[0], "position")
+        query_positions = _where(is_first_prompt, given[:1, :1] + query_positions, given)
+        query_positions = in_range(query_positions, tables[0].lengths[0], "position")
 
-    def turned(x: Symbol) -> Any:
-        own = places[:, : x.lengths[2]]
+    def rotated(x: Symbol) -> Any:
+        own = query_positions[:, : x.lengths[2]]
         return rotate(x, *(GatherOperator()(table, own)[:, None] for table in tables))
 
-    return [turned(q), turned(k)]
+    return [rotated(q), rotated(k)]
 
 
-def _mask(node: ContribNode, keys: Symbol, places: Symbol, ends: Symbol) -> Symbol:
+def _mask(node: ContribNode, keys: Symbol, query_positions: Symbol, ends: Symbol) -> Symbol:
     visible, window = keys < ends, node["local_window_size"]
     if node.choice("causal", [0, 1]):
-        visible = visible & (keys <= places)
+        visible = visible & (keys <= query_positions)
     elif window != -1:
         raise ModelError("cannot have a local_window_size unless it is causal.")
     if window >= 0:
-        visible = visible & (keys > places - window)
+        visible = visible & (keys > query_positions - window)
     if (bias := node.optional("attention_bias")) is None:
         return visible
     total = None if isinstance(node.size, Symbol) else node.size
-    check_shape(bias.spec, "attention_bias", None, None, places.spec.dims[2], total)
-    check_shared(bias, "attention_bias", 0, places.spec.dims[0])
-    # It has no columns for the room that a cache has to spare.
+    check_shape(bias.spec, "attention_bias", None, None, query_positions.spec.dims[2], total)
+    check_shared(bias, "attention_bias", 0, query_positions.spec.dims[0])
+    # The bias has no columns for the cache's spare slots.
     columns = _where(keys < bias.lengths[3], keys, 0)
     if keys.ndim == 1:
         return _where(visible, GatherOperator(3)(widen(bias), columns), -math.inf)
@@ -212,7 +218,7 @@ def _attend(
     if sink is not None:
         check_shape(sink.spec, "head_sink", q.spec.dims[1])
     if node["smooth_softmax"] == 1 or sink is not None:
-        # A sink is one more key, whose score is given and whose value is 0.
+        # An attention sink is one more key, whose score is given and whose value is 0.
         k, v = (PadOperator([0, 1], axes=[2])(x) for x in (k, v))
         shape = q.lengths[:3]
         column = BroadcastOperator((*shape, 1))(

@@ -22,7 +22,7 @@ from serrano_py.operators import creation, indexing, requirements, routing, view
 from serrano_py.operators.indexing import positions
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.requirements import require
-from serrano_py.operators.scattering import Places, ScatterElementsOperator, ScatterNDOperator
+from serrano_py.operators.scattering import ScatterElementsOperator, ScatterNDOperator, Targets
 from serrano_py.operators.views import BroadcastOperator
 
 reads_alike("Gather", indexing.GatherOperator)
@@ -72,9 +72,9 @@ def _write_scatter(
 
 
 def _mean_by_sums(graph: Graph, data: Symbol, indices: Symbol, updates: Symbol) -> list[Symbol]:
-    places = Places(data, indices, updates)
-    counts = places.counts(widened(data.dtype))
-    mean = places.added(data / counts, updates / places.read(counts), counts.dtype)
+    targets = Targets(data, indices, updates)
+    counts = targets.counts(widened(data.dtype))
+    mean = targets.added(data / counts, updates / targets.read(counts), counts.dtype)
     return [mean.astype(data.dtype)]
 
 
@@ -104,8 +104,8 @@ def _read_tensor_scatter(node: OnnxNode) -> Converted:
         coordinates[axis] = in_range(coordinates[axis], cache.lengths[axis], "position")
     indexed = cache.lengths[: axis + 1]
     rows = cache.reshape([math.prod(indexed), *cache.lengths[axis + 1 :]])
-    places = indexing.flat_index(coordinates, indexed)[..., None]
-    return node.apply(ScatterNDOperator(), rows, places, update).reshape(cache.lengths)
+    offsets = indexing.flat_index(coordinates, indexed)[..., None]
+    return node.apply(ScatterNDOperator(), rows, offsets, update).reshape(cache.lengths)
 
 
 @converts("OneHot", constant_inputs=(1, 2))
@@ -169,22 +169,22 @@ def reversed_sequences(x: Symbol, counts: Symbol, time: int = 0) -> Symbol:
 def _write_scatter_add(
     w: Writer, op: indexing.ScatterAddOperator, updates: Symbol, indices: Symbol
 ) -> Any:
-    def pick(places: Input) -> Any:
-        return w.node("Gather", places, _as_indices(w, indices), axis=op.axis)
+    def pick(offsets: Input) -> Any:
+        return w.node("Gather", offsets, _as_indices(w, indices), axis=op.axis)
 
     return _added_back(w, w.vector(op.shape), pick, updates)
 
 
 @writes(views.UnsliceOperator)
 def _write_unslice(w: Writer, op: views.UnsliceOperator, x: Symbol) -> Any:
-    return _added_back(w, w.vector(op.shape), lambda places: written_slice(w, op, places), x)
+    return _added_back(w, w.vector(op.shape), lambda offsets: written_slice(w, op, offsets), x)
 
 
 def _added_back(w: Writer, shape: Input, pick: Callable[[Input], Input], updates: Symbol) -> Any:
-    """The transpose of any `pick` of elements: it is applied to their own places, to find them."""
+    """The transpose of any `pick` of elements. Picking from 0, 1, 2, ... shows their offsets."""
     zeros = w.node("ConstantOfShape", shape, value=np.zeros(1, updates.dtype))
-    places = w.node("Range", np.int64(0), w.node("Size", zeros), np.int64(1))
-    picked = pick(w.node("Reshape", places, shape, allowzero=1))
+    offsets = w.node("Range", np.int64(0), w.node("Size", zeros), np.int64(1))
+    picked = pick(w.node("Reshape", offsets, shape, allowzero=1))
     flat = (w.node("Reshape", each, w.vector(-1)) for each in (zeros, picked, updates))
     return w.node("Reshape", w.node("ScatterElements", *flat, reduction="add"), shape, allowzero=1)
 
@@ -208,5 +208,5 @@ def _write_last_writer(w: Writer, op: routing.LastWriterOperator, targets: Symbo
     nobody, one = np.array([-1], INT64), np.int64(1)
     last = w.node("ReduceMax", w.node("Concat", targets, nobody, axis=0))
     unwritten = w.node("ConstantOfShape", w.node("Add", last, one), value=nobody)
-    places = w.node("Range", np.int64(0), w.node("Size", targets), one)
-    return w.node("ScatterElements", unwritten, targets, places, reduction="max")
+    offsets = w.node("Range", np.int64(0), w.node("Size", targets), one)
+    return w.node("ScatterElements", unwritten, targets, offsets, reduction="max")

@@ -5,7 +5,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
 from serrano_py.onnx_io.families.fused_attention import ATTENTION_ATTRIBUTES, self_attention
 from serrano_py.onnx_io.families.fused_layers import embedded
-from serrano_py.onnx_io.families.levels import Quantized, quantized
+from serrano_py.onnx_io.families.qlinear import Quantized, quantized
 from serrano_py.onnx_io.families.scaled_products import scaled_product
 from serrano_py.onnx_io.nodes import Converted
 
@@ -22,8 +22,8 @@ from serrano_py.onnx_io.nodes import Converted
 )
 def _read_attention(node: ContribNode) -> Converted:
     x, weight = _named(node, "input"), _named(node, "weight")
-    check_shape(x.levels.spec, "the input", None, None, None)
-    check_shape(weight.levels.spec, "the weight", x.levels.spec.dims[2], None)
+    check_shape(x.q.spec, "the input", None, None, None)
+    check_shape(weight.q.spec, "the weight", x.q.spec.dims[2], None)
     check_shape(node.input("bias").spec, "the bias", None)
     return self_attention(node, scaled_product(x, weight, node.input("bias")))
 
@@ -40,7 +40,7 @@ def _read_attention(node: ContribNode) -> Converted:
 )
 def _read_embed_layer_normalization(node: ContribNode) -> Converted:
     def decoded(name: str, rows: Symbol) -> Symbol:
-        return _named(node, name)._replace(levels=rows).value()
+        return _named(node, name)._replace(q=rows).value()
 
     return embedded(node, decoded, _named(node, "gamma").value(), _named(node, "beta").value())[:2]
 

@@ -18,13 +18,13 @@ mirrors("Unique", ranking.UniqueOperator)
 @writes(ranking.ArgExtreme)
 def _write_arg_extreme(w: Writer, op: ranking.ArgExtreme, x: Symbol) -> Any:
     op_type = "ArgMax" if isinstance(op, ranking.ArgMaxOperator) else "ArgMin"
-    place = written_alike(op_type, w, op, w.cast(x, _working(x.dtype)))
+    index = written_alike(op_type, w, op, w.cast(x, _working(x.dtype)))
     if op._follows_onnx or not is_float(x.dtype):
-        return place
+        return index
     # Here a NaN wins, and ONNX Runtime may pass over one.
     flags = nan_flags(w, x)
     has_nan = w.node("ReduceMax", flags, w.vector(op.axis), keepdims=int(op.keepdims))
-    return w.node("Where", w.cast(has_nan, BOOL), written_alike("ArgMax", w, op, flags), place)
+    return w.node("Where", w.cast(has_nan, BOOL), written_alike("ArgMax", w, op, flags), index)
 
 
 @converts("TopK")

@@ -168,7 +168,8 @@ def _write_cumprod(w: Writer, op: reductions.CumProdOperator, x: Symbol) -> Any:
             f"CumProd along a computed axis is newer than opset {OPSET}, which files use."
         )
     axis, working = axis_in(op.axis, x.ndim), FLOAT64 if is_float(x.dtype) else INT64
-    # A row of ones goes first. It starts the product, and gives an empty axis a turn to take.
+    # Prepend a row of ones. It starts the product, and gives the Scan one iteration even if the
+    # axis is empty.
     pads = np.zeros((2, x.ndim), INT64)
     pads[int(op.reverse), axis] = 1
     one, axes = np.ones((), working), w.vector(axis)

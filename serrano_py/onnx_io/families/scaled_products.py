@@ -1,4 +1,4 @@
-"""ONNX Runtime's products of 8-bit levels, whose sums are scaled back to floats."""
+"""ONNX Runtime's 8-bit matrix products, whose int32 sums are scaled back to floats."""
 
 from serrano_py.core.assumptions import all_fit
 from serrano_py.core.dtypes import FLOAT32, INT32
@@ -6,7 +6,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.contrib import ContribNode, converts_contrib
-from serrano_py.onnx_io.families.levels import Quantized, quantized
+from serrano_py.onnx_io.families.qlinear import Quantized, quantized
 from serrano_py.onnx_io.nodes import Converted
 from serrano_py.operators.composite import widen
 from serrano_py.operators.integer_products import MatMulIntegerOperator
@@ -61,14 +61,14 @@ def dynamic_product(x: Symbol, b: Quantized, bias: Symbol | None) -> Symbol:
 
 
 def scaled_product(a: Quantized, b: Quantized, bias: Symbol | None) -> Symbol:
-    """The product of what `a` and `b` stand for, plus `bias`. Their scales broadcast to it."""
-    sums = MatMulIntegerOperator()(a.levels, b.levels, a.zero, b.zero)
+    """The product of the dequantized `a` and `b`, plus `bias`, computed in integers."""
+    sums = MatMulIntegerOperator()(a.q, b.q, a.zero, b.zero)
     if bias is not None:
         # ONNX Runtime's optimizer also fuses a bias that has leading axes of length 1.
-        check_shape(bias.spec, "the bias", *[1] * (bias.ndim - 1), b.levels.spec.dims[-1])
+        check_shape(bias.spec, "the bias", *[1] * (bias.ndim - 1), b.q.spec.dims[-1])
         bias = bias.reshape(bias.lengths[-1])
-    if b.levels.ndim > 2 and not is_single(b.scale):
-        check_shape(b.scale.spec, "the scales of a stack", *b.levels.spec.dims[:-2], 1, None)
+    if b.q.ndim > 2 and not is_single(b.scale):
+        check_shape(b.scale.spec, "the scales of a stack", *b.q.spec.dims[:-2], 1, None)
     left, right = (widen(s.reshape(()) if is_single(s) else s) for s in (a.scale, b.scale))
     y = sums.astype(FLOAT32) * (left * right)
     return (y if bias is None else y + bias).astype(a.scale.dtype)

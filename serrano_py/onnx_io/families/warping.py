@@ -37,6 +37,6 @@ def _read_affine_grid(node: OnnxNode) -> Converted:
         length = size[2 + axis]
         steps = RangeOperator(length, dtype=INT64)().reshape([length, *[1] * (rank - axis)])
         span = MaxOperator()(length - aligned, 1).astype(theta.dtype)
-        places = (2 * steps + (not aligned)).astype(theta.dtype) / span - 1
-        grid = grid + theta[..., rank - 1 - axis] * places
+        coordinates = (2 * steps + (not aligned)).astype(theta.dtype) / span - 1
+        grid = grid + theta[..., rank - 1 - axis] * coordinates
     return grid.astype(node.input(0).dtype)

@@ -68,10 +68,10 @@ def with_known_pads(window: Window, x: Symbol) -> Window:
 def _write_unfold(w: Writer, op: windows.UnfoldOperator, x: Symbol) -> Any:
     def build(graph: Graph, x: Symbol, *given: Symbol) -> list[Symbol]:
         batch, *lengths, channels = x.lengths
-        places = given[0] if given else op.places or _places(graph, op.window, lengths)
+        outputs = given[0] if given else op.places or _output_lengths(graph, op.window, lengths)
         pixels = x.reshape(batch, product(lengths), channels)
         padded = PadOperator([0, 1], constant_value=op.fill, axes=[1])(pixels)
-        return [GatherOperator(1)(padded, _pixels_seen(graph, op.window, lengths, places))]
+        return [GatherOperator(1)(padded, _pixels_seen(graph, op.window, lengths, outputs))]
 
     return w.composed(build, [x, op.places] if isinstance(op.places, Symbol) else [x])
 
@@ -79,16 +79,16 @@ def _write_unfold(w: Writer, op: windows.UnfoldOperator, x: Symbol) -> Any:
 @writes(windows.FoldOperator)
 def _write_fold(w: Writer, op: windows.FoldOperator, x: Symbol) -> Any:
     def build(graph: Graph, x: Symbol, *given: Symbol) -> list[Symbol]:
-        batch, *places, _, channels = x.lengths
-        lengths: Any = [(given[0] if given else op.lengths)[axis] for axis in range(len(places))]
-        seen = _pixels_seen(graph, op.window, lengths, places)
+        batch, *outputs, _, channels = x.lengths
+        lengths: Any = [(given[0] if given else op.lengths)[axis] for axis in range(len(outputs))]
+        seen = _pixels_seen(graph, op.window, lengths, outputs)
         padded = ScatterAddOperator([batch, product(lengths) + 1, channels], 1)(x, seen)
         return [padded[:, :-1].reshape(batch, *lengths, channels)]
 
     return w.composed(build, [x, op.lengths] if isinstance(op.lengths, Symbol) else [x])
 
 
-def _places(graph: Graph, window: Window, lengths: Sequence[Any]) -> list[Symbol]:
+def _output_lengths(graph: Graph, window: Window, lengths: Sequence[Any]) -> list[Symbol]:
     """`Window.output_lengths` as nodes."""
     counts = []
     for axis, stride in enumerate(window.strides):
@@ -101,12 +101,12 @@ def _places(graph: Graph, window: Window, lengths: Sequence[Any]) -> list[Symbol
     return counts
 
 
-def _pixels_seen(graph: Graph, window: Window, lengths: Sequence[Any], places: Any) -> Symbol:
-    """The pixel under each tap, (*places, taps). One past the last pixel stands for the padding."""
+def _pixels_seen(graph: Graph, window: Window, lengths: Sequence[Any], outputs: Any) -> Symbol:
+    """The pixel under each tap, (*outputs, taps). One past the last pixel means padding."""
     rank, taps = len(lengths), np.indices(window.kernel, INT64).reshape(len(lengths), -1)
     number, inside = graph.lift(0), graph.lift(True)
     for axis, length in enumerate(lengths):
-        count, stride, before = graph.lift(places[axis]), window.strides[axis], window.before[axis]
+        count, stride, before = graph.lift(outputs[axis]), window.strides[axis], window.before[axis]
         if window.same is not None:
             covered = (count - 1) * stride + window.extents[axis] + window.after[axis]
             before = (MaxOperator()(covered - length, 0) + int(window.same == "first")) // 2

@@ -54,7 +54,7 @@ class MatrixOperator(Operator):
         raise NotImplementedError
 
     def _other_signs_of_use(self) -> Sequence[Symbol]:
-        """Beside the gradients, what is nonzero for a matrix that the objective depends on."""
+        """Further tensors that are nonzero for a matrix which the objective depends on."""
         return ()
 
     def forward(self, *inputs: Array) -> list[Array]:

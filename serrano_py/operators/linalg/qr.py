@@ -70,14 +70,14 @@ class QROperator(MatrixOperator):
         for_r, (rows, columns) = triangle(for_r, lower=False), a.spec.dims[-2:]
         if self.mode != "complete" and assumptions.is_less(columns, rows):
             return [_of_tall(q, r, for_q, for_r)]
-        # Each of the first `rank` columns makes a reflection. The others have no say in Q, and
-        # their part of R is Q' times them. So the last pivot of a square matrix may be 0.
+        # Each of the first `rank` columns makes a Householder reflection. The others do not affect
+        # Q, and their part of R is Q' times them. So the last pivot of a square matrix may be 0.
         rank = shorter_side(a[..., 1:, :])
         for_q = for_q + a[..., rank:] @ for_r[..., rank:].mT
         first, last, for_last = q[..., :rank], q[..., rank:], for_q[..., rank:]
         for_first = for_q[..., :rank] - last @ (for_last.mT @ first)  # the two stay orthogonal
         if self.mode == "complete" and may_exceed(a, -2):
-            for_first = for_first + _through_turning(first, last, for_last)
+            for_first = for_first + _through_rotation(first, last, for_last)
         leading = _of_tall(first, r[..., :rank, :rank], for_first, for_r[..., :rank, :rank])
         return [ConcatOperator(-1)(leading, q @ for_r[..., rank:])]
 
@@ -95,13 +95,13 @@ def _of_tall(q: Symbol, r: Symbol, for_q: Symbol, for_r: Symbol) -> Symbol:
     return SubstitutionOperator(lower=False)(where(is_dependent, 0, r), scaled.mT).mT
 
 
-def _through_turning(first: Symbol, last: Symbol, for_last: Symbol) -> Symbol:
-    """What the `last` columns of a square Q add to the gradient of the `first`, as they turn.
+def _through_rotation(first: Symbol, last: Symbol, for_last: Symbol) -> Symbol:
+    """What the `last` columns of a square Q add to the gradient of the `first`, as they rotate.
 
-    Q is a product of one reflection for each of the first, so it leaves the vectors (-Z, I) in
-    place, with (Q11 - I) Z = Q12. Differentiating that gives how the last turn among themselves.
-    Where there is no such Z a reflection was skipped, and Q jumps: then only objectives that the
-    turn does not change have a gradient.
+    Q is a product of one reflection for each of the first, so it leaves the vectors (-Z, I) fixed,
+    with (Q11 - I) Z = Q12. Differentiating that gives the rotation of the last among themselves.
+    Where there is no such Z a reflection was skipped, and Q is discontinuous: then only objectives
+    that are invariant under the rotation have a gradient.
     """
     rank = first.lengths[-1]
     corner = first[..., :rank, :]

@@ -60,7 +60,7 @@ class Spectrum(MatrixOperator):
     gradient computes the vectors again and must get the same ones.
     """
 
-    #: For `gradient`: what `graph/coupling.py` has found.
+    #: The result of the analysis in `graph/coupling.py`, for `gradient` to read.
     _coupling = Coupling((), ())
 
     def __init__(self, vectors: bool, in_loop: bool = False, **options: Unpack[Options]) -> None:
@@ -69,7 +69,7 @@ class Spectrum(MatrixOperator):
 
     @staticmethod
     def values_among(outputs: Sequence[Symbol]) -> Symbol:
-        """They come alone, before the eigenvectors, or between U and Vh."""
+        """The values among the outputs: alone, before the eigenvectors, or between U and Vh."""
         return outputs[(len(outputs) - 1) // 2]
 
     def _other_signs_of_use(self) -> Sequence[Symbol]:
@@ -170,7 +170,7 @@ def _epsilon(x: Symbol) -> float:
 
 
 def _rounding(x: Symbol) -> float:
-    """A share that is well above what rounding in the type of `x` leaves of terms that cancel."""
+    """A relative threshold, well above the rounding error of terms that cancel in `x`'s type."""
     return math.sqrt(_epsilon(x))
 
 

@@ -341,10 +341,10 @@ REFUSED = {
     "quant_type=2": bnb4(kind=2),
     r"absmax must be \(28,\)": bnb4().but(2, scales(27)),
     r"the scales must be \(9, 3\)": gather().but(2, scales(1, 3)),
-    "whose levels are packed": gather(axis=1),
+    "whose values are packed": gather(axis=1),
     "needs a block_size": gather().having(block_size=0),
     "takes no zero points": gather("float8_e4m3fn", zero=True),
     "together, or neither": gemm().but(8, None),
     "one scale and zero point": binary("QLinearAdd", "uint8").but(1, scales(17)),
-    "must be uint8 like the levels": binary("QLinearAdd", "uint8").but(2, np.int8(0)),
+    "must be uint8 like the values": binary("QLinearAdd", "uint8").but(2, np.int8(0)),
 }

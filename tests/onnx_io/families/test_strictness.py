@@ -78,7 +78,7 @@ BAD = {
     "the position -3 ": rotary(X, [-3], 2),
     r"position_ids must have the shape \(2, 3\)": rotary(X, [[5], [5]], 2),
     "sin_cache must": Fused("RotaryEmbedding", X, PLACES, TABLE, real(10, 4)),
-    "cannot turn 8 features": rotary(X, PLACES, 2, num_heads=1),
+    "cannot rotate 8 features": rotary(X, PLACES, 2, num_heads=1),
     r"attention_bias must have the shape \(any, any, 1, 6\)": grouped(
         [6], 1, 5, bias=real(1, 1, 1, 4)
     ),

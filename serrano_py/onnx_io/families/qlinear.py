@@ -1,4 +1,4 @@
-"""ONNX Runtime's operators from levels to levels.
+"""ONNX Runtime's QLinear operators, whose inputs and outputs are quantized.
 
 Each dequantizes its inputs, computes in float32 and quantizes again, which the compiler fuses.
 """
@@ -19,7 +19,7 @@ from serrano_py.onnx_io.families.windows import window_of
 from serrano_py.onnx_io.nodes import Converted
 from serrano_py.operators.activations import LeakyReLUOperator, SigmoidOperator
 from serrano_py.operators.arithmetic import FloorOperator
-from serrano_py.operators.integer_products import check_levels
+from serrano_py.operators.integer_products import check_quantized
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import SoftmaxOperator
@@ -47,20 +47,20 @@ _ALL = range(sys.maxsize)
 
 
 class Quantized(NamedTuple):
-    levels: Symbol
+    q: Symbol
     scale: Symbol
     zero: Symbol
 
     def value(self) -> Symbol:
-        """What it stands for, if it is bytes that share one scale and zero point."""
-        check_levels(self.levels, self.zero)
+        """The dequantized tensor. It must be 8-bit, with one scale and zero point."""
+        check_quantized(self.q, self.zero)
         given = (single(each, "an input") for each in (self.scale, self.zero))
-        return DequantizeLinearOperator(FLOAT32)(self.levels, *given)
+        return DequantizeLinearOperator(FLOAT32)(self.q, *given)
 
 
-def quantized(node: ContribNode, levels: int | str, scale: int | str, zero: int | str) -> Quantized:
+def quantized(node: ContribNode, q: int | str, scale: int | str, zero: int | str) -> Quantized:
     """Three of a node's inputs. A zero point that is absent is 0."""
-    x, given = node.input(levels), node.optional(zero)
+    x, given = node.input(q), node.optional(zero)
     offset = node.graph.constant(np.zeros((), x.dtype)) if given is None else given
     return Quantized(x, node.input(scale), offset)
 
@@ -84,8 +84,8 @@ def _result(node: ContribNode, like: int = 0) -> Quantized:
     return Quantized(x, single(scale, "the result"), single(zero, "the result"))
 
 
-def _levels(y: Symbol, like: Quantized) -> Symbol:
-    return QuantizeLinearOperator(like.levels.dtype)(y, like.scale, like.zero)
+def _quantize(y: Symbol, like: Quantized) -> Symbol:
+    return QuantizeLinearOperator(like.q.dtype)(y, like.scale, like.zero)
 
 
 @converts_contrib("QuantizeLinear", "x y_scale y_zero_point?", constant_inputs=(1, 2), axis=1)
@@ -109,28 +109,28 @@ def _with_like_shapes(x: Symbol, scale: Symbol, *zero: Symbol) -> list[Symbol]:
 
 @converts_contrib("QLinearAdd", _BINARY, frozen_inputs=_ALL)
 def _read_add(node: ContribNode) -> Converted:
-    return _levels(_value(node) + _value(node, 3), _result(node))
+    return _quantize(_value(node) + _value(node, 3), _result(node))
 
 
 @converts_contrib("QLinearMul", _BINARY, frozen_inputs=_ALL)
 def _read_multiply(node: ContribNode) -> Converted:
-    return _levels(_value(node) * _value(node, 3), _result(node))
+    return _quantize(_value(node) * _value(node, 3), _result(node))
 
 
 @converts_contrib("QLinearWhere", f"condition {_BINARY}", frozen_inputs=_ALL)
 def _read_where(node: ContribNode) -> Converted:
     y = WhereOperator()(node.input("condition"), _value(node, 1), _value(node, 4))
-    return _levels(y, _result(node, like=1))
+    return _quantize(y, _result(node, like=1))
 
 
 @converts_contrib("QLinearSigmoid", _UNARY, frozen_inputs=_ALL)
 def _read_sigmoid(node: ContribNode) -> Converted:
-    return _levels(SigmoidOperator()(_value(node)), _result(node))
+    return _quantize(SigmoidOperator()(_value(node)), _result(node))
 
 
 @converts_contrib("QLinearLeakyRelu", _UNARY, frozen_inputs=_ALL, alpha=0.01)
 def _read_leaky_relu(node: ContribNode) -> Converted:
-    return _levels(LeakyReLUOperator(node["alpha"])(_value(node)), _result(node))
+    return _quantize(LeakyReLUOperator(node["alpha"])(_value(node)), _result(node))
 
 
 @converts_contrib("QLinearSoftmax", _UNARY, frozen_inputs=_ALL, axis=-1, opset=int)
@@ -142,7 +142,7 @@ def _read_softmax(node: ContribNode) -> Converted:
     else:  # over all the axes from `axis` on, together
         y = SoftmaxOperator(1)(FlattenOperator(axis)(x)).reshape(x.lengths)
     # ONNX Runtime spreads the probabilities over a whole number of steps.
-    return _levels(y, result._replace(scale=1 / FloorOperator()(1 / result.scale)))
+    return _quantize(y, result._replace(scale=1 / FloorOperator()(1 / result.scale)))
 
 
 @converts_contrib("QLinearConcat", "y_scale y_zero_point inputs...", frozen_inputs=_ALL, axis=int)
@@ -150,7 +150,7 @@ def _read_concat(node: ContribNode) -> Converted:
     if (count := len(node.proto.input)) % 3 != 2:
         raise InputError("takes each tensor with its scale and its zero point.")
     result = _result(node, like=2)
-    parts = [_levels(_value(node, first), result) for first in range(2, count, 3)]
+    parts = [_quantize(_value(node, first), result) for first in range(2, count, 3)]
     return node.graph.apply(ConcatOperator(node["axis"]), parts)
 
 
@@ -160,7 +160,7 @@ def _read_global_pool(node: ContribNode) -> Converted:
     axes = range(1, x.ndim - 1) if node["channels_last"] else range(2, x.ndim)
     if not all(fits_within(1, x.spec.dims[axis]) for axis in axes):
         raise InputError(f"cannot average {show(x.spec.dims)}, whose images have no pixels.")
-    return _levels(x.mean(tuple(axes), keepdims=True), result)
+    return _quantize(x.mean(tuple(axes), keepdims=True), result)
 
 
 @converts_contrib(
@@ -175,7 +175,7 @@ def _read_pool(node: ContribNode) -> Converted:
         y = SumPoolOperator(window)(x) / window.taps
     else:
         y = AveragePoolOperator(window)(x)
-    return _levels(channels_last(y) if is_last else y, _result(node))
+    return _quantize(channels_last(y) if is_last else y, _result(node))
 
 
 def _pool_window(node: ContribNode) -> Window:

@@ -1,7 +1,8 @@
-"""How GroupQueryAttention keeps keys and values: (batch, heads, slots, features) for each.
+"""The KV cache of GroupQueryAttention: (batch, heads, slots, features) for keys and for values.
 
-Every row of a batch has its own number of them, at the front of a cache that may have room to
-spare. The `starts` and `ends` of each row's new keys are (batch, 1, 1, 1).
+Every sequence of a batch has its own length, and fills the front of a cache that may have spare
+slots. The `starts` and `ends` of each sequence's new keys are (batch, 1, 1, 1). `past` is the cache
+as the node's input, and `present` as its output.
 """
 
 from typing import Any, NamedTuple
@@ -29,11 +30,11 @@ class Cached(NamedTuple):
     present: Symbol
     #: The rows that queries attend to, and the position of each.
     rows: Symbol
-    places: Symbol
+    positions: Symbol
 
 
 def only_appends(node: ContribNode, k: Symbol) -> bool:
-    """Whether a plan's sizes are those of one sequence, whose cache grows by just the new keys."""
+    """Whether this is one sequence whose cache grows by just the new keys: a plain `Concat`."""
     past = node.optional("past_key")
     if past is None or not isinstance(node.size, Size):
         return False
@@ -45,7 +46,7 @@ def only_appends(node: ContribNode, k: Symbol) -> bool:
 
 
 def without_padding(ends: Symbol, past: Symbol, starts: Symbol) -> Symbol:
-    """`ends`, once a run has checked that the new keys start just where the past's slots end."""
+    """`ends`, after a run-time check that the new keys start right at the end of `past`."""
     problem = "the past of a lone sequence cannot hold padding, which seqlens_k says that it does."
     return require(ends, starts == past.lengths[2], problem)
 
@@ -64,7 +65,7 @@ def check_total(node: ContribNode, k: Symbol) -> None:
 
 
 def with_room(node: ContribNode, starts: Symbol, length: Any) -> Symbol:
-    """`starts`, once a run has checked that a padded chunk of this `length` fits in from there."""
+    """`starts`, after a run-time check that a padded chunk of this `length` fits from there."""
     if node["sliding_window_cache"]:
         return starts
     held = 0 if (past := node.optional("past_key")) is None else past.lengths[2]
@@ -75,7 +76,7 @@ def with_room(node: ContribNode, starts: Symbol, length: Any) -> Symbol:
 def cached(node: ContribNode, part: str, new: Symbol, starts: Symbol, ends: Symbol) -> Cached:
     """The cache of the `part` "key" or "value", with the `new` rows in it."""
     past, scale = node.optional(f"past_{part}"), _scale(node, part, new)
-    stored = new if scale is None else _as_levels(new / scale, node["kv_cache_bit_width"])
+    stored = new if scale is None else _quantized(new / scale, node["kv_cache_bit_width"])
     joined = stored if past is None else ConcatOperator(2)(past, stored)
     if node.choice("sliding_window_cache", [0, 1]):
         found = _sliding(node, node.input(f"past_{part}"), joined, starts, ends)
@@ -86,14 +87,14 @@ def cached(node: ContribNode, part: str, new: Symbol, starts: Symbol, ends: Symb
         found = Cached(present, present, positions(present, 2, 3))
     if scale is None:
         return found
-    rows = _from_levels(found.rows, node["kv_cache_bit_width"]) * scale
+    rows = _unpacked(found.rows, node["kv_cache_bit_width"]) * scale
     return found._replace(rows=rows.astype(new.dtype))
 
 
 def _written(
     node: ContribNode, past: Symbol | None, joined: Symbol, starts: Symbol, count: Any
 ) -> Symbol:
-    """The past before `starts`, then the `count` new rows that end `joined`, then zeros."""
+    """The cached rows before `starts`, then the `count` new rows that end `joined`, then zeros."""
     total: Any = node.size
     if past is not None and isinstance(total, Symbol):
         total = MaxOperator()(total.astype(INT64), past.lengths[2])
@@ -108,7 +109,7 @@ def _written(
 def _sliding(
     node: ContribNode, past: Symbol, joined: Symbol, starts: Symbol, ends: Symbol
 ) -> Cached:
-    """A cache that keeps its size. When it is full, it drops all that the window has left."""
+    """A sliding-window cache. When it is full, it drops all the rows that have left the window."""
     window, room = node["local_window_size"], past.lengths[2]
     if window < 1:
         raise ModelError("a sliding_window_cache needs a local_window_size above 0.")
@@ -122,11 +123,11 @@ def _sliding(
 
     slots = positions(joined, 2, 3)
     old = dropped(starts) + slots
-    # A slot that holds nothing stands at the end, where no query sees it.
-    places = _where(slots >= room, starts + slots - room, _where(old < starts, old, ends))
+    # An empty slot gets the position `ends`, which no query sees.
+    row_positions = _where(slots >= room, starts + slots - room, _where(old < starts, old, ends))
     kept = dropped(ends) + positions(past, 2, 3)
     sources = _where(kept < starts, kept - dropped(starts), room + kept - starts)
-    return Cached(_picked(joined, sources[:, 0], (kept < ends)[:, 0]), joined, places)
+    return Cached(_picked(joined, sources[:, 0], (kept < ends)[:, 0]), joined, row_positions)
 
 
 def _picked(rows: Symbol, sources: Symbol, is_used: Symbol) -> Symbol:
@@ -139,7 +140,7 @@ def _picked(rows: Symbol, sources: Symbol, is_used: Symbol) -> Symbol:
 
 
 def _scale(node: ContribNode, part: str, new: Symbol) -> Symbol | None:
-    """What one level of a quantized cache stands for."""
+    """The scale of a quantized cache, or None if it holds floats."""
     kind = node.choice(f"{part[0]}_quant_type", ["NONE", "PER_TENSOR", "PER_CHANNEL"])
     node.choice("kv_cache_bit_width", [0] if kind == "NONE" else [4, 8])
     if kind == "NONE":
@@ -151,16 +152,16 @@ def _scale(node: ContribNode, part: str, new: Symbol) -> Symbol | None:
     return node.input(f"{part[0]}_scale").reshape(shape).astype(FLOAT32)
 
 
-def _as_levels(x: Symbol, bits: int) -> Symbol:
-    """Levels of 4 bits are stored with 8 added, two to a byte, the first in the low half."""
+def _quantized(x: Symbol, bits: int) -> Symbol:
+    """Quantize `x`. Values of 4 bits are stored with 8 added, two to a byte, low half first."""
     half = 1 << bits - 1
-    levels: Symbol = ClampOperator(-half, half - 1)(RoundOperator()(x))
+    q: Symbol = ClampOperator(-half, half - 1)(RoundOperator()(x))
     if bits == 8:
-        return levels.astype("int8")
-    return (levels[..., ::2] + 8 + (levels[..., 1::2] + 8) * 16).astype("uint8")
+        return q.astype("int8")
+    return (q[..., ::2] + 8 + (q[..., 1::2] + 8) * 16).astype("uint8")
 
 
-def _from_levels(stored: Symbol, bits: int) -> Symbol:
+def _unpacked(stored: Symbol, bits: int) -> Symbol:
     if bits == 8:
         return stored.astype(FLOAT32)
     pairs: Symbol = StackOperator(-1)(stored % 16, stored // 16)
