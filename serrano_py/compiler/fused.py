@@ -1,10 +1,10 @@
-"""The operators that fusion makes. Their compositions say what their kernels must equal."""
+"""The operators that fusion makes of products and windows. No graph or trace holds one."""
 
 from __future__ import annotations
 
 from typing import TypeAlias, Unpack
 
-from serrano_py.core.operator import Options, Primitive
+from serrano_py.core.operator import Options
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.convolution import CorrelateOperator
@@ -17,7 +17,11 @@ from serrano_py.scalar.expression import Scalar
 Windowed: TypeAlias = CorrelateOperator | WindowReduction | FoldOperator
 
 
-class FusedMatMulOperator(Composite, Primitive):
+class Fused(Composite):
+    """Several primitives that one kernel computes. `compose` says what that kernel must equal."""
+
+
+class FusedMatMulOperator(Fused):
     """The `epilogue` of a @ b and further inputs, applied to each block while it is in cache."""
 
     def __init__(self, epilogue: tuple[Scalar, ...], **options: Unpack[Options]) -> None:
@@ -35,7 +39,7 @@ class FusedByteMatMulOperator(FusedMatMulOperator):
         return list(a.record(FormulaOperator(self.epilogue), [ByteMatMulOperator()(a, b), *others]))
 
 
-class FusedAttentionOperator(Composite, Primitive):
+class FusedAttentionOperator(Fused):
     """The `epilogue` of weights(q @ k) @ v, where only a few rows of weights exist at a time.
 
     `weights` is whatever formula of whole rows the graph had between its two products, and so
@@ -67,7 +71,7 @@ class FusedAttentionOperator(Composite, Primitive):
         return FusedMatMulOperator(self.epilogue).compose(weights, v, *others[self.count :])
 
 
-class FusedWindowOperator(Composite, Primitive):
+class FusedWindowOperator(Fused):
     """The `epilogue` of a convolution, a pooling or a fold, and of the inputs after its own."""
 
     def __init__(

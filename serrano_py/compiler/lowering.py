@@ -12,13 +12,14 @@ from serrano_py.compiler.bodies import NotNativeError
 from serrano_py.compiler.branches import lower_branch
 from serrano_py.compiler.fusion import FusedNode, fuse
 from serrano_py.compiler.loops import iterations_of, lower_loop
+from serrano_py.compiler.primitives import Category, category_of
 from serrano_py.compiler.trace import Trace
 from serrano_py.core import inference, settings
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import DType
 from serrano_py.core.faults import LinkError
 from serrano_py.core.layout import Layout
-from serrano_py.core.operator import Operator, Primitive
+from serrano_py.core.operator import Operator
 from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Dims
 from serrano_py.core.text import printable
@@ -249,6 +250,8 @@ class Lowering:
         if as_written and isinstance(op, ControlFlow):
             self._control(op, node, inputs, outputs)
         elif as_written:
+            if category_of(op) is not Category.CALL and is_pure(op):
+                self.missed("native kernel", "data decides one of its settings or shapes")
             self._call_forward(op, inputs, outputs)
         elif isinstance(op, Assembly):
             self._assemble(op, inputs, outputs[0])
@@ -324,13 +327,13 @@ class Lowering:
     def compute(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
         launched, failure = len(self._launches), None
         try:
-            if isinstance(op, Primitive) and self.backend.lower(op, inputs, outputs, self):
+            if self.backend.lower(op, inputs, outputs, self):
                 return
         except LinkError as error:
             failure = str(error)
             _log.warning("%s runs as slower NumPy code: %s", printable(op._operator_kind), failure)
         del self._launches[launched:]
-        if isinstance(op, Primitive):
+        if category_of(op) is not Category.CALL and is_pure(op):
             self.missed("native kernel", failure or "the device has none for these types")
         self._call_forward(op, inputs, outputs, failure)
 

@@ -318,10 +318,6 @@ class Operator:
 settings.register(Operator)
 
 
-class Primitive(Operator):
-    """An operator that the CPU has a kernel for. Others are views, composites or NumPy."""
-
-
 def follows_call(op: Operator) -> bool:
     """Whether what `op` does depends on whether the call trains."""
     return op._for_call(True) is not op

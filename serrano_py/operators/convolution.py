@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from serrano_py.core.assumptions import all_fit, fits, show
 from serrano_py.core.dtypes import Array, promoted, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import integer, integers
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
@@ -77,7 +77,7 @@ class Filtering(Operator):
         return CorrelateOperator(window, self.groups)(g, flipped)
 
 
-class CorrelateOperator(Filtering, Primitive):
+class CorrelateOperator(Filtering):
     """Each of the filters (filters, channels, *kernel) times each patch of x, channels last."""
 
     def infer(self, x: TensorSpec, w: TensorSpec) -> list[TensorSpec]:
@@ -110,7 +110,7 @@ class CorrelateOperator(Filtering, Primitive):
         return [self.for_input(x, w, g), for_w.reshape(w.lengths)]
 
 
-class FilterGradientOperator(Filtering, Primitive):
+class FilterGradientOperator(Filtering):
     """The sum, over output pixels, of g times the patch of x there: (filters, taps, channels)."""
 
     def infer(self, x: TensorSpec, g: TensorSpec) -> list[TensorSpec]:

@@ -11,7 +11,7 @@ import numpy as np
 from serrano_py.core.assumptions import is_equal, is_less, maximum, show
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, as_dtype, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Operator, Options, Primitive
+from serrano_py.core.operator import Operator, Options
 from serrano_py.core.settings import Traced, integer, is_pending, length_of, number
 from serrano_py.core.sizes import Dim, Dims, Size, ceil_divide
 from serrano_py.core.specs import TensorSpec, unknown
@@ -69,7 +69,7 @@ class RankOperator(Measure):
         return len(dims)
 
 
-class SizesOperator(Primitive):
+class SizesOperator(Operator):
     """Symbolic sizes as a tensor, for the kernels that need them as data."""
 
     def __init__(

@@ -12,7 +12,7 @@ from serrano_py.core.assumptions import broadcast
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import Array, DType, is_float, promoted, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Dims
 from serrano_py.core.specs import TensorSpec
@@ -191,7 +191,7 @@ def _overflowing_as(y: Scalar, narrow: DType) -> Scalar:
     return rewrite([y], rounding_first)[0]
 
 
-class FormulaOperator(ElementwiseOperator, Primitive):
+class FormulaOperator(ElementwiseOperator):
     """Ready-made expressions, one for each output: a gradient, or several operators fused.
 
     The outputs have the given `shape`, or else the one that the inputs broadcast to.

@@ -11,7 +11,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, concrete, is_less, show
 from serrano_py.core.dtypes import FLOAT32, INT64, Array
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import axis_in, integer, integers, number
 from serrano_py.core.sizes import Dim, product
 from serrano_py.core.specs import TensorSpec, unknown
@@ -39,7 +39,7 @@ def wrapped(indices: Array, length: int) -> Array:
     return numpy_form.checked_index(numpy_form.as_index(indices), length)
 
 
-class GatherOperator(Primitive):
+class GatherOperator(Operator):
     """The slices of data at the indices along `axis`, like `np.take`."""
 
     _index_inputs = (1,)
@@ -62,7 +62,7 @@ class GatherOperator(Primitive):
         return [ScatterAddOperator(data.lengths, self.axis)(upstream[0], indices), None]
 
 
-class ScatterOperator(Primitive):
+class ScatterOperator(Operator):
     """data, with each update put in, or combined with, the slice at its index along `axis`.
 
     The inputs are data, indices and updates. The `reduction` is "none" or one of `COMBINERS`, and
@@ -127,7 +127,7 @@ class CheckedIndexOperator(ElementwiseOperator):
         return inputs  # the length need not fit in the type of the index
 
 
-class CheckedClassOperator(Primitive):
+class CheckedClassOperator(Operator):
     """Integers as int64, each of which must name one of `count` classes: none counts from the end.
 
     The `noun` is what a message calls one of them.

@@ -9,7 +9,7 @@ import numpy as np
 from serrano_py.core.assumptions import all_fit, show
 from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, Array, is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import integers
 from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
@@ -60,7 +60,7 @@ class WindowReduction(Pooling):
         return [y]
 
 
-class WindowSumOperator(WindowReduction, Primitive):
+class WindowSumOperator(WindowReduction):
     def forward(self, x: Array) -> list[Array]:
         return self.reduce(x, np.add, np.zeros((), FLOAT64 if is_float(x.dtype) else x.dtype))
 
@@ -73,7 +73,7 @@ class WindowSumOperator(WindowReduction, Primitive):
         return FoldOperator(self.window, x.lengths[1:-1])(shares)
 
 
-class WindowMaxOperator(WindowReduction, Primitive):
+class WindowMaxOperator(WindowReduction):
     """Of several equal maxima the first gets the gradient: the one whose index is reported."""
 
     def forward(self, x: Array) -> list[Array]:

@@ -9,7 +9,7 @@ import numpy as np
 from serrano_py.core.assumptions import is_equal, is_less, show
 from serrano_py.core.dtypes import FLOAT64, INT64, Array, is_float, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import axis_in, integer
 from serrano_py.core.sizes import Dim, product
 from serrano_py.core.specs import TensorSpec
@@ -48,21 +48,21 @@ class ArgExtreme(Operator):
         return [self.first(x)]
 
 
-class ArgMaxOperator(ArgExtreme, Primitive):
+class ArgMaxOperator(ArgExtreme):
     """The int64 index of the first, or the last, maximum along `axis`. A NaN wins."""
 
     def first(self, x: Array) -> Any:
         return x.argmax(self.axis, keepdims=self.keepdims)
 
 
-class ArgMinOperator(ArgExtreme, Primitive):
+class ArgMinOperator(ArgExtreme):
     """The int64 index of the first, or the last, minimum along `axis`. A NaN wins."""
 
     def first(self, x: Array) -> Any:
         return x.argmin(self.axis, keepdims=self.keepdims)
 
 
-class TopKOperator(Primitive):
+class TopKOperator(Operator):
     """The k largest, or smallest, elements along `axis`, and their int64 indices.
 
     Of equal elements the earlier comes first, and a NaN is larger than any number. Unless they are

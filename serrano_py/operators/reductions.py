@@ -21,7 +21,7 @@ from serrano_py.core.dtypes import (
 )
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.operator import Gradients, Operator, Options, Primitive, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import axes_in, axis_in, integer, integers, is_pending, length_of
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.operators.arithmetic import MaxConstantOperator
@@ -118,7 +118,7 @@ class Total(Reduction):
         return summed_in(dtype)
 
 
-class ReduceSumOperator(Total, Primitive):
+class ReduceSumOperator(Total):
     """The sum over the given axes, by default all.
 
     Bools and integers of fewer than 32 bits give int64, or uint64 if they are unsigned.
@@ -131,7 +131,7 @@ class ReduceSumOperator(Total, Primitive):
         return g
 
 
-class ReduceMeanOperator(Reduction, Primitive):
+class ReduceMeanOperator(Reduction):
     """The mean over the given axes, by default all.
 
     That of integers truncates. That of no floats is NaN, and that of no integers an `InputError`.
@@ -153,7 +153,7 @@ class ReduceMeanOperator(Reduction, Primitive):
         return _shared(g, SizeOperator()(x) // MaxConstantOperator(1)(SizeOperator()(y)))
 
 
-class ReduceProdOperator(Total, Primitive):
+class ReduceProdOperator(Total):
     """The product over the given axes, by default all, taken in order and in a sum's dtype."""
 
     def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
@@ -224,7 +224,7 @@ class Extreme(Reduction):
         return WhereOperator()(chosen, _shared(g, self.total(chosen)), 0)
 
 
-class ReduceMaxOperator(Extreme, Primitive):
+class ReduceMaxOperator(Extreme):
     """The maximum over the given axes, by default all.
 
     That of no floats is -inf, and that of no integers an `InputError`.
@@ -234,7 +234,7 @@ class ReduceMaxOperator(Extreme, Primitive):
         return x.max(axes, initial=lowest(x.dtype))
 
 
-class ReduceMinOperator(Extreme, Primitive):
+class ReduceMinOperator(Extreme):
     """The minimum over the given axes, by default all.
 
     That of no floats is inf, and that of no integers an `InputError`.
@@ -275,7 +275,7 @@ class Cumulative(Operator):
         return [np.moveaxis(totals[: len(lines)][::step], 0, self.axis)]
 
 
-class CumSumOperator(Cumulative, Primitive):
+class CumSumOperator(Cumulative):
     """Running sums along `axis`: from its end if `reverse`, and without x itself if `exclusive`.
 
     Bools and integers of fewer than 32 bits give int64, or uint64 if they are unsigned.
@@ -290,7 +290,7 @@ class CumSumOperator(Cumulative, Primitive):
         return [CumSumOperator(self.axis, self.exclusive, not self.reverse)(*upstream)]
 
 
-class CumProdOperator(Cumulative, Primitive):
+class CumProdOperator(Cumulative):
     """Running products along `axis`, with the settings of `CumSumOperator`."""
 
     _kind = "prod"

@@ -8,7 +8,7 @@ import numpy as np
 
 from serrano_py.core.dtypes import BOOL, Array
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Options, Primitive, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.logic import WhereOperator
@@ -54,7 +54,7 @@ class RequireOperator(Composite):
         return [require(upstream[0], inputs[1], self.problem), None]
 
 
-class AssertOperator(Primitive):
+class AssertOperator(Operator):
     """One bool, passed on. If it is false, the run ends in an `InputError` with the `problem`."""
 
     def __init__(self, problem: str, **options: Unpack[Options]) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 from serrano_py.core.assumptions import fits, is_less, show
 from serrano_py.core.dtypes import Array, widened
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Options, Primitive, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import integers, number
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, smaller
 from serrano_py.core.specs import TensorSpec
@@ -194,7 +194,7 @@ def _overlaps(slide: Slide) -> Iterator[tuple[int, slice, slice]]:
             )
 
 
-class UnfoldOperator(Primitive):
+class UnfoldOperator(Operator):
     """im2col: the patch of each output pixel, as (batch, *output lengths, taps, channels).
 
     Taps outside the image read `fill`. `places` overrides the output lengths that the window gives.
@@ -232,7 +232,7 @@ class UnfoldOperator(Primitive):
         return [FoldOperator(self.window, inputs[0].lengths[1:-1])(*upstream)]
 
 
-class FoldOperator(Primitive):
+class FoldOperator(Operator):
     """col2im, the transpose of `Unfold`: each pixel is the sum of the taps that fall on it."""
 
     _symbolic_settings = ("lengths",)

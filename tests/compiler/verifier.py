@@ -1,16 +1,16 @@
 """What must hold after each pass of the compiler. Each plan and body in a test is checked."""
 
 from serrano_py.compiler import lowering, planner
+from serrano_py.compiler.fused import Fused
+from serrano_py.compiler.primitives import Category, category_of
 from serrano_py.core import inference, settings
-from serrano_py.core.operator import Primitive
 from serrano_py.graph.values import is_pure
-from serrano_py.operators.composite import Composite
-from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
+from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.plan.steps import Home
 
 
 def verify_trace(trace, operations):
-    """Nothing is left to expand or to fill in, and each node has the types that it infers."""
+    """Each node is a primitive, with no setting left to fill in and the types that it infers."""
     for operation in operations:
         op = operation.operator
         assert all(
@@ -18,12 +18,13 @@ def verify_trace(trace, operations):
         )
         if operation in trace.as_written or not is_pure(op):
             continue
-        assert not isinstance(op, Composite), op
+        category = category_of(op)
+        assert category is not None, f"{op} is no primitive"
         assert not settings.fed_names(op) and op.output_type is None, op
-        if isinstance(op, ElementwiseOperator):
+        if category is Category.FORMULA:
             assert type(op) is FormulaOperator and op.shape is not None, op
             assert [root.dtype for root in op.roots] == [y.dtype for y in operation.outputs]
-        elif isinstance(op, Primitive):
+        elif category is Category.KERNEL:
             specs = inference.infer(op, [x.spec for x in operation.inputs], [None] * 99)
             assert [(s.ndim, s.dtype) for s in specs] == [
                 (y.ndim, y.dtype) for y in operation.outputs
@@ -36,7 +37,7 @@ def verify_fusion(operations, kept, nodes):
     assert len(members) == len(operations) and set(members) == set(operations)
     missing = {y for operation in operations for y in operation.outputs}
     for node in nodes:
-        assert len(node.members) == 1 or isinstance(node.operator, Primitive), node
+        assert len(node.members) == 1 or isinstance(node.operator, FormulaOperator | Fused), node
         assert missing.isdisjoint(node.inputs), node
         missing.difference_update(node.outputs)
     assert missing.isdisjoint(kept)
