@@ -1,5 +1,6 @@
 """How long work takes. Every case checks the answers before it times anything."""
 
+import asyncio
 import functools
 import itertools
 import pickle
@@ -131,6 +132,34 @@ def overhead():
         times = race({OURS: call, ORT: lambda: theirs({"x": x})})
         yield Result(f"A tiny {what}", "µs", {name: 1e3 * ms for name, ms in times.items()})
 
+    async def a_hundred(start):
+        for _ in range(100):
+            await start()
+
+    with asyncio.Runner() as runner:
+        starts = {OURS: op.compute_async, "to_thread": lambda: asyncio.to_thread(np.add, x, x)}
+        calls = {name: lambda s=s: runner.run(a_hundred(s)) for name, s in starts.items()}
+        yield Result("A tiny await", "µs", {name: 10 * ms for name, ms in race(calls).items()})
+
+
+def short_calls():
+    import torch  # noqa: PLC0415
+
+    torch.set_num_threads(THREADS)
+    for what, function, shape in [
+        ("Adding 100,000 floats", lambda a, b: a + b, (2, 10**5)),
+        ("Adding 1M floats", lambda a, b: a + b, (2, 10**6)),
+        ("A sum of 4M floats", lambda a: a.sum(), (1, 4 * 10**6)),
+    ]:
+        arrays, graph = np.random.default_rng(0).random(shape, np.float32), sr.Graph()
+        feeds = {f"x{index}": array for index, array in enumerate(arrays)}
+        graph.output("y", function(*(graph.input(name, shape[1:]) for name in feeds)))
+        ours = functools.partial(sr.Model(graph).run, feeds)
+        theirs = functools.partial(function, *torch.from_numpy(arrays))
+        check([ours()["y"]], [theirs().numpy()])
+        times = race({OURS: ours, "PyTorch": theirs})
+        yield Result(what, "µs", {name: 1e3 * ms for name, ms in times.items()})
+
 
 COLD = """
 import os, pickle, sys
@@ -187,6 +216,15 @@ CASES = {
     "int8": lambda: inference("minilm-int8", "MiniLM int8", [(1, 128)], tolerance=0.15),
     **{
         f.__name__: f
-        for f in (decoding, new_lengths, workers, gradient, elementwise, overhead, start)
+        for f in (
+            decoding,
+            new_lengths,
+            workers,
+            gradient,
+            elementwise,
+            overhead,
+            short_calls,
+            start,
+        )
     },
 }
