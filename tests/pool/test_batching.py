@@ -7,6 +7,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -20,6 +21,8 @@ from tests.compiler.checking import layer_norm, normal, softmax
 from tests.scenes import LOOPS, PATIENCE, Doing, Hold, Log, run_on, until
 
 WIDTH = 384
+TABLE = np.ones((20_000, WIDTH), ml_dtypes.bfloat16)
+TABLE.flags.writeable = False
 
 
 def weight(graph, rng, rows=WIDTH, columns=WIDTH):
@@ -32,7 +35,7 @@ def dense(graph, rng, x):
 
 
 def feed_forward(graph, rng, x):
-    inner = rng.choice([100, 700, 1500])  # the last is deeper than one slab
+    inner = rng.choice([100, 700, 1500])  # the last is deeper than one KC block
     return F.gelu(x @ weight(graph, rng, columns=inner)) @ weight(graph, rng, rows=inner)
 
 
@@ -50,6 +53,12 @@ def quantized(graph, rng, x):
     levels = np.random.default_rng(rng.randrange(9)).integers(-128, 128, (WIDTH, WIDTH), np.int8)
     scale = abs(x).max() / 255 + 1e-6  # one for the whole run, which its neighbours must not touch
     return ByteMatMulOperator()((abs(x) / scale).astype("uint8"), levels).astype("f") * scale / 999
+
+
+def after_a_lookup(graph, rng, x):
+    """In a table of bfloat16, whose size must not count as the run's work."""
+    table = graph.constant(TABLE)
+    return dense(graph, rng, x + table[(x[..., 0] > 0).astype("int64")].astype("f"))
 
 
 def convolution(graph, rng, x):
@@ -119,7 +128,9 @@ async def all_at_once(model, count):
         yield queue
 
 
-@pytest.mark.parametrize("layer", [dense, feed_forward, attention, tied, quantized, convolution])
+@pytest.mark.parametrize(
+    "layer", [dense, feed_forward, attention, tied, quantized, convolution, after_a_lookup]
+)
 async def test_every_product_is_shared_and_gives_the_same_bits(layer, three_workers):
     model, profiler = network([layer], scheduler=three_workers), Profiler()
     requests = [request(1 + i % 2, 3 + i, seed=i) for i in range(8)]
