@@ -5,15 +5,17 @@ from __future__ import annotations
 import argparse
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx
 
 from serrano_py.cli.tables import counted, print_heading, print_table, shape_text
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.text import printable
+from serrano_py.generation.decoders import kv_cache_names
 from serrano_py.graph.graph import Graph
 from serrano_py.models.requests import Request, program_for
+from serrano_py.models.state import check_pair
 from serrano_py.onnx_io.files import dtype_of, opened
 from serrano_py.onnx_io.nodes import name_of, nested_nodes
 from serrano_py.onnx_io.notes import header_of, metadata_in
@@ -29,6 +31,14 @@ _LONGEST_TEXT = 72
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="list every parameter, step and node")
+    parser.add_argument(
+        "--carry",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("INPUT", "OUTPUT"),
+        help="plan for a state that carries this pair, and not a KV cache; may be repeated",
+    )
 
 
 def inspect(options: argparse.Namespace) -> None:
@@ -55,7 +65,7 @@ def inspect(options: argparse.Namespace) -> None:
         return
     with reading(options.model) as graph:
         _print_parameters(graph, options.all)
-        _print_plan(graph, options.all)
+        _print_plan(graph, _carry(graph, options.carry), options.all)
 
 
 def _declared(value: onnx.ValueInfoProto) -> tuple[str, str]:
@@ -112,13 +122,23 @@ def _print_largest(title: str, rows: list[tuple[str, str, int]], in_full: bool) 
         print_table(f"{title}: {total}, of which the largest are", largest)
 
 
-def _print_plan(graph: Graph, in_full: bool) -> None:
+def _carry(graph: Graph, pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """What a state would carry: the `pairs`, or else a decoder's KV cache, as `Generator` does."""
+    for name, output in pairs:
+        check_pair(graph.inputs, graph.outputs, name, output)
+    cache = {x: y for x, y in kv_cache_names(graph.inputs).items() if y in graph.outputs}
+    return dict(pairs) or cache
+
+
+def _print_plan(graph: Graph, carry: Mapping[str, str], in_full: bool) -> None:
     try:
-        plan = program_for(graph, Request()).plans.plan(None)
+        plan = program_for(graph, Request(carry=tuple(carry.items()))).plans.plan(None)
     except InputError as error:
         print_heading(f"No plan for guessed sizes, so the first run makes one: {error}")
         return
     title = f"Plan: {counted(len(plan.steps), 'step')}"
+    if carry:
+        title += f", with {len(plan.growths)} of {counted(len(carry), 'state')} growing in place"
     if plan.rest is not None:
         title += f", and {counted(len(plan.rest.operations), 'node')} left until data gives a shape"
     if in_full:

@@ -6,7 +6,7 @@ Exporters call the cache's tensors `past_key_values.*` as inputs and `present.*`
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,11 @@ _CHUNK = 1024
 _TOKENS_PER_STEP = 8
 
 
+def kv_cache_names(inputs: Iterable[str]) -> dict[str, str]:
+    """The inputs that are a KV cache by their names, each with the output that would extend it."""
+    return {x: _PRESENT + x.removeprefix(_PAST) for x in inputs if x.startswith(_PAST)}
+
+
 class KVCache(NamedTuple):
     """The keys and values of `length` tokens. It is immutable: a run gets a copy of the state."""
 
@@ -45,7 +50,7 @@ class Decoder:
             raise InputError(f"Generator takes a Model, not a {type(model).__name__}.")
         inputs, outputs = model.inputs, model.outputs
         self.model, self._inputs = model, inputs
-        self._carry = {x: _PRESENT + x.removeprefix(_PAST) for x in inputs if x.startswith(_PAST)}
+        self._carry = kv_cache_names(inputs)
         missing = [
             *(["the input input_ids"] if "input_ids" not in inputs else []),
             *([f"the inputs {_PAST}*"] if not self._carry else []),

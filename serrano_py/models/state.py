@@ -41,7 +41,7 @@ class State:
         if initial.keys() != carry.keys():
             raise InputError(f"initial has {list(initial)}, and carry has {list(carry)}.")
         for name, output in carry.items():
-            _check_pair(graph.inputs, graph.outputs, name, output)
+            check_pair(graph.inputs, graph.outputs, name, output)
         self._model, self._carry = model, tuple(carry.items())
         self._inputs = {name: graph.inputs[name] for name in carry}
         #: A dictionary and its arrays never change, so runs and copies share them with no lock.
@@ -107,9 +107,10 @@ def _copied(value: Any, may_be_on_gpu: bool = False) -> Any:
     return data.copy()
 
 
-def _check_pair(
+def check_pair(
     inputs: Mapping[str, Symbol], outputs: Mapping[str, Symbol], name: str, output: str
 ) -> None:
+    """Refuse an `output` that cannot be the next value of the input `name`."""
     if name not in inputs:
         raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
     if output not in outputs:

@@ -107,6 +107,19 @@ def test_inspect_says_which_speed_paths_were_missed(serrano):
     assert "Missed speed paths" not in serrano("inspect model.onnx")[1]
 
 
+def test_inspect_says_whether_a_state_grows_in_place(serrano):
+    write("""g (float[n] "past_key_values.0", float[m] old, float[1] x)
+        => (float[k] "present.0", float[j] new) {
+        "present.0" = Concat<axis=0>("past_key_values.0", x)
+        [prepend] new = Concat<axis=0>(x, old) }""")
+    assert "Plan: 2 steps, with 1 of 1 state growing in place" in serrano("inspect model.onnx")[1]
+    lines = serrano("inspect model.onnx --carry old new")[1]
+    assert "Plan: 2 steps, with 0 of 1 state growing in place" in lines
+    assert any(re.fullmatch(r"1 growth in place .* \(prepend\)", line) for line in lines)
+    status, _, error = serrano("inspect model.onnx --carry old nothing")
+    assert status == 1 and "no output 'nothing'" in error
+
+
 def test_inspect_says_what_waits_for_data(serrano):
     write("g (float[n] x) => (int64[1, m] y) { found = NonZero(x)  y = Neg(found) }")
     _, lines, _ = serrano("inspect model.onnx")

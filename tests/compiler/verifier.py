@@ -4,8 +4,11 @@ from serrano_py.compiler import lowering, planner
 from serrano_py.compiler.fused import Fused
 from serrano_py.compiler.primitives import Category, category_of
 from serrano_py.core import inference, settings
+from serrano_py.core.dtypes import widened
+from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.linear import MatMulOperator
 from serrano_py.plan.steps import Home
 
 
@@ -25,7 +28,10 @@ def verify_trace(trace, operations):
             assert type(op) is FormulaOperator and op.shape is not None, op
             assert [root.dtype for root in op.roots] == [y.dtype for y in operation.outputs]
         elif category is Category.KERNEL:
-            specs = inference.infer(op, [x.spec for x in operation.inputs], [None] * 99)
+            inputs = [x.spec for x in operation.inputs]
+            if type(op) is MatMulOperator:  # which sums narrow factors in float32
+                inputs = [TensorSpec(x.dims, widened(x.dtype)) for x in inputs]
+            specs = inference.infer(op, inputs, [None] * 99)
             assert [(s.ndim, s.dtype) for s in specs] == [
                 (y.ndim, y.dtype) for y in operation.outputs
             ]

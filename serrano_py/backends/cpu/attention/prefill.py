@@ -60,6 +60,8 @@ def lower(
     if decodes == 1:
         return
     count, visible = product(heads.batch), visibility(op.weights)
+    if op.count and visible is None:
+        step.missed("skipping masked keys", "the softmax does not show which keys have no weight")
     height = tiling.split(tiling.ATTENTION_QUERIES, heads.queries, 1, QUERY_BLOCK, count)
     elements = (heads.depth + QUERY_BLOCK) * round_up(length, tile.nr)
     elements += (length + QUERY_BLOCK) * round_up(heads.features, tile.nr)

@@ -48,6 +48,8 @@ def launch(
     a = _in_place(image, slides, channels) or Patches(
         im2col.gatherer(image, slides, channels), channels, kc + tile.lanes
     )
+    if op.window.taps == 1 and isinstance(a, Patches):
+        step.missed("1x1 convolution in place", "the image is strided, padded or a slice")
     gemm = Gemm(a, b, (op.groups,), product(dims[:-1]), columns, epilogue.call, side_by_side=True)
 
     # If the image's size is open, both methods are launched, and one of them gets no tiles.
@@ -55,6 +57,8 @@ def launch(
         winograd.launch(
             step, gemm, image, slides, (dims[0] * by_winograd, *dims[1:]), epilogue.cost
         )
+    elif op.window.kernel == (3, 3):
+        step.missed("Winograd", "it has a stride, a dilation, groups, or few channels or pixels")
     if by_winograd != 1:
         gemm = gemm._replace(m=gemm.m * (1 - by_winograd))
         images = [each for each in operands if each.dims == dims]

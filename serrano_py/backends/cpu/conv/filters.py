@@ -53,6 +53,8 @@ def packed(w: View, nr: int, groups: int, step: Emitter) -> Stack:
     _, depth, columns = _matrices(w.dims, groups)
     padded = round_up(columns, nr)
     if (panels := step.derive(w, PackFiltersOperator(nr, groups))) is None:
+        if w.buffer.expr is not None:
+            step.missed("packed weights", packing.NOT_CONSTANT)
         w, panels = step.dense(w), step.allocate((groups, depth, padded), w.dtype)
         # Each tap is packed as a matrix of its own, into its rows of the panels.
         stored = Layout.dense(_stored(w.dims, groups))._replace(offset=w.layout.offset)

@@ -94,7 +94,11 @@ def launch(step: Emitter, gemm: Gemm, rows: RowBlocking, grain: Grain, epilogue_
         scratch=_scratch_bytes(gemm, rows.mc, grid.width),
         cost=multiply_adds // (2 * b.tile.lanes) + count * gemm.m * gemm.n * epilogue_cost // 8,
     )
-    if (gemm.side_by_side or not gemm.batch) and step.may_share(b.panels.data, gemm.m):
+    if not step.may_share(b.panels.data, gemm.m):
+        return
+    if gemm.batch and not gemm.side_by_side:
+        step.missed("batching", "the rows of the left side are not evenly spaced in memory")
+    else:
         grid = Grid(1, gemm.n, 1, _width(gemm, tiling.GEMM_COLUMNS, _LIKELY_BATCH_ROWS, count))
         step.share(
             Call(compute_shared_tile, gemm=gemm, grid=grid),

@@ -121,6 +121,15 @@ def narrow_weight(expr: ConstantExpr | None) -> NarrowWeight | None:
     return _behind(expr, False) if is_matrix and _lengths(expr, "size") >= _SMALLEST else None
 
 
+def is_stored_narrow(expr: ConstantExpr) -> bool:
+    """Whether `expr` is a large weight that is mostly made from narrow values, in whatever way."""
+    if _lengths(expr, "size") < _SMALLEST:
+        return False
+    while isinstance(expr, Derived) and expr.inputs:
+        expr = max(expr.inputs, key=lambda x: _lengths(x, "size"))
+    return _is_narrow(expr.spec.dtype)
+
+
 def _lengths(expr: ConstantExpr, name: str = "dims") -> Any:
     return getattr(expr.spec, name)  # a constant's are all numbers
 

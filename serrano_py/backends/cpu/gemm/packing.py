@@ -31,6 +31,8 @@ from serrano_py.scalar.expression import Scalar, argument
 #: The rows in a tile and in one call of the routine, so that memory is read in few, long streams.
 #: The second pair is for a source that is stored transposed.
 _ROWS, _TRANSPOSED_ROWS = (64, 8), (512, 256)
+#: Why a weight has to be packed again in each run.
+NOT_CONSTANT = "runs change it, or it is a view that depends on their sizes"
 
 
 class PackOperator(Repacking):
@@ -81,6 +83,8 @@ def panels_of(b: View, batch: Dims, nr: int, group: int, routine: Call, step: Em
     own = [1 if s == 0 else n for n, s in zip(outer, b.layout.strides, strict=False)]
     layout = Layout.dense((*own, *padded))
     if outer or (packed := step.derive(b, PackOperator(nr, group))) is None:
+        if b.buffer.expr is not None:
+            step.missed("packed weights", "it is a stack of matrices" if outer else NOT_CONSTANT)
         packed = step.allocate(layout.dims, b.dtype)
         source = b.laid_out(b.layout._replace(dims=(*own, depth, columns)))
         launch(source, packed, Panels(nr, padded[0] * nr, nr, padded[1]), routine, step)

@@ -14,7 +14,12 @@ from typing import Any, NamedTuple
 from serrano_py.backends.cpu.elementwise import elements
 from serrano_py.backends.cpu.gemm import driver, microkernel, packing
 from serrano_py.backends.cpu.gemm.microkernel import Accumulators
-from serrano_py.backends.cpu.gemm.narrow_weights import LOOKAHEAD, Blocks, narrow_weight
+from serrano_py.backends.cpu.gemm.narrow_weights import (
+    LOOKAHEAD,
+    Blocks,
+    is_stored_narrow,
+    narrow_weight,
+)
 from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, RegisterTile, Rows
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.tiling import Strided
@@ -31,7 +36,9 @@ _ROWS_IN_REGISTERS = 3
 
 
 def prepare(a: View, b: View, dims: Dims, step: Emitter) -> tuple[View, PackedB] | None:
-    if (weight := narrow_weight(step.expression_of(b))) is None:
+    if (weight := narrow_weight(expr := step.expression_of(b))) is None:
+        if expr is not None and is_stored_narrow(expr):
+            step.missed("narrow weights", "it is not a float32 matrix scaled by blocks of a column")
         return None
     tile, depth = RegisterTile.best(step.target, FLOAT32, dims[-1]), a.dims[-1]
     row_bytes = tile.nr * FLOAT32.itemsize

@@ -48,6 +48,7 @@ def prepare(a: View, b: View, dims: Dims, step: Emitter) -> tuple[View, PackedB]
         return None
     storage, roots = weight.encoding.storage, _zero_and_scale(weight.encoding.formula)
     if not roots or weight.operands[0].spec.dtype != BYTE or storage.group == 1:
+        step.missed("int8 activations", "the weight is not (w - zero) * scale, packed into bytes")
         return None
     tile = RegisterTile(FLOAT32, step.target.lanes(FLOAT32), vectors=2, mr=4)
     panels, blocks = weight.packed(tile.nr, len(dims) - 2, _WORD)
