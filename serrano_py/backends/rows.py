@@ -41,7 +41,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Template:
-    """Expressions without their floats and seeds, so that those that differ in these share code."""
+    """A formula whose floats and seeds are hoisted to arguments, so that calls share a kernel."""
 
     roots: tuple[Scalar, ...]
     #: The arguments that change along a row.
@@ -152,7 +152,10 @@ def is_below_row_max(x: Scalar) -> bool:
 
 
 def _by_reciprocal(part: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
-    """A softmax's sum is between 1 and the row's length, so its reciprocal cannot overflow."""
+    """Replace a softmax's division by a multiplication with the reciprocal of its sum.
+
+    That sum is between 1 and the row's length, so its reciprocal cannot overflow.
+    """
     if part.primitive != "divide" or args[1].primitive != "row_sum":
         return None
     (term,) = args[1].args
@@ -161,7 +164,10 @@ def _by_reciprocal(part: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
 
 
 def _is_key(constant: Scalar) -> bool:
-    """A seed's 64 bits differ from graph to graph. A small integer may be a shift or a divisor."""
+    """Whether an integer looks like a seed, which is hoisted so that graphs share the kernel.
+
+    A small one stays a constant: it may be a shift or a divisor, which LLVM can then optimize.
+    """
     return constant.dtype.kind == "u" and int(constant.detail) >> 32 != 0
 
 

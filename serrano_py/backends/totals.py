@@ -51,7 +51,7 @@ def passes(
 
 
 def total_type(kind: str, dtype: DType) -> DType:
-    """Floats are added and multiplied in float64, so that a long sum does not stall."""
+    """The accumulator's type: float64 for sums and products, so that small terms still count."""
     return FLOAT64 if is_float(dtype) and kind not in ("max", "min") else dtype
 
 

@@ -28,7 +28,7 @@ def compiling() -> Iterator[None]:
 
 
 class BoundedCache(Generic[Key, Item]):
-    """Keeps the items that were used last. It has no lock: a race only ever costs a miss."""
+    """An approximate LRU cache. It has no lock: a race only ever costs a miss."""
 
     def __init__(self, capacity: int) -> None:
         self._half = max(capacity // 2, 1)

@@ -43,10 +43,10 @@ def source_of(value: Any) -> OperatorOutput | None:
 
 
 def sources_of(op: ComputableOperator) -> Iterator[tuple[int, OperatorOutput]]:
-    """The places of the inputs that are operators, with what each stands for."""
-    for place, value in enumerate(op.input_tensors):
+    """The inputs that are operators: the position of each, and the result that it stands for."""
+    for position, value in enumerate(op.input_tensors):
         if (source := source_of(value)) is not None:
-            yield place, source
+            yield position, source
 
 
 def with_sources(operators: Iterable[ComputableOperator]) -> list[ComputableOperator]:

@@ -16,7 +16,7 @@ REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
 class DeviceArray:
-    """A back end's hold on `source`, the array that the caller gave or will get.
+    """A back end's handle on `source`, the array that the caller gave or will get.
 
     The methods that move data sleep until it has moved, so they are not for an event loop.
     """

@@ -1,4 +1,4 @@
-"""The one door from the lower layers to the upper ones.
+"""The one way for the lower layers to call the upper ones, by dependency inversion.
 
 `Operator.compute` and `Symbol.eval` are conveniences of low layers that need the whole runtime.
 They reach it through this protocol, which the package binds once, when it is imported.
@@ -42,10 +42,10 @@ class Engine(Protocol):
     def from_proto(self, node: onnx.NodeProto) -> Operator: ...
 
     def device_array(self, source: Any) -> DeviceArray | None:
-        """A hold on a DLPack array, if it is on a GPU."""
+        """A handle on a DLPack array, or None unless it is on a GPU."""
 
     def claim(self, source: Any) -> list[int]:
-        """The GPU that a DLPack array is on, if any. Its pending work then comes before ours."""
+        """The GPU that a DLPack array is on, if any. Work queued on it is ordered before ours."""
 
     def new_graph(self) -> Graph:
         """An empty graph."""

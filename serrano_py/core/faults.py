@@ -13,7 +13,7 @@ class Fault(enum.IntEnum):
     NO_MEMORY = 4
     BAD_CLASS = 5
     FAILED_ASSERTION = 6
-    #: No fault: the head of a loop says that there is no further turn.
+    #: No fault: the head of a loop says that there is no further iteration.
     LOOP_IS_OVER = -1
 
 

@@ -1,4 +1,4 @@
-"""Writing a file as `open(path, "wb")` would leave it, except that a failure leaves the old one.
+"""Replacing a file atomically: the result is as after `open(path, "wb")`, or else the old file.
 
 The content goes into a draft, which is then renamed over the file. Where no rename can do that (a
 mount point, a read-only folder, another user's file), the finished draft is copied over the file
@@ -35,7 +35,8 @@ def replacing(path: StrPath, like: Path | None = None) -> Iterator[IO[bytes]]:
     """
     target = Path(os.path.realpath(path))
     with naming(path):
-        if not os.path.exists(path) and not os.path.lexists(target):  # the latter in a cycle
+        # A cycle of links fails only the first test.
+        if not os.path.exists(path) and not os.path.lexists(target):
             with _creating(target, like) as file:
                 yield file
             return
@@ -50,7 +51,7 @@ def replacing(path: StrPath, like: Path | None = None) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def naming(path: StrPath) -> Iterator[None]:
-    """A failed write names no file, and a draft is none that the user knows. Both get `path`."""
+    """Make an `OSError` name `path`, if it names no file or only a draft."""
     try:
         yield
     except OSError as error:
@@ -92,9 +93,9 @@ def _draft_in_or_elsewhere(folder: Path | None) -> Iterator[Draft]:
     """A private draft in `folder`, or in the temporary folder if that cannot be written."""
     with contextlib.ExitStack() as stack:
 
-        def draft_in(place: Path) -> Draft:
-            sweep(place)
-            return stack.enter_context(new_draft(place, _PRIVATE))
+        def draft_in(directory: Path) -> Draft:
+            sweep(directory)
+            return stack.enter_context(new_draft(directory, _PRIVATE))
 
         try:
             draft = draft_in(folder or Path(tempfile.gettempdir()))
@@ -106,7 +107,7 @@ def _draft_in_or_elsewhere(folder: Path | None) -> Iterator[Draft]:
 
 
 def _copy_owner(original: Path, draft: Path) -> bool:
-    """Returns whether that was allowed."""
+    """Give `draft` the owner of `original`. Returns whether that was allowed."""
 
     def owner_of(path: Path) -> tuple[int, int]:
         status = path.stat()
@@ -132,7 +133,7 @@ def _rename_unless_mounted(draft: Path, target: Path) -> bool:
     try:
         rename_over(draft, target)
     except OSError as error:
-        if error.errno != errno.EBUSY:  # as a file is that is mounted into a container
+        if error.errno != errno.EBUSY:  # EBUSY: the file is a mount point, as in a container
             raise
         return False
     return True

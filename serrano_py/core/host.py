@@ -60,7 +60,7 @@ def _arm_features() -> list[str]:
 
 
 def data_caches() -> tuple[int, int]:
-    """The bytes in a core's first two levels."""
+    """The sizes of a core's L1 and L2 data caches, in bytes."""
     sizes = dict(zip("12", DEFAULT_CACHES, strict=True))
     for folder in _CACHES.glob("index*"):
         level, kind, size = (_read(folder / name).strip() for name in ("level", "type", "size"))

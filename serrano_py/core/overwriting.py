@@ -31,7 +31,8 @@ def overwrite(path: Path, draft: Path) -> None:
         open(path, "r+b", buffering=0) as file,  # so that no failed write is tried again later
         draft.open("rb") as new,
     ):
-        # What an earlier overwrite has left half done is no content to go back to. Its backup is.
+        # If an earlier overwrite was cut short, the file is not worth saving: keep that one's
+        # backup.
         if backup_of(path):
             _copy(new, file)
         else:
@@ -127,7 +128,7 @@ def _read_range(file: IO[bytes], start: int, stop: int) -> bytes:
 
 
 def _copy_range(source: IO[bytes], file: IO[bytes], start: int, stop: int) -> None:
-    """The bytes that `source` has from `start` to `stop`, to the same place in `file`."""
+    """Copy the bytes of `source` from `start` to `stop` to the same offsets in `file`."""
     file.seek(start)
     while start < stop and (block := _read_range(source, start, min(stop, start + _BLOCK))):
         start += file.write(block)  # which may take only a part

@@ -21,12 +21,12 @@ class Stage(enum.Enum):
     PACKING = 0.7, 1.0
 
 
-#: Is told each fraction. They fall where a loop is repeated, or is inside another.
+#: The callback for a load's progress. The fraction may fall, if a loop is repeated or nested.
 observer: ContextVar[Callable[[float], None] | None] = ContextVar("observer", default=None)
 
 
 def through(items: Collection[Item], stage: Stage) -> Iterator[Item]:
-    """`items`, with a report and a look for a cancellation before each."""
+    """Yield `items`, and before each report progress and check for a cancellation."""
     (start, end), report = stage.value, observer.get()
     for index, item in enumerate(items):
         check_cancelled()

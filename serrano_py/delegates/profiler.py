@@ -84,14 +84,14 @@ class Profiler:
         lanes, process = lanes_of(self.records), os.getpid()
         events: list[dict[str, Any]] = []
         for lane, (name, records) in enumerate(lanes.items(), 1):
-            place = {"pid": process, "tid": lane}
-            events.append({"name": "thread_name", "ph": "M", **place, "args": {"name": name}})
+            track = {"pid": process, "tid": lane}
+            events.append({"name": "thread_name", "ph": "M", **track, "args": {"name": name}})
             events += [
                 {
                     "name": record.label,
                     "cat": record.kind,
                     "ph": "X",
-                    **place,
+                    **track,
                     "ts": record.start * 1e6,
                     "dur": (record.end - record.start) * 1e6,
                     "args": {"run": record.run_id, "nodes": record.nodes, "batch": record.batch},

@@ -28,7 +28,7 @@ _WIDEST_NAME = 64
 #: Matplotlib's default cycle without its grey, which is for the kinds that are left over.
 _COLOURS = ["C0", "C1", "C2", "C3", "C4", "C5", "C6", "C8", "C9"]
 _GREY = "0.6"
-#: Outlines part neighbours of one kind, but would hide narrower bars altogether.
+#: The most bars that get outlines. Those separate neighbours, but would hide narrow bars.
 _MOST_OUTLINED = 300
 _MOST_NUMBERED = 24
 #: Seconds by which rounding may make one bar reach into the next.
@@ -86,7 +86,7 @@ def _shared_once(records: Sequence[StepRecord]) -> list[StepRecord]:
 def _laid_out(parts: Sequence[ThreadPart]) -> Iterator[tuple[int, float, float]]:
     """Stretches of time for one thread's `parts`, which come by their starts; each with its index.
 
-    A part says how long the thread was in a step, and between which times, but not when it turned
+    A part says how long the thread was in a step, and between which times, but not when it moved
     to other steps meanwhile. Earliest-deadline-first scheduling finds an order that fits all of
     them. That is the true one for a part that had no break, or only other parts within it. The
     steps of a loop's body come out one after another, each as long as all its iterations.

@@ -80,7 +80,7 @@ class ClusterMap(Pipeline[_Batch]):
     ) -> None:
         """`prepare` gives the model on the cluster, and the depth of the source's window.
 
-        `draws` gives each batch its place in the model's seeded random streams, if it has any.
+        `draws` gives each batch its position in the model's seeded random streams, if it has any.
         """
         super().__init__(source)
         self._client, self._listeners, self._prepare = client, listeners, prepare
@@ -153,7 +153,7 @@ class ClusterMap(Pipeline[_Batch]):
         await self._tell(list(self._listeners), RUN_PROGRESS, self._run)
 
     async def _end(self) -> None:
-        """Stop what is under way, and pay every callback that is owed, even if one raises."""
+        """Stop what is under way, and make every callback that is still due, even if one raises."""
         run, errors = self._run, []
         for step in self._sent:
             step.future.cancel()

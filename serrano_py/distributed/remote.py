@@ -1,7 +1,7 @@
-"""All that is said to Dask.
+"""All the calls to Dask's client.
 
-It is said on the client's own event loop, where its methods are coroutines whether the client is
-asynchronous or not, and comes back as plain futures that any thread or loop can wait for.
+They are made on the client's own event loop, where its methods are coroutines whether the client is
+asynchronous or not. Results come back as plain futures that any thread or loop can wait for.
 """
 
 from __future__ import annotations

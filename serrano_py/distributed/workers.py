@@ -54,7 +54,7 @@ class Replica(distributed.WorkerPlugin):
 
     @contextlib.contextmanager
     def drawing_as(self, draw: int | None) -> Iterator[None]:
-        """The block's run is number `draw` in the model's seeded streams. Such runs take turns."""
+        """Make the block's run number `draw` in the seeded streams. Such runs go one at a time."""
         if draw is None:
             yield
             return
@@ -64,7 +64,7 @@ class Replica(distributed.WorkerPlugin):
 
 
 class Lease(distributed.SchedulerPlugin):
-    """Ends a model's replicas with its client, however that ends: plugins would outlive it."""
+    """A plugin that removes a model's replicas when its client leaves, as Dask would not."""
 
     def __init__(self, name: str, client: str) -> None:
         self._name, self._client = name, client

@@ -73,5 +73,5 @@ def eye(
     k: int = 0,
     dtype: DTypeLike = "float32",
 ) -> T:
-    """A matrix, by default square, with ones on the diagonal `k` places right of the main one."""
+    """A matrix, by default square, with ones on the diagonal `k` columns right of the main one."""
     return cast(T, creation.EyeOperator(num_rows, num_columns, k, dtype)())

@@ -131,7 +131,7 @@ def max_pool1d(
     padding: Padding = "valid",
     channels_last: bool = False,
 ) -> T:
-    """The maximum under each place of a window, which by default moves by its own size."""
+    """The maximum of each window, which by default moves by its own size."""
     return images.MaxPool1DOperator(kernel_size, stride, padding, channels_last)(x)
 
 
@@ -142,7 +142,7 @@ def max_pool2d(
     padding: Padding = "valid",
     channels_last: bool = False,
 ) -> T:
-    """The maximum under each place of a window, which by default moves by its own size."""
+    """The maximum of each window, which by default moves by its own size."""
     return images.MaxPool2DOperator(kernel_size, stride, padding, channels_last)(x)
 
 
@@ -153,7 +153,7 @@ def max_pool3d(
     padding: Padding = "valid",
     channels_last: bool = False,
 ) -> T:
-    """The maximum under each place of a window, which by default moves by its own size."""
+    """The maximum of each window, which by default moves by its own size."""
     return images.MaxPool3DOperator(kernel_size, stride, padding, channels_last)(x)
 
 
@@ -164,7 +164,7 @@ def avg_pool1d(
     padding: Padding = "valid",
     channels_last: bool = False,
 ) -> T:
-    """The mean under each place of a window, in which padding does not count."""
+    """The mean of each window, in which padding does not count."""
     return images.AvgPool1DOperator(kernel_size, stride, padding, channels_last)(x)
 
 
@@ -175,7 +175,7 @@ def avg_pool2d(
     padding: Padding = "valid",
     channels_last: bool = False,
 ) -> T:
-    """The mean under each place of a window, in which padding does not count."""
+    """The mean of each window, in which padding does not count."""
     return images.AvgPool2DOperator(kernel_size, stride, padding, channels_last)(x)
 
 
@@ -186,7 +186,7 @@ def avg_pool3d(
     padding: Padding = "valid",
     channels_last: bool = False,
 ) -> T:
-    """The mean under each place of a window, in which padding does not count."""
+    """The mean of each window, in which padding does not count."""
     return images.AvgPool3DOperator(kernel_size, stride, padding, channels_last)(x)
 
 
@@ -197,7 +197,7 @@ def sum_pool2d(
     padding: Padding = "valid",
     channels_last: bool = False,
 ) -> T:
-    """The sum under each place of a window, which by default moves by its own size."""
+    """The sum of each window, which by default moves by its own size."""
     return images.SumPool2DOperator(kernel_size, stride, padding, channels_last)(x)
 
 

@@ -1,4 +1,4 @@
-"""Loops: one node on symbols, whatever the number of turns, and Python's own loop on arrays."""
+"""Loops: one node on symbols, however many iterations, and Python's own loop on arrays."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def scan(step: Callable[..., Any], initial: Any, xs: Any, reverse: bool = False)
         raise InputError("scan: step is a callable that takes the carry and a row.")
     count, y = len(_leaves(initial)), None
 
-    def turn(*values: Any) -> list[Any]:
+    def iteration(*values: Any) -> list[Any]:
         nonlocal y
         pair = step(_like(initial, values[:count]), _like(xs, values[count:]))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -68,12 +68,14 @@ def scan(step: Callable[..., Any], initial: Any, xs: Any, reverse: bool = False)
         return [*_next_carry("scan", initial, pair[0], values[:count]), *_leaves(y)]
 
     def on_arrays() -> Sequence[Any]:
-        return _scan_arrays(turn, _leaves(initial), [as_array(x) for x in _leaves(xs)], reverse)
+        return _scan_arrays(
+            iteration, _leaves(initial), [as_array(x) for x in _leaves(xs)], reverse
+        )
 
     def on_symbols(graph: Graph) -> Sequence[Symbol]:
         scanned = [graph.lift(x) for x in _leaves(xs)]
         return _typing_numbers(
-            graph, initial, turn, lambda first, body: scans.scan(body, first, scanned, reverse)
+            graph, initial, iteration, lambda first, body: scans.scan(body, first, scanned, reverse)
         )
 
     if not _leaves(xs):
@@ -102,16 +104,19 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
     def holds(*carry: Any) -> Any:
         return condition(_like(initial, carry))
 
-    def turn(*carry: Any) -> list[Any]:
+    def iteration(*carry: Any) -> list[Any]:
         return _next_carry("while_loop", initial, body(_like(initial, carry)), carry)
 
     def on_symbols(graph: Graph) -> Sequence[Symbol]:
         return _typing_numbers(
-            graph, initial, turn, lambda first, body: loops.while_loop(graph, holds, body, first)
+            graph,
+            initial,
+            iteration,
+            lambda first, body: loops.while_loop(graph, holds, body, first),
         )
 
     results = _either_way(
-        [initial], lambda: _repeat_arrays(holds, turn, _leaves(initial)), on_symbols
+        [initial], lambda: _repeat_arrays(holds, iteration, _leaves(initial)), on_symbols
     )
     return _like(initial, results)
 
@@ -148,10 +153,10 @@ def _outline(value: Any) -> str:
 
 
 def _next_carry(name: str, initial: Any, returned: Any, before: Sequence[Any]) -> list[Any]:
-    """The tensors that a turn returned. A Python number takes the dtype of what it follows."""
+    """The carry that an iteration returned. A Python number takes the dtype that it replaces."""
     if _outline(returned) != _outline(initial):
         raise InputError(
-            f"{name}: the carry starts as {_outline(initial)}, and a turn returns"
+            f"{name}: the carry starts as {_outline(initial)}, and an iteration returns"
             f" {_outline(returned)}."
         )
     return [
@@ -183,7 +188,7 @@ class _SymbolFoundError(Exception):
 
 
 class _NumbersRetypedError(Exception):
-    """A turn has given these `dtypes` to carried values that began as Python numbers."""
+    """An iteration has given these `dtypes` to carried values that began as Python numbers."""
 
     def __init__(self, dtypes: dict[int, DType]) -> None:
         self.dtypes = dtypes
@@ -215,24 +220,24 @@ def _without_symbols(values: Sequence[Any]) -> Sequence[Any]:
 def _typing_numbers(
     graph: Graph,
     initial: Any,
-    turn: Callable[..., list[Any]],
+    iteration: Callable[..., list[Any]],
     build: Callable[[list[Symbol], Callable[..., list[Symbol]]], Sequence[Symbol]],
 ) -> Sequence[Symbol]:
-    """`build(initial, turn)`, again whenever a turn shows which dtype an initial number needs."""
+    """`build(initial, iteration)`, repeated whenever the body shows an initial number's dtype."""
     first = _leaves(initial)
 
-    def checked_turn(*formals: Symbol) -> list[Symbol]:
+    def checked_iteration(*formals: Symbol) -> list[Symbol]:
         numbers = [index for index, x in enumerate(first) if is_number(x)]
         for index in numbers:
             formals[index].is_number = True
-        results = [graph.lift(y) for y in turn(*formals)]
+        results = [graph.lift(y) for y in iteration(*formals)]
         if changed := [index for index in numbers if results[index].dtype != formals[index].dtype]:
             raise _NumbersRetypedError({index: results[index].dtype for index in changed})
         return results
 
     while True:
         try:
-            return build([graph.lift(x) for x in first], checked_turn)
+            return build([graph.lift(x) for x in first], checked_iteration)
         except _NumbersRetypedError as retyped:
             for index, dtype in retyped.dtypes.items():
                 typed = graph.lift(_typed(first[index], dtype))
@@ -247,31 +252,31 @@ def _values(values: Sequence[Any]) -> list[Any]:
 
 
 def _scan_arrays(
-    turn: Callable[..., list[Any]], initial: list[Any], xs: list[Array], reverse: bool
+    iteration: Callable[..., list[Any]], initial: list[Any], xs: list[Array], reverse: bool
 ) -> list[Array]:
     with blaming("scan"):
         scans.rows_of([spec_of(x) for x in xs])
-    carry, count, turns = _values(initial), len(initial), []
+    carry, count, stacked = _values(initial), len(initial), []
     for index in range(len(xs[0]))[:: -1 if reverse else 1]:
-        results = _values(turn(*carry, *(x[index, ...] for x in xs)))
+        results = _values(iteration(*carry, *(x[index, ...] for x in xs)))
         with blaming("scan"):
             for before, after in zip(carry, results, strict=False):
                 scans.check_carried(*_specs(before, after))
         carry = results[:count]
-        turns.append([as_array(y) for y in results[count:]])
-    if not turns:  # only a call can tell the shapes of the ys
+        stacked.append([as_array(y) for y in results[count:]])
+    if not stacked:  # only a call can tell the shapes of the ys
         with np.errstate(all="ignore"):
-            results = _values(turn(*carry, *(np.zeros(x.shape[1:], x.dtype) for x in xs)))
+            results = _values(iteration(*carry, *(np.zeros(x.shape[1:], x.dtype) for x in xs)))
         carry = _next_carry("scan", tuple(carry), tuple(carry), results[:count])
         return [*map(as_array, carry), *(as_array(y)[None][:0] for y in results[count:])]
-    stacks = list(zip(*turns[:: -1 if reverse else 1], strict=True))
+    stacks = list(zip(*stacked[:: -1 if reverse else 1], strict=True))
     if any(y.shape != rows[0].shape for rows in stacks for y in rows):
-        raise InputError("scan: cannot stack ys whose shapes differ from turn to turn.")
+        raise InputError("scan: cannot stack ys whose shapes differ between iterations.")
     return [*map(as_array, carry), *map(np.stack, stacks)]
 
 
 def _repeat_arrays(
-    holds: Callable[..., Any], turn: Callable[..., list[Any]], initial: list[Any]
+    holds: Callable[..., Any], iteration: Callable[..., list[Any]], initial: list[Any]
 ) -> list[Array]:
     carry = _values(initial)
     while True:
@@ -280,11 +285,11 @@ def _repeat_arrays(
             raise InputError(f"The condition of while_loop must be one value, not {going.shape}.")
         if not going.item():
             return [as_array(x) for x in carry]
-        results = _values(turn(*carry))
+        results = _values(iteration(*carry))
         for before, after in map(_specs, carry, results):
             if (before.dtype, before.ndim) != (after.dtype, after.ndim):
                 raise InputError(
-                    f"while_loop: a turn changes a carried value from {before} to {after}."
+                    f"while_loop: an iteration changes a carried value from {before} to {after}."
                 )
         carry = results
 

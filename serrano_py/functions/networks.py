@@ -54,5 +54,5 @@ def attention(
 def rotary_embedding(
     x: TensorLike[T], cos: TensorLike[T], sin: TensorLike[T], interleaved: bool = False
 ) -> T:
-    """x with pairs of its features turned by the angles of these cosines and sines."""
+    """x with pairs of its features rotated by the angles of these cosines and sines."""
     return RotaryEmbeddingOperator(interleaved)(x, cos, sin)

@@ -31,7 +31,7 @@ def squeeze(x: TensorLike[T], axes: Integers[T] | None = None) -> T:
 
 
 def unsqueeze(x: TensorLike[T], axes: Integers[T]) -> T:
-    """x with axes of length 1 at the given places of the result."""
+    """x with axes of length 1 at the given positions of the result."""
     return views.UnsqueezeOperator(axes)(x)
 
 

@@ -318,7 +318,7 @@ class Model:
         return self._answer(run, call)
 
     def _accept(self, call: Call) -> None:
-        """Read the arguments. This comes before any wait, so it is on the caller's thread."""
+        """Normalize the arguments. This comes before any wait, so it is on the caller's thread."""
         if call.outputs is not None:
             call.outputs = names_in(call.outputs)
         if type(call.feeds) is not dict:
@@ -365,7 +365,8 @@ class Model:
             program.assignments or run.listeners or run.node_listeners
         )
         try:
-            given = dict(values) if call.carry else values  # in which carried ones are replaced
+            # A copy, as the run replaces the carried values.
+            given = dict(values) if call.carry else values
             arrays = await execute(
                 run,
                 program.plans,
@@ -439,7 +440,7 @@ class Model:
 
 
 class _Locks:
-    """Runs that assign pass the gate one at a time, and parameters change under the lock."""
+    """`gate` serializes the runs that assign, and `lock` guards the swap of the parameters."""
 
     def __init__(self) -> None:
         self._restart()
@@ -467,7 +468,7 @@ def new_run(model: Model, delegate: Delegates) -> ActiveRun:
 
 
 class Updater:
-    """What an optimizer needs of a model: to read parameters and replace them as one turn."""
+    """What an optimizer needs of a model: to read parameters and replace them under one lock."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -485,7 +486,7 @@ class Updater:
         )
 
     def commit(self, arrays: Arrays) -> None:
-        """`arrays` are new, and nobody else has them."""
+        """Make `arrays` the parameters, without a copy. Nobody else may hold them."""
         self._model._assign(arrays)
 
 

@@ -22,7 +22,7 @@ from serrano_py.plan.segment import CompileOptions, whole
 
 
 class Request(NamedTuple):
-    """Each different one gets a program of its own, so the executor has no flags."""
+    """All that decides a call's program. It is the key of the model's cache of programs."""
 
     device: DeviceIndex = None
     optimize: bool = True
@@ -52,7 +52,7 @@ class Program(NamedTuple):
     outputs: list[str]
     gradients: list[str]
     assignments: list[str]
-    #: Whether a run uses up one of the model's draws. Evaluating between steps does not.
+    #: Whether a run advances the model's random counter. One with dropout off does not.
     draws: bool
     #: Whether any two axes of the needed inputs have one name.
     shares_axes: bool

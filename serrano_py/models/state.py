@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class State:
-    """What `model` remembers of one stream, such as keys and values, or a recurrent state.
+    """What `model` remembers of one stream, such as a KV cache or a recurrent state.
 
     `carry` maps inputs to the outputs that are their next values, and `initial` gives their first.
     A run that is given the state reads those inputs from it, and leaves those outputs in it.
@@ -54,7 +54,7 @@ class State:
 
     def _restart(self) -> None:
         self._gate = Gate()
-        #: The runs that have a turn or wait for one, and the thread of each one's caller.
+        #: The runs that hold the state or wait for it, and the thread of each one's caller.
         self._callers: dict[ActiveRun, int] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -67,7 +67,7 @@ class State:
         return iter(self._inputs)
 
     def copy(self) -> State:
-        """A state that goes its own way from here. The two share memory until both have written."""
+        """An independent copy. The two share memory until both have written."""
         twin = State.__new__(State)
         vars(twin).update(vars(self))
         twin._restart()
@@ -155,7 +155,7 @@ class StateHold:
             raise InputError(f"The input {clashes[0]!r} comes from the state, and cannot be fed.")
         await run.wait_for(state._gate, self._ticket)
         self._before = state._values
-        # The carried values follow the run, and do not decide where it is.
+        # The carried values move to the run's device, and take no part in choosing it.
         call.reads_gpu |= bool(claim_named(self._before, "Input"))
         call.feeds = call.feeds | self._before
         outputs, _ = await model._answer(run, call)

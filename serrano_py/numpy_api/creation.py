@@ -104,7 +104,7 @@ def arange(
     return first + steps(like, values.size).astype(dtype) * (second - first)
 
 
-def _places(like: Symbol, count: Length, name: str) -> Symbol:
+def _indices(like: Symbol, count: Length, name: str) -> Symbol:
     """0, 1, ... up to a length that the caller has asked for."""
     count = whole(count, name)
     return require(steps(like, count), count >= 0, f"{name} cannot be negative.")
@@ -124,13 +124,13 @@ def linspace(
 ) -> Any:
     # The 1.0 makes floats of integers, and leaves any floating type as it is.
     first, last = broadcast_arrays(*common(start, stop, 1.0, like=like)[:2])
-    places = _places(first, num, "num")[(..., *[None] * first.ndim)]
-    gaps = length(places, 0) - bool(endpoint)
+    indices = _indices(first, num, "num")[(..., *[None] * first.ndim)]
+    gaps = length(indices, 0) - bool(endpoint)
     span, parts = last - first, first.graph.lift(larger(gaps, 1)).astype(first.dtype)
-    step, counted = span / parts, places.astype(first.dtype)
+    step, counted = span / parts, indices.astype(first.dtype)
     # As in NumPy, the span is scaled last if a step is 0, which it may be by underflow.
     y = first + where((step == 0).any(), counted / parts * span, counted * step)
-    y = where((places == gaps) & (places > 0), last, y)
+    y = where((indices == gaps) & (indices > 0), last, y)
     if dtype is not None and is_integer(as_dtype(dtype)):
         y = math.floor(y)
     y = cast(moveaxis(y, 0, axis), dtype)
@@ -155,8 +155,8 @@ def logspace(
 
 def _offsets(like: Symbol, rows: Length, columns: Length | None) -> Symbol:
     """For each element of a matrix, how far right of the main diagonal it is."""
-    down = _places(like, rows, "N")
-    return (down if columns is None else _places(like, columns, "M")) - down[:, None]
+    down = _indices(like, rows, "N")
+    return (down if columns is None else _indices(like, columns, "M")) - down[:, None]
 
 
 @implements(np.eye)
@@ -221,5 +221,5 @@ def meshgrid(
 def vander(x: Symbol, N: Length = None, increasing: bool = False) -> Symbol:
     check_rank(x, 1, 1)
     x = x.astype(promoted(x.dtype, INT64))
-    powers = _places(x, length(x, 0) if N is None else N, "N")
+    powers = _indices(x, length(x, 0) if N is None else N, "N")
     return x[:, None] ** (powers if increasing else powers[::-1])

@@ -36,11 +36,11 @@ if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 
-def _totals(places: Symbol, weights: Symbol | None, size: Length) -> Symbol:
-    """The count or the weight in each bin. Floats add up in float64, where a sum does not stall."""
-    amounts = ones_like(places, INT64) if weights is None else weights
+def _totals(bin_indices: Symbol, weights: Symbol | None, size: Length) -> Symbol:
+    """The count or the weight in each bin. Floats add up in float64, so small ones still count."""
+    amounts = ones_like(bin_indices, INT64) if weights is None else weights
     wide = FLOAT64 if is_float(amounts.dtype) else INT64
-    return ScatterAddOperator([size])(amounts.astype(wide), places).astype(amounts.dtype)
+    return ScatterAddOperator([size])(amounts.astype(wide), bin_indices).astype(amounts.dtype)
 
 
 @implements(np.bincount)
@@ -65,8 +65,8 @@ def histogram(
     x, edges = _elements(a), histogram_bin_edges(a, bins, range, weights)
     weights = None if weights is None else with_shape(weights, a.lengths).reshape(-1)
     # The last bin holds its right edge too. What is outside goes to a further bin at either end.
-    places = where(x == edges[-1], edges.size - 1, searchsorted(edges, x, "right"))
-    counts = _totals(places, weights, edges.size + 1)[1:-1]
+    bin_indices = where(x == edges[-1], edges.size - 1, searchsorted(edges, x, "right"))
+    counts = _totals(bin_indices, weights, edges.size + 1)[1:-1]
     if density:
         counts = counts / (edges[1:] - edges[:-1]).astype(FLOAT64) / counts.sum()
     return counts, edges

@@ -83,8 +83,8 @@ def choose(a: Symbol, choices: Operand, out: None = None) -> Symbol:
 def diagonal(a: Symbol, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Symbol:
     offset = whole(offset, "offset")
     block = moveaxis(a, (axis1, axis2), (-2, -1))[..., larger(-offset, 0) :, larger(offset, 0) :]
-    places = steps(a, smaller(length(block, -2), length(block, -1)))
-    return block[..., places, places]
+    indices = steps(a, smaller(length(block, -2), length(block, -1)))
+    return block[..., indices, indices]
 
 
 @implements(np.linalg.diagonal)
@@ -131,11 +131,11 @@ def extract(condition: Symbol, arr: Symbol) -> Symbol:
 @implements(np.delete)
 def delete(arr: Symbol, obj: Any, axis: int | None = None) -> Symbol:
     arr, axis = on_axis(arr, axis)
-    places = steps(arr, length(arr, axis))
+    indices = steps(arr, length(arr, axis))
     if not isinstance(obj, slice) and (obj := lift(arr.graph, obj)).dtype != BOOL:
         obj = as_indices(obj, "obj")
-    dropped = places[obj].reshape(-1)
-    is_dropped = ScatterAddOperator(places.lengths)(dropped + 1, dropped) > 0
+    dropped = indices[obj].reshape(-1)
+    is_dropped = ScatterAddOperator(indices.lengths)(dropped + 1, dropped) > 0
     return compress(~is_dropped, arr, axis)
 
 

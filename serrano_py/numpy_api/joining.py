@@ -97,9 +97,9 @@ def insert(arr: Symbol, obj: Any, values: Operand, axis: int | None = None) -> S
     new = with_rank(converted(arr.graph, values, arr.dtype), arr.ndim)
     new = spread(moveaxis(new, 0, axis) if obj.ndim == 0 else new, resized(arr, axis, obj.size))
     before = CheckedClassOperator(size + 1, "index")(where(obj < 0, obj + size, obj))
-    # The sort is stable, so what is new stays ahead of the element whose place it was given.
-    places = concatenate([spread(before, [length(new, axis)]), steps(arr, size)])
-    return along(concatenate([new, arr], axis), axis, places.argsort())
+    # The sort is stable, so a new element stays ahead of the old one with the same index.
+    keys = concatenate([spread(before, [length(new, axis)]), steps(arr, size)])
+    return along(concatenate([new, arr], axis), axis, keys.argsort())
 
 
 @implements(np.unstack)
@@ -125,7 +125,7 @@ def split(ary: Symbol, indices_or_sections: Any, axis: int = 0) -> list[Symbol]:
 
 
 def _sections(indices_or_sections: Any) -> int | None:
-    """How many equal parts are asked for, or None if it gives the places to cut at."""
+    """How many equal parts are asked for, or None if it gives the indices to cut at."""
     if not is_single(count := indices_or_sections):
         return None
     if isinstance(count, Traced) or number(count, "sections") < 1 or count % 1:

@@ -143,16 +143,16 @@ implements(np.nanmax)(_extreme(reductions.max, -math.inf))
 implements(np.nanmin)(_extreme(reductions.min, math.inf))
 
 
-def _place(reduction: Callable[..., Symbol], loser: float) -> Callable[..., Symbol]:
-    def place(
+def _arg_extreme(reduction: Callable[..., Symbol], loser: float) -> Callable[..., Symbol]:
+    def arg_extreme(
         a: Symbol, axis: int | None = None, out: None = None, *, keepdims: bool = False
     ) -> Symbol:
         index = reduction(_without_nan(a, loser), axis, keepdims=keepdims)
         has_number = (a == a).any(axis) if is_float(a.dtype) else True
         return require(index, has_number, "a line of only NaN has no maximum or minimum.")
 
-    return place
+    return arg_extreme
 
 
-implements(np.nanargmax)(_place(reductions.argmax, -math.inf))
-implements(np.nanargmin)(_place(reductions.argmin, math.inf))
+implements(np.nanargmax)(_arg_extreme(reductions.argmax, -math.inf))
+implements(np.nanargmin)(_arg_extreme(reductions.argmin, math.inf))

@@ -32,13 +32,14 @@ if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 
-#: For each place on a padded axis, the one of `size` that it copies.
+#: For each index of a padded axis, counted from the start of the original, the index that it
+#: copies.
 _SOURCES: dict[str, Callable[[Any, Length], Any]] = {
-    "edge": lambda place, size: smaller(larger(place, 0), size - 1),
-    "wrap": lambda place, size: place % larger(size, 1),
-    "reflect": lambda place, size: size - 1 - abs(place % larger(2 * size - 2, 1) - (size - 1)),
-    "symmetric": lambda place, size: smaller(
-        place % larger(2 * size, 1), (-1 - place) % larger(2 * size, 1)
+    "edge": lambda index, size: smaller(larger(index, 0), size - 1),
+    "wrap": lambda index, size: index % larger(size, 1),
+    "reflect": lambda index, size: size - 1 - abs(index % larger(2 * size - 2, 1) - (size - 1)),
+    "symmetric": lambda index, size: smaller(
+        index % larger(2 * size, 1), (-1 - index) % larger(2 * size, 1)
     ),
 }
 
@@ -101,8 +102,8 @@ def _extended(array: Symbol, axis: int, before: Length, after: Length, mode: Mod
     """`array` with a padding that is made from its own elements."""
     if mode in _SOURCES:
         size = length(array, axis)
-        places = steps(array, before + size + after) - before
-        return along(array, axis, _SOURCES[mode](places, size))
+        indices = steps(array, before + size + after) - before
+        return along(array, axis, _SOURCES[mode](indices, size))
     if mode == "linear_ramp":
         up, down = (
             np.linspace(

@@ -175,6 +175,6 @@ def multi_dot(arrays: Sequence[Symbol]) -> Symbol:
     if len(arrays) < 2:
         raise InputError("needs at least two arrays.")
     if len(arrays) > 2:
-        for place, x in enumerate(arrays):
-            check_rank(x, 1 if place in (0, len(arrays) - 1) else 2, 2)
+        for index, x in enumerate(arrays):
+            check_rank(x, 1 if index in (0, len(arrays) - 1) else 2, 2)
     return functools.reduce(dot, arrays)

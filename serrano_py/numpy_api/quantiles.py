@@ -1,8 +1,8 @@
 """Medians, quantiles and percentiles.
 
-Each line is sorted, and the quantile q of its n elements is read at a place that need not be whole,
-between the two neighbours. The methods differ only in that place. Nine are Hyndman and Fan's
-definitions of a sample quantile, and four round the default's place in some way.
+Each line is sorted, and the quantile q of its n elements is read at a *virtual index*, which need
+not be whole, by interpolating between its two neighbours. The methods differ only in that index.
+Nine are Hyndman and Fan's definitions of a sample quantile, and four round the default's index.
 """
 
 from __future__ import annotations
@@ -48,28 +48,28 @@ Method = Literal[
     "hazen", "weibull", "linear", "median_unbiased", "normal_unbiased",
     "lower", "higher", "midpoint", "nearest",
 ]  # fmt: skip
-#: From n and q, the place in a sorted line, counted from 0.
-Place = Callable[["Symbol", "Symbol"], "Symbol"]
+#: From n and q, the virtual index in a sorted line, counted from 0.
+VirtualIndex = Callable[["Symbol", "Symbol"], "Symbol"]
 
 
-def _plotting_position(alpha: float, beta: float) -> Place:
+def _plotting_position(alpha: float, beta: float) -> VirtualIndex:
     """For the methods by which element k of n has q = (k - alpha) / (n + 1 - alpha - beta)."""
     return lambda n, q: n * q + (alpha + q * (1 - alpha - beta)) - 1
 
 
-def _halfway(place: Symbol) -> Symbol:
-    below: Symbol = math.floor(place)
-    return (below + math.ceil(place)) / 2
+def _halfway(index: Symbol) -> Symbol:
+    below: Symbol = math.floor(index)
+    return (below + math.ceil(index)) / 2
 
 
-_PICKS: dict[str, Place] = {
+_PICKS: dict[str, VirtualIndex] = {
     "inverted_cdf": lambda n, q: math.ceil(n * q - 1),
     "closest_observation": lambda n, q: RoundOperator()(n * q) - 1,
     "lower": lambda n, q: math.floor((n - 1) * q),
     "higher": lambda n, q: math.ceil((n - 1) * q),
     "nearest": lambda n, q: RoundOperator()((n - 1) * q),
 }
-_INTERPOLATES: dict[str, Place] = {
+_INTERPOLATES: dict[str, VirtualIndex] = {
     "averaged_inverted_cdf": lambda n, q: _halfway(n * q) - 0.5,
     "interpolated_inverted_cdf": _plotting_position(0, 1),
     "hazen": _plotting_position(1 / 2, 1 / 2),
@@ -89,13 +89,13 @@ class _SortedLines:
         self.unsorted = lines = as_lines(a, axis)
         #: How many elements of each line are not NaN.
         self.count = (lines == lines).sum(-1, keepdims=True)
-        # ONNX Runtime's sort has no place for NaN, and even an empty line needs an element to read.
+        # ONNX Runtime's sort leaves NaN undefined, and even an empty line needs an element to read.
         self.keys = where(lines == lines, lines, math.inf) if is_float(a.dtype) else lines
         self._ordered = pad(sort(self.keys), [(0, 0)] * (lines.ndim - 1) + [(0, 1)])
 
-    def at(self, places: Symbol) -> Symbol:
-        """The elements at whole places. Those beyond either end of a line give that end."""
-        inside = larger(smaller(places.astype(INT64), self.count - 1), 0)
+    def at(self, indices: Symbol) -> Symbol:
+        """The elements at whole indices. Those beyond either end of a line give that end."""
+        inside = larger(smaller(indices.astype(INT64), self.count - 1), 0)
         return take_along_axis(self._ordered, inside, -1)
 
     def result(self, y: Symbol, shape: tuple[int, ...], keepdims: bool) -> Symbol:
@@ -107,20 +107,20 @@ class _SortedLines:
         return UnsqueezeOperator([each + len(shape) for each in self._axes])(y) if keepdims else y
 
 
-def _interpolated(lines: _SortedLines, place: Symbol, method: str, q: Operand) -> Symbol:
-    """From the nearer neighbour, so that the result is exact at both and never leaves them."""
-    # A whole place has a neighbour on either side. The choice shows if that one is infinite.
-    below = math.ceil(place) - 1 if method == "averaged_inverted_cdf" else math.floor(place)
+def _interpolated(lines: _SortedLines, index: Symbol, method: str, q: Operand) -> Symbol:
+    """Interpolate from the nearer neighbour, so the result is exact at both and stays between."""
+    # A whole index has a neighbour on either side. Which is taken matters if it is infinite.
+    below = math.ceil(index) - 1 if method == "averaged_inverted_cdf" else math.floor(index)
     low, high = lines.at(below), lines.at(below + 1)
     if low.dtype == BOOL:
         raise InputError("cannot interpolate between bools: cast them to numbers first.")
-    dtype = promoted(low.dtype, 1.0 if is_number(q) else place.dtype)
-    low, high, share = (widen(each.astype(dtype)) for each in (low, high, place - below))
+    dtype = promoted(low.dtype, 1.0 if is_number(q) else index.dtype)
+    low, high, share = (widen(each.astype(dtype)) for each in (low, high, index - below))
     y = where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
     return y.astype(dtype)
 
 
-def _weighted_place(lines: _SortedLines, weights: Symbol, q: Symbol) -> Symbol:
+def _weighted_index(lines: _SortedLines, weights: Symbol, q: Symbol) -> Symbol:
     """The first element at which the running share of the weight has reached q, and is not 0."""
     weights = require(weights, ~(weights < 0), "the weights cannot be negative.")
     weights = where(lines.unsorted == lines.unsorted, weights, 0) if lines.skips_nan else weights
@@ -157,7 +157,7 @@ def _quantile(whole: int, skips_nan: bool) -> Callable[..., Symbol]:
             if method != "inverted_cdf":
                 raise InputError(f"weights need method='inverted_cdf', not {method!r}.")
             along_lines = as_lines(weights_along(a, weights, axis), axis)
-            y = lines.at(_weighted_place(lines, along_lines, fractions))
+            y = lines.at(_weighted_index(lines, along_lines, fractions))
         elif method in _PICKS:
             y = lines.at(_PICKS[method](n, fractions))
         else:

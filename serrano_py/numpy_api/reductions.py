@@ -221,25 +221,27 @@ def all(
     return ~any(~a.astype(BOOL), axis, keepdims=keepdims, where=where)
 
 
-def _place(kind: type[ranking.ArgExtreme], a: Symbol, axis: int | None, keepdims: bool) -> Symbol:
+def _arg_extreme(
+    kind: type[ranking.ArgExtreme], a: Symbol, axis: int | None, keepdims: bool
+) -> Symbol:
     axis = reduced_axes(a, axis)
     lines, line_axis = on_axis(a, axis)
-    place = kind(line_axis, keepdims)(lines)
-    return place.reshape([1] * a.ndim) if keepdims and axis is None else place
+    index = kind(line_axis, keepdims)(lines)
+    return index.reshape([1] * a.ndim) if keepdims and axis is None else index
 
 
 @implements(np.argmax)
 def argmax(
     a: Symbol, axis: int | None = None, out: None = None, *, keepdims: bool = False
 ) -> Symbol:
-    return _place(ranking.ArgMaxOperator, a, axis, keepdims)
+    return _arg_extreme(ranking.ArgMaxOperator, a, axis, keepdims)
 
 
 @implements(np.argmin)
 def argmin(
     a: Symbol, axis: int | None = None, out: None = None, *, keepdims: bool = False
 ) -> Symbol:
-    return _place(ranking.ArgMinOperator, a, axis, keepdims)
+    return _arg_extreme(ranking.ArgMinOperator, a, axis, keepdims)
 
 
 @implements(np.cumsum)
@@ -255,9 +257,9 @@ def cumprod(a: Symbol, axis: int | None = None, dtype: Any = None, out: None = N
 
 
 def _running(combine: Callable[[Symbol, Symbol], Symbol], x: Symbol, axis: int) -> Symbol:
-    """Each element combined with all before it, in rounds that double how far back each reaches.
+    """A running maximum or minimum by Hillis and Steele's scan, which doubles its reach each round.
 
-    This is Hillis and Steele's scan. It regroups the elements, which only an extreme is blind to.
+    It regroups the elements, which would change the rounding of a sum but not an extreme.
     """
     size = length(x, axis)
 

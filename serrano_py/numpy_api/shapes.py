@@ -192,7 +192,7 @@ def fliplr(m: Symbol) -> Symbol:
 @implements(np.rot90)
 def rot90(m: Symbol, k: int = 1, axes: Sequence[int] = (0, 1)) -> Symbol:
     if len(listed(axes)) != 2:
-        raise InputError(f"turns in the plane of two axes, not {axes}.")
+        raise InputError(f"rotates in the plane of two axes, not {axes}.")
     first, second = axes_of(m, axes)
     for _ in range(whole(k, "k") % 4):
         m = swapaxes(flip(m, second), first, second)

@@ -151,7 +151,7 @@ def sliding_window_view(x: Symbol, window_shape: Any, axis: Axes = None) -> Symb
 
 
 def _windows(x: Symbol, axis: int, width: Length) -> Symbol:
-    """`x` with two axes for one: where a window starts, and the places in it."""
+    """`x` with two axes for one: where a window starts, and the offset in it."""
     count = length(x, axis) - width + 1
     return along(x, axis, steps(x, count)[:, None] + steps(x, width))
 
@@ -201,8 +201,8 @@ def _convolution(a: Symbol, v: Symbol, mode: Mode, is_late: Length) -> Symbol:
 def _lead_in(signal: Symbol, kernel: Symbol) -> Symbol:
     """The start of a convolution, where only a part of the kernel lies over the signal."""
     taps = steps(kernel, kernel.size - 1)
-    places, zero = taps[:, None] - taps, kernel.dtype.type(0)
-    samples, weights = (where(places >= 0, x, zero) for x in (signal[places], kernel[taps]))
+    lags, zero = taps[:, None] - taps, kernel.dtype.type(0)
+    samples, weights = (where(lags >= 0, x, zero) for x in (signal[lags], kernel[taps]))
     return vecdot(samples, weights)
 
 

@@ -67,7 +67,7 @@ def argsort(
 
 
 def _partitioned(a: Symbol, kth: Symbol, axis: int | None) -> Sequence[Symbol]:
-    """What is sorted is partitioned at every place, so `kth` has only to be one."""
+    """A sorted array is partitioned at every index, so `kth` only has to be in range."""
     check_rank(kth, 0, 1)
     a, axis = on_axis(a, axis)
     kth, size = as_indices(kth, "kth", "iu"), length(a, axis)
@@ -99,7 +99,7 @@ def lexsort(keys: Sequence[Symbol], axis: int = -1) -> Symbol:
 
 
 def _unsorted(values: Symbol, order: Symbol) -> Symbol:
-    """Each of `values` at the place that `order` took it from."""
+    """Each of `values` at the index that `order` took it from."""
     return ScatterAddOperator(order.lengths)(values, order)
 
 
@@ -127,12 +127,12 @@ def searchsorted(
 
 @implements(np.digitize)
 def digitize(x: Symbol, bins: Symbol, right: bool = False) -> Symbol:
-    places = searchsorted(bins, x, "left" if right else "right")
+    indices = searchsorted(bins, x, "left" if right else "right")
     earlier, later = bins[:-1], bins[1:]
     # NaN sorts last, so bins that begin with it are falling.
     falls = (later < earlier).any() | (bins[:1] != bins[:1]).any()
-    places = require(places, ~falls | ~(later > earlier), "the bins must only rise or only fall.")
-    return where(falls, bins.size - places, places)
+    indices = require(indices, ~falls | ~(later > earlier), "the bins must only rise or only fall.")
+    return where(falls, bins.size - indices, indices)
 
 
 @implements(np.isin)
@@ -169,10 +169,10 @@ class UniqueInverse(NamedTuple):
 
 def _distinct(x: Symbol, equal_nan: bool) -> UniqueAll:
     values, order = _sorted(x, None)
-    places = steps(x, x.size)
-    previous = values[larger(places - 1, 0)]
+    indices = steps(x, x.size)
+    previous = values[larger(indices - 1, 0)]
     is_new = (values != previous) & (previous == previous) if equal_nan else values != previous
-    is_new = is_new | (places == 0)
+    is_new = is_new | (indices == 0)
     starts = flatnonzero(is_new)
     groups = is_new.cumsum() - 1
     counts = ScatterAddOperator(starts.lengths)(spread(x.graph.constant(1), groups.lengths), groups)

@@ -35,8 +35,8 @@ def subscript(x: Symbol, index: Any) -> Symbol:
     x = _sliced(x, {axis: item for axis, item in enumerate(items) if isinstance(item, slice)})
     picks = {axis: item for axis, item in enumerate(items) if isinstance(item, int | Traced)}
     if any(isinstance(item, Traced) and item.ndim for item in picks.values()):  # type: ignore[attr-defined]
-        places = [i for i, item in enumerate(written) if isinstance(item, int | Traced)]
-        return _gather(x, picks, adjacent=places[-1] - places[0] < len(places))
+        advanced = [i for i, item in enumerate(written) if isinstance(item, int | Traced)]
+        return _gather(x, picks, adjacent=advanced[-1] - advanced[0] < len(advanced))
     for axis, pick in reversed(picks.items()):
         x = _pick(x, axis, pick)
     return x
@@ -134,7 +134,7 @@ def _sliced(x: Symbol, cuts: dict[int, slice]) -> Symbol:
 
 
 def _mirrored(bound: Any) -> Any:
-    """The same place on a reversed axis."""
+    """The same bound on a reversed axis."""
     if isinstance(bound, Traced) and bound.dtype.kind == "u":
         bound = CastOperator(INT64)(bound)
     return None if bound is None else -1 - bound

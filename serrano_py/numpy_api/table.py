@@ -2,7 +2,7 @@
 
 Ours has the leading parameters of NumPy's, under the same names, and its annotations say what
 happens to each argument. A `Symbol` may be given as an array, a list or a number, and is lifted
-into the graph. A `Literal` lists what is supported, and `None` only holds a place, as for `out`.
+into the graph. A `Literal` lists what is supported, and `None` is a placeholder, as for `out`.
 """
 
 from __future__ import annotations

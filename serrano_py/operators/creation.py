@@ -158,7 +158,7 @@ class OnesLikeOperator(FillLike):
 
 
 class EyeOperator(Composite):
-    """A matrix, by default square, with ones on the diagonal `k` places right of the main one."""
+    """A matrix, by default square, with ones on the diagonal `k` columns right of the main one."""
 
     _symbolic_settings = ("num_rows", "num_columns")
 

@@ -26,7 +26,10 @@ _GUARD = "guard"
 
 
 def guided(value: Scalar, inputs: Sequence[Scalar], derivative: Callable[..., Partials]) -> Scalar:
-    """`value`, to be differentiated by `derivative(value, *inputs)` and not through its parts."""
+    """`value` with a custom derivative: `derivative(value, *inputs)`, not that of its parts.
+
+    The partials are stored in the node as its *guide*, which `simplified` drops for a kernel.
+    """
     partials = derivative(*_placeholders([value, *inputs]))
     guide = tuple(None if each is None else common(each, value)[0] for each in partials)
     return node("guided", (value, *inputs), value.dtype, guide)
@@ -110,12 +113,18 @@ def _share(g: Scalar, a: Scalar, b: Scalar) -> Scalar:
 
 
 def _off_kink(g: Scalar, a: Scalar, b: Scalar) -> Scalar:
-    """`g`, unless it is infinite at a tie: a clamp before a root is there to keep off its pole."""
+    """`g`, but 0 where it is infinite at a tie.
+
+    A clamp before a square root is there to avoid its pole, so it must not pass that infinity on.
+    """
     return guard((a == b) & (abs(g) == math.inf), 0, g) if is_float(a.dtype) else g
 
 
 def _factor(a: Scalar, b: Scalar) -> Scalar:
-    """The partial of a * b by `a`. Where the product is NaN, a 0 would hide its source."""
+    """The partial of a * b by `a`, which is b. It is NaN where b is 0 and a is not finite.
+
+    The product is NaN there, and a partial of 0 would hide where that came from.
+    """
     return b if a is b else guard(is_unused(a, b), math.nan, b)
 
 

@@ -1,7 +1,7 @@
 """Typed expressions over single elements.
 
-Expressions are interned: two that are built alike are one object. So a formula shares its common
-parts, and is its own cache key.
+Expressions are hash-consed: two that are built alike are one object. So a formula shares its common
+subexpressions, and is its own cache key.
 """
 
 from __future__ import annotations

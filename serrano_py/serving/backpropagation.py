@@ -28,7 +28,7 @@ Parts = dict[tuple[int, str], Tensor]
 async def backpropagate(
     run: ActiveRun, chain: OperatorList, upstream: Sequence[Any] | None
 ) -> dict[str, Tensor]:
-    """For each labelled floating tensor that the first of the `chain` reads."""
+    """The gradient of the chain's first operator, for each labelled floating tensor it reads."""
     leaves, owners = _leaves(chain)
     if chain.operators and not leaves:
         raise InputError(
@@ -49,11 +49,11 @@ async def backpropagate(
         given = [*map(_total, arrived, outputs)] if index else upstream
         call = chain.call(run, index, 1 / (2 * len(readers)))
         grads = await call.differentiate(inputs, given, outputs)
-        for place, key in enumerate(gradient_keys(inputs)):
-            if key in grads and place in sources[index]:
-                writer, source = sources[index][place]
+        for position, key in enumerate(gradient_keys(inputs)):
+            if key in grads and position in sources[index]:
+                writer, source = sources[index][position]
                 at_outputs[writer, id(source.among(chain.results[writer]))][index, key] = grads[key]
-            elif key in grads and getattr(inputs[place], "label", None) is not None:
+            elif key in grads and getattr(inputs[position], "label", None) is not None:
                 at_leaves[key][index, key] = grads[key]
 
     await perform_all(run, chains.ordered(chain.operators, readers), differentiate, chain.awaiting)
@@ -64,8 +64,8 @@ def _refuse_shared_memory(chain: OperatorList) -> None:
     """A gradient follows operators, and needs their inputs as they were."""
     dependencies = chain.dependencies
     for index, op in enumerate(chain.operators):
-        places = {place for place, _, _ in dependencies.links[index]}
-        if dependencies.overwrites_input(index) or places - dependencies.sources[index].keys():
+        positions = {position for position, _, _ in dependencies.links[index]}
+        if dependencies.overwrites_input(index) or positions - dependencies.sources[index].keys():
             raise InputError(
                 f"{title(op)} reads a tensor that this run writes, which a gradient cannot follow:"
                 " give it the operator as its input, and compute nothing in place."

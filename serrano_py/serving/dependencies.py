@@ -21,9 +21,9 @@ from serrano_py.core.tensor import as_data
 
 
 class Link(NamedTuple):
-    """An operator's input at `place` is written by the operator `writer`, which may be itself."""
+    """The input at `position` is written by the operator `writer`, which may be the reader."""
 
-    place: int
+    position: int
     writer: int
     #: Which of the writer's outputs it is, unless it only overlaps one.
     output: int | None
@@ -33,13 +33,21 @@ class Dependencies:
     def __init__(self, operators: Sequence[ComputableOperator]) -> None:
         self._operators = operators
         numbers = {id(op): index for index, op in enumerate(operators)}
-        #: For each operator, by their places: the inputs that are operators, with their indices.
+        #: For each operator: its inputs that are operators, by position, with their indices in the
+        #: list.
         self.sources = [
-            {place: (numbers[id(source.operator)], source) for place, source in sources_of(op)}
+            {
+                position: (numbers[id(source.operator)], source)
+                for position, source in sources_of(op)
+            }
             for op in operators
         ]
         reads = [
-            {place: as_data(x) for place, x in enumerate(op.input_tensors) if place not in sources}
+            {
+                position: as_data(x)
+                for position, x in enumerate(op.input_tensors)
+                if position not in sources
+            }
             for op, sources in zip(operators, self.sources, strict=True)
         ]
         #: The bytes that each reads, as far as that is known, for a measure of its work.
@@ -56,8 +64,8 @@ class Dependencies:
         in_place = [not isinstance(op, Operator) or supplied_outputs(op) for op in operators]
         self.links = [
             [
-                Link(place, writer, output if array is other else None)
-                for place, array in arrays.items()
+                Link(position, writer, output if array is other else None)
+                for position, array in arrays.items()
                 for other, writer, output in self._written[region[id(array)]]
                 if array is other or (in_place[writer] and _overlap(array, other))
             ]

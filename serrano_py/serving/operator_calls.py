@@ -68,7 +68,7 @@ class OperatorCall:
         return tensors
 
     def _fill(self, supplied: list[Any], results: list[Data]) -> list[Tensor]:
-        """The results were made apart, so an output may overlap an input in any way."""
+        """Copy the results into the caller's tensors, which may therefore overlap the inputs."""
         targets = [*map(as_data, supplied)]
         inference.check_outputs(self._op, targets, [*map(inference.spec_of, results)])
         for target, result in zip(targets, results, strict=True):
@@ -88,9 +88,9 @@ class OperatorCall:
         """Given the `outputs`, a user's `forward` is not called again."""
         op = self._op
         with inference.blaming(op):
-            by_place = gradient_keys(inputs)
-        tensors = {key: Tensor(x) for key, x in zip(by_place, inputs, strict=True)}
-        slots = tuple(map({key: slot for slot, key in enumerate(tensors)}.__getitem__, by_place))
+            by_position = gradient_keys(inputs)
+        tensors = {key: Tensor(x) for key, x in zip(by_position, inputs, strict=True)}
+        slots = tuple(map({key: slot for slot, key in enumerate(tensors)}.__getitem__, by_position))
         arrays = self._arrays(list(tensors.values()))
         given = [arrays[slot] for slot in slots]
         await self._take_over([*arrays, *(upstream if isinstance(upstream, list | tuple) else ())])
@@ -103,12 +103,12 @@ class OperatorCall:
                     arrays.append(_upstream(gradient, spec, index))
         keys = [key for key, tensor in tensors.items() if is_float(tensor.dtype.newbyteorder("="))]
 
-        def land(results: list[Data]) -> dict[str, Tensor]:
+        def deliver(results: list[Data]) -> dict[str, Tensor]:
             return {key: Tensor(result, key) for key, result in zip(keys, results, strict=True)}
 
         known = [] if is_pure(op) else self._arrays(outputs)
         how = Differentiation(slots, upstream is not None, len(known))
-        return await self._execute([*arrays, *known], how, land)
+        return await self._execute([*arrays, *known], how, deliver)
 
     def _arrays(self, tensors: Sequence[Any]) -> list[Data]:
         try:
@@ -118,7 +118,10 @@ class OperatorCall:
                 raise
 
     async def _take_over(self, values: list[Any]) -> list[int]:
-        """The GPUs of `values`. Even a check may wait for one, so with any we leave the loop."""
+        """Claim the `values` that are on GPUs, and return those GPUs.
+
+        With any, the run leaves the event loop, since even a check may have to wait for the device.
+        """
         with inference.blaming(self._op):
             gpus = claim(values)
         if gpus:
@@ -126,9 +129,12 @@ class OperatorCall:
         return gpus
 
     async def _execute(
-        self, given: list[Data], how: Differentiation | None, land: Callable[[list[Data]], Results]
+        self,
+        given: list[Data],
+        how: Differentiation | None,
+        deliver: Callable[[list[Data]], Results],
     ) -> Results:
-        """`land` turns the results into what the caller, and the delegates, get."""
+        """`deliver` turns the results into what the caller, and the delegates, get."""
         run, op = self._run, self._op
         arrays: Sequence[Data] = [dense(x) for x in given if not isinstance(x, DeviceArray)]
         if len(arrays) == len(given):
@@ -154,19 +160,19 @@ class OperatorCall:
                 if identity is not None and how is None and not op._is_random:
                     pool, inputs = run.admission.pool, dict(values)
                     remember = functools.partial(shortcuts.keep, identity, pool, inputs=inputs)
-                return land(await execute(run, program.plans, values, remember=remember))
+                return deliver(await execute(run, program.plans, values, remember=remember))
             async with WatchedStep(run, self._listeners, op, how is not None, self._log) as step:
                 outputs = await execute(
                     run, program.plans, values, logs=self._log.parts, before_work=step.begin
                 )
-                return await step.end(land(outputs))
+                return await step.end(deliver(outputs))
         finally:
             if key is None:  # or the user's operator and its tensors would wait for the collector
                 program.graph.dismantle()
 
 
 class ForeignCall:
-    """The same of an operator that has only the protocol in common with ours."""
+    """One call of an operator that implements `ComputableOperator` and is no `Operator`."""
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ class OperatorList:
     ) -> None:
         given: list[Any] = list(listed) if isinstance(listed, Iterable) else [None]
         self._mode, self._shared, self._listed = mode, listeners_of(delegate), len(given)
-        #: For the run to raise, so that its delegates hear of it.
+        #: Errors found here, which the run raises later so that its delegates hear of them.
         self._refusals: list[SerranoError] = []
         self.operators = chains.with_sources(filter(_is_operator, given))
         ours = [op for op in self.operators if isinstance(op, Operator)]
@@ -96,7 +96,7 @@ class OperatorList:
                 outputs = self.results.get(index, ())
                 grads[index] = await backward[index].differentiate(inputs, upstream, outputs)
 
-        # Each operator asks for room for its own work. This is for the results that the list keeps.
+        # Each operator is admitted for its own work. This admits the results that the list keeps.
         load = 1 / (_LISTS_PER_WORKER * run.admission.workers)
         nbytes = max(sizes, default=0)
         flow = OperatorList, magnitude(nbytes)
@@ -112,33 +112,39 @@ class OperatorList:
         return OperatorCall(run, op, self._mode, listeners, share)
 
     def inputs_of(self, index: int) -> list[Any]:
-        """With its result in place of each operator, under its label unless that is ambiguous."""
+        """An operator's inputs, with results in place of operators, labelled if that is
+        unambiguous.
+        """
         inputs, sources = (
             list(self.operators[index].input_tensors),
             self.dependencies.sources[index],
         )
         if not sources:
             return inputs
-        found = {place: source.among(self.results[i]) for place, (i, source) in sources.items()}
-        labels = {place: source.operator.operator_label for place, (_, source) in sources.items()}
+        found = {
+            position: source.among(self.results[i]) for position, (i, source) in sources.items()
+        }
+        labels = {
+            position: source.operator.operator_label for position, (_, source) in sources.items()
+        }
         uses = Counter[str | None](
             label for label, _ in {(labels[p], id(y)) for p, y in found.items()}
         )
         uses.update(getattr(x, "label", None) for p, x in enumerate(inputs) if p not in sources)
-        for place, result in found.items():
-            inputs[place] = Tensor(
-                as_data(result), labels[place] if uses[labels[place]] == 1 else None
+        for position, result in found.items():
+            inputs[position] = Tensor(
+                as_data(result), labels[position] if uses[labels[position]] == 1 else None
             )
         return inputs
 
     def _renew_inputs(self, index: int) -> None:
         """An input that was its writer's earlier result becomes the new one."""
         inputs = self.operators[index].input_tensors
-        for place, writer, output in self.dependencies.links[index]:
+        for position, writer, output in self.dependencies.links[index]:
             if output is not None and writer != index:
-                old, new = inputs[place], self.results[writer][output]
+                old, new = inputs[position], self.results[writer][output]
                 if as_data(old) is not as_data(new):
-                    inputs[place] = Tensor(new, getattr(old, "label", None))
+                    inputs[position] = Tensor(new, getattr(old, "label", None))
 
 
 def _is_operator(value: Any) -> bool:

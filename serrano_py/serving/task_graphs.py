@@ -18,9 +18,10 @@ async def perform_all(
     perform: Callable[[int], Awaitable[None]],
     awaiting: Container[int],
 ) -> None:
-    """At most one task per worker is under way, so that a begin means that work begins.
+    """Perform the tasks of `order` concurrently, each once those before it are done.
 
-    Those that are `awaiting` hold no worker, and so do not count.
+    At most one task per worker is under way, so that a delegate hears of a beginning only when the
+    work does begin. Those that are `awaiting` hold no worker, and so do not count.
     """
     await suspend(_TaskGraph(run, order, perform, awaiting).start)
     run.check()

@@ -282,7 +282,7 @@ MISTAKES = {
     ),
     "from float32 () to float32 (3,)": lambda x: F.scan(lambda c, x: (c + x, None), 0.0, x),
     "must return a pair": lambda x: F.scan(lambda c, x: c + x, x[0], x),
-    "starts as tensor, and a turn returns (tensor, tensor)": lambda x: F.scan(
+    "starts as tensor, and an iteration returns (tensor, tensor)": lambda x: F.scan(
         lambda c, x: ((c, x), x), x[0], x
     ),
     "one length, not (2, 3) and (3,)": lambda x: F.scan(lambda c, x: (c, c), 0, (x, x[0])),
@@ -292,7 +292,7 @@ MISTAKES = {
     "step is a callable": lambda x: F.scan(x, x, x),
     "are callables": lambda x: F.while_loop(x, x, x),
     "condition of while_loop": lambda x: F.while_loop(lambda c: c > 0, lambda c: c, x),
-    "a turn changes a carried value": lambda x: F.while_loop(lambda c: True, lambda c: c[0], x),
+    "changes a carried value": lambda x: F.while_loop(lambda c: True, lambda c: c[0], x),
 }
 
 

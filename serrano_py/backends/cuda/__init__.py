@@ -1,1 +1,5 @@
-"""Kernels as CUDA C, products by cuBLAS, and the streams that run them."""
+"""The GPU back end: kernels as CUDA C, products by cuBLAS, and the streams that run them.
+
+`backend.py` picks a lowering for each primitive. Those write CUDA C through `kernels.py`, which
+NVRTC compiles (`modules.py`). At run time `queues.py` launches a plan on one of `streams.py`.
+"""

@@ -95,7 +95,7 @@ class ManagedArray(CupyArray):
 
 
 class CudaConstant:
-    """A fixed array on the device. It may be of a type that CuPy lacks, so that holds its bytes."""
+    """A constant on the device. It is held as bytes, since CuPy may lack its type."""
 
     def __init__(self, device: Gpu, array: Array) -> None:
         self._bytes = CupyArray(device, uploaded(bytes_of(array), device, may_grow=False))

@@ -12,7 +12,8 @@ from serrano_py.backends.cuda.gpus import Gpu
 from serrano_py.core.dtypes import FLOAT16, FLOAT32, FLOAT64
 from serrano_py.core.errors import DeviceError
 
-#: What cuBLAS asks for on the newest devices. With its own it would allocate inside a graph.
+#: The workspace that cuBLAS asks for on the newest devices. Without one from us it would allocate
+#: during the capture of a CUDA graph.
 WORKSPACE = 32 << 20
 #: `cudaDataType`.
 TYPE_CODES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2}
@@ -44,7 +45,7 @@ class ComputeType(enum.IntEnum):
 
 
 class Matrices(NamedTuple):
-    """`stride` elements apart. The rows of each, or if `transposed` columns, are `pitch` apart."""
+    """A strided batch of matrices, `stride` elements apart. `pitch` is the leading dimension."""
 
     address: int
     type_code: int
@@ -77,7 +78,7 @@ class Blas:
         count, rows, columns, depth = sizes
         number = ctypes.c_double if compute_type == ComputeType.FLOAT64 else ctypes.c_float
         one, zero = number(1), number(0)
-        # cuBLAS goes by columns, so it sees every matrix transposed, and c.T is b.T @ a.T.
+        # cuBLAS is column-major, so it sees every matrix transposed, and c.T is b.T @ a.T.
         self._call(
             "cublasGemmStridedBatchedEx", self._handle, b.transposed, a.transposed, columns, rows,
             depth, byref(one), *b[:4], *a[:4], byref(zero), *c[:4], count, compute_type, _ANY_ALGO,

@@ -1,4 +1,4 @@
-"""Operators on windows. Those that mix channels are products of patches, which are copied out."""
+"""Convolution and pooling. A convolution that mixes channels is an explicit im2col and a GEMM."""
 
 from __future__ import annotations
 
@@ -59,10 +59,11 @@ def lower_filter_gradient(
 
 
 def _patches(op: Filtering, x: View, dims: Dims, step: CudaEmitter) -> View:
-    """(groups, places, taps times channels), for a result with these `dims`."""
+    """The im2col matrix (groups, output pixels, taps * channels), for a result of `dims`."""
     slides = op.window.slides(x.dims[1:-1], dims[1:-1])
     depth = op.window.taps * (x.dims[-1] // op.groups)
-    if all(s[:5] == (s.length, s.length, 1, 1, 1) for s in slides):  # the image is its own patches
+    # A 1x1 convolution needs no copy.
+    if all(s[:5] == (s.length, s.length, 1, 1, 1) for s in slides):
         return _by_group(step.dense(x), op.groups, depth)
     patches = step.allocate((*dims[:-1], op.groups * depth), x.dtype)
     windows.unfold(slides, x, patches, step, op.groups)
@@ -78,7 +79,7 @@ def _seen_as(dense: View, dims: Dims, *order: int) -> View:
 
 
 def _permuted(w: View, order: list[int], step: CudaEmitter) -> View:
-    """Dense in this order of axes: made ahead of the runs if it is that fixed."""
+    """`w` made dense in this order of axes: once, ahead of the runs, if it is a constant."""
     permuted = w.laid_out(w.layout.permute(order))
     if permuted.layout.is_dense:
         return permuted

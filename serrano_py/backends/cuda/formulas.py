@@ -19,8 +19,9 @@ from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar, argument, cast, ordered
 
-# A team that has no row repeats the last one with no columns, and so meets every barrier.
-_PLACING = """\
+# A team beyond the last row repeats that row with no columns, so that it still reaches every
+# barrier.
+_INDEXING = """\
 const i64 lane = threadIdx.x & (team - 1);
 i64 row = i64(blockIdx.x) * (THREADS / int(team)) + threadIdx.x / int(team);
 const i64 start = lane + (across > 1 ? peel(row, across) * team * SHARE : 0);
@@ -90,7 +91,7 @@ class _FormulaSource:
         self._known: set[Scalar] = set()
 
     def body(self) -> str:
-        lines = [f"constexpr int SHARE = {SHARE};", _PLACING, *self._locate()]
+        lines = [f"constexpr int SHARE = {SHARE};", _INDEXING, *self._locate()]
         for reduction in self._formula.reductions:
             lines += self._reduce(reduction)
         return "\n".join([*lines, *self._store()])

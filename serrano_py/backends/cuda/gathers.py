@@ -27,7 +27,7 @@ def lower_gather(
 
 
 def is_atomic(op: ScatterOperator, dtype: DType) -> bool:
-    """Whether one instruction combines an update with its place, as the kernel needs."""
+    """Whether one atomic instruction combines an update with its target, as the kernel needs."""
     return op.reduction == "add" and dtype in (FLOAT32, FLOAT64)
 
 

@@ -16,9 +16,9 @@ from serrano_py.core.dtypes import BOOL, DType
 from serrano_py.core.sizes import Dim, ceil_divide
 from serrano_py.plan.steps import KernelLaunch, View, Word
 
-#: In a block, as in `prelude.cuh`.
+#: The threads in a block, as in `prelude.cuh`.
 THREADS = 256
-#: What a thread takes on of a row, so that several of its loads are under way at once.
+#: How many elements of a row one thread takes at once, so that several loads are in flight.
 SHARE = 4
 
 # Costs are nanoseconds. The rates are at the slow end, so as not to launch too far ahead.
@@ -37,7 +37,7 @@ def c_type(dtype: DType) -> str:
 
 
 def team_for(length: Dim) -> Dim:
-    """The threads that share a row."""
+    """The size of the *team* of threads that share a row: a power of two, up to a whole block."""
     return sizes.apply(_team, length, nonnegative=True)
 
 
@@ -46,7 +46,7 @@ def _team(length: int) -> int:
 
 
 class CudaEmitter:
-    """The step in hand, as the lowering of a kernel sees it."""
+    """What an operator's lowering uses to add launches to the step that is being built."""
 
     def __init__(self, lowering: Lowering, gpu: Gpu) -> None:
         self._lowering, self._gpu = lowering, gpu

@@ -52,7 +52,11 @@ class LaunchTable:
         return words
 
     def pieces(self, launches: range, moving: frozenset[int]) -> list[tuple[range, bool]]:
-        """Runs of `launches`, and whether each avoids the arrays that are `moving` between runs."""
+        """`launches` cut into ranges, each with whether it avoids the `moving` arrays.
+
+        Those have another address in each run, so only a range that avoids them can be a CUDA
+        graph.
+        """
         if (found := self._pieces.get((launches, moving))) is None:
             groups = itertools.groupby(launches, lambda n: moving.isdisjoint(self._bases[n]))
             listed = [(list(group), is_steady) for is_steady, group in groups]

@@ -55,7 +55,8 @@ class ModuleCache:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._loaded = BoundedCache[str, CudaKernel](_MOST_KERNELS)
-        #: The collector only lists these, since it may run on any thread, and inside a capture.
+        #: Modules to unload. A finalizer only lists them, as it may run on any thread, even in a
+        #: capture.
         self._retired: list[int] = []
 
     def kernel(self, name: str, source: str, may_fault: bool) -> CudaKernel:

@@ -104,13 +104,16 @@ class Gemm:
         if not depth:
             stream.clear(operands[2][0], nbytes)
             return
-        # One call takes one evenly spaced axis of matrices, so it gets the longest.
+        # A strided-batched GEMM covers one batch axis, so it gets the longest. We loop over the
+        # rest.
         axes = sorted(words[18 + 4 * axis : 22 + 4 * axis] for axis in range(words[17]))
         *outer, (count, *strides) = axes or [[1, 0, 0, 0]]
-        for place in itertools.product(*(range(axis[0]) for axis in outer)):
+        for coordinates in itertools.product(*(range(axis[0]) for axis in outer)):
             matrices = []
             for index, (address, code, pitch, transposed) in enumerate(operands):
-                address += _ITEMSIZES[code] * sum(map(mul, place, (a[1 + index] for a in outer)))
+                address += _ITEMSIZES[code] * sum(
+                    map(mul, coordinates, (a[1 + index] for a in outer))
+                )
                 matrices.append(Matrices(address, code, pitch, strides[index], transposed))
             a, b, c = matrices
             stream.blas.multiply(a, b, c, (count, rows, columns, depth), compute_type)

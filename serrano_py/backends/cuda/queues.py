@@ -122,7 +122,7 @@ class StreamQueue:
         return failure if failure.fault else None
 
     def _replay(self, launches: range, timed: bool) -> None:
-        """A graph holds addresses, so it takes in no launch that touches the caller's arrays."""
+        """Launch as CUDA graphs. Those hold addresses, so they leave out the caller's arrays."""
         offsets = self._table.offsets
         for piece, is_steady in self._table.pieces(launches, frozenset(self._device_arrays)):
             launch = functools.partial(self._launch, piece, timed)
@@ -242,14 +242,14 @@ class StreamQueue:
 
 
 class _EventClock:
-    """Puts the events from the event `first` on into the host's time."""
+    """Converts the times of CUDA events, from the event `first` on, to the host's clock."""
 
     def __init__(self, first: int, between: Callable[[int, int], float], stamp: Stamp) -> None:
         self._first, self._between, self._stamp = first, between, stamp
         self._since_first, self._origin = [0.0], math.inf
 
     def reached(self, event: int) -> None:
-        """We wake some time after an event, so the earliest origin that any gives is the best."""
+        """Note that `event` has happened. We always wake late, so the earliest origin is best."""
         now, known = time.perf_counter(), self._first + len(self._since_first)
         self._since_first += [self._between(self._first, n) for n in range(known, event + 1)]
         self._origin = min(self._origin, now - self._since_first[-1])

@@ -9,7 +9,7 @@ from serrano_py.core import sizes
 from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View
 
-#: With this many totals side by side, a thread for each reads memory in whole lines.
+#: With this many totals side by side, one thread for each gives coalesced loads.
 _SIDE_BY_SIDE = 8
 
 

@@ -1,6 +1,6 @@
 """Sliding windows, with a thread for each element of the result.
 
-Neighbouring threads have neighbouring channels of one pixel, so their loads are joined. The
+Neighbouring threads have neighbouring channels of one pixel, so their loads coalesce. The
 window's own numbers are in the source, where the compiler can unroll its loops.
 """
 
@@ -33,13 +33,13 @@ def depthwise(window: Window, x: View, weights: View, y: View, step: CudaEmitter
 def _under_window(
     name: str, window: Window, x: View, y: View, each: list[str], step: CudaEmitter, **more: Any
 ) -> None:
-    """Do `each` for the taps at each place of y, and store the `total`."""
+    """Do `each` for the taps of each output pixel of y, and store the `total`."""
     slides = window.slides(x.dims[1:-1], y.dims[1:-1])
     lines = [*_tap_at(slides), *each]
     for axis, slide in reversed(list(enumerate(slides))):
         loop = f"for (i64 tap{axis} = 0; tap{axis} < {slide.taps}; ++tap{axis}) {{"
         lines = [loop, *indented(lines), "}"]
-    lines = ["const i64 c = peel(rest, channels);", *_coordinates("place", slides), *lines]
+    lines = ["const i64 c = peel(rest, channels);", *_coordinates("output", slides), *lines]
     lines.append(f"y[element] = {c_type(y.dtype)}(total);")
     _launch(name, lines, slides, x, y, window.taps, step, **more)
 
@@ -54,30 +54,30 @@ def lower_unfold(
 def unfold(
     slides: Sequence[Slide], x: View, y: View, step: CudaEmitter, groups: Dim = 1, fill: float = 0
 ) -> None:
-    """The patches of x, which lie in y as (batch, *places, groups, taps, channels of a group)."""
+    """im2col, into y as (batch, *output lengths, groups, taps, channels of a group)."""
     lines = ["i64 c = peel(rest, group_channels);"]
     lines += [f"const i64 tap{a} = peel(rest, {s.taps});" for a, s in enumerate(slides)][::-1]
     lines += ["c += peel(rest, groups) * group_channels;"] * (groups != 1)
-    lines += [*_coordinates("place", slides), *_tap_at(slides)]
+    lines += [*_coordinates("output", slides), *_tap_at(slides)]
     lines.append("y[element] = is_inside ? x[offset] : fill;")
     more = {"groups": groups, "group_channels": x.dims[-1] // groups}
     _launch("unfold", lines, slides, x, y, 1, step, fill=np.array(fill, x.dtype)[()], **more)
 
 
 def fold(window: Window, x: View, y: View, step: CudaEmitter) -> None:
-    """Each pixel of y adds up the taps that fall on it, from the places whose windows cover it."""
+    """col2im as a gather: each pixel of y sums its taps in all the windows that cover it."""
     slides, total = window.slides(y.dims[1:-1], x.dims[1:-2]), CudaAccumulator.of("sum", x.dtype)
     tap = "0"
     for a, s in enumerate(slides):
         tap = f"({tap}) * {s.taps} + distance{a} / {s.dilation}"
-    offset = _offset([f"place{a}" for a in range(len(slides))] + [f"({tap})"])
+    offset = _offset([f"output{a}" for a in range(len(slides))] + [f"({tap})"])
     lines = [total.take("total", f"x[{offset}]")]
     for a, s in reversed(list(enumerate(slides))):
         earliest = f"maximum(pixel{a} + before{a} - {(s.taps - 1) * s.dilation}, 0LL)"
         lines = [
-            f"for (i64 place{a} = ({earliest} + {s.stride - 1}) / {s.stride};; ++place{a}) {{",
-            f"    const i64 distance{a} = pixel{a} + before{a} - place{a} * {s.stride};",
-            f"    if (distance{a} < 0 || place{a} >= places{a}) break;",
+            f"for (i64 output{a} = ({earliest} + {s.stride - 1}) / {s.stride};; ++output{a}) {{",
+            f"    const i64 distance{a} = pixel{a} + before{a} - output{a} * {s.stride};",
+            f"    if (distance{a} < 0 || output{a} >= outputs{a}) break;",
             f"    if (distance{a} % {s.dilation}) continue;",
             *indented(lines),
             "}",
@@ -88,14 +88,14 @@ def fold(window: Window, x: View, y: View, step: CudaEmitter) -> None:
 
 
 def _coordinates(name: str, slides: Sequence[Slide]) -> list[str]:
-    """Those of a "place" or a "pixel". What is left of the thread's number is the image."""
+    """The coordinates of an "output" or an input "pixel". What remains of `rest` is the image."""
     return [f"const i64 {name}{a} = peel(rest, {name}s{a});" for a in range(len(slides))][::-1]
 
 
 def _tap_at(slides: Sequence[Slide]) -> list[str]:
-    """Where in x the tap of this place is, and whether that is inside the image."""
+    """The offset in x of this output pixel's tap, and whether that is inside the image."""
     lines = [
-        f"const i64 pixel{a} = place{a} * {s.stride} + tap{a} * {s.dilation} - before{a};"
+        f"const i64 pixel{a} = output{a} * {s.stride} + tap{a} * {s.dilation} - before{a};"
         for a, s in enumerate(slides)
     ]
     axes = range(len(slides))
@@ -115,7 +115,7 @@ def _launch(
     for a, slide in enumerate(slides):
         more |= {
             f"pixels{a}": slide.length,
-            f"places{a}": slide.outputs,
+            f"outputs{a}": slide.outputs,
             f"before{a}": slide.before,
         }
     more |= {f"stride{a}": stride for a, stride in enumerate(x.layout.strides)}

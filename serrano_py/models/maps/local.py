@@ -80,7 +80,7 @@ class _LocalMap(Pipeline[_Request]):
         admission = self._sample.admission
         if admission.max_pending is None or not self._running:
             return True
-        # Reading ahead is optional, so it leaves half of the scheduler's places to other callers.
+        # Reading ahead is optional, so it leaves half of `max_pending` to other callers.
         return max(len(self._running), admission.pending) < admission.max_pending // 2
 
     async def _send(self, feeds: dict[str, Any]) -> None:
@@ -158,8 +158,8 @@ class BlockingMap(_LocalMap):
         await super()._begin()
 
     def _start(self, request: _Request, work: Any, *arguments: Any) -> None:
-        # Only for now is this thread free to plan, or to do a brief run itself. Later it may be in
-        # the body of its loop, for any length of time.
+        # Only during this call is the thread free to plan, or to do a short run itself. Later it
+        # may be in the body of the user's loop, for any length of time.
         caller = _SharedCaller(self, request)
         caller.free_thread = threading.get_ident()
         request.run.start(caller, work, arguments)

@@ -50,7 +50,7 @@ class Pipeline(ABC, Generic[Sent]):
                 yield await self._take()
                 source.window.leave()
                 source.resume()
-            if source.error is not None:  # which has waited its turn, so that no result is lost
+            if source.error is not None:  # raised only now, so that no earlier result is lost
                 raise source.error
         except GeneratorExit:
             if self._sent or source.error or not self._is_exhausted:
@@ -86,7 +86,7 @@ class Pipeline(ABC, Generic[Sent]):
 
     @property
     def _may_send(self) -> bool:
-        """If not, a request that is under way must change that as it ends."""
+        """Whether to send another request. If not, one that is under way must change that."""
         return True
 
     @property
@@ -109,7 +109,7 @@ class Pipeline(ABC, Generic[Sent]):
                 await self._sleep()
 
     async def _attend(self) -> None:
-        """What falls to the consumer whenever it is in the map."""
+        """The periodic work that the consumer does whenever it is inside the map."""
         if time.perf_counter() - self._reported >= PROGRESS_INTERVAL:
             await self._report_progress()
             self._reported = time.perf_counter()
