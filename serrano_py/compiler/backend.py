@@ -21,7 +21,7 @@ class Backend(Protocol):
     """The kernels of one device. Back ends that are equal share what they `keep`."""
 
     @property
-    def place(self) -> int | None:
+    def device(self) -> int | None:
         """The number of its GPU; None for the CPU."""
 
     @property

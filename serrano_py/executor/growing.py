@@ -89,7 +89,7 @@ async def make_room(
     with _lock:  # each token does this for every layer, so it is kept short
         for alike in plan.alike_growths:
             axis, shape = alike[0].axis, bound.shape(alike[0].present)
-            kind, length = (axis, plan.backend.place), shape[axis]
+            kind, length = (axis, plan.backend.device), shape[axis]
             for x, y, _, _, _, _ in alike:
                 if type(past := values[x]) is GrowingArray:
                     block = past.block

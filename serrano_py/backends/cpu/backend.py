@@ -51,7 +51,7 @@ class CpuBackend:
 
     target: Target
 
-    place = None
+    device = None
     inline_threshold = 400_000  # cycles, about the time that it takes to wake a thread
     narrow_factors = ()
     queue = None

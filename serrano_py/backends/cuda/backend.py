@@ -56,7 +56,7 @@ class CudaBackend:
     control = None
 
     @property
-    def place(self) -> int:
+    def device(self) -> int:
         return self.gpu.number
 
     def supports(self, dtype: DType) -> bool:
