@@ -16,6 +16,7 @@ from serrano_py.core.assumptions import is_equal
 from serrano_py.core.errors import InputError
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
+from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.segment import DRAW, Segment
 from serrano_py.plan.steps import View
@@ -34,6 +35,7 @@ def trace_body(
     formals: Sequence[TensorSpec],
     captured: Sequence[Symbol],
     stored: Sequence[TensorSpec],
+    is_speculative: bool = False,
 ) -> Trace:
     """The trace of `body`, whose last outputs must have the `stored` shapes whatever the data.
 
@@ -51,7 +53,8 @@ def trace_body(
     fed |= {x: y.spec for x, y in outside.items() if x not in known and x not in fixed}
     fed |= {DRAW: DRAW.spec} if DRAW in outer.feeds else {}
     segment = Segment(body.operations, fed, body.outputs, (), (), known, fixed=fixed)
-    options = replace(outer.options, gradients={}, interprets=False)
+    is_speculative |= outer.options.is_speculative
+    options = replace(outer.options, gradients={}, interprets=False, is_speculative=is_speculative)
     try:
         trace = Trace.settled(segment, options, outer.assumptions)
     except InputError as error:  # which is the run's error only if the run gets there
@@ -84,6 +87,7 @@ def lower_body(
     return inner, [inner.view(y) for y in results]
 
 
-def draws_of(step: Lowering) -> View | None:
-    """Where the random nodes of the graph in hand read their draws."""
-    return step.view(step.trace.feeds[DRAW]) if DRAW in step.trace.feeds else None
+def draws_for(op: ControlFlow, step: Lowering) -> View | None:
+    """Where the graph around `op` keeps its random draws; None if `op` has no use for them."""
+    is_needed = op._is_random and DRAW in step.trace.feeds
+    return step.view(step.trace.feeds[DRAW]) if is_needed else None

@@ -2,8 +2,11 @@
 
 The launches of both sides join the loop's body. Each first tests the predicate, and returns at once
 if its side is not taken. So the walker needs no notion of a branch, and the side that is not taken
-can neither fail nor cost more than a call for each tile. Outside a loop Python interprets a branch,
-which is rarely enough to notice, and compiles a side only when it is first taken.
+can neither fail nor cost more than a call for each tile. For the same reason, constant folding
+leaves alone whatever can fail in a side. Both sides have their room in the arena in every run.
+
+Outside a loop Python interprets a branch, which happens too seldom to notice, and compiles a side
+only when it is first taken.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from serrano_py.compiler.bodies import NotNativeError, draws_of, lower_body, trace_body
+from serrano_py.compiler.bodies import NotNativeError, draws_for, lower_body, trace_body
 from serrano_py.core.dtypes import BOOL
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
@@ -33,7 +36,8 @@ def lower_branch(
     is_shown: bool,
 ) -> None:
     """If this raises `NotNativeError`, it has added nothing to `step`."""
-    sides = [_lower_side(step, body, symbols[1:], outputs) for body in op.bodies]
+    draws = draws_for(op, step)
+    sides = [_lower_side(step, body, symbols[1:], outputs, draws) for body in op.bodies]
     condition, control = step.view(symbols[0]), step.backend.control
     assert control is not None
     if condition.dtype != BOOL:
@@ -56,13 +60,17 @@ def lower_branch(
 
 
 def _lower_side(
-    step: Lowering, body: Body, captured: Sequence[Symbol], outputs: Sequence[View]
+    step: Lowering,
+    body: Body,
+    captured: Sequence[Symbol],
+    outputs: Sequence[View],
+    draws: View | None,
 ) -> list[Step]:
     """Its steps, the last of which copies its results to the `outputs`."""
     stored = [TensorSpec(y.dims, y.dtype) for y in outputs]
-    trace = trace_body(step.trace, body, (), captured, stored)
+    trace = trace_body(step.trace, body, (), captured, stored, is_speculative=True)
     try:
-        inner, results = lower_body(step, trace, body, [*map(step.view, captured)], draws_of(step))
+        inner, results = lower_body(step, trace, body, [*map(step.view, captured)], draws)
         for result, output in zip(results, outputs, strict=True):
             inner.copy(result, output.laid_out(output.layout._replace(dims=result.dims)))
         inner.close_copies()

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
-from serrano_py.compiler.bodies import NotNativeError, draws_of, lower_body, trace_body
+from serrano_py.compiler.bodies import NotNativeError, draws_for, lower_body, trace_body
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.sizes import Dim, smaller
 from serrano_py.core.specs import TensorSpec
@@ -65,7 +65,7 @@ def lower_loop(
     # A carried value lives in the node's own output, which therefore ends with the last of them.
     carried = [step.copy(x, y) for x, y in zip(initial, outputs, strict=False)]
     slices = [step.allocate(x.dims[1:], x.dtype) for x in scanned]
-    begun, outer_draws = step.zeros((), INT64), draws_of(step) if op._is_random else None
+    begun, outer_draws = step.zeros((), INT64), draws_for(op, step)
     draws = outer_draws and step.allocate(outer_draws.dims, outer_draws.dtype)
     if isinstance(op, LoopOperator):
         condition = step.copy(inputs[1].laid_out(inputs[1].layout._replace(dims=(), strides=())))

@@ -39,6 +39,7 @@ from serrano_py.operators import (
     windows,
 )
 from serrano_py.operators.linalg import determinants, qr, spectra, systems
+from serrano_py.scalar.expression import can_fail, ordered
 
 
 class Category(enum.Enum):
@@ -152,6 +153,16 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
 }
 
 _CATEGORIES = {kind: category for category, kinds in PRIMITIVES.items() for kind in kinds}
+
+
+def can_refuse(op: Operator) -> bool:
+    """Whether some values of its inputs make this primitive raise an error."""
+    if isinstance(op, elementwise.FormulaOperator):
+        return any(map(can_fail, ordered(op.roots)))
+    checks_indices = indexing.GatherOperator | indexing.ScatterOperator
+    return isinstance(
+        op, checks_indices | indexing.CheckedClassOperator | requirements.AssertOperator
+    )
 
 
 def category_of(op: Operator) -> Category | None:

@@ -17,6 +17,7 @@ import numpy as np
 
 from serrano_py.compiler import precision, ranks, rewrites
 from serrano_py.compiler.measures import Measures
+from serrano_py.compiler.primitives import can_refuse
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.dtypes import FLOAT32, Array, DType, frozen
@@ -427,6 +428,8 @@ class Trace(Graph):
     ) -> bool:
         if self._pin is not None or not all(x in self.constant_exprs for x in inputs):
             return False
+        if self.options.is_speculative and can_refuse(op):
+            return False  # folded, it would fail even in the runs that do not take this side
         growth = sum(spec.size for spec in specs) - sum(x.spec.size for x in inputs)
         if isinstance(op, UnpackBitsOperator):  # the same bits, which a product packs again
             growth = 0

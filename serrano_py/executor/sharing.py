@@ -43,8 +43,11 @@ def queue_for(run: ActiveRun, plans: PlanVariants, bound: BoundPlan) -> BatchQue
         or bound.nbytes > _MOST_BYTES
     ):
         return None
+    loops = schedule_of(bound.plan, Watch.NONE).loops
+    if any(loop.is_conditional for loop in loops):
+        return None  # the others would wait for a while loop, which may never end
     # A loop's rows say nothing of its length, and a short run must not wait for a long one's batch.
-    length = magnitude(bound.cost) if schedule_of(bound.plan, Watch.NONE).loops else 0
+    length = magnitude(bound.cost) if loops else 0
     queues = admission.pool.batch_queues.setdefault(plans, {})
     if (queue := queues.get(length)) is None:
         width = max(bound.shared.tiles, _LEAST_WIDTH)

@@ -36,6 +36,8 @@ class CompileOptions:
     narrow_factors: frozenset[DType] = frozenset()
     #: Whether Python interprets each branch and loop of the graph, so that delegates see inside.
     interprets: bool = False
+    #: Whether this is a side of a branch, which is compiled before it is known to be taken.
+    is_speculative: bool = False
 
 
 @dataclass(frozen=True, eq=False)

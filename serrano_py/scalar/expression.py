@@ -332,6 +332,12 @@ def is_test_for_infinity(x: Scalar) -> bool:
     return x.primitive in COMPARISONS and any(map(np.isinf, constants))
 
 
+def can_fail(part: Scalar) -> bool:
+    """Whether some values are an error here: an index out of range, or an integer divisor of 0."""
+    divides = part.primitive in ("divide", "remainder") and not is_float(part.dtype)
+    return divides or part.primitive == "checked_index"
+
+
 def ordered(roots: Iterable[Scalar]) -> list[Scalar]:
     """Every expression that `roots` are made of, each after its arguments."""
     seen: dict[Scalar, None] = {}

@@ -12,8 +12,9 @@ from serrano_py.backends.cpu import routines
 from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.delegates import Profiler
 from serrano_py.executor import execute
-from tests.compiler.checking import assert_close, layer_norm, model_of, normal, run
-from tests.scenes import Doing, Log
+from serrano_py.operators.requirements import require
+from tests.compiler.checking import assert_close, assert_same, layer_norm, model_of, normal, run
+from tests.scenes import PATIENCE, Doing, Log, until
 
 W = normal(8, 8) / 3
 
@@ -228,6 +229,41 @@ def test_the_side_that_is_not_taken_cannot_fail_and_is_in_no_profile(width, neve
         run(model, table, np.array([0, -9, 0]))
 
 
+@pytest.mark.parametrize(
+    "failing",
+    [
+        lambda w, zero, xs: w[zero + 99],
+        lambda w, zero, xs: (7 // zero).astype("f"),
+        lambda w, zero, xs: require(w[0], zero > 0, "it is zero"),
+        lambda w, zero, xs: 7 // (xs.shape[0] - 3),
+        lambda w, zero, xs: F.scan(lambda c, x: (c + w[zero + 99], None), w[0], xs)[0],
+    ],
+    ids=["index", "divisor", "requirement", "size", "in a loop"],
+)
+def test_nor_can_what_that_side_computes_from_constants(failing, never_interpreted):
+    graph = sr.Graph()
+    w, zero = graph.parameter("w", W), graph.parameter("zero", np.array(0))
+    xs = graph.input("xs", ("time", 8))
+
+    def step(h, x):
+        return F.cond(x[0] > 0, lambda: h + failing(w, zero, xs), lambda: h + x), None
+
+    graph.output("y", F.scan(step, W[0], xs)[0])
+    model = sr.Model(graph)
+    assert_close(model(xs=-np.ones((3, 8)))["y"], W[0] - 3)
+    with pytest.raises(sr.InputError, match=r"out of range|zero"):
+        model(xs=np.ones((3, 8)))
+
+
+def test_a_loop_that_draws_nothing_can_branch_in_a_graph_that_draws(never_interpreted):
+    def noisy(xs):
+        xs = xs + F.random_normal((9, 3, 8), graph=xs.graph)
+        return xs, *branching(F.scan, xs, W, False)
+
+    xs, *results = run(model_of(noisy, (9, 3, 8)), normal(9, 3, 8))
+    assert_close(tuple(results), branching(unrolled, xs, W, False))
+
+
 def test_a_branch_whose_side_needs_python_is_interpreted_inside_the_loop():
     def step(h, x):
         return choose(x[0] > 0, lambda: h + x[x > 0].sum(), lambda: h - x), h
@@ -291,3 +327,22 @@ async def test_the_products_of_a_scan_are_batched_and_keep_their_bits(one_worker
             break
     else:
         pytest.fail("no run shared a step")
+
+
+async def test_no_batch_waits_for_a_while_loop_beside_its_products(one_worker):
+    w = normal(512, 512) / 23
+
+    def network(x, limit):
+        count = F.while_loop(lambda c: c != limit, lambda c: c + 1, 0)
+        xs = np.broadcast_to(x + count.astype("f"), (2500, 1, 512))  # most of the estimated cost
+        return F.scan(lambda h, x: (np.tanh(h @ w + x), None), x, xs)[0]
+
+    model = model_of(network, (1, 512), np.int64(0), scheduler=one_worker)
+    feeds = {"x0": normal(1, 512), "x1": 1}
+    alone = model.run(feeds)["y0"]
+    endless = [asyncio.create_task(model.run_async(feeds | {"x1": -1})) for _ in range(2)]
+    await until(lambda: one_worker.pending == 2)
+    assert_same((await asyncio.wait_for(model.run_async(feeds), PATIENCE))["y0"], alone)
+    for task in endless:
+        task.cancel()
+    await asyncio.wait(endless)

@@ -30,7 +30,14 @@ from serrano_py.operators.small_types import UnpackBitsOperator, bits_in
 from serrano_py.operators.views import ReshapeOperator, SliceOperator, TransposeOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Repacking
 from serrano_py.plan.steps import Home, View
-from serrano_py.scalar.expression import ROW_REDUCTIONS, Scalar, argument, ordered, substitute
+from serrano_py.scalar.expression import (
+    ROW_REDUCTIONS,
+    Scalar,
+    argument,
+    can_fail,
+    ordered,
+    substitute,
+)
 
 #: A weight of fewer elements stays in the cache as floats, and is not worth a kernel of its own.
 _SMALLEST = 1 << 14
@@ -215,8 +222,8 @@ def _has_kernel(root: Scalar) -> bool:
     """Nothing in it may fail, since it also decodes the padding."""
     return all(
         part.dtype in CPU_TYPES
-        and part.primitive not in (*ROW_REDUCTIONS, "position", "checked_index")
-        and (is_float(part.dtype) or part.primitive not in ("divide", "remainder"))
+        and part.primitive not in (*ROW_REDUCTIONS, "position")
+        and not can_fail(part)
         for part in ordered([root])
     )
 
