@@ -92,10 +92,10 @@ class Reader:
 
 def best_span(starts: np.ndarray, ends: np.ndarray) -> Span:
     """The best start with an end that is neither before it nor too far after it."""
-    places = np.arange(len(starts))
-    reach = places - places[:, None]
+    positions = np.arange(len(starts))
+    reach = positions - positions[:, None]
     scores = np.where((reach >= 0) & (reach < LONGEST_ANSWER), starts[:, None] + ends, -np.inf)
-    first, last = divmod(int(scores.argmax()), len(places))
+    first, last = divmod(int(scores.argmax()), len(positions))
     return Span(float(scores[first, last]), first, last)
 
 

@@ -19,7 +19,7 @@ from serrano_py.generation import Generator
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = [*layers.FILES, "tokenizer_config.json"]
-#: The names that exporters give to a decoder which takes its past.
+#: The names that exporters give to a decoder which takes a KV cache.
 DECODERS = ["model.onnx", "decoder_model_merged.onnx"]
 #: The names of the window in the files of settings, the most trusted first.
 WINDOWS = ["context_length", "max_position_embeddings", "n_positions", "model_max_length"]

@@ -19,7 +19,7 @@ from serrano_py.generation import Generator
 
 
 class Chat:
-    """One conversation. Its generator keeps the past, so a turn computes only what is new."""
+    """One conversation. Its generator keeps the KV cache, so a turn computes only what is new."""
 
     def __init__(
         self, assistant: assistants.Assistant, system: str | None, count: int, **sampling: Any

@@ -92,7 +92,7 @@ def causal_inputs(
 
 
 def remember(graph: sr.Graph, layer: int, keys: sr.Symbol, values: sr.Symbol) -> list[sr.Symbol]:
-    """A layer's keys and values after those of its past. They are outputs, and the next past."""
+    """A layer's keys and values after the cached ones. They are outputs: the next run's cache."""
     return [
         graph.output(f"present.{name}", F.concat([graph[f"past_key_values.{name}"], new], axis=2))
         for name, new in ((f"{layer}.key", keys), (f"{layer}.value", values))

@@ -62,6 +62,6 @@ def _split(text: str, fits: Callable[[str], bool]) -> list[str]:
         return [text]
     middle = len(text) // 2
     reach = middle // 2, middle + middle // 2
-    places = ([found.end() for found in kind.finditer(text, *reach)] for kind in BREAKS)
-    cut = min(next(filter(None, places), [middle]), key=lambda place: abs(place - middle))
+    breaks = ([found.end() for found in kind.finditer(text, *reach)] for kind in BREAKS)
+    cut = min(next(filter(None, breaks), [middle]), key=lambda offset: abs(offset - middle))
     return _split(text[:cut], fits) + _split(text[cut:], fits)

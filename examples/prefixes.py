@@ -1,4 +1,4 @@
-"""The pasts of recent conversations, for a server whose clients send all their messages again."""
+"""A prefix cache: the KV caches of recent conversations, whose clients resend every message."""
 
 from collections.abc import Hashable
 

@@ -45,8 +45,8 @@ class Prompter:
             x for x in zip(encoding.ids, encoding.offsets, strict=True) if x[0] in self.controls
         ]
         # One that is not spelt exactly is a lookalike, which a normalizer has turned into it.
-        places = [(prompt.find(self.controls[number], *span), number) for number, span in found]
-        own = [(start, number) for start, number in places if start >= 0 and start not in quoted]
+        matches = [(prompt.find(self.controls[number], *span), number) for number, span in found]
+        own = [(start, number) for start, number in matches if start >= 0 and start not in quoted]
         if len(own) == len(found):
             return encoding.ids
         pieces, end = [], 0
@@ -57,7 +57,7 @@ class Prompter:
         return self.twin.encode_batch_fast([aliased], add_special_tokens=False)[0].ids
 
     def render(self, messages: list[Message]) -> tuple[str, set[int]]:
-        """The prompt, and the places in it where a message may begin a control token.
+        """The prompt, and the offsets in it where a message may begin a control token.
 
         If marks change what the template does, only whole tokens get them. So a template always
         treats ordinary text as it would in Transformers.

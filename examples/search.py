@@ -67,7 +67,7 @@ async def main(arguments: argparse.Namespace) -> None:
     query, sentences, profiler = arguments.query, sentences_of(arguments), Profiler()
     if not query.strip():
         raise sr.InputError("The query is blank.")
-    # A map takes at most half of a scheduler's places.
+    # A map takes at most half of a scheduler's `max_pending`.
     async with sr.Scheduler(sr.default_scheduler().workers, 2 * arguments.batch_size) as scheduler:
         embedder = await Embedder.load(arguments.model, scheduler=scheduler)
         vectors = await embed_all(embedder, [query, *sentences], profiler)

@@ -13,9 +13,9 @@ long is a 4xx whose "detail", or under /v1 whose "error", says why.
 
 A message that spells one of the model's special tokens stays text.
 
-A conversation's next turn reuses its past, if it comes with the same API key and the same "user".
+A conversation's next turn reuses its KV cache, if it comes with the same API key and "user".
 No key is checked, so give each client a secret one of its own. Between requests the server keeps
---cache-tokens tokens of pasts in all. For SmolLM2 a token takes 46 kB, so the default is 380 MB.
+the caches of --cache-tokens tokens. For SmolLM2 a token takes 46 kB, so the default is 380 MB.
 Their room to grow usually adds up to half of that, and at worst triples it.
 """
 
@@ -125,7 +125,7 @@ def parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
     add("--port", type=int, default=8000, help="the port to listen on (default: 8000)")
     add("--max-requests", type=console.positive, default=16, help="served at once (default: 16)")
-    add("--cache-tokens", type=console.positive, default=8192, help="of pasts (default: 8192)")
+    add("--cache-tokens", type=console.positive, default=8192, help="to keep (default: 8192)")
     add("--model", type=Path, metavar="FOLDER", help=assistants.HELP)
     add("--minilm", type=Path, metavar="FOLDER", help="a copy of MiniLM, in place of the hub")
     add("--gpt2", type=Path, metavar="FOLDER", help="a copy of GPT-2, in place of the hub")

@@ -223,8 +223,8 @@ class Prover:
         if refusal := self._execute(0, _NEW, (0, 1), Abridgement(), None).refusal:
             cache = self._caches[0]
             raise ModelError(
-                "Generator needs a decoder that can start from an empty past for a batch of one,"
-                f" such as {cache.shape} for {cache.past!r}, and this one cannot: {refusal}"
+                "Generator needs a decoder that can start from an empty KV cache for a batch of"
+                f" one, such as {cache.shape} for {cache.past!r}, and this one cannot: {refusal}"
                 " Old exports of BLOOM have the heads on the batch's axis: use"
                 " decoder_model_merged.onnx, or export the model again."
             )

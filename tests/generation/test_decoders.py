@@ -1,4 +1,4 @@
-"""Decoders whose pasts cannot simply be cut or added to. Each must give what a whole run gives."""
+"""Decoders whose KV caches cannot simply be cut or extended. Each must match a whole run."""
 
 import numpy as np
 import onnx
@@ -12,7 +12,7 @@ TOKENS = np.random.default_rng(0).integers(0, 97, 200).tolist()
 
 
 def check_conversation(model, next_token):
-    """Prompts that go on from the past, by a little and by a lot, and that go back into it.
+    """Prompts that go on from the cache, by a little and by a lot, and that go back into it.
 
     Returns how many tokens of each were not computed again.
     """
@@ -197,5 +197,5 @@ def test_a_past_whose_first_axis_is_not_the_batch_is_refused():
             "present.0" = Concat<axis = 1>("past_key_values.0", heads)
             logits = OneHot(input_ids, size, hot)
         }""")
-    with pytest.raises(sr.ModelError, match=r"empty past .* \(1, 0\) for 'past_key_values.0'"):
+    with pytest.raises(sr.ModelError, match=r"empty KV cache .* \(1, 0\) for 'past_key_values.0'"):
         list(Generator(sr.load(proto)).stream([1, 2, 3]))
