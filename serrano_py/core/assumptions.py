@@ -44,6 +44,9 @@ class Assumptions:
         self._order = {atom: index for index, atom in enumerate(examples)}
         #: For an atom, those whose known values mention it.
         self._mentions: dict[Atom, set[Atom]] = defaultdict(set)
+        #: Answers of `simplify` and of `example`, which hold until the next equality is known.
+        self._simplified: dict[Size, Dim] = {}
+        self._evaluated: dict[Size, Dim] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -54,11 +57,18 @@ class Assumptions:
             _active.reset(token)
 
     def simplify(self, dim: Dim) -> Dim:
-        return sizes.substitute(dim, self.known) if self.known else dim
+        if not self.known or not isinstance(dim, Size):
+            return dim
+        if (found := self._simplified.get(dim)) is None:
+            found = self._simplified[dim] = sizes.substitute(dim, self.known)
+        return found
 
     def example(self, dim: Dim) -> int | None:
         """The example's value of `dim`; None if it depends on data."""
-        value = sizes.substitute(self.simplify(dim), self.examples)
+        if not isinstance(dim, Size):
+            return dim
+        if (value := self._evaluated.get(dim)) is None:
+            value = self._evaluated[dim] = sizes.substitute(self.simplify(dim), self.examples)
         return value if isinstance(value, int) else None
 
     def assume_zero(self, size: Size) -> None:
@@ -78,11 +88,23 @@ class Assumptions:
             stale = self._mentions.pop(atom, set())
             self.known |= {a: sizes.substitute(self.known[a], {atom: value}) for a in stale}
             self.known[atom] = value
+            self._simplified, self._evaluated = {}, {}
             for part in sizes.atoms_of(value):
                 self._mentions[part] |= {atom, *stale}
 
 
 _active: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)
+
+
+def is_planning() -> bool:
+    """Whether questions are answered from examples now."""
+    return _active.get() is not None
+
+
+def is_guessing() -> bool:
+    """Whether those examples are placeholders, from before any feed was seen."""
+    assumptions = _active.get()
+    return assumptions is not None and not assumptions.real
 
 
 def _gap(a: Dim, b: Dim) -> Dim:
@@ -151,13 +173,33 @@ def all_fit(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    above = is_less(b, a)
-    return sizes.smaller(a, b) if above is None else b if above else a
+    first = _is_larger(b, a)
+    return sizes.smaller(a, b) if first is None else a if first else b
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    below = is_less(a, b)
-    return sizes.larger(a, b) if below is None else b if below else a
+    first = _is_larger(a, b)
+    return sizes.larger(a, b) if first is None else a if first else b
+
+
+def _is_larger(a: Dim, b: Dim) -> bool | None:
+    """True if `a >= b`, False if `a <= b`, and None where neither can be told yet.
+
+    Where the two are equal either answer is right, so unlike that of `is_less`, the guard always
+    admits the tie. Else `max(n, 0)` and `max(-n, 0)` would together split off a plan for `n == 0`.
+    """
+    gap, assumptions = _gap(a, b), _active.get()
+    if sizes.is_nonnegative(gap) or sizes.is_nonnegative(-gap):
+        return sizes.is_nonnegative(gap)
+    if assumptions is None or (example := assumptions.example(gap)) is None:
+        return None
+    assert isinstance(gap, Size)
+    # If the example is itself a tie, take the side that larger inputs are likely to be on.
+    is_larger = (example or sum(factor for atoms, factor in gap.terms.items() if atoms)) >= 0
+    holding = gap if is_larger else -gap
+    assert isinstance(holding, Size)
+    assumptions.guards[Guard(holding, Relation.NONNEGATIVE)] = None
+    return is_larger
 
 
 def concrete(dim: Dim) -> int | None:

@@ -100,6 +100,8 @@ def signature_of(op: Operator) -> tuple[Any, ...]:
 
 def _exact(value: Any) -> object:
     """`value` as a key that tells 0.0 from -0.0 and 1 from 1.0, and finds NaN again."""
+    if type(value) is int or type(value) is Size or value is None:  # nearly all, so tried first
+        return value
     if isinstance(value, tuple):
         return tuple(map(_exact, value))
     if isinstance(value, float):

@@ -2,10 +2,14 @@
 
 A `Size` is a polynomial in atoms, kept in a normal form so that `batch * (past + new)` and
 `new * batch + batch * past` are the same value. Whatever is constant comes out as a plain `int`.
+
+A model's layers repeat, and so does the arithmetic on their sizes: a plan asks for the same few
+hundred products and quotients thousands of times. The latest results are therefore memoized.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,18 +75,14 @@ class Size:
             return NotImplemented
         if other == 0:
             return self
-        return _polynomial([*self.terms.items(), *_terms(other).items()])
+        return _memoized(_add, self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Size):
             return NotImplemented
         if other == 1:
             return self
-        return _polynomial(
-            (tuple(sorted(left + right, key=hash)) if right else left, a * b)
-            for left, a in self.terms.items()
-            for right, b in _terms(other).items()
-        )
+        return _memoized(_multiply, self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -97,10 +97,10 @@ class Size:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return _floor_divide(self, other)
+        return _memoized(_floor_divide, self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return _floor_divide(other, self)
+        return _memoized(_floor_divide, other, self)
 
     def __mod__(self, other: Dim) -> Dim:
         return self - self // other * other
@@ -138,6 +138,12 @@ def apply(function: Callable[..., int], *arguments: Dim, nonnegative: bool = Fal
     """`function` of the arguments: now if they are numbers, else whenever they are bound."""
     if all(isinstance(argument, int) for argument in arguments):
         return function(*arguments)
+    return _applied(function, arguments, nonnegative)
+
+
+@functools.lru_cache(maxsize=1024)
+def _applied(function: Callable[..., int], arguments: Dims, nonnegative: bool) -> Size:
+    """One object for equal applications, so that the arithmetic on them is memoized too."""
     return of_atom(Application(function, arguments, nonnegative))
 
 
@@ -251,6 +257,31 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
         factors[monomial] = factors.get(monomial, 0) + factor
     factors = {monomial: factor for monomial, factor in factors.items() if factor}
     return Size(factors) if any(factors) else factors.get((), 0)
+
+
+def _memoized(operation: Callable[[Dim, Dim], Dim], a: Dim, b: Dim) -> Dim:
+    """Sizes are looked up by identity, since the result keeps more of them than `==` compares.
+
+    Equal sizes can differ in the order of their terms, and in what is known to be nonnegative.
+    """
+    return _result(operation, a, b, type(a) is Size and id(a), type(b) is Size and id(b))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _result(operation: Callable[[Dim, Dim], Dim], a: Dim, b: Dim, *_identities: int) -> Dim:
+    return operation(a, b)
+
+
+def _add(a: Dim, b: Dim) -> Dim:
+    return _polynomial([*_terms(a).items(), *_terms(b).items()])
+
+
+def _multiply(a: Dim, b: Dim) -> Dim:
+    return _polynomial(
+        (tuple(sorted(left + right, key=hash)) if right else left, m * n)
+        for left, m in _terms(a).items()
+        for right, n in _terms(b).items()
+    )
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:

@@ -6,6 +6,7 @@ subexpressions, and is its own cache key.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -340,6 +341,12 @@ def can_fail(part: Scalar) -> bool:
 
 def ordered(roots: Iterable[Scalar]) -> list[Scalar]:
     """Every expression that `roots` are made of, each after its arguments."""
+    return list(_ordered(tuple(roots)))
+
+
+# Layers repeat, and equal formulas are one object, so the passes over formulas are memoized.
+@functools.lru_cache(maxsize=1024)
+def _ordered(roots: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
     seen: dict[Scalar, None] = {}
     stack = list(roots)[::-1]
     while stack:
@@ -348,7 +355,7 @@ def ordered(roots: Iterable[Scalar]) -> list[Scalar]:
             stack += missing[::-1]
         else:
             seen[stack.pop()] = None
-    return list(seen)
+    return tuple(seen)
 
 
 def rewrite(
@@ -366,4 +373,12 @@ def rewrite(
 
 
 def substitute(roots: Sequence[Scalar], values: Mapping[Scalar, Scalar]) -> tuple[Scalar, ...]:
+    return _substituted(tuple(roots), tuple(values.items()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _substituted(
+    roots: tuple[Scalar, ...], pairs: tuple[tuple[Scalar, Scalar], ...]
+) -> tuple[Scalar, ...]:
+    values = dict(pairs)
     return rewrite(roots, lambda old, _: values.get(old))

@@ -1,5 +1,6 @@
 """Rewrites of formulas that keep every result, NaN and the sign of zero included."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -21,6 +22,11 @@ from serrano_py.scalar.expression import (
 
 def simplified(roots: Sequence[Scalar]) -> tuple[Scalar, ...]:
     """`roots` for a kernel: constants folded, and derivatives left behind."""
+    return _simplified(tuple(roots))
+
+
+@functools.lru_cache(maxsize=1024)
+def _simplified(roots: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
     return rewrite(roots, _simplify)
 
 

@@ -47,3 +47,12 @@ def test_broadcasting_leaves_open_which_axis_is_one():
     assert assumptions.broadcast((A,), (B,))[0] not in (A, B)
     with pytest.raises(sr.InputError, match=r"\(2,\) with \(3,\)"):
         assumptions.broadcast((2,), (3,))
+
+
+@pytest.mark.parametrize("example", [3, 5, 8])
+def test_the_guard_of_a_maximum_admits_the_tie(example):
+    assumed = assumptions.Assumptions({A.atom: example}, real=True)
+    with assumed.active():
+        assumptions.maximum(A - 5, 0), assumptions.maximum(5 - A, 0), assumptions.minimum(A, 5)
+    assert len(assumed.guards) == 1
+    assert checker([A], assumed.guards)([5])
