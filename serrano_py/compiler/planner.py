@@ -13,6 +13,7 @@ from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.assumptions import Assumptions, fits
 from serrano_py.core.errors import InputError
+from serrano_py.core.garbage import collector_paused
 from serrano_py.core.sizes import Size, variable
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
@@ -21,6 +22,7 @@ from serrano_py.plan.segment import DRAW, CompileOptions, Segment
 from serrano_py.plan.steps import Home, View
 
 
+@collector_paused()
 def make_plan(
     segment: Segment, options: CompileOptions, backend: Backend, sizes: Sequence[int] | None
 ) -> Plan:

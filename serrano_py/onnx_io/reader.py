@@ -9,6 +9,7 @@ import onnx
 
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.garbage import collector_paused
 from serrano_py.graph.draws import Draws
 from serrano_py.graph.graph import Graph
 from serrano_py.onnx_io.custom import Factories, OperatorFactory, factories_of
@@ -40,6 +41,7 @@ def reading(
         yield graph
 
 
+@collector_paused()
 def _read_as_openly_as_possible(file: ModelFile, factories: Factories) -> Graph:
     """Read the model, with its defaults open to feeding unless a value's rank depends on one."""
     main = file.proto.graph
