@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from serrano_py.compiler import precision, ranks, rewrites
+from serrano_py.compiler.expansions import Expansion, appearance
 from serrano_py.compiler.measures import Measures
 from serrano_py.compiler.primitives import can_refuse
 from serrano_py.core import inference, settings
@@ -55,6 +57,11 @@ class _DependsOnDataError(Exception):
 def _is_repeatable(op: Operator) -> bool:
     """Whether its signature and its inputs decide its outputs. A user's class has more settings."""
     return settings.is_ours(type(op)) and is_determined(op)
+
+
+def _is_memoizable(op: Operator) -> bool:
+    """Whether what was worked out for `op` holds for another with its signature."""
+    return _is_repeatable(op) and not isinstance(op, ControlFlow)
 
 
 class Trace(Graph):
@@ -99,6 +106,9 @@ class Trace(Graph):
         #: Layers repeat, so what was inferred or added once is remembered.
         self._inferred: dict[Hashable, list[TensorSpec]] = {}
         self._added: dict[Hashable, Sequence[Symbol]] = {}
+        self._expansions: dict[Hashable, Expansion] = {}
+        #: The expansion whose `compose` is asking for nodes, if that is who asks.
+        self._recording: Expansion | None = None
         self._results: set[Symbol] = set()
         self._origin: Operation | None = None
         self._named_after: Operation | None = None
@@ -110,7 +120,8 @@ class Trace(Graph):
     def settled(segment: Segment, options: CompileOptions, assumptions: Assumptions) -> Trace:
         """An equality that turns up halfway leaves one size in two forms, so this starts again.
 
-        Most turn up in the first layer, so the first few tries stop as soon as one does.
+        Equalities turn up together, mostly in the first layer. So the first few tries stop once
+        the trace has doubled in length since the last one, and the later layers are traced once.
         """
         for tries in itertools.count():
             known, trace = len(assumptions.known), Trace(options, assumptions)
@@ -136,7 +147,7 @@ class Trace(Graph):
     def _replay(self, segment: Segment, stops_early: bool) -> None:
         self._readers.update(x for each in segment.operations for x in each.inputs)
         self._readers.update(segment.outputs)
-        equalities = len(self.assumptions.known)
+        equalities, limit = len(self.assumptions.known), math.inf
         for source, spec in segment.inputs.items():
             self.values[source] = self.feeds[source] = self.placeholder(self._simplified(spec))
         for source, expr in segment.fixed.items():
@@ -151,6 +162,8 @@ class Trace(Graph):
         rounded = self._rounded(x for x in self.values if x in results)
         for operation in through(segment.operations, Stage.TRACING):
             if stops_early and len(self.assumptions.known) > equalities:
+                equalities, limit = len(self.assumptions.known), 2 * len(self.operations)
+            if len(self.operations) > limit:
                 return
             found = [self.value_of(x) for x in operation.inputs]
             inputs = [x for x in found if x is not None and x not in self._unbound]
@@ -216,7 +229,7 @@ class Trace(Graph):
     def _as_written(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         """A node that runs by its `forward`, since nothing more can be known of it now."""
         # Merged, two such nodes have outputs whose lengths are known to be equal.
-        is_mergeable = self._pin is None and _is_repeatable(op) and not isinstance(op, ControlFlow)
+        is_mergeable = self._pin is None and _is_memoizable(op)
         key = ("as written", settings.signature_of(op), *map(id, inputs)) if is_mergeable else None
         if key in self._nodes:
             return self._nodes[key]
@@ -293,6 +306,19 @@ class Trace(Graph):
     def add(
         self, op: Operator, inputs: Sequence[Symbol], name: str | None = None
     ) -> Sequence[Symbol]:
+        if (recording := self._recording) is None:
+            return self._add(op, inputs)
+        self._recording = None  # what the node turns into is not part of the request
+        was_complete, recording.is_complete = recording.is_complete, False  # if it should raise
+        try:
+            outputs = self._add(op, inputs)
+        finally:
+            self._recording = recording
+        recording.is_complete = was_complete and _is_memoizable(op)
+        recording.record(op, inputs, outputs)
+        return outputs
+
+    def _add(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         op, inputs = self._settled(op._for_call(self.options.training), inputs)
         if isinstance(op, ControlFlow):
             decided = None if op._has_effects or self._stays_to_be_seen() else op.decided(inputs)
@@ -354,12 +380,30 @@ class Trace(Graph):
             plain = self.add(settings.replace(op, _output_type=None), inputs)
             return [y.astype(op.output_type) for y in plain]
         if isinstance(op, Composite):
-            return op.expand(self, inputs)
+            return self._expanded(op, inputs)
         if self.options.fast_math and isinstance(op, ElementwiseOperator):
             dtypes = [x.dtype for x in inputs]
             if FLOAT32 in dtypes:
                 op = FormulaOperator(approximated(op._expressions(dtypes)), specs[0].dims)
         return rewrites.rewrite(self, op, inputs, specs)
+
+    def _expanded(self, op: Composite, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
+        """The parts of `op`, by a replay if one like it has been expanded before."""
+        if self._pin is not None or not _is_memoizable(op):
+            return op.expand(self, inputs)
+        key = settings.signature_of(op), appearance(inputs)
+        earlier = self._expansions.get(key)
+        if earlier is not None and (outputs := earlier.replay(self.add, inputs)) is not None:
+            return outputs
+        expansion = self._recording = Expansion(inputs)
+        try:
+            outputs = op.expand(self, inputs)
+        finally:
+            self._recording = None
+        expansion.finish(outputs)
+        if expansion.is_complete:
+            self._expansions[key] = expansion
+        return outputs
 
     def primitive(
         self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
@@ -406,19 +450,19 @@ class Trace(Graph):
 
     def _infer(self, op: Operator, inputs: Sequence[Symbol]) -> list[TensorSpec]:
         key = None
-        if isinstance(op, Composite) and _is_repeatable(op) and not settings.fed_names(op):
+        if _is_memoizable(op) and not settings.fed_names(op):
             key = (settings.signature_of(op), *((x.spec.dims, x.dtype) for x in inputs))
-        specs = self._inferred.get(key) or inference.infer(
-            op, [x.spec for x in inputs], [x.known for x in inputs]
-        )
-        if key and all(map(self._is_bound, specs)) and all(x.dtype != object for x in inputs):
-            self._inferred[key] = specs
+        if (specs := self._inferred.get(key)) is None:
+            specs = inference.infer(op, [x.spec for x in inputs], [x.known for x in inputs])
+            if key and all(map(self._is_bound, specs)) and all(x.dtype != object for x in inputs):
+                self._inferred[key] = specs
         return [self._simplified(spec) for spec in specs]
 
     def _simplified(self, spec: TensorSpec) -> TensorSpec:
         if not self.assumptions.known:
             return spec
-        return spec.with_dims(map(self.assumptions.simplify, spec.dims))
+        dims = tuple(map(self.assumptions.simplify, spec.dims))
+        return spec if dims == spec.dims else spec.with_dims(dims)
 
     def _is_bound(self, spec: TensorSpec) -> bool:
         return all(self.assumptions.example(dim) is not None for dim in spec.dims)

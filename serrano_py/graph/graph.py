@@ -23,6 +23,7 @@ from serrano_py.core.stored_arrays import Weight
 from serrano_py.core.tensor import as_array
 from serrano_py.graph import drawing, editing, layers
 from serrano_py.graph.draws import Draws
+from serrano_py.graph.inferences import InferenceCache
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.pickling import recording, restore
 from serrano_py.graph.symbol import Role, Symbol
@@ -68,6 +69,7 @@ class Graph:
         #: How many branches and loop bodies are being built, one inside the other.
         self.open_bodies = 0
         self._values: dict[str, Symbol] = {}
+        self._inferences = InferenceCache()
         self._taken: set[str] = set()
         self._suffixes: Counter[str] = Counter()
 
@@ -229,7 +231,7 @@ class Graph:
         self, op: Operator, inputs: Sequence[Symbol], name: str | None = None
     ) -> Sequence[Symbol]:
         """Append a node, whose symbolic settings are among `inputs` already."""
-        specs = inference.infer(op, [x.spec for x in inputs], [x.known for x in inputs])
+        specs = self._inferences.infer(op, inputs)
         return self.append(op, inputs, specs, known_outputs(op, inputs, specs), name).outputs
 
     def append(

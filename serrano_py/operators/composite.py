@@ -33,7 +33,11 @@ class Composite(Operator):
         return self.compose(*inputs)
 
     def infer(self, *inputs: Any, **_: Any) -> list[TensorSpec]:
-        return [output.spec for output in self._sketch(inputs)[1]]
+        outputs = self._sketch(inputs)[1]
+        specs = [output.spec for output in outputs]
+        if outputs:
+            outputs[0].graph.dismantle()
+        return specs
 
     def forward(self, *inputs: Any, **_: Any) -> list[Array]:
         symbols, outputs = self._sketch([inference.spec_of(array) for array in inputs])
