@@ -70,9 +70,19 @@ class PlanVariants:
             if sizes is None or plan.accepts(sizes):
                 return plan
         plan = make_plan(self.segment, self.options, self.backend, sizes)
-        rest = PlanVariants(plan.rest, self.options, self.backend) if plan.rest else None
+        rest = self._plans_for_rest(plan.rest) if plan.rest else None
         self._plans = ((plan, rest), *self._plans[: _MOST_PLANS - 1])
         return plan
+
+    def _plans_for_rest(self, segment: Segment) -> PlanVariants:
+        """Plans that leave the same work undone share the plans for it.
+
+        So a run that fails a guard of one segment does not plan all the later ones again.
+        """
+        for _, rest in self._plans:
+            if rest is not None and rest.segment.is_equivalent(segment):
+                return rest
+        return PlanVariants(segment, self.options, self.backend)
 
     def of_body(self, body: Body, launch: PythonLaunch, captured: int) -> PlanVariants:
         """The plans for a body that `launch` runs, whose last inputs are `captured` from outside.

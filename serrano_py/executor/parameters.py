@@ -53,6 +53,10 @@ class ParameterSet:
 
     def prepare(self, plan: Plan, workers: int) -> None:
         table = self._tables.setdefault(plan, {})
+        # What another plan has made is shared.
+        for other, kept in self._all_tables():
+            if other.backend == plan.backend:
+                table.update({x: kept[x] for x in plan.constants if x in kept})
         # The largest go first, while a load has little else in memory.
         missing = sorted((x for x in plan.constants if x not in table), key=_nbytes, reverse=True)
         threads = min(workers, _MOST_THREADS, sum(map(_nbytes, missing)) // _BYTES_PER_THREAD)
@@ -62,9 +66,6 @@ class ParameterSet:
         self._ready[plan] = [table[expr] for expr in plan.constants]
 
     def _kept(self, expr: ConstantExpr, backend: Backend) -> Any:
-        for plan, table in self._all_tables():
-            if expr in table and plan.backend == backend:
-                return table[expr]
         return backend.keep(self._derive(expr))
 
     def _all_tables(self) -> list[tuple[Plan, dict[ConstantExpr, Any]]]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from serrano_py.core.dtypes import Array, DType
-from serrano_py.core.sizes import Size, Variable, variable
+from serrano_py.core.sizes import Dim, Size, Variable, variable
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.graph import Graph
@@ -61,6 +61,27 @@ class Segment:
     namesakes: Sequence[tuple[Size, Size]] = ()
     #: Inputs that are not fed, because they are the same in every run.
     fixed: Mapping[Symbol, ConstantExpr] = field(default_factory=dict)
+
+    def is_equivalent(self, other: Segment) -> bool:
+        """Whether two remainders of one segment differ only in the names of their new variables."""
+        axes, others = ([(id(x), axis) for x, axis in each.axes] for each in (self, other))
+        if self.operations != other.operations or axes != others:
+            return False
+        names: dict[Dim, Size] = dict(zip(self.variables, other.variables, strict=True))
+        return self._description(names) == other._description({})
+
+    def _description(self, names: Mapping[Dim, Size]) -> tuple[object, ...]:
+        # A symbol's == builds a node, so symbols are compared as the keys of dictionaries.
+        return (
+            {x: ([names.get(d, d) for d in s.dims], s.dtype) for x, s in self.inputs.items()},
+            {x: (array.dtype, array.shape, _elements(array)) for x, array in self.known.items()},
+            dict.fromkeys(self.outputs),
+            self.fixed,
+        )
+
+
+def _elements(array: Array) -> object:
+    return array.tolist() if array.dtype == object else array.tobytes()
 
 
 def whole(outputs: Sequence[Symbol], known: Sequence[Symbol] = ()) -> Segment:

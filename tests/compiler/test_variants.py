@@ -10,6 +10,8 @@ from serrano_py import functions as F
 from serrano_py.backends.cpu import routines
 from serrano_py.compiler import variants
 from tests.compiler.checking import assert_close, assert_same, model_of, normal, run, softmax
+from tests.onnx_io.families.fused_nodes import grouped
+from tests.onnx_io.small_models import onnx_runtime_results
 
 
 def test_a_new_shape_is_neither_planned_nor_compiled(monkeypatch):
@@ -103,3 +105,49 @@ def test_a_rounded_length_that_turns_out_to_be_one_broadcasts():
     model = model_of(lambda x: x[:, -3:-1:2] + x, (2, "n"))
     for n in (2, 33, 3):
         assert_same(run(model, normal(2, n)), normal(2, n)[:, -3:-1:2] + normal(2, n))
+
+
+def test_a_failed_guard_plans_its_own_segment_and_no_later_one(plans):
+    def network(x):
+        head = x[:4].sum()  # whose length is a guard
+        return x[x > head] * 2
+
+    model = model_of(network, ["n"])
+    for n, count in [(9, 2), (2, 3), (4, 3), (3, 3)]:
+        x = np.float32([-5, 1, -2, 3, 0, 7, -9, 2, 4][:n])
+        assert_same(run(model, x), network(x))
+        assert len(plans) == count
+
+
+def test_later_segments_that_get_other_shapes_are_not_shared():
+    def network(x):
+        return x[:4] * x[x > 0].sum(), x[x > 0][:, None] + x[:4]
+
+    model = model_of(network, ["n"])
+    for n in [9, 2, 3, 6]:
+        x = np.arange(n, dtype=np.float32)
+        for pair in zip(run(model, x), network(x), strict=True):
+            assert_same(*pair)
+
+
+def test_a_clamp_at_its_very_limit_needs_no_plan_of_its_own(plans):
+    model = model_of(lambda x: F.pad(x, [0, 5 - x.lengths[0]]), ["n"])
+    for n, count in [(9, 1), (5, 1), (3, 2), (0, 2)]:
+        x = normal(n)
+        assert_same(run(model, x), np.concatenate([x, np.zeros(5, np.float32)])[:5])
+        assert len(plans) == count
+
+
+def test_the_plan_of_a_load_serves_a_first_prompt_and_the_steps_after_it(plans):
+    proto = grouped([5], 2, 3).model
+    axes = dict.fromkeys(["x0", "x1", "x2"], (1, "new")) | {"mask": (0, "total")}
+    axes |= dict.fromkeys(["x3", "x4"], (2, "past"))
+    for value in proto.graph.input:
+        if value.name in axes:
+            axis, name = axes[value.name]
+            value.type.tensor_type.shape.dim[axis].dim_param = name
+    model = sr.load(proto)
+    for new, past in [(4, 0), (1, 4), (3, 5)]:
+        feeds = grouped([new + past], new, past).feeds
+        assert_close(model.run(feeds)["y"], onnx_runtime_results(proto, feeds)[0])
+    assert len(plans) == 1

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from serrano_py.core.assumptions import fits, fits_within, show
+from serrano_py.core.assumptions import fits, fits_within, is_guessing, show
+from serrano_py.core.dtypes import FLOAT32
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import check_shape
 from serrano_py.graph.symbol import Symbol
@@ -149,13 +150,22 @@ def _new_rows(node: ContribNode, q: Symbol) -> tuple[Symbol, Symbol]:
         raise ModelError("seqlens_k must have a number for each row, and not be a scalar.")
     ends = in_range(last, node.size, "seqlens_k").reshape([batch, 1, 1, 1]) + 1
     if (counts := node.optional("query_seqlens")) is None:
-        is_first_prompt = q.graph.lift(node.size - length) == 0
-        starts = _where(is_first_prompt, 0, ends - length)
+        starts = _where(_is_first_prompt(node, length), 0, ends - length)
     else:
         check_shape(counts.spec, "query_seqlens", q.spec.dims[0])
         starts = ends - in_range(counts, length + 1, "query_seqlens").reshape([batch, 1, 1, 1])
         starts = kv_cache.with_room(node, starts, length)
     return require(starts, starts >= 0, "seqlens_k counts fewer tokens than are new."), ends
+
+
+def _is_first_prompt(node: ContribNode, length: Any) -> Any:
+    """Whether the `length` new tokens are all that there are.
+
+    A comparison of sizes is decided while planning, and becomes a guard. The plan that a load makes
+    must serve both the first prompt and the steps after it, so it compares floats, in a kernel.
+    """
+    earlier = node.graph.lift(node.size - length)
+    return (earlier.astype(FLOAT32) if is_guessing() else earlier) == 0
 
 
 def _with_positions(
@@ -172,7 +182,7 @@ def _with_positions(
     if given is not None:
         check_shape(given.spec, "position_ids", q.spec.dims[0], q.spec.dims[2])
         # Of a first prompt's positions, ONNX Runtime reads only the very first.
-        is_first_prompt = q.graph.lift(node.size - q.lengths[2]) == 0
+        is_first_prompt = _is_first_prompt(node, q.lengths[2])
         query_positions = _where(is_first_prompt, given[:1, :1] + query_positions, given)
         query_positions = in_range(query_positions, tables[0].lengths[0], "position")
 
