@@ -132,7 +132,8 @@ def _carry(graph: Graph, pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
 
 def _print_plan(graph: Graph, carry: Mapping[str, str], in_full: bool) -> None:
     try:
-        plan = program_for(graph, Request(carry=tuple(carry.items()))).plans.plan(None)
+        plans = program_for(graph, Request(carry=tuple(carry.items()))).plans
+        plan = plans.plan(None)
     except InputError as error:
         print_heading(f"No plan for guessed sizes, so the first run makes one: {error}")
         return
@@ -146,6 +147,9 @@ def _print_plan(graph: Graph, carry: Mapping[str, str], in_full: bool) -> None:
         print_table(title, [("kind", "runs as", "nodes"), *rows])
     else:
         print_table(title, [("steps", "kind", "runs as", "fuses"), *_alike(plan.steps, graph)])
+    if plans.switches:
+        names = ", ".join(x.name for x in plans.switches.feeds)
+        print_heading(f"A run gets a plan with no step for the branches that these decide: {names}")
     _print_misses(plan.misses, in_full)
 
 

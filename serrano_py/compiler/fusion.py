@@ -5,6 +5,9 @@ the reductions over the last axis between them: that is all a softmax or a layer
 its exporter spelt it. A formula then joins the product, convolution or pooling before it as its
 epilogue, and a softmax between two products makes attention. Nothing is recognised by its looks,
 so a graph that merely resembles one of these still computes exactly what it says.
+
+The nodes are visited from the last to the first. Each one that is not yet in a group becomes the
+root of one, which then grows backwards over the producers that may join it.
 """
 
 from __future__ import annotations
@@ -39,7 +42,8 @@ from serrano_py.operators.reductions import (
 )
 from serrano_py.scalar.expression import FUNCTIONS, Scalar, argument, ordered, unary
 
-# Compile time grows faster than a kernel does, and every operand holds a register or two.
+# Limits on one formula. Compile time grows faster than a kernel does, so its *weight* is capped:
+# one for each operation, and more for a function such as exp. Each operand holds a register or two.
 _HEAVIEST = 160
 _FUNCTION_WEIGHT = 16
 _MOST_OPERANDS = 14
@@ -145,6 +149,7 @@ class _Fuser:
         outputs: list[Symbol],
         members: list[Operation],
     ) -> FusedNode:
+        """`product` with the `epilogue` of these `members`; as attention, if it ends one."""
         members = [product, *members]
         if isinstance(product.operator, Windowed):
             fused = FusedWindowOperator(product.operator, epilogue)
@@ -182,7 +187,11 @@ class _Fuser:
     def _before_prologue(
         self, reader: Operation, root: Operation
     ) -> tuple[Symbol, Scalar, list[Operation]]:
-        """What the product `reader` has on its right, as a formula of a value, by these nodes."""
+        """The right operand of the product `reader`, as attention reads it.
+
+        That is a stored value, a formula to apply to each of its elements (the identity, unless a
+        rewrite marked a prologue), and the nodes that lead from that value up to `reader`.
+        """
         x = reader.inputs[1]
         if x in self.trace.prologues and (made := self._only_for(x, reader, root)):
             assert isinstance(made.operator, FormulaOperator)
@@ -199,9 +208,10 @@ class _Fuser:
     def _joined_heads(
         self, sides: list[tuple[Symbol, Operation]], scores: Operation, product: Operation
     ) -> list[Operation]:
-        """The reshapes of keys and values that attention can do without. Each side has its reader.
+        """The reshapes that attention can skip. `sides` are the keys and values, with readers.
 
-        Heads that share their keys get them from a broadcast, which it takes a copy to reshape.
+        In grouped-query attention, a broadcast repeats each KV head and a reshape merges the new
+        axis with that of the heads. That reshape is a copy, so the kernel reads the broadcast.
         """
         joins, batch = [], product.outputs[0].spec.dims[:-2]
         if any(x.spec.dims[:-2] != batch for x in (*scores.inputs, *product.inputs)):
@@ -267,6 +277,7 @@ class _Fuser:
         return {each: self._obstacle(each.outputs[0], group) for each in products}
 
     def _obstacle(self, product: Symbol, group: _Group) -> str | None:
+        """Why `group` cannot be computed element for element with `product`, and replace it."""
         if product.spec.dims != group.dims:
             return "the formula broadcasts the product to a larger shape"
         if self._leaves(product, group):
@@ -334,6 +345,7 @@ class _Fuser:
         return min((self.placed.get(each, each.position) for each in outside), default=math.inf)
 
     def _leaves(self, y: Symbol, group: _Group) -> bool:
+        """Whether `y` is needed outside `group`, and so must be stored."""
         return y in self.kept or self._first_outside(y, group) < math.inf
 
     def _is_free(self, candidate: Operation, root: Operation) -> bool:

@@ -3,6 +3,10 @@
 A key is hidden if the masks add -inf to its score, or one of the huge numbers that exporters write
 for that. Beside any key that is not hidden its weight is then exactly 0, and leaving it out changes
 no other weight. That takes for granted only that scores, once scaled, are within 1e29 of 0.
+
+The *mask function* is derived from the softmax's own formula, in two steps. First, the formula must
+be 0 wherever exp(logit - row maximum) is. Then the logit, with its score set to 0, is what the
+masks add, and that is compared with a threshold.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ The square of 400 is no float16, although a norm that is made of it is. So a val
 calls narrow is rounded only where its type is really needed: at an output, at a cast, and for
 code that the compiler cannot see into.
 
-A test of a value is the other such place. If the square is stored as infinity, `isinf` must say so,
+It is also rounded where it is tested. If the square is stored as infinity, `isinf` must say so,
 or a guard against overflow would let it through. So whatever compares, rounds or ranks a value sees
 it as it would be stored, while arithmetic on the same value goes on in float32.
 """
@@ -60,7 +60,7 @@ def unrounded(
 ) -> tuple[Operator, Sequence[Symbol]]:
     """The operator of `node` and its inputs, changed so that its results come out in float32."""
     declared = [x.dtype for x in node.inputs]
-    # One that gives indices or flags tests its inputs.
+    # An operator that gives indices or flags, such as ArgMax, tests its inputs.
     is_test = not op._is_random and not all(is_float(y.dtype) for y in node.outputs)
     if is_test:
         inputs = [*map(_as_before_widening, inputs, node.inputs)]
@@ -74,7 +74,7 @@ def unrounded(
         return op, inputs  # it computes nothing from them
     if is_test:
         inputs = rounded(node, inputs)
-    # To any other operator, floats of eight bits and fewer are quantized levels.
+    # To any other operator, floats of eight bits and fewer are quantized values.
     wide = [
         x.astype(FLOAT32 if dtype.itemsize == 2 else dtype) if is_narrow(dtype) else x
         for x, dtype in zip(inputs, declared, strict=True)
@@ -107,7 +107,11 @@ def _has_containers(node: Operation) -> bool:
 
 
 def _formula(op: ElementwiseOperator, declared: list[DType], inputs: Sequence[Symbol]) -> Operator:
-    """A formula widens its arguments and rounds its result. This one skips what it can of that."""
+    """The formula of `op`, for `inputs` that may be held in float32 although `declared` narrow.
+
+    As written, a formula widens each narrow argument and rounds its result. An argument that is
+    held wide needs no widening, and is rounded only where it is tested. The result stays wide.
+    """
     stored: dict[Scalar, Scalar] = {}
     held: dict[Scalar, Scalar] = {}
     for index, (dtype, x) in enumerate(zip(declared, inputs, strict=True)):

@@ -120,6 +120,13 @@ def test_inspect_says_whether_a_state_grows_in_place(serrano):
     assert status == 1 and "no output 'nothing'" in error
 
 
+def test_inspect_says_which_inputs_choose_among_plans(serrano):
+    write("""g (float[2] x, bool flag) => (float[2] y) { y = If(flag) <
+        then_branch = a () => (float[2] p) { p = Neg(x) },
+        else_branch = b () => (float[2] q) { q = Abs(x) }> }""")
+    assert any(line.endswith("these decide: flag") for line in serrano("inspect model.onnx")[1])
+
+
 def test_inspect_says_what_waits_for_data(serrano):
     write("g (float[n] x) => (int64[1, m] y) { found = NonZero(x)  y = Neg(found) }")
     _, lines, _ = serrano("inspect model.onnx")

@@ -1,8 +1,8 @@
 """The rewrites that the trace applies to each node as it is added, in the order they are tried.
 
 There is no pass that repeats until nothing changes. A node's inputs are in their final forms
-already, so a rewrite only looks back at how they were made, and the nodes that it builds enter the
-trace, and this table, in their turn. What it leaves without a reader is dropped before fusion.
+already, so a rewrite only looks back at how they were made. The nodes that it builds go through
+this table too, and those that it leaves without a reader are dropped before fusion.
 
 A rewrite answers in one of four ways (`matching.Outcome`). If none replaces the node, it is a
 primitive, and is added as it is. No rewrite changes a result, except that "multiply quantized
