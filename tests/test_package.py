@@ -91,3 +91,19 @@ def test_the_workflow_calls_the_readmes_test_command():
     on_posix, on_windows = re.findall(r"run: (.+)", workflow)
     assert on_posix in (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
     assert on_windows == on_posix.replace("python3", "python").replace("/bin/", "/Scripts/")
+
+
+def test_the_first_awaited_call_imports_nothing_on_the_event_loop():
+    script = """
+import asyncio, sys
+import numpy as np
+import serrano_py as sr
+graph = sr.Graph()
+graph.output("y", graph.input("x", ["n"]) + 1)
+model, feeds = sr.Model(graph), {"x": np.zeros(1 << 20, np.float32)}
+model.run(feeds)
+before = set(sys.modules)
+asyncio.run(model.run_async(feeds))
+print(sorted(set(sys.modules) - before))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -15,6 +15,9 @@ from collections.abc import Callable
 from typing import Any
 
 import anyio
+
+# Left to itself, anyio imports this during the first awaited call, and stalls the loop for 40 ms.
+import anyio._backends._asyncio
 import anyio.lowlevel
 
 from serrano_py.pool.threads import Job
