@@ -82,11 +82,15 @@ def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
 
 def _new_machine(target: Target) -> Any:
     with compiling():
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-        return llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, target.features, **_OPTIONS
-        )
+        architecture = _architecture(target.triple)
+        return architecture.create_target_machine(target.cpu, target.features, **_OPTIONS)
+
+
+@functools.cache
+def _architecture(triple: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple)
 
 
 _machine = functools.cache(_new_machine)  # an engine takes its machine over, and cannot share this

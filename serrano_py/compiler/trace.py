@@ -123,8 +123,10 @@ class Trace(Graph):
         Equalities turn up together, mostly in the first layer. So the first few tries stop once
         the trace has doubled in length since the last one, and the later layers are traced once.
         """
+        inferred: dict[Hashable, list[TensorSpec]] = {}
         for tries in itertools.count():
             known, trace = len(assumptions.known), Trace(options, assumptions)
+            trace._inferred = inferred  # it rests on guards, all of which stay
             trace._replay(segment, stops_early=tries < _SHORT_TRIES)
             if len(assumptions.known) == known:
                 break

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -35,15 +34,24 @@ def title(op: ComputableOperator) -> str:
     return kind if label == kind else f"{kind} {label!r}"
 
 
-@contextlib.contextmanager
-def blaming(culprit: Operator | str) -> Iterator[None]:
-    """Put the culprit's name before any `InputError`, in place of that of a part of it."""
-    try:
-        yield
-    except InputError as error:
-        problem = vars(error).setdefault("problem", str(error))
-        error.args = (f"{culprit if isinstance(culprit, str) else title(culprit)}: {problem}",)
-        raise
+class blaming:
+    """Put the culprit's name before any `InputError`, in place of that of a part of it.
+
+    It is entered several times for each node, and a class costs a third of what a generator does.
+    """
+
+    __slots__ = ("_culprit",)
+
+    def __init__(self, culprit: Operator | str) -> None:
+        self._culprit = culprit
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, InputError):
+            name = self._culprit if isinstance(self._culprit, str) else title(self._culprit)
+            error.args = (f"{name}: {vars(error).setdefault('problem', str(error))}",)
 
 
 def spec_of(array: Data) -> TensorSpec:

@@ -182,6 +182,8 @@ def integers(value: Any, name: str) -> Any:
         return value
     if isinstance(value, np.ndarray | Tensor):
         value = plain(np.asarray(value))
+    if type(value) in (tuple, list) and all(type(item) in (int, Size) for item in value):
+        return tuple(value)
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     return tuple(item if isinstance(item, str) else integer(item, name) for item in items)
 

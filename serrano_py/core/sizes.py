@@ -141,7 +141,7 @@ def apply(function: Callable[..., int], *arguments: Dim, nonnegative: bool = Fal
     return _applied(function, arguments, nonnegative)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _applied(function: Callable[..., int], arguments: Dims, nonnegative: bool) -> Size:
     """One object for equal applications, so that the arithmetic on them is memoized too."""
     return of_atom(Application(function, arguments, nonnegative))
@@ -267,7 +267,7 @@ def _memoized(operation: Callable[[Dim, Dim], Dim], a: Dim, b: Dim) -> Dim:
     return _result(operation, a, b, type(a) is Size and id(a), type(b) is Size and id(b))
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
+@functools.lru_cache(maxsize=1024, typed=True)
 def _result(operation: Callable[[Dim, Dim], Dim], a: Dim, b: Dim, *_identities: int) -> Dim:
     return operation(a, b)
 

@@ -16,6 +16,7 @@ Shape: TypeAlias = tuple[int | str | None, ...]
 ShapeLike: TypeAlias = Iterable[SupportsIndex | str | Size | None]
 
 MAX_RANK = 32
+_SEQUENCES = (tuple, list, Iterable)  # the abstract class is slow to test for, so it comes last
 
 
 class TensorSpec:
@@ -24,7 +25,7 @@ class TensorSpec:
     __slots__ = ("dims", "dtype")
 
     def __init__(self, shape: ShapeLike, dtype: Any) -> None:
-        if isinstance(shape, str) or not isinstance(shape, Iterable):
+        if isinstance(shape, str) or not isinstance(shape, _SEQUENCES):
             raise InputError(f"a shape is a sequence of axes, such as ({shape!r},), not {shape!r}.")
         self.dims: Dims = tuple(map(_as_dim, shape))
         self.dtype: DType = as_dtype(dtype)
@@ -69,7 +70,7 @@ def unknown(rank: int, dtype: DType) -> TensorSpec:
 
 
 def _as_dim(axis: SupportsIndex | str | Size | None) -> Dim:
-    if isinstance(axis, Size):
+    if isinstance(axis, Size) or (type(axis) is int and axis >= 0):
         return axis
     axis = getattr(axis, "axis_name", axis)  # a symbol's open axis stands for its name, or None
     if axis is None or isinstance(axis, str):

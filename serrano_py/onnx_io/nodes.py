@@ -77,11 +77,16 @@ class Schema(NamedTuple):
 
     whole: Any
     attributes: dict[str, Any]
+    defaults: dict[str, onnx.AttributeProto]
+    required: list[str]
     inputs: list[str]
 
     @staticmethod
     def of(whole: Any) -> Schema:
-        return Schema(whole, dict(whole.attributes), [each.name for each in whole.inputs])
+        attributes = dict(whole.attributes)
+        defaults = {name: each.default_value for name, each in attributes.items()}
+        required = [name for name, each in attributes.items() if each.required]
+        return Schema(whole, attributes, defaults, required, [each.name for each in whole.inputs])
 
 
 #: The schemas that the `onnx` package lacks. `contrib.py` registers them.
@@ -127,8 +132,8 @@ class OnnxNode:
         self.proto, self.op_type, self.schema, self._inputs = proto, proto.op_type, schema, inputs
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self.unread = set(self._attributes)
-        for attribute, declared in schema.attributes.items():
-            if declared.required and attribute not in self._attributes:
+        for attribute in schema.required:
+            if attribute not in self._attributes:
                 raise ModelError(f"lacks its attribute {attribute!r}.")
         if not schema.whole.min_input <= len(inputs) <= schema.whole.max_input:
             raise ModelError(f"cannot have {len(inputs)} inputs in opset {self.opset}.")
@@ -185,8 +190,9 @@ class OnnxNode:
         if declared is None:
             return default
         self.unread.discard(name)
-        attribute = self._attributes.get(name, declared.default_value)
-        if name in self._attributes and attribute.type != declared.type.value:
+        if (attribute := self._attributes.get(name)) is None:
+            attribute = self.schema.defaults[name]
+        elif attribute.type != declared.type.value:
             raise ModelError(f"its attribute {name!r} must be of the type {declared.type.name}.")
         if not attribute.type:
             return default

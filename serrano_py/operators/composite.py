@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from serrano_py.core import inference
@@ -33,20 +34,20 @@ class Composite(Operator):
         return self.compose(*inputs)
 
     def infer(self, *inputs: Any, **_: Any) -> list[TensorSpec]:
-        outputs = self._sketch(inputs)[1]
-        specs = [output.spec for output in outputs]
-        if outputs:
-            outputs[0].graph.dismantle()
-        return specs
+        with self._sketch(inputs) as (_symbols, outputs):
+            return [output.spec for output in outputs]
 
     def forward(self, *inputs: Any, **_: Any) -> list[Array]:
-        symbols, outputs = self._sketch([inference.spec_of(array) for array in inputs])
-        return engine().interpret(outputs, dict(zip(symbols, inputs, strict=True)))
+        with self._sketch([inference.spec_of(array) for array in inputs]) as (symbols, outputs):
+            return engine().interpret(outputs, dict(zip(symbols, inputs, strict=True)))
 
-    def _sketch(self, specs: Sequence[TensorSpec]) -> tuple[list[Symbol], list[Symbol]]:
+    @contextlib.contextmanager
+    def _sketch(self, specs: Sequence[TensorSpec]) -> Iterator[tuple[list[Symbol], list[Symbol]]]:
+        """Inputs and outputs of the parts, in a graph of their own that is freed afterwards."""
         graph = engine().new_graph()
         symbols = [graph.input(f"x{i}", spec.dims, spec.dtype) for i, spec in enumerate(specs)]
-        return symbols, self.expand(graph, symbols)
+        yield symbols, self.expand(graph, symbols)
+        graph.dismantle()
 
 
 def widen(x: Symbol) -> Symbol:
