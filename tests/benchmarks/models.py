@@ -60,7 +60,7 @@ def flop_of(name, batch, length=0):
 
 
 def decode(run, count):
-    """`count` greedy tokens of GPT-2 after one, each of which has a past of a new length."""
+    """`count` greedy tokens of GPT-2 after one, each of which has a KV cache of a new length."""
     feeds, tokens = feeds_of("gpt2", 1, 1), []
     for _ in range(count):
         logits, *present = run(feeds)

@@ -75,20 +75,20 @@ def on_all_threads(fn, arguments):
 
 
 @functools.cache
-def fma_peak(turns=2_000_000):
+def fma_peak(iterations=2_000_000):
     """Independent multiply-adds in three quarters of the vector registers."""
     fn = Function("peak", 1, host())
     lanes, count = host().lanes(FLOAT32), host().vector_registers * 3 // 4
     memory = fn.parameters[0].pointer(FLOAT32)
     factor, *starts = ((memory + index * lanes).load(lanes) for index in range(count + 1))
     sums = [fn.variable(start) for start in starts]
-    for _ in fn.range(0, turns):
+    for _ in fn.range(0, iterations):
         for total in sums:
             total.value = factor.fma(factor, total.value)
     for index, total in enumerate(sums):
         (memory + index * lanes).store(total.value)
     call = on_all_threads(fn, np.zeros((THREADS, 1024), np.float32))
-    return Probe("FMA peak", call, 2 * lanes * count * turns * THREADS)
+    return Probe("FMA peak", call, 2 * lanes * count * iterations * THREADS)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import serrano_py as sr
 from serrano_py.backends.cpu.gemm import dots
 from serrano_py.operators.integer_products import MatMulIntegerOperator
 from tests.compiler.checking import assert_close, normal
-from tests.operators.quantized_models import levels, node, proto_of, scales, theirs
+from tests.operators.quantized_models import node, proto_of, random_ints, scales, theirs
 
 SIDE = 20  # of every axis, so that no mistake shows as a shape that does not fit
 MATMUL = [node("MatMul", "l r")]
@@ -27,9 +27,9 @@ def integer_kernels(monkeypatch):
 
 def check(rest=MATMUL, left=None, right=None, outputs="y", optimize=True, **changes):
     """`rest` reads `l` and `r`, which are dequantized with the attributes `left` and `right`."""
-    given = {"a": levels("uint8", SIDE, SIDE), "a_scale": scales(), "a_zero": np.uint8(100)}
-    given |= {"b": levels("int8", SIDE, SIDE), "b_scale": scales(SIDE), "c": normal(SIDE)}
-    given |= {"b_zero": levels("int8", SIDE)} | changes
+    given = {"a": random_ints("uint8", SIDE, SIDE), "a_scale": scales(), "a_zero": np.uint8(100)}
+    given |= {"b": random_ints("int8", SIDE, SIDE), "b_scale": scales(SIDE), "c": normal(SIDE)}
+    given |= {"b_zero": random_ints("int8", SIDE)} | changes
     nodes = [
         node("DequantizeLinear", "a a_scale a_zero", "l", **(left or {})),
         node("DequantizeLinear", "b b_scale b_zero", "r", **(right or {})),
@@ -41,13 +41,13 @@ def check(rest=MATMUL, left=None, right=None, outputs="y", optimize=True, **chan
         assert_close(got / abs(expected).max(), expected / abs(expected).max(), 1e-4)
 
 
-PER_ROW = {"a_scale": scales(SIDE)[::-1], "a_zero": levels("uint8", SIDE)}
+PER_ROW = {"a_scale": scales(SIDE)[::-1], "a_zero": random_ints("uint8", SIDE)}
 VALID = {
     "columns": {},
     "rows and columns": {"left": {"axis": 0}, **PER_ROW},
     "no zero points": {"a_zero": np.uint8(0), "b_zero": np.zeros(SIDE, "int8")},
     "a scale of one": {"a_scale": np.float32(1)},
-    "other types": {"a": levels("int8", 3, 5, SIDE), "a_zero": np.int8(-128)},
+    "other types": {"a": random_ints("int8", 3, 5, SIDE), "a_zero": np.int8(-128)},
     "gemm": {"rest": [node("Gemm", "l r c", transB=1, alpha=0.5)], "right": {"axis": 0}},
     "transposed rows": {"rest": [node("Gemm", "l r", transA=1)], **PER_ROW},
     "other readers": {"outputs": "y l r"},
@@ -60,9 +60,9 @@ NEAR_MISSES = {
     "blocks": {
         "right": {"axis": 0, "block_size": 4},
         "b_scale": scales(5, SIDE),
-        "b_zero": levels("int8", 5, SIDE),
+        "b_zero": random_ints("int8", 5, SIDE),
     },
-    "16 bits": {"a": levels("uint16", SIDE, SIDE), "a_zero": np.uint16(9)},
+    "16 bits": {"a": random_ints("uint16", SIDE, SIDE), "a_zero": np.uint16(9)},
     "something between": {"rest": [node("Relu", "l", "m"), node("MatMul", "m r")]},
     "a float side": {"rest": [node("MatMul", "l c")]},
     "a sum that would wrap around": {

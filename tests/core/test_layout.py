@@ -9,8 +9,8 @@ from serrano_py.core.layout import Layout, collapse
 
 
 def addresses(layout):
-    places = zip(np.indices(layout.dims, sparse=True), layout.strides, strict=True)
-    return np.broadcast_to(layout.offset + sum(i * stride for i, stride in places), layout.dims)
+    axes = zip(np.indices(layout.dims, sparse=True), layout.strides, strict=True)
+    return np.broadcast_to(layout.offset + sum(i * stride for i, stride in axes), layout.dims)
 
 
 @given(array_shapes(max_dims=4, max_side=4), st.data())
@@ -31,9 +31,9 @@ def test_views_of_views(shape, data):
 
 
 def test_a_reshape_is_a_view_unless_elements_must_move():
-    turned = Layout.dense((4, 6)).permute([1, 0])
-    assert turned.reshape((2, 3, 4)) == Layout((2, 3, 4), (3, 1, 6))
-    assert turned.reshape((24,)) is None
+    transposed = Layout.dense((4, 6)).permute([1, 0])
+    assert transposed.reshape((2, 3, 4)) == Layout((2, 3, 4), (3, 1, 6))
+    assert transposed.reshape((24,)) is None
 
 
 def test_broadcast_axes_do_not_advance():

@@ -56,8 +56,8 @@ def llama(weights, ids):
         return x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-5) * w[f"{name}.weight"]
 
     def rotated(x):
-        turns = np.exp(1j * np.arange(len(x))[:, None, None] * [1, 0.1])
-        z = (x[..., :2] + 1j * x[..., 2:]) * turns
+        rotations = np.exp(1j * np.arange(len(x))[:, None, None] * [1, 0.1])
+        z = (x[..., :2] + 1j * x[..., 2:]) * rotations
         return np.concatenate([z.real, z.imag], -1)
 
     x = w["embed_tokens.weight"][ids]

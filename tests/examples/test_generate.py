@@ -23,7 +23,7 @@ def miniature(tmp_path_factory):
 
 
 @pytest.mark.parametrize("prompt", [1, 5, 40])
-def test_logits_from_past_keys_equal_numpy_on_the_whole_text(miniature, prompt):
+def test_logits_from_a_kv_cache_equal_numpy_on_the_whole_text(miniature, prompt):
     writer, weights, _ = miniature
     model, ids = writer.model, np.random.default_rng(prompt).integers(0, 256, 64)
     past = {name: np.zeros((1, 3, 0, 4)) for name in model.inputs if name != "input_ids"}

@@ -143,7 +143,7 @@ def test_tokens_come_as_server_sent_events(service):
 
 @pytest.mark.parametrize(("route", "body"), [*WORK.items(), *OPENAI_WORK])
 def test_a_client_that_disconnects_cancels_its_run_and_frees_its_place(service, route, body):
-    for _ in range(3):  # more than there are places
+    for _ in range(3):  # more than may be pending
         with service.stuck(route, body):
             assert json.loads(service.ask("/status")[1])["pending"] == 1
         assert isinstance(service.barrier.errors.get(timeout=60), asyncio.CancelledError)
@@ -230,7 +230,7 @@ def test_settings_that_change_nothing_are_accepted(service):
     assert reply.choices[0].message.content == expected
 
 
-def test_a_next_turn_reuses_its_past_until_other_conversations_need_the_room(service):
+def test_a_next_turn_reuses_its_cache_until_other_conversations_need_the_room(service):
     messages = [{"role": "user", "content": "Remember"}]
     first = service.chat(messages, max_tokens=5)
     messages += [first.choices[0].message, *HI]
@@ -245,7 +245,7 @@ def test_a_next_turn_reuses_its_past_until_other_conversations_need_the_room(ser
         assert reply.choices[0].message.content == references.reply(service.chat_weights, prompt, 5)
 
 
-def test_a_past_serves_only_its_own_key_and_user(service):
+def test_a_cache_serves_only_its_own_key_and_user(service):
     def cached(key, user, text="Secret"):
         headers, messages = {"Authorization": f"Bearer {key}"}, [{"role": "user", "content": text}]
         reply = service.chat(messages, max_tokens=1, user=user, extra_headers=headers)

@@ -56,12 +56,12 @@ class Meeting:
     """A wait that ends only when `count` are waiting at once."""
 
     def __init__(self, count):
-        self.count, self.places, self._everyone = count, [], None
+        self.count, self.arrivals, self._everyone = count, [], None
 
     async def __call__(self):
         self._everyone = self._everyone or anyio.Event()
-        self.places.append((threading.get_ident(), USER.get()))
-        if len(self.places) == self.count:
+        self.arrivals.append((threading.get_ident(), USER.get()))
+        if len(self.arrivals) == self.count:
             self._everyone.set()
         with anyio.fail_after(PATIENCE):
             await self._everyone.wait()
@@ -82,7 +82,7 @@ def test_those_of_a_graph_wait_side_by_side_on_one_worker(caller, one_worker):
     got = call(caller, model, "run", FEEDS)["y"]
     USER.reset(token)
     np.testing.assert_allclose(got, sum(2 * (X + i) for i in range(count)), rtol=1e-5)
-    ((thread, user),) = set(meet.places)
+    ((thread, user),) = set(meet.arrivals)
     assert user == "caller" and (thread == threading.get_ident()) == (caller != "sync")
 
 
@@ -97,7 +97,7 @@ async def test_those_of_separate_calls_wait_side_by_side(how, one_worker):
         await one_worker.run_async(operators)
     else:
         await asyncio.gather(*(asyncio.wrap_future(one_worker.submit([op])) for op in operators))
-    assert len(meet.places) == count
+    assert len(meet.arrivals) == count
 
 
 @pytest.mark.parametrize("caller", CALLERS)
@@ -224,7 +224,7 @@ def test_a_loop_that_closes_under_a_wait_frees_the_scheduler(one_worker):
     loop, meet = new_loop("asyncio"), Meeting(2)
     loop.set_exception_handler(lambda *_: None)
     task = loop.create_task(model_of(Doubling(meet), scheduler=one_worker).run_async(FEEDS))
-    loop.run_until_complete(until(lambda: meet.places))
+    loop.run_until_complete(until(lambda: meet.arrivals))
     loop.close()
     wait_until(lambda: one_worker.pending == 0)
     assert not task.done()
@@ -249,7 +249,7 @@ def test_ctrl_c_a_fork_and_the_exit_reach_a_wait_on_our_own_loop():
             assert os.waitpid(child, 0)[1] == 0
         meet = Meeting(2)
         sr.default_scheduler().submit([Doubling(meet, input_tensors=[X])])
-        wait_until(lambda: meet.places)
+        wait_until(lambda: meet.arrivals)
     """)
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -296,8 +296,8 @@ def in_a_branch_in_a_scan(f, x):
     return in_a_scan(lambda row: in_a_branch(f, row), x)
 
 
-@pytest.mark.parametrize("place", [in_a_branch, in_a_scan, in_a_branch_in_a_scan])
-def test_a_gradient_uses_the_answer_that_the_value_had(place):
+@pytest.mark.parametrize("nested", [in_a_branch, in_a_scan, in_a_branch_in_a_scan])
+def test_a_gradient_uses_the_answer_that_the_value_had(nested):
     given = []
 
     class Quote(sr.Operator):
@@ -309,6 +309,6 @@ def test_a_gradient_uses_the_answer_that_the_value_had(place):
             return [np.array(prices, x.dtype).reshape(x.shape)]
 
     graph = sr.Graph()
-    graph.output("y", place(lambda x: x * F.stop_gradient(Quote()(x)), graph.input("x", ("n",))))
+    graph.output("y", nested(lambda x: x * F.stop_gradient(Quote()(x)), graph.input("x", ("n",))))
     outputs, grads = sr.Model(graph).grad({"x": [1, 10, 100]}, "y", ["x"])
     assert outputs["y"] == 432 and grads["x"].tolist() == given == [2, 3, 4]

@@ -39,9 +39,16 @@ def test_a_tensor_is_the_value_that_it_is_labelled_as(name, optimize):
 def test_each_gradient_is_heard_once_under_its_own_name(optimize):
     graph, heard = sr.Graph(), []
     x = graph.input("x", (2, 3))
-    shapes = {"w": (3, 3), "turned": (3, 3), "flat": (9,), "a": (2, 3), "b": (2, 3), "idle": (1,)}
+    shapes = {
+        "w": (3, 3),
+        "transposed": (3, 3),
+        "flat": (9,),
+        "a": (2, 3),
+        "b": (2, 3),
+        "idle": (1,),
+    }
     p = {name: graph.parameter(name, normal(*shape)) for name, shape in shapes.items()}
-    y = F.tanh(x @ p["w"] @ p["turned"].T @ p["w"]) @ p["flat"].reshape(3, 3)
+    y = F.tanh(x @ p["w"] @ p["transposed"].T @ p["w"]) @ p["flat"].reshape(3, 3)
     graph.output("y", F.exp(p["a"] + p["b"]) + y)
     watch = delegate(operator_did_end_grads_computation=lambda op, gs: heard.extend(gs.items()))
     model = sr.Model(graph, optimize=optimize)

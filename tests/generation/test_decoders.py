@@ -44,7 +44,7 @@ def summing(body, inputs="", length="new"):
     return sr.load(onnx.parser.parse_model(text))
 
 
-def test_a_past_that_keeps_only_its_last_tokens():
+def test_a_cache_that_keeps_only_its_last_tokens():
     model = summing("""
         all = Concat<axis = 1>(past, input_ids)
         first = Constant<value_ints = [-5]>()
@@ -55,7 +55,7 @@ def test_a_past_that_keeps_only_its_last_tokens():
     check_conversation(model, lambda tokens: sum(tokens[-5:]) % 97)
 
 
-def test_a_merged_decoder_is_right_only_for_one_token_after_a_past():
+def test_a_merged_decoder_is_right_only_for_one_token_after_cached_ones():
     body = """
         present = Concat<axis = 1>(past, input_ids)
         sums = If(use_cache_branch) <
@@ -68,7 +68,7 @@ def test_a_merged_decoder_is_right_only_for_one_token_after_a_past():
     check_conversation(summing(body, ", bool[1] use_cache_branch"), lambda x: sum(x) % 97)
 
 
-def test_a_running_sum_goes_on_from_that_of_the_past():
+def test_a_running_sum_goes_on_from_that_of_the_cache():
     model = summing("""
         present = Concat<axis = 1>(past, input_ids)
         before = ReduceSum(past, axes)
@@ -78,7 +78,7 @@ def test_a_running_sum_goes_on_from_that_of_the_past():
     assert check_conversation(model, lambda x: sum(x) % 97) == [0, 7, 4, 203, 210, 190, 4, 1]
 
 
-def test_a_merged_decoder_keeps_its_past_for_single_tokens():
+def test_a_merged_decoder_keeps_its_cache_for_single_tokens():
     body = """
         present = Concat<axis = 1>(past, input_ids)
         sums = If(use_cache_branch) <
@@ -94,7 +94,7 @@ def test_a_merged_decoder_keeps_its_past_for_single_tokens():
     assert check_conversation(model, lambda x: sum(x) % 97) == [0, 0, 0, 203, 0, 190, 4, 1]
 
 
-def test_shapes_that_do_not_fit_several_tokens_after_a_past():
+def test_shapes_that_do_not_fit_several_tokens_after_cached_ones():
     model = summing("""
         present = Concat<axis = 1>(past, input_ids)
         zeros = Sub(input_ids, input_ids)
@@ -147,7 +147,7 @@ def test_keys_that_depend_on_the_length_of_the_whole(threshold):
     ],
     ids=["sliding", "rotary with a sink", "unidirectional"],
 )
-def test_fused_attention_keeps_its_past(attention, slots, reused):
+def test_fused_attention_keeps_its_cache(attention, slots, reused):
     proto = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 18, "com.microsoft": 1]>
         g (int64[1, new] input_ids, int64[1, total] attention_mask,
@@ -186,7 +186,7 @@ def test_a_decoder_that_cannot_be_driven(present, length, reason):
         Generator(model)
 
 
-def test_a_past_whose_first_axis_is_not_the_batch_is_refused():
+def test_a_cache_whose_first_axis_is_not_the_batch_is_refused():
     proto = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 18]>
         g (int64[batch, new] input_ids, int64[rows, past] "past_key_values.0")

@@ -1,4 +1,4 @@
-"""A generator's streams against a decoder in NumPy that keeps no past."""
+"""A generator's streams against a decoder in NumPy that keeps no KV cache."""
 
 import asyncio
 import gc
@@ -61,7 +61,7 @@ def test_a_shared_start_is_not_computed_again(model):
         assert runs.count == 3
 
 
-def test_a_past_of_other_parameters_is_dropped():
+def test_a_cache_of_other_parameters_is_dropped():
     model, changed = decoder(), {"qkv": -WEIGHTS["qkv"]}
     generator = Generator(model)
     list(generator.stream(LONG[:9], max_tokens=2))
@@ -73,7 +73,7 @@ def test_a_past_of_other_parameters_is_dropped():
 
 
 @pytest.mark.parametrize("when", ["between runs", "run_will_begin"])
-def test_an_update_in_mid_stream_never_meets_the_old_past(when):
+def test_an_update_in_mid_stream_never_meets_the_old_cache(when):
     model, changed = decoder(), {"qkv": -WEIGHTS["qkv"]}
     updates = []
     updater = SimpleNamespace(run_will_begin=lambda _: updates and model.update(updates.pop()))
@@ -170,7 +170,7 @@ def short_chunks(monkeypatch):
 
 @pytest.fixture
 def held(monkeypatch):
-    """A function for how many tokens all new pasts have room for. The collector is off."""
+    """A function for how many tokens all new KV caches have room for. The collector is off."""
     owners, allocate = [], GrowingArray.starting_with
 
     def recording(*arguments):

@@ -54,7 +54,7 @@ def test_a_reshape_moves_elements_as_numpy_does(old, new):
         source = np.arange(value(sizes.product(old), lengths))
         source = source.reshape([value(n, lengths) for n in old_dims])
         reshaped = source.reshape([value(n, lengths) for n in new_dims])
-        for place, element in np.ndenumerate(reshaped):
-            numbers = lengths | dict(indices.binding(indices.indices(new_dims), place))
+        for position, element in np.ndenumerate(reshaped):
+            numbers = lengths | dict(indices.binding(indices.indices(new_dims), position))
             found = [value(x, numbers) for x in indices.reshaped(new_dims, old_dims)]
             assert source[tuple(found)] == element

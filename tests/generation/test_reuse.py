@@ -28,14 +28,16 @@ def causal(run):
     return np.where(run.keys <= run.queries, run.scores, -np.inf)
 
 
-def decoder(mask=causal, angle=lambda run: run.places, feed_forward=lambda run: run.x, depth=2):
+def decoder(mask=causal, angle=lambda run: run.positions, feed_forward=lambda run: run.x, depth=2):
     """Layers of attention. `mask` gives the masked scores, and `angle` a number for a token."""
     graph = sr.Graph()
-    ids, places = (graph.input(x, (1, "new"), "int64")[0] for x in ("input_ids", "position_ids"))
+    ids, positions = (graph.input(x, (1, "new"), "int64")[0] for x in ("input_ids", "position_ids"))
     ones = graph.input("attention_mask", (1, "total"), "int64")[0]
     total, new = F.shape(ones)[0], F.shape(ids)[0]
-    run = SimpleNamespace(ids=ids, places=places, ones=ones, total=total, new=new, graph=graph)
-    run.past, run.keys, run.queries = total - new, F.range(total), places[:, None]
+    run = SimpleNamespace(
+        ids=ids, positions=positions, ones=ones, total=total, new=new, graph=graph
+    )
+    run.past, run.keys, run.queries = total - new, F.range(total), positions[:, None]
     x = F.gather(TABLE, ids) + np.cos(angle(run).astype("float32").reshape(-1, 1) * TABLE[0])
     for layer in range(depth):
         run.layer = layer
@@ -61,7 +63,7 @@ def outputs_of(graph, start, end, past=None):
 
 
 def reusable(graph, origin, start, end):
-    """Whether a run may go on from the first `start` rows of a past that ended at `origin`.
+    """Whether a run may go on from the first `start` rows of a cache that ended at `origin`.
 
     If it is said to, NumPy must agree.
     """
@@ -139,8 +141,8 @@ def test_a_mask_that_only_looks_causal(mask):
     "angle",
     [
         lambda run: np.cumsum(run.ones)[run.past :] - 1,
-        lambda run: F.range(run.ones.sum())[run.places],
-        lambda run: run.places + run.ids,
+        lambda run: F.range(run.ones.sum())[run.positions],
+        lambda run: run.positions + run.ids,
     ],
 )
 def test_positions_are_seen_however_they_are_spelt(angle):
@@ -159,14 +161,14 @@ class Doubling(sr.Operator):
     "angle",
     [
         lambda run: F.range(run.new),
-        lambda run: run.places + run.past,
-        lambda run: run.places + run.ids.max(),
-        lambda run: run.places + run.ids[0],
-        lambda run: run.places + run.ids[::-1],
+        lambda run: run.positions + run.past,
+        lambda run: run.positions + run.ids.max(),
+        lambda run: run.positions + run.ids[0],
+        lambda run: run.positions + run.ids[::-1],
         lambda run: np.sort(run.ids),
         lambda run: np.cumsum(run.ids),
-        lambda run: run.places + np.flatnonzero(run.ids).sum(),
-        lambda run: Doubling()(run.places),
+        lambda run: run.positions + np.flatnonzero(run.ids).sum(),
+        lambda run: Doubling()(run.positions),
     ],
 )
 def test_keys_that_depend_on_the_run(angle):
@@ -176,24 +178,24 @@ def test_keys_that_depend_on_the_run(angle):
 @pytest.mark.parametrize(
     "factor",
     [
-        lambda run: np.where(run.places.max() + 1 > 10, 2, 1),
+        lambda run: np.where(run.positions.max() + 1 > 10, 2, 1),
         lambda run: np.where(run.ones.sum().astype("float32") / 10 > 1, 2, 1),
-        lambda run: 1 + (run.places >= 10).max().astype("int64"),
+        lambda run: 1 + (run.positions >= 10).max().astype("int64"),
         lambda run: 1 + np.clip(run.total - 10, 0, 1),
-        lambda run: 1 + run.places[-1] // 10,
-        lambda run: F.gather(np.array([1, 2]), (run.places.max() > 9).astype("int64")),
-        lambda run: F.cond(run.places.max() > 9, lambda: run.ones[0] * 2, lambda: run.ones[0]),
+        lambda run: 1 + run.positions[-1] // 10,
+        lambda run: F.gather(np.array([1, 2]), (run.positions.max() > 9).astype("int64")),
+        lambda run: F.cond(run.positions.max() > 9, lambda: run.ones[0] * 2, lambda: run.ones[0]),
         lambda run: F.cond(run.total <= 10, lambda: run.ones[0], lambda: run.ones[0] * 2),
     ],
 )
-def test_a_past_serves_on_either_side_of_a_threshold_and_not_across_it(factor):
-    graph = decoder(angle=lambda run: run.places * factor(run))
+def test_a_cache_serves_on_either_side_of_a_threshold_and_not_across_it(factor):
+    graph = decoder(angle=lambda run: run.positions * factor(run))
     cases = [(6, 6, 9), (10, 10, 11), (12, 4, 15), (12, 4, 9)]
     assert [reusable(graph, *case) for case in cases] == [True, False, True, False]
 
 
 def test_keys_that_differ_for_every_length():
-    graph = decoder(angle=lambda run: run.places / np.maximum(run.places.max() + 1.0, 10))
+    graph = decoder(angle=lambda run: run.positions / np.maximum(run.positions.max() + 1.0, 10))
     cases = [(6, 6, 10), (10, 10, 11), (14, 14, 15), (15, 7, 15)]
     assert [reusable(graph, *case) for case in cases] == [True, False, False, True]
 
@@ -267,8 +269,8 @@ def experts(expert, by_elements):
     """Each token goes to the expert once for each of its first two features that is positive."""
 
     def feed_forward(run):
-        turns, tokens = (x[0] for x in np.split(NonZeroOperator()(run.x[:, :2].T > 0), 2))
-        rows = expert(F.gather(run.x, tokens)) * F.gather(TABLE, turns)
+        experts, tokens = (x[0] for x in np.split(NonZeroOperator()(run.x[:, :2].T > 0), 2))
+        rows = expert(F.gather(run.x, tokens)) * F.gather(TABLE, experts)
         if by_elements:
             targets = tokens[:, None] + np.zeros(6, np.int64)
             return ScatterElementsOperator(0, "add")(run.x, targets, rows)
@@ -305,13 +307,13 @@ def test_an_expert_that_mixes_or_counts_its_rows(expert):
 @pytest.mark.parametrize(
     ("angle", "reason"),
     [
-        (lambda run: run.places, None),
-        (lambda run: run.places + run.ids.max(), "may depend on later tokens"),
-        (lambda run: run.places + run.past, "'logits' may differ"),
-        (lambda run: F.range(run.ids.max() + 99)[run.places], "data decides the shape"),
+        (lambda run: run.positions, None),
+        (lambda run: run.positions + run.ids.max(), "may depend on later tokens"),
+        (lambda run: run.positions + run.past, "'logits' may differ"),
+        (lambda run: F.range(run.ids.max() + 99)[run.positions], "data decides the shape"),
     ],
 )
-def test_the_log_says_why_a_past_is_not_used(angle, reason, caplog):
+def test_the_log_says_why_a_cache_is_not_used(angle, reason, caplog):
     generator = Generator(sr.Model(decoder(angle=angle)))
     with caplog.at_level(logging.INFO, "serrano_py"):
         list(generator.stream(TEXT[:5], 2))
@@ -327,7 +329,7 @@ def greedy(graph, length):
 
 def test_a_generator_counts_what_it_reuses(monkeypatch):
     monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 4)
-    graph = decoder(angle=lambda run: run.places * np.where(run.places.max() > 9, 2, 1))
+    graph = decoder(angle=lambda run: run.positions * np.where(run.positions.max() > 9, 2, 1))
     generator, runs = Generator(sr.Model(graph)), []
     counter = SimpleNamespace(run_will_begin=runs.append)
     for length, cached, count in [(6, 0, 2), (9, 6, 1), (18, 0, 3), (13, 12, 1), (8, 0, 2)]:
@@ -343,7 +345,7 @@ def test_a_proof_for_each_length_does_not_stall_a_stream(monkeypatch):
     monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 2)
     monkeypatch.setattr("serrano_py.generation.reuse._MOST_VARIANTS", 1)
     graph = decoder(
-        angle=lambda run: F.cond(run.total > 3, lambda: -run.places, lambda: run.places)
+        angle=lambda run: F.cond(run.total > 3, lambda: -run.positions, lambda: run.positions)
     )
     assert list(Generator(sr.Model(graph)).stream(TEXT[:7], 1)) == [greedy(graph, 7)]
 
@@ -363,7 +365,7 @@ def test_streams_share_their_proofs_and_make_them_off_the_event_loop(monkeypatch
 
     monkeypatch.setattr(Prover, "_execute", noted)
     asyncio.run(everyone())
-    assert len(threads) == 2  # a whole run, and one after a past
+    assert len(threads) == 2  # a whole run, and a continuation
     assert threading.current_thread() not in threads
 
 
@@ -383,8 +385,8 @@ def test_attention_without_a_mask_is_refused():
 
 def test_a_prompt_is_not_cut_where_its_tokens_share_a_scale(monkeypatch):
     def angle(run):
-        levels, scale, _ = DynamicQuantizeLinearOperator()(run.places.astype("float32") ** 3)
-        return levels * scale
+        quantized, scale, _ = DynamicQuantizeLinearOperator()(run.positions.astype("float32") ** 3)
+        return quantized * scale
 
     monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 4)
     generator, runs = Generator(sr.Model(graph := decoder(angle=angle))), []
@@ -395,10 +397,10 @@ def test_a_prompt_is_not_cut_where_its_tokens_share_a_scale(monkeypatch):
         assert (generator.reused, len(runs)) == (0, 1)
 
 
-def with_shared_scales(angle=lambda run: run.places):
+def with_shared_scales(angle=lambda run: run.positions):
     def quantized(run):
-        levels, scale, zero = DynamicQuantizeLinearOperator()(run.x)
-        return (levels.astype("float32") - zero.astype("float32")) * scale
+        q, scale, zero = DynamicQuantizeLinearOperator()(run.x)
+        return (q.astype("float32") - zero.astype("float32")) * scale
 
     return decoder(angle=angle, feed_forward=quantized)
 
@@ -429,9 +431,9 @@ def test_shared_scales_give_the_bits_of_a_plain_loop(monkeypatch):
         np.testing.assert_array_equal(seen, plain_loop(prompt, 4))
 
 
-def test_a_past_that_lapses_in_mid_stream_is_not_cut_where_tokens_share_a_scale(monkeypatch):
+def test_a_cache_that_lapses_in_mid_stream_is_not_cut_where_tokens_share_a_scale(monkeypatch):
     monkeypatch.setattr("serrano_py.generation.decoders._CHUNK", 4)
-    graph = with_shared_scales(lambda run: run.places * np.where(run.total % 15 == 1, 2, 1))
+    graph = with_shared_scales(lambda run: run.positions * np.where(run.total % 15 == 1, 2, 1))
     runs = []
     counter = SimpleNamespace(run_will_begin=runs.append)
     assert len(list(Generator(sr.Model(graph)).stream(TEXT[:15], 4, delegate=counter))) == len(runs)

@@ -372,8 +372,8 @@ def test_distances_that_an_exporter_spelt_as_a_product(clamp):
     m (double[2, 2] x) => (double[2, 2] y) <double zero = {{0}}> {{
         own = ReduceSumSquare<axes = [1]>(x)
         other = Transpose(own)
-        turned = Transpose(x)
-        dots = MatMul(x, turned)
+        transposed = Transpose(x)
+        dots = MatMul(x, transposed)
         left = Sub(own, dots)
         right = Sub(other, dots)
         squares = Add(left, right)

@@ -1,4 +1,4 @@
-"""Loops, against Python's own on arrays and against the same turns written out as nodes."""
+"""Loops, against Python's own on arrays and against the same loops unrolled into nodes."""
 
 import collections
 import pickle
@@ -79,7 +79,7 @@ def assert_same(results, expected):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
-def test_values_and_two_derivatives_are_those_of_the_turns_written_out(step, reverse):
+def test_values_and_two_derivatives_are_those_of_the_unrolled_loop(step, reverse):
     feeds = feeds_of(3)
     expected = interpreted(derivatives(unrolled, step, 3, reverse), feeds)
     assert_same(interpreted(derivatives(F.scan, step, "time", reverse), feeds), expected)
@@ -166,7 +166,7 @@ def test_a_scan_in_a_branch_keeps_no_draws_without_a_gradient():
         tracemalloc.stop()
 
 
-def test_shapes_follow_from_named_axes_even_without_a_turn():
+def test_shapes_follow_from_named_axes_even_without_an_iteration():
     graph = sr.Graph()
     xs = graph.input("xs", ("time", "batch"))
     n = 3 * xs.shape[1]
@@ -186,7 +186,7 @@ def both_ways(loop, array):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
 @pytest.mark.parametrize("length", [0, 4])
-def test_an_initial_number_takes_the_dtype_that_a_turn_gives_it(dtype, length):
+def test_an_initial_number_takes_the_dtype_that_an_iteration_gives_it(dtype, length):
     x = np.arange(length, dtype=dtype)
     for total, sums in both_ways(lambda x: F.scan(lambda c, x: (c + x,) * 2, 0, x, True), x):
         np.testing.assert_array_equal(total, x.sum(dtype=dtype), strict=True)
@@ -222,8 +222,8 @@ def doubling(x):
     )
 
 
-@pytest.mark.parametrize(("x", "y", "turns"), [([3], [3, 6, 6, 12], 2), ([21], [21], 0)])
-def test_while_loop(x, y, turns, tmp_path):
+@pytest.mark.parametrize(("x", "y", "iterations"), [([3], [3, 6, 6, 12], 2), ([21], [21], 0)])
+def test_while_loop(x, y, iterations, tmp_path):
     x, path, graph = np.float32(x), tmp_path / "model.onnx", sr.Graph()
     for index, result in enumerate(doubling(graph.input("x", (1,)))):
         graph.output(f"y{index}", result)
@@ -231,7 +231,7 @@ def test_while_loop(x, y, turns, tmp_path):
     saved = [onnxruntime.InferenceSession(path).run(None, {"x": x})]
     saved.append(sr.load(path).run({"x": x}).values())
     for results in both_ways(doubling, x) + saved:
-        assert_same(results, [np.float32(y), np.int64(turns)])
+        assert_same(results, [np.float32(y), np.int64(iterations)])
 
 
 def test_a_path_that_is_not_asked_for_needs_no_gradient():

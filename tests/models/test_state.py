@@ -36,14 +36,14 @@ def feeds(count, value=1, index=0):
 def test_runs_copies_failures_and_resets_in_any_order(optimize):
     (model, first), rng = history(optimize=optimize), random.Random(0)
     pairs = [(first, EMPTY)]
-    for turn in range(300):
-        state, past = pairs[place := rng.randrange(len(pairs))]
-        fed, action = feeds(rng.choice([1, 1, 2, 40]), turn % 7), rng.random()
+    for iteration in range(300):
+        state, past = pairs[index := rng.randrange(len(pairs))]
+        fed, action = feeds(rng.choice([1, 1, 2, 40]), iteration % 7), rng.random()
         if action < 0.05:
             pairs.append((state.copy(), past))
         elif action < 0.08:
             state.reset()
-            pairs[place] = state, EMPTY
+            pairs[index] = state, EMPTY
         elif action < 0.2:
             with pytest.raises(sr.InputError, match="out of range"):
                 model.run(fed | {"index": 10**6}, state=state)
@@ -51,7 +51,7 @@ def test_runs_copies_failures_and_resets_in_any_order(optimize):
             got, present = model.run(fed, state=state), np.concatenate([past, fed["x"] * 2], 1)
             assert list(got) == ["picked", "sums"]
             np.testing.assert_array_equal(got["sums"], present.sum(1) + past.sum())
-            pairs[place] = state, present
+            pairs[index] = state, present
         for each, expected in pairs:
             np.testing.assert_array_equal(each["past"], expected)
 

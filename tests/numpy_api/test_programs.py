@@ -42,14 +42,14 @@ def transformer(x):
 
 
 def gravity(state):
-    places, speeds = np.hsplit(state, 2)
+    positions, speeds = np.hsplit(state, 2)
     for _ in range(2):
-        gaps = places[None] - places[:, None]
+        gaps = positions[None] - positions[:, None]
         pull = (np.sum(gaps**2, axis=-1) + 0.1) ** -1.5
         speeds = speeds + 0.01 * np.einsum("ijk,ij->ik", gaps, pull)
-        places = places + 0.01 * speeds
-    x, y = places.T
-    return places, np.arctan2(y, x), np.hypot(x, y), 0.5 * np.vecdot(speeds, speeds).sum()
+        positions = positions + 0.01 * speeds
+    x, y = positions.T
+    return positions, np.arctan2(y, x), np.hypot(x, y), 0.5 * np.vecdot(speeds, speeds).sum()
 
 
 def heat(u):

@@ -121,16 +121,16 @@ def test_the_cases_reach_every_entry(monkeypatch):
 
 
 @pytest.mark.parametrize("original", table.TABLE, ids=table.name_of)
-def test_arguments_have_numpys_names_and_places(original):
+def test_arguments_have_numpys_names_and_positions(original):
     try:
         theirs = inspect.signature(original).parameters
     except ValueError:
         pytest.skip("this NumPy gives it no signature")
     is_open = any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in theirs.values())
     ours = list(inspect.signature(table.TABLE[original]).parameters.values())
-    for place, (name, p) in enumerate(theirs.items()):
-        if p.kind is p.POSITIONAL_OR_KEYWORD and place < len(ours) and not is_open:
-            assert ours[place].name == name or ours[place].kind is p.KEYWORD_ONLY
+    for position, (name, p) in enumerate(theirs.items()):
+        if p.kind is p.POSITIONAL_OR_KEYWORD and position < len(ours) and not is_open:
+            assert ours[position].name == name or ours[position].kind is p.KEYWORD_ONLY
 
 
 def test_the_page_is_up_to_date():

@@ -66,7 +66,7 @@ def test_value_and_gradient_come_from_the_same_draws(name, tmp_path):
         assert y == pytest.approx((slope * x).sum(), abs=1e-4)
 
 
-def test_draws_whose_shape_changes_between_turns_load_again(tmp_path):
+def test_draws_whose_shape_changes_between_iterations_load_again(tmp_path):
     path = saved(in_scan(lambda row: noisy(row[row > 1.5])), tmp_path / "m.onnx")
     y, slope = sr.load(path).run({"x": X}).values()
     assert y == pytest.approx((slope * X).sum(), abs=1e-4)

@@ -368,10 +368,10 @@ def test_a_model_with_a_data_file_cannot_go_down_a_pipe(apart, path):
 def test_a_failed_save_leaves_the_old_files_whole(limit, survived, error, monkeypatch, path):
     monkeypatch.setattr(saving, "INLINE_BYTES", limit)
     wide_model().save(path)
-    before, model, turns = contents(path.parent), wide_model(2), iter(range(2))
+    before, model, calls = contents(path.parent), wide_model(2), iter(range(2))
 
     def fsync(_):
-        if next(turns) == survived:
+        if next(calls) == survived:
             raise error
 
     monkeypatch.setattr(os, "fsync", fsync)

@@ -43,8 +43,8 @@ def theirs(source, feeds):
     return onnxruntime.InferenceSession(source, options).run(None, feeds)
 
 
-def levels(dtype, *shape, most=None):
-    """Random levels over the whole type, or no further than `most` from 0."""
+def random_ints(dtype, *shape, most=None):
+    """Random integers over the whole type, or no further than `most` from 0."""
     limits = np.iinfo(dtype)
     low, high = (limits.min, limits.max) if most is None else (max(limits.min, -most), most)
     rng = np.random.default_rng([limits.max, *shape])

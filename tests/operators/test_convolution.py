@@ -17,7 +17,7 @@ from tests.operators.oracles import (
 
 
 def random_case(seed):
-    """Odd sizes, from a single channel to more than a slab and a tile hold."""
+    """Odd sizes, from a single channel to more than one block of the kernel holds."""
     rng = np.random.default_rng(seed)
     rank = [1, 2, 2, 2, 3][seed % 5]
     groups, channels, filters = [
@@ -89,8 +89,8 @@ def test_conv2d_is_a_correlation(dtype):
     x, w = (rng.integers(-4, 5, shape).astype(dtype) for shape in [(3, 9, 7), (2, 3, 2, 4)])
     wanted = np.stack([signal.correlate(x.astype(int), f.astype(int), "valid")[0] for f in w])
     np.testing.assert_array_equal(F.conv2d(x, w), wanted.astype(dtype), strict=True)
-    turned = F.conv2d(x.transpose(1, 2, 0), w, channels_last=True)
-    np.testing.assert_array_equal(turned, wanted.transpose(1, 2, 0))
+    transposed = F.conv2d(x.transpose(1, 2, 0), w, channels_last=True)
+    np.testing.assert_array_equal(transposed, wanted.transpose(1, 2, 0))
 
 
 @pytest.mark.parametrize(

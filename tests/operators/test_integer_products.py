@@ -9,10 +9,10 @@ import serrano_py as sr
 from tests.compiler.checking import assert_close, assert_same, normal
 from tests.operators.oracles import forbid_numpy_forms
 from tests.operators.quantized_models import (
-    levels,
     node,
     ours,
     proto_of,
+    random_ints,
     scales,
     theirs,
 )
@@ -30,8 +30,8 @@ def centred(x, zero):
 @pytest.mark.parametrize(("rows", "columns"), [((), ()), ((5,), (35,))])
 def test_zero_points(left, right, fed, rows, columns, monkeypatch):
     forbid_numpy_forms(monkeypatch)
-    a, b = levels(left, 5, 19), levels(right, 19, 35)
-    given = {"a": a, "b": b, "az": levels(left, *rows), "bz": levels(right, *columns)}
+    a, b = random_ints(left, 5, 19), random_ints(right, 19, 35)
+    given = {"a": a, "b": b, "az": random_ints(left, *rows), "bz": random_ints(right, *columns)}
     expected = centred(a, given["az"][..., None]) @ centred(b, given["bz"])
     feeds = {name: given.pop(name) for name in fed.split()}
     assert_same(ours(PRODUCT, feeds, given), expected.astype(np.int32))
@@ -51,14 +51,16 @@ def test_zero_points(left, right, fed, rows, columns, monkeypatch):
 )
 @pytest.mark.parametrize("optimize", [True, False])
 def test_batches_and_vectors(shapes, optimize):
-    feeds = dict(zip(["a", "b", "az", "bz"], (levels("int8", *s) for s in shapes), strict=True))
+    feeds = dict(
+        zip(["a", "b", "az", "bz"], (random_ints("int8", *s) for s in shapes), strict=True)
+    )
     expected = centred(feeds["a"], feeds["az"]) @ centred(feeds["b"], feeds["bz"])
     y = sr.load(proto_of(PRODUCT, feeds), optimize=optimize).run(feeds)["y"]
     assert_same(y, np.asarray(expected, np.int32))
 
 
 def test_transposed_operands_and_the_second_zero_point_alone():
-    a, b, zero = levels("uint8", 12, 5), levels("int8", 70, 12), np.int8(-3)
+    a, b, zero = random_ints("uint8", 12, 5), random_ints("int8", 70, 12), np.int8(-3)
     nodes = [
         node("Transpose", "a", "l"),
         node("Transpose", "b", "r"),
@@ -71,17 +73,17 @@ def test_transposed_operands_and_the_second_zero_point_alone():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"b": levels("int8", 5, 4)}, "inner sizes 3 and 5 differ"),
-        ({"b": levels("int16", 3, 4)}, "takes int8 or uint8, not int16"),
+        ({"b": random_ints("int8", 5, 4)}, "inner sizes 3 and 5 differ"),
+        ({"b": random_ints("int16", 3, 4)}, "takes int8 or uint8, not int16"),
         ({"az": np.int8(0)}, "must be uint8"),
         ({"bz": np.zeros(3, "int8")}, r"not \(3,\)"),
-        ({"az": levels("uint8", 1, 3)}, r"must broadcast to \(2, 1\)"),
+        ({"az": random_ints("uint8", 1, 3)}, r"must broadcast to \(2, 1\)"),
     ],
 )
 def test_what_does_not_fit_is_refused(changes, message):
-    constants = {"b": levels("int8", 3, 4), "az": np.uint8(1), "bz": np.int8(1)} | changes
+    constants = {"b": random_ints("int8", 3, 4), "az": np.uint8(1), "bz": np.int8(1)} | changes
     with pytest.raises(sr.ModelError, match=message):
-        ours(PRODUCT, {"a": levels("uint8", 2, 3)}, constants)
+        ours(PRODUCT, {"a": random_ints("uint8", 2, 3)}, constants)
 
 
 CONVOLUTIONS = {
@@ -97,10 +99,10 @@ CONVOLUTIONS = {
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions_on_kernels(name, monkeypatch, tmp_path):
     x, w, attributes = CONVOLUTIONS[name]
-    feeds, count = {"x": levels("uint8", *x)}, w[0]
-    constants = {"w": levels("uint8", *w), "xz": np.uint8(3), "wz": np.full(count, 131, "u1")}
+    feeds, count = {"x": random_ints("uint8", *x)}, w[0]
+    constants = {"w": random_ints("uint8", *w), "xz": np.uint8(3), "wz": np.full(count, 131, "u1")}
     constants |= {"xs": scales(), "ws": scales(count), "ys": np.float32(3), "yz": np.uint8(127)}
-    constants |= {"bias": levels("int32", count, most=9999), "one": np.uint8(250)}
+    constants |= {"bias": random_ints("int32", count, most=9999), "one": np.uint8(250)}
     nodes = [
         node("ConvInteger", "x w xz one", "sums", **attributes),
         node("QLinearConv", "x xs xz w ws wz ys yz bias", **attributes),
@@ -117,7 +119,11 @@ def test_convolutions_on_kernels(name, monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", ["padded", "depthwise", "long groups"])
 def test_each_filter_may_have_a_zero_point(name):
     x, w, attributes = CONVOLUTIONS[name]
-    x, w, zeros = levels("int8", *x), levels("int8", *w, most=64), levels("int8", w[0], most=9)
+    x, w, zeros = (
+        random_ints("int8", *x),
+        random_ints("int8", *w, most=64),
+        random_ints("int8", w[0], most=9),
+    )
     nodes, constants = [node("ConvInteger", "x w xz wz", **attributes)], {"xz": np.int8(-7)}
     y = ours(nodes, {"x": x}, constants | {"w": w, "wz": zeros})
     floats = {"x": centred(x, -7).astype("f4"), "w": centred(w.T, zeros).T.astype("f4")}
@@ -126,8 +132,12 @@ def test_each_filter_may_have_a_zero_point(name):
 
 
 def test_a_requantized_product_is_one_kernel():
-    feeds = {"a": levels("uint8", 2, 9, 70)}
-    constants = {"b": levels("int8", 70, 45, most=64), "bs": scales(45), "bz": np.zeros(45, "int8")}
+    feeds = {"a": random_ints("uint8", 2, 9, 70)}
+    constants = {
+        "b": random_ints("int8", 70, 45, most=64),
+        "bs": scales(45),
+        "bz": np.zeros(45, "int8"),
+    }
     constants |= {"as": scales(), "az": np.uint8(120), "ys": np.float32(0.4), "yz": np.uint8(99)}
     proto = proto_of([node("QLinearMatMul", "a as az b bs bz ys yz")], feeds, constants)
     model, records = sr.load(proto), []
@@ -151,7 +161,11 @@ def test_a_dynamically_quantized_layer_survives_saving(monkeypatch, tmp_path):
         node("Relu", "sum"),
     ]
     feeds = {"x": normal(2, 11, 50)}
-    constants = {"w": levels("uint8", 50, 300), "wz": levels("uint8", 300), "ws": scales(300)}
+    constants = {
+        "w": random_ints("uint8", 50, 300),
+        "wz": random_ints("uint8", 300),
+        "ws": scales(300),
+    }
     proto = proto_of(nodes, feeds, constants | {"bias": normal(300)}, is_open=True)
     forbid_numpy_forms(monkeypatch)
     model, path = sr.load(proto), tmp_path / "saved.onnx"
@@ -162,7 +176,7 @@ def test_a_dynamically_quantized_layer_survives_saving(monkeypatch, tmp_path):
     assert_same(sr.load(path).run(feeds)["y"], y)
 
 
-def test_a_product_of_float8_levels():
+def test_a_product_of_float8_values():
     a, b = np.float32([[1, 2], [-3, 0.5]]), np.float32([[4, 1], [2, -8]])
     eight, half = np.dtype("float8_e4m3fn"), np.float32(0.5)
     constants = {"b": b.astype(eight), "s": half, "z": np.zeros((), eight)}

@@ -86,8 +86,8 @@ def test_the_functions_reduce_each_window_and_keep_nan(pool, reduce, dtype):
     x[3, 0, 1], x[4, 2, 2] = np.nan, -np.inf
     wanted = reduce(sliding_window_view(x, (2, 4), (1, 2))[:, ::2, ::4], (3, 4))
     np.testing.assert_array_equal(pool(x, (2, 4)), wanted, strict=True)
-    turned = pool(x.transpose(1, 2, 0), (2, 4), channels_last=True)
-    np.testing.assert_array_equal(turned, wanted.transpose(1, 2, 0))
+    transposed = pool(x.transpose(1, 2, 0), (2, 4), channels_last=True)
+    np.testing.assert_array_equal(transposed, wanted.transpose(1, 2, 0))
 
 
 def test_padding_counts_in_neither_a_maximum_nor_a_mean():

@@ -8,10 +8,10 @@ import serrano_py as sr
 from tests.compiler.checking import assert_same, normal
 from tests.operators.oracles import forbid_numpy_forms
 from tests.operators.quantized_models import (
-    levels,
     node,
     ours,
     proto_of,
+    random_ints,
     scales,
     theirs,
 )
@@ -37,7 +37,7 @@ def test_there_and_back_on_kernels(granularity, dtype, monkeypatch, tmp_path):
     ]
     feeds, constants = (
         {"x": normal(3, 10, 21) * 3},
-        {"s": scales(*shape), "z": levels(dtype, *shape)},
+        {"s": scales(*shape), "z": random_ints(dtype, *shape)},
     )
     proto = proto_of(nodes, feeds, constants, "q y", is_open=dtype == "int8")
     forbid_numpy_forms(monkeypatch)
@@ -66,7 +66,7 @@ def test_the_scale_sets_the_precision_of_the_division():
 
 
 def test_a_blocked_weight_of_four_bits_is_dequantized_ahead_of_the_runs(monkeypatch):
-    w, s = levels("int8", 512, 300, most=7), scales(16, 300)
+    w, s = random_ints("int8", 512, 300, most=7), scales(16, 300)
     nodes = [node("DequantizeLinear", "w s", "v", axis=0, block_size=32), node("MatMul", "x v")]
     forbid_numpy_forms(monkeypatch)
     y = ours(nodes, {"x": normal(2, 512)}, {"w": w.astype(ml_dtypes.int4), "s": s})
@@ -92,16 +92,24 @@ def test_dynamic_quantization(monkeypatch):
 @pytest.mark.parametrize(
     ("scale", "zero", "attributes", "message"),
     [
-        (scales(4), levels("uint8", 4), {}, r"axis 1 of \(4, 6\) needs one scale"),
+        (scales(4), random_ints("uint8", 4), {}, r"axis 1 of \(4, 6\) needs one scale"),
         (scales(6), np.zeros(5, "uint8"), {}, r"not \(5,\)"),
-        (scales(6), levels("uint8", 6), {"axis": 2}, "no axis 2"),
-        (scales(4, 2), levels("uint8", 4, 2), {"block_size": 2}, r"shape \(4, 3\), not \(4, 2\)"),
-        (scales(4, 2), levels("uint8", 4, 2), {"block_size": -3}, "cannot be negative"),
+        (scales(6), random_ints("uint8", 6), {"axis": 2}, "no axis 2"),
+        (
+            scales(4, 2),
+            random_ints("uint8", 4, 2),
+            {"block_size": 2},
+            r"shape \(4, 3\), not \(4, 2\)",
+        ),
+        (scales(4, 2), random_ints("uint8", 4, 2), {"block_size": -3}, "cannot be negative"),
         (scales(), np.int8(0), {}, "must be uint8 like the values, not int8"),
     ],
 )
 def test_what_does_not_fit_is_refused(scale, zero, attributes, message):
-    nodes, feeds = [node("DequantizeLinear", "x s z", **attributes)], {"x": levels("uint8", 4, 6)}
+    nodes, feeds = (
+        [node("DequantizeLinear", "x s z", **attributes)],
+        {"x": random_ints("uint8", 4, 6)},
+    )
     with pytest.raises(sr.ModelError, match=message):
         ours(nodes, feeds, {"s": scale, "z": zero})
 
@@ -111,7 +119,10 @@ def test_what_does_not_fit_is_refused(scale, zero, attributes, message):
     [([(1,), (6,)], {}), ([(4, 2), (4, 2)], {"block_size": 3}), ([(4, 2)] * 2, {"block_size": 4})],
 )
 def test_scales_may_be_fed_in_open_shapes(shapes, attributes):
-    feeds = [{"x": levels("int8", 4, 6), "s": scales(*s), "z": levels("int8", *s)} for s in shapes]
+    feeds = [
+        {"x": random_ints("int8", 4, 6), "s": scales(*s), "z": random_ints("int8", *s)}
+        for s in shapes
+    ]
     proto = proto_of([node("DequantizeLinear", "x s z", **attributes)], feeds[0], is_open=True)
     model = sr.load(proto)
     for each in feeds:
@@ -137,7 +148,7 @@ def test_small_types_survive_saving(dtype, wide, tmp_path):
 
 
 def test_a_gradient_flows_past_a_quantized_weight():
-    w, s = levels("int8", 30, 20), scales(20)
+    w, s = random_ints("int8", 30, 20), scales(20)
     nodes = [node("DequantizeLinear", "w s", "v"), node("Mul", "x p", "h"), node("MatMul", "h v")]
     feeds = {"x": normal(1, 30)}
     model = sr.load(proto_of(nodes, feeds, {"w": w, "s": s, "p": normal(30)}))

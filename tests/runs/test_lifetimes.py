@@ -63,7 +63,7 @@ def together(function, arguments):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_loops_and_threads_share_a_model_through_timeouts_and_errors(seed):
-    """Each request gets its own answer or its own error, and no place in the scheduler is lost."""
+    """Each request gets its own answer or its own error, and no seat in the scheduler is lost."""
 
     def picky(op, tensors):
         if np.isnan(tensors[0]).any():
@@ -111,24 +111,24 @@ def test_loops_and_threads_share_a_model_through_timeouts_and_errors(seed):
         model = branching_model(optimize=False, scheduler=scheduler)
         together(client, CALLERS)
         assert scheduler.pending == 0 and served
-        assert_every_place_is_free(scheduler)
+        assert_every_seat_is_free(scheduler)
     for log in logs:
         log.assert_balanced()
 
 
-def assert_every_place_is_free(scheduler):
+def assert_every_seat_is_free(scheduler):
     """As many runs are admitted at once as in a new scheduler."""
-    places, runs = 8 * scheduler.workers, []
+    seats, runs = 8 * scheduler.workers, []
 
     class Gathering:
         def run_will_begin(self, run):
             runs.append(run)
 
         async def operator_will_begin_computation(self, op):
-            await until(lambda: sum(run.start is not None for run in runs) == places)
+            await until(lambda: sum(run.start is not None for run in runs) == seats)
 
     async def gather():
-        await asyncio.gather(*(model.run_async(FEEDS) for _ in range(places)))
+        await asyncio.gather(*(model.run_async(FEEDS) for _ in range(seats)))
 
     model = model_doing(int, scheduler=scheduler, delegate=Gathering())
     asyncio.run(gather())
@@ -261,7 +261,7 @@ def test_a_loop_closes_under_running_and_queued_runs(kind, stuck_in, assigns, on
     gc.collect()
 
     hold.released.set()
-    assert_every_place_is_free(one_worker)
+    assert_every_seat_is_free(one_worker)
     assert not assigns or model.run({})["before"] == 0
 
 

@@ -86,7 +86,7 @@ def test_the_output_type():
     assert ops.MatMulOperator(output_type="float16")(A, B).dtype == np.float16
 
 
-async def test_gradients_are_keyed_by_label_or_place():
+async def test_gradients_are_keyed_by_label_or_position():
     op = ops.MultiplyOperator(input_tensors=[sr.Tensor(A, "a"), B])
     grads = await op.grad_compute_async(upstream=[A])
     assert list(grads) == ["a", "input_1"]

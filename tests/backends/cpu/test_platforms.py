@@ -29,7 +29,7 @@ from serrano_py.pool import walker
 from tests.compiler.checking import model_of, normal
 from tests.onnx_io.families.quantized_nodes import n_bits
 from tests.operators.catalogue import RECORDS, build
-from tests.operators.quantized_models import levels, node, proto_of
+from tests.operators.quantized_models import node, proto_of, random_ints
 
 LINUX_ARM, MAC_ARM = "aarch64-unknown-linux-gnu", "arm64-apple-darwin24"
 WINDOWS, MAC_X86 = "x86_64-pc-windows-msvc-elf", "x86_64-apple-darwin24"
@@ -71,7 +71,7 @@ def plan_the_rest():
     model_of(lambda x, w: tuple(sr.gradients(F.conv2d(x, w), [x, w])), (2, 3, 9, 8), (5, 3, 3, 3))
     model_of(lambda x: tuple(sr.gradients(F.max_pool2d(x, 2), [x])), (2, 3, 9, 8))
     model_of(lambda x, i: tuple(sr.gradients(x[i], [x])), (9, 8), sr.TensorSpec(["n"], "int32"))
-    feeds = {"a": levels("uint8", 9, 64), "b": levels("int8", 64, 9)}
+    feeds = {"a": random_ints("uint8", 9, 64), "b": random_ints("int8", 64, 9)}
     sr.load(proto_of([node("MatMulInteger", "a b")], feeds))
     for level in (0, 4):
         sr.load(

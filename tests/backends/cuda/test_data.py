@@ -27,7 +27,7 @@ X = normal(5, 6)
 
 @pytest.mark.parametrize("mode", [CPU, GPU, AUTO])
 @pytest.mark.parametrize("is_on_device", [False, True])
-def test_the_mode_and_the_feeds_decide_the_place(gpu, mode, is_on_device):
+def test_the_mode_and_the_feeds_decide_the_device(gpu, mode, is_on_device):
     profiler, feed = Profiler(), gpu.put(X) if is_on_device else X
     y = run(model_of(np.add, X, X, mode=mode), feed, X, delegate=profiler)
     ran_on_gpu = "Copy to GPU" in [record.kind for record in profiler.records]
@@ -90,20 +90,22 @@ def test_growing_results_come_in_few_sizes(stand_in):
 
 def test_branches_and_loops_read_their_tensors_where_they_are(gpu):
     def function(x, keeps):
-        turned, w = np.tanh(x).T[::-1], x.graph.parameter("w", normal(200, 200))
-        longer = F.cond(keeps, lambda: F.concat([turned, turned @ w]), lambda: turned)
+        transposed, w = np.tanh(x).T[::-1], x.graph.parameter("w", normal(200, 200))
+        longer = F.cond(keeps, lambda: F.concat([transposed, transposed @ w]), lambda: transposed)
         same = F.cond(keeps, lambda: x * 2, lambda: x)
         count, go = x.graph.constant(np.array(3)), x.graph.constant(np.array(True))
         state, sums = loop(count, go, [x], lambda _, on, y: [on, y - x * 2, y.sum()])
         return longer, longer + 1, same, state, sums
 
     x = normal(200, 50)
-    model, turned = model_of(function, ("n", "m"), np.array(True)), np.tanh(x).T[::-1]
+    model, transposed = model_of(function, ("n", "m"), np.array(True)), np.tanh(x).T[::-1]
     for keeps, feed in itertools.product([True, False, True], [x, gpu.put(x)]):
         before = None if gpu.is_real else gpu.device.counts.copy()
         got = run(model, feed, np.array(keeps) if feed is not x else gpu.put(np.array(keeps)))
         moved = None if gpu.is_real else gpu.device.counts - before
-        longer = np.concatenate([turned, turned @ normal(200, 200)]) if keeps else turned
+        longer = (
+            np.concatenate([transposed, transposed @ normal(200, 200)]) if keeps else transposed
+        )
         wanted = longer, longer + 1, x * (1 + keeps), -5 * x, x.sum() * np.array([1, -1, -3])
         for y, value in zip(got, wanted, strict=True):
             np.testing.assert_allclose(y.get(), value, 1e-4, 1e-4)
@@ -120,7 +122,7 @@ def test_results_are_the_callers_own(gpu):
     np.testing.assert_array_equal([y.get() for y in results], [X, X + 1, X + 1] * 3)
 
 
-def test_past_keys_never_cross_the_bus(gpu):
+def test_a_kv_cache_never_crosses_the_bus(gpu):
     model, nothing = sr.Model(graph := decoder()), np.zeros((1, 3, 0, 8), np.float32)
     past, wanted = [gpu.put(nothing)] * 2, [nothing] * 2
     for token in range(5):
@@ -218,8 +220,8 @@ def test_a_state_stays_on_the_device_and_grows_in_place(gpu):
 
 def test_a_state_follows_the_feeds_from_device_to_device(gpu):
     (model, state), x = history(), rows(2)["x"].astype("f")
-    for turn, given in enumerate([x, gpu.put(x), gpu.put(x), x, gpu.put(x)], 1):
+    for runs, given in enumerate([x, gpu.put(x), gpu.put(x), x, gpu.put(x)], 1):
         got = model.run({"x": given, "index": 0}, ["present"], state=state)["present"]
         assert type(got) is type(given)
-        np.testing.assert_array_equal(sr.Tensor(got).numpy(), np.tile(2 * x, (1, turn, 1)))
-        assert state["count"] == turn
+        np.testing.assert_array_equal(sr.Tensor(got).numpy(), np.tile(2 * x, (1, runs, 1)))
+        assert state["count"] == runs

@@ -153,7 +153,7 @@ def test_the_sign_of_a_nan_is_read(gpu, dtype):
 
 PRODUCTS = {
     "plain": (lambda a, b: a @ b, "mk", "kn"),
-    "turned": (lambda a, b: a.T @ b.T, "km", "nk"),
+    "transposed": (lambda a, b: a.T @ b.T, "km", "nk"),
     "tall, with an epilogue": (lambda a, b: np.tanh(a @ b + 1), "imk", "kn"),
     "two batch axes": (lambda a, b: a.transpose(0, 2, 1, 3) @ b, "imjk", "jkn"),
     "a broadcast left side": (lambda a, b: a @ b, "mk", "ikn"),

@@ -110,13 +110,13 @@ def test_primitives_without_a_kernel_run_on_the_host(gpu):
 
 def test_shapes_and_branches_that_depend_on_data(gpu):
     def function(x):
-        places = F.nonzero(x > 0)
-        return places, places * 2, F.cond(x.sum() > 0, lambda: x * 2, lambda: x - 1)
+        indices = F.nonzero(x > 0)
+        return indices, indices * 2, F.cond(x.sum() > 0, lambda: x * 2, lambda: x - 1)
 
     model = model_of(function, ("n",))
     for x in np.float32([[3, -1, 2], [-3, 0, -1]]):
-        places, doubled, chosen = (y.get() for y in run(model, gpu.put(x)))
-        np.testing.assert_array_equal([places, doubled / 2], [np.nonzero(x > 0)] * 2)
+        indices, doubled, chosen = (y.get() for y in run(model, gpu.put(x)))
+        np.testing.assert_array_equal([indices, doubled / 2], [np.nonzero(x > 0)] * 2)
         np.testing.assert_array_equal(chosen, x * 2 if x.sum() > 0 else x - 1)
 
 

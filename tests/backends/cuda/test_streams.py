@@ -146,16 +146,16 @@ def test_a_step_whose_values_cannot_be_fetched_fails(stand_in, monkeypatch):
 @pytest.mark.parametrize("is_on_device", [False, True])
 def test_a_repeated_shape_is_one_graph_that_sees_new_data(stand_in, is_on_device, watcher):
     model, counts = sr.Model(encoder(), mode=GPU), stand_in.device.counts
-    for turn in range(6):
-        feeds = text(2, 5) | {"ids": np.full((2, 5), turn)}
+    for attempt in range(6):
+        feeds = text(2, 5) | {"ids": np.full((2, 5), attempt)}
         given = {name: stand_in.put(x) if is_on_device else x for name, x in feeds.items()}
         counts.clear()
         assert_near(model.run(given, delegate=watcher), by_numpy(model.graph, feeds))
-        if turn in (2, 5):
+        if attempt in (2, 5):
             assert (counts["graphs"], counts["graph launches"]) == (0, 1)
             # For the two feeds, the norm that stands between them, and the result.
             assert counts["launches"] == 4 * is_on_device
-        if turn == 2:
+        if attempt == 2:
             model.update({"1.down.weight": -model.parameters["1.down.weight"]})
 
 
@@ -187,5 +187,5 @@ def test_a_spoilt_capture_is_launched_instead(stand_in, monkeypatch):
 
     monkeypatch.setattr(cuda.Stream, "end_capture", end_capture)
     model = deep_model(3, 8, mode=GPU)
-    for turn in range(3):
-        np.testing.assert_array_equal(model.run({"x": x + turn})["y"], x + turn)
+    for attempt in range(3):
+        np.testing.assert_array_equal(model.run({"x": x + attempt})["y"], x + attempt)

@@ -30,7 +30,7 @@ class LengthOf(int):
 
 
 class Fused:
-    """One node, whose inputs go by their places. An output is a letter, or "-" if it is absent."""
+    """One node, whose inputs are positional. An output is a letter, or "-" if it is absent."""
 
     def __init__(self, op_type, *inputs, outputs="y", domain="com.microsoft", **attributes):
         self.op_type, self.feeds, weights, nodes = op_type, {}, {}, []
@@ -58,8 +58,8 @@ class Fused:
 
     @property
     def feeds_a_size(self):
-        place = {"GroupQueryAttention": "x6", "MultiHeadAttention": "x8"}.get(self.op_type)
-        return place in self.feeds
+        name = {"GroupQueryAttention": "x6", "MultiHeadAttention": "x8"}.get(self.op_type)
+        return name in self.feeds
 
     def __str__(self):
         return self.op_type
@@ -78,18 +78,18 @@ def multi_head(*more, keys=5, **attributes):
     return Fused("MultiHeadAttention", *given, *more, num_heads=2, **attributes)
 
 
-def grouped(lengths, new, held, *, total=None, packed=False, turned=0, **more):
+def grouped(lengths, new, held, *, total=None, packed=False, rotary_dim=0, **more):
     """Rows of these `lengths` after `new` tokens, from a cache of `held`: 4 heads of 16 share 2."""
     batch, total = len(lengths), LengthOf(max(lengths)) if total is None else total
     given = [real(batch, new, 64), real(batch, new, 32), real(batch, new, 32)]
     given = [np.concatenate(given, -1), None, None] if packed else given
     given += [_past(batch, held, more.get("kv_cache_bit_width")) for _ in "kv"]
     given += [ints(*lengths) - 1, total]
-    given += [weight(12, turned // 2) if turned else None for _ in "cs"]
+    given += [weight(12, rotary_dim // 2) if rotary_dim else None for _ in "cs"]
     given += [more.pop(name, None) for name in _LAST_GROUPED_INPUTS]
     more = {
         "outputs": "ykv",
-        "do_rotary": int(turned > 0),
+        "do_rotary": int(rotary_dim > 0),
         "num_heads": 4,
         "kv_num_heads": 2,
     } | more
@@ -97,7 +97,7 @@ def grouped(lengths, new, held, *, total=None, packed=False, turned=0, **more):
 
 
 _LAST_GROUPED_INPUTS = [
-    "places",
+    "position_ids",
     "bias",
     "sink",
     "k_scale",
@@ -123,17 +123,17 @@ def quantized(*sizes, bits, kind, **more):
     return grouped(*sizes, **scales, **kinds, **more)
 
 
-def embedding(segments=True, mask=None, places=None, **attributes):
+def embedding(segments=True, mask=None, position_ids=None, **attributes):
     kinds, table = (ints([0, 1, 1], [1, 0, 0]), weight(2, 8)) if segments else (None, None)
     given = ints([4, 0, 2], [1, 1, 3]), kinds, weight(5, 8), weight(6, 8), table
     return Fused(
-        "EmbedLayerNormalization", *given, weight(8), weight(8), mask, places, **attributes
+        "EmbedLayerNormalization", *given, weight(8), weight(8), mask, position_ids, **attributes
     )
 
 
-def rotary(x, places, half, **attributes):
+def rotary(x, position_ids, half, **attributes):
     tables = weight(9, half), weight(9, half)
-    return Fused("RotaryEmbedding", x, np.array(places), *tables, **attributes)
+    return Fused("RotaryEmbedding", x, np.array(position_ids), *tables, **attributes)
 
 
 def gemm(activation, *numbers):
@@ -185,7 +185,7 @@ CASES = [
     embedding(outputs="ym"),
     embedding(False, PADDED, outputs="yms", epsilon=0.1, mask_index_type=1),
     embedding(True, ints([0, 1, 1], [1, 0, 2]), ints([5, 0, 2]), outputs="ym"),
-    embedding(places=ints([5, 0, 2], [1, 1, 4]), outputs="y-s"),
+    embedding(position_ids=ints([5, 0, 2], [1, 1, 4]), outputs="y-s"),
     attention(scale=0.9),
     attention(ints(3, 1)),
     attention(ints(0, 2), mask_filter_value=LOWEST),
@@ -224,34 +224,34 @@ CASES = [
     rotary(real(2, 2, 3, 8), [1], 4),
     rotary(real(2, 2, 3, 8), [1], 1, num_heads=2, rotary_embedding_dim=2, interleaved=1),
     # One sequence: a first prompt, a token, and a further prompt.
-    grouped([3], 3, 0, turned=16),
-    grouped([6], 1, 5, turned=16, packed=True, scale=0.1),
-    grouped([7], 3, 4, turned=16, rotary_interleaved=1, softcap=1.5),
+    grouped([3], 3, 0, rotary_dim=16),
+    grouped([6], 1, 5, rotary_dim=16, packed=True, scale=0.1),
+    grouped([7], 3, 4, rotary_dim=16, rotary_interleaved=1, softcap=1.5),
     grouped([3], 3, None, packed=True),
     grouped([6], 2, 4, softcap=-1.5, scale=-0.3, qk_output=1, outputs="ykvq"),
     # Right padding, in a first prompt and after it.
-    grouped([4, 2], 4, 0, turned=16),
-    grouped([5, 3], 1, 4, turned=16, packed=True),
+    grouped([4, 2], 4, 0, rotary_dim=16),
+    grouped([5, 3], 1, 4, rotary_dim=16, packed=True),
     grouped([2], 4, 0, total=LengthOf(4)),
     # A cache with room to spare.
-    grouped([3, 3], 3, 9, turned=16),
-    grouped([5], 1, 9, turned=16),
+    grouped([3, 3], 3, 9, rotary_dim=16),
+    grouped([5], 1, 9, rotary_dim=16),
     grouped([5, 2], 1, 9, total=Fixed(ints(5)), bias=real(2, 1, 1, 5)),
-    grouped([5, 2], 1, 4, total=np.int32(5), turned=16),
+    grouped([5, 2], 1, 4, total=np.int32(5), rotary_dim=16),
     grouped([5], 5, 0, local_window_size=2),
     grouped([6, 3], 1, 5, local_window_size=3),
     grouped([4, 2], 4, 0, causal=0),
     grouped([6], 2, 4, smooth_softmax=1),
     grouped([4, 4], 4, 0, sink=real(4), softcap=2.0, bias=real(1, 4, 4, 4)),
-    grouped([6, 4], 1, 5, turned=16, places=np.array([[9], [1]])),
-    grouped([3, 3], 3, 0, turned=16, places=np.array([[2, 7, 1], [5, 0, 3]])),
+    grouped([6, 4], 1, 5, rotary_dim=16, position_ids=np.array([[9], [1]])),
+    grouped([3, 3], 3, 0, rotary_dim=16, position_ids=np.array([[2, 7, 1], [5, 0, 3]])),
     grouped([6], 2, 4, qk_output=1, outputs="ykvq", bias=real(1, 4, 2, 6), softcap=2.0),
     grouped([6], 2, 4, qk_output=2, outputs="ykvq", smooth_softmax=1),
-    grouped([9], 1, 4, sliding_window_cache=1, local_window_size=4, turned=16),
+    grouped([9], 1, 4, sliding_window_cache=1, local_window_size=4, rotary_dim=16),
     grouped([11], 3, 5, sliding_window_cache=1, local_window_size=3, bias=real(1, 4, 3, 11)),
     grouped([7, 7], 7, 4, sliding_window_cache=1, local_window_size=4),
     grouped([11, 4], 1, 4, sliding_window_cache=1, local_window_size=4, bias=real(1, 1, 1, 11)),
-    quantized([6], 2, 4, bits=8, kind="PER_TENSOR", turned=16),
+    quantized([6], 2, 4, bits=8, kind="PER_TENSOR", rotary_dim=16),
     quantized([5, 2], 1, 7, bits=8, kind="PER_CHANNEL"),
     quantized([6], 1, 5, bits=4, kind="PER_CHANNEL", packed=True),
     Fused(
@@ -259,7 +259,7 @@ CASES = [
         ints(4), LengthOf(5), weight(9, 8), weight(9, 8),
         outputs="ykv", num_heads=4, kv_num_heads=2, do_rotary=1,
     ),
-    grouped([7, 5], 3, 9, counts=ints(3, 3), turned=16),
+    grouped([7, 5], 3, 9, counts=ints(3, 3), rotary_dim=16),
     Fused(
         "GroupQueryAttention", real(1, 2, 128), None, None, real(1, 1, 3, 32), real(1, 1, 3, 32),
         ints(4), LengthOf(5), weight(9, 8), weight(9, 8),

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from tests.operators.quantized_models import levels, proto_of, scales
+from tests.operators.quantized_models import proto_of, random_ints, scales
 
 
 class Node(NamedTuple):
@@ -55,10 +55,10 @@ def n_bits(inner=64, columns=7, bits=4, size=16, zero=None, rows=(2, 3), dtype="
     blocks = -(-inner // size)
     zeros = {
         None: [],
-        "packed": [levels("uint8", columns, -(-blocks * bits // 8))],
+        "packed": [random_ints("uint8", columns, -(-blocks * bits // 8))],
         "float": [(normal(columns, blocks) + 2 ** (bits - 1)).astype(dtype)],
     }
-    weight = levels("uint8", columns, blocks, size * bits // 8)
+    weight = random_ints("uint8", columns, blocks, size * bits // 8)
     inputs = [normal(*rows, inner, dtype=dtype), weight, scales(columns, blocks).astype(dtype)]
     attributes = {"K": inner, "N": columns, "bits": bits, "block_size": size}
     return Node("MatMulNBits", inputs + zeros[zero], attributes)
@@ -70,7 +70,7 @@ def groups(inner, size=16):
 
 def bnb4(inner=64, columns=7, size=16, kind=1):
     count = inner * columns
-    inputs = [normal(2, 3, inner), levels("uint8", -(-count // 2)), scales(-(-count // size))]
+    inputs = [normal(2, 3, inner), random_ints("uint8", -(-count // 2)), scales(-(-count // size))]
     return Node(
         "MatMulBnb4", inputs, {"K": inner, "N": columns, "block_size": size, "quant_type": kind}
     )
@@ -82,8 +82,8 @@ def gather(dtype="uint8", shape=(9, 48), bits=4, axis=0, blocked=-1, zero=False,
 
     def table(*outer, last):
         if dtype == "uint8":
-            return levels(dtype, *outer, -(-last * bits // 8))
-        whole = levels("uint8" if dtype == "uint4" else "int8", *outer, last) // 16
+            return random_ints(dtype, *outer, -(-last * bits // 8))
+        whole = random_ints("uint8" if dtype == "uint4" else "int8", *outer, last) // 16
         return whole.astype("float32").astype(getattr(ml_dtypes, dtype))
 
     indices = np.array([[0, -1, 3], [shape[axis] - 1, 3, -shape[axis]]])
@@ -94,8 +94,8 @@ def gather(dtype="uint8", shape=(9, 48), bits=4, axis=0, blocked=-1, zero=False,
 
 
 def quantized(dtype, *shape, scale=0.0213, zero=11):
-    """Levels, their scale and their zero point."""
-    return [levels(dtype, *shape), *result(dtype, scale, zero)]
+    """Quantized values, their scale and their zero point."""
+    return [random_ints(dtype, *shape), *result(dtype, scale, zero)]
 
 
 def result(dtype, scale=0.0371, zero=100):
@@ -104,7 +104,11 @@ def result(dtype, scale=0.0371, zero=100):
 
 def weight(dtype, *shape, columns=()):
     """Small enough that the pairs of products which x86 adds in 16 bits cannot saturate."""
-    return [levels(dtype, *shape, most=63), scales(*columns), levels(dtype, *columns, most=20)]
+    return [
+        random_ints(dtype, *shape, most=63),
+        scales(*columns),
+        random_ints(dtype, *columns, most=20),
+    ]
 
 
 def to_float(left="uint8", right="int8", columns=()):
@@ -122,7 +126,7 @@ def dynamic(dtype="int8", columns=()):
 
 def gemm(left="uint8", right="int8", columns=(), c=(6,)):
     inputs = [*quantized(left, 6, 6), *weight(right, 6, 6, columns=columns)]
-    return Node("QGemm", [*inputs, levels("int32", *c, most=999), *result(left, 0.21, 40)], {})
+    return Node("QGemm", [*inputs, random_ints("int32", *c, most=999), *result(left, 0.21, 40)], {})
 
 
 def unary(op_type, dtype, *shape, y=(0.0171, 30), **attributes):
@@ -156,7 +160,7 @@ def pool(dtype="uint8", **attributes):
 def conv(channels, **attributes):
     inputs = [*quantized("uint8", 2, 4, 6, 4), *weight("int8", 6, channels, 3, 2, columns=(6,))]
     inputs[5] = np.zeros(6, "int8")
-    bias = levels("int32", 6, most=999)
+    bias = random_ints("int32", 6, most=999)
     return Node("QLinearConv", [*inputs, *result("uint8", 0.3), bias], attributes)
 
 
@@ -170,9 +174,9 @@ def attention(dtype="int8", columns=(), mask=None):
 
 def embedding(dtype="uint8", without=()):
     shapes = [(11, 8), (6, 8), (2, 8), (8,), (8,)]
-    ids, mask = levels("uint8", 2, 5).astype("int32"), np.tri(2, 5, 2, "int32")
-    inputs = [ids % 11, ids % 2, *(levels(dtype, *shape) for shape in shapes), mask]
-    inputs += [*scales(5), *levels(dtype, 5)]
+    ids, mask = random_ints("uint8", 2, 5).astype("int32"), np.tri(2, 5, 2, "int32")
+    inputs = [ids % 11, ids % 2, *(random_ints(dtype, *shape) for shape in shapes), mask]
+    inputs += [*scales(5), *random_ints(dtype, 5)]
     inputs = [None if index in without else x for index, x in enumerate(inputs)]
     return Node("QEmbedLayerNormalization", inputs, {}, fed=(0, 1, 7), outputs="y counts")
 
@@ -183,7 +187,7 @@ def lstm(dtype="int8", by_column=False, lengths=None, outputs="y h c", **attribu
     each = (count, 16) if by_column else (count,)
     # ONNX Runtime takes only one zero point for all columns, which for int8 must be 0.
     zero = np.full(each, 0 if by_column and dtype == "int8" else 9, dtype)
-    weights = [levels(dtype, count, rows, 16, most=63) for rows in (5, 4)]
+    weights = [random_ints(dtype, count, rows, 16, most=63) for rows in (5, 4)]
     lengths = None if lengths is None else np.array(lengths, "int32")
     h, c = normal(2, count, 3, 4)
     inputs = [normal(6, 3, 5), *weights, normal(count, 32), lengths, h, c, normal(count, 12)]
@@ -205,12 +209,14 @@ BLOCKS = {
     "float16 zero points": n_bits(dtype="float16", zero="float"),
     "a bias alone": n_bits().but(5, normal(7)),
     "an accuracy level": n_bits().having(accuracy_level=1),
-    "vectors of scales and zero points": n_bits(48).but(2, scales(21)).but(3, levels("uint8", 14)),
+    "vectors of scales and zero points": n_bits(48)
+    .but(2, scales(21))
+    .but(3, random_ints("uint8", 14)),
     "groups": n_bits(zero="float").but(4, groups(64)),
     "groups with a short one": n_bits(37).but(4, groups(37)),
     "uneven groups": n_bits(zero="float").but(4, groups(64) // 2),
     "groups that are fed": n_bits().but(4, groups(64))._replace(fed=(0, 4)),
-    "an omitted weight": n_bits().but(1, levels("uint8", 7, 0, 8)).but(5, normal(7)),
+    "an omitted weight": n_bits().but(1, random_ints("uint8", 7, 0, 8)).but(5, normal(7)),
     "nf4": bnb4(),
     "fp4": bnb4(kind=0, size=32).having(training_mode=1),
     "blocks across rows": bnb4(24),
@@ -245,13 +251,13 @@ PRODUCTS = {
     "dynamic, without a zero point": dynamic(columns=(7,)).but(3, None),
     "dynamic, with a bias of three axes": dynamic().but(4, normal(1, 1, 7)),
     "gemm": gemm(),
-    "gemm, turned": gemm("int8", c=(6, 6)).having(transA=1, transB=1, alpha=0.7),
+    "gemm, transposed": gemm("int8", c=(6, 6)).having(transA=1, transB=1, alpha=0.7),
     "gemm, by column": gemm(right="uint8", columns=(6,), c=(6, 1)).having(transB=1),
     "gemm without c": gemm().but(6, None),
     "gemm to floats": gemm(columns=(6,)).but(7, None).but(8, None).having(alpha=2.5),
 }
 
-LEVELS = {
+QLINEAR = {
     **{
         f"{node.op_type} of {dtype}": node
         for dtype in ("uint8", "int8")
@@ -287,15 +293,19 @@ LEVELS = {
     "pool, same": pool(auto_pad="SAME_LOWER"),
     "max pool": Node(
         "NhwcMaxPool",
-        [levels("int8", 2, 7, 6, 3)],
+        [random_ints("int8", 2, 7, 6, 3)],
         {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1]},
     ),
     "convolution": conv(2, group=2, dilations=[1, 2]),
     "convolution, channels last": conv(4, channels_last=1, pads=[1, 1, 0, 1], strides=[1, 2]),
     "quantize": Node("QuantizeLinear", [normal(3, 5), *result("uint16")], {}),
-    "quantize by column": Node("QuantizeLinear", [normal(3, 5), scales(5), levels("int8", 5)], {}),
+    "quantize by column": Node(
+        "QuantizeLinear", [normal(3, 5), scales(5), random_ints("int8", 5)], {}
+    ),
     "dequantize": Node("DequantizeLinear", quantized("int16", 3, 5), {}),
-    "dequantize by row": Node("DequantizeLinear", [levels("int32", 3, 5), scales(3)], {"axis": 0}),
+    "dequantize by row": Node(
+        "DequantizeLinear", [random_ints("int32", 3, 5), scales(3)], {"axis": 0}
+    ),
 }
 
 LAYERS = {
@@ -331,9 +341,9 @@ REFUSED = {
     "weight_prepacked=1": n_bits().having(weight_prepacked=1),
     "N must be positive": n_bits().having(N=0),
     "rows of 64 elements": n_bits().but(0, normal(2, 63)),
-    r"the weight must be \(7, 4, 8\)": n_bits().but(1, levels("uint8", 7, 4, 4)),
+    r"the weight must be \(7, 4, 8\)": n_bits().but(1, random_ints("uint8", 7, 4, 4)),
     r"the scales must be \(7, 4\)": n_bits().but(2, scales(7, 3)),
-    r"the zero points must be \(7, 2\)": n_bits(48).but(3, levels("uint8", 11)),
+    r"the zero points must be \(7, 2\)": n_bits(48).but(3, random_ints("uint8", 11)),
     r"g_idx must be \(64,\)": n_bits().but(4, groups(60)),
     r"the bias must have the shape \(7\)": n_bits().but(5, normal(1)),
     "ceil_mode=2": pool(ceil_mode=2),

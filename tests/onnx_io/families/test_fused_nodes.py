@@ -120,7 +120,7 @@ def test_what_is_not_supported_is_refused_by_name(case, words):
     "case",
     [
         attention(ints(3, 1, 2)),
-        grouped([13], 1, 12, turned=16),
+        grouped([13], 1, 12, rotary_dim=16),
         grouped([6], 1, 2, sliding_window_cache=1, local_window_size=3),
         grouped([9, 3], 1, 2, total=LengthOf(3)),
     ],
@@ -136,7 +136,7 @@ def test_feeds_that_do_not_fit_are_an_input_error(case):
         sr.load(case.model).run(case.feeds)
 
 
-def test_a_lone_sequence_joins_its_past_by_a_plain_concat():
+def test_a_lone_sequence_extends_its_cache_by_a_plain_concat():
     case = grouped([6], 1, 5, packed=True)
     plan = program_for(sr.load(case.model).graph, Request()).plans.plan(None)
     assert plan.rest is None
@@ -144,14 +144,14 @@ def test_a_lone_sequence_joins_its_past_by_a_plain_concat():
     assert (kinds["Concat"], kinds["FusedAttention"], kinds["Gather"]) == (2, 1, 0)
 
 
-def test_padding_in_the_past_of_a_lone_sequence_is_an_error():
+def test_padding_in_the_cache_of_a_lone_sequence_is_an_error():
     case = grouped([3], 1, 5, total=LengthOf(6))
     with pytest.raises(sr.InputError, match=r"GroupQueryAttention.*cannot hold padding"):
         sr.load(case.model).run(case.feeds)
 
 
 def test_padded_chunks_agree_with_onnx_runtime_in_the_rows_that_count():
-    case = grouped([7, 4], 3, 9, counts=ints(2, 1), turned=16)
+    case = grouped([7, 4], 3, 9, counts=ints(2, 1), rotary_dim=16)
     ours, theirs = sr.load(case.model).run(case.feeds), onnx_runtime_results(case.model, case.feeds)
     for row, (count, total) in enumerate([(2, 7), (1, 4)]):
         assert_agree([ours["y"][row, :count]], [theirs[0][row, :count]])

@@ -12,9 +12,9 @@ from tests.onnx_io.families import quantized_nodes as nodes
 from tests.onnx_io.families.quantized_nodes import normal
 from tests.operators import quantized_models
 from tests.operators.oracles import forbid_numpy_forms
-from tests.operators.quantized_models import levels, scales, theirs
+from tests.operators.quantized_models import random_ints, scales, theirs
 
-RECORDS = nodes.BLOCKS | nodes.PRODUCTS | nodes.LEVELS | nodes.LAYERS | nodes.RECURRENT
+RECORDS = nodes.BLOCKS | nodes.PRODUCTS | nodes.QLINEAR | nodes.LAYERS | nodes.RECURRENT
 
 
 def assert_agrees(got, want):
@@ -22,7 +22,7 @@ def assert_agrees(got, want):
     if want.dtype.kind == "f":
         tolerance = (2e-3 if want.dtype == "float16" else 1e-5) * np.abs(want).max(initial=0)
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance)
-    else:  # a number that lies halfway between two levels may go to either
+    else:  # a number that lies halfway between two integers may go to either
         steps = np.abs(got.astype(int) - want)
         assert steps.max() <= 1
         assert steps.mean() < 0.01
@@ -57,7 +57,7 @@ def weight_of(node):
 
 def test_packed_zero_points_count_beside_groups():
     """ONNX Runtime's CPU kernel drops them there, so it is given the same numbers as floats."""
-    node, packed = RECORDS["groups"], levels("uint8", 7, 2)
+    node, packed = RECORDS["groups"], random_ints("uint8", 7, 2)
     floats = np.stack([packed % 16, packed // 16], -1).reshape(7, 4).astype("float32")
     y = sr.load(node.but(3, packed).proto()).run(node.feeds)["y"]
     assert_agrees(y, *theirs(node.but(3, floats).proto(), node.feeds))
@@ -116,7 +116,7 @@ def test_a_large_weight_stays_narrow(name, monkeypatch):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_dequantized_weight_with_a_short_last_block_stays_narrow(axis, monkeypatch):
-    q, scale = levels("int8", 515, 2304, most=7), scales(9, 2304)
+    q, scale = random_ints("int8", 515, 2304, most=7), scales(9, 2304)
     feeds, weight = {"x": normal(2, 515)}, q * scale.repeat(64, 0)[:515]
     q, scale = (each.T if axis else each for each in (q.astype(ml_dtypes.int4), scale))
     graph = [

@@ -21,10 +21,10 @@ from tests.onnx_io.families.fused_nodes import (
     rotary,
 )
 from tests.onnx_io.families.nodes import Case, Fixed
-from tests.operators.quantized_models import levels, scales, theirs
+from tests.operators.quantized_models import random_ints, scales, theirs
 
 Q, KV, TABLE = real(2, 4, 3, 8), real(2, 2, 5, 8), real(9, 4)
-PLACES = np.array([[0, 1, 2], [8, 3, 3]])
+POSITIONS = np.array([[0, 1, 2], [8, 3, 3]])
 
 
 def fed(case, **feeds):
@@ -33,10 +33,10 @@ def fed(case, **feeds):
     return case
 
 
-def embedded(places=None, tables=(8, 8, 8), beta=8):
+def embedded(position_ids=None, tables=(8, 8, 8), beta=8):
     words, positions, segments = (real(6, width) for width in tables)
     ids = ints([4, 0, 2], [1, 1, 3])
-    given = ids, ids % 2, words, positions, segments, real(8), real(beta), None, places
+    given = ids, ids % 2, words, positions, segments, real(8), real(beta), None, position_ids
     return Fused("EmbedLayerNormalization", *given, outputs="ym")
 
 
@@ -77,17 +77,17 @@ BAD = {
     "the position -1 ": rotary(X, [[0, 1, 2], [-1, 3, 3]], 2),
     "the position -3 ": rotary(X, [-3], 2),
     r"position_ids must have the shape \(2, 3\)": rotary(X, [[5], [5]], 2),
-    "sin_cache must": Fused("RotaryEmbedding", X, PLACES, TABLE, real(10, 4)),
-    "cannot rotate 8 features": rotary(X, PLACES, 2, num_heads=1),
+    "sin_cache must": Fused("RotaryEmbedding", X, POSITIONS, TABLE, real(10, 4)),
+    "cannot rotate 8 features": rotary(X, POSITIONS, 2, num_heads=1),
     r"attention_bias must have the shape \(any, any, 1, 6\)": grouped(
         [6], 1, 5, bias=real(1, 1, 1, 4)
     ),
     "head_sink must": grouped([6], 1, 5, sink=real(1)),
-    "the position -4 ": grouped([6, 4], 1, 5, turned=16, places=np.array([[9], [-4]])),
+    "the position -4 ": grouped([6, 4], 1, 5, rotary_dim=16, position_ids=np.array([[9], [-4]])),
     "the seqlens_k -1 ": fed(grouped([6, 4], 1, 5), x5=ints(5, -1)),
     "fewer tokens than are new": fed(grouped([7], 3, 9), x5=ints(1)),
     "total_sequence_length cannot be 8": grouped([6], 1, 5, total=LengthOf(8)),
-    "cannot serve 13 tokens": grouped([6], 1, 13, total=LengthOf(13), turned=16),
+    "cannot serve 13 tokens": grouped([6], 1, 13, total=LengthOf(13), rotary_dim=16),
     "the values by head": fed(grouped([7], 3, 4), x2=real(1, 1, 32)),
     r"past_value must have the shape \(1, 2, 9, 16\)": fed(
         grouped([5], 1, 9), x4=real(1, 2, 8, 16)
@@ -99,8 +99,8 @@ BAD = {
     "scale must be positive": Case("Attention", 23, Q, KV, KV, scale=-0.5),
     "the length 6 ": Case("Attention", 24, Q, KV, KV, None, None, None, np.array([6, 2])),
     "the length -1 ": Case("Attention", 24, Q, KV, KV, None, None, None, np.array([-1, 2])),
-    "the position -8 ": Case("RotaryEmbedding", 23, Q, TABLE, TABLE, -PLACES * (PLACES == 8)),
-    "a position of its own": Case("RotaryEmbedding", 23, Q, TABLE, TABLE, PLACES[:, :1]),
+    "the position -8 ": Case("RotaryEmbedding", 23, Q, TABLE, TABLE, -POSITIONS * (POSITIONS == 8)),
+    "a position of its own": Case("RotaryEmbedding", 23, Q, TABLE, TABLE, POSITIONS[:, :1]),
     "every token needs": Case("RotaryEmbedding", 23, Q, *real(2, 2, 1, 4)),
     "updates": Case("TensorScatter", 24, KV, real(2, 1, 2, 8)),
     "the write index -1 ": Case(
@@ -109,7 +109,7 @@ BAD = {
 }
 
 #: The same of quantized nodes.
-BAD_LEVELS = {
+BAD_QUANTIZED = {
     "the token -1 ": quantized.embedding().but(0, np.full((2, 5), -1, "int32")),
     "lacks its input 'gamma_zero_point'": quantized.embedding(without=[16]),
     r"the bias must have the shape \(7\)": quantized.dynamic().but(4, real(1)),
@@ -124,7 +124,7 @@ BAD_LEVELS = {
     "pads must be below": quantized.pool(pads=[0, 2, 0, 0]),
     "the length 7 ": quantized.lstm(lengths=[7, 1, 1]),
     "R_scale must": quantized.lstm(by_column=True).but(10, scales(1, 4)),
-    "W must": quantized.lstm().but(1, levels("int8", 1, 16, 5)),
+    "W must": quantized.lstm().but(1, random_ints("int8", 1, 16, 5)),
 }
 
 
@@ -132,8 +132,10 @@ BAD_LEVELS = {
     "case",
     [
         Case("Attention", 23, Q, KV, KV),
-        Case("RotaryEmbedding", 23, Q, Fixed(TABLE), Fixed(TABLE), PLACES, rotary_embedding_dim=8),
-        grouped([7, 5], 3, 9, counts=ints(3, 3), turned=16),
+        Case(
+            "RotaryEmbedding", 23, Q, Fixed(TABLE), Fixed(TABLE), POSITIONS, rotary_embedding_dim=8
+        ),
+        grouped([7, 5], 3, 9, counts=ints(3, 3), rotary_dim=16),
     ],
     ids=str,
 )
@@ -153,7 +155,7 @@ def test_a_fused_node_refuses_what_onnx_runtime_does(words):
     assert_both_refuse(BAD[words].model, BAD[words].feeds, words)
 
 
-@pytest.mark.parametrize("words", BAD_LEVELS)
+@pytest.mark.parametrize("words", BAD_QUANTIZED)
 def test_a_quantized_node_refuses_what_onnx_runtime_does(words):
-    node = BAD_LEVELS[words]
+    node = BAD_QUANTIZED[words]
     assert_both_refuse(node.proto(is_open=True), node.feeds, words)

@@ -72,8 +72,8 @@ def multi_head_attention(*inputs, num_heads, kv_num_heads=None, bias=True, **set
 def rotary_embedding(x, cos, sin, interleaved=False):
     pairs, y = np.arange(cos.shape[-1]), x.copy()
     first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
-    turned = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin)
-    y[..., first], y[..., second] = turned.real, turned.imag
+    rotated = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin)
+    y[..., first], y[..., second] = rotated.real, rotated.imag
     return y
 
 

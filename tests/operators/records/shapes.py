@@ -141,14 +141,14 @@ def scatter_elements(data, indices, updates, axis=0, **reduction):
     return scatter_nd(data, np.moveaxis(coordinates, 0, -1), updates, **reduction)
 
 
-#: Three name one place.
 def solve_triangular(a, b, **settings):
     solve = functools.partial(scipy.linalg.solve_triangular, check_finite=False, **settings)
     signature = "(n,n),(n)->(n)" if b.ndim == 1 else "(n,n),(n,k)->(n,k)"
     return np.vectorize(solve, [float], signature=signature)(a, b) if b.size else b
 
 
-PLACES = np.array([[0, 2], [3, 1], [0, -1], [0, 2]])
+#: Of a (4, 3) tensor, three of these name the same element.
+INDEX_TUPLES = np.array([[0, 2], [3, 1], [0, -1], [0, 2]])
 
 RECORDS = [
     Record(
@@ -163,31 +163,31 @@ RECORDS = [
         lambda data, indices, batch_dims=0: data[
             (*np.indices(data.shape[:batch_dims]), *indices.T)
         ],
-        [Case((4, 3, B), PLACES), Case((4, 4, 3), PLACES, batch_dims=1)],
-        {"cannot index": Case((4,), PLACES), "must be integers": Case(X, (2, 2))},
+        [Case((4, 3, B), INDEX_TUPLES), Case((4, 4, 3), INDEX_TUPLES, batch_dims=1)],
+        {"cannot index": Case((4,), INDEX_TUPLES), "must be integers": Case(X, (2, 2))},
         integers=True,
     ),
     Record(
         "ScatterND",
         scatter_nd,
         [
-            Case((4, 3, B), PLACES, (4, B), reduction=reduction)
+            Case((4, 3, B), INDEX_TUPLES, (4, B), reduction=reduction)
             for reduction in ("none", "add", "mul", "max", "min", "mean")
         ],
         {
             "reduction is one of": Case(reduction="sum"),
-            "the updates must have the shape": Case((4, 3), PLACES, (3,)),
-            "out of range": Case((3, 3), PLACES, (4,)),
+            "the updates must have the shape": Case((4, 3), INDEX_TUPLES, (3,)),
+            "out of range": Case((3, 3), INDEX_TUPLES, (4,)),
         },
     ),
     Record(
         "ScatterElements",
         scatter_elements,
         [
-            Case((4, 3), PLACES, (4, 2)),
-            Case((4, 4), PLACES * [1, 0], (4, 2), axis=1, reduction="max"),
+            Case((4, 3), INDEX_TUPLES, (4, 2)),
+            Case((4, 4), INDEX_TUPLES * [1, 0], (4, 2), axis=1, reduction="max"),
         ],
-        {"the updates must have the shape": Case((4, 3), PLACES, (4, 3))},
+        {"the updates must have the shape": Case((4, 3), INDEX_TUPLES, (4, 3))},
         integers=True,
     ),
     reduction("ReduceSum", lambda x, axes, keepdims: x.sum(axes, keepdims=keepdims)),

@@ -16,7 +16,7 @@ from serrano_py.codegen.target import describe, host
 from serrano_py.core.caches import BoundedCache
 from tests.compiler.checking import assert_same
 from tests.operators.oracles import forbid_numpy_forms
-from tests.operators.quantized_models import levels, node, ours, proto_of
+from tests.operators.quantized_models import node, ours, proto_of, random_ints
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 PRODUCT = [node("MatMulInteger", "a b")]
@@ -50,16 +50,16 @@ def every_instruction(request, monkeypatch):
 @pytest.mark.usefixtures("every_instruction")
 class TestWithEveryInstruction:
     def test_any_size(self):
-        feeds = {"a": levels("uint8", 1, 1), "b": levels("int8", 1, 1)}
+        feeds = {"a": random_ints("uint8", 1, 1), "b": random_ints("int8", 1, 1)}
         model = sr.load(proto_of(PRODUCT, feeds, is_open=True))
         for m, k, n in SIZES + EMPTY:
-            a, b = levels("uint8", m, k), levels("int8", k, n)
+            a, b = random_ints("uint8", m, k), random_ints("int8", k, n)
             assert_same(model.run({"a": a, "b": b})["y"], exact(a, b))
 
     @pytest.mark.parametrize("most", [None, 64])
     def test_weights(self, most):
         for m, k, n in SIZES[2:] + EMPTY:
-            a, b = levels("uint8", m, k), levels("int8", k, n, most=most)
+            a, b = random_ints("uint8", m, k), random_ints("int8", k, n, most=most)
             assert_same(ours(PRODUCT, {"a": a}, {"b": b}), exact(a, b))
 
     @pytest.mark.parametrize("ends", [(-128, 127), (-64, 64), (-65, 64), (-64, 65)])
@@ -95,7 +95,11 @@ def test_the_features_choose_the_instruction(target, most, instruction, monkeypa
     monkeypatch.setattr(routines, "Library", compile_only)
     monkeypatch.setattr(routines, "_compiled", BoundedCache(64))
     sr.load(
-        proto_of(PRODUCT, {"a": levels("uint8", 9, 64)}, {"b": levels("int8", 64, 9, most=most)})
+        proto_of(
+            PRODUCT,
+            {"a": random_ints("uint8", 9, 64)},
+            {"b": random_ints("int8", 64, 9, most=most)},
+        )
     )
     assembly = "\n".join(listings)
     assert re.search(instruction, assembly)

@@ -25,13 +25,13 @@ template <class T> unsigned short to_half_bits(T x) {
     return __builtin_bit_cast(unsigned short, _Float16(x));
 }
 
-template <class T> T atomicCAS(T* place, T expected, T value) {
-    T old = *place;
-    if (old == expected) *place = value;
+template <class T> T atomicCAS(T* address, T expected, T value) {
+    T old = *address;
+    if (old == expected) *address = value;
     return old;
 }
 
-template <class T> void atomicAdd(T* place, T value) { *place += value; }
+template <class T> void atomicAdd(T* address, T value) { *address += value; }
 
 template <class T> T __shfl_xor_sync(unsigned, T x, int distance) {
     static T offered[1024];

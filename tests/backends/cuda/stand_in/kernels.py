@@ -52,8 +52,11 @@ class HostKernel:
 
     def bound(self, blocks, threads, pointers):
         """The launch, with a copy of its arguments, as the driver takes one."""
-        places = (ctypes.c_void_p * self.count).from_address(pointers)
-        values, entry = np.array([ctypes.c_int64.from_address(p).value for p in places]), self.entry
+        addresses = (ctypes.c_void_p * self.count).from_address(pointers)
+        values, entry = (
+            np.array([ctypes.c_int64.from_address(p).value for p in addresses]),
+            self.entry,
+        )
 
         def run():
             own = values.ctypes.data + 8 * np.arange(self.count)
