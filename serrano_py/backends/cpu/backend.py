@@ -12,7 +12,7 @@ import numpy as np
 from serrano_py.backends.cpu import assertions, indexing
 from serrano_py.backends.cpu.attention import prefill
 from serrano_py.backends.cpu.control import CpuControl
-from serrano_py.backends.cpu.conv import depthwise, filter_gradients, im2col
+from serrano_py.backends.cpu.conv import filter_gradients, im2col, windows
 from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.gemm import matmul, packing
 from serrano_py.backends.cpu.reductions import argmax, cumulative, sorting, totals
@@ -84,6 +84,7 @@ class CpuBackend:
 
 
 def _formula(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+    """A copy that transposes has the packer's kernel, and any other formula the general one."""
     is_copy = len(op.roots) == 1 and op.roots[0].primitive == "argument"
     if is_copy and (matrices := _as_transposition(inputs[0], outputs[0])):
         packing.transpose(*matrices, step)
@@ -119,12 +120,12 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     FusedMatMulOperator: matmul.lower,
     FusedByteMatMulOperator: matmul.lower,
     FusedAttentionOperator: prefill.lower,
-    FusedWindowOperator: depthwise.lower,
-    CorrelateOperator: depthwise.lower_alone,
-    WindowMaxOperator: depthwise.lower_alone,
-    WindowSumOperator: depthwise.lower_alone,
+    FusedWindowOperator: windows.lower,
+    CorrelateOperator: windows.lower_alone,
+    WindowMaxOperator: windows.lower_alone,
+    WindowSumOperator: windows.lower_alone,
     FilterGradientOperator: filter_gradients.lower,
-    FoldOperator: depthwise.lower_alone,
+    FoldOperator: windows.lower_alone,
     UnfoldOperator: im2col.lower_unfold,
     GatherOperator: indexing.lower_gather,
     ScatterOperator: indexing.lower_scatter,

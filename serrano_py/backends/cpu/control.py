@@ -69,7 +69,7 @@ class CpuControl:
         call = Call(next_iteration, head=bound._replace(reverse=bool(head.reverse)))
         cost = _TASK_CYCLES + sum(each.nbytes for each in (*carried, *stacked, *sliced)) // 16
         kernels = [each for each in body if isinstance(each, KernelLaunch) and each.closes is None]
-        if len(kernels) < len(body):
+        if len(kernels) < len(body):  # only the walker can run Python's steps, or an inner loop
             return KernelLaunch(call.words(self.target), tiles=1, scratch=0, cost=cost)
         cycles = sum((each.cost for each in kernels), cost)
         count = sizes.apply(_inline_iterations, cycles, nonnegative=True)
@@ -87,6 +87,7 @@ def _inline_iterations(cycles: int) -> int:
 
 
 def predicated(k: Kernel, tile: Value, /, predicate: Any, launch: Routine) -> None:
+    """A tile of `launch`, if its side is taken. `predicate` is a `Predicate`."""
     condition, way, is_loop_head, is_last = predicate
     with k.when(~condition[0] if way else condition[0]):
         k.leave(Fault.LOOP_IS_OVER if is_loop_head else 0)
@@ -145,9 +146,8 @@ def next_iteration(k: Kernel, tile: Value, /, head: Any) -> None:
             copy(move, target=limit - begun if head.reverse else begun - 1)
         for move in head.carried:
             copy(move)
-    with k.when(
-        begun >= limit if head.condition is None else (begun >= limit) | ~head.condition[0]
-    ):
+    is_over = begun >= limit
+    with k.when(is_over if head.condition is None else is_over | ~head.condition[0]):
         with ledger.if_watched(*k.own_task()) as tally:
             tally.begun = 0
         k.leave(Fault.LOOP_IS_OVER)

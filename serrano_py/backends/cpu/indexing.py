@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.elementwise.elements import combiner
 from serrano_py.backends.cpu.reductions.lines import around, columns, polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
@@ -13,10 +12,8 @@ from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.faults import Fault
 from serrano_py.core.sizes import ceil_divide, larger, smaller
-from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, ScatterOperator
 from serrano_py.plan.steps import View
-from serrano_py.scalar.expression import argument
 from serrano_py.scalar.numpy_form import LARGEST_INDEX
 
 _SCATTER_COLUMNS = 64
@@ -28,20 +25,19 @@ def lower_gather(
 ) -> None:
     data, indices = map(step.dense, inputs)
     outer, length, inner = around(data.dims, op.axis)
-    slices = Units.of(outer * indices.size, inner * data.dtype.itemsize // 4, overhead=4)
-    call = Call(
-        gather, single=inner == 1, data=data, indices=indices, result=outputs[0], length=length,
-        inner=inner, count=indices.size, slices=slices,
+    units = Units.of(outer * indices.size, inner * data.dtype.itemsize // 4, overhead=4)
+    step.launch_over(
+        units, gather, single=inner == 1, data=data, indices=indices, result=outputs[0],
+        length=length, inner=inner, count=indices.size,
     )  # fmt: skip
-    step.launch(call, tiles=slices.tiles, cost=slices.cost)
 
 
 def gather(
     k: Kernel, tile: Value, /, single: bool, data: Pointer, indices: Pointer, result: Pointer,
-    length: Value, inner: Value, count: Value, slices: Units,
+    length: Value, inner: Value, count: Value, units: Units,
 ) -> None:  # fmt: skip
     """data is (outer, length, inner), and the result is (outer, count, inner)."""
-    first, end = slices.span(k, tile)
+    first, end = units.span(k, tile)
     for outer in k.range(first // count, (end - 1) // count + 1):
         base = outer * count
         for index in k.range(k.maximum(first - base, 0), k.minimum(end - base, count)):
@@ -56,19 +52,14 @@ def lower_scatter(
     op: ScatterOperator, inputs: list[View], outputs: list[View], step: Emitter
 ) -> None:
     (data, indices, updates), (result,) = inputs, outputs
-    formulas.lower(FormulaOperator([argument(0, data.dtype)], data.dims), [data], outputs, step)
+    step.copy(data, result)
     outer, length, inner = around(data.dims, op.axis)
     across = larger(ceil_divide(inner, _SCATTER_COLUMNS), 1)  # empty slices have indices to check
     cycles = indices.size * (4 + smaller(inner, _SCATTER_COLUMNS) // 2)
-    units = Units.of(outer * across, cycles)
-    step.launch(
-        Call(
-            scatter, kind=_TOTALS.get(op.reduction), single=inner == 1, indices=step.dense(indices),
-            updates=step.dense(updates), result=result, length=length, inner=inner,
-            count=indices.size, across=across, units=units,
-        ),
-        tiles=units.tiles,
-        cost=units.cost,
+    step.launch_over(
+        Units.of(outer * across, cycles), scatter, kind=_TOTALS.get(op.reduction),
+        single=inner == 1, indices=step.dense(indices), updates=step.dense(updates), result=result,
+        length=length, inner=inner, count=indices.size, across=across,
     )  # fmt: skip
 
 

@@ -26,6 +26,7 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.backends.cpu.tiling import Units
 from serrano_py.codegen.abi import RunState, WorkerState, claims_of
 from serrano_py.codegen.builder import Function, Record, module_text
 from serrano_py.codegen.linker import Library
@@ -59,8 +60,28 @@ class Kernel(Function):
     def read_arguments(self, words: Pointer, claim: Record | None = None) -> dict[str, Any]:
         """The bound arguments, from the words of this run or of the one that has `claim`."""
         run = self._run if claim is None else Record(RunState, claim.run)
-        reader = _ArgumentReader(self, words, run, claim)
-        return {name: reader.read(value) for name, value in self._arguments.items()}
+        positions = itertools.count(1)  # word 0 is the address of the code
+
+        def read(value: Any) -> Any:
+            """What the code sees of a bound `value`. This mirrors `Call.words`."""
+            if isinstance(value, tuple):
+                items = [read(item) for item in value]
+                return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+            if not _width(value):
+                return value
+            word = words[next(positions)]
+            if isinstance(value, View):  # the number of a NumPy array, and an offset into its data
+                array = run.arrays.pointer(INT64)[word]
+                start = (array + ARRAY_DATA_OFFSET).pointer(INT64)[0].pointer()
+                return (start + words[next(positions)]).retyped(value.dtype)
+            if isinstance(value, Call):
+                return Routine(self, words + word, claim)
+            if isinstance(value, np.generic):
+                bits = word.to(np.dtype(f"i{value.itemsize}"))
+                return bits.to(BOOL) if value.dtype == BOOL else bits.bits_as(value.dtype)
+            return word
+
+        return {name: read(value) for name, value in self._arguments.items()}
 
     def sharers(self) -> Iterator[Any]:
         """A loop over the runs that share the tile, whose body gets each one's own arguments.
@@ -81,7 +102,7 @@ class Kernel(Function):
         return self.worker.scratch.pointer(dtype)
 
     def leave_if_stopped(self) -> None:
-        """Unless other runs share the tile."""
+        """Return if the run has been cancelled or has failed, unless other runs share the tile."""
         with self.when((self._run.stopped != 0) & (self.worker.claimed == 1)):
             self.leave(Fault.STOPPED)
 
@@ -112,7 +133,11 @@ class Kernel(Function):
 
 
 class Routine:
-    """Another routine, as its caller sees it. Its fault ends the caller, or else the `claim`."""
+    """Another routine, as its caller sees it.
+
+    If it fails, so does the caller. In a tile that a batch shares, only the run with the `claim`
+    fails, and the tile goes on for the others.
+    """
 
     def __init__(self, kernel: Kernel, words: Pointer, claim: Record | None) -> None:
         self._kernel, self._words, self._claim = kernel, words, claim
@@ -171,17 +196,25 @@ class Call:
 
 
 class Emitter:
-    """The step in hand, as the lowering of a kernel sees it."""
+    """The step that is being built, as a kernel's lowering sees it: every `step` in this package.
+
+    It launches `Call`s, and passes on what `compiler/lowering.py` offers any device: temporary
+    buffers, dense copies, and weights that are derived once and not in each run.
+    """
 
     def __init__(self, lowering: Lowering, target: Target) -> None:
         self.target, self._lowering = target, lowering
         self.allocate, self.dense, self.derive = lowering.allocate, lowering.dense, lowering.derive
         self.expression_of, self.is_in_loop = lowering.expression_of, lowering.is_in_loop
-        self.missed = lowering.missed
+        self.copy, self.missed = lowering.copy, lowering.missed
 
     def launch(self, call: Call, *, tiles: Dim, cost: Dim, scratch: Dim = 0) -> None:
         self.last = KernelLaunch(call.words(self.target), tiles, scratch, cost)
         self._lowering.launch(self.last)
+
+    def launch_over(self, units: Units, routine: Callable[..., None], /, **arguments: Any) -> None:
+        """Launch a `routine` that takes these `units` as an argument of that name."""
+        self.launch(Call(routine, **arguments, units=units), tiles=units.tiles, cost=units.cost)
 
     def may_share(self, weight: View, rows: Dim) -> bool:
         """Whether a product's `weight` is the same in every run, and its `rows` may be few."""
@@ -202,6 +235,7 @@ def _native_parameters(routine: Callable[..., None]) -> list[Any]:
 
 
 def _few(rows: int) -> int:
+    """The rows that a run brings to a batch: none, if it has too many to gain from one."""
     return rows if rows <= MOST_SHARED_ROWS else 0
 
 
@@ -218,40 +252,16 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _width(leaf: Any) -> int:
-    return (
-        2 if isinstance(leaf, View) else int(_is_size(leaf) or isinstance(leaf, Call | np.generic))
-    )
+    """How many words it takes. One that takes none is fixed in the code."""
+    if isinstance(leaf, View):
+        return 2
+    return int(_is_size(leaf) or isinstance(leaf, Call | np.generic))
 
 
 def _structure(value: Any) -> Hashable:
+    """All that the code can know of an argument."""
     if isinstance(value, tuple):
         return type(value), *map(_structure, value)
     if isinstance(value, View | np.generic):
         return isinstance(value, View), value.dtype
     return int if _is_size(value) else Call if isinstance(value, Call) else (value,)
-
-
-class _ArgumentReader:
-    """Turns what a plan has bound into what the code sees, taking one word after another."""
-
-    def __init__(self, kernel: Kernel, words: Pointer, run: Record, claim: Record | None) -> None:
-        self._kernel, self._words, self._run, self._claim = kernel, words, run, claim
-        self._positions = itertools.count(1)
-
-    def read(self, value: Any) -> Any:
-        if isinstance(value, tuple):
-            items = [self.read(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-        if not _width(value):
-            return value
-        word = self._words[next(self._positions)]
-        if isinstance(value, View):
-            array = self._run.arrays.pointer(INT64)[word]
-            start = (array + ARRAY_DATA_OFFSET).pointer(INT64)[0].pointer()
-            return (start + self._words[next(self._positions)]).retyped(value.dtype)
-        if isinstance(value, Call):
-            return Routine(self._kernel, self._words + word, self._claim)
-        if isinstance(value, np.generic):
-            bits = word.to(np.dtype(f"i{value.itemsize}"))
-            return bits.to(BOOL) if value.dtype == BOOL else bits.bits_as(value.dtype)
-        return word

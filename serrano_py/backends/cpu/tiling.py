@@ -67,6 +67,7 @@ def split(grain: Grain, length: Dim, work: Dim, multiple: int = 1, others: Dim =
 
 
 def _balanced(length: int, work: int, multiple: int, others: int, workers: int, *row: Any) -> int:
+    """`split` in numbers: as many tiles as are wanted, within the grain's limits, all alike."""
     grain: Any = Grain(*row)
     units, work = max(1, -(-length // multiple)), max(1, work * multiple)
     wanted = -(-workers * grain.per_worker // max(1, others)) if workers > 1 else 1

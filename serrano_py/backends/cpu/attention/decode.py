@@ -22,7 +22,7 @@ _VALUES_AT_ONCE = 16  # to pack, so that each is read whole while its neighbours
 
 
 def suits(heads: Heads) -> Dim:
-    """1 or 0."""
+    """1 if this kernel is the faster for these sizes, and else 0."""
     return sizes.apply(_suits, heads.queries, heads.length, nonnegative=True)
 
 
@@ -75,12 +75,10 @@ def launch(step: Emitter, attention: Attention, wanted: Dim, cost: Dim, scratch:
 def score(k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, grid: Grid) -> None:
     heads, (head, tile) = attention.heads, grid.locate(k, number)
     (q, keys, _), panel = heads.matrices(k, head), k.scratch(attention.tile.dtype)
+    queries, packed = Rows(q, heads.q.down, heads.queries), Panel(panel, heads.depth)
     for first, count in k.blocks(tile.left, tile.left + tile.width, attention.tile.nr):
         attention.pack_keys(keys, first, count, panel)
-        queries = Rows(q, heads.q.down, heads.queries)
-        attention.multiply(
-            queries, Panel(panel, heads.depth), buffers.scores_of(heads, head, first)
-        )
+        attention.multiply(queries, packed, buffers.scores_of(heads, head, first))
 
 
 def softmax(k: Kernel, head: Value, /, attention: Attention, buffers: _Buffers) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from serrano_py.backends.cpu.gemm.operands import RegisterTile, Stack, stacks
+from serrano_py.backends.cpu.gemm.operands import RegisterTile, Stack, stacks, tallest
 from serrano_py.backends.cpu.gemm.packing import Matrix, with_unit_step
 from serrano_py.backends.cpu.routines import Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Strided
@@ -42,14 +42,9 @@ class Heads(NamedTuple):
     ) -> Heads:
         """`dims` are those of the result."""
         q = with_unit_step(_stacked_like(q, keys, step) if op.splits_heads else q, step)
-        batch, (own, *shared) = stacks((keys.dims if op.splits_heads else dims)[:-2], q, keys, v)
-        (depth, length), queries = keys.dims[-2:], q.dims[-2]
-        is_shared = batch and shared[0].batch[-1] == shared[1].batch[-1] == 0
-        if is_shared and (queries == 1 or own.batch[-1] == own.down * queries):
-            own = own._replace(down=own.batch[-1] if queries == 1 else own.down)
-            own, *shared = (each._replace(batch=each.batch[:-1]) for each in (own, *shared))
-            batch, queries = batch[:-1], batch[-1] * queries
-        return Heads(batch, own, shared[0], shared[1], queries, length, depth, dims[-1])
+        batch, operands = stacks((keys.dims if op.splits_heads else dims)[:-2], q, keys, v)
+        batch, queries, (of_q, of_keys, of_v) = tallest(batch, q.dims[-2], *operands)
+        return Heads(batch, of_q, of_keys, of_v, queries, keys.dims[-1], keys.dims[-2], dims[-1])
 
     def matrices(self, k: Kernel, head: Value) -> list[Pointer]:
         """Where one head's q, keys and v begin."""

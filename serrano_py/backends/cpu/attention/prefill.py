@@ -107,10 +107,8 @@ def compute_tile(
             attention.multiply(queries, panel, scores._replace(start=scores.start + key))
         attention.softmax(block._replace(width=needed), scores, spare)
         for key in k.range(0, k.maximum(needed, 1), KEY_BLOCK):
-            weights, depth = (
-                Rows(scores.start + key, scores.pitch, count),
-                k.minimum(KEY_BLOCK, needed - key),
-            )
+            weights = Rows(scores.start + key, scores.pitch, count)
+            depth = k.minimum(KEY_BLOCK, needed - key)
             for column in k.range(0, heads.features, nr):
                 panel = Panel(packed_values + (column * length + key * nr), depth, key)
                 attention.multiply(weights, panel, results._replace(start=results.start + column))

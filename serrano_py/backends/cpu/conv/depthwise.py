@@ -15,25 +15,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from serrano_py.backends.cpu import tiling
-from serrano_py.backends.cpu.conv import direct, filters
 from serrano_py.backends.cpu.conv.im2col import MOST_LANES, Image, is_inside, origins, within_lines
-from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.elementwise.elements import Total
 from serrano_py.backends.cpu.elementwise.formulas import BoundFormula
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.tiling import Region, Strided
-from serrano_py.backends.rows import Block
 from serrano_py.codegen.values import Pointer, Value
-from serrano_py.compiler.fused import FusedWindowOperator, Windowed
-from serrano_py.core.dtypes import INT64, DType
-from serrano_py.core.layout import Layout
+from serrano_py.compiler.fused import Windowed
+from serrano_py.core.dtypes import INT64
 from serrano_py.core.sizes import Dims, ceil_divide, larger, product, round_up, smaller
-from serrano_py.core.specs import TensorSpec
-from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.pooling import WindowMaxOperator
 from serrano_py.operators.windows import FoldOperator, Slide
 from serrano_py.plan.steps import View
-from serrano_py.scalar.expression import argument
 from serrano_py.scalar.numpy_form import lowest
 
 _BLOCK_ELEMENTS = 1 << 13  # that wait in the cache for the epilogue
@@ -63,59 +56,10 @@ class Unrolling:
         return found
 
 
-def lower(op: FusedWindowOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
-    first, x, dims = op.first, inputs[0], outputs[0].dims
-    epilogue = _epilogue(op, x.dtype, inputs[op.count :], outputs)
-    if not isinstance(first, CorrelateOperator):
-        _launch(op, x, None, dims, epilogue, step)
-    elif first.is_depthwise(TensorSpec(inputs[1].dims, x.dtype)):
-        _launch(op, x, filters.packed(inputs[1], first.groups, 1, step).data, dims, epilogue, step)
-    else:
-        direct.launch(first, x, inputs[1], epilogue, [*outputs, *inputs[2:]], step)
-
-
-def lower_alone(op: Windowed, inputs: list[View], outputs: list[View], step: Emitter) -> None:
-    lower(FusedWindowOperator(op, (argument(0, outputs[0].dtype),)), inputs, outputs, step)
-
-
-def _epilogue(
-    op: FusedWindowOperator, dtype: DType, others: list[View], outputs: list[View]
-) -> BoundFormula:
-    """A formula's vectors lie along the channels, or along a line if there is only one channel."""
-    dims = outputs[0].dims
-    if dims[-1] != 1:
-        return formulas.bind(op.epilogue, dims, [Block(dtype), *others], outputs)
-
-    def squeezed(x: View) -> View:
-        return x.laid_out(Layout(dims[:-1], x.layout.broadcast(dims).strides[:-1], x.layout.offset))
-
-    read, written = [*map(squeezed, others)], [*map(squeezed, outputs)]
-    lines = formulas.bind(op.epilogue, dims[:-1], [Block(dtype), *read], written)
-    call = Call(along_lines, dtype=dtype, line=dims[-2], rows=lines.call)
-    return lines._replace(call=call)
-
-
-def along_lines(
-    k: Kernel, part: Region, block: Strided, scratch: Value, /, dtype: DType, line: Value,
-    rows: Routine,
-) -> None:  # fmt: skip
-    """Close up a block of pixels with one channel, for a formula whose `rows` are lines."""
-    first, count, pixels, pitch = part.top, part.height, block.start.pointer(dtype), block.pitch
-    for index in k.range(0, count):
-        pixels[index] = pixels[index * pitch]
-    for pixel, run in within_lines(k, first, first + count, line):
-        rows(
-            Region(pixel // line, 1, pixel % line, run),
-            Strided(pixels + (pixel - first), 0),
-            scratch,
-        )
-
-
-def _launch(
-    op: FusedWindowOperator, x: View, weights: View | None, dims: Dims, epilogue: BoundFormula,
-    step: Emitter,
-) -> None:  # fmt: skip
-    window, folds = op.first.window, isinstance(op.first, FoldOperator)
+def launch(
+    op: Windowed, x: View, weights: View | None, dims: Dims, epilogue: BoundFormula, step: Emitter
+) -> None:
+    window, folds = op.window, isinstance(op, FoldOperator)
     lengths = (dims[1:-1], x.dims[1:-2]) if folds else (x.dims[1:-1], dims[1:-1])
     image, slides = Image.of(x, step), window.slides(*lengths)
     if len(slides) > 1 and slides[-1][:3] == (1, 1, 1) and slides[-1].before == 0:
@@ -125,17 +69,15 @@ def _launch(
     rows, pitch = product(dims[:-1]), round_up(larger(dims[-1], 1), MOST_LANES)
     height = tiling.split(tiling.DEPTHWISE_PIXELS, rows, pitch * window.taps)
     most = smaller(height, round_up(ceil_divide(_BLOCK_ELEMENTS, pitch), 2 * _PIXELS))
-    step.launch(
-        Call(
-            combine, kind="max" if isinstance(op.first, WindowMaxOperator) else "sum", folds=folds,
-            image=image, weights=weights, slides=slides, rows=rows,
-            channels=dims[-1], height=height, most=most, pitch=pitch, epilogue=epilogue.call,
-            unrolling=Unrolling(1, 1) if folds else Unrolling.of(slides[-1]),
-        ),
-        tiles=ceil_divide(rows, height),
-        scratch=(most + 2) * pitch * x.dtype.itemsize + 2 * window.taps * INT64.itemsize,
-        cost=rows * pitch * (window.taps + epilogue.cost) // 8,
+    call = Call(
+        combine, kind="max" if isinstance(op, WindowMaxOperator) else "sum", folds=folds,
+        image=image, weights=weights, slides=slides, rows=rows, channels=dims[-1], height=height,
+        most=most, pitch=pitch, epilogue=epilogue.call,
+        unrolling=Unrolling(1, 1) if folds else Unrolling.of(slides[-1]),
     )  # fmt: skip
+    scratch = (most + 2) * pitch * x.dtype.itemsize + 2 * window.taps * INT64.itemsize
+    cost = rows * pitch * (window.taps + epilogue.cost) // 8
+    step.launch(call, tiles=ceil_divide(rows, height), scratch=scratch, cost=cost)
 
 
 def combine(
@@ -143,7 +85,11 @@ def combine(
     slides: tuple[Slide, ...], rows: Value, channels: Value, height: Value, most: Value,
     pitch: Value, epilogue: Routine, unrolling: Unrolling,
 ) -> None:  # fmt: skip
-    """`height` pixels of the result. The `most` at a time wait `pitch` apart for the epilogue."""
+    """A tile is `height` of the result's pixels, of which there are `rows` in all.
+
+    At `most` so many are totalled into scratch memory, `pitch` apart, before the epilogue takes
+    them. After those come a spare pixel, for totals beyond the end, and what `_Sources` needs.
+    """
     block, top = k.scratch(image.data.dtype), tile * height
     lanes = k.target.vector_bytes // max(block.dtype.itemsize, 4)
     sources = _Sources(k, image, slides, folds, unrolling, block + (most + 1) * pitch, pitch, kind)

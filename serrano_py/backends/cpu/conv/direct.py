@@ -1,8 +1,8 @@
 """Convolution as an implicit GEMM: the patches of the image times the filters.
 
-A has a row for each output pixel, and K runs over the taps and the channels. Each group of channels
-is one product. The driver asks `im2col.py` for a block of A at a time. Under a 1 by 1 window the
-pixels are their own patches, and nothing is copied.
+A has a row for each output pixel, and K runs over the window's *taps* (its positions) and the
+channels. Each group of channels is one product. The driver asks `im2col.py` for a block of A at a
+time. Under a 1 by 1 window the pixels are their own patches, and nothing is copied.
 """
 
 from __future__ import annotations
@@ -76,6 +76,7 @@ def _in_place(image: Image, slides: tuple[Slide, ...], channels: Dim) -> Stack |
 
 
 def _blocking(gemm: Gemm, w: View, images: Sequence[View], step: Emitter) -> RowBlocking:
+    """Tiles of at most `_MC` pixels; or for small filters, long ones that stream the `images`."""
     room = int(_SMALL_FILTERS_SHARE * step.target.l2_bytes) // w.dtype.itemsize
     usual = tiling.block_length(gemm.m, _MC, gemm.b.tile.mr)
     if gemm.batch != (1,) or (is_small := sizes.apply(_fits, w.size, room, nonnegative=True)) == 0:

@@ -45,10 +45,8 @@ def lower(
     tile, pixels = RegisterTile.of(step.target, x.dtype), product(g.dims[:-1])
     rows, channels = result.dims[0] // op.groups, result.dims[2]
     columns, chunks = op.window.taps * channels, larger(ceil_divide(pixels, _CHUNK), 1)
-    height, width = (
-        tiling.block_length(rows, _MC, tile.mr),
-        tiling.block_length(columns, _NC, tile.nr),
-    )
+    height = tiling.block_length(rows, _MC, tile.mr)
+    width = tiling.block_length(columns, _NC, tile.nr)
     grid = Grid(rows, columns, height, width)
     parts = result if chunks == 1 else step.allocate((chunks, result.size), x.dtype)
     slides = op.window.slides(x.dims[1:-1], g.dims[1:-1])

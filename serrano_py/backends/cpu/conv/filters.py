@@ -49,7 +49,7 @@ def _matrices(dims: Dims, groups: int) -> Any:
 
 
 def packed(w: View, nr: int, groups: int, step: Emitter) -> Stack:
-    """The panels of `w`: made ahead of the runs if it is that fixed, and else by a launch."""
+    """The panels of `w`: packed once if it is constant, and else by a launch in each run."""
     _, depth, columns = _matrices(w.dims, groups)
     padded = round_up(columns, nr)
     if (panels := step.derive(w, PackFiltersOperator(nr, groups))) is None:

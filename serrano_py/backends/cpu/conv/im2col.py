@@ -143,6 +143,7 @@ class _Copier:
     ) -> None:  # fmt: skip
         """The first run is `span` pixels from `column` on, of a line that has `pixels` in all."""
         k, stride = self._k, slide.stride
+        # The runs of the output pixels from `clear` up to `beyond` touch no padding.
         clear = k.minimum((k.maximum(-column, 0) + stride - 1) // stride, outputs)
         room = k.maximum(pixels - span - column + stride, 0)
         beyond = k.maximum(k.minimum(room // stride, outputs), clear)

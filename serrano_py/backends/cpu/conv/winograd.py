@@ -53,7 +53,10 @@ def chosen(op: CorrelateOperator, channels: Dim, dims: Dims) -> Dim:
 
 
 def _pays(lines: int, length: int, filters: int, channels: int) -> int:
-    """The batch has no say, and no image is taken that could share a launch with other runs."""
+    """The two methods round differently, so only one image's size may decide between them.
+
+    An image that is small enough for continuous batching is left to the driver, which does that.
+    """
     products = _COMPONENTS * -(-lines // 2) * -(-length // 2)
     is_large = lines * length > MOST_SHARED_ROWS and min(filters, channels) >= _FEWEST_CHANNELS
     return int(is_large and 3 * products <= 2 * _TAPS * lines * length)
@@ -90,7 +93,7 @@ def sum_directly(k: Kernel, part: Region, sums: Strided, buffer: Value, /, gemm:
 
 @dataclass(frozen=True)
 class _Matrices:
-    """One for each component. They are a little out of step, so as to share no set of the cache."""
+    """One for each component. A cache line between them keeps them in different cache sets."""
 
     data: Pointer
     pitch: Value
@@ -218,10 +221,8 @@ def _under(
         for origin, slide, stride in zip(origins(pixel, slides), slides, image.strides, strict=True)
     ]
     return [
-        k.select(a & b, (image.data + (down + across)).integer(), blank.integer()).pointer(
-            blank.dtype
-        )
-        for (a, down), (b, across) in itertools.product(*by_axis)
+        k.select(a & b, (image.data + (y + x)).integer(), blank.integer()).pointer(blank.dtype)
+        for (a, y), (b, x) in itertools.product(*by_axis)
     ]
 
 
@@ -231,9 +232,8 @@ def _store(
     """Store the components of a `square` of numbers, with a NaN unless all are moderate."""
     components = _both_ways(transform, square)
     # Starting from 1 keeps the squares of tiny numbers from being slow subnormals.
-    energy = functools.reduce(
-        lambda total, x: x.fma(x, total), square, square[0].fn.constant(1, square[0].dtype)
-    )
+    one = square[0].fn.constant(1, square[0].dtype)
+    energy = functools.reduce(lambda total, x: x.fma(x, total), square, one)
     components[_CENTRE] = (energy * _MARGIN).fma(0, components[_CENTRE])
     for target, component in zip(targets, components, strict=True):
         target.store(component)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from serrano_py.backends.cpu import mathematics
 from serrano_py.backends.cpu.mathematics.floats import bits_of
@@ -14,7 +14,7 @@ from serrano_py.codegen.builder import Function
 from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import BOOL, DType
 from serrano_py.core.faults import Fault
-from serrano_py.scalar.expression import FUNCTIONS, Scalar, ordered
+from serrano_py.scalar.expression import FUNCTIONS, Scalar
 
 
 def compute(k: Kernel, part: Scalar, args: Sequence[Value], mask: Value | None) -> Value:
@@ -35,16 +35,20 @@ def compute(k: Kernel, part: Scalar, args: Sequence[Value], mask: Value | None) 
     return _PRIMITIVES[name](*args)
 
 
-def evaluate(k: Kernel, root: Scalar, x: Value) -> Value:
-    """A formula of one argument."""
-    values: dict[Scalar, Value] = {}
-    for part in ordered([root]):
-        if part.args:
+def evaluate(
+    k: Kernel, parts: Iterable[Scalar], leaf: Callable[[Scalar], Value], lanes: int,
+    known: Mapping[Scalar, Value] | None = None,
+) -> dict[Scalar, Value]:  # fmt: skip
+    """The values of a formula's `parts`, with those already `known`. `leaf` reads its operands."""
+    values = dict(known or {})
+    for part in parts:
+        if part.primitive == "constant":
+            values[part] = k.constant(part.detail, part.dtype, lanes)
+        elif part.args:
             values[part] = compute(k, part, [values[arg] for arg in part.args], None)
         else:
-            is_argument = part.primitive == "argument"
-            values[part] = x if is_argument else k.constant(part.detail, part.dtype, x.lanes)
-    return values[root]
+            values[part] = leaf(part)
+    return values
 
 
 def _is_never_positive(x: Scalar) -> bool:

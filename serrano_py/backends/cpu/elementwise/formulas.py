@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.elementwise import elements
@@ -184,18 +184,12 @@ class _Row:
             if part in needed and part not in self.uniform and part not in self.spilled:
                 needed.update(part.args)
         parts = [p for p in self.formula.parts if p in needed and p not in self.uniform]
-        for part in parts:
-            if part not in self.formula.varying:
-                self.uniform[part] = self._uniform(part)
+        uniform = [part for part in parts if part not in self.formula.varying]
+        self.uniform = elements.evaluate(self.k, uniform, self._broadcast, self.lanes, self.uniform)
         return [part for part in parts if part in self.formula.varying]
 
-    def _uniform(self, part: Scalar) -> Value:
-        if part.primitive == "constant":
-            return self.k.constant(part.detail, part.dtype, self.lanes)
-        if part.primitive == "argument":
-            element: Value = self.inputs[part.detail].data.load()
-            return element.splat(self.lanes)
-        return elements.compute(self.k, part, [self.uniform[arg] for arg in part.args], None)
+    def _broadcast(self, argument: Scalar) -> Any:
+        return self.inputs[argument.detail].data.load().splat(self.lanes)
 
     def _varying(
         self, part: Scalar, values: MutableMapping[Scalar, Value], index: Value, mask: Value | None

@@ -49,14 +49,18 @@ class RowSource(Protocol):
 
 
 class Gemm(NamedTuple):
-    """A `batch` of products, each of whose results is `m` by `n`."""
+    """Products whose results are `m` by `n`, one for each index along the `batch` axes.
+
+    Those are axes of one run's tensors. A batch of *runs* is another thing, and shares a tile.
+    """
 
     a: RowSource
     b: PackedB
     batch: tuple[Any, ...]
     m: Any
     n: Any
-    #: A routine of (Region, Strided, scratch), which sees all the results as one matrix.
+    #: A routine of (Region, Strided, scratch): the formula that follows the product, which also
+    #: stores C (`elementwise/formulas.py`). It sees the results of the batch as one matrix.
     epilogue: Any
     #: Whether they lie side by side in that, as a convolution's groups do, or one below another.
     side_by_side: bool = False
@@ -71,7 +75,8 @@ class Gemm(NamedTuple):
 class RowBlocking(NamedTuple):
     """A tile has `height` rows, and sums them `mc` at a time.
 
-    If those are fewer, the next `mc` rows of each of the `streams` are prefetched meanwhile.
+    For a matrix product the two are equal. A convolution with few filters has taller tiles, and
+    while it sums some rows it prefetches the next `mc` of each image in `streams`.
     """
 
     height: Any
@@ -80,7 +85,10 @@ class RowBlocking(NamedTuple):
 
 
 def launch(step: Emitter, gemm: Gemm, rows: RowBlocking, grain: Grain, epilogue_cost: int) -> None:
-    """`grain` is for the columns, and `epilogue_cost` is in cycles for eight elements."""
+    """Cut C into tiles and launch them; and say how a batch of runs would share the product.
+
+    `grain` is for the columns, and `epilogue_cost` is in cycles for eight elements.
+    """
     b, count = gemm.b, product(gemm.batch)
     row_tiles = count * ceil_divide(gemm.m, rows.height)
     grid = Grid(gemm.m, gemm.n, rows.height, _width(gemm, grain, rows.height, row_tiles))
@@ -110,12 +118,16 @@ def launch(step: Emitter, gemm: Gemm, rows: RowBlocking, grain: Grain, epilogue_
 
 
 def _width(gemm: Gemm, grain: Grain, height: Dim, row_tiles: Dim) -> Dim:
-    others = sizes.apply(_weighted, row_tiles, height, nonnegative=True)
+    others = sizes.apply(_counted_tiles, row_tiles, height, nonnegative=True)
     return tiling.split(grain, gemm.n, height * gemm.b.work, gemm.b.tile.nr, others)
 
 
-def _weighted(row_tiles: int, height: int) -> int:
-    """Few rows wait for memory, and nothing prefetches a tile's first panel: make half as many."""
+def _counted_tiles(row_tiles: int, height: int) -> int:
+    """How many tiles along M count towards the number that `tiling.split` aims at.
+
+    With few rows a product waits for memory, and nothing prefetches a tile's first panel. Counting
+    such tiles twice makes them half as many, and twice as wide.
+    """
     return 2 * row_tiles if height <= _FEW_ROWS else row_tiles
 
 
@@ -132,6 +144,7 @@ def _sums_in_scratch(k: Kernel, gemm: Gemm, grid: Grid) -> Strided:
 def compute_tile(
     k: Kernel, number: Value, /, gemm: Gemm, grid: Grid, blocking: RowBlocking
 ) -> None:
+    """The kernel that the walker calls: one tile of C, from its sums to its epilogue."""
     (matrix, tile), sums, mc = grid.locate(k, number), _sums_in_scratch(k, gemm, grid), blocking.mc
     for top, height in k.blocks(tile.top, tile.top + tile.height, mc):
         for start, pitch in blocking.streams:

@@ -9,7 +9,7 @@ from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.gemm import driver
 from serrano_py.backends.cpu.gemm.driver import Gemm, RowBlocking
 from serrano_py.backends.cpu.gemm.formats import decoded, floats, int4, int8
-from serrano_py.backends.cpu.gemm.operands import PackedB, Stack
+from serrano_py.backends.cpu.gemm.operands import PackedB, Stack, tallest
 from serrano_py.backends.cpu.routines import Emitter
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
@@ -31,13 +31,9 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
 
     strides = a.layout.broadcast((*dims[:-2], *a.dims[-2:])).strides
     batch, (of_a, of_b) = collapse(dims[:-2], [strides[:-2], b.panels.batch])
-    m, pitch = dims[-2], a.layout.strides[-2]
-    if batch and of_b[-1] == 0 and (m == 1 or of_a[-1] == pitch * m):
-        # Matrices that follow one another in memory and share their B are one tall matrix.
-        m, pitch = batch[-1] * m, of_a[-1] if m == 1 else pitch
-        batch, of_a, of_b = batch[:-1], of_a[:-1], of_b[:-1]
-    b = b._replace(panels=b.panels._replace(batch=of_b))
+    rows = Stack(a, of_a, down=a.layout.strides[-2], across=1)
+    batch, m, (rows, panels) = tallest(batch, dims[-2], rows, b.panels._replace(batch=of_b))
 
-    gemm = Gemm(Stack(a, of_a, pitch, 1), b, batch, m, dims[-1], epilogue.call)
+    gemm = Gemm(rows, b._replace(panels=panels), batch, m, dims[-1], epilogue.call)
     mc = tiling.block_length(m, driver.MC, b.tile.mr)
     driver.launch(step, gemm, RowBlocking(mc, mc), tiling.GEMM_COLUMNS, epilogue.cost)

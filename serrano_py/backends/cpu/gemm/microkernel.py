@@ -79,6 +79,7 @@ def multiply(
     lines_in_row = -(-row_bytes // CACHE_LINE)
 
     def prefetch(steps: int, streams: int) -> None:
+        """The share of the next panel that is due in so many `steps`, in that many `streams`."""
         part, stride = b.depth * row_bytes // streams, pace * (steps // streams)
         for stream, line in itertools.product(range(streams), range(lines_in_row)):
             (ahead.value + stream * part + stride * line // lines_in_row).pointer().prefetch()

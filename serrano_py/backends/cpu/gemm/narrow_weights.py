@@ -10,11 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from serrano_py.backends.cpu.elementwise import elements
+from serrano_py.backends.cpu.elementwise.elements import evaluate
 from serrano_py.backends.cpu.gemm.operands import RegisterTile, Stack
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.backends.rows import Template
@@ -63,20 +64,20 @@ class Storage:
         self, k: Kernel, tile: RegisterTile, formula: Template, constants: Sequence[Value],
         block: Pointer,
     ) -> tuple[list[dict[Scalar, Value]], Pointer]:  # fmt: skip
-        """For each vector, the parts of `formula` that the block's rows share; and its values."""
-        known: list[dict[Scalar, Value]] = [{} for _ in range(tile.vectors)]
-        for index, values in enumerate(known):
-            for part in (each for each in formula.parts if each not in formula.varying):
-                if part.primitive == "argument":
-                    row = block + self.factor_bytes(tile.nr, part.detail - 1)
-                    start = row.retyped(self.factors[part.detail - 1]) + index * tile.lanes
-                    values[part] = start.load(tile.lanes)
-                elif part.primitive == "hoisted":
-                    values[part] = constants[part.detail].splat(tile.lanes)
-                elif part.primitive == "constant":
-                    values[part] = k.constant(part.detail, part.dtype, tile.lanes)
-                else:
-                    values[part] = elements.compute(k, part, [values[x] for x in part.args], None)
+        """What the rows of a block share: for each vector, the parts of `formula` that do not vary.
+
+        Also returns where the block's quantized values begin.
+        """
+
+        def read(vector: int, part: Scalar) -> Any:
+            if part.primitive == "hoisted":
+                return constants[part.detail].splat(tile.lanes)
+            row = block + self.factor_bytes(tile.nr, part.detail - 1)
+            start = row.retyped(self.factors[part.detail - 1]) + vector * tile.lanes
+            return start.load(tile.lanes)
+
+        shared = [part for part in formula.parts if part not in formula.varying]
+        known = [evaluate(k, shared, partial(read, i), tile.lanes) for i in range(tile.vectors)]
         return known, block + self.factor_bytes(tile.nr)
 
 
@@ -97,9 +98,10 @@ class Blocks(NamedTuple):
 
 
 class NarrowWeight(NamedTuple):
-    """The operands broadcast to (blocks, block, columns), or `transposed` (columns, blocks, block).
+    """The quantized values, and then the factors, of a weight whose K is cut into blocks of rows.
 
-    With a single block they lack that axis. The values may come grouped into bytes already.
+    The `operands` broadcast to (blocks, block, columns), or if `transposed` to (columns, blocks,
+    block). With a single block they lack that axis. The values may be grouped into bytes already.
     """
 
     encoding: Encoding
@@ -142,10 +144,11 @@ def _lengths(expr: ConstantExpr, name: str = "dims") -> Any:
 
 
 def _behind(expr: ConstantExpr, transposed: bool) -> NarrowWeight | None:
+    """Look for the decoding formula behind the views that make a matrix of its result."""
     if not isinstance(expr, Derived) or not expr.inputs:
         return None
     op, source, dims = expr.operator, expr.inputs[0], _lengths(expr)
-    whole, inner, outer = _lengths(source), int(transposed), -1 + int(transposed)
+    whole, columns = _lengths(source), 0 if transposed else -1
     if isinstance(op, FormulaOperator):
         return _decoded(op.roots[expr.output], expr, transposed)
     if len(dims) != 2:
@@ -157,18 +160,16 @@ def _behind(expr: ConstantExpr, transposed: bool) -> NarrowWeight | None:
     if isinstance(op, SliceOperator):  # the padding of a short last block is cut off
         cut = op.view(Layout.dense(whole), dims)
         is_start = (cut.offset, cut.strides) == (0, Layout.dense(whole).strides)
-        return (
-            _behind(source, transposed)
-            if is_start and dims[1 - inner] == whole[1 - inner]
-            else None
-        )
-    if isinstance(op, ReshapeOperator) and len(whole) == 3 and whole[outer] == dims[outer]:
+        return _behind(source, transposed) if is_start and whole[columns] == dims[columns] else None
+    if isinstance(op, ReshapeOperator) and len(whole) == 3 and whole[columns] == dims[columns]:
         return _behind(source, transposed)
     return None
 
 
 def _decoded(root: Scalar, expr: Derived, transposed: bool) -> NarrowWeight | None:
+    """The formula `root` of `expr` as an encoding, if just one narrow operand changes along K."""
     dims = _lengths(expr)
+    # A formula of one operand, such as a cast of the decoded weight, joins the formula before it.
     only_converts = len(expr.inputs) == 1 and _lengths(expr.inputs[0]) == dims
     if only_converts and (found := _behind(expr.inputs[0], transposed)):
         formula = found.encoding.formula
@@ -203,6 +204,7 @@ def _decoded(root: Scalar, expr: Derived, transposed: bool) -> NarrowWeight | No
 
 
 def _bytes_behind(values: ConstantExpr) -> ConstantExpr | None:
+    """The bytes that `values` were unpacked from, which can go into the panels as they are."""
     while isinstance(values, Derived) and isinstance(values.operator, ReshapeOperator):
         values = values.inputs[0]
     if isinstance(values, Derived) and isinstance(values.operator, UnpackBitsOperator):
@@ -277,11 +279,13 @@ class PackNarrowOperator(Repacking):
         return [packed]
 
     def _upright(self, x: Array, rank: int) -> Array:
+        """An operand as (blocks, rows, columns)."""
         x = x.reshape((1,) * (rank - x.ndim) + x.shape)
         x = np.moveaxis(x, 0, -1) if self.transposed else x
         return x if rank == 3 else x[None]
 
     def _grouped(self, values: Array) -> Array:
+        """Values of 2 or 4 bits from neighbouring rows in one byte, the first row lowest."""
         bits, group = bits_in(values.dtype), self.storage.group
         if bits >= 8:
             return values

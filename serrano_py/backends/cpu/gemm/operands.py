@@ -59,7 +59,7 @@ class RegisterTile:
 
 
 class Stack(NamedTuple):
-    """Matrices: the first one, the strides of the batch axes, and the strides within each."""
+    """Matrices: the first one, the strides of the batch axes, and those of the rows and columns."""
 
     data: Any
     batch: tuple[Any, ...]
@@ -90,6 +90,18 @@ def stacks(batch: Dims, *views: View) -> tuple[Dims, list[Stack]]:
     ]
 
 
+def tallest(batch: Dims, rows: Dim, a: Stack, *others: Stack) -> tuple[Dims, Dim, list[Stack]]:
+    """The batch, the rows of A and all the stacks, with the last batch axis made rows if it can be.
+
+    Matrices of A that follow one another in memory, and share the `others`, are one tall matrix.
+    """
+    is_shared = batch and all(each.batch[-1] == 0 for each in others)
+    if not (is_shared and (rows == 1 or a.batch[-1] == a.down * rows)):
+        return batch, rows, [a, *others]
+    a = a._replace(down=a.batch[-1] if rows == 1 else a.down)
+    return batch[:-1], batch[-1] * rows, [x._replace(batch=x.batch[:-1]) for x in (a, *others)]
+
+
 class PackedB(NamedTuple):
     """B as panels of NR columns in some format, with the micro-kernel that can read those.
 
@@ -113,7 +125,11 @@ class PackedB(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """`count` rows of A. They are `pitch` apart, or a list has their `offsets` in bytes."""
+    """`count` rows of A, which are `pitch` elements apart.
+
+    The rows of a batch lie in different runs' memory. Then the pitch is 0, and `offsets` is the
+    address of a list that has each row's distance from `start` in bytes.
+    """
 
     start: Any
     pitch: Any
@@ -121,6 +137,7 @@ class Rows(NamedTuple):
     offsets: Any = 0
 
     def pointers(self, k: Kernel, dtype: DType, first: Value, height: int) -> list[Pointer]:
+        """Where `height` rows begin, from the row `first` on."""
         start = self.start.pointer(dtype)
         rows = [k.variable((start + (first + i) * self.pitch).integer()) for i in range(height)]
         with k.when(self.offsets != 0):

@@ -26,7 +26,7 @@ from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, product, round
 from serrano_py.core.specs import TensorSpec
 from serrano_py.plan.constants import Repacking
 from serrano_py.plan.steps import View
-from serrano_py.scalar.expression import Scalar, argument
+from serrano_py.scalar.expression import Scalar, argument, ordered
 
 #: The rows in a tile and in one call of the routine, so that memory is read in few, long streams.
 #: The second pair is for a source that is stored transposed.
@@ -173,12 +173,15 @@ def pack(
     (_, down, across, rows, columns), pitch = source, target.pitch
     start, end = source.start.pointer(dtype), target.start.pointer(root.dtype)
 
+    def converted(x: Value) -> Value:
+        return elements.evaluate(k, ordered([root]), lambda _: x, x.lanes)[root]
+
     def load(offset: Value) -> Value:
         if ahead is not None:
             (start + (offset + ahead)).prefetch()
-        return elements.evaluate(k, root, (start + offset).load(lanes))
+        return converted((start + offset).load(lanes))
 
-    # A transposed source is read along its columns, and turned in registers a square at a time.
+    # A transposed source is read along its columns, and transposed in registers a square at a time.
     done_rows, done_columns = k.variable(0), k.variable(0)
     with k.when((down == 1) & (across != 1)):
         done_rows.value, done_columns.value = rows & -lanes, columns & -lanes
@@ -202,7 +205,7 @@ def pack(
             for column in k.range(0, done.value, lanes):
                 (line + column).store(load(row * down + column))
         for column in k.range(done.value, columns):
-            line[column] = elements.evaluate(k, root, start[row * down + column * across])
+            line[column] = converted(start[row * down + column * across])
         for column in k.range(columns, width):
             line[column] = 0
 

@@ -23,11 +23,11 @@ _LARGE = 2.0**60
 
 def split(x: Value) -> tuple[Value, Value]:
     """A positive normal number as 2 ** n m, with m between the roots of 1/2 and of 2."""
-    dtype, bits, places = x.dtype, bits_of(x), int(np.finfo(x.dtype).nmant)
-    exponent = (bits - pattern(math.sqrt(0.5), dtype)) >> places
+    dtype, bits, precision = x.dtype, bits_of(x), int(np.finfo(x.dtype).nmant)
+    exponent = (bits - pattern(math.sqrt(0.5), dtype)) >> precision
     # Rounding in reverse, since before AVX-512 x86 converts 64-bit integers one at a time.
     n = (exponent + pattern(rounder(dtype), dtype)).bits_as(dtype) - rounder(dtype)
-    return n, (bits - (exponent << places)).bits_as(dtype)
+    return n, (bits - (exponent << precision)).bits_as(dtype)
 
 
 def log(x: Value) -> Value:

@@ -43,11 +43,11 @@ def _quarter_turns(size: Value) -> tuple[Value, Value]:
     """
     fn, count = size.fn, len(coefficients.TWO_OVER_PI)
     pieces = fn.array(count, FLOAT64)
-    for index, piece in enumerate(coefficients.TWO_OVER_PI):
-        pieces[index] = piece
+    for number, piece in enumerate(coefficients.TWO_OVER_PI):
+        pieces[number] = piece
     head, tail = (fn.variable(fn.constant(0, FLOAT64, size.lanes)) for _ in range(2))
-    for place in fn.range(0, count):
-        product = size * pieces[place]
+    for index in fn.range(0, count):
+        product = size * pieces[index]
         term = product - (product * 0.25).intrinsic("rint") * 4
         coarse = term + _ROUNDER / 2**40 - _ROUNDER / 2**40  # multiples of 2 ** -40 add exactly
         head.value, tail.value = head.value + coarse, tail.value + (term - coarse)

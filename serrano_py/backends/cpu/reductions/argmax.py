@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from serrano_py.backends.cpu.elementwise.elements import across
 from serrano_py.backends.cpu.reductions.lines import around
-from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.routines import Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Units
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import FLOAT32, INT32, INT64, DType, is_float
@@ -29,12 +29,11 @@ def lower(op: ArgExtreme, inputs: list[View], outputs: list[View], step: Emitter
     def launch(length: Dim, chunk: Dim, **tensors: View | None) -> None:
         chunks, blocks = ceil_divide(length, chunk), ceil_divide(inner, _COLUMNS)
         cycles = smaller(length, chunk) * smaller(inner, _COLUMNS) // 4
-        units = Units.of(outer * chunks * blocks, cycles)
-        call = Call(
-            find, largest=largest, last=op.select_last_index, by_row=inner == 1, length=length,
-            inner=inner, chunk=chunk, chunks=chunks, blocks=blocks, units=units, **tensors,
+        step.launch_over(
+            Units.of(outer * chunks * blocks, cycles), find, largest=largest,
+            last=op.select_last_index, by_row=inner == 1, length=length, inner=inner, chunk=chunk,
+            chunks=chunks, blocks=blocks, **tensors,
         )  # fmt: skip
-        step.launch(call, tiles=units.tiles, cost=units.cost)
 
     chunk, positions = _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK, None
     if not isinstance(length, int) or length > chunk:

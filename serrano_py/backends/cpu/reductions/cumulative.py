@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from serrano_py.backends.cpu.elementwise.elements import combiner
 from serrano_py.backends.cpu.reductions.lines import around, columns, polled
-from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.routines import Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Units
 from serrano_py.backends.totals import neutral, total_type
 from serrano_py.codegen.values import Pointer, Value
@@ -16,7 +16,7 @@ from serrano_py.core.sizes import ceil_divide, smaller
 from serrano_py.operators.reductions import Cumulative
 from serrano_py.plan.steps import View
 
-_COLUMNS = 256  # in a strip
+_COLUMNS = 256  # in a strip, which is as many columns as keep their totals on the stack
 _FEWEST_COLUMNS = 5  # that are worth a vector
 #: A single column waits for each of its additions, so another is taken in between.
 _INTERLEAVED = 2
@@ -30,14 +30,10 @@ def lower(op: Cumulative, inputs: list[View], outputs: list[View], step: Emitter
     strips = outer * across * smaller(length, 1)
     cycles = length * (4 + smaller(inner, _COLUMNS) // 2)
     units = Units.of(ceil_divide(strips, _INTERLEAVED if single else 1), cycles)
-    step.launch(
-        Call(
-            accumulate, kind=op._kind, exclusive=op.exclusive, single=single, x=x, y=y,
-            length=length, inner=inner, across=across, strips=strips, units=units,
-            start=(length - 1) * inner if op.reverse else 0, step=-inner if op.reverse else inner,
-        ),
-        tiles=units.tiles,
-        cost=units.cost,
+    step.launch_over(
+        units, accumulate, kind=op._kind, exclusive=op.exclusive, single=single, x=x, y=y,
+        length=length, inner=inner, across=across, strips=strips,
+        start=(length - 1) * inner if op.reverse else 0, step=-inner if op.reverse else inner,
     )  # fmt: skip
 
 
@@ -54,7 +50,7 @@ def accumulate(
     initial = -nothing.to(wide) if kind == "sum" else nothing.to(wide)
 
     for unit in units.in_tile(k, tile):
-        in_hand = []
+        under_way = []
         for index in range(together):
             strip = k.minimum(unit * together + index, strips - 1)  # an odd one is done twice
             left = strip % across * width
@@ -64,9 +60,9 @@ def accumulate(
                 (totals + column).store(initial)
                 if exclusive:
                     (y + (first + column)).store(nothing, mask)
-            in_hand.append((x + first, y + (first + step * int(exclusive)), totals, count))
+            under_way.append((x + first, y + (first + step * int(exclusive)), totals, count))
         for row in polled(k, length - int(exclusive)):
-            for source, target, totals, count in in_hand:
+            for source, target, totals, count in under_way:
                 for column, mask in columns(k, count, lanes):
                     term = (source + (row * step + column)).load(lanes, mask).to(wide)
                     total = combiner(kind, wide)((totals + column).load(lanes), term)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from serrano_py.backends.cpu.reductions.lines import around, polled
-from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.cpu.routines import Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Units
 from serrano_py.codegen.values import Operand, Pointer, Value
 from serrano_py.core.dtypes import BOOL, INT32, INT64, DType
@@ -51,18 +51,12 @@ def lower(op: TopKOperator, inputs: list[View], outputs: list[View], step: Emitt
     outer, length, inner = around(x.dims, op.axis)
     count = values.dims[op.axis]
     room = smaller(length, 2 * count + _MOST_LANES)
-    cycles = length // 2 + 40 * room
-    units = Units.of(outer * inner * smaller(count, 1), cycles)
+    units = Units.of(outer * inner * smaller(count, 1), cycles=length // 2 + 40 * room)
     # A whole line may be needed, which is more than a thread should keep as scratch memory.
     pairs = step.allocate((units.tiles, 2, room, 2), INT64)
-    step.launch(
-        Call(
-            top_k, largest=op.largest, by_row=inner == 1, x=x,
-            values=values, indices=indices, pairs=pairs, room=room, length=length,
-            inner=inner, count=count, units=units,
-        ),
-        tiles=units.tiles,
-        cost=units.cost,
+    step.launch_over(
+        units, top_k, largest=op.largest, by_row=inner == 1, x=x, values=values, indices=indices,
+        pairs=pairs, room=room, length=length, inner=inner, count=count,
     )  # fmt: skip
 
 

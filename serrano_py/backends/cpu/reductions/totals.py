@@ -1,4 +1,8 @@
-"""Reductions over one run of neighbouring axes."""
+"""Reductions over neighbouring axes, in the one or two passes that `backends/totals.py` lays down.
+
+Along the last axis, a vector runs down a row and its lanes are combined at the end. Along any
+other, each lane keeps to a column of its own.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from serrano_py.backends.cpu.elementwise.elements import Total
 from serrano_py.backends.cpu.reductions.lines import polled
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Units
-from serrano_py.backends.totals import Pass, passes
+from serrano_py.backends.totals import passes
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import FLOAT64
 from serrano_py.core.sizes import ceil_divide, larger
@@ -23,32 +27,19 @@ _ROWS_AT_ONCE = 4  # as many multiplications as a core can have under way
 
 def lower(op: Reduction, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     for each in passes(op, step.dense(inputs[0]), outputs[0], step.allocate):
-        in_order = is_ordered(op, each.x.dtype)
-        if in_order and each.inner == 1:
-            _launch_row_products(each, step)
-        else:
-            _launch(each, in_order, step)
-
-
-def _launch(reduction: Pass, in_order: bool, step: Emitter) -> None:
-    outer, length, inner, chunks = (
-        reduction.outer,
-        reduction.length,
-        reduction.inner,
-        reduction.chunks,
-    )
-    across = 1 if inner == 1 else ceil_divide(inner, _COLUMNS)
-    each = larger(length * inner // larger(chunks * across, 1), 16)
-    units = Units.of(outer * chunks * across, each, overhead=0)
-    call = Call(
-        reduce,
-        reduction=reduction,
-        by_row=inner == 1,
-        in_order=in_order,
-        across=across,
-        units=units,
-    )
-    step.launch(call, tiles=units.tiles, cost=outer * (length + 8) * inner // 2)
+        _, x, y, outer, length, inner, _, chunks, _ = each
+        in_order, by_row = is_ordered(op, x.dtype), inner == 1
+        if in_order and by_row:
+            units = Units.of(ceil_divide(outer, _ROWS_AT_ONCE), _ROWS_AT_ONCE * length)
+            step.launch_over(units, multiply_rows, x=x, y=y, rows=outer, length=length)
+            continue
+        across = 1 if by_row else ceil_divide(inner, _COLUMNS)
+        cycles = larger(length * inner // larger(chunks * across, 1), 16)
+        units = Units.of(outer * chunks * across, cycles, overhead=0)
+        call = Call(
+            reduce, reduction=each, by_row=by_row, in_order=in_order, across=across, units=units
+        )
+        step.launch(call, tiles=units.tiles, cost=outer * (length + 8) * inner // 2)
 
 
 def reduce(
@@ -80,13 +71,6 @@ def reduce(
             for index in polled(k, count) if in_order else k.range(0, count):
                 total.take((source + (index * inner + column)).load(lanes, mask))
             (y + (line * inner + left + column)).store(finished(total.by_lane), mask)
-
-
-def _launch_row_products(product: Pass, step: Emitter) -> None:
-    rows, length = product.outer, product.length
-    units = Units.of(ceil_divide(rows, _ROWS_AT_ONCE), _ROWS_AT_ONCE * length)
-    call = Call(multiply_rows, x=product.x, y=product.y, rows=rows, length=length, units=units)
-    step.launch(call, tiles=units.tiles, cost=units.cost)
 
 
 def multiply_rows(

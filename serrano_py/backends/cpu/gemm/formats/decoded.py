@@ -9,9 +9,10 @@ end in one stream, so the KC blocks are this file's own, and the driver sees onl
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-from serrano_py.backends.cpu.elementwise import elements
+from serrano_py.backends.cpu.elementwise.elements import evaluate
 from serrano_py.backends.cpu.gemm import driver, microkernel, packing
 from serrano_py.backends.cpu.gemm.microkernel import Accumulators
 from serrano_py.backends.cpu.gemm.narrow_weights import (
@@ -62,7 +63,10 @@ class Decoder(NamedTuple):
     def rows(
         self, k: Kernel, panel: Pointer, first: Value, count: Value, position: Any
     ) -> Iterator[tuple[Value, list[Value]]]:
-        """A loop whose body gets a row's number and its vectors. `position` follows the reading."""
+        """A loop over `count` rows of the panel, whose body gets a row's number and its vectors.
+
+        The variable `position` is kept at the next byte to be read, for the caller to prefetch.
+        """
         blocks, storage, end = self.blocks, self.blocks.storage, first + count
         group, group_bytes = storage.group, self.tile.nr * storage.dtype.itemsize
 
@@ -93,17 +97,14 @@ class Decoder(NamedTuple):
         self, k: Kernel, stored: list[Value], index: Value | int, known: list[dict[Scalar, Value]]
     ) -> list[Value]:
         """The row at `index` among those that share the `stored` vectors."""
-        formula, vectors = self.formula, []
-        for vector, values in zip(stored, map(dict, known), strict=True):
-            for part in (each for each in formula.parts if each in formula.varying):
-                if part.primitive == "argument":
-                    values[part] = self._unpacked(vector, index)
-                else:
-                    values[part] = elements.compute(k, part, [values[x] for x in part.args], None)
-            vectors.append(values[formula.roots[0]])
-        return vectors
+        formula, (root,), lanes = self.formula, self.formula.roots, self.tile.lanes
+        varying = [part for part in formula.parts if part in formula.varying]
+        return [
+            evaluate(k, varying, partial(self._unpacked, vector, index), lanes, shared)[root]
+            for vector, shared in zip(stored, known, strict=True)
+        ]
 
-    def _unpacked(self, stored: Value, index: Value | int) -> Value:
+    def _unpacked(self, stored: Value, index: Value | int, _: Scalar) -> Value:
         dtype = self.blocks.storage.dtype
         if (bits := bits_in(dtype)) >= 8:
             return stored.to(FLOAT32 if is_float(dtype) else INT32)

@@ -1,4 +1,7 @@
-"""B as plain floats."""
+"""B as plain floats, which is the format of any B that no other takes.
+
+A constant B is packed once, and any other by a launch before the product (`packing.py`).
+"""
 
 from __future__ import annotations
 

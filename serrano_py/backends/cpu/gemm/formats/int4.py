@@ -52,8 +52,8 @@ def prepare(a: View, b: View, dims: Dims, step: Emitter) -> tuple[View, PackedB]
         return None
     tile = RegisterTile(FLOAT32, step.target.lanes(FLOAT32), vectors=2, mr=4)
     panels, blocks = weight.packed(tile.nr, len(dims) - 2, _WORD)
-    writer = _Writer(tile, dots.of_bytes(step.target), blocks.rows, Template(roots, frozenset()))
-    a, kernel = _quantized(a, blocks, step), Call(multiply, writer=writer, blocks=blocks)
+    loops = _Loops(tile, dots.of_bytes(step.target), blocks.rows, Template(roots, frozenset()))
+    a, kernel = _quantized(a, blocks, step), Call(multiply, loops=loops, blocks=blocks)
     work = blocks.count * blocks.rows // 2  # four products at once, and as much again for scaling
     return a, PackedB(panels, tile, a.dims[-1], a.dims[-1], kernel, work, lookahead=LOOKAHEAD)
 
@@ -65,12 +65,13 @@ def _zero_and_scale(formula: Scalar) -> tuple[Scalar, ...]:
         return uncast(x.args[0]) if x.primitive == "cast" else x
 
     scaled = uncast(formula)
-    if scaled.primitive != "multiply" or (steps := uncast(scaled.args[0])).primitive != "subtract":
+    if scaled.primitive != "multiply" or (shift := uncast(scaled.args[0])).primitive != "subtract":
         return ()
-    return cast(steps.args[1], FLOAT32), cast(scaled.args[1], FLOAT32)
+    return cast(shift.args[1], FLOAT32), cast(scaled.args[1], FLOAT32)
 
 
 def _quantized(a: View, blocks: Blocks, step: Emitter) -> View:
+    """Launch the quantization of A, whose rows are padded to whole blocks of the weight."""
     *outer, depth = a.dims
     words = round_up(depth, blocks.rows) // _GROUP * _GROUP_WORDS
     source, target = step.dense(a), step.allocate((*outer, words), INT32)
@@ -101,20 +102,20 @@ def quantize_rows(
             (header + _HEADER).retyped(INT8).store(q.shuffle(q, order))
 
 
-def multiply(k: Kernel, a: Rows, b: Panel, c: Strided, /, writer: _Writer, blocks: Blocks) -> None:
+def multiply(k: Kernel, a: Rows, b: Panel, c: Strided, /, loops: _Loops, blocks: Blocks) -> None:
     k.leave_if_stopped()
-    for top, height in k.blocks(0, a.count, writer.tile.mr):
+    for top, height in k.blocks(0, a.count, loops.tile.mr):
         # The row tiles after the first find this panel in the cache, and prefetch all of the next.
         ahead = k.select(top == 0, LOOKAHEAD, blocks.count * blocks.nbytes)
-        for each in range(1, writer.tile.mr + 1):
+        for each in range(1, loops.tile.mr + 1):
             with k.when(height == each):
                 rows = a.pointers(k, INT32, top, each)
-                writer.sum(k, rows, b.start.pointer(), blocks, ahead).store(c, top)
+                loops.sum(k, rows, b.start.pointer(), blocks, ahead).store(c, top)
 
 
 @dataclass(frozen=True)
-class _Writer:
-    """Writes the inner loops, for blocks of `block` rows."""
+class _Loops:
+    """What the micro-kernel is specialised on. `block` rows of B share a scale and a zero point."""
 
     tile: RegisterTile
     dot: Dot
@@ -124,6 +125,11 @@ class _Writer:
     def sum(
         self, k: Kernel, rows: list[Pointer], panel: Pointer, blocks: Blocks, ahead: Value
     ) -> Accumulators:
+        """Some rows of A by a whole panel. What lies so many bytes `ahead` is prefetched.
+
+        Two groups at a time make one term, sum(q * w) * x_scale - zero * sum(x), which is then
+        multiplied by the block's scale.
+        """
         tile, storage, (zero, scale) = self.tile, blocks.storage, self.zero_and_scale.roots
         sums, groups = Accumulators(k, tile, len(rows)), self.block // _GROUP
         group_bytes, together = _GROUP // storage.group * tile.nr, min(groups, 2)
