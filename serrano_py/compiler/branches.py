@@ -3,7 +3,7 @@
 The launches of both sides join the loop's body. Each first tests the predicate, and returns at once
 if its side is not taken. So the walker needs no notion of a branch, and the side that is not taken
 can neither fail nor cost more than a call for each tile. For the same reason, constant folding
-leaves alone whatever can fail in a side. Both sides have their room in the arena in every run.
+leaves alone whatever can fail in a side.
 
 Outside a loop Python interprets a branch, which happens too seldom to notice, and compiles a side
 only when it is first taken.
@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from serrano_py.compiler.bodies import NotNativeError, draws_for, lower_body, trace_body
+from serrano_py.core.assumptions import is_less
 from serrano_py.core.dtypes import BOOL
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
@@ -26,6 +27,10 @@ from serrano_py.scalar.expression import argument
 
 if TYPE_CHECKING:
     from serrano_py.compiler.lowering import Lowering
+
+#: Both sides have their room in the arena of every run. But a branch may be there precisely to
+#: avoid a side that would not fit, so a side with more bytes than this is left to Python.
+_MOST_RESERVED = 256 << 20
 
 
 def lower_branch(
@@ -78,4 +83,6 @@ def _lower_side(
         trace.dismantle()
     if not all(isinstance(x, KernelLaunch) for each in inner.steps for x in each.launches):
         raise NotNativeError("an operator in it has no kernel")
+    if is_less(_MOST_RESERVED, sum(x.nbytes for each in inner.steps for x in each.writes)):
+        raise NotNativeError("a side needs too much memory to reserve in case it is taken")
     return inner.steps

@@ -255,6 +255,21 @@ def test_nor_can_what_that_side_computes_from_constants(failing, never_interpret
         model(xs=np.ones((3, 8)))
 
 
+def test_a_side_that_would_not_fit_in_memory_need_not_if_it_is_not_taken():
+    def network(xs):
+        def step(h, x):
+            def by_pairs():
+                return h + np.sort(x[:, None] * h, -1)[:, 0]
+
+            return choose(x[0] > 0, by_pairs, lambda: h + x), h
+
+        return (F.scan if isinstance(xs, sr.Symbol) else unrolled)(step, xs[0], xs)
+
+    model = model_of(network, (4, "n"))
+    for xs in (normal(4, 5), -abs(normal(4, 1 << 20)), normal(4, 6)):
+        assert_close(run(model, xs), network(xs))
+
+
 def test_a_loop_that_draws_nothing_can_branch_in_a_graph_that_draws(never_interpreted):
     def noisy(xs):
         xs = xs + F.random_normal((9, 3, 8), graph=xs.graph)
