@@ -312,17 +312,17 @@ class Lowering:
     def _assemble(self, op: Assembly, inputs: list[View], result: View) -> None:
         if op.has_gaps:
             self.zeros(result.dims, result.dtype, result)
-        for x, place in zip(
+        for x, region in zip(
             inputs, op.regions(result.layout, [x.dims for x in inputs]), strict=True
         ):
-            self.copy(x, result.laid_out(place))
+            self.copy(x, result.laid_out(region))
 
     def _append(self, op: Assembly, inputs: list[View], result: View) -> None:
         """`result` is fed, and has the first input in its place already."""
         self.adopt([result.buffer])
-        places = op.regions(result.layout, [x.dims for x in inputs])
-        for x, place in zip(inputs[1:], places[1:], strict=True):
-            self.copy(x, result.laid_out(place))
+        regions = op.regions(result.layout, [x.dims for x in inputs])
+        for x, region in zip(inputs[1:], regions[1:], strict=True):
+            self.copy(x, result.laid_out(region))
 
     def compute(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
         launched, failure = len(self._launches), None

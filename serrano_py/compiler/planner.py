@@ -53,10 +53,10 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
         growths = [growth for growth in growths if backend.supports(growth.past.dtype)]
     for growth in growths:
         feeds |= {growth.input: growth.past, growth.output: growth.present}
-    places = {
+    views = {
         trace.feeds[x] if x in trace.feeds else wanted.pop(x): view for x, view in feeds.items()
     }
-    lowering = Lowering(trace, backend, places)
+    lowering = Lowering(trace, backend, views)
     lowering.add_trace(needed)
     gradient_for: dict[Symbol, list[str]] = defaultdict(list)
     for name, x in trace.options.gradients.items():

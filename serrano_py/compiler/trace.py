@@ -51,7 +51,7 @@ _LARGEST_EXPANSION = 1 << 16  # elements that folding may add; a broadcast is be
 
 
 class _DependsOnDataError(Exception):
-    """A node cannot be reduced to kernels, because a setting, a shape or its course is data."""
+    """A node cannot be reduced to kernels, because a setting, a shape or a branch is data."""
 
 
 def _is_repeatable(op: Operator) -> bool:

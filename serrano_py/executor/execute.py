@@ -160,23 +160,25 @@ async def _interpret(
     for iteration in itertools.count():
         try:
             with inference.blaming(op):
-                body, arguments, turn = interpreter.send(results)
+                body, arguments, ordinal = interpreter.send(results)
         except StopIteration as stop:
             outputs: list[Data] = stop.value
             break
         inner = plans.of_body(body, launch, op.captured_count)
         values = dict(zip(body.inputs, map(made_dense, arguments), strict=True))
         if DRAW in inner.segment.inputs:
-            values[DRAW] = draw_of_iteration(draws, np.full(1, turn, np.uint64)) if turn else draws
+            values[DRAW] = (
+                draw_of_iteration(draws, np.full(1, ordinal, np.uint64)) if ordinal else draws
+            )
         if log:
             log.begin_iteration(body, iteration, limit)
             log.note_work(resumed)
-        if time.perf_counter() - since > _TIME_SLICE:  # brief bodies never leave this thread
+        if time.perf_counter() - since > _TIME_SLICE:  # short bodies never leave this thread
             await run.to_pool()
             since = time.perf_counter()
         run.check()
         began = time.perf_counter()
-        inside = within.inside(op, iteration, turn) if watch is Watch.ALL else within
+        inside = within.inside(op, iteration, ordinal) if watch is Watch.ALL else within
         results = await execute(run, inner, values, parameters, watch, log, nesting=inside)
         if log:
             log.end_iteration(began)

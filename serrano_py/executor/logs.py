@@ -70,7 +70,7 @@ class PlanLog:
             self.copies = _one_of_each(self.copies)
 
     @property
-    def is_brief_repeat(self) -> bool:
+    def is_inline_repeat(self) -> bool:
         """Whether the latest pass needed no new plan, and never left the thread that began it."""
         backend, schedule = self._bound.plan.backend, self._schedule
         may_wait = (
@@ -236,13 +236,13 @@ class InterpreterLog:
         return log
 
     def end_iteration(self, start: float) -> None:
-        """Starting a brief body may take longer than its steps do, and is the loop's own work.
+        """Starting a short body may take longer than its steps do, and is the loop's own work.
 
         For any other, the time since `start` may include waiting for a thread or compiling.
         """
         logs = self._position[2]
         in_steps = sum(log.new_busy_time() for log in logs)
-        if all(log.is_brief_repeat for log in logs):
+        if all(log.is_inline_repeat for log in logs):
             self.note_work(start + in_steps)
 
     def note_work(self, start: float) -> None:

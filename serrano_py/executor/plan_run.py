@@ -51,11 +51,11 @@ class Nesting(NamedTuple):
         """The nesting of the next segment of the same graph."""
         return self._replace(stage=(*self.stage[:-1], self.stage[-1] + 1))
 
-    def inside(self, op: ControlFlow, iteration: int, turn: int) -> Nesting:
-        """That of a body of `op`. `turn` is one more than its row, or 0 for a branch's."""
-        if not turn:
+    def inside(self, op: ControlFlow, iteration: int, ordinal: int) -> Nesting:
+        """That of a body of `op`. `ordinal` is one more than its row, or 0 for a branch's."""
+        if not ordinal:
             return self
-        row = f" (row {turn - 1})" * (turn - 1 != iteration)  # a scan may go backwards
+        row = f" (row {ordinal - 1})" * (ordinal - 1 != iteration)  # a scan may go backwards
         own = f", in iteration {iteration}{row} of {inference.title(op)}"
         return self._replace(iterations=own + self.iterations)
 

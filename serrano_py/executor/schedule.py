@@ -156,8 +156,8 @@ class Schedule:
         found: list[int | NativeLoop] = []
         for task, (_, work) in enumerate(self.actions):
             if isinstance(work, KernelLaunch) and work.closes is not None:
-                place = found.index(head := self._numbers[work.closes])
-                found[place:] = [NativeLoop(head, task, found[place + 1 :], work.is_conditional)]
+                start = found.index(head := self._numbers[work.closes])
+                found[start:] = [NativeLoop(head, task, found[start + 1 :], work.is_conditional)]
             elif not isinstance(work, Edge):
                 found.append(task)
         return found

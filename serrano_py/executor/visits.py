@@ -22,7 +22,7 @@ from serrano_py.pool.threads import Pool
 _VISITS_FORGONE = 100
 
 
-def visit(pool: Pool, schedule: Schedule, state: RunState, is_brief: bool = False) -> bool:
+def visit(pool: Pool, schedule: Schedule, state: RunState, may_run_inline: bool = False) -> bool:
     """Try to walk the run as a guest. Returns whether it is over.
 
     If not, `state` is as it was, and the run can be walked some other way.
@@ -30,7 +30,7 @@ def visit(pool: Pool, schedule: Schedule, state: RunState, is_brief: bool = Fals
     if schedule.visits_to_forgo > 0:
         schedule.visits_to_forgo -= 1
         return False
-    if not pool.visit(ctypes.addressof(state), is_brief):
+    if not pool.visit(ctypes.addressof(state), may_run_inline):
         return False
     if state.fault or not state.stopped:
         return True

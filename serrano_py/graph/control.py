@@ -28,11 +28,15 @@ from serrano_py.scalar.expression import constant
 
 
 class Invocation(NamedTuple):
-    """A request to run `body`. Each `turn` of a loop draws random numbers of its own."""
+    """A request to run `body`.
+
+    `ordinal` is one more than an iteration's row or number, and 0 for a branch. Each iteration
+    derives its own random draws from that.
+    """
 
     body: Body
     arguments: Sequence[Array]
-    turn: int = 0
+    ordinal: int = 0
 
 
 Interpreter = Generator[Invocation, list[Array], list[Array]]
@@ -48,7 +52,7 @@ class ControlFlow(Operator):
     _holds_graphs = True
     #: Whether its bodies are the user's own nodes, which delegates may see, and not its parts.
     _shows_bodies = True
-    #: For `gradient`, the places of the inputs that need none.
+    #: For `gradient`, the indices of the inputs that need none.
     _inactive: Collection[int] = ()
 
     def hold(self, *bodies: Body, formals: int = 0) -> None:
@@ -66,11 +70,11 @@ class ControlFlow(Operator):
         return 1
 
     def decided(self, inputs: Sequence[Symbol]) -> list[Symbol] | None:
-        """The outputs without this node, if what is known of `inputs` settles its course."""
+        """The outputs without this node, if what is known of `inputs` settles which bodies run."""
         return None
 
     def without_answers(self, unread: Collection[int]) -> tuple[ControlFlow, list[int]] | None:
-        """Without the `unread` outputs that are there for a gradient, and the others' places."""
+        """Without the `unread` outputs that are there for a gradient, and the others' indices."""
         return None
 
     def forward(self, *inputs: Array) -> list[Array]:
@@ -166,9 +170,9 @@ class IfOperator(ControlFlow):
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         """The same choice between the branches' gradients, each of which redoes what it needs."""
-        places = sorted({index for body in self.bodies for index in _answers_in(body).values()})
-        branches = [_gradient_of(body, places, [*map(is_zeros, upstream)]) for body in self.bodies]
-        given = [*inputs, *upstream, *(outputs[index] for index in places)]
+        indices = sorted({index for body in self.bodies for index in _answers_in(body).values()})
+        branches = [_gradient_of(body, indices, [*map(is_zeros, upstream)]) for body in self.bodies]
+        given = [*inputs, *upstream, *(outputs[index] for index in indices)]
         grads = iter(inputs[0].record(IfOperator(*branches), given))
         return [None, *(next(grads) if is_float(x.dtype) else None for x in inputs[1:])]
 
@@ -186,15 +190,15 @@ def _answers_in(body: Body) -> dict[Symbol, int]:
     return {y: index for index, y in enumerate(body.outputs) if y in answers}
 
 
-def _gradient_of(original: Body, places: Sequence[int], unread: Sequence[bool]) -> Body:
-    """It takes the branch's inputs, the upstream gradients, and its outputs at `places`."""
+def _gradient_of(original: Body, indices: Sequence[int], unread: Sequence[bool]) -> Body:
+    """It takes the branch's inputs, the upstream gradients, and its outputs at `indices`."""
     body = original.copy()
     upstream = [body.graph.placeholder(y.spec) for y in body.outputs]
     floating = [x for x in body.inputs if is_float(x.dtype)]
     seeds = [(y, g) for y, g, skip in zip(body.outputs, upstream, unread, strict=True) if not skip]
     grads = weighted_gradients(seeds, floating, Usage.UNKNOWN)
     answers = {index: y for y, index in _answers_in(body).items()}
-    known = [answers.get(i, body.graph.placeholder(body.outputs[i].spec)) for i in places]
+    known = [answers.get(i, body.graph.placeholder(body.outputs[i].spec)) for i in indices]
     formals = [*body.inputs, *upstream, *known]
     return Body.between(formals, grads) if answers else Body(body.graph, formals, grads)
 

@@ -30,8 +30,8 @@ class LoopOperator(ControlFlow):
     """Runs `body` at most `count` times, while its condition holds.
 
     The inputs are the count, the first condition, the `carried` values and what the body reads
-    from outside. The body takes the turn's number and the same, less the count. It gives the next
-    condition, the next carried values, and values that are stacked over the turns.
+    from outside. The body takes the iteration's number and the same, less the count. It gives the
+    next condition, the next carried values, and values that are stacked over the iterations.
     """
 
     def __init__(self, body: Body, carried: int, **options: Unpack[Options]) -> None:
@@ -48,7 +48,7 @@ class LoopOperator(ControlFlow):
         body, captured = self.body, others[self.carried :]
         finals = []
         for x, y in zip(body.inputs[2 : 2 + self.carried], body.outputs[1:], strict=False):
-            # An open length is known only if a turn leaves it as it was.
+            # An open length is known only if an iteration leaves it as it was.
             lengths = zip(x.spec.dims, y.spec.dims, outside_dims(body, x, others), strict=True)
             dims = [a if isinstance(a, int) else own if a == b else None for a, b, own in lengths]
             finals.append(x.spec.with_dims(dims))
@@ -64,15 +64,17 @@ class LoopOperator(ControlFlow):
         carried, captured = list(others[: self.carried]), others[self.carried :]
         stacked = self.body.outputs[1 + self.carried :]
         rows: list[list[Array]] = [[] for _ in stacked]
-        for turn in range(count.item()):
+        for number in range(count.item()):
             if not condition.item():
                 break
-            arguments = [np.array(turn, INT64), np.array(True), *carried, *captured]
-            condition, *results = yield Invocation(self.body, arguments, turn + 1)
+            arguments = [np.array(number, INT64), np.array(True), *carried, *captured]
+            condition, *results = yield Invocation(self.body, arguments, number + 1)
             carried = results[: self.carried]
             for row, value in zip(rows, results[self.carried :], strict=True):
                 if row and value.shape != row[0].shape:
-                    raise InputError(f"cannot stack a turn's {value.shape} on {row[0].shape}.")
+                    raise InputError(
+                        f"cannot stack an iteration's {value.shape} on {row[0].shape}."
+                    )
                 row.append(on_host(value))
         specs = [TensorSpec(array.shape, BOOL) for array in captured]
         shapes = ([dim or 0 for dim in outside_dims(self.body, y, specs)] for y in stacked)
@@ -83,7 +85,7 @@ class LoopOperator(ControlFlow):
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         raise ModelError(
-            f"{title(self)} has no gradient, as data decides how often it turns: use F.scan, or"
+            f"{title(self)} has no gradient, as data decides how often it repeats: use F.scan, or"
             " F.stop_gradient on its results."
         )
 
@@ -92,15 +94,15 @@ def loop(
     count: Symbol,
     condition: Symbol,
     initial: Sequence[Symbol],
-    turn: Callable[..., Sequence[Any]],
+    step: Callable[..., Sequence[Any]],
     label: str | None = None,
 ) -> Sequence[Symbol]:
-    """A loop whose body is what `turn(number, condition, *carried)` builds."""
+    """A loop whose body is what `step(number, condition, *carried)` builds."""
     graph, specs = count.graph, [x.spec for x in initial]
     for attempt in itertools.count():
-        # A carried value keeps its lengths unless a turn changes them, and then we build again.
+        # If an iteration changes a carried value's length, that is opened and we build again.
         formals = [TensorSpec((), INT64), TensorSpec((), BOOL), *specs]
-        (body,), captured = carve(graph, [turn], formals)
+        (body,), captured = carve(graph, [step], formals)
         if len(body.outputs) <= len(specs):
             raise InputError("its body must give a condition, and each carried value.")
         joined = [
@@ -114,9 +116,9 @@ def loop(
 
 
 def while_loop(
-    graph: Graph, holds: Callable[..., Any], turn: Builder, initial: Sequence[Symbol]
+    graph: Graph, holds: Callable[..., Any], step: Builder, initial: Sequence[Symbol]
 ) -> Sequence[Symbol]:
-    """A loop of `turn(*carried)`, for as long as `holds(*carried)` is nonzero."""
+    """A loop of `step(*carried)`, for as long as `holds(*carried)` is nonzero."""
 
     def condition(carried: Sequence[Symbol]) -> Symbol:
         going = graph.lift(holds(*carried))
@@ -126,7 +128,7 @@ def while_loop(
         return (as_scalar(going) if going.ndim else going).astype(BOOL)
 
     def body(number: Symbol, going: Symbol, *carried: Symbol) -> list[Symbol]:
-        results = turn(*carried)
+        results = step(*carried)
         return [condition(results), *results]
 
     return loop(graph.lift(ENDLESS), condition(initial), initial, body)
@@ -135,5 +137,5 @@ def while_loop(
 def _joined(before: TensorSpec, after: TensorSpec, attempt: int) -> TensorSpec:
     joined = either(before, after)
     if joined is None:
-        raise InputError(f"a turn changes a carried value from {before} to {after}.")
+        raise InputError(f"an iteration changes a carried value from {before} to {after}.")
     return joined.with_dims([None] * joined.ndim) if attempt and joined != before else joined

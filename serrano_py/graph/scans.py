@@ -1,4 +1,4 @@
-"""The loop over the first axis of tensors, whose shapes are all known before its first turn."""
+"""The loop over the first axis of tensors, whose shapes are all known before it begins."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ Item = TypeVar("Item")
 
 
 class Pruned(NamedTuple):
-    """A smaller scan, and the places that its inputs and outputs had in the whole one."""
+    """A smaller scan, and the indices that its inputs and outputs had in the whole one."""
 
     operator: ScanOperator
     inputs: list[int]
@@ -46,8 +46,8 @@ class ScanOperator(ControlFlow):
     The body takes the same, with one row of each scanned value. It gives the next carried values,
     which keep their shapes and dtypes, and then values that are stacked in the order of the rows.
 
-    The outputs at the places in `ragged` may have another shape in each turn. They are padded with
-    zeros, and the output after each holds its rows' own shapes.
+    The outputs at the indices in `ragged` may have another shape in each iteration. They are padded
+    with zeros, and the output after each holds its rows' own shapes.
     """
 
     def __init__(
@@ -113,11 +113,11 @@ class ScanOperator(ControlFlow):
                     check_carried(spec_of(before), spec_of(after))
             carried, rows = results[: self.carried], results[self.carried :]
             stacks = stacks or [np.zeros((len(xs[0]), *y.shape), y.dtype) for y in rows]
-            for place, (stack, y) in enumerate(zip(stacks, rows, strict=True)):
-                if self.carried + place in self.ragged:
-                    stack = stacks[place] = _with_room_for(y.shape, stack)
+            for position, (stack, y) in enumerate(zip(stacks, rows, strict=True)):
+                if self.carried + position in self.ragged:
+                    stack = stacks[position] = _with_room_for(y.shape, stack)
                 elif y.shape != stack.shape[1:]:
-                    raise InputError(f"cannot stack a turn's {y.shape} on {stack.shape[1:]}.")
+                    raise InputError(f"cannot stack an iteration's {y.shape} on {stack.shape[1:]}.")
                 stack[index, ...][tuple(map(slice, y.shape))] = on_host(y)
         if not len(xs[0]):
             specs = self.infer(*map(spec_of, inputs))[self.carried :]
@@ -142,7 +142,7 @@ class ScanOperator(ControlFlow):
         spare = {i for i in unread if i >= self.carried and results[i] in answers}
         spare |= {i + 1 for i in self.ragged if i in spare and i + 1 in unread}
         kept = [i for i in range(len(results)) if i not in spare]
-        ragged = [place for place, i in enumerate(kept) if i in self.ragged]
+        ragged = [position for position, i in enumerate(kept) if i in self.ragged]
         op = ScanOperator(self.body.only(kept), self.carried, self.scanned, self.reverse, ragged)
         return op, kept
 
@@ -180,7 +180,7 @@ class ScanOperator(ControlFlow):
         part = Body(
             body.graph, [body.inputs[i] for i in inputs], [body.outputs[i] for i in outputs]
         )
-        ragged = [place for place, index in enumerate(outputs) if index in self.ragged]
+        ragged = [position for position, index in enumerate(outputs) if index in self.ragged]
         op = ScanOperator(
             part, len(initial), len(xs), self.reverse, ragged, operator_label=label_of(self)
         )
@@ -219,7 +219,7 @@ def prune_scans(operations: Sequence[Operation], results: Iterable[Symbol]) -> N
 def check_carried(before: TensorSpec, after: TensorSpec) -> None:
     if before.dtype != after.dtype or not all_fit(before.dims, after.dims):
         raise InputError(
-            f"a turn changes a carried value from {before.dtype} {show(before.dims)} to"
+            f"an iteration changes a carried value from {before.dtype} {show(before.dims)} to"
             f" {after.dtype} {show(after.dims)}: it must keep its initial shape and dtype."
         )
 
@@ -249,7 +249,7 @@ def scan(
 
 
 def _stacking_answers(body: Body, carried: int) -> tuple[Body, list[int]]:
-    """`body`, giving its `answers` too, for the gradient; and the places of the ragged ones."""
+    """`body`, giving its `answers` too, for the gradient; and the indices of the ragged ones."""
     steady = {atom for x in body.inputs for dim in x.spec.dims for atom in sizes.atoms_of(dim)}
     stacked, more = set(body.outputs[carried:]), list[Symbol]()
     ragged = _saved_as_ragged(body, carried)
@@ -265,7 +265,7 @@ def _stacking_answers(body: Body, carried: int) -> tuple[Body, list[int]]:
 
 
 def _saved_as_ragged(body: Body, carried: int) -> list[int]:
-    """In a body from a file, the places of the answers that are followed by their own shapes."""
+    """In a body from a file, the indices of the answers that are followed by their own shapes."""
 
     def operand(y: Symbol | None, kind: type) -> Symbol | None:
         node = None if y is None else y.operation
@@ -274,8 +274,8 @@ def _saved_as_ragged(body: Body, carried: int) -> list[int]:
     answers = set(body.answers())
     results = [operand(y, IdentityOperator) for y in body.outputs[carried:]]  # as they are written
     return [
-        place
-        for place, (y, following) in enumerate(itertools.pairwise(results), carried)
+        position
+        for position, (y, following) in enumerate(itertools.pairwise(results), carried)
         if y in answers and operand(following, ShapeOperator) is y
     ]
 

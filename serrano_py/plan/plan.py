@@ -104,12 +104,12 @@ class Plan:
         estimates = [*costs, *(each.effort for each in self.launches if each.effort is not None)]
         estimates += [cost for _, cost, _ in self.shared_counts]
         distinct |= dict.fromkeys(n for n in estimates if isinstance(n, Size))
-        places = {size: i for i, size in enumerate(distinct)}
-        self._evaluate = evaluator([*segment.variables, WORKERS], places)
+        slots = {size: i for i, size in enumerate(distinct)}
+        self._evaluate = evaluator([*segment.variables, WORKERS], slots)
         # By identity too, since comparing two large sizes takes far longer than evaluating them.
         self._numbers = [n for n in (*numbers, *estimates) if isinstance(n, Size)]
-        self._slots: dict[Size | int, int] = {id(size): places[size] for size in self._numbers}
-        self._slots |= places.items()
+        self._slots: dict[Size | int, int] = {id(size): slots[size] for size in self._numbers}
+        self._slots |= slots.items()
         self._arena = arena
         self._words = words
         self._template: Array | None = None

@@ -83,9 +83,9 @@ def linked(fn: Function, head: Value, link: str) -> Iterator[RunRecord]:
 
 def unlink(fn: Function, head: Pointer, link: str, run: RunRecord) -> None:
     """Take `run` out of the list whose head is stored at `head`."""
-    place = fn.variable(head.integer())
+    slot = fn.variable(head.integer())
     with fn.forever() as loop:
-        found = place.value.pointer(INT64)[0]
+        found = slot.value.pointer(INT64)[0]
         loop.leave_if(found == run.address)
-        place.value = RunRecord(found).field(link).integer()
-    place.value.pointer(INT64)[0] = getattr(run, link)
+        slot.value = RunRecord(found).field(link).integer()
+    slot.value.pointer(INT64)[0] = getattr(run, link)

@@ -75,13 +75,13 @@ def _key(run: RunRecord, task: Value) -> tuple[Value, Value]:
 
 def _unpark(fn: Function, run: RunRecord, key: tuple[Value, Value]) -> None:
     """Make a parked task with this key, if there is one, the run's part in the step."""
-    parked, place = run.parked.pointer(INT64), fn.variable(run.parked_depth)
+    parked, index = run.parked.pointer(INT64), fn.variable(run.parked_depth)
     with fn.forever() as loop:
-        loop.leave_if((place.value == 0) | (run.sharing != 0))
-        place.value = place.value - 1
-        task = parked[place.value]
+        loop.leave_if((index.value == 0) | (run.sharing != 0))
+        index.value = index.value - 1
+        task = parked[index.value]
         code, weight = _key(run, task)
         with fn.when((code == key[0]) & (weight == key[1])):
             run.add(parked_depth=-1)
-            parked[place.value] = parked[run.parked_depth]
+            parked[index.value] = parked[run.parked_depth]
             run.sharing, run.passed = task + 1, run.passed + 1

@@ -160,7 +160,9 @@ def walk_here(address: int, run: NativeRun | None = None, keeps_gil: bool = Fals
     guest = _Guest.borrow()
     native, runs = guest.walker, guest.runs
     if run is None:
-        (native.serve_briefly if keeps_gil else native.serve)(runs.address, guest.address, address)
+        (native.serve_holding_gil if keeps_gil else native.serve)(
+            runs.address, guest.address, address
+        )
     else:
         runs.admit(run)
         while native.serve(runs.address, guest.address, 0) == Event.TASK:
@@ -197,13 +199,13 @@ class Pool(RunList):
         self._runs[run.address] = run
         self.admit(run)
 
-    def visit(self, address: int, is_brief: bool = False) -> bool:
+    def visit(self, address: int, may_run_inline: bool = False) -> bool:
         """Do a run of kernels on this thread, helped by the workers. False if they are busy.
 
         One that outstays its welcome is stopped, with no fault.
         """
         guest = _Guest.borrow()
-        was_welcome = guest.walker.visit(self.address, guest.address, address, is_brief)
+        was_welcome = guest.walker.visit(self.address, guest.address, address, may_run_inline)
         guest.give_back()
         return was_welcome != 0
 

@@ -6,7 +6,7 @@ Python's to run, or to report that a run has ended; so a plan of kernels takes t
 Time is shared as in weighted fair queuing. Each run counts the time that threads have served it,
 and the one that has had least goes next. A new run starts from the pool's virtual clock, which is a
 little behind the runs under way, so a short run overtakes. The clock also moves on by each tile's
-time over the number of contenders. Without that, a stream of brief runs would all start from the
+time over the number of contenders. Without that, a stream of short runs would all start from the
 same point, and a long run that is past it would never be served again.
 
 Handing a run over and getting it back takes two wake-ups, which is more than many runs' work. So a
@@ -68,7 +68,7 @@ class Walker(NamedTuple):
     #: (pool, worker, a run to start or 0) -> Event. Settles the worker's claims, and works until
     #: Python is needed.
     serve: Callable[[int, int, int], int]
-    #: (pool, guest, run, whether it is brief) -> whether the guest was let in, and its run is over.
+    #: (pool, guest, run, `may_run_inline`) -> whether the guest was let in, and its run is over.
     visit: Callable[[int, int, int, int], int]
     #: (pool, run). Starts a run.
     admit: Callable[[int, int], int]
@@ -79,7 +79,7 @@ class Walker(NamedTuple):
     #: (pool). Counts one more job.
     announce: Callable[[int], int]
     #: `serve` for a run of microseconds, which keeps the GIL: getting it back may take far longer.
-    serve_briefly: Callable[[int, int, int], int]
+    serve_holding_gil: Callable[[int, int, int], int]
     library: Library
 
 
@@ -103,7 +103,7 @@ def _compiled() -> Walker:
         return prototype(ctypes.c_int64, *words)(library.addresses[name])
 
     calls = {name: entry(name) for name in _ENTRY_POINTS}
-    calls["serve_briefly"] = calls["serve"]
+    calls["serve_holding_gil"] = calls["serve"]
     calls |= {name: entry(name, ctypes.CFUNCTYPE) for name in ("serve", "visit")}
     return Walker(**calls, library=library)
 
@@ -151,15 +151,15 @@ class _WalkerWriter:
             loop.repeat_if(chosen.value == 0)
             self._work(worker, RunRecord(chosen.value), now)
 
-    def visit(self, address: Value, newcomer: Value, is_brief: Value) -> None:
+    def visit(self, address: Value, newcomer: Value, may_run_inline: Value) -> None:
         fn, pool = self.fn, self.pool
         guest, run = Record(WorkerState, address), RunRecord(newcomer)
         self._lock()
         # Whatever waits for a thread has come first, and must not find the places taken by guests.
         with fn.when((pool.work != 0) | (pool.vacancies == 0)):
             self._return(0)
-        # A brief run is not worth a wake-up, unless it is one of a series that will share it.
-        with fn.when((is_brief != 0) & ((now := self._now()) > pool.warm_until)):
+        # Such a run is not worth a wake-up, unless it is one of a series that will share that.
+        with fn.when((may_run_inline != 0) & ((now := self._now()) > pool.warm_until)):
             pool.warm_until = now + pool.warmth
             self._return(0)
         pool.add(vacancies=-1)
