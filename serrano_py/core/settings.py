@@ -68,6 +68,11 @@ def is_builtin(op: Operator) -> bool:
     return is_ours(op.forward)
 
 
+def has_our_gradient(op: Operator) -> bool:
+    """Whether no code of a user's computes `op` or its gradient."""
+    return all(map(is_ours, (op.forward, op.backward, op.gradient)))
+
+
 def setting_names(kind: type) -> tuple[str, ...]:
     return _setting_names(kind)  # mypy does not take a class as the key of a cached function
 

@@ -158,7 +158,7 @@ def _back(operation: Operation, read: dict[Symbol, Symbol], marker: float, rule:
     The result for an input is nonzero at the elements that influence any of those.
     """
     op = operation.operator
-    is_ours = all(map(settings.is_ours, (op.forward, op.backward, op.gradient)))
+    is_ours = settings.has_our_gradient(op)
     if not is_ours or op._holds_graphs or op.computation_delegate or isinstance(op, Spectrum):
         # A user's code must not see the markers, and a loop would have to run again. So assume that
         # every element of every input is read.

@@ -148,7 +148,7 @@ class Poles:
             self._through_formula(operation, upstream[0])
         elif _is_cheap(operation):
             self._through_rule(self._dependence, operation, rule)
-        elif isinstance(op, (*_PRODUCTS, DetOperator)) and _has_our_rule(operation):
+        elif isinstance(op, (*_PRODUCTS, DetOperator)) and settings.has_our_gradient(op):
             self._through_product(operation, upstream[0], usage, rule)
         elif not settings.is_ours(op.backward):
             self._through_anything(operation, upstream)
@@ -354,20 +354,19 @@ def _unwatched(op: Operator) -> Operator:
     )
 
 
-def _has_our_rule(operation: Operation) -> bool:
-    op = operation.operator
-    return all(map(settings.is_ours, (op.forward, op.backward, op.gradient)))
-
-
 def _is_formula(operation: Operation) -> bool:
     is_elementwise = isinstance(operation.operator, ElementwiseOperator)
-    return is_elementwise and len(operation.outputs) == 1 and _has_our_rule(operation)
+    return (
+        is_elementwise
+        and len(operation.outputs) == 1
+        and settings.has_our_gradient(operation.operator)
+    )
 
 
 def _is_cheap(operation: Operation) -> bool:
     """Whether it is a formula, or only moves, picks or adds up elements."""
     op = operation.operator
-    if isinstance(op, _PRODUCTS) or not _has_our_rule(operation):
+    if isinstance(op, _PRODUCTS) or not settings.has_our_gradient(op):
         return False
     return op._moves_elements or isinstance(op, _MOVING_OR_ADDING) or _is_formula(operation)
 
@@ -378,7 +377,9 @@ def _is_quadratic(operation: Operation) -> bool:
     That rules out a weight times one computed value, as in a network's layer, unless that value is
     a square.
     """
-    if not isinstance(operation.operator, _PRODUCTS) or not _has_our_rule(operation):
+    if not isinstance(operation.operator, _PRODUCTS) or not settings.has_our_gradient(
+        operation.operator
+    ):
         return False
     computed = [x for x in operation.inputs if not is_stored(x)]
     return len(computed) >= min(len(operation.inputs), 2) or any(map(is_square, computed))

@@ -76,7 +76,7 @@ def _outline(*tensors: tuple[DType, tuple[int, ...]]) -> Hashable:
 
 
 def _is_only_a_formula(op: ElementwiseOperator) -> bool:
-    return all(map(settings.is_ours, (op.infer, op.forward, op.backward, op.gradient)))
+    return settings.is_ours(op.infer) and settings.has_our_gradient(op)
 
 
 def cached(key: Hashable | None, arrays: Sequence[Data]) -> OperatorProgram | None:

@@ -135,7 +135,8 @@ def test_callers_in_company_go_in_batches_and_a_lone_one_visits_again(visits, mo
     with sr.Scheduler(2) as scheduler:
         model = deep_model(48, scheduler=scheduler)
         until_visited(visits, lambda: model.run(given))
-        (batches,) = scheduler._admission.pool.batch_queues.values()
+        (queues,) = scheduler._admission.pool.batch_queues.values()
+        (batches,) = queues.values()
         wait_until(lambda: asyncio.run(crowd()) or not batches._lone_joins)
         visits.clear()
         np.testing.assert_array_equal(model.run(given)["y"], given["x"])
