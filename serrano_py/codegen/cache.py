@@ -71,10 +71,10 @@ def write(key: str, code: bytes) -> None:
 
 def candidates() -> dict[Path, os.stat_result]:
     """The files that are named as entries are."""
-    if (place := folder()) is None:
+    if (cache := folder()) is None:
         return {}
     found = {}
-    for path in map(place.joinpath, glob.glob(_NAMES, root_dir=place)):
+    for path in map(cache.joinpath, glob.glob(_NAMES, root_dir=cache)):
         with contextlib.suppress(OSError):  # another process may just have removed it
             if stat.S_ISREG((status := path.lstat()).st_mode):
                 found[path] = status
@@ -90,26 +90,26 @@ def is_entry(path: Path) -> bool:
 
 def trim(nbytes: int) -> None:
     """Remove all but the entries that were used last and fit in `nbytes`."""
-    if (place := folder()) is not None:
-        sweep(place)
+    if (cache := folder()) is not None:
+        sweep(cache)
     for path, status in sorted(candidates().items(), key=lambda entry: -entry[1].st_mtime_ns):
         if (nbytes := nbytes - status.st_size) < 0 and is_entry(path):
             path.unlink(missing_ok=True)
 
 
-def _make_folder(place: Path) -> None:
+def _make_folder(cache: Path) -> None:
     """One that root has named is open for others to read. Any other is private."""
     is_shared = is_superuser() and "SERRANO_CACHE_DIR" in os.environ
-    place.mkdir(0o755 if is_shared else 0o700, parents=True, exist_ok=True)
+    cache.mkdir(0o755 if is_shared else 0o700, parents=True, exist_ok=True)
 
 
 def _path_of(key: str) -> Path | None:
-    if (place := folder()) is None:
+    if (cache := folder()) is None:
         return None
-    if not place.is_dir():
-        _make_folder(place)
+    if not cache.is_dir():
+        _make_folder(cache)
     name = hashlib.sha256(key.encode()).hexdigest() + _SUFFIX
-    return None if why_untrusted(place.stat()) else place / name
+    return None if why_untrusted(cache.stat()) else cache / name
 
 
 def _content(path: Path) -> tuple[bytes | None, os.stat_result]:

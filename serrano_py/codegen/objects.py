@@ -27,12 +27,12 @@ def _in_elf(code: bytes) -> Iterator[int]:
 
 
 def _in_mach_o(code: bytes) -> Iterator[int]:
-    (commands,), place = struct.unpack_from("<16xI", code), 32
+    (commands,), offset = struct.unpack_from("<16xI", code), 32
     for _ in range(commands):
-        kind, size = struct.unpack_from("<II", code, place)
+        kind, size = struct.unpack_from("<II", code, offset)
         if kind == _MACH_O_SYMBOL_TABLE:
-            start, count, names = struct.unpack_from("<8xIII", code, place)
+            start, count, names = struct.unpack_from("<8xIII", code, offset)
             for name, section in struct.iter_unpack("<IxB10x", code[start : start + 16 * count]):
                 if not section:
                     yield names + name + 1  # after the underscore that begins every C name there
-        place += size
+        offset += size

@@ -209,7 +209,7 @@ RECORDS = [
         "RotaryEmbedding",
         rotary_embedding,
         [Case(Q, (3, 4), (3, 4)), Case(Q, (B, 1, 3, 2), (B, 1, 3, 2), interleaved=True)],
-        {"each is for two features": Case(Q, (3, 8), (3, 8)), "the sines": Case(Q, (3, 4), (4,))},
+        {"each takes two features": Case(Q, (3, 8), (3, 8)), "the sines": Case(Q, (3, 4), (4,))},
     ),
     Record(
         "RMSNorm",
