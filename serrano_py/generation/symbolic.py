@@ -121,8 +121,12 @@ class SymbolicRun(Trace):
             # A sliding-window cache equals a growing one, less rows that the window masks anyway.
             kept = tuple(pair for pair in op.attributes if pair[0] != "sliding_window_cache")
             op = settings.replace(op, attributes=kept)
+        return super().add(op, inputs, name)
+
+    def _settled(self, op: Operator, inputs: Sequence[Symbol]) -> tuple[Operator, Sequence[Symbol]]:
+        # Not in `add`, where an expansion would record this layer's sizes for all the others.
         data, fed = settings.data_and_fed(op, inputs)
-        return super().add(op, [*data, *map(self._as_sizes, fed)], name)
+        return super()._settled(op, [*data, *map(self._as_sizes, fed)])
 
     def _decomposed(
         self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
