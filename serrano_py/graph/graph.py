@@ -313,7 +313,8 @@ class Graph:
         """Let packing free the large matrices of bytes, which a quantized file has as constants."""
         for x in self._values.values():
             is_bytes = x.role is Role.CONSTANT and x.dtype.itemsize == 1 and x.ndim == 2
-            if is_bytes and isinstance(x.stored, np.ndarray) and x.stored.size >= _LARGE_WEIGHT:
+            # Another model's `Weight` is wrapped too, or it would keep this one's packed form.
+            if is_bytes and x.stored is not None and x.size >= _LARGE_WEIGHT:
                 x.stored, x.known = Weight(x.stored), None
 
     def copy(self) -> Graph:

@@ -111,3 +111,18 @@ def test_an_int8_weight_is_held_once_and_can_still_be_read(kind, tmp_path):
     for each in (model, sr.Model(model.graph), copy.deepcopy(model), sr.load(tmp_path / "m.onnx")):
         np.testing.assert_array_equal(each(x=x)["y"], x @ weight())
     np.testing.assert_array_equal(model.graph["w"].eval(), weight())
+
+
+def test_a_model_does_not_keep_the_packed_weight_of_one_made_from_its_graph():
+    weight = np.random.default_rng(0).integers(-128, 128, (1023, 1000), np.int8)
+    graph = sr.Graph()
+    x = graph.input("x", ("n", 1023), "uint8")
+    graph.output("y", MatMulIntegerOperator()(x, graph.constant(weight, "w")))
+    model = sr.Model(graph)
+    tracemalloc.start()
+    sr.Model(model.graph)
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 0.3 * weight.nbytes
+    np.testing.assert_array_equal(model.graph["w"].eval(), weight)
