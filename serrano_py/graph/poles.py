@@ -28,7 +28,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from serrano_py.core import settings
 from serrano_py.core.dtypes import is_float
-from serrano_py.core.errors import ModelError
+from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Gradients, Operator, follows_call
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.shadows import Cargo, HoldsGraphs, shadows_in, with_shadows
@@ -155,7 +155,7 @@ class Poles:
         elif isinstance(op, Composite) and type(op).gradient is not Operator.gradient:
             try:  # its own rule gives the gradients, and its parts show what is stationary
                 self._through_parts(operation, upstream, rule)
-            except ModelError:  # a part has no gradient
+            except (ModelError, InputError):  # a part has no gradient, or waits for a fed setting
                 self._through_anything(operation, upstream)
         elif isinstance(op, Composite) or has_bodies:
             grads = self._through_parts(operation, upstream, rule)
