@@ -61,6 +61,13 @@ def plan_every_operator():
                 sr.Model(build(record.operator(**case.settings), case.arrays(dtype))[0])
 
 
+def branching(state, x):
+    def jump():
+        return state + F.random_normal((4,))
+
+    return F.cond(x.sum() > 0, jump, lambda: state * x), state
+
+
 def plan_the_rest():
     for source in CPU_TYPES:
         spec = sr.TensorSpec(["n"], source)
@@ -71,6 +78,7 @@ def plan_the_rest():
     model_of(lambda x, w: tuple(sr.gradients(F.conv2d(x, w), [x, w])), (2, 3, 9, 8), (5, 3, 3, 3))
     model_of(lambda x: tuple(sr.gradients(F.max_pool2d(x, 2), [x])), (2, 3, 9, 8))
     model_of(lambda x, i: tuple(sr.gradients(x[i], [x])), (9, 8), sr.TensorSpec(["n"], "int32"))
+    model_of(lambda xs: F.scan(branching, xs[0], xs)[0], ("n", 4))
     feeds = {"a": random_ints("uint8", 9, 64), "b": random_ints("int8", 64, 9)}
     sr.load(proto_of([node("MatMulInteger", "a b")], feeds))
     for level in (0, 4):
@@ -97,8 +105,8 @@ def kernels_for(target, monkeypatch):
 
 
 def every_routine():
-    for found in pkgutil.iter_modules(cpu.__path__):
-        module = importlib.import_module(f"{cpu.__name__}.{found.name}")
+    for found in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
+        module = importlib.import_module(found.name)
         for _, function in inspect.getmembers(module, inspect.isfunction):
             if (
                 function.__code__.co_posonlyargcount
