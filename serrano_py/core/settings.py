@@ -113,6 +113,10 @@ def _exact(value: Any) -> object:
         return value.hex()
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype, value.shape, value.tobytes()
+    if hasattr(value, "forward"):
+        # An operator may be a user's, with an `__eq__` of its own and no hash, as a dataclass has.
+        # A bound method is compared and hashed by the identity of its object.
+        return type(value), value.forward
     return type(value), value
 
 

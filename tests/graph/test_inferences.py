@@ -1,6 +1,12 @@
 """A composite is inferred once for shapes that differ only in their unnamed axes."""
 
+import dataclasses
+
+import numpy as np
+import pytest
+
 import serrano_py as sr
+from serrano_py.delegates import Profiler
 from serrano_py.operators import PadOperator
 
 
@@ -27,3 +33,27 @@ def test_known_settings_are_told_apart():
     graph = sr.Graph()
     x = graph.input("x", [5])
     assert [PadOperator(graph.constant([n, 1]))(x).shape for n in (1, 2)] == [(7,), (8,)]
+
+
+@pytest.mark.parametrize("options", [{}, {"unsafe_hash": True}], ids=["unhashable", "all equal"])
+def test_a_watched_gradient_does_not_rest_on_its_operators_equality(options):
+    @dataclasses.dataclass(**options)
+    class Scale(sr.Operator):
+        factor: float = dataclasses.field(compare=False)
+
+        def __post_init__(self):
+            super().__init__(computation_delegate=Profiler())
+
+        def infer(self, x):
+            return [x]
+
+        def forward(self, x):
+            return [x * self.factor]
+
+        def gradient(self, inputs, outputs, upstream):
+            return [upstream[0] * self.factor]
+
+    graph = sr.Graph()
+    x = graph.input("x", [2])
+    graph.output("slope", sr.gradients((Scale(2.0)(x) + Scale(3.0)(x)).sum(), [x])[0])
+    assert sr.Model(graph).run({"x": np.ones(2, "f")})["slope"].tolist() == [5, 5]
