@@ -60,7 +60,8 @@ def register(kind: type) -> None:
 
 def is_ours(definition: Any) -> bool:
     """Whether a class or a method is the library's. A user's may have copied its name."""
-    return getattr(definition, "__func__", definition) in _registered
+    # A class is tried first, since failing to find an attribute on one is slow.
+    return definition in _registered or getattr(definition, "__func__", None) in _registered
 
 
 def is_builtin(op: Operator) -> bool:
