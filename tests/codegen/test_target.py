@@ -1,20 +1,17 @@
 """One builder serves AVX-512, AVX2 and NEON, whichever of them the host has."""
 
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends import devices
-from serrano_py.backends.cpu import routines
 from serrano_py.codegen.builder import module_text
 from serrano_py.codegen.linker import machine_code
 from serrano_py.codegen.target import describe
-from serrano_py.core.caches import BoundedCache
 from serrano_py.pool import walker
+from tests.codegen.assembly import listings_for
 from tests.compiler.checking import model_of
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -39,15 +36,7 @@ KERNELS = {
 @pytest.mark.parametrize("name", TARGETS)
 def test_kernels_compile_to_the_widest_registers(name, kernel, monkeypatch):
     target, register, multiply_add = TARGETS[name]
-    listings = []
-
-    def compile_only(source, names, target):
-        listings.append(machine_code(source, target, assembly=True))
-        return SimpleNamespace(address=0)
-
-    monkeypatch.setattr(devices, "host", lambda: target)
-    monkeypatch.setattr(routines, "Library", compile_only)
-    monkeypatch.setattr(routines, "_compiled", BoundedCache(64))
+    listings = listings_for(target, monkeypatch)
     model_of(KERNELS[kernel], ("n", "n"), sr.TensorSpec(["n"], "int32"))
     assembly = "\n".join(listings)
     assert re.search(multiply_add if kernel in ("product", "attention") else register, assembly)

@@ -2,18 +2,15 @@
 
 import dataclasses
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import serrano_py as sr
 from serrano_py.backends import devices
-from serrano_py.backends.cpu import routines
 from serrano_py.backends.cpu.gemm import dots
-from serrano_py.codegen.linker import machine_code
 from serrano_py.codegen.target import describe, host
-from serrano_py.core.caches import BoundedCache
+from tests.codegen.assembly import listings_for
 from tests.compiler.checking import assert_same
 from tests.operators.oracles import forbid_numpy_forms
 from tests.operators.quantized_models import node, ours, proto_of, random_ints
@@ -85,15 +82,7 @@ class TestWithEveryInstruction:
     ],
 )
 def test_the_features_choose_the_instruction(target, most, instruction, monkeypatch):
-    listings = []
-
-    def compile_only(source, names, target):
-        listings.append(machine_code(source, target, assembly=True))
-        return SimpleNamespace(address=0)
-
-    monkeypatch.setattr(devices, "host", lambda: target)
-    monkeypatch.setattr(routines, "Library", compile_only)
-    monkeypatch.setattr(routines, "_compiled", BoundedCache(64))
+    listings = listings_for(target, monkeypatch)
     sr.load(
         proto_of(
             PRODUCT,
