@@ -102,7 +102,7 @@ def _backpropagate(
             read = [usages[y] for y in operation.outputs if y in active]
             with _named_after(operation):
                 rule = functools.partial(_node_gradients, operation.name, min(read), active)
-                node = with_coupling(operation, path, totals, exits, unbroadcast_rule)
+                node = with_coupling(operation, path, totals, exits, active, unbroadcast_rule)
                 grads = poles.step_back(node, upstream, min(read), rule)
                 needs = usage_of_inputs(operation, read)
                 for x, g_x, need in zip(operation.inputs, grads, needs, strict=True):

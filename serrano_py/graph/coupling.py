@@ -10,6 +10,11 @@ It finds the nodes where something computed from the values alone, or from the v
 the other kind. There it replaces each nonzero gradient by NaN, which no factor of 0 can hide, and
 propagates that marker back to the decomposition by the ordinary gradient rules. Slices and masks
 stop it, and so does a function that is flat there, such as a ReLU of negative eigenvalues.
+
+An objective can also get at the values without asking for them, as `v @ a @ v` does. So whatever is
+computed from the vectors alone, and then meets something else that varies, must be the same for
+every choice of tied vectors, as a projector is. Numbers can tell that: it is given an arbitrary
+gradient, a *probe*, whose term for a pair of vectors vanishes only if the choice does not matter.
 """
 
 from __future__ import annotations
@@ -18,11 +23,12 @@ import copy
 import enum
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from serrano_py.core import settings
-from serrano_py.core.dtypes import is_float
+from serrano_py.core.dtypes import FLOAT64, is_float
 from serrano_py.core.operator import Gradients
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Role, Symbol
@@ -49,12 +55,14 @@ def with_coupling(
     path: Sequence[Operation],
     totals: Mapping[Symbol, Symbol],
     exits: Collection[Symbol],
+    active: Collection[Symbol],
     rule: Rule,
 ) -> Operation:
     """The node itself, or for a `Spectrum` a copy that carries the `Coupling` its rule needs.
 
     `totals` holds the gradients of all the nodes after it on the `path`. The `exits` are values
-    whose readers are outside this pass, as those of the results of a loop's body are.
+    whose readers are outside this pass, as those of the results of a loop's body are. The
+    `active` values are those that vary.
     """
     op = spectrum.operator
     if not isinstance(op, Spectrum) or not op.vectors:
@@ -88,9 +96,65 @@ def with_coupling(
             for x, g in zip(operation.inputs, _back(operation, read, marker, rule), strict=True):
                 mark(x, g)
     coupled = [marks[y] for y in values if y in marks]
+
+    others = {x for each in path for x in each.inputs if x in active and x not in sources}
+    after = [each for each in path if not any(y in origins for y in each.outputs)]
+    mixed = floats_following(after, others)
+    meetings = {
+        each
+        for each in after
+        if any(y in mixed and y in totals and y in sources for y in each.outputs)
+        and (exits or not _only_adds_up(each, totals, origins))
+    }
+    alone = {x for x, source in sources.items() if source is _Source.VECTORS and x not in mixed}
+    probes = _probe(alone, after, meetings, totals, exits, rule)
+
     node = copy.copy(spectrum)
-    node.operator = settings.replace(op, _coupling=Coupling(coupled, [*map(marks.get, vectors)]))
+    probed = [probes[y] if y in probes else zeros_like(y) for y in vectors if probes]
+    coupling = Coupling(coupled, [*map(marks.get, vectors)], probed)
+    node.operator = settings.replace(op, _coupling=coupling)
     return node
+
+
+def _probe(
+    alone: Collection[Symbol],
+    path: Sequence[Operation],
+    meetings: Collection[Operation],
+    totals: Mapping[Symbol, Symbol],
+    exits: Collection[Symbol],
+    rule: Rule,
+) -> dict[Symbol, Symbol]:
+    """Propagate probes back from the `meetings` and the `exits`, through the values in `alone`."""
+    probes = {y: _arbitrary(y) for y in exits if y in alone}
+    for operation in reversed(path):
+        inputs, outputs = operation.inputs, operation.outputs
+        if not any(x in alone for x in inputs):
+            continue
+        if operation in meetings or (_is_opaque(operation) and probes.keys() & outputs):
+            read = {y: totals[y] != 0 for y in outputs if y in totals}
+            reached = zip(inputs, _back(operation, read, math.nan, rule), strict=True)
+            grads = [
+                where(g != 0, _arbitrary(x), 0) if g is not None and x in alone else None
+                for x, g in reached
+            ]
+        elif probes.keys() & outputs:
+            grads = [
+                *rule(operation, [probes[y] if y in probes else zeros_like(y) for y in outputs])
+            ]
+        else:
+            continue
+        for x, g in zip(inputs, grads, strict=True):
+            if g is not None and x in alone:
+                probes[x] = probes[x] + g if x in probes else g
+    return probes
+
+
+def _arbitrary(x: Symbol) -> Symbol:
+    """A tensor like `x`, of numbers between 0 and 1 that have no symmetry: a Weyl sequence."""
+    start = len(x.graph.operations)  # so that no two probes are alike, and could cancel
+    k: Any = start + np.cumsum(ones_like(x), dtype=FLOAT64)
+    y: Symbol = (k * k * math.sqrt(2) % 1).reshape(x.shape).astype(x.dtype)
+    return y
 
 
 def _decompose_same_matrix(a: Operation, b: Operation) -> bool:
@@ -152,16 +216,21 @@ def _only_adds_up(
     return g not in floats_following(ancestors([g]), origins)
 
 
+def _is_opaque(operation: Operation) -> bool:
+    """Whether markers must stay out of its rule: a user's code would see them, or a loop rerun."""
+    op = operation.operator
+    is_ours = settings.has_our_gradient(op)
+    return bool(
+        not is_ours or op._holds_graphs or op.computation_delegate or isinstance(op, Spectrum)
+    )
+
+
 def _back(operation: Operation, read: dict[Symbol, Symbol], marker: float, rule: Rule) -> Gradients:
     """Propagate `marker` back through a node, from the output elements that `read` selects.
 
     The result for an input is nonzero at the elements that influence any of those.
     """
-    op = operation.operator
-    is_ours = settings.has_our_gradient(op)
-    if not is_ours or op._holds_graphs or op.computation_delegate or isinstance(op, Spectrum):
-        # A user's code must not see the markers, and a loop would have to run again. So assume that
-        # every element of every input is read.
+    if _is_opaque(operation):  # assume that every element of every input is read
         return [ones_like(x) if is_float(x.dtype) else None for x in operation.inputs]
     upstream = [
         where(read[y], marker, zeros_like(y)) if y in read else zeros_like(y)

@@ -22,21 +22,18 @@ if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
     from serrano_py.graph.symbol import Symbol
 
-_ON_TEXT = ("__add__", "__lt__", "__le__", "__gt__", "__ge__")
-
 
 class _NotAnIndexError(InputError, TypeError):
     """NumPy tries `operator.index` on some lengths, and goes on only after a `TypeError`."""
 
 
 def _on_length(name: str) -> Callable[..., Any]:
-    """The method `name` of the length. With text, that of a named axis is still the name's."""
+    """The method `name` of the length."""
 
     def method(self: OpenAxis, *others: Any) -> Any:
-        if not any(type(other) is str or isinstance(other, list | tuple) for other in others):
-            return getattr(self.length, name)(*others)
-        is_text = isinstance(self, str) and name in _ON_TEXT
-        return getattr(str, name)(self, *others) if is_text else NotImplemented
+        if any(type(other) is str or isinstance(other, list | tuple) for other in others):
+            return NotImplemented
+        return getattr(self.length, name)(*others)
 
     return method
 
@@ -49,10 +46,17 @@ class OpenAxis(Traced["Symbol"]):
     """
 
     dtype, is_number = INT64, True
-    axis_name: str | None = None
 
-    def __init__(self, source: Symbol, axis: int) -> None:
-        self.source, self.axis = source, axis
+    def __init__(self, source: Symbol, axis: int, name: str | None) -> None:
+        self.source, self.axis, self.axis_name = source, axis, name
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(axis, str)` tells a named axis, as it does in a `TensorSpec`.
+
+        A real subclass of `str` would not do: `np.array([n, 3])` would silently make text of it.
+        """
+        return OpenAxis if self.axis_name is None else str
 
     @property
     def length(self) -> Symbol:
@@ -81,8 +85,15 @@ class OpenAxis(Traced["Symbol"]):
         return not same if isinstance(same, bool) else self.length != other
 
     def __hash__(self) -> int:
-        """The name's, since the two are equal. So a set or a dict finds it by its name alone."""
-        return hash(self.axis_name)
+        """A set or a dict compares hashes first, so `n in {4, 5}` would be False in every run."""
+        raise _NotAnIndexError(
+            f"The length of the axis {self._described} is known only in a run, so it cannot be"
+            " looked up in a set or a dict: use np.isin(n, [...]), or str(n) for its name."
+        )
+
+    @property
+    def _described(self) -> str:
+        return f"{self.axis} of {self.source.name!r}" if self.axis_name is None else repr(self)
 
     __add__, __radd__ = _on_length("__add__"), _on_length("__radd__")
     __sub__, __rsub__ = _on_length("__sub__"), _on_length("__rsub__")
@@ -111,43 +122,34 @@ class OpenAxis(Traced["Symbol"]):
         return self.source.__array_function__(function, types, lifted, options)
 
     def __index__(self) -> NoReturn:
-        axis = (
-            f"{self.axis} of {self.source.name!r}"
-            if self.axis_name is None
-            else repr(self.axis_name)
-        )
         raise _NotAnIndexError(
-            f"The length of the axis {axis} is known only in a run, so Python cannot count or"
-            " branch on it: use arithmetic, F.range, F.cond or F.where. For a new array, write"
-            " np.zeros_like(x, shape=...), or pass like=x to np.ones, np.eye or np.arange."
+            f"The length of the axis {self._described} is known only in a run, so Python cannot"
+            " count or branch on it: use arithmetic, F.range, F.cond or F.where. For a new array,"
+            " write np.stack([n, 3]) or np.zeros_like(x, shape=...), or pass like=x to np.ones,"
+            " np.eye or np.arange."
         )
 
     __bool__ = __index__
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        self.__index__()
+    # There is no `__array__` to raise, since `np.array_equal` would take that error for False.
+    # NumPy therefore holds an axis as an object, which goes on acting as its length.
 
     def __repr__(self) -> str:
         return repr(self.axis_name)
+
+    def __str__(self) -> str:
+        return str(self.axis_name)
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is the name alone: a length means nothing without its graph."""
         return (NoneType, ()) if self.axis_name is None else (str, (self.axis_name,))
 
 
-class NamedAxis(OpenAxis, str):
-    """One that has a name, and so is a string too."""
-
-    def __new__(cls, source: Symbol, axis: int) -> NamedAxis:
-        name = source.spec.shape[axis]
-        assert isinstance(name, str)
-        self = super().__new__(cls, name)
-        self.axis_name = name
-        return self
-
-
 class OpenShape(tuple[int | OpenAxis, ...]):
-    """A shape with an open axis. NumPy would make an array of the names in a plain tuple."""
+    """A shape with an open axis, which NumPy's functions take as the tensor of its lengths."""
 
     __slots__ = ()
 
@@ -195,7 +197,7 @@ def _as_shape(axes: tuple[Any, ...]) -> tuple[int | OpenAxis, ...]:
 
 def shape_of(x: Symbol) -> tuple[int | OpenAxis, ...]:
     axes = (
-        each if isinstance(each, int) else (OpenAxis if each is None else NamedAxis)(x, axis)
+        each if isinstance(each, int) else OpenAxis(x, axis, each)
         for axis, each in enumerate(x.spec.shape)
     )
     return _as_shape(tuple(axes))

@@ -38,6 +38,17 @@ def logarithm_by_elements(a):
     return (v[0] * v[1] * np.log(w)).sum()
 
 
+def logarithm_by_rayleigh_quotients(a):
+    a = (a + a.T) / 2
+    v = L.eigh(a).eigenvectors
+    return (v * np.log((v * (a @ v)).sum(0)) @ v.T)[0, 1]
+
+
+def rebuilt_from_its_projections(a):
+    u, _, vh = L.svd(a)
+    return u @ np.diag(np.diag(u.T @ a @ vh.T)) @ vh * WEIGHTS
+
+
 def best_of_rank_one(a):
     u, s, vh = L.svd(a)
     return u[:, :1] * s[:1] @ vh[:1] * WEIGHTS
@@ -78,6 +89,8 @@ COUPLED = [
     lambda a: of_symmetric(np.exp, a) * WEIGHTS,
     logarithm_by_elements,
     exponential_by_two_calls,
+    logarithm_by_rayleigh_quotients,
+    rebuilt_from_its_projections,
 ]
 
 
@@ -117,6 +130,8 @@ def test_a_second_derivative_of_tied_values_is_not_a_wrong_number():
         (polar_factor, [1, 1, 1]),
         (separate_terms, [1, 1, 1]),
         (with_the_largest_value, [1, 1, 2]),
+        (lambda a: a @ L.svd(a).Vh[:1].T @ L.svd(a).Vh[:1] * WEIGHTS, [2, 1, 1]),
+        (lambda a: (a * WEIGHTS - polar_factor(a)) ** 2, [1, 1, 1]),
         (lambda a: polar_factor(a) * L.pinv(a), [1, 1, 1]),
         (lambda a: of_symmetric(lambda w: np.maximum(w, 0), a) * WEIGHTS, [-1, -1, 2]),
     ],
@@ -143,4 +158,11 @@ def test_values_and_vectors_that_meet_outside_their_branch():
     x = sr.Graph().input("x", (3, 3), "float64")
     w, v = F.cond(x[0, 0] > 0, lambda: tuple(L.eigh(x)), lambda: (x[0], x))
     (slope,) = sr.gradients((v * np.log(w) @ v.T)[0, 1], [x])
+    assert np.isnan(slope.eval({"x": np.eye(3)})).any()
+
+
+def test_vectors_that_meet_their_matrix_outside_their_branch():
+    x = sr.Graph().input("x", (3, 3), "float64")
+    v = F.cond(x[0, 0] > 0, lambda: L.eigh(x).eigenvectors, lambda: x)
+    (slope,) = sr.gradients((v * np.log((v * (x @ v)).sum(0)) @ v.T)[0, 1], [x])
     assert np.isnan(slope.eval({"x": np.eye(3)})).any()

@@ -157,12 +157,18 @@ def test_an_index_may_be_narrower_than_its_axis(length):
 def test_it_is_still_its_name():
     shape = sr.Graph().input("x", ("batch", 3, None)).shape
     name = shape[0]
-    assert shape == ("batch", 3, None) and name != "time" and {"batch": 1}[name] == 1
-    assert (repr(shape), json.dumps(shape[:2])) == ("('batch', 3, None)", '["batch", 3]')
-    assert ("a " + name, name + "es", f"{name:>6}") == ("a batch", "batches", " batch")
-    assert "%s" % name == "batch" and sorted([name, "a", "c"]) == ["a", "batch", "c"]  # noqa: UP031
+    assert shape == ("batch", 3, None) and name != "time" and repr(shape) == "('batch', 3, None)"
+    assert [isinstance(axis, str) for axis in shape] == [True, False, False]
+    assert (str(name), f"{name:>6}", "%s" % name) == ("batch", " batch", "batch")  # noqa: UP031
+    assert json.dumps(sr.TensorSpec(shape, "float32").shape) == '["batch", 3, null]'
     assert pickle.dumps(pickle.loads(pickle.dumps(shape))) == pickle.dumps(("batch", 3, None))
     assert type(copy.deepcopy(name)) is type(sr.TensorSpec(shape, "float32").shape[0]) is str
+
+
+def test_in_a_list_it_is_an_object_that_acts_as_its_length():
+    x, feeds = sr.Graph().input("x", ("n", None)), {"x": np.ones((4, 2))}
+    assert np.prod(list(x.shape)).eval(feeds) == 8
+    assert x.reshape(np.array([x.shape[1], x.shape[0]])).eval(feeds).shape == (2, 4)
 
 
 def test_in_another_graph_it_names_that_graphs_axis():
@@ -186,6 +192,11 @@ def test_it_saves_and_has_a_gradient(tmp_path):
     [
         (lambda x, n: range(n), "'n'.*F.range"),
         (lambda x, n: range(n - 1), "F.range"),
+        (lambda x, n: n in {4, 5}, "'n'.*np.isin"),
+        (lambda x, n: {4: "four"}.get(x[1:].shape[0]), "np.isin"),
+        (lambda x, n: x.shape in {(4, 2)}, "np.isin"),
+        (lambda x, n: np.array([n, 3], int), "np.stack"),
+        (lambda x, n: np.array_equal(list(x.shape), [4, 2]), "F.cond"),
         (lambda x, n: int(n), "'n' is known only in a run"),
         (lambda x, n: math.sqrt(n), "'n' is known only in a run"),
         (lambda x, n: np.zeros(x.shape[:1]), "'n' is known only in a run"),
@@ -200,7 +211,7 @@ def test_it_saves_and_has_a_gradient(tmp_path):
         (lambda x, n: np.array(x.shape), "F.shape"),
         (lambda x, n: np.asarray(x.shape[:1] + (2,)), "F.shape"),  # noqa: RUF005
         (lambda x, n: np.array([x.shape, (2, 2)]), "F.shape"),
-        (lambda x, n: np.array([x.shape[1], 2]), "1 of 'x' is known only in a run"),
+        (lambda x, n: np.array([x.shape[1], 2], int), "1 of 'x' is known only in a run"),
         (lambda x, n: 1 if np.array_equal(x.shape, (4, 3)) else 0, "F.cond"),
         (lambda x, n: x.shape[1] or 1, "1 of 'x' is known only in a run"),
         (lambda x, n: np.ones(9)[: x.shape[1]], "1 of 'x' is known only in a run"),

@@ -64,6 +64,9 @@ def _for_dropped_values(g: Symbol, u: Symbol, s: Symbol, vh: Symbol, kept: Symbo
     row, is_kept = s[..., None, :], kept[..., None]
     is_pair = is_kept & ~is_kept.mT & (row > NOISE * largest(row))
     x, y = where(is_pair, row.mT, 1), where(is_pair, row, 0)
+    # Vectors in no pair are masked, so that a second derivative sees that their ties do no harm.
+    is_paired = (is_pair | is_pair.mT).any(-1, keepdims=True)
+    u, vh = where(is_paired.mT, u, 0), where(is_paired, vh, 0)
     across = (y / x) / (x - y) / (x + y)
     along, inner = across * (y / x), u.mT @ g.mT @ vh.mT
     return u @ ((along + along.mT) * inner + (across + across.mT) * inner.mT) @ vh

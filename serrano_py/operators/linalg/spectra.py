@@ -9,7 +9,7 @@ otherwise: see `_Ties`.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
@@ -50,6 +50,9 @@ class Coupling(NamedTuple):
     values: Sequence[Symbol]
     #: One for each result that holds vectors, or None if none of it is.
     vectors: Sequence[Symbol | None]
+    #: For each of those too, a gradient that is arbitrary where the objective combines the vectors
+    #: with anything else that varies, such as their matrix. It is empty if that happens nowhere.
+    probes: Sequence[Symbol]
 
 
 class Spectrum(MatrixOperator):
@@ -61,7 +64,7 @@ class Spectrum(MatrixOperator):
     """
 
     #: The result of the analysis in `graph/coupling.py`, for `gradient` to read.
-    _coupling = Coupling((), ())
+    _coupling = Coupling((), (), ())
 
     def __init__(self, vectors: bool, in_loop: bool = False, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -73,7 +76,7 @@ class Spectrum(MatrixOperator):
         return outputs[(len(outputs) - 1) // 2]
 
     def _other_signs_of_use(self) -> Sequence[Symbol]:
-        return [wide(mask) for mask in self._coupling.values]
+        return [*map(wide, [*self._coupling.values, *self._coupling.probes])]
 
 
 class EighOperator(Spectrum):
@@ -93,8 +96,9 @@ class EighOperator(Spectrum):
         v, (for_values, for_v) = wide(outputs[1]), upstream
         left = zeros_like(v) if for_values is None else v * for_values[..., None, :]
         if for_v is not None:
-            ties = _Ties(outputs[0], for_values, [for_v], self._coupling)
-            left = left + v @ ties.over_gaps(antisymmetric(v.mT @ for_v), -1)
+            probes = [*map(wide, self._coupling.probes)]
+            ties = _Ties(outputs[0], for_values, [for_v], probes, self._coupling)
+            left = left + v @ ties.over_gaps(lambda g: antisymmetric(v.mT @ g), -1)
         return [for_lower_triangle(left @ v.mT)]
 
 
@@ -136,17 +140,20 @@ class SVDOperator(Spectrum):
             return [left @ v.mT]
 
         for_u, for_v = (zeros_like(x) if g is None else g for x, g in ((u, for_u), (v, for_v)))
-        ties = _Ties(s, for_s, [for_u, for_v], self._coupling)
-        within_u, within_v = u.mT @ for_u, v.mT @ for_v
-        together = ties.over_gaps(antisymmetric(within_u + within_v), -1)
-        apart = ties.over_gaps(antisymmetric(within_u - within_v), +1)
+        probes = [
+            (g.mT if is_vh else g)[..., : s.lengths[-1]]
+            for is_vh, g in enumerate(map(wide, self._coupling.probes))
+        ]
+        ties = _Ties(s, for_s, [for_u, for_v], probes, self._coupling)
+        together = ties.over_gaps(lambda g, h: antisymmetric(u.mT @ g + v.mT @ h), -1)
+        apart = ties.over_gaps(lambda g, h: antisymmetric(u.mT @ g - v.mT @ h), +1)
         left = left + u @ (together + apart)
         # The vectors of the longer side can also leave the space that they span.
         if may_exceed(a, -2):
-            left = left + ties.over_values(for_u - u @ within_u)
+            left = left + ties.over_values(lambda g, _: g - u @ (u.mT @ g))
         total = left @ v.mT
         if may_exceed(a, -1):
-            total = total + u @ ties.over_values(for_v - v @ within_v).mT
+            total = total + u @ ties.over_values(lambda _, h: h - v @ (v.mT @ h)).mT
         return [total]
 
 
@@ -183,11 +190,19 @@ class _Ties:
     the tied vectors with their values the term is NaN, like that of one arbitrary vector.
 
     Values also count as tied if they are so close that the quotient would be rounding error.
+
+    A numerator is given as a linear function of the vectors' `grads`, to be tried on the `probes`.
     """
 
     def __init__(
-        self, values: Symbol, for_values: Symbol | None, grads: Sequence[Symbol], coupling: Coupling
+        self,
+        values: Symbol,
+        for_values: Symbol | None,
+        grads: Sequence[Symbol],
+        probes: Sequence[Symbol],
+        coupling: Coupling,
     ) -> None:
+        self._grads, self._probes = grads, probes
         self._values, self._epsilon = wide(values)[..., None, :], _epsilon(values)
         self._count = values.lengths[-1]
         self._noise = NOISE * largest(self._values)
@@ -209,8 +224,9 @@ class _Ties:
         )
         self._coupled = [reduce(or_, masks, nothing) for masks in (of_values, of_vectors)]
 
-    def over_gaps(self, numerator: Symbol, sign: int) -> Symbol:
+    def over_gaps(self, term: Callable[..., Symbol], sign: int) -> Symbol:
         """Each element (i, j) over value j plus `sign` times value i. The diagonal is 0."""
+        numerator = term(*self._grads)
         gaps, is_own = self._values + sign * self._values.mT, offsets(numerator) == 0
         # A gap should have a few right digits. But many values have some close pairs by chance,
         # and each pair is then a smaller part of the gradient, so the bounds shrink with the count.
@@ -223,13 +239,22 @@ class _Ties:
         error = self._epsilon * (self._sizes + self._sizes.mT)
         is_tie |= error > math.sqrt(self._epsilon) * count * scale * abs(gaps)
         values, vectors = (mask | mask.mT for mask in self._coupled)
-        return self._quotient(numerator, gaps, is_tie, is_own, values & vectors)
+        return self._quotient(numerator, gaps, is_tie, is_own, self._probed(term, values & vectors))
 
-    def over_values(self, numerator: Symbol) -> Symbol:
+    def over_values(self, term: Callable[..., Symbol]) -> Symbol:
         """Each column over its value. A square gives 0."""
+        numerator = term(*self._grads)
         is_square = numerator.graph.lift(numerator.lengths[-2] == numerator.lengths[-1])
         is_zero, (values, vectors) = is_square | (self._values <= self._noise), self._coupled
-        return self._quotient(numerator, self._values, is_zero, is_square, values & vectors)
+        is_coupled = self._probed(term, values & vectors)
+        return self._quotient(numerator, self._values, is_zero, is_square, is_coupled)
+
+    def _probed(self, term: Callable[..., Symbol], is_coupled: Symbol) -> Symbol:
+        """`is_coupled`, and the elements of the term that do not vanish for the probes."""
+        if not self._probes:
+            return is_coupled
+        size = sum(map(largest, self._probes), start=0.0)
+        return is_coupled | ~(abs(term(*self._probes)) <= math.sqrt(self._epsilon) * size)
 
     def _quotient(
         self, a: Symbol, b: Symbol, is_tie: Symbol, is_absent: Symbol, is_coupled: Symbol
