@@ -93,7 +93,7 @@ def echo_doing(action):
 @pytest.mark.parametrize("caller", CALLERS)
 @pytest.mark.parametrize("kind", [list, iter])
 def test_results_come_in_order_and_are_batched(caller, kind, one_worker):
-    model, profiler = deep_model(4, 512, scheduler=one_worker), Profiler()
+    model, profiler = deep_model(8, 512, scheduler=one_worker), Profiler()
     requests = [{"x": np.full((1 + index % 3, 512), index, "f")} for index in range(150)]
     assert_echo(consume(caller, model, kind(requests), delegate=profiler), requests)
     assert len({record.run_id for record in profiler.records}) == 150

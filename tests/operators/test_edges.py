@@ -153,7 +153,7 @@ def test_attention_is_one_step(mask, heads, settings):
     inputs += [graph.input("mask", ("b", 1, 1, "m"), mask)] if mask else []
     graph.output("y", F.attention(*inputs, **settings))
     lengths = {"b": 2, "n": 5, "m": 7}
-    feeds = {x.name: np.ones([lengths.get(n, n) for n in x.shape], x.dtype) for x in inputs}
+    feeds = {x.name: np.ones([lengths.get(n, n) for n in x.spec.shape], x.dtype) for x in inputs}
     steps = []
     watcher = SimpleNamespace(operator_will_begin_computation=steps.append)
     assert_allclose(sr.Model(graph).run(feeds, delegate=watcher)["y"], 1, rtol=1e-6)
