@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu import assertions, indexing
+from serrano_py.backends.cpu import assertions, indexing, scatter
 from serrano_py.backends.cpu.attention import prefill
 from serrano_py.backends.cpu.control import CpuControl
 from serrano_py.backends.cpu.conv import filter_gradients, im2col, windows
@@ -128,7 +128,7 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     FoldOperator: windows.lower_alone,
     UnfoldOperator: im2col.lower_unfold,
     GatherOperator: indexing.lower_gather,
-    ScatterOperator: indexing.lower_scatter,
+    ScatterOperator: scatter.lower,
     CheckedClassOperator: indexing.lower_checked_class,
     AssertOperator: assertions.lower,
     ArgMaxOperator: argmax.lower,
