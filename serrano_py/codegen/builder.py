@@ -87,7 +87,7 @@ class Function:
 
     def relax(self) -> None:
         """Tell the processor that this is a loop which only waits."""
-        if self.target.triple.startswith("x86"):
+        if self.target.is_x86:
             self.call("llvm.x86.sse2.pause", "void")
         elif self.target.triple.startswith(("aarch64", "arm64")):
             self.call("llvm.aarch64.hint", "void", self.constant(1, INT32))

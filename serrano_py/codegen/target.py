@@ -28,6 +28,15 @@ class Target:
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def has_fma(self) -> bool:
+        """Whether one instruction multiplies and adds with a single rounding."""
+        return not self.is_x86 or self.has("fma") or self.has("avx512f")
+
 
 def describe(triple: str, cpu: str, features: str) -> Target:
     """The target with these LLVM features, given as in "+avx2,+fma"."""

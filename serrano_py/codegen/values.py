@@ -194,20 +194,10 @@ class Value:
             bits, dropped = self.bits_as(INT64), (1 << 29) - 1
             odd = (bits | ((bits & dropped) + dropped)) & ~dropped
             return odd.bits_as(FLOAT64).to(FLOAT32).to(FLOAT16)
+        if self.is_float and not is_float(dtype):
+            return self._saturated(dtype)
         result = Value(self.fn, "", dtype, self.lanes)
-        sign = "s" if (dtype if self.is_float else self.dtype).kind == "i" else "u"
-        if self.is_float and not result.is_float and dtype.itemsize < 4 <= self.dtype.itemsize:
-            # LLVM's saturating conversion goes lane by lane on x86, and quantizing is all this.
-            fn, limits = self.fn, np.iinfo(dtype)
-            inside = fn.minimum(
-                fn.maximum(fn.select(self == self, self, 0), limits.min), limits.max
-            )
-            return inside._new(f"fptosi {inside} to {type_name(INT32, self.lanes)}", INT32).to(
-                dtype
-            )
-        if self.is_float and not result.is_float:
-            name = f"llvm.fpto{sign}i.sat.{result.suffix}.{self.suffix}"
-            return Value(self.fn, self.fn.call(name, result.type, self), dtype, self.lanes)
+        sign = "s" if self.dtype.kind == "i" else "u"
         wider = self.dtype == BOOL or dtype.itemsize > self.dtype.itemsize
         if result.is_float:
             name = f"{sign}itofp" if not self.is_float else "fpext" if wider else "fptrunc"
@@ -216,6 +206,30 @@ class Value:
         else:
             name = "trunc" if not wider else "sext" if sign == "s" else "zext"
         return self._new(f"{name} {self} to {result.type}", dtype)
+
+    def truncated(self, dtype: DType) -> Value:
+        """This float's whole part as an integer, which is undefined if that does not fit."""
+        target = self.fn.target
+        if dtype.itemsize == 8 and self.lanes > 1 and target.is_x86 and not target.has("avx512dq"):
+            # These convert to 64 bits lane by lane. Adding 1.5 * 2 ** 52 to a small whole float64
+            # leaves it in the low bits, and that is done for each half.
+            whole = self.to(FLOAT64).intrinsic("trunc")
+            high = (whole * 2.0**-32).intrinsic("floor")
+            low = whole - high * 2.0**32
+            upper, lower = ((half + 1.5 * 2**52).bits_as(dtype) for half in (high, low))
+            return upper << 32 | lower & 0xFFFFFFFF
+        name = "fptosi" if dtype.kind == "i" else "fptoui"
+        return self._new(f"{name} {self} to {type_name(dtype, self.lanes)}", dtype)
+
+    def _saturated(self, dtype: DType) -> Value:
+        """By comparisons, since LLVM's saturating conversion goes lane by lane on x86."""
+        fn, limits = self.fn, np.iinfo(dtype)
+        x = self.to(FLOAT32) if self.dtype == FLOAT16 else self
+        x = fn.maximum(fn.select(x == x, x, 0), float(limits.min))
+        if dtype.itemsize < x.dtype.itemsize:  # so the upper limit is a float too
+            whole = INT32 if dtype.itemsize < 4 else dtype
+            return fn.minimum(x, limits.max).truncated(whole).to(dtype)
+        return fn.select(x >= float(limits.max + 1), limits.max, x.truncated(dtype))
 
     def _rounded_to_bfloat16(self) -> Value:
         """This float32's upper half, to the nearest, and to the even one of two that are as near.

@@ -146,17 +146,37 @@ def tables():
         "2 ** r = 1 + r p(r)",
         minimax(lambda r: (2**r - 1) / r, lambda r: abs(r) / 2**r, -0.5, 0.5, 5),
     )
+    yield (
+        "POWER_LOG",
+        "ln(1 + f) = 2 s + 2 s ** 3 / 3 + s ** 5 p(s ** 2), with that s, in float64",
+        of_square(lambda s: 2 * (mp.atanh(s) - s - s**3 / 3) / s**5, lambda s: s**4, RATIO, 6),
+    )
     yield "TWO_OVER_PI", "2 / pi in pieces of 29 bits", pieces(2 / mp.pi, *[29] * 7)
+    yield "HALF_PI", "pi / 2 in pieces of 26 bits, and the rest", pieces(mp.pi / 2, *[26] * 4, 53)
     cos = of_square(lambda r: (mp.cos(r) - 1) / r**2, lambda r: r**2 / mp.cos(r), QUARTER_PI, 3)
-    yield "COS", "cos(r) = 1 + r ** 2 p(r ** 2), up to pi / 4", single(cos)
-    for name, limit, degree in [
-        ("sin", QUARTER_PI, 2),
-        ("tan", QUARTER_PI, 5),
-        ("asin", 0.5, 4),
-        ("atan", 1, 7),
+    yield "COS", "cos(r) = 1 + r ** 2 p(r ** 2), up to pi / 4, in float32", single(cos)
+    yield (
+        "COS_TAIL",
+        "cos(r) = 1 - r ** 2 / 2 + r ** 4 p(r ** 2), up to pi / 4, in float64",
+        of_square(lambda r: (mp.cos(r) - 1 + r**2 / 2) / r**4, lambda r: r**4, QUARTER_PI, 5),
+    )
+    yield (
+        "TAN",
+        "tan(x) = x + x ** 3 p(x ** 2), up to pi / 4, in float32",
+        single(odd_tail(mp.tan, QUARTER_PI, 5)),
+    )
+    for name, limits, narrow, wide in [
+        ("sin", "pi / 4", (QUARTER_PI, 2), (QUARTER_PI, 5)),
+        ("asin", "1 / 2", (0.5, 4), (0.5, 11)),
+        ("atan", "1 in float32 and 1 / 2 in float64", (1, 7), (0.5, 11)),
     ]:
-        meaning = f"{name}(x) = x + x ** 3 p(x ** 2), up to {limit}"
-        yield name.upper(), meaning, single(odd_tail(getattr(mp, name), limit, degree))
+        function = getattr(mp, name)
+        meaning = f"{name}(x) = x + x ** 3 p(x ** 2), up to {limits}"
+        yield (
+            name.upper(),
+            meaning,
+            (single(odd_tail(function, *narrow)), odd_tail(function, *wide)),
+        )
     fast_exp = minimax(mp.exp, lambda r: mp.exp(-r), -HALF_LN2, HALF_LN2, 4)
     yield "FAST_EXP", "e ** r = p(r)", single(fast_exp)
     for name, limit, *degrees in [("tanh", 7, 3, 3), ("erf", 3.45, 5, 3)]:

@@ -61,20 +61,12 @@ BOUNDS = {
     "fast_tanh": (np.tanh, absolute_and_bounded, 3e-6),
     "fast_erf": (special.erf, absolute_and_bounded, 3e-6),
 }
-#: These have the same bounds in float64.
-IN_FLOAT64 = [
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "sinh",
-    "cosh",
-    "tanh",
-    "asinh",
-    "acosh",
-    "atanh",
-    "erf",
-]
+#: The bounds in float64.
+IN_FLOAT64 = {
+    **{name: bound for name, (_, measure, bound) in BOUNDS.items() if measure is ulps},
+    **dict.fromkeys(["sin", "cos", "pow"], 1),
+}
+del IN_FLOAT64["sigmoid"]
 #: f(-x) / f(x). The exact function is most of a sweep's time, and this spares it half the inputs.
 PARITY = {
     **dict.fromkeys(["sin", "tan", "asin", "atan", "sinh", "tanh", "asinh", "atanh", "erf"], -1),
@@ -105,7 +97,9 @@ def arguments_for(name, x):
     """pow's exponents take each base anywhere from 0 to infinity. A negative base's are whole."""
     if name != "pow":
         return (x,)
-    y = np.random.default_rng(x[:1].view(np.uint32)).random(x.shape, np.float32) * 284 - 153
+    limits = np.finfo(x.dtype)
+    low, high = limits.minexp - limits.nmant - 4, limits.maxexp + 3
+    y = np.random.default_rng(x[:1].view(np.uint32)).random(x.shape, x.dtype) * (high - low) + low
     y /= np.log2(np.abs(x))
     return x, np.where(x < 0, np.rint(y), y)
 
@@ -148,14 +142,15 @@ def sweep(name, every):
 
 
 def float64_sample(count):
-    """Any bits; sizes near 1, and very near; the range of exp; and the ends of the ranges."""
-    rng, share = np.random.default_rng(0), count // 6
+    """Any bits; sizes near 1, and very near; multiples of pi / 2; the range of exp; the ends."""
+    rng, share = np.random.default_rng(0), count // 7
     ends = [0, 5e-324, 1e-310, 1, 709.78, 709.79, 710.47, 710.48, 745.1, 745.2, 1.79e308, np.inf]
     sizes = np.concatenate(
         [
             rng.integers(0, 0x7FF << 52, share).view(np.float64),
             2 ** rng.uniform(-64, 64, share),
             1 + rng.uniform(-1, 1, share) * 2 ** rng.uniform(-52, 0, share),
+            np.rint(2 ** rng.uniform(0, 28, share)) * (np.pi / 2),
             *(rng.uniform(0, most, share) for most in (1.5, 7, 750)),
         ]
     )
@@ -165,13 +160,16 @@ def float64_sample(count):
 
 @np.errstate(all="ignore")
 @mp.workprec(100)
-def worst_float64_error(name, x):
+def worst_float64_error(name, x, got=None):
     """In ULP. Zeros, infinities and NaNs must be NumPy's or SciPy's."""
-    got, rough = getattr(F, name)(x), BOUNDS[name][0](x)
-    ordinary = np.isfinite(x) & np.isfinite(rough) & (rough != 0)
+    arguments = arguments_for(name, x)
+    got, rough = getattr(F, name)(*arguments) if got is None else got, BOUNDS[name][0](*arguments)
+    ordinary = np.isfinite(arguments).all(0) & np.isfinite(rough) & (rough != 0)
     if differ(got, rough)[~ordinary].any() or not np.isfinite(got[ordinary]).all():
         return np.inf
-    exact = map(getattr(mp, name), x[ordinary].tolist())
+    exact = map(
+        getattr(mp, name.replace("pow", "power")), *(a[ordinary].tolist() for a in arguments)
+    )
     pairs = zip(got[ordinary].tolist(), exact, strict=True)
     return float(max(abs(ours - want) / np.spacing(abs(float(want))) for ours, want in pairs))
 
@@ -191,8 +189,9 @@ def main():
             worst = worst_float64_error(name, float64_sample(FLOAT64_SAMPLES // options.every))
         else:
             worst = sweep(name, options.every)
-        failed |= worst > BOUNDS[name][2]
-        print(f"{name}: worst error {worst:.3g}, bound {BOUNDS[name][2]:g}", flush=True)
+        bound = IN_FLOAT64[name] if options.float64 else BOUNDS[name][2]
+        failed |= worst > bound
+        print(f"{name}: worst error {worst:.3g}, bound {bound:g}", flush=True)
     return failed
 
 

@@ -39,7 +39,22 @@ def test_a_sample_of_all_floats_meets_the_bound(name):
 
 @pytest.mark.parametrize("name", IN_FLOAT64)
 def test_a_sample_of_float64_meets_the_bound(name):
-    assert worst_float64_error(name, float64_sample(900)) <= BOUNDS[name][2]
+    assert worst_float64_error(name, float64_sample(900)) <= IN_FLOAT64[name]
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan", "asin", "acos", "atan", "pow"])
+def test_the_float64_bounds_hold_on_the_oldest_processor(name, monkeypatch):
+    monkeypatch.setattr(devices, "host", baseline)
+    x = float64_sample(900)
+    arguments = arguments_for(name, x)
+    got = run(model_of(getattr(F, name), *arguments), *arguments)
+    assert worst_float64_error(name, x, got) <= IN_FLOAT64[name]
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_the_float64s_nearest_to_an_axis_are_reduced_correctly(name):
+    x = np.array([45.553093477052, 91.106186954104, 321307.9594422229, 14461176.67027838, 2.0**27])
+    assert worst_float64_error(name, np.concatenate([x, np.nextafter(x, 0)])) <= IN_FLOAT64[name]
 
 
 @pytest.mark.parametrize("name", BOUNDS)
@@ -51,21 +66,27 @@ def test_the_bounds_hold_on_the_oldest_processor(name, monkeypatch):
     assert worst_error(name, x, got) <= BOUNDS[name][2]
 
 
-def test_pow_has_the_special_cases_of_c():
-    sizes = [0, 1e-45, 0.5, 1 - 2**-24, 1, 1.5, 2, 3, 2**23 + 1, 2**24 - 1, 2**31, 3e38, np.inf]
-    values = np.float32([*sizes, *np.negative(sizes, dtype=float), np.nan])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_pow_has_the_special_cases_of_c(dtype):
+    limits = np.finfo(dtype)
+    sizes = [0, limits.smallest_subnormal, 0.5, 1 - limits.epsneg, 1, 1.5, 2, 3, 2**31, limits.max]
+    sizes += [2**limits.nmant + 1, 2 ** (limits.nmant + 1) - 1, np.inf]
+    values = dtype([*sizes, *np.negative(sizes, dtype=float), np.nan])
     x, y = np.meshgrid(values, values)
     with np.errstate(all="ignore"):
-        want = np.power(x.astype(float), y.astype(float)).astype(np.float32)
+        want = np.power(x.astype(float), y.astype(float)).astype(dtype)
     got, is_special = F.pow(x, y), ~np.isfinite(want) | (want == 0) | (y == 0) | (abs(x) == 1)
     assert not differ(got, want)[is_special].any()
     np.testing.assert_array_max_ulp(got[~is_special], want[~is_special], 1)
 
 
-def test_powers_that_are_floats_are_exact():
-    cases = [(b, e, b**e) for b in range(-99, 100) for e in range(25) if abs(b**e) <= 2**24]
-    cases += [(b * b, 0.5, b) for b in range(4096)] + [(2, e, 2.0**e) for e in range(-149, 128)]
-    x, y, want = np.float32(cases).T
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_that_are_floats_are_exact(dtype):
+    limits = np.finfo(dtype)
+    bits, exponents = limits.nmant + 1, range(limits.minexp - limits.nmant, limits.maxexp)
+    cases = [(b, e, b**e) for b in range(-999, 1000) for e in range(54) if abs(b**e) <= 2**bits]
+    cases += [(b * b, 0.5, b) for b in range(4096)] + [(2, e, 2.0**e) for e in exponents]
+    x, y, want = dtype(cases).T
     np.testing.assert_array_equal(F.pow(x, y), want)
 
 
@@ -83,13 +104,15 @@ def test_powers_that_are_floats_are_exact():
         ("atan", math.inf, math.pi / 2),
     ],
 )
-def test_well_known_values_are_correctly_rounded(name, x, want):
-    assert getattr(F, name)(np.float32([x])) == np.float32(want)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_well_known_values_are_correctly_rounded(name, x, want, dtype):
+    assert getattr(F, name)(dtype([x])) == dtype(want)
 
 
 @pytest.mark.parametrize("function", [F.sin, F.tan, lambda x: F.pow(x, x)])
-def test_a_lane_on_the_slow_path_leaves_its_neighbours_alone(function):
-    x = np.random.default_rng(0).uniform(0, 30, 4096).astype(np.float32)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_lane_on_the_slow_path_leaves_its_neighbours_alone(function, dtype):
+    x = np.random.default_rng(0).uniform(0, 30, 4096).astype(dtype)
     mixed = x.copy()
     mixed[::2] = -1e30
     np.testing.assert_array_equal(function(mixed)[1::2], function(x)[1::2])

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from serrano_py.backends.cpu import mathematics
+from serrano_py.backends.cpu.mathematics import division
 from serrano_py.backends.cpu.mathematics.floats import bits_of
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.backends.rows import is_below_row_max
@@ -31,7 +32,7 @@ def compute(k: Kernel, part: Scalar, args: Sequence[Value], mask: Value | None) 
     if name in FUNCTIONS and name != "sqrt":
         return mathematics.apply(name, x)
     if name in ("divide", "remainder") and not x.is_float:
-        return _divide_integers(k, name, args[0], args[1], mask)
+        return _divide_integers(k, part, args[0], args[1], mask)
     return _PRIMITIVES[name](*args)
 
 
@@ -55,14 +56,22 @@ def _is_never_positive(x: Scalar) -> bool:
     return is_below_row_max(x) or (x.primitive == "negative" and x.args[0].primitive == "abs")
 
 
-def _divide_integers(k: Kernel, name: str, a: Value, b: Value, mask: Value | None) -> Value:
+def _divide_integers(k: Kernel, part: Scalar, a: Value, b: Value, mask: Value | None) -> Value:
     zero = b == 0
     with k.when((zero if mask is None else zero & mask).any()):
         k.leave(Fault.ZERO_DIVISOR)
     # The most negative integer divided by -1 traps just as division by zero does.
     negates = (b == -1) if b.dtype.kind == "i" else zero
     safe = k.select(zero | negates, 1, b)
-    return k.select(negates, -a, a / safe) if name == "divide" else a % safe
+    quotient = a / safe if _llvm_multiplies(part.args[1]) else division.quotient(a, safe)
+    return k.select(negates, -a, quotient) if part.primitive == "divide" else a - quotient * safe
+
+
+def _llvm_multiplies(divisor: Scalar) -> bool:
+    """Whether LLVM turns a division of vectors by this into a product or a shift."""
+    if divisor.primitive != "constant":
+        return False
+    return divisor.dtype.itemsize < 8 or int(divisor.detail).bit_count() == 1
 
 
 def _power(a: Value, b: Value) -> Value:

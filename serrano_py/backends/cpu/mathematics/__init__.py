@@ -2,15 +2,22 @@
 
 Each reduces its argument to a short interval and takes a polynomial there. The coefficients come
 from `tests/backends/cpu/fit.py`, and `sweep.py` beside it checks the error bounds. These hold
-whether or not `fma` rounds twice, and no lane's result depends on another lane. What has no form
-here calls the C library, one lane at a time.
+whether or not `fma` rounds twice, and no lane's result depends on another lane. The C library
+takes huge arguments, one lane at a time, and stands in for the two forms that need a fused `fma`
+on a processor without one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from serrano_py.backends.cpu.mathematics import exponentials, logarithms, powers, trigonometry
+from serrano_py.backends.cpu.mathematics import (
+    division,
+    exponentials,
+    logarithms,
+    powers,
+    trigonometry,
+)
 from serrano_py.backends.cpu.mathematics.exponentials import exp_of_nonpositive
 from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import FLOAT32, FLOAT64
@@ -29,9 +36,6 @@ _ANY_FLOAT: dict[str, Callable[..., Value]] = {
     "asinh": logarithms.asinh,
     "acosh": logarithms.acosh,
     "atanh": logarithms.atanh,
-}
-_FLOAT32: dict[str, Callable[..., Value]] = {
-    **_ANY_FLOAT,
     "sin": trigonometry.sin,
     "cos": trigonometry.cos,
     "tan": trigonometry.tan,
@@ -39,6 +43,10 @@ _FLOAT32: dict[str, Callable[..., Value]] = {
     "acos": trigonometry.acos,
     "atan": trigonometry.atan,
     "pow": powers.power,
+    "fmod": division.fmod,
+}
+_FLOAT32: dict[str, Callable[..., Value]] = {
+    **_ANY_FLOAT,
     "fast_exp": exponentials.fast_exp,
     "fast_tanh": exponentials.fast_tanh,
     "fast_erf": exponentials.fast_erf,
@@ -49,17 +57,5 @@ _FORMS = {FLOAT32: _FLOAT32, FLOAT64: _ANY_FLOAT}
 def apply(name: str, *arguments: Value) -> Value:
     """The function that C calls `name`, or its fast form."""
     operands = arguments[0].fn.unify(*arguments)
-    forms, exact = _FORMS[operands[0].dtype], name.removeprefix("fast_")
-    form = forms.get(name) or forms.get(exact)
-    return form(*operands) if form else _by_lane(exact, operands)
-
-
-def _by_lane(name: str, arguments: Sequence[Value]) -> Value:
-    fn, dtype, lanes = arguments[0].fn, arguments[0].dtype, arguments[0].lanes
-    arrays = [fn.array(lanes, dtype) for _ in arguments]
-    for array, argument in zip(arrays, arguments, strict=True):
-        array.store(argument)
-    for lane in fn.range(0, lanes):
-        spelt = f"{name}f" if dtype == FLOAT32 else name
-        arrays[0][lane] = fn.call_c(spelt, dtype, *(array[lane] for array in arrays))
-    return arrays[0].load(lanes)
+    forms = _FORMS[operands[0].dtype]
+    return (forms.get(name) or forms[name.removeprefix("fast_")])(*operands)

@@ -12,6 +12,7 @@ from serrano_py.backends.cpu.mathematics.floats import (
     bias,
     bits_of,
     copysign,
+    exact_sum,
     pattern,
     polynomial,
     power_of_two,
@@ -30,12 +31,17 @@ _NEGLIGIBLE = {FLOAT32: 20, FLOAT64: 40}
 _ERF_IS_ONE = {FLOAT32: 4, FLOAT64: 6}
 
 
+def _doublings(x: Value) -> tuple[Value, Value]:
+    """The whole n nearest to x / ln 2, and an integer that ends in n + bias."""
+    shifted = x.fma(1 / math.log(2), rounder(x.dtype))
+    return shifted - rounder(x.dtype), bits_of(shifted)
+
+
 def _split(x: Value) -> tuple[Value, Value]:
     """x as n ln 2 + r with |r| <= ln 2 / 2. Returns r, and an integer that ends in n + bias."""
     high, low = coefficients.LN2[x.dtype]
-    shifted = x.fma(1 / math.log(2), rounder(x.dtype))
-    n = shifted - rounder(x.dtype)
-    return n.fma(-low, n.fma(-high, x)), bits_of(shifted)
+    n, biased = _doublings(x)
+    return n.fma(-low, n.fma(-high, x)), biased
 
 
 def _series(r: Value, tail: Sequence[float]) -> Value:
@@ -50,11 +56,26 @@ def exp(x: Value) -> Value:
     # and a masked softmax is full of them.
     vanishes = x < _UNDERFLOW[dtype]
     r, biased = _split(fn.select(vanishes, 0, fn.minimum(_OVERFLOW[dtype], x)))
-    near_one = _series(r, coefficients.EXP[dtype]) + 1
-    # 2 ** n may be out of range where the result is not, so it is applied in two halves.
-    twice_biased = biased - (pattern(rounder(dtype), dtype) - 2 * bias(dtype))
+    return fn.select(vanishes, 0, _scaled(_series(r, coefficients.EXP[dtype]) + 1, biased))
+
+
+def _scaled(x: Value, biased: Value) -> Value:
+    """x 2 ** n. The power may be out of range where the result is not, so it comes in halves."""
+    twice_biased = biased - (pattern(rounder(x.dtype), x.dtype) - 2 * bias(x.dtype))
     half = twice_biased >> 1
-    return fn.select(vanishes, 0, near_one * power_of_two(half) * power_of_two(twice_biased - half))
+    return x * power_of_two(half) * power_of_two(twice_biased - half)
+
+
+def exp_of_two_parts(head: Value, tail: Value) -> Value:
+    """e ** (head + tail) for a tiny tail. Only the last sum's rounding is of any size."""
+    fn, dtype = head.fn, head.dtype
+    x = fn.maximum(_UNDERFLOW[dtype], fn.minimum(_OVERFLOW[dtype], head))
+    high, low = coefficients.LN2[dtype]
+    n, biased = _doublings(x)
+    r, r_lost = exact_sum(n.fma(-high, x), n.fma(-low, fn.select(x == head, tail, 0)))
+    linear, lost = exact_sum(fn.constant(1, dtype), r)
+    rest = (r * r).fma(polynomial(r, coefficients.EXPM1[dtype]), r_lost.fma(linear, lost))
+    return _scaled(linear + rest, biased)
 
 
 def exp_of_nonpositive(x: Value) -> Value:

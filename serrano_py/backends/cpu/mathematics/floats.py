@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from serrano_py.codegen.values import Value
+from serrano_py.codegen.values import Operand, Value
 from serrano_py.core.dtypes import DType
 
 
@@ -39,6 +39,18 @@ def power_of_two(biased: Value) -> Value:
     """The float whose exponent field is the low bits of this integer."""
     dtype = np.dtype(f"f{biased.dtype.itemsize}")
     return (biased << int(np.finfo(dtype).nmant)).bits_as(dtype)
+
+
+def exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
+    """The rounded sum, and what the rounding lost (Dekker's Fast2Sum)."""
+    total = larger + smaller
+    return total, (larger - total) + smaller
+
+
+def exact_product(a: Value, b: Operand) -> tuple[Value, Value]:
+    """The rounded product, and what the rounding lost. The target must have a fused `fma`."""
+    product = a * b
+    return product, a.intrinsic("fma", b, -product)
 
 
 def copysign(size: Value, sign: Value) -> Value:

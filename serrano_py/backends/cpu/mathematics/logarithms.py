@@ -10,6 +10,8 @@ from serrano_py.backends.cpu.mathematics import coefficients
 from serrano_py.backends.cpu.mathematics.floats import (
     bits_of,
     copysign,
+    exact_product,
+    exact_sum,
     pattern,
     polynomial,
     rounder,
@@ -19,6 +21,8 @@ from serrano_py.core.dtypes import FLOAT32
 
 #: Beyond this, 1 is lost beside x. Up to it, x ** 2 does not overflow.
 _LARGE = 2.0**60
+#: What rounding to float64 takes from 2 / 3.
+_TWO_THIRDS_LOST = 2.0**-53 / 3
 
 
 def split(x: Value) -> tuple[Value, Value]:
@@ -30,11 +34,17 @@ def split(x: Value) -> tuple[Value, Value]:
     return n, (bits - (exponent << precision)).bits_as(dtype)
 
 
-def log(x: Value) -> Value:
-    """Within 4 ULP."""
+def _split_any(x: Value) -> tuple[Value, Value]:
+    """`split` for subnormal numbers too."""
     fn, subnormal = x.fn, x < np.finfo(x.dtype).smallest_normal
     n, m = split(fn.select(subnormal, x * 2.0**64, x))
-    n, f = fn.select(subnormal, n - 64, n), m - 1
+    return fn.select(subnormal, n - 64, n), m
+
+
+def log(x: Value) -> Value:
+    """Within 4 ULP."""
+    fn, (n, m) = x.fn, _split_any(x)
+    f = m - 1
     high, low = coefficients.LN2[x.dtype]
     if x.dtype == FLOAT32:
         rest = (f * f).fma(polynomial(f, coefficients.LOG), n * low)
@@ -44,6 +54,30 @@ def log(x: Value) -> Value:
         rest = s.fma(square.fma(polynomial(square, coefficients.LOG_BY_RATIO), -f), n * low)
     special = fn.select(x == 0, -math.inf, fn.select(x < 0, math.nan, x))
     return fn.select((x > 0) & (x < math.inf), n.fma(high, rest + f), special)
+
+
+def log_in_two_parts(x: Value) -> tuple[Value, Value]:
+    """ln x as the sum of two float64s, within a relative 2 ** -64, if x is positive and finite.
+
+    It is n ln 2 + 2 s + 2 s ** 3 / 3 + ..., with s = (m - 1) / (m + 1). What the roundings of these
+    three terms and of their sum lose is collected in the second part.
+    """
+    n, m = _split_any(x)
+    divisor, divisor_lost = exact_sum(x.fn.constant(1, x.dtype), m)
+    reciprocal = 1 / divisor
+    s = (m - 1) * reciprocal
+    s_lost = ((-s).intrinsic("fma", divisor, m - 1) - s * divisor_lost) * reciprocal
+    square, square_lost = exact_product(s, s)
+    cube, cube_lost = exact_product(square, s)
+    cubic, lost = exact_product(cube, 2 / 3)
+    lost = square_lost.fma(s, cube_lost).fma(2 / 3, cube.fma(_TWO_THIRDS_LOST, lost))
+    lost = s_lost.fma(polynomial(square, (2, 2, 2)), lost)  # by the slope, 2 / (1 - s ** 2)
+    high, low = coefficients.LN2[x.dtype]
+    total, lost = n * high, n.fma(low, lost)
+    for term in (s * 2, cubic, cube * square * polynomial(square, coefficients.POWER_LOG)):
+        total, error = exact_sum(total, term)
+        lost = lost + error
+    return total, lost
 
 
 def log1p(x: Value) -> Value:

@@ -1,13 +1,18 @@
-"""x ** y in float32."""
+"""x ** y, as the exponential of y ln |x|.
+
+The exponential magnifies the logarithm's error, so that is computed in more precision than x has:
+in float64 for a float32, and as the sum of two for a float64.
+"""
 
 from __future__ import annotations
 
 import math
 
-from serrano_py.backends.cpu.mathematics import coefficients, logarithms
+from serrano_py.backends.cpu.mathematics import coefficients, exponentials, library, logarithms
 from serrano_py.backends.cpu.mathematics.floats import (
     bits_of,
     copysign,
+    exact_product,
     polynomial,
     power_of_two,
     rounder,
@@ -20,11 +25,16 @@ _FARTHEST = 200
 
 
 def power(x: Value, y: Value) -> Value:
-    """Within 0.6 ULP, so a result that is a float comes out exactly.
-
-    It is 2 ** (y log2 |x|) in float64, since the exponential magnifies the logarithm's error.
-    """
-    result = x.fn.variable(_exp2(_times_log2(y.to(FLOAT64), abs(x).to(FLOAT64))).to(FLOAT32))
+    """Within 0.6 ULP in float32 and 1 in float64. A result that is a float comes out exactly."""
+    if x.dtype == FLOAT32:
+        size = _exp2(_times_log2(y.to(FLOAT64), abs(x).to(FLOAT64))).to(FLOAT32)
+    elif x.fn.target.has_fma:
+        head, tail = logarithms.log_in_two_parts(abs(x))
+        product, lost = exact_product(y, head)
+        size = exponentials.exp_of_two_parts(product, y.fma(tail, lost))
+    else:
+        return library.in_every_lane("pow", x, y)
+    result = x.fn.variable(size)
     is_plain = (x > 0) & (x + abs(y) < math.inf)
     with x.fn.when((~is_plain).any()):
         result.value = _with_special_cases(x, y, result.value)

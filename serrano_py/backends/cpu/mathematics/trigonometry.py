@@ -1,25 +1,32 @@
-"""The circular functions and their inverses, in float32."""
+"""The circular functions and their inverses."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from serrano_py.backends.cpu.mathematics import coefficients
-from serrano_py.backends.cpu.mathematics.floats import bits_of, copysign, polynomial
-from serrano_py.codegen.values import Value
+import numpy as np
+
+from serrano_py.backends.cpu.mathematics import coefficients, library
+from serrano_py.backends.cpu.mathematics.floats import bits_of, copysign, exact_sum, polynomial
+from serrano_py.codegen.values import Operand, Value
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32
 
 #: Up to here, 82 bits of 2 / pi are enough to reduce an angle.
 _MODERATE = 2.0**22
+#: Up to here, the product of the quarter turns in a float64 with 26 bits of pi / 2 is exact.
+_MODERATE_FLOAT64 = 2.0**27
 #: Adding this to a float64 leaves its nearest integer in its low bits.
 _ROUNDER = 1.5 * 2**52
-#: What rounding to float32 adds to pi / 2.
-_HALF_PI_EXCESS = float(FLOAT32.type(math.pi / 2)) - math.pi / 2
+#: What rounding to each type adds to pi / 2.
+_HALF_PI_EXCESS = {
+    FLOAT32: float(FLOAT32.type(math.pi / 2)) - math.pi / 2,
+    FLOAT64: math.fsum([math.pi / 2, *(-piece for piece in coefficients.HALF_PI)]),
+}
 
 
 def _split(x: Value) -> tuple[Value, Value]:
-    """|x| as n pi / 2 + r, with |r| hardly over pi / 4. Returns r, and the low bits of n.
+    """A float32 |x| as n pi / 2 + r, with |r| hardly over pi / 4. Returns r, and n's low bits.
 
     A float32 can be within 2 ** -29 of such a multiple, so the quarter turns are counted as the sum
     of two float64s, of which the head is exact.
@@ -54,42 +61,78 @@ def _quarter_turns(size: Value) -> tuple[Value, Value]:
     return head.value, tail.value
 
 
+def _split_float64(x: Value) -> tuple[Value, Value, Value]:
+    """As `_split`, for a moderate float64, with r as a head and a tail (Cody and Waite's method).
+
+    The pieces of pi / 2 are taken off one by one. The first two differences are exact.
+    """
+    shifted = abs(x).fma(2 / math.pi, _ROUNDER)
+    n = shifted - _ROUNDER
+    first, second, *middle, last = coefficients.HALF_PI
+    head, tail = n.fma(-second, n.fma(-first, abs(x))), n * -last
+    for piece in middle:
+        head, lost = exact_sum(head, n * -piece)
+        tail = tail + lost
+    return head, tail, bits_of(shifted)
+
+
 def _odd_series(x: Value, square: Value, tail: Sequence[float]) -> Value:
     return (x * square).fma(polynomial(square, tail), x)
 
 
-def _sine_and_cosine(r: Value) -> tuple[Value, Value]:
+def _sine_and_cosine(x: Value) -> tuple[Value, Value, Value]:
+    """sin r, cos r and the low bits of n, where |x| is n pi / 2 + r."""
+    odd = coefficients.SIN[x.dtype]
+    if x.dtype == FLOAT32:
+        r, n = _split(x)
+        return _odd_series(r, r * r, odd), polynomial(r * r, (1, *coefficients.COS)), n
+    # The leading terms are added last, so that only one rounding is of any size.
+    r, tail, n = _split_float64(x)
     square = r * r
-    return _odd_series(r, square, coefficients.SIN), polynomial(square, (1, *coefficients.COS))
+    parabola, lost = exact_sum(x.fn.constant(1, FLOAT64), square * -0.5)
+    sine = r + (r * square).fma(polynomial(square, odd), tail * parabola)
+    rest = (square * square).fma(polynomial(square, coefficients.COS_TAIL), (-r).fma(tail, lost))
+    return sine, parabola + rest, n
 
 
 def _times_sign(x: Value, bits: Value) -> Value:
     """-x where the integer is negative."""
-    return (bits_of(x) ^ (bits & -(2**31))).bits_as(FLOAT32)
+    return (bits_of(x) ^ (bits & np.iinfo(bits.dtype).min)).bits_as(x.dtype)
 
 
-def _sine(r: Value, n: Value) -> Value:
-    """Of n pi / 2 + r."""
-    sine, cosine = _sine_and_cosine(r)
-    return _times_sign(r.fn.select((n & 1) == 0, sine, cosine), n << 30)
+def _in_quadrant(sine: Value, cosine: Value, n: Value) -> Value:
+    """The sine of n pi / 2 + r, from those of r."""
+    return _times_sign(n.fn.select((n & 1) == 0, sine, cosine), n << 8 * n.dtype.itemsize - 2)
+
+
+def _for_any_angle(name: str, x: Value, moderate: Value) -> Value:
+    if x.dtype == FLOAT32:
+        return moderate
+    return library.patched(moderate, abs(x) > _MODERATE_FLOAT64, name, x)
 
 
 def sin(x: Value) -> Value:
-    """Within 2 ULP."""
-    return _times_sign(_sine(*_split(x)), bits_of(x))
+    """Within 2 ULP in float32, and 1 in float64."""
+    return _for_any_angle("sin", x, _times_sign(_in_quadrant(*_sine_and_cosine(x)), bits_of(x)))
 
 
 def cos(x: Value) -> Value:
-    """Within 2 ULP."""
-    r, n = _split(x)
-    return _sine(r, n + 1)
+    """Within 2 ULP in float32, and 1 in float64."""
+    sine, cosine, n = _sine_and_cosine(x)
+    return _for_any_angle("cos", x, _in_quadrant(sine, cosine, n + 1))
 
 
 def tan(x: Value) -> Value:
     """Within 4 ULP."""
-    r, n = _split(x)
-    near = _odd_series(r, r * r, coefficients.TAN)
-    return _times_sign(x.fn.select((n & 1) == 0, near, -1 / near), bits_of(x))
+    select = x.fn.select
+    if x.dtype == FLOAT32:
+        r, n = _split(x)
+        near = _odd_series(r, r * r, coefficients.TAN)
+        ratio = select((n & 1) == 0, near, -1 / near)
+    else:
+        sine, cosine, n = _sine_and_cosine(x)
+        ratio = select((n & 1) == 0, sine, -cosine) / select((n & 1) == 0, cosine, sine)
+    return _for_any_angle("tan", x, _times_sign(ratio, bits_of(x)))
 
 
 def _arcsine_parts(x: Value) -> tuple[Value, Value]:
@@ -98,7 +141,7 @@ def _arcsine_parts(x: Value) -> tuple[Value, Value]:
     is_steep = size > 0.5
     square = fn.select(is_steep, size.fma(-0.5, 0.5), x * x)
     sine = fn.select(is_steep, square.intrinsic("sqrt"), size)
-    return is_steep, _odd_series(sine, square, coefficients.ASIN)
+    return is_steep, _odd_series(sine, square, coefficients.ASIN[x.dtype])
 
 
 def asin(x: Value) -> Value:
@@ -115,8 +158,26 @@ def acos(x: Value) -> Value:
 
 
 def atan(x: Value) -> Value:
-    """Within 2 ULP. Beyond 1 it is pi / 2 less the angle of 1 / x."""
-    fn, size = x.fn, abs(x)
-    slope = fn.minimum(1 / size, size)
-    angle = _odd_series(slope, slope * slope, coefficients.ATAN)
-    return copysign(fn.select(size > 1, math.pi / 2 - angle - _HALF_PI_EXCESS, angle), x)
+    """Within 2 ULP."""
+    return copysign((_atan_float32 if x.dtype == FLOAT32 else _atan_float64)(abs(x)), x)
+
+
+def _atan_float32(x: Value) -> Value:
+    """Beyond 1 it is pi / 2 less the angle of 1 / x."""
+    slope = x.fn.minimum(1 / x, x)
+    angle = _odd_series(slope, slope * slope, coefficients.ATAN[FLOAT32])
+    return x.fn.select(x > 1, math.pi / 2 - angle - _HALF_PI_EXCESS[FLOAT32], angle)
+
+
+def _atan_float64(x: Value) -> Value:
+    """The point (1, x) is turned back by 0, pi / 4 or pi / 2, to leave a slope of at most 1/2."""
+
+    def by_range(low: Operand, middle: Operand, high: Value) -> Value:
+        return x.fn.select(x > 2, high, x.fn.select(x > 0.5, middle, low))
+
+    one = x.fn.constant(1, FLOAT64)
+    slope, turns = by_range(x, x - 1, -one) / by_range(1, x + 1, x), by_range(0, one * 0.5, one)
+    square = slope * slope
+    series = polynomial(square, coefficients.ATAN[FLOAT64])
+    head, lost = exact_sum(turns * (math.pi / 2), slope)
+    return head + (slope * square).fma(series, turns.fma(-_HALF_PI_EXCESS[FLOAT64], lost))
