@@ -8,14 +8,16 @@ from typing import Any
 
 import anyio.lowlevel
 import onnx
+from numpy import ndarray
 
 from serrano_py.backends import devices
+from serrano_py.core import inference
 from serrano_py.core.chains import source_of
 from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, leave_results, supplied_outputs
-from serrano_py.core.tensor import Tensor, result_tensor
+from serrano_py.core.tensor import Tensor, as_data, result_tensor
 from serrano_py.executor.parameters import NO_PARAMETERS
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.scans import closed_scan
@@ -58,8 +60,13 @@ class Runtime:
         run, work = _work_for(op, mode)
         return await run_awaiting(run, work, op, mode, gradients, upstream)
 
-    def call(self, op: Operator, arrays: Sequence[Data]) -> list[Any]:
-        return _by_shortcut(op, arrays) or run_blocking(_run_of(op), _call, op, arrays)
+    def call(self, op: Operator, inputs: Sequence[Any]) -> list[Any]:
+        for value in inputs:
+            if type(value) is not ndarray:
+                with inference.blaming(op):
+                    inputs = [*map(as_data, op._type_numbers(inputs))]
+                break
+        return _by_shortcut(op, inputs) or run_blocking(_run_of(op), _call, op, inputs)
 
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
         model = adopting(symbol.graph.copy(), warm=False)
@@ -97,14 +104,16 @@ def _by_shortcut(
     return None if shortcut is None else shortcut.run(inputs, NO_PARAMETERS, admission_of(None))
 
 
-def _computed_by_shortcut(
-    op: Operator, mode: ComputationMode, only_tiny: bool
-) -> list[Tensor] | None:
+def _computed_by_shortcut(op: Operator, mode: ComputationMode, only_tiny: bool) -> list[Tensor]:
+    """The results for the operator's own tensors, or none if there is no shortcut."""
     if mode is not _AUTO or supplied_outputs(op):
-        return None
-    inputs = [x._array if type(x) is Tensor else x for x in op.input_tensors]
-    arrays = _by_shortcut(op, inputs, only_tiny)
-    return None if arrays is None else [*map(result_tensor, arrays)]
+        return []
+    inputs, tensors = [], []
+    for x in op._input_tensors or ():
+        inputs.append(x._array if type(x) is Tensor else x)
+    for array in _by_shortcut(op, inputs, only_tiny) or ():
+        tensors.append(result_tensor(array))
+    return tensors
 
 
 def _run_of(op: Operator) -> ActiveRun:

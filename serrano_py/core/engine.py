@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     import onnx
 
-    from serrano_py.core.device_arrays import Data, DeviceArray
+    from serrano_py.core.device_arrays import DeviceArray
     from serrano_py.core.dtypes import Array
     from serrano_py.core.modes import ComputationMode
     from serrano_py.core.operator import Operator
@@ -31,8 +31,8 @@ class Engine(Protocol):
     ) -> Any:
         """The same, on the scheduler's pool."""
 
-    def call(self, op: Operator, arrays: Sequence[Data]) -> list[Any]:
-        """Run one operator on `arrays`, and leave its own tensors alone."""
+    def call(self, op: Operator, inputs: Sequence[Any]) -> list[Any]:
+        """Run one operator on arrays and numbers, and leave its own tensors alone."""
 
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
         """Run as much of a graph as `symbol` needs."""

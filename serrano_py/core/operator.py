@@ -86,7 +86,9 @@ class Operator:
         input_type: Any = None,
         output_type: Any = None,
     ) -> None:
-        vars(self).update(_operator_label=operator_label, computation_delegate=computation_delegate)
+        state = self.__dict__  # and not through `__setattr__`, which is slow
+        state["_operator_label"] = operator_label
+        state["computation_delegate"] = computation_delegate
         if input_tensors is not None:
             self.input_tensors = input_tensors
         if output_tensors is not None:
@@ -203,7 +205,7 @@ class Operator:
             return [v if isinstance(v, Tensor) or keep(v) else Tensor(v) for v in values or ()]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) and name in settings.setting_names(type(self)):
+        if name in self.__dict__ and name in settings.setting_names(type(self)):
             raise AttributeError(f"{name} is a setting and cannot change: make another operator.")
         super().__setattr__(name, value)
 
@@ -276,15 +278,12 @@ class Operator:
     def __call__(self, *inputs: TensorLike[T]) -> T: ...
     def __call__(self, *inputs: Any) -> Any:
         """On arrays, the result; on symbols, a new node's. Several results come as a tuple."""
-        traced = next(
-            (value for value in self._operands(inputs) if isinstance(value, Traced)), None
-        )
-        if traced is not None:
-            results = traced.record(self, inputs)
+        for value in self._operands(inputs):
+            if isinstance(value, Traced):
+                results = value.record(self, inputs)
+                break
         else:
-            with inference.blaming(self):
-                arrays = [as_data(value) for value in self._type_numbers(inputs)]
-            results = engine().call(self, arrays)
+            results = engine().call(self, inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
     def export_proto(self) -> onnx.NodeProto:
@@ -308,11 +307,12 @@ class Operator:
         """What a node of this operator reads in place of `inputs`."""
         return inputs if self._follows_onnx else self._behind_checks(inputs)
 
-    def _operands(self, inputs: Sequence[Any]) -> Iterable[Any]:
-        yield from inputs
+    def _operands(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Everything in a call that may be a symbol: its inputs, and some of the settings."""
         for name in self._symbolic_settings:
             value = getattr(self, name)
-            yield from value if isinstance(value, tuple) else [value]
+            inputs += value if isinstance(value, tuple) else (value,)
+        return inputs
 
 
 settings.register(Operator)
@@ -330,16 +330,17 @@ def label_of(op: Operator) -> str | None:
 
 def supplied_outputs(op: Operator) -> list[Any]:
     """The output tensors that the caller put on `op`, as opposed to earlier results."""
-    outputs = op._output_tensors or []
-    if len(outputs) == len(op._result_tensors) and all(map(is_, outputs, op._result_tensors)):
-        return []
-    return outputs
+    outputs, results = op._output_tensors or [], op._result_tensors
+    if len(outputs) != len(results):
+        return outputs
+    are_results = outputs[0] is results[0] if len(results) == 1 else all(map(is_, outputs, results))
+    return [] if are_results else outputs
 
 
 def leave_results(op: Operator, results: list[Tensor]) -> None:
     """Put new tensors in `op.output_tensors`, where no later call will overwrite them."""
-    state = op.__dict__  # and not through `__setattr__`, which takes a microsecond
-    state["_output_tensors"], state["_result_tensors"] = results[:], results[:]
+    state = op.__dict__  # and not through `__setattr__`, which is slow
+    state["_output_tensors"], state["_result_tensors"] = [*results], [*results]
 
 
 def detached(op: settings.AnyOperator) -> settings.AnyOperator:

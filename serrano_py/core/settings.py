@@ -37,6 +37,11 @@ class Marker(enum.Enum):
 
 FED = Marker.FED
 
+# A function on arrays makes an operator and its signature in every call. So what checks a setting,
+# or makes a key of it, first tries the types that nearly all settings have.
+_INTEGERS = frozenset[type]({int, Size})
+_EXACT_AS_IT_IS = _INTEGERS | {type(None)}
+
 
 class Traced(Generic[Result]):
     """A stand-in for values: an operator that is called on one records itself, and does not run."""
@@ -106,10 +111,13 @@ def signature_of(op: Operator) -> tuple[Any, ...]:
 
 def _exact(value: Any) -> object:
     """`value` as a key that tells 0.0 from -0.0 and 1 from 1.0, and finds NaN again."""
-    if type(value) is int or type(value) is Size or value is None:  # nearly all, so tried first
+    kind = type(value)
+    if kind in _EXACT_AS_IT_IS:
         return value
+    if kind is bool or kind is str:
+        return kind, value
     if isinstance(value, tuple):
-        return tuple(map(_exact, value))
+        return tuple(value if _holds_only(value, _EXACT_AS_IT_IS) else map(_exact, value))
     if isinstance(value, float):
         return value.hex()
     if isinstance(value, np.ndarray | np.generic):
@@ -117,8 +125,12 @@ def _exact(value: Any) -> object:
     if hasattr(value, "forward"):
         # An operator may be a user's, with an `__eq__` of its own and no hash, as a dataclass has.
         # A bound method is compared and hashed by the identity of its object.
-        return type(value), value.forward
-    return type(value), value
+        return kind, value.forward
+    return kind, value
+
+
+def _holds_only(items: Iterable[Any], kinds: frozenset[type]) -> bool:
+    return kinds.issuperset(map(type, items))
 
 
 def fed_names(op: Operator) -> list[str]:
@@ -171,12 +183,12 @@ def plain(array: Array) -> Any:
 
 def is_pending(value: Any) -> bool:
     """Whether a setting stands for a value that the graph will supply."""
-    return value is FED or isinstance(value, Traced | TensorSpec)
+    return value is FED or isinstance(value, (Traced, TensorSpec))
 
 
 def integer(value: Any, name: str) -> Any:
     """The setting `name` as an int, unless it is symbolic."""
-    if is_pending(value) or isinstance(value, Size):
+    if type(value) in _INTEGERS or is_pending(value):
         return value
     if isinstance(value, tuple) and len(value) == 1:
         return integer(value[0], name)
@@ -188,19 +200,22 @@ def integer(value: Any, name: str) -> Any:
 
 def integers(value: Any, name: str) -> Any:
     """The setting `name` as a tuple of ints, unless it is absent or symbolic."""
+    kind = type(value)
+    if kind is int:
+        return (value,)
+    if (kind is tuple or kind is list) and _holds_only(value, _INTEGERS):
+        return tuple(value)
     if value is None or is_pending(value):
         return value
     if isinstance(value, np.ndarray | Tensor):
         value = plain(np.asarray(value))
-    if type(value) in (tuple, list) and all(type(item) in (int, Size) for item in value):
-        return tuple(value)
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     return tuple(item if isinstance(item, str) else integer(item, name) for item in items)
 
 
 def number(value: Any, name: str) -> Any:
     """The setting `name` as a Python number, unless it is symbolic."""
-    if is_pending(value) or isinstance(value, Size):
+    if type(value) is float or type(value) is Size or is_pending(value):
         return value
     array = np.asarray(value)
     if array.size != 1 or not isinstance(item := array.item(), int | float | Size):

@@ -10,19 +10,25 @@ A shortcut has no errors of its own. If anything is amiss, from a busy pool to a
 is out of range, it gives up, and the call is made again the ordinary way, which raises any error.
 That is safe since kernels change nothing but their own results. For the same reason Ctrl-C may land
 anywhere in here.
+
+A tiny call is about two dozen Python calls around a kernel of 0.1 µs, so this path is written for
+the interpreter. It has plain loops, since a comprehension or a `map` costs more to set up than two
+or three iterations do.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import weakref
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from ctypes import addressof
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # NumPy has a `__getattr__`, so Python does not cache `np.ndarray`
 
+from serrano_py.codegen.abi import RunState
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.cancellation import current_run
 from serrano_py.core.dtypes import Array, aligned_empty, dense
@@ -34,7 +40,8 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.steps import Home
 from serrano_py.pool.batching import BatchQueue
-from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_here
+from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_here, walk_tiny
+from serrano_py.pool.walker import MOST_TINY_TASKS
 from serrano_py.runs.admission import Admission
 
 #: A *tiny* call keeps the GIL, and blocks the event loop if it is awaited, so it may have about 30
@@ -99,7 +106,7 @@ def _signature(asked: Hashable, inputs: Iterable[Any]) -> Hashable:
     """None unless the inputs are plain arrays: anything else has to be converted first."""
     signature: tuple[Any, ...] = (asked,)
     for array in inputs:
-        if type(array) is not np.ndarray:
+        if type(array) is not ndarray:
             return None
         signature += array.dtype, array.shape
     return signature
@@ -134,14 +141,22 @@ class Shortcut:
         #: What the caller calls the outputs, if it has names for them.
         self.names = names
         nbytes = bound.nbytes + sum(array.nbytes for array in inputs.values())
-        self.is_tiny = bound.cost <= _TINY_CYCLES and nbytes <= _TINY_BYTES
         self._bound, self._schedule = bound, schedule_of(plan, Watch.OWN)
+        self._blank = RunState(
+            self._schedule.address, bound.table_address, len(self._schedule.actions)
+        )
+        self._blank_address = addressof(self._blank)
         self._runs_inline = bound.cost < plan.backend.inline_threshold
+        self.is_tiny = (
+            self._runs_inline
+            and bound.cost <= _TINY_CYCLES
+            and nbytes <= _TINY_BYTES
+            and self._blank.tasks <= MOST_TINY_TASKS
+        )
         self.is_parallel = not self.is_tiny and (not self._runs_inline or bound.width(2) > 1)
         index_of = {x: index for index, x in enumerate(inputs)}
         self._feeds = [index_of[x] for x in plan.feeds]
         self._outputs = [plan.results[y].buffer.base for y in plan.segment.outputs]
-        self._header = self._schedule.address, bound.table_address, len(self._schedule.actions)
 
     def run(
         self, inputs: Sequence[Array], parameters: ParameterSet, admission: Admission
@@ -153,20 +168,34 @@ class Shortcut:
         constants = parameters.ready(bound.plan)
         if constants is None or admission.is_refusing or (outer is not None and outer.stopped):
             return None
-        arrays = bound.arrays_for(map(dense, map(inputs.__getitem__, self._feeds)), constants)
+        feeds, outputs = [], []
+        for index in self._feeds:
+            feeds.append(dense(inputs[index]))
+        arrays = bound.arrays_for(feeds, constants)
         if bound.arena_bytes:
             arrays[0] = _take_arena(bound.arena_bytes)
-        pinned, state = tuple(arrays), self._schedule.memory(*self._header)
-        state.arrays = id(pinned) + TUPLE_ITEMS_OFFSET
-        has_visited = self.is_parallel and visit(
-            admission.pool, self._schedule, state, self._runs_inline
-        )
-        if self._runs_inline and not has_visited:
-            walk_here(ctypes.addressof(state), keeps_gil=self.is_tiny)
+        pinned = tuple(arrays)
+        address = id(pinned) + TUPLE_ITEMS_OFFSET
+        if self.is_tiny:
+            has_ended_well = walk_tiny(self._blank_address, address)
+        else:
+            has_ended_well = self._walk(admission.pool, address)
         if bound.arena_bytes:
             _arenas.append(arrays[0])
-        has_ended_well = state.retired and not state.fault
-        return [*map(arrays.__getitem__, self._outputs)] if has_ended_well else None
+        if not has_ended_well:
+            return None
+        for base in self._outputs:
+            outputs.append(arrays[base])
+        return outputs
+
+    def _walk(self, pool: Pool, arrays: int) -> bool:
+        """As a guest of the pool, or else alone. Returns whether the run has ended well."""
+        blank = self._blank
+        state = self._schedule.memory(blank.schedule, blank.table, blank.tasks, arrays)
+        has_visited = self.is_parallel and visit(pool, self._schedule, state, self._runs_inline)
+        if self._runs_inline and not has_visited:
+            walk_here(addressof(state))
+        return bool(state.retired and not state.fault)
 
 
 def _take_arena(nbytes: int) -> Array:

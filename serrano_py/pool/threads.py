@@ -155,19 +155,31 @@ _guests: list[_Guest] = []
 _KEPT_GUEST_SCRATCH = 1 << 21
 
 
-def walk_here(address: int, run: NativeRun | None = None, keeps_gil: bool = False) -> None:
+def walk_here(address: int, run: NativeRun | None = None) -> None:
     """Do all of a run on the calling thread. Without `run` it is only kernels, unstoppable."""
     guest = _Guest.borrow()
     native, runs = guest.walker, guest.runs
     if run is None:
-        (native.serve_holding_gil if keeps_gil else native.serve)(
-            runs.address, guest.address, address
-        )
+        native.serve(runs.address, guest.address, address)
     else:
         runs.admit(run)
         while native.serve(runs.address, guest.address, 0) == Event.TASK:
             run.perform(guest.state.claims[0].task)
     guest.give_back()
+
+
+def walk_tiny(blank: int, arrays: int) -> int:
+    """Do a run of a few short kernels here, with the GIL. Nonzero if it has ended well.
+
+    `blank` is the address of a `RunState` that lacks its arrays, and which is left as it is.
+    """
+    try:
+        guest = _guests.pop()
+    except IndexError:
+        guest = _Guest()
+    has_ended_well = guest.walker.walk_tiny(guest.runs.address, guest.address, blank, arrays)
+    _guests.append(guest)
+    return has_ended_well
 
 
 class Pool(RunList):

@@ -34,6 +34,7 @@ from serrano_py.codegen.abi import (
     WorkerState,
     claim_at,
     claims_of,
+    run_memory,
 )
 from serrano_py.codegen.builder import Function, Record, module_text
 from serrano_py.codegen.linker import Library
@@ -50,6 +51,8 @@ _LOCK_TRIES = 200
 #: How long a thread waits for another's kernel before it sleeps. Waking it costs about as much.
 _SPIN_NS = 100_000
 _KEPT_SCRATCH = 1 << 21
+#: The most tasks of a run whose state is on the stack.
+MOST_TINY_TASKS = 256
 
 
 class Event(enum.IntEnum):
@@ -78,12 +81,13 @@ class Walker(NamedTuple):
     settle: Callable[[int, int, int], int]
     #: (pool). Counts one more job.
     announce: Callable[[int], int]
-    #: `serve` for a run of microseconds, which keeps the GIL: getting it back may take far longer.
-    serve_holding_gil: Callable[[int, int, int], int]
+    #: (private list, guest, a `RunState` to copy, arrays) -> whether the run has ended well. It is
+    #: for kernels of microseconds, and keeps the GIL: getting that back may take far longer.
+    walk_tiny: Callable[[int, int, int, int], int]
     library: Library
 
 
-_ENTRY_POINTS = ("serve", "visit", "admit", "stop", "settle", "announce")
+_ENTRY_POINTS = ("serve", "visit", "admit", "stop", "settle", "announce", "walk_tiny")
 
 
 @functools.cache
@@ -103,7 +107,6 @@ def _compiled() -> Walker:
         return prototype(ctypes.c_int64, *words)(library.addresses[name])
 
     calls = {name: entry(name) for name in _ENTRY_POINTS}
-    calls["serve_holding_gil"] = calls["serve"]
     calls |= {name: entry(name, ctypes.CFUNCTYPE) for name in ("serve", "visit")}
     return Walker(**calls, library=library)
 
@@ -180,6 +183,22 @@ class _WalkerWriter:
             self._work(guest, run, now)
         pool.vacancies, pool.warm_until = pool.vacancies + 1, self._now() + pool.warmth
         self._return(1)
+
+    def walk_tiny(self, address: Value, blank: Value, arrays: Value) -> None:
+        """`serve`, with the run's state on the stack, which is cheaper than Python's memory."""
+        fn, word = self.fn, INT64.itemsize
+        memory = fn.array(ctypes.sizeof(run_memory(MOST_TINY_TASKS)) // word, INT64)
+        run, given = RunRecord(memory.integer()), RunRecord(blank)
+        used = ctypes.sizeof(RunState) + given.tasks * ctypes.sizeof(TaskState)
+        for index in fn.range(0, used // word):
+            memory[index] = 0
+        run.schedule, run.table, run.tasks = given.schedule, given.table, given.tasks
+        run.arrays = arrays
+        self._call("serve", address, run.address)
+        guest = Record(WorkerState, address)
+        with fn.when(guest.scratch_bytes > _KEPT_SCRATCH):
+            self._free_scratch(guest)
+        fn.leave(fn.size((run.retired != 0) & (run.fault == 0)))
 
     def admit(self, address: Value) -> None:
         self._lock()

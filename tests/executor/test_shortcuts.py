@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,9 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.executor import shortcuts
 from serrano_py.operators import AddOperator, GatherOperator, ReduceSumOperator
+from serrano_py.pool.walker import MOST_TINY_TASKS
 from serrano_py.runs.active import ActiveRun
 from tests.scenes import CALLERS, LOOPS, Hold, Log, X, call, model_doing, run_on, until, wait_until
 
@@ -177,6 +180,31 @@ def test_a_lookup_in_a_large_input_is_never_tiny(runs):
         asyncio.run(op.compute_async())
     assert len(runs) == 3
     assert op.compute()[0].shape == (1, 2) and len(runs) == 3  # a sync caller may block
+
+
+@pytest.mark.parametrize("steps", [MOST_TINY_TASKS, MOST_TINY_TASKS + 1])
+def test_a_tiny_run_has_no_more_tasks_than_fit_on_the_stack(steps, runs, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_TINY_CYCLES", math.inf)
+    graph = sr.Graph()
+    y = x = graph.input("x", (2, 3))
+    for _ in range(steps):
+        y = y + x
+    graph.output("y", y)
+    model = sr.Model(graph, optimize=False)
+    for k in range(3):
+        results = asyncio.run(model.run_async({"x": k * X}))
+        np.testing.assert_array_equal(results["y"], (steps + 1) * k * X)
+    assert len(runs) == (1 if steps == MOST_TINY_TASKS else 3)
+
+
+def test_settings_that_are_only_equal_in_python_have_shortcuts_of_their_own():
+    for _ in range(2):
+        for slope in (0.0, -0.0):
+            assert (np.signbit(F.leaky_relu(-1 - X, slope)) != np.signbit(slope)).all()
+        for axes in (1, [1], (np.int64(1),), np.array([1])):
+            np.testing.assert_array_equal(F.reduce_sum(X, axes), X.sum(1))
+        with pytest.raises(sr.InputError, match="integer"):
+            F.reduce_sum(X, [1.0])
 
 
 def test_a_plan_that_the_model_has_dropped_is_not_kept():
