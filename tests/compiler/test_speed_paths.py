@@ -16,7 +16,7 @@ from serrano_py import functions as F
 from serrano_py.backends.cpu import backend
 from serrano_py.backends.cpu.attention import decode, prefill
 from serrano_py.backends.cpu.conv import direct, im2col, winograd
-from serrano_py.backends.cpu.gemm import matmul, packing
+from serrano_py.backends.cpu.gemm import formats, packing
 from serrano_py.backends.cpu.gemm.formats import decoded, int4, int8
 from serrano_py.backends.cpu.routines import Call, Emitter
 from serrano_py.compiler import fusion, planner, rewrites, variants
@@ -182,7 +182,7 @@ def answering(owner, name, answer):
 
 
 def without_format(module):
-    return replacing(matmul, "FORMATS", [x for x in matmul.FORMATS if x is not module.prepare])
+    return replacing(formats, "FORMATS", [x for x in formats.FORMATS if x is not module.prepare])
 
 
 def without_rewrite(name):
@@ -306,12 +306,12 @@ PATHS = {
     "packed weights": Path(
         planned(lambda x: x @ weight(x, W), (8, 8)),
         never_calls(packing.pack),
-        answering(Lowering, "derive", None),
+        answering(Lowering, "expression_of", None),
     ),
     "packed filters": Path(
         planned(lambda x: conv(x, 1, channels_last=True), (1, 20, 20, 16)),
         never_calls(packing.pack),
-        answering(Lowering, "derive", None),
+        answering(Lowering, "expression_of", None),
     ),
     "narrow weights": Path(
         planned(lambda x: x @ dequantized(weight(x, BYTES)), (1, 128)),

@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from serrano_py.backends.cpu import tiling
-from serrano_py.backends.cpu.conv import filters, im2col, winograd
+from serrano_py.backends.cpu.conv import im2col, winograd
+from serrano_py.backends.cpu.conv.filters import Convolution
 from serrano_py.backends.cpu.conv.im2col import Image, Patches
 from serrano_py.backends.cpu.elementwise.formulas import BoundFormula
-from serrano_py.backends.cpu.gemm import driver, microkernel
+from serrano_py.backends.cpu.gemm import driver, formats, microkernel
 from serrano_py.backends.cpu.gemm.driver import Gemm, RowBlocking
-from serrano_py.backends.cpu.gemm.operands import PackedB, RegisterTile, Stack
-from serrano_py.backends.cpu.routines import Call, Emitter
+from serrano_py.backends.cpu.gemm.operands import Stack
+from serrano_py.backends.cpu.routines import Emitter
 from serrano_py.backends.cpu.tiling import Strided
 from serrano_py.core import sizes
 from serrano_py.core.layout import collapse
@@ -25,8 +26,6 @@ from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.windows import Slide
 from serrano_py.plan.steps import View
 
-#: The part of the L1 cache where a KC block of one panel stays, while the patches stream by.
-_L1_SHARE = 5 / 8
 _MC = 108
 #: Filters that fit in this part of the L2 cache need not be shared by many pixels. Then the images
 #: are what must come from memory, so a tile is long, and is summed a few rows at a time.
@@ -39,21 +38,23 @@ def launch(
 ) -> None:  # fmt: skip
     """`operands` are what the `epilogue` writes, and then what it reads."""
     dims, columns, channels = operands[0].dims, w.dims[0] // op.groups, w.dims[1]
-    tile, depth = RegisterTile.best(step.target, x.dtype, columns), op.window.taps * channels
-    most = int(_L1_SHARE * step.target.l1_bytes) // (tile.nr * x.dtype.itemsize)
-    kc = tiling.block_length(depth, most, tile.lanes)
+    by_winograd, is_small = winograd.chosen(op, channels, dims), _are_small(w, op.groups, step)
+    # Winograd's method transforms floats, and small filters would be decoded for too few rows.
+    prefers_floats = by_winograd != 0 or is_small != 0
+    x, b = formats.prepare(Convolution.of(x, w, op.groups, step, prefers_floats), step)
     image, slides = Image.of(x, step), op.window.slides(x.dims[1:-1], dims[1:-1])
-    panels = filters.packed(w, tile.nr, op.groups, step)
-    b = PackedB(panels, tile, depth, kc, Call(microkernel.multiply, tile=tile), work=depth)
     a = _in_place(image, slides, channels) or Patches(
-        im2col.gatherer(image, slides, channels), channels, kc + tile.lanes
+        im2col.gatherer(image, slides, channels), channels, b.kc + b.tile.lanes, x.dtype
     )
     if op.window.taps == 1 and isinstance(a, Patches):
         step.missed("1x1 convolution in place", "the image is strided, padded or a slice")
     gemm = Gemm(a, b, (op.groups,), product(dims[:-1]), columns, epilogue.call, side_by_side=True)
 
     # If the image's size is open, both methods are launched, and one of them gets no tiles.
-    if (by_winograd := winograd.chosen(op, channels, dims)) != 0:
+    if by_winograd != 0 and b.microkernel.routine is not microkernel.multiply:
+        by_winograd = 0
+        step.missed("Winograd", "the filters are not packed as plain floats")
+    elif by_winograd != 0:
         winograd.launch(
             step, gemm, image, slides, (dims[0] * by_winograd, *dims[1:]), epilogue.cost
         )
@@ -63,7 +64,7 @@ def launch(
         gemm = gemm._replace(m=gemm.m * (1 - by_winograd))
         images = [each for each in operands if each.dims == dims]
         images += [image.data] if isinstance(a, Stack) else []
-        blocking = _blocking(gemm, w, images, step)
+        blocking = _blocking(gemm, w, is_small, images)
         driver.launch(step, gemm, blocking, tiling.CONV_FILTERS, epilogue.cost)
 
 
@@ -75,11 +76,16 @@ def _in_place(image: Image, slides: tuple[Slide, ...], channels: Dim) -> Stack |
     return None
 
 
-def _blocking(gemm: Gemm, w: View, images: Sequence[View], step: Emitter) -> RowBlocking:
-    """Tiles of at most `_MC` pixels; or for small filters, long ones that stream the `images`."""
+def _are_small(w: View, groups: int, step: Emitter) -> Dim:
+    """1 if the filters are one matrix that stays in the cache, and else 0."""
     room = int(_SMALL_FILTERS_SHARE * step.target.l2_bytes) // w.dtype.itemsize
+    return 0 if groups > 1 else sizes.apply(_fits, w.size, room, nonnegative=True)
+
+
+def _blocking(gemm: Gemm, w: View, is_small: Dim, images: Sequence[View]) -> RowBlocking:
+    """Tiles of at most `_MC` pixels; or for small filters, long ones that stream the `images`."""
     usual = tiling.block_length(gemm.m, _MC, gemm.b.tile.mr)
-    if gemm.batch != (1,) or (is_small := sizes.apply(_fits, w.size, room, nonnegative=True)) == 0:
+    if is_small == 0:
         return RowBlocking(usual, usual)
     height = tiling.split(tiling.CONV_PIXELS, gemm.m, w.size, _MC_FOR_SMALL_FILTERS)
     # Where the filters' size is open, `is_small` is 1 or 0 in each run.

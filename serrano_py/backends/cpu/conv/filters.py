@@ -2,64 +2,97 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import Any
 
+from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.gemm import packing
-from serrano_py.backends.cpu.gemm.operands import Stack
-from serrano_py.backends.cpu.gemm.packing import PackOperator, Panels
+from serrano_py.backends.cpu.gemm.narrow_weights import narrow_weight
+from serrano_py.backends.cpu.gemm.operands import RegisterTile, Stack
+from serrano_py.backends.cpu.gemm.packing import Panels
+from serrano_py.backends.cpu.gemm.product import Product
 from serrano_py.backends.cpu.routines import Call, Emitter
-from serrano_py.core.dtypes import Array
 from serrano_py.core.layout import Layout
-from serrano_py.core.operator import Options
-from serrano_py.core.sizes import Dims, product, round_up
-from serrano_py.core.specs import TensorSpec
+from serrano_py.core.sizes import Dim, Dims, product, round_up
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.views import ReshapeOperator, TransposeOperator
+from serrano_py.plan.constants import ConstantExpr, Derived
 from serrano_py.plan.steps import View
 
 #: From (groups, filters, channels, taps), as they are stored, to (groups, taps, channels, filters).
 _AS_B = (0, 3, 2, 1)
+#: The part of the L1 cache where a KC block of one panel stays, while the patches stream by.
+_L1_SHARE = 5 / 8
 
 
-class PackFiltersOperator(PackOperator):
-    """(filters, channels, *kernel) as the panels of those matrices."""
+class Convolution(Product):
+    """The product of the patches of the image `a` and the filters `b`, with a batch of groups."""
 
-    def __init__(self, nr: int, groups: int, **options: Unpack[Options]) -> None:
-        super().__init__(nr, **options)
-        self.groups = groups
+    @staticmethod
+    def of(x: View, w: View, groups: int, step: Emitter, prefers_floats: bool) -> Convolution:
+        if (weight := step.expression_of(w)) is not None:
+            narrow = _decoded_as_matrix(weight) if groups == 1 else weight
+            is_narrow = narrow is not weight and narrow_weight(narrow)
+            weight = narrow if is_narrow else _as_matrices(weight, groups)
+        depth, columns = product(w.dims[1:]), w.dims[0] // groups
+        return Convolution(x, w, weight, (groups,), depth, columns, prefers_floats)
 
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        return super().infer(x.with_dims(_matrices(x.dims, self.groups)))
+    def kc(self, tile: RegisterTile, preferred: Dim, step: Emitter) -> Dim:
+        most = int(_L1_SHARE * step.target.l1_bytes) // (tile.nr * tile.dtype.itemsize)
+        return tiling.block_length(self.depth, most, tile.lanes)
 
-    def forward(self, x: Array) -> list[Array]:
-        upright = x.reshape(_stored(x.shape, self.groups)).transpose(_AS_B)
-        return super().forward(upright.reshape(_matrices(x.shape, self.groups)))
-
-    def restore(self, packed: Array, spec: TensorSpec, index: int) -> Array:
-        shape: Any = spec.dims
-        matrices = super().restore(packed, spec.with_dims(_matrices(shape, self.groups)), index)
-        upright = [_stored(shape, self.groups)[axis] for axis in _AS_B]
-        return matrices.reshape(upright).transpose(_AS_B).reshape(shape)
-
-
-def _stored(dims: Dims, groups: int) -> Any:
-    return groups, dims[0] // groups, dims[1], product(dims[2:])
-
-
-def _matrices(dims: Dims, groups: int) -> Any:
-    return groups, product(dims[1:]), dims[0] // groups
+    def panels(self, nr: int, group: int, routine: Call, step: Emitter) -> Stack:
+        if self.weight is not None:
+            return packing.constant_panels(self.weight, self.batch, nr, group)
+        assert group == 1, "a group of rows would straddle the taps, which are packed one by one"
+        return _packed_in_run(self.b, nr, self.batch[0], routine, step)
 
 
 def packed(w: View, nr: int, groups: int, step: Emitter) -> Stack:
-    """The panels of `w`: packed once if it is constant, and else by a launch in each run."""
-    _, depth, columns = _matrices(w.dims, groups)
-    padded = round_up(columns, nr)
-    if (panels := step.derive(w, PackFiltersOperator(nr, groups))) is None:
-        if w.buffer.expr is not None:
-            step.missed("packed weights", packing.NOT_CONSTANT)
-        w, panels = step.dense(w), step.allocate((groups, depth, padded), w.dtype)
-        # Each tap is packed as a matrix of its own, into its rows of the panels.
-        stored = Layout.dense(_stored(w.dims, groups))._replace(offset=w.layout.offset)
-        source = w.laid_out(stored.permute(_AS_B))
-        target = panels.laid_out(Layout(source.dims, (depth * padded, w.dims[1] * nr, nr, 1), 0))
-        routine = Call(packing.pack, dtype=w.dtype)
-        packing.launch(source, target, Panels(nr, depth * nr, nr, padded), routine, step)
+    """The panels of `w` in its own type: packed once if it is constant, and else in each run."""
+    if (weight := step.expression_of(w)) is not None:
+        return packing.constant_panels(_as_matrices(weight, groups), (groups,), nr)
+    return _packed_in_run(w, nr, groups, Call(packing.pack, dtype=w.dtype), step)
+
+
+def _stored(dims: Dims, groups: Dim) -> Any:
+    return groups, dims[0] // groups, dims[1], product(dims[2:])
+
+
+def _as_matrices(w: ConstantExpr, groups: int) -> ConstantExpr:
+    """Views of `w`, which can be undone, so that a model keeps only the packed form."""
+    _, filters, channels, taps = stored = _stored(w.spec.dims, groups)
+    upright = Derived(TransposeOperator(_AS_B), [Derived(ReshapeOperator(stored), [w])])
+    matrix = (taps * channels, filters)
+    return Derived(ReshapeOperator(matrix if groups == 1 else (groups, *matrix)), [upright])
+
+
+def _decoded_as_matrix(w: ConstantExpr) -> ConstantExpr:
+    """The formula that gives `w`, of operands that are matrices; or `w`, if there is none.
+
+    A format looks for the quantized values and their scales in a formula of that shape.
+    """
+    if not isinstance(w, Derived) or not isinstance(op := w.operator, FormulaOperator):
+        return w
+    dims, operands = w.spec.dims, []
+    for x in w.inputs:
+        if x.spec.dims == dims:
+            decoded = _decoded_as_matrix(x)
+            operands.append(_as_matrices(x, 1) if decoded is x else decoded)
+        elif x.spec.size == 1 or x.spec.dims == (dims[0], *[1] * (len(dims) - 1)):
+            operands.append(Derived(ReshapeOperator((1, x.spec.size)), [x]))
+        else:
+            return w
+    return Derived(FormulaOperator([op.roots[w.output]], (product(dims[1:]), dims[0])), operands)
+
+
+def _packed_in_run(w: View, nr: int, groups: Dim, routine: Call, step: Emitter) -> Stack:
+    if w.buffer.expr is not None:
+        step.missed("packed weights", packing.NOT_CONSTANT)
+    depth, padded = product(w.dims[1:]), round_up(w.dims[0] // groups, nr)
+    w, panels = step.dense(w), step.allocate((groups, depth, padded), w.dtype)
+    # Each tap is packed as a matrix of its own, into its rows of the panels.
+    stored = Layout.dense(_stored(w.dims, groups))._replace(offset=w.layout.offset)
+    source = w.laid_out(stored.permute(_AS_B))
+    target = panels.laid_out(Layout(source.dims, (depth * padded, w.dims[1] * nr, nr, 1), 0))
+    packing.launch(source, target, Panels(nr, depth * nr, nr, padded), routine, step)
     return Stack(panels, (depth * padded,), nr, depth)

@@ -15,7 +15,7 @@ from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.tiling import Region, Strided
 from serrano_py.codegen.values import Pointer, Value
-from serrano_py.core.dtypes import BOOL
+from serrano_py.core.dtypes import BOOL, DType
 from serrano_py.core.sizes import Dim, ceil_divide, product, smaller
 from serrano_py.operators.windows import Slide, UnfoldOperator
 from serrano_py.plan.steps import View
@@ -70,9 +70,11 @@ class Patches(NamedTuple):
     gather: Any
     channels: Any
     buffer_pitch: Any
+    #: That of the image, which may be narrower than the sums' that the buffer has room for.
+    dtype: DType
 
     def rows(self, k: Kernel, index: Sequence[Value], part: Region, buffer: Pointer) -> Strided:
-        rows = Strided(buffer, self.buffer_pitch)
+        rows = Strided(buffer.retyped(self.dtype), self.buffer_pitch)
         with k.when(part.width > 0):
             self.gather(part, index[0] * self.channels, rows)
         return rows

@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.elementwise import formulas
-from serrano_py.backends.cpu.gemm import driver
+from serrano_py.backends.cpu.gemm import driver, formats, packing
 from serrano_py.backends.cpu.gemm.driver import Gemm, RowBlocking
-from serrano_py.backends.cpu.gemm.formats import decoded, floats, int4, int8
-from serrano_py.backends.cpu.gemm.operands import PackedB, Stack, tallest
+from serrano_py.backends.cpu.gemm.operands import Stack, tallest
+from serrano_py.backends.cpu.gemm.product import Product
 from serrano_py.backends.cpu.routines import Emitter
 from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.core.layout import collapse
-from serrano_py.core.sizes import Dims
 from serrano_py.plan.steps import View
-
-#: `format(a, b, the result's dims, step)` launches whatever A and B need before their product.
-#: It gives A as its micro-kernel reads it, and B packed; or None, if B is not for this format.
-Format = Callable[[View, View, Dims, Emitter], tuple[View, PackedB] | None]
-#: The first that takes B is used.
-FORMATS: tuple[Format, ...] = (int8.prepare, int4.prepare, decoded.prepare, floats.prepare)
 
 
 def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
-    dims = outputs[0].dims
-    a, b = next(filter(None, (prepare(inputs[0], inputs[1], dims, step) for prepare in FORMATS)))
+    (x, w), dims = inputs[:2], outputs[0].dims
+    product = Product(x, w, step.expression_of(w), dims[:-2], x.dims[-1], dims[-1])
+    a, b = formats.prepare(product, step)
+    a = packing.with_unit_step(a, step)
     epilogue = formulas.bind(op.epilogue, dims, [Block(b.tile.dtype), *inputs[2:]], outputs)
 
     strides = a.layout.broadcast((*dims[:-2], *a.dims[-2:])).strides

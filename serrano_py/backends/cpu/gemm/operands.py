@@ -105,8 +105,8 @@ def tallest(batch: Dims, rows: Dim, a: Stack, *others: Stack) -> tuple[Dims, Dim
 class PackedB(NamedTuple):
     """B as panels of NR columns in some format, with the micro-kernel that can read those.
 
-    The panel that begins at column j has its row p at `p * panels.down + j * panels.across`. A
-    format in which that is not so takes all of K as one block, so that p is always 0.
+    The panel that begins at column j has its row p at `p * panels.down + j * panels.across`. In
+    a format where that is not so, `down` is 0, and the micro-kernel finds the row `Panel.first`.
     """
 
     panels: Stack
@@ -119,7 +119,7 @@ class PackedB(NamedTuple):
     #: The multiply-adds, or their equivalent in time, for each element of C.
     work: Any
     #: The bytes at the start of scratch memory that the micro-kernel uses.
-    scratch: int = 0
+    scratch: Any = 0
     #: How far ahead of itself the micro-kernel prefetches. A tile starts by fetching that much.
     lookahead: int = 0
 

@@ -24,8 +24,8 @@ from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Options
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, larger, product, round_up, smaller
 from serrano_py.core.specs import TensorSpec
-from serrano_py.plan.constants import Repacking
-from serrano_py.plan.steps import View
+from serrano_py.plan.constants import ConstantExpr, Derived, Repacking
+from serrano_py.plan.steps import Home, View
 from serrano_py.scalar.expression import Scalar, argument, ordered
 
 #: The rows in a tile and in one call of the routine, so that memory is read in few, long streams.
@@ -75,21 +75,35 @@ class PackOperator(Repacking):
         return padded[..., : shape[-2], : shape[-1]]
 
 
+def constant_panels(weight: ConstantExpr, batch: Dims, nr: int, group: int = 1) -> Stack:
+    """The panels of these matrices, packed ahead of the runs, with strides for the `batch` axes."""
+    expr = Derived(PackOperator(nr, group), [weight])
+    packed = View.whole(Home.FIXED, expr.spec.dims, expr.spec.dtype, expr)
+    return _stack(packed, weight.spec.dims, batch, nr, group)
+
+
 def panels_of(b: View, batch: Dims, nr: int, group: int, routine: Call, step: Emitter) -> Stack:
-    """The panels of `b`, with a stride for each axis of `batch`. `routine` packs them in a run."""
+    """The same for any `b`. If it is not one constant matrix, `routine` packs it in each run."""
     *outer, depth, columns = b.dims
-    padded = round_up(depth, group), round_up(columns, nr)
+    if not outer and (weight := step.expression_of(b)) is not None:
+        return constant_panels(weight, batch, nr, group)
+    if b.buffer.expr is not None:
+        step.missed("packed weights", "it is a stack of matrices" if outer else NOT_CONSTANT)
     # A matrix that is broadcast over the batch is packed once.
     own = [1 if s == 0 else n for n, s in zip(outer, b.layout.strides, strict=False)]
-    layout = Layout.dense((*own, *padded))
-    if outer or (packed := step.derive(b, PackOperator(nr, group))) is None:
-        if b.buffer.expr is not None:
-            step.missed("packed weights", "it is a stack of matrices" if outer else NOT_CONSTANT)
-        packed = step.allocate(layout.dims, b.dtype)
-        source = b.laid_out(b.layout._replace(dims=(*own, depth, columns)))
-        launch(source, packed, Panels(nr, padded[0] * nr, nr, padded[1]), routine, step)
-        step.last.is_packing = True
-    return Stack(packed, layout.broadcast((*batch, *padded)).strides[:-2], nr, padded[0])
+    padded = round_up(depth, group), round_up(columns, nr)
+    packed = step.allocate((*own, *padded), b.dtype)
+    source = b.laid_out(b.layout._replace(dims=(*own, depth, columns)))
+    launch(source, packed, Panels(nr, padded[0] * nr, nr, padded[1]), routine, step)
+    step.last.is_packing = True
+    return _stack(packed, source.dims, batch, nr, group)
+
+
+def _stack(packed: View, dims: Dims, batch: Dims, nr: int, group: int) -> Stack:
+    """How to find the panels in `packed`, which were made of matrices with these `dims`."""
+    padded = round_up(dims[-2], group), round_up(dims[-1], nr)
+    layout = Layout.dense((*dims[:-2], *padded)).broadcast((*batch, *padded))
+    return Stack(packed, layout.strides[:-2], nr, padded[0])
 
 
 def with_unit_step(view: View, step: Emitter) -> View:

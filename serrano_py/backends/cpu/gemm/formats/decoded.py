@@ -2,8 +2,8 @@
 
 This is weight-only quantization. For a few rows, each vector of B is multiplied straight from the
 register that it was decoded in. More rows share a KC block that is decoded into the L1 cache, where
-the micro-kernel for floats reads it. The sums are the same either way. A panel is read from end to
-end in one stream, so the KC blocks are this file's own, and the driver sees only one.
+the micro-kernel for floats reads it. The sums are the same either way. A matrix product reads a
+panel from end to end in one stream, so its KC blocks are this file's own, and the driver sees one.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from serrano_py.backends.cpu.elementwise.elements import evaluate
-from serrano_py.backends.cpu.gemm import driver, microkernel, packing
+from serrano_py.backends.cpu.gemm import driver, microkernel
 from serrano_py.backends.cpu.gemm.microkernel import Accumulators
 from serrano_py.backends.cpu.gemm.narrow_weights import (
     LOOKAHEAD,
@@ -22,12 +22,12 @@ from serrano_py.backends.cpu.gemm.narrow_weights import (
     narrow_weight,
 )
 from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, RegisterTile, Rows
+from serrano_py.backends.cpu.gemm.product import Product
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.tiling import Strided
 from serrano_py.backends.rows import Template, without_constants
 from serrano_py.codegen.values import BYTE, Pointer, Value
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32, INT32, is_float
-from serrano_py.core.sizes import Dims
 from serrano_py.operators.small_types import bits_in, limits_of
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar
@@ -36,20 +36,22 @@ _L1_SHARE = 1 / 2  # for a decoded KC block
 _ROWS_IN_REGISTERS = 3
 
 
-def prepare(a: View, b: View, dims: Dims, step: Emitter) -> tuple[View, PackedB] | None:
-    if (weight := narrow_weight(expr := step.expression_of(b))) is None:
+def prepare(product: Product, step: Emitter) -> tuple[View, PackedB] | None:
+    if product.prefers_floats:
+        return None
+    if (weight := narrow_weight(expr := product.weight)) is None:
         if expr is not None and is_stored_narrow(expr):
             step.missed("narrow weights", "it is not a float32 matrix scaled by blocks of a column")
         return None
-    tile, depth = RegisterTile.best(step.target, FLOAT32, dims[-1]), a.dims[-1]
+    tile, depth = RegisterTile.best(step.target, FLOAT32, product.columns), product.depth
     row_bytes = tile.nr * FLOAT32.itemsize
-    kc = int(_L1_SHARE * step.target.l1_bytes) // row_bytes // 32 * 32
-    panels, blocks = weight.packed(tile.nr, len(dims) - 2)
+    kc = product.kc(tile, int(_L1_SHARE * step.target.l1_bytes) // row_bytes // 32 * 32, step)
+    panels, blocks = weight.packed(tile.nr, len(product.batch))
     roots, constants = without_constants([weight.encoding.formula])
     decoder = Decoder(tile, Template(roots, frozenset([0])), constants, blocks)
     kernel = Call(multiply, decoder=decoder, kc=kc, floats=Call(microkernel.multiply, tile=tile))
-    packed = PackedB(panels, tile, depth, depth, kernel, depth, scratch=(kc + 8) * row_bytes)
-    return packing.with_unit_step(a, step), packed
+    at_once, scratch = product.kc(tile, depth, step), (kc + 8) * row_bytes
+    return product.a, PackedB(panels, tile, depth, at_once, kernel, depth, scratch)
 
 
 class Decoder(NamedTuple):
@@ -117,17 +119,23 @@ def multiply(
     k: Kernel, a: Rows, b: Panel, c: Strided, /, decoder: Decoder, kc: Value, floats: Routine
 ) -> None:
     tile, panel, position = decoder.tile, b.start.pointer(), k.variable(b.start)
+    a = a._replace(start=a.start - b.first * FLOAT32.itemsize)  # to be indexed as the panel is
+
+    def kc_blocks() -> Iterator[tuple[Value, Value]]:
+        for first, depth in driver.kc_blocks(k, b.depth, kc):
+            yield b.first + first, depth
+
     for height in range(1, _ROWS_IN_REGISTERS + 1):
         with k.when(a.count == height):
             rows = a.pointers(k, FLOAT32, k.size(0), height)
-            for first, depth in driver.kc_blocks(k, b.depth, kc):
+            for first, depth in kc_blocks():
                 sums = Accumulators(k, tile, height)
                 for p, vectors in decoder.rows(k, panel, first, depth, position):
                     sums.add_outer_product((row[p] for row in rows), vectors)
                 sums.store(c, k.size(0), adds=first)
     with k.when(a.count > _ROWS_IN_REGISTERS):
         block = k.scratch(FLOAT32)
-        for first, depth in driver.kc_blocks(k, b.depth, kc):
+        for first, depth in kc_blocks():
             for p, vectors in decoder.rows(k, panel, first, depth, position):
                 for index, vector in enumerate(vectors):
                     (block + ((p - first) * tile.nr + index * tile.lanes)).store(vector)

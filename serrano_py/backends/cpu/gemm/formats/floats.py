@@ -8,22 +8,22 @@ from __future__ import annotations
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.gemm import driver, microkernel, packing
 from serrano_py.backends.cpu.gemm.operands import PackedB, RegisterTile
+from serrano_py.backends.cpu.gemm.product import Product
 from serrano_py.backends.cpu.routines import Call, Emitter
 from serrano_py.core.dtypes import CACHE_LINE
-from serrano_py.core.sizes import Dims
 from serrano_py.plan.steps import View
 
 #: The part of the L2 cache that holds a KC block of A, and that of one panel and of the next.
 _L2_SHARE = 15 / 16
 
 
-def prepare(a: View, b: View, dims: Dims, step: Emitter) -> tuple[View, PackedB]:
-    tile, depth = RegisterTile.best(step.target, a.dtype, dims[-1]), a.dims[-1]
+def prepare(product: Product, step: Emitter) -> tuple[View, PackedB]:
+    a, b, depth = product.a, product.b, product.depth
+    tile = RegisterTile.best(step.target, a.dtype, product.columns)
     room = int(_L2_SHARE * step.target.l2_bytes) // a.dtype.itemsize
     kc = tiling.block_length(depth, room // (driver.MC + 2 * tile.nr), CACHE_LINE // 4)
     # A loop finds a small weight in the cache, where prefetching it only takes time.
     is_cached = step.is_in_loop and isinstance(b.size, int) and b.size <= room
     multiply = Call(microkernel.multiply, tile=tile, prefetches=not is_cached)
-    a = packing.with_unit_step(a, step)
-    panels = packing.panels_of(b, dims[:-2], tile.nr, 1, Call(packing.pack, dtype=b.dtype), step)
-    return a, PackedB(panels, tile, depth, kc, multiply, work=depth)
+    panels = product.panels(tile.nr, 1, Call(packing.pack, dtype=b.dtype), step)
+    return a, PackedB(panels, tile, depth, product.kc(tile, kc, step), multiply, work=depth)

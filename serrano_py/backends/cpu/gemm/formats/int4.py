@@ -23,12 +23,14 @@ from serrano_py.backends.cpu.gemm.dots import Dot
 from serrano_py.backends.cpu.gemm.microkernel import Accumulators
 from serrano_py.backends.cpu.gemm.narrow_weights import LOOKAHEAD, Blocks, Storage, narrow_weight
 from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, RegisterTile, Rows
+from serrano_py.backends.cpu.gemm.product import Product
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Strided, Units
 from serrano_py.backends.rows import Template
 from serrano_py.codegen.values import BYTE, Pointer, Value
+from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32, INT32
-from serrano_py.core.sizes import Dims, product, round_up
+from serrano_py.core.sizes import round_up
 from serrano_py.operators.quantization import INT8
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar, cast
@@ -42,8 +44,8 @@ _HEADER = 2
 _GROUP_WORDS = _HEADER + _GROUP // _WORD
 
 
-def prepare(a: View, b: View, dims: Dims, step: Emitter) -> tuple[View, PackedB] | None:
-    weight = narrow_weight(step.expression_of(b))
+def prepare(product: Product, step: Emitter) -> tuple[View, PackedB] | None:
+    weight = narrow_weight(product.weight)
     if weight is None or not weight.allows_int8_activations:
         return None
     storage, roots = weight.encoding.storage, _zero_and_scale(weight.encoding.formula)
@@ -51,9 +53,9 @@ def prepare(a: View, b: View, dims: Dims, step: Emitter) -> tuple[View, PackedB]
         step.missed("int8 activations", "the weight is not (w - zero) * scale, packed into bytes")
         return None
     tile = RegisterTile(FLOAT32, step.target.lanes(FLOAT32), vectors=2, mr=4)
-    panels, blocks = weight.packed(tile.nr, len(dims) - 2, _WORD)
+    panels, blocks = weight.packed(tile.nr, len(product.batch), _WORD)
     loops = _Loops(tile, dots.of_bytes(step.target), blocks.rows, Template(roots, frozenset()))
-    a, kernel = _quantized(a, blocks, step), Call(multiply, loops=loops, blocks=blocks)
+    a, kernel = _quantized(product.a, blocks, step), Call(multiply, loops=loops, blocks=blocks)
     work = blocks.count * blocks.rows // 2  # four products at once, and as much again for scaling
     return a, PackedB(panels, tile, a.dims[-1], a.dims[-1], kernel, work, lookahead=LOOKAHEAD)
 
@@ -75,7 +77,7 @@ def _quantized(a: View, blocks: Blocks, step: Emitter) -> View:
     *outer, depth = a.dims
     words = round_up(depth, blocks.rows) // _GROUP * _GROUP_WORDS
     source, target = step.dense(a), step.allocate((*outer, words), INT32)
-    rows = Units.of(product(outer), 4 * depth)
+    rows = Units.of(sizes.product(outer), 4 * depth)
     call = Call(
         quantize_rows, storage=blocks.storage, source=Strided(source, depth),
         target=Strided(target, words), rows=rows,

@@ -11,18 +11,19 @@ from __future__ import annotations
 import numpy as np
 
 from serrano_py.backends.cpu.elementwise import formulas
-from serrano_py.backends.cpu.gemm import dots, packing
+from serrano_py.backends.cpu.gemm import dots
 from serrano_py.backends.cpu.gemm.dots import SMALL_FACTOR, Dot
 from serrano_py.backends.cpu.gemm.microkernel import Accumulators
 from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, RegisterTile, Rows
 from serrano_py.backends.cpu.gemm.packing import Matrix
+from serrano_py.backends.cpu.gemm.product import Product
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Strided
 from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core import inference
 from serrano_py.core.dtypes import INT32, Array
-from serrano_py.core.sizes import Dims, ceil_divide, round_up
+from serrano_py.core.sizes import ceil_divide, round_up
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.quantization import INT8
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal
@@ -36,7 +37,8 @@ _UNROLL = 4
 _ROWS_PER_PREFETCH = 64  # the prefetch of the next panel is spread over the time that these take
 
 
-def prepare(a: View, b: View, dims: Dims, step: Emitter) -> tuple[View, PackedB] | None:
+def prepare(product: Product, step: Emitter) -> tuple[View, PackedB] | None:
+    a, b = product.a, product.b
     if b.dtype != INT8:
         return None
     dot = dots.best_for(step.target, _has_seven_bits(b))
@@ -44,7 +46,7 @@ def prepare(a: View, b: View, dims: Dims, step: Emitter) -> tuple[View, PackedB]
     block_bytes = int(_L1_SHARE * step.target.l1_bytes)
     kc = block_bytes // (tile.nr * INT32.itemsize) * dot.group
     a, routine = _in_words(a, dot, step), Call(pack, tile=tile, dot=dot)
-    panels = packing.panels_of(b, dims[:-2], tile.nr, dot.group, routine, step)
+    panels = product.panels(tile.nr, dot.group, routine, step)
     kernel = Call(multiply, tile=tile, dot=dot)
     return a, PackedB(panels, tile, groups * dot.group, kc, kernel, groups, scratch=block_bytes)
 
