@@ -17,6 +17,9 @@ from serrano_py.core.cancellation import current_run
 from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.progress import Stage, through
 from serrano_py.core.stored_arrays import Weight
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.integer_products import with_top_bit_flipped
+from serrano_py.operators.quantization import UINT8
 from serrano_py.operators.views import ReshapeOperator, TransposeOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter, Repacking
 from serrano_py.plan.plan import Plan
@@ -77,10 +80,10 @@ class ParameterSet:
         if isinstance(expr, Derived) and isinstance(packing := expr.operator, Repacking):
             specs = [source.spec for source in expr.inputs]
             for index, source in enumerate(expr.inputs):
-                origin, views = _behind_views(source)
+                origin, steps = _behind_reversible(source)
                 if (weight := self._weight_of(origin)) and packing.can_restore(specs, index):
                     restore = functools.partial(packing.restore, array, specs[index], index)
-                    weight.keep_only(functools.partial(_undo, views, restore))
+                    weight.keep_only(functools.partial(_undo, steps, restore))
         return array
 
     def _weight_of(self, expr: ConstantExpr) -> Weight | None:
@@ -125,20 +128,34 @@ def _mapped(
         yield results
 
 
-def _behind_views(expr: ConstantExpr) -> tuple[ConstantExpr, list[Derived]]:
-    views = []
-    while isinstance(expr, Derived) and type(expr.operator) in (ReshapeOperator, TransposeOperator):
-        views.append(expr)
+def _behind_reversible(expr: ConstantExpr) -> tuple[ConstantExpr, list[Derived]]:
+    """What `expr` is made from by steps that lose nothing, and those steps, the last first."""
+    steps = []
+    while isinstance(expr, Derived) and (
+        type(expr.operator) in (ReshapeOperator, TransposeOperator) or _is_uint8_as_int8(expr)
+    ):
+        steps.append(expr)
         (expr,) = expr.inputs
-    return expr, views
+    return expr, steps
 
 
-def _undo(views: list[Derived], restore: Callable[[], Array]) -> Array:
+def _is_uint8_as_int8(expr: Derived) -> bool:
+    op = expr.operator
+    return (
+        isinstance(op, FormulaOperator)
+        and op.roots[expr.output] is with_top_bit_flipped(UINT8)
+        and [x.spec.dims for x in expr.inputs] == [expr.spec.dims]
+    )
+
+
+def _undo(steps: list[Derived], restore: Callable[[], Array]) -> Array:
     array = restore()
-    for view in views:
-        if isinstance(view.operator, TransposeOperator):
-            array = array.transpose(np.argsort(view.operator.order(array.ndim)))
-        else:
-            shape: Any = view.inputs[0].spec.dims
+    for step in steps:
+        if isinstance(step.operator, TransposeOperator):
+            array = array.transpose(np.argsort(step.operator.order(array.ndim)))
+        elif isinstance(step.operator, ReshapeOperator):
+            shape: Any = step.inputs[0].spec.dims
             array = array.reshape(shape)
+        else:
+            array = array.view(UINT8) ^ 128
     return array

@@ -310,11 +310,14 @@ class Graph:
         return name
 
     def release_quantized_weights(self) -> None:
-        """Let packing free the large matrices of bytes, which a quantized file has as constants."""
+        """Let packing free the large tensors of bytes, which a quantized file has as constants."""
         for x in self._values.values():
-            is_bytes = x.role is Role.CONSTANT and x.dtype.itemsize == 1 and x.ndim == 2
-            # Another model's `Weight` is wrapped too, or it would keep this one's packed form.
-            if is_bytes and x.stored is not None and x.size >= _LARGE_WEIGHT:
+            is_bytes = x.role is Role.CONSTANT and x.dtype.itemsize == 1 and x.ndim >= 2
+            if not is_bytes or x.stored is None or x.size < _LARGE_WEIGHT:
+                continue
+            # Zeros stay known, so that a zero point of them is dropped. One row tells most apart.
+            if x.known is None or x.known[0].any() or x.known.any():
+                # Another model's `Weight` is wrapped too, or it would keep this one's packed form.
                 x.stored, x.known = Weight(x.stored), None
 
     def copy(self) -> Graph:

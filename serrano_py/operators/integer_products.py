@@ -19,6 +19,7 @@ from serrano_py.core.sizes import product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.convolution import CorrelateOperator, Filtering
+from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.quantization import (
     INT8,
@@ -30,6 +31,7 @@ from serrano_py.operators.quantization import (
 )
 from serrano_py.operators.reductions import ReduceSumOperator
 from serrano_py.operators.windows import UnfoldOperator, channels_first, channels_last
+from serrano_py.scalar.expression import Scalar, argument, cast
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -138,11 +140,14 @@ def _recoded(q: Symbol, zero: Symbol | None, dtype: DType) -> tuple[Symbol, Symb
     zero = None if zero is None else zero.astype(INT32)
     if q.dtype != dtype:
         shift = q.graph.constant(np.int32(128 if dtype == UINT8 else -128))
-        q, zero = (
-            (q.astype(INT32) + shift).astype(dtype),
-            shift if zero is None else zero + shift,
-        )
+        (q,) = q.record(FormulaOperator([with_top_bit_flipped(q.dtype)]), [q])
+        zero = shift if zero is None else zero + shift
     return q, None if zero is None or is_zero(zero) else zero
+
+
+def with_top_bit_flipped(dtype: DType) -> Scalar:
+    """The formula that shifts uint8 down by 128 into int8, or int8 up into uint8."""
+    return cast(cast(argument(0, dtype), UINT8) ^ 128, INT8 if dtype == UINT8 else UINT8)
 
 
 def for_lines(parameter: Symbol, matrices: Symbol, axis: int) -> Symbol:

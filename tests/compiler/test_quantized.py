@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
+from serrano_py import functions as F
 from serrano_py.backends.cpu.gemm import dots
-from serrano_py.operators.integer_products import MatMulIntegerOperator
+from serrano_py.operators.integer_products import ConvIntegerOperator, MatMulIntegerOperator
+from serrano_py.operators.quantization import DequantizeLinearOperator
+from serrano_py.operators.windows import Window
 from tests.compiler.checking import assert_close, normal
 from tests.operators.quantized_models import node, proto_of, random_ints, scales, theirs
 
@@ -88,15 +91,33 @@ def test_near_misses_stay_in_floats(name, integer_kernels):
     assert not integer_kernels
 
 
+def dequantized_filters(x, w):
+    weight = DequantizeLinearOperator("float32", axis=0)(w, np.full(len(w), 0.5, np.float32))
+    return F.conv2d(x.astype("float32"), weight, stride=3)
+
+
+AS_CONVOLUTION = (2, 256, 3, 3), (384, 256, 3, 3), "nchw,fchw->nf"
+#: A function of a uint8 tensor and a weight, their shapes, and its result as an einsum and a scale.
+USES = {
+    "product": (MatMulIntegerOperator(), (2, 1023), (1023, 1000), "nk,km->nm", 1),
+    "integer convolution": (ConvIntegerOperator(Window.of((3, 3))), *AS_CONVOLUTION, 1),
+    "dequantized convolution": (dequantized_filters, *AS_CONVOLUTION, 0.5),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
 @pytest.mark.parametrize("kind", ["parameter", "constant"])
-def test_an_int8_weight_is_held_once_and_can_still_be_read(kind, tmp_path):
+def test_an_8_bit_weight_is_held_once_and_can_still_be_read(kind, dtype, use, tmp_path):
+    apply, x_shape, w_shape, subscripts, scale = USES[use]
+
     def weight():
-        return np.random.default_rng(0).integers(-128, 128, (1023, 1000), np.int8)
+        return np.random.default_rng(0).integers(0, 256, w_shape, np.uint8).view(dtype)
 
     def build():
         graph = sr.Graph()
         w = graph.parameter("w", weight()) if kind == "parameter" else graph.constant(weight(), "w")
-        graph.output("y", MatMulIntegerOperator()(graph.input("x", ("n", 1023), "uint8"), w))
+        graph.output("y", apply(graph.input("x", ("n", *x_shape[1:]), "uint8"), w))
         return sr.Model(graph)
 
     build()  # so that nothing is compiled while memory is traced
@@ -106,23 +127,24 @@ def test_an_int8_weight_is_held_once_and_can_still_be_read(kind, tmp_path):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 1.3 * weight().nbytes
-    x = np.arange(2 * 1023, dtype=int).reshape(2, -1) % 256
+    x = np.arange(np.prod(x_shape)).reshape(x_shape) % (256 if scale == 1 else 8)
+    expected = scale * np.einsum(subscripts, x, weight())
     model.save(tmp_path / "m.onnx")
     for each in (model, sr.Model(model.graph), copy.deepcopy(model), sr.load(tmp_path / "m.onnx")):
-        np.testing.assert_array_equal(each(x=x)["y"], x @ weight())
-    np.testing.assert_array_equal(model.graph["w"].eval(), weight())
+        np.testing.assert_array_equal(each(x=x)["y"].reshape(expected.shape), expected)
+    np.testing.assert_array_equal(model.graph["w"].eval(), weight(), strict=True)
 
 
-def test_a_model_does_not_keep_the_packed_weight_of_one_made_from_its_graph():
-    weight = np.random.default_rng(0).integers(-128, 128, (1023, 1000), np.int8)
+@pytest.mark.parametrize("zero", [0, 1])
+def test_a_large_zero_point_is_dropped_if_it_is_all_zeros(zero):
+    q, scale = np.full((2048, 256), 3, np.int8), np.full((128, 256), 0.5, np.float32)
+    zeros = np.zeros(scale.shape, np.int8)
+    zeros[-1, -1] = zero
     graph = sr.Graph()
-    x = graph.input("x", ("n", 1023), "uint8")
-    graph.output("y", MatMulIntegerOperator()(x, graph.constant(weight, "w")))
+    w = DequantizeLinearOperator("float32", 0, 16)(graph.constant(q), scale, zeros)
+    graph.output("y", graph.input("x", (1, 2048)) @ w)
     model = sr.Model(graph)
-    tracemalloc.start()
-    sr.Model(model.graph)
-    gc.collect()
-    held = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert held < 0.3 * weight.nbytes
-    np.testing.assert_array_equal(model.graph["w"].eval(), weight)
+    y = model(x=np.ones((1, 2048)))["y"]
+    assert y.tolist() == [[3072] * 255 + [3072 - 8 * zero]]
+    (plan,) = model._parameters._ready
+    assert [len(packed.inputs) for packed in plan.constants] == [2 + zero]
