@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from serrano_py.core.dtypes import DType
 from serrano_py.core.operator import Operator
 from serrano_py.graph.symbol import Symbol
 
@@ -27,6 +28,8 @@ class _Request(NamedTuple):
     operator: Operator
     operands: list[_Reference]
     answer: Hashable
+    #: For the outputs, by index, that stand for narrow floats: the types that those have.
+    narrow_types: dict[int, DType]
 
 
 class _Values:
@@ -70,7 +73,12 @@ class Expansion:
         self._results: list[_Reference] = []
 
     def record(self, op: Operator, inputs: Sequence[Symbol], outputs: Sequence[Symbol]) -> None:
-        self._requests.append(_Request(op, self._references(inputs), self._values.meet(outputs)))
+        operands, answer = self._references(inputs), self._values.meet(outputs)
+        self._requests.append(_Request(op, operands, answer, {}))
+
+    def note_narrow(self, types: dict[int, DType]) -> None:
+        """Have a replay mark these outputs of the last request as narrow floats."""
+        self._requests[-1].narrow_types.update(types)
 
     def finish(self, results: Sequence[Symbol]) -> None:
         self._results = self._references(results)
@@ -79,13 +87,17 @@ class Expansion:
         self,
         add: Callable[[Operator, Sequence[Symbol]], Sequence[Symbol]],
         inputs: Sequence[Symbol],
+        narrow_types: dict[Symbol, DType],
     ) -> list[Symbol] | None:
         """The results for other `inputs` of the same appearance; None if it has to give up."""
         values = _Values()
         values.meet(inputs)
-        for op, operands, answer in self._requests:
-            if values.meet(add(op, values.resolve(operands))) != answer:
+        for op, operands, answer, narrow in self._requests:
+            outputs = add(op, values.resolve(operands))
+            if values.meet(outputs) != answer:
                 return None
+            for index, dtype in narrow.items():
+                narrow_types[outputs[index]] = dtype
         return values.resolve(self._results)
 
     def _references(self, symbols: Sequence[Symbol]) -> list[_Reference]:

@@ -224,8 +224,11 @@ class Trace(Graph):
             outputs = self.add(op, inputs)
         finally:
             self._innermost, self._named_after = outer
-        pairs = zip(outputs, operation.outputs, strict=True)
-        self.narrow_types |= {y: source.dtype for y, source in pairs if y.dtype != source.dtype}
+        pairs = enumerate(zip(outputs, operation.outputs, strict=True))
+        if narrow := {index: x.dtype for index, (y, x) in pairs if y.dtype != x.dtype}:
+            self.narrow_types |= {outputs[index]: dtype for index, dtype in narrow.items()}
+            if self._recording is not None:
+                self._recording.note_narrow(narrow)
         return outputs
 
     def _as_written(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
@@ -394,9 +397,10 @@ class Trace(Graph):
         if self._pin is not None or not _is_memoizable(op):
             return op.expand(self, inputs)
         key = settings.signature_of(op), appearance(inputs)
-        earlier = self._expansions.get(key)
-        if earlier is not None and (outputs := earlier.replay(self.add, inputs)) is not None:
-            return outputs
+        if (earlier := self._expansions.get(key)) is not None:
+            outputs = earlier.replay(self.add, inputs, self.narrow_types)
+            if outputs is not None:
+                return outputs
         expansion = self._recording = Expansion(inputs)
         try:
             outputs = op.expand(self, inputs)

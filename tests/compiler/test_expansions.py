@@ -56,8 +56,8 @@ def test_a_replay_gives_up_where_an_answer_is_another_value():
     expansion = Expansion([x, y])
     expansion.record(AbsOperator(), [x], [y])
     expansion.finish([y])
-    assert expansion.replay(lambda *_: [b], [a, b])[0] is b
-    assert expansion.replay(graph.add, [a, b]) is None
+    assert expansion.replay(lambda *_: [b], [a, b], {})[0] is b
+    assert expansion.replay(graph.add, [a, b], {}) is None
 
 
 def test_an_expansion_that_reads_a_value_from_elsewhere_is_not_kept():
@@ -66,3 +66,14 @@ def test_an_expansion_that_reads_a_value_from_elsewhere_is_not_kept():
     expansion = Expansion([x])
     expansion.record(AbsOperator(), [elsewhere], [abs(elsewhere)])
     assert not expansion.is_complete
+
+
+def test_a_replay_marks_the_narrow_floats_that_the_first_expansion_did():
+    graph = sr.Graph()
+    x, y, narrow_types = graph.input("x", [2]), graph.input("y", [2]), {}
+    expansion, first = Expansion([x]), abs(x)
+    expansion.record(AbsOperator(), [x], [first])
+    expansion.note_narrow({0: np.dtype("float16")})
+    expansion.finish([first])
+    (second,) = expansion.replay(graph.add, [y], narrow_types)
+    assert narrow_types == {second: np.float16}
