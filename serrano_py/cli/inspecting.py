@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import onnx
 
 from serrano_py.cli.tables import counted, print_heading, print_table, shape_text
+from serrano_py.compiler.planner import make_plan
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.text import printable
 from serrano_py.generation.decoders import kv_cache_names
@@ -23,6 +24,8 @@ from serrano_py.onnx_io.reader import reading
 from serrano_py.onnx_io.support import opset_of, unsupported
 from serrano_py.onnx_io.types import type_of
 from serrano_py.plan.misses import Miss
+from serrano_py.plan.plan import Plan
+from serrano_py.plan.segment import CompileOptions
 from serrano_py.plan.steps import PythonLaunch, Step
 
 _LARGEST = 5
@@ -150,7 +153,21 @@ def _print_plan(graph: Graph, carry: Mapping[str, str], in_full: bool) -> None:
     if plans.switches:
         names = ", ".join(x.name for x in plans.switches.feeds)
         print_heading(f"A run gets a plan with no step for the branches that these decide: {names}")
-    _print_misses(plan.misses, in_full)
+    _print_misses(_misses_from(plan, plans.options), in_full)
+
+
+def _misses_from(plan: Plan, options: CompileOptions) -> list[Miss]:
+    """Those of `plan` and of the segments after it, which are planned for guessed sizes too."""
+    misses = dict.fromkeys(plan.misses)
+    while (rest := plan.rest) is not None:
+        try:
+            plan = make_plan(rest, options, plan.backend, None)
+        except InputError as error:
+            left = counted(len(rest.operations), "node")
+            print_heading(f"The last {left} cannot be planned for guessed sizes: {error}")
+            break
+        misses |= dict.fromkeys(plan.misses)
+    return list(misses)
 
 
 def _print_misses(misses: Sequence[Miss], in_full: bool) -> None:

@@ -107,6 +107,18 @@ def test_inspect_says_which_speed_paths_were_missed(serrano):
     assert "Missed speed paths" not in serrano("inspect model.onnx")[1]
 
 
+def test_inspect_reports_the_misses_after_a_shape_that_data_decides(serrano):
+    write("""g (float[n] x) => (float[2, k, 32] y)
+        <int64[2] shape = {-1, 8}, float zero = {0}, int64[3] dims = {2, 8, 32}> {
+        positive = Greater(x, zero)
+        kept = Compress(x, positive)
+        rows = Reshape(kept, shape)
+        stack = ConstantOfShape<value = float[1] {1}>(dims)
+        [late] y = MatMul(rows, stack) }""")
+    lines = serrano("inspect model.onnx")[1]
+    assert any(re.fullmatch(r"1 packed weights .* \(late\)", line) for line in lines)
+
+
 def test_inspect_says_whether_a_state_grows_in_place(serrano):
     write("""g (float[n] "past_key_values.0", float[m] old, float[1] x)
         => (float[k] "present.0", float[j] new) {
