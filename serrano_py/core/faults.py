@@ -1,7 +1,6 @@
 """How a kernel fails."""
 
 import enum
-import zlib
 
 
 class Fault(enum.IntEnum):
@@ -15,15 +14,6 @@ class Fault(enum.IntEnum):
     FAILED_ASSERTION = 6
     #: No fault: the head of a loop says that there is no further iteration.
     LOOP_IS_OVER = -1
-
-
-def problem_code(problem: str) -> int:
-    """The number by which a kernel says which assertion failed.
-
-    The launch that reports a fault need not be the one that found it: the head of a loop runs the
-    body's kernels itself.
-    """
-    return zlib.crc32(ascii(problem).encode())
 
 
 class LinkError(Exception):

@@ -16,7 +16,7 @@ from serrano_py.core.containers import tensors_in, unboxed
 from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array, dense, read_only
 from serrano_py.core.errors import InputError
-from serrano_py.core.faults import Fault, problem_code
+from serrano_py.core.faults import Fault
 from serrano_py.core.host import usable_memory
 from serrano_py.core.operator import Operator
 from serrano_py.core.tensor import Tensor
@@ -111,16 +111,17 @@ class PlanRun:
     def _error(self, fault: int, task: int, index: int, length: int) -> Exception:
         """The exception for a kernel's fault code. `index` and `length` describe a bad index."""
         step, launch = self.schedule.actions[task]
-        culprit = step.kind if step.label == step.kind else f"{step.kind} {step.label!r}"
+        culprit = " in ".join(
+            each.kind if each.label == each.kind else f"{each.kind} {each.label!r}"
+            for each in step.path_to(launch)
+        )
         if fault == Fault.NO_MEMORY:
             return MemoryError(f"{culprit}: there is no memory left for its scratch space.")
+        assert isinstance(launch, KernelLaunch)
         if fault == Fault.FAILED_ASSERTION:
-            asserted = (x.problem for x in step.launches if isinstance(x, KernelLaunch))
-            broken = next(each for each in asserted if each and problem_code(each) == index)
-            return InputError(f"{culprit}: {broken}")
-        if fault == Fault.BAD_CLASS:  # the head of a loop may have run the launch that found it
-            noun = isinstance(launch, KernelLaunch) and launch.noun
-            return InputError(f"{culprit}: {no_class(noun or 'value', index, length)}")
+            return InputError(f"{culprit}: {launch.problem}")
+        if fault == Fault.BAD_CLASS:
+            return InputError(f"{culprit}: {no_class(launch.noun or 'value', index, length)}")
         problem = ZERO_DIVISOR if fault == Fault.ZERO_DIVISOR else out_of_range(index, length)
         return InputError(f"{culprit}: {problem}")
 

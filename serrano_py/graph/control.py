@@ -18,12 +18,14 @@ from serrano_py.core.sizes import Dim, Size, Variable, atoms_of, substitute
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body, carve
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.shadows import Cargoes, Layout, Shadowed, body_with_shadows
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.usage import Usage
 from serrano_py.graph.values import interpret, is_determined, is_pure
 from serrano_py.operators.creation import is_zeros
+from serrano_py.operators.views import BroadcastOperator
 from serrano_py.scalar.expression import constant
 
 
@@ -203,16 +205,31 @@ def _gradient_of(original: Body, indices: Sequence[int], unread: Sequence[bool])
     return Body.between(formals, grads) if answers else Body(body.graph, formals, grads)
 
 
-def with_answers(bodies: Sequence[Body]) -> list[Body]:
-    """Each branch also gives its answers, and an empty stand-in for each of the other's."""
-    answers = [y for body in bodies for y in body.answers()]
+def with_answers(bodies: Sequence[Body], outer: Graph) -> list[Body]:
+    """Each branch also gives its answers, and a stand-in for each of the other's."""
+    answers, is_nested = [y for body in bodies for y in body.answers()], outer.open_bodies > 0
     return [
-        body.giving([
-            y if y.graph is body.graph else body.graph.constant(np.zeros([0] * y.ndim, y.dtype))
-            for y in answers
-        ])
+        body.giving(
+            [y if y.graph is body.graph else _stand_in(body, y, is_nested) for y in answers]
+        )
         for body in bodies
-    ]  # fmt: skip
+    ]
+
+
+def _stand_in(body: Body, answer: Symbol, may_be_in_loop: bool) -> Symbol:
+    """Zeros that nothing reads. They are empty, unless that would keep a loop from being native.
+
+    A native loop needs both sides to give the same shapes. One with a user's code is never native.
+    """
+    lengths: dict[Dim, tuple[Symbol, int]] = {
+        dim: (x, axis) for x in body.inputs for axis, dim in enumerate(x.spec.dims)
+    }
+    dims, graph = answer.spec.dims, body.graph
+    is_own = answer.operation is not None and is_pure(answer.operation.operator)
+    if not (may_be_in_loop and is_own and all(isinstance(n, int) or n in lengths for n in dims)):
+        return graph.constant(np.zeros([0] * answer.ndim, answer.dtype))
+    shape = [n if isinstance(n, int) else graph.length(*lengths[n]) for n in dims]
+    return graph.apply(BroadcastOperator(shape), [np.zeros((), answer.dtype)])[0]
 
 
 def choose(predicate: Symbol, if_true: Any, if_false: Any) -> Any:
@@ -231,7 +248,9 @@ def choose(predicate: Symbol, if_true: Any, if_false: Any) -> Any:
     if count == len(bodies[1].outputs):
         pairs = (returned, returned[::-1])
         bodies = [_typed(body, *pair) for body, pair in zip(bodies, pairs, strict=True)]
-    results = predicate.record(IfOperator(*with_answers(bodies)), [predicate, *captured])
+    results = predicate.record(
+        IfOperator(*with_answers(bodies, predicate.graph)), [predicate, *captured]
+    )
     return tuple(results[:count]) if isinstance(returned[0], tuple | list) else results[0]
 
 

@@ -234,6 +234,13 @@ class Step:
     #: The steps that must have ended before this one begins, by index.
     after: set[int] = field(default_factory=set)
 
+    def path_to(self, launch: object) -> list[Step]:
+        """The step of a body that has `launch`, if one is shown, and those around it up to this."""
+        bodies = (each.body for each in self.launches if isinstance(each, KernelLaunch))
+        # An inner loop's launches are the outer one's too, and its body comes first.
+        steps = [each for body in bodies for each in body if launch in each.launches]
+        return [*steps, self]
+
     @property
     def buffers(self) -> set[Buffer]:
         shown = [value.view.buffer for value in (*self.inputs, *self.outputs)]

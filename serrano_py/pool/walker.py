@@ -358,7 +358,9 @@ class _WalkerWriter:
             run = RunRecord(claim.run)
             ledger.note_tile(run, claim.task, worker, now)
             with fn.when((claim.fault > 0) & (run.stopped == 0)):
-                run.fault, run.fault_task = claim.fault, claim.task
+                # The head of a loop runs other tasks inline, and says in `worker.task` which.
+                culprit = fn.select(worker.claimed == 1, worker.task, claim.task)
+                run.fault, run.fault_task = claim.fault, culprit
                 run.bad_index, run.bad_length = worker.bad_index, worker.bad_length
                 self._stop(run)
             has_retired = self._call("count_tile", run.address, claim.task, now, claim.fault) != 0

@@ -12,7 +12,8 @@ from serrano_py.backends.cpu import routines
 from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.delegates import Profiler
 from serrano_py.executor import execute
-from serrano_py.operators.requirements import require
+from serrano_py.operators.indexing import GatherOperator
+from serrano_py.operators.requirements import RequireOperator, require
 from tests.compiler.checking import assert_close, assert_same, layer_norm, model_of, normal, run
 from tests.scenes import PATIENCE, Doing, Log, until
 
@@ -315,6 +316,43 @@ def test_a_native_loop_draws_what_an_interpreted_one_does(monkeypatch):
     monkeypatch.setattr(CpuBackend, "control", None)
     assert_close(tuple(native), tuple(draws()))
     assert len(np.unique([native[0], native[2]])) == 2 * 3 * 5 * 4
+
+
+@pytest.mark.parametrize("width", [4, "n"])
+def test_the_gradient_of_a_branch_that_draws_is_native_too(width, never_interpreted):
+    def network(xs):
+        def step(h, x):
+            h = h + F.cond(x[0] > 0, lambda: x * F.random_normal(x.shape), lambda: 2 * x)
+            return h, h
+
+        total, sums = F.scan(step, xs[0] * 0, xs)
+        return sums, *sr.gradients(total.sum(), [xs])
+
+    xs = normal(9, 4)
+    sums, slopes = run(model_of(network, ("time", width)), xs)
+    assert_close(slopes * xs, np.diff(sums, axis=0, prepend=0))
+    assert ((slopes == 2).all(1) == (xs[:, 0] <= 0)).all()
+
+
+@pytest.mark.parametrize("width", [8, 100_000], ids=["inline", "by the walker"])
+@pytest.mark.parametrize("culprit", ["first", "second", "lookup"])
+def test_an_error_in_a_body_names_its_own_node(culprit, width, never_interpreted):
+    def network(table, rows):
+        def step(h, row):
+            def checked(x, name, holds):
+                return RequireOperator("it is negative", operator_label=name)(x, holds)
+
+            h = checked(h, "first", row[0] >= 0) + 1
+            h = F.cond(row[2] != 1, lambda: checked(h, "second", row[1] >= 0), lambda: h)
+            return h + GatherOperator(operator_label="lookup")(table, row[2]), None
+
+        return F.scan(step, table[0], rows)[0]
+
+    table, rows = normal(3, width), np.zeros((5, 3), int)
+    rows[3, ["first", "second", "lookup"].index(culprit)] = -9
+    around = "If in Scan" if culprit == "second" else "Scan"
+    with pytest.raises(sr.InputError, match=f"'{culprit}' in {around}: "):
+        run(model_of(network, table, rows), table, rows)
 
 
 def test_a_seed_is_an_argument_of_its_kernel(monkeypatch):

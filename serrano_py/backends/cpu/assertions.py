@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.codegen.values import Pointer, Value
-from serrano_py.core.faults import Fault, problem_code
+from serrano_py.core.faults import Fault
 from serrano_py.operators.requirements import AssertOperator
 from serrano_py.plan.steps import View
 
 
 def lower(op: AssertOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
-    call = Call(check, holds=inputs[0], passed=outputs[0], code=problem_code(op.problem))
-    step.launch(call, tiles=1, cost=100)
+    step.launch(Call(check, holds=inputs[0], passed=outputs[0]), tiles=1, cost=100)
     step.last.problem = op.problem
 
 
-def check(k: Kernel, tile: Value, /, holds: Pointer, passed: Pointer, code: Value) -> None:
+def check(k: Kernel, tile: Value, /, holds: Pointer, passed: Pointer) -> None:
     with k.when(~holds[0]):
-        k.worker.bad_index = code
         k.leave(Fault.FAILED_ASSERTION)
     passed[0] = holds[0]

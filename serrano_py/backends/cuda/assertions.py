@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from serrano_py.backends.cuda.kernels import CudaEmitter
-from serrano_py.core.faults import problem_code
 from serrano_py.operators.indexing import CheckedClassOperator
 from serrano_py.operators.requirements import AssertOperator
 from serrano_py.plan.steps import View
@@ -16,7 +15,7 @@ y[element] = is_class ? value : 0;
 """
 
 _ASSERT = """\
-if (!holds[0]) report.send(FAILED_ASSERTION, code);
+if (!holds[0]) report.send(FAILED_ASSERTION, 0);
 passed[0] = holds[0];
 """
 
@@ -33,6 +32,5 @@ def lower_checked_class(
 def lower_assert(
     op: AssertOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
-    code = problem_code(op.problem)
-    step.for_each("check", _ASSERT, 1, step.cost(0), holds=inputs[0], passed=outputs[0], code=code)
+    step.for_each("check", _ASSERT, 1, step.cost(0), holds=inputs[0], passed=outputs[0])
     step.last.problem = op.problem

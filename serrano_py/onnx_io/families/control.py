@@ -41,7 +41,7 @@ def _read_if(node: OnnxNode) -> Converted:
             return _one_branch(node, bodies, captured)
         if _is_of_shapes(predicate):
             raise RankChoiceError
-    op = IfOperator(*with_answers(bodies), operator_label=node.name or None)
+    op = IfOperator(*with_answers(bodies, node.graph), operator_label=node.name or None)
     return node.graph.apply(op, [predicate, *captured])[: len(node.proto.output)]
 
 
