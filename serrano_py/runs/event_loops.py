@@ -7,6 +7,7 @@ done once for all the calls that are under way on one loop.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 import weakref
@@ -15,14 +16,35 @@ from collections.abc import Callable
 from typing import Any
 
 import anyio
-
-# Left to itself, anyio imports this during the first awaited call, and stalls the loop for 40 ms.
-import anyio._backends._asyncio
 import anyio.lowlevel
 
 from serrano_py.pool.threads import Job
 
 _A_YEAR = 365 * 24 * 3600
+
+
+def _load_anyio_backend() -> None:
+    """anyio imports a back end when it is first used in a loop, and stalls that loop for 40 ms.
+
+    So use it now: in the loop that is running, or else in an asyncio loop that is made for this.
+    """
+
+    async def use() -> None:
+        anyio.get_cancelled_exc_class()
+
+    try:
+        anyio.get_cancelled_exc_class()
+    except RuntimeError:  # this is no task
+        # Two loops cannot run on one thread, as they would if this were a callback.
+        with (
+            contextlib.suppress(RuntimeError),
+            contextlib.closing(asyncio.new_event_loop()) as loop,
+            contextlib.closing(use()) as coroutine,
+        ):
+            loop.run_until_complete(coroutine)
+
+
+_load_anyio_backend()
 
 
 class _ThisThread(threading.local):
