@@ -17,8 +17,9 @@ from serrano_py.models.maps.consumers import Awaiting, Blocking, Consumer, itera
 from serrano_py.models.maps.copies import copier
 from serrano_py.models.maps.sources import Feeds, source_of
 from serrano_py.models.maps.windows import Window
-from serrano_py.models.model import Arrays, Model
+from serrano_py.models.model import Model, runner_of
 from serrano_py.models.requests import depends_on_order
+from serrano_py.models.runner import Arrays
 from serrano_py.runs.listeners import Listener, listeners_of
 
 #: One to work on, and one that is ready for when that ends.
@@ -52,7 +53,7 @@ class ClusterModel:
         """The outputs for each batch of feeds, in order. Leaving the loop cancels the rest."""
         if self._client.asynchronous:
             raise InputError("map would block the event loop of its own client: use map_async.")
-        listeners = listeners_of(self._model._delegate, delegate)
+        listeners = listeners_of(runner_of(self._model).delegate, delegate)
         for listener in listeners:
             listener.refuse_async()
         return iterate(self._results(Blocking(), batches, listeners))
@@ -61,21 +62,23 @@ class ClusterModel:
         self, batches: Iterable[Feeds] | AsyncIterable[Feeds], delegate: Delegates = None
     ) -> AsyncGenerator[Arrays, None]:
         """Like `map`, for `async for`. The batches may come from an async iterable too."""
-        return self._results(Awaiting(), batches, listeners_of(self._model._delegate, delegate))
+        return self._results(
+            Awaiting(), batches, listeners_of(runner_of(self._model).delegate, delegate)
+        )
 
     def _results(
         self, consumer: Consumer, batches: Any, listeners: list[Listener]
     ) -> AsyncGenerator[Arrays, None]:
-        copy = copier(self._model, tuple(self._model.outputs), as_array)
+        copy = copier(runner_of(self._model), tuple(self._model.outputs), as_array)
         source = source_of(batches, copy, Window(0), consumer)
         return ClusterMap(self._client, source, listeners, self._prepare, self._draws()).results()
 
     def _draws(self) -> Iterator[int | None]:
         """Seeded draws are counted here, so that they do not depend on which worker is free."""
-        model = self._model
-        is_seeded = depends_on_order(model._graph, tuple(model.outputs))
+        runner = runner_of(self._model)
+        is_seeded = depends_on_order(runner.graph, tuple(runner.graph.outputs))
         while True:
-            yield int(model._draw(training=False, is_used=True)[0]) if is_seeded else None
+            yield int(runner.draw(training=False, is_used=True)[0]) if is_seeded else None
 
     async def _prepare(self) -> tuple[RemoteModel, int]:
         """The model's current parameters on the cluster, and how many batches may be in flight.

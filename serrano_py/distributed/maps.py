@@ -17,7 +17,7 @@ from serrano_py.distributed.remote import RemoteModel, check_open, on_loop
 from serrano_py.distributed.workers import BatchResult
 from serrano_py.models.maps.pipeline import Pipeline
 from serrano_py.models.maps.sources import Source
-from serrano_py.models.model import Arrays
+from serrano_py.models.runner import Arrays
 from serrano_py.runs.listeners import (
     BEGIN,
     END,

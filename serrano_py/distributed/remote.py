@@ -19,7 +19,8 @@ import cloudpickle
 
 from serrano_py.core.errors import SerranoError
 from serrano_py.distributed.workers import BatchResult, install, is_installed, run_batch, uninstall
-from serrano_py.models.model import Arrays, Model
+from serrano_py.models.model import Model, runner_of
+from serrano_py.models.runner import Arrays
 
 Result = TypeVar("Result")
 
@@ -41,18 +42,19 @@ class RemoteModel:
 
     def __init__(self, model: Model, client: Any) -> None:
         self._client, self._name = client, f"serrano-{uuid.uuid4().hex}"
-        self._version = weakref.ref(model._parameters)
+        self._version = weakref.ref(runner_of(model).parameters)
         weakref.finalize(self, _remove, client, self._name).atexit = False  # the lease sees to that
 
     async def send(self, model: Model) -> None:
         """With cloudpickle, so that a user's operators need not be importable on the workers."""
-        options = model._mode, model._optimize, model._fast_math
+        runner = runner_of(model)
+        options = runner.mode, runner.optimize, runner.fast_math
         pickled = await asyncio.to_thread(lambda: cloudpickle.dumps((model.graph, *options)))
         await self._client.run_on_scheduler(install, self._name, self._client.id, pickled)
 
     async def serves(self, model: Model) -> bool:
         """Only the scheduler knows whether it is still there: a lost connection ends the lease."""
-        if self._version() is not model._parameters:
+        if self._version() is not runner_of(model).parameters:
             return False
         return bool(await self._client.run_on_scheduler(is_installed, self._name))
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import distributed
 
 from serrano_py.core.errors import SerranoError
-from serrano_py.models.model import Arrays, Model, adopting
+from serrano_py.models.model import Model, adopting, runner_of
+from serrano_py.models.runner import Arrays
 from serrano_py.runs.run import Run
 from serrano_py.serving.scheduler import Scheduler
 
@@ -59,7 +60,7 @@ class Replica(distributed.WorkerPlugin):
             yield
             return
         with self._drawing:
-            self.model()._graph.draws.count = draw - 1
+            runner_of(self.model()).graph.draws.count = draw - 1
             yield
 
 

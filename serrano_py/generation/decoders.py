@@ -16,7 +16,7 @@ from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.specs import TensorSpec
 from serrano_py.generation.reuse import CacheTensor, Prover
 from serrano_py.graph.graph import Graph
-from serrano_py.models.model import Model, graph_in
+from serrano_py.models.model import Model, runner_of
 from serrano_py.models.state import State
 from serrano_py.onnx_io.contrib import ContribOperator
 
@@ -49,7 +49,7 @@ class Decoder:
         if not isinstance(model, Model):
             raise InputError(f"Generator takes a Model, not a {type(model).__name__}.")
         inputs, outputs = model.inputs, model.outputs
-        self.model, self._inputs = model, inputs
+        self.model, self.runner, self._inputs = model, runner_of(model), inputs
         self._carry = kv_cache_names(inputs)
         missing = [
             *(["the input input_ids"] if "input_ids" not in inputs else []),
@@ -75,7 +75,7 @@ class Decoder:
             self._tensors.append(
                 CacheTensor(x, y, tuple(1 if n is None else n for n in shape), axis)
             )
-            shape[axis] = _window_of(graph_in(model), x) if slides else 0
+            shape[axis] = _window_of(runner_of(model).graph, x) if slides else 0
             initial[x] = np.zeros([1 if n is None else n for n in shape], inputs[x].dtype)
             self._slides |= slides
         self.empty = KVCache(State(model, initial, self._carry), 0, 0)

@@ -26,7 +26,7 @@ from serrano_py.generation.decoders import Decoder, KVCache
 from serrano_py.generation.reuse import UnprovedError
 from serrano_py.generation.sampling import Sampler, require
 from serrano_py.models.calls import Call
-from serrano_py.models.model import Model, new_run, parameters_of
+from serrano_py.models.model import Model
 from serrano_py.models.state import StateHold
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
@@ -75,7 +75,8 @@ class Generator:
         self._decoder = Decoder(model)
         self._tokens: list[int] = []
         #: The KV cache of a prefix of the tokens, and the parameters that it was computed with.
-        self._kv_cache, self._parameters = self._decoder.empty, weakref.ref(parameters_of(model))
+        self._kv_cache = self._decoder.empty
+        self._parameters = weakref.ref(self._decoder.runner.parameters)
         self._reused = 0
         self._owner = _Ownership()
 
@@ -175,7 +176,7 @@ class Generator:
         return next((i for i in range(most) if prompt[i] != self._tokens[i]), most)
 
     def _is_current(self) -> bool:
-        return self._parameters() is parameters_of(self._decoder.model)
+        return self._parameters() is self._decoder.runner.parameters
 
     # A step's state is local to `_step`, so a stream that is left half read keeps no cache alive.
 
@@ -215,7 +216,7 @@ class Generator:
                 return False
             if not self._is_current():
                 self._kv_cache = self._decoder.empty
-                self._parameters = weakref.ref(parameters_of(self._decoder.model))
+                self._parameters = weakref.ref(self._decoder.runner.parameters)
                 if stream.has_begun:
                     # The weights have changed, so recompute the whole text in one run. That run
                     # pins one set of parameters, so frequent updates cannot starve the stream.
@@ -223,7 +224,7 @@ class Generator:
             return True
 
     def _new_run(self, stream: _Stream) -> ActiveRun:
-        run = new_run(self._decoder.model, stream.delegate)
+        run = self._decoder.runner.new_run(stream.delegate)
         run.is_continuation = stream.has_begun
         return run
 
@@ -239,7 +240,7 @@ class Generator:
         feeds = decoder.feeds(self._tokens[start:end], start)
         self._reused = min(self._reused, start)
         try:
-            with StateHold(state, decoder.model, run, blocks=False) as hold:
+            with StateHold(state, decoder.runner, run, blocks=False) as hold:
                 outputs = await hold.compute(run, Call(feeds, ["logits"], last_position=True))
         except InputError as error:
             error.add_note(f"The model was given the tokens at positions {start} to {end - 1}.")

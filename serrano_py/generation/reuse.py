@@ -50,7 +50,7 @@ from serrano_py.generation.layers import Abridgement, abridge
 from serrano_py.generation.symbolic import SymbolicRun
 from serrano_py.generation.terms import Term
 from serrano_py.graph.traversal import ancestors
-from serrano_py.models.model import Model, graph_in, parameters_of
+from serrano_py.models.model import Model, runner_of
 from serrano_py.plan.evaluators import Evaluator, checker
 from serrano_py.plan.segment import whole
 
@@ -133,7 +133,8 @@ class Prover:
     """Proofs for a model with its current weights. Without `may_trace`, only earlier proofs."""
 
     def __init__(self, model: Model, caches: Sequence[CacheTensor], may_trace: bool) -> None:
-        self._graph, self._weights = graph_in(model), parameters_of(model).weights
+        runner = runner_of(model)
+        self._graph, self._weights = runner.graph, runner.parameters.weights
         self._caches, self._may_trace = caches, may_trace
         self._wholes = _proved.setdefault(model, [])
 

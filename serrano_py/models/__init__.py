@@ -1,5 +1,5 @@
 """Models: graphs that are ready to run, with their parameters.
 
-Start with `Model._answer` in `model.py`, which is the work of every call. `requests.py` turns what
-a call asks for into a program, and `executor/` runs that.
+Start with `Runner.answer` in `runner.py`, which is the work of every call. `requests.py` turns
+what a call asks for into a program, and `executor/` runs that.
 """

@@ -20,6 +20,7 @@ from serrano_py.executor.feeds import claim_named, fitted
 from serrano_py.executor.growing import GrowingArray, plain
 from serrano_py.graph.symbol import Symbol
 from serrano_py.models.calls import Call
+from serrano_py.models.runner import Runner
 from serrano_py.runs.active import ActiveRun, RunScope
 from serrano_py.runs.gates import Gate, Ticket
 
@@ -35,14 +36,16 @@ class State:
     """
 
     def __init__(self, model: Model, initial: Mapping[str, Any], carry: Mapping[str, str]) -> None:
-        graph = getattr(model, "_graph", None)
-        if graph is None or not (isinstance(initial, Mapping) and isinstance(carry, Mapping)):
+        runner = getattr(model, "_runner", None)
+        are_mappings = isinstance(initial, Mapping) and isinstance(carry, Mapping)
+        if not (isinstance(runner, Runner) and are_mappings):
             raise InputError("State takes a Model, {input: array} and {input: output}.")
         if initial.keys() != carry.keys():
             raise InputError(f"initial has {list(initial)}, and carry has {list(carry)}.")
+        graph = runner.graph
         for name, output in carry.items():
             check_pair(graph.inputs, graph.outputs, name, output)
-        self._model, self._carry = model, tuple(carry.items())
+        self._runner, self._carry = runner, tuple(carry.items())
         self._inputs = {name: graph.inputs[name] for name in carry}
         #: A dictionary and its arrays never change, so runs and copies share them with no lock.
         self._values = self._initial = {
@@ -126,8 +129,8 @@ class StateHold:
     The caller commits, not the run: a call can still be cancelled when its work is done.
     """
 
-    def __init__(self, state: State, model: Model, run: ActiveRun, *, blocks: bool) -> None:
-        if not isinstance(state, State) or state._model is not model:
+    def __init__(self, state: State, runner: Runner, run: ActiveRun, *, blocks: bool) -> None:
+        if not isinstance(state, State) or state._runner is not runner:
             raise InputError(f"state must be a State that was made for this model, not {state!r}.")
         callers, scope = state._callers.copy(), current_run.get()
         if isinstance(scope, RunScope) and callers.keys() & {scope.run, *scope.run.ancestors()}:
@@ -148,9 +151,9 @@ class StateHold:
 
     async def compute(self, run: ActiveRun, call: Call) -> dict[str, Any]:
         """The work of a call that has a state: the model's, between reading and keeping it."""
-        state, model = self._state, self._state._model
+        state, runner = self._state, self._state._runner
         call.carry = state._carry
-        model._accept(call)
+        runner.accept(call)
         if clashes := [name for name in state._inputs if name in call.feeds]:
             raise InputError(f"The input {clashes[0]!r} comes from the state, and cannot be fed.")
         await run.wait_for(state._gate, self._ticket)
@@ -158,7 +161,7 @@ class StateHold:
         # The carried values move to the run's device, and take no part in choosing it.
         call.reads_gpu |= bool(claim_named(self._before, "Input"))
         call.feeds = call.feeds | self._before
-        outputs, _ = await model._answer(run, call)
+        outputs, _ = await runner.answer(run, call)
         await self._keep(outputs, call)
         return outputs
 

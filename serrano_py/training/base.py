@@ -15,15 +15,17 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.tensor import as_array
 from serrano_py.executor.execute import execute
-from serrano_py.executor.feeds import claim_named
+from serrano_py.executor.feeds import claim_named, fitted
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
-from serrano_py.models.model import Model, Updater
+from serrano_py.models.model import Model, runner_of
 from serrano_py.models.requests import Program, Request, program_for
+from serrano_py.models.runner import Runner
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
 from serrano_py.runs.gates import Gate
+from serrano_py.serving.scheduler import admission_of
 
 LearningRate = float | Callable[[int], float]
 
@@ -49,13 +51,13 @@ class Optimizer:
 
     def step(self, model: Model, grads: Mapping[str, Any]) -> None:
         """Update the parameters that `grads` names: all of them, or on an error none."""
-        updater = _updater(model, grads)
-        run_blocking(updater.new_run(), self._step, updater, grads)
+        runner = _runner_to_update(model, grads)
+        run_blocking(ActiveRun(admission_of(runner.scheduler)), self._step, runner, grads)
 
     async def step_async(self, model: Model, grads: Mapping[str, Any]) -> None:
         """Like `step`. Cancelling the call stops the work, and never leaves half a step."""
-        updater = _updater(model, grads)
-        await run_awaiting(updater.new_run(), self._step, updater, grads)
+        runner = _runner_to_update(model, grads)
+        await run_awaiting(ActiveRun(admission_of(runner.scheduler)), self._step, runner, grads)
 
     def state_dict(self) -> dict[str, Array]:
         """What the optimizer has learnt, without its settings, as arrays for `np.savez`."""
@@ -116,17 +118,18 @@ class Optimizer:
         """The next weight, and then the next slots."""
         raise NotImplementedError
 
-    async def _step(self, run: ActiveRun, updater: Updater, grads: Mapping[str, Any]) -> None:
+    async def _step(self, run: ActiveRun, runner: Runner, grads: Mapping[str, Any]) -> None:
         if isinstance(grads, dict):  # another mapping may be slow to read, like an .npz
             claim_named(grads, "The gradient for")
         await run.leave_loop()
         await run.acquire(self._step_lock)
-        await updater.acquire(run)
+        await run.acquire(runner.gate)
         rate = self.learning_rate
         rate = nonnegative(run.call(rate, self._steps) if callable(rate) else rate, "learning_rate")
         weights, state = {}, {}
         for name, grad in grads.items():
-            w, g = updater.weight_and_gradient(name, grad)
+            g = fitted(grad, runner.parameter(name), "The gradient for")
+            w = runner.parameters.weights[name].array
             steps, slots = self._state_of(name, w)
             numbers = [np.array(n, widened(w.dtype)) for n in self._numbers(rate, steps + 1)]
             program = self._program(w.dtype, len(numbers))
@@ -136,7 +139,7 @@ class Optimizer:
             weights[name], *slots = (result.reshape(w.shape) for result in results)
             state[name] = steps + 1, slots
         run.check()
-        updater.commit(weights)
+        runner.assign(weights)
         self._steps, self._state = self._steps + 1, self._state | state
 
     def _state_of(self, name: str, w: Array) -> tuple[int, list[Array]]:
@@ -166,10 +169,10 @@ class Optimizer:
         return found
 
 
-def _updater(model: Model, grads: Mapping[str, Any]) -> Updater:
+def _runner_to_update(model: Model, grads: Mapping[str, Any]) -> Runner:
     if not isinstance(model, Model) or not isinstance(grads, Mapping):
         raise InputError("step takes a Model and its gradients by name: the second result of grad.")
-    return Updater(model)
+    return runner_of(model)
 
 
 def nonnegative(value: Any, name: str) -> float:

@@ -22,7 +22,7 @@ from serrano_py.backends.cpu.routines import Call, Emitter
 from serrano_py.compiler import fusion, planner, rewrites, variants
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.dtypes import FLOAT16
-from serrano_py.models.model import graph_in
+from serrano_py.models.model import runner_of
 from serrano_py.models.requests import Request, program_for
 from serrano_py.operators.quantization import AllowInt8ActivationsOperator, DequantizeLinearOperator
 from serrano_py.plan.steps import KernelLaunch, PythonLaunch
@@ -76,7 +76,7 @@ def plan_of(graph, carry=()):
 
 def four_bits():
     proto = n_bits(128, 128, size=32, rows=(1,)).having(accuracy_level=4).proto()
-    return plan_of(graph_in(sr.load(proto)))
+    return plan_of(runner_of(sr.load(proto)).graph)
 
 
 def on_a_device_with_narrow_factors():

@@ -214,7 +214,7 @@ def test_a_plan_that_the_model_has_dropped_is_not_kept():
         graph.output(f"y{k}", x + 1)
     model = sr.Model(graph)
     model.run({"x": X}, ["y0"])
-    first = weakref.ref(model._shortcuts.find((("y0",), False, "x"), [X], True)._bound.plan)
+    first = weakref.ref(model._runner._shortcuts.find((("y0",), False, "x"), [X], True)._bound.plan)
     for k in range(1, 40):
         model.run({"x": X}, [f"y{k}"])
     gc.collect()

@@ -113,7 +113,7 @@ def largest_batch(profiler):
 @contextlib.asynccontextmanager
 async def all_at_once(model, count):
     """The first `count` runs to arrive in the block make up one batch, if they fit in one."""
-    queues = model._scheduler._admission.pool.batch_queues
+    queues = model._runner.scheduler._admission.pool.batch_queues
     await model.run_async(request())
     (queue, *_) = next(iter(queues.values())).values()
     side_by_side, queue._side_by_side = queue._side_by_side, 0
@@ -242,7 +242,7 @@ async def test_runs_on_different_plans_share(three_workers):
     model = sr.Model(graph, scheduler=three_workers)
     requests = [{"x": normal(1, 5, WIDTH), "shift": normal(n, WIDTH)} for n in (1, 5) * 8]
     alone = [bits(model.run(feeds)) for feeds in requests]
-    assert len(model._programs.get(model._plain_request).plans._plans) == 2
+    assert len(model._runner._programs.get(model._runner._plain_request).plans._plans) == 2
     results = await asyncio.gather(*(model.run_async(f, delegate=profiler) for f in requests))
     assert [*map(bits, results)] == alone
     by_end = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from serrano_py.core import inference
 from serrano_py.core.containers import ContainerSpec, unboxed
@@ -11,14 +11,12 @@ from serrano_py.core.device_arrays import Data, exported
 from serrano_py.core.errors import InputError
 from serrano_py.executor.feeds import as_dictionary, claim_named, fitted
 from serrano_py.models.maps.sources import Copy
-
-if TYPE_CHECKING:
-    from serrano_py.models.model import Model
+from serrano_py.models.runner import Runner
 
 
-def copier(model: Model, outputs: tuple[str, ...] | None, read: Callable[[Any], Data]) -> Copy:
+def copier(runner: Runner, outputs: tuple[str, ...] | None, read: Callable[[Any], Data]) -> Copy:
     """What copies the feeds that a run for `outputs` needs, as `read` gives each of them."""
-    inputs, needed = model._graph.inputs | model._graph.defaults, model._inputs_for(outputs)
+    inputs, needed = runner.graph.inputs | runner.graph.defaults, runner.inputs_for(outputs)
 
     def copy(request: Any) -> dict[str, Any]:
         if not isinstance(request, Mapping):

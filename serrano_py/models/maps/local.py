@@ -7,12 +7,13 @@ import functools
 import threading
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from serrano_py.codegen.abi import BATCH_RUNS
 from serrano_py.core.cancellation import Stopped
+from serrano_py.core.delegation import Delegates
 from serrano_py.core.tensor import as_data
 from serrano_py.models.calls import Call
 from serrano_py.models.maps.consumers import Awaiting, Blocking, Consumer, spawn
@@ -21,14 +22,12 @@ from serrano_py.models.maps.pipeline import Pipeline
 from serrano_py.models.maps.sources import source_of
 from serrano_py.models.maps.windows import BudgetedWindow
 from serrano_py.models.requests import depends_on_order
+from serrano_py.models.runner import Runner
 from serrano_py.pool.threads import Job, current_pool
 from serrano_py.runs.active import ActiveRun, Caller
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import refuse_async
 from serrano_py.runs.listeners import CountsRuns
-
-if TYPE_CHECKING:
-    from serrano_py.models.model import Model
 
 #: The depth of a window: two full batches, or on a large pool this many runs for each worker.
 _DEPTH, _DEPTH_PER_WORKER = 2 * BATCH_RUNS, 8
@@ -43,20 +42,20 @@ class _LocalMap(Pipeline[_Request]):
     def __init__(
         self,
         consumer: Consumer,
-        model: Model,
+        runner: Runner,
         requests: Any,
         outputs: tuple[str, ...] | None,
-        new_run: Callable[[], ActiveRun],
+        delegate: Delegates,
     ) -> None:
-        self._model, self._outputs, self._new_run = model, outputs, new_run
+        self._runner, self._outputs, self._delegate = runner, outputs, delegate
         #: A run like those to come, which is never started. Making it checks the delegates.
-        self._sample = sample = new_run()
+        self._sample = sample = runner.new_run(delegate)
         depth = max(_DEPTH, _DEPTH_PER_WORKER * sample.admission.workers)
         # With a depth of 1 a request starts only when the loop asks for its result. So what runs
         # assign or draw is as in a plain loop, even if that is left or a request fails.
-        self._window = BudgetedWindow(1 if depends_on_order(model._graph, outputs) else depth)
+        self._window = BudgetedWindow(1 if depends_on_order(runner.graph, outputs) else depth)
         super().__init__(
-            source_of(requests, copier(model, outputs, as_data), self._window, consumer)
+            source_of(requests, copier(runner, outputs, as_data), self._window, consumer)
         )
         #: The runs that have not ended, oldest first. Any thread may remove one.
         self._running: dict[ActiveRun, None] = {}
@@ -84,13 +83,13 @@ class _LocalMap(Pipeline[_Request]):
         return max(len(self._running), admission.pending) < admission.max_pending // 2
 
     async def _send(self, feeds: dict[str, Any]) -> None:
-        run, future = request = _Request(self._new_run(), Future())
+        run, future = request = _Request(self._runner.new_run(self._delegate), Future())
         # As with a stream of tokens, overload may refuse a map only before it has begun.
         run.is_continuation, self._has_sent = self._has_sent, True
         self._sent.append(request)
         self._running[run] = None
         future.add_done_callback(functools.partial(self._did_end, run))
-        self._start(request, self._model._compute, Call(feeds, self._outputs))
+        self._start(request, self._runner.compute, Call(feeds, self._outputs))
 
     def _did_end(self, run: ActiveRun, future: Future[Any]) -> None:
         if future.exception() is not None:
