@@ -161,6 +161,8 @@ class KernelLaunch:
     shared: SharedLaunch | None = None
     #: Whether it only packs a product's operand, which a loop that does not change it does once.
     is_packing: bool = False
+    #: Its work in a form that the back end can write into the head of a loop, if it has one.
+    inlined: object = None
     #: If this is the end of a loop: the loop's head. The launch before this one goes back to the
     #: head, and the head comes here when it says that the loop is over.
     closes: KernelLaunch | None = None

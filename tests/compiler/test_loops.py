@@ -8,7 +8,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends.cpu import routines
+from serrano_py.backends.cpu import routines, tiny_formulas
 from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.delegates import Profiler
 from serrano_py.executor import execute
@@ -353,6 +353,24 @@ def test_an_error_in_a_body_names_its_own_node(culprit, width, never_interpreted
     around = "If in Scan" if culprit == "second" else "Scan"
     with pytest.raises(sr.InputError, match=f"'{culprit}' in {around}: "):
         run(model_of(network, table, rows), table, rows)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8", "int64"])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 5), (16,), (17,)])
+def test_a_tiny_body_gives_the_bits_of_the_general_kernel(shape, dtype, monkeypatch):
+    def network(xs, scales):
+        def step(h, row):
+            h = (np.tanh(h) if dtype[0] == "f" else h // row[0]) * row[1] + row[0]
+            return h, (h, h > row[0])
+
+        last, stacks = F.scan(step, xs[0], (xs, scales))
+        return last, *stacks
+
+    xs, scales = (1 + abs(9 * normal(70, *shape))).astype(dtype), (3 * normal(70)).astype(dtype)
+    tiny = run(model_of(network, xs, scales), xs, scales)
+    monkeypatch.setattr(tiny_formulas, "try_lower", lambda *_: False)
+    for pair in zip(tiny, run(model_of(network, xs, scales), xs, scales), strict=True):
+        assert_same(*pair)
 
 
 def test_a_seed_is_an_argument_of_its_kernel(monkeypatch):

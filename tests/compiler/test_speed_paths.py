@@ -13,7 +13,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends.cpu import backend
+from serrano_py.backends.cpu import backend, tiny_formulas
 from serrano_py.backends.cpu.attention import decode, prefill
 from serrano_py.backends.cpu.conv import direct, im2col, winograd
 from serrano_py.backends.cpu.gemm import formats, packing
@@ -307,6 +307,11 @@ PATHS = {
         planned(lambda x: x @ weight(x, W), (8, 8)),
         never_calls(packing.pack),
         answering(Lowering, "expression_of", None),
+    ),
+    "tiny formulas in a loop": Path(
+        planned(scan, (9, 3)),
+        lambda plan: any(launch.inlined for launch in plan.launches),
+        answering(tiny_formulas, "try_lower", False),
     ),
     "packed filters": Path(
         planned(lambda x: conv(x, 1, channels_last=True), (1, 20, 20, 16)),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu import assertions, indexing, scatter
+from serrano_py.backends.cpu import assertions, indexing, scatter, tiny_formulas
 from serrano_py.backends.cpu.attention import prefill
 from serrano_py.backends.cpu.control import CpuControl
 from serrano_py.backends.cpu.conv import filter_gradients, im2col, windows
@@ -88,7 +88,7 @@ def _formula(op: FormulaOperator, inputs: list[View], outputs: list[View], step:
     is_copy = len(op.roots) == 1 and op.roots[0].primitive == "argument"
     if is_copy and (matrices := _as_transposition(inputs[0], outputs[0])):
         packing.transpose(*matrices, step)
-    else:
+    elif not tiny_formulas.try_lower(op, inputs, outputs, step):
         formulas.lower(op, inputs, outputs, step)
 
 

@@ -5,17 +5,21 @@ So where iterations are short, the head runs them *inline*: it calls the body's 
 one thread, and the body's own launches are left with no tiles. After about a tile's worth of
 iterations it returns to the walker, so that the loop can still be cancelled and overtaken. If
 delegates watch the run, it times a sample of those iterations, by which a profile divides its time.
+
+For a scalar recurrence even a call costs more than the arithmetic. So small copies and tiny
+formulas (`tiny_formulas.py`) are written into the head's own code.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.routines import Call, Kernel, Routine
+from serrano_py.backends.cpu.tiny_formulas import Fixed, TinyFormula
 from serrano_py.codegen import ledger
 from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import BYTE, Pointer, Value
@@ -26,7 +30,9 @@ from serrano_py.core.sizes import Dim
 from serrano_py.operators.random import draw_of_iteration
 from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, Predicate, View, Word
 
-_TASK_CYCLES = 1000
+_TASK_CYCLES, _INLINE_CYCLES = 1000, 100  # for a launch, by the walker and by the head
+_MOST_FIXED_BYTES = 128  # a copy of at most so many is a few instructions, and no call of memcpy
+_MOST_INLINED = 8  # formulas in one head, which is compiled anew for each set of them
 _LONGEST_INLINE_CYCLES = 60_000  # of one iteration
 #: One inline iteration in so many is timed, since reading the clock may take longer than a launch.
 _SAMPLING_PERIOD = 32
@@ -47,6 +53,11 @@ class Move(NamedTuple):
     target: Any
     nbytes: Any
 
+    @property
+    def length(self) -> Any:
+        """In bytes, whether or not those are `Fixed`."""
+        return self.nbytes.number if isinstance(self.nbytes, Fixed) else self.nbytes
+
 
 @dataclass(frozen=True)
 class CpuControl:
@@ -56,29 +67,38 @@ class CpuControl:
 
     def predicate(self, launch: KernelLaunch, predicate: Predicate) -> None:
         call = Call(predicated, predicate=predicate, launch=_Launched(launch))
-        launch.words = call.words(self.target)
+        launch.words, launch.inlined = call.words(self.target), None
 
     def loop_head(self, head: LoopHead, body: Sequence[Launch]) -> KernelLaunch:
         def move(source: View, to: View, one: View) -> Move:
-            return Move(source, to, one.size * one.dtype.itemsize)
+            nbytes = one.size * one.dtype.itemsize
+            is_small = isinstance(nbytes, int) and nbytes <= _MOST_FIXED_BYTES
+            return Move(source, to, Fixed(cast(int, nbytes)) if is_small else nbytes)
 
         carried = tuple(move(x, y, y) for x, y in head.carried)
         stacked = tuple(move(y, ys, y) for y, ys in head.stacked)
         sliced = tuple(move(xs, x, x) for xs, x in head.sliced)
         bound: Any = head._replace(carried=carried, stacked=stacked, sliced=sliced)  # type: ignore[arg-type]
-        call = Call(next_iteration, head=bound._replace(reverse=bool(head.reverse)))
-        cost = _TASK_CYCLES + sum(each.nbytes for each in (*carried, *stacked, *sliced)) // 16
+        bound = bound._replace(reverse=bool(head.reverse))
+        copying = sum(each.length for each in (*carried, *stacked, *sliced)) // 16
         kernels = [each for each in body if isinstance(each, KernelLaunch) and each.closes is None]
+        scratch: Dim = 0
         if len(kernels) < len(body):  # only the walker can run Python's steps, or an inner loop
-            return KernelLaunch(call.words(self.target), tiles=1, scratch=0, cost=cost)
-        cycles = sum((each.cost for each in kernels), cost)
-        count = sizes.apply(_inline_iterations, cycles, nonnegative=True)
-        launches = tuple((_Launched(each), each.tiles) for each in kernels)
-        for each in kernels:
-            each.run_only_if(1 - sizes.smaller(count, 1))
-        call = Call(run_inline, head=call, launches=launches, count=count)
-        scratch = functools.reduce(sizes.larger, (each.scratch for each in kernels), cast("Dim", 0))
-        return KernelLaunch(call.words(self.target), tiles=1, scratch=scratch, cost=cost)
+            call = Call(next_iteration, head=bound)
+        else:
+            cycles = sum((each.cost + _INLINE_CYCLES for each in kernels), copying + _INLINE_CYCLES)
+            count = sizes.apply(_inline_iterations, cycles, nonnegative=True)
+            call = Call(run_inline, head=bound, launches=_as_inline(kernels), count=count)
+            scratch = functools.reduce(sizes.larger, (each.scratch for each in kernels), scratch)
+            for each in kernels:
+                each.run_only_if(1 - sizes.smaller(count, 1))
+        return KernelLaunch(call.words(self.target), 1, scratch, cost=_TASK_CYCLES + copying)
+
+
+def _as_inline(kernels: Sequence[KernelLaunch]) -> tuple[tuple[Any, Dim], ...]:
+    """For each launch, a formula to write out or a routine to call, and its tiles."""
+    written = [each for each in kernels if each.inlined is not None][:_MOST_INLINED]
+    return tuple((x.inlined if x in written else _Launched(x), x.tiles) for x in kernels)
 
 
 def _inline_iterations(cycles: int) -> int:
@@ -98,38 +118,36 @@ def predicated(k: Kernel, tile: Value, /, predicate: Any, launch: Routine) -> No
 
 
 def run_inline(
-    k: Kernel, tile: Value, /, head: Routine, launches: tuple[tuple[Routine, Value], ...],
+    k: Kernel, tile: Value, /, head: Any, launches: tuple[tuple[TinyFormula | Routine, Value], ...],
     count: Value,
 ) -> None:  # fmt: skip
     """`count` whole iterations; or if that is 0, only the head."""
     run, task = k.own_task()
-    since = k.variable(0)
+    is_watched, since = run.ledger != 0, k.variable(0)
 
-    def lap(offset: int) -> None:
-        now = ledger.now(k)
-        taken = k.maximum(now - since.value, 1)  # a coarse clock may not have moved
-        ledger.tally_of(run, task + offset).add(sampled=taken)
-        since.value = now
+    def lap(offset: int, is_timed: Value) -> None:
+        with k.when(is_timed):
+            now = ledger.now(k)
+            taken = k.maximum(now - since.value, 1)  # a coarse clock may not have moved
+            ledger.tally_of(run, task + offset).add(sampled=taken)
+            since.value = now
 
-    def iterate(after_each: Callable[[int], None] = lambda _: None) -> None:
+    for iteration in k.range(0, k.maximum(count, 1)):
+        with k.when(is_timed := is_watched & (iteration % _SAMPLING_PERIOD == 0)):
+            since.value = ledger.now(k)
         k.worker.task = task
-        head(0)
-        after_each(0)
+        next_iteration(k, tile, head)
+        with k.when(count == 0):
+            k.leave()
+        lap(0, is_timed)
         for offset, (launch, tiles) in enumerate(launches, 1):
             k.worker.task = task + offset  # the body's tasks follow the head's
             for index in k.range(0, tiles):
-                launch(index)
-            after_each(offset)
-
-    is_watched = run.ledger != 0
-    for _, length in k.blocks(0, count, _SAMPLING_PERIOD):
-        with k.when(is_watched):
-            since.value = ledger.now(k)
-            iterate(lap)
-        for _ in k.range(k.size(is_watched), length):
-            iterate()
-    with k.when(count == 0):
-        head(0)
+                if isinstance(launch, TinyFormula):
+                    launch.write(k)
+                else:
+                    launch(index)
+            lap(offset, is_timed)
 
 
 def next_iteration(k: Kernel, tile: Value, /, head: Any) -> None:
@@ -138,8 +156,8 @@ def next_iteration(k: Kernel, tile: Value, /, head: Any) -> None:
     limit = head.limit[0].to(INT64) if isinstance(head.limit, Pointer) else head.limit
 
     def copy(move: Move, source: Value | int = 0, target: Value | int = 0) -> None:
-        start = move.target.retyped(BYTE) + move.nbytes * target
-        start.copy_from(move.source.retyped(BYTE) + move.nbytes * source, move.nbytes)
+        start = move.target.retyped(BYTE) + move.length * target
+        start.copy_from(move.source.retyped(BYTE) + move.length * source, move.length)
 
     with k.when(begun > 0):
         for move in head.stacked:

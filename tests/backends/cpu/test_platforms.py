@@ -61,6 +61,10 @@ def plan_every_operator():
                 sr.Model(build(record.operator(**case.settings), case.arrays(dtype))[0])
 
 
+def nesting(h, x):
+    return h + F.scan(lambda total, element: (total + element, None), h[0], x)[0], None
+
+
 def branching(state, x):
     def jump():
         return state + F.random_normal((4,))
@@ -79,6 +83,7 @@ def plan_the_rest():
     model_of(lambda x: tuple(sr.gradients(F.max_pool2d(x, 2), [x])), (2, 3, 9, 8))
     model_of(lambda x, i: tuple(sr.gradients(x[i], [x])), (9, 8), sr.TensorSpec(["n"], "int32"))
     model_of(lambda xs: F.scan(branching, xs[0], xs)[0], ("n", 4))
+    model_of(lambda xs: F.scan(nesting, xs[0], xs)[0], ("n", 4))
     feeds = {"a": random_ints("uint8", 9, 64), "b": random_ints("int8", 64, 9)}
     sr.load(proto_of([node("MatMulInteger", "a b")], feeds))
     for level in (0, 4):

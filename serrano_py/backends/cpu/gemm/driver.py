@@ -21,7 +21,7 @@ this weight (`pool/rendezvous.py`). It hands the micro-kernel a list of those ro
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, Rows
@@ -134,7 +134,7 @@ def _counted_tiles(row_tiles: int, height: int) -> int:
 def _scratch_bytes(gemm: Gemm, rows: Dim, width: Dim) -> Dim:
     """For the micro-kernel, the sums and the row source, in that order."""
     nbytes: Dim = rows * (width + gemm.a.buffer_pitch) * gemm.b.tile.dtype.itemsize
-    return nbytes + gemm.b.scratch
+    return cast(Dim, nbytes + gemm.b.scratch)
 
 
 def _sums_in_scratch(k: Kernel, gemm: Gemm, grid: Grid) -> Strided:
