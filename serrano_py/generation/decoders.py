@@ -6,6 +6,7 @@ Exporters call the cache's tensors `past_key_values.*` as inputs and `present.*`
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -46,10 +47,8 @@ class Decoder:
     """A model that takes tokens and a KV cache, and gives logits and the extended cache."""
 
     def __init__(self, model: Model) -> None:
-        if not isinstance(model, Model):
-            raise InputError(f"Generator takes a Model, not a {type(model).__name__}.")
         inputs, outputs = model.inputs, model.outputs
-        self.model, self.runner, self._inputs = model, runner_of(model), inputs
+        self.runner, self._inputs = runner_of(model), inputs
         self._carry = kv_cache_names(inputs)
         missing = [
             *(["the input input_ids"] if "input_ids" not in inputs else []),
@@ -75,7 +74,7 @@ class Decoder:
             self._tensors.append(
                 CacheTensor(x, y, tuple(1 if n is None else n for n in shape), axis)
             )
-            shape[axis] = _window_of(runner_of(model).graph, x) if slides else 0
+            shape[axis] = _window_of(self.runner.graph, x) if slides else 0
             initial[x] = np.zeros([1 if n is None else n for n in shape], inputs[x].dtype)
             self._slides |= slides
         self.empty = KVCache(State(model, initial, self._carry), 0, 0)
@@ -111,7 +110,7 @@ class Decoder:
         after it, a chunked prefill from the start, or one run over the whole text. If the answer
         needs a new proof and `may_trace` is false, it raises `UnprovedError`.
         """
-        prover = Prover(self.model, self._tensors, may_trace)
+        prover = Prover(self.runner, self._tensors, may_trace)
 
         def is_alike(length: int) -> bool:
             return prover.have_same_keys(length, total)
@@ -151,6 +150,17 @@ class Decoder:
             np.array([start > 0]),
         )
         return {name: x for name, x in zip(_FED, values, strict=True) if name in self._inputs}
+
+
+#: A decoder holds its model's runner and not the model, so an entry ends with its model.
+_decoders = weakref.WeakKeyDictionary[Model, Decoder]()
+
+
+def decoder_of(model: Model) -> Decoder:
+    """A decoder never changes and is slow to make, so all of a model's generators share one."""
+    if not isinstance(model, Model):
+        raise InputError(f"Generator takes a Model, not a {type(model).__name__}.")
+    return _decoders.get(model) or _decoders.setdefault(model, Decoder(model))
 
 
 def _shape_of(past: TensorSpec, present: TensorSpec) -> list[int | None]:

@@ -22,7 +22,7 @@ from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.tensor import as_array
-from serrano_py.generation.decoders import Decoder, KVCache
+from serrano_py.generation.decoders import KVCache, decoder_of
 from serrano_py.generation.reuse import UnprovedError
 from serrano_py.generation.sampling import Sampler, require
 from serrano_py.models.calls import Call
@@ -72,7 +72,7 @@ class Generator:
     """
 
     def __init__(self, model: Model) -> None:
-        self._decoder = Decoder(model)
+        self._decoder = decoder_of(model)
         self._tokens: list[int] = []
         #: The KV cache of a prefix of the tokens, and the parameters that it was computed with.
         self._kv_cache = self._decoder.empty
@@ -235,7 +235,7 @@ class Generator:
             try:
                 self._schedule(stream, False)
             except UnprovedError:
-                await build(run, (decoder.model, Decoder), self._schedule, stream, True)
+                await build(run, decoder, self._schedule, stream, True)
         state, start, end = self._kv_cache.state.copy(), self._kv_cache.length, stream.ends.pop(0)
         feeds = decoder.feeds(self._tokens[start:end], start)
         self._reused = min(self._reused, start)

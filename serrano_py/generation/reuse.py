@@ -50,7 +50,7 @@ from serrano_py.generation.layers import Abridgement, abridge
 from serrano_py.generation.symbolic import SymbolicRun
 from serrano_py.generation.terms import Term
 from serrano_py.graph.traversal import ancestors
-from serrano_py.models.model import Model, runner_of
+from serrano_py.models.runner import Runner
 from serrano_py.plan.evaluators import Evaluator, checker
 from serrano_py.plan.segment import whole
 
@@ -126,17 +126,16 @@ class _Whole:
 _Variant = TypeVar("_Variant", _Whole, _Continuation)
 
 #: What has been proved of each model. There is no lock: a race only repeats some work.
-_proved: weakref.WeakKeyDictionary[Model, list[_Whole]] = weakref.WeakKeyDictionary()
+_proved: weakref.WeakKeyDictionary[Runner, list[_Whole]] = weakref.WeakKeyDictionary()
 
 
 class Prover:
     """Proofs for a model with its current weights. Without `may_trace`, only earlier proofs."""
 
-    def __init__(self, model: Model, caches: Sequence[CacheTensor], may_trace: bool) -> None:
-        runner = runner_of(model)
+    def __init__(self, runner: Runner, caches: Sequence[CacheTensor], may_trace: bool) -> None:
         self._graph, self._weights = runner.graph, runner.parameters.weights
         self._caches, self._may_trace = caches, may_trace
-        self._wholes = _proved.setdefault(model, [])
+        self._wholes = _proved.setdefault(runner, [])
 
     def have_same_keys(self, a: int, b: int) -> bool:
         """Whether whole runs over `a` and `b` tokens give the same cache for a common prefix."""

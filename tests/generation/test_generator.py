@@ -186,6 +186,18 @@ def held(monkeypatch):
     gc.enable()
 
 
+def test_generators_share_a_decoder_that_keeps_no_model_alive():
+    model = decoder()
+    first, second = Generator(model), Generator(model)
+    assert first._decoder is second._decoder
+    parameters = weakref.ref(model._parameters)
+    del model
+    assert list(first.stream(LONG[:5], 3)) == list(second.stream(LONG[:5], 3))
+    del first, second
+    gc.collect()
+    assert parameters() is None
+
+
 def test_memory_follows_a_streams_length_and_returns(model, held):
     generator = Generator(model)
     for length, _ in enumerate(generator.stream(LONG[:1], max_tokens=POSITIONS - 9), 1):

@@ -67,8 +67,8 @@ def reusable(graph, origin, start, end):
 
     If it is said to, NumPy must agree.
     """
-    decoder = Generator(model := sr.Model(graph))._decoder
-    prover = Prover(model, decoder._tensors, may_trace=True)
+    decoder = Generator(sr.Model(graph))._decoder
+    prover = Prover(decoder.runner, decoder._tensors, may_trace=True)
     if not (prover.have_same_keys(origin, end) and prover.is_safe(start, end)):
         return False
     _, *past = outputs_of(graph, 0, origin)
