@@ -64,8 +64,8 @@ class Shortcuts:
     def __init__(self) -> None:
         #: A shortcut belongs to its bound plan, so that this keeps no plan or weight alive.
         self._by_signature = BoundedCache[Hashable, weakref.ref[Shortcut]](_MOST_SIGNATURES)
-        #: Lets the calls of a large model, which never has a shortcut, skip making a signature.
-        self.has_any = False
+        #: These let the calls of a model that has no shortcut for them skip making a signature.
+        self.has_any = self.has_tiny = False
 
     def find(self, asked: Hashable, inputs: Iterable[Any], only_tiny: bool) -> Shortcut | None:
         reference = self._by_signature.get(_signature(asked, inputs))
@@ -96,6 +96,8 @@ class Shortcuts:
         if (shortcut := bound.derived[signature]) is not None:
             self._by_signature.put(signature, weakref.ref(shortcut))
             self.has_any = True
+            if shortcut.is_tiny:
+                self.has_tiny = True
             shortcut.batches = batches if batches and bound.shared.cost >= _WORTH_A_BATCH else None
             if shortcut.is_parallel:  # start the threads now: in `run`, Ctrl-C could interrupt that
                 with contextlib.suppress(RuntimeError):

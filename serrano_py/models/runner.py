@@ -117,7 +117,8 @@ class Runner:
     ) -> Arrays | None:
         """The results of a short call that nobody watches, if one like it has been made."""
         is_watched = delegate is not None or self.delegate is not None
-        if is_watched or not self._shortcuts.has_any or type(feeds) is not dict:
+        may_have = self._shortcuts.has_tiny if only_tiny else self._shortcuts.has_any
+        if is_watched or not may_have or type(feeds) is not dict:
             return None
         if outputs is not None:
             if type(outputs) not in (list, tuple):  # an iterator can be read only once

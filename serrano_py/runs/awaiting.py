@@ -114,16 +114,17 @@ class _AwaitingCaller(Caller):
                         tasks.start_soon(self._make_call)
                 await self.catching(self._sleep)
 
-    async def _sleep(self) -> None:
-        if self._cancelled or self._next_report < math.inf:
-            # A second `Task.cancel` pierces the shield, and is caught like the first.
-            with anyio.CancelScope(deadline=self._next_report, shield=self._cancelled):
-                await self._bell.wait(self._loop)
-            if anyio.current_time() >= self._next_report:
-                self._run.report_progress()
-                self._next_report = anyio.current_time() + PROGRESS_INTERVAL
-        else:
+    def _sleep(self) -> Awaitable[None]:
+        needs_scope = self._cancelled or self._next_report < math.inf
+        return self._sleep_in_scope() if needs_scope else self._bell.wait(self._loop)
+
+    async def _sleep_in_scope(self) -> None:
+        # A second `Task.cancel` pierces the shield, and is caught like the first.
+        with anyio.CancelScope(deadline=self._next_report, shield=self._cancelled):
             await self._bell.wait(self._loop)
+        if anyio.current_time() >= self._next_report:
+            self._run.report_progress()
+            self._next_report = anyio.current_time() + PROGRESS_INTERVAL
 
     async def catching(self, function: Callable[[], Awaitable[None]]) -> None:
         """Await `function`. An interruption stops the run, and replaces the run's own error."""

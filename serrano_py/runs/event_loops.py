@@ -12,7 +12,7 @@ import contextvars
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -88,6 +88,14 @@ class EventLoop:
         while self._jobs:
             self._jobs.popleft()()
 
+    def new_wait(self) -> tuple[Callable[[], Awaitable[object]], Job]:
+        """What begins one task's wait, and a job for this loop that ends it, if it is not over."""
+        if not self.is_asyncio:
+            event = anyio.Event()
+            return event.wait, event.set
+        future = self._native.create_future()  # an event would only wrap one, and take longer
+        return lambda: future, lambda: future.done() or future.set_result(None)
+
     def watch_for_close(self, callback: Job) -> None:
         """Have `callback` called if the loop closes before `stop_watching`.
 
@@ -129,10 +137,10 @@ class Bell:
 
     async def wait(self, loop: EventLoop) -> None:
         """Wait for a ring. This clears all earlier rings, so check the condition again after it."""
-        event = asyncio.Event() if loop.is_asyncio else anyio.Event()  # anyio's takes far longer
-        self._waker = loop, event.set
+        wait, wake = loop.new_wait()
+        self._waker = loop, wake
         try:
             if not self._is_rung:
-                await event.wait()
+                await wait()
         finally:
             self._waker, self._is_rung = None, False
