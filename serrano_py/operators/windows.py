@@ -48,6 +48,18 @@ class Slide(NamedTuple):
     dilation: Any
     before: Any
 
+    def clipped(self) -> Slide:
+        """Without the taps at either end that read only padding, whichever the output pixel.
+
+        A window may be far longer than its image, which is how some exporters spell a global pool.
+        """
+        last_start = (self.outputs - 1) * self.stride
+        first = larger(ceil_divide(self.before - last_start, self.dilation), 0)
+        end = smaller(ceil_divide(self.length + self.before, self.dilation), self.taps)
+        return self._replace(
+            taps=larger(end - first, 1), before=self.before - first * self.dilation
+        )
+
 
 class Window(NamedTuple):
     """The shape of a window, and how it moves. `Window.of` makes one from unchecked settings."""

@@ -32,6 +32,7 @@ from serrano_py.scalar.numpy_form import lowest
 _BLOCK_ELEMENTS = 1 << 13  # that wait in the cache for the epilogue
 _PIXELS = 8  # that are totalled together
 _MOST_UNROLLED = 39  # columns that those read, since each takes time to compile
+_MOST_UNCLIPPED = 8  # taps along an axis: so few keep their number, and can be unrolled
 _UNSIGNED = np.dtype(np.uint64)  # in which one comparison finds a column outside on either side
 
 
@@ -45,7 +46,7 @@ class Unrolling:
     @staticmethod
     def of(slide: Slide) -> Unrolling:
         columns = (_PIXELS - 1) * slide.stride + slide.taps
-        is_short = slide.dilation == 1 and columns <= _MOST_UNROLLED
+        is_short = slide.dilation == 1 and isinstance(columns, int) and columns <= _MOST_UNROLLED
         return Unrolling(slide.taps if is_short else 1, slide.stride)
 
     def readers(self) -> dict[int, list[tuple[int, int]]]:
@@ -62,12 +63,15 @@ def launch(
     window, folds = op.window, isinstance(op, FoldOperator)
     lengths = (dims[1:-1], x.dims[1:-2]) if folds else (x.dims[1:-1], dims[1:-1])
     image, slides = Image.of(x, step), window.slides(*lengths)
+    if weights is None and not folds:  # padding takes no part in pooling
+        slides = tuple(s.clipped() if s.taps > _MOST_UNCLIPPED else s for s in slides)
+    taps = product(slide.taps for slide in slides)
     if len(slides) > 1 and slides[-1][:3] == (1, 1, 1) and slides[-1].before == 0:
         # An image that is one pixel wide is one line.
         strides = image.strides[: len(slides) - 1] + image.strides[len(slides) :]
         image, slides = image._replace(strides=strides), slides[:-1]
     rows, pitch = product(dims[:-1]), round_up(larger(dims[-1], 1), MOST_LANES)
-    height = tiling.split(tiling.DEPTHWISE_PIXELS, rows, pitch * window.taps)
+    height = tiling.split(tiling.DEPTHWISE_PIXELS, rows, pitch * taps)
     most = smaller(height, round_up(ceil_divide(_BLOCK_ELEMENTS, pitch), 2 * _PIXELS))
     call = Call(
         combine, kind="max" if isinstance(op, WindowMaxOperator) else "sum", folds=folds,
@@ -75,8 +79,8 @@ def launch(
         most=most, pitch=pitch, epilogue=epilogue.call,
         unrolling=Unrolling(1, 1) if folds else Unrolling.of(slides[-1]),
     )  # fmt: skip
-    scratch = (most + 2) * pitch * x.dtype.itemsize + 2 * window.taps * INT64.itemsize
-    cost = rows * pitch * (window.taps + epilogue.cost) // 8
+    scratch = (most + 2) * pitch * x.dtype.itemsize + 2 * taps * INT64.itemsize
+    cost = rows * pitch * (taps + epilogue.cost) // 8
     step.launch(call, tiles=ceil_divide(rows, height), scratch=scratch, cost=cost)
 
 
