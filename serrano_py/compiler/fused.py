@@ -10,11 +10,12 @@ from serrano_py.operators.composite import Composite
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.integer_products import ByteMatMulOperator
+from serrano_py.operators.planes import PlanarOperator
 from serrano_py.operators.pooling import WindowReduction
 from serrano_py.operators.windows import FoldOperator
 from serrano_py.scalar.expression import Scalar
 
-Windowed: TypeAlias = CorrelateOperator | WindowReduction | FoldOperator
+Windowed: TypeAlias = CorrelateOperator | WindowReduction | FoldOperator | PlanarOperator
 
 
 class Fused(Composite):
@@ -79,7 +80,8 @@ class FusedWindowOperator(Fused):
     ) -> None:
         super().__init__(**options)
         self.first, self.epilogue = first, epilogue
-        self.count = 2 if isinstance(first, CorrelateOperator) else 1
+        inner = first.inner if isinstance(first, PlanarOperator) else first
+        self.count = 2 if isinstance(inner, CorrelateOperator) else 1
 
     def compose(self, *inputs: Symbol) -> list[Symbol]:
         own, others = inputs[: self.count], inputs[self.count :]

@@ -27,7 +27,8 @@ def make_plan(
     segment: Segment, options: CompileOptions, backend: Backend, sizes: Sequence[int] | None
 ) -> Plan:
     """A plan that accepts `sizes`. Without them, one for the sizes that are most likely."""
-    options = replace(options, narrow_factors=frozenset(backend.narrow_factors))
+    narrow_factors, is_for_cpu = frozenset(backend.narrow_factors), backend.device is None
+    options = replace(options, narrow_factors=narrow_factors, is_for_cpu=is_for_cpu)
     if sizes is None:
         trace = _likely_trace(segment, options)
     else:

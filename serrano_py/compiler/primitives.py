@@ -27,6 +27,7 @@ from serrano_py.operators import (
     joining,
     linear,
     ngrams,
+    planes,
     pooling,
     quantization,
     ranking,
@@ -64,6 +65,7 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         views.IdentityOperator,
         windows.ChannelsFirstOperator,
         windows.ChannelsLastOperator,
+        planes.FromPlanesOperator,
         quantization.AllowInt8ActivationsOperator,
     ),
     Category.COPY: (joining.ConcatOperator, views.UnsliceOperator),
@@ -75,8 +77,13 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         convolution.FilterGradientOperator,
         pooling.WindowMaxOperator,
         pooling.WindowSumOperator,
+        planes.PlanarOperator,
         windows.FoldOperator,
         windows.UnfoldOperator,
+        # Signals.
+        signals.ConvolveOperator,
+        signals.DFTOperator,
+        signals.STFTOperator,
         # Along an axis.
         reductions.ReduceSumOperator,
         reductions.ReduceMeanOperator,
@@ -96,7 +103,7 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         creation.SizesOperator,
     ),
     Category.CALL: (
-        # LAPACK and the FFT.
+        # LAPACK.
         systems.SolveOperator,
         systems.SubstitutionOperator,
         systems.CholeskyOperator,
@@ -106,8 +113,6 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         qr.QROperator,
         spectra.EighOperator,
         spectra.SVDOperator,
-        signals.DFTOperator,
-        signals.STFTOperator,
         # Data decides the shape of the result.
         indexing.NonZeroOperator,
         ranking.UniqueOperator,

@@ -1,5 +1,6 @@
 """How long-running Python code learns that its run has been stopped."""
 
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -24,3 +25,10 @@ def check_cancelled() -> None:
     run = current_run.get()
     if run is not None and run.stopped:
         raise Stopped
+
+
+def cancellable_tiles(count: int, size: int) -> Iterator[slice]:
+    """`count` items in tiles of `size`, for a library whose calls cannot be interrupted."""
+    for start in range(0, count, size):
+        check_cancelled()
+        yield slice(start, min(start + size, count))

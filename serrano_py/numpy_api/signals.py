@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT64, is_float, widened
+from serrano_py.core.dtypes import BOOL, FLOAT64, INT32, is_float, widened
 from serrano_py.core.errors import InputError
 from serrano_py.numpy_api.arguments import require_shape, whole
 from serrano_py.numpy_api.joining import concatenate
@@ -31,10 +31,10 @@ from serrano_py.numpy_api.operands import (
     steps,
     where,
 )
-from serrano_py.numpy_api.products import vecdot
 from serrano_py.numpy_api.shapes import moveaxis, with_rank
 from serrano_py.numpy_api.sorting import searchsorted
 from serrano_py.numpy_api.table import implements
+from serrano_py.operators.signals import ConvolveOperator
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
@@ -173,37 +173,22 @@ def _is_shorter(a: Symbol, v: Symbol) -> Length:
 
 
 def _convolution(a: Symbol, v: Symbol, mode: Mode, is_late: Length) -> Symbol:
-    """The shorter vector slides along the longer.
+    """The mode "same" takes the middle of the full result.
 
-    The mode "same" takes the middle of the full result. If that leaves an odd number out, the
-    spare one is at the end, or at the start if `is_late` is 1, as NumPy's `correlate` may have it.
-    Nothing is padded with zeros, since a zero times a NaN would carry that NaN to other results.
+    If that leaves an odd number out, the spare one is at the end, or at the start if `is_late` is
+    1, as NumPy's `correlate` may have it.
     """
     check_rank(a, 1, 1)
     check_rank(v, 1, 1)
     width, size = smaller(a.size, v.size), larger(a.size, v.size)
-    both = require(concatenate([a, v]), width > 0, "cannot convolve an empty vector.")
-    is_swapped = _is_shorter(a, v)
-    signal, kernel = (
-        both[start : start + count].reshape(count)
-        for start, count in [(is_swapped * a.size, size), ((1 - is_swapped) * a.size, width)]
-    )
-    valid = _windows(signal, 0, width) @ kernel[::-1]
-    if mode == "valid":
-        return valid
-    full = concatenate(
-        [_lead_in(signal, kernel), valid, _lead_in(signal[::-1], kernel[::-1])[::-1]]
-    )
-    start = (width - 1 + is_late) // 2
-    return full if mode == "full" else full[start : start + size].reshape(size)
-
-
-def _lead_in(signal: Symbol, kernel: Symbol) -> Symbol:
-    """The start of a convolution, where only a part of the kernel lies over the signal."""
-    taps = steps(kernel, kernel.size - 1)
-    lags, zero = taps[:, None] - taps, kernel.dtype.type(0)
-    samples, weights = (where(lags >= 0, x, zero) for x in (signal[lags], kernel[taps]))
-    return vecdot(samples, weights)
+    start, count = {
+        "full": (0, size + width - 1),
+        "same": ((width - 1 + is_late) // 2, size),
+        "valid": (width - 1, size - width + 1),
+    }[mode]
+    a, v = common(require(a, width > 0, "cannot convolve an empty vector."), v)
+    working = INT32 if a.dtype == BOOL else widened(a.dtype)
+    return ConvolveOperator(start, count)(a.astype(working), v.astype(working)).astype(a.dtype)
 
 
 @implements(np.interp)

@@ -277,6 +277,7 @@ OPERATORS: dict[str, type[Operator]] = {
     "LastWriterOperator": routing.LastWriterOperator,
     "ScatterElementsOperator": scattering.ScatterElementsOperator,
     "ScatterNDOperator": scattering.ScatterNDOperator,
+    "ConvolveOperator": signals.ConvolveOperator,
     "DFTOperator": signals.DFTOperator,
     "MelWeightMatrixOperator": signals.MelWeightMatrixOperator,
     "STFTOperator": signals.STFTOperator,

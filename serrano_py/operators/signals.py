@@ -1,12 +1,17 @@
-"""Fourier transforms and the mel scale. A complex number is a last axis of length 2."""
+"""Convolution, Fourier transforms and the mel scale.
+
+A complex number is a last axis of length 2.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import numpy as np
 
 from serrano_py.core.assumptions import concrete, is_less, show
+from serrano_py.core.cancellation import cancellable_tiles
 from serrano_py.core.dtypes import FLOAT64, Array, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import check_shape
@@ -19,6 +24,8 @@ from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator, po
 from serrano_py.operators.joining import StackOperator
 from serrano_py.operators.normalization import check_float
 from serrano_py.operators.transcendental import CosOperator, SinOperator
+
+_TILE_POINTS = 1 << 16  # that NumPy transforms in one call
 
 
 def _check_signal(x: TensorSpec, *parts: int) -> None:
@@ -44,7 +51,7 @@ def _parts(z: Array) -> Array:
     return np.stack([z.real, z.imag], -1) if np.iscomplexobj(z) else z[..., None]
 
 
-def _two_sided(z: Array, length: int | None, axis: int, inverse: bool = False) -> Array:
+def _two_sided(z: Array, length: int | None, inverse: bool = False) -> Array:
     """The transform with all its bins. A real signal's is its one-sided half and a mirror of that.
 
     A complex transform would leave rounding errors in the imaginary parts of the first and the
@@ -52,11 +59,61 @@ def _two_sided(z: Array, length: int | None, axis: int, inverse: bool = False) -
     decides between a phase of pi and one of -pi.
     """
     if np.iscomplexobj(z):
-        return (np.fft.ifft if inverse else np.fft.fft)(z, length, axis)
-    length = z.shape[axis] if length is None else length
-    half = (np.fft.ihfft if inverse else np.fft.rfft)(z, length, axis)
-    mirrored = half.take(np.arange((length - 1) // 2, 0, -1), axis).conj()
-    return np.concatenate([half, mirrored], axis)
+        return (np.fft.ifft if inverse else np.fft.fft)(z, length)
+    length = z.shape[-1] if length is None else length
+    half = (np.fft.ihfft if inverse else np.fft.rfft)(z, length)
+    mirrored = half[..., (length - 1) // 2 : 0 : -1].conj()
+    return np.concatenate([half, mirrored], -1)
+
+
+def _along_rows(transform: Callable[[Array], Array], z: Array) -> Array:
+    """The parts of the `transform` of `z`, a few rows at a time, so that it can be cancelled."""
+    if z.ndim == 1 or z.size <= _TILE_POINTS:
+        return _parts(transform(z))
+    result = None
+    for tile in cancellable_tiles(len(z), max(_TILE_POINTS // z[0].size, 1)):
+        parts = _along_rows(transform, z[tile] if tile.stop - tile.start > 1 else z[tile.start])
+        if result is None:
+            result = np.empty((*z.shape[:-1], *parts.shape[-2:]), parts.dtype)
+        result[tile] = parts
+    assert result is not None
+    return result
+
+
+class ConvolveOperator(Operator):
+    """`count` elements of the full convolution of two vectors, from its element `start` on.
+
+    Element i of that is the sum of a[i - j] * v[j], over the j for which both exist. Nothing is
+    padded with zeros, since a zero times a NaN would carry that NaN to other results.
+    """
+
+    _symbolic_settings = ("start", "count")
+
+    def __init__(self, start: Any, count: Any, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.start, self.count = integer(start, "start"), integer(count, "count")
+
+    def infer(self, a: TensorSpec, v: TensorSpec) -> list[TensorSpec]:
+        if (a.ndim, v.ndim, a.dtype) != (1, 1, v.dtype):
+            raise InputError(f"takes two vectors of one type, not {a} and {v}.")
+        return [a.with_dims([None if is_pending(self.count) else self.count])]
+
+    _infer_open = infer
+
+    def forward(self, a: Array, v: Array) -> list[Array]:
+        y, full = np.zeros(self.count, a.dtype), np.convolve(a, v)
+        part = full[max(self.start, 0) : max(self.start + self.count, 0)]
+        y[max(-self.start, 0) :][: len(part)] = part
+        return [y]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        """For each vector, the upstream gradient's correlation with the other."""
+        return [
+            ConvolveOperator(other.lengths[0] - 1 - self.start, own.lengths[0])(
+                *upstream, other[::-1]
+            )
+            for own, other in (inputs, inputs[::-1])
+        ]
 
 
 class DFTOperator(Operator):
@@ -97,10 +154,13 @@ class DFTOperator(Operator):
         return length // 2 + 1 if self.onesided and not self.inverse else length
 
     def forward(self, x: Array) -> list[Array]:
-        z, axis = _numbers(x), self.axis % x.ndim
-        if not self.onesided:
-            return [_parts(_two_sided(z, self.dft_length, axis, self.inverse))]
-        return [_parts((np.fft.irfft if self.inverse else np.fft.rfft)(z, self.dft_length, axis))]
+        def transform(z: Array) -> Array:
+            if not self.onesided:
+                return _two_sided(z, self.dft_length, self.inverse)
+            return (np.fft.irfft if self.inverse else np.fft.rfft)(z, self.dft_length)
+
+        axis = self.axis % x.ndim
+        return [np.moveaxis(_along_rows(transform, np.moveaxis(_numbers(x), axis, -1)), -2, axis)]
 
 
 class STFTOperator(Operator):
@@ -130,10 +190,13 @@ class STFTOperator(Operator):
     _infer_open = infer
 
     def forward(self, x: Array, window: Array) -> list[Array]:
+        def transform(frames: Array) -> Array:
+            # In float32 a nearly constant frame cancels to exactly 0, whose phase, 0 / 0, is NaN.
+            windowed = frames * window.astype(FLOAT64)
+            return np.fft.rfft(windowed) if self.onesided else _two_sided(windowed, None)
+
         frames = np.lib.stride_tricks.sliding_window_view(_numbers(x), len(window), axis=1)
-        # In float32 a nearly constant frame cancels to exactly 0, whose phase, 0 / 0, is NaN.
-        windowed = frames[:, :: self.frame_step] * window.astype(FLOAT64)
-        return [_parts(np.fft.rfft(windowed) if self.onesided else _two_sided(windowed, None, -1))]
+        return [_along_rows(transform, frames[:, :: self.frame_step])]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x, window), g = map(widen, inputs), widen(*upstream)

@@ -34,6 +34,8 @@ class CompileOptions:
     carried: Mapping[Symbol, Symbol] = field(default_factory=dict)
     #: As the back end says.
     narrow_factors: frozenset[DType] = frozenset()
+    #: Whether the rewrites may make the primitives that only the CPU has kernels for.
+    is_for_cpu: bool = False
     #: Whether Python interprets each branch and loop of the graph, so that delegates see inside.
     interprets: bool = False
     #: Whether this is a side of a branch, which is compiled before it is known to be taken.

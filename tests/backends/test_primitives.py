@@ -19,5 +19,5 @@ def test_the_cpu_has_a_kernel_for_each_primitive_that_needs_one_and_for_nothing_
 
 def test_a_gpu_leaves_only_these_primitives_to_the_host():
     differing = {kind.__name__ for kind in set(cpu.LOWERINGS) ^ set(cuda.LOWERINGS)}
-    names = ["ArgMax", "ArgMin", "CumProd", "CumSum", "TopK"]
+    names = ["ArgMax", "ArgMin", "CumProd", "CumSum", "DFT", "Planar", "STFT", "TopK"]
     assert differing == {f"{name}Operator" for name in names}

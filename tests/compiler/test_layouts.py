@@ -75,3 +75,15 @@ def test_results_do_not_depend_on_the_number_of_threads():
             results.append(run(model_of(lambda x: conv(x, w), x, scheduler=scheduler), x))
     np.testing.assert_array_equal(*results)
     assert_close(results[0], conv(x, w), 2e-4)
+
+
+@pytest.mark.parametrize("fill", [0, 1])
+@pytest.mark.parametrize("axis", range(4))
+def test_a_convolution_of_a_padded_image(axis, fill):
+    widths = [(2 * (i == axis), i == axis) for i in range(4)]
+    widths, w = np.int64(widths), normal(20, 8 if axis == 1 else 5, 3, 3) / 4
+
+    def function(x):
+        return tuple(conv(np.pad(y, widths, constant_values=fill), w) for y in (x, conv(x)))
+
+    assert_close(run(model_of(function, X), X), function(X), 2e-4)

@@ -13,9 +13,9 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends.cpu import backend, tiny_formulas
+from serrano_py.backends.cpu import backend, fourier, tiny_formulas
 from serrano_py.backends.cpu.attention import decode, prefill
-from serrano_py.backends.cpu.conv import direct, im2col, winograd
+from serrano_py.backends.cpu.conv import direct, im2col, planar, winograd
 from serrano_py.backends.cpu.gemm import formats, packing
 from serrano_py.backends.cpu.gemm.formats import decoded, int4, int8
 from serrano_py.backends.cpu.routines import Call, Emitter
@@ -129,6 +129,7 @@ def scan(x):
 
 CACHE = (1, 2, 1, 8), (1, 2, "past", 8), (1, 2, 1, 8)
 IMAGE = (1, 16, 20, 20)
+SMALL_IMAGE = (1, 16, 10, 10)  # whose lines are too short for vectors of pixels
 UINT8S, INT8S = sr.TensorSpec((8, 8), "uint8"), sr.TensorSpec((8, 8), "int8")
 
 
@@ -207,7 +208,15 @@ REWRITES = {
     ),
     "remove no-ops": Path(planned(lambda x: np.tanh((x @ W).transpose(0, 1)), (8, 8)), steps(1)),
     "keep channels last": Path(
-        planned(lambda x: conv(F.relu(conv(x, 1)), 1).sum(), IMAGE), steps(3)
+        planned(lambda x: conv(F.relu(conv(x, 1)), 1).sum(), SMALL_IMAGE), steps(3)
+    ),
+    "keep planes": Path(planned(lambda x: F.relu(F.avg_pool2d(x, 2, 1)), IMAGE), launches(1)),
+    "absorb padding": Path(
+        planned(lambda x: conv(np.pad(conv(x, 3), [(0, 0), (0, 0), (0, 1), (2, 1)]), 3), IMAGE),
+        steps(3),
+    ),
+    "slide over planes": Path(
+        planned(lambda x: F.max_pool2d(x, 2, 1), IMAGE), calls(planar.compute_blocks)
     ),
     "sink a reshape below elementwise": Path(
         planned(lambda x: np.tanh((x @ W).reshape(6, 8)).reshape(2, 3, 8), (2, 3, 8)), steps(1)
@@ -298,8 +307,13 @@ PATHS = {
         calls(winograd.compute_tile),
         answering(winograd, "chosen", 0),
     ),
+    "native FFT": Path(
+        planned(lambda x: F.stft(x, normal(400), 160), (1, "samples", 1)),
+        has_no_python,
+        answering(fourier, "obstacle", "it is switched off"),
+    ),
     "1x1 convolution in place": Path(
-        planned(lambda x: conv(x, 1), IMAGE),
+        planned(lambda x: conv(x, 1), SMALL_IMAGE),
         never_calls(im2col.gather),
         answering(direct, "_in_place", None),
     ),
@@ -377,7 +391,11 @@ def test_a_trace_needs_its_canonical_forms(name, monkeypatch):
 
 #: A path, a part of the reason, and a graph that just misses the path for that reason.
 NEAR_MISSES = [
-    ("keep channels last", "order of the elements", planned(lambda x: conv(x, 1).prod(1), IMAGE)),
+    (
+        "keep channels last",
+        "order of the elements",
+        planned(lambda x: conv(x, 1).prod(1), SMALL_IMAGE),
+    ),
     ("push a slice through a matmul", "stack", planned(lambda x: (x @ x)[:, 0], (2, 8, 8))),
     (
         "push a slice through a matmul",
@@ -422,6 +440,7 @@ NEAR_MISSES = [
         "does not show",
         planned(lambda x, mask: (softmax(x @ x) + mask) @ x, (40, 40), (40, 40)),
     ),
+    ("native FFT", "factor", planned(lambda x: F.stft(x, normal(37), 9), (1, 99, 1))),
     ("Winograd", "stride", planned(lambda x: conv(x, 3, stride=2), IMAGE)),
     ("1x1 convolution in place", "strided", planned(lambda x: conv(x, 1, stride=2), IMAGE)),
     ("packed weights", "stack", planned(lambda x: x @ weight(x, normal(2, 8, 8)), (8, 8))),
@@ -429,7 +448,7 @@ NEAR_MISSES = [
     (
         "packed weights",
         "runs change it",
-        planned(lambda x: F.conv2d(x, assigned(x, normal(16, 16, 1, 1))), IMAGE),
+        planned(lambda x: F.conv2d(x, assigned(x, normal(16, 16, 1, 1))), SMALL_IMAGE),
     ),
     (
         "narrow weights",

@@ -37,6 +37,8 @@ NEVER_DESCRIBED = {
     "Sizes",
     "Scatter",
     "ByteMatMul",
+    "Planar",
+    "FromPlanes",
 }
 
 

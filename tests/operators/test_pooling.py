@@ -4,6 +4,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.backends.cpu.routines import Emitter
 from serrano_py.operators import MaxPool2DOperator
 from serrano_py.operators.pooling import AveragePoolOperator, MaxPoolOperator, SumPoolOperator
 from serrano_py.operators.windows import Window
@@ -116,3 +117,25 @@ def test_the_first_of_equal_maxima_gets_the_gradient():
 def test_a_mean_of_integers_is_refused():
     with pytest.raises(sr.InputError, match="AvgPool2D: takes floats, not int64"):
         F.avg_pool2d(np.ones((1, 2, 2), np.int64), 2)
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("open_axes", [False, True])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"kernel_shape": [1280, 1280], "strides": [1280, 1280], "ceil_mode": 1},
+        {"kernel_shape": [30, 11], "strides": [3, 2], "pads": [25, 10, 4, 9]},
+    ],
+)
+def test_a_window_is_clipped_to_its_image(op_type, open_axes, attributes, monkeypatch):
+    slides, launch = [], Emitter.launch
+
+    def noted(self, call, **sizes):
+        slides.extend(call.arguments.get("slides", ()))
+        launch(self, call, **sizes)
+
+    monkeypatch.setattr(Emitter, "launch", noted)
+    feeds = {"x": np.random.default_rng(0).standard_normal((2, 20, 7, 5), np.float32)}
+    assert_as_onnxruntime(one_node(op_type, feeds, open_axes=open_axes, **attributes), feeds)
+    assert open_axes or max(slide.taps for slide in slides) <= 13

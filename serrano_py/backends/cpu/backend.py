@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu import assertions, indexing, scatter, tiny_formulas
+from serrano_py.backends.cpu import assertions, fourier, indexing, scatter, tiny_formulas
 from serrano_py.backends.cpu.attention import prefill
 from serrano_py.backends.cpu.control import CpuControl
-from serrano_py.backends.cpu.conv import filter_gradients, im2col, windows
+from serrano_py.backends.cpu.conv import filter_gradients, im2col, sequences, windows
 from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.gemm import matmul, packing
 from serrano_py.backends.cpu.reductions import argmax, cumulative, sorting, totals
@@ -35,10 +35,12 @@ from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOp
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, ScatterOperator
+from serrano_py.operators.planes import PlanarOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.ranking import ArgMaxOperator, ArgMinOperator, TopKOperator
 from serrano_py.operators.reductions import CumProdOperator, CumSumOperator
 from serrano_py.operators.requirements import AssertOperator
+from serrano_py.operators.signals import ConvolveOperator, DFTOperator, STFTOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.steps import View
 
@@ -65,6 +67,11 @@ class CpuBackend:
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
         lowering = LOWERINGS.get(type(op))
         if lowering is None or not has_kernel_types(op, inputs, outputs, CPU_TYPES):
+            return False
+        if isinstance(op, DFTOperator | STFTOperator) and (
+            reason := fourier.obstacle(op, inputs, outputs)
+        ):
+            step.missed("native FFT", reason)
             return False
         lowering(op, inputs, outputs, Emitter(step, self.target))
         return True
@@ -125,8 +132,12 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     WindowMaxOperator: windows.lower_alone,
     WindowSumOperator: windows.lower_alone,
     FilterGradientOperator: filter_gradients.lower,
+    PlanarOperator: windows.lower_alone,
     FoldOperator: windows.lower_alone,
     UnfoldOperator: im2col.lower_unfold,
+    ConvolveOperator: sequences.lower,
+    DFTOperator: fourier.lower_dft,
+    STFTOperator: fourier.lower_stft,
     GatherOperator: indexing.lower_gather,
     ScatterOperator: scatter.lower,
     CheckedClassOperator: indexing.lower_checked_class,

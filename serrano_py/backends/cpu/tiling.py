@@ -76,7 +76,7 @@ def _balanced(length: int, work: int, multiple: int, others: int, workers: int, 
     return _even(units, each, 1) * multiple
 
 
-def block_length(length: Dim, most: int, multiple: int) -> Dim:
+def block_length(length: Dim, most: Dim, multiple: int) -> Dim:
     """For cache blocking: the length of the fewest equal blocks that are at most about `most`."""
     return sizes.apply(_even, length, most, multiple, nonnegative=True)
 

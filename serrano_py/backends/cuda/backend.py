@@ -38,6 +38,7 @@ from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, ScatterOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.requirements import AssertOperator
+from serrano_py.operators.signals import ConvolveOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import View
@@ -106,6 +107,7 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], CudaEmitt
     FusedAttentionOperator: products.lower_attention,
     FusedWindowOperator: convolution.lower,
     FilterGradientOperator: convolution.lower_filter_gradient,
+    ConvolveOperator: windows.lower_convolve,
     UnfoldOperator: windows.lower_unfold,
     GatherOperator: gathers.lower_gather,
     ScatterOperator: gathers.lower_scatter,

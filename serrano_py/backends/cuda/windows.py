@@ -13,7 +13,8 @@ import numpy as np
 
 from serrano_py.backends.cuda.elements import CudaAccumulator
 from serrano_py.backends.cuda.kernels import CudaEmitter, c_type, indented
-from serrano_py.core.sizes import Dim
+from serrano_py.core.sizes import Dim, smaller
+from serrano_py.operators.signals import ConvolveOperator
 from serrano_py.operators.windows import Slide, UnfoldOperator, Window
 from serrano_py.plan.steps import View
 
@@ -85,6 +86,26 @@ def fold(window: Window, x: View, y: View, step: CudaEmitter) -> None:
     lines = ["const i64 c = peel(rest, channels);", *_coordinates("pixel", slides), *lines]
     lines.append(f"y[element] = {c_type(y.dtype)}(total);")
     _launch("fold", lines, slides, x, y, window.taps, step, total=total.start)
+
+
+def lower_convolve(
+    op: ConvolveOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
+) -> None:
+    (a, v), (y,) = map(step.dense, inputs), outputs
+    total = CudaAccumulator.of("sum", y.dtype)
+    lines = [
+        "const i64 index = element + start, end = minimum(index + 1, m);",
+        "for (i64 tap = maximum(index - n + 1, 0LL); tap < end; ++tap) {",
+        f"    {total.take('total', f'{c_type(y.dtype)}(a[index - tap] * v[tap])')}",
+        "}",
+        f"y[element] = {c_type(y.dtype)}(total);",
+    ]
+    work = y.size * (200 + 32 * smaller(a.size, v.size))
+    cost = step.cost((a.size + v.size + y.size) * y.dtype.itemsize, work)
+    step.for_each(
+        "convolve", "\n".join(lines), y.size, cost, a=a, v=v, y=y, n=a.size, m=v.size,
+        start=op.start, total=total.start,
+    )  # fmt: skip
 
 
 def _coordinates(name: str, slides: Sequence[Slide]) -> list[str]:

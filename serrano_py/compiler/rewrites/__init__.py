@@ -24,16 +24,19 @@ from serrano_py.compiler.rewrites import (
     quantized,
     slices,
     views,
+    windows,
 )
 from serrano_py.compiler.rewrites.matching import Declined, Node, Outcome
 from serrano_py.core.operator import Operator
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
 from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linalg.base import MatrixOperator
 from serrano_py.operators.linear import MatMulOperator
+from serrano_py.operators.pooling import WindowReduction
 from serrano_py.operators.reductions import Reduction
 from serrano_py.operators.views import ReshapeOperator, Reshaping, SliceOperator, TransposeOperator
 
@@ -60,6 +63,7 @@ REWRITES = (
     Rewrite("remove no-ops", Operator, views.remove_no_op),
     # Work that is cheaper on the other side of a view or a cast.
     Rewrite("keep channels last", layouts.KINDS, layouts.keep_channels_last),
+    Rewrite("keep planes", (FormulaOperator, TransposeOperator), windows.keep_planes),
     Rewrite("sink a reshape below elementwise", FormulaOperator, views.sink_below_elementwise),
     Rewrite("transpose before restacking", TransposeOperator, operands.transpose_before_restacking),
     Rewrite("gather before widening", GatherOperator, narrow_floats.gather_before_widening),
@@ -72,6 +76,9 @@ REWRITES = (
     Rewrite("fuse into attention", MatMulOperator, kv_cache.fuse_into_attention),
     Rewrite("multiply narrow floats", MatMulOperator, narrow_floats.multiply_narrow),
     Rewrite("hoist elementwise", MatMulOperator, operands.hoist_elementwise),
+    # Windows.
+    Rewrite("absorb padding", CorrelateOperator, windows.absorb_padding),
+    Rewrite("slide over planes", (CorrelateOperator, WindowReduction), windows.slide_over_planes),
     # Reductions and factorizations.
     Rewrite("canonicalize reduction", Reduction, canonical.reduction),
     Rewrite("inline a small factorization", MatrixOperator, canonical.inline_factorization),

@@ -1,10 +1,12 @@
-"""Fourier transforms and the mel scale."""
+"""Convolution of vectors, Fourier transforms and the mel scale."""
 
 from typing import Any
 
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.inference import check_shape
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.numpy_api.operands import larger, smaller, steps, where
 from serrano_py.onnx_io.alike import writes_alike, written_alike
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
@@ -35,6 +37,22 @@ def _read_stft(node: OnnxNode) -> Converted:
 @writes(signals.STFTOperator)
 def _write_stft(w: Writer, op: signals.STFTOperator, x: Symbol, window: Symbol) -> Any:
     return written_alike("STFT", w, op, x, w.cast(window, x.dtype))
+
+
+@writes(signals.ConvolveOperator)
+def _write_convolution(w: Writer, op: signals.ConvolveOperator, a: Symbol, v: Symbol) -> Any:
+    """ONNX's Conv would pad with zeros, and has no integers. So each term is gathered."""
+
+    def build(graph: Graph, a: Symbol, v: Symbol, start: Symbol, count: Symbol) -> list[Symbol]:
+        # The terms of a result are counted along the shorter vector, so that they are few.
+        results = (start + steps(a, count))[:, None]
+        of_v = larger(results - (a.size - 1), 0) + steps(a, smaller(a.size, v.size))
+        of_a = results - of_v
+        exists = (of_a >= 0) & (of_v < v.size)
+        terms = a[where(exists, of_a, 0)] * v[where(exists, of_v, 0)]
+        return [where(exists, terms, 0).sum(-1).astype(a.dtype)]
+
+    return w.composed(build, [a, v, *map(a.graph.lift, (op.start, op.count))])
 
 
 @converts("MelWeightMatrix", constant_inputs=(3, 4))

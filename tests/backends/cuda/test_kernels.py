@@ -223,6 +223,12 @@ def test_windows(gpu, name):
     assert_close(sr.load(model, mode=GPU).run(feeds)["y"], *by_onnxruntime(model, feeds), 1e-4)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_convolving_vectors(gpu, dtype):
+    a, v = (normal(40) * 9).astype(dtype), (normal(7) * 9).astype(dtype)
+    assert_close(on_gpu(np.convolve, a, v)(a, v), np.convolve(a, v), 1e-4)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
 def test_gathers_check_every_index(gpu, dtype):
     x, indices = normal(3, 5, 7), np.array([[4, 0, 0], [2, 4, 1]], dtype)

@@ -1,12 +1,12 @@
 """Whatever slides a window over an image: binding its epilogue, and choosing its kernel.
 
 If channels mix, it is a product (`direct.py`). If each keeps to itself, it is not (`depthwise.py`).
-Images have their channels last here, whatever order the graph gave them.
+Both take images with their channels last. The compiler leaves some with them first (`planar.py`).
 """
 
 from __future__ import annotations
 
-from serrano_py.backends.cpu.conv import depthwise, direct, filters
+from serrano_py.backends.cpu.conv import depthwise, direct, filters, planar
 from serrano_py.backends.cpu.conv.im2col import within_lines
 from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.elementwise.formulas import BoundFormula
@@ -19,12 +19,17 @@ from serrano_py.core.dtypes import DType
 from serrano_py.core.layout import Layout
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.convolution import CorrelateOperator
+from serrano_py.operators.planes import PlanarOperator
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import argument
 
 
 def lower(op: FusedWindowOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     first, x, dims = op.first, inputs[0], outputs[0].dims
+    if isinstance(first, PlanarOperator):
+        epilogue = formulas.bind(op.epilogue, dims, [Block(x.dtype), *inputs[op.count :]], outputs)
+        planar.launch(first.inner, x, inputs[1] if op.count > 1 else None, dims, epilogue, step)
+        return
     epilogue = _epilogue(op, x.dtype, inputs[op.count :], outputs)
     if not isinstance(first, CorrelateOperator):
         depthwise.launch(first, x, None, dims, epilogue, step)
