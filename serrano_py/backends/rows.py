@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from serrano_py.core.caches import cached_property
-from serrano_py.core.dtypes import DType, is_float
+from serrano_py.core.dtypes import INT64, DType, is_float
 from serrano_py.core.layout import collapse
 from serrano_py.core.sizes import Dim, Dims
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import FUNCTIONS, ROW_REDUCTIONS, Scalar, node, ordered, rewrite
 
 _WORTH_KEEPING = 3  # instructions that cost more than a store and a load
+#: An axis of at most this length is too short for a vector, and such a stride too small to gather.
+SHORT = 8
 
 
-class Stride(enum.Enum):
-    """The distances between a row's elements that have code of their own."""
+class Fixed(int):
+    """A stride or a length that is written into a kernel's code, and is no argument of it."""
 
-    NONE = 0
-    ONE = 1
+
+def fixed(stride: Dim, longest: int = SHORT) -> Dim:
+    """`stride`, as a `Fixed` one if it is small enough to be worth a kernel of its own."""
+    return Fixed(stride) if isinstance(stride, int) and abs(stride) <= longest else stride
+
+
+def is_fixed(stride: Any, value: int) -> bool:
+    return isinstance(stride, Fixed) and stride == value
+
+
+def size(dim: Dim) -> Scalar:
+    """A length or a stride in a formula. It is hoisted to an argument of the kernel."""
+    return node("size", (), INT64, dim)
 
 
 class RowOperand(NamedTuple):
@@ -41,7 +53,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Template:
-    """A formula whose floats and seeds are hoisted to arguments, so that calls share a kernel."""
+    """A formula whose floats, seeds and sizes are hoisted out, so that calls share a kernel."""
 
     roots: tuple[Scalar, ...]
     #: The arguments that change along a row.
@@ -61,6 +73,14 @@ class Template:
                 inherits = part.primitive not in ROW_REDUCTIONS and not found.isdisjoint(part.args)
                 varies = inherits or part.primitive == "position"
             if varies:
+                found.add(part)
+        return found
+
+    def following(self, arguments: Collection[int]) -> set[Scalar]:
+        """The parts that are computed from any of these arguments."""
+        found = {p for p in self.parts if p.primitive == "argument" and p.detail in arguments}
+        for part in self.parts:
+            if not found.isdisjoint(part.args):
                 found.add(part)
         return found
 
@@ -99,7 +119,7 @@ class Template:
 
 
 def _instructions(part: Scalar) -> int:
-    if part.primitive in ("divide", "sqrt"):
+    if part.primitive in ("divide", "sqrt", "load"):
         return 4
     is_long = part.primitive in FUNCTIONS or part.primitive in ("power", "remainder")
     return 20 if is_long else int(bool(part.args))
@@ -133,11 +153,11 @@ def spread(
         dims, strides = (1,), [(1,)] * len(views)
     outer, outer_strides = collapse(dims[:-1], [each[:-1] for each in strides])
     tensors = iter(
-        RowOperand(view, between or (0,), Stride(along[-1]) if along[-1] in (0, 1) else along[-1])
+        RowOperand(view, between or (0,), fixed(along[-1]))
         for view, between, along in zip(views, outer_strides, strides, strict=True)
     )
     bound = tuple(next(tensors) if isinstance(each, View) else each for each in operands)
-    moving = [i for i, x in enumerate(bound) if isinstance(x, Block) or x.step is not Stride.NONE]
+    moving = [i for i, x in enumerate(bound) if isinstance(x, Block) or not is_fixed(x.step, 0)]
     roots, constants = without_constants(rewrite(roots, _by_reciprocal))
     formula = Template(roots, frozenset(index for index in moving if index < len(inputs)))
     count = len(inputs)
@@ -175,7 +195,8 @@ def without_constants(roots: Sequence[Scalar]) -> tuple[tuple[Scalar, ...], tupl
     constants: list[Any] = []
 
     def hoist(part: Scalar, _: tuple[Scalar, ...]) -> Scalar | None:
-        if part.primitive != "constant" or not (is_float(part.dtype) or _is_key(part)):
+        is_open = part.primitive == "constant" and (is_float(part.dtype) or _is_key(part))
+        if not is_open and part.primitive != "size":
             return None
         constants.append(part.detail)
         return node("hoisted", (), part.dtype, len(constants) - 1)

@@ -16,7 +16,7 @@ from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View
 from serrano_py.scalar.numpy_form import highest, lowest
 
-_ROW_CHUNK, _COLUMN_CHUNK = 16384, 256
+ROW_CHUNK, COLUMN_CHUNK = 16384, 256
 
 
 class Pass(NamedTuple):
@@ -41,7 +41,7 @@ def passes(
     kind = op._operator_kind.removeprefix("Reduce").lower()
     first, end = op.axes[0], op.axes[-1] + 1
     outer, length, inner = map(product, (x.dims[:first], x.dims[first:end], x.dims[end:]))
-    chunk, divisor = _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK, length
+    chunk, divisor = ROW_CHUNK if inner == 1 else COLUMN_CHUNK, length
     if not is_ordered(op, x.dtype) and (not isinstance(length, int) or length > chunk):
         chunks, partial = ceil_divide(length, chunk), "sum" if kind == "mean" else kind
         totals = allocate((outer, chunks, inner), total_type(kind, x.dtype))

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from serrano_py.codegen.shuffles import picked
 from serrano_py.core.dtypes import (
     BFLOAT16,
     BOOL,
@@ -307,24 +308,57 @@ class Pointer:
             value if isinstance(value, Value) else self.fn.constant(value, self.dtype)
         )
 
-    def load(self, lanes: int = 1, mask: Value | None = None, step: Value | None = None) -> Value:
-        """`lanes` elements that are `step` apart. Those outside `mask` are not read, and are 0."""
+    def load(self, lanes: int = 1, mask: Value | None = None, step: Value | int = 1) -> Value:
+        """`lanes` elements that are `step` apart. Those outside `mask` are not read, and are 0.
+
+        With a `step` of 0 the one element is read whatever the mask.
+        """
+        if isinstance(step, Value) or (step not in (0, 1) and mask is not None):
+            return self.gather(self.fn.iota(lanes) * step, mask)
+        if step != 1 and lanes > 1:
+            return self._load_spaced(lanes, step) if step else self.load().splat(lanes)
         zeros, align = self.fn.constant(0, self._stored, lanes), self.dtype.itemsize
-        if mask is None and step is None:
+        if mask is None:
             ref = self.fn.assign(f"load {zeros.type}, {self}, align {align}")
         else:
-            name, where, mask = self._masked("load", "gather", zeros, mask, step)
-            ref = self.fn.call(name, zeros.type, where, f"i32 {align}", mask, zeros)
+            name = f"llvm.masked.load.{zeros.suffix}.p0"
+            ref = self.fn.call(name, zeros.type, self, f"i32 {align}", mask, zeros)
         return Value(self.fn, ref, self._stored, lanes).to(self.dtype)
 
-    def store(self, value: Value, mask: Value | None = None, step: Value | None = None) -> None:
+    def _load_spaced(self, lanes: int, step: int) -> Value:
+        """For a small step, whole vectors and shuffles take less time than a gather."""
+        span = (lanes - 1) * abs(step) + 1
+        lowest = (self if step > 0 else self + (1 - span)).retyped(self._stored)
+        # The last vector overlaps the one before it, so as to read nothing beyond the span.
+        starts = [min(start, span - lanes) for start in range(0, span, lanes)]
+        picks = [at - starts[at // lanes] + at // lanes * lanes for at in range(0, span, abs(step))]
+        vectors = [(lowest + start).load(lanes) for start in starts]
+        return picked(vectors, picks if step > 0 else picks[::-1]).to(self.dtype)
+
+    def gather(self, offsets: Value, mask: Value | None = None) -> Value:
+        """The elements at a vector of `offsets`. Those outside `mask` are not read, and are 0."""
+        zeros = self.fn.constant(0, self._stored, offsets.lanes)
+        name = f"llvm.masked.gather.{zeros.suffix}.v{zeros.lanes}p0"
+        ref = self.fn.call(name, zeros.type, *self._scattered(offsets, mask), zeros)
+        return Value(self.fn, ref, self._stored, zeros.lanes).to(self.dtype)
+
+    def store(self, value: Value, mask: Value | None = None, step: Value | int = 1) -> None:
+        """The inverse of `load`. A `step` of 0 is for an axis of length 1, and so for one lane."""
         assert value.dtype == self.dtype, (value.dtype, self.dtype)
         value, align = value.to(self._stored), self.dtype.itemsize
-        if mask is None and step is None:
+        is_dense = not isinstance(step, Value) and step in (0, 1)
+        if is_dense and mask is None:
             self.fn.emit(f"store {value}, {self}, align {align}")
+        elif is_dense and mask is not None:
+            name = f"llvm.masked.store.{value.suffix}.p0"
+            self.fn.call(name, "void", value, self, f"i32 {align}", mask)
+        elif mask is None:  # a scatter instruction takes longer than a store for each lane
+            for lane in range(value.lanes):
+                (self + lane * step).retyped(self._stored).store(value.lane(lane))
         else:
-            name, where, mask = self._masked("store", "scatter", value, mask, step)
-            self.fn.call(name, "void", value, where, f"i32 {align}", mask)
+            name = f"llvm.masked.scatter.{value.suffix}.v{value.lanes}p0"
+            offsets = self.fn.iota(value.lanes) * step
+            self.fn.call(name, "void", value, *self._scattered(offsets, mask))
 
     def peek(self) -> Value:
         """A word that another thread may be writing."""
@@ -356,12 +390,8 @@ class Pointer:
     def _offset(self, index: Value) -> str:
         return self.fn.assign(f"getelementptr {type_name(self._stored)}, {self}, {index}")
 
-    def _masked(
-        self, dense: str, strided: str, like: Value, mask: Value | None, step: Value | None
-    ) -> tuple[str, str, Value]:
-        lanes = like.lanes
-        mask = self.fn.constant(True, BOOL, lanes) if mask is None else mask
-        if step is None:
-            return f"llvm.masked.{dense}.{like.suffix}.p0", str(self), mask
-        addresses = f"<{lanes} x ptr> {self._offset(self.fn.iota(lanes) * step)}"
-        return f"llvm.masked.{strided}.{like.suffix}.v{lanes}p0", addresses, mask
+    def _scattered(self, offsets: Value, mask: Value | None) -> tuple[str, str, Value]:
+        """The addresses, the alignment and the mask for a gather or a scatter."""
+        addresses = f"<{offsets.lanes} x ptr> {self._offset(offsets)}"
+        mask = self.fn.constant(True, BOOL, offsets.lanes) if mask is None else mask
+        return addresses, f"i32 {self.dtype.itemsize}", mask

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from serrano_py.compiler.lowering import Lowering
     from serrano_py.core.device_arrays import Data, DeviceArray
     from serrano_py.core.dtypes import Array, DType
+    from serrano_py.core.layout import Layout
     from serrano_py.core.operator import Operator
     from serrano_py.plan.plan import BoundPlan
     from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, Predicate, View
@@ -33,6 +34,10 @@ class Backend(Protocol):
         """The types below float32 whose products it sums in float32 without a wider copy."""
 
     @property
+    def has_general_formulas(self) -> bool:
+        """Whether it has a kernel for `FusedFormulaOperator`, which writes with any strides."""
+
+    @property
     def queue(self) -> Callable[[BoundPlan, Callable[[], None]], Queue] | None:
         """Opens a queue, given what raises once the run is stopped.
 
@@ -46,8 +51,8 @@ class Backend(Protocol):
     def supports(self, dtype: DType) -> bool:
         """Whether formulas can compute with `dtype`."""
 
-    def prefers_any_order(self, op: Operator) -> bool:
-        """Whether the kernel for `op` writes as fast with the leading axes permuted."""
+    def writes_as_fast(self, op: Operator, layout: Layout) -> bool:
+        """Whether the kernel for `op` loses less by writing this layout than a copy would cost."""
 
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
         """Add to `step` the launches that compute `outputs`. False if there is no such kernel."""

@@ -12,7 +12,8 @@ from serrano_py.compiler.bodies import NotNativeError
 from serrano_py.compiler.branches import lower_branch
 from serrano_py.compiler.fusion import FusedNode, fuse
 from serrano_py.compiler.loops import iterations_of, lower_loop
-from serrano_py.compiler.primitives import Category, category_of
+from serrano_py.compiler.piecewise import Joined, boxes
+from serrano_py.compiler.primitives import Category, can_refuse, category_of
 from serrano_py.compiler.trace import Trace
 from serrano_py.core import inference, settings
 from serrano_py.core.cancellation import check_cancelled
@@ -32,6 +33,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.views import Assembly, IdentityOperator, TransposeOperator, ViewOperator
 from serrano_py.plan.constants import ConstantExpr, Derived
 from serrano_py.plan.steps import (
@@ -68,6 +70,7 @@ class Lowering:
         self._derivable: set[View] = set()
         self._sources = _sources_of(trace)
         self._writers: dict[Buffer, Step] = {}
+        self._kept: set[Symbol] = set()
         self._in_hand: Operation | None = None
 
     def allocate(self, dims: Dims, dtype: DType, home: Home = Home.ARENA) -> View:
@@ -118,8 +121,8 @@ class Lowering:
     def add_trace(self, results: Iterable[Symbol]) -> None:
         """Fuse and lower what `results` need. Graphs and bodies alike come this way."""
         trace = self.trace
-        kept = {*results, *trace.roots}
-        nodes = fuse(trace, ancestors(kept, trace.constant_exprs), kept, self.backend.supports)
+        kept = self._kept = {*results, *trace.roots}
+        nodes = fuse(trace, ancestors(kept, trace.constant_exprs), kept, self.backend)
         # Placing a slice asks the same questions of its bounds as inferring its shape did.
         with trace.assumptions.active():
             self._add_nodes(nodes)
@@ -200,14 +203,20 @@ class Lowering:
         if not self._launches:
             return
         members = [member for member in node.members if member in self.trace.origins]
-        sources = list(dict.fromkeys(self.trace.named_after[member] for member in members))
-        names = tuple(source.name for source in sources)
-        kinds = [source.operator._operator_kind for source in sources]
+        names, kinds = self._names_of(members)
         kind = naming.kind_of(node, kinds or [node.operator._operator_kind])
         label = naming.label_of(names or [kind])
         op = settings.replace(node.operator, _operator_label=label, computation_delegate=None)
         step = self._finish(op, kind, label, names, [self._shown(y, label) for y in node.outputs])
         step.is_backward = any(self.trace.origins[member].is_backward for member in members)
+        names, kinds = self._names_of([each for each in members if can_refuse(each.operator)])
+        if names:
+            step.suspect = kinds[0] if len(set(kinds)) == 1 else kind, naming.label_of(names)
+
+    def _names_of(self, members: Sequence[Operation]) -> tuple[tuple[str, ...], list[str]]:
+        """The names and the kinds of the graph's nodes that these stem from."""
+        sources = dict.fromkeys(self.trace.named_after[member] for member in members)
+        return tuple(x.name for x in sources), [x.operator._operator_kind for x in sources]
 
     def _shown(self, y: Symbol, label: str) -> NamedView:
         """`y` as the value of the graph that it stands for, if there is one."""
@@ -234,27 +243,28 @@ class Lowering:
         self.steps.append(step)
         return step
 
-    def _lower(self, node: FusedNode) -> None:
+    def _lower(self, node: FusedNode, target: View | None = None) -> None:
+        """A node that is a part of an assembly writes to its `target` there."""
         check_cancelled()
         self._in_hand = node.members[0]
-        op, inputs = node.operator, [self.view(x) for x in node.inputs]
-        as_written = node.members[-1] in self.trace.as_written
+        op, as_written = node.operator, node.members[-1] in self.trace.as_written
+        if isinstance(op, Assembly) and not as_written:
+            self._assemble(op, node, target)
+            return
+        if isinstance(op, FormulaOperator) and node.parts:
+            self._compute_piecewise(op, node, target)
+            return
+        inputs = [self.view(x) for x in node.inputs]
         if isinstance(op, ViewOperator) and not as_written:
             self._views[node.outputs[0]] = self._look(op, inputs[0], node.outputs[0].spec.dims)
             return
-        if isinstance(op, Assembly) and node.outputs[0] in self._views:
-            self._append(op, inputs, self._views[node.outputs[0]])
-            return
-        outputs = [self._output(op, y) for y in node.outputs]
-        self._views.update(zip(node.outputs, outputs, strict=True))
+        outputs = self._outputs(node, target)
         if as_written and isinstance(op, ControlFlow):
             self._control(op, node, inputs, outputs)
         elif as_written:
             if category_of(op) is not Category.CALL and is_pure(op):
                 self.missed("native kernel", "data decides one of its settings or shapes")
             self._call_forward(op, inputs, outputs)
-        elif isinstance(op, Assembly):
-            self._assemble(op, inputs, outputs[0])
         else:
             self.compute(op, inputs, outputs)
 
@@ -297,6 +307,11 @@ class Lowering:
             assert layout is not None
         return x.laid_out(layout._replace(dims=dims))  # in the very forms that its readers have
 
+    def _outputs(self, node: FusedNode, target: View | None) -> list[View]:
+        outputs = [target] if target else [self._output(node.operator, y) for y in node.outputs]
+        self._views.update(zip(node.outputs, outputs, strict=True))
+        return outputs
+
     def _output(self, op: Operator, y: Symbol) -> View:
         """Memory for `y`, in the order that a transpose which follows will make dense."""
         if y in self.trace.late:
@@ -304,25 +319,37 @@ class Lowering:
         view = self.allocate(y.spec.dims, y.dtype)
         readers = [reader.operator for reader in y.readers]
         if len(readers) == 1 and type(readers[0]) is TransposeOperator and y.ndim:
-            order = readers[0].order(y.ndim)
-            if order[-1] == y.ndim - 1 and self.backend.prefers_any_order(op):
-                return view.laid_out(Layout.stored_in(order, y.spec.dims))
+            layout = Layout.stored_in(readers[0].order(y.ndim), y.spec.dims)
+            if y not in self._kept and self.backend.writes_as_fast(op, layout):
+                return view.laid_out(layout)
         return view
 
-    def _assemble(self, op: Assembly, inputs: list[View], result: View) -> None:
+    def _assemble(self, op: Assembly, node: FusedNode, target: View | None) -> None:
+        """Put each piece in its region: by the kernel that makes it if possible, else by a copy."""
+        pieces, (y,) = node.inputs, node.outputs
+        grows = y in self._views  # then it is fed, and has the first piece in its place already
+        (result,) = [self._views[y]] if grows else self._outputs(node, target)
+        if grows:
+            self.adopt([result.buffer])
         if op.has_gaps:
             self.zeros(result.dims, result.dtype, result)
-        for x, region in zip(
-            inputs, op.regions(result.layout, [x.dims for x in inputs]), strict=True
-        ):
-            self.copy(x, result.laid_out(region))
+        regions = op.regions(result.layout, [x.spec.dims for x in pieces])
+        for x, region in [*zip(pieces, regions, strict=True)][grows:]:
+            if x in node.parts:
+                self._lower(node.parts[x], result.laid_out(region._replace(dims=x.spec.dims)))
+            else:
+                self.copy(self.view(x), result.laid_out(region))
 
-    def _append(self, op: Assembly, inputs: list[View], result: View) -> None:
-        """`result` is fed, and has the first input in its place already."""
-        self.adopt([result.buffer])
-        regions = op.regions(result.layout, [x.dims for x in inputs])
-        for x, region in zip(inputs[1:], regions[1:], strict=True):
-            self.copy(x, result.laid_out(region))
+    def _compute_piecewise(self, op: FormulaOperator, node: FusedNode, target: View | None) -> None:
+        def operand(x: Symbol) -> View | Joined:
+            if (part := node.parts.get(x)) is None:
+                return self.view(x)
+            assert isinstance(part.operator, ConcatOperator)
+            return Joined(part.operator.axis % x.ndim, [*map(self.view, part.inputs)])
+
+        outputs, count = self._outputs(node, target), len(node.inputs)
+        for dims, views in boxes(outputs[0].dims, [*map(operand, node.inputs), *outputs]):
+            self.compute(FormulaOperator(op.roots, dims), views[:count], views[count:])
 
     def compute(self, op: Operator, inputs: list[View], outputs: list[View]) -> None:
         launched, failure = len(self._launches), None

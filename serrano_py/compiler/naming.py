@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
+    FusedFormulaOperator,
     FusedMatMulOperator,
     FusedWindowOperator,
 )
@@ -27,10 +28,14 @@ def kind_of(node: FusedNode, kinds: Sequence[str]) -> str:
         return "MatMul"
     if isinstance(op, FusedWindowOperator):
         return kinds[0]
-    if len(kinds) == 1 or not isinstance(op, FormulaOperator):
+    if len(kinds) == 1 or not isinstance(op, FormulaOperator | FusedFormulaOperator):
+        return kinds[-1]
+    if not isinstance(node.members[-1].operator, FormulaOperator):  # a reduction or a gather
         return kinds[-1]
     rows = tuple(part.primitive for part in ordered(op.roots) if part.primitive in ROW_REDUCTIONS)
-    return _ROW_KINDS.get(rows, "Rowwise") if rows else "Elementwise"
+    if rows:
+        return _ROW_KINDS.get(rows, "Rowwise")
+    return "Elementwise" if isinstance(op, FormulaOperator) else "Gather"
 
 
 def label_of(names: Sequence[str]) -> str:

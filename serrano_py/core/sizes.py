@@ -124,6 +124,8 @@ class Size:
 Dim: TypeAlias = int | Size
 Dims: TypeAlias = tuple[Dim, ...]
 
+_NOMINAL = 1024
+
 
 def variable(name: str | None = None) -> Size:
     """The axis called `name`; without a name, one that is not known to equal any other."""
@@ -238,6 +240,15 @@ def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
         return apply(atom.function, *arguments, nonnegative=atom.nonnegative)
 
     return sum(factor * product(map(replaced, monomial)) for monomial, factor in dim.terms.items())
+
+
+@functools.lru_cache(maxsize=1024)
+def nominal(dim: Dim) -> int:
+    """`dim` if each open axis were fairly long. It is for choices that only speed depends on."""
+    variables: dict[Atom, Dim] = {a: _NOMINAL for a in atoms_of(dim) if isinstance(a, Variable)}
+    value = substitute(dim, variables)
+    assert isinstance(value, int)
+    return value
 
 
 def quotient(a: int, b: int) -> int:

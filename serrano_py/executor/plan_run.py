@@ -111,9 +111,9 @@ class PlanRun:
     def _error(self, fault: int, task: int, index: int, length: int) -> Exception:
         """The exception for a kernel's fault code. `index` and `length` describe a bad index."""
         step, launch = self.schedule.actions[task]
+        suspects = (each.suspect or (each.kind, each.label) for each in step.path_to(launch))
         culprit = " in ".join(
-            each.kind if each.label == each.kind else f"{each.kind} {each.label!r}"
-            for each in step.path_to(launch)
+            kind if label == kind else f"{kind} {label!r}" for kind, label in suspects
         )
         if fault == Fault.NO_MEMORY:
             return MemoryError(f"{culprit}: there is no memory left for its scratch space.")

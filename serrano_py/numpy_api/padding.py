@@ -24,24 +24,13 @@ from serrano_py.numpy_api.operands import (
     resized,
     smaller,
     spread,
-    steps,
 )
 from serrano_py.numpy_api.table import implements
+from serrano_py.operators.padding import SOURCES, Margin, extended
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
-
-#: For each index of a padded axis, counted from the start of the original, the index that it
-#: copies.
-_SOURCES: dict[str, Callable[[Any, Length], Any]] = {
-    "edge": lambda index, size: smaller(larger(index, 0), size - 1),
-    "wrap": lambda index, size: index % larger(size, 1),
-    "reflect": lambda index, size: size - 1 - abs(index % larger(2 * size - 2, 1) - (size - 1)),
-    "symmetric": lambda index, size: smaller(
-        index % larger(2 * size, 1), (-1 - index) % larger(2 * size, 1)
-    ),
-}
 
 _STATISTICS: dict[str, Callable[..., Any]] = {
     "maximum": np.max,
@@ -75,6 +64,7 @@ def pad(
         by_axis = {axis_of(array, axis): width for axis, width in pad_width.items()}
         pad_width = [_pairs(by_axis.get(axis, 0), 1)[0] for axis in range(array.ndim)] or 0
     values = _pairs(0 if constant_values is None else constant_values, array.ndim)
+    repeated = []
     for axis, widths in enumerate(_pairs(pad_width, array.ndim)):
         before, after = (whole(width, "pad_width") for width in widths)
         if not holds_symbols(before, after) and before == after == 0:
@@ -86,8 +76,11 @@ def pad(
         else:
             has_source = (length(array, axis) > 0) | (before + after == 0)
             array = require(array, has_source, f"the mode {mode!r} cannot extend an empty axis.")
-            array = _extended(array, axis, before, after, mode)
-    return array
+            if mode in SOURCES:
+                repeated.append(Margin(axis, larger(before, 0), larger(after, 0)))
+            else:
+                array = _extrapolated(array, axis, before, after, mode)
+    return extended(array, repeated, mode)
 
 
 def _between(array: Symbol, axis: int, fills: Sequence[Symbol], widths: Sequence[Length]) -> Symbol:
@@ -98,12 +91,8 @@ def _between(array: Symbol, axis: int, fills: Sequence[Symbol], widths: Sequence
     return concatenate([first, array, last], axis)
 
 
-def _extended(array: Symbol, axis: int, before: Length, after: Length, mode: Mode) -> Symbol:
-    """`array` with a padding that is made from its own elements."""
-    if mode in _SOURCES:
-        size = length(array, axis)
-        indices = steps(array, before + size + after) - before
-        return along(array, axis, _SOURCES[mode](indices, size))
+def _extrapolated(array: Symbol, axis: int, before: Length, after: Length, mode: Mode) -> Symbol:
+    """`array` with a padding that is computed from its own elements."""
     if mode == "linear_ramp":
         up, down = (
             np.linspace(

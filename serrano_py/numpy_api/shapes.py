@@ -18,6 +18,7 @@ from serrano_py.numpy_api.operands import (
     axis_of,
     check_rank,
     count,
+    holds_symbols,
     larger,
     length,
     listed,
@@ -27,6 +28,7 @@ from serrano_py.numpy_api.operands import (
 )
 from serrano_py.numpy_api.table import implements
 from serrano_py.operators import views
+from serrano_py.operators.joining import ConcatOperator, SplitOperator
 from serrano_py.operators.requirements import RequireOperator
 
 if TYPE_CHECKING:
@@ -207,9 +209,18 @@ def roll(a: Symbol, shift: Any, axis: Axes = None) -> Symbol:
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise InputError(f"cannot pair the shifts {shift} with the axes {axis}.")
     for which, where_to in np.broadcast(range(len(shifts)), axes):
-        period = length(a, where_to)
-        a = along(a, where_to, (steps(a, period) - shifts[which]) % larger(period, 1))
+        a = _rolled(a, where_to, shifts[which])
     return a
+
+
+def _rolled(a: Symbol, axis: int, shift: Length) -> Symbol:
+    """Two slices change places. Only a shift that depends on data needs a gather."""
+    period = length(a, axis)
+    cut = -shift % larger(period, 1)
+    if holds_symbols(cut) and a.graph.lift(cut).known is None:
+        return along(a, axis, (steps(a, period) + cut) % larger(period, 1))
+    head, tail = a.record(SplitOperator(axis, [cut, period - cut]), [a])
+    return ConcatOperator(axis)(tail, head).reshape(a.lengths)
 
 
 @implements(np.fft.fftshift)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Unpack
 
-from serrano_py.core.assumptions import broadcast, fits, show
+from serrano_py.core.assumptions import broadcast, fits, is_less, show
 from serrano_py.core.dtypes import promoted, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
-from serrano_py.core.sizes import Dims
+from serrano_py.core.sizes import Dim, Dims, nominal, product
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.indexing import GatherOperator, positions
 from serrano_py.operators.reductions import ReduceSumOperator
@@ -74,11 +75,12 @@ class EinsumOperator(Composite):
         terms = [Term(x, _labels(text, x)) for text, x in zip(texts, operands, strict=True)]
         _check_lengths(terms)
         wanted = _result_labels(right if arrow else None, terms)
-        result, *others = map(_diagonal, terms)
-        while others:
-            other = others.pop(0)
-            result = _contract(result, other, {*wanted, *(n for t in others for n in t.labels)})
-        return [result.summed(wanted).ordered(wanted).astype(dtype)]
+        terms = [*map(_diagonal, terms)]
+        while len(terms) > 1:
+            first, second = _cheapest_pair(terms)
+            b, a = terms.pop(second), terms.pop(first)
+            terms.insert(first, _contract(a, b, {*wanted, *(n for t in terms for n in t.labels)}))
+        return [terms[0].summed(wanted).ordered(wanted).astype(dtype)]
 
 
 def _labels(text: str, x: Symbol) -> list[str]:
@@ -129,6 +131,26 @@ def _diagonal(term: Term) -> Term:
     indices = positions(x, x.ndim - 1, x.ndim) * (side + 1)
     diagonal = GatherOperator(-1)(x.reshape([*outer, side * side]), indices)
     return _diagonal(Term(diagonal, [*(labels[axis] for axis in rest), twice]))
+
+
+def _cheapest_pair(terms: list[Term]) -> tuple[int, int]:
+    """The two terms to contract next, by the greedy rule: those that take the fewest multiply-adds.
+
+    So a chain of matrices that ends in a vector is multiplied from that end. Terms that share no
+    label come last, since their outer product only puts the work off.
+    """
+
+    def work(pair: tuple[int, int]) -> Dim:
+        axes = (zip(terms[i].labels, terms[i].x.spec.dims, strict=True) for i in pair)
+        return product({label: n for label, n in itertools.chain(*axes) if n != 1}.values())
+
+    pairs = list(itertools.combinations(range(len(terms)), 2))
+    best, *others = [(i, j) for i, j in pairs if {*terms[i].labels} & {*terms[j].labels}] or pairs
+    for pair in others:
+        if (is_better := is_less(work(pair), work(best))) is None:  # no plan is being made
+            is_better = nominal(work(pair)) < nominal(work(best))
+        best = pair if is_better else best
+    return best
 
 
 def _contract(a: Term, b: Term, kept: set[str]) -> Term:

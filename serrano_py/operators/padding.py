@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -17,13 +17,28 @@ from serrano_py.operators.arithmetic import MaxOperator, MinOperator
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import RangeOperator
 from serrano_py.operators.indexing import GatherOperator
-from serrano_py.operators.joining import ConcatOperator
+from serrano_py.operators.joining import ConcatOperator, SplitOperator
+from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.views import BroadcastOperator, SliceOperator
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 MODES = ("constant", "reflect", "edge", "wrap")
+_larger, _smaller = MaxOperator(), MinOperator()
+#: For an index outside an axis of some length, the index of the element that is repeated there.
+SOURCES: dict[str, Callable[[Symbol, Symbol], Symbol]] = {
+    "edge": lambda i, n: _smaller(_larger(i, 0), n - 1),
+    "wrap": lambda i, n: i % _larger(n, 1),
+    "reflect": lambda i, n: n - 1 - abs(i % _larger(2 * n - 2, 1) - (n - 1)),
+    "symmetric": lambda i, n: _smaller(i % _larger(2 * n, 1), (-1 - i) % _larger(2 * n, 1)),
+}
+
+
+class Margin(NamedTuple):
+    axis: int
+    before: Any
+    after: Any
 
 
 class PadOperator(Composite):
@@ -84,14 +99,14 @@ class PadOperator(Composite):
         return [TensorSpec([None if i in axes else d for i, d in enumerate(x.dims)], x.dtype)]
 
     def compose(self, x: Symbol) -> list[Symbol]:
+        added = []
         for axis, before, after in self._margins(x.ndim):
             if self.mode == "constant":
-                x = _cropped(self._framed(x, axis, before, after), axis, before, after)
-            elif _is_zero(_positive(before)) and _is_zero(_positive(after)):
-                x = _cropped(x, axis, before, after)
-            else:
-                x = self._repeated(_cropped(x, axis, before, after), axis, before, after)
-        return [x]
+                x = self._framed(x, axis, before, after)
+            elif not _is_zero(_positive(before)) or not _is_zero(_positive(after)):
+                added.append(Margin(axis, _positive(before), _positive(after)))
+            x = _cropped(x, axis, before, after)
+        return [extended(x, added, self.mode)]
 
     def _framed(self, x: Symbol, axis: int, before: Any, after: Any) -> Symbol:
         def margin(width: Any) -> list[Symbol]:
@@ -109,21 +124,35 @@ class PadOperator(Composite):
         except (OverflowError, ValueError):
             raise InputError(f"{self.constant_value!r} does not fit in {x.dtype}.") from None
 
-    def _repeated(self, x: Symbol, axis: int, before: Any, after: Any) -> Symbol:
-        length = x.lengths[axis]
-        span = RangeOperator(-_positive(before), length + _positive(after), dtype=INT64)
-        (index,), last = x.record(span, []), x.graph.lift(length - 1)
-        if self.mode == "edge":
-            index = MinOperator()(MaxOperator()(index, 0), last)
-        elif self.mode == "wrap":
-            index %= last + 1
-        else:
-            index = last - abs(index % MaxOperator()(2 * last, 1) - last)
-        return x.record(GatherOperator(axis), [x, index])[0]
+
+def extended(x: Symbol, margins: Sequence[Margin], mode: str) -> Symbol:
+    """`x` with margins that repeat its own elements, in one of the ways in `SOURCES`.
+
+    Only the margins are gathered. They come from `x` itself and not from the result for the other
+    axes, so that nothing else reads that result, and all the concatenations are one copy of `x`.
+    """
+    if not margins:
+        return x
+    (axis, before, after), *others = margins
+
+    def gathered(y: Symbol, axis: int, indices: Symbol) -> Symbol:
+        return GatherOperator(axis)(y, SOURCES[mode](indices, x.graph.lift(x.lengths[axis])))
+
+    def span(start: Any, stop: Any) -> Symbol:
+        return x.record(RangeOperator(start, stop, dtype=INT64), [])[0]
+
+    outside = span(-before, after)
+    border = gathered(x, axis, WhereOperator()(outside < 0, outside, outside + x.lengths[axis]))
+    for other in others:
+        border = gathered(
+            border, other.axis, span(-other.before, x.lengths[other.axis] + other.after)
+        )
+    first, last = x.record(SplitOperator(axis, [before, after]), [border])
+    return ConcatOperator(axis)(first, extended(x, others, mode), last)
 
 
 def _positive(count: Any) -> Any:
-    return MaxOperator()(count, 0) if isinstance(count, Traced) else maximum(count, 0)
+    return _larger(count, 0) if isinstance(count, Traced) else maximum(count, 0)
 
 
 def _is_zero(count: Any) -> bool:

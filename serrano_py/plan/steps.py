@@ -233,6 +233,8 @@ class Step:
     #: The graph's node, if the step is exactly that node; and then the node's inputs.
     source: Operation | None = None
     inputs: Sequence[NamedView] = ()
+    #: The kind and the label that an error blames, if only some of its nodes can fail.
+    suspect: tuple[str, str] | None = None
     #: The steps that must have ended before this one begins, by index.
     after: set[int] = field(default_factory=set)
 

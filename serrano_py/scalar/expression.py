@@ -44,7 +44,7 @@ ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc"})
 ORDERS = frozenset({"less", "less_equal"})
 COMPARISONS = ORDERS | {"equal"}
 #: Primitives that read the whole last axis, and give every element of it the same value.
-ROW_REDUCTIONS = frozenset({"row_sum", "row_mean", "row_max"})
+ROW_REDUCTIONS = frozenset({"row_sum", "row_mean", "row_max", "row_min", "row_prod"})
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _interned: weakref.WeakValueDictionary[Hashable, Scalar] = weakref.WeakValueDictionary()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -41,6 +42,7 @@ class OperatorProgram(NamedTuple):
     graph: Graph
 
 
+_LARGE, _LONGEST_FIXED = 1 << 15, 16
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 _programs = BoundedCache[Hashable, OperatorProgram](512)
 shortcuts = Shortcuts()
@@ -71,8 +73,18 @@ def key_of(
 
 @functools.lru_cache(maxsize=256)
 def _outline(*tensors: tuple[DType, tuple[int, ...]]) -> Hashable:
-    """Lengths stay open, except that an axis of length 1 decides how to broadcast."""
-    return tuple((dtype, *[length == 1 for length in shape]) for dtype, shape in tensors)
+    return tuple((dtype, *dims) for (dtype, _), dims in zip(tensors, _opened(tensors), strict=True))
+
+
+def _opened(tensors: Sequence[tuple[DType, tuple[int, ...]]]) -> list[list[int | None]]:
+    """The shapes that a program is compiled for: most lengths stay open, so that calls share it.
+
+    An axis of length 1 decides how to broadcast. A short axis, such as the three coordinates of
+    many points, decides how to vectorise, which is worth a program if there is much to compute.
+    """
+    is_large = any(math.prod(shape) >= _LARGE for _, shape in tensors)
+    longest = _LONGEST_FIXED if is_large else 1
+    return [[n if 1 <= n <= longest else None for n in shape] for _, shape in tensors]
 
 
 def _is_only_a_formula(op: ElementwiseOperator) -> bool:
@@ -112,10 +124,8 @@ def _build(
     open_axes: bool,
 ) -> OperatorProgram:
     graph = Graph()
-    inputs = [
-        graph.input(f"input_{i}", [None if open_axes and n != 1 else n for n in a.shape], a.dtype)
-        for i, a in enumerate(arrays)
-    ]
+    shapes = _opened([*map(_DTYPE_AND_SHAPE, arrays)]) if open_axes else [a.shape for a in arrays]
+    inputs = [graph.input(f"input_{i}", shapes[i], a.dtype) for i, a in enumerate(arrays)]
     with inference.blaming(op):
         operands = op._node_inputs([inputs[slot] for slot in how.slots] if how else inputs)
     outputs = list(graph.add(op, operands))

@@ -8,8 +8,9 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends.cpu import routines, tiny_formulas
+from serrano_py.backends.cpu import routines
 from serrano_py.backends.cpu.backend import CpuBackend
+from serrano_py.backends.cpu.elementwise import tiny_formulas
 from serrano_py.delegates import Profiler
 from serrano_py.executor import execute
 from serrano_py.operators.indexing import GatherOperator

@@ -13,13 +13,15 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends.cpu import backend, fourier, tiny_formulas
+from serrano_py.backends.cpu import backend, fourier
 from serrano_py.backends.cpu.attention import decode, prefill
 from serrano_py.backends.cpu.conv import direct, im2col, planar, winograd
-from serrano_py.backends.cpu.gemm import formats, packing
+from serrano_py.backends.cpu.elementwise import nests, tiny_formulas
+from serrano_py.backends.cpu.elementwise.formulas import Vectors
+from serrano_py.backends.cpu.gemm import formats, matmul, packing
 from serrano_py.backends.cpu.gemm.formats import decoded, int4, int8
 from serrano_py.backends.cpu.routines import Call, Emitter
-from serrano_py.compiler import fusion, planner, rewrites, variants
+from serrano_py.compiler import fusion, groups, planner, rewrites, variants
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.dtypes import FLOAT16
 from serrano_py.models.model import runner_of
@@ -40,12 +42,15 @@ class Uncompiled:
     """Stands in a launch's words for the code of a routine."""
 
     routine: Callable
+    vectors: object = dataclasses.field(default=None, compare=False)
     address = 0
 
 
 @pytest.fixture(autouse=True)
 def nothing_is_compiled(monkeypatch):
-    monkeypatch.setattr(Call, "_compile", lambda call, _: Uncompiled(call.routine))
+    monkeypatch.setattr(
+        Call, "_compile", lambda call, _: Uncompiled(call.routine, call.arguments.get("vectors"))
+    )
 
 
 def half(*shape):
@@ -160,6 +165,10 @@ def computes_at_most(elements):
     return lambda plan: all(y.view.size <= elements for x in plan.steps for y in x.outputs)
 
 
+def allocates(count):
+    return lambda plan: sum(len(step.writes) for step in plan.steps) == count
+
+
 def has_no_python(plan):
     return not any(isinstance(launch, PythonLaunch) for launch in plan.launches)
 
@@ -247,6 +256,12 @@ REWRITES = {
         ),
         lambda plan: len(plan.growths) == 1,
     ),
+    "keep reduced axes": Path(
+        planned(lambda x: x / np.sqrt((x * x).sum(1))[:, None], (8, 40)), steps(1)
+    ),
+    "interleave columns": Path(
+        planned(lambda x, y: np.stack([x, y], -1), (500,), (500,)), launches(1)
+    ),
     "canonicalize matmul": Path(planned(lambda a, b: a @ b, INT8S, (8, 8)), steps(2)),
     "sink a reshape below a matmul": Path(
         planned(lambda x, y: (x.reshape(6, 8) @ W).reshape(2, 3, 8) + y, (2, 3, 8), (2, 3, 8)),
@@ -264,6 +279,9 @@ REWRITES = {
 #: Without these, what is left of this function is not made of primitives.
 NEEDED_REWRITES = {"canonicalize elementwise": abs, "canonicalize reshape": np.squeeze}
 
+NO_GENERAL_FORMULAS = replacing(backend.CpuBackend, "has_general_formulas", False)
+ACROSS_ROWS = Vectors(across_rows=True, length=3)
+
 PATHS = {
     **{name: x._replace(switch_off=without_rewrite(name)) for name, x in REWRITES.items()},
     "elementwise fusion": Path(
@@ -272,7 +290,43 @@ PATHS = {
         answering(fusion._Fuser, "_may_join", False),
     ),
     "fusion of row reductions": Path(
-        planned(layer_norm, (8, 8)), steps(1), answering(fusion, "_is_row_reduction", False)
+        planned(layer_norm, (8, 8)), steps(1), answering(groups.Grouper, "_is_general", False)
+    ),
+    "a reduction of a formula": Path(
+        planned(lambda x: np.isnan(x).any(0), (40, 40)), launches(1), NO_GENERAL_FORMULAS
+    ),
+    "softmax down the columns": Path(
+        planned(lambda x: softmax(x, 0), (40, 40)), launches(1), NO_GENERAL_FORMULAS
+    ),
+    "a gather in a formula": Path(
+        planned(lambda x, i: x[i + 1] * 2, (40,), sr.TensorSpec((9,), "int64")),
+        launches(1),
+        NO_GENERAL_FORMULAS,
+    ),
+    "concatenation in place": Path(
+        planned(lambda x: np.pad(x * 2, 1), (8, 8)), launches(5), NO_GENERAL_FORMULAS
+    ),
+    "reading a concatenation piece by piece": Path(
+        planned(lambda x: np.roll(x, 1, 0) + np.roll(x, 1, 1), (99, 99)),
+        allocates(1),
+        answering(fusion, "_piecewise", {}),
+    ),
+    "writing a transposed result": Path(
+        planned(lambda x: (x + 1).T, (99, 3)),
+        launches(1),
+        answering(backend.CpuBackend, "writes_as_fast", False),
+    ),
+    "lanes across short rows": Path(
+        planned(lambda x, y: x * y, (99, 3), (3,)),
+        lambda plan: (
+            ACROSS_ROWS in [getattr(word, "vectors", 0) for word in plan.launches[0].words]
+        ),
+        replacing(nests, "SHORT", 0),
+    ),
+    "a thin product": Path(
+        planned(lambda a, b: a @ b, (99, 99), (99,)),
+        never_calls(packing.pack),
+        answering(matmul, "_is_thin", False),
     ),
     "epilogue of a matmul": Path(
         planned(lambda x: np.tanh(x @ W), (8, 8)),

@@ -37,14 +37,20 @@ def verify_trace(trace, operations):
             ]
 
 
+def stored_inputs(node):
+    for x in node.inputs:
+        yield from stored_inputs(node.parts[x]) if x in node.parts else [x]
+
+
 def verify_fusion(operations, kept, nodes):
     """Each node is computed once, after what it reads, and what is needed is stored."""
     members = [member for node in nodes for member in node.members]
     assert len(members) == len(operations) and set(members) == set(operations)
     missing = {y for operation in operations for y in operation.outputs}
     for node in nodes:
-        assert len(node.members) == 1 or isinstance(node.operator, FormulaOperator | Fused), node
-        assert missing.isdisjoint(node.inputs), node
+        is_fused = node.parts or isinstance(node.operator, FormulaOperator | Fused)
+        assert is_fused or len(node.members) == 1, node
+        assert missing.isdisjoint(stored_inputs(node)), node
         missing.difference_update(node.outputs)
     assert missing.isdisjoint(kept)
 
@@ -75,9 +81,9 @@ def verify_plan(plan):
 def install(monkeypatch):
     fuse, add_trace, make = lowering.fuse, lowering.Lowering.add_trace, planner.Plan
 
-    def verified_fuse(trace, operations, kept, supported):
+    def verified_fuse(trace, operations, kept, backend):
         verify_trace(trace, operations)
-        nodes = fuse(trace, operations, kept, supported)
+        nodes = fuse(trace, operations, kept, backend)
         verify_fusion(operations, kept, nodes)
         return nodes
 

@@ -9,28 +9,33 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu import assertions, fourier, indexing, scatter, tiny_formulas
+from serrano_py.backends.cpu import assertions, classes, fourier, scatter
 from serrano_py.backends.cpu.attention import prefill
 from serrano_py.backends.cpu.control import CpuControl
 from serrano_py.backends.cpu.conv import filter_gradients, im2col, sequences, windows
-from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.elementwise import lowering as formulas
+from serrano_py.backends.cpu.elementwise import tiny_formulas
 from serrano_py.backends.cpu.gemm import matmul, packing
 from serrano_py.backends.cpu.reductions import argmax, cumulative, sorting, totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
+from serrano_py.backends.rows import SHORT
 from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
 from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.compiler.fused import (
     FusedAttentionOperator,
     FusedByteMatMulOperator,
+    FusedFormulaOperator,
     FusedMatMulOperator,
     FusedWindowOperator,
 )
 from serrano_py.compiler.lowering import Lowering
+from serrano_py.compiler.rewrites.matching import reads_rows
 from serrano_py.core.dtypes import Array, DType, aligned_empty
 from serrano_py.core.host import fresh_pages
 from serrano_py.core.layout import Layout, collapse
 from serrano_py.core.operator import Operator
+from serrano_py.core.sizes import Dim
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
@@ -56,13 +61,16 @@ class CpuBackend:
     device = None
     inline_threshold = 400_000  # cycles, about the time that it takes to wake a thread
     narrow_factors = ()
+    has_general_formulas = True
     queue = None
 
     def supports(self, dtype: DType) -> bool:
         return dtype in CPU_TYPES
 
-    def prefers_any_order(self, op: Operator) -> bool:
-        return isinstance(op, FusedAttentionOperator)
+    def writes_as_fast(self, op: Operator, layout: Layout) -> bool:
+        if isinstance(op, FormulaOperator | FusedFormulaOperator | GatherOperator):
+            return layout.strides[-1] == 1 or not _has_rows(op) or _is_short(layout.dims[-1])
+        return isinstance(op, FusedAttentionOperator) and layout.strides[-1] == 1
 
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
         lowering = LOWERINGS.get(type(op))
@@ -90,13 +98,24 @@ class CpuBackend:
         return array
 
 
+def _has_rows(op: Operator) -> bool:
+    """Whether its rows are given, so that the loops cannot be ordered to suit the result."""
+    if isinstance(op, FusedFormulaOperator):
+        return bool(op.axes)
+    return isinstance(op, FormulaOperator) and reads_rows(op)
+
+
+def _is_short(length: Dim) -> bool:
+    return isinstance(length, int) and length <= SHORT
+
+
 def _formula(op: FormulaOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     """A copy that transposes has the packer's kernel, and any other formula the general one."""
     is_copy = len(op.roots) == 1 and op.roots[0].primitive == "argument"
     if is_copy and (matrices := _as_transposition(inputs[0], outputs[0])):
         packing.transpose(*matrices, step)
     elif not tiny_formulas.try_lower(op, inputs, outputs, step):
-        formulas.lower(op, inputs, outputs, step)
+        formulas.lower_formula(op, inputs, outputs, step)
 
 
 def _as_transposition(source: View, target: View) -> tuple[View, View] | None:
@@ -104,7 +123,12 @@ def _as_transposition(source: View, target: View) -> tuple[View, View] | None:
     if source.dims != target.dims or source.dtype.itemsize < 4:
         return None
     dims, (read, written) = collapse(source.dims, [source.layout.strides, target.layout.strides])
-    if 1 not in read[:-1] or read[-1] in (0, 1) or written[-1] != 1:
+    if (
+        1 not in read[:-1]
+        or read[-1] in (0, 1)
+        or written[-1] != 1
+        or any(map(_is_short, dims[-2:]))
+    ):
         return None
     order = [*sorted(range(len(dims) - 1), key=lambda axis: read[axis] == 1), len(dims) - 1]
     return (
@@ -124,6 +148,7 @@ def _write_sizes(k: Kernel, tile: Value, /, result: Pointer, values: tuple[Value
 
 LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter], None]] = {
     FormulaOperator: _formula,
+    FusedFormulaOperator: formulas.lower_fused,
     FusedMatMulOperator: matmul.lower,
     FusedByteMatMulOperator: matmul.lower,
     FusedAttentionOperator: prefill.lower,
@@ -138,9 +163,9 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     ConvolveOperator: sequences.lower,
     DFTOperator: fourier.lower_dft,
     STFTOperator: fourier.lower_stft,
-    GatherOperator: indexing.lower_gather,
+    GatherOperator: formulas.lower_gather,
     ScatterOperator: scatter.lower,
-    CheckedClassOperator: indexing.lower_checked_class,
+    CheckedClassOperator: classes.lower_checked_class,
     AssertOperator: assertions.lower,
     ArgMaxOperator: argmax.lower,
     ArgMinOperator: argmax.lower,

@@ -7,7 +7,7 @@ iterations it returns to the walker, so that the loop can still be cancelled and
 delegates watch the run, it times a sample of those iterations, by which a profile divides its time.
 
 For a scalar recurrence even a call costs more than the arithmetic. So small copies and tiny
-formulas (`tiny_formulas.py`) are written into the head's own code.
+formulas (`elementwise/tiny_formulas.py`) are written into the head's own code.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 from serrano_py.backends.cpu import tiling
+from serrano_py.backends.cpu.elementwise.tiny_formulas import TinyFormula
 from serrano_py.backends.cpu.routines import Call, Kernel, Routine
-from serrano_py.backends.cpu.tiny_formulas import Fixed, TinyFormula
+from serrano_py.backends.rows import Fixed
 from serrano_py.codegen import ledger
 from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import BYTE, Pointer, Value
@@ -53,11 +54,6 @@ class Move(NamedTuple):
     target: Any
     nbytes: Any
 
-    @property
-    def length(self) -> Any:
-        """In bytes, whether or not those are `Fixed`."""
-        return self.nbytes.number if isinstance(self.nbytes, Fixed) else self.nbytes
-
 
 @dataclass(frozen=True)
 class CpuControl:
@@ -80,7 +76,7 @@ class CpuControl:
         sliced = tuple(move(xs, x, x) for xs, x in head.sliced)
         bound: Any = head._replace(carried=carried, stacked=stacked, sliced=sliced)  # type: ignore[arg-type]
         bound = bound._replace(reverse=bool(head.reverse))
-        copying = sum(each.length for each in (*carried, *stacked, *sliced)) // 16
+        copying = sum(each.nbytes for each in (*carried, *stacked, *sliced)) // 16
         kernels = [each for each in body if isinstance(each, KernelLaunch) and each.closes is None]
         scratch: Dim = 0
         if len(kernels) < len(body):  # only the walker can run Python's steps, or an inner loop
@@ -156,8 +152,8 @@ def next_iteration(k: Kernel, tile: Value, /, head: Any) -> None:
     limit = head.limit[0].to(INT64) if isinstance(head.limit, Pointer) else head.limit
 
     def copy(move: Move, source: Value | int = 0, target: Value | int = 0) -> None:
-        start = move.target.retyped(BYTE) + move.length * target
-        start.copy_from(move.source.retyped(BYTE) + move.length * source, move.length)
+        start = move.target.retyped(BYTE) + move.nbytes * target
+        start.copy_from(move.source.retyped(BYTE) + move.nbytes * source, move.nbytes)
 
     with k.when(begun > 0):
         for move in head.stacked:

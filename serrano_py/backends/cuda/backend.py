@@ -31,6 +31,7 @@ from serrano_py.compiler.fused import (
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.device_arrays import Data
 from serrano_py.core.dtypes import FLOAT16, Array, DType
+from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Operator
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
@@ -54,6 +55,7 @@ class CudaBackend:
 
     inline_threshold = 2_500_000  # nanoseconds
     narrow_factors = (FLOAT16,)
+    has_general_formulas = False
     control = None
 
     @property
@@ -63,8 +65,8 @@ class CudaBackend:
     def supports(self, dtype: DType) -> bool:
         return dtype in NATIVE
 
-    def prefers_any_order(self, op: Operator) -> bool:
-        return isinstance(op, FusedAttentionOperator)
+    def writes_as_fast(self, op: Operator, layout: Layout) -> bool:
+        return isinstance(op, FusedAttentionOperator) and layout.strides[-1] == 1
 
     def lower(self, op: Operator, inputs: list[View], outputs: list[View], step: Lowering) -> bool:
         lowering = LOWERINGS.get(type(op))

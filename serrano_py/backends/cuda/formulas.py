@@ -12,7 +12,7 @@ from typing import Any
 
 from serrano_py.backends.cuda.elements import CudaAccumulator, expression
 from serrano_py.backends.cuda.kernels import SHARE, CudaEmitter, c_type, indented, team_for
-from serrano_py.backends.rows import RowOperand, Spread, Stride, spread
+from serrano_py.backends.rows import Fixed, RowOperand, Spread, is_fixed, spread
 from serrano_py.core.dtypes import DType
 from serrano_py.core.sizes import Dims, ceil_divide, larger, product
 from serrano_py.operators.elementwise import FormulaOperator
@@ -105,7 +105,7 @@ class _FormulaSource:
             lines.append(f"const i64 at{axis} = {f'peel(row, outer{axis})' if axis else 'row'};")
         for name, operand in self._operands.items():
             self.arguments[name] = operand.data
-            if not isinstance(operand.step, Stride):
+            if not isinstance(operand.step, Fixed):
                 self.arguments[f"{name}_step"] = operand.step
             for axis, stride in enumerate(operand.strides):
                 if stride != 0:
@@ -128,7 +128,7 @@ class _FormulaSource:
         along: list[tuple[Scalar, str]] = []
         once: list[tuple[Scalar, str]] = []
         for root, (name, y) in zip(self._formula.roots, self._outputs.items(), strict=True):
-            is_once = y.step is Stride.NONE and root not in self._formula.varying
+            is_once = is_fixed(y.step, 0) and root not in self._formula.varying
             (once if is_once else along).append((root, self._element(name)))
         lines = self._uniform([root for root, _ in once])
         if along:
@@ -177,9 +177,9 @@ class _FormulaSource:
         return expression(part, [self._names[arg] for arg in part.args])
 
     def _element(self, name: str) -> str:
-        step = self._operands[name].step
-        index = {Stride.NONE: "0", Stride.ONE: "column"}.get(step, f"column * {name}_step")
-        return f"{name}[{index}]"
+        if is_fixed(step := self._operands[name].step, 0):
+            return f"{name}[0]"
+        return f"{name}[column * {step if isinstance(step, Fixed) else f'{name}_step'}]"
 
 
 def _each_column(lines: list[str]) -> list[str]:

@@ -65,10 +65,12 @@ REWRITES = (
     Rewrite("keep channels last", layouts.KINDS, layouts.keep_channels_last),
     Rewrite("keep planes", (FormulaOperator, TransposeOperator), windows.keep_planes),
     Rewrite("sink a reshape below elementwise", FormulaOperator, views.sink_below_elementwise),
+    Rewrite("keep reduced axes", FormulaOperator, views.keep_reduced_axes),
     Rewrite("transpose before restacking", TransposeOperator, operands.transpose_before_restacking),
     Rewrite("gather before widening", GatherOperator, narrow_floats.gather_before_widening),
     Rewrite("push a slice through a matmul", (SliceOperator, GatherOperator), slices.push_through),
     Rewrite("keep the KV cache narrow", ConcatOperator, kv_cache.keep_narrow),
+    Rewrite("interleave columns", ConcatOperator, views.interleave_columns),
     # Matrix products.
     Rewrite("canonicalize matmul", MatMulOperator, canonical.matmul),
     Rewrite("sink a reshape below a matmul", MatMulOperator, views.sink_below_matmul),

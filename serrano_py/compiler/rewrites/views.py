@@ -4,15 +4,28 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from serrano_py.compiler.rewrites.matching import Node, Outcome, before_regrouping, input_of
+from serrano_py.compiler.rewrites.matching import (
+    Node,
+    Outcome,
+    before_regrouping,
+    input_of,
+    reads_rows,
+)
 from serrano_py.core.operator import Operator
+from serrano_py.core.settings import axis_in
+from serrano_py.core.sizes import Dims, nominal
+from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linear import MatMulOperator
+from serrano_py.operators.reductions import Reduction
 from serrano_py.operators.views import BroadcastOperator, ReshapeOperator, TransposeOperator
+from serrano_py.scalar.expression import argument, position, where
 
 if TYPE_CHECKING:
     from serrano_py.compiler.trace import Trace
+
+_MOST_COLUMNS, _FEWEST_INTERLEAVED = 8, 256
 
 
 def absorb_broadcasts(trace: Trace, node: Node[ElementwiseOperator]) -> Outcome:
@@ -68,3 +81,46 @@ def sink_below_elementwise(trace: Trace, node: Node[FormulaOperator]) -> Outcome
         return None
     results = trace.add(FormulaOperator(node.op.roots, source.spec.dims), [source, *others])
     return [y.reshape(node.dims) for y in results]
+
+
+def keep_reduced_axes(trace: Trace, node: Node[FormulaOperator]) -> Outcome:
+    """f(squeeze(x)) is squeeze(f(x)), where x is a reduction's result or a product with a vector.
+
+    The formula can then be that product's epilogue. And in `x / norm(x, axis=1)[:, None]` the
+    squeeze meets the new axis, they cancel, and all of it is one formula.
+    """
+    sources = (input_of(ReshapeOperator, x) for x in node.inputs if x.spec.dims == node.dims)
+    source = next((x for x in sources if x is not None and _has_reduced_axes(x, node.dims)), None)
+    if source is None or reads_rows(node.op):
+        return None
+    if any(x.spec.dims != node.dims and x.spec.size != 1 for x in node.inputs):
+        return None
+    inputs = [x.reshape(source.spec.dims if x.spec.dims == node.dims else ()) for x in node.inputs]
+    results = trace.add(FormulaOperator(node.op.roots, source.spec.dims), inputs)
+    return [y.reshape(node.dims) for y in results]
+
+
+def _has_reduced_axes(x: Symbol, squeezed: Dims) -> bool:
+    maker = None if x.operation is None else x.operation.operator
+    if x.ndim <= len(squeezed) or not isinstance(
+        maker, Reduction | MatMulOperator | FormulaOperator
+    ):
+        return False
+    return [n for n in x.spec.dims if n != 1] == [n for n in squeezed if n != 1]
+
+
+def interleave_columns(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
+    """A few single columns side by side, as in `stack([x, y, z], -1)`, are a choice by position.
+
+    One formula then writes whole rows, where a copy of each column would scatter its elements.
+    """
+    op, columns, (spec,) = node
+    is_last = axis_in(op.axis, spec.ndim) == spec.ndim - 1
+    if not is_last or len(columns) > _MOST_COLUMNS or any(x.spec.dims[-1] != 1 for x in columns):
+        return None
+    if all(x in trace.constant_exprs for x in columns) or nominal(spec.size) < _FEWEST_INTERLEAVED:
+        return None
+    root = argument(0, spec.dtype)
+    for number in range(1, len(columns)):
+        root = where(position() == number, argument(number, spec.dtype), root)
+    return trace.add(FormulaOperator([root], spec.dims), columns)

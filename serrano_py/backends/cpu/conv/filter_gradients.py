@@ -19,6 +19,7 @@ from serrano_py.backends.cpu.reductions import totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.tiling import Grid, Region, Strided
 from serrano_py.codegen.values import Pointer, Value
+from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import ceil_divide, larger, product
 from serrano_py.operators.convolution import FilterGradientOperator
 from serrano_py.operators.reductions import ReduceSumOperator
@@ -64,7 +65,8 @@ def lower(
         cost=(pixels + 16) * result.size // tile.lanes,
     )
     if parts is not result:
-        totals.lower(ReduceSumOperator(0, keepdims=True), [parts], [result], step)
+        flat = result.laid_out(Layout.dense((1, result.size)))
+        totals.lower(ReduceSumOperator(0, keepdims=True), [parts], [flat], step)
 
 
 def compute_tile(

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.elementwise.lowering import lower_product
 from serrano_py.backends.cpu.gemm import driver, formats, packing
 from serrano_py.backends.cpu.gemm.driver import Gemm, RowBlocking
 from serrano_py.backends.cpu.gemm.operands import Stack, tallest
 from serrano_py.backends.cpu.gemm.product import Product
 from serrano_py.backends.cpu.routines import Emitter
-from serrano_py.backends.rows import Block
+from serrano_py.backends.rows import SHORT, Block
 from serrano_py.compiler.fused import FusedMatMulOperator
+from serrano_py.core import sizes
 from serrano_py.core.layout import collapse
+from serrano_py.core.sizes import Dims
 from serrano_py.plan.steps import View
 
 
 def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     (x, w), dims = inputs[:2], outputs[0].dims
+    if type(op) is FusedMatMulOperator and _is_thin(x, w, dims):
+        lower_product(op.epilogue, inputs, outputs, step)
+        return
     product = Product(x, w, step.expression_of(w), dims[:-2], x.dims[-1], dims[-1])
     a, b = formats.prepare(product, step)
     a = packing.with_unit_step(a, step)
@@ -30,3 +36,16 @@ def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step
     gemm = Gemm(rows, b._replace(panels=panels), batch, m, dims[-1], epilogue.call)
     mc = tiling.block_length(m, driver.MC, b.tile.mr)
     driver.launch(step, gemm, RowBlocking(mc, mc), tiling.GEMM_COLUMNS, epilogue.cost)
+
+
+def _is_thin(a: View, b: View, dims: Dims) -> bool:
+    """Whether packing B, and padding it to whole panels, would take longer than the product.
+
+    A weight is packed ahead of the runs, and so only its padding counts.
+    """
+    *batch, m, n = dims
+    if n == 1 or b.buffer.expr is not None:
+        return n == 1
+    if not all(isinstance(side, int) and side <= SHORT for side in (m, n, a.dims[-1])):
+        return m == 1 and sizes.product(b.dims[:-2]) == sizes.product(batch)
+    return True

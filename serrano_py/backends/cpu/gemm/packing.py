@@ -18,6 +18,7 @@ from serrano_py.backends.cpu.elementwise import elements
 from serrano_py.backends.cpu.gemm.operands import Stack, stacks
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.tiling import Grid, Strided
+from serrano_py.codegen.shuffles import transposed
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import Array, DType, aligned_empty
 from serrano_py.core.layout import Layout
@@ -202,7 +203,7 @@ def pack(
         for column in k.range(0, done_columns.value, lanes):
             for row in k.range(0, done_rows.value, lanes):
                 square = [load((column + i) * across + row) for i in range(lanes)]
-                for i, vector in enumerate(_transposed(square)):
+                for i, vector in enumerate(transposed(square)):
                     (end + ((row + i) * pitch + column)).store(vector)
         # The columns that are left, such as the three of an RGB image, are read in vectors too.
         for column in k.range(done_columns.value, columns):
@@ -222,17 +223,3 @@ def pack(
             line[column] = converted(start[row * down + column * across])
         for column in k.range(columns, width):
             line[column] = 0
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Swap the off-diagonal blocks, then those within each block, down to single lanes."""
-    lanes, size = len(vectors), len(vectors) // 2
-    while size:
-        low = [lane + lanes - size if lane & size else lane for lane in range(lanes)]
-        high = [lane + lanes if lane & size else lane + size for lane in range(lanes)]
-        vectors = [
-            vectors[i & ~size].shuffle(vectors[i | size], high if i & size else low)
-            for i in range(lanes)
-        ]
-        size //= 2
-    return vectors

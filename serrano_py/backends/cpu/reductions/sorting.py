@@ -82,7 +82,7 @@ def top_k(
             start, end = block * lanes, k.minimum((block + 1) * lanes, length)
             is_wanted = k.variable(k.constant(True, BOOL))
             with k.when(is_cut.value & (end < length)):
-                vector = (line + start * inner).load(lanes, step=None if by_row else inner)
+                vector = (line + start * inner).load(lanes, step=1 if by_row else inner)
                 is_wanted.value = (_key(vector, largest) < bound.value).any()
             with k.when(is_wanted.value):
                 for index in k.range(start, end):

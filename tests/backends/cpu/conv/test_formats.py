@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.elementwise.lowering import lower_formula
 from serrano_py.backends.cpu.gemm import formats
 from serrano_py.backends.cpu.gemm.microkernel import Accumulators
 from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, RegisterTile, Rows
@@ -46,7 +46,7 @@ def truncating(product, step):
     tile, depth = RegisterTile.best(step.target, FLOAT32, product.columns), product.depth
     a = step.allocate(product.a.dims, INT8)
     root = cast(argument(0, FLOAT32), INT8)
-    formulas.lower(FormulaOperator([root], a.dims), [product.a], [a], step)
+    lower_formula(FormulaOperator([root], a.dims), [product.a], [a], step)
     panels = constant_panels(Derived(CastOperator(INT8), [product.weight]), product.batch, tile.nr)
     kc = product.kc(tile, 256, step)
     return a, PackedB(panels, tile, depth, kc, Call(multiply, tile=tile), work=depth)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from serrano_py.backends.cpu.elementwise import formulas
+from serrano_py.backends.cpu.elementwise.lowering import lower_formula
 from serrano_py.backends.cpu.gemm import dots
 from serrano_py.backends.cpu.gemm.dots import SMALL_FACTOR, Dot
 from serrano_py.backends.cpu.gemm.microkernel import Accumulators
@@ -84,7 +84,7 @@ def _in_words(a: View, dot: Dot, step: Emitter) -> View:
     words, x = step.allocate((*outer, padded), dot.left), argument(0, a.dtype)
     root = cast(x ^ _SIGNED_SHIFT if dot.left == INT8 else x, dot.left)
     used = words.laid_out(words.layout._replace(dims=a.dims))
-    formulas.lower(FormulaOperator([root], a.dims), [a], [used], step)
+    lower_formula(FormulaOperator([root], a.dims), [a], [used], step)
     return words
 
 

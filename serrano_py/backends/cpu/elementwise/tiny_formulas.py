@@ -8,13 +8,12 @@ of a loop (`control.py`) can write that code into its own, and not even call it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from serrano_py.backends.cpu.elementwise import elements
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.backends.rows import Template, without_constants
+from serrano_py.backends.rows import Fixed, Template, without_constants
 from serrano_py.codegen.values import Value
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.plan.steps import View
@@ -23,13 +22,6 @@ from serrano_py.scalar.expression import ROW_REDUCTIONS, Scalar
 _MOST_ELEMENTS = 16
 #: A longer formula gains little, and would be compiled twice: alone, and in the head.
 _MOST_INSTRUCTIONS = 48
-
-
-@dataclass(frozen=True)
-class Fixed:
-    """A number that is part of a kernel's code, where a plain int would be its argument."""
-
-    number: int
 
 
 class TinyFormula(NamedTuple):
@@ -42,7 +34,7 @@ class TinyFormula(NamedTuple):
     constants: tuple[Any, ...]
 
     def write(self, k: Kernel) -> None:
-        formula, size = self.formula, self.size.number
+        formula, size = self.formula, int(self.size)
         lanes = k.target.vector_bytes // max(4, *(part.dtype.itemsize for part in formula.parts))
         for first in range(0, size, lanes):
             count = min(lanes, size - first)
