@@ -39,7 +39,7 @@ from serrano_py.operators import (
     views,
     windows,
 )
-from serrano_py.operators.linalg import determinants, qr, spectra, systems
+from serrano_py.operators.linalg import base, determinants, qr, spectra, systems
 from serrano_py.scalar.expression import can_fail, ordered
 
 
@@ -84,6 +84,8 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         signals.ConvolveOperator,
         signals.DFTOperator,
         signals.STFTOperator,
+        # Stacks of small matrices.
+        base.InterleavedOperator,
         # Along an axis.
         reductions.ReduceSumOperator,
         reductions.ReduceMeanOperator,

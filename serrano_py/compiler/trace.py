@@ -277,6 +277,13 @@ class Trace(Graph):
         returned = (y.dtype for y in self._origin.outputs if y in self._results)
         return dtype in returned and any(y.dtype == dtype for y in self._innermost.outputs)
 
+    def is_unread(self, index: int) -> bool:
+        """Whether the graph has no use for this output of the node in hand."""
+        node = self._origin
+        if node is None or node is not self._innermost or self._pin is not None:
+            return False
+        return not any(self._readers[y] for y in node.outputs[index : index + 1])
+
     def has_one_reader(self, operation: Operation) -> bool:
         """Whether redoing the work of `operation` for one reader leaves it with none."""
         return self.may_redo(operation) and (

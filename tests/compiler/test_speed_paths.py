@@ -274,7 +274,11 @@ REWRITES = {
     "multiply narrow floats": Path(on_a_device_with_narrow_factors, steps(1)),
     "hoist elementwise": Path(planned(lambda x, y: y @ ((x @ W).T * 2), (8, 8), (8, 8)), steps(2)),
     "canonicalize reduction": Path(planned(lambda x: x.sum((0, 2)), (2, 3, 4)), steps(2)),
-    "inline a small factorization": Path(planned(np.linalg.cholesky, (5, 3, 3)), has_no_python),
+    "skip an unread Q": Path(
+        planned(lambda x: np.linalg.qr(x).R, (200, 100)), computes_at_most(100 * 100)
+    ),
+    "interleave small matrices": Path(planned(np.linalg.cholesky, (5, 3, 3)), launches(1)),
+    "inline a small factorization": Path(planned(np.linalg.qr, (5, 3, 3)), has_no_python),
 }
 #: Without these, what is left of this function is not made of primitives.
 NEEDED_REWRITES = {"canonicalize elementwise": abs, "canonicalize reshape": np.squeeze}

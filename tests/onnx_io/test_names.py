@@ -37,6 +37,7 @@ NEVER_DESCRIBED = {
     "Sizes",
     "Scatter",
     "ByteMatMul",
+    "Interleaved",
     "Planar",
     "FromPlanes",
 }

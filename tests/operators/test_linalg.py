@@ -50,10 +50,12 @@ def hard_matrices(side):
 
 @pytest.fixture
 def by_each_route(tmp_path, monkeypatch):
-    """Gives the results of a function for each of some arrays, by all three routes."""
+    """Gives the results of a function for each of some arrays, by each route."""
 
     def results(function, arrays):
         spec = sr.TensorSpec([None] * arrays[0].ndim, "float64")
+        yield from ((x, run(model_of(function, spec), x)) for x in arrays[:2])
+        monkeypatch.setattr(factorizations, "fits_in_lanes", lambda *_: False)
         for on_kernels in (False, True):
             monkeypatch.setattr(factorizations, "suits_kernels", lambda *_, k=on_kernels: k)
             model = model_of(function, spec)
@@ -324,3 +326,9 @@ def test_blas_is_held_to_one_thread_for_a_middling_matrix_and_then_let_go():
     before, seen = threads(), []
     lapack.on_each_matrix(lambda a: [seen.append(threads()) or a], [np.eye(99)], [(99, 99)])
     assert seen[0] <= {1} and threads() == before
+
+
+def test_r_alone_is_the_r_that_comes_with_q():
+    a = random(200, 100)
+    alone, q, r = run(model_of(lambda a: (L.qr(a).R, *L.qr(a)), a), a)
+    assert_close((alone, q, r), (L.qr(a).R, *L.qr(a)), 1e-11)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu import assertions, classes, fourier, scatter
+from serrano_py.backends.cpu import assertions, classes, fourier, scatter, small_matrices
 from serrano_py.backends.cpu.attention import prefill
 from serrano_py.backends.cpu.control import CpuControl
 from serrano_py.backends.cpu.conv import filter_gradients, im2col, sequences, windows
@@ -40,6 +40,7 @@ from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOp
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, ScatterOperator
+from serrano_py.operators.linalg.base import InterleavedOperator
 from serrano_py.operators.planes import PlanarOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
 from serrano_py.operators.ranking import ArgMaxOperator, ArgMinOperator, TopKOperator
@@ -163,6 +164,7 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     ConvolveOperator: sequences.lower,
     DFTOperator: fourier.lower_dft,
     STFTOperator: fourier.lower_stft,
+    InterleavedOperator: small_matrices.lower,
     GatherOperator: formulas.lower_gather,
     ScatterOperator: scatter.lower,
     CheckedClassOperator: classes.lower_checked_class,

@@ -200,7 +200,7 @@ def transform(
     roots: Pointer, places: Pointer,
 ) -> None:  # fmt: skip
     """A unit is a signal in each lane. Each has so many floats of `results` in `y`."""
-    z = Vectors(k, k.scratch(FLOAT64))
+    z = Vectors.in_scratch(k)
     spectrum = z + (2 * length + 2 * z.lanes)
     weights = (spectrum + (2 * length + z.lanes)).start
     if window is not None:

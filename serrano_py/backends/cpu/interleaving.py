@@ -22,6 +22,10 @@ class Vectors:
     def __init__(self, k: Kernel, start: Pointer) -> None:
         self._k, self.start, self.lanes = k, start, k.target.lanes(FLOAT64)
 
+    @staticmethod
+    def in_scratch(k: Kernel) -> Vectors:
+        return Vectors(k, k.scratch(FLOAT64))
+
     def __add__(self, offset: Operand) -> Vectors:
         return Vectors(self._k, self.start + self._k.size(offset) * self.lanes)
 

@@ -35,6 +35,7 @@ from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperato
 from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linalg.base import MatrixOperator
+from serrano_py.operators.linalg.qr import QROperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.pooling import WindowReduction
 from serrano_py.operators.reductions import Reduction
@@ -83,6 +84,8 @@ REWRITES = (
     Rewrite("slide over planes", (CorrelateOperator, WindowReduction), windows.slide_over_planes),
     # Reductions and factorizations.
     Rewrite("canonicalize reduction", Reduction, canonical.reduction),
+    Rewrite("skip an unread Q", QROperator, canonical.skip_q),
+    Rewrite("interleave small matrices", MatrixOperator, canonical.interleave_matrices),
     Rewrite("inline a small factorization", MatrixOperator, canonical.inline_factorization),
 )
 

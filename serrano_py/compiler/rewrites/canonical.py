@@ -8,7 +8,8 @@ from serrano_py.compiler.rewrites.matching import Node, Outcome
 from serrano_py.core.dtypes import FLOAT64, is_float, widened
 from serrano_py.graph import factorizations
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, renumbered
-from serrano_py.operators.linalg.base import MatrixOperator
+from serrano_py.operators.linalg.base import InterleavedOperator, MatrixOperator
+from serrano_py.operators.linalg.qr import QROperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.reductions import ReduceMeanOperator, Reduction, is_ordered
 from serrano_py.operators.views import ReshapeOperator, Reshaping
@@ -63,6 +64,21 @@ def reduction(trace: Trace, node: Node[Reduction]) -> Outcome:
         if axis - 1 not in axes:
             (y,), run = trace.add(kind(run, keepdims=True), [y]), []
     return [y.astype(spec.dtype).reshape(spec.dims)]
+
+
+def skip_q(trace: Trace, node: Node[QROperator]) -> Outcome:
+    """Forming Q takes longer than finding R. A Q that nothing reads is dropped with its node."""
+    op, inputs, _ = node
+    if op.mode != "reduced" or not trace.is_unread(0) or factorizations.suits_kernels(op, inputs):
+        return None
+    return [trace.primitive(*node)[0], QROperator("r")(*inputs)]
+
+
+def interleave_matrices(trace: Trace, node: Node[MatrixOperator]) -> Outcome:
+    """The CPU has a kernel for the commonest operators on the smallest matrices."""
+    if not (trace.options.is_for_cpu and factorizations.fits_in_lanes(node.op, node.inputs)):
+        return None
+    return Node(InterleavedOperator(node.op), node.inputs, node.specs)
 
 
 def inline_factorization(trace: Trace, node: Node[MatrixOperator]) -> Outcome:

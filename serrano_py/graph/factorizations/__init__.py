@@ -23,6 +23,15 @@ from serrano_py.operators.linalg.base import MatrixOperator, wide
 _SMALL_WORK = 1 << 17
 #: Up to this side, elimination on a stack of any length keeps up with LAPACK on two threads.
 _TINY_SIDE = 4
+#: Up to this side, the matrices of all lanes together stay in the cache.
+_LONGEST_IN_LANES = 32
+_IN_LANES = (
+    systems.SolveOperator,
+    systems.SubstitutionOperator,
+    systems.CholeskyOperator,
+    determinants.DetOperator,
+    determinants.LogDetOperator,
+)
 
 
 class _Form(NamedTuple):
@@ -43,6 +52,14 @@ _FORMS: dict[type[MatrixOperator], _Form] = {
     spectra.EighOperator: _Form(jacobi.eigh, cost=64),
     spectra.SVDOperator: _Form(jacobi.svd, cost=64),
 }
+
+
+def fits_in_lanes(op: MatrixOperator, inputs: Sequence[Symbol]) -> bool:
+    """Whether the CPU's kernel for small matrices takes `op`. A plan guards the answer."""
+    return type(op) in _IN_LANES and all(
+        is_less(0, x.spec.dims[-1]) and is_less(x.spec.dims[-1], _LONGEST_IN_LANES + 1)
+        for x in inputs
+    )
 
 
 def suits_kernels(op: MatrixOperator, inputs: Sequence[Symbol]) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from serrano_py.core import inference
 from serrano_py.core.assumptions import fits, is_less, show
 from serrano_py.core.dtypes import FLOAT64, Array
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Symbols
+from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.sizes import Dim
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.arithmetic import MinOperator
@@ -72,6 +72,20 @@ class MatrixOperator(Operator):
         is_unread = (sum(totals, start=0.0) == 0)[..., None, None]  # type: ignore[index]
         grads = self.adjoint([*map(wide, inputs)], outputs, given)
         return [where(is_unread & ~(abs(g) < math.inf), 0, g) for g in grads]
+
+
+class InterleavedOperator(Operator):
+    """`inner`, by the CPU's kernel that has a small matrix in each lane. No graph holds one."""
+
+    def __init__(self, inner: MatrixOperator, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.inner = inner
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        return self.inner.infer(*inputs)
+
+    def forward(self, *inputs: Array) -> list[Array]:
+        return self.inner.forward(*inputs)
 
 
 def check_matrices(x: TensorSpec) -> None:

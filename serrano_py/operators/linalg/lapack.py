@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from serrano_py.core.cancellation import check_cancelled
+from serrano_py.core.cancellation import cancellable_tiles, check_cancelled
 from serrano_py.core.dtypes import FLOAT64, Array
 
 # Work is counted as rows x columns x the shorter of the two, which is about the multiply-adds.
@@ -38,25 +38,20 @@ def on_each_matrix(
 
     The routine gets float64 stacks with one leading axis.
     """
-    batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
-    count = math.prod(batch)
-    stacks = [
-        np.broadcast_to(x.astype(FLOAT64, copy=False), batch + x.shape[-2:]).reshape(
-            count, *x.shape[-2:]
-        )
-        for x in operands
-    ]
+    batches = {x.shape[:-2] for x in operands}
+    batch = np.broadcast_shapes(*batches) if len(batches) > 1 else batches.pop()
+    count, stacks = math.prod(batch), [_as_stack(x, batch) for x in operands]
     row_shapes = [shape[len(batch) :] for shape in shapes]
     work = min(operands[0].shape[-2:]) * sum(math.prod(x.shape[-2:]) for x in operands)
 
     def computed(start: int, stop: int) -> Iterator[Sequence[Array]]:
-        check_cancelled()
         try:
             yield routine(*(x[start:stop] for x in stacks))
         except np.linalg.LinAlgError:
             if stop - start == 1:
                 yield [np.full((1, *shape), np.nan) for shape in row_shapes]
             else:
+                check_cancelled()
                 yield from computed(start, middle := (start + stop) // 2)
                 yield from computed(middle, stop)
 
@@ -64,13 +59,19 @@ def on_each_matrix(
     with _one_blas_thread() if work in _ON_ONE_THREAD else contextlib.nullcontext():
         tiles = [
             tile
-            for start in range(0, count, size)
-            for tile in computed(start, min(start + size, count))
+            for part in cancellable_tiles(count, size)
+            for tile in computed(part.start, part.stop)
         ]
     if not tiles:
         return [np.empty(shape) for shape in shapes]
     joined = tiles[0] if len(tiles) == 1 else map(np.concatenate, zip(*tiles, strict=True))
     return [y.reshape(shape) for y, shape in zip(joined, shapes, strict=True)]
+
+
+def _as_stack(x: Array, batch: tuple[int, ...]) -> Array:
+    x, matrix = x.astype(FLOAT64, copy=False), x.shape[-2:]
+    whole = x if x.shape[:-2] == batch else np.broadcast_to(x, batch + matrix)
+    return whole.reshape(math.prod(batch), *matrix)
 
 
 def finite(a: Array) -> Array:
