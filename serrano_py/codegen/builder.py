@@ -125,6 +125,11 @@ class Function:
         x, y = (each.splat(max(each.lanes, condition.lanes)) for each in self.unify(a, b))
         return Value(self, self.assign(f"select {condition}, {x}, {y}"), x.dtype, x.lanes)
 
+    def pick(self, condition: Value, a: Value, b: Value) -> Value:
+        """`select` by a condition that cannot be predicted, so LLVM must not make it a branch."""
+        ref = self.assign(f"select {condition}, {a}, {b}, !unpredictable !{{}}")
+        return Value(self, ref, a.dtype, a.lanes)
+
     def minimum(self, a: Operand, b: Operand) -> Value:
         """The smaller; `b` if they do not compare."""
         x, y = self.unify(a, b)

@@ -97,6 +97,8 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         ranking.ArgMaxOperator,
         ranking.ArgMinOperator,
         ranking.TopKOperator,
+        ranking.SortOperator,
+        ranking.SearchSortedOperator,
         # Indices, checks and sizes.
         indexing.GatherOperator,
         indexing.ScatterOperator,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, is_float
+from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, UINT64, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.settings import one_of
 from serrano_py.numpy_api.creation import linspace, ones_like
@@ -29,6 +29,7 @@ from serrano_py.numpy_api.sorting import searchsorted
 from serrano_py.numpy_api.statistics import with_shape
 from serrano_py.numpy_api.table import implements
 from serrano_py.operators.composite import widen
+from serrano_py.operators.creation import FillOperator
 from serrano_py.operators.indexing import CheckedClassOperator, ScatterAddOperator
 from serrano_py.scalar.numpy_form import highest, lowest
 
@@ -48,10 +49,19 @@ def bincount(x: Symbol, weights: Symbol | None = None, minlength: Length = 0) ->
     check_rank(x, 1, 1)
     if x.dtype.kind not in "iub":
         raise InputError(f"counts integers, not {x.dtype}.")
-    x = require(x.astype(INT64), minlength >= 0, "minlength cannot be negative.")
-    size = larger(x.max(initial=-1) + 1, minlength)
+    x = x.astype(np.uint8 if x.dtype == BOOL else INT64 if x.dtype == UINT64 else x.dtype)
+    if x.dtype.kind == "u" and isinstance(minlength, int) and minlength > highest(x.dtype):
+        size: Length = minlength  # whatever the data, so the plan need not wait for it
+    else:
+        least, greatest = (end.astype(INT64) for end in (x.min(initial=0), x.max(initial=0)))
+        size = larger(where(lift(x.graph, x.size) > 0, greatest + 1, 0), minlength)
+        size = require(size, minlength >= 0, "minlength cannot be negative.")
+        if x.dtype.kind == "i":  # a scatter would count a negative value from the end
+            size = size + CheckedClassOperator(greatest + 1, "value")(least)
+        # An operator whose setting is data runs as NumPy. One whose setting is an axis has a kernel.
+        (size,) = x.record(FillOperator([size], False), [])[0].lengths
     weights = None if weights is None else with_shape(weights, x.lengths).astype(FLOAT64)
-    return _totals(CheckedClassOperator(size, "value")(x), weights, size)
+    return _totals(x, weights, size)
 
 
 @implements(np.histogram)

@@ -17,11 +17,10 @@ from serrano_py.numpy_api.operands import (
     axis_of,
     check_rank,
     common,
-    larger,
     length,
+    lift,
     on_axis,
     require,
-    spread,
     steps,
     where,
 )
@@ -107,27 +106,24 @@ def _unsorted(values: Symbol, order: Symbol) -> Symbol:
 def searchsorted(
     a: Symbol, v: Symbol, side: Literal["left", "right"] = "left", sorter: Symbol | None = None
 ) -> Symbol:
-    """Both are sorted as one, and each of `v` counts the elements of `a` that come before it."""
     check_rank(a, 1, 1)
     if sorter is not None:
         sorter = require_shape(sorter, a.lengths, "the sorter needs one index for each element.")
         a = a[CheckedClassOperator(a.size, "sorter's index")(as_indices(sorter, "sorter", "iu"))]
+    return ranking.SearchSortedOperator(side == "right")(*_comparable(a, v))
+
+
+def _comparable(*operands: Symbol) -> list[Symbol]:
     # A cast rounds a narrow float that a plan holds in float32, so it is ranked as it is stored.
-    a, v = (CastOperator(x.dtype)(x) if widened(x.dtype) != x.dtype else x for x in (a, v))
-    known, sought = common(a, v.reshape(-1))
-    # On a tie the sort keeps the order in which the two are joined.
-    if side == "left":
-        order = argsort(ConcatOperator()(sought, known))
-        counts = _unsorted((order >= v.size).cumsum(), order)[: v.size]
-    else:
-        order = argsort(ConcatOperator()(known, sought))
-        counts = _unsorted((order < a.size).cumsum(), order)[a.size :]
-    return counts.reshape(v.lengths)
+    return common(
+        *(x if widened(x.dtype) == x.dtype else CastOperator(x.dtype)(x) for x in operands)
+    )
 
 
 @implements(np.digitize)
 def digitize(x: Symbol, bins: Symbol, right: bool = False) -> Symbol:
-    indices = searchsorted(bins, x, "left" if right else "right")
+    check_rank(bins, 1, 1)
+    indices = searchsorted(sort(bins), x, "left" if right else "right")
     earlier, later = bins[:-1], bins[1:]
     # NaN sorts last, so bins that begin with it are falling.
     falls = (later < earlier).any() | (bins[:1] != bins[:1]).any()
@@ -139,14 +135,19 @@ def digitize(x: Symbol, bins: Symbol, right: bool = False) -> Symbol:
 def isin(
     element: Symbol, test_elements: Symbol, assume_unique: bool = False, invert: bool = False
 ) -> Symbol:
-    known, can_match = test_elements.reshape(-1), element == element
+    known, can_match = test_elements.reshape(-1), element.graph.constant(True)
     dtypes = element.dtype, known.dtype
     if all(map(is_integer, dtypes)) and is_float(promoted(*dtypes)):
         # Uint64 beside a signed type would be rounded to float64. What the two can share is in
         # the range of int64, and there the cast keeps all else negative.
         element, known = element.astype(INT64), known.astype(INT64)
         can_match = element >= 0
-    found = searchsorted(known, element, "right") > searchsorted(known, element, "left")
+    known, element = _comparable(known, element)
+    ordered = sort(known)
+    places = searchsorted(ordered, element)
+    # One more element gives the place beyond the end something to read.
+    candidates = ConcatOperator()(ordered, element.graph.constant(np.zeros(1, ordered.dtype)))
+    found: Symbol = (candidates[places] == element) & (places < known.size)
     return (found & can_match) ^ bool(invert)
 
 
@@ -169,13 +170,13 @@ class UniqueInverse(NamedTuple):
 
 def _distinct(x: Symbol, equal_nan: bool) -> UniqueAll:
     values, order = _sorted(x, None)
-    indices = steps(x, x.size)
-    previous = values[larger(indices - 1, 0)]
+    previous = ConcatOperator()(values[:1], values[:-1]).reshape(values.lengths)
     is_new = (values != previous) & (previous == previous) if equal_nan else values != previous
-    is_new = is_new | (indices == 0)
+    is_new = is_new | (steps(x, x.size) == 0)
     starts = flatnonzero(is_new)
     groups = is_new.cumsum() - 1
-    counts = ScatterAddOperator(starts.lengths)(spread(x.graph.constant(1), groups.lengths), groups)
+    ends = ConcatOperator()(starts, lift(x.graph, x.size).reshape(1))[1:]
+    counts = ends.reshape(starts.lengths) - starts
     return UniqueAll(
         values[starts], order[starts], _unsorted(groups, order).reshape(x.lengths), counts
     )

@@ -252,6 +252,7 @@ OPERATORS: dict[str, type[Operator]] = {
     "TruncatedNormalOperator": random.TruncatedNormalOperator,
     "ArgMaxOperator": ranking.ArgMaxOperator,
     "ArgMinOperator": ranking.ArgMinOperator,
+    "SearchSortedOperator": ranking.SearchSortedOperator,
     "TopKOperator": ranking.TopKOperator,
     "UniqueOperator": ranking.UniqueOperator,
     "GRUOperator": recurrent.OnnxGRUOperator,

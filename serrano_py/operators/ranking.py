@@ -1,4 +1,4 @@
-"""Finding the largest and the smallest elements along an axis."""
+"""Finding the largest and the smallest elements along an axis, sorting, and searching."""
 
 from __future__ import annotations
 
@@ -106,6 +106,49 @@ class TopKOperator(Operator):
         (x,) = inputs
         offsets = element_index(x, outputs[1], self.axis)
         return [ScatterAddOperator([product(x.lengths)])(upstream[0], offsets).reshape(x.lengths)]
+
+
+class SortOperator(Operator):
+    """A stable sort along `axis`, or its indices: either result of a `TopK` of whole lines.
+
+    Only plans hold it. A graph has the `TopK`, which is what is differentiated and saved.
+    """
+
+    def __init__(
+        self, axis: int, descending: bool, gives_indices: bool, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self.axis, self.descending, self.gives_indices = axis, descending, gives_indices
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec(x.dims, INT64 if self.gives_indices else x.dtype)]
+
+    def forward(self, x: Array) -> list[Array]:
+        keys = _ordinals(x)
+        order = (~keys if self.descending else keys).argsort(self.axis, stable=True)
+        return [order if self.gives_indices else np.take_along_axis(x, order, self.axis)]
+
+
+class SearchSortedOperator(Operator):
+    """For each element of the second input, how many of the first come before it, in int64.
+
+    The first is a vector in ascending order, with NaN last. Equal elements count if `right`.
+    """
+
+    def __init__(self, right: bool, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.right = bool(right)
+
+    def infer(self, known: TensorSpec, sought: TensorSpec) -> list[TensorSpec]:
+        if known.ndim != 1:
+            raise InputError(f"searches in a vector, not in the shape {show(known.dims)}.")
+        if known.dtype != sought.dtype:
+            raise InputError(f"cannot search for {sought.dtype} in {known.dtype}.")
+        return [TensorSpec(sought.dims, INT64)]
+
+    def forward(self, known: Array, sought: Array) -> list[Array]:
+        side: Any = "right" if self.right else "left"
+        return [np.asarray(np.searchsorted(_ordinals(known), _ordinals(sought), side))]
 
 
 def _ordinals(x: Array) -> Array:

@@ -223,6 +223,8 @@ class ScatterElementsOperator(Composite):
 
     def compose(self, data: Symbol, indices: Symbol, updates: Symbol) -> list[Symbol]:
         check_shape(updates.spec, "the updates", *indices.spec.dims)
-        targets = element_index(data, indices, self.axis)[..., None]
-        flat = ScatterNDOperator(self.reduction)(data.reshape(-1), targets, updates)
+        # In a vector the indices are the offsets already, and the scatter checks them itself.
+        is_flat = data.ndim == indices.ndim == 1 and self.axis in (0, -1)
+        targets = indices if is_flat else element_index(data, indices, self.axis)
+        flat = ScatterNDOperator(self.reduction)(data.reshape(-1), targets[..., None], updates)
         return [flat.reshape(data.lengths)]

@@ -22,6 +22,7 @@ from serrano_py.backends.cpu.gemm import formats, matmul, packing
 from serrano_py.backends.cpu.gemm.formats import decoded, int4, int8
 from serrano_py.backends.cpu.routines import Call, Emitter
 from serrano_py.compiler import fusion, groups, planner, rewrites, variants
+from serrano_py.backends.cpu.sorting import merge_sort
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.dtypes import FLOAT16
 from serrano_py.models.model import runner_of
@@ -279,6 +280,7 @@ REWRITES = {
     ),
     "interleave small matrices": Path(planned(np.linalg.cholesky, (5, 3, 3)), launches(1)),
     "inline a small factorization": Path(planned(np.linalg.qr, (5, 3, 3)), has_no_python),
+    "canonicalize sort": Path(planned(np.sort, (3, 100)), calls(merge_sort.sort_runs)),
 }
 #: Without these, what is left of this function is not made of primitives.
 NEEDED_REWRITES = {"canonicalize elementwise": abs, "canonicalize reshape": np.squeeze}

@@ -36,6 +36,7 @@ NEVER_DESCRIBED = {
     "Assert",
     "Sizes",
     "Scatter",
+    "Sort",
     "ByteMatMul",
     "Interleaved",
     "Planar",

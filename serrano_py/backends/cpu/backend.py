@@ -16,9 +16,10 @@ from serrano_py.backends.cpu.conv import filter_gradients, im2col, sequences, wi
 from serrano_py.backends.cpu.elementwise import lowering as formulas
 from serrano_py.backends.cpu.elementwise import tiny_formulas
 from serrano_py.backends.cpu.gemm import matmul, packing
-from serrano_py.backends.cpu.reductions import argmax, cumulative, sorting, totals
+from serrano_py.backends.cpu.reductions import argmax, cumulative, totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.rows import SHORT
+from serrano_py.backends.cpu.sorting import searching, sort, top_k
 from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
 from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import Pointer, Value
@@ -43,7 +44,13 @@ from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, 
 from serrano_py.operators.linalg.base import InterleavedOperator
 from serrano_py.operators.planes import PlanarOperator
 from serrano_py.operators.pooling import WindowMaxOperator, WindowSumOperator
-from serrano_py.operators.ranking import ArgMaxOperator, ArgMinOperator, TopKOperator
+from serrano_py.operators.ranking import (
+    ArgMaxOperator,
+    ArgMinOperator,
+    SearchSortedOperator,
+    SortOperator,
+    TopKOperator,
+)
 from serrano_py.operators.reductions import CumProdOperator, CumSumOperator
 from serrano_py.operators.requirements import AssertOperator
 from serrano_py.operators.signals import ConvolveOperator, DFTOperator, STFTOperator
@@ -171,7 +178,9 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     AssertOperator: assertions.lower,
     ArgMaxOperator: argmax.lower,
     ArgMinOperator: argmax.lower,
-    TopKOperator: sorting.lower,
+    TopKOperator: top_k.lower,
+    SortOperator: sort.lower,
+    SearchSortedOperator: searching.lower,
     CumSumOperator: cumulative.lower,
     CumProdOperator: cumulative.lower,
     SizesOperator: _sizes,

@@ -38,6 +38,7 @@ from serrano_py.operators.linalg.base import MatrixOperator
 from serrano_py.operators.linalg.qr import QROperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.pooling import WindowReduction
+from serrano_py.operators.ranking import TopKOperator
 from serrano_py.operators.reductions import Reduction
 from serrano_py.operators.views import ReshapeOperator, Reshaping, SliceOperator, TransposeOperator
 
@@ -82,8 +83,9 @@ REWRITES = (
     # Windows.
     Rewrite("absorb padding", CorrelateOperator, windows.absorb_padding),
     Rewrite("slide over planes", (CorrelateOperator, WindowReduction), windows.slide_over_planes),
-    # Reductions and factorizations.
+    # Reductions, sorts and factorizations.
     Rewrite("canonicalize reduction", Reduction, canonical.reduction),
+    Rewrite("canonicalize sort", TopKOperator, canonical.sort),
     Rewrite("skip an unread Q", QROperator, canonical.skip_q),
     Rewrite("interleave small matrices", MatrixOperator, canonical.interleave_matrices),
     Rewrite("inline a small factorization", MatrixOperator, canonical.inline_factorization),

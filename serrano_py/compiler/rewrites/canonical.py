@@ -11,6 +11,7 @@ from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperato
 from serrano_py.operators.linalg.base import InterleavedOperator, MatrixOperator
 from serrano_py.operators.linalg.qr import QROperator
 from serrano_py.operators.linear import MatMulOperator
+from serrano_py.operators.ranking import SortOperator, TopKOperator
 from serrano_py.operators.reductions import ReduceMeanOperator, Reduction, is_ordered
 from serrano_py.operators.views import ReshapeOperator, Reshaping
 from serrano_py.scalar.simplification import simplified
@@ -79,6 +80,12 @@ def interleave_matrices(trace: Trace, node: Node[MatrixOperator]) -> Outcome:
     if not (trace.options.is_for_cpu and factorizations.fits_in_lanes(node.op, node.inputs)):
         return None
     return Node(InterleavedOperator(node.op), node.inputs, node.specs)
+def sort(trace: Trace, node: Node[TopKOperator]) -> Outcome:
+    """The top k of k elements are a sort and an argsort, and mostly only one of them is read."""
+    (x,), op = node.inputs, node.op
+    if node.dims != x.spec.dims:
+        return None
+    return [SortOperator(op.axis, op.largest, gives_indices)(x) for gives_indices in (False, True)]
 
 
 def inline_factorization(trace: Trace, node: Node[MatrixOperator]) -> Outcome:

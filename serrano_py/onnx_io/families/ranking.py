@@ -3,12 +3,15 @@
 from typing import Any
 
 from serrano_py.core.dtypes import BOOL, INT64, DType, is_float, widened
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import mirrors, reads_alike, written_alike
 from serrano_py.onnx_io.families.reductions import nan_flags
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
 from serrano_py.operators import ranking
+from serrano_py.operators.indexing import ScatterAddOperator
+from serrano_py.operators.joining import ConcatOperator
 
 reads_alike("ArgMax", ranking.ArgMaxOperator)
 reads_alike("ArgMin", ranking.ArgMinOperator)
@@ -45,6 +48,21 @@ def _write_top_k(w: Writer, op: ranking.TopKOperator, x: Symbol) -> Any:
         outputs=2, axis=op.axis, largest=int(op.largest), sorted=int(op.sorted),
     )  # fmt: skip
     return values if working == x.dtype else w.cast(values, x.dtype), indices
+
+
+@writes(ranking.SearchSortedOperator)
+def _write_search(w: Writer, op: ranking.SearchSortedOperator, *inputs: Symbol) -> Any:
+    """ONNX has no search. Both are sorted as one, and each counts the known ones before it."""
+
+    def counted(graph: Graph, known: Symbol, sought: Symbol) -> list[Symbol]:
+        flat = sought.reshape(-1)
+        # On a tie the sort keeps the order in which the two are joined.
+        order = ConcatOperator()(*((known, flat) if op.right else (flat, known))).argsort()
+        is_known = order < known.size if op.right else order >= flat.size
+        counts = ScatterAddOperator(order.lengths)(is_known.cumsum(), order)
+        return [(counts[known.size :] if op.right else counts[: flat.size]).reshape(sought.lengths)]
+
+    return w.composed(counted, inputs)
 
 
 def _working(dtype: DType) -> DType:

@@ -12,6 +12,7 @@ import re
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import serrano_py as sr
@@ -84,6 +85,7 @@ def plan_the_rest():
     model_of(lambda x, i: tuple(sr.gradients(x[i], [x])), (9, 8), sr.TensorSpec(["n"], "int32"))
     model_of(lambda xs: F.scan(branching, xs[0], xs)[0], ("n", 4))
     model_of(lambda xs: F.scan(nesting, xs[0], xs)[0], ("n", 4))
+    model_of(lambda x: np.histogram(np.sort(x))[0], ("n",))
     feeds = {"a": random_ints("uint8", 9, 64), "b": random_ints("int8", 64, 9)}
     sr.load(proto_of([node("MatMulInteger", "a b")], feeds))
     for level in (0, 4):

@@ -1,1 +1,1 @@
-"""Kernels that work along one axis: totals, running totals, argmax and sorting."""
+"""Kernels that work along one axis: totals, running totals and argmax."""

@@ -1,4 +1,4 @@
-"""Top-k along an axis, which is a stable sort if k is the whole line.
+"""Top-k along an axis, for a k that is not known to be the whole line.
 
 Each element becomes an integer key that orders as it does. A few keys are sorted by insertion, and
 more by an LSD radix sort, which skips the high digits that all of them share.
@@ -12,38 +12,18 @@ import numpy as np
 
 from serrano_py.backends.cpu.reductions.lines import around, polled
 from serrano_py.backends.cpu.routines import Emitter, Kernel
+from serrano_py.backends.cpu.sorting.keys import ordinal, ordinal_type
 from serrano_py.backends.cpu.tiling import Units
 from serrano_py.codegen.values import Operand, Pointer, Value
-from serrano_py.core.dtypes import BOOL, INT32, INT64, DType
+from serrano_py.core.dtypes import BOOL, INT64, DType
 from serrano_py.core.sizes import smaller
 from serrano_py.operators.ranking import TopKOperator
 from serrano_py.plan.steps import View
-from serrano_py.scalar.numpy_form import highest, lowest
 
 _MOST_INSERTED = 64  # more keys are sorted sooner by their digits
 _DIGIT_BITS = 8
 _RADIX = 1 << _DIGIT_BITS
 _MOST_LANES = 16  # by which the candidates can exceed their limit
-
-
-def _key_type(dtype: DType) -> DType:
-    return INT64 if dtype.itemsize == 8 else INT32
-
-
-def _key(x: Value, largest: bool) -> Value:
-    """An integer that is lower if x comes earlier. Zeros are equal, and NaN is the largest."""
-    dtype = _key_type(x.dtype)
-    if x.is_float:
-        same_size = np.dtype(f"i{x.dtype.itemsize}")
-        bits = x.bits_as(same_size).to(dtype)
-        magnitude, infinity = bits & highest(same_size), x.dtype.type(np.inf).view(same_size)
-        key = x.fn.select(bits < 0, -magnitude, magnitude)
-        key = x.fn.select(magnitude > int(infinity), highest(dtype), key)
-    elif x.dtype.kind == "u" and x.dtype.itemsize == dtype.itemsize:
-        key = x.to(dtype) ^ lowest(dtype)
-    else:
-        key = x.to(dtype)
-    return ~key if largest else key
 
 
 def lower(op: TopKOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
@@ -70,7 +50,7 @@ def top_k(
     From then on a candidate must beat the last of those, which few elements do. With a `count` of
     half the line or more, this is a plain sort.
     """
-    dtype = _key_type(x.dtype)
+    dtype = ordinal_type(x.dtype)
     lanes = min(k.target.lanes(dtype), _MOST_LANES)
     held = _Candidates(k, pairs + 4 * tile * room, room, dtype)
     for unit in units.in_tile(k, tile):
@@ -83,10 +63,10 @@ def top_k(
             is_wanted = k.variable(k.constant(True, BOOL))
             with k.when(is_cut.value & (end < length)):
                 vector = (line + start * inner).load(lanes, step=1 if by_row else inner)
-                is_wanted.value = (_key(vector, largest) < bound.value).any()
+                is_wanted.value = (ordinal(vector, largest) < bound.value).any()
             with k.when(is_wanted.value):
                 for index in k.range(start, end):
-                    key = _key(line[index * inner], largest)
+                    key = ordinal(line[index * inner], largest)
                     held.append(key, index, ~is_cut.value | (key < bound.value))
                 with k.when((held.count.value >= 2 * count) | (end == length)):
                     held.sort()

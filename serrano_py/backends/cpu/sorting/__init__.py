@@ -1,0 +1,1 @@
+"""Kernels that put elements in order, or search among those that are."""
