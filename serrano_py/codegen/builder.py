@@ -111,6 +111,10 @@ class Function:
     def unify(self, *operands: Operand) -> list[Value]:
         """The operands with one type and width. A Python number alone is a size."""
         values = [operand for operand in operands if isinstance(operand, Value)]
+        if len(values) == len(operands) == 2:  # the usual case, which much of a load is spent on
+            a, b = values
+            if a.lanes == b.lanes and a.dtype == b.dtype:
+                return values
         dtype = values[0].dtype if values else INT64
         lanes = max((value.lanes for value in values), default=1)
         assert all(value.dtype == dtype for value in values), [v.dtype for v in values]

@@ -38,7 +38,7 @@ class Library:
         with compiling():
             _unload_retired()
             # An engine frees code only when it is closed, so each library has its own.
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
+            engine = _new_engine(target)
             weakref.finalize(self, _retired.append, engine).atexit = False
             # MCJIT would leave a call of a missing routine pointing nowhere.
             for name in imports(code):
@@ -78,6 +78,15 @@ def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
                 getattr(passes, f"add_{name}_pass")()
             passes.run(module, builder)
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+
+
+def _new_engine(target: Target) -> Any:
+    """An engine is made with a module, and would run the code generator even on an empty one."""
+    empty = llvm.parse_assembly("")
+    engine = llvm.create_mcjit_compiler(empty, _new_machine(target))
+    engine.remove_module(empty)
+    empty.close()
+    return engine
 
 
 def _new_machine(target: Target) -> Any:

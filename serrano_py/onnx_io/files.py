@@ -39,6 +39,7 @@ _IMPOSTORS = {
     b"gguf": "a GGUF file, and not an ONNX model",
     b'{"': "JSON, and not an ONNX model",
 }
+_MOST_SHARED_BYTES = 256
 _CHUNK = 1 << 24  # bytes read between two looks for a cancellation
 
 
@@ -50,6 +51,7 @@ class ModelFile:
     ) -> None:
         self.proto, self._file, self._snapshot = proto, file, snapshot
         self._spans: list[Span | None] = []
+        self._shared: dict[bytes, Array] = {}
         self._reading = threading.Lock()
 
     def initializer(self, index: int) -> Array:
@@ -79,6 +81,14 @@ class ModelFile:
             return frozen(onnx.numpy_helper.to_array(tensor))
         except (ValueError, TypeError, OverflowError) as error:
             raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from None
+
+    def shared_array(self, tensor: onnx.TensorProto) -> Array:
+        """`array`, decoded once for all small tensors alike: exporters write thousands of those."""
+        if tensor.ByteSize() > _MOST_SHARED_BYTES:
+            return self.array(tensor)
+        if (key := tensor.SerializeToString()) not in self._shared:
+            self._shared[key] = self.array(tensor)
+        return self._shared[key]
 
     def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
         entries, location = _entries(tensor), _location(tensor)

@@ -181,6 +181,9 @@ class OnnxNode:
     def wants(self, output: int) -> bool:
         return output < len(self.proto.output) and bool(self.proto.output[output])
 
+    def has(self, attribute: str) -> bool:
+        return attribute in self._attributes
+
     def __getitem__(self, name: str) -> Any:
         return self.get(name)
 
@@ -196,6 +199,8 @@ class OnnxNode:
             raise ModelError(f"its attribute {name!r} must be of the type {declared.type.name}.")
         if not attribute.type:
             return default
+        if attribute.type == attribute.TENSOR:
+            return self.file.shared_array(attribute.t)
         return plain_attribute(self.file, onnx.helper.get_attribute_value(attribute))
 
     def setting(self, name: str, default: Any = None) -> Any:
@@ -266,4 +271,5 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             stack.pop()
         else:
             yield node
-            stack += [iter(graph.node) for graph in subgraphs(node)]
+            if node.attribute:
+                stack += [iter(graph.node) for graph in subgraphs(node)]

@@ -110,13 +110,19 @@ def _write_pad(w: Writer, op: padding.PadOperator, x: Symbol) -> Any:
     return w.node("Pad", x, w.vector(op.pads), value, w.vector(op.axes), mode=op.mode)
 
 
+_CONSTANT_TYPES = {
+    "value": None,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
 @converts("Constant")
 def _read_constant(node: OnnxNode) -> Converted:
-    dtypes = {"value": None, "value_float": np.float32, "value_floats": np.float32}
-    dtypes |= {"value_int": np.int64, "value_ints": np.int64}  # type: ignore[dict-item]
-    found = [
-        np.asarray(v, dtype) for name, dtype in dtypes.items() if (v := node[name]) is not None
-    ]
+    given = [(node[name], dtype) for name, dtype in _CONSTANT_TYPES.items() if node.has(name)]
+    found = [np.asarray(value, dtype) for value, dtype in given if value is not None]
     if len(found) != 1:
         raise ModelError("must have one value, which is a dense tensor or numbers.")
     return node.graph.constant(found[0])
