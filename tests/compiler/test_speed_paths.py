@@ -21,8 +21,8 @@ from serrano_py.backends.cpu.elementwise.formulas import Vectors
 from serrano_py.backends.cpu.gemm import formats, matmul, packing
 from serrano_py.backends.cpu.gemm.formats import decoded, int4, int8
 from serrano_py.backends.cpu.routines import Call, Emitter
-from serrano_py.compiler import fusion, groups, planner, rewrites, variants
 from serrano_py.backends.cpu.sorting import merge_sort
+from serrano_py.compiler import fusion, groups, planner, rewrites, variants
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.dtypes import FLOAT16
 from serrano_py.models.model import runner_of

@@ -18,8 +18,8 @@ from serrano_py.backends.cpu.elementwise import tiny_formulas
 from serrano_py.backends.cpu.gemm import matmul, packing
 from serrano_py.backends.cpu.reductions import argmax, cumulative, totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.backends.rows import SHORT
 from serrano_py.backends.cpu.sorting import searching, sort, top_k
+from serrano_py.backends.rows import SHORT
 from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
 from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import Pointer, Value

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from serrano_py.codegen.shuffles import transposed
 from serrano_py.backends.cpu.routines import Kernel
+from serrano_py.codegen.shuffles import transposed
 from serrano_py.codegen.values import Operand, Pointer, Value
 from serrano_py.core.dtypes import FLOAT64
 

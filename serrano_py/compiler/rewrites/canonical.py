@@ -80,6 +80,8 @@ def interleave_matrices(trace: Trace, node: Node[MatrixOperator]) -> Outcome:
     if not (trace.options.is_for_cpu and factorizations.fits_in_lanes(node.op, node.inputs)):
         return None
     return Node(InterleavedOperator(node.op), node.inputs, node.specs)
+
+
 def sort(trace: Trace, node: Node[TopKOperator]) -> Outcome:
     """The top k of k elements are a sort and an argsort, and mostly only one of them is read."""
     (x,), op = node.inputs, node.op

@@ -47,7 +47,7 @@ def sort_columns(
     """A unit is a vector of the `width` lines that are evenly spaced: rows, or adjacent columns."""
     key_type, lanes = encoding.key_type, encoding.key_type.lanes(k.target)
     keys = KeyArray(k.scratch(key_type.word), k.size(lanes), key_type)
-    spacing, across = lines.length if lines.step is None else None, (width + lanes - 1) // lanes
+    spacing, across = lines.length if lines.step is None else 1, (width + lanes - 1) // lanes
 
     def at(index: Value) -> KeyArray:
         return keys + index * (lanes * key_type.words)

@@ -96,7 +96,7 @@ def sort_runs(
         padded, source = space.pad(k.size(0), count), lines.x + lines.offset(line, start)
         losses = Losses(k, encoding)
         for index, mask in k.vectors(count, lanes):
-            x = (source + index * lines.stride).load(lanes, mask, lines.step)
+            x = (source + index * lines.stride).load(lanes, mask, lines.stride)
             keys = encoding.keys(x, k.iota(lanes) + (start + index))
             (space.keys + index).store(
                 keys if mask is None else chosen(mask, keys, key_type.padding(k))
@@ -183,7 +183,7 @@ def _write_results(
     lanes, target = encoding.key_type.lanes(k.target), lines.y + lines.offset(line, start)
     for index, mask in k.vectors(count, lanes):
         results = encoding.results((ordered + index).load(lanes))
-        (target + index * lines.stride).store(results, mask, lines.step)
+        (target + index * lines.stride).store(results, mask, lines.stride)
 
 
 class _Workspace:
