@@ -30,7 +30,7 @@ from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
 from serrano_py.runs.listeners import listeners_of
-from serrano_py.serving.operator_calls import OperatorCall
+from serrano_py.serving.operator_calls import OperatorCall, fill
 from serrano_py.serving.operator_lists import OperatorList
 from serrano_py.serving.operator_programs import identity_of, shortcuts
 from serrano_py.serving.scheduler import admission_of
@@ -44,19 +44,19 @@ class Runtime:
     def compute(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        if not gradients and (tensors := _computed_by_shortcut(op, mode, only_tiny=False)):
-            leave_results(op, tensors)
-            return tensors
+        supplied = supplied_outputs(op)
+        if not gradients and (arrays := _computed_by_shortcut(op, mode, supplied, False)):
+            return fill(op, supplied, arrays) if supplied else _left_on(op, arrays)
         run, work = _work_for(op, mode)
         return run_blocking(run, work, op, mode, gradients, upstream)
 
     async def compute_async(
         self, op: Operator, mode: ComputationMode, gradients: bool, upstream: Sequence[Any] | None
     ) -> Any:
-        if not gradients and (tensors := _computed_by_shortcut(op, mode, only_tiny=True)):
+        supplied = supplied_outputs(op)
+        if not gradients and (arrays := _computed_by_shortcut(op, mode, supplied, True)):
             await anyio.lowlevel.checkpoint()
-            leave_results(op, tensors)
-            return tensors
+            return fill(op, supplied, arrays) if supplied else _left_on(op, arrays)
         run, work = _work_for(op, mode)
         return await run_awaiting(run, work, op, mode, gradients, upstream)
 
@@ -95,24 +95,40 @@ class Runtime:
 
 
 def _by_shortcut(
-    op: Operator, inputs: Sequence[Any], only_tiny: bool = False
+    op: Operator, inputs: Sequence[Any], only_tiny: bool = False, targets: Sequence[Any] = ()
 ) -> list[Array] | None:
     """The results of a short call that nobody watches, if one like it has been made."""
     if op.computation_delegate is not None:
         return None
     shortcut = shortcuts.find(identity_of(op), inputs, only_tiny)
-    return None if shortcut is None else shortcut.run(inputs, NO_PARAMETERS, admission_of(None))
+    return (
+        None
+        if shortcut is None
+        else shortcut.run(inputs, NO_PARAMETERS, admission_of(None), targets)
+    )
 
 
-def _computed_by_shortcut(op: Operator, mode: ComputationMode, only_tiny: bool) -> list[Tensor]:
-    """The results for the operator's own tensors, or none if there is no shortcut."""
-    if mode is not _AUTO or supplied_outputs(op):
-        return []
-    inputs, tensors = [], []
+def _computed_by_shortcut(
+    op: Operator, mode: ComputationMode, supplied: list[Any], only_tiny: bool
+) -> list[Array] | None:
+    """The results for the operator's own tensors, if there is a shortcut."""
+    if mode is not _AUTO:
+        return None
+    inputs, targets = [], []
     for x in op._input_tensors or ():
         inputs.append(x._array if type(x) is Tensor else x)
-    for array in _by_shortcut(op, inputs, only_tiny) or ():
+    for y in supplied:
+        targets.append(y._array if type(y) is Tensor else y)
+        if type(targets[-1]) is not ndarray:  # it may have to wait for a GPU
+            return None
+    return _by_shortcut(op, inputs, only_tiny, targets)
+
+
+def _left_on(op: Operator, arrays: list[Array]) -> list[Tensor]:
+    tensors = []
+    for array in arrays:
         tensors.append(result_tensor(array))
+    leave_results(op, tensors)
     return tensors
 
 

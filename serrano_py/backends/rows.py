@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import INT64, DType, is_float
-from serrano_py.core.layout import collapse
+from serrano_py.core.layout import SHORT, collapse
 from serrano_py.core.sizes import Dim, Dims
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import FUNCTIONS, ROW_REDUCTIONS, Scalar, node, ordered, rewrite
 
 _WORTH_KEEPING = 3  # instructions that cost more than a store and a load
-#: An axis of at most this length is too short for a vector, and such a stride too small to gather.
-SHORT = 8
 
 
 class Fixed(int):

@@ -176,7 +176,7 @@ class Value:
 
     def fma(self, factor: Operand, term: Operand) -> Value:
         """`self * factor + term`, with one rounding where the processor can."""
-        return self.intrinsic("fmuladd", factor, term)
+        return self.intrinsic("fmuladd", factor, term) if self.is_float else self * factor + term
 
     def to(self, dtype: DType) -> Value:
         """The same number in another type. Floats saturate in integers, and NaN gives 0."""
@@ -268,6 +268,9 @@ class Value:
         if self.lanes == 1:
             return self
         return self._new(f"extractelement {self}, {self.fn.size(index)}", lanes=1)
+
+    def all(self) -> Value:
+        return ~(~self).any()
 
     def any(self) -> Value:
         if self.lanes == 1:

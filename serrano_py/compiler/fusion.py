@@ -287,7 +287,7 @@ class _Fuser(Grouper):
         root = weights.operation
         if values in self.trace.constant_exprs:  # a linear layer, whose weight is better packed
             return None
-        if root not in self.live or not self.is_free(root, product):
+        if not is_wide_float(weights) or root not in self.live or not self.is_free(root, product):
             return None
         if (softmax := self.grow(root)) is None:
             return None
@@ -323,6 +323,8 @@ class _Fuser(Grouper):
         op = operation.operator
         if type(op) is ByteMatMulOperator:
             return True
+        if type(op) is MatMulOperator and operation.outputs[0].dtype.kind in "iu":
+            return self.trace.options.is_for_cpu and operation not in self.trace.as_written
         is_windowed = isinstance(op, Windowed) and operation not in self.trace.as_written
         return (is_windowed or type(op) is MatMulOperator) and is_wide_float(operation.outputs[0])
 

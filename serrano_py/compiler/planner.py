@@ -20,6 +20,7 @@ from serrano_py.graph.traversal import ancestors
 from serrano_py.plan.plan import Plan
 from serrano_py.plan.segment import DRAW, CompileOptions, Segment
 from serrano_py.plan.steps import Home, View
+from serrano_py.plan.strides import layout_of
 
 
 @collector_paused()
@@ -49,6 +50,10 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
         x: View.whole(Home.LATE if y.dtype == object else Home.FEED, y.spec.dims, y.dtype)
         for x, y in trace.feeds.items()
     }
+    for x in segment.patterns.keys() & feeds.keys():
+        feeds[x] = feeds[x].laid_out(
+            layout_of(segment.patterns[x], feeds[x].dims, segment.variables)
+        )
     growths, needed = growths_of(segment, trace), list(wanted.values())
     if backend.queue:
         growths = [growth for growth in growths if backend.supports(growth.past.dtype)]
@@ -129,4 +134,5 @@ def _remainder(segment: Segment, trace: Trace) -> Segment | None:
         list(axes.values()),
         {x: y.known for x, y in read.items() if y.known is not None},
         fixed={x: expr for x, expr in segment.fixed.items() if x not in read},
+        patterns={x: pattern for x, pattern in segment.patterns.items() if x in inputs},
     )

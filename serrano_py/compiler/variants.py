@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.planner import make_plan
 from serrano_py.compiler.switches import Switches, switches_of
 from serrano_py.core.caches import BoundedCache, cached_property
 from serrano_py.core.dtypes import Array
+from serrano_py.core.sizes import variable
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import shows_bodies
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.segment import CompileOptions, Segment, of_body
 from serrano_py.plan.steps import PythonLaunch
+from serrano_py.plan.strides import is_read_in_place, pattern_of
 
 _MOST_PLANS = 16
 _MOST_BOUND = 32
+#: For a larger graph, copying a feed takes nothing beside the run, and planning anew takes long.
+_MOST_OPERATIONS_FOR_STRIDES = 200
 
 
 class PlanVariants:
@@ -32,6 +37,13 @@ class PlanVariants:
         self.switches = None if backend.queue else switches_of(segment)
         self._by_outcomes: dict[tuple[bool, ...], PlanVariants] = {}
         self._by_feeds = BoundedCache[object, PlanVariants](_MOST_BOUND)
+        #: Whether its feeds may be arrays that are not dense (`plan/strides.py`).
+        self.takes_strides = (
+            backend.queue is None
+            and not options.carried
+            and len(segment.operations) <= _MOST_OPERATIONS_FOR_STRIDES
+        )
+        self._by_patterns = BoundedCache[object, PlanVariants](_MOST_PLANS)
 
     @cached_property
     def interpreted(self) -> PlanVariants | None:
@@ -52,6 +64,19 @@ class PlanVariants:
                 found = self._by_outcomes.setdefault(outcomes, made)
             self._by_feeds.put(key, found)
         return found
+
+    def strided(self, values: Mapping[Symbol, Any]) -> tuple[PlanVariants, tuple[int, ...]]:
+        """The plans for the strides of `values`, and the first of the sizes to bind those to."""
+        sizes: list[int] = []
+        patterns = {x: pattern_of(a, sizes) for x, a in values.items() if is_read_in_place(a)}
+        if not patterns:
+            return self, ()
+        key = frozenset((id(x), pattern) for x, pattern in patterns.items())
+        if (found := self._by_patterns.get(key)) is None:
+            variables = [*(variable() for _ in sizes), *self.segment.variables]
+            segment = replace(self.segment, variables=variables, patterns=patterns)
+            found = self._by_patterns.put(key, PlanVariants(segment, self.options, self.backend))
+        return found, tuple(sizes)
 
     def find(
         self, sizes: tuple[int, ...], workers: int

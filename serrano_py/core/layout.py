@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from serrano_py.core.sizes import Dim, Dims, product
 
+#: An axis of at most this length is too short for a vector, and such a stride too small to gather.
+SHORT = 8
+
 
 class Layout(NamedTuple):
     """Lengths, with strides and an offset that count elements."""

@@ -48,10 +48,12 @@ async def execute(
     before_work: Callable[[], Awaitable[None]] | None = None,
     nesting: Nesting = OUTERMOST,
     remember: Callable[[BoundPlan, BatchQueue | None], None] | None = None,
+    targets: Sequence[Any] = (),
 ) -> list[Data]:
     """The outputs of `plans`, each an array of its own, from its inputs in `values`.
 
-    The inputs are dense, and where the back end can read them. `logs` gets one for each segment.
+    The inputs are where the back end can read them, and dense unless `plans` takes strides. The
+    outputs may be written to the caller's `targets`. `logs` gets one for each segment.
     `remember` gets the plan that did all the work, if the inputs' shapes alone have chosen one,
     and the queue in which the run met its batch.
     """
@@ -60,6 +62,8 @@ async def execute(
         plans = plans.interpreted or plans
     sizes: tuple[int, ...] = ()
     first, seat = plans, None
+    if plans.takes_strides:
+        plans, sizes = plans.strided(values)
     while True:
         # Bind a plan to the sizes of the inputs, and get the weights in the forms that it reads.
         if plans.switches is not None:
@@ -101,6 +105,8 @@ async def execute(
         if batches is not None:
             plan_run.batches = batches
         plan_run.nesting = nesting
+        if targets:
+            plan_run.targets = targets
         if schedule.interprets:
             plan_run.interpret = functools.partial(
                 _interpret, run, plans, parameters, values.get(DRAW)

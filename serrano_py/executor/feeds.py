@@ -18,6 +18,7 @@ from serrano_py.core.tensor import as_array, as_data, claim
 from serrano_py.executor.growing import GrowingArray
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.small_types import limits_of
+from serrano_py.plan.strides import is_read_in_place
 
 
 def as_dictionary(feeds: Any, inputs: Collection[str], needed: Collection[str]) -> dict[str, Any]:
@@ -33,8 +34,9 @@ def checked_feeds(
     inputs: Mapping[str, Symbol],
     needed: Collection[str],
     device: DeviceIndex,
+    takes_strides: bool,
 ) -> dict[Symbol, Data]:
-    """The `needed` inputs, dense and of their own dtypes, as a run on `device` reads them."""
+    """The `needed` inputs, of their own dtypes, as a run on `device` reads them."""
     for name in feeds:
         if name not in inputs:
             raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
@@ -44,7 +46,8 @@ def checked_feeds(
             missing = ", ".join(repr(each) for each in needed if each not in feeds)
             raise InputError(f"Nothing was fed for the input {missing}.")
         x, value = inputs[name], feeds[name]
-        values[x] = value if type(value) is GrowingArray else fitted_on(device, value, x, "Input")
+        is_ready = type(value) is GrowingArray
+        values[x] = value if is_ready else fitted_on(device, value, x, "Input", takes_strides)
     return values
 
 
@@ -63,12 +66,14 @@ def fitted(value: Any, symbol: Symbol, role: str) -> Array:
     return cast(Array, fitted_on(None, value, symbol, role))
 
 
-def fitted_on(device: DeviceIndex, value: Any, symbol: Symbol, role: str) -> Data:
+def fitted_on(
+    device: DeviceIndex, value: Any, symbol: Symbol, role: str, takes_strides: bool = False
+) -> Data:
     try:
         if isinstance(symbol.spec, ContainerSpec):
             return _container(value, symbol.spec)
         if type(value) is np.ndarray and value.dtype is symbol.spec.dtype:
-            array: Data = dense(value)
+            array: Data = value if takes_strides and is_read_in_place(value) else dense(value)
         else:
             array = converted_on(device, as_data(value), symbol.dtype)
         if not inference.has_shape(array, symbol.spec):

@@ -74,6 +74,8 @@ class PlanRun:
     nesting = OUTERMOST
     #: The queue in which it waits for other runs, if it is to be batched.
     batches: BatchQueue | None = None
+    #: The caller's arrays for the outputs, which it may write (`executor/targets.py`).
+    targets: Sequence[Any] = ()
     #: What Python's steps have allocated beyond the plan's own memory.
     _late_bytes = 0
     _log: PlanLog | None = None

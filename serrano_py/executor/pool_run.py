@@ -15,6 +15,7 @@ from serrano_py.core.host import TUPLE_ITEMS_OFFSET
 from serrano_py.executor.logs import TASK_STATE, PlanLog
 from serrano_py.executor.plan_run import PlanRun
 from serrano_py.executor.schedule import Schedule
+from serrano_py.executor.targets import substitute_targets
 from serrano_py.executor.visits import visit
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
@@ -47,6 +48,8 @@ class PoolRun(PlanRun):
         run, bound, schedule, state = self._run, self._bound, self.schedule, self._state
         plan, pool, values = bound.plan, run.admission.pool, self._values
         arrays = bound.arrays_for(map(values.__getitem__, plan.feeds), constants)
+        if self.targets:
+            substitute_targets(plan, arrays, self.targets)
         if bound.arena_bytes:
             arrays[0] = pool.arenas.take(bound.arena_bytes)
         self._arrays, self._pinned = arrays, tuple(arrays)

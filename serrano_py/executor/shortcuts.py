@@ -35,10 +35,12 @@ from serrano_py.core.dtypes import Array, aligned_empty, dense
 from serrano_py.core.host import TUPLE_ITEMS_OFFSET
 from serrano_py.executor.parameters import ParameterSet
 from serrano_py.executor.schedule import Watch, schedule_of
+from serrano_py.executor.targets import substitute_targets
 from serrano_py.executor.visits import visit
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.steps import Home
+from serrano_py.plan.strides import is_read_in_place
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_here, walk_tiny
 from serrano_py.pool.walker import MOST_TINY_TASKS
@@ -161,7 +163,11 @@ class Shortcut:
         self._outputs = [plan.results[y].buffer.base for y in plan.segment.outputs]
 
     def run(
-        self, inputs: Sequence[Array], parameters: ParameterSet, admission: Admission
+        self,
+        inputs: Sequence[Array],
+        parameters: ParameterSet,
+        admission: Admission,
+        targets: Sequence[Any] = (),
     ) -> list[Array] | None:
         """The outputs, or None if the call must go the ordinary way."""
         if self.batches is not None and self.batches.has_company:
@@ -172,8 +178,12 @@ class Shortcut:
             return None
         feeds, outputs = [], []
         for index in self._feeds:
+            if not self.is_tiny and is_read_in_place(inputs[index]):
+                return None  # its strides have a plan of their own
             feeds.append(dense(inputs[index]))
         arrays = bound.arrays_for(feeds, constants)
+        if targets and not self.is_tiny:  # a tiny await can still be cancelled when this is done
+            substitute_targets(bound.plan, arrays, targets)
         if bound.arena_bytes:
             arrays[0] = _take_arena(bound.arena_bytes)
         pinned = tuple(arrays)

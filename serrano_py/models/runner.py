@@ -159,7 +159,9 @@ class Runner:
         if call.reads_gpu:
             await run.leave_loop()
         fed = tuple(call.feeds)
-        values = checked_feeds(call.feeds, program.inputs, program.needed, request.device)
+        values = checked_feeds(
+            call.feeds, program.inputs, program.needed, request.device, program.plans.takes_strides
+        )
         if self.graph.strict_axes and program.shares_axes and (conflict := axis_conflict(values)):
             raise InputError(conflict)
         for name, symbol in program.upstream.items():

@@ -58,7 +58,7 @@ def bincount(x: Symbol, weights: Symbol | None = None, minlength: Length = 0) ->
         size = require(size, minlength >= 0, "minlength cannot be negative.")
         if x.dtype.kind == "i":  # a scatter would count a negative value from the end
             size = size + CheckedClassOperator(greatest + 1, "value")(least)
-        # An operator whose setting is data runs as NumPy. One whose setting is an axis has a kernel.
+        # A scatter has a kernel if its size is an axis, and runs as NumPy if that is data.
         (size,) = x.record(FillOperator([size], False), [])[0].lengths
     weights = None if weights is None else with_shape(weights, x.lengths).astype(FLOAT64)
     return _totals(x, weights, size)

@@ -62,6 +62,10 @@ class Plan:
         self.misses: Sequence[Miss] = ()
         self.accepts = checker(segment.variables, guards)
         self.launches = [launch for step in steps for launch in step.launches]
+        #: Whether a run might raise an error. A loop and a step of Python's are taken to.
+        self.can_fail = any(step.suspect or step.source for step in steps) or not all(
+            isinstance(launch, KernelLaunch) and launch.closes is None for launch in self.launches
+        )
         self.constants = self._assign_bases(feeds)
         #: A place for each array that a run makes, between its feeds and its constants.
         self.blanks = (None,) * (len(self.bases) - len(feeds))
@@ -247,8 +251,19 @@ class BoundPlan:
         if 0 in shape:
             return np.empty(shape, view.dtype)
         strides = [self.value(stride) * itemsize for stride in view.layout.strides]
-        memory = base.reshape(-1).view(np.uint8)
-        return np.ndarray(shape, view.dtype, memory, self.value(view.byte_offset) - start, strides)
+        memory, first = _bytes_around(base)
+        offset = first + self.value(view.byte_offset) - start
+        return np.ndarray(shape, view.dtype, memory, offset, strides)
+
+
+def _bytes_around(array: Array) -> tuple[Array, int]:
+    """The memory that `array` spans, and where its first element is in that."""
+    if array.flags.c_contiguous:
+        return array.reshape(-1).view(np.uint8), 0
+    low, high = np.lib.array_utils.byte_bounds(array)
+    lowest = array[tuple(slice(-1, None) if s < 0 else slice(1) for s in array.strides)]
+    memory = np.lib.stride_tricks.as_strided(lowest.reshape(1).view(np.uint8), (high - low,), (1,))
+    return memory, array.ctypes.data - low
 
 
 def _number(word: Word) -> Dim:

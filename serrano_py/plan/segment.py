@@ -14,6 +14,7 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.plan.constants import ConstantExpr
+from serrano_py.plan.strides import Pattern
 
 #: The hidden input of a segment with random nodes: the run's two draws (`graph/draws.py`).
 DRAW = Graph(seed=0).input("draw", (2,), "uint64")
@@ -63,6 +64,8 @@ class Segment:
     namesakes: Sequence[tuple[Size, Size]] = ()
     #: Inputs that are not fed, because they are the same in every run.
     fixed: Mapping[Symbol, ConstantExpr] = field(default_factory=dict)
+    #: The inputs that are not dense. The variables of their strides are the first of all.
+    patterns: Mapping[Symbol, Pattern] = field(default_factory=dict)
 
     def is_equivalent(self, other: Segment) -> bool:
         """Whether two remainders of one segment differ only in the names of their new variables."""

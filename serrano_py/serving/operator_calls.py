@@ -10,7 +10,7 @@ import numpy as np
 
 from serrano_py.backends.devices import check_mode, device_for, readable_on
 from serrano_py.core import inference
-from serrano_py.core.device_arrays import Data, DeviceArray, exported
+from serrano_py.core.device_arrays import Data, DeviceArray, exported, made_dense
 from serrano_py.core.dtypes import dense, is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
@@ -23,6 +23,7 @@ from serrano_py.executor.feeds import converted_on
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.random import RandomOperator
 from serrano_py.plan.segment import DRAW
+from serrano_py.plan.strides import is_read_in_place
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.listeners import Listener
 from serrano_py.runs.run import logs_of
@@ -60,23 +61,12 @@ class OperatorCall:
         op = self._op
         await self._take_over([*arrays, *supplied])
         specs = inference.infer(op, [inference.spec_of(array) for array in arrays], arrays)
-        inference.check_outputs(op, [*map(as_data, supplied)], specs)
-        return await self._execute(arrays, None, functools.partial(self._fill, supplied))
+        inference.check_outputs(op, targets := [*map(as_data, supplied)], specs)
+        return await self._execute(arrays, None, functools.partial(fill, op, supplied), targets)
 
     def _leave(self, results: list[Data]) -> list[Tensor]:
         leave_results(self._op, tensors := [*map(Tensor, results)])
         return tensors
-
-    def _fill(self, supplied: list[Any], results: list[Data]) -> list[Tensor]:
-        """Copy the results into the caller's tensors, which may therefore overlap the inputs."""
-        targets = [*map(as_data, supplied)]
-        inference.check_outputs(self._op, targets, [*map(inference.spec_of, results)])
-        for target, result in zip(targets, results, strict=True):
-            if isinstance(target, DeviceArray):
-                target.fill(result)
-            else:
-                np.copyto(target, as_array(result))
-        return [t if isinstance(t, Tensor) else Tensor(t) for t in supplied]
 
     async def call(self, arrays: Sequence[Data]) -> list[Any]:
         tensors = await self._execute(self._arrays(arrays), None, lambda rs: [*map(Tensor, rs)])
@@ -133,10 +123,13 @@ class OperatorCall:
         given: list[Data],
         how: Differentiation | None,
         deliver: Callable[[list[Data]], Results],
+        targets: Sequence[Data] = (),
     ) -> Results:
         """`deliver` turns the results into what the caller, and the delegates, get."""
         run, op = self._run, self._op
-        arrays: Sequence[Data] = [dense(x) for x in given if not isinstance(x, DeviceArray)]
+        arrays: Sequence[Data] = [
+            x if is_read_in_place(x) else dense(x) for x in given if not isinstance(x, DeviceArray)
+        ]
         if len(arrays) == len(given):
             device = device_for(self._mode)
         else:
@@ -150,6 +143,8 @@ class OperatorCall:
             source = op if key is None else detached(op)
             await run.leave_loop()
             program = run.call(operator_programs.build, key, source, arrays, how, device)
+        if not program.plans.takes_strides:
+            arrays = [*map(made_dense, arrays)]
         values = dict(zip(program.inputs, arrays))  # noqa: B905
         if isinstance(op, RandomOperator):
             latest = op.latest_draw if how is not None else None
@@ -160,15 +155,33 @@ class OperatorCall:
                 if identity is not None and how is None and not op._is_random:
                     pool, inputs = run.admission.pool, dict(values)
                     remember = functools.partial(shortcuts.keep, identity, pool, inputs=inputs)
-                return deliver(await execute(run, program.plans, values, remember=remember))
+                work = execute(run, program.plans, values, remember=remember, targets=targets)
+                return deliver(await work)
             async with WatchedStep(run, self._listeners, op, how is not None, self._log) as step:
                 outputs = await execute(
-                    run, program.plans, values, logs=self._log.parts, before_work=step.begin
+                    run,
+                    program.plans,
+                    values,
+                    logs=self._log.parts,
+                    before_work=step.begin,
+                    targets=targets,
                 )
                 return await step.end(deliver(outputs))
         finally:
             if key is None:  # or the user's operator and its tensors would wait for the collector
                 program.graph.dismantle()
+
+
+def fill(op: Operator, supplied: list[Any], results: Sequence[Data]) -> list[Tensor]:
+    """Copy into the caller's tensors those results that kernels have not written there."""
+    targets = [*map(as_data, supplied)]
+    inference.check_outputs(op, targets, [*map(inference.spec_of, results)])
+    for target, result in zip(targets, results, strict=True):
+        if isinstance(target, DeviceArray):
+            target.fill(result)
+        elif target is not result:
+            np.copyto(target, as_array(result))
+    return [t if isinstance(t, Tensor) else Tensor(t) for t in supplied]
 
 
 class ForeignCall:

@@ -19,7 +19,6 @@ from serrano_py.backends.cpu.gemm import matmul, packing
 from serrano_py.backends.cpu.reductions import argmax, cumulative, totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.sorting import searching, sort, top_k
-from serrano_py.backends.rows import SHORT
 from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
 from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import Pointer, Value
@@ -34,7 +33,7 @@ from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.rewrites.matching import reads_rows
 from serrano_py.core.dtypes import Array, DType, aligned_empty
 from serrano_py.core.host import fresh_pages
-from serrano_py.core.layout import Layout, collapse
+from serrano_py.core.layout import SHORT, Layout, collapse
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import Dim
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator

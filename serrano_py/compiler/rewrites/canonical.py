@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from serrano_py.compiler.rewrites.matching import Node, Outcome
-from serrano_py.core.dtypes import FLOAT64, is_float, widened
+from serrano_py.core.dtypes import FLOAT64, INT32, is_float, widened
 from serrano_py.graph import factorizations
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, renumbered
 from serrano_py.operators.linalg.base import InterleavedOperator, MatrixOperator
@@ -32,9 +32,13 @@ def reshape(trace: Trace, node: Node[Reshaping]) -> Outcome:
 
 
 def matmul(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
-    """A product of matrices, or of stacks of them, of one type that has arithmetic."""
+    """A product of matrices, or of stacks of them, of one type that has a micro-kernel.
+
+    A sum of small integers wraps round to the same number if it is taken in int32 and cast back.
+    """
     (a, b), dtype = node.inputs, node.specs[0].dtype
-    wide = widened(dtype)
+    is_small_integer = dtype.kind in "biu" and dtype.itemsize < 4 and trace.options.is_for_cpu
+    wide = INT32 if is_small_integer else widened(dtype)
     if not a.dtype == b.dtype == wide:
         return [(a.astype(wide) @ b.astype(wide)).astype(dtype)]
     if a.ndim == 1 or b.ndim == 1:

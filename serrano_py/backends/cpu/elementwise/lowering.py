@@ -49,11 +49,21 @@ def lower_product(
     a, b, *others = inputs
     rank = len(b.dims)
     columns = b.laid_out(b.layout.permute([*range(rank - 2), rank - 1, rank - 2]))
-    views = [_with_ones(a, -1), *(_with_ones(x, len(x.dims)) for x in others)]
-    views.append(_with_ones(columns, -2))
-    left, right = argument(0, a.dtype), argument(len(views) - 1, b.dtype)
-    roots = substitute(epilogue, {left: node("row_sum", (left * right,), a.dtype)})
-    dims = (*outputs[0].dims, a.dims[-1])
+    factors = [_with_ones(a, -1), _with_ones(columns, -2)]
+    lower_sum(epilogue, factors, others, outputs, step)
+
+
+def lower_sum(
+    epilogue: Sequence[Scalar], factors: list[View], others: list[View], outputs: list[View],
+    step: Emitter,
+) -> None:  # fmt: skip
+    """The `epilogue` of the product of `factors`, summed over an axis that they have more."""
+    views = [factors[0], *(_with_ones(x, len(x.dims)) for x in others), *factors[1:]]
+    term = first = argument(0, factors[0].dtype)
+    for number in range(1 + len(others), len(views)):
+        term = term * argument(number, first.dtype)
+    roots = substitute(epilogue, {first: node("row_sum", (term,), first.dtype)})
+    dims = (*outputs[0].dims, factors[0].dims[-1])
     outputs = [_with_ones(y, len(y.dims)) for y in outputs]
     totals.launch(Nest(roots, dims, views, outputs, (len(dims) - 1,)).pruned(), step)
 

@@ -17,10 +17,9 @@ from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.elementwise.formulas import LONGEST_FIXED_ROW, MOST_LANES
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.tiling import Region, Strided
-from serrano_py.backends.rows import SHORT
 from serrano_py.codegen.values import Value
 from serrano_py.core import sizes
-from serrano_py.core.layout import Layout, collapse
+from serrano_py.core.layout import SHORT, Layout, collapse
 from serrano_py.core.sizes import Dim, Dims, ceil_divide
 from serrano_py.operators.elementwise import renumbered
 from serrano_py.plan.steps import View

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.elementwise import formulas
-from serrano_py.backends.cpu.elementwise.lowering import lower_product
-from serrano_py.backends.cpu.gemm import driver, formats, packing
+from serrano_py.backends.cpu.elementwise.lowering import lower_product, lower_sum
+from serrano_py.backends.cpu.gemm import driver, formats, packing, split_k
 from serrano_py.backends.cpu.gemm.driver import Gemm, RowBlocking
 from serrano_py.backends.cpu.gemm.operands import Stack, tallest
 from serrano_py.backends.cpu.gemm.product import Product
 from serrano_py.backends.cpu.routines import Emitter
-from serrano_py.backends.rows import SHORT, Block
+from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.core import sizes
-from serrano_py.core.layout import collapse
+from serrano_py.core.assumptions import is_less
+from serrano_py.core.layout import SHORT, collapse
 from serrano_py.core.sizes import Dims
 from serrano_py.plan.steps import View
+
+#: From this K on, a small product is split along it.
+_DEEP = 8192
 
 
 def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     (x, w), dims = inputs[:2], outputs[0].dims
     if type(op) is FusedMatMulOperator and _is_thin(x, w, dims):
         lower_product(op.epilogue, inputs, outputs, step)
+        return
+    if type(op) is FusedMatMulOperator and _is_deep(x, w, dims):
+        _lower_split(op, inputs, outputs, step)
         return
     product = Product(x, w, step.expression_of(w), dims[:-2], x.dims[-1], dims[-1])
     a, b = formats.prepare(product, step)
@@ -49,3 +56,22 @@ def _is_thin(a: View, b: View, dims: Dims) -> bool:
     if not all(isinstance(side, int) and side <= SHORT for side in (m, n, a.dims[-1])):
         return m == 1 and sizes.product(b.dims[:-2]) == sizes.product(batch)
     return True
+
+
+def _is_deep(a: View, b: View, dims: Dims) -> bool:
+    """Whether it is one small product of a long K. Open sizes are guarded."""
+    if b.buffer.expr is not None or len(dims) != 2:
+        return False
+    bounds = [(_DEEP - 1, a.dims[1]), (dims[0], split_k.TALLEST + 1), (dims[1], split_k.WIDEST + 1)]
+    return all(is_less(*pair) for pair in bounds)
+
+
+def _lower_split(
+    op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter
+) -> None:
+    (x, w, *others), dims = inputs, outputs[0].dims
+    a, b = (Stack(each, (0,), *each.layout.strides) for each in (x, w))
+    totals = step.allocate((split_k.count_chunks(x.dims[1]), *dims), x.dtype)
+    split_k.launch(split_k.Factors(a, b, b.across, x.dims[1], 1), dims[0], dims[1], totals, step)
+    chunks_last = totals.laid_out(totals.layout.permute([1, 2, 0]))
+    lower_sum(op.epilogue, [chunks_last], others, outputs, step)

@@ -77,7 +77,8 @@ class Stack(NamedTuple):
         return 0
 
     def rows(self, k: Kernel, index: Sequence[Value], part: Region, buffer: Pointer) -> Strided:
-        return Strided(self.matrix(k, index) + (part.top * self.down + part.left), self.down)
+        corner = part.top * self.down + part.left * self.across
+        return Strided(self.matrix(k, index) + corner, self.down)
 
 
 def stacks(batch: Dims, *views: View) -> tuple[Dims, list[Stack]]:

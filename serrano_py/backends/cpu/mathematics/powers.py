@@ -6,7 +6,10 @@ in float64 for a float32, and as the sum of two for a float64.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
+from collections.abc import Callable
 
 from serrano_py.backends.cpu.mathematics import coefficients, exponentials, library, logarithms
 from serrano_py.backends.cpu.mathematics.floats import (
@@ -25,15 +28,52 @@ _FARTHEST = 200
 
 
 def power(x: Value, y: Value) -> Value:
-    """Within 0.6 ULP in float32 and 1 in float64. A result that is a float comes out exactly."""
+    """Within 0.6 ULP in float32 and 1 in float64. A result that is a float comes out exactly.
+
+    The exponents that programs use most have formulas of their own, which take a tenth of the time.
+    """
+    if x.dtype != FLOAT32 and not x.fn.target.has_fma:
+        return library.in_every_lane("pow", x, y)
+    fn, result = x.fn, x.fn.variable(x)
+    is_simple = functools.reduce(operator.or_, [y == exponent for exponent in _SIMPLE])
+    with fn.when(~is_simple.all()):
+        result.value = _general(x, y)
+    with fn.when(is_simple.any()):
+        for exponent, formula in _SIMPLE.items():
+            with fn.when((y == exponent).any()):
+                result.value = fn.select(y == exponent, formula(x), result.value)
+    return result.value
+
+
+def _cube(x: Value) -> Value:
+    """With one rounding."""
+    if x.dtype == FLOAT32:
+        wide = x.to(FLOAT64)
+        return (wide * wide * wide).to(FLOAT32)
+    square, lost = exact_product(x, x)
+    return x.fn.select(abs(square * x) < math.inf, square.fma(x, lost * x), square * x)
+
+
+def _root(x: Value) -> Value:
+    """Unlike sqrt, pow gives +0 for -0, and infinity for -infinity."""
+    return x.fn.select(x == -math.inf, math.inf, x.intrinsic("sqrt") + 0)
+
+
+_SIMPLE: dict[float, Callable[[Value], Value]] = {
+    2: lambda x: x * x,
+    3: _cube,
+    0.5: _root,
+    -1: lambda x: 1 / x,
+}
+
+
+def _general(x: Value, y: Value) -> Value:
     if x.dtype == FLOAT32:
         size = _exp2(_times_log2(y.to(FLOAT64), abs(x).to(FLOAT64))).to(FLOAT32)
-    elif x.fn.target.has_fma:
+    else:
         head, tail = logarithms.log_in_two_parts(abs(x))
         product, lost = exact_product(y, head)
         size = exponentials.exp_of_two_parts(product, y.fma(tail, lost))
-    else:
-        return library.in_every_lane("pow", x, y)
     result = x.fn.variable(size)
     is_plain = (x > 0) & (x + abs(y) < math.inf)
     with x.fn.when((~is_plain).any()):

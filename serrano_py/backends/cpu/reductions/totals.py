@@ -17,11 +17,11 @@ from serrano_py.backends.cpu.elementwise.nests import Nest
 from serrano_py.backends.cpu.reductions.lines import polled
 from serrano_py.backends.cpu.routines import Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Units
-from serrano_py.backends.rows import SHORT, size
+from serrano_py.backends.rows import size
 from serrano_py.backends.totals import COLUMN_CHUNK, ROW_CHUNK, total_type
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.compiler.fused import row_reduction
-from serrano_py.core.layout import Layout
+from serrano_py.core.layout import SHORT, Layout
 from serrano_py.core.sizes import Dim, Dims, ceil_divide, product
 from serrano_py.operators.reductions import Reduction, is_ordered
 from serrano_py.plan.steps import View

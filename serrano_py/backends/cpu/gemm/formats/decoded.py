@@ -37,7 +37,7 @@ _ROWS_IN_REGISTERS = 3
 
 
 def prepare(product: Product, step: Emitter) -> tuple[View, PackedB] | None:
-    if product.prefers_floats:
+    if product.prefers_floats or not is_float(product.a.dtype):
         return None
     if (weight := narrow_weight(expr := product.weight)) is None:
         if expr is not None and is_stored_narrow(expr):

@@ -1,4 +1,4 @@
-"""B as plain floats, which is the format of any B that no other takes.
+"""B as it is, in floats or wide integers, which is the format of any B that no other takes.
 
 A constant B is packed once, and any other by a launch before the product (`packing.py`).
 """
