@@ -167,7 +167,9 @@ class Trace(Graph):
                 equalities, limit = len(self.assumptions.known), 2 * len(self.operations)
             if len(self.operations) > limit:
                 return
-            if (inputs := self._inputs_of(operation)) is None:
+            found = [self.value_of(x) for x in operation.inputs]
+            inputs = [x for x in found if x is not None and x not in self._unbound]
+            if len(inputs) < len(found):
                 self.deferred.append(operation)
                 continue
             outputs = self._replay_node(operation, inputs)
@@ -182,15 +184,6 @@ class Trace(Graph):
         }
         needed = [self.values[x] for x in (*results, *read_later) if x in self.values]
         prune_scans(self.operations, [*needed, *self.roots])
-
-    def _inputs_of(self, operation: Operation) -> list[Symbol] | None:
-        """None if it has to wait for a later segment. Its constants are then not added either."""
-        for x in operation.inputs:
-            if x.role is Role.RESULT and x not in self.values:
-                return None
-        found = [self.value_of(x) for x in operation.inputs]
-        inputs = [x for x in found if x is not None and x not in self._unbound]
-        return inputs if len(inputs) == len(found) else None
 
     def _rounded(self, sources: Iterable[Symbol]) -> dict[Symbol, Symbol]:
         """Those that are float32 here only, in their own types, if their shapes are known."""
@@ -367,9 +360,6 @@ class Trace(Graph):
         return not any(precision.is_narrow(x.dtype) for x in (*node.inputs, *node.outputs))
 
     def _add_anew(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
-        if isinstance(op, Composite) and self._is_inferred_by_its_parts(op, inputs):
-            with inference.blaming(op):
-                return [self._measured(y) for y in self._expanded(op, inputs)]
         specs = self._infer(op, inputs)
         boxes = any(spec.dtype == object for spec in (*(x.spec for x in inputs), *specs))
         if boxes or not all(map(self._is_bound, specs)):
@@ -385,18 +375,6 @@ class Trace(Graph):
                 y.known = value
             return outputs
         return [self._measured(y) for y in outputs]
-
-    def _is_inferred_by_its_parts(self, op: Composite, inputs: Sequence[Symbol]) -> bool:
-        """Whether inferring `op` first would only compose it once more, in a graph of its own."""
-        return (
-            type(op).infer is Composite.infer
-            and self._pin is None
-            and _is_memoizable(op)
-            and op.input_type is None
-            and op.output_type is None
-            and any(x.known is None for x in inputs)  # or else it is folded whole
-            and all(x.dtype != object for x in inputs)
-        )
 
     def _measured(self, y: Symbol) -> Symbol:
         """`y` as sizes, if floats that were made of sizes have become integers again in it."""

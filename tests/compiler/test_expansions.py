@@ -7,7 +7,6 @@ import serrano_py as sr
 from serrano_py.compiler.expansions import Expansion, appearance
 from serrano_py.compiler.trace import Trace
 from serrano_py.operators import AbsOperator, SoftmaxOperator
-from serrano_py.operators.indexing import GatherElementsOperator
 from tests.compiler.checking import assert_close, model_of, normal, run, softmax
 
 
@@ -78,11 +77,3 @@ def test_a_replay_marks_the_narrow_floats_that_the_first_expansion_did():
     expansion.finish([first])
     (second,) = expansion.replay(graph.add, [y], narrow_types)
     assert narrow_types == {second: np.float16}
-
-
-def test_a_trace_does_not_compose_an_operator_just_to_infer_it(monkeypatch):
-    graph = sr.Graph()
-    x, indices = graph.input("x", ("n", 3)), graph.input("indices", ("n", 1), "int64")
-    graph.output("y", GatherElementsOperator(1)(x, indices))
-    monkeypatch.setattr(GatherElementsOperator, "_sketch", None)
-    assert sr.Model(graph)(x=[[1, 2, 3], [4, 5, 6]], indices=[[2], [0]])["y"].tolist() == [[3], [4]]
