@@ -99,6 +99,15 @@ class Grouper:
         """
         if not self.is_formula(root) and (plain or not self._is_general(root)):
             return None
+        # Half-way through a wide expression, many values are inputs that will later be members.
+        group = self._grown(root, plain, dims, most_operands=math.inf)
+        if len(group.inputs) + len(group.outputs) > _MOST_OPERANDS:
+            group = self._grown(root, plain, dims, _MOST_OPERANDS)
+        return group
+
+    def _grown(
+        self, root: Operation, plain: bool, dims: Dims | None, most_operands: float
+    ) -> Group:
         whole = root.inputs[0] if isinstance(root.operator, Reduction) else root.outputs[0]
         is_plain = dims is None and self.is_formula(root)
         group = Group(root, whole.spec.dims if dims is None else dims, is_plain=is_plain)
@@ -107,8 +116,11 @@ class Grouper:
             # Latest first: by the time that a node is tried, all its readers have been.
             _, candidate = heapq.heappop(queue)
             axes = self._row_axes(candidate, group.dims)
-            if axes is None or not (
-                candidate is root or self._may_join(candidate, group, axes, plain)
+            if axes is None:
+                continue
+            if candidate is not root and not (
+                self._may_join(candidate, group, axes, plain)
+                and self._has_room(candidate, group, most_operands)
             ):
                 continue
             self._join(candidate, group, axes)
@@ -150,10 +162,12 @@ class Grouper:
             candidate.outputs
         ):
             return False
-        if any(self._first_outside(y, group) <= group.root.position for y in candidate.outputs):
-            return False  # the group runs too late for one of the candidate's other readers
+        # Or else the group runs too late for one of the candidate's other readers.
+        return all(self._first_outside(y, group) > group.root.position for y in candidate.outputs)
+
+    def _has_room(self, candidate: Operation, group: Group, most_operands: float) -> bool:
         operands = len(group.inputs) + len(group.outputs) + len(candidate.inputs)
-        if group.weight + _weight(candidate) > _HEAVIEST or operands > _MOST_OPERANDS:
+        if group.weight + _weight(candidate) > _HEAVIEST or operands > most_operands:
             self.trace.missed("elementwise fusion", "the formula would be too large", candidate)
             return False
         return True
@@ -229,4 +243,4 @@ def _is_plain(member: Operation, group: Group, axes: tuple[int, ...]) -> bool:
 def _weight(operation: Operation) -> int:
     op = operation.operator
     parts = ordered(op.roots) if isinstance(op, FormulaOperator) else []
-    return 1 + sum(_FUNCTION_WEIGHT if p.primitive in FUNCTIONS else bool(p.args) for p in parts)
+    return sum(_FUNCTION_WEIGHT if p.primitive in FUNCTIONS else bool(p.args) for p in parts) or 1

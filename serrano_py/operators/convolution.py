@@ -9,6 +9,9 @@ matrix product gives the patches, and `FoldOperator` adds them up.
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Unpack
 
 from serrano_py.core.assumptions import all_fit, fits, show
@@ -181,8 +184,45 @@ class ConvTransposeOperator(Filtering, Composite):
         dtype = promoted(x.dtype, w.dtype)
         x, w = x.astype(widened(dtype)), w.astype(widened(dtype))
         lengths = self.lengths or [self._length(*each) for each in enumerate(x.lengths[2:])]
-        fold = FoldOperator(self.window._replace(after=self.output_padding), lengths)
-        return [channels_first(_biased(fold(self.spread(channels_last(x), w)), bias).astype(dtype))]
+        if self._has_whole_phases:
+            y = self._by_phases(channels_last(x), w, lengths)
+        else:
+            fold = FoldOperator(self.window._replace(after=self.output_padding), lengths)
+            y = fold(self.spread(channels_last(x), w))
+        return [channels_first(_biased(y, bias).astype(dtype))]
+
+    @property
+    def _has_whole_phases(self) -> bool:
+        window = self.window
+        is_plain = self.groups == 1 and window.same is None and set(window.dilations) == {1}
+        is_covered = all(map(operator.le, self.output_padding, window.after))
+        return is_plain and is_covered and not any(map(operator.mod, window.kernel, window.strides))
+
+    def _by_phases(self, x: Symbol, w: Symbol, lengths: Sequence[Any]) -> Symbol:
+        """A sub-pixel convolution, which needs no patches in memory.
+
+        Along an axis of stride s, the outputs whose index is r modulo s meet only the taps that are
+        r modulo s. So each such *phase* is an ordinary convolution by those taps, flipped. All the
+        phases are computed as the channels of one convolution, and then interleaved.
+        """
+        strides, rank = self.window.strides, len(self.window.strides)
+        taps = [*map(operator.floordiv, self.window.kernel, strides)]
+        channels, filters = w.lengths[:2]
+        split = w.reshape(channels, filters, *chain(*zip(taps, strides, strict=True)))
+        of_taps, of_phases = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
+        flipped = split.transpose(*of_phases, 1, 0, *of_taps)[..., *[slice(None, None, -1)] * rank]
+        full = Window.of(taps, pads=[count - 1 for count in taps] * 2)
+        y = CorrelateOperator(full)(
+            x, flipped.reshape(math.prod(strides) * filters, channels, *taps)
+        )
+        batch, *pixels, _ = y.lengths
+        order = chain(*((1 + axis, 1 + rank + axis) for axis in range(rank)))
+        y = y.reshape(batch, *pixels, *strides, filters).transpose(0, *order, -1)
+        y = y.reshape(batch, *map(operator.mul, pixels, strides), filters)
+        crops = [
+            slice(start, start + n) for start, n in zip(self.window.before, lengths, strict=True)
+        ]
+        return y[:, *crops]
 
     def _length(self, axis: int, length: Any) -> Any:
         window = self.window

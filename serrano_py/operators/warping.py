@@ -24,6 +24,7 @@ from serrano_py.operators.arithmetic import ClipOperator, FloorOperator, MaxOper
 from serrano_py.operators.composite import Composite, widen
 from serrano_py.operators.indexing import GatherOperator, positions
 from serrano_py.operators.logic import WhereOperator
+from serrano_py.operators.views import BroadcastOperator
 from serrano_py.operators.windows import (
     FoldOperator,
     UnfoldOperator,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 _FAR = 2.0**40  # outside any image, and yet safe to count from in int64
 _CUBIC = -0.75
+_FEW_CHANNELS = 4
 
 
 class Tap(NamedTuple):
@@ -78,17 +80,30 @@ def _sampled(x: Symbol, axes: Sequence[list[Tap]]) -> Symbol:
     """Samples (batch, ..., channels) of images (batch, channels, ...), from taps (batch, ...)."""
     batch, channels, *lengths = x.lengths
     rows = x.transpose([0, *range(2, x.ndim), 1]).reshape([math.prod([batch, *lengths]), channels])
-    terms = []
+    return _interpolated(rows, positions(x, 0, axes[0][0].pixel.ndim), lengths, axes)
+
+
+def _sampled_planes(x: Symbol, axes: Sequence[list[Tap]]) -> Symbol:
+    """The same with samples and taps of the shape (batch, channels, ...)."""
+    rank = axes[0][0].pixel.ndim
+    planes = positions(x, 0, rank) * x.lengths[1] + positions(x, 1, rank)
+    return _interpolated(x.reshape(x.size), planes, x.lengths[2:], axes)
+
+
+def _interpolated(
+    pixels: Symbol, image: Symbol, lengths: Sequence[Any], axes: Sequence[list[Tap]]
+) -> Symbol:
+    """The weighted sum over the taps in each `image`, whose `pixels` are numbers or rows."""
+    terms, spread = [], (..., *[None] * (pixels.ndim - 1))
     for taps in itertools.product(*axes):
-        row = positions(x, 0, taps[0].pixel.ndim)
+        index = image
         for tap, length in zip(taps, lengths, strict=True):
-            row = row * length + tap.pixel
+            index = index * length + tap.pixel
         weight = math.prod(tap.weight for tap in taps)
-        term = GatherOperator()(rows, row) * (
-            weight if isinstance(weight, int) else weight[..., None]
-        )
+        term = GatherOperator()(pixels, index)
+        term = term * (weight if isinstance(weight, int) else weight[spread])
         is_read = functools.reduce(operator.and_, (tap.is_read for tap in taps))
-        terms.append(term if is_read is True else WhereOperator()(is_read[..., None], term, 0))
+        terms.append(term if is_read is True else WhereOperator()(is_read[spread], term, 0))
     total: Symbol = functools.reduce(operator.add, terms)
     return total
 
@@ -122,13 +137,19 @@ class GridSampleOperator(Composite):
 
     def compose(self, x: Symbol, grid: Symbol) -> list[Symbol]:
         axes, grid, aligned = [], widen(grid), self.align_corners
+        # So few channels would not fill a vector. Each then finds its taps anew, in one formula.
+        is_planar = isinstance(channels := x.spec.dims[1], int) and channels <= _FEW_CHANNELS
+        if is_planar:
+            grid = BroadcastOperator([*x.lengths[:2], *grid.lengths[1:]])(grid[:, None])
         for axis, length in enumerate(x.lengths[2:]):
             span = x.graph.lift(length - aligned).astype(grid.dtype)
             coordinate = ((grid[..., -1 - axis] + 1) * span - (not aligned)) / 2
             axes.append(_taps(coordinate, length, self.mode, self.padding_mode, aligned))
         exact = is_float(x.dtype) or self.mode == "nearest"
-        y = _sampled(widen(x) if exact else x.astype(FLOAT64), axes)
-        return [y.astype(x.dtype).transpose([0, -1, *range(1, x.ndim - 1)])]
+        images = widen(x) if exact else x.astype(FLOAT64)
+        if is_planar:
+            return [_sampled_planes(images, axes).astype(x.dtype)]
+        return [_sampled(images, axes).astype(x.dtype).transpose([0, -1, *range(1, x.ndim - 1)])]
 
 
 class Windowed(Composite):
