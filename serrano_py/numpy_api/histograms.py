@@ -30,7 +30,7 @@ from serrano_py.numpy_api.statistics import with_shape
 from serrano_py.numpy_api.table import implements
 from serrano_py.operators.composite import widen
 from serrano_py.operators.creation import FillOperator
-from serrano_py.operators.indexing import CheckedClassOperator, ScatterAddOperator
+from serrano_py.operators.indexing import ScatterAddOperator
 from serrano_py.scalar.numpy_form import highest, lowest
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def bincount(x: Symbol, weights: Symbol | None = None, minlength: Length = 0) ->
         size = larger(where(lift(x.graph, x.size) > 0, greatest + 1, 0), minlength)
         size = require(size, minlength >= 0, "minlength cannot be negative.")
         if x.dtype.kind == "i":  # a scatter would count a negative value from the end
-            size = size + CheckedClassOperator(greatest + 1, "value")(least)
+            size = require(size, least >= 0, "cannot count a negative value.")
         # A scatter has a kernel if its size is an axis, and runs as NumPy if that is data.
         (size,) = x.record(FillOperator([size], False), [])[0].lengths
     weights = None if weights is None else with_shape(weights, x.lengths).astype(FLOAT64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,7 +12,9 @@ from serrano_py.core.dtypes import BOOL
 from serrano_py.core.errors import InputError
 from serrano_py.numpy_api.arguments import as_indices, whole
 from serrano_py.numpy_api.operands import (
+    Length,
     Operand,
+    along,
     check_rank,
     common,
     larger,
@@ -25,6 +28,7 @@ from serrano_py.numpy_api.operands import (
     where,
 )
 from serrano_py.numpy_api.shapes import broadcast_arrays, moveaxis, with_rank
+from serrano_py.numpy_api.subscripts import flat_indices
 from serrano_py.numpy_api.table import implements
 from serrano_py.operators.indexing import (
     CheckedClassOperator,
@@ -34,9 +38,12 @@ from serrano_py.operators.indexing import (
     flat_index,
     positions,
 )
+from serrano_py.operators.joining import ConcatOperator
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
+
+_MOST_CUTS = 8
 
 
 @implements(np.take)
@@ -105,7 +112,7 @@ def nonzero(a: Symbol) -> tuple[Symbol, ...]:
 
 @implements(np.flatnonzero)
 def flatnonzero(a: Symbol) -> Symbol:
-    return nonzero(a.reshape(-1))[0]
+    return flat_indices(a)
 
 
 @implements(np.where)
@@ -134,9 +141,28 @@ def delete(arr: Symbol, obj: Any, axis: int | None = None) -> Symbol:
     indices = steps(arr, length(arr, axis))
     if not isinstance(obj, slice) and (obj := lift(arr.graph, obj)).dtype != BOOL:
         obj = as_indices(obj, "obj")
+        if cuts := known_cuts(obj, length(arr, axis)):
+            return ConcatOperator(axis)(*between(arr, axis, cuts, 1))
     dropped = indices[obj].reshape(-1)
     is_dropped = ScatterAddOperator(indices.lengths)(dropped + 1, dropped) > 0
     return compress(~is_dropped, arr, axis)
+
+
+def known_cuts(indices: Symbol, size: Length) -> list[Length]:
+    """The `indices` from the front, if they are a few rising constants, so that slices will do."""
+    if indices.known is None or indices.known.dtype == object or indices.size > _MOST_CUTS:
+        return []
+    cuts = indices.known.ravel().tolist()
+    is_rising = all(a < b and (a < 0) == (b < 0) for a, b in itertools.pairwise(cuts))
+    return [cut + size if cut < 0 else cut for cut in cuts] if is_rising else []
+
+
+def between(x: Symbol, axis: int, cuts: list[Length], width: int) -> list[Symbol]:
+    """What is left of `x` around the `cuts`, each of which takes `width` elements out."""
+    is_inside = (cuts[0] >= 0) & (cuts[-1] + width <= length(x, axis))
+    x = require(x, is_inside, "an index is out of range.")
+    starts = [0, *(cut + width for cut in cuts)]
+    return [along(x, axis, slice(*ends)) for ends in zip(starts, [*cuts, None], strict=True)]
 
 
 @implements(np.unravel_index)

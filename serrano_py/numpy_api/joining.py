@@ -12,7 +12,7 @@ from serrano_py.core.dtypes import BOOL
 from serrano_py.core.errors import InputError
 from serrano_py.core.settings import Traced, number
 from serrano_py.numpy_api.arguments import as_indices, converted, in_one_type, whole
-from serrano_py.numpy_api.indexing import flatnonzero
+from serrano_py.numpy_api.indexing import between, flatnonzero, known_cuts
 from serrano_py.numpy_api.operands import (
     Operand,
     along,
@@ -96,6 +96,10 @@ def insert(arr: Symbol, obj: Any, values: Operand, axis: int | None = None) -> S
     obj = flatnonzero(obj) if obj.dtype == BOOL else as_indices(obj, "obj")
     new = with_rank(converted(arr.graph, values, arr.dtype), arr.ndim)
     new = spread(moveaxis(new, 0, axis) if obj.ndim == 0 else new, resized(arr, axis, obj.size))
+    if cuts := known_cuts(obj, size):
+        first, *others = between(arr, axis, cuts, 0)
+        pairs = zip(array_split(new, len(cuts), axis), others, strict=True)
+        return concatenate([first, *itertools.chain(*pairs)], axis)
     before = CheckedClassOperator(size + 1, "index")(where(obj < 0, obj + size, obj))
     # The sort is stable, so a new element stays ahead of the old one with the same index.
     keys = concatenate([spread(before, [length(new, axis)]), steps(arr, size)])

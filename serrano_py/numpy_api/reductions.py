@@ -19,7 +19,6 @@ from serrano_py.numpy_api import operands
 from serrano_py.numpy_api.operands import (
     Axes,
     Operand,
-    along,
     axes_of,
     axis_of,
     cast,
@@ -33,9 +32,8 @@ from serrano_py.numpy_api.operands import (
     resized,
     smaller,
     spread,
-    steps,
 )
-from serrano_py.numpy_api.shapes import broadcast_to
+from serrano_py.numpy_api.shapes import broadcast_to, moveaxis
 from serrano_py.numpy_api.table import implements
 from serrano_py.operators import ranking, reductions
 from serrano_py.operators.joining import ConcatOperator
@@ -257,21 +255,14 @@ def cumprod(a: Symbol, axis: int | None = None, dtype: Any = None, out: None = N
 
 
 def _running(combine: Callable[[Symbol, Symbol], Symbol], x: Symbol, axis: int) -> Symbol:
-    """A running maximum or minimum by Hillis and Steele's scan, which doubles its reach each round.
+    """A running maximum or minimum."""
 
-    It regroups the elements, which would change the rounding of a sum but not an extreme.
-    """
-    size = length(x, axis)
+    def step(carried: list[Symbol], rows: list[Symbol], _: list[Symbol]) -> list[Symbol]:
+        return [combine(*carried, *rows)] * 2
 
-    def double(carried: list[Symbol], rows: list[Symbol], captured: list[Symbol]) -> list[Symbol]:
-        (y,), (reach,), (positions,) = carried, rows, captured
-        earlier = along(y, axis, larger(positions - reach, 0))
-        is_first = positions[(..., *[None] * (y.ndim - axis - 1))] < reach
-        return [operands.where(is_first, y, combine(earlier, y))]
-
-    reaches = x.graph.constant(2 ** np.arange(62))
-    rounds = (size - 1).bit_length() if isinstance(size, int) else (reaches < size).sum()
-    return engine().scan(double, [x], [reaches[: larger(rounds, 1)]], [steps(x, size)], False)[0]
+    lines = moveaxis(x, axis, 0)
+    first = _with_first(lines[:1], 0, 0)[-1]  # the 0 stands in for an empty axis's
+    return moveaxis(engine().scan(step, [first], [lines], [], False)[1], 0, axis)
 
 
 def _cumulative(running: Callable[..., Symbol], neutral: int) -> Callable[..., Symbol]:

@@ -29,7 +29,7 @@ _FIRST, _LAST = -(2**63), 2**63 - 1
 def subscript(x: Symbol, index: Any) -> Symbol:
     """`x[index]`, with integers, slices, None, an ellipsis, arrays of indices and masks."""
     written = [_item(x, item) for item in (index if isinstance(index, tuple) else (index,))]
-    items = _spelt_out(x, written)
+    x, items = _spelt_out(x, written)
     if None in (item for item in items if not isinstance(item, Traced)):
         x = UnsqueezeOperator([axis for axis, item in enumerate(items) if item is None])(x)
     x = _sliced(x, {axis: item for axis, item in enumerate(items) if isinstance(item, slice)})
@@ -57,27 +57,47 @@ def _item(x: Symbol, item: Any) -> Any:
     return symbol
 
 
-def _spelt_out(x: Symbol, written: list[Any]) -> list[Any]:
-    """One item for each axis: masks become coordinates, and the ellipsis becomes slices."""
+def _spelt_out(x: Symbol, written: list[Any]) -> tuple[Symbol, list[Any]]:
+    """`x` with the axes under each mask merged, and one item for each of its axes.
+
+    A mask becomes indices, and the ellipsis becomes slices.
+    """
 
     def is_mask(item: Any) -> bool:
         return isinstance(item, Traced) and item.dtype.kind == "b"
 
-    used = sum(i.ndim if is_mask(i) else i is not None and i is not ... for i in written)
+    spare = x.ndim - sum(i.ndim if is_mask(i) else i is not None and i is not ... for i in written)
     ellipses = sum(item is ... for item in written)
-    if used > x.ndim or ellipses > 1:
+    if spare < 0 or ellipses > 1:
         raise InputError(f"Too many indices for {x.name!r}, whose shape is {show(x.spec.dims)}.")
     items: list[Any] = []
     for item in written if ellipses else [*written, ...]:
         if item is ...:
-            items += [slice(None, None, 1)] * (x.ndim - used)
+            items += [slice(None, None, 1)] * spare
         elif is_mask(item):
             axis = sum(each is not None for each in items)
-            coordinates = NonZeroOperator()(MaskOperator(axis)(item, x))
-            items += [coordinates[each] for each in range(item.ndim)]
+            is_checked = (
+                item.known is not None and x.spec.dims[axis:][: item.ndim] == item.spec.dims
+            )
+            items.append(flat_indices(item if is_checked else MaskOperator(axis)(item, x)))
+            x = _merged(x, axis, axis + item.ndim)
         else:
             items.append(item)
-    return items
+    return x, items
+
+
+def flat_indices(x: Symbol) -> Symbol:
+    """`np.flatnonzero`. For a constant their number is known, and so needs no further segment."""
+    if x.known is not None and x.known.dtype != object:
+        return x.graph.constant(np.flatnonzero(x.known))
+    return NonZeroOperator()(x.reshape(-1))[0]
+
+
+def _merged(x: Symbol, start: int, end: int) -> Symbol:
+    if end == start + 1:
+        return x
+    lengths = x.lengths
+    return x.reshape([*lengths[:start], product(lengths[start:end]), *lengths[end:]])
 
 
 class MaskOperator(Composite):
@@ -158,7 +178,5 @@ def _gather(x: Symbol, picks: dict[int, Any], adjacent: bool) -> Symbol:
         x = x.transpose([*picks, *(axis for axis in range(x.ndim) if axis not in picks)])
     indices, end = [x.graph.lift(pick) for pick in picks.values()], start + len(picks)
     if len(indices) > 1:
-        lengths = x.lengths
-        x = x.reshape([*lengths[:start], product(lengths[start:end]), *lengths[end:]])
-        indices = [flat_index(indices, lengths[start:end])]
-    return GatherOperator(start)(x, *indices)
+        indices = [flat_index(indices, x.lengths[start:end])]
+    return GatherOperator(start)(_merged(x, start, end), *indices)

@@ -228,7 +228,10 @@ class NonZeroOperator(Operator):
         return [TensorSpec((x.ndim, None), INT64)]
 
     def forward(self, x: Array) -> list[Array]:
-        return [np.argwhere(x != 0).T]
+        found = np.flatnonzero(x.astype(bool, copy=False))
+        if x.ndim < 2:
+            return [found[None][: x.ndim]]
+        return [np.stack(np.unravel_index(found, x.shape))]
 
 
 class OneHotOperator(Composite):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
@@ -133,7 +134,9 @@ def extended(x: Symbol, margins: Sequence[Margin], mode: str) -> Symbol:
     """
     if not margins:
         return x
-    (axis, before, after), *others = margins
+    # The first border is gathered element by element. That of the longest axis is the smallest.
+    lengths = [dim if isinstance(dim, int) else math.inf for dim in x.spec.dims]
+    (axis, before, after), *others = sorted(margins, key=lambda margin: -lengths[margin.axis])
 
     def gathered(y: Symbol, axis: int, indices: Symbol) -> Symbol:
         return GatherOperator(axis)(y, SOURCES[mode](indices, x.graph.lift(x.lengths[axis])))

@@ -155,7 +155,9 @@ class _LogarithmToBase(ElementwiseOperator):
         # The quotient can miss a whole number by a rounding, and floor(log2(8)) must be 3.
         quotient = p.log(x) / math.log(self.base)
         whole = p.round_even(quotient)
-        return where((self.base**whole == x) & (abs(whole - quotient) < 1e-4), whole, quotient)
+        is_near = abs(whole - quotient) < 1e-4
+        power = self.base ** where(is_near, whole, 2)  # a square takes the power's quick path
+        return where(is_near & (power == x), whole, quotient)
 
     def derivative(self, y: Scalar, x: Scalar) -> Partials:
         return [1 / (x * math.log(self.base))]

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -18,8 +19,9 @@ from serrano_py.backends.cpu.attention import decode, prefill
 from serrano_py.backends.cpu.conv import direct, im2col, planar, winograd
 from serrano_py.backends.cpu.elementwise import nests, tiny_formulas
 from serrano_py.backends.cpu.elementwise.formulas import Vectors
-from serrano_py.backends.cpu.gemm import formats, matmul, packing
+from serrano_py.backends.cpu.gemm import formats, matmul, packing, split_k
 from serrano_py.backends.cpu.gemm.formats import decoded, int4, int8
+from serrano_py.backends.cpu.reductions import argmax
 from serrano_py.backends.cpu.routines import Call, Emitter
 from serrano_py.backends.cpu.sorting import merge_sort
 from serrano_py.compiler import fusion, groups, planner, rewrites, variants
@@ -334,6 +336,16 @@ PATHS = {
         never_calls(packing.pack),
         answering(matmul, "_is_thin", False),
     ),
+    "a deep product": Path(
+        planned(lambda x: x.T @ x, (10_000, 20)),
+        calls(split_k.compute_tile),
+        answering(matmul, "_is_deep", False),
+    ),
+    "argmax of a transposed tensor": Path(
+        planned(lambda x: x.T.argmax(1), (40, 40)),
+        launches(1),
+        replacing(argmax, "_as_stored", lambda x, axis, step: (step.dense(x), axis)),
+    ),
     "epilogue of a matmul": Path(
         planned(lambda x: np.tanh(x @ W), (8, 8)),
         steps(1),
@@ -523,7 +535,11 @@ NEAR_MISSES = [
         ),
     ),
     ("batching", "evenly spaced", planned(lambda x: x[:, :2] @ weight(x, LARGE), (2, 3, 128))),
-    ("native kernel", "these types", planned(lambda x: x @ x, sr.TensorSpec((8, 8), "int64"))),
+    (
+        "native kernel",
+        "these types",
+        planned(F.negative, sr.TensorSpec((8,), ml_dtypes.float8_e5m2)),
+    ),
     (
         "native kernel",
         "data decides",

@@ -58,6 +58,7 @@ np.pad(x, 1); np.pad(x, ((1, 0), (0, 2)), constant_values=((1, 2), (3, 4))); np.
 np.pad(x, (7, 9), "reflect"); np.pad(x, [[6], [9]], "symmetric"); np.pad(x, np.array([6, 0]), mode="wrap")
 np.insert(v, 1, [7, 8]); np.insert(x, -1, w, 0); np.insert(x, [3, 0, 3], 5, 1); np.insert(x, 4, v, 1)
 np.insert(v, slice(None, None, -2), 9); np.insert(v, [], 9); np.repeat(w, 0); np.concatenate([v, 1], None); np.pad(v, 1, constant_values=-1)
+np.insert(x, [0, 2, 4], w[:3], 1); np.insert(x, [-3, -1], 5, 1); np.delete(x, [-4, -1], 1); np.delete(v, 1); x[:2, None][:, 0, np.arange(4) != 1]; np.outer(w, w)[np.eye(4, dtype=bool)]
 np.pad(x, (1, 2), "mean"); np.pad(v, 1, "maximum"); np.pad(v, (0, 2), "minimum"); np.pad(v, 1, "median"); np.pad(x, (3, 2), "linear_ramp"); np.pad(v, 1, "empty")[1:-1]
 """
 

@@ -10,6 +10,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py.graph.values import interpret
+from tests.backends.cpu.test_sorting import launched  # noqa: F401
 from tests.compiler.checking import (
     assert_same,
     kinds_of_steps,
@@ -211,3 +212,9 @@ def test_a_saved_extreme_keeps_its_nan_in_onnx_runtime(tmp_path):
     x[1, 17], x[1, 30], x[3, 0] = NAN, NAN, NAN
     for ours, theirs in zip(in_onnx_runtime(extremes, x, tmp_path), extremes(x), strict=True):
         assert_same(ours, np.asarray(theirs))
+
+
+def test_a_count_whose_length_is_data_has_a_kernel_too(launched):  # noqa: F811
+    x = np.array([3, 0, 3])
+    assert run(model_of(np.bincount, x), x).tolist() == [1, 0, 0, 2]
+    assert "count_in_table" in launched

@@ -69,6 +69,34 @@ def test_a_supplied_output_is_filled_however_it_overlaps_an_input(kind, truth, p
     assert_close(place(memory), truth(A, A))
 
 
+@pytest.mark.parametrize("length", [10, 50_000, 2_000_000])
+def test_a_supplied_output_is_filled_in_every_call(length):
+    a, b, target = normal(length), normal(length, seed=1), np.zeros(length, "float32")
+    op = ops.AddOperator(input_tensors=[a, b], output_tensors=[target])
+    for _ in range(3):
+        a += 1
+        assert op.compute()[0].numpy() is target
+        assert_same(target, a + b)
+
+
+def test_kernels_write_straight_into_a_supplied_output(monkeypatch):
+    a, target = normal(1_000_000), np.zeros(1_000_000, "float32")
+    monkeypatch.setattr(np, "copyto", None)
+    for _ in range(2):
+        ops.NegativeOperator(input_tensors=[a], output_tensors=[target]).compute()
+    assert_same(target, -a)
+
+
+def test_a_failure_leaves_an_output_that_is_no_input_as_it_was():
+    a, b, target = np.arange(100_000), np.ones(100_000, "int64"), np.zeros(100_000, "int64")
+    op = ops.DivideOperator(input_tensors=[a, b], output_tensors=[target])
+    op.compute(), op.compute()
+    b[:-1], b[-1] = 2, 0
+    with pytest.raises(sr.InputError, match="zero"):
+        op.compute()
+    assert_same(target, a)
+
+
 def test_a_failure_leaves_a_supplied_output_as_it_was():
     a, b = np.arange(1000), np.arange(1000)[::-1]
     with pytest.raises(sr.InputError, match="zero"):

@@ -90,6 +90,17 @@ def test_powers_that_are_floats_are_exact(dtype):
     np.testing.assert_array_equal(F.pow(x, y), want)
 
 
+@pytest.mark.parametrize("exponent", [2, 3, 0.5, -1])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_simple_exponent_that_is_fed_keeps_the_bound_beside_any_other(exponent, dtype):
+    x = np.exp(np.random.default_rng(0).uniform(-20, 20, 4096)).astype(dtype)
+    y = np.full_like(x, exponent)
+    alone = F.pow(x, y)
+    np.testing.assert_array_max_ulp(alone, (x.astype(np.longdouble) ** exponent).astype(dtype), 1)
+    y[::2] = 1.7
+    np.testing.assert_array_equal(F.pow(x, y)[1::2], alone[1::2])
+
+
 @pytest.mark.parametrize(
     ("name", "x", "want"),
     [

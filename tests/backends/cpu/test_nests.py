@@ -1,6 +1,7 @@
 """Formulas, reductions and gathers equal NumPy's, whichever way their operands lie in memory."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import serrano_py as sr
+from serrano_py.plan import strides
 from tests.compiler.checking import model_of, run
 
 #: Around each limit: of a short axis, of a vector, of a chunk of a column and of a chunk of a row.
@@ -84,16 +86,21 @@ PROGRAMS = [
 ]
 
 
-def check(seed):
+def check(seed, feeds_views=False):
+    """The views are taken in the graph, or else by NumPy, so that the feeds are strided."""
     case = Case(seed)
     program, is_open = case.pick(PROGRAMS), case.rng.random() < 0.3
 
-    def function(*arrays):
-        return program(case, *(view(x) for view, x in zip(case.views, arrays, strict=True)))
+    def viewed(arrays):
+        return [view(x) for view, x in zip(case.views, arrays, strict=True)]
 
-    opened = [[None if is_open and n > 16 else n for n in x.shape] for x in case.arrays]
+    def function(*arrays):
+        return program(case, *(arrays if feeds_views else viewed(arrays)))
+
+    feeds = viewed(case.arrays) if feeds_views else case.arrays
+    opened = [[None if is_open and n > 16 else n for n in x.shape] for x in feeds]
     model = model_of(function, *(sr.TensorSpec(shape, case.dtype) for shape in opened))
-    got, expected = run(model, *case.arrays), function(*case.arrays)
+    got, expected = run(model, *feeds), function(*feeds)
     pairs = zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]
     for ours, numpys in pairs:
         assert ours.shape == numpys.shape
@@ -105,3 +112,11 @@ def check(seed):
 @given(st.integers(0, 2**32))
 def test_any_layout_gives_numpys_result(seed):
     check(seed)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@settings(max_examples=60)
+@given(st.integers(0, 2**32))
+def test_so_does_any_layout_of_the_feeds(seed):
+    with mock.patch.object(strides, "_FEWEST_BYTES", 1):
+        check(seed, feeds_views=True)

@@ -86,6 +86,7 @@ def plan_the_rest():
     model_of(lambda xs: F.scan(branching, xs[0], xs)[0], ("n", 4))
     model_of(lambda xs: F.scan(nesting, xs[0], xs)[0], ("n", 4))
     model_of(lambda x: np.histogram(np.sort(x))[0], ("n",))
+    model_of(np.convolve, ("n",), ("m",))
     feeds = {"a": random_ints("uint8", 9, 64), "b": random_ints("int8", 64, 9)}
     sr.load(proto_of([node("MatMulInteger", "a b")], feeds))
     for level in (0, 4):

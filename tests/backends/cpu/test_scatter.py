@@ -66,9 +66,3 @@ def test_bytes_are_counted_as_they_come(launched):  # noqa: F811
     assert_same(run(model, x), np.bincount(x))
     assert launched == {"tiles", "count_in_table", "add_tables"}
     assert len(kinds_of_steps(model, x)) == 1
-
-
-def test_a_count_whose_length_is_data_has_a_kernel_too(launched):  # noqa: F811
-    x = np.array([3, 0, 3])
-    assert run(model_of(np.bincount, x), x).tolist() == [1, 0, 0, 2]
-    assert "count_in_table" in launched

@@ -53,9 +53,9 @@ def _is_thin(a: View, b: View, dims: Dims) -> bool:
     *batch, m, n = dims
     if n == 1 or b.buffer.expr is not None:
         return n == 1
-    if not all(isinstance(side, int) and side <= SHORT for side in (m, n, a.dims[-1])):
-        return m == 1 and sizes.product(b.dims[:-2]) == sizes.product(batch)
-    return True
+    if all(isinstance(side, int) and side <= SHORT for side in (m, a.dims[-1])):
+        return True
+    return m == 1 and sizes.product(b.dims[:-2]) == sizes.product(batch)
 
 
 def _is_deep(a: View, b: View, dims: Dims) -> bool:

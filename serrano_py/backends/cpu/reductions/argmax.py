@@ -23,8 +23,8 @@ _INTERLEAVED = 2  # vectors of a row, since each comparison waits for the last
 
 def lower(op: ArgExtreme, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     """A long axis is cut into chunks, whose winners meet in a second pass."""
-    x, largest = step.dense(inputs[0]), isinstance(op, ArgMaxOperator)
-    outer, length, inner = around(x.dims, op.axis)
+    (x, axis), largest = _as_stored(inputs[0], op.axis, step), isinstance(op, ArgMaxOperator)
+    outer, length, inner = around(x.dims, axis)
 
     def launch(length: Dim, chunk: Dim, **tensors: View | None) -> None:
         chunks, blocks = ceil_divide(length, chunk), ceil_divide(inner, _COLUMNS)
@@ -42,6 +42,17 @@ def lower(op: ArgExtreme, inputs: list[View], outputs: list[View], step: Emitter
         launch(length, chunk, x=x, origins=None, winners=winners, y=positions)
         x, length = winners, dims[1]
     launch(length, larger(length, 1), x=x, origins=positions, winners=None, y=outputs[0])
+
+
+def _as_stored(x: View, axis: int, step: Emitter) -> tuple[View, int]:
+    """`x` made dense, and where `axis` is in it. Moving that axis may save the copy."""
+    axis %= len(x.dims)
+    others = [each for each in range(len(x.dims)) if each != axis]
+    for position in (axis, *others):
+        layout = x.layout.permute([*others[:position], axis, *others[position:]])
+        if layout.is_dense:
+            return x.laid_out(layout), position
+    return step.dense(x), axis
 
 
 def find(

@@ -55,7 +55,7 @@ def truncating(product, step):
 @pytest.mark.parametrize(("size", "stride", "groups"), [(1, 1, 1), (3, 1, 1), (3, 2, 1), (2, 1, 2)])
 def test_a_format_that_is_added_to_the_table_serves_both(monkeypatch, size, stride, groups):
     monkeypatch.setattr(formats, "FORMATS", (truncating, *formats.FORMATS))
-    x, w = 4 * normal(2, 70, 18, 19), 4 * normal(52, 70 // groups, size, size)
+    x, w = 4 * normal(2, 70, 18, 19), 4 * normal(76, 70 // groups, size, size)
     matrix = 4 * normal(19, 50)
     model = model_of(lambda x: (F.conv2d(x, w, stride=stride, groups=groups), x @ matrix), x)
     convolved, multiplied = run(model, x)
