@@ -135,6 +135,21 @@ def test_an_8_bit_weight_is_held_once_and_can_still_be_read(kind, dtype, use, tm
     np.testing.assert_array_equal(model.graph["w"].eval(), weight(), strict=True)
 
 
+def test_a_model_does_not_keep_the_packed_weight_of_one_made_from_its_graph():
+    weight = np.random.default_rng(0).integers(-128, 128, (1023, 1000), np.int8)
+    graph = sr.Graph()
+    x = graph.input("x", ("n", 1023), "uint8")
+    graph.output("y", MatMulIntegerOperator()(x, graph.constant(weight, "w")))
+    model = sr.Model(graph)
+    tracemalloc.start()
+    sr.Model(model.graph)
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 0.3 * weight.nbytes
+    np.testing.assert_array_equal(model.graph["w"].eval(), weight)
+
+
 @pytest.mark.parametrize("zero", [0, 1])
 def test_a_large_zero_point_is_dropped_if_it_is_all_zeros(zero):
     q, scale = np.full((2048, 256), 3, np.int8), np.full((128, 256), 0.5, np.float32)
