@@ -6,7 +6,6 @@ Exporters call the cache's tensors `past_key_values.*` as inputs and `present.*`
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,9 +14,9 @@ import numpy as np
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.specs import TensorSpec
-from serrano_py.generation.reuse import CacheTensor, Prover
+from serrano_py.generation.reuse import CacheTensor, Proofs, Prover
 from serrano_py.graph.graph import Graph
-from serrano_py.models.model import Model, runner_of
+from serrano_py.models.model import Model, derived_from, runner_of
 from serrano_py.models.state import State
 from serrano_py.onnx_io.contrib import ContribOperator
 
@@ -65,6 +64,7 @@ class Decoder:
             )
         self._vocabulary = outputs["logits"].shape[-1]
         self._tensors: list[CacheTensor] = []
+        self._proofs: Proofs = []
         self._slides, initial = False, {}
         for x, y in self._carry.items():
             shape = _shape_of(inputs[x], outputs[y])
@@ -110,7 +110,7 @@ class Decoder:
         after it, a chunked prefill from the start, or one run over the whole text. If the answer
         needs a new proof and `may_trace` is false, it raises `UnprovedError`.
         """
-        prover = Prover(self.runner, self._tensors, may_trace)
+        prover = Prover(self.runner, self._tensors, self._proofs, may_trace)
 
         def is_alike(length: int) -> bool:
             return prover.have_same_keys(length, total)
@@ -152,15 +152,11 @@ class Decoder:
         return {name: x for name, x in zip(_FED, values, strict=True) if name in self._inputs}
 
 
-#: A decoder holds its model's runner and not the model, so an entry ends with its model.
-_decoders = weakref.WeakKeyDictionary[Model, Decoder]()
-
-
 def decoder_of(model: Model) -> Decoder:
-    """A decoder never changes and is slow to make, so all of a model's generators share one."""
+    """A decoder is slow to make and gathers proofs, so all of a model's generators share one."""
     if not isinstance(model, Model):
         raise InputError(f"Generator takes a Model, not a {type(model).__name__}.")
-    return _decoders.get(model) or _decoders.setdefault(model, Decoder(model))
+    return derived_from(model, Decoder)
 
 
 def _shape_of(past: TensorSpec, present: TensorSpec) -> list[int | None]:

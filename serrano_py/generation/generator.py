@@ -99,6 +99,9 @@ class Generator:
 
     __copy__ = copy
 
+    def __deepcopy__(self, memo: Any) -> Generator:
+        return self.copy()
+
     def cached(self, prompt: Iterable[int]) -> int:
         """How many tokens of `prompt` a stream that began now would take from the KV cache.
 

@@ -23,7 +23,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -125,17 +124,18 @@ class _Whole:
 
 _Variant = TypeVar("_Variant", _Whole, _Continuation)
 
-#: What has been proved of each model. There is no lock: a race only repeats some work.
-_proved: weakref.WeakKeyDictionary[Runner, list[_Whole]] = weakref.WeakKeyDictionary()
+#: What has been proved of one model. There is no lock: a race only repeats some work.
+Proofs = list[_Whole]
 
 
 class Prover:
     """Proofs for a model with its current weights. Without `may_trace`, only earlier proofs."""
 
-    def __init__(self, runner: Runner, caches: Sequence[CacheTensor], may_trace: bool) -> None:
+    def __init__(
+        self, runner: Runner, caches: Sequence[CacheTensor], proofs: Proofs, may_trace: bool
+    ) -> None:
         self._graph, self._weights = runner.graph, runner.parameters.weights
-        self._caches, self._may_trace = caches, may_trace
-        self._wholes = _proved.setdefault(runner, [])
+        self._caches, self._wholes, self._may_trace = caches, proofs, may_trace
 
     def have_same_keys(self, a: int, b: int) -> bool:
         """Whether whole runs over `a` and `b` tokens give the same cache for a common prefix."""

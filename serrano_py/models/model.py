@@ -3,14 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    Generator,
-    Iterable,
-    Mapping,
-)
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping
+from typing import Any, TypeVar, cast
 
 import anyio.lowlevel
 
@@ -19,9 +13,7 @@ from serrano_py.core.dtypes import frozen
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.specs import TensorSpec
-from serrano_py.executor.feeds import (
-    fitted,
-)
+from serrano_py.executor.feeds import fitted
 from serrano_py.executor.parameters import ParameterSet
 from serrano_py.graph.graph import Graph
 from serrano_py.models.calls import Call, names_in
@@ -36,6 +28,8 @@ from serrano_py.onnx_io.saving import save
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
 from serrano_py.serving.scheduler import Scheduler
+
+T = TypeVar("T")
 
 
 class Model:
@@ -65,6 +59,7 @@ class Model:
 
     def _adopt(self, runner: Runner) -> None:
         self._runner = runner
+        self._derived: dict[Callable[[Model], Any], Any] = {}
         #: The file's `metadata_props`, which `save` writes as they then are.
         self.metadata: dict[str, str] = metadata_in(runner.graph.header)
 
@@ -227,6 +222,15 @@ class Model:
 
 def runner_of(model: Model) -> Runner:
     return model._runner
+
+
+def derived_from(model: Model, make: Callable[[Model], T]) -> T:
+    """`make(model)`, which is made once and lives as long as the model.
+
+    A global table with weak keys would not do. A delegate may refer to its model, and a value that
+    reached that delegate would then keep its own key alive for ever.
+    """
+    return cast(T, model._derived.get(make) or model._derived.setdefault(make, make(model)))
 
 
 def adopting(

@@ -1,6 +1,7 @@
 """A generator's streams against a decoder in NumPy that keeps no KV cache."""
 
 import asyncio
+import copy
 import gc
 import weakref
 from types import SimpleNamespace
@@ -196,6 +197,36 @@ def test_generators_share_a_decoder_that_keeps_no_model_alive():
     del first, second
     gc.collect()
     assert parameters() is None
+
+
+@pytest.mark.parametrize("on", ["model", "node"])
+def test_a_service_that_is_its_own_models_delegate_is_collected(on):
+    class Service:
+        def __init__(self):
+            graph = decoder().graph
+            if on == "node":
+                graph.operations[-1].operator.computation_delegate = self
+            self.model = sr.Model(graph, delegate=self if on == "model" else None)
+
+        def run_did_end(self, *_):
+            pass
+
+        def operator_did_end_computation(self, *_):
+            pass
+
+    service = Service()
+    assert list(Generator(service.model).stream(LONG, 3)) == greedy(LONG, 3)
+    service = weakref.ref(service)
+    gc.collect()
+    assert service() is None
+
+
+def test_a_deep_copy_shares_the_model_as_a_copy_does(model):
+    generator = Generator(model)
+    answer = list(generator.stream(LONG[:5], 3))
+    twin, prompt = copy.deepcopy(generator), [*LONG[:5], *answer, 1]
+    assert list(twin.stream(prompt, 3)) == greedy(prompt, 3) and twin.reused == 7
+    assert generator.tokens == LONG[:5] + answer
 
 
 def test_memory_follows_a_streams_length_and_returns(model, held):

@@ -68,7 +68,7 @@ def reusable(graph, origin, start, end):
     If it is said to, NumPy must agree.
     """
     decoder = Generator(sr.Model(graph))._decoder
-    prover = Prover(decoder.runner, decoder._tensors, may_trace=True)
+    prover = Prover(decoder.runner, decoder._tensors, [], may_trace=True)
     if not (prover.have_same_keys(origin, end) and prover.is_safe(start, end)):
         return False
     _, *past = outputs_of(graph, 0, origin)
