@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -14,7 +15,16 @@ from serrano_py.core.dtypes import Array, is_float, promoted
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options, Symbols, label_of
 from serrano_py.core.settings import Traced
-from serrano_py.core.sizes import Dim, Size, Variable, atoms_of, substitute
+from serrano_py.core.sizes import (
+    Dim,
+    Size,
+    Variable,
+    atoms_of,
+    larger,
+    of_atom,
+    quotient,
+    substitute,
+)
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body, carve
@@ -27,6 +37,14 @@ from serrano_py.graph.values import interpret, is_determined, is_pure
 from serrano_py.operators.creation import is_zeros
 from serrano_py.operators.views import BroadcastOperator
 from serrano_py.scalar.expression import constant
+
+#: The functions that slices and arithmetic put in a size, as functions of symbols. A `quotient` by
+#: 0 is no error.
+_ON_LENGTHS: dict[Callable[..., int], Callable[..., Any]] = {
+    max: np.maximum,
+    min: np.minimum,
+    quotient: lambda a, b: a // (b + (b == 0)),
+}
 
 
 class Invocation(NamedTuple):
@@ -217,19 +235,38 @@ def with_answers(bodies: Sequence[Body], outer: Graph) -> list[Body]:
 
 
 def _stand_in(body: Body, answer: Symbol, may_be_in_loop: bool) -> Symbol:
-    """Zeros that nothing reads. They are empty, unless that would keep a loop from being native.
+    """Zeros that `body` gives in place of the other branch's `answer`, and that nothing reads.
 
-    A native loop needs both sides to give the same shapes. One with a user's code is never native.
+    A scan stacks the answers for its gradient. To be native, or to run as ONNX's Scan, it needs the
+    same shape whichever branch is taken, so there the zeros have the shape of a draw. Elsewhere
+    they are empty. So are those for a user's code, whose loop is interpreted anyway.
     """
-    lengths: dict[Dim, tuple[Symbol, int]] = {
-        dim: (x, axis) for x in body.inputs for axis, dim in enumerate(x.spec.dims)
-    }
-    dims, graph = answer.spec.dims, body.graph
-    is_own = answer.operation is not None and is_pure(answer.operation.operator)
-    if not (may_be_in_loop and is_own and all(isinstance(n, int) or n in lengths for n in dims)):
-        return graph.constant(np.zeros([0] * answer.ndim, answer.dtype))
-    shape = [n if isinstance(n, int) else graph.length(*lengths[n]) for n in dims]
-    return graph.apply(BroadcastOperator(shape), [np.zeros((), answer.dtype)])[0]
+    graph = body.graph
+    is_draw = answer.operation is not None and is_pure(answer.operation.operator)
+    if may_be_in_loop and is_draw and (shape := _shape_in(body, answer.spec.dims)) is not None:
+        return graph.apply(BroadcastOperator(shape), [np.zeros((), answer.dtype)])[0]
+    return graph.constant(np.zeros([0] * answer.ndim, answer.dtype))
+
+
+def _shape_in(body: Body, dims: Sequence[Dim]) -> list[Any] | None:
+    """`dims` as ints and symbols of `body`, or None if its inputs' lengths do not give them."""
+    axes = {dim: (x, axis) for x in body.inputs for axis, dim in enumerate(x.spec.dims)}
+
+    def computed(dim: Dim) -> Any:
+        if isinstance(dim, int):
+            return dim
+        if dim in axes or isinstance(atom := dim.atom, Variable):
+            return body.graph.length(*axes[dim])
+        if atom is not None:
+            return _ON_LENGTHS[atom.function](*map(computed, atom.arguments))
+        terms = dim.terms.items()
+        return sum(math.prod(map(computed, map(of_atom, atoms)), start=k) for atoms, k in terms)
+
+    try:
+        # The other branch's length may be negative in a run that never takes that branch.
+        return [computed(dim if dim in axes else larger(dim, 0)) for dim in dims]
+    except KeyError:  # a variable that no input has, or a function that is not in the table
+        return None
 
 
 def choose(predicate: Symbol, if_true: Any, if_false: Any) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import tracemalloc
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import serrano_py as sr
@@ -319,20 +320,66 @@ def test_a_native_loop_draws_what_an_interpreted_one_does(monkeypatch):
     assert len(np.unique([native[0], native[2]])) == 2 * 3 * 5 * 4
 
 
-@pytest.mark.parametrize("width", [4, "n"])
-def test_the_gradient_of_a_branch_that_draws_is_native_too(width, never_interpreted):
+def drawing_in_a_branch(shape_of):
+    """A network that gives running sums, and the gradient of the last."""
+
     def network(xs):
         def step(h, x):
-            h = h + F.cond(x[0] > 0, lambda: x * F.random_normal(x.shape), lambda: 2 * x)
+            def noisy():
+                return x * (F.random_normal(x.shape) + F.random_normal(shape_of(x)).sum())
+
+            h = h + F.cond(x[0] > 0, noisy, lambda: 2 * x)
             return h, h
 
         total, sums = F.scan(step, xs[0] * 0, xs)
         return sums, *sr.gradients(total.sum(), [xs])
 
-    xs = normal(9, 4)
-    sums, slopes = run(model_of(network, ("time", width)), xs)
+    return network
+
+
+def assert_slopes_fit_the_draws(xs, sums, slopes):
     assert_close(slopes * xs, np.diff(sums, axis=0, prepend=0))
     assert ((slopes == 2).all(1) == (xs[:, 0] <= 0)).all()
+
+
+POLYNOMIAL_SHAPES = {
+    "n": lambda x: x.shape,
+    "n + 1": lambda x: (x.shape[0] + 1,),
+    "n * n": lambda x: (x.shape[0] * x.shape[0],),
+}
+DRAWN_SHAPES = POLYNOMIAL_SHAPES | {
+    "x[1:]": lambda x: x[1:].shape,
+    "x[::2]": lambda x: x[::2].shape,
+}
+
+
+@pytest.mark.parametrize("shape_of", POLYNOMIAL_SHAPES.values(), ids=POLYNOMIAL_SHAPES)
+@pytest.mark.parametrize("width", [4, "n"])
+def test_the_gradient_of_a_branch_that_draws_is_native_too(width, shape_of, never_interpreted):
+    xs, model = normal(9, 4), model_of(drawing_in_a_branch(shape_of), ("time", width))
+    assert_slopes_fit_the_draws(xs, *run(model, xs))
+
+
+@pytest.mark.parametrize("shape_of", DRAWN_SHAPES.values(), ids=DRAWN_SHAPES)
+def test_the_gradient_of_a_branch_that_draws_runs_in_onnx_runtime(shape_of, tmp_path):
+    xs, model = normal(9, 4), model_of(drawing_in_a_branch(shape_of), ("time", "n"))
+    model.save(path := tmp_path / "model.onnx")
+    assert_slopes_fit_the_draws(xs, *onnxruntime.InferenceSession(path).run(None, {"x0": xs}))
+    assert_slopes_fit_the_draws(xs, *run(sr.load(path), xs))
+
+
+def test_a_branch_may_draw_a_shape_that_is_negative_when_it_is_not_taken():
+    def network(xs):
+        def step(h, x):
+            def noisy():
+                return x * F.random_normal((x.shape[0] - 5,)).sum()
+
+            return h + F.cond(x[0] > 0, noisy, lambda: 2 * x), None
+
+        return sr.gradients(F.scan(step, xs[0] * 0, xs)[0].sum(), [xs])[0]
+
+    slopes = run(model_of(network, ("time", "n")), -np.ones((3, 4), np.float32))
+    assert_same(np.reshape(slopes, (3, 4)), np.full((3, 4), 2, np.float32))
 
 
 @pytest.mark.parametrize("width", [8, 100_000], ids=["inline", "by the walker"])
