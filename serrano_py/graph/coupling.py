@@ -11,10 +11,11 @@ the other kind. There it replaces each nonzero gradient by NaN, which no factor 
 propagates that marker back to the decomposition by the ordinary gradient rules. Slices and masks
 stop it, and so does a function that is flat there, such as a ReLU of negative eigenvalues.
 
-An objective can also get at the values without asking for them, as `v @ a @ v` does. So whatever is
-computed from the vectors alone, and then meets something else that varies, must be the same for
-every choice of tied vectors, as a projector is. Numbers can tell that: it is given an arbitrary
-gradient, a *probe*, whose term for a pair of vectors vanishes only if the choice does not matter.
+An objective can also recompute the values from the vectors and the matrix, as `v @ a @ v` does. So
+where a function of the vectors alone meets anything else that varies, the gradient is trusted only
+if that function is the same for every choice of tied vectors, as a projector is. That is tested
+numerically. The function is given an arbitrary upstream gradient, a *probe*, which is propagated
+back to the vectors. The probe's term for a tied pair vanishes only if the choice does not matter.
 """
 
 from __future__ import annotations
@@ -97,6 +98,7 @@ def with_coupling(
                 mark(x, g)
     coupled = [marks[y] for y in values if y in marks]
 
+    # Probe the functions of the vectors alone, where they meet any other value that varies.
     others = {x for each in path for x in each.inputs if x in active and x not in sources}
     after = [each for each in path if not any(y in origins for y in each.outputs)]
     mixed = floats_following(after, others)

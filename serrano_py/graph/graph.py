@@ -315,7 +315,8 @@ class Graph:
             is_bytes = x.role is Role.CONSTANT and x.dtype.itemsize == 1 and x.ndim >= 2
             if not is_bytes or x.stored is None or x.size < _LARGE_WEIGHT:
                 continue
-            # Zeros stay known, so that a zero point of them is dropped. One row tells most apart.
+            # A tensor of zeros stays known, so that the compiler can drop it if it is a zero point.
+            # The first row is tested first, which spares most weights a full scan.
             if x.known is None or x.known[0].any() or x.known.any():
                 # Another model's `Weight` is wrapped too, or it would keep this one's packed form.
                 x.stored, x.known = Weight(x.stored), None

@@ -239,7 +239,10 @@ class Step:
     after: set[int] = field(default_factory=set)
 
     def path_to(self, launch: object) -> list[Step]:
-        """The step of a body that has `launch`, if one is shown, and those around it up to this."""
+        """The nested steps that contain `launch`, from the innermost out to this one.
+
+        It leaves out those of a body that profiles do not show.
+        """
         bodies = (each.body for each in self.launches if isinstance(each, KernelLaunch))
         # An inner loop's launches are the outer one's too, and its body comes first.
         steps = [each for body in bodies for each in body if launch in each.launches]

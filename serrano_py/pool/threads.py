@@ -17,7 +17,7 @@ from serrano_py.core.host import at_fork, usable_cpus
 from serrano_py.pool.arenas import Arenas
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.pool.records import PoolState
-from serrano_py.pool.walker import Event, Walker, walker
+from serrano_py.pool.walker import KEPT_SCRATCH, Event, Walker, walker
 
 Job: TypeAlias = Callable[[], object]
 
@@ -147,12 +147,11 @@ class _Guest(_Worker):
 
     def give_back(self) -> None:
         self.state.claimed = 0
-        if self.state.scratch_bytes <= _KEPT_GUEST_SCRATCH:
+        if self.state.scratch_bytes <= KEPT_SCRATCH:
             _guests.append(self)
 
 
 _guests: list[_Guest] = []
-_KEPT_GUEST_SCRATCH = 1 << 21
 
 
 def walk_here(address: int, run: NativeRun | None = None) -> None:

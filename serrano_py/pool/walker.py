@@ -50,7 +50,8 @@ from serrano_py.pool.records import QUANTUM_NS, PoolState, RunRecord, linked, un
 _LOCK_TRIES = 200
 #: How long a thread waits for another's kernel before it sleeps. Waking it costs about as much.
 _SPIN_NS = 100_000
-_KEPT_SCRATCH = 1 << 21
+#: The most bytes of scratch memory that a thread keeps while it has no work.
+KEPT_SCRATCH = 1 << 21
 #: The most tasks of a run whose state is on the stack.
 MOST_TINY_TASKS = 256
 
@@ -196,7 +197,7 @@ class _WalkerWriter:
         run.arrays = arrays
         self._call("serve", address, run.address)
         guest = Record(WorkerState, address)
-        with fn.when(guest.scratch_bytes > _KEPT_SCRATCH):
+        with fn.when(guest.scratch_bytes > KEPT_SCRATCH):
             self._free_scratch(guest)
         fn.leave(fn.size((run.retired != 0) & (run.fault == 0)))
 
@@ -446,7 +447,7 @@ class _WalkerWriter:
             spin.leave_if((pool.work != 0) | ~(awaits_kernel | (now < pool.warm_until)))
             fn.relax()
         with fn.when(
-            (pool.runs == 0) & (pool.running == 0) & (worker.scratch_bytes > _KEPT_SCRATCH)
+            (pool.runs == 0) & (pool.running == 0) & (worker.scratch_bytes > KEPT_SCRATCH)
         ):
             self._free_scratch(worker)
         self._lock()

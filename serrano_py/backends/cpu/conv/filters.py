@@ -67,9 +67,10 @@ def _as_matrices(w: ConstantExpr, groups: int) -> ConstantExpr:
 
 
 def _decoded_as_matrix(w: ConstantExpr) -> ConstantExpr:
-    """The formula that gives `w`, of operands that are matrices; or `w`, if there is none.
+    """`w` as a matrix, with the reshapes moved onto the operands of the formula that decodes it.
 
-    A format looks for the quantized values and their scales in a formula of that shape.
+    A format finds the quantized values and their scales only in a formula whose result is the
+    matrix. This returns `w` itself if it is no formula, or if a scale varies within a filter.
     """
     if not isinstance(w, Derived) or not isinstance(op := w.operator, FormulaOperator):
         return w

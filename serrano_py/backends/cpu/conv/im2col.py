@@ -70,7 +70,7 @@ class Patches(NamedTuple):
     gather: Any
     channels: Any
     buffer_pitch: Any
-    #: That of the image, which may be narrower than the sums' that the buffer has room for.
+    #: The image's dtype. The buffer is sized for the dtype of the sums, which may be wider.
     dtype: DType
 
     def rows(self, k: Kernel, index: Sequence[Value], part: Region, buffer: Pointer) -> Strided:

@@ -27,7 +27,7 @@ class Product:
     batch: Dims
     depth: Dim
     columns: Dim
-    #: Whether plain floats would be faster by more than a format that only saves memory is worth.
+    #: Whether plain floats are so much faster here that a format which only saves memory declines.
     prefers_floats: bool = False
 
     def kc(self, tile: RegisterTile, preferred: Dim, step: Emitter) -> Dim:
