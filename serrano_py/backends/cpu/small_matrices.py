@@ -8,6 +8,7 @@ lanes where that one has the larger element. A matrix that has no result gets Na
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -168,10 +169,12 @@ def solve(k: Kernel, a: Matrix, b: Matrix) -> list[Matrix]:
 def det(k: Kernel, a: Matrix) -> list[Value]:
     """The product of the pivots; by way of their logarithms, if it leaves the range of floats."""
     sign = _eliminate(k, a)
-    result = k.variable(sign)
+    result, has_underflowed = k.variable(sign), _uniform(k, False)
     for index in k.range(0, a.rows):
         result.value = result.value * a[index, index]
-    has_left_range = (result.value == 0) | ~(abs(result.value) < math.inf)
+        # A subnormal product has lost digits, which no later pivot brings back.
+        has_underflowed.value = has_underflowed.value | (abs(result.value) < sys.float_info.min)
+    has_left_range = has_underflowed.value | ~(abs(result.value) < math.inf)
     with k.when(has_left_range.any()):
         sign, logarithm = _sign_and_logarithm(k, a, sign)
         rescued = sign * mathematics.apply("exp", logarithm)

@@ -54,3 +54,8 @@ def test_a_determinant_whose_partial_products_leave_the_range():
     got = run(open_model_of(L.det, a), a)
     assert_close(got, L.det(a), 1e-12)
     assert_same(got[1:], np.array([0.0, 24]))
+
+
+def test_a_determinant_whose_partial_product_is_subnormal():
+    a = np.diag([1e-200, 1.234567e-122, 1e200, 1e122])
+    assert_close(run(open_model_of(L.det, a), a), 1.234567, 1e-12)
