@@ -125,8 +125,8 @@ def digitize(x: Symbol, bins: Symbol, right: bool = False) -> Symbol:
     check_rank(bins, 1, 1)
     indices = searchsorted(sort(bins), x, "left" if right else "right")
     earlier, later = bins[:-1], bins[1:]
-    # NaN sorts last, so bins that begin with it are falling.
-    falls = (later < earlier).any() | (bins[:1] != bins[:1]).any()
+    # NaN sorts last, so two or more bins that begin with it are falling.
+    falls = (later < earlier).any() | (earlier[:1] != earlier[:1]).any()
     indices = require(indices, ~falls | ~(later > earlier), "the bins must only rise or only fall.")
     return where(falls, bins.size - indices, indices)
 

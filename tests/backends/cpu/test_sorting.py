@@ -141,3 +141,9 @@ def test_a_loop_sorts_and_searches_without_python():
     got, orders = run(model, xs)
     np.testing.assert_allclose(got, total)
     assert_same(orders, xs.argsort())
+
+
+@pytest.mark.parametrize("bins", [[np.nan], [np.nan, 1], [np.nan, 1, -1]])
+def test_bins_that_begin_with_nan(bins):
+    x, bins = np.array([-2, 0, 2, np.nan]), np.array(bins)
+    assert_same(run(open_model_of(np.digitize, x, bins), x, bins), np.digitize(x, bins))
