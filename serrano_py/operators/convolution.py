@@ -3,7 +3,8 @@
 `ConvOperator` is a composite that moves the channels last and calls `CorrelateOperator`, the
 primitive that has kernels. The NumPy forms use im2col: they unfold the input into patches, and
 multiply those by the filters as a matrix. A transposed convolution is the reverse (col2im): a
-matrix product gives the patches, and `FoldOperator` adds them up.
+matrix product gives the patches, and `FoldOperator` adds them up. Where it can, it is computed as
+an ordinary convolution instead, whose channels are then interleaved.
 """
 
 from __future__ import annotations
@@ -14,12 +15,12 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Unpack
 
-from serrano_py.core.assumptions import all_fit, fits, show
+from serrano_py.core.assumptions import all_fit, fits, is_less, show
 from serrano_py.core.dtypes import Array, promoted, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import integer, integers
-from serrano_py.core.sizes import product
+from serrano_py.core.sizes import Dims, product
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.windows import (
@@ -33,6 +34,10 @@ from serrano_py.operators.windows import (
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
+
+#: Phases may add at most one pixel to so many of the image's, on each axis. Beyond that, the
+#: products with padding cost more than the patches of col2im do.
+_PIXELS_PER_ADDED = 4
 
 
 class Filtering(Operator):
@@ -184,44 +189,62 @@ class ConvTransposeOperator(Filtering, Composite):
         dtype = promoted(x.dtype, w.dtype)
         x, w = x.astype(widened(dtype)), w.astype(widened(dtype))
         lengths = self.lengths or [self._length(*each) for each in enumerate(x.lengths[2:])]
-        if self._has_whole_phases:
+        if self._suits_phases(x.spec.dims[2:]):
             y = self._by_phases(channels_last(x), w, lengths)
         else:
             fold = FoldOperator(self.window._replace(after=self.output_padding), lengths)
             y = fold(self.spread(channels_last(x), w))
         return [channels_first(_biased(y, bias).astype(dtype))]
 
-    @property
-    def _has_whole_phases(self) -> bool:
+    def _suits_phases(self, image: Dims) -> bool:
+        """A plan guards the answer. Empty images and results are left to col2im."""
         window = self.window
         is_plain = self.groups == 1 and window.same is None and set(window.dilations) == {1}
         is_covered = all(map(operator.le, self.output_padding, window.after))
-        return is_plain and is_covered and not any(map(operator.mod, window.kernel, window.strides))
+        if not (is_plain and is_covered) or any(map(operator.mod, window.kernel, window.strides)):
+            return False
+        phase = self._window_of_phases()
+        for axis, length in enumerate(image):
+            added = phase.before[axis] + phase.after[axis] - (phase.kernel[axis] - 1)
+            is_long = is_less(_PIXELS_PER_ADDED * max(added, 0), length)
+            if not (is_long and is_less(0, self._length(axis, length))):
+                return False
+        return True
+
+    def _window_of_phases(self) -> Window:
+        """That of a full convolution, less the pixels whose every phase would be cropped."""
+        window = self.window
+        taps = [*map(operator.floordiv, window.kernel, window.strides)]
+        cropped = [*window.before, *map(operator.sub, window.after, self.output_padding)]
+        ends = zip(taps * 2, cropped, window.strides * 2, strict=True)
+        return Window.of(taps, pads=[max(n - 1 - crop // stride, 0) for n, crop, stride in ends])
 
     def _by_phases(self, x: Symbol, w: Symbol, lengths: Sequence[Any]) -> Symbol:
         """A sub-pixel convolution, which needs no patches in memory.
 
         Along an axis of stride s, the outputs whose index is r modulo s meet only the taps that are
         r modulo s. So each such *phase* is an ordinary convolution by those taps, flipped. All the
-        phases are computed as the channels of one convolution, and then interleaved.
+        phases are computed as the channels of one convolution, and then interleaved. As in any
+        padded convolution, a weight that is not finite gives NaN where it meets the padding.
         """
-        strides, rank = self.window.strides, len(self.window.strides)
-        taps = [*map(operator.floordiv, self.window.kernel, strides)]
-        channels, filters = w.lengths[:2]
+        phase, strides = self._window_of_phases(), self.window.strides
+        (channels, filters, *_), taps, rank = w.lengths, phase.kernel, len(strides)
         split = w.reshape(channels, filters, *chain(*zip(taps, strides, strict=True)))
         of_taps, of_phases = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
         flipped = split.transpose(*of_phases, 1, 0, *of_taps)[..., *[slice(None, None, -1)] * rank]
-        full = Window.of(taps, pads=[count - 1 for count in taps] * 2)
-        y = CorrelateOperator(full)(
-            x, flipped.reshape(math.prod(strides) * filters, channels, *taps)
-        )
+        stacked = flipped.reshape(math.prod(strides) * filters, channels, *taps)
+        y = CorrelateOperator(phase)(x, stacked)
+
         batch, *pixels, _ = y.lengths
         order = chain(*((1 + axis, 1 + rank + axis) for axis in range(rank)))
         y = y.reshape(batch, *pixels, *strides, filters).transpose(0, *order, -1)
         y = y.reshape(batch, *map(operator.mul, pixels, strides), filters)
-        crops = [
-            slice(start, start + n) for start, n in zip(self.window.before, lengths, strict=True)
-        ]
+
+        crops = []
+        for axis, length in enumerate(lengths):
+            skipped = taps[axis] - 1 - phase.before[axis]
+            start = self.window.before[axis] - skipped * strides[axis]
+            crops.append(slice(start, start + length))
         return y[:, *crops]
 
     def _length(self, axis: int, length: Any) -> Any:

@@ -8,6 +8,7 @@ from serrano_py import functions as F
 from serrano_py.operators import ConvOperator2D
 from serrano_py.operators.convolution import ConvOperator, ConvTransposeOperator
 from serrano_py.operators.windows import Window
+from tests.compiler.checking import assert_close, model_of, normal, run
 from tests.operators.oracles import (
     assert_as_onnxruntime,
     assert_gradients,
@@ -228,3 +229,62 @@ def test_a_large_image_with_one_channel_and_its_epilogue(transposed):
     graph.output("y", np.tanh(y + by_line))
     got = sr.Model(graph).run({"x": x})["y"]
     np.testing.assert_allclose(got, np.tanh(sums + by_line), atol=1e-12)
+
+
+@pytest.fixture
+def by_phases(monkeypatch):
+    """The transposed convolutions that were computed by phases."""
+    found, original = [], ConvTransposeOperator._by_phases
+
+    def noted(op, *given):
+        found.append(op)
+        return original(op, *given)
+
+    monkeypatch.setattr(ConvTransposeOperator, "_by_phases", noted)
+    return found
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_phases_agree_with_onnxruntime(seed, by_phases):
+    rng, rank = np.random.default_rng(seed), [1, 2, 2, 3][seed % 4]
+    strides, pads = rng.integers(1, 4, rank), rng.integers(0, 6, 2 * rank)
+    kernel = strides * rng.integers(1, 4, rank)
+    extra = np.minimum(rng.integers(0, strides), pads[rank:])
+    channels, filters = [(1, 1), (3, 17), (18, 2)][seed % 3]
+    x = rng.standard_normal((2, channels, *rng.integers(11, 14, rank)), np.float32)
+    w = rng.standard_normal((channels, filters, *kernel), np.float32) / channels
+    settings = {"strides": strides, "pads": pads, "output_padding": extra}
+    settings = {name: values.tolist() for name, values in settings.items()}
+    model = one_node("ConvTranspose", {"x": x}, [w], open_axes=seed > 7, **settings)
+    assert_as_onnxruntime(model, {"x": x})
+    assert by_phases
+
+
+@pytest.mark.parametrize("open_axes", [(), (0, 2)])
+def test_gradients_of_phases(open_axes, by_phases):
+    rng, window = np.random.default_rng(0), Window.of((4, 3), (2, 1), None, (3, 1, 1, 0))
+    x, w, bias = (rng.standard_normal(s) / 2 for s in [(2, 2, 5, 6), (2, 3, 4, 3), (3,)])
+    assert_gradients(ConvTransposeOperator(window, 1, (1, 0)), x, w, bias, open_axes=open_axes)
+    assert by_phases
+
+
+def test_a_single_pixel_is_not_padded_for_phases(by_phases):
+    """A generator's first layer would multiply 16 times as much."""
+    x, w = normal(2, 5, 1, 1), normal(5, 3, 4, 4)
+    assert_close(F.conv_transpose2d(x, w), np.tensordot(x[..., 0, 0], w, 1))
+    assert not by_phases
+
+
+@pytest.mark.parametrize(("taps", "padding"), [(2, 0), (2, 3), (4, 1), (4, 5), (6, 4)])
+def test_a_transposed_convolution_of_each_short_length(taps, padding):
+    w = normal(1, 1, taps)
+    model = model_of(lambda x: F.conv_transpose1d(x, w, stride=2, padding=padding), (1, 1, None))
+    for length in range(12):
+        x, whole = normal(1, 1, length), np.zeros(2 * length + taps - 2)
+        for index, value in enumerate(x.ravel()):
+            whole[2 * index :][:taps] += value * w.ravel()
+        if len(whole) < 2 * padding:
+            with pytest.raises(sr.InputError, match="negative length"):
+                run(model, x)
+        else:
+            assert_close(run(model, x)[0, 0], whole[padding : len(whole) - padding])
