@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _FAR = 2.0**40  # outside any image, and yet safe to count from in int64
 _CUBIC = -0.75
+#: Up to this many channels would leave most of a vector empty, so its lanes hold samples instead.
 _FEW_CHANNELS = 4
 
 
@@ -84,7 +85,7 @@ def _sampled(x: Symbol, axes: Sequence[list[Tap]]) -> Symbol:
 
 
 def _sampled_planes(x: Symbol, axes: Sequence[list[Tap]]) -> Symbol:
-    """The same with samples and taps of the shape (batch, channels, ...)."""
+    """Samples of images, from taps. All three are (batch, channels, ...)."""
     rank = axes[0][0].pixel.ndim
     planes = positions(x, 0, rank) * x.lengths[1] + positions(x, 1, rank)
     return _interpolated(x.reshape(x.size), planes, x.lengths[2:], axes)
@@ -93,7 +94,11 @@ def _sampled_planes(x: Symbol, axes: Sequence[list[Tap]]) -> Symbol:
 def _interpolated(
     pixels: Symbol, image: Symbol, lengths: Sequence[Any], axes: Sequence[list[Tap]]
 ) -> Symbol:
-    """The weighted sum over the taps in each `image`, whose `pixels` are numbers or rows."""
+    """The weighted sum of the pixels that each sample reads.
+
+    The first axis of `pixels` runs through all the images, and a second may hold their channels.
+    `image` is the number of the one that each sample is taken from.
+    """
     terms, spread = [], (..., *[None] * (pixels.ndim - 1))
     for taps in itertools.product(*axes):
         index = image
@@ -137,9 +142,9 @@ class GridSampleOperator(Composite):
 
     def compose(self, x: Symbol, grid: Symbol) -> list[Symbol]:
         axes, grid, aligned = [], widen(grid), self.align_corners
-        # So few channels would not fill a vector. Each then finds its taps anew, in one formula.
         is_planar = isinstance(channels := x.spec.dims[1], int) and channels <= _FEW_CHANNELS
         if is_planar:
+            # Each channel computes the taps again. All steps then have one shape, and are fused.
             grid = BroadcastOperator([*x.lengths[:2], *grid.lengths[1:]])(grid[:, None])
         for axis, length in enumerate(x.lengths[2:]):
             span = x.graph.lift(length - aligned).astype(grid.dtype)

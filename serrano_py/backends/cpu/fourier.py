@@ -277,6 +277,8 @@ def _write_spectrum(
 
 @dataclass(frozen=True)
 class Radix:
+    """A bare int would be read at run time, and this is known when the code is written."""
+
     points: int
 
 
