@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from serrano_py.compiler.backend import Backend
@@ -39,12 +39,17 @@ from serrano_py.operators.integer_products import ByteMatMulOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.reductions import ReduceMaxOperator, Reduction
+from serrano_py.operators.views import ViewOperator
 from serrano_py.scalar.expression import Scalar, argument
 
 #: The operators whose kernels can write straight into their region of a concatenation.
 _PARTS = (FormulaOperator, FusedFormulaOperator, GatherOperator, ConcatOperator)
 #: Each box of a formula that is cut at its inputs' seams is a launch, and may need another kernel.
 _FEWEST_PIECEWISE, _MOST_BOXES = 4096, 64
+#: Lowering recurses into a node's parts, so a longer chain of concatenations is copied now and then.
+_DEEPEST_PARTS = 32
+#: The most elements that a concatenation's parts may keep in memory, for each one of its own.
+_MOST_HELD = 8
 #: What is computed once for each row uses one lane, so a heavy formula is better off on its own.
 _HEAVIEST_FOR_EACH_ROW = 40
 
@@ -60,6 +65,8 @@ class FusedNode:
     #: The nodes of those inputs that are not stored apart: the pieces that a concatenation has made
     #: in their places, or the concatenations that a formula reads piece by piece.
     parts: dict[Symbol, FusedNode] = field(default_factory=dict)
+    #: How many levels of parts it has.
+    depth: int = 0
 
 
 def fuse(
@@ -150,16 +157,37 @@ class _Fuser(Grouper):
                 if x in makers
                 and count == 1
                 and x not in self.kept
-                and members.issuperset(self.readers(x))
+                and makers[x].depth < _DEEPEST_PARTS
+                and all(each in members or each not in self.live for each in x.readers)
                 and self.may_share_step(makers[x].members[-1], root)
             }
-            node.parts = own if type(node.operator) is ConcatOperator else _piecewise(node, own)
-            for part in node.parts.values():
-                node.members = [*part.members, *node.members]
+            if type(node.operator) is not ConcatOperator:
+                node.parts = _piecewise(node, own)
+            elif self._held_by(own.values()) <= _MOST_HELD * nominal(node.outputs[0].spec.size):
+                node.parts = own
+            parts = [*node.parts.values()]
+            node.members = [*(each for part in parts[::-1] for each in part.members), *node.members]
+            for part in parts:
+                node.depth = max(node.depth, part.depth + 1)
                 del left[part]
             if len(node.outputs) == 1:
                 makers[node.outputs[0]] = node
         return list(left)
+
+    def _held_by(self, parts: Iterable[FusedNode]) -> int:
+        """Roughly how many more elements are in memory if these all wait for their concatenation.
+
+        What they read is then alive together, which would undo the point of working in chunks.
+        """
+        stored = {self._stored(x) for part in parts for x in part.inputs}
+        sizes = [nominal(x.spec.size) for x in stored if x.operation in self.live]
+        return sum(sizes) - max(sizes, default=0)
+
+    def _stored(self, x: Symbol) -> Symbol:
+        """The value that `x` is a view of, or else `x`."""
+        while x.operation in self.live and isinstance(x.operation.operator, ViewOperator):
+            x = x.operation.inputs[0]
+        return x
 
     def _product(
         self,

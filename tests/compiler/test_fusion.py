@@ -6,6 +6,7 @@ from scipy.special import erf
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.models.requests import Request, program_for
 from serrano_py.operators import TanhOperator
 from serrano_py.operators.composite import Composite
 from tests.compiler.checking import (
@@ -236,3 +237,31 @@ def test_large_constants_that_a_composite_makes_and_drops_stay_apart():
     x = normal(300)
     got = run(model_of(lambda x: tuple(Tables()(x)), x), x)
     assert_close(got, tuple(x + index for index in range(8)))
+
+
+def test_a_long_chain_of_concatenations_needs_no_deep_stack():
+    def appended(x):
+        y = x
+        for factor in range(1500):
+            y = np.concatenate([y, x * factor])
+        return y
+
+    x = normal(3)
+    assert_same(run(model_of(appended, x), x), appended(x))
+
+
+@pytest.mark.parametrize(
+    "shrink",
+    [lambda y: y[:, [3, 1]], lambda y: y[:, :2] + 1, lambda y: y[:, 1:].max(1, keepdims=True) + 1],
+    ids=["a gather", "a slice", "a reduction"],
+)
+def test_work_that_is_cut_into_chunks_is_not_all_in_memory_at_once(shrink):
+    x, w = normal(1600, 4), normal(4, 2048)
+
+    def chunked(x):
+        return np.concatenate([shrink(x[i : i + 8] @ w) for i in range(0, 1600, 8)])
+
+    model = model_of(chunked, x)
+    assert_close(run(model, x), chunked(x))
+    arena = program_for(model.graph, Request()).plans.plan(()).bind((), 1).arena_bytes
+    assert arena < (x @ w).nbytes / 4
