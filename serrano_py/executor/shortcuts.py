@@ -183,7 +183,7 @@ class Shortcut:
             feeds.append(dense(inputs[index]))
         arrays = bound.arrays_for(feeds, constants)
         if targets and not self.is_tiny:  # a tiny await can still be cancelled when this is done
-            substitute_targets(bound.plan, arrays, targets)
+            substitute_targets(bound.plan, arrays, targets, inputs)
         if bound.arena_bytes:
             arrays[0] = _take_arena(bound.arena_bytes)
         pinned = tuple(arrays)
