@@ -156,7 +156,7 @@ def spread(
     )
     bound = tuple(next(tensors) if isinstance(each, View) else each for each in operands)
     moving = [i for i, x in enumerate(bound) if isinstance(x, Block) or not is_fixed(x.step, 0)]
-    roots, constants = without_constants(rewrite(roots, _by_reciprocal))
+    roots, constants = without_constants(with_reciprocals(roots))
     formula = Template(roots, frozenset(index for index in moving if index < len(inputs)))
     count = len(inputs)
     return Spread(formula, outer or (1,), dims[-1], bound[:count], bound[count:], constants)
@@ -169,11 +169,15 @@ def is_below_row_max(x: Scalar) -> bool:
     return x.args[1].args[0] is x.args[0]
 
 
-def _by_reciprocal(part: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
-    """Replace a softmax's division by a multiplication with the reciprocal of its sum.
+def with_reciprocals(roots: Sequence[Scalar]) -> tuple[Scalar, ...]:
+    """`roots` with each softmax's division as a multiplication by the reciprocal of its sum.
 
     That sum is between 1 and the row's length, so its reciprocal cannot overflow.
     """
+    return rewrite(roots, _by_reciprocal)
+
+
+def _by_reciprocal(part: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
     if part.primitive != "divide" or args[1].primitive != "row_sum":
         return None
     (term,) = args[1].args

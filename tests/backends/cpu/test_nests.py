@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import serrano_py as sr
+from serrano_py import functions as F
 from serrano_py.plan import strides
-from tests.compiler.checking import model_of, run
+from tests.compiler.checking import assert_same, model_of, normal, run
 
 #: Around each limit: of a short axis, of a vector, of a chunk of a column and of a chunk of a row.
 LENGTHS = [0, 1, 2, 2, 3, 3, 4, 5, 6, 8, 9, 12, 16, 17, 33, 70, 70, 257, 600, 16400]
@@ -120,3 +121,11 @@ def test_any_layout_gives_numpys_result(seed):
 def test_so_does_any_layout_of_the_feeds(seed):
     with mock.patch.object(strides, "_FEWEST_BYTES", 1):
         check(seed, feeds_views=True)
+
+
+@pytest.mark.parametrize("length", [3, 40, 20_000])
+def test_a_rows_softmax_is_the_same_alone_and_among_others(length):
+    x = normal(12, length)
+    together = F.softmax(x)
+    for row in range(len(x)):
+        assert_same(F.softmax(x[row : row + 1])[0], together[row])

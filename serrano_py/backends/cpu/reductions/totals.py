@@ -17,7 +17,7 @@ from serrano_py.backends.cpu.elementwise.nests import Nest
 from serrano_py.backends.cpu.reductions.lines import polled
 from serrano_py.backends.cpu.routines import Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Units
-from serrano_py.backends.rows import size
+from serrano_py.backends.rows import size, with_reciprocals
 from serrano_py.backends.totals import COLUMN_CHUNK, ROW_CHUNK, total_type
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.compiler.fused import row_reduction
@@ -63,7 +63,8 @@ def launch(nest: Nest, step: Emitter) -> None:
     if not nest.reductions or _takes_rows_whole(nest, chunk):
         nests.launch(nest, step)
     else:
-        _launch_in_stages(nest, chunk, step)
+        # No one stage sees the whole of a softmax, which must round as it does in one kernel.
+        _launch_in_stages(nest._replace(roots=with_reciprocals(nest.roots)), chunk, step)
 
 
 def _takes_rows_whole(nest: Nest, chunk: int) -> bool:
