@@ -13,7 +13,7 @@ root of one, which then grows backwards over the producers that may join it.
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -30,7 +30,7 @@ from serrano_py.compiler.groups import Group, Grouper, is_wide_float
 from serrano_py.compiler.rewrites.matching import before_regrouping, reads_rows
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.operator import Operator
-from serrano_py.core.sizes import nominal
+from serrano_py.core.sizes import Dim, Variable, atoms_of, nominal, starts
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
@@ -46,7 +46,7 @@ from serrano_py.scalar.expression import Scalar, argument
 _PARTS = (FormulaOperator, FusedFormulaOperator, GatherOperator, ConcatOperator)
 #: Each box of a formula that is cut at its inputs' seams is a launch, and may need another kernel.
 _FEWEST_PIECEWISE, _MOST_BOXES = 4096, 64
-#: Lowering recurses into a node's parts, so a longer chain of concatenations is copied now and then.
+#: Lowering recurses into parts, so a longer chain of concatenations is copied now and then.
 _DEEPEST_PARTS = 32
 #: The most elements that a concatenation's parts may keep in memory, for each one of its own.
 _MOST_HELD = 8
@@ -366,13 +366,24 @@ def _piecewise(node: FusedNode, makers: dict[Symbol, FusedNode]) -> dict[Symbol,
         y.spec.dims != op.shape or nominal(y.spec.size) < _FEWEST_PIECEWISE for y in node.outputs
     ):
         return {}
-    parts, seams = {}, Counter[int]()
+    parts, seams = {}, defaultdict[int, list[Dim]](list)
     for x, maker in makers.items():
-        if (
-            isinstance(maker.operator, ConcatOperator)
-            and not maker.parts
-            and x.spec.dims == op.shape
-        ):
-            parts[x] = maker
-            seams[maker.operator.axis % x.ndim] += len(maker.inputs) - 1
-    return parts if math.prod(count + 1 for count in seams.values()) <= _MOST_BOXES else {}
+        concat = maker.operator
+        if isinstance(concat, ConcatOperator) and not maker.parts and x.spec.dims == op.shape:
+            axis = concat.axis % x.ndim
+            _, *own = starts([piece.spec.dims[axis] for piece in maker.inputs])
+            if _have_steady_order(own, seams[axis]):
+                parts[x] = maker
+                seams[axis] += own
+    return parts if math.prod(len(each) + 1 for each in seams.values()) <= _MOST_BOXES else {}
+
+
+def _have_steady_order(seams: Sequence[Dim], others: Sequence[Dim]) -> bool:
+    """Whether `seams` fall among the `others` in the same way in most runs.
+
+    Each order is a plan of its own, and seams at unrelated open sizes can come in any.
+    """
+    if not others or {*seams} <= {*others}:
+        return True
+    atoms = {atom for seam in (*seams, *others) for atom in atoms_of(seam)}
+    return sum(isinstance(atom, Variable) for atom in atoms) <= 1

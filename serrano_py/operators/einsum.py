@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?")
 
+#: With open sizes each order of contraction is a plan, so the likeliest order is kept unless
+#: another takes this many times less work.
+_WORTH_A_PLAN = 4
+
 
 class Term(NamedTuple):
     """A tensor with a label for each axis: a letter, or a number within the ellipsis."""
@@ -145,11 +149,11 @@ def _cheapest_pair(terms: list[Term]) -> tuple[int, int]:
         return product({label: n for label, n in itertools.chain(*axes) if n != 1}.values())
 
     pairs = list(itertools.combinations(range(len(terms)), 2))
-    best, *others = [(i, j) for i, j in pairs if {*terms[i].labels} & {*terms[j].labels}] or pairs
+    pairs = [(i, j) for i, j in pairs if {*terms[i].labels} & {*terms[j].labels}] or pairs
+    best, *others = sorted(pairs, key=lambda pair: nominal(work(pair)))
     for pair in others:
-        if (is_better := is_less(work(pair), work(best))) is None:  # no plan is being made
-            is_better = nominal(work(pair)) < nominal(work(best))
-        best = pair if is_better else best
+        if is_less(_WORTH_A_PLAN * work(pair), work(best)):
+            best = pair
     return best
 
 

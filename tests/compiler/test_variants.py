@@ -151,3 +151,33 @@ def test_the_plan_of_a_load_serves_a_first_prompt_and_the_steps_after_it(plans):
         feeds = grouped([new + past], new, past).feeds
         assert_close(model.run(feeds)["y"], onnx_runtime_results(proto, feeds)[0])
     assert len(plans) == 1
+
+
+def test_seams_at_unrelated_sizes_need_no_plan_for_each_order(monkeypatch):
+    def joined(*pieces):
+        return np.concatenate(pieces[:3]) + np.concatenate(pieces[3:])
+
+    model = model_of(joined, *[(None, 50)] * 6)
+    run(model, *(normal(n, 50) for n in (2, 7, 30, 11, 13, 15)))
+    monkeypatch.setattr(variants, "make_plan", lambda *_: pytest.fail("planned again"))
+    for lengths in itertools.permutations((2, 7, 30)):
+        pieces = [normal(n, 50) for n in (*lengths, 11, 13, 15)]
+        assert_same(run(model, *pieces), joined(*pieces))
+
+
+def test_an_einsum_is_planned_again_only_for_a_much_cheaper_order(monkeypatch):
+    def chain(*matrices):
+        return np.einsum("ab,bc,cd,de", *matrices, optimize=True)
+
+    def check(*sides):
+        matrices = [normal(*shape) / 4 for shape in itertools.pairwise(sides)]
+        assert_close(run(model, *matrices), chain(*matrices), 1e-4)
+
+    model, make_plan, made = model_of(chain, *[(None, None)] * 4), variants.make_plan, []
+    check(20, 20, 20, 20, 20)
+    monkeypatch.setattr(variants, "make_plan", lambda *given: made.append(1) or make_plan(*given))
+    for sides in itertools.permutations(range(20, 25)):
+        check(*sides)
+    assert not made
+    check(60, 60, 60, 60, 2)
+    assert len(made) == 1
