@@ -15,7 +15,8 @@ np.asarray([300], "u1", like=x); np.full_like(x, -1, "u1"); np.eye(2 - x.shape[0
 np.eye(2, k=0.5, like=x); np.linspace(v, 1, 2.5); np.linspace(v, 1, -1); np.vander(v, -1)
 np.choose(v / 9, [1, 2]); np.unravel_index(v, (5, 5)); np.delete(v, None); x[: v[0]]
 np.concatenate([v, w], dtype=int); np.insert(v, 0.5, 1); np.insert(v.astype("u1"), 0, 300)
-np.insert(v, 5, 1); np.insert(v, [-5, -1], 1); np.delete(v, 4); np.delete(v, [-5]); x[np.eye(4, 3, dtype=bool)]
+np.insert(v, 5, 1); np.insert(v, [-5, -1], 1); np.delete(v, 4); np.delete(v, [-5])
+x[np.eye(4, 3, dtype=bool)]
 np.split(w, 1.5); np.pad(v, (1, 2 - x.shape[0]), "edge"); np.pad(x[:0, :0], 1, "wrap")
 np.pad(v, 1, "edge", constant_values=1); np.pad(v.astype(int), 1, constant_values=np.nan)
 np.broadcast_to(x[:0], (0, 1)); np.rot90(x, 1, (0,)); np.roll(x, (1, 2, 3), (0, 1))
