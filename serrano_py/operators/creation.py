@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 import numpy as np
 
+from serrano_py.core import inference
 from serrano_py.core.assumptions import is_equal, is_less, maximum, show
 from serrano_py.core.dtypes import FLOAT32, INT64, Array, as_dtype, widened
 from serrano_py.core.errors import InputError
@@ -199,11 +200,22 @@ class ConstantOfShapeOperator(Composite):
         super().__init__(**options)
         self.value = _typed_scalar(value, None)
 
+    def infer(self, shape: TensorSpec) -> list[TensorSpec]:
+        _check_is_shape(shape)
+        return [unknown(length_of(shape), self.value.dtype)]
+
+    def forward(self, shape: Array) -> list[Array]:
+        """A fed shape is data, so plans call this, and it is worth not building a graph for."""
+        return inference.forward(BroadcastOperator(shape.tolist()), [np.asarray(self.value)])
+
     def compose(self, shape: Symbol) -> list[Symbol]:
-        if shape.ndim != 1 or shape.dtype.kind not in "iu":
-            came = f"{shape.dtype} {show(shape.spec.dims)}"
-            raise InputError(f"a shape is a vector of integers, not {came}.")
+        _check_is_shape(shape.spec)
         return [FillOperator(shape, self.value)()]
+
+
+def _check_is_shape(shape: TensorSpec) -> None:
+    if shape.ndim != 1 or shape.dtype.kind not in "iu":
+        raise InputError(f"a shape is a vector of integers, not {shape.dtype} {show(shape.dims)}.")
 
 
 class RangeOperator(Composite):
