@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, overload
 
 import numpy as np
+from numpy import ndarray
 from typing_extensions import TypeVar
 
 from serrano_py.core.annotations import SupportsDLPack
@@ -58,14 +59,22 @@ def scan(step: Callable[..., Any], initial: Any, xs: Any, reverse: bool = False)
     if not callable(step):
         raise InputError("scan: step is a callable that takes the carry and a row.")
     count, y = len(_leaves(initial)), None
+    is_grouped = _is_group(initial) or _is_group(xs)
 
     def iteration(*values: Any) -> list[Any]:
         nonlocal y
-        pair = step(_like(initial, values[:count]), _like(xs, values[count:]))
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        grouped = (
+            (_like(initial, values[:count]), _like(xs, values[count:])) if is_grouped else values
+        )
+        pair = step(*grouped)
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise InputError(f"scan: step must return a pair of the carry and a y, not {pair!r}.")
-        y = pair[1]
-        return [*_next_carry("scan", initial, pair[0], values[:count]), *_leaves(y)]
+        carry, y = pair
+        if (
+            not is_grouped and type(carry) is ndarray
+        ):  # the usual loop on arrays: nothing to regroup
+            return [carry, *_leaves(y)]
+        return [*_next_carry("scan", initial, carry, values[:count]), *_leaves(y)]
 
     def on_arrays() -> Sequence[Any]:
         return _scan_arrays(
@@ -136,6 +145,8 @@ def _is_plain(item: Any) -> bool:
 
 
 def _leaves(value: Any) -> list[Any]:
+    if type(value) is ndarray:
+        return [value]
     return [x for item in value or () for x in _leaves(item)] if _is_group(value) else [value]
 
 
@@ -251,28 +262,54 @@ def _values(values: Sequence[Any]) -> list[Any]:
     return [x if is_number(x) else as_array(x) for x in _without_symbols(values)]
 
 
+def _layouts(values: Sequence[Any]) -> list[tuple[DType, tuple[int, ...]]] | None:
+    """The dtype and shape of each value, if all are plain arrays."""
+    found = []
+    for x in values:
+        if type(x) is not ndarray:
+            return None
+        found.append((x.dtype, x.shape))
+    return found
+
+
+def _rows(x: Array) -> Iterable[Array]:
+    """Those of a vector are arrays without axes, and not NumPy's scalars."""
+    return x if x.ndim > 1 else (x[index, ...] for index in range(len(x)))
+
+
 def _scan_arrays(
     iteration: Callable[..., list[Any]], initial: list[Any], xs: list[Array], reverse: bool
 ) -> list[Array]:
     with blaming("scan"):
         scans.rows_of([spec_of(x) for x in xs])
     carry, count, stacked = _values(initial), len(initial), []
-    for index in range(len(xs[0]))[:: -1 if reverse else 1]:
-        results = _values(iteration(*carry, *(x[index, ...] for x in xs)))
-        with blaming("scan"):
-            for before, after in zip(carry, results, strict=False):
-                scans.check_carried(*_specs(before, after))
+    order, checked = slice(None, None, -1 if reverse else 1), None
+    for rows in zip(*(_rows(x[order]) for x in xs), strict=True):
+        results = iteration(*carry, *rows)
+        # The checks cost several times what a small step does. Arrays that are just like those of
+        # the iteration before have passed them already.
+        if (layouts := _layouts(results)) is None or layouts != checked:
+            results, checked = _values(results), layouts
+            with blaming("scan"):
+                for before, after in zip(carry, results, strict=False):
+                    scans.check_carried(*_specs(before, after))
+            results[count:] = map(as_array, results[count:])
         carry = results[:count]
-        stacked.append([as_array(y) for y in results[count:]])
+        stacked.append(results[count:])
     if not stacked:  # only a call can tell the shapes of the ys
         with np.errstate(all="ignore"):
             results = _values(iteration(*carry, *(np.zeros(x.shape[1:], x.dtype) for x in xs)))
         carry = _next_carry("scan", tuple(carry), tuple(carry), results[:count])
         return [*map(as_array, carry), *(as_array(y)[None][:0] for y in results[count:])]
-    stacks = list(zip(*stacked[:: -1 if reverse else 1], strict=True))
-    if any(y.shape != rows[0].shape for rows in stacks for y in rows):
+    stacks = list(zip(*stacked[order], strict=True))
+    if any(len({y.shape for y in ys}) > 1 for ys in stacks):
         raise InputError("scan: cannot stack ys whose shapes differ between iterations.")
-    return [*map(as_array, carry), *map(np.stack, stacks)]
+    return [*map(as_array, carry), *map(_stack, stacks)]
+
+
+def _stack(ys: Sequence[Array]) -> Array:
+    """`np.stack`, without its work in Python for each of the `ys`."""
+    return np.array(ys) if len({y.dtype for y in ys}) == 1 else np.stack(ys)
 
 
 def _repeat_arrays(

@@ -311,3 +311,27 @@ def test_mistakes_are_named(message, loop, shape):
     is_exact = shape != (None, None)  # a message from before the run has no numbers for those
     with pytest.raises(sr.InputError, match=re.escape(message if is_exact else message[:12])):
         run()
+
+
+def test_a_scan_of_arrays_checks_like_iterations_once(monkeypatch):
+    checks = []
+    monkeypatch.setattr("serrano_py.graph.scans.check_carried", lambda *specs: checks.append(specs))
+    xs = RNG.standard_normal((50, 3))
+    _, totals = F.scan(lambda total, x: (total + x,) * 2, np.zeros(3), xs)
+    np.testing.assert_array_equal(totals, xs.cumsum(0))
+    assert len(checks) == 1
+
+
+@pytest.mark.parametrize(
+    ("late", "message"),
+    [
+        (lambda x: (x[:2], x), "changes a carried value"),
+        (lambda x: (x.astype(np.float32), x), "changes a carried value"),
+        (lambda x: ((x, x), x), "the carry starts as tensor"),
+        (lambda x: (x, x[:2]), "shapes differ"),
+    ],
+)
+def test_a_scan_of_arrays_notices_a_change_in_a_late_iteration(late, message):
+    xs = np.arange(30.0).reshape(10, 3)
+    with pytest.raises(sr.InputError, match=message):
+        F.scan(lambda _, x: late(x) if x[0] == 21 else (x, x), xs[0], xs)
