@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import version
 
 from serrano_py.codegen.target import host
-from tests.benchmarks import generation, load, report, service, speed, stream_memory
+from tests.benchmarks import generation, load, report, service, speed, stream_memory, wide
 from tests.benchmarks.runtimes import THREADS
 from tests.benchmarks.timing import bandwidth, fma_peak, race
 
@@ -30,15 +30,27 @@ def speeds(write):
     return "\n".join([report.HEAD, *map(report.row, results)])
 
 
+def everyday_operations(write):
+    families = wide.families()
+    print(wide.table(families), end="\n\n")
+    if write:
+        wide.chart(families).savefig(report.PAGE.with_name(wide.PICTURE), dpi=110)
+    return wide.summary(families)
+
+
 #: The page's tables. Each is told whether it is being rewritten, and so should redraw its chart.
-#: The speeds go last: once they have imported PyTorch, every garbage collection is slow.
+#: Those that import PyTorch go last: from then on, every garbage collection is slow.
 TABLES = {
     "service": in_a_service,
     "load": under_load,
     "genai": lambda _: generation.table(),
     "stream_memory": lambda _: stream_memory.table(),
     "speed": speeds,
+    "wide": everyday_operations,
 }
+#: The peers whose versions stand above a table.
+PEERS = dict.fromkeys(TABLES, ("onnxruntime", "onnxruntime-genai", "openvino", "torch", "numpy"))
+PEERS["wide"] = "numpy", "torch", "jax"
 #: The parts of two of the tables, which can be run alone.
 CASES = service.CASES | speed.CASES
 
@@ -47,13 +59,15 @@ def machine():
     probes = {"flop": fma_peak(), "bytes": bandwidth()}
     times = race({name: probe.call for name, probe in probes.items()})
     flop, nbytes = (probe.amount / times[name] / 1e6 for name, probe in probes.items())
-    names = "onnxruntime", "onnxruntime-genai", "openvino", "torch", "numpy", "llvmlite"
-    packages = ", ".join(f"{name} {version(name)}" for name in names)
     return (
         f"{THREADS} CPUs (`{host().cpu}`, {8 * host().vector_bytes}-bit vectors)"
-        f" with an FMA peak of {flop:.0f} GFLOP/s and a bandwidth of {nbytes:.0f} GB/s;\n"
-        f"{platform.system()}, Python {platform.python_version()}, {packages}."
+        f" with an FMA peak of {flop:.0f} GFLOP/s and a bandwidth of {nbytes:.0f} GB/s"
     )
+
+
+def software(peers):
+    packages = ", ".join(f"{name} {version(name)}" for name in (*peers, "llvmlite"))
+    return f"{platform.system()}, Python {platform.python_version()}, {packages}"
 
 
 def main():
@@ -65,11 +79,12 @@ def main():
     if set(arguments.cases) - set(TABLES if arguments.write else names):
         parser.error(f"give known cases; --write takes none, or any of: {' '.join(TABLES)}")
     chosen = arguments.cases or TABLES
-    print(described := machine())
+    print(hardware := machine())
     for name in filter(chosen.__contains__, TABLES):
+        print(versions := software(PEERS[name]))
         print(table := TABLES[name](arguments.write), flush=True)
         if arguments.write:
-            report.replace_block(name, f"{described}\n\n{table}")
+            report.replace_block(name, f"{hardware};\n{versions}.\n\n{table}")
     for name in filter(chosen.__contains__, CASES):
         for result in CASES[name]():
             print(report.row(result, with_ratios=name in speed.CASES), flush=True)

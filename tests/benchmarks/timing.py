@@ -39,16 +39,31 @@ def at_their_best(figures):
     return best
 
 
-def race(contenders):
+def rest():
+    """Wait until the threads of the contender before have stopped spinning."""
+    time.sleep(REST_SECONDS)
+
+
+def rest_until_idle(interval=0.01):
+    """The same in less time, by watching the process's CPU time. It gives up after a second."""
+    for _ in range(round(1 / interval)):
+        used = time.process_time()
+        time.sleep(interval)
+        if time.process_time() - used < interval / 10:
+            return
+    raise RuntimeError("A thread is still busy, and would slow the next contender.")
+
+
+def race(contenders, rounds=ROUNDS, seconds=BLOCK_SECONDS, rest=rest):
     """Each one's median milliseconds a call. They take turns, so that all meet the same noise."""
     medians = {name: [] for name in contenders}
     for call in contenders.values():
         call()
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(REST_SECONDS)  # until the threads of the one before have stopped spinning
+            rest()
             stamps = [time.perf_counter()]
-            while stamps[-1] - stamps[0] < BLOCK_SECONDS:
+            while stamps[-1] - stamps[0] < seconds:
                 call()
                 stamps.append(time.perf_counter())
             medians[name].append(np.median(np.diff(stamps)))
