@@ -94,6 +94,8 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         reductions.ReduceMinOperator,
         reductions.CumSumOperator,
         reductions.CumProdOperator,
+        reductions.CumMaxOperator,
+        reductions.CumMinOperator,
         ranking.ArgMaxOperator,
         ranking.ArgMinOperator,
         ranking.TopKOperator,

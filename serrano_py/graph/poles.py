@@ -55,6 +55,7 @@ from serrano_py.operators.reductions import (
     CumSumOperator,
     ReduceProdOperator,
     Reduction,
+    RunningExtreme,
     SumToOperator,
 )
 from serrano_py.operators.scattering import ScatterElementsOperator, ScatterNDOperator
@@ -76,7 +77,7 @@ _MOVING_OR_ADDING = (
     *(GatherElementsOperator, GatherNDOperator, TopKOperator),
     *(ScatterElementsOperator, ScatterNDOperator),
     *(DropoutOperator, PadOperator, SplitOperator, StackOperator, TileOperator),
-    *(Reduction, CumSumOperator, SumToOperator, Pooling, AveragePoolOperator),
+    *(Reduction, CumSumOperator, RunningExtreme, SumToOperator, Pooling, AveragePoolOperator),
 )
 #: The operators that multiply elements, and read all of them.
 _PRODUCTS = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -12,7 +11,6 @@ import numpy as np
 
 from serrano_py.core.annotations import Integers
 from serrano_py.core.dtypes import BOOL, INT64, UINT64, is_float, widened
-from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
 from serrano_py.core.settings import Traced
 from serrano_py.numpy_api import operands
@@ -33,7 +31,7 @@ from serrano_py.numpy_api.operands import (
     smaller,
     spread,
 )
-from serrano_py.numpy_api.shapes import broadcast_to, moveaxis
+from serrano_py.numpy_api.shapes import broadcast_to
 from serrano_py.numpy_api.table import implements
 from serrano_py.operators import ranking, reductions
 from serrano_py.operators.joining import ConcatOperator
@@ -254,17 +252,6 @@ def cumprod(a: Symbol, axis: int | None = None, dtype: Any = None, out: None = N
     return reductions.CumProdOperator(axis)(factors)
 
 
-def _running(combine: Callable[[Symbol, Symbol], Symbol], x: Symbol, axis: int) -> Symbol:
-    """A running maximum or minimum."""
-
-    def step(carried: list[Symbol], rows: list[Symbol], _: list[Symbol]) -> list[Symbol]:
-        return [combine(*carried, *rows)] * 2
-
-    lines = moveaxis(x, axis, 0)
-    first = _with_first(lines[:1], 0, 0)[-1]  # the 0 stands in for an empty axis's
-    return moveaxis(engine().scan(step, [first], [lines], [], False)[1], 0, axis)
-
-
 def _cumulative(running: Callable[..., Symbol], neutral: int) -> Callable[..., Symbol]:
     def cumulative(
         x: Symbol, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
@@ -326,5 +313,9 @@ implements(np.logical_or.reduce)(_as_reduce(_with_initial(any, operator.or_)))
 implements(np.logical_and.reduce)(_as_reduce(_with_initial(all, operator.and_)))
 implements(np.add.accumulate)(_as_accumulate(cumsum))
 implements(np.multiply.accumulate)(_as_accumulate(cumprod))
-implements(np.maximum.accumulate)(_as_accumulate(functools.partial(_running, larger)))
-implements(np.minimum.accumulate)(_as_accumulate(functools.partial(_running, smaller)))
+implements(np.maximum.accumulate)(
+    _as_accumulate(lambda x, axis: reductions.CumMaxOperator(axis)(x))
+)
+implements(np.minimum.accumulate)(
+    _as_accumulate(lambda x, axis: reductions.CumMinOperator(axis)(x))
+)

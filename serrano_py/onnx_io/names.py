@@ -261,6 +261,8 @@ OPERATORS: dict[str, type[Operator]] = {
     "GRULayerOperator": recurrent_layers.GRUOperator,
     "LSTMLayerOperator": recurrent_layers.LSTMOperator,
     "RNNLayerOperator": recurrent_layers.RNNOperator,
+    "CumMaxOperator": reductions.CumMaxOperator,
+    "CumMinOperator": reductions.CumMinOperator,
     "CumProdOperator": reductions.CumProdOperator,
     "CumSumOperator": reductions.CumSumOperator,
     "ReduceMaxOperator": reductions.ReduceMaxOperator,

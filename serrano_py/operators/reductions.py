@@ -35,6 +35,7 @@ from serrano_py.operators.exponents import (
     scaled,
     scaled_sum,
 )
+from serrano_py.operators.indexing import ScatterAddOperator
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.requirements import require
 from serrano_py.operators.views import BroadcastOperator, UnsqueezeOperator
@@ -248,7 +249,7 @@ class Cumulative(Operator):
     """Running totals along `axis`, of floats in float64."""
 
     _symbolic_settings = ("axis",)
-    #: "sum" or "prod".
+    #: "sum", "prod", "max" or "min".
     _kind: ClassVar[str]
 
     def __init__(
@@ -329,6 +330,39 @@ class CumProdOperator(Cumulative):
             scales + CumSumOperator(0, True, self.reverse)(exponents),
         )
         return [slopes.transpose(np.argsort(order)).astype(inputs[0].dtype)]
+
+
+class RunningExtreme(Cumulative):
+    """The extreme so far along `axis`. Of elements that tie for it, the last gets the gradient."""
+
+    _pick: ClassVar[np.ufunc]
+
+    def __init__(self, axis: int = 0, **options: Unpack[Options]) -> None:
+        super().__init__(axis, **options)
+
+    def _infer_open(self, x: TensorSpec) -> list[TensorSpec]:
+        return [x]
+
+    def forward(self, x: Array) -> list[Array]:
+        return [self._pick.accumulate(x, self.axis)]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        (x,), (y,), (g,) = inputs, outputs, upstream
+        offsets = x.record(RangeOperator(x.size, dtype=INT64), [])[0].reshape(x.lengths)
+        winners = CumMaxOperator(self.axis)(WhereOperator()((x == y) | (x != x), offsets, 0))
+        return [ScatterAddOperator([x.size])(g, winners).reshape(x.lengths)]
+
+
+class CumMaxOperator(RunningExtreme):
+    """Running maxima along `axis`."""
+
+    _kind, _pick = "max", np.maximum
+
+
+class CumMinOperator(RunningExtreme):
+    """Running minima along `axis`."""
+
+    _kind, _pick = "min", np.minimum
 
 
 class SumToOperator(Composite):

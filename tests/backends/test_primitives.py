@@ -19,7 +19,18 @@ def test_the_cpu_has_a_kernel_for_each_primitive_that_needs_one_and_for_nothing_
 
 def test_a_gpu_leaves_only_these_primitives_to_the_host():
     differing = {kind.__name__ for kind in set(cpu.LOWERINGS) ^ set(cuda.LOWERINGS)}
-    names = ["ArgMax", "ArgMin", "CumProd", "CumSum", "DFT", "Interleaved", "Planar", "STFT"]
+    names = [
+        "ArgMax",
+        "ArgMin",
+        "CumMax",
+        "CumMin",
+        "CumProd",
+        "CumSum",
+        "DFT",
+        "Interleaved",
+        "Planar",
+        "STFT",
+    ]
     names += ["SearchSorted", "Sort", "TopK"]
     differing.remove("FusedFormulaOperator")  # which fusion does not make for a GPU
     assert differing == {f"{name}Operator" for name in names}

@@ -277,6 +277,12 @@ REWRITES = {
     "multiply narrow floats": Path(on_a_device_with_narrow_factors, steps(1)),
     "hoist elementwise": Path(planned(lambda x, y: y @ ((x @ W).T * 2), (8, 8), (8, 8)), steps(2)),
     "canonicalize reduction": Path(planned(lambda x: x.sum((0, 2)), (2, 3, 4)), steps(2)),
+    "unroll a shallow matmul": Path(
+        planned(lambda x, y: x @ y, ("n", 3), (3, 3)), never_calls(packing.pack)
+    ),
+    "take the top one by argmax": Path(
+        planned(lambda x: F.top_k(x, 1), (9, 9)), calls(argmax.find)
+    ),
     "skip an unread Q": Path(
         planned(lambda x: np.linalg.qr(x).R, (200, 100)), computes_at_most(100 * 100)
     ),

@@ -50,7 +50,12 @@ from serrano_py.operators.ranking import (
     SortOperator,
     TopKOperator,
 )
-from serrano_py.operators.reductions import CumProdOperator, CumSumOperator
+from serrano_py.operators.reductions import (
+    CumMaxOperator,
+    CumMinOperator,
+    CumProdOperator,
+    CumSumOperator,
+)
 from serrano_py.operators.requirements import AssertOperator
 from serrano_py.operators.signals import ConvolveOperator, DFTOperator, STFTOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
@@ -130,14 +135,11 @@ def _as_transposition(source: View, target: View) -> tuple[View, View] | None:
     if source.dims != target.dims or source.dtype.itemsize < 4:
         return None
     dims, (read, written) = collapse(source.dims, [source.layout.strides, target.layout.strides])
-    if (
-        1 not in read[:-1]
-        or read[-1] in (0, 1)
-        or written[-1] != 1
-        or any(map(_is_short, dims[-2:]))
-    ):
+    if 1 not in read[:-1] or read[-1] in (0, 1) or written[-1] != 1:
         return None
     order = [*sorted(range(len(dims) - 1), key=lambda axis: read[axis] == 1), len(dims) - 1]
+    if any(_is_short(dims[axis]) for axis in order[-2:]):
+        return None
     return (
         source.laid_out(Layout(dims, read, source.layout.offset).permute(order)),
         target.laid_out(Layout(dims, written, target.layout.offset).permute(order)),
@@ -180,8 +182,9 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     TopKOperator: top_k.lower,
     SortOperator: sort.lower,
     SearchSortedOperator: searching.lower,
-    CumSumOperator: cumulative.lower,
-    CumProdOperator: cumulative.lower,
     SizesOperator: _sizes,
+    **dict.fromkeys(
+        [CumSumOperator, CumProdOperator, CumMaxOperator, CumMinOperator], cumulative.lower
+    ),
     **dict.fromkeys(REDUCTIONS, totals.lower),
 }

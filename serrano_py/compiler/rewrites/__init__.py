@@ -80,12 +80,14 @@ REWRITES = (
     Rewrite("fuse into attention", MatMulOperator, kv_cache.fuse_into_attention),
     Rewrite("multiply narrow floats", MatMulOperator, narrow_floats.multiply_narrow),
     Rewrite("hoist elementwise", MatMulOperator, operands.hoist_elementwise),
+    Rewrite("unroll a shallow matmul", MatMulOperator, canonical.unroll_matmul),
     # Windows.
     Rewrite("absorb padding", CorrelateOperator, windows.absorb_padding),
     Rewrite("slide over planes", (CorrelateOperator, WindowReduction), windows.slide_over_planes),
     # Reductions, sorts and factorizations.
     Rewrite("canonicalize reduction", Reduction, canonical.reduction),
     Rewrite("canonicalize sort", TopKOperator, canonical.sort),
+    Rewrite("take the top one by argmax", TopKOperator, canonical.top_one),
     Rewrite("skip an unread Q", QROperator, canonical.skip_q),
     Rewrite("interleave small matrices", MatrixOperator, canonical.interleave_matrices),
     Rewrite("inline a small factorization", MatrixOperator, canonical.inline_factorization),

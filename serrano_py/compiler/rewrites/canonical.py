@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import TYPE_CHECKING
 
 from serrano_py.compiler.rewrites.matching import Node, Outcome
 from serrano_py.core.dtypes import FLOAT64, INT32, is_float, widened
+from serrano_py.core.layout import SHORT
 from serrano_py.graph import factorizations
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator, renumbered
+from serrano_py.operators.indexing import GatherElementsOperator
 from serrano_py.operators.linalg.base import InterleavedOperator, MatrixOperator
 from serrano_py.operators.linalg.qr import QROperator
 from serrano_py.operators.linear import MatMulOperator
-from serrano_py.operators.ranking import SortOperator, TopKOperator
+from serrano_py.operators.ranking import ArgMaxOperator, SortOperator, TopKOperator
 from serrano_py.operators.reductions import ReduceMeanOperator, Reduction, is_ordered
 from serrano_py.operators.views import ReshapeOperator, Reshaping
 from serrano_py.scalar.simplification import simplified
 
 if TYPE_CHECKING:
     from serrano_py.compiler.trace import Trace
+
+_MOST_UNROLLED = 4
 
 
 def elementwise(trace: Trace, node: Node[ElementwiseOperator]) -> Outcome:
@@ -45,6 +51,17 @@ def matmul(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
         matrix = (a[None] if a.ndim == 1 else a) @ (b[:, None] if b.ndim == 1 else b)
         return [matrix.reshape(node.dims)]
     return Node(MatMulOperator(), node.inputs, node.specs)
+
+
+def unroll_matmul(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
+    """Many points by a small matrix, as a sum of a few outer products: one elementwise formula."""
+    (a, b), depth = node.inputs, node.inputs[0].spec.dims[-1]
+    if not (trace.options.is_for_cpu and isinstance(depth, int) and 0 < depth <= _MOST_UNROLLED):
+        return None
+    if sum(isinstance(n, int) and n <= SHORT for n in node.dims[-2:]) != 1:
+        return None
+    terms = (a[..., index : index + 1] * b[..., index : index + 1, :] for index in range(depth))
+    return [functools.reduce(operator.add, terms)]
 
 
 def reduction(trace: Trace, node: Node[Reduction]) -> Outcome:
@@ -92,6 +109,15 @@ def sort(trace: Trace, node: Node[TopKOperator]) -> Outcome:
     if node.dims != x.spec.dims:
         return None
     return [SortOperator(op.axis, op.largest, gives_indices)(x) for gives_indices in (False, True)]
+
+
+def top_one(trace: Trace, node: Node[TopKOperator]) -> Outcome:
+    """The largest alone is an argmax. In both, NaN beats a number and the first of equals wins."""
+    (x,), op = node.inputs, node.op
+    if not op.largest or node.dims[op.axis] != 1:
+        return None
+    indices = ArgMaxOperator(op.axis, keepdims=True)(x)
+    return [GatherElementsOperator(op.axis)(x, indices), indices]
 
 
 def inline_factorization(trace: Trace, node: Node[MatrixOperator]) -> Outcome:

@@ -21,7 +21,11 @@ from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import axis_in, integers, is_pending, length_of
 from serrano_py.core.specs import unknown
+from serrano_py.graph.graph import Graph
+from serrano_py.graph.scans import closed_scan
 from serrano_py.graph.symbol import Symbol
+from serrano_py.numpy_api.padding import pad
+from serrano_py.numpy_api.shapes import moveaxis
 from serrano_py.onnx_io.alike import reads_alike
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import OPSET, Input, Writer, type_proto, writes
@@ -158,6 +162,21 @@ def _write_cumsum(w: Writer, op: reductions.CumSumOperator, x: Symbol) -> Any:
         exclusive=int(op.exclusive), reverse=int(op.reverse),
     )  # fmt: skip
     return sums if working == result else w.cast(sums, result)
+
+
+@writes(reductions.CumMaxOperator, reductions.CumMinOperator)
+def _write_running_extreme(w: Writer, op: reductions.RunningExtreme, x: Symbol) -> Any:
+    """As a Scan. It takes a row of padding too, so that there is a first one to start from."""
+
+    def step(carried: list[Symbol], rows: list[Symbol], _: list[Symbol]) -> list[Symbol]:
+        return [op._pick(*carried, *rows)] * 2
+
+    def by_scan(graph: Graph, x: Symbol) -> list[Symbol]:
+        rows = pad(moveaxis(x, op.axis, 0), {0: (0, 1)})
+        _, extremes = closed_scan(step, [rows[0]], [rows], [], reverse=False)
+        return [moveaxis(extremes[:-1], 0, op.axis)]
+
+    return w.composed(by_scan, [x])
 
 
 @writes(reductions.CumProdOperator)

@@ -1,4 +1,4 @@
-"""Running sums and products.
+"""Running sums, products and extremes.
 
 Each line is combined strictly in order, and floats in float64. A tree of partial totals would let
 threads share one line, but then sums of positive terms could fall, and adding 0 could change one.

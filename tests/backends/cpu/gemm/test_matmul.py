@@ -42,3 +42,4 @@ def test_an_open_k_is_split_only_when_it_is_long():
 def test_a_small_matrix_times_many_columns(m, k):
     a, b = normal(m, k), normal(2, k, 1001)
     assert_close(F.matmul(a, b), a @ b)
+    assert_close(F.matmul(b.mT.copy(), a.T), b.mT @ a.T)
