@@ -71,9 +71,13 @@ def trace_body(
 
 
 def lower_body(
-    outer: Lowering, trace: Trace, body: Body, arguments: Sequence[View], draws: View | None
-) -> tuple[Lowering, list[View]]:
-    """The lowering of a body whose inputs are in `arguments`, and where that leaves its results."""
+    outer: Lowering, trace: Trace, body: Body, arguments: Sequence[View], draws: View | None,
+    wanted_at: Sequence[View] = (),
+) -> tuple[Lowering, list[View]]:  # fmt: skip
+    """The lowering of a body whose inputs are in `arguments`, and where that leaves its results.
+
+    The first results are `wanted_at` some of the arguments, which the body may overwrite.
+    """
     given = dict(zip(body.inputs, arguments, strict=True)) | ({DRAW: draws} if draws else {})
     feeds = {
         y: given[x].laid_out(given[x].layout._replace(dims=y.spec.dims))
@@ -81,7 +85,8 @@ def lower_body(
         if x in given
     }
     results = [trace.values[y] for y in body.outputs if trace.value_of(y) is not None]
-    inner = type(outer)(trace, outer.backend, feeds, is_in_loop=True)
+    destinations = dict(zip(results, wanted_at, strict=False))
+    inner = type(outer)(trace, outer.backend, feeds, is_in_loop=True, destinations=destinations)
     inner.add_trace(results)
     outer.trace.misses |= trace.misses
     return inner, [inner.view(y) for y in results]

@@ -29,6 +29,7 @@ from serrano_py.compiler.fused import (
 from serrano_py.compiler.groups import Group, Grouper, is_wide_float
 from serrano_py.compiler.rewrites.matching import before_regrouping, reads_rows
 from serrano_py.compiler.trace import Trace
+from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import Dim, Variable, atoms_of, nominal, starts
 from serrano_py.graph.operation import Operation
@@ -39,6 +40,7 @@ from serrano_py.operators.integer_products import ByteMatMulOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.reductions import ReduceMaxOperator, Reduction
+from serrano_py.operators.updates import UpdateSliceOperator
 from serrano_py.operators.views import ViewOperator
 from serrano_py.scalar.expression import Scalar, argument
 
@@ -145,11 +147,12 @@ class _Fuser(Grouper):
         return False
 
     def _without_copies(self, nodes: list[FusedNode]) -> list[FusedNode]:
-        """Join concatenations with the nodes that write their pieces, or that read them."""
+        """Join concatenations and updates with the nodes that write their pieces, or read them."""
         left, makers = dict.fromkeys(nodes), dict[Symbol, FusedNode]()
         for node in nodes:
             root, members = node.members[-1], set(node.members)
-            if root in self.trace.as_written or type(node.operator) not in _PARTS:
+            op = node.operator
+            if root in self.trace.as_written or type(op) not in (*_PARTS, UpdateSliceOperator):
                 continue
             own = {
                 x: makers[x]
@@ -161,7 +164,9 @@ class _Fuser(Grouper):
                 and all(each in members or each not in self.live for each in x.readers)
                 and self.may_share_step(makers[x].members[-1], root)
             }
-            if type(node.operator) is not ConcatOperator:
+            if isinstance(op, UpdateSliceOperator):
+                node.parts = _filling_window(op, node, own)
+            elif type(op) is not ConcatOperator:
                 node.parts = _piecewise(node, own)
             elif self._held_by(own.values()) <= _MOST_HELD * nominal(node.outputs[0].spec.size):
                 node.parts = own
@@ -170,7 +175,7 @@ class _Fuser(Grouper):
             for part in parts:
                 node.depth = max(node.depth, part.depth + 1)
                 del left[part]
-            if len(node.outputs) == 1:
+            if len(node.outputs) == 1 and type(op) in _PARTS:
                 makers[node.outputs[0]] = node
         return list(left)
 
@@ -355,6 +360,16 @@ class _Fuser(Grouper):
             return self.trace.options.is_for_cpu and operation not in self.trace.as_written
         is_windowed = isinstance(op, Windowed) and operation not in self.trace.as_written
         return (is_windowed or type(op) is MatMulOperator) and is_wide_float(operation.outputs[0])
+
+
+def _filling_window(
+    op: UpdateSliceOperator, node: FusedNode, makers: dict[Symbol, FusedNode]
+) -> dict[Symbol, FusedNode]:
+    """The maker of an update's value, if that need not be broadcast to the slice."""
+    x, value = node.inputs
+    window = op.window(Layout.dense(x.spec.dims)).dims
+    ones = (1,) * (len(window) - value.ndim)
+    return {value: makers[value]} if value in makers and ones + value.spec.dims == window else {}
 
 
 def _piecewise(node: FusedNode, makers: dict[Symbol, FusedNode]) -> dict[Symbol, FusedNode]:

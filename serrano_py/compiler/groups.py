@@ -21,7 +21,7 @@ from serrano_py.core.sizes import Dims
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.operators.indexing import GatherOperator
+from serrano_py.operators.indexing import GatherOperator, ScatterOperator
 from serrano_py.operators.reductions import (
     ReduceMaxOperator,
     ReduceMeanOperator,
@@ -29,6 +29,7 @@ from serrano_py.operators.reductions import (
     Reduction,
     is_ordered,
 )
+from serrano_py.operators.updates import UpdateSliceOperator
 from serrano_py.scalar.expression import FUNCTIONS, Scalar, argument, ordered
 
 # Limits on one formula. Compile time grows faster than a kernel does, so its *weight* is capped:
@@ -91,6 +92,12 @@ class Grouper:
         self.trace, self.live, self.kept, self.backend = trace, set(live), kept, backend
         #: The position at which each node that has been dealt with runs.
         self.placed: dict[Operation, int] = {}
+        #: The position of the update that would like to overwrite each value.
+        self._updated_at = {
+            each.inputs[0]: each.position
+            for each in live
+            if isinstance(each.operator, UpdateSliceOperator | ScatterOperator)
+        }
 
     def grow(self, root: Operation, plain: bool = True, dims: Dims | None = None) -> Group | None:
         """The largest group that ends in `root`; None if no group can.
@@ -162,6 +169,9 @@ class Grouper:
             candidate.outputs
         ):
             return False
+        updates = (self._updated_at.get(x, -1) for x in candidate.inputs)
+        if any(candidate.position < position < group.root.position for position in updates):
+            return False  # it would read the old value afterwards, so that would have to be copied
         # Or else the group runs too late for one of the candidate's other readers.
         return all(self._first_outside(y, group) > group.root.position for y in candidate.outputs)
 

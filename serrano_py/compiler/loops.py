@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, cast
 
 from serrano_py.compiler.bodies import NotNativeError, draws_for, lower_body, trace_body
 from serrano_py.core.dtypes import INT64
+from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import Dim, smaller
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.control import ControlFlow
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 #: The iterations that a loop is taken to have if data decides them: too many to run unstoppably.
 _MANY = 1 << 20
+_LARGE_CARRY = 1 << 15  # elements
 
 
 def iterations_of(op: ControlFlow, inputs: Sequence[View]) -> Dim:
@@ -43,10 +45,11 @@ def lower_loop(
     step: Lowering,
     op: ScanOperator | LoopOperator,
     symbols: Sequence[Symbol],
-    outputs: Sequence[View],
+    made: Sequence[Symbol],
     is_shown: bool,
 ) -> None:
-    """If this raises `NotNativeError`, it has added nothing to `step`."""
+    """The node reads the `symbols`. If this raises `NotNativeError`, it has added nothing."""
+    outputs = [step.view(y) for y in made]
     if isinstance(op, ScanOperator):
         first, formals = 0, op.carried + op.scanned
     elif len(outputs) > op.carried:
@@ -63,39 +66,75 @@ def lower_loop(
     trace = trace_body(step.trace, op.body, specs, symbols[formals:], stored)
 
     # A carried value lives in the node's own output, which therefore ends with the last of them.
-    carried = [step.copy(x, y) for x, y in zip(initial, outputs, strict=False)]
+    carried = [
+        step.starting_as(y, symbols[index], [*symbols[:index], *symbols[index + 1 :]])
+        for index, y in enumerate(made[: op.carried], first)
+    ]
+    inputs = [step.view(x) for x in symbols]  # some may have been moved out of the carry's way
+    scanned = inputs[first + op.carried : formals]
     slices = [step.allocate(x.dims[1:], x.dtype) for x in scanned]
     begun, outer_draws = step.zeros((), INT64), draws_for(op, step)
     draws = outer_draws and step.allocate(outer_draws.dims, outer_draws.dtype)
     if isinstance(op, LoopOperator):
         condition = step.copy(inputs[1].laid_out(inputs[1].layout._replace(dims=(), strides=())))
-        own = [step.allocate((), INT64), condition, *carried]
+        carried = [condition, *carried]
+        own = [step.allocate((), INT64), *carried]
     else:
         own = [*carried, *slices]
     overwritten = {view.buffer for view in (*own, draws) if view}
     try:
-        inner, results = lower_body(step, trace, op.body, [*own, *inputs[formals:]], draws)
-        results = [inner.copy(y) if y.buffer in overwritten else inner.dense(y) for y in results]
+        arguments = [*own, *inputs[formals:]]
+        inner, results = lower_body(step, trace, op.body, arguments, draws, wanted_at=carried)
+        moves, rows = _hand_on(inner, results, carried, overwritten)
         inner.close_copies()
     finally:
         trace.dismantle()
 
     if isinstance(op, LoopOperator):
-        head = LoopHead(begun, step.dense(inputs[0]), [*zip(results, own[1:], strict=True)])
-        head = head._replace(number=own[0], condition=condition)
+        head = LoopHead(begun, step.dense(inputs[0]), moves, number=own[0], condition=condition)
     else:
         head = LoopHead(
             begun,
             scanned[0].dims[0],
-            carried=[*zip(results, carried, strict=False)],
-            stacked=[*zip(results[op.carried :], outputs[op.carried :], strict=True)],
+            carried=moves,
+            stacked=[*zip(rows, outputs[op.carried :], strict=True)],
             sliced=[*zip(map(step.dense, scanned), slices, strict=True)],
             reverse=op.reverse,
         )
+    overwritten.update(buffer for each in inner.steps for buffer in each.overwrites)
     if outer_draws and draws and any(draws.buffer in each.buffers for each in inner.steps):
         head = head._replace(draws=(outer_draws, draws))
     end = _repeat(step, head, _hoist_invariants(step, head, inner.steps, overwritten))
     end.body, end.is_conditional = inner.steps if is_shown else (), isinstance(op, LoopOperator)
+
+
+def _hand_on(
+    inner: Lowering, results: Sequence[View], carried: Sequence[View], overwritten: set[Buffer]
+) -> tuple[list[tuple[View, View]], list[View]]:
+    """The carry that the head has to move, and the rows that it has to stack, all dense.
+
+    Most of a carry has been computed in its place. What is large and has not is copied by the
+    body's last launches, which threads can share. The moves happen one after another, so no source
+    may be in the target of another.
+    """
+    pairs = [
+        (inner.copy(y) if y.buffer in overwritten else y, carry)
+        for y, carry in zip(results, carried, strict=False)
+        if not (y.buffer is carry.buffer and y.fills_buffer)
+    ]
+    large = {carry.buffer for _, carry in pairs if not _is_small(carry.size)}
+    rows = [inner.copy(y) if y.buffer in large else inner.dense(y) for y in results[len(carried) :]]
+    moves = []
+    for y, carry in pairs:
+        if carry.buffer in large:
+            inner.copy(y, carry.laid_out(Layout.dense(y.dims)))
+        else:
+            moves.append((inner.dense(y), carry))
+    return moves, rows
+
+
+def _is_small(size: Dim) -> bool:
+    return isinstance(size, int) and size < _LARGE_CARRY
 
 
 def _hoist_invariants(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from serrano_py.compiler import naming
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.bodies import NotNativeError
 from serrano_py.compiler.branches import lower_branch
 from serrano_py.compiler.fusion import FusedNode, fuse
+from serrano_py.compiler.in_place import Residents, are_worth_moving
 from serrano_py.compiler.loops import iterations_of, lower_loop
 from serrano_py.compiler.piecewise import Joined, boxes
 from serrano_py.compiler.primitives import Category, can_refuse, category_of
@@ -33,7 +34,9 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import is_pure
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.indexing import ScatterOperator
 from serrano_py.operators.joining import ConcatOperator
+from serrano_py.operators.updates import UpdateSliceOperator
 from serrano_py.operators.views import Assembly, IdentityOperator, TransposeOperator, ViewOperator
 from serrano_py.plan.constants import ConstantExpr, Derived
 from serrano_py.plan.steps import (
@@ -59,14 +62,18 @@ class Lowering:
     """Builds the steps of one plan. A back end adds to the step in hand by the public methods."""
 
     def __init__(
-        self, trace: Trace, backend: Backend, feeds: dict[Symbol, View], is_in_loop: bool = False
-    ) -> None:
+        self, trace: Trace, backend: Backend, feeds: dict[Symbol, View], is_in_loop: bool = False,
+        destinations: Mapping[Symbol, View] | None = None,
+    ) -> None:  # fmt: skip
+        """The `destinations` are where a loop wants its next carry. They may be overwritten."""
         self.is_in_loop = is_in_loop
         self.steps: list[Step] = []
         self.fast_math = trace.options.fast_math
-        self.trace, self.backend, self._views = trace, backend, dict(feeds)
+        self.trace, self.backend = trace, backend
+        self._residents, self._destinations = Residents(feeds), destinations or {}
         self._launches: list[Launch] = []
         self._writes: list[Buffer] = []
+        self._overwrites: list[Buffer] = []
         self._derivable: set[View] = set()
         self._sources = _sources_of(trace)
         self._writers: dict[Buffer, Step] = {}
@@ -122,9 +129,10 @@ class Lowering:
         """Fuse and lower what `results` need. Graphs and bodies alike come this way."""
         trace = self.trace
         kept = self._kept = {*results, *trace.roots}
-        nodes = fuse(trace, ancestors(kept, trace.constant_exprs), kept, self.backend)
         # Placing a slice asks the same questions of its bounds as inferring its shape did.
         with trace.assumptions.active():
+            nodes = fuse(trace, ancestors(kept, trace.constant_exprs), kept, self.backend)
+            self._residents.expect(nodes, kept)
             self._add_nodes(nodes)
 
     def _add_nodes(self, nodes: Sequence[FusedNode]) -> None:
@@ -137,6 +145,7 @@ class Lowering:
             for node in group:
                 self._lower(node)
                 self._close(node)
+                self._residents.now += 1
 
     def result(self, symbol: Symbol, name: str, gradient_for: Sequence[str]) -> View:
         """`symbol` in an array of its own, which the caller may keep.
@@ -163,12 +172,36 @@ class Lowering:
             self._finish(IdentityOperator(), "Copy", "Copy", (), [])
 
     def view(self, symbol: Symbol) -> View:
-        if symbol not in self._views:
+        if (view := self._residents.views.get(symbol)) is None:
             expr = self.trace.constant_exprs.get(symbol) or self.trace.volatile[symbol]
-            self._views[symbol] = View.whole(Home.FIXED, symbol.spec.dims, symbol.dtype, expr)
+            view = View.whole(Home.FIXED, symbol.spec.dims, symbol.dtype, expr)
+            self._residents.place(symbol, view)
             if symbol in self.trace.constant_exprs:
-                self._derivable.add(self._views[symbol])
-        return self._views[symbol]
+                self._derivable.add(view)
+        return view
+
+    def starting_as(self, y: Symbol, x: Symbol, also_read: Sequence[Symbol]) -> View:
+        """The memory of the result `y`, holding `x` for the node in hand to update.
+
+        It is the memory of `x` itself if this node is the last to need that, and else a copy.
+        """
+        own, old = self.view(y), self.view(x)
+        if own.buffer not in self._writes or not self._can_take_over(x, also_read):
+            return self.copy(old, own)
+        for survivor in self._residents.survivors(old.buffer, also_read):
+            self._residents.place(survivor, self.copy(self.view(survivor)))
+        self._writes.remove(own.buffer)
+        self._overwrites.append(old.buffer)
+        self._residents.place(y, taken := old.laid_out(own.layout))
+        return taken
+
+    def _can_take_over(self, x: Symbol, also_read: Sequence[Symbol] = ()) -> bool:
+        view, carried = self.view(x), (each.buffer for each in self._destinations.values())
+        is_own = view.buffer.home is Home.ARENA and view.buffer in self._writers
+        if not (view.fills_buffer and (is_own or view.buffer in carried)):
+            return False
+        survivors = self._residents.survivors(view.buffer, also_read)
+        return all(y is not x for y in survivors) and are_worth_moving(survivors, view)
 
     def _pinned_source(self, node: FusedNode) -> Operation | None:
         source = self.trace.origins.get(node.members[-1])
@@ -178,9 +211,10 @@ class Lowering:
         inputs, outputs = self.trace.pinned[source]
         for node in nodes:
             self._lower(node)
+            self._residents.now += 1
         for y in outputs:
             if self.view(y).buffer not in self._writes:
-                self._views[y] = self.copy(self.view(y))
+                self._residents.place(y, self.copy(self.view(y)))
         op, names = source.operator, [y.name for y in source.outputs]
         if isinstance(op, GradientOperator):
             names = op.names_of_results(source.inputs)
@@ -238,8 +272,9 @@ class Lowering:
     ) -> Step:
         step = Step(op, kind, label, nodes, self._launches, self._writes, outputs)
         step.awaits = any(_awaits(x.operator) for x in step.launches if isinstance(x, PythonLaunch))
-        self._writers |= dict.fromkeys(self._writes, step)
-        self._launches, self._writes = [], []
+        step.overwrites = self._overwrites
+        self._writers |= dict.fromkeys([*self._writes, *self._overwrites], step)
+        self._launches, self._writes, self._overwrites = [], [], []
         self.steps.append(step)
         return step
 
@@ -251,12 +286,16 @@ class Lowering:
         if isinstance(op, Assembly) and not as_written:
             self._assemble(op, node, target)
             return
+        if isinstance(op, UpdateSliceOperator) and not as_written:
+            self._update_slice(op, node)
+            return
         if isinstance(op, FormulaOperator) and node.parts:
             self._compute_piecewise(op, node, target)
             return
         inputs = [self.view(x) for x in node.inputs]
         if isinstance(op, ViewOperator) and not as_written:
-            self._views[node.outputs[0]] = self._look(op, inputs[0], node.outputs[0].spec.dims)
+            (y,) = node.outputs
+            self._residents.place(y, self._look(op, inputs[0], y.spec.dims))
             return
         outputs = self._outputs(node, target)
         if as_written and isinstance(op, ControlFlow):
@@ -265,6 +304,9 @@ class Lowering:
             if category_of(op) is not Category.CALL and is_pure(op):
                 self.missed("native kernel", "data decides one of its settings or shapes")
             self._call_forward(op, inputs, outputs)
+        elif isinstance(op, ScatterOperator):  # whose kernels update their result
+            result = self.starting_as(node.outputs[0], node.inputs[0], node.inputs[1:])
+            self.compute(op, [result, *map(self.view, node.inputs[1:])], [result])
         else:
             self.compute(op, inputs, outputs)
 
@@ -279,7 +321,7 @@ class Lowering:
                 lower_branch(self, op, node.inputs, outputs, is_shown)
             else:
                 assert isinstance(op, ScanOperator | LoopOperator)
-                lower_loop(self, op, node.inputs, outputs, is_shown)
+                lower_loop(self, op, node.inputs, node.outputs, is_shown)
         except NotNativeError as reason:
             if self.is_in_loop or isinstance(op, ScanOperator | LoopOperator):
                 self.missed("native control flow", str(reason))
@@ -308,9 +350,24 @@ class Lowering:
         return x.laid_out(layout._replace(dims=dims))  # in the very forms that its readers have
 
     def _outputs(self, node: FusedNode, target: View | None) -> list[View]:
-        outputs = [target] if target else [self._output(node.operator, y) for y in node.outputs]
-        self._views.update(zip(node.outputs, outputs, strict=True))
+        outputs = [
+            target or self._destination(node, y) or self._output(node.operator, y)
+            for y in node.outputs
+        ]
+        for y, view in zip(node.outputs, outputs, strict=True):
+            self._residents.place(y, view)
         return outputs
+
+    def _destination(self, node: FusedNode, y: Symbol) -> View | None:
+        """The loop's own memory for the carry `y`, if the last carry is no longer needed there."""
+        if (carry := self._destinations.get(y)) is None:
+            return None
+        carry = carry.laid_out(Layout.dense(y.spec.dims))
+        is_free = not self._residents.survivors(carry.buffer)
+        if not (is_free and self._residents.reads_only_in_step(node, carry)):
+            return None
+        self._overwrites.append(carry.buffer)
+        return carry
 
     def _output(self, op: Operator, y: Symbol) -> View:
         """Memory for `y`, in the order that a transpose which follows will make dense."""
@@ -327,8 +384,9 @@ class Lowering:
     def _assemble(self, op: Assembly, node: FusedNode, target: View | None) -> None:
         """Put each piece in its region: by the kernel that makes it if possible, else by a copy."""
         pieces, (y,) = node.inputs, node.outputs
-        grows = y in self._views  # then it is fed, and has the first piece in its place already
-        (result,) = [self._views[y]] if grows else self._outputs(node, target)
+        # If it grows, it is fed, and has the first piece in its place already.
+        grows = y in self._residents.views
+        (result,) = [self.view(y)] if grows else self._outputs(node, target)
         if grows:
             self.adopt([result.buffer])
         if op.has_gaps:
@@ -339,6 +397,26 @@ class Lowering:
                 self._lower(node.parts[x], result.laid_out(region._replace(dims=x.spec.dims)))
             else:
                 self.copy(self.view(x), result.laid_out(region))
+
+    def _update_slice(self, op: UpdateSliceOperator, node: FusedNode) -> None:
+        """In place if possible. The kernel that makes the value writes it there, if it can."""
+        (x, value), part = node.inputs, node.parts.get(node.inputs[1])
+
+        def window_of(whole: View) -> View:
+            window = op.window(whole.layout)
+            return whole.laid_out(window.reshape(value.spec.dims) or window if part else window)
+
+        is_in_step = part and self._residents.reads_only_in_step(part, window_of(self.view(x)))
+        if part and not is_in_step and self._can_take_over(x):
+            self._lower(part)  # to memory of its own, since it reads what the update overwrites
+            part = None
+        self._outputs(node, None)
+        window = window_of(self.starting_as(node.outputs[0], x, [] if part else [value]))
+        if part:
+            self._lower(part, window)
+        else:
+            source = self.view(value)
+            self.copy(source.laid_out(source.layout.broadcast(window.dims)), window)
 
     def _compute_piecewise(self, op: FormulaOperator, node: FusedNode, target: View | None) -> None:
         def operand(x: Symbol) -> View | Joined:

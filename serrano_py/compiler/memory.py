@@ -40,7 +40,10 @@ def arrange(steps: Sequence[Step], example: Callable[[Dim], int]) -> Dim:
     users: dict[Buffer, list[int]] = defaultdict(list)
     writers = {buffer: index for index, step in enumerate(steps) for buffer in step.writes}
     for index, step in enumerate(steps):
-        for buffer in step.buffers | set(step.writes):
+        for buffer in step.overwrites:
+            step.after.update(users.pop(buffer, ()))
+            writers[buffer] = index
+        for buffer in step.buffers.union(step.writes, step.overwrites):
             users[buffer].append(index)
             if writers.get(buffer, index) != index:
                 step.after.add(writers[buffer])

@@ -36,6 +36,7 @@ from serrano_py.operators import (
     routing,
     signals,
     small_types,
+    updates,
     views,
     windows,
 )
@@ -68,7 +69,7 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         planes.FromPlanesOperator,
         quantization.AllowInt8ActivationsOperator,
     ),
-    Category.COPY: (joining.ConcatOperator, views.UnsliceOperator),
+    Category.COPY: (joining.ConcatOperator, views.UnsliceOperator, updates.UpdateSliceOperator),
     Category.KERNEL: (
         # Products and windows. Fusion gives most of them an epilogue (`compiler/fused.py`).
         linear.MatMulOperator,

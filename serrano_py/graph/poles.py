@@ -60,6 +60,7 @@ from serrano_py.operators.reductions import (
 )
 from serrano_py.operators.scattering import ScatterElementsOperator, ScatterNDOperator
 from serrano_py.operators.signs import formula_at, is_nonnegative_part, is_square
+from serrano_py.operators.updates import PutOperator
 from serrano_py.scalar.derivatives import adjoints, guard
 from serrano_py.scalar.expression import Scalar, argument, cast, ordered
 from serrano_py.scalar.poles import dependence, pole_of
@@ -75,7 +76,7 @@ _POLES_AT_ZERO = {"sqrt", "log", "log1p", "divide", "power", "guided"}
 #: The operators that only move, pick or add up elements, besides those with `_moves_elements`.
 _MOVING_OR_ADDING = (
     *(GatherElementsOperator, GatherNDOperator, TopKOperator),
-    *(ScatterElementsOperator, ScatterNDOperator),
+    *(PutOperator, ScatterElementsOperator, ScatterNDOperator),
     *(DropoutOperator, PadOperator, SplitOperator, StackOperator, TileOperator),
     *(Reduction, CumSumOperator, RunningExtreme, SumToOperator, Pooling, AveragePoolOperator),
 )

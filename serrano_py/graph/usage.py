@@ -27,6 +27,7 @@ from serrano_py.operators.normalization import AlongAxis
 from serrano_py.operators.pooling import WindowSumOperator
 from serrano_py.operators.ranking import TopKOperator
 from serrano_py.operators.reductions import SumToOperator
+from serrano_py.operators.updates import UpdateSliceOperator
 from serrano_py.operators.views import SliceOperator, ViewOperator
 from serrano_py.scalar.expression import ordered
 
@@ -57,6 +58,8 @@ def usage_of_inputs(operation: Operation, outputs: Sequence[Usage]) -> list[Usag
         case SliceOperator() if op.axes in [(axis,) for axis in last]:
             first = min(usage, Usage.EACH_ROW)
         case SliceOperator() | TopKOperator():
+            first = Usage.UNKNOWN
+        case UpdateSliceOperator():
             first = Usage.UNKNOWN
         case _ if op._holds_graphs:
             first = others = Usage.UNKNOWN

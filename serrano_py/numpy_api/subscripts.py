@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -26,18 +26,51 @@ if TYPE_CHECKING:
 _FIRST, _LAST = -(2**63), 2**63 - 1
 
 
-def subscript(x: Symbol, index: Any) -> Symbol:
-    """`x[index]`, with integers, slices, None, an ellipsis, arrays of indices and masks."""
+class Selection(NamedTuple):
+    """An index, resolved against a tensor."""
+
+    #: The tensor, with a new axis for each None, and with the axes under each mask merged.
+    x: Symbol
+    #: By axis: the slices that leave something out or reverse it; and ints or symbols of indices.
+    cuts: dict[int, slice]
+    picks: dict[int, Any]
+    #: Whether the picks were written side by side. If not, arrays of them put their axes first.
+    are_adjacent: bool
+
+    @property
+    def has_arrays(self) -> bool:
+        return any(getattr(pick, "ndim", 0) for pick in self.picks.values())
+
+    @property
+    def is_one_gather(self) -> bool:
+        """Whether the picks are better combined into one index than taken one after another."""
+        is_traced = any(isinstance(pick, Traced) for pick in self.picks.values())
+        return self.has_arrays or (is_traced and self.are_adjacent and not self.cuts)
+
+
+def select(x: Symbol, index: Any) -> Selection:
     written = [_item(x, item) for item in (index if isinstance(index, tuple) else (index,))]
     x, items = _spelt_out(x, written)
-    if None in (item for item in items if not isinstance(item, Traced)):
-        x = UnsqueezeOperator([axis for axis, item in enumerate(items) if item is None])(x)
-    x = _sliced(x, {axis: item for axis, item in enumerate(items) if isinstance(item, slice)})
+    if new_axes := [axis for axis, item in enumerate(items) if item is None]:
+        x = UnsqueezeOperator(new_axes)(x)
+    cuts = {
+        axis: item
+        for axis, item in enumerate(items)
+        if isinstance(item, slice) and not (item.start is item.stop is None and item.step == 1)
+    }
     picks = {axis: item for axis, item in enumerate(items) if isinstance(item, int | Traced)}
-    if any(isinstance(item, Traced) and item.ndim for item in picks.values()):  # type: ignore[attr-defined]
-        advanced = [i for i, item in enumerate(written) if isinstance(item, int | Traced)]
-        return _gather(x, picks, adjacent=advanced[-1] - advanced[0] < len(advanced))
-    for axis, pick in reversed(picks.items()):
+    places = [place for place, item in enumerate(written) if isinstance(item, int | Traced)]
+    return Selection(x, cuts, picks, not places or places[-1] - places[0] < len(places))
+
+
+def subscript(x: Symbol, index: Any) -> Symbol:
+    """`x[index]`, with integers, slices, None, an ellipsis, arrays of indices and masks."""
+    selection = select(x, index)
+    x = sliced(selection.x, selection.cuts)
+    if selection.is_one_gather:
+        table, axis, indices = as_table(x, selection)
+        return GatherOperator(axis)(table, indices)
+    for axis, pick in reversed(selection.picks.items()):
         x = _pick(x, axis, pick)
     return x
 
@@ -130,27 +163,32 @@ def _checked_slice(cut: slice) -> slice:
     return slice(bound(cut.start), bound(cut.stop), 1 if cut.step is None else bound(cut.step))
 
 
-def _sliced(x: Symbol, cuts: dict[int, slice]) -> Symbol:
-    # Stepping back from before the first element gives nothing in NumPy, and that element in a
-    # Slice. The two agree on forward steps, so such an axis is reversed and then cut forwards.
-    backwards = [axis for axis, cut in cuts.items() if cut.step < 0]
-    if count := len(backwards):
-        x = SliceOperator([_LAST] * count, [_FIRST] * count, backwards, [-1] * count)(x)
-    for axis in backwards:
-        cuts[axis] = slice(
-            _mirrored(cuts[axis].start), _mirrored(cuts[axis].stop), -cuts[axis].step
-        )
-    bounds = [
-        (
-            0 if cut.start is None else cut.start,
-            _LAST if cut.stop is None else cut.stop,
-            a,
-            cut.step,
-        )
-        for a, cut in cuts.items()
-        if cut.start is not None or cut.stop is not None or cut.step != 1
-    ]
-    return SliceOperator(*zip(*bounds, strict=True))(x) if bounds else x
+def sliced(x: Symbol, cuts: dict[int, slice]) -> Symbol:
+    window = forward_window(cuts)
+    x = reversed_where_backward(x, cuts)
+    return SliceOperator(*window)(x) if window else x
+
+
+def reversed_where_backward(x: Symbol, cuts: dict[int, slice]) -> Symbol:
+    """`x` with each axis reversed whose cut has a negative step.
+
+    Stepping back from before the first element gives nothing in NumPy, and that element in a
+    Slice. The two agree on forward steps, so such an axis is reversed and then cut forwards.
+    """
+    axes = [axis for axis, cut in cuts.items() if cut.step < 0]
+    count = len(axes)
+    return SliceOperator([_LAST] * count, [_FIRST] * count, axes, [-1] * count)(x) if axes else x
+
+
+def forward_window(cuts: dict[int, slice]) -> list[Any]:
+    """The settings of the Slice that follows that reversal; none if it would keep everything."""
+    rows = []
+    for axis, cut in cuts.items():
+        start, stop = (_mirrored(each) if cut.step < 0 else each for each in (cut.start, cut.stop))
+        if start is not None or stop is not None or abs(cut.step) != 1:
+            bounds = 0 if start is None else start, _LAST if stop is None else stop
+            rows.append((*bounds, axis, abs(cut.step)))
+    return [*zip(*rows, strict=True)]
 
 
 def _mirrored(bound: Any) -> Any:
@@ -171,12 +209,18 @@ def _pick(x: Symbol, axis: int, index: Any) -> Symbol:
     return picked
 
 
-def _gather(x: Symbol, picks: dict[int, Any], adjacent: bool) -> Symbol:
-    """Arrays of indices broadcast together. Their axes go first unless they stand side by side."""
-    start = min(picks) if adjacent else 0
-    if not adjacent:
-        x = x.transpose([*picks, *(axis for axis in range(x.ndim) if axis not in picks)])
-    indices, end = [x.graph.lift(pick) for pick in picks.values()], start + len(picks)
-    if len(indices) > 1:
-        indices = [flat_index(indices, x.lengths[start:end])]
-    return GatherOperator(start)(_merged(x, start, end), *indices)
+def table_order(selection: Selection) -> list[int]:
+    """The order of axes in which the picked ones are side by side."""
+    axes, picks = range(selection.x.ndim), selection.picks
+    return [*axes] if selection.are_adjacent else sorted(axes, key=lambda axis: axis not in picks)
+
+
+def as_table(x: Symbol, selection: Selection) -> tuple[Symbol, int, Symbol]:
+    """`x` with the picked axes merged into one, that axis, and the picks as indices along it."""
+    start = min(selection.picks) if selection.are_adjacent else 0
+    if not selection.are_adjacent:
+        x = x.transpose(table_order(selection))
+    indices = [x.graph.lift(pick) for pick in selection.picks.values()]
+    end = start + len(indices)
+    flat = flat_index(indices, x.lengths[start:end]) if len(indices) > 1 else indices[0]
+    return _merged(x, start, end), start, flat

@@ -31,7 +31,7 @@ class Home(enum.Enum):
 
 @dataclass(eq=False)
 class Buffer:
-    """A block of memory that one step writes, or none."""
+    """A block of memory that one step writes, or none. Later steps may overwrite it."""
 
     home: Home
     nbytes: Dim
@@ -235,6 +235,8 @@ class Step:
     inputs: Sequence[NamedView] = ()
     #: The kind and the label that an error blames, if only some of its nodes can fail.
     suspect: tuple[str, str] | None = None
+    #: The buffers of earlier steps that it writes to, since their values are no longer needed.
+    overwrites: Sequence[Buffer] = ()
     #: The steps that must have ended before this one begins, by index.
     after: set[int] = field(default_factory=set)
 

@@ -1,7 +1,10 @@
 """What must hold after each pass of the compiler. Each plan and body in a test is checked."""
 
+from collections import defaultdict
+
 from serrano_py.compiler import lowering, planner
 from serrano_py.compiler.fused import Fused
+from serrano_py.compiler.in_place import stored_inputs
 from serrano_py.compiler.primitives import Category, category_of
 from serrano_py.core import inference, settings
 from serrano_py.core.dtypes import widened
@@ -37,11 +40,6 @@ def verify_trace(trace, operations):
             ]
 
 
-def stored_inputs(node):
-    for x in node.inputs:
-        yield from stored_inputs(node.parts[x]) if x in node.parts else [x]
-
-
 def verify_fusion(operations, kept, nodes):
     """Each node is computed once, after what it reads, and what is needed is stored."""
     members = [member for node in nodes for member in node.members]
@@ -68,13 +66,19 @@ def verify_steps(steps):
 
 
 def verify_plan(plan):
-    """A step waits for the writer of each buffer that it reads, and only for earlier steps."""
-    writers = verify_steps(plan.steps)
+    """A step waits only for earlier steps: for the last writer of each buffer that it uses, and for
+    all that have used one which it overwrites."""
+    writers, users = verify_steps(plan.steps), defaultdict(set)
     for index, step in enumerate(plan.steps):
         assert all(before < index for before in step.after), step.label
         for buffer in step.buffers:
             if buffer.home in (Home.ARENA, Home.RESULT):
                 assert writers[buffer] in {index, *step.after}, step.label
+        for buffer in step.overwrites:
+            assert buffer.home in (Home.ARENA, Home.RESULT) and users.pop(buffer) <= step.after
+            writers[buffer] = index
+        for buffer in step.buffers:
+            users[buffer].add(index)
     assert all(view.buffer.home in (Home.RESULT, Home.LATE) for view in plan.results.values())
 
 

@@ -63,8 +63,8 @@ class Updates(NamedTuple):
 
 
 def lower(op: ScatterOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
+    """The result holds the data already."""
     (data, indices, values), (result,) = inputs, outputs
-    step.copy(data, result)
     outer, length, inner = around(data.dims, op.axis)
     is_uniform = inner == 1 and bool(values.dims) and all(n == 0 for n in values.layout.strides)
     updates = Updates(

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from serrano_py.backends.cuda import formulas
 from serrano_py.backends.cuda.kernels import CudaEmitter
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, DType
 from serrano_py.core.sizes import larger, product
 from serrano_py.operators.indexing import GatherOperator, ScatterOperator
 from serrano_py.plan.steps import View
-from serrano_py.scalar.expression import argument
 
 # `whole` is (outer, length, inner), and `slices` is (outer, count, inner).
 _PAIRING = """\
@@ -34,9 +32,8 @@ def is_atomic(op: ScatterOperator, dtype: DType) -> bool:
 def lower_scatter(
     op: ScatterOperator, inputs: list[View], outputs: list[View], step: CudaEmitter
 ) -> None:
-    """Repeated indices add up in whichever order the threads come."""
+    """The result holds the data already. Repeated indices add up in any order."""
     (indices, updates), (y,) = map(step.dense, inputs[1:]), outputs
-    formulas.launch([argument(0, y.dtype)], y.dims, inputs[:1], [y], step)
     _launch("scatter_add", "atomicAdd(whole, slices[element]);", op.axis, y, indices, updates, step)
 
 

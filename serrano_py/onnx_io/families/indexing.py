@@ -23,6 +23,7 @@ from serrano_py.operators.indexing import positions
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.requirements import require
 from serrano_py.operators.scattering import ScatterElementsOperator, ScatterNDOperator, Targets
+from serrano_py.operators.updates import PutOperator, UpdateSliceOperator
 from serrano_py.operators.views import BroadcastOperator
 
 reads_alike("Gather", indexing.GatherOperator)
@@ -180,13 +181,38 @@ def _write_unslice(w: Writer, op: views.UnsliceOperator, x: Symbol) -> Any:
     return _added_back(w, w.vector(op.shape), lambda offsets: written_slice(w, op, offsets), x)
 
 
+@writes(UpdateSliceOperator)
+def _write_update_slice(w: Writer, op: UpdateSliceOperator, x: Symbol, value: Symbol) -> Any:
+    return _written_back(w, x, lambda offsets: written_slice(w, op, offsets), value, "none")
+
+
+@writes(PutOperator)
+def _write_put(w: Writer, op: PutOperator, x: Symbol, indices: Symbol, value: Symbol) -> Any:
+    def pick(offsets: Input) -> Any:
+        return w.node("Gather", offsets, _as_indices(w, indices), axis=op.axis)
+
+    return _written_back(w, x, pick, value, "none")
+
+
 def _added_back(w: Writer, shape: Input, pick: Callable[[Input], Input], updates: Symbol) -> Any:
-    """The transpose of any `pick` of elements. Picking from 0, 1, 2, ... shows their offsets."""
+    """The transpose of any `pick` of elements."""
     zeros = w.node("ConstantOfShape", shape, value=np.zeros(1, updates.dtype))
-    offsets = w.node("Range", np.int64(0), w.node("Size", zeros), np.int64(1))
+    return _written_back(w, zeros, pick, updates, "add")
+
+
+def _written_back(
+    w: Writer, x: Input, pick: Callable[[Input], Input], updates: Symbol, reduction: str
+) -> Any:
+    """`x` with `updates` for any `pick` of its elements. Picking from 0, 1, 2, ... shows where."""
+    shape, offsets = (
+        w.node("Shape", x),
+        w.node("Range", np.int64(0), w.node("Size", x), np.int64(1)),
+    )
     picked = pick(w.node("Reshape", offsets, shape, allowzero=1))
-    flat = (w.node("Reshape", each, w.vector(-1)) for each in (zeros, picked, updates))
-    return w.node("Reshape", w.node("ScatterElements", *flat, reduction="add"), shape, allowzero=1)
+    spread = w.node("Expand", updates, w.node("Shape", picked))
+    flat = (w.node("Reshape", each, w.vector(-1)) for each in (x, picked, spread))
+    written = w.node("ScatterElements", *flat, reduction=reduction)
+    return w.node("Reshape", written, shape, allowzero=1)
 
 
 @writes(indexing.CheckedClassOperator)
