@@ -33,8 +33,11 @@ from serrano_py.numpy_api import (
     table,
     ufuncs,
 )
+from serrano_py.numpy_api.complexes import formulas
+from serrano_py.numpy_api.complexes.pairs import as_complex
 from serrano_py.numpy_api.lengths import OpenAxis, is_number, may_be_negative, shape_of
 from serrano_py.numpy_api.namespace import Namespace
+from serrano_py.numpy_api.operands import is_complex, is_complex_dtype
 from serrano_py.numpy_api.subscripts import subscript
 from serrano_py.operators import arithmetic, linear, views
 
@@ -145,6 +148,8 @@ class Symbol(Traced["Symbol"]):
 
         If all operands act as Python numbers, so does the result.
         """
+        if any(map(is_complex, inputs)):
+            return cast(Symbol, formulas.operate(ufunc, inputs))
         if not all(map(is_number, inputs)):
             return cast(Symbol, ufuncs.applied(ufunc, inputs))
         result: Symbol = ufuncs.UFUNCS[ufunc](*inputs)
@@ -165,6 +170,8 @@ class Symbol(Traced["Symbol"]):
         return result
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Symbol:
+        if is_complex_dtype(dtype):
+            return cast(Symbol, as_complex(self.graph, self, dtype))
         same = as_dtype(dtype) == self.dtype and not self.is_number
         return self if same else self._apply(arithmetic.CastOperator(dtype), self)
 
@@ -200,7 +207,7 @@ class Symbol(Traced["Symbol"]):
     repeat, trace = joining.repeat, products.trace
 
     def dot(self, b: TensorLike[Symbol]) -> Symbol:
-        return products.dot(self, self.graph.lift(b))
+        return products.dot(self, cast(Symbol, b))
 
     def take(self, indices: TensorLike[Symbol], axis: int | None = None, **options: Any) -> Symbol:
         return indexing.take(self, self.graph.lift(indices), axis, **options)
@@ -298,9 +305,13 @@ class Symbol(Traced["Symbol"]):
         return self._power(other, self)
 
     def __matmul__(self, other: TensorLike[Symbol]) -> Symbol:
+        if is_complex(other):
+            return self._operate(np.matmul, self, other)
         return self._apply(linear.MatMulOperator(), self, other)
 
     def __rmatmul__(self, other: TensorLike[Symbol]) -> Symbol:
+        if is_complex(other):
+            return self._operate(np.matmul, other, self)
         return self._apply(linear.MatMulOperator(), other, self)
 
     def __and__(self, other: TensorLike[Symbol]) -> Symbol:
@@ -374,6 +385,8 @@ class Symbol(Traced["Symbol"]):
     __hash__ = object.__hash__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if is_complex(inputs) or is_complex_dtype(options.get("dtype")):
+            return formulas.call(ufunc, method, inputs, options)
         return ufuncs.call(ufunc, method, inputs, options)
 
     def __array_function__(

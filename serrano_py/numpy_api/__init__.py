@@ -1,5 +1,6 @@
 """NumPy's functions on symbols, composed from the operators. Importing a family fills the table."""
 
+from serrano_py.numpy_api import complexes as complexes
 from serrano_py.numpy_api import creation as creation
 from serrano_py.numpy_api import elementwise as elementwise
 from serrano_py.numpy_api import histograms as histograms

@@ -10,6 +10,7 @@ from serrano_py.core.dtypes import BOOL
 from serrano_py.core.inference import blaming
 from serrano_py.core.settings import Traced
 from serrano_py.numpy_api.arguments import converted
+from serrano_py.numpy_api.complexes.pairs import Complex, as_complex, is_complex
 from serrano_py.numpy_api.operands import Operand, length, require, where
 from serrano_py.numpy_api.subscripts import (
     MaskOperator,
@@ -29,8 +30,11 @@ if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
 
 
-def assigned(x: Symbol, index: Any, value: Operand) -> Symbol:
+def assigned(x: Symbol | Complex, index: Any, value: Operand) -> Any:
     with blaming("Assignment"):
+        if isinstance(x, Complex) or is_complex(value):
+            z = as_complex(x.graph, value, x.dtype)
+            return Complex(assigned(x.real, index, z.real), assigned(x.imag, index, z.imag))
         new = converted(x.graph, value, x.dtype)
         if isinstance(index, Traced) and index.dtype == BOOL and not new.ndim:
             # One number for all needs no list of the elements, whose length would depend on data.

@@ -25,6 +25,8 @@ Operand: TypeAlias = Any
 Length: TypeAlias = Any
 Axes: TypeAlias = int | Sequence[int] | None
 
+_WITH_DTYPE = (Traced, np.ndarray, np.generic)
+
 
 def _traced_in(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
@@ -36,6 +38,22 @@ def _traced_in(values: Iterable[Any]) -> Iterator[Any]:
 
 def holds_symbols(*values: Any) -> bool:
     return any(True for _ in _traced_in(values))
+
+
+def is_complex(value: Any) -> bool:
+    """Whether it is a complex number or array, traced or not, or a list that holds one."""
+    if isinstance(value, _WITH_DTYPE):
+        return value.dtype.kind == "c"
+    if isinstance(value, list | tuple):
+        return any(map(is_complex, value))
+    return isinstance(value, complex)
+
+
+def is_complex_dtype(dtype: Any) -> bool:
+    try:
+        return dtype is not None and np.dtype(dtype).kind == "c"
+    except (TypeError, ValueError):  # whoever uses it says that it is no dtype
+        return False
 
 
 def graph_among(values: Sequence[Any]) -> Graph:

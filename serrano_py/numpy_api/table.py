@@ -3,6 +3,8 @@
 Ours has the leading parameters of NumPy's, under the same names, and its annotations say what
 happens to each argument. A `Symbol` may be given as an array, a list or a number, and is lifted
 into the graph. A `Literal` lists what is supported, and `None` is a placeholder, as for `out`.
+
+A call with a complex argument or `dtype` goes to a rule in `complexes/`, which makes real calls.
 """
 
 from __future__ import annotations
@@ -12,14 +14,14 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import blaming
 from serrano_py.core.settings import Traced, one_of
-from serrano_py.numpy_api.operands import graph_among, lift
+from serrano_py.numpy_api.operands import graph_among, is_complex, is_complex_dtype, lift
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
@@ -30,8 +32,60 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 TABLE: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
-def implements(*originals: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Enter a function in the table for each of `originals`, which are synonyms."""
+class Call(NamedTuple):
+    """A call of one of our functions that involves complex numbers."""
+
+    function: Callable[..., Any]
+    graph: Graph
+    bound: inspect.BoundArguments
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.bound.signature.parameters]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.bound.arguments.get(name, default)
+
+    def again(self, **changes: Any) -> Any:
+        """The same call, with these arguments replaced."""
+        bound = self.bound.signature.bind_partial()
+        bound.arguments.update(self.bound.arguments | changes)
+        return self.function(*bound.args, **bound.kwargs)
+
+    def on_reals(self, **changes: Any) -> Any:
+        """The same call, with real arguments in place of all that may be complex."""
+        for key, value in (self.bound.arguments | changes).items():
+            if _involves_complex({key: value}):
+                raise InputError(f"{key} cannot be complex here: take .real or abs.")
+        return self.again(**changes)
+
+
+Rule: TypeAlias = Callable[[Call], Any]
+#: By the first of a function's synonyms.
+COMPLEX_RULES: dict[Callable[..., Any], Rule] = {}
+
+
+def complex_rule(*originals: Callable[..., Any]) -> Callable[[Rule], Rule]:
+    """Enter what each of `originals` does with complex numbers."""
+
+    def enter(rule: Rule) -> Rule:
+        COMPLEX_RULES.update(dict.fromkeys(originals, rule))
+        return rule
+
+    return enter
+
+
+def _involves_complex(arguments: Mapping[str, Any]) -> bool:
+    return any(map(is_complex, arguments.values())) or is_complex_dtype(arguments.get("dtype"))
+
+
+def implements(
+    *originals: Callable[..., Any], takes_complex: bool = False
+) -> Callable[[Function], Function]:
+    """Enter a function in the table for each of `originals`, which are synonyms.
+
+    One that `takes_complex` numbers itself needs no rule for them.
+    """
 
     def enter(function: Function) -> Function:
         signature, name = inspect.signature(function), name_of(originals[0])
@@ -41,6 +95,10 @@ def implements(*originals: Callable[..., Any]) -> Callable[[Function], Function]
             with blaming(name):
                 bound = _bind(signature, originals[0], arguments, options)
                 graph, hints = graph_among([*arguments, *options.values()]), hints_of(function)
+                if not takes_complex and _involves_complex(bound.arguments):
+                    if originals[0] not in COMPLEX_RULES:
+                        raise real_only()
+                    return COMPLEX_RULES[originals[0]](Call(checked, graph, bound))
                 for key, value in bound.arguments.items():
                     is_many = signature.parameters[key].kind is inspect.Parameter.VAR_POSITIONAL
                     hint = Sequence[hints[key]] if is_many else hints[key]  # type: ignore[valid-type]
@@ -81,6 +139,10 @@ def unsupported(name: str) -> InputError:
         f"{name} does not take symbols: docs/numpy.md lists what does, and an sr.Operator of your"
         " own can call anything on arrays."
     )
+
+
+def real_only() -> InputError:
+    return InputError("takes no complex numbers in a graph: use .real, .imag or abs.")
 
 
 def unsupported_keyword(key: str) -> InputError:

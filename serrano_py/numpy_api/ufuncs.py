@@ -213,10 +213,17 @@ def _arctan2_partials(angle: Scalar, y: Scalar, x: Scalar) -> Partials:
 
 
 def _hypot(a: Scalar, b: Scalar) -> Scalar:
-    """Scaled by the longer side, so that no square overflows or vanishes."""
-    long, short = p.maximum(abs(a), abs(b)), p.minimum(abs(a), abs(b))
-    scaled = choose(long == 0, 0, long * p.sqrt(1 + (short / long) ** 2))
-    return choose((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, scaled)
+    """Scaled by a power of 2, which is exact, so that no square overflows or vanishes."""
+    edge = 2.0 ** (np.finfo(a.dtype).maxexp * 3 // 8)
+    long = p.maximum(abs(a), abs(b))
+
+    def scaled(x: Scalar, factor: float) -> Scalar:
+        one = expression.cast(long == long, a.dtype)
+        return x * choose(long > edge, 1 / factor, choose(long < 1 / edge, factor, one))
+
+    x, y = scaled(a, edge**2), scaled(b, edge**2)
+    radius = scaled(p.sqrt(x * x + y * y), edge**-2)
+    return choose((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, radius)
 
 
 def _cbrt(x: Scalar) -> Scalar:
@@ -271,7 +278,17 @@ def _power(base: Operand, exponent: Operand) -> Symbol:
     """NumPy takes `x ** 0.5` for the square root, which differs from C's pow at -0 and -inf."""
     if type(exponent) is float and exponent == 0.5 and is_float(base.dtype):
         return _operator(arithmetic.SqrtOperator)(base)
+    if type(exponent) in (int, float) and exponent == 2 and (sides := _sides(base)):
+        return sides[0] * sides[0] + sides[1] * sides[1]
     return _operator(arithmetic.PowOperator)(base, exponent)
+
+
+def _sides(x: Operand) -> Sequence[Symbol]:
+    """The operands of a `hypot`, if `x` is one, so that `abs(z) ** 2` need take no root."""
+    operation = getattr(x, "operation", None)
+    op = None if operation is None else operation.operator
+    is_hypot = isinstance(op, NamedFormulaOperator) and op._operator_kind == "Hypot"
+    return x.operation.inputs if is_hypot and widened(x.dtype) == x.dtype else ()
 
 
 def _float_power(base: Operand, exponent: Operand) -> Symbol:

@@ -6,7 +6,7 @@ A complex number is a last axis of length 2.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -21,9 +21,13 @@ from serrano_py.core.sizes import Dim
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.composite import widen
 from serrano_py.operators.indexing import GatherOperator, ScatterAddOperator, positions
-from serrano_py.operators.joining import StackOperator
+from serrano_py.operators.joining import ConcatOperator, StackOperator
 from serrano_py.operators.normalization import check_float
 from serrano_py.operators.transcendental import CosOperator, SinOperator
+from serrano_py.operators.views import BroadcastOperator
+
+if TYPE_CHECKING:
+    from serrano_py.graph.symbol import Symbol
 
 _TILE_POINTS = 1 << 16  # that NumPy transforms in one call
 
@@ -161,6 +165,37 @@ class DFTOperator(Operator):
 
         axis = self.axis % x.ndim
         return [np.moveaxis(_along_rows(transform, np.moveaxis(_numbers(x), axis, -1)), -2, axis)]
+
+    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
+        """The adjoint transform, cut or padded to the length of the signal."""
+        if not isinstance(self.axis, int):
+            raise InputError("has a gradient only along a fixed axis.")
+        (x,), g, axis = inputs, widen(*upstream), self.axis % inputs[0].ndim
+        given = x.lengths[axis]
+        if not self.onesided:
+            # The matrix is symmetric, so its adjoint is its conjugate: swap the parts, twice.
+            y = DFTOperator(None, axis, self.inverse, False)(g[..., ::-1])[..., ::-1]
+            y = y[..., : x.lengths[-1]]
+        elif self.inverse:
+            length = g.lengths[axis]
+            y = DFTOperator(None, axis, False, True)(g)
+            y = y * _bin_shares(y, axis, length)
+        else:
+            length = given if self.dft_length is None else self.dft_length
+            y = DFTOperator(length, axis, True, True)(g / _bin_shares(g, axis, length))
+        if self.dft_length is None:
+            return [y]
+        y = y[(*[slice(None)] * axis, slice(given))]
+        missing = [*y.lengths[:axis], given - y.lengths[axis], *y.lengths[axis + 1 :]]
+        zeros = BroadcastOperator(missing)(x.graph.constant(y.dtype.type(0)))
+        return [ConcatOperator(axis)(y, zeros).reshape(x.lengths)]
+
+
+def _bin_shares(half: Symbol, axis: int, length: Any) -> Symbol:
+    """For each bin in half of a spectrum, the fraction of the whole spectrum that it stands for."""
+    bins = positions(half, axis, half.ndim)
+    is_mirrored: Symbol = (bins != 0) & (2 * bins != length)
+    return (is_mirrored.astype(half.dtype) + 1) / half.graph.lift(length).astype(half.dtype)
 
 
 class STFTOperator(Operator):

@@ -1,0 +1,162 @@
+"""Complex arrays and `np.fft`, against NumPy and finite differences."""
+
+import numpy as np
+import pytest
+
+import serrano_py as sr
+import serrano_py.functions as F
+from serrano_py.numpy_api.assignment import assigned
+from serrano_py.numpy_api.complexes.pairs import Complex, as_complex, is_complex
+
+#: `z` and `w` are complex and `x` is real, all (n, 4). `c` is a constant complex64 matrix.
+SMOOTH = """
+x * 1j; 2j - x; x + np.complex128(1j); z + x[0]; z[0] - x; z * w; z / w; x / z; z / x; 1j / x; -z; +z
+z ** 3; z ** -2; z ** 0; z ** 0.5; z ** w; 2 ** z; x ** 1j; z ** 1.5; np.square(z); np.reciprocal(z)
+abs(z); abs(z) ** 2; np.angle(z, deg=True); z.conj(); np.sign(z); np.sqrt(z); np.sqrt(x, dtype=complex)
+np.exp(z); np.expm1(z); np.exp2(z); np.log(z); np.log1p(z); np.log2(z); np.log10(z); np.exp(1j * x)
+np.sin(z); np.cos(z); np.tan(z); np.sinh(z); np.cosh(z); np.tanh(z); np.multiply.outer(z[0], x)
+x.shape[0] * 1j * x; (2j * np.pi / x.shape[0]) ** 2 * z; np.exp(1j * x.shape[0]) * x; z * [1, 2j, 3, 4]
+x @ c; c @ x.T; z @ w.T; x.dot(c); np.vdot(z, w); np.vecdot(z, w); np.outer(z, x); np.kron(z, c)
+np.einsum("ij,ik,kl->jl", z, w, c); np.einsum(z, [0, 1], x, [0, 1]); np.tensordot(z, w); np.dot(z, 2j)
+np.convolve(z[0], w[1]); np.correlate(z[0], w[1], "full"); np.linalg.multi_dot([z, c, c])
+z.T; z.reshape(-1, 2); z[::-1, [0, 2]]; z[x > 0]; np.roll(z, 1, 0); np.tril(z); np.fft.fftshift(z)
+np.concatenate([z, x]); np.stack([x[0], c[0]]); np.split(z, 2, 1)[1]; np.where(x > 0, z, 0); z.take([1])
+np.where(x > 0, 1j, x); np.pad(z, 1, constant_values=2j); np.pad(z, 1, "wrap"); np.append(x, 1j)
+np.broadcast_arrays(x, z[0])[0]; np.atleast_3d(z); np.select([x > 0], [z], 1j); np.insert(z, 1, 2j, 1)
+z.sum(0, initial=1j); z.mean(); z.cumsum(1); np.diff(z, prepend=1); z.trace(); x.sum(dtype="D")
+z.var(0); z.std(ddof=1); z.prod(1); z[0, :3].prod(keepdims=True); z.cumprod(1); np.average(z, 1, x[0] ** 2)
+np.linalg.norm(z); np.linalg.norm(z, 1, 0); np.polyval([1, 2j, 3], z); np.linspace(z[0], 1j, 3)
+np.linalg.solve(c + z[0], w.T); np.linalg.solve(c + z[0], x[0]); np.linalg.inv(c + z[1])
+np.linalg.matrix_power(c + z[0], -3); np.array([z[0, 0], x[0, 0], 1j], like=x); z.astype(complex)
+np.fft.fft(x); np.fft.fft(z, 6, 0); np.fft.ifft(z, 3); np.fft.ifft(x, norm="ortho"); np.fft.fft2(z)
+np.fft.rfft(x); np.fft.rfft(x, axis=0, norm="forward"); np.fft.rfft(x, 7); np.fft.rfft(x, 2, 0)
+np.fft.irfft(z); np.fft.irfft(z, 5); np.fft.irfft(z, 12, norm="ortho"); np.fft.irfft(x, x.shape[0], 0)
+np.fft.hfft(z); np.fft.ihfft(x, norm="ortho"); np.fft.ifftn(z, (2, 5), (1, 0), "forward"); np.fft.ifft2(x)
+np.fft.rfft2(x, norm="ortho"); np.fft.irfft2(z); np.fft.irfftn(z, (-1, -1), (0, 1)); np.fft.rfftn(x)
+"""
+OTHERS = """
+z == w; z != z.real; np.isnan(z); np.isfinite(z); np.isclose(z, z + 1e-9); np.allclose(z, x); z.any()
+np.array_equal(z, z); np.iscomplex(z); np.isreal(x); np.angle(x); z.round(1); z.astype(bool)
+x.astype(complex); np.zeros_like(x, dtype=complex); np.ones_like(z); np.zeros_like(z, dtype=int)
+np.zeros(x.shape, "F", like=x); np.eye(3, dtype=complex, like=z); np.full((2,), 1j, like=x)
+np.full_like(z, 2 + 1j); np.ones(2, like=z); np.asarray(c, like=x); x.astype(int) * 1j
+x.astype("e") * 1j; np.fft.fft(x.astype(int)); np.sqrt(x * (1 + 0j)); np.log(-1 - (x * x + 0j))
+"""
+C = (np.random.default_rng(1).standard_normal((4, 4, 2)) @ [1, 1j] + 4 * np.eye(4)).astype("F")
+
+
+def cases(*blocks):
+    return [text for block in blocks for line in block.strip().split("\n") for text in line.split("; ")]
+
+
+def evaluate(text, p):
+    if isinstance(p, np.ndarray):
+        z, w = p[0] + 1j * p[1], p[2] + 1j * p[3]
+    else:
+        z, w = Complex(p[0], p[1]), Complex(p[2], p[3])
+    return eval(text, {"np": np, "F": F, "z": z, "w": w, "x": p[4], "c": C})
+
+
+def inputs(dtype):
+    values = np.random.default_rng(0).standard_normal((5, 3, 4)).astype(dtype)
+    return sr.Graph().input("p", (5, "n", 4), dtype), values
+
+
+@pytest.mark.parametrize("text", cases(SMOOTH, OTHERS))
+def test_values_and_types_are_numpys(text):
+    p, values = inputs("float32")
+    wanted = np.asarray(evaluate(text, values))
+    found = evaluate(text, p)
+    assert found.dtype == wanted.dtype
+    np.testing.assert_allclose(found.eval({"p": values}), wanted, 2e-5, 2e-5, strict=True)
+
+
+@pytest.mark.parametrize("line", SMOOTH.strip().split("\n"))
+def test_gradients_are_finite_differences(line):
+    def objective(p):
+        results = [evaluate(text, p) for text in line.split("; ")]
+        return sum((np.sin(y.real + 1) + np.cos(y.imag + 2)).sum() for y in results)
+
+    p, values = inputs("float64")
+    slope = sr.gradients(objective(p), [p])[0].eval({"p": values})
+    for step in np.random.default_rng(2).standard_normal((3, *values.shape)) * 1e-7:
+        wanted = (objective(values + step) - objective(values - step)) / 2
+        np.testing.assert_allclose((slope * step).sum(), wanted, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("text", ["abs(z)", "np.sqrt(z)", "z / (z * 0.5)", "np.angle(z)", "np.log(z)"])
+def test_extremes_and_branch_cuts(text, dtype):
+    info = np.finfo(dtype)
+    sizes = np.array([0, info.tiny * 8, 1e-20, 1, 1e20, info.max / 4], dtype)
+    sides = np.concatenate([sizes, -sizes])
+    values = np.stack(np.meshgrid(sides, sides), -1)
+    p = sr.Graph().input("p", values.shape, dtype)
+    with np.errstate(all="ignore"):
+        wanted = eval(text, {"np": np, "z": values.view(np.result_type(dtype, 1j))[..., 0]})
+    found = eval(text, {"np": np, "z": Complex(p[..., 0], p[..., 1])}).eval({"p": values})
+    np.testing.assert_allclose(found, wanted, 8 * info.eps)
+
+
+@pytest.mark.parametrize("function", [np.sqrt, np.exp, np.sin, np.tanh, np.log, np.reciprocal])
+def test_gradients_hold_on_the_axes(function):
+    points = np.array([2, 2j, -2j, 1 + 1j])
+    p = sr.Graph().input("p", (2, 4), "float64")
+    y = function(Complex(p[0], p[1]))
+    slope = sr.gradients((y.real + 2 * y.imag).sum(), [p])[0].eval({"p": [points.real, points.imag]})
+    for found, step in zip(slope, (1e-6, 1e-6j), strict=True):
+        change = (function(points + step) - function(points - step)) / 2e-6
+        np.testing.assert_allclose(found, change.real + 2 * change.imag, 1e-6, 1e-8)
+
+
+@pytest.mark.parametrize("index", [1, np.s_[:, ::2], ([0, 2], [1, 1])], ids=str)
+@pytest.mark.parametrize("value", ["2", "1j", "x[0, 0]", "w[1, 1]"])
+def test_assignment(index, value):
+    p, values = inputs("float32")
+    wanted = evaluate("z", values)
+    wanted[index] = evaluate(value, values)
+    found = assigned(evaluate("z", p), index, evaluate(value, p))
+    np.testing.assert_array_equal(found.eval({"p": values}), wanted, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x.graph.output('z', z)", r"\.real and \.imag"),
+        ("F.relu(z)", r"\.real and \.imag"),
+        ("F.add(x, z)", r"\.real and \.imag"),
+        ("z < w", "np.less: takes no complex"),
+        ("x // 1j", "np.floor_divide: takes no complex"),
+        ("z.max()", "np.max: takes no complex"),
+        ("np.linalg.det(z)", "np.linalg.det: takes no complex"),
+        ("np.linalg.norm(z, 2)", "ord=2"),
+        ("z.astype(float)", r"take \.real"),
+        ("z.sum(dtype=float)", r"take \.real"),
+        ("np.full_like(x, 1j)", r"take \.real"),
+        ("np.pad(x, 1, constant_values=1j)", r"take \.real"),
+        ("np.roll(z, 1j)", "shift cannot be complex"),
+        ("np.arange(3j, like=x)", "cannot be complex"),
+        ("z.prod(0)", "fixed length"),
+        ("np.exp(z, out=np.zeros(4))", "out="),
+        ("np.fft.rfft(z)", "takes a real array"),
+        ("np.fft.fft(z, 0)", "at least 1"),
+        ("np.fft.fft(z, axis=2)", "no axis 2"),
+        ("np.fft.fft(z, norm='unit')", "norm is one of"),
+    ],
+)
+def test_what_cannot_work_is_named(text, message):
+    with pytest.raises(sr.InputError, match=message):
+        evaluate(text, inputs("float32")[0])
+
+
+def test_a_real_array_is_not_assigned_complex_values():
+    with pytest.raises(sr.InputError, match=r"take \.real"):
+        assigned(inputs("float32")[0], 0, 1j)
+
+
+def test_conversions():
+    p, _ = inputs("float32")
+    assert [is_complex(x) for x in (p, p * 1j, [[1, 2j]], C, 1.0)] == [0, 1, 1, 1, 0]
+    dtypes = [as_complex(p.graph, x).dtype.char for x in (p, C, 1j, 2, [p, p * 1j])]
+    assert dtypes == ["F", "F", "D", "D", "F"]
+    assert np.result_type(p, 1j) == np.result_type(p * 1j, "float32") == np.complex64
