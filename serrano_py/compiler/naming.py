@@ -35,6 +35,8 @@ def kind_of(node: FusedNode, kinds: Sequence[str]) -> str:
     rows = tuple(part.primitive for part in ordered(op.roots) if part.primitive in ROW_REDUCTIONS)
     if rows:
         return _ROW_KINDS.get(rows, "Rowwise")
+    if "MatMul" in kinds:  # a thin product, which has been unrolled
+        return "MatMul"
     return "Elementwise" if isinstance(op, FormulaOperator) else "Gather"
 
 
