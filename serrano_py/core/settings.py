@@ -3,6 +3,9 @@
 Some settings may be symbols, as a reshape's shape is in most exported models. In a graph such a
 setting holds `FED`, and its value is a trailing input of the node. It is filled in before
 `infer` and `forward` are called, so those see numbers and sizes alone.
+
+A setting that decides no shape, such as a seed, holds `OPERAND` instead. It is never filled in:
+its value stays an ordinary input, which kernels read and no plan depends on.
 """
 
 from __future__ import annotations
@@ -33,9 +36,10 @@ Result = TypeVar("Result", covariant=True)
 
 class Marker(enum.Enum):
     FED = "fed"
+    OPERAND = "operand"
 
 
-FED = Marker.FED
+FED, OPERAND = Marker.FED, Marker.OPERAND
 
 # A function on arrays makes an operator and its signature in every call. So what checks a setting,
 # or makes a key of it, first tries the types that nearly all settings have.
@@ -183,7 +187,7 @@ def plain(array: Array) -> Any:
 
 def is_pending(value: Any) -> bool:
     """Whether a setting stands for a value that the graph will supply."""
-    return value is FED or isinstance(value, (Traced, TensorSpec))
+    return isinstance(value, (Marker, Traced, TensorSpec))
 
 
 def integer(value: Any, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 With a plain shape they are arrays, drawn now. With a `graph`, with a shape that has a symbol in it,
 or in a branch or a loop on symbols, they are nodes, which draw again in each run and iteration.
+A seed that is a symbol makes a node too, whose numbers depend only on it and on the iteration.
 """
 
 from collections.abc import Sequence
@@ -23,10 +24,10 @@ class GraphOf(Protocol[Result]):
 
 def random_uniform(
     shape: Integers[T],
-    low: float = 0.0,
-    high: float = 1.0,
+    low: TensorLike[T] = 0.0,
+    high: TensorLike[T] = 1.0,
     dtype: DTypeLike = "float32",
-    seed: int | None = None,
+    seed: TensorLike[T] | None = None,
     *,
     graph: GraphOf[T] | None = None,
 ) -> T:
@@ -36,10 +37,10 @@ def random_uniform(
 
 def random_normal(
     shape: Integers[T],
-    mean: float = 0.0,
-    scale: float = 1.0,
+    mean: TensorLike[T] = 0.0,
+    scale: TensorLike[T] = 1.0,
     dtype: DTypeLike = "float32",
-    seed: int | None = None,
+    seed: TensorLike[T] | None = None,
     *,
     graph: GraphOf[T] | None = None,
 ) -> T:
@@ -49,10 +50,10 @@ def random_normal(
 
 def truncated_normal(
     shape: Integers[T],
-    mean: float = 0.0,
-    stddev: float = 1.0,
+    mean: TensorLike[T] = 0.0,
+    stddev: TensorLike[T] = 1.0,
     dtype: DTypeLike = "float32",
-    seed: int | None = None,
+    seed: TensorLike[T] | None = None,
     *,
     graph: GraphOf[T] | None = None,
 ) -> T:
@@ -63,7 +64,7 @@ def truncated_normal(
 def glorot_uniform(
     shape: Integers[T],
     dtype: DTypeLike = "float32",
-    seed: int | None = None,
+    seed: TensorLike[T] | None = None,
     *,
     graph: GraphOf[T] | None = None,
 ) -> T:
@@ -75,11 +76,11 @@ def dropout(
     x: TensorLike[T],
     ratio: TensorLike[T] = 0.5,
     training: bool | None = None,
-    seed: int | None = None,
+    seed: TensorLike[T] | None = None,
 ) -> tuple[T, T]:
     """x with a share `ratio` of it zeroed and the rest scaled up, and the mask of what is kept."""
     return cast(tuple[T, T], random.DropoutOperator(ratio, training, seed)(x))
 
 
-def _draw(op: Operator, graph: GraphOf[T] | None) -> T:
-    return cast(T, op()) if graph is None else graph.apply(op, [])[0]
+def _draw(op: random.Distribution, graph: GraphOf[T] | None) -> T:
+    return cast(T, op() if graph is None else op.node_in(cast(Any, graph)))

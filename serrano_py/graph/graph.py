@@ -206,7 +206,7 @@ class Graph:
             symbols += layers.weights_for(self, op, [x.spec for x in symbols])
             symbols = op._node_inputs(symbols)
             op, fed = self.with_fed_settings(op)
-        if isinstance(op, RandomOperator) and op.stream is None:
+        if isinstance(op, RandomOperator) and op.stream is None and not op.has_traced_seed:
             seed = self.entropy if op.seed is None else op.seed
             self.streams[seed] += 1
             op = op.on_stream(seed, self.streams[seed])

@@ -114,6 +114,7 @@ def depends_on_order(graph: Graph, outputs: Sequence[str] | None) -> bool:
     return any(
         isinstance(op := each.operator, RandomOperator)
         and (graph.seed is not None or op.seed is not None)
+        and not op.has_traced_seed
         and not _is_off(op, False)
         for each in all_operations(graph.operations)
     )

@@ -16,7 +16,7 @@ from serrano_py.core import inference, settings
 from serrano_py.core.dtypes import as_dtype
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator, label_of
-from serrano_py.core.settings import FED
+from serrano_py.core.settings import FED, OPERAND
 from serrano_py.onnx_io.names import NAMES, OPERATORS
 from serrano_py.operators.elementwise import NamedFormulaOperator
 from serrano_py.operators.random import RandomOperator
@@ -79,6 +79,8 @@ def _encode(value: Any) -> Any:
             return value
     if value is FED:
         return {"fed": True}
+    if value is OPERAND:
+        return {"operand": True}
     raise ModelError(f"a setting such as {value!r} cannot be saved.")
 
 
@@ -135,6 +137,8 @@ def _decode(value: Any) -> Any:
             return float(text)
         case {"fed": True}:
             return FED
+        case {"operand": True}:
+            return OPERAND
         case dict():
             raise ValueError(f"unknown kind of setting {sorted(value)}")
     return value

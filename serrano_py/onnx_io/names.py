@@ -250,6 +250,7 @@ OPERATORS: dict[str, type[Operator]] = {
     "GlorotUniformOperator": random.GlorotUniformOperator,
     "RandomNormalOperator": random.RandomNormalOperator,
     "RandomUniformOperator": random.RandomUniformOperator,
+    "RescaleOperator": random.RescaleOperator,
     "TruncatedNormalOperator": random.TruncatedNormalOperator,
     "ArgMaxOperator": ranking.ArgMaxOperator,
     "ArgMinOperator": ranking.ArgMinOperator,

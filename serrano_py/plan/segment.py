@@ -16,8 +16,8 @@ from serrano_py.graph.traversal import ancestors
 from serrano_py.plan.constants import ConstantExpr
 from serrano_py.plan.strides import Pattern
 
-#: The hidden input of a segment with random nodes: the run's two draws (`graph/draws.py`).
-DRAW = Graph(seed=0).input("draw", (2,), "uint64")
+#: The hidden input of a segment with random nodes: the run's three draws (`graph/draws.py`).
+DRAW = Graph(seed=0).input("draw", (3,), "uint64")
 
 
 @dataclass(frozen=True)

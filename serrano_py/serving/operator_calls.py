@@ -148,7 +148,8 @@ class OperatorCall:
         values = dict(zip(program.inputs, arrays))  # noqa: B905
         if isinstance(op, RandomOperator):
             latest = op.latest_draw if how is not None else None
-            values[DRAW] = np.full(2, op.next_draw() if latest is None else latest)
+            draw = op.next_draw() if latest is None else latest
+            values[DRAW] = np.array([draw, draw, 0], np.uint64)
         try:
             if not run.listeners:
                 remember = None

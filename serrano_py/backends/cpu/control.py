@@ -172,7 +172,7 @@ def next_iteration(k: Kernel, tile: Value, /, head: Any) -> None:
         head.number[0] = begun
     if head.draws is not None:
         outer, own = head.draws
-        own.store(draw_of_iteration(outer.load(2), (row + 1).to(outer.dtype)))
+        own.store(draw_of_iteration(outer.load(3), (row + 1).to(outer.dtype)))
     head.begun[0] = begun + 1
     with ledger.if_watched(*k.own_task()) as tally:
         tally.iterations, tally.limit, tally.begun = tally.iterations + 1, limit, begun + 1

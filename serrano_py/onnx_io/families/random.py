@@ -44,7 +44,7 @@ def _read_uniform(node: OnnxNode) -> Converted:
 
 
 @writes(random.RandomUniformOperator)
-def _write_uniform(w: Writer, op: random.RandomUniformOperator) -> Any:
+def _write_uniform(w: Writer, op: random.RandomUniformOperator, *_seed: Symbol) -> Any:
     return w.cast(_drawn(w, op, "RandomUniformLike", low=op.low, high=op.high), op.dtype)
 
 
@@ -57,12 +57,12 @@ def _read_normal(node: OnnxNode) -> Converted:
 
 
 @writes(random.RandomNormalOperator)
-def _write_normal(w: Writer, op: random.RandomNormalOperator) -> Any:
+def _write_normal(w: Writer, op: random.RandomNormalOperator, *_seed: Symbol) -> Any:
     return w.cast(_drawn(w, op, "RandomNormalLike", mean=op.mean, scale=op.scale), op.dtype)
 
 
 @writes(random.TruncatedNormalOperator, random.GlorotUniformOperator)
-def _write_from_uniform(w: Writer, op: Any) -> Any:
+def _write_from_uniform(w: Writer, op: Any, *_seed: Symbol) -> Any:
     spec = unknown(length_of(op.shape), widened(op.dtype))
     uniform = w.as_symbol(_drawn(w, op, "RandomUniformLike"), spec)
     return w.composed(lambda graph, u: [op.from_uniform(u).astype(op.dtype)], [uniform])
@@ -108,10 +108,9 @@ def _read_dropout(node: OnnxNode) -> Converted:
 
 
 @writes(random.DropoutOperator)
-def _write_dropout(
-    w: Writer, op: random.DropoutOperator, x: Symbol, ratio: Symbol | None = None
-) -> Any:
+def _write_dropout(w: Writer, op: random.DropoutOperator, *inputs: Symbol) -> Any:
+    _, (x, *ratio) = op.with_operands(inputs)
     if not op.training:
         return w.node("Identity", x), w.node("Expand", np.ones((), BOOL), w.node("Shape", x))
-    share = w.scalar(op.ratio if ratio is None else ratio, widened(x.dtype))
+    share = w.scalar(ratio[0] if ratio else op.ratio, widened(x.dtype))
     return w.node("Dropout", x, share, np.ones((), BOOL), outputs=2)
