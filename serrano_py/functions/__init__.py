@@ -160,6 +160,7 @@ from serrano_py.functions.reductions import (
 from serrano_py.functions.sampling import (
     dropout,
     glorot_uniform,
+    random_integers,
     random_normal,
     random_uniform,
     truncated_normal,
@@ -334,6 +335,7 @@ __all__ = [
     "prelu",
     "print",
     "radians",
+    "random_integers",
     "random_normal",
     "random_uniform",
     "range",

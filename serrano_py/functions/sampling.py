@@ -72,6 +72,19 @@ def glorot_uniform(
     return _draw(random.GlorotUniformOperator(shape, dtype, seed), graph)
 
 
+def random_integers(
+    shape: Integers[T],
+    low: TensorLike[T],
+    high: TensorLike[T],
+    dtype: DTypeLike = "int64",
+    seed: TensorLike[T] | None = None,
+    *,
+    graph: GraphOf[T] | None = None,
+) -> T:
+    """Integers that are uniform from `low` up to `high`, which is excluded."""
+    return _draw(random.RandomIntegersOperator(shape, low, high, dtype, seed), graph)
+
+
 def dropout(
     x: TensorLike[T],
     ratio: TensorLike[T] = 0.5,

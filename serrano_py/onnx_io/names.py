@@ -248,6 +248,7 @@ OPERATORS: dict[str, type[Operator]] = {
     "QuantizeLinearOperator": quantization.QuantizeLinearOperator,
     "DropoutOperator": random.DropoutOperator,
     "GlorotUniformOperator": random.GlorotUniformOperator,
+    "RandomIntegersOperator": random.RandomIntegersOperator,
     "RandomNormalOperator": random.RandomNormalOperator,
     "RandomUniformOperator": random.RandomUniformOperator,
     "RescaleOperator": random.RescaleOperator,

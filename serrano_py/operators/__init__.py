@@ -166,6 +166,7 @@ from serrano_py.operators.pixels import (
 from serrano_py.operators.random import (
     DropoutOperator,
     GlorotUniformOperator,
+    RandomIntegersOperator,
     RandomNormalOperator,
     RandomUniformOperator,
     TruncatedNormalOperator,
@@ -357,6 +358,7 @@ __all__ = [
     "RMSNormOperator",
     "RNNOperator",
     "RadiansOperator",
+    "RandomIntegersOperator",
     "RandomNormalOperator",
     "RandomUniformOperator",
     "RangeOperator",

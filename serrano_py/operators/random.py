@@ -45,6 +45,7 @@ from serrano_py.operators.creation import FillOperator
 from serrano_py.operators.elementwise import FormulaOperator, real
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import check_float
+from serrano_py.operators.requirements import require
 from serrano_py.operators.views import checked_shape, required
 from serrano_py.scalar.expression import Scalar, argument, position
 
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
 
 UINT64: DType = np.dtype(np.uint64)
 _GOLDEN = 0x9E3779B97F4A7C15
+_LOW_HALF = 2**32 - 1
 
 #: Applies an operator to inputs, as `Graph.apply` and `Traced.record` do.
 Record = Callable[[Operator, Sequence[Any]], Sequence[Any]]
@@ -454,6 +456,86 @@ class GlorotUniformOperator(Distribution):
         fans = u.graph.lift(product(window) * (fan_in + fan_out)).astype(u.dtype)
         result: Symbol = (2 * u - 1) * np.sqrt(6 / fans)
         return result
+
+
+class RandomIntegersOperator(Distribution):
+    """Integers that are uniform from `low` up to `high`, which is excluded."""
+
+    _operand_settings, _salt = ("low", "high", "seed"), 6
+
+    def __init__(
+        self,
+        shape: Any,
+        low: Any,
+        high: Any,
+        dtype: Any = "int64",
+        seed: Any = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self._describe(shape, dtype, seed)
+        self.low = _number_or_tensor(low, "low", integer)
+        self.high = _number_or_tensor(high, "high", integer)
+        if isinstance(self.low, int) and isinstance(self.high, int):
+            for holds, problem in self._conditions():
+                if not holds:
+                    raise InputError(f"{self._operator_kind}: {problem} Got {low} and {high}.")
+
+    def _check_dtype(self) -> None:
+        if self.dtype.kind not in "iu":
+            raise InputError(f"{self._operator_kind}: draws integers, not {self.dtype}.")
+
+    def _conditions(self) -> list[tuple[Any, str]]:
+        least, end = int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max) + 1
+        outside = f"low and high must be from {least} to {end} for {self.dtype}."
+        return [
+            (self.low < self.high, "low must be below high, which is never drawn."),
+            (self.low >= least, outside),
+            (self.high <= end, outside),
+        ]
+
+    def _checked(self, inputs: Sequence[TensorSpec]) -> tuple[Self, Sequence[TensorSpec]]:
+        op, data = super()._checked(inputs)
+        for bound in op._bound_specs():
+            if not is_integer(bound.dtype):
+                raise InputError(f"low and high must be integers, not {bound.dtype}.")
+        return op, data
+
+    def _bound_specs(self) -> list[TensorSpec]:
+        return [bound for bound in (self.low, self.high) if isinstance(bound, TensorSpec)]
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        (result,) = super().infer(*inputs)
+        for bound in self.with_operands(inputs)[0]._bound_specs():
+            _check_broadcasts(bound.dims, result.dims)
+        return [result]
+
+    def sample(self, graph: Graph, dtype: DType) -> Symbol:
+        first, second = (self._hashed(graph, self.shape, part, lambda x: x) for part in range(2))
+        return self.from_words([first & _LOW_HALF, first >> 32, second & _LOW_HALF, second >> 32])
+
+    def from_words(self, words: Sequence[Symbol]) -> Symbol:
+        """`low + floor(u * (high - low))`, where `words` are the digits of u in base 2 ** 32.
+
+        The product is a long multiplication, from the least significant word on, which keeps only
+        the carry. With four words no integer's probability is off by more than 2 ** -64 of itself,
+        so nothing has to be rejected and drawn again. Signed bounds wrap round in uint64.
+        """
+        graph = words[0].graph
+        low, high = (
+            graph.constant(_as_word(bound % 2**64)) if isinstance(bound, int) else bound
+            for bound in (self.low, self.high)
+        )
+        low = low.astype(UINT64)
+        for holds, problem in self._conditions():
+            low = require(low, holds, problem)
+        # The count may be 2 ** 64, which fits only as upper * 2 ** 32 + lower.
+        last = high.astype(UINT64) - low - 1
+        upper, lower = last >> 32, (last & _LOW_HALF) + 1
+        carry = graph.constant(_as_word(0))
+        for word in words:
+            carry = word * upper + (carry >> 32) + ((word * lower + (carry & _LOW_HALF)) >> 32)
+        return (low + carry).astype(self.dtype)
 
 
 class DropoutOperator(RandomOperator):

@@ -22,6 +22,7 @@ DRAWS = {
     "normal": lambda seed: F.random_normal((N,), 1, 2, "float64", seed),
     "truncated": lambda seed: F.truncated_normal((N,), seed=seed),
     "glorot": lambda seed: F.glorot_uniform((N,), seed=seed),
+    "integers": lambda seed: F.random_integers((N,), -50, 50, seed=seed),
     "dropout": lambda seed: F.dropout(np.ones(N, "f4"), 0.25, True, seed)[0],
 }
 each_draw = pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)

@@ -126,6 +126,8 @@ def test_entrywise_operators_fuse_into_one_kernel(record, case, dtype, monkeypat
 @each_case(record for record in RECORDS if record.distribution is not None)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_draws_follow_their_distribution(record, case, dtype):
+    if record.kind == "RandomIntegers":
+        dtype = dtype.replace("float", "int")
     (sample,) = listed(record.function(**case.settings, dtype=dtype))
     assert (sample.shape, sample.dtype) == (case.settings["shape"], dtype)
     assert stats.kstest(sample.ravel().astype(float), record.distribution.cdf).pvalue > 0.001

@@ -193,7 +193,7 @@ def _takes(op_type: str, dtypes: Sequence[DType], result: DType) -> bool:
     return len(set(dtypes[op_type == "Where" :])) == 1 and all(
         bound.setdefault(formal.type_str, dtype) == dtype
         and f"tensor({onnx.TensorProto.DataType.Name(type_code(dtype)).lower()})" in formal.types
-        and not (op_type == "Where" and result == BOOL)  # ONNX Runtime lacks it
+        and not (op_type == "Where" and result in (BOOL, UINT64))  # ONNX Runtime lacks them
         for formal, dtype in zip([*formals, schema.outputs[0]], [*dtypes, result], strict=True)
     )
 
@@ -232,6 +232,8 @@ def _part(w: Writer, part: Scalar, args: list[Name]) -> Any:
         case "where", [condition, a, b] if is_bool:
             otherwise = w.node("And", w.node("Not", condition), b)
             return w.node("Or", w.node("And", condition, a), otherwise)
+        case "where", [condition, a, b] if part.dtype == UINT64:
+            return w.cast(w.node("Where", condition, w.cast(a, INT64), w.cast(b, INT64)), UINT64)
         case "where", _:
             return w.node("Where", *args)
         case "and" | "or" | "xor", _:

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, widened
+from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, widened
 from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import length_of
 from serrano_py.core.specs import unknown
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
@@ -66,6 +67,23 @@ def _write_from_uniform(w: Writer, op: Any, *_seed: Symbol) -> Any:
     spec = unknown(length_of(op.shape), widened(op.dtype))
     uniform = w.as_symbol(_drawn(w, op, "RandomUniformLike"), spec)
     return w.composed(lambda graph, u: [op.from_uniform(u).astype(op.dtype)], [uniform])
+
+
+@writes(random.RandomIntegersOperator)
+def _write_integers(w: Writer, op: random.RandomIntegersOperator, *inputs: Symbol) -> Any:
+    """ONNX draws only floats, so each word of 32 bits is the whole part of one."""
+    shape = w.node("Concat", w.vector((4,)), w.vector(op.shape), axis=0)
+    like = w.node("ConstantOfShape", shape, value=np.zeros(1, FLOAT64))
+    drawn = w.node("RandomUniformLike", like, high=2.0**32)
+    words = w.cast(w.node("Min", drawn, np.array(2.0**32 - 1)), UINT64)
+    spec = unknown(length_of(op.shape), UINT64)
+    rows = [w.as_symbol(w.node("Gather", words, w.scalar(row)), spec) for row in range(4)]
+
+    def integers(graph: Graph, *symbols: Symbol) -> list[Symbol]:
+        filled, words = op.with_operands(symbols)
+        return [filled.from_words(words)]
+
+    return w.composed(integers, [*rows, *inputs])
 
 
 @converts("Bernoulli")

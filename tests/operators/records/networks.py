@@ -252,5 +252,12 @@ RECORDS = [
     random("RandomUniform", stats.uniform(-1, 4), low=-1.0, high=3.0),
     random("RandomNormal", stats.norm(1, 2), mean=1.0, scale=2.0),
     random("TruncatedNormal", stats.truncnorm(-2, 2, 1, 3), mean=1.0, stddev=3.0),
+    Record(
+        "RandomIntegers",
+        lambda shape, **_: np.empty(shape, np.int64),
+        [Case(shape=(60, 90), low=-500, high=700, seed=1)],
+        {"must be below": Case(shape=(2,), low=1, high=1)},
+        distribution=stats.randint(-500, 700),
+    ),
     random("GlorotUniform", stats.uniform(-0.2, 0.4)),  # 0.2 is sqrt(6 / (60 + 90))
 ]
