@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, widened
+from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, widened
 from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import length_of
 from serrano_py.core.specs import unknown
+from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
@@ -44,7 +45,7 @@ def _read_uniform(node: OnnxNode) -> Converted:
 
 
 @writes(random.RandomUniformOperator)
-def _write_uniform(w: Writer, op: random.RandomUniformOperator) -> Any:
+def _write_uniform(w: Writer, op: random.RandomUniformOperator, *_seed: Symbol) -> Any:
     return w.cast(_drawn(w, op, "RandomUniformLike", low=op.low, high=op.high), op.dtype)
 
 
@@ -57,15 +58,32 @@ def _read_normal(node: OnnxNode) -> Converted:
 
 
 @writes(random.RandomNormalOperator)
-def _write_normal(w: Writer, op: random.RandomNormalOperator) -> Any:
+def _write_normal(w: Writer, op: random.RandomNormalOperator, *_seed: Symbol) -> Any:
     return w.cast(_drawn(w, op, "RandomNormalLike", mean=op.mean, scale=op.scale), op.dtype)
 
 
 @writes(random.TruncatedNormalOperator, random.GlorotUniformOperator)
-def _write_from_uniform(w: Writer, op: Any) -> Any:
+def _write_from_uniform(w: Writer, op: Any, *_seed: Symbol) -> Any:
     spec = unknown(length_of(op.shape), widened(op.dtype))
     uniform = w.as_symbol(_drawn(w, op, "RandomUniformLike"), spec)
     return w.composed(lambda graph, u: [op.from_uniform(u).astype(op.dtype)], [uniform])
+
+
+@writes(random.RandomIntegersOperator)
+def _write_integers(w: Writer, op: random.RandomIntegersOperator, *inputs: Symbol) -> Any:
+    """ONNX draws only floats, so each word of 32 bits is the whole part of one."""
+    shape = w.node("Concat", w.vector((4,)), w.vector(op.shape), axis=0)
+    like = w.node("ConstantOfShape", shape, value=np.zeros(1, FLOAT64))
+    drawn = w.node("RandomUniformLike", like, high=2.0**32)
+    words = w.cast(w.node("Min", drawn, np.array(2.0**32 - 1)), UINT64)
+    spec = unknown(length_of(op.shape), UINT64)
+    rows = [w.as_symbol(w.node("Gather", words, w.scalar(row)), spec) for row in range(4)]
+
+    def integers(graph: Graph, *symbols: Symbol) -> list[Symbol]:
+        filled, words = op.with_operands(symbols)
+        return [filled.from_words(words)]
+
+    return w.composed(integers, [*rows, *inputs])
 
 
 @converts("Bernoulli")
@@ -108,10 +126,9 @@ def _read_dropout(node: OnnxNode) -> Converted:
 
 
 @writes(random.DropoutOperator)
-def _write_dropout(
-    w: Writer, op: random.DropoutOperator, x: Symbol, ratio: Symbol | None = None
-) -> Any:
+def _write_dropout(w: Writer, op: random.DropoutOperator, *inputs: Symbol) -> Any:
+    _, (x, *ratio) = op.with_operands(inputs)
     if not op.training:
         return w.node("Identity", x), w.node("Expand", np.ones((), BOOL), w.node("Shape", x))
-    share = w.scalar(op.ratio if ratio is None else ratio, widened(x.dtype))
+    share = w.scalar(ratio[0] if ratio else op.ratio, widened(x.dtype))
     return w.node("Dropout", x, share, np.ones((), BOOL), outputs=2)
