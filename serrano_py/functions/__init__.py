@@ -127,7 +127,7 @@ from serrano_py.functions.logic import (
     not_equal_constant,
     where,
 )
-from serrano_py.functions.looping import scan, while_loop
+from serrano_py.functions.looping import fori_loop, scan, while_loop
 from serrano_py.functions.losses import (
     binary_cross_entropy,
     boolean_accuracy,
@@ -397,6 +397,7 @@ __all__ = [
     "unsqueeze",
     "where",
     "while_loop",
+    "fori_loop",
     "zeros",
     "zeros_like",
 ]

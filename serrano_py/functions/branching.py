@@ -13,6 +13,9 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.numpy_api.lengths import OpenAxis
 from serrano_py.operators.random import drawing_in
 from serrano_py.scalar.expression import Scalar
+from serrano_py.tracing.control import branched
+from serrano_py.tracing.handles import Handle
+from serrano_py.tracing.values import is_symbolic
 
 Branch = Callable[[], TensorLike[T]]
 BranchOfSeveral = Callable[[], tuple[TensorLike[T], ...]]
@@ -37,6 +40,8 @@ def cond(predicate: Any, if_true: Branch[Any], if_false: Branch[Any]) -> Any:
         raise InputError("cond: each branch is a callable that takes nothing, such as lambda: x.")
     if isinstance(predicate, Scalar):
         raise InputError("A formula cannot use F.cond, which is not elementwise: use F.where.")
+    if isinstance(predicate, Handle) and is_symbolic(flag := predicate.read()):
+        return branched(predicate.tracer, flag, if_true, if_false)
     if isinstance(predicate, Symbol | OpenAxis):
         flag = predicate.length if isinstance(predicate, OpenAxis) else predicate
         with drawing_in(flag.graph):

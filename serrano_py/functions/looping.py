@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, overload
+import copy
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, cast, overload
 
 import numpy as np
 from numpy import ndarray
 from typing_extensions import TypeVar
 
+from serrano_py.core import trees
 from serrano_py.core.annotations import SupportsDLPack
 from serrano_py.core.dtypes import Array, DType, is_float
 from serrano_py.core.errors import InputError
@@ -18,15 +21,22 @@ from serrano_py.core.tensor import as_array
 from serrano_py.graph import loops, scans
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.numpy_api.arguments import whole
 from serrano_py.numpy_api.lengths import OpenAxis, is_number
+from serrano_py.numpy_api.operands import larger, spread
 from serrano_py.operators.random import drawing_in
 from serrano_py.scalar.expression import Scalar
+from serrano_py.tracing.control import Loop
+from serrano_py.tracing.tracer import current
 
-#: What a step gives back: a tensor or a tuple of them, which is also what the loop then gives.
+#: What a step gives back: a tensor or a nest of them, which is also what the loop then gives.
 Carry = TypeVar("Carry", default=Any)
 Stacked = TypeVar("Stacked", default=Any)
 Plain: TypeAlias = SupportsDLPack | np.generic | float | OpenAxis
-Group: TypeAlias = tuple[Any, ...] | list[Any] | None
+Group: TypeAlias = tuple[Any, ...] | list[Any] | dict[Any, Any] | None
+#: The leaves of a nest, and a loop's body as a function of those.
+Flat: TypeAlias = Sequence[Any]
+Iteration: TypeAlias = Callable[..., list[Any]]
 
 
 @overload
@@ -53,44 +63,66 @@ def scan(
 def scan(step: Callable[..., Any], initial: Any, xs: Any, reverse: bool = False) -> Any:
     """The last carry and the stacked ys of `carry, y = step(carry, x)`, for each row x of `xs`.
 
-    A carry, `xs` and a y are each a tensor or a tuple of them, and a y may be None. A carry keeps
+    A carry, `xs` and a y are each a tensor or a nest of them, and a y may be None. A carry keeps
     its shape and dtype. `ys[i]` belongs to `xs[i]`, even if `reverse` starts from the last row.
     """
     if not callable(step):
         raise InputError("scan: step is a callable that takes the carry and a row.")
-    count, y = len(_leaves(initial)), None
-    is_grouped = _is_group(initial) or _is_group(xs)
+    (first, carried), (given, scanned) = (trees.flatten(x, _is_tensor) for x in (initial, xs))
+    count, stacked = len(first), None
+    if not given:
+        raise InputError("scan: xs holds no tensor. To repeat n times, use F.fori_loop.")
 
     def iteration(*values: Any) -> list[Any]:
-        nonlocal y
-        grouped = (
-            (_like(initial, values[:count]), _like(xs, values[count:])) if is_grouped else values
-        )
-        pair = step(*grouped)
+        nonlocal stacked
+        if carried or scanned:
+            values = trees.unflatten(carried, values), trees.unflatten(scanned, values[count:])
+        pair = step(*values)
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise InputError(f"scan: step must return a pair of the carry and a y, not {pair!r}.")
-        carry, y = pair
-        if (
-            not is_grouped and type(carry) is ndarray
-        ):  # the usual loop on arrays: nothing to regroup
-            return [carry, *_leaves(y)]
-        return [*_next_carry("scan", initial, carry, values[:count]), *_leaves(y)]
+        ys, stacked = trees.flatten(pair[1], _is_tensor)
+        return _next_carry("scan", carried, pair[0]) + ys
 
     def on_arrays() -> Sequence[Any]:
-        return _scan_arrays(
-            iteration, _leaves(initial), [as_array(x) for x in _leaves(xs)], reverse
-        )
+        return _scan_arrays(iteration, first, [*map(as_array, given)], reverse)
 
-    def on_symbols(graph: Graph) -> Sequence[Symbol]:
-        scanned = [graph.lift(x) for x in _leaves(xs)]
-        return _typing_numbers(
-            graph, initial, iteration, lambda first, body: scans.scan(body, first, scanned, reverse)
-        )
+    def on_symbols(graph: Graph, first: Flat, given: Flat, body: Iteration) -> Sequence[Symbol]:
+        return scans.scan(body, first, [*map(graph.lift, given)], reverse)
 
-    if not _leaves(xs):
-        raise InputError("scan: xs holds no tensor. To repeat n times, scan F.range(n).")
-    results = _either_way([initial, xs], on_arrays, on_symbols)
-    return _like(initial, results[:count]), _like(y, results[count:])
+    results = _either_way(on_arrays, on_symbols, first, given, len(given), iteration)
+    return trees.unflatten(carried, results), trees.unflatten(stacked, results[count:])
+
+
+def fori_loop(start: Any, stop: Any, body: Callable[[Any, Carry], Carry], initial: Carry) -> Carry:
+    """The carry after `carry = body(i, carry)` has run for each `i` in `range(start, stop)`.
+
+    The carry is a tensor or a nest of them, and keeps its shape and dtype. The loop is a scan, so
+    it has a gradient.
+    """
+    if not callable(body):
+        raise InputError("fori_loop: body is a callable that takes the index and the carry.")
+    first, carried = trees.flatten(initial, _is_tensor)
+
+    def iteration(*values: Any) -> list[Any]:
+        return _next_carry("fori_loop", carried, body(values[-1], trees.unflatten(carried, values)))
+
+    def on_arrays() -> Sequence[Any]:
+        ends = (int(whole(end, "each end of fori_loop")) for end in (start, stop))
+        return [*map(as_array, _carried_through("fori_loop", iteration, first, zip(range(*ends))))]
+
+    def on_symbols(graph: Graph, first: Flat, ends: Flat, body: Iteration) -> Sequence[Symbol]:
+        def counting(*values: Symbol) -> list[Symbol]:
+            *carry, index, _row = values
+            index.is_number = True
+            return [*body(*carry, index), index + 1]
+
+        begin, end = (graph.lift(whole(x, "each end of fori_loop")) for x in ends)
+        # The rows are empty and the index is carried, so that no memory grows with the count.
+        rows = spread(graph.constant(np.zeros(0, bool)), [larger(end - begin, 0), 0])
+        return scans.scan(counting, [*first, begin], [rows])[:-1]
+
+    results = _either_way(on_arrays, on_symbols, first, [start, stop], 1, iteration)
+    return cast(Carry, trees.unflatten(carried, results))
 
 
 @overload
@@ -104,76 +136,55 @@ def while_loop(
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any) -> Any:
     """The carry after `carry = body(carry)` has run for as long as `condition(carry)` is nonzero.
 
-    The carry is a tensor or a tuple of them. Each keeps its dtype and rank, and its lengths may
+    The carry is a tensor or a nest of them. Each keeps its dtype and rank, and its lengths may
     change. There is no gradient: `scan` has one.
     """
     if not callable(condition) or not callable(body):
         raise InputError("while_loop: condition and body are callables that take the carry.")
+    first, carried = trees.flatten(initial, _is_tensor)
 
     def holds(*carry: Any) -> Any:
-        return condition(_like(initial, carry))
+        return condition(trees.unflatten(carried, carry))
 
     def iteration(*carry: Any) -> list[Any]:
-        return _next_carry("while_loop", initial, body(_like(initial, carry)), carry)
+        return _next_carry("while_loop", carried, body(trees.unflatten(carried, carry)))
 
-    def on_symbols(graph: Graph) -> Sequence[Symbol]:
-        return _typing_numbers(
-            graph,
-            initial,
-            iteration,
-            lambda first, body: loops.while_loop(graph, holds, body, first),
-        )
+    def on_arrays() -> Sequence[Any]:
+        return _repeat_arrays(holds, iteration, first)
 
-    results = _either_way(
-        [initial], lambda: _repeat_arrays(holds, iteration, _leaves(initial)), on_symbols
+    def on_symbols(
+        graph: Graph, first: Flat, _: Flat, body: Iteration, holds: Callable[..., Any]
+    ) -> Sequence[Symbol]:
+        return loops.while_loop(graph, holds, body, first)
+
+    results = _either_way(on_arrays, on_symbols, first, [], 0, iteration, holds)
+    return trees.unflatten(carried, results)
+
+
+# Nests of tensors.
+
+
+def _is_tensor(value: Any) -> bool:
+    """Whether a container is one tensor, as a list of numbers is."""
+    return isinstance(value, list) and all(
+        isinstance(item, int | float | np.generic) or _is_tensor(item) for item in value
     )
-    return _like(initial, results)
 
 
-# Tuples of tensors.
+def _next_carry(name: str, carried: trees.Structure, returned: Any) -> list[Any]:
+    if carried is None and type(returned) is ndarray:  # the usual loop on arrays
+        return [returned]
+    starts = f"{name}: the carry starts as"
+    return trees.like(carried, returned, starts, "an iteration returns", _is_tensor)
 
 
-def _is_group(value: Any) -> bool:
-    """A list of numbers is one tensor."""
-    if isinstance(value, list):
-        return any(_is_group(item) or not _is_plain(item) for item in value)
-    return value is None or isinstance(value, tuple)
-
-
-def _is_plain(item: Any) -> bool:
-    return isinstance(item, list | int | float | np.generic)
-
-
-def _leaves(value: Any) -> list[Any]:
-    if type(value) is ndarray:
-        return [value]
-    return [x for item in value or () for x in _leaves(item)] if _is_group(value) else [value]
-
-
-def _like(pattern: Any, leaves: Iterable[Any]) -> Any:
-    """`leaves`, grouped as those of `pattern` are."""
-    supply: Iterator[Any] = iter(leaves)
-    if not _is_group(pattern):
-        return next(supply)
-    items = [_like(item, supply) for item in pattern or ()]
-    return None if pattern is None else getattr(pattern, "_make", type(pattern))(items)
-
-
-def _outline(value: Any) -> str:
-    return f"({', '.join(map(_outline, value or ()))})" if _is_group(value) else "tensor"
-
-
-def _next_carry(name: str, initial: Any, returned: Any, before: Sequence[Any]) -> list[Any]:
-    """The carry that an iteration returned. A Python number takes the dtype that it replaces."""
-    if _outline(returned) != _outline(initial):
-        raise InputError(
-            f"{name}: the carry starts as {_outline(initial)}, and an iteration returns"
-            f" {_outline(returned)}."
-        )
-    return [
+def _typed_like(before: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """An iteration's results. A Python number in the carry takes the dtype that it replaces."""
+    typed = [
         _typed(new, old.dtype) if is_number(new) and not is_number(old) else new
-        for new, old in zip(_leaves(returned), before, strict=True)
+        for old, new in zip(before, results, strict=False)
     ]
+    return [*typed, *results[len(before) :]]
 
 
 def _typed(number: Any, dtype: DType) -> Any:
@@ -206,17 +217,27 @@ class _NumbersRetypedError(Exception):
 
 
 def _either_way(
-    given: Sequence[Any],
     on_arrays: Callable[[], Sequence[Any]],
-    on_symbols: Callable[[Graph], Sequence[Symbol]],
+    on_symbols: Callable[..., Sequence[Symbol]],
+    initial: Flat,
+    others: Flat,
+    rows: int,
+    *functions: Callable[..., Any],
 ) -> Sequence[Any]:
+    """Run a loop, or build it. The `functions` are its iteration, and any condition.
+
+    An iteration takes the carry, and then one item for each of the first `rows` of the `others`.
+    """
+    build = functools.partial(_typing_numbers, on_symbols)
+    if (tracer := current()) is not None:
+        return Loop(tracer, initial, others, rows).run(build, *functions)
     try:
-        _without_symbols(_leaves(tuple(given)))
+        _without_symbols([*initial, *others])
         return on_arrays()
     except _SymbolFoundError as found:
         graph = found.graph
     with drawing_in(graph):
-        return on_symbols(graph)
+        return build(graph, initial, others, *functions)
 
 
 def _without_symbols(values: Sequence[Any]) -> Sequence[Any]:
@@ -229,26 +250,28 @@ def _without_symbols(values: Sequence[Any]) -> Sequence[Any]:
 
 
 def _typing_numbers(
+    build: Callable[..., Sequence[Symbol]],
     graph: Graph,
-    initial: Any,
-    iteration: Callable[..., list[Any]],
-    build: Callable[[list[Symbol], Callable[..., list[Symbol]]], Sequence[Symbol]],
+    initial: Flat,
+    others: Flat,
+    iteration: Iteration,
+    *condition: Callable[..., Any],
 ) -> Sequence[Symbol]:
-    """`build(initial, iteration)`, repeated whenever the body shows an initial number's dtype."""
-    first = _leaves(initial)
+    """`build` the loop, and again whenever its body shows the dtype of an initial number."""
+    first = [*initial]
 
     def checked_iteration(*formals: Symbol) -> list[Symbol]:
         numbers = [index for index, x in enumerate(first) if is_number(x)]
         for index in numbers:
             formals[index].is_number = True
-        results = [graph.lift(y) for y in iteration(*formals)]
+        results = [*map(graph.lift, _typed_like(formals[: len(first)], iteration(*formals)))]
         if changed := [index for index in numbers if results[index].dtype != formals[index].dtype]:
             raise _NumbersRetypedError({index: results[index].dtype for index in changed})
         return results
 
     while True:
         try:
-            return build([graph.lift(x) for x in first], checked_iteration)
+            return build(graph, [*map(graph.lift, first)], others, checked_iteration, *condition)
         except _NumbersRetypedError as retyped:
             for index, dtype in retyped.dtypes.items():
                 typed = graph.lift(_typed(first[index], dtype))
@@ -277,30 +300,42 @@ def _rows(x: Array) -> Iterable[Array]:
     return x if x.ndim > 1 else (x[index, ...] for index in range(len(x)))
 
 
-def _scan_arrays(
-    iteration: Callable[..., list[Any]], initial: list[Any], xs: list[Array], reverse: bool
-) -> list[Array]:
-    with blaming("scan"):
-        scans.rows_of([spec_of(x) for x in xs])
-    carry, count, stacked = _values(initial), len(initial), []
-    order, checked = slice(None, None, -1 if reverse else 1), None
-    for rows in zip(*(_rows(x[order]) for x in xs), strict=True):
-        results = iteration(*carry, *rows)
+def _carried_through(
+    name: str,
+    iteration: Iteration,
+    initial: Flat,
+    rows: Iterable[tuple[Any, ...]],
+    stacked: list[list[Array]] | None = None,
+) -> list[Any]:
+    """The carry after an iteration for each of the `rows`. Any further results go to `stacked`."""
+    carry, count, checked = _values(initial), len(initial), None
+    for row in rows:
+        results = iteration(*carry, *row)
         # The checks cost several times what a small step does. Arrays that are just like those of
         # the iteration before have passed them already.
         if (layouts := _layouts(results)) is None or layouts != checked:
-            results, checked = _values(results), layouts
-            with blaming("scan"):
+            results, checked = _values(_typed_like(carry, results)), layouts
+            with blaming(name):
                 for before, after in zip(carry, results, strict=False):
                     scans.check_carried(*_specs(before, after))
-            results[count:] = map(as_array, results[count:])
         carry = results[:count]
-        stacked.append(results[count:])
+        if stacked is not None:  # copies, since a y may be a carry that the next iteration writes
+            stacked.append([np.array(y) for y in results[count:]])
+    return carry
+
+
+def _scan_arrays(iteration: Iteration, initial: Flat, xs: list[Array], reverse: bool) -> list[Array]:
+    with blaming("scan"):
+        scans.rows_of([spec_of(x) for x in xs])
+    order, stacked = slice(None, None, -1 if reverse else 1), list[list[Array]]()
+    rows = zip(*(_rows(x[order]) for x in xs), strict=True)
+    carry = _carried_through("scan", iteration, initial, rows, stacked)
     if not stacked:  # only a call can tell the shapes of the ys
+        zeros = (np.zeros(x.shape[1:], x.dtype) for x in xs)
         with np.errstate(all="ignore"):
-            results = _values(iteration(*carry, *(np.zeros(x.shape[1:], x.dtype) for x in xs)))
-        carry = _next_carry("scan", tuple(carry), tuple(carry), results[:count])
-        return [*map(as_array, carry), *(as_array(y)[None][:0] for y in results[count:])]
+            results = _values(iteration(*map(copy.copy, carry), *zeros))
+        ys = (as_array(y)[None][:0] for y in results[len(carry) :])
+        return [*map(as_array, _typed_like(results[: len(carry)], carry)), *ys]
     stacks = list(zip(*stacked[order], strict=True))
     if any(len({y.shape for y in ys}) > 1 for ys in stacks):
         raise InputError("scan: cannot stack ys whose shapes differ between iterations.")
@@ -312,9 +347,7 @@ def _stack(ys: Sequence[Array]) -> Array:
     return np.array(ys) if len({y.dtype for y in ys}) == 1 else np.stack(ys)
 
 
-def _repeat_arrays(
-    holds: Callable[..., Any], iteration: Callable[..., list[Any]], initial: list[Any]
-) -> list[Array]:
+def _repeat_arrays(holds: Callable[..., Any], iteration: Iteration, initial: Flat) -> list[Array]:
     carry = _values(initial)
     while True:
         going = as_array(*_without_symbols([holds(*carry)]))
@@ -322,7 +355,7 @@ def _repeat_arrays(
             raise InputError(f"The condition of while_loop must be one value, not {going.shape}.")
         if not going.item():
             return [as_array(x) for x in carry]
-        results = _values(iteration(*carry))
+        results = _values(_typed_like(carry, iteration(*carry)))
         for before, after in map(_specs, carry, results):
             if (before.dtype, before.ndim) != (after.dtype, after.ndim):
                 raise InputError(
