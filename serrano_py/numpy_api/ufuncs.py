@@ -15,7 +15,7 @@ from serrano_py.core.inference import blaming
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
 from serrano_py.core.sizes import Size
-from serrano_py.numpy_api import table
+from serrano_py.numpy_api import special, table
 from serrano_py.numpy_api.lengths import is_number
 from serrano_py.numpy_api.operands import (
     Operand,
@@ -111,7 +111,7 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[s
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     if function in table.TABLE:
         return table.TABLE[function](*inputs, **options)
-    if ufunc not in UFUNCS or method not in ("__call__", "outer"):
+    if not (ufunc in UFUNCS or special.is_known(ufunc)) or method not in ("__call__", "outer"):
         raise table.unsupported(table.name_of(function))
     with blaming(table.name_of(function)):
         if unknown := [key for key in options if key != "dtype"]:
@@ -127,7 +127,8 @@ def applied(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any = None) -> Any:
     graph = graph_among(inputs)
     operands = [x if is_number(x) or x is None else lift(graph, x) for x in inputs]
     dtypes = {x.dtype for x in operands if x is not None and not is_number(x)}
-    if any(x is None for x in operands) or (dtype is None and _need_no_cast(dtypes)):
+    is_numpys = ufunc in UFUNCS  # SciPy's promote in other ways: float16 may become float64
+    if any(x is None for x in operands) or (is_numpys and dtype is None and _need_no_cast(dtypes)):
         return UFUNCS[ufunc](*operands)
     if ufunc in _COMPARISONS and dtype is None and not any(map(is_float, dtypes)):
         # The operators compare integers exactly, so a length need not fit in the other's type.
@@ -137,7 +138,8 @@ def applied(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any = None) -> Any:
     if not dtypes:
         operands = [graph.lift(x).astype(each) for x, each in zip(operands, loop, strict=False)]
     typed = [x if is_number(x) else cast(x, each) for x, each in zip(operands, loop, strict=False)]
-    result = UFUNCS[ufunc](*typed)
+    name = ufunc.__name__
+    result = (UFUNCS[ufunc] if is_numpys else _formula(name, special.FORMULAS[name]))(*typed)
     return result if ufunc.nout > 1 else cast(result, loop[-1])
 
 

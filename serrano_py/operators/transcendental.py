@@ -8,7 +8,7 @@ from serrano_py.operators import erf_inv_coefficients as fits
 from serrano_py.operators.elementwise import ElementwiseOperator
 from serrano_py.scalar import primitives as p
 from serrano_py.scalar.derivatives import Partials
-from serrano_py.scalar.expression import Scalar, to_float, where
+from serrano_py.scalar.expression import Scalar, polynomial, to_float, where
 
 
 class ExpOperator(ElementwiseOperator):
@@ -130,18 +130,20 @@ class ErfOperator(ElementwiseOperator):
         return p.erf(x)
 
 
+def erf_inv_ratio(w: Scalar) -> Scalar:
+    """erfinv(x) / x, from w = -ln(1 - x ** 2)."""
+    centre, coefficients = fits.FLOAT64 if w.dtype == FLOAT64 else fits.FLOAT32
+    # In this variable one polynomial reaches from 0 to the last float below 1.
+    return polynomial(p.log1p(0.25 * w) - centre, coefficients)
+
+
 class ErfInvOperator(ElementwiseOperator):
     """The inverse of the error function: infinite at -1 and 1, and NaN beyond."""
 
     def formula(self, x: Scalar) -> Scalar:
         x = to_float(x)
-        centre, coefficients = fits.FLOAT64 if x.dtype == FLOAT64 else fits.FLOAT32
-        # In this variable one polynomial reaches from 0 to the last float below 1. Near there the
-        # factor that vanishes is exact, where 1 - x * x would have lost its digits.
-        t = p.log1p(-0.25 * p.log((1 - x) * (1 + x))) - centre
-        ratio = coefficients[-1] * t + coefficients[-2]
-        for coefficient in coefficients[-3::-1]:
-            ratio = ratio * t + coefficient
+        # Near 1 the factor that vanishes is exact, where 1 - x * x would have lost its digits.
+        ratio = erf_inv_ratio(-p.log((1 - x) * (1 + x)))
         return x * where(abs(x) == 1, math.inf, ratio)
 
     def derivative(self, y: Scalar, x: Scalar) -> Partials:

@@ -328,6 +328,14 @@ def floor_divide(a: Operand, b: Operand) -> Scalar:
     return where(y == 0, x / y, where(floored == 0, unary("trunc", x / y), floored))
 
 
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """By Horner's rule. The lowest power comes first."""
+    total = constant(coefficients[-1], x.dtype)
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
 def is_test_for_infinity(x: Scalar) -> bool:
     constants = (arg.detail for arg in x.args if arg.primitive == "constant")
     return x.primitive in COMPARISONS and any(map(np.isinf, constants))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from serrano_py.core.dtypes import BOOL, INT64, UINT64, DType, is_float
+from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, UINT64, DType, is_float
 from serrano_py.core.operator import Operator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import written_alike
@@ -17,7 +17,8 @@ from serrano_py.onnx_io.writer import OPSET, Name, Writer, type_code, writes
 from serrano_py.operators import activations, arithmetic, logic, transcendental
 from serrano_py.operators.composite import widen
 from serrano_py.operators.elementwise import ElementwiseOperator
-from serrano_py.scalar.expression import FUNCTIONS, Scalar, constant, ordered
+from serrano_py.scalar import gaussian
+from serrano_py.scalar.expression import FUNCTIONS, Scalar, constant, ordered, rewrite
 from serrano_py.scalar.numpy_form import highest, lowest
 
 #: Operators whose settings are ONNX's attributes, name for name, and that are saved as ONNX's.
@@ -171,6 +172,7 @@ def _write_elementwise(w: Writer, op: ElementwiseOperator, *inputs: Symbol) -> A
         return written_alike(op_type, w, op, *inputs)
     if type(op) is arithmetic.CastOperator:
         return w.node("Cast", *inputs, to=type_code(op.to))
+    roots = rewrite(roots, _without_float64_erf)
     values: dict[Scalar, Name] = {}
     for part in ordered(roots):
         args = [values[arg] for arg in part.args]
@@ -183,6 +185,10 @@ def _write_elementwise(w: Writer, op: ElementwiseOperator, *inputs: Symbol) -> A
         if index not in read:  # an input that the formula does not read still broadcasts
             results = [w.node("Expand", y, w.node("Shape", x)) for y in results]
     return results
+
+
+def _without_float64_erf(part: Scalar, args: tuple[Scalar, ...]) -> Scalar | None:
+    return gaussian.erf(*args) if part.primitive == "erf" and part.dtype == FLOAT64 else None
 
 
 def _takes(op_type: str, dtypes: Sequence[DType], result: DType) -> bool:
