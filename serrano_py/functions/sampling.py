@@ -82,7 +82,8 @@ def random_integers(
     graph: GraphOf[T] | None = None,
 ) -> T:
     """Integers that are uniform from `low` up to `high`, which is excluded."""
-    return _draw(random.RandomIntegersOperator(shape, low, high, dtype, seed), graph)
+    op = random.RandomIntegersOperator(shape, low, high, dtype, seed)
+    return _draw(op.with_bounds_as_arrays(), graph)
 
 
 def dropout(

@@ -485,6 +485,12 @@ class RandomIntegersOperator(Distribution):
         if self.dtype.kind not in "iu":
             raise InputError(f"{self._operator_kind}: draws integers, not {self.dtype}.")
 
+    def with_bounds_as_arrays(self) -> Self:
+        """A copy whose bounds will be inputs, so that one kernel serves every range."""
+        bounds = {"low": self.low, "high": self.high}
+        fitting = {k: n for k, n in bounds.items() if isinstance(n, int) and abs(n) < 2**63}
+        return settings.replace(self, **{k: np.array(n, INT64) for k, n in fitting.items()})
+
     def _conditions(self) -> list[tuple[Any, str]]:
         least, end = int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max) + 1
         outside = f"low and high must be from {least} to {end} for {self.dtype}."
