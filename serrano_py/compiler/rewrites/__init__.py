@@ -21,6 +21,7 @@ from serrano_py.compiler.rewrites import (
     layouts,
     narrow_floats,
     operands,
+    outer_products,
     quantized,
     slices,
     views,
@@ -68,6 +69,7 @@ REWRITES = (
     Rewrite("keep planes", (FormulaOperator, TransposeOperator), windows.keep_planes),
     Rewrite("sink a reshape below elementwise", FormulaOperator, views.sink_below_elementwise),
     Rewrite("keep reduced axes", FormulaOperator, views.keep_reduced_axes),
+    Rewrite("rematerialize an outer product", FormulaOperator, outer_products.rematerialize),
     Rewrite("transpose before restacking", TransposeOperator, operands.transpose_before_restacking),
     Rewrite("gather before widening", GatherOperator, narrow_floats.gather_before_widening),
     Rewrite("push a slice through a matmul", (SliceOperator, GatherOperator), slices.push_through),
@@ -80,6 +82,7 @@ REWRITES = (
     Rewrite("fuse into attention", MatMulOperator, kv_cache.fuse_into_attention),
     Rewrite("multiply narrow floats", MatMulOperator, narrow_floats.multiply_narrow),
     Rewrite("hoist elementwise", MatMulOperator, operands.hoist_elementwise),
+    Rewrite("multiply a column by a row", MatMulOperator, outer_products.multiply_elementwise),
     Rewrite("unroll a shallow matmul", MatMulOperator, canonical.unroll_matmul),
     # Windows.
     Rewrite("absorb padding", CorrelateOperator, windows.absorb_padding),

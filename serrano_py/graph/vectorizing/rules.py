@@ -23,6 +23,7 @@ from serrano_py.operators import (
     views,
     windows,
 )
+from serrano_py.operators.activations import PReluOperator
 from serrano_py.operators.elementwise import ElementwiseOperator
 from serrano_py.operators.indexing import CheckedClassOperator
 from serrano_py.operators.linalg.base import MatrixOperator
@@ -42,6 +43,11 @@ def _broadcasting(node: Node) -> Results:
     """Leading axes broadcast, so the batch is one more of them."""
     rank = max(x.ndim for x in (*node.rows, *node.outputs))
     return node.apply(*(node.aligned(index, rank) for index in range(len(node.inputs))))
+
+
+@batches(PReluOperator)
+def _broadcasting_to_the_first(node: Node) -> Results:
+    return node.apply(node.stacked(0), node.aligned(1, node.rows[0].ndim))
 
 
 @batches(SoftmaxCrossEntropyOperator, UpstreamOperator)
