@@ -284,7 +284,8 @@ REWRITES = {
         planned(lambda x, y: (x @ y).max(1), (64, 1), (1, 64)), steps(1)
     ),
     "rematerialize an outer product": Path(
-        planned(lambda x, y: ((z := x * y).sum(0), z.max(1)), (512, 1), (512,)), computes_at_most(512)
+        planned(lambda x, y: ((z := x * y).sum(0), abs(z).max(1)), (512, 1), (512,)),
+        computes_at_most(512),
     ),
     "take the top one by argmax": Path(
         planned(lambda x: F.top_k(x, 1), (9, 9)), calls(argmax.find)

@@ -30,7 +30,9 @@ def vectorized(function: Callable[..., Sequence[Symbol]], xs: Sequence[Symbol]) 
     graph = graph_of(xs)
     xs, are_equal = _with_one_length(xs)
     with drawing_in(graph):
-        (body,), captured = carve(graph, [function], [x.spec.with_dims(x.spec.dims[1:]) for x in xs])
+        (body,), captured = carve(
+            graph, [function], [x.spec.with_dims(x.spec.dims[1:]) for x in xs]
+        )
     batch, arguments = Batch(xs[0]), [*xs, *captured]
     try:
         results = [*map(batch.stacked, batched_body(batch, body, arguments), body.outputs)]

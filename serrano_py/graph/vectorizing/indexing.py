@@ -28,7 +28,8 @@ from serrano_py.operators.views import BroadcastOperator
 
 def _offset(indices: Symbol, length: Any) -> Symbol:
     """Batched indices into rows of this `length`, as indices into those rows end to end."""
-    return positions(indices, 0, indices.ndim) * length + CheckedIndexOperator()(indices, length)
+    checked: Symbol = CheckedIndexOperator()(indices, length)
+    return checked + positions(indices, 0, indices.ndim) * length
 
 
 def _unmerged(x: Symbol, size: Any, lengths: Sequence[Any], axis: int) -> Symbol:

@@ -53,7 +53,9 @@ def batched_body(batch: Batch, body: Body, arguments: Sequence[Symbol]) -> list[
     for operation in body.operations:
         inputs = [*map(value, operation.inputs)]
         if not any(map(is_batched, inputs, operation.inputs)) and not _draws(operation):
-            values.update(zip(operation.outputs, batch.graph.replay(operation, inputs), strict=True))
+            values.update(
+                zip(operation.outputs, batch.graph.replay(operation, inputs), strict=True)
+            )
         elif (results := _without_a_scan(batch, operation, inputs)) is not None:
             pairs = zip(operation.outputs, results, strict=True)
             values |= {row: y if y.dtype == row.dtype else y.astype(row.dtype) for row, y in pairs}
@@ -77,10 +79,7 @@ def row_by_row(batch: Batch, body: Body, arguments: Sequence[Symbol]) -> list[Sy
 
 def _draws(operation: Operation) -> bool:
     """Whether the node draws numbers that each row must have its own of."""
-    return any(
-        isinstance(each.operator, RandomOperator) and "seed" not in settings.fed_names(each.operator)
-        for each in all_operations([operation])
-    )
+    return any(isinstance(each.operator, RandomOperator) for each in all_operations([operation]))
 
 
 def _without_a_scan(
@@ -131,7 +130,9 @@ def _by_scan(
     """Those of the node's outputs that are `read`, computed one row at a time."""
     wanted = [index for index, y in enumerate(operation.outputs) if y in read]
     outputs = [operation.outputs[index] for index in wanted]
-    if any(y.dtype == object for y in outputs) or _variables(outputs) - _variables(operation.inputs):
+    if any(y.dtype == object for y in outputs) or _variables(outputs) - _variables(
+        operation.inputs
+    ):
         raise RaggedError
     body = Body.of(lambda graph, *own: graph.replay(operation, own), operation.inputs)
     return dict(zip(outputs, row_by_row(batch, body.only(wanted), inputs), strict=True))
@@ -181,7 +182,9 @@ def _stacked_where(
 
 def _swapped(values: Sequence[Symbol], rows: Sequence[Symbol]) -> list[Symbol]:
     """Exchange the batch axis and the axis of the iterations, in the values that have both."""
-    return [moved(x, 0, 1) if is_batched(x, row) else x for x, row in zip(values, rows, strict=True)]
+    return [
+        moved(x, 0, 1) if is_batched(x, row) else x for x, row in zip(values, rows, strict=True)
+    ]
 
 
 @batches(IfOperator)

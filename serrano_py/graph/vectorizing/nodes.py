@@ -81,7 +81,7 @@ class Node:
         x = self.inputs[index]
         if not self.batched[index]:
             return x
-        return BroadcastOperator(ShapeOperator(1)(x))(np.zeros((), x.dtype))
+        return BroadcastOperator(ShapeOperator(1)(x))(x.graph.constant(np.zeros((), x.dtype)))
 
 
 def _setting(x: Symbol) -> Any:

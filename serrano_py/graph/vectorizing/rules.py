@@ -24,7 +24,7 @@ from serrano_py.operators import (
     windows,
 )
 from serrano_py.operators.activations import PReluOperator
-from serrano_py.operators.elementwise import ElementwiseOperator
+from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
 from serrano_py.operators.indexing import CheckedClassOperator
 from serrano_py.operators.linalg.base import MatrixOperator
 from serrano_py.operators.linalg.determinants import CofactorsDerivativeOperator
@@ -41,6 +41,8 @@ Results = Sequence[Symbol] | None
 @batches(views.BroadcastOperator, views.IdentityOperator, views.StopGradientOperator)
 def _broadcasting(node: Node) -> Results:
     """Leading axes broadcast, so the batch is one more of them."""
+    if isinstance(node.op, FormulaOperator) and node.op.shape is not None:
+        return None
     rank = max(x.ndim for x in (*node.rows, *node.outputs))
     return node.apply(*(node.aligned(index, rank) for index in range(len(node.inputs))))
 
