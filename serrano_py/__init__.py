@@ -30,6 +30,8 @@ from serrano_py.runs.records import StepRecord
 from serrano_py.runs.run import Run
 from serrano_py.scalar.expression import Scalar
 from serrano_py.serving.scheduler import Scheduler, default_scheduler, set_default_scheduler
+from serrano_py.staging.function import Function, jit
+from serrano_py.staging.transforms import grad, jacobian, value_and_grad, vmap
 
 __all__ = [
     "ComputableOperator",
@@ -37,6 +39,7 @@ __all__ = [
     "Delegate",
     "DeviceError",
     "ElementwiseOperator",
+    "Function",
     "Graph",
     "InputError",
     "Model",
@@ -57,10 +60,15 @@ __all__ = [
     "TensorSpec",
     "check_cancelled",
     "default_scheduler",
+    "grad",
     "gradients",
+    "jacobian",
+    "jit",
     "load",
     "load_async",
     "set_default_scheduler",
+    "value_and_grad",
+    "vmap",
 ]
 
 _bind(_Runtime())

@@ -73,9 +73,7 @@ def infer(
             op = settings.fill(op, fed)
             method = op._infer_open if any(isinstance(v, TensorSpec) for v in fed) else op.infer
         check_count(method, count)
-        for index, spec in enumerate(specs[:count]):
-            if op.input_type is not None and spec.dtype != op.input_type:
-                raise InputError(f"input {index} is {spec.dtype}, not {op.input_type}.")
+        check_input_type(op, specs[:count])
         outputs = _call_infer(method, specs[:count])
         if not isinstance(outputs, list | tuple) or not all(
             isinstance(output, TensorSpec) for output in outputs
@@ -84,6 +82,12 @@ def infer(
     if op.output_type is None:
         return list(outputs)
     return [TensorSpec(output.dims, op.output_type) for output in outputs]
+
+
+def check_input_type(op: Operator, specs: Sequence[TensorSpec]) -> None:
+    for index, spec in enumerate(specs if op.input_type is not None else ()):
+        if spec.dtype != op.input_type:
+            raise InputError(f"input {index} is {spec.dtype}, not {op.input_type}.")
 
 
 def _call_infer(method: Callable[..., Any], specs: Sequence[TensorSpec]) -> Any:

@@ -24,6 +24,7 @@ from serrano_py.core.weights import NewWeight
 if TYPE_CHECKING:
     import onnx
 
+    from serrano_py.graph.graph import Graph
     from serrano_py.graph.symbol import Symbol
 
 Symbols = list["Symbol"]
@@ -306,6 +307,10 @@ class Operator:
     def _node_inputs(self, inputs: list[Symbol]) -> list[Symbol]:
         """What a node of this operator reads in place of `inputs`."""
         return inputs if self._follows_onnx else self._behind_checks(inputs)
+
+    def _add_to(self, graph: Graph, inputs: Sequence[Symbol], name: str | None) -> Sequence[Symbol]:
+        """Add what stands for this operator in `graph`, which is one node unless it says otherwise."""
+        return graph.add(self, inputs, name)
 
     def _operands(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Everything in a call that may be a symbol: its inputs, and some of the settings."""

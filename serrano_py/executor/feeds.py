@@ -37,18 +37,23 @@ def checked_feeds(
     takes_strides: bool,
 ) -> dict[Symbol, Data]:
     """The `needed` inputs, of their own dtypes, as a run on `device` reads them."""
-    for name in feeds:
-        if name not in inputs:
-            raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
+    check_names(feeds, inputs, needed)
     values: dict[Symbol, Any] = {}
     for name in needed:
-        if name not in feeds:
-            missing = ", ".join(repr(each) for each in needed if each not in feeds)
-            raise InputError(f"Nothing was fed for the input {missing}.")
         x, value = inputs[name], feeds[name]
         is_ready = type(value) is GrowingArray
         values[x] = value if is_ready else fitted_on(device, value, x, "Input", takes_strides)
     return values
+
+
+def check_names(fed: Collection[str], inputs: Collection[str], needed: Collection[str]) -> None:
+    for name in fed:
+        if name not in inputs:
+            raise InputError(f"The model has no input {name!r}. Its inputs are {list(inputs)}.")
+    for name in needed:
+        if name not in fed:
+            missing = ", ".join(repr(each) for each in needed if each not in fed)
+            raise InputError(f"Nothing was fed for the input {missing}.")
 
 
 def claim_named(values: Mapping[str, Any], role: str) -> list[int]:

@@ -60,6 +60,10 @@ class Body:
             values.update(zip(operation.outputs, results, strict=True))
         return [value(y) for y in self.outputs]
 
+    def applied(self, graph: Graph, *arguments: Symbol) -> list[Symbol]:
+        """`inline`, in the form of a `Build`."""
+        return self.inline(graph, arguments)
+
     def answers(self) -> list[Symbol]:
         """The values that might differ if the body ran again: results of users' code, and draws.
 

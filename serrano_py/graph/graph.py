@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -207,12 +208,35 @@ class Graph:
             symbols = op._node_inputs(symbols)
             op, fed = self.with_fed_settings(op)
         if isinstance(op, RandomOperator) and op.stream is None and not op.has_traced_seed:
-            seed = self.entropy if op.seed is None else op.seed
-            self.streams[seed] += 1
-            op = op.on_stream(seed, self.streams[seed])
-        outputs = self.add(op, [*symbols, *fed], name)
+            op = self.on_new_stream(op)
+        outputs = op._add_to(self, [*symbols, *fed], name)
         layers.track_statistics(self, op, symbols)
         return outputs
+
+    def on_new_stream(self, op: RandomOperator) -> RandomOperator:
+        seed = self.entropy if op.seed is None else op.seed
+        self.streams[seed] += 1
+        return op.on_stream(seed, self.streams[seed])
+
+    @contextlib.contextmanager
+    def tentatively(self, keep: bool = True) -> Iterator[None]:
+        """The nodes and values that are added meanwhile go again after an error, or unless `keep`."""
+        start, known, streams = len(self.operations), set(self._values), self.streams.copy()
+        try:
+            yield
+        except BaseException:
+            keep = False
+            raise
+        finally:
+            if not keep:
+                for operation in self.operations[start:]:
+                    for x in operation.inputs:
+                        x.readers.pop(operation, None)
+                del self.operations[start:]
+                self.streams = streams
+                for name in self._values.keys() - known:
+                    del self._values[name]
+                    self.parameters.pop(name, None)
 
     def with_fed_settings(self, op: Operator) -> tuple[Operator, list[Symbol]]:
         """Move the settings of `op` that hold symbols, such as a computed shape, to its inputs.
@@ -300,6 +324,10 @@ class Graph:
         del symbol.graph._values[symbol.name]
         symbol.graph, symbol.name = self, self.fresh_name(symbol.name)
         self._values[symbol.name] = symbol
+
+    def unused_name(self, stem: str) -> str:
+        """`stem` if no value has it, so that a name which came and went can be had again."""
+        return self.fresh_name(stem) if stem in self else stem
 
     def fresh_name(self, stem: str) -> str:
         name = stem

@@ -17,6 +17,7 @@ from serrano_py.executor.feeds import fitted
 from serrano_py.executor.parameters import ParameterSet
 from serrano_py.graph.graph import Graph
 from serrano_py.models.calls import Call, names_in
+from serrano_py.models.inlining import inlined
 from serrano_py.models.maps.consumers import iterate
 from serrano_py.models.maps.local import AwaitingMap, BlockingMap
 from serrano_py.models.parameter_values import ParameterValues
@@ -28,6 +29,7 @@ from serrano_py.onnx_io.saving import save
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
 from serrano_py.serving.scheduler import Scheduler
+from serrano_py.tracing.tracer import current
 
 T = TypeVar("T")
 
@@ -116,6 +118,10 @@ class Model:
         A `state` supplies the inputs that it carries, and keeps their outputs.
         """
         runner = self._runner
+        if (tracer := current()) is not None:
+            if state is not None or training or delegate is not None:
+                raise InputError("In a traced function a model takes no state, training or delegate.")
+            return inlined(runner, tracer, feeds, outputs)
         if state is None and (results := runner.by_shortcut(feeds, outputs, training, delegate)):
             return results
         run, call = runner.new_run(delegate), Call(feeds, outputs, training)

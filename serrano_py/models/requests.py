@@ -63,16 +63,14 @@ def program_for(graph: Graph, request: Request) -> Program:
         graph.feeding(request.fed) if request.of or request.fed or request.last_position else graph
     )
     inputs, training = dict(graph.inputs), request.training
-    assigned = {
-        x.name: value for x, value in graph.assignments.items() if not _is_idle(value, training)
-    }
+    assigned = assignments_of(graph, training)
     if request.outputs is None:
         outputs, assignments = dict(graph.outputs), assigned
     else:
-        outputs, assignments = {name: _value(graph, name) for name in request.outputs}, {}
+        outputs, assignments = {name: value_named(graph, name) for name in request.outputs}, {}
     if request.last_position:
         outputs = {name: y[:, -1:] if y.ndim == 3 else y for name, y in outputs.items()}
-    outputs |= {name: _value(graph, name) for name, _ in request.of}
+    outputs |= {name: value_named(graph, name) for name, _ in request.of}
     outputs |= {name: graph.outputs[name] for _, name in request.carry}
     carried = {inputs[name]: outputs[output] for name, output in request.carry}
     upstream, gradients = _differentiate(graph, request) if request.of else ({}, {})
@@ -102,14 +100,19 @@ def program_for(graph: Graph, request: Request) -> Program:
     )
 
 
+def assignments_of(graph: Graph, training: bool) -> dict[str, Symbol]:
+    """By the names of the parameters, the assignments that change anything in such a call."""
+    return {x.name: y for x, y in graph.assignments.items() if not _is_idle(y, training)}
+
+
 def inputs_for(graph: Graph, outputs: Sequence[str]) -> frozenset[str]:
-    read = set(whole([_value(graph, name) for name in outputs]).inputs)
+    read = set(whole([value_named(graph, name) for name in outputs]).inputs)
     return frozenset(name for name, x in graph.inputs.items() if x in read).union(graph.defaults)
 
 
 def depends_on_order(graph: Graph, outputs: Sequence[str] | None) -> bool:
     """Whether runs that do not train could tell which came first: they assign, or draw by seed."""
-    if outputs is None and not all(_is_idle(y, False) for y in graph.assignments.values()):
+    if outputs is None and assignments_of(graph, training=False):
         return True
     return any(
         isinstance(op := each.operator, RandomOperator)
@@ -124,7 +127,7 @@ def keep_only(graph: Graph, outputs: Sequence[str]) -> None:
     """Make these values all that `graph` gives, and what they read all that it takes."""
     if not outputs:
         raise InputError(f"Name at least one value to keep. The outputs are {list(graph.outputs)}.")
-    graph.outputs, graph.assignments = {name: _value(graph, name) for name in outputs}, {}
+    graph.outputs, graph.assignments = {name: value_named(graph, name) for name in outputs}, {}
     roots = list(graph.outputs.values())
     read = {*roots, *(x for operation in ancestors(roots) for x in operation.inputs)}
     graph.inputs, graph.parameters, graph.defaults = (
@@ -148,7 +151,7 @@ def _is_idle(value: Symbol, training: bool) -> bool:
     return False
 
 
-def _value(graph: Graph, name: str) -> Symbol:
+def value_named(graph: Graph, name: str) -> Symbol:
     if name not in graph:
         raise InputError(f"The model has no value {name!r}. Its outputs are {list(graph.outputs)}.")
     return graph[name]
@@ -158,7 +161,7 @@ def _differentiate(graph: Graph, request: Request) -> tuple[dict[str, Symbol], d
     names: Sequence[str] | None = request.wrt
     if names is None:
         names = [name for name, w in graph.parameters.items() if w.trainable and is_float(w.dtype)]
-    wrt = [_value(graph, name) for name in names]
+    wrt = [value_named(graph, name) for name in names]
     start, upstream, seeds = len(graph.operations), {}, []
     for name, given in request.of:
         y = graph[name]

@@ -146,7 +146,7 @@ class OperatorCall:
         if not program.plans.takes_strides:
             arrays = [*map(made_dense, arrays)]
         values = dict(zip(program.inputs, arrays))  # noqa: B905
-        if isinstance(op, RandomOperator):
+        if isinstance(op, RandomOperator) or DRAW in program.plans.segment.inputs:
             latest = op.latest_draw if how is not None else None
             draw = op.next_draw() if latest is None else latest
             values[DRAW] = np.array([draw, draw, 0], np.uint64)

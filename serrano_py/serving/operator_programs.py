@@ -123,12 +123,12 @@ def _build(
     device: DeviceIndex,
     open_axes: bool,
 ) -> OperatorProgram:
-    graph = Graph()
+    graph = Graph(seed=0)  # a value and its gradient share streams; the draw makes them random
     shapes = _opened([*map(_DTYPE_AND_SHAPE, arrays)]) if open_axes else [a.shape for a in arrays]
     inputs = [graph.input(f"input_{i}", shapes[i], a.dtype) for i, a in enumerate(arrays)]
     with inference.blaming(op):
         operands = op._node_inputs([inputs[slot] for slot in how.slots] if how else inputs)
-    outputs = list(graph.add(op, operands))
+    outputs = list(op._add_to(graph, operands, None))
     known = []
     if how is not None:
         count = len(set(how.slots))

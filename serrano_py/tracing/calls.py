@@ -14,6 +14,7 @@ import numpy as np
 from serrano_py.core import settings
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.errors import InputError
+from serrano_py.core.inference import title
 from serrano_py.core.operator import Operator
 from serrano_py.numpy_api import table
 from serrano_py.numpy_api.lengths import OpenAxis
@@ -178,7 +179,10 @@ def record(op: Operator, inputs: Sequence[Any]) -> list[Any]:
     values = handles.read([*inputs])
     with tracer.recording():
         tracer.as_operands([*settings.settings_of(op).values()])
+        count = len(tracer.graph.parameters)
         results = tracer.graph.apply(op, tracer.as_operands(values))
+    if len(tracer.graph.parameters) > count and not hasattr(op, "function"):
+        raise InputError(f"{title(op)}: in a function a layer makes no weights, so pass them in.")
     return [handles.owning(tracer, y, is_c_ordered=True) for y in results]
 
 

@@ -109,9 +109,10 @@ class Handle(Traced[Any]):
     __deepcopy__ = __copy__
 
     def __bool__(self) -> bool:
-        if is_symbolic(self.read()):
+        if (holds := self.tracer.decide(self.read())) is None:
             self.tracer.shadow_if_calling("max", "min")
-        return bool(self.concrete(_NO_BOOL))
+            raise InputError(_NO_BOOL)
+        return holds
 
     __index__, __int__ = _as_python(operator.index), _as_python(int)
     __float__, __complex__ = _as_python(float), _as_python(complex)
@@ -150,7 +151,7 @@ class TracedScalar(Handle):
         self.tracer, self._value = tracer, value
         self.dtype, self.is_number = value.dtype, value.is_number
         #: If it is a Python int, a bound on its magnitude (`arithmetic.py`).
-        self.bound = tracer.largest
+        self.bound = tracer.opening.largest or 2**31
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -315,7 +316,7 @@ def owning(tracer: Tracer, value: Value, is_array: bool = True, is_c_ordered: bo
     """A handle for a new value. One without axes is a scalar, unless it `is_array`."""
     if is_symbolic(value):
         if value.ndim or (is_array and not value.is_number):
-            return TracedArray(Storage(tracer, value, is_c_ordered))
+            return TracedArray(Storage(tracer, value, is_c_ordered or value.ndim < 2))
         return TracedScalar(tracer, value)
     if type(value) is not np.ndarray or not is_numeric(value):
         return value

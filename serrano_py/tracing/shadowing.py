@@ -8,7 +8,6 @@ the built-ins, so other threads notice nothing.
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import functools
 import operator
@@ -18,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py.core.errors import InputError
 from serrano_py.core.forking import lock_held_across_forks
 from serrano_py.tracing.handles import Handle, TracedArray, TracedScalar, read
 from serrano_py.tracing.tracer import current
@@ -30,16 +30,16 @@ def _len(x: Any, /) -> Any:
 
 def _extreme(builtin: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def better(best: Any, other: Any) -> Any:
-        if not any(isinstance(x, Handle) and is_symbolic(x.read()) for x in (best, other)):
-            return builtin(best, other)
-        are_numbers = not (hasattr(best, "ndim") or hasattr(other, "ndim"))
-        if np.ndim(best) or np.ndim(other) or (are_numbers and best.__class__ != other.__class__):
-            return builtin(best, other)  # the winner decides the type
-        winner = np.where(beats(other, best), other, best)
-        value = as_number(read(winner)) if are_numbers else read(winner)
-        result = TracedScalar(winner.tracer, value)  # type: ignore[attr-defined]
-        if are_numbers and isinstance(best, int):
-            result.bound = builtins.max(getattr(x, "bound", None) or abs(x) for x in (best, other))
+        wins = beats(other, best)
+        if not isinstance(wins, Handle) or wins.tracer.decide(wins.read()) is not None:
+            return other if wins else best
+        if np.ndim(wins):
+            raise InputError(f"For {builtin.__name__} of arrays, write np.{builtin.__name__}imum.")
+        winner = read(np.where(wins, other, best))
+        if not wins.is_number:
+            return TracedScalar(wins.tracer, winner)
+        result = TracedScalar(wins.tracer, as_number(winner))
+        result.bound = max(x.bound if isinstance(x, Handle) else abs(x) for x in (best, other))
         return result
 
     def extreme(*arguments: Any, **options: Any) -> Any:

@@ -33,7 +33,7 @@ class Storage:
         """It takes `value` over, unless that `is_outside`: an array that somebody else holds."""
         self.tracer, self.scope, self.is_outside = tracer, tracer.scopes[-1], is_outside
         #: Whether NumPy is known to have its elements in C order.
-        self.is_c_ordered = is_c_ordered or value.ndim < 2
+        self.is_c_ordered = is_c_ordered
         #: How often it has been written.
         self.version = 0
         self.latest, self._is_spoilt, self._suspects = value, False, {self}

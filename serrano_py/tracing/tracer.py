@@ -6,10 +6,10 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -23,20 +23,37 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.values import SMALL, interpret, is_determined
 from serrano_py.numpy_api.complexes.pairs import Complex
 from serrano_py.tracing.constants import Constants, Copies
+from serrano_py.tracing.guards import Derivation, Source, derivation_of
+from serrano_py.tracing.outside import Surroundings
 from serrano_py.tracing.values import Symbolic, Value, each_in, is_symbolic, parts_of
 
 #: The calls on traced arrays that one trace may make. A Python loop is unrolled into them.
 MOST_CALLS = 50_000
+#: Past this many, Python is likely to be counting, so the values are fixed instead.
+_MOST_GUARDS = 32
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (np.__file__, os.path.dirname(__file__))
 )
 
 
 class Retrace(BaseException):
-    """Abandons a trace, which has noted what the next attempt must do otherwise.
+    """Abandons a trace, so that it can be made again with the `needed` open values fixed.
 
     It is no `Exception`, so that the user's own `except` lets it pass.
     """
+
+    def __init__(self, needed: Collection[int] = ()) -> None:
+        self.needed = {*needed}
+
+
+class Opening(NamedTuple):
+    """The lengths and numbers of a call that a trace leaves open. Each has an int for a name."""
+
+    names: dict[Source, int]
+    #: What they are in the call that is being traced.
+    values: dict[int, Any]
+    #: No open int or size is larger than this, in any call that the trace serves.
+    largest: int = 0
 
 
 @dataclass(eq=False)
@@ -49,22 +66,22 @@ class Scope:
 
 
 class Tracer:
-    def __init__(self, graph: Graph, copies: Copies) -> None:
-        self.graph, self.constants = graph, Constants(graph, copies)
-        self.run = current_run.get()
+    def __init__(
+        self, graph: Graph, opening: Opening, copies: Copies, shadowed: dict[int, dict[str, Any]]
+    ) -> None:
+        self.graph, self.opening, self.run = graph, opening, current_run.get()
+        self.constants, self.surroundings = Constants(graph, copies), Surroundings()
         self.scopes = [Scope()]
-        #: The lengths and numbers of the call that are left open, by their variables or symbols.
-        self.open: dict[Variable | Symbol, Hashable] = {}
-        #: Those of them that the code has turned out to need as Python values.
-        self.needed: set[Hashable] = set()
-        #: No open int or length is larger than this, in any call that the trace serves.
-        self.largest = 2**31
         #: By id, the globals of the modules that need `shadowing.py`.
-        self.shadowed: dict[int, dict[str, Any]] = {}
+        self.shadowed = {**shadowed}
+        #: The conditions that the code has branched on, and whether each held.
+        self.guards: list[tuple[Derivation, bool]] = []
         #: What a gradient is being taken for. As a Python float, it would silently lose that.
         self.differentiated: set[Symbol] = set()
-        #: The models that are inlined, with their parameters as symbols here.
-        self.models: dict[Any, dict[str, Symbol]] = {}
+        #: What `models/inlining.py` keeps for each model that has been called.
+        self.models: dict[Any, Any] = {}
+        #: Why the trace is being abandoned, if it is.
+        self.retrace: Retrace | None = None
         self._calls = 0
 
     @contextlib.contextmanager
@@ -90,7 +107,11 @@ class Tracer:
         names = set(builtins).intersection(frame.f_code.co_names) - frame.f_globals.keys()
         if names and id(frame.f_globals) not in self.shadowed:
             self.shadowed[id(frame.f_globals)] = frame.f_globals
-            raise Retrace
+            self._start_again()
+
+    def _start_again(self, needed: Collection[int] = ()) -> NoReturn:
+        self.retrace = self.retrace or Retrace(needed)
+        raise self.retrace
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -140,37 +161,26 @@ class Tracer:
         """
         if not is_symbolic(value):
             return value
-        sources = [self._sources_of(x) for x in parts_of(value)]
-        if any(each is None for each in sources):
+        barred = self.differentiated if value.dtype.kind in "fc" else ()
+        found = [derivation_of(x, self.opening.names, barred) for x in parts_of(value)]
+        parts = [each for each in found if each is not None]
+        if len(parts) < len(found):
             return None
-        if needed := {source for each in sources for source in each or ()}:
-            self.needed |= needed
-            raise Retrace
-        real, *imag = (
-            interpret([x], {})[0] if x.known is None else x.known.astype(x.dtype)
-            for x in parts_of(value)
-        )
+        if needed := {name for each in parts for name in each.names}:
+            self._start_again(needed)
+        real, *imag = (each.value_for({}) for each in parts)
         return np.stack([real, *imag], -1).view(value.dtype)[..., 0] if imag else real
 
-    def _sources_of(self, root: Symbol) -> set[Hashable] | None:
-        """The open lengths and numbers that decide `root`; None if anything else has a part."""
-        found: set[Variable | Symbol] = set()
-        seen, stack = {root}, [root]
-        while stack:
-            x = stack.pop()
-            if x in self.differentiated and is_float(root.dtype):
+    def decide(self, condition: Value) -> bool | None:
+        """The truth of one value, or None if that depends on data. It may become a guard."""
+        if type(condition) is Symbol and len(self.guards) < _MOST_GUARDS:
+            if (found := derivation_of(condition, self.opening.names)) is None:
                 return None
-            if x.known is not None:
-                sizes = x.known.flat if x.known.dtype == object else ()
-                found |= {a for size in sizes for a in atoms_of(size) if isinstance(a, Variable)}
-            elif x in self.open:
-                found.add(x)
-            elif x.operation is None or not is_determined(x.operation.operator):
-                return None
-            else:
-                stack += (fresh := set(x.operation.inputs) - seen)
-                seen |= fresh
-        return {self.open[each] for each in found} if found <= self.open.keys() else None
+            holds = bool(found.value_for(self.opening.values))
+            self.guards += [(found, holds)] * bool(found.names)
+            return holds
+        value = self.concrete(condition)
+        return None if value is None else bool(value)
 
 
 class TooLongError(InputError):

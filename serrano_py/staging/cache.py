@@ -1,0 +1,103 @@
+"""The traces of one function: finding the one that serves a call, and making it if there is none."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from serrano_py.core import trees
+from serrano_py.core.caches import BoundedCache
+from serrano_py.executor.parameters import ParameterSet
+from serrano_py.graph.graph import Graph
+from serrano_py.models.model import Model, adopting, runner_of
+from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.builds import build
+from serrano_py.staging.signatures import History, Open, Pattern, facts_of, is_array, outline_of
+from serrano_py.staging.traces import Trace
+from serrano_py.tracing.attempts import Memory
+from serrano_py.tracing.tracer import Retrace, TooLongError
+
+#: A pattern has a trace for each way in which its calls have branched.
+_MOST_PATTERNS, _MOST_BRANCHINGS, _MOST_KEYS = 64, 16, 512
+
+
+class Traces:
+    """It has no lock. Of two threads that race, one may forget what the other has learnt."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        """The `options` are those of each trace's `Model`."""
+        self.options, self.memory = options, Memory()
+        #: A cache in front of the others, by `signatures.key_of`. It keeps no trace alive.
+        self.recent = BoundedCache[Hashable, weakref.ref[Trace]](_MOST_KEYS)
+        self._histories = BoundedCache[Hashable, History](_MOST_PATTERNS)
+        self._traces = BoundedCache[tuple[Hashable, Pattern], tuple[Trace, ...]](_MOST_PATTERNS)
+        #: One set for all traces, so that a constant is packed once and their runs share batches.
+        self._parameters = ParameterSet({})
+
+    def find(self, leaves: Sequence[Any], structure: trees.Structure) -> Trace | None:
+        outline, facts = outline_of(leaves, structure), facts_of(leaves)
+        values = dict(enumerate(facts.values()))
+        candidates = self._traces.get((outline, Pattern.fixed([*facts.values()])))
+        if candidates is None and (history := self._history(outline, leaves, [*facts.values()])):
+            candidates = self._traces.get((outline, history.pattern_for(facts)))
+        return next((trace for trace in candidates or () if trace.admits(values)), None)
+
+    def _history(self, outline: Hashable, leaves: Sequence[Any], values: list[Any]) -> History:
+        """That of the calls which have succeeded so far, and this one."""
+        history = self._histories.get(outline) or History.starting_with(values)
+        return history.after(values, max((x.size for x in leaves if is_array(x)), default=0))
+
+    async def make(
+        self,
+        run: ActiveRun,
+        function: Callable[..., Any],
+        leaves: Sequence[Any],
+        structure: trees.Structure,
+    ) -> Trace:
+        """The work of a run, so that it leaves the event loop and can be cancelled.
+
+        Calls with one outline wait for each other, since one trace is likely to serve them all.
+        """
+        made: list[Trace] = []
+
+        def make() -> None:
+            made.append(self.find(leaves, structure) or self._add(function, leaves, structure))
+
+        while not made:
+            await build(run, (self, outline_of(leaves, structure)), make)
+        return made[0]
+
+    def _add(
+        self, function: Callable[..., Any], leaves: Sequence[Any], structure: trees.Structure
+    ) -> Trace:
+        outline, facts = outline_of(leaves, structure), facts_of(leaves)
+        history = self._history(outline, leaves, [*facts.values()])
+        while True:
+            pattern = history.pattern_for(facts)
+            try:
+                trace = Trace(function, leaves, structure, facts, pattern, self.memory, self._compile)
+                break
+            except Retrace as retrace:
+                history = history.needing(retrace.needed)
+            except TooLongError:
+                raise
+            except Exception:
+                # The code may have needed a value that it did not ask for by name, as a function
+                # written in C does. So fix the numbers, and then the lengths. If it still fails,
+                # the error is the user's, and has the sizes of this call in it.
+                pairs = zip(facts, pattern.facts, strict=True)
+                opened = {x.group: fact.axis for fact, x in reversed([*pairs]) if type(x) is Open}
+                if not opened:
+                    raise
+                history = history.needing({g for g, axis in opened.items() if axis is None} or {*opened})
+        self._histories.put(outline, history)
+        others = self._traces.get((outline, pattern)) or ()
+        self._traces.put((outline, pattern), (trace, *others)[:_MOST_BRANCHINGS])
+        return trace
+
+    def _compile(self, graph: Graph) -> Model:
+        model = adopting(graph, **self.options, warm=False)
+        if not graph.parameters:
+            runner_of(model).parameters = self._parameters
+        return model

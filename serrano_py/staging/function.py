@@ -1,0 +1,215 @@
+"""`sr.jit`, and the class of what it returns."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+
+from serrano_py.core import trees
+from serrano_py.core.delegation import Delegates
+from serrano_py.core.errors import InputError
+from serrano_py.core.modes import ComputationMode
+from serrano_py.core.operator import Operator, Options
+from serrano_py.graph.graph import Graph
+from serrano_py.models.model import Model, adopting
+from serrano_py.runs.active import ActiveRun
+from serrano_py.runs.awaiting import run_awaiting
+from serrano_py.runs.blocking import run_blocking
+from serrano_py.serving.scheduler import Scheduler, admission_of
+from serrano_py.staging import embedding
+from serrano_py.staging.cache import Traces
+from serrano_py.staging.signatures import accepted, holds_symbols, key_of, taken_apart
+from serrano_py.staging.traces import Trace
+from serrano_py.tracing.attempts import invoke
+from serrano_py.tracing.handles import Handle, adopted, read
+from serrano_py.tracing.tracer import current
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+Owner = TypeVar("Owner")
+
+
+class FunctionOptions(TypedDict, total=False):
+    """The keywords of `jit`, which mean what they do for a `Model`."""
+
+    delegate: Delegates
+    scheduler: Scheduler | None
+    mode: ComputationMode
+    fast_math: bool
+
+
+class Function(Generic[P, R]):
+    """A function of arrays that is traced and compiled when it is called. `jit` makes one.
+
+    Any number of threads and tasks may call it at once. In another traced function, or on
+    symbols, it becomes a part of that graph.
+    """
+
+    def __init__(self, function: Callable[P, R], **options: Unpack[FunctionOptions]) -> None:
+        if isinstance(function, Function):
+            function, options = function._function, function._traces.options | options  # type: ignore[assignment]
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise InputError(
+                f"jit takes a plain function, not {function!r}. Await its run_async, and put what"
+                " has to await in an sr.Operator."
+            )
+        if unknown := options.keys() - FunctionOptions.__optional_keys__:
+            raise TypeError(f"jit() got an unexpected keyword argument {unknown.pop()!r}")
+        adopting(Graph(), **options, warm=False)  # a bad option is an error now
+        functools.update_wrapper(self, function, updated=())
+        self._function: Callable[..., Any] = function
+        self._traces = Traces({**options})
+        #: If it is a method, the traces for each `self`, by its id.
+        self._by_owner: dict[int, Traces] = {}
+
+    @overload
+    def __call__(self, /, *arguments: P.args, **keywords: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, /, *arguments: Any, delegate: Delegates, **keywords: Any) -> R: ...
+    def __call__(self, /, *arguments: Any, delegate: Delegates = None, **keywords: Any) -> Any:
+        """What the plain function gives. A `delegate` watches this call, besides the function's."""
+        if (tracer := current()) is not None:
+            _refuse_delegate(delegate)
+            leaves, structure = taken_apart(arguments, keywords)
+            return invoke(tracer, self._function, structure, [adopted(tracer, x) for x in leaves])
+        recent = None if keywords else self._traces.recent.get(key_of(arguments))
+        if recent is not None and (trace := recent()) is not None:
+            return trace.result(trace.model.run(trace.feeds(arguments), delegate=delegate), arguments)
+        leaves, structure = taken_apart(arguments, keywords)
+        if holds_symbols(leaves := _without_handles(leaves)):
+            _refuse_delegate(delegate)
+            return embedding.on_symbols(self._function, leaves, structure, self._traces.memory)
+        call = _Call(self, arguments, keywords, leaves, structure)
+        trace = call.known() or call.keep(run_blocking(self._new_run(), call.trace))
+        return trace.result(trace.model.run(trace.feeds(call.leaves), delegate=delegate), call.leaves)
+
+    @overload
+    async def run_async(self, /, *arguments: P.args, **keywords: P.kwargs) -> R: ...
+    @overload
+    async def run_async(self, /, *arguments: Any, delegate: Delegates, **keywords: Any) -> R: ...
+    async def run_async(
+        self, /, *arguments: Any, delegate: Delegates = None, **keywords: Any
+    ) -> Any:
+        """Like a call, but tracing, compiling and the work are all off the event loop.
+
+        Cancelling it stops them, and leaves the arguments as they were.
+        """
+        leaves: Sequence[Any] = arguments
+        recent = None if keywords else self._traces.recent.get(key_of(arguments))
+        if recent is None or (trace := recent()) is None:
+            given, structure = taken_apart(arguments, keywords)
+            if holds_symbols(given := _without_handles(given)):
+                raise InputError("On symbols a function only adds nodes: call it, without await.")
+            call = _Call(self, arguments, keywords, given, structure)
+            trace = call.known() or call.keep(await run_awaiting(self._new_run(), call.trace))
+            leaves = call.leaves
+        outputs = await trace.model.run_async(trace.feeds(leaves), delegate=delegate)
+        return trace.result(outputs, leaves)
+
+    def operator(self, **options: Unpack[Options]) -> Operator:
+        """An operator whose inputs are the function's arguments, and whose outputs its results."""
+        return embedding.FunctionOperator(self, **options)
+
+    def model(self, *examples: Any) -> Model:
+        """A model, to save or to serve. An example is an array, or a `TensorSpec` with open axes.
+
+        Its inputs have the names of the function's parameters. Its outputs have the keys of a dict
+        that the function returns, and else are `output_0`, `output_1`, ...
+        """
+        return adopting(embedding.graph_of(self, examples), **self._traces.options)
+
+    def _new_run(self) -> ActiveRun:
+        return ActiveRun(admission_of(self._traces.options.get("scheduler")))
+
+    @overload
+    def __get__(self, owner: None, kind: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Function[Concatenate[Owner, Q], R], owner: Owner, kind: type | None = None
+    ) -> Function[Q, R]: ...
+    def __get__(self, owner: Any, kind: type | None = None) -> Any:
+        """The method of `owner`, whose traces last as long as it does."""
+        if owner is None:
+            return self
+        if (traces := self._by_owner.get(id(owner))) is None:
+            try:
+                weakref.finalize(owner, self._by_owner.pop, id(owner), None)
+            except TypeError:
+                raise InputError(
+                    f"A method of {type(owner).__name__} cannot be traced, since its traces would"
+                    " outlive the object: add '__weakref__' to its __slots__, or use a function."
+                ) from None
+            traces = self._by_owner.setdefault(id(owner), Traces(self._traces.options))
+        bound, method = object.__new__(Function), MethodType(self._function, owner)
+        vars(bound).update(vars(self), _function=method, __wrapped__=method, _traces=traces)
+        return bound
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if it has taken that of its plain function. A copy has no delegate or scheduler."""
+        function, name = self._function, getattr(self, "__qualname__", "")
+        if type(function) is MethodType and isinstance(getattr(type(function.__self__), function.__name__, None), Function):
+            return getattr, (function.__self__, function.__name__)
+        found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(self.__module__))
+        if found is self:
+            return name
+        kept = {k: v for k, v in self._traces.options.items() if k in ("mode", "fast_math")}
+        return functools.partial(Function, **kept), (function,)
+
+    def __repr__(self) -> str:
+        return f"<Function {getattr(self, '__qualname__', self._function)!r}>"
+
+
+class _Call:
+    """A call that the short path has not served."""
+
+    def __init__(
+        self,
+        function: Function[..., Any],
+        arguments: Sequence[Any],
+        keywords: dict[str, Any],
+        leaves: Sequence[Any],
+        structure: trees.Structure,
+    ) -> None:
+        self._function, self._traces = function._function, function._traces
+        self.leaves, self._structure = [*map(accepted, leaves)], structure
+        short = None if keywords else key_of(arguments)
+        self._key: Hashable = (structure, key_of(self.leaves, True)) if short is None else short
+
+    def known(self) -> Trace | None:
+        recent = self._traces.recent.get(self._key)
+        if recent is not None and (trace := recent()) is not None:
+            return trace
+        found = self._traces.find(self.leaves, self._structure)
+        return found and self.keep(found)
+
+    async def trace(self, run: ActiveRun) -> Trace:
+        return await self._traces.make(run, self._function, self.leaves, self._structure)
+
+    def keep(self, trace: Trace) -> Trace:
+        self._traces.recent.put(self._key, weakref.ref(trace))
+        return trace
+
+
+def _without_handles(leaves: list[Any]) -> list[Any]:
+    """Outside a trace, a handle is a constant that a cache has kept, or else an error."""
+    return [read(x) if isinstance(x, Handle) else x for x in leaves]
+
+
+def _refuse_delegate(delegate: Delegates) -> None:
+    if delegate is not None:
+        raise InputError("Here the function becomes a part of a graph: watch the outermost call.")
+
+
+@overload
+def jit(function: Callable[P, R], /, **options: Unpack[FunctionOptions]) -> Function[P, R]: ...
+@overload
+def jit(**options: Unpack[FunctionOptions]) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def jit(function: Any = None, /, **options: Unpack[FunctionOptions]) -> Any:
+    """Compile a function that is written for NumPy. Use it as `@jit`, or as `@jit(fast_math=True)`."""
+    return functools.partial(Function, **options) if function is None else Function(function, **options)

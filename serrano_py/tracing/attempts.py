@@ -1,0 +1,106 @@
+"""Tracing a function from start to end, as often as that takes."""
+
+from __future__ import annotations
+
+import linecache
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import is_
+from typing import Any, TypeVar
+
+from serrano_py.core import trees
+from serrano_py.core.errors import InputError
+from serrano_py.graph.graph import Graph
+from serrano_py.operators.random import drawing_in
+from serrano_py.tracing.constants import Copies
+from serrano_py.tracing.handles import owning
+from serrano_py.tracing.shadowing import shadowing
+from serrano_py.tracing.tracer import Opening, Retrace, Tracer, current, is_users, making
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Memory:
+    """What the traces of one function share."""
+
+    copies: Copies = field(default_factory=Copies)
+    shadowed: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+
+def traced(
+    work: Callable[[Tracer], Result], graph: Graph, memory: Memory, opening: Opening
+) -> Result:
+    """`work(tracer)`, which calls a function on handles, and so adds its nodes to `graph`.
+
+    It is done twice. A draw from NumPy's generator would become a constant and never be drawn
+    again, and whatever made it, the second trace then has other constants than the first.
+
+    If the function needs some of the open values in Python, this raises a `Retrace` that names them.
+    """
+    while True:
+        first, second = (Tracer(graph, opening, memory.copies, memory.shadowed) for _ in range(2))
+        try:
+            with graph.tentatively():
+                result = _attempt(work, first, memory)
+                with graph.tentatively(keep=False):
+                    _attempt(work, second, memory)
+                if not first.constants.are_those_of(second.constants):
+                    raise InputError(
+                        "The function reads a value that changes from call to call, such as a draw"
+                        " from NumPy's generator or the time, and a trace would freeze it. Draw"
+                        " with F.random_normal or its family, or pass the value as an argument."
+                    )
+                return result
+        except Retrace as retrace:
+            if retrace.needed:
+                raise
+
+
+def _attempt(work: Callable[[Tracer], Result], tracer: Tracer, memory: Memory) -> Result:
+    def as_handle(draw: Any) -> Any:
+        return owning(tracer, draw, is_c_ordered=True) if current() is tracer else draw
+
+    try:
+        drawing = drawing_in(tracer.graph, pure_seeds=True, wrap=as_handle)
+        with shadowing([*tracer.shadowed.values()]), making(tracer), drawing:
+            result = work(tracer)
+    except (Exception, Retrace) as error:
+        if tracer.retrace is None:
+            if isinstance(error, InputError):
+                _point_at_users_line(error)
+            raise
+    memory.shadowed |= tracer.shadowed
+    tracer.surroundings.check()
+    if tracer.retrace is not None:  # even if NumPy or a bare `except` has swallowed it
+        raise tracer.retrace
+    return result
+
+
+def _point_at_users_line(error: InputError) -> None:
+    frames = [*traceback.walk_tb(error.__traceback__)]
+    for frame, number in reversed(frames):
+        if is_users(frame) and not vars(error).get("has_line"):
+            path = frame.f_code.co_filename
+            line = linecache.getline(path, number).strip()
+            error.args = (f'{error} In "{path}", line {number}{f": {line}" * bool(line)}',)
+            vars(error)["has_line"] = True
+
+
+def invoke(
+    tracer: Tracer, function: Callable[..., Any], structure: trees.Structure, leaves: Sequence[Any]
+) -> Any:
+    """Call a user's function. The `structure` is that of the pair of its arguments and keywords."""
+    tracer.surroundings.watch(function)
+    arguments: Sequence[Any]
+    keywords: Mapping[str, Any]
+    arguments, keywords = given = trees.unflatten(structure, leaves)
+    result = function(*arguments, **keywords)
+    now, shape = trees.flatten(given)
+    if shape != structure or not all(map(is_, now, leaves)):
+        raise InputError(
+            "The function has changed a list or a dict among its arguments, which would not reach"
+            " the caller's. Write into the array, as in state['x'][...] = new, or return it."
+        )
+    return result
