@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, DType, promoted, widened
+from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, DType, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
@@ -193,7 +193,7 @@ class Complex(Traced["Symbol"]):
 
 def result_type(*operands: Operand) -> DType:
     """NumPy's common type, to which a number, or what stands for one, contributes only its kind."""
-    return promoted(*map(_stand_in, operands))
+    return np.result_type(*map(_stand_in, operands))
 
 
 def _stand_in(x: Operand) -> Any:
@@ -202,7 +202,7 @@ def _stand_in(x: Operand) -> Any:
     if is_weak(x):
         return 0 if isinstance(x, Size) else x
     if isinstance(x, list | tuple) and holds_symbols(x):
-        return promoted(*(np.result_type(_stand_in(item)) for item in x))
+        return np.result_type(*map(result_type, x))
     return _promotable(np.asarray(x).dtype)
 
 
@@ -228,7 +228,7 @@ def part_type(dtype: Any) -> DType:
 def as_complex(graph: Graph, value: Operand, dtype: Any = None) -> Complex:
     """`value` in a complex `dtype`. The default is its own, or the least one that holds it."""
     if dtype is None:
-        dtype = promoted(np.result_type(_stand_in(value)), COMPLEX64)
+        dtype = np.result_type(result_type(value), COMPLEX64)
     x = in_precision(graph, value, dtype)
     if isinstance(x, Complex):
         return x
