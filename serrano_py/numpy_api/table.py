@@ -21,7 +21,7 @@ import numpy as np
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import blaming
 from serrano_py.core.settings import Traced, one_of
-from serrano_py.numpy_api.operands import graph_among, is_complex, is_complex_dtype, lift
+from serrano_py.numpy_api.operands import graph_among, holds_symbols, is_complex, is_complex_dtype, lift
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph
@@ -95,14 +95,15 @@ def implements(
             with blaming(name):
                 bound = _bind(signature, originals[0], arguments, options)
                 graph, hints = graph_among([*arguments, *options.values()]), hints_of(function)
-                if not takes_complex and _involves_complex(bound.arguments):
-                    if originals[0] not in COMPLEX_RULES:
-                        raise real_only()
-                    return COMPLEX_RULES[originals[0]](Call(checked, graph, bound))
+                needs_rule = not takes_complex and _involves_complex(bound.arguments)
+                if needs_rule and originals[0] not in COMPLEX_RULES:
+                    raise real_only()
                 for key, value in bound.arguments.items():
                     is_many = signature.parameters[key].kind is inspect.Parameter.VAR_POSITIONAL
                     hint = Sequence[hints[key]] if is_many else hints[key]  # type: ignore[valid-type]
                     bound.arguments[key] = _converted(graph, key, value, hint)
+                if needs_rule:
+                    return COMPLEX_RULES[originals[0]](Call(checked, graph, bound))
                 return function(*bound.args, **bound.kwargs)
 
         TABLE.update(dict.fromkeys(originals, checked))
@@ -193,7 +194,10 @@ def _converted(graph: Graph, key: str, value: Any, hint: Any) -> Any:
     return value
 
 
-def _as_array(graph: Graph, value: Any) -> Symbol:
+def _as_array(graph: Graph, value: Any) -> Any:
     """Where NumPy takes an array, a length is an int64, and no longer adapts as a number does."""
-    x = lift(graph, value)
-    return x.astype(x.dtype)
+    if not is_complex(value):
+        value = lift(graph, value)
+    elif not isinstance(value, Traced):  # a complex one is lifted by its rule
+        return value if holds_symbols(value) else np.asanyarray(value)
+    return value.astype(value.dtype)

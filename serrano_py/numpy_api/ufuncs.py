@@ -216,14 +216,18 @@ def _hypot(a: Scalar, b: Scalar) -> Scalar:
     """Scaled by a power of 2, which is exact, so that no square overflows or vanishes."""
     edge = 2.0 ** (np.finfo(a.dtype).maxexp * 3 // 8)
     long = p.maximum(abs(a), abs(b))
+    one = expression.constant(1, a.dtype)
 
     def scaled(x: Scalar, factor: float) -> Scalar:
-        one = expression.cast(long == long, a.dtype)
         return x * choose(long > edge, 1 / factor, choose(long < 1 / edge, factor, one))
 
     x, y = scaled(a, edge**2), scaled(b, edge**2)
-    radius = scaled(p.sqrt(x * x + y * y), edge**-2)
-    return choose((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, radius)
+    return _infinite_with_either(a, b, scaled(p.sqrt(x * x + y * y), edge**-2))
+
+
+def _infinite_with_either(a: Scalar, b: Scalar, otherwise: Scalar) -> Scalar:
+    """An infinite side makes a hypotenuse infinite, even if the other side is NaN."""
+    return choose((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, otherwise)
 
 
 def _cbrt(x: Scalar) -> Scalar:
@@ -279,16 +283,29 @@ def _power(base: Operand, exponent: Operand) -> Symbol:
     if type(exponent) is float and exponent == 0.5 and is_float(base.dtype):
         return _operator(arithmetic.SqrtOperator)(base)
     if type(exponent) in (int, float) and exponent == 2 and (sides := _sides(base)):
-        return sides[0] * sides[0] + sides[1] * sides[1]
+        return _formula("SquaredHypot", _squared_hypot, _squared_hypot_partials)(base, *sides)
     return _operator(arithmetic.PowOperator)(base, exponent)
 
 
 def _sides(x: Operand) -> Sequence[Symbol]:
     """The operands of a `hypot`, if `x` is one, so that `abs(z) ** 2` need take no root."""
-    operation = getattr(x, "operation", None)
-    op = None if operation is None else operation.operator
-    is_hypot = isinstance(op, NamedFormulaOperator) and op._operator_kind == "Hypot"
-    return x.operation.inputs if is_hypot and widened(x.dtype) == x.dtype else ()
+    op = x.operation.operator if getattr(x, "operation", None) else None
+    if not isinstance(op, NamedFormulaOperator) or x.dtype != widened(x.dtype):
+        return ()
+    return x.operation.inputs if op.name == "Hypot" else ()
+
+
+def _squared_hypot(radius: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    """Only the derivative reads the `radius`, so a plan without gradients drops its node."""
+    return _infinite_with_either(a, b, a * a + b * b)
+
+
+def _squared_hypot_partials(square: Scalar, radius: Scalar, *sides: Scalar) -> Partials:
+    """The gradient goes through the radius, which a caller may ask for, except at its kink.
+
+    There the sides get it directly. That is 0 either way, but has the right second derivative.
+    """
+    return [2 * radius, *(choose(radius == 0, 2 * side, 0) for side in sides)]
 
 
 def _float_power(base: Operand, exponent: Operand) -> Symbol:

@@ -47,12 +47,16 @@ def _positive(length: Dim, name: str) -> Dim:
 
 
 def _numbers(x: Array) -> Array:
+    """The signal as real or complex numbers: a view, if its parts lie side by side."""
     wide = x.astype(widened(x.dtype), copy=False)
-    return wide[..., 0] + 1j * wide[..., 1] if x.shape[-1] == 2 else wide[..., 0]
+    if x.shape[-1] == 2:
+        wide = wide if wide.strides[-1] == wide.itemsize else wide.copy()
+        wide = wide.view(np.result_type(wide, 1j))
+    return wide[..., 0]
 
 
 def _parts(z: Array) -> Array:
-    return np.stack([z.real, z.imag], -1) if np.iscomplexobj(z) else z[..., None]
+    return z[..., None].view(z.real.dtype)
 
 
 def _two_sided(z: Array, length: int | None, inverse: bool = False) -> Array:

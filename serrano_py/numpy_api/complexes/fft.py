@@ -1,8 +1,4 @@
-"""`np.fft`. Each transform is a `DFTOperator` for each axis, and one scaling at the end.
-
-That operator holds the parts of a number side by side on a last axis, so they are interleaved once
-before the first axis and split after the last.
-"""
+"""`np.fft`. Each transform is a `DFTOperator` for each axis, and one scaling at the end."""
 
 from __future__ import annotations
 
@@ -17,9 +13,8 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.settings import Traced
 from serrano_py.numpy_api.arguments import whole
 from serrano_py.numpy_api.complexes.pairs import Complex, in_precision, result_type, xp
-from serrano_py.numpy_api.operands import Length, Operand, axis_of, graph_among, length
+from serrano_py.numpy_api.operands import Length, Operand, axes_of, graph_among, length
 from serrano_py.numpy_api.table import implements
-from serrano_py.operators.joining import StackOperator
 from serrano_py.operators.signals import DFTOperator
 
 if TYPE_CHECKING:
@@ -39,42 +34,44 @@ def _transform(
     real: Real,
 ) -> Any:
     """The last of the `axes` is the one on which a real signal's spectrum is halved."""
-    graph = graph_among([a, *lengths])
-    z = in_precision(graph, a, np.result_type(result_type(a), np.complex64))
+    z = in_precision(graph_among([a, *lengths]), a, np.result_type(result_type(a), 1j))
     if real == "input" and isinstance(z, Complex):
         raise InputError("takes a real array: take .real, or use np.fft.fft.")
     if not axes:
         if real != "neither":
             raise InputError("needs at least one axis.")
         return a
-    passes = [
-        (axis_of(z.real, axis), n, real != "neither" and index == len(axes) - 1)
-        for index, (axis, n) in enumerate(zip(axes, lengths, strict=True))
-    ]
-    # With the parts swapped before and after, a forward transform is the inverse, but for its
-    # scale. It has a kernel in every type, which the complex inverse has not.
-    swaps = inverse and real == "neither" and isinstance(z, Complex)
-    if isinstance(z, Complex) or real == "output":
-        x = StackOperator(-1)(*((z.imag, z.real) if swaps else (z.real, z.imag)))
-    else:
-        x = z[..., None]
-    counts = []
-    for axis, n, is_halved in passes if real == "output" else passes[::-1]:
-        given = length(x, axis)
-        x = DFTOperator(n, axis, inverse and not swaps, is_halved)(x)
-        is_cut = is_halved and real == "input"
-        counts.append((given if n is None else n) if is_cut else length(x, axis))
-    # The power of the count that the result is to be divided by, less what the operator has done.
-    wanted = 0.5 if norm == "ortho" else float(inverse != (norm == "forward"))
-    power = wanted - (inverse and not swaps)
-    parts = [x[..., part] for part in range(1 if real == "output" else 2)]
-    if power:
-        scale = (math.prod(counts) * 1.0) ** -power
-        scale = scale.astype(x.dtype) if isinstance(scale, Traced) else scale  # type: ignore[attr-defined]
-        parts = [part * scale for part in parts]
+    *others, (last, n) = zip(axes_of(z.real, axes), lengths, strict=True)
+    if n is None and real == "output":
+        n = 2 * (length(z.real, last) - 1)
+    passes = [*((axis, n, "neither") for axis, n in others), (last, n, real)]
+    count = math.prod(length(z.real, axis) if n is None else n for axis, n, _ in passes)
+    for axis, n, side in passes if real == "output" else passes[::-1]:
+        z = xp.moveaxis(_along_last(xp.moveaxis(z, axis, -1), n, inverse, side), -1, axis)
+    # The result is divided by this power of the count. A real inverse has divided by its own length.
+    power = 0.5 if norm == "ortho" else float(inverse != (norm == "forward"))
+    scale = (count * 1.0) ** -power if power else 1
     if real != "output":
-        return Complex(*(parts[::-1] if swaps else parts))
-    return parts[0].astype(FLOAT16) if len(axes) == 1 and result_type(a) == FLOAT16 else parts[0]
+        return z.map(lambda part: part * _as_factor(scale, part)) if power else z
+    y = z * _as_factor(scale * length(z, last), z)
+    return y.astype(FLOAT16) if len(axes) == 1 and result_type(a) == FLOAT16 else y
+
+
+def _along_last(z: Any, n: Length | None, inverse: bool, real: Real) -> Any:
+    """The operator holds the parts of a number side by side, on one more axis."""
+    if real == "output":
+        return DFTOperator(n, -2, True, True)(xp.stack([z.real, z.imag], -1))[..., 0]
+    if inverse:
+        # The conjugate of the conjugate's transform is the inverse, but for its scale. That has a
+        # kernel in every type, which the operator's complex inverse has not.
+        return _along_last(z.conj(), n, False, real).conj()
+    x = xp.stack([z.real, z.imag], -1) if isinstance(z, Complex) else z[..., None]
+    y = DFTOperator(n, -2, False, real == "input")(x)
+    return Complex(y[..., 0], y[..., 1])
+
+
+def _as_factor(scale: Any, x: Symbol) -> Any:
+    return scale.astype(x.dtype) if isinstance(scale, Traced) else scale
 
 
 def _length(n: Length | None) -> Length | None:
@@ -102,7 +99,7 @@ def _on_axes(inverse: bool, real: Real, usual: Sequence[int] | None) -> Callable
         lengths = [None] * len(axes) if s is None else [*map(_length, s)]
         # -1 stands for the whole of an axis.
         lengths = [
-            a.lengths[axis] if isinstance(n, int) and n == -1 else n
+            length(a.real, axis) if isinstance(n, int) and n == -1 else n
             for n, axis in zip(lengths, axes, strict=True)
         ]
         return _transform(a, lengths, axes, norm, inverse, real)

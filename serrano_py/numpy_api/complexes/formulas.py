@@ -133,8 +133,10 @@ def _power(z: Operand, w: Operand) -> Complex:
     a = where(is_zero, 1, a)
     y = _exp(_multiply(w, Complex(xp.log(xp.hypot(a, b)), xp.arctan2(b, a))))
     vanishes = is_zero & ((c != 0) | (d != 0))
-    return y.map(lambda part: where(vanishes, where(c > 0, a.dtype.type(0), math.nan), part))
-
+    y = y.map(lambda part: where(vanishes, where(c > 0, a.dtype.type(0), math.nan), part))
+    # The first power is `z` itself, and so has a slope at 0 too.
+    is_first = (c == 1) & (d == 0)
+    return Complex(*(where(is_first, *pair) for pair in zip(_parts(z), _parts(y), strict=True)))
 
 
 def _abs(z: Complex) -> Any:
@@ -202,6 +204,39 @@ def _tanh(z: Complex) -> Complex:
     return Complex(sinh * xp.cosh(a) / scale, xp.sin(z.imag) * cos / scale)
 
 
+def _roots_about_one(z: Complex) -> tuple[Complex, Complex]:
+    """The roots of 1 - z and 1 + z, from which Kahan's formulas make the inverse sine and cosine.
+
+    They cancel nothing, and the sign of a zero picks the side of each branch cut.
+    """
+    return _sqrt(Complex(1 - z.real, -z.imag)), _sqrt(Complex(1 + z.real, z.imag))
+
+
+def _arcsin(z: Complex) -> Complex:
+    u, v = _roots_about_one(z)
+    return Complex(xp.arctan2(z.real, (u * v).real), xp.arcsinh((u.conj() * v).imag))
+
+
+def _arccos(z: Complex) -> Complex:
+    u, v = _roots_about_one(z)
+    return Complex(2 * xp.arctan2(u.real, v.real), xp.arcsinh((v.conj() * u).imag))
+
+
+def _arccosh(z: Complex) -> Complex:
+    """The inverse cosine times i or -i, whichever makes the real part positive."""
+    y, side = _arccos(z), xp.copysign(1, z.imag)
+    return Complex(-side * y.imag, side * y.real)
+
+
+def _arctanh(z: Complex) -> Complex:
+    """log((1 + z) / (1 - z)) / 2. It is odd, and is taken where the `log1p` cannot cancel."""
+    side = xp.copysign(1, z.real)
+    a, b = side * z.real, z.imag
+    distance = xp.hypot(1 - a, b)
+    real = side * xp.log1p(a / distance * 4 / distance) / 4
+    return Complex(real, xp.arctan2(2 * b, (1 - a) * (1 + a) - b * b) / 2)
+
+
 def _swapped(z: Complex) -> Complex:
     """i times the conjugate. Done before and after, it turns sinh into sin, and tanh into tan."""
     return Complex(z.imag, z.real)
@@ -241,6 +276,12 @@ FORMULAS: dict[np.ufunc, Callable[..., Any]] = {
     np.sin: lambda z: _swapped(_sinh(_swapped(z))),
     np.cos: lambda z: _cosh(Complex(-z.imag, z.real)),
     np.tan: lambda z: _swapped(_tanh(_swapped(z))),
+    np.arcsin: _arcsin,
+    np.arccos: _arccos,
+    np.arctan: lambda z: _swapped(_arctanh(_swapped(z))),
+    np.arcsinh: lambda z: _swapped(_arcsin(_swapped(z))),
+    np.arccosh: _arccosh,
+    np.arctanh: _arctanh,
     np.equal: _equal,
     np.not_equal: lambda z, w: ~_equal(z, w),
     np.logical_not: lambda z: z == 0,

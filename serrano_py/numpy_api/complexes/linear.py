@@ -61,8 +61,7 @@ def _paired(real: Any, imag: Any) -> Any:
     np.fft.fftshift, np.fft.ifftshift, np.take, np.take_along_axis, np.diagonal, np.linalg.diagonal,
     np.delete, np.unstack, np.array_split, np.split, np.vsplit, np.hsplit, np.tile, np.repeat,
     np.tril, np.triu, np.diag, np.lib.stride_tricks.sliding_window_view, np.mean, np.cumsum,
-    np.cumulative_sum, np.add.accumulate, np.trace, np.linalg.trace, np.gradient, np.trapezoid,
-    np.round,
+    np.cumulative_sum, np.add.accumulate, np.trace, np.linalg.trace, np.round, np.gradient,
 )  # fmt: skip
 def _first_argument(call: Call) -> Any:
     return on_parts(call.names[0])(call)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
 from serrano_py.numpy_api.complexes.pairs import (
     Complex,
     as_complex,
     in_precision,
     is_complex,
-    is_weak,
     result_type,
     xp,
 )
@@ -22,9 +22,8 @@ from serrano_py.numpy_api.operands import (
     axes_of,
     check_rank,
     fixed_length,
-    is_complex_dtype,
-    on_axis,
 )
+from serrano_py.numpy_api.reductions import mask_for, reduced_axes
 from serrano_py.numpy_api.table import Call, complex_rule, implements
 
 if TYPE_CHECKING:
@@ -80,43 +79,40 @@ def _norm(call: Call) -> Any:
 
 
 def _factors(call: Call) -> Complex:
-    if call.get("out") is not None:
-        raise InputError("out= is not supported on symbols.")
-    a, dtype = call.get("a"), call.get("dtype")
+    a, dtype = call.get(call.names[0]), call.get("dtype")
     return as_complex(call.graph, a, result_type(a) if dtype is None else dtype)
+
+
+def _running_products(z: Complex, keeps_all: bool) -> Complex:
+    """The product along the first axis, or each partial one: a scan, in NumPy's order."""
+
+    def step(carried: list[Symbol], rows: list[Symbol], captured: list[Symbol]) -> list[Symbol]:
+        y = Complex(*carried) * Complex(*rows)
+        return [y.real, y.imag] * (2 if keeps_all else 1)
+
+    one = xp.ones_like(z, shape=z.lengths[1:])
+    return Complex(*engine().scan(step, [one.real, one.imag], [z.real, z.imag], [], False)[-2:])
 
 
 @complex_rule(np.prod)
 def _prod(call: Call) -> Any:
-    """A tree of products, whose depth follows from the lengths, so that those must be fixed."""
     z = _factors(call)
     if (mask := call.get("where", True)) is not True:
-        z = xp.where(mask, z, 1)
-    axes = axes_of(z.real, call.get("axis"))
-    for axis in axes:
-        count, z = fixed_length(z.real, axis), xp.moveaxis(z, axis, 0)
-        if not count:
-            z = xp.ones_like(z, shape=(1, *z.lengths[1:]))
-        while count > 1:
-            half, odd = divmod(count, 2)
-            pairs = z[:half] * z[half : 2 * half]
-            z, count = xp.concatenate([pairs, z[-1:]]) if odd else pairs, half + odd
-        z = xp.moveaxis(z, 0, axis)
+        z = xp.where(mask_for(z.real, mask), z, 1)
+    axes = axes_of(z.real, reduced_axes(z.real, call.get("axis")))
+    for axis in sorted(axes, reverse=True):
+        z = _running_products(xp.moveaxis(z, axis, 0), keeps_all=False)
     if (initial := call.get("initial")) is not None:
-        z = z * in_precision(call.graph, initial, z.dtype)
-    return z if call.get("keepdims") else z.squeeze(axes)
+        z = z * in_precision(call.graph, initial, z.dtype).reshape(())
+    return xp.expand_dims(z, axes) if call.get("keepdims") else z
 
 
 @complex_rule(np.cumprod)
 def _cumprod(call: Call) -> Any:
-    """Hillis and Steele's scan: each pass doubles the number of factors in an element."""
     z = _factors(call)
-    (real, axis), (imag, _) = (on_axis(part, call.get("axis")) for part in (z.real, z.imag))
-    count, z = fixed_length(real, axis), xp.moveaxis(Complex(real, imag), axis, 0)
-    for level in range(max(count - 1, 0).bit_length()):
-        span = 1 << level
-        z = xp.concatenate([z[:span], z[span:] * z[:-span]])
-    return xp.moveaxis(z, 0, axis)
+    axis = reduced_axes(z.real, call.get("axis"))
+    z, axis = (z.ravel(), 0) if axis is None else (z, axis)
+    return xp.moveaxis(_running_products(xp.moveaxis(z, axis, 0), keeps_all=True), 0, axis)
 
 
 @complex_rule(np.isclose)

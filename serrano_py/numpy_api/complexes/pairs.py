@@ -1,4 +1,8 @@
-"""A complex array is a pair of real symbols, so nothing below NumPy's functions knows of it."""
+"""A complex array is a pair of real symbols, so nothing below NumPy's functions knows of it.
+
+Each function of a `Complex` adds real nodes for its real and its imaginary part. The compiler fuses
+them, the gradient of a real loss goes through them, and a file holds them, as with any others.
+"""
 
 from __future__ import annotations
 
@@ -241,7 +245,7 @@ def in_precision(graph: Graph, value: Operand, dtype: Any) -> Any:
     if isinstance(value, Complex):
         return value.map(lambda x: graph.lift(x).astype(part))
     if not holds_symbols(value) and not isinstance(value, Size):
-        if (array := np.asarray(value)).dtype.kind == "c":
+        if (array := np.asanyarray(value)).dtype.kind == "c":
             return Complex(*(graph.constant(x.astype(part)) for x in (array.real, array.imag)))
         if is_number(value):
             return graph.constant(part.type(value))

@@ -17,7 +17,6 @@ from serrano_py.numpy_api.complexes.pairs import (
     as_complex,
     in_precision,
     is_complex,
-    part_type,
     result_type,
     xp,
 )
@@ -63,6 +62,15 @@ complex_rule(
 )(_bilinear())  # fmt: skip
 complex_rule(np.vdot, np.vecdot)(_bilinear(conjugated=0))
 complex_rule(np.correlate)(_bilinear(conjugated=1))
+
+
+@complex_rule(np.trapezoid)
+def _trapezoid(call: Call) -> Any:
+    """With complex points, this is an integral along a contour."""
+    name = "dx" if call.get("x") is None else "x"
+    given = call.get("y"), call.get(name, 1.0)
+    factors = [in_precision(call.graph, each, result_type(*given)) for each in given]
+    return expanded(lambda y, x: call.on_reals(y=y, **{name: x}), factors)
 
 
 @complex_rule(np.einsum)
