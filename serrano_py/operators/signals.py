@@ -75,15 +75,15 @@ def _two_sided(z: Array, length: int | None, inverse: bool = False) -> Array:
 
 
 def _along_rows(transform: Callable[[Array], Array], z: Array) -> Array:
-    """The parts of the `transform` of `z`, a few rows at a time, so that it can be cancelled."""
+    """The `transform` of `z`, a few rows at a time, so that it can be cancelled."""
     if z.ndim == 1 or z.size <= _TILE_POINTS:
-        return _parts(transform(z))
+        return transform(z)
     result = None
     for tile in cancellable_tiles(len(z), max(_TILE_POINTS // z[0].size, 1)):
-        parts = _along_rows(transform, z[tile] if tile.stop - tile.start > 1 else z[tile.start])
-        if result is None:
-            result = np.empty((*z.shape[:-1], *parts.shape[-2:]), parts.dtype)
-        result[tile] = parts
+        rows = _along_rows(transform, z[tile] if tile.stop - tile.start > 1 else z[tile.start])
+        if result is None:  # laid out like `z`, whose axes the caller may move back
+            result = np.empty_like(z, rows.dtype, shape=(*z.shape[:-1], rows.shape[-1]))
+        result[tile] = rows
     assert result is not None
     return result
 
@@ -168,7 +168,8 @@ class DFTOperator(Operator):
             return (np.fft.irfft if self.inverse else np.fft.rfft)(z, self.dft_length)
 
         axis = self.axis % x.ndim
-        return [np.moveaxis(_along_rows(transform, np.moveaxis(_numbers(x), axis, -1)), -2, axis)]
+        y = _along_rows(transform, np.moveaxis(_numbers(x), axis, -1))
+        return [_parts(np.moveaxis(y, -1, axis))]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         """The adjoint transform, cut or padded to the length of the signal."""
@@ -235,7 +236,7 @@ class STFTOperator(Operator):
             return np.fft.rfft(windowed) if self.onesided else _two_sided(windowed, None)
 
         frames = np.lib.stride_tricks.sliding_window_view(_numbers(x), len(window), axis=1)
-        return [_along_rows(transform, frames[:, :: self.frame_step])]
+        return [_parts(_along_rows(transform, frames[:, :: self.frame_step]))]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         (x, window), g = map(widen, inputs), widen(*upstream)

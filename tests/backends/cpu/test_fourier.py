@@ -36,6 +36,26 @@ def test_a_dft_crops_or_pads_any_axis(length, parts, inverse, onesided, referenc
         np.testing.assert_allclose(numbers(y), reference(numbers(x), length, axis % 4), atol=1e-12)
 
 
+@pytest.mark.parametrize("length", [1 << 14, 9000, 3**9])
+@pytest.mark.parametrize(("axis", "dtype"), [(0, "float32"), (1, "float64")])
+def test_a_long_complex_signal_takes_four_steps(length, axis, dtype, monkeypatch):
+    forbid_numpy_forms(monkeypatch)
+    x = np.moveaxis(normal(length + 5, 3, 2, dtype=dtype), 0, axis).copy()
+    wanted = np.fft.fft(numbers(x.astype(float)), length, axis)
+    y = DFTOperator(length, axis, False, False)(x)
+    np.testing.assert_allclose(numbers(y), wanted, np.finfo(dtype).eps, 1e-12)
+
+
+def test_an_open_length_has_a_kernel_where_it_is_a_power_of_two():
+    model = model_of(DFTOperator(None, 0, False, False), sr.TensorSpec([None, 2], "float64"))
+    for length in (12, 16, 20, 64):
+        x = normal(length, 2, dtype="float64")
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            if length in (16, 64):
+                forbid_numpy_forms(monkeypatch)
+            np.testing.assert_allclose(numbers(run(model, x)), np.fft.fft(numbers(x)), atol=1e-12)
+
+
 @pytest.mark.parametrize(("length", "step"), [(9, 20), (58, 1), (256, 64)])
 @pytest.mark.parametrize(("parts", "dtype"), [(1, "float32"), (2, "float32"), (1, "float16")])
 def test_an_stft_is_the_rounded_transform_of_each_frame(length, step, parts, dtype, monkeypatch):
