@@ -29,6 +29,7 @@ from serrano_py.graph.pickling import recording, restore
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.values import known_outputs
 from serrano_py.numpy_api.lengths import OpenAxis, typed_operands
+from serrano_py.numpy_api.operands import is_complex
 from serrano_py.operators.creation import ShapeOperator, SizesOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.random import RandomOperator
@@ -400,7 +401,10 @@ def graph_of(symbols: Iterable[Any]) -> Graph:
     """The one graph that all of `symbols` belong to."""
     symbols = list(symbols)
     if not symbols or not all(isinstance(symbol, Symbol) for symbol in symbols):
-        raise InputError("Expected symbols of a graph, such as those that graph.input returns.")
+        advice = " Of a complex array, give .real or .imag." * any(map(is_complex, symbols))
+        raise InputError(
+            f"Expected symbols of a graph, such as those that graph.input returns.{advice}"
+        )
     graph: Graph = symbols[0].graph
     for symbol in symbols:
         graph.lift(symbol)

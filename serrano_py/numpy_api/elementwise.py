@@ -21,6 +21,7 @@ from serrano_py.numpy_api.operands import (
     fixed_length,
     graph_among,
     inexact,
+    is_complex,
     larger,
     lift,
     smaller,
@@ -67,6 +68,22 @@ def iscomplexobj(x: Symbol) -> bool:
 @implements(np.isrealobj)
 def isrealobj(x: Symbol) -> bool:
     return True
+
+
+@implements(np.iscomplex, takes_complex=True)
+def iscomplex(x: Symbol) -> Symbol:
+    return x.imag != 0
+
+
+@implements(np.isreal, takes_complex=True)
+def isreal(x: Symbol) -> Symbol:
+    return x.imag == 0
+
+
+@implements(np.angle, takes_complex=True)
+def angle(z: Symbol, deg: bool = False) -> Any:
+    radians = np.arctan2(z.imag if is_complex(z) else 0, z.real)
+    return radians * (180 / math.pi) if deg else radians
 
 
 @implements(np.real)

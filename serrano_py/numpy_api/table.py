@@ -21,7 +21,13 @@ import numpy as np
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import blaming
 from serrano_py.core.settings import Traced, one_of
-from serrano_py.numpy_api.operands import graph_among, holds_symbols, is_complex, is_complex_dtype, lift
+from serrano_py.numpy_api.operands import (
+    graph_among,
+    holds_symbols,
+    is_complex,
+    is_complex_dtype,
+    lift,
+)
 
 if TYPE_CHECKING:
     from serrano_py.graph.graph import Graph

@@ -27,7 +27,7 @@ np.arange(-3, x.shape[0], 0.5, int, like=x); np.logspace(0, w[0], 3, False, [2, 
 
 FAMILIES["elementwise"] = """
 np.astype(x, "float32"); x.astype(np.result_type(x, 1.0, x.shape[0])); x * np.can_cast(v, "f4")
-x * np.isrealobj(x) * (not np.iscomplexobj(x)); np.real(x); x.real; np.imag(x); x.imag; x.conj()
+x * np.isrealobj(x) * (not np.iscomplexobj(x)); np.real(x); x.real; np.imag(x); x.imag; x.conj(); np.angle(x); np.iscomplex(x); np.isreal(x)
 np.clip(x, -1, 1); x.clip(min=w); x.clip(None, 300); np.round(x, 1); x.round(); np.around(x % 11 * 9, -1)
 np.isposinf(x); np.isneginf(x); np.nan_to_num(x, nan=2, neginf=-7); np.nan_to_num(x) > 9
 np.isclose(x, w, atol=0.5); np.isclose(1, x); np.isclose(x, x, equal_nan=True); np.allclose(x, x)
@@ -36,6 +36,13 @@ np.where(x > 0, 7, -7).astype("i4") >> 1; np.where(x > 0, 7, -7) << 2; 3 << (x >
 np.add.outer(v, w); np.multiply(x, 2, dtype="float64"); np.hypot(x.shape[0], 2) * x; divmod(x, 3); np.array_equal(x, x); np.array_equal(v, v[1:], True); np.array_equal(x, w)
 x > -1; 2**64 <= x; x == x.shape[0] * 100; x / 300; x < np.uint64([0, 1, 2**63, 2**64 - 1]); np.isclose(x, 300); x.clip(-x.shape[0] * 100, 300)
 +x; abs(x); x**0.5; np.power(x, 0.5); (x > 0) // True; (x > 0) % np.True_; np.signbit(-x); x.astype("f4") // -np.inf
+"""
+
+FAMILIES["fft"] = """
+np.fft.fft(x).imag; np.fft.ifft(x, 6, 0, "ortho").real; np.fft.rfft(v).imag; np.fft.irfft(x, 5); np.fft.hfft(x); np.fft.ihfft(x).imag
+np.fft.fft2(x).real; np.fft.ifft2(x).imag; np.fft.rfft2(x).imag; np.fft.irfft2(x); np.fft.irfft(np.fft.rfft(v), v.shape[0])
+np.fft.fftn(x, (2, 5), (1, 0)).imag; np.fft.ifftn(x, norm="forward").real; np.fft.rfftn(x, axes=[0]).real; np.fft.irfftn(x, (-1, -1), (0, 1))
+x.__array_namespace__().fft.fftfreq(v.shape[0] + 1, 0.5); x.__array_namespace__().fft.rfftfreq(v.shape[0] + 1)
 """
 
 FAMILIES["indexing"] = """

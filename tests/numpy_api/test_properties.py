@@ -76,6 +76,9 @@ def assert_like_numpy(compute, texts, name, x, family):
     # LAPACK has no float16. Of a matrix that is not finite it makes anything, and we make NaN.
     if family == "factorizations" and (x.dtype == np.float16 or not np.isfinite(x).all()):
         return
+    # Which part of a bin a NaN reaches depends on the algorithm.
+    if family == "fft" and not np.isfinite(x).all():
+        return
     with trying("; ".join(texts), name, x), contextlib.suppress(Undefined):
         expected = [numpys(text, x) for text in texts]
         if None in expected:

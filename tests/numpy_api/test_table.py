@@ -31,12 +31,10 @@ linalg.cholesky linalg.cross linalg.det linalg.diagonal linalg.inv linalg.matmul
 linalg.matrix_power linalg.matrix_transpose linalg.outer linalg.qr linalg.slogdet linalg.solve
 linalg.tensordot linalg.trace linalg.vecdot linalg.vector_norm fft.fftshift fft.ifftshift
 linalg.eigh linalg.eigvalsh linalg.matrix_rank linalg.pinv linalg.svd linalg.svdvals
-"""
-#: They need complex numbers.
-LACKING = """
-linalg.eig linalg.eigvals
 fft.fft fft.ifft fft.fftn fft.ifftn fft.rfft fft.irfft fft.rfftn fft.irfftn fft.hfft fft.ihfft
+fft.fftfreq fft.rfftfreq
 """
+LACKING = "linalg.eig linalg.eigvals"
 
 
 def test_the_standard_is_in_the_table():

@@ -65,7 +65,10 @@ def _of_shape(call: Call) -> Any:
 def _result_type(call: Call) -> Any:
     given = call.get("arrays_and_dtypes")
     return result_type(
-        *(x if isinstance(x, Traced) or is_weak(x) else np.empty(0, xp.result_type(x)) for x in given)
+        *(
+            x if isinstance(x, Traced) or is_weak(x) else np.empty(0, xp.result_type(x))
+            for x in given
+        )
     )
 
 

@@ -1,4 +1,8 @@
-"""`np.fft`. Each transform is a `DFTOperator` for each axis, and one scaling at the end."""
+"""`np.fft`. Each transform is a `DFTOperator` for each axis, and one scaling at the end.
+
+That operator holds the parts of a number side by side on a last axis, so they are interleaved once
+before the first axis and split after the last.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,21 @@ import numpy as np
 
 from serrano_py.core.dtypes import FLOAT16
 from serrano_py.core.errors import InputError
-from serrano_py.core.settings import Traced
 from serrano_py.numpy_api.arguments import whole
-from serrano_py.numpy_api.complexes.pairs import Complex, in_precision, result_type, xp
-from serrano_py.numpy_api.operands import Length, Operand, axes_of, graph_among, length
+from serrano_py.numpy_api.complexes.pairs import Complex, in_precision, result_type, swapped, xp
+from serrano_py.numpy_api.operands import (
+    Length,
+    Operand,
+    along,
+    axes_of,
+    graph_among,
+    holds_symbols,
+    larger,
+    length,
+    require,
+    steps,
+    where,
+)
 from serrano_py.numpy_api.table import implements
 from serrano_py.operators.signals import DFTOperator
 
@@ -42,36 +57,46 @@ def _transform(
             raise InputError("needs at least one axis.")
         return a
     *others, (last, n) = zip(axes_of(z.real, axes), lengths, strict=True)
-    if n is None and real == "output":
+    if real == "output" and n is None:
         n = 2 * (length(z.real, last) - 1)
-    passes = [*((axis, n, "neither") for axis, n in others), (last, n, real)]
-    count = math.prod(length(z.real, axis) if n is None else n for axis, n, _ in passes)
-    for axis, n, side in passes if real == "output" else passes[::-1]:
-        z = xp.moveaxis(_along_last(xp.moveaxis(z, axis, -1), n, inverse, side), -1, axis)
-    # The result is divided by this power of the count. A real inverse has divided by its own length.
+    elif real == "output":  # ONNX Runtime's result is wrong for any other number of bins
+        z = _cut_or_padded(z, last, larger(n, 0) // 2 + 1)
+    count = math.prod(length(z.real, axis) if n is None else n for axis, n in [*others, (last, n)])
     power = 0.5 if norm == "ortho" else float(inverse != (norm == "forward"))
-    scale = (count * 1.0) ** -power if power else 1
-    if real != "output":
-        return z.map(lambda part: part * _as_factor(scale, part)) if power else z
-    y = z * _as_factor(scale * length(z, last), z)
-    return y.astype(FLOAT16) if len(axes) == 1 and result_type(a) == FLOAT16 else y
-
-
-def _along_last(z: Any, n: Length | None, inverse: bool, real: Real) -> Any:
-    """The operator holds the parts of a number side by side, on one more axis."""
+    divisor = (count * 1.0) ** power
     if real == "output":
-        return DFTOperator(n, -2, True, True)(xp.stack([z.real, z.imag], -1))[..., 0]
+        z = _unscaled(z, others, inverse=True) if others else z
+        y = DFTOperator(n, last, True, True)(xp.stack([z.real, z.imag], -1))[..., 0]
+        y = _scaled(y, n / divisor)  # the operator has divided by n
+        return y.astype(FLOAT16) if len(axes) == 1 and result_type(a) == FLOAT16 else y
+    z = _unscaled(z, [(last, n), *others], inverse, halves_first=real == "input")
+    return z.map(lambda part: _scaled(part, 1 / divisor)) if power else z
+
+
+def _unscaled(
+    z: Any, passes: Sequence[tuple[int, Length | None]], inverse: bool, halves_first: bool = False
+) -> Complex:
+    """The transform along each of these axes, at its length."""
     if inverse:
-        # The conjugate of the conjugate's transform is the inverse, but for its scale. That has a
-        # kernel in every type, which the operator's complex inverse has not.
-        return _along_last(z.conj(), n, False, real).conj()
+        # With the parts swapped before and after, a forward transform is the inverse. It has a
+        # kernel in every type and for long signals, which the operator's complex inverse has not.
+        return swapped(_unscaled(swapped(z), passes, False))
     x = xp.stack([z.real, z.imag], -1) if isinstance(z, Complex) else z[..., None]
-    y = DFTOperator(n, -2, False, real == "input")(x)
-    return Complex(y[..., 0], y[..., 1])
+    for index, (axis, n) in enumerate(passes):
+        x = DFTOperator(n, axis, False, halves_first and not index)(x)
+    return Complex(x[..., 0], x[..., 1])
 
 
-def _as_factor(scale: Any, x: Symbol) -> Any:
-    return scale.astype(x.dtype) if isinstance(scale, Traced) else scale
+def _cut_or_padded(z: Any, axis: int, wanted: Length) -> Any:
+    if (length(z.real, axis) == wanted) is True:
+        return z
+    z = along(z, axis, slice(wanted))
+    missing = wanted - length(z.real, axis)
+    return xp.pad(z, [(0, missing if each == axis else 0) for each in range(z.ndim)])
+
+
+def _scaled(x: Symbol, scale: Any) -> Any:
+    return x * (scale.astype(x.dtype) if holds_symbols(scale) else scale)
 
 
 def _length(n: Length | None) -> Length | None:
@@ -138,3 +163,19 @@ def hfft(a: Operand, n: Length = None, axis: int = -1, norm: Norm = None, out: N
 @implements(np.fft.ihfft, takes_complex=True)
 def ihfft(a: Operand, n: Length = None, axis: int = -1, norm: Norm = None, out: None = None) -> Any:
     return _transform(a, [_length(n)], [axis], _OPPOSITE[norm], False, "input").conj()
+
+
+@implements(np.fft.fftfreq)
+def fftfreq(n: Length, d: Operand = 1.0, *, like: Symbol) -> Any:
+    bins = steps(like, n := _count(like, n))
+    return where(2 * bins < n, bins, bins - n) * (1.0 / (n * d))
+
+
+@implements(np.fft.rfftfreq)
+def rfftfreq(n: Length, d: Operand = 1.0, *, like: Symbol) -> Any:
+    return steps(like, (n := _count(like, n)) // 2 + 1) * (1.0 / (n * d))
+
+
+def _count(like: Symbol, n: Length) -> Symbol:
+    count = like.graph.lift(whole(n, "n"))
+    return require(count, count > 0, "n must be at least 1.")

@@ -20,6 +20,7 @@ from serrano_py.numpy_api.complexes.pairs import (
     in_precision,
     is_weak,
     result_type,
+    swapped,
     xp,
 )
 from serrano_py.numpy_api.complexes.products import expanded
@@ -237,11 +238,6 @@ def _arctanh(z: Complex) -> Complex:
     return Complex(real, xp.arctan2(2 * b, (1 - a) * (1 + a) - b * b) / 2)
 
 
-def _swapped(z: Complex) -> Complex:
-    """i times the conjugate. Done before and after, it turns sinh into sin, and tanh into tan."""
-    return Complex(z.imag, z.real)
-
-
 def _equal(z: Operand, w: Operand) -> Any:
     (a, b), (c, d) = _parts(z), _parts(w)
     return (a == c) & (b == d)
@@ -273,13 +269,14 @@ FORMULAS: dict[np.ufunc, Callable[..., Any]] = {
     np.sinh: _sinh,
     np.cosh: _cosh,
     np.tanh: _tanh,
-    np.sin: lambda z: _swapped(_sinh(_swapped(z))),
+    # With the parts swapped before and after, sinh becomes sin, and so on.
+    np.sin: lambda z: swapped(_sinh(swapped(z))),
     np.cos: lambda z: _cosh(Complex(-z.imag, z.real)),
-    np.tan: lambda z: _swapped(_tanh(_swapped(z))),
+    np.tan: lambda z: swapped(_tanh(swapped(z))),
     np.arcsin: _arcsin,
     np.arccos: _arccos,
-    np.arctan: lambda z: _swapped(_arctanh(_swapped(z))),
-    np.arcsinh: lambda z: _swapped(_arcsin(_swapped(z))),
+    np.arctan: lambda z: swapped(_arctanh(swapped(z))),
+    np.arcsinh: lambda z: swapped(_arcsin(swapped(z))),
     np.arccosh: _arccosh,
     np.arctanh: _arctanh,
     np.equal: _equal,

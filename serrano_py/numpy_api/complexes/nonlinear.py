@@ -13,37 +13,19 @@ from serrano_py.numpy_api.complexes.pairs import (
     Complex,
     as_complex,
     in_precision,
-    is_complex,
     result_type,
     xp,
 )
 from serrano_py.numpy_api.operands import (
-    Operand,
     axes_of,
     check_rank,
     fixed_length,
 )
 from serrano_py.numpy_api.reductions import mask_for, reduced_axes
-from serrano_py.numpy_api.table import Call, complex_rule, implements
+from serrano_py.numpy_api.table import Call, complex_rule
 
 if TYPE_CHECKING:
     from serrano_py.graph.symbol import Symbol
-
-
-@implements(np.angle, takes_complex=True)
-def angle(z: Operand, deg: bool = False) -> Symbol:
-    radians: Symbol = xp.arctan2(z.imag if is_complex(z) else 0, z.real)
-    return radians * (180 / math.pi) if deg else radians
-
-
-@implements(np.iscomplex, takes_complex=True)
-def iscomplex(x: Operand) -> Any:
-    return x.imag != 0
-
-
-@implements(np.isreal, takes_complex=True)
-def isreal(x: Operand) -> Any:
-    return x.imag == 0
 
 
 @complex_rule(np.any, np.all, np.count_nonzero, np.nonzero, np.flatnonzero, np.argwhere)

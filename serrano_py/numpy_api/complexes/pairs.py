@@ -54,7 +54,8 @@ class Complex(Traced["Symbol"]):
     """A complex tensor in a graph. Its parts have one shape, and are both float32 or float64."""
 
     def __init__(self, real: Symbol, imag: Symbol) -> None:
-        if real.dtype not in (FLOAT32, FLOAT64) or (real.dtype, real.ndim) != (imag.dtype, imag.ndim):
+        is_alike = (real.dtype, real.ndim) == (imag.dtype, imag.ndim)
+        if not is_alike or real.dtype not in (FLOAT32, FLOAT64):
             raise InputError(f"{real!r} and {imag!r} are not the parts of a complex array.")
         self.real, self.imag = real, imag
         self.dtype = COMPLEX64 if real.dtype == FLOAT32 else COMPLEX128
@@ -106,7 +107,9 @@ class Complex(Traced["Symbol"]):
         return np.ascontiguousarray(parts).view(self.dtype)[..., 0]
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Any:
-        return self != 0 if np.dtype(dtype) == BOOL else as_complex(self.graph, self, np.dtype(dtype))
+        return (
+            self != 0 if np.dtype(dtype) == BOOL else as_complex(self.graph, self, np.dtype(dtype))
+        )
 
     def reshape(self, *shape: Any, **options: Any) -> Complex:
         return self.map(lambda part: part.reshape(*shape, **options))
@@ -195,6 +198,11 @@ class Complex(Traced["Symbol"]):
         return f"<Complex {self.real.name!r}, {self.imag.name!r}: {self.dtype} {self.shape}>"
 
 
+def swapped(z: Complex | Symbol) -> Complex:
+    """`z` with its parts exchanged, which is i times its conjugate."""
+    return Complex(z.imag, z.real)
+
+
 def result_type(*operands: Operand) -> DType:
     """NumPy's common type, to which a number, or what stands for one, contributes only its kind."""
     return np.result_type(*map(_stand_in, operands))
@@ -225,7 +233,9 @@ def part_type(dtype: Any) -> DType:
     if not is_complex_dtype(dtype):
         raise InputError(f"cannot cast complex numbers to {np.dtype(dtype)}: take .real first.")
     if np.dtype(dtype) not in (COMPLEX64, COMPLEX128):
-        raise InputError(f"the dtype {np.dtype(dtype)} is not supported: use complex64 or complex128.")
+        raise InputError(
+            f"the dtype {np.dtype(dtype)} is not supported: use complex64 or complex128."
+        )
     return FLOAT32 if np.dtype(dtype) == COMPLEX64 else FLOAT64
 
 

@@ -82,7 +82,9 @@ def _einsum(call: Call) -> Complex:
         operands[arrays] = factors
         return call.on_reals(operands=tuple(operands), dtype=None)
 
-    return as_complex(call.graph, expanded(product, _in_one_precision(call, operands[arrays], dtype)))
+    return as_complex(
+        call.graph, expanded(product, _in_one_precision(call, operands[arrays], dtype))
+    )
 
 
 @complex_rule(np.linalg.multi_dot)
