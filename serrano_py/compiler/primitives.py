@@ -62,6 +62,7 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         views.TransposeOperator,
         views.SliceOperator,
         views.BroadcastOperator,
+        views.StridedOperator,
         # These change no element either, but tell a later pass something.
         views.IdentityOperator,
         windows.ChannelsFirstOperator,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Unpack
 
 import numpy as np
@@ -194,6 +194,32 @@ class BroadcastOperator(ViewOperator):
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
         return upstream
+
+
+class StridedOperator(ViewOperator):
+    """A gather along `axis` whose indices, of this `shape`, go up from `start` in even `steps`.
+
+    Only the compiler makes one, and it has checked that the indices are in range.
+    """
+
+    def __init__(self, axis: int, start: int, shape: Sequence[int], steps: Sequence[int]) -> None:
+        super().__init__()
+        self.axis, self.start, self.shape, self.steps = axis, start, tuple(shape), tuple(steps)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return [x.with_dims([*x.dims[: self.axis], *self.shape, *x.dims[self.axis + 1 :]])]
+
+    def view(self, layout: Layout, dims: Dims) -> Layout:
+        before, (stride, *after) = layout.strides[: self.axis], layout.strides[self.axis :]
+        strides = (*before, *(step * stride for step in self.steps), *after)
+        return Layout(dims, strides, layout.offset + self.start * stride)
+
+    def indices(self) -> Array:
+        terms = map(np.multiply, np.indices(self.shape, sparse=True), self.steps)
+        return np.asarray(sum(terms, self.start))
+
+    def forward(self, x: Array) -> list[Array]:
+        return [x.take(self.indices(), self.axis)]
 
 
 class Cut(NamedTuple):

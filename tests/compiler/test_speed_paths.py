@@ -247,6 +247,10 @@ REWRITES = {
         ),
         computes_at_most(2 * 8),
     ),
+    "gather by strides": Path(
+        planned(lambda x: x[np.arange(40)[:, None] * 8 + np.arange(32)] @ normal(32, 32), (400,)),
+        steps(1),
+    ),
     "push a slice through a matmul": Path(
         planned(lambda x: np.tanh(x @ W)[-1], (100, 8)), computes_at_most(8)
     ),

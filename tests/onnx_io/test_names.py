@@ -41,6 +41,7 @@ NEVER_DESCRIBED = {
     "Interleaved",
     "Planar",
     "FromPlanes",
+    "Strided",
 }
 
 

@@ -70,6 +70,7 @@ REWRITES = (
     Rewrite("keep reduced axes", FormulaOperator, views.keep_reduced_axes),
     Rewrite("transpose before restacking", TransposeOperator, operands.transpose_before_restacking),
     Rewrite("gather before widening", GatherOperator, narrow_floats.gather_before_widening),
+    Rewrite("gather by strides", GatherOperator, views.gather_by_strides),
     Rewrite("push a slice through a matmul", (SliceOperator, GatherOperator), slices.push_through),
     Rewrite("keep the KV cache narrow", ConcatOperator, kv_cache.keep_narrow),
     Rewrite("interleave columns", ConcatOperator, views.interleave_columns),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from serrano_py.compiler.rewrites.matching import (
     Node,
     Outcome,
@@ -11,21 +13,30 @@ from serrano_py.compiler.rewrites.matching import (
     input_of,
     reads_rows,
 )
+from serrano_py.core.assumptions import is_less
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import axis_in
 from serrano_py.core.sizes import Dims, nominal
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
+from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.reductions import Reduction
-from serrano_py.operators.views import BroadcastOperator, ReshapeOperator, TransposeOperator
+from serrano_py.operators.views import (
+    BroadcastOperator,
+    ReshapeOperator,
+    StridedOperator,
+    TransposeOperator,
+)
+from serrano_py.plan.constants import Literal
 from serrano_py.scalar.expression import argument, position, where
 
 if TYPE_CHECKING:
     from serrano_py.compiler.trace import Trace
 
 _MOST_COLUMNS, _FEWEST_INTERLEAVED = 8, 256
+_FEWEST_STRIDED = 1024
 
 
 def absorb_broadcasts(trace: Trace, node: Node[ElementwiseOperator]) -> Outcome:
@@ -124,3 +135,20 @@ def interleave_columns(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
     for number in range(1, len(columns)):
         root = where(position() == number, argument(number, spec.dtype), root)
     return trace.add(FormulaOperator([root], spec.dims), columns)
+
+
+def gather_by_strides(trace: Trace, node: Node[GatherOperator]) -> Outcome:
+    """Constant indices in even steps, such as those of a signal's frames, only make a view."""
+    op, (x, indices), _ = node
+    table = trace.constant_exprs.get(indices)
+    if not isinstance(table, Literal) or x in trace.constant_exprs or not trace.options.is_for_cpu:
+        return None
+    if indices.ndim < 2 or (values := table.array).size < _FEWEST_STRIDED:
+        return None
+    start = int(values.flat[0])
+    seconds = np.diag(np.minimum(values.shape, 2) - 1)  # the next element along each axis, if any
+    steps = [int(values[tuple(second)]) - start for second in seconds]
+    strided = StridedOperator(axis := axis_in(op.axis, x.ndim), start, values.shape, steps)
+    if min(start, *steps) < 0 or not np.array_equal(values, strided.indices()):
+        return None
+    return [strided(x)] if is_less(int(values.flat[-1]), x.spec.dims[axis]) else None

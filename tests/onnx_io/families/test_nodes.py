@@ -184,9 +184,8 @@ def test_values_that_do_not_fit_are_an_input_error(case):
 
 
 def test_an_operator_without_a_gradient_says_so():
-    case = Case(
-        "MaxRoiPool", 1, floats([[[[1, 2]]]]), floats([[0, 0, 0, 1, 0]]), pooled_shape=[1, 1]
-    )
+    image, regions = np.float32([[[[1, 2]]]]), np.float32([[0, 0, 0, 1, 0]])
+    case = Case("MaxRoiPool", 7, image, regions, pooled_shape=[1, 1])
     with pytest.raises(sr.ModelError, match=r"MaxRoiPool.* has no gradient"):
         sr.load(case.model).grad(case.feeds, "y0", list(case.feeds))
 
