@@ -14,12 +14,22 @@ import numpy as np
 
 from serrano_py.core.dtypes import FLOAT16
 from serrano_py.core.errors import InputError
-from serrano_py.core.settings import Traced
 from serrano_py.numpy_api.arguments import whole
-from serrano_py.numpy_api.complexes.pairs import Complex, in_precision, result_type, xp
-from serrano_py.numpy_api.operands import Length, Operand, axis_of, graph_among, length
+from serrano_py.numpy_api.complexes.pairs import Complex, in_precision, result_type, swapped, xp
+from serrano_py.numpy_api.operands import (
+    Length,
+    Operand,
+    along,
+    axes_of,
+    graph_among,
+    holds_symbols,
+    larger,
+    length,
+    require,
+    steps,
+    where,
+)
 from serrano_py.numpy_api.table import implements
-from serrano_py.operators.joining import StackOperator
 from serrano_py.operators.signals import DFTOperator
 
 if TYPE_CHECKING:
@@ -39,42 +49,54 @@ def _transform(
     real: Real,
 ) -> Any:
     """The last of the `axes` is the one on which a real signal's spectrum is halved."""
-    graph = graph_among([a, *lengths])
-    z = in_precision(graph, a, np.result_type(result_type(a), np.complex64))
+    z = in_precision(graph_among([a, *lengths]), a, np.result_type(result_type(a), 1j))
     if real == "input" and isinstance(z, Complex):
         raise InputError("takes a real array: take .real, or use np.fft.fft.")
     if not axes:
         if real != "neither":
             raise InputError("needs at least one axis.")
         return a
-    passes = [
-        (axis_of(z.real, axis), n, real != "neither" and index == len(axes) - 1)
-        for index, (axis, n) in enumerate(zip(axes, lengths, strict=True))
-    ]
-    # With the parts swapped before and after, a forward transform is the inverse, but for its
-    # scale. It has a kernel in every type, which the complex inverse has not.
-    swaps = inverse and real == "neither" and isinstance(z, Complex)
-    if isinstance(z, Complex) or real == "output":
-        x = StackOperator(-1)(*((z.imag, z.real) if swaps else (z.real, z.imag)))
-    else:
-        x = z[..., None]
-    counts = []
-    for axis, n, is_halved in passes if real == "output" else passes[::-1]:
-        given = length(x, axis)
-        x = DFTOperator(n, axis, inverse and not swaps, is_halved)(x)
-        is_cut = is_halved and real == "input"
-        counts.append((given if n is None else n) if is_cut else length(x, axis))
-    # The power of the count that the result is to be divided by, less what the operator has done.
-    wanted = 0.5 if norm == "ortho" else float(inverse != (norm == "forward"))
-    power = wanted - (inverse and not swaps)
-    parts = [x[..., part] for part in range(1 if real == "output" else 2)]
-    if power:
-        scale = (math.prod(counts) * 1.0) ** -power
-        scale = scale.astype(x.dtype) if isinstance(scale, Traced) else scale  # type: ignore[attr-defined]
-        parts = [part * scale for part in parts]
-    if real != "output":
-        return Complex(*(parts[::-1] if swaps else parts))
-    return parts[0].astype(FLOAT16) if len(axes) == 1 and result_type(a) == FLOAT16 else parts[0]
+    *others, (last, n) = zip(axes_of(z.real, axes), lengths, strict=True)
+    if real == "output" and n is None:
+        n = 2 * (length(z.real, last) - 1)
+    elif real == "output":  # ONNX Runtime's result is wrong for any other number of bins
+        z = _cut_or_padded(z, last, larger(n, 0) // 2 + 1)
+    count = math.prod(length(z.real, axis) if n is None else n for axis, n in [*others, (last, n)])
+    power = 0.5 if norm == "ortho" else float(inverse != (norm == "forward"))
+    divisor = (count * 1.0) ** power
+    if real == "output":
+        z = _unscaled(z, others, inverse=True) if others else z
+        y = DFTOperator(n, last, True, True)(xp.stack([z.real, z.imag], -1))[..., 0]
+        y = _scaled(y, n / divisor)  # the operator has divided by n
+        return y.astype(FLOAT16) if len(axes) == 1 and result_type(a) == FLOAT16 else y
+    z = _unscaled(z, [(last, n), *others], inverse, halves_first=real == "input")
+    return z.map(lambda part: _scaled(part, 1 / divisor)) if power else z
+
+
+def _unscaled(
+    z: Any, passes: Sequence[tuple[int, Length | None]], inverse: bool, halves_first: bool = False
+) -> Complex:
+    """The transform along each of these axes, at its length."""
+    if inverse:
+        # With the parts swapped before and after, a forward transform is the inverse. It has a
+        # kernel in every type and for long signals, which the operator's complex inverse has not.
+        return swapped(_unscaled(swapped(z), passes, False))
+    x = xp.stack([z.real, z.imag], -1) if isinstance(z, Complex) else z[..., None]
+    for index, (axis, n) in enumerate(passes):
+        x = DFTOperator(n, axis, False, halves_first and not index)(x)
+    return Complex(x[..., 0], x[..., 1])
+
+
+def _cut_or_padded(z: Any, axis: int, wanted: Length) -> Any:
+    if (length(z.real, axis) == wanted) is True:
+        return z
+    z = along(z, axis, slice(wanted))
+    missing = wanted - length(z.real, axis)
+    return xp.pad(z, [(0, missing if each == axis else 0) for each in range(z.ndim)])
+
+
+def _scaled(x: Symbol, scale: Any) -> Any:
+    return x * (scale.astype(x.dtype) if holds_symbols(scale) else scale)
 
 
 def _length(n: Length | None) -> Length | None:
@@ -102,7 +124,7 @@ def _on_axes(inverse: bool, real: Real, usual: Sequence[int] | None) -> Callable
         lengths = [None] * len(axes) if s is None else [*map(_length, s)]
         # -1 stands for the whole of an axis.
         lengths = [
-            a.lengths[axis] if isinstance(n, int) and n == -1 else n
+            length(a.real, axis) if isinstance(n, int) and n == -1 else n
             for n, axis in zip(lengths, axes, strict=True)
         ]
         return _transform(a, lengths, axes, norm, inverse, real)
@@ -141,3 +163,19 @@ def hfft(a: Operand, n: Length = None, axis: int = -1, norm: Norm = None, out: N
 @implements(np.fft.ihfft, takes_complex=True)
 def ihfft(a: Operand, n: Length = None, axis: int = -1, norm: Norm = None, out: None = None) -> Any:
     return _transform(a, [_length(n)], [axis], _OPPOSITE[norm], False, "input").conj()
+
+
+@implements(np.fft.fftfreq)
+def fftfreq(n: Length, d: Operand = 1.0, *, like: Symbol) -> Any:
+    bins = steps(like, n := _count(like, n))
+    return where(2 * bins < n, bins, bins - n) * (1.0 / (n * d))
+
+
+@implements(np.fft.rfftfreq)
+def rfftfreq(n: Length, d: Operand = 1.0, *, like: Symbol) -> Any:
+    return steps(like, (n := _count(like, n)) // 2 + 1) * (1.0 / (n * d))
+
+
+def _count(like: Symbol, n: Length) -> Symbol:
+    count = like.graph.lift(whole(n, "n"))
+    return require(count, count > 0, "n must be at least 1.")

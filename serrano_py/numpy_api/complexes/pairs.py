@@ -1,4 +1,8 @@
-"""A complex array is a pair of real symbols, so nothing below NumPy's functions knows of it."""
+"""A complex array is a pair of real symbols, so nothing below NumPy's functions knows of it.
+
+Each function of a `Complex` adds real nodes for its real and its imaginary part. The compiler fuses
+them, the gradient of a real loss goes through them, and a file holds them, as with any others.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, DType, promoted, widened
+from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, DType, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
@@ -50,7 +54,8 @@ class Complex(Traced["Symbol"]):
     """A complex tensor in a graph. Its parts have one shape, and are both float32 or float64."""
 
     def __init__(self, real: Symbol, imag: Symbol) -> None:
-        if real.dtype not in (FLOAT32, FLOAT64) or (real.dtype, real.ndim) != (imag.dtype, imag.ndim):
+        is_alike = (real.dtype, real.ndim) == (imag.dtype, imag.ndim)
+        if not is_alike or real.dtype not in (FLOAT32, FLOAT64):
             raise InputError(f"{real!r} and {imag!r} are not the parts of a complex array.")
         self.real, self.imag = real, imag
         self.dtype = COMPLEX64 if real.dtype == FLOAT32 else COMPLEX128
@@ -102,7 +107,9 @@ class Complex(Traced["Symbol"]):
         return np.ascontiguousarray(parts).view(self.dtype)[..., 0]
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Any:
-        return self != 0 if np.dtype(dtype) == BOOL else as_complex(self.graph, self, np.dtype(dtype))
+        return (
+            self != 0 if np.dtype(dtype) == BOOL else as_complex(self.graph, self, np.dtype(dtype))
+        )
 
     def reshape(self, *shape: Any, **options: Any) -> Complex:
         return self.map(lambda part: part.reshape(*shape, **options))
@@ -136,7 +143,8 @@ class Complex(Traced["Symbol"]):
     __matmul__, __rmatmul__ = _both_ways(np.matmul)
     __floordiv__, __rfloordiv__ = _both_ways(np.floor_divide)
     __mod__, __rmod__ = _both_ways(np.remainder)
-    __neg__, __pos__, __abs__ = map(_operator, (np.negative, np.positive, np.absolute))
+    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
+    __abs__ = _operator(np.absolute)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
 
@@ -190,9 +198,14 @@ class Complex(Traced["Symbol"]):
         return f"<Complex {self.real.name!r}, {self.imag.name!r}: {self.dtype} {self.shape}>"
 
 
+def swapped(z: Complex | Symbol) -> Complex:
+    """`z` with its parts exchanged, which is i times its conjugate."""
+    return Complex(z.imag, z.real)
+
+
 def result_type(*operands: Operand) -> DType:
     """NumPy's common type, to which a number, or what stands for one, contributes only its kind."""
-    return promoted(*map(_stand_in, operands))
+    return np.result_type(*map(_stand_in, operands))
 
 
 def _stand_in(x: Operand) -> Any:
@@ -201,7 +214,7 @@ def _stand_in(x: Operand) -> Any:
     if is_weak(x):
         return 0 if isinstance(x, Size) else x
     if isinstance(x, list | tuple) and holds_symbols(x):
-        return promoted(*(np.result_type(_stand_in(item)) for item in x))
+        return np.result_type(*map(result_type, x))
     return _promotable(np.asarray(x).dtype)
 
 
@@ -220,14 +233,16 @@ def part_type(dtype: Any) -> DType:
     if not is_complex_dtype(dtype):
         raise InputError(f"cannot cast complex numbers to {np.dtype(dtype)}: take .real first.")
     if np.dtype(dtype) not in (COMPLEX64, COMPLEX128):
-        raise InputError(f"the dtype {np.dtype(dtype)} is not supported: use complex64 or complex128.")
+        raise InputError(
+            f"the dtype {np.dtype(dtype)} is not supported: use complex64 or complex128."
+        )
     return FLOAT32 if np.dtype(dtype) == COMPLEX64 else FLOAT64
 
 
 def as_complex(graph: Graph, value: Operand, dtype: Any = None) -> Complex:
     """`value` in a complex `dtype`. The default is its own, or the least one that holds it."""
     if dtype is None:
-        dtype = promoted(np.result_type(_stand_in(value)), COMPLEX64)
+        dtype = np.result_type(result_type(value), COMPLEX64)
     x = in_precision(graph, value, dtype)
     if isinstance(x, Complex):
         return x
@@ -240,7 +255,7 @@ def in_precision(graph: Graph, value: Operand, dtype: Any) -> Any:
     if isinstance(value, Complex):
         return value.map(lambda x: graph.lift(x).astype(part))
     if not holds_symbols(value) and not isinstance(value, Size):
-        if (array := np.asarray(value)).dtype.kind == "c":
+        if (array := np.asanyarray(value)).dtype.kind == "c":
             return Complex(*(graph.constant(x.astype(part)) for x in (array.real, array.imag)))
         if is_number(value):
             return graph.constant(part.type(value))

@@ -17,7 +17,6 @@ from serrano_py.numpy_api.complexes.pairs import (
     as_complex,
     in_precision,
     is_complex,
-    part_type,
     result_type,
     xp,
 )
@@ -65,6 +64,15 @@ complex_rule(np.vdot, np.vecdot)(_bilinear(conjugated=0))
 complex_rule(np.correlate)(_bilinear(conjugated=1))
 
 
+@complex_rule(np.trapezoid)
+def _trapezoid(call: Call) -> Any:
+    """With complex points, this is an integral along a contour."""
+    name = "dx" if call.get("x") is None else "x"
+    given = call.get("y"), call.get(name, 1.0)
+    factors = [in_precision(call.graph, each, result_type(*given)) for each in given]
+    return expanded(lambda y, x: call.on_reals(y=y, **{name: x}), factors)
+
+
 @complex_rule(np.einsum)
 def _einsum(call: Call) -> Complex:
     operands, dtype = [*call.get("operands")], call.get("dtype")
@@ -74,7 +82,9 @@ def _einsum(call: Call) -> Complex:
         operands[arrays] = factors
         return call.on_reals(operands=tuple(operands), dtype=None)
 
-    return as_complex(call.graph, expanded(product, _in_one_precision(call, operands[arrays], dtype)))
+    return as_complex(
+        call.graph, expanded(product, _in_one_precision(call, operands[arrays], dtype))
+    )
 
 
 @complex_rule(np.linalg.multi_dot)
