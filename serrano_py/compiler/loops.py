@@ -103,7 +103,7 @@ def lower_loop(
         )
     overwritten.update(buffer for each in inner.steps for buffer in each.overwrites)
     if outer_draws and draws and any(draws.buffer in each.buffers for each in inner.steps):
-        head = head._replace(draws=(outer_draws, draws))
+        head = head._replace(draws=(outer_draws, draws), is_map=op.is_map)
     end = _repeat(step, head, _hoist_invariants(step, head, inner.steps, overwritten))
     end.body, end.is_conditional = inner.steps if is_shown else (), isinstance(op, LoopOperator)
 

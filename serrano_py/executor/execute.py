@@ -26,7 +26,7 @@ from serrano_py.executor.schedule import Watch, schedule_of
 from serrano_py.executor.sharing import queue_for
 from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.symbol import Symbol
-from serrano_py.operators.random import draw_of_iteration
+from serrano_py.operators.random import ITERATIONS, draw_of_iteration
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
 from serrano_py.plan.steps import PythonLaunch
@@ -173,9 +173,11 @@ async def _interpret(
         inner = plans.of_body(body, launch, op.captured_count)
         values = dict(zip(body.inputs, map(made_dense, arguments), strict=True))
         if DRAW in inner.segment.inputs:
-            values[DRAW] = (
+            values[DRAW] = own = (
                 draw_of_iteration(draws, np.full(1, ordinal, np.uint64)) if ordinal else draws
             )
+            if op.is_map:
+                own[ITERATIONS] = draws[ITERATIONS]
         if log:
             log.begin_iteration(body, iteration, limit)
             log.note_work(resumed)

@@ -72,6 +72,8 @@ class ControlFlow(Operator):
     _holds_graphs = True
     #: Whether its bodies are the user's own nodes, which delegates may see, and not its parts.
     _shows_bodies = True
+    #: Whether it is a scan that stands for a vmap: see `ScanOperator`.
+    is_map = False
     #: For `gradient`, the indices of the inputs that need none.
     _inactive: Collection[int] = ()
 

@@ -48,6 +48,9 @@ class ScanOperator(ControlFlow):
 
     The outputs at the indices in `ragged` may have another shape in each iteration. They are padded
     with zeros, and the output after each holds its rows' own shapes.
+
+    One that `is_map` stands for a vmap, whose rows are no iterations of the user's. A draw with a
+    traced seed, which depends on the iteration of each loop around it, therefore ignores this one.
     """
 
     def __init__(
@@ -57,11 +60,12 @@ class ScanOperator(ControlFlow):
         scanned: int,
         reverse: bool = False,
         ragged: Sequence[int] = (),
+        is_map: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
         self.body, self.carried, self.scanned, self.reverse = body, carried, scanned, bool(reverse)
-        self.ragged = tuple(ragged)
+        self.ragged, self.is_map = tuple(ragged), is_map
         self.hold(body, formals=carried + scanned)
 
     def split(self, inputs: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
@@ -143,7 +147,8 @@ class ScanOperator(ControlFlow):
         spare |= {i + 1 for i in self.ragged if i in spare and i + 1 in unread}
         kept = [i for i in range(len(results)) if i not in spare]
         ragged = [position for position, i in enumerate(kept) if i in self.ragged]
-        op = ScanOperator(self.body.only(kept), self.carried, self.scanned, self.reverse, ragged)
+        body = self.body.only(kept)
+        op = ScanOperator(body, self.carried, self.scanned, self.reverse, ragged, self.is_map)
         return op, kept
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
@@ -159,7 +164,7 @@ class ScanOperator(ControlFlow):
         )
         body = body_with_shadows(self.body, reads, gives)
         ragged = [i + len(carried) for i in self.ragged]
-        op = ScanOperator(body, reads.sizes[0], reads.sizes[1], self.reverse, ragged)
+        op = ScanOperator(body, reads.sizes[0], reads.sizes[1], self.reverse, ragged, self.is_map)
         return Shadowed(op, reads, gives)
 
     def pruned(self, wanted: Collection[int]) -> Pruned:
@@ -181,9 +186,8 @@ class ScanOperator(ControlFlow):
             body.graph, [body.inputs[i] for i in inputs], [body.outputs[i] for i in outputs]
         )
         ragged = [position for position, index in enumerate(outputs) if index in self.ragged]
-        op = ScanOperator(
-            part, len(initial), len(xs), self.reverse, ragged, operator_label=label_of(self)
-        )
+        op = ScanOperator(part, len(initial), len(xs), self.reverse, ragged, self.is_map)
+        op.operator_label = label_of(self)
         return Pruned(op, inputs, outputs)
 
 
@@ -237,6 +241,7 @@ def scan(
     xs: Sequence[Symbol],
     reverse: bool = False,
     label: str | None = None,
+    is_map: bool = False,
 ) -> Sequence[Symbol]:
     """A scan whose body is what `step(*carried, *rows)` builds. It may read any outer value."""
     graph, formals = xs[0].graph, [*(x.spec for x in initial), *rows_of([x.spec for x in xs])]
@@ -244,7 +249,7 @@ def scan(
     if len(body.outputs) < len(initial):
         raise InputError("its body must give each carried value.")
     whole, ragged = _stacking_answers(body, len(initial))
-    op = ScanOperator(whole, len(initial), len(xs), reverse, ragged, operator_label=label)
+    op = ScanOperator(whole, len(initial), len(xs), reverse, ragged, is_map, operator_label=label)
     return graph.apply(op, [*initial, *xs, *captured])[: len(body.outputs)]
 
 

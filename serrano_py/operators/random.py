@@ -56,6 +56,8 @@ if TYPE_CHECKING:
 UINT64: DType = np.dtype(np.uint64)
 _GOLDEN = 0x9E3779B97F4A7C15
 _LOW_HALF = 2**32 - 1
+#: The index of the draw that tells only the iteration numbers (`graph/draws.py`).
+ITERATIONS = 2
 
 #: Applies an operator to inputs, as `Graph.apply` and `Traced.record` do.
 Record = Callable[[Operator, Sequence[Any]], Sequence[Any]]
@@ -210,7 +212,7 @@ class RandomOperator(Composite):
     @property
     def draw_index(self) -> int:
         """Which of a run's three draws it reads: see `graph/draws.py`."""
-        return 2 if self.has_traced_seed else int(self.seed is None)
+        return ITERATIONS if self.has_traced_seed else int(self.seed is None)
 
     def _take_seed(self, seed: Any) -> None:
         self.seed = None if seed is None else integer(seed, "seed")

@@ -122,6 +122,8 @@ class LoopHead(NamedTuple):
     condition: View | None = None
     #: The random draws of the graph around the loop, from which each iteration gets its own.
     draws: tuple[View, View] | None = None
+    #: Whether the draw for traced seeds is handed on unchanged, as it is in a vmap.
+    is_map: bool = False
 
 
 class Predicate(NamedTuple):

@@ -28,7 +28,7 @@ from serrano_py.core import sizes
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.faults import Fault
 from serrano_py.core.sizes import Dim
-from serrano_py.operators.random import draw_of_iteration
+from serrano_py.operators.random import ITERATIONS, draw_of_iteration
 from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, Predicate, View, Word
 
 _TASK_CYCLES, _INLINE_CYCLES = 1000, 100  # for a launch, by the walker and by the head
@@ -173,6 +173,8 @@ def next_iteration(k: Kernel, tile: Value, /, head: Any) -> None:
     if head.draws is not None:
         outer, own = head.draws
         own.store(draw_of_iteration(outer.load(3), (row + 1).to(outer.dtype)))
+        if head.is_map:
+            own[ITERATIONS] = outer[ITERATIONS]
     head.begun[0] = begun + 1
     with ledger.if_watched(*k.own_task()) as tally:
         tally.iterations, tally.limit, tally.begun = tally.iterations + 1, limit, begun + 1

@@ -28,8 +28,9 @@ from serrano_py.operators.views import BroadcastOperator
 
 def _offset(indices: Symbol, length: Any) -> Symbol:
     """Batched indices into rows of this `length`, as indices into those rows end to end."""
+    starts: Symbol = positions(indices, 0, indices.ndim) * length
     checked: Symbol = CheckedIndexOperator()(indices, length)
-    return checked + positions(indices, 0, indices.ndim) * length
+    return starts + checked
 
 
 def _unmerged(x: Symbol, size: Any, lengths: Sequence[Any], axis: int) -> Symbol:

@@ -74,12 +74,16 @@ def row_by_row(batch: Batch, body: Body, arguments: Sequence[Symbol]) -> list[Sy
 
     xs = [arguments[i] for i in mapped]
     xs = xs or [*batch.graph.apply(RangeOperator(batch.size, dtype=INT64), [])]
-    return list(scans.scan(step, [], xs, label="vmap"))
+    return list(scans.scan(step, [], xs, label="vmap", is_map=True))
 
 
 def _draws(operation: Operation) -> bool:
-    """Whether the node draws numbers that each row must have its own of."""
-    return any(isinstance(each.operator, RandomOperator) for each in all_operations([operation]))
+    """Whether the node draws numbers that each row must have its own of.
+
+    A draw with a traced seed is a function of its inputs, like any other node.
+    """
+    operators = (each.operator for each in all_operations([operation]))
+    return any(isinstance(op, RandomOperator) and not op.has_traced_seed for op in operators)
 
 
 def _without_a_scan(
@@ -217,7 +221,8 @@ def _scan(node: Node) -> Sequence[Symbol] | None:
         results = batched_body(batch, body, [*values, *captured])
         return _stacked_where(batch, flags, results, body.outputs)
 
-    ys = scans.scan(step, initial, _swapped(xs, op.split(node.rows)[1]), op.reverse, label_of(op))
+    xs = _swapped(xs, op.split(node.rows)[1])
+    ys = scans.scan(step, initial, xs, op.reverse, label_of(op), op.is_map)
     return [*ys[:count], *_swapped(ys[count:], node.outputs[count:])]
 
 

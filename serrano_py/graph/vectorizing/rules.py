@@ -156,11 +156,16 @@ def _with_a_batch_axis(node: Node) -> Results:
 
 @batches(random.Distribution)
 def _draw(node: Node) -> Results:
-    if isinstance(node.op, random.GlorotUniformOperator):  # whose variance depends on its shape
+    """One larger draw. That would change a traced seed's numbers, and Glorot's variance."""
+    if node.op.has_traced_seed or isinstance(node.op, random.GlorotUniformOperator):
         return None
-    return node.apply(*node.inputs, shape=(node.batch.size, *items(node.op.shape)))
+    shape = items(node.op.shape)
+    bounds = (node.aligned(index, len(shape)) for index in range(len(node.inputs)))
+    return node.apply(*bounds, shape=(node.batch.size, *shape))
 
 
 @batches(random.DropoutOperator)
 def _dropout(node: Node) -> Results:
-    return None if any(node.batched[1:]) else node.apply(node.stacked(0), *node.inputs[1:])
+    if node.op.has_traced_seed or any(node.batched[1:]):
+        return None
+    return node.apply(node.stacked(0), *node.inputs[1:])

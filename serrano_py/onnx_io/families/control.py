@@ -22,6 +22,9 @@ from serrano_py.operators import containers
 from serrano_py.operators.creation import Measure
 from serrano_py.operators.requirements import RequireOperator
 
+#: The doc string of a Scan that stands for a vmap, which ONNX has no attribute for.
+_MAP = "serrano_py.vmap"
+
 
 @converts("If")
 def _read_if(node: OnnxNode) -> Converted:
@@ -134,7 +137,8 @@ def scan_attributes(op: ScanOperator) -> dict[str, Any]:
     backward = {
         f"scan_{side}_directions": [1] * n for side, n in counts.items() if op.reverse and n
     }
-    return {"num_scan_inputs": op.scanned, **backward}
+    note = {"doc_string": _MAP} if op.is_map else {}
+    return {"num_scan_inputs": op.scanned, **backward, **note}
 
 
 def _scan_one(node: OnnxNode, inputs: Sequence[Symbol], directions: Any) -> list[Symbol]:
@@ -157,6 +161,7 @@ def _scan_one(node: OnnxNode, inputs: Sequence[Symbol], directions: Any) -> list
         xs,
         reverse,
         node.name or None,
+        is_map=node.proto.doc_string == _MAP,
     )
     ys = results[len(states) :]
     settings = (_each(node[f"scan_output_{name}"], len(ys)) for name in ("axes", "directions"))

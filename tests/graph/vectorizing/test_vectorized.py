@@ -247,6 +247,36 @@ def test_each_row_draws_its_own_numbers(draw):
     assert len(np.unique(run(open_model_of(lambda x: vmap(draw, x), x), x), axis=0)) == 5
 
 
+def test_the_bounds_of_a_draw_may_differ_between_rows():
+    def draw(low):
+        return F.random_integers([50, 2], low, low + 3) + F.random_uniform([50, 2], low, low + 0.5)
+
+    lows = np.array([0, 10, 20])
+    y = run(open_model_of(lambda x: without_the_scan(vmap(draw, x)), lows), lows)
+    assert [sorted({*row.astype(int).flat}) for row in y] == (2 * lows[:, None] + range(3)).tolist()
+
+
+def seeded_draws(seed, x):
+    walk = F.scan(lambda c, row: (c, row * F.random_normal([], seed=seed)), None, x)[1]
+    chosen = F.cond(x[0] > 0, lambda: x * F.random_uniform([8], seed=seed), lambda: walk)
+    return walk + chosen + F.dropout(x, training=True, seed=seed)[0] + F.random_normal(8, seed=seed)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_traced_seed_draws_what_the_plain_call_does(is_shared, optimize, tmp_path):
+    seeds, x = np.array([7, 7, 7] if is_shared else [7, 8, 7]), abs(normal(3, 8)) * [[1], [-1], [1]]
+
+    def whole(seeds, x):
+        return vmap(lambda seed, row: seeded_draws(seeds[0] if is_shared else seed, row), seeds, x)
+
+    plain, model = model_of(seeded_draws, seeds[0], x[0]), model_of(whole, seeds, x)
+    model.save(tmp_path / "model.onnx")
+    expected = looped(lambda *rows: run(plain, *rows), seeds, x)
+    for each in sr.Model(model.graph, optimize=optimize), sr.load(tmp_path / "model.onnx"):
+        assert_close(run(each, seeds, x), expected)
+
+
 def test_a_formula_with_a_shape_of_its_own_is_the_same_in_each_row():
     ramp = FormulaOperator([argument(0, INT64) * position()], (4,))
     y = vmap(ramp, sr.Graph().constant([2, 3]))
