@@ -136,7 +136,7 @@ class Complex(Traced["Symbol"]):
     __matmul__, __rmatmul__ = _both_ways(np.matmul)
     __floordiv__, __rfloordiv__ = _both_ways(np.floor_divide)
     __mod__, __rmod__ = _both_ways(np.remainder)
-    __neg__, __pos__, __abs__ = map(_operator, (np.negative, np.positive, np.absolute))
+    __neg__, __pos__, __abs__ = (_operator(f) for f in (np.negative, np.positive, np.absolute))
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
 
