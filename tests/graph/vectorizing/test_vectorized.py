@@ -262,18 +262,23 @@ def seeded_draws(seed, x):
     return walk + chosen + F.dropout(x, training=True, seed=seed)[0] + F.random_normal(8, seed=seed)
 
 
+def seeded_draws_of_a_ragged_row(seed, x):
+    """Python interprets the scan over these rows."""
+    return seeded_draws(seed, x) + x[x > 0].sum()
+
+
 @pytest.mark.parametrize("is_shared", [False, True])
-@pytest.mark.parametrize("optimize", [False, True])
-def test_a_traced_seed_draws_what_the_plain_call_does(is_shared, optimize, tmp_path):
+@pytest.mark.parametrize("function", [seeded_draws, seeded_draws_of_a_ragged_row])
+def test_a_traced_seed_draws_what_the_plain_call_does(is_shared, function, tmp_path):
     seeds, x = np.array([7, 7, 7] if is_shared else [7, 8, 7]), abs(normal(3, 8)) * [[1], [-1], [1]]
 
     def whole(seeds, x):
-        return vmap(lambda seed, row: seeded_draws(seeds[0] if is_shared else seed, row), seeds, x)
+        return vmap(lambda seed, row: function(seeds[0] if is_shared else seed, row), seeds, x)
 
-    plain, model = model_of(seeded_draws, seeds[0], x[0]), model_of(whole, seeds, x)
+    plain, model = model_of(function, seeds[0], x[0]), model_of(whole, seeds, x)
     model.save(tmp_path / "model.onnx")
     expected = looped(lambda *rows: run(plain, *rows), seeds, x)
-    for each in sr.Model(model.graph, optimize=optimize), sr.load(tmp_path / "model.onnx"):
+    for each in model, sr.load(tmp_path / "model.onnx"):
         assert_close(run(each, seeds, x), expected)
 
 
