@@ -50,6 +50,7 @@ class Category(enum.Enum):
     FORMULA = "scalar expressions, which fusion joins with their neighbours into one kernel"
     VIEW = "its input's memory under other strides, which takes no step"
     COPY = "a copy of each input into a view of the result"
+    UPDATE = "a copy into a view of its first input, or of a copy if that is read afterwards"
     KERNEL = "a kernel of its own; or its NumPy form, on a device that has none for its types"
     CALL = "Python: its NumPy form, which may call a library such as LAPACK"
     CONTROL_FLOW = "bodies, which are traced and made of primitives in their turn"
@@ -70,7 +71,8 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         planes.FromPlanesOperator,
         quantization.AllowInt8ActivationsOperator,
     ),
-    Category.COPY: (joining.ConcatOperator, views.UnsliceOperator, updates.UpdateSliceOperator),
+    Category.COPY: (joining.ConcatOperator, views.UnsliceOperator),
+    Category.UPDATE: (updates.UpdateSliceOperator,),
     Category.KERNEL: (
         # Products and windows. Fusion gives most of them an epilogue (`compiler/fused.py`).
         linear.MatMulOperator,

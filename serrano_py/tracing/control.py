@@ -174,7 +174,8 @@ class Loop:
             self._returned = [adopted(tracer, x) for x in results[: len(before)]]
             values, written = [value_of(tracer, x) for x in results], read(self._formals)
             after, self._ys = values[: len(before)], values[len(before) :]
-        self._routes = self._find_routes()
+        with making(tracer):
+            self._routes = self._find_routes()
         if self._dropped != [*copies]:
             raise _MoreToCarryError
         for slot, copy in copies.items():
