@@ -18,11 +18,12 @@ Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...
 IsLeaf: TypeAlias = Callable[[Any], bool]
 
 _DICTS = (dict, OrderedDict)
+_CONTAINERS = frozenset[type]({list, NoneType, *_DICTS})
 
 
 def is_container(value: Any) -> bool:
     kind = type(value)
-    return kind in (list, NoneType, *_DICTS) or issubclass(kind, tuple)
+    return kind in _CONTAINERS or issubclass(kind, tuple)
 
 
 def flatten(tree: Any, is_leaf: IsLeaf | None = None) -> tuple[list[Any], Structure]:
@@ -47,9 +48,13 @@ def _built(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
-    items = [_built(child, leaves) for child in children]
+    items = []
+    for child in children:
+        items.append(next(leaves) if child is None else _built(child, leaves))
     if keys is not None:
-        return kind(zip(keys, items, strict=True))
+        return kind(zip(keys, items))  # noqa: B905
+    if kind is tuple or kind is list:
+        return kind(items)
     return None if kind is NoneType else getattr(kind, "_make", kind)(items)
 
 

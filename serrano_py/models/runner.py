@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Awaitable, Collection, Hashable, Iterable
+from collections.abc import Awaitable, Collection, Hashable, Iterable, Sequence
 from typing import Any, cast
 
 from serrano_py.backends.devices import check_mode, device_for
@@ -33,7 +33,7 @@ from serrano_py.executor.feeds import (
 )
 from serrano_py.executor.parameters import ParameterSet
 from serrano_py.executor.schedule import Watch
-from serrano_py.executor.shortcuts import Shortcuts
+from serrano_py.executor.shortcuts import Shortcut, Shortcuts
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
@@ -130,6 +130,10 @@ class Runner:
         if shortcut and (arrays := shortcut.run(inputs, self.parameters, admission)):
             return dict(zip(shortcut.names, arrays))  # noqa: B905
         return None
+
+    def shortcut_for(self, inputs: Sequence[Any]) -> Shortcut | None:
+        """That of a plain call which feeds all the inputs, in their order."""
+        return self._shortcuts.find(_asked(None, False, self.graph.inputs), inputs, only_tiny=False)
 
     def compute(self, run: ActiveRun, call: Call) -> Awaitable[tuple[Arrays, Arrays]]:
         """The work of every call: its outputs, and its gradients if there is an `of`."""

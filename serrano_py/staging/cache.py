@@ -8,7 +8,11 @@ from typing import Any
 
 from serrano_py.core import trees
 from serrano_py.core.caches import BoundedCache
+from serrano_py.core.dtypes import Array
 from serrano_py.executor.parameters import ParameterSet
+from serrano_py.executor.shortcuts import Shortcut
+from serrano_py.models.runner import Runner
+from serrano_py.serving.scheduler import admission_of
 from serrano_py.graph.graph import Graph
 from serrano_py.models.model import Model, adopting, runner_of
 from serrano_py.runs.active import ActiveRun
@@ -22,14 +26,41 @@ from serrano_py.tracing.tracer import Retrace, TooLongError
 _MOST_PATTERNS, _MOST_BRANCHINGS, _MOST_KEYS = 64, 16, 512
 
 
+def _nothing() -> None:
+    pass
+
+
+class Recent:
+    """What served the last call with one key. It keeps neither a trace nor a plan alive."""
+
+    def __init__(self, trace: Trace, leaves: Sequence[Any]) -> None:
+        self._trace = weakref.ref(trace)
+        self._numbers = [(leaf, leaves[leaf]) for leaf in trace.deciding]
+        self._shortcut: Callable[[], Shortcut | None] = _nothing
+
+    def trace_for(self, leaves: Sequence[Any]) -> Trace | None:
+        for leaf, number in self._numbers:
+            if leaves[leaf] != number:
+                return None
+        return self._trace()
+
+    def by_shortcut(self, runner: Runner, inputs: list[Any]) -> list[Array] | None:
+        """`Runner.by_shortcut`, without looking up what the key has decided already."""
+        if (shortcut := self._shortcut()) is None:
+            if (shortcut := runner.shortcut_for(inputs)) is None:
+                return None
+            self._shortcut = weakref.ref(shortcut)
+        return shortcut.run(inputs, runner.parameters, admission_of(runner.scheduler))
+
+
 class Traces:
     """It has no lock. Of two threads that race, one may forget what the other has learnt."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         """The `options` are those of each trace's `Model`."""
         self.options, self.memory = options, Memory()
-        #: A cache in front of the others, by `signatures.key_of`. It keeps no trace alive.
-        self.recent = BoundedCache[Hashable, weakref.ref[Trace]](_MOST_KEYS)
+        #: A cache in front of the others, by the key from `signatures.read_call`.
+        self.recent = BoundedCache[Hashable, Recent](_MOST_KEYS)
         self._histories = BoundedCache[Hashable, History](_MOST_PATTERNS)
         self._traces = BoundedCache[tuple[Hashable, Pattern], tuple[Trace, ...]](_MOST_PATTERNS)
         #: One set for all traces, so that a constant is packed once and their runs share batches.
@@ -79,7 +110,7 @@ class Traces:
                 trace = Trace(function, leaves, structure, facts, pattern, self.memory, self._compile)
                 break
             except Retrace as retrace:
-                history = history.needing(retrace.needed)
+                history = history.learning(retrace.needed, retrace.shaping)
             except TooLongError:
                 raise
             except Exception:
@@ -90,7 +121,7 @@ class Traces:
                 opened = {x.group: fact.axis for fact, x in reversed([*pairs]) if type(x) is Open}
                 if not opened:
                     raise
-                history = history.needing({g for g, axis in opened.items() if axis is None} or {*opened})
+                history = history.learning({g for g, axis in opened.items() if axis is None} or {*opened})
         self._histories.put(outline, history)
         others = self._traces.get((outline, pattern)) or ()
         self._traces.put((outline, pattern), (trace, *others)[:_MOST_BRANCHINGS])

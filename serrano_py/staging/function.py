@@ -22,8 +22,8 @@ from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
 from serrano_py.serving.scheduler import Scheduler, admission_of
 from serrano_py.staging import embedding
-from serrano_py.staging.cache import Traces
-from serrano_py.staging.signatures import accepted, holds_symbols, key_of, taken_apart
+from serrano_py.staging.cache import Recent, Traces
+from serrano_py.staging.signatures import holds_symbols, read_call, taken_apart
 from serrano_py.staging.traces import Trace
 from serrano_py.tracing.attempts import invoke
 from serrano_py.tracing.handles import Handle, adopted, read
@@ -78,16 +78,20 @@ class Function(Generic[P, R]):
             _refuse_delegate(delegate)
             leaves, structure = taken_apart(arguments, keywords)
             return invoke(tracer, self._function, structure, [adopted(tracer, x) for x in leaves])
-        recent = None if keywords else self._traces.recent.get(key_of(arguments))
-        if recent is not None and (trace := recent()) is not None:
-            return trace.result(trace.model.run(trace.feeds(arguments), delegate=delegate), arguments)
-        leaves, structure = taken_apart(arguments, keywords)
-        if holds_symbols(leaves := _without_handles(leaves)):
-            _refuse_delegate(delegate)
-            return embedding.on_symbols(self._function, leaves, structure, self._traces.memory)
-        call = _Call(self, arguments, keywords, leaves, structure)
-        trace = call.known() or call.keep(run_blocking(self._new_run(), call.trace))
-        return trace.result(trace.model.run(trace.feeds(call.leaves), delegate=delegate), call.leaves)
+        traces, (leaves, key) = self._traces, read_call(arguments, keywords)
+        if (recent := traces.recent.get(key)) is None or (trace := recent.trace_for(leaves)) is None:
+            structure = taken_apart(arguments, keywords)[1]
+            if holds_symbols(leaves):
+                _refuse_delegate(delegate)
+                return embedding.on_symbols(self._function, leaves, structure, traces.memory)
+            trace = traces.find(leaves, structure) or run_blocking(
+                self._new_run(), traces.make, self._function, leaves, structure
+            )
+            recent = traces.recent.put(key, Recent(trace, leaves))
+        inputs = trace.inputs(leaves)
+        if delegate is not None or not (outputs := recent.by_shortcut(trace.runner, inputs)):
+            outputs = [*trace.model.run(trace.named(inputs), delegate=delegate).values()]
+        return trace.result(outputs, leaves)
 
     @overload
     async def run_async(self, /, *arguments: P.args, **keywords: P.kwargs) -> R: ...
@@ -100,17 +104,17 @@ class Function(Generic[P, R]):
 
         Cancelling it stops them, and leaves the arguments as they were.
         """
-        leaves: Sequence[Any] = arguments
-        recent = None if keywords else self._traces.recent.get(key_of(arguments))
-        if recent is None or (trace := recent()) is None:
-            given, structure = taken_apart(arguments, keywords)
-            if holds_symbols(given := _without_handles(given)):
+        traces, (leaves, key) = self._traces, read_call(arguments, keywords)
+        if (recent := traces.recent.get(key)) is None or (trace := recent.trace_for(leaves)) is None:
+            structure = taken_apart(arguments, keywords)[1]
+            if holds_symbols(leaves):
                 raise InputError("On symbols a function only adds nodes: call it, without await.")
-            call = _Call(self, arguments, keywords, given, structure)
-            trace = call.known() or call.keep(await run_awaiting(self._new_run(), call.trace))
-            leaves = call.leaves
-        outputs = await trace.model.run_async(trace.feeds(leaves), delegate=delegate)
-        return trace.result(outputs, leaves)
+            trace = traces.find(leaves, structure) or await run_awaiting(
+                self._new_run(), traces.make, self._function, leaves, structure
+            )
+            traces.recent.put(key, Recent(trace, leaves))
+        outputs = await trace.model.run_async(trace.named(trace.inputs(leaves)), delegate=delegate)
+        return trace.result([*outputs.values()], leaves)
 
     def operator(self, **options: Unpack[Options]) -> Operator:
         """An operator whose inputs are the function's arguments, and whose outputs its results."""
@@ -163,42 +167,6 @@ class Function(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<Function {getattr(self, '__qualname__', self._function)!r}>"
-
-
-class _Call:
-    """A call that the short path has not served."""
-
-    def __init__(
-        self,
-        function: Function[..., Any],
-        arguments: Sequence[Any],
-        keywords: dict[str, Any],
-        leaves: Sequence[Any],
-        structure: trees.Structure,
-    ) -> None:
-        self._function, self._traces = function._function, function._traces
-        self.leaves, self._structure = [*map(accepted, leaves)], structure
-        short = None if keywords else key_of(arguments)
-        self._key: Hashable = (structure, key_of(self.leaves, True)) if short is None else short
-
-    def known(self) -> Trace | None:
-        recent = self._traces.recent.get(self._key)
-        if recent is not None and (trace := recent()) is not None:
-            return trace
-        found = self._traces.find(self.leaves, self._structure)
-        return found and self.keep(found)
-
-    async def trace(self, run: ActiveRun) -> Trace:
-        return await self._traces.make(run, self._function, self.leaves, self._structure)
-
-    def keep(self, trace: Trace) -> Trace:
-        self._traces.recent.put(self._key, weakref.ref(trace))
-        return trace
-
-
-def _without_handles(leaves: list[Any]) -> list[Any]:
-    """Outside a trace, a handle is a constant that a cache has kept, or else an error."""
-    return [read(x) if isinstance(x, Handle) else x for x in leaves]
 
 
 def _refuse_delegate(delegate: Delegates) -> None:

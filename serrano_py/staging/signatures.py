@@ -9,7 +9,7 @@ variable. All of that only ever grows more general, so the number of traces stay
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,27 +21,46 @@ from serrano_py.core.device_arrays import DeviceArray
 from serrano_py.core.errors import InputError
 from serrano_py.core.settings import Traced
 from serrano_py.core.tensor import Tensor, as_data
+from serrano_py.tracing.handles import Handle
 
 #: Each may become an input of its own, so a long list of them should be an array.
 _MOST_NUMBERS = 1024
 _LONGEST, _INT64 = 2**31, range(-(2**63) + 1, 2**63)
 #: The bounds on open ints that traces are made for: see `tracing/arithmetic.py`.
 _BOUNDS = (2**15, 2**31, 2**47, 2**63 - 1)
-_PLAIN = frozenset[type]({int, bool, str})
+_TOO_DEEP = "An argument is nested too deeply, or holds itself."
 
 
-def key_of(leaves: Sequence[Any], are_accepted: bool = False) -> Hashable:
-    """All that decides a call's trace; or None, if the leaves have yet to be `accepted`."""
-    key: tuple[Any, ...] = ()
-    for x in leaves:
+def read_call(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[list[Any], Hashable]:
+    """A call's `accepted` leaves, and a key of all that decides its trace but the numbers' values."""
+    leaves: list[Any] = []
+    try:
+        return leaves, _key_of((arguments, keywords) if keywords else arguments, leaves, not keywords)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+
+
+def _key_of(items: Iterable[Any], leaves: list[Any], label: Hashable) -> Hashable:
+    """It visits the leaves in the order of `trees.flatten`, in a third of the time."""
+    key: tuple[Any, ...] = (label,)
+    for x in items:
         if (kind := type(x)) is ndarray:
             key += x.dtype, x.shape, x.strides
-        elif kind in _PLAIN or (kind is float and x):
-            key += kind, x
-        elif not are_accepted:
-            return None
+        elif kind is int:
+            key += (x.bit_length(),)
+        elif kind is float and x:  # the zeros are equal, and yet they differ
+            key += (kind,)
+        elif kind is dict or trees.is_container(x):
+            is_dict = kind is dict or isinstance(x, dict)
+            label = (kind, *x) if is_dict else kind
+            key += (_key_of(x.values() if is_dict else x or (), leaves, label),)
+            continue
+        elif is_array(x := accepted(x)):
+            key += x.dtype, x.shape, x.strides if type(x) is ndarray else None
         else:
-            key += (kind, x.dtype, x.shape) if isinstance(x, DeviceArray) else _exact(x)
+            is_loose = isinstance(x, Traced) or (isinstance(x, np.integer | np.floating) and x)
+            key += (kind,) if is_loose else (_exact(x),)
+        leaves.append(x)
     return key
 
 
@@ -51,11 +70,13 @@ def taken_apart(
     try:
         return trees.flatten((arguments, keywords))
     except RecursionError:
-        raise InputError("An argument is nested too deeply, or holds itself.") from None
+        raise InputError(_TOO_DEEP) from None
 
 
 def accepted(leaf: Any) -> Any:
     """An array of any library as ours, without a copy. Anything else must be hashable."""
+    if isinstance(leaf, Traced):  # outside a trace, a handle is a constant that a cache has kept
+        return leaf.read() if isinstance(leaf, Handle) else leaf
     if type(leaf) is ndarray:
         return leaf
     if isinstance(leaf, np.matrix):
@@ -127,8 +148,9 @@ class Open(NamedTuple):
     """In a pattern, a fact that may have any value. Those of one `group` are equal."""
 
     group: int
-    #: Whether the graph holds it as a size, which keeps the shapes that follow from it known.
-    is_size: bool
+    #: Whether the graph holds it as a size, which keeps the shapes that follow from it known; None
+    #: if it does not, but could. Each new size has to be bound to the plan, and a number need not.
+    is_size: bool | None
 
 
 class Pattern(NamedTuple):
@@ -152,7 +174,8 @@ class History:
     changed: frozenset[int] = frozenset()
     #: Those that the function needs as Python values.
     needed: frozenset[int] = frozenset()
-    #: The ints that have been negative or huge, and so are no sizes.
+    #: The ints that go into a shape, and those that have been negative or huge and so are no sizes.
+    shaping: frozenset[int] = frozenset()
     signed: frozenset[int] = frozenset()
     largest: int = 0
 
@@ -172,11 +195,17 @@ class History:
         signed = self.signed.union(i for i, x in ints.items() if not 0 <= x < _LONGEST)
         largest = max(self.largest, elements, *(abs(ints[i]) for i in changed & ints.keys()))
         largest = next(bound for bound in _BOUNDS if largest <= bound)
-        return History(self.first, groups, changed, self.needed, signed, largest)
+        return History(self.first, groups, changed, self.needed, self.shaping, signed, largest)
 
-    def needing(self, groups: Sequence[int] | set[int]) -> History:
-        members = (i for i, group in enumerate(self.groups) if group in groups)
-        return replace(self, needed=self.needed.union(members))
+    def learning(self, needed: Collection[int], shaping: Collection[int] = ()) -> History:
+        """With what a trace has found out about these groups."""
+
+        def members(groups: Collection[int]) -> set[int]:
+            return {i for i, group in enumerate(self.groups) if group in groups}
+
+        return replace(
+            self, needed=self.needed | members(needed), shaping=self.shaping | members(shaping)
+        )
 
     def pattern_for(self, facts: Mapping[Fact, Any]) -> Pattern:
         """A length of 0 or 1 is never open, since NumPy has rules of its own for those."""
@@ -187,7 +216,9 @@ class History:
             is_special = is_int and (x not in _INT64 or (group in with_axes and x < 2))
             if is_special or i in self.needed or i not in self.changed:
                 return _exact(x)
-            return Open(group, is_int and (group in with_axes or group not in self.signed))
+            if group in with_axes or not is_int or group in self.signed:
+                return Open(group, group in with_axes)
+            return Open(group, group in self.shaping or None)
 
         items = tuple(item(i, x) for i, x in enumerate(facts.values()))
         return Pattern(items, self.largest * any(type(x) is Open for x in items))

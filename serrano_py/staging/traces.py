@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import numbers
 import operator
 import threading
@@ -34,7 +35,7 @@ from serrano_py.tracing.guards import Derivation
 from serrano_py.tracing.handles import Handle, TracedArray, TracedScalar, read
 from serrano_py.tracing.storage import Storage
 from serrano_py.tracing.tracer import Opening, Tracer
-from serrano_py.tracing.values import Symbolic, as_number, is_symbolic
+from serrano_py.tracing.values import Symbolic, as_number, parts_of
 
 Convert = Callable[[Any], Any]
 #: What a function may return besides arrays. These cannot hide a handle, and never change.
@@ -46,7 +47,7 @@ _MOST_OVERLAP_WORK = 10_000
 class _Port(NamedTuple):
     """An input or an output of the model, the leaf that it belongs to, and how one becomes the other."""
 
-    name: str
+    position: int
     leaf: int
     convert: Convert | None = None
 
@@ -71,12 +72,21 @@ class Trace:
             return tracer, _Outputs(tracer, invoke(tracer, function, structure, handles), handles)
 
         tracer, outputs = traced(work, inputs.graph, memory, inputs.opening)
-        for name, symbol in outputs.symbols.items():
-            inputs.graph.output(name, symbol)
+        for position, symbol in enumerate(outputs.symbols):
+            inputs.graph.output(f"result_{position}", symbol)
         self.model = compile_graph(inputs.graph)
+        self.runner = runner_of(self.model)
         self._feeds, self._results, self._writes = inputs.ports, outputs.results, outputs.writes
         self._structure, self._fixed = outputs.structure, outputs.fixed
         self._guards: list[tuple[Derivation, bool]] = tracer.guards
+        groups = [x.group for x in pattern.facts if type(x) is Open]
+        #: The leaves that are numbers, and whose values have a part in whether this serves a call.
+        self.deciding = [
+            fact.leaf
+            for fact, x in zip(facts, pattern.facts, strict=True)
+            if fact.axis is None
+            and (self._guards or type(x) is not Open or x.is_size or groups.count(x.group) > 1)
+        ]
         self._outside = [weakref.ref(array) for array, _, _ in tracer.surroundings.arrays]
         self._borrowed: dict[Any, Borrowed] = tracer.models
         if self._borrowed:
@@ -90,27 +100,31 @@ class Trace:
         """Whether a call with these facts takes the branches that the trace took."""
         return all(bool(guard.value_for(values)) == held for guard, held in self._guards)
 
-    def feeds(self, leaves: Sequence[Any]) -> dict[str, Any]:
+    def inputs(self, leaves: Sequence[Any]) -> list[Any]:
+        """The model's inputs for a call, in their order."""
         if self._writes:
             self._check_targets(leaves)
         if self._borrowed and any(m.parameters is not x.parameters for m, x in self._borrowed.items()):
             with self._lock:
-                self._borrowed = catch_up(runner_of(self.model), self._borrowed)
-        feeds = {}
-        for name, leaf, convert in self._feeds:
-            feeds[name] = leaves[leaf] if convert is None else convert(leaves[leaf])
-        return feeds
+                self._borrowed = catch_up(self.runner, self._borrowed)
+        inputs = []
+        for _, leaf, convert in self._feeds:
+            inputs.append(leaves[leaf] if convert is None else convert(leaves[leaf]))
+        return inputs
 
-    def result(self, outputs: Mapping[str, Any], leaves: Sequence[Any]) -> Any:
+    def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.runner.graph.inputs, inputs))  # noqa: B905
+
+    def result(self, outputs: Sequence[Any], leaves: Sequence[Any]) -> Any:
         """What the function returns. Its writes reach the caller's arrays now."""
         if self._writes:
             _copy([leaves[port.leaf] for port in self._writes], _values(self._writes, outputs))
         if self._structure is None and self._results:
-            name, _, convert = self._results[0]
-            return outputs[name] if convert is None else convert(outputs[name])
+            convert = self._results[0].convert
+            return outputs[0] if convert is None else convert(outputs[0])
         results = [*self._fixed]
-        for port, value in zip(self._results, _values(self._results, outputs), strict=True):
-            results[port.leaf] = value
+        for index, leaf, convert in self._results:
+            results[leaf] = outputs[index] if convert is None else convert(outputs[index])
         return trees.unflatten(self._structure, results)
 
     def _check_targets(self, leaves: Sequence[Any]) -> None:
@@ -127,8 +141,8 @@ class Trace:
                 )
 
 
-def _values(ports: Iterable[_Port], outputs: Mapping[str, Any]) -> list[Any]:
-    return [outputs[x.name] if x.convert is None else x.convert(outputs[x.name]) for x in ports]
+def _values(ports: Iterable[_Port], outputs: Sequence[Any]) -> list[Any]:
+    return [outputs[x.position] if x.convert is None else x.convert(outputs[x.position]) for x in ports]
 
 
 def _footprint(x: Any) -> Array:
@@ -166,6 +180,11 @@ def _as_complex(reals: Array) -> Array:
     return reals.view(np.result_type(reals.dtype, np.complex64))[..., 0]
 
 
+def _as_scalar(is_number: bool, convert: Convert | None, output: Array) -> Any:
+    array = output if convert is None else convert(output)
+    return array.item() if is_number else array[()]
+
+
 def _as_rows(count: int) -> Array:
     """An int as the length of an empty array, which is how a graph is fed a size."""
     return np.empty((count, 0), BOOL)
@@ -176,7 +195,8 @@ class _Inputs:
 
     def __init__(self, leaves: Sequence[Any], facts: Mapping[Fact, Any], pattern: Pattern) -> None:
         self.graph, self.ports, self._leaves = Graph(), list[_Port](), leaves
-        self.opening = Opening({}, dict(enumerate(facts.values())), pattern.largest)
+        unsized = {x.group for x in pattern.facts if type(x) is Open and x.is_size is None}
+        self.opening = Opening({}, dict(enumerate(facts.values())), pattern.largest, unsized)
         self._symbols: dict[int, Symbolic] = {}
         opened = {fact: x for fact, x in zip(facts, pattern.facts, strict=True) if type(x) is Open}
         for leaf, x in enumerate(leaves):
@@ -194,8 +214,8 @@ class _Inputs:
         if dtype.kind == "c":
             pairs = self._input(leaf, [*axes, 2], part_type(dtype.newbyteorder("=")), _as_reals)
             return Complex(pairs[..., 0], pairs[..., 1])  # type: ignore[arg-type]
-        self.ports.append(port := _Port(f"argument_{leaf}", leaf, convert))
-        x = self.graph.input(port.name, shape, dtype.newbyteorder("="))
+        self.ports.append(_Port(len(self.ports), leaf, convert))
+        x = self.graph.input(f"argument_{leaf}", shape, dtype.newbyteorder("="))
         for axis, dim in zip(axes, x.spec.dims, strict=True):
             if isinstance(dim, Size):
                 self.opening.names[dim.atom] = axis.group  # type: ignore[index]
@@ -224,33 +244,35 @@ class _Outputs:
 
     def __init__(self, tracer: Tracer, result: Any, arguments: Sequence[Any]) -> None:
         self._tracer = tracer
-        self.symbols: dict[str, Symbol] = {}
+        self.symbols: list[Symbol] = []
         leaves, self.structure = trees.flatten(result)
         #: The leaves that are the same in every call, with None for the others.
         self.fixed = [None if is_computed(y) else check_returned(tracer, y) for y in leaves]
         computed = {i: y for i, y in enumerate(leaves) if is_computed(y)}
         self.results = [self._port(i, y) for i, y in computed.items()]
         ports = {id(y): port for y, port in zip(computed.values(), self.results, strict=True)}
-        self.writes = [
-            ports[id(x)]._replace(leaf=leaf) if id(x) in ports else self._port(leaf, x)
-            for leaf, x in enumerate(arguments)
-            if type(x) is TracedArray and x.storage.read() is not None and x.storage.version
-        ]
+        self.writes: list[_Port] = []
         for leaf, x in enumerate(arguments):
-            if type(x) is TracedArray and x.views:
-                raise InputError("An argument's shape cannot be assigned to: use reshape.")
+            if type(x) is TracedArray and _is_written(x):
+                port = ports.get(id(x)) or self._port(leaf, x)
+                self.writes.append(port._replace(leaf=leaf))
 
     def _port(self, leaf: int, y: Any) -> _Port:
         with blaming("A result"):
             value = self._tracer.lift(read(y))
-        steps: list[Convert] = []
-        if isinstance(value, Complex):
-            value, steps = StackOperator(-1)(value.real, value.imag), [_as_complex]
+        convert = _as_complex if isinstance(value, Complex) else None
         if type(y) is TracedScalar:
-            steps.append(operator.methodcaller("item") if y.is_number else operator.itemgetter(()))
-        self.symbols[name := f"result_{len(self.symbols)}"] = value
-        first, *others = steps or [None]
-        return _Port(name, leaf, (lambda x: others[0](first(x))) if others else first)  # type: ignore[misc]
+            convert = functools.partial(_as_scalar, y.is_number, convert)
+        parts = parts_of(value)
+        self.symbols.append(StackOperator(-1)(*parts) if len(parts) > 1 else parts[0])
+        return _Port(len(self.symbols) - 1, leaf, convert)
+
+
+def _is_written(argument: TracedArray) -> bool:
+    if argument.views:
+        raise InputError("An argument's shape cannot be assigned to: use reshape.")
+    argument.read()  # which refuses one that may or may not have been written
+    return argument.storage.version > 0
 
 
 def is_computed(leaf: Any) -> bool:

@@ -54,7 +54,7 @@ def traced(
                     )
                 return result
         except Retrace as retrace:
-            if retrace.needed:
+            if retrace.needed or retrace.shaping:
                 raise
 
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -18,7 +18,9 @@ from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
 from serrano_py.core.tensor import as_array
 from serrano_py.core.sizes import Variable, atoms_of
+from serrano_py.core.settings import data_and_fed
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.values import SMALL, interpret, is_determined
 from serrano_py.numpy_api.complexes.pairs import Complex
@@ -37,13 +39,13 @@ _LIBRARIES = tuple(
 
 
 class Retrace(BaseException):
-    """Abandons a trace, so that it can be made again with the `needed` open values fixed.
+    """Abandons a trace, to make it again with the `needed` values fixed and the `shaping` as sizes.
 
     It is no `Exception`, so that the user's own `except` lets it pass.
     """
 
-    def __init__(self, needed: Collection[int] = ()) -> None:
-        self.needed = {*needed}
+    def __init__(self, needed: Collection[int] = (), shaping: Collection[int] = ()) -> None:
+        self.needed, self.shaping = needed, shaping
 
 
 class Opening(NamedTuple):
@@ -54,6 +56,8 @@ class Opening(NamedTuple):
     values: dict[int, Any]
     #: No open int or size is larger than this, in any call that the trace serves.
     largest: int = 0
+    #: The ints that the graph holds as numbers, and could hold as sizes.
+    unsized: Collection[int] = ()
 
 
 @dataclass(eq=False)
@@ -107,10 +111,10 @@ class Tracer:
         names = set(builtins).intersection(frame.f_code.co_names) - frame.f_globals.keys()
         if names and id(frame.f_globals) not in self.shadowed:
             self.shadowed[id(frame.f_globals)] = frame.f_globals
-            self._start_again()
+            self._start_again(Retrace())
 
-    def _start_again(self, needed: Collection[int] = ()) -> NoReturn:
-        self.retrace = self.retrace or Retrace(needed)
+    def _start_again(self, reason: Retrace) -> NoReturn:
+        self.retrace = self.retrace or reason
         raise self.retrace
 
     @contextlib.contextmanager
@@ -126,13 +130,22 @@ class Tracer:
                 f"The function makes more than {MOST_CALLS:,} calls on arrays, since a Python loop"
                 " is unrolled. Write the loop with F.fori_loop, whose body is compiled once."
             )
-        outer, frame = self.graph.name_prefix, users_frame()
+        outer, frame, start = self.graph.name_prefix, users_frame(), len(self.graph.operations)
         self.graph.name_prefix = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}/"
         try:
             with making(None):
                 yield
         finally:
             self.graph.name_prefix = outer
+        if self.opening.unsized:
+            self._check_shapes(self.graph.operations[start:])
+
+    def _check_shapes(self, operations: Sequence[Operation]) -> None:
+        """Start again if an open int has gone into a setting, such as a shape, and is no size."""
+        fed = (x for each in operations for x in data_and_fed(each.operator, each.inputs)[1])
+        found = filter(None, (derivation_of(x, self.opening.names) for x in fed if x.known is None))
+        if shaping := {name for each in found for name in each.names} & {*self.opening.unsized}:
+            self._start_again(Retrace(shaping=shaping))
 
     def lift(self, value: Value) -> Symbolic:
         if is_symbolic(value):
@@ -167,7 +180,7 @@ class Tracer:
         if len(parts) < len(found):
             return None
         if needed := {name for each in parts for name in each.names}:
-            self._start_again(needed)
+            self._start_again(Retrace(needed))
         real, *imag = (each.value_for({}) for each in parts)
         return np.stack([real, *imag], -1).view(value.dtype)[..., 0] if imag else real
 
