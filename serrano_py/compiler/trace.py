@@ -199,7 +199,7 @@ class Trace(Graph):
         self._origin = self._named_after = operation
         self._pin = operation if pinned else None
         start = len(self.operations)
-        with inference.blaming(op):
+        with inference.blaming(op, operation.name):
             try:
                 outputs = self.replay(operation, inputs) if is_pure(op) else None
             except _DependsOnDataError:

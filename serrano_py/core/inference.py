@@ -40,10 +40,11 @@ class blaming:
     It is entered several times for each node, and a class costs a third of what a generator does.
     """
 
-    __slots__ = ("_culprit",)
+    __slots__ = ("_culprit", "_node")
 
-    def __init__(self, culprit: Operator | str) -> None:
-        self._culprit = culprit
+    def __init__(self, culprit: Operator | str, node: str = "") -> None:
+        """The name of its `node` goes in a note. In a traced function that has the user's line."""
+        self._culprit, self._node = culprit, node
 
     def __enter__(self) -> None:
         pass
@@ -52,6 +53,8 @@ class blaming:
         if isinstance(error, InputError):
             name = self._culprit if isinstance(self._culprit, str) else title(self._culprit)
             error.args = (f"{name}: {vars(error).setdefault('problem', str(error))}",)
+            if self._node and self._node not in name:
+                error.add_note(f"The node is {self._node!r}.")
 
 
 def spec_of(array: Data) -> TensorSpec:

@@ -22,6 +22,7 @@ from serrano_py.graph import loops, scans
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.numpy_api.arguments import whole
+from serrano_py.numpy_api.complexes.pairs import is_complex, is_weak
 from serrano_py.numpy_api.lengths import OpenAxis, is_number
 from serrano_py.numpy_api.operands import larger, spread
 from serrano_py.operators.random import drawing_in
@@ -84,7 +85,7 @@ def scan(step: Callable[..., Any], initial: Any, xs: Any, reverse: bool = False)
         return _next_carry("scan", carried, pair[0]) + ys
 
     def on_arrays() -> Sequence[Any]:
-        return _scan_arrays(iteration, first, [*map(as_array, given)], reverse)
+        return _scan_arrays(iteration, first, [*map(_array, given)], reverse)
 
     def on_symbols(graph: Graph, first: Flat, given: Flat, body: Iteration) -> Sequence[Symbol]:
         return scans.scan(body, first, [*map(graph.lift, given)], reverse)
@@ -108,7 +109,7 @@ def fori_loop(start: Any, stop: Any, body: Callable[[Any, Carry], Carry], initia
 
     def on_arrays() -> Sequence[Any]:
         ends = (int(whole(end, "each end of fori_loop")) for end in (start, stop))
-        return [*map(as_array, _carried_through("fori_loop", iteration, first, zip(range(*ends))))]
+        return [*map(_array, _carried_through("fori_loop", iteration, first, zip(range(*ends))))]
 
     def on_symbols(graph: Graph, first: Flat, ends: Flat, body: Iteration) -> Sequence[Symbol]:
         def counting(*values: Symbol) -> list[Symbol]:
@@ -181,7 +182,7 @@ def _next_carry(name: str, carried: trees.Structure, returned: Any) -> list[Any]
 def _typed_like(before: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     """An iteration's results. A Python number in the carry takes the dtype that it replaces."""
     typed = [
-        _typed(new, old.dtype) if is_number(new) and not is_number(old) else new
+        _typed(new, old.dtype) if is_weak(new) and not is_weak(old) else new
         for old, new in zip(before, results, strict=False)
     ]
     return [*typed, *results[len(before) :]]
@@ -191,12 +192,17 @@ def _typed(number: Any, dtype: DType) -> Any:
     """`number` in `dtype`, unless that is of a lower kind, as an integer is to a float."""
     number = number.length if isinstance(number, OpenAxis) else number
     own = number.dtype if isinstance(number, Symbol) else np.dtype(type(number))
-    if not (is_float(dtype) or own.kind == "b" or (own.kind in "iu" and dtype.kind in "iu")):
+    if _kind_of(dtype) < _kind_of(own):
         return number
     try:
         return number.astype(dtype) if isinstance(number, Symbol) else np.array(number, dtype)
     except OverflowError:
         raise InputError(f"The carried number {number} does not fit in {dtype}.") from None
+
+
+def _kind_of(dtype: DType) -> int:
+    """Bools, integers, floats and complex numbers, in that order."""
+    return 2 if is_float(dtype) else {"b": 0, "c": 3}.get(dtype.kind, 1)
 
 
 # On symbols.
@@ -282,7 +288,12 @@ def _typing_numbers(
 
 
 def _values(values: Sequence[Any]) -> list[Any]:
-    return [x if is_number(x) else as_array(x) for x in _without_symbols(values)]
+    return [x if is_weak(x) else _array(x) for x in _without_symbols(values)]
+
+
+def _array(x: Any) -> Array:
+    """It may be complex, since a function that can be traced must also run as it is."""
+    return np.asarray(x) if is_complex(x) else as_array(x)
 
 
 def _layouts(values: Sequence[Any]) -> list[tuple[DType, tuple[int, ...]]] | None:
@@ -326,7 +337,7 @@ def _carried_through(
 
 def _scan_arrays(iteration: Iteration, initial: Flat, xs: list[Array], reverse: bool) -> list[Array]:
     with blaming("scan"):
-        scans.rows_of([spec_of(x) for x in xs])
+        scans.rows_of([spec_of(x.real) for x in xs])
     order, stacked = slice(None, None, -1 if reverse else 1), list[list[Array]]()
     rows = zip(*(_rows(x[order]) for x in xs), strict=True)
     carry = _carried_through("scan", iteration, initial, rows, stacked)
@@ -334,12 +345,12 @@ def _scan_arrays(iteration: Iteration, initial: Flat, xs: list[Array], reverse: 
         zeros = (np.zeros(x.shape[1:], x.dtype) for x in xs)
         with np.errstate(all="ignore"):
             results = _values(iteration(*map(copy.copy, carry), *zeros))
-        ys = (as_array(y)[None][:0] for y in results[len(carry) :])
-        return [*map(as_array, _typed_like(results[: len(carry)], carry)), *ys]
+        ys = (_array(y)[None][:0] for y in results[len(carry) :])
+        return [*map(_array, _typed_like(results[: len(carry)], carry)), *ys]
     stacks = list(zip(*stacked[order], strict=True))
     if any(len({y.shape for y in ys}) > 1 for ys in stacks):
         raise InputError("scan: cannot stack ys whose shapes differ between iterations.")
-    return [*map(as_array, carry), *map(_stack, stacks)]
+    return [*map(_array, carry), *map(_stack, stacks)]
 
 
 def _stack(ys: Sequence[Array]) -> Array:
@@ -354,7 +365,7 @@ def _repeat_arrays(holds: Callable[..., Any], iteration: Iteration, initial: Fla
         if going.size != 1:
             raise InputError(f"The condition of while_loop must be one value, not {going.shape}.")
         if not going.item():
-            return [as_array(x) for x in carry]
+            return [*map(_array, carry)]
         results = _values(_typed_like(carry, iteration(*carry)))
         for before, after in map(_specs, carry, results):
             if (before.dtype, before.ndim) != (after.dtype, after.ndim):
@@ -365,5 +376,8 @@ def _repeat_arrays(holds: Callable[..., Any], iteration: Iteration, initial: Fla
 
 
 def _specs(before: Any, after: Any) -> tuple[TensorSpec, TensorSpec]:
-    new = spec_of(as_array(after))
-    return TensorSpec((), new.dtype) if is_number(before) else spec_of(before), new
+    """Those of a carried value, before and after an iteration."""
+    if is_complex(before) != is_complex(after) and not is_weak(before):
+        raise InputError("a carry is complex in every iteration or in none: use astype.")
+    new = spec_of(_array(after).real)
+    return TensorSpec((), new.dtype) if is_weak(before) else spec_of(before.real), new

@@ -64,6 +64,11 @@ class DeferredOperator(ControlFlow):
     def _operator_kind(self) -> str:
         return self.kind
 
+    @property
+    def is_one_body(self) -> bool:
+        """Whether it builds the same nodes for any shapes, and only keeps them under one name."""
+        return self.build == self.likeliest.applied
+
     def __reduce__(self) -> tuple[Any, ...]:
         labelled = functools.partial(DeferredOperator, operator_label=label_of(self))
         return labelled, (self.build, self.likeliest, self.kind)

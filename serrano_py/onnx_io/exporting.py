@@ -103,8 +103,14 @@ class _Exporter:
         self, operation: Operation, names: dict[Symbol, str], name: str, read: set[Symbol]
     ) -> Iterator[onnx.NodeProto]:
         inputs, outputs = ([names[x] for x in xs] for xs in (operation.inputs, operation.outputs))
-        if isinstance(operation.operator, DeferredOperator):
-            raise ModelError(f"the rank of {operation.name!r} depends on the shapes that are fed.")
+        if isinstance(deferred := operation.operator, DeferredOperator):
+            if not deferred.is_one_body:
+                raise ModelError(f"the rank of {operation.name!r} depends on the shapes that are fed.")
+            inner = self._subgraph(deferred.likeliest, inputs, name)
+            yield from inner.node
+            for result, output in zip(inner.output, outputs, strict=True):
+                yield onnx.helper.make_node("Identity", [result.name], [output])
+            return
         if isinstance(flow := operation.operator, ControlFlow):
             # Drop the stacked random draws that no gradient reads, or other runtimes would store
             # them for every iteration.

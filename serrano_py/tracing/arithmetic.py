@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from serrano_py.core.dtypes import BOOL, INT64
+from serrano_py.graph.symbol import Symbol
+from serrano_py.numpy_api.complexes.pairs import is_weak
 from serrano_py.numpy_api.operands import require
 from serrano_py.tracing import calls, handles
 from serrano_py.tracing.values import as_number
@@ -33,42 +35,52 @@ _GROWTH: dict[Callable[..., Any], Callable[[Any, Any], Any]] = {
 
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
-    if not all(map(_is_operand, operands)):
-        return NotImplemented  # so that `[0] * n` and `n == "all"` mean what they do for an int
-    if not all(x.is_number if isinstance(x, handles.Handle) else _is_python(x) for x in operands):
-        is_repetition = function is operator.mul and isinstance(operands[0], int) != isinstance(operands[1], int)
-        if is_repetition and not any(hasattr(x, "ndim") for x in operands):
-            return NotImplemented
-        return calls.call(function, operands, {})
-    return _on_numbers(function, *operands)
-
-
-def _is_operand(x: Any) -> bool:
-    return x is not None and not isinstance(x, str | bytes | dict | set)
-
-
-def _is_python(x: Any) -> bool:
-    return type(x) in (bool, int, float, complex)
+    if any(x is None or isinstance(x, str | bytes | dict | set) for x in operands):
+        return NotImplemented
+    if all(map(is_weak, operands)):
+        return _on_numbers(function, *operands)
+    if not any(hasattr(x, "ndim") for x in operands):  # as in `[0] * n`, which repeats a list
+        return NotImplemented
+    return calls.call(function, operands, {})
 
 
 def _on_numbers(function: Callable[..., Any], *operands: Any) -> Any:
     if function not in _LOGICAL:
         operands = tuple(map(_as_int_if_bool, operands))
-    result = calls.call(function, operands, {})
-    first, last = operands[0], operands[-1]
-    if function in _DIVIDING and isinstance(last, float | int) and function is not divmod:
-        result = _checked(result, last != 0, "A number is divided by zero.") if isinstance(result, float) else result
-    if function is operator.pow and isinstance(first, int | float) and isinstance(last, float):
+    first, last, are_ints = operands[0], operands[-1], all(isinstance(x, int) for x in operands)
+    if function is operator.pow and are_ints:
+        result = _power_of_ints(first, last)
+    else:
+        result = calls.call(function, operands, {})
+    if function in _DIVIDING and isinstance(result, float):
+        return _checked(result, last != 0, "A number is divided by zero.")
+    if function is operator.pow and isinstance(result, float) and isinstance(last, float):
         problem = "A negative number to a fractional power is complex: make it complex first."
-        result = _checked(result, (first >= 0) | (last % 1 == 0), problem)
-    if all(isinstance(x, int) for x in operands):
-        if function is operator.pow and isinstance(result, float):
-            _pin(last)  # its sign decides whether the power is an int
-        elif isinstance(result, int) and not isinstance(result, bool):
-            bounds = [abs(x) if _is_python(x) else x.bound for x in operands]
-            bound = _GROWTH[function](*bounds) if function in _GROWTH else max(bounds)
-            result = _bounded(result, bound, function, operands)
+        return _checked(result, (first >= 0) | (last % 1 == 0), problem)
+    if are_ints and isinstance(result, int) and not isinstance(result, bool):
+        bounds = [abs(x) if _is_python(x) else x.bound for x in operands]
+        bound = _GROWTH[function](*bounds) if function in _GROWTH else max(bounds)
+        return _bounded(result, bound, function, operands)
     return result
+
+
+def _is_python(x: Any) -> bool:
+    return not isinstance(x, handles.Handle)
+
+
+def _power_of_ints(base: Any, exponent: Any) -> Any:
+    """It is a float if the exponent is negative. One whose sign only a run knows must not be."""
+    tracer, is_negative = (exponent if _is_python(base) else base).tracer, exponent < 0
+    if (is_known := tracer.decide(handles.read(is_negative))) is None:
+        problem = "An int to a traced power is an int, so that cannot be negative: write 2.0 ** n."
+        exponent = _checked(exponent, exponent >= 0, problem)
+    elif is_known:
+        return (base * 1.0) ** exponent
+    return calls.call(_whole_power, [base, exponent], {})
+
+
+def _whole_power(base: Any, exponent: Any) -> Any:
+    return (base if isinstance(base, Symbol) else exponent)._operate(np.power, base, exponent)
 
 
 def _as_int_if_bool(x: Any) -> Any:

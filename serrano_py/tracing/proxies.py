@@ -16,6 +16,8 @@ _CLEARED: dict[Any, Any] = {np.empty: np.zeros, np.empty_like: np.zeros_like}
 
 def proxy_for(original: Any) -> Any:
     """Constants, classes and dtypes are NumPy's own."""
+    if original is np.isscalar or original is np.iterable:  # which only ask what a handle is
+        return original
     if any(original is each for each in (np.linalg, np.fft, np.mgrid, np.ogrid, np.r_, np.c_)):
         return Proxy(original)
     return Proxy(original) if callable(original) and not isinstance(original, type) else original

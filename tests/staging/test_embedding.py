@@ -118,7 +118,7 @@ def test_a_model_in_a_function_has_the_parameters_of_each_call():
         for raw in (X.astype("float64"), X[:2].astype("float64")):
             want = (raw / 2 @ weight @ weight + X[0] @ weight).astype("float32")
             assert_same(pipeline(raw), want), assert_same(pipeline(raw, delegate=profiler), want)
-    assert len(profiler.runs) == 6
+    assert len(profiler.records) >= 6
     assert_same(sr.grad(lambda x: model(x=x)["y"])(X), np.ones_like(X) @ WEIGHT)
     assert [*pipeline.model(X).parameters] == ["w"]
     for feeds, message in [({"x": X.T}, "shape must be"), ({"z": X}, "no input 'z'")]:

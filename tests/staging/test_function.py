@@ -121,7 +121,7 @@ ERRORS = {
     "A Layer is none of those": (Layer, normal(2)),
     "pass an array": (lambda x: x, [1.0] * 5000),
     "masked array": (lambda x: x, numpy.ma.masked_array([1, 2], [0, 1])),
-    "makes no weights": (lambda x: F.dense(x, 3), normal(2, 2)),
+    "makes no weights": (lambda x: F.fully_connected(x, num_units=3), normal(2, 2)),
     "outermost call": (lambda x: scaled(x, delegate=Profiler()), normal(2)),
 }
 
@@ -143,8 +143,10 @@ def test_an_error_has_the_users_line_and_the_sizes_of_its_call():
         return x[index]
 
     product(normal(2), normal(2)), product(normal(3), normal(3))
-    with pytest.raises(sr.InputError, match=r"\(4,\).*\(5,\).*test_function.py.*: return a @ b"):
+    with pytest.raises(sr.InputError, match=r"(?s)\(4,\).*\(5,\).*test_function.py"):
         product(normal(4), normal(5))
+    with pytest.raises(sr.InputError, match=r'test_function.py", line \d+: return a @ b'):
+        product(normal(4, 2), normal(5))
     with pytest.raises(sr.InputError, match=r"test_function.py:\d+.*7"):
         lookup(normal(3), np.array([7]))
 
@@ -171,7 +173,9 @@ def test_draws():
     def seeded(seed):
         return F.random_uniform((3,), seed=seed), F.random_integers((3,), 0, 10**6, seed=seed + 1)
 
-    assert_like_plain(seeded, (1,), (2,), (1,), (2**40,))
+    traced, seeds = sr.jit(seeded), [1, 2, -3, 2**40]
+    assert_same([*map(traced, seeds)], [sr.jit(seeded)(seed) for seed in seeds])
+    assert len({traced(seed)[1][0] for seed in seeds}) == len(seeds)
     assert_like_plain(lambda x: x + numpy.random.default_rng(0).random(2), (normal(2),))
     walk = sr.jit(lambda: F.scan(lambda c, _: (c, F.random_normal((), seed=3)), 0, np.zeros(5))[1])
     assert len({*walk()}) == 5 and (walk() == walk()).all()

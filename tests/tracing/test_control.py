@@ -60,7 +60,7 @@ def test_a_loop_is_traced_once_for_any_count_and_carries_any_nest():
         return {"z": state["z"] * 1j + i, "sum": state["sum"] + state["z"].real.sum()}
 
     def function(z, start, stop):
-        return F.fori_loop(start, stop, body, {"sum": 0.0, "z": z})
+        return F.fori_loop(start, stop, body, {"sum": np.float32(0), "z": z})
 
     compiled, calls = counting(function)
     for start, stop in [(0, 2), (1, 7), (3, 2), (2, 40), (5, 6), (4, 9)]:

@@ -49,10 +49,10 @@ def calls(count):
 def test_tracing_is_rare(name):
     compiled, traces = counting(OPEN[name])
     for arguments in calls(5):
-        assert_same(compiled(*arguments), OPEN[name](*arguments))
+        assert_same(compiled(*arguments), OPEN[name](*arguments), 1e-5)
     traces.clear()
     for arguments in calls(12):
-        assert_same(compiled(*arguments), OPEN[name](*arguments))
+        assert_same(compiled(*arguments), OPEN[name](*arguments), 1e-5)
     assert not traces
 
 

@@ -90,15 +90,8 @@ def test_any_sequence_of_views_writes_and_reads(seed):
             program(*arguments(3)), program(*arguments(4))
         except (ValueError, IndexError, TypeError):
             steps.pop()
-    try:
-        assert_like_plain(program, arguments(3), arguments(4))
-    except sr.InputError as error:
-        # The one refusal: a write to what a reshape gave, where only NumPy's strides say what that is.
-        assert "may or may not share memory" in str(error)
-        assert seed in AMBIGUOUS
+    assert_like_plain(program, arguments(3), arguments(4))
 
-
-AMBIGUOUS = set()
 
 WRITES = {
     "repeated indices": lambda x: x.__setitem__([0, 0], x[1:3]),
