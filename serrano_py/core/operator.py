@@ -309,7 +309,7 @@ class Operator:
         return inputs if self._follows_onnx else self._behind_checks(inputs)
 
     def _add_to(self, graph: Graph, inputs: Sequence[Symbol], name: str | None) -> Sequence[Symbol]:
-        """Add what stands for this operator in `graph`, which is one node unless it says otherwise."""
+        """Add what stands for this operator in `graph`: by default, one node."""
         return graph.add(self, inputs, name)
 
     def _operands(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

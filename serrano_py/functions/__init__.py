@@ -276,6 +276,7 @@ __all__ = [
     "fast_tanh",
     "fill",
     "floor",
+    "fori_loop",
     "fully_connected",
     "gather",
     "gather_elements",
@@ -397,7 +398,6 @@ __all__ = [
     "unsqueeze",
     "where",
     "while_loop",
-    "fori_loop",
     "zeros",
     "zeros_like",
 ]

@@ -335,7 +335,9 @@ def _carried_through(
     return carry
 
 
-def _scan_arrays(iteration: Iteration, initial: Flat, xs: list[Array], reverse: bool) -> list[Array]:
+def _scan_arrays(
+    iteration: Iteration, initial: Flat, xs: list[Array], reverse: bool
+) -> list[Array]:
     with blaming("scan"):
         scans.rows_of([spec_of(x.real) for x in xs])
     order, stacked = slice(None, None, -1 if reverse else 1), list[list[Array]]()

@@ -221,7 +221,7 @@ class Graph:
 
     @contextlib.contextmanager
     def tentatively(self, keep: bool = True) -> Iterator[None]:
-        """The nodes and values that are added meanwhile go again after an error, or unless `keep`."""
+        """What is added meanwhile is removed again after an error, or unless `keep` is set."""
         start, known, streams = len(self.operations), set(self._values), self.streams.copy()
         try:
             yield

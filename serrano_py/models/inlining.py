@@ -55,7 +55,9 @@ def inlined(
                 given[source.parameters[name]] = symbol
         _draw_anew(source, tracer.graph)
         tracer.graph.strict_axes &= source.strict_axes
-        symbols = Body(source, [*given], [*results.values()]).inline(tracer.graph, [*given.values()])
+        symbols = Body(source, [*given], [*results.values()]).inline(
+            tracer.graph, [*given.values()]
+        )
     return {name: owning(tracer, y, True, True) for name, y in zip(results, symbols, strict=True)}
 
 

@@ -120,7 +120,9 @@ class Model:
         runner = self._runner
         if (tracer := current()) is not None:
             if state is not None or training or delegate is not None:
-                raise InputError("In a traced function a model takes no state, training or delegate.")
+                raise InputError(
+                    "In a traced function a model takes no state, training or delegate."
+                )
             return inlined(runner, tracer, feeds, outputs)
         if state is None and (results := runner.by_shortcut(feeds, outputs, training, delegate)):
             return results

@@ -105,7 +105,9 @@ class _Exporter:
         inputs, outputs = ([names[x] for x in xs] for xs in (operation.inputs, operation.outputs))
         if isinstance(deferred := operation.operator, DeferredOperator):
             if not deferred.is_one_body:
-                raise ModelError(f"the rank of {operation.name!r} depends on the shapes that are fed.")
+                raise ModelError(
+                    f"the rank of {operation.name!r} depends on the shapes that are fed."
+                )
             inner = self._subgraph(deferred.likeliest, inputs, name)
             yield from inner.node
             for result, output in zip(inner.output, outputs, strict=True):

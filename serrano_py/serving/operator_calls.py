@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -147,8 +147,9 @@ class OperatorCall:
             arrays = [*map(made_dense, arrays)]
         values = dict(zip(program.inputs, arrays))  # noqa: B905
         if isinstance(op, RandomOperator) or DRAW in program.plans.segment.inputs:
-            latest = op.latest_draw if how is not None else None
-            draw = op.next_draw() if latest is None else latest
+            drawing = cast(RandomOperator, op)  # or a function's operator, which draws as one does
+            latest = drawing.latest_draw if how is not None else None
+            draw = drawing.next_draw() if latest is None else latest
             values[DRAW] = np.array([draw, draw, 0], np.uint64)
         try:
             if not run.listeners:

@@ -1,4 +1,4 @@
-"""The traces of one function: finding the one that serves a call, and making it if there is none."""
+"""The traces of one function: finding the one that serves a call, or else making it."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from serrano_py.core.caches import BoundedCache
 from serrano_py.core.dtypes import Array
 from serrano_py.executor.parameters import ParameterSet
 from serrano_py.executor.shortcuts import Shortcut
-from serrano_py.models.runner import Runner
-from serrano_py.serving.scheduler import admission_of
 from serrano_py.graph.graph import Graph
 from serrano_py.models.model import Model, adopting, runner_of
+from serrano_py.models.runner import Runner
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.builds import build
+from serrano_py.serving.scheduler import admission_of
 from serrano_py.staging.signatures import History, Open, Pattern, facts_of, is_array, outline_of
 from serrano_py.staging.traces import Trace
 from serrano_py.tracing.attempts import Memory
@@ -107,7 +107,9 @@ class Traces:
         while True:
             pattern = history.pattern_for(facts)
             try:
-                trace = Trace(function, leaves, structure, facts, pattern, self.memory, self._compile)
+                trace = Trace(
+                    function, leaves, structure, facts, pattern, self.memory, self._compile
+                )
                 break
             except Retrace as retrace:
                 history = history.learning(retrace.needed, retrace.shaping)
@@ -121,7 +123,9 @@ class Traces:
                 opened = {x.group: fact.axis for fact, x in reversed([*pairs]) if type(x) is Open}
                 if not opened:
                     raise
-                history = history.learning({g for g, axis in opened.items() if axis is None} or {*opened})
+                history = history.learning(
+                    {g for g, axis in opened.items() if axis is None} or {*opened}
+                )
         self._histories.put(outline, history)
         others = self._traces.get((outline, pattern)) or ()
         self._traces.put((outline, pattern), (trace, *others)[:_MOST_BRANCHINGS])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Unpack
 
 import numpy as np
@@ -71,12 +71,16 @@ def graph_of(function: Callable[..., Any], examples: Sequence[Any]) -> Graph:
         if not isinstance(example, TensorSpec) and not is_array(accepted(example)):
             return example
         with inference.blaming(f"Input {name!r}"):
-            spec = example if isinstance(example, TensorSpec) else inference.spec_of(as_data(example))
+            spec = (
+                example if isinstance(example, TensorSpec) else inference.spec_of(as_data(example))
+            )
         return graph.input(name, spec.shape, spec.dtype)
 
     for name, example in bound.arguments.items():
         leaves, structure = trees.flatten(example, lambda x: isinstance(x, TensorSpec))
-        bound.arguments[name] = trees.unflatten(structure, map(symbol, _paths(name, structure), leaves))
+        bound.arguments[name] = trees.unflatten(
+            structure, map(symbol, _paths(name, structure), leaves)
+        )
     if not graph.inputs:
         raise InputError("model needs at least one example that is an array or a TensorSpec.")
     result = function(*bound.args)
@@ -96,7 +100,8 @@ def _paths(root: str, structure: trees.Structure) -> Iterator[str]:
         yield root
         return
     kind, keys, children = structure
-    for key, child in zip(keys or getattr(kind, "_fields", range(len(children))), children, strict=True):
+    labels: Iterable[Any] = keys or vars(kind).get("_fields") or range(len(children))
+    for key, child in zip(labels, children, strict=True):
         yield from _paths(f"{root}.{key}" if root else str(key), child)
 
 

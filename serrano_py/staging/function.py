@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import operator
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    cast,
+    overload,
+)
 
-from serrano_py.core import trees
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
@@ -24,9 +36,8 @@ from serrano_py.serving.scheduler import Scheduler, admission_of
 from serrano_py.staging import embedding
 from serrano_py.staging.cache import Recent, Traces
 from serrano_py.staging.signatures import holds_symbols, read_call, taken_apart
-from serrano_py.staging.traces import Trace
 from serrano_py.tracing.attempts import invoke
-from serrano_py.tracing.handles import Handle, adopted, read
+from serrano_py.tracing.handles import adopted
 from serrano_py.tracing.tracer import current
 
 P = ParamSpec("P")
@@ -51,9 +62,16 @@ class Function(Generic[P, R]):
     symbols, it becomes a part of that graph.
     """
 
+    _function: Callable[..., Any]
+    _traces: Traces
+    _is_bound = False
+
     def __init__(self, function: Callable[P, R], **options: Unpack[FunctionOptions]) -> None:
-        if isinstance(function, Function):
-            function, options = function._function, function._traces.options | options  # type: ignore[assignment]
+        if isinstance(inner := function, Function):
+            function, options = (
+                inner._function,
+                cast(FunctionOptions, inner._traces.options) | options,
+            )
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise InputError(
                 f"jit takes a plain function, not {function!r}. Await its run_async, and put what"
@@ -63,7 +81,7 @@ class Function(Generic[P, R]):
             raise TypeError(f"jit() got an unexpected keyword argument {unknown.pop()!r}")
         adopting(Graph(), **options, warm=False)  # a bad option is an error now
         functools.update_wrapper(self, function, updated=())
-        self._function: Callable[..., Any] = function
+        self._function = function
         self._traces = Traces({**options})
         #: If it is a method, the traces for each `self`, by its id.
         self._by_owner: dict[int, Traces] = {}
@@ -72,14 +90,18 @@ class Function(Generic[P, R]):
     def __call__(self, /, *arguments: P.args, **keywords: P.kwargs) -> R: ...
     @overload
     def __call__(self, /, *arguments: Any, delegate: Delegates, **keywords: Any) -> R: ...
-    def __call__(self, /, *arguments: Any, delegate: Delegates = None, **keywords: Any) -> Any:
+    def __call__(  # type: ignore[misc]  # a function's own `delegate` would be shadowed
+        self, /, *arguments: Any, delegate: Delegates = None, **keywords: Any
+    ) -> Any:
         """What the plain function gives. A `delegate` watches this call, besides the function's."""
         if (tracer := current()) is not None:
             _refuse_delegate(delegate)
             leaves, structure = taken_apart(arguments, keywords)
             return invoke(tracer, self._function, structure, [adopted(tracer, x) for x in leaves])
         traces, (leaves, key) = self._traces, read_call(arguments, keywords)
-        if (recent := traces.recent.get(key)) is None or (trace := recent.trace_for(leaves)) is None:
+        if (recent := traces.recent.get(key)) is None or (
+            trace := recent.trace_for(leaves)
+        ) is None:
             structure = taken_apart(arguments, keywords)[1]
             if holds_symbols(leaves):
                 _refuse_delegate(delegate)
@@ -97,7 +119,7 @@ class Function(Generic[P, R]):
     async def run_async(self, /, *arguments: P.args, **keywords: P.kwargs) -> R: ...
     @overload
     async def run_async(self, /, *arguments: Any, delegate: Delegates, **keywords: Any) -> R: ...
-    async def run_async(
+    async def run_async(  # type: ignore[misc]
         self, /, *arguments: Any, delegate: Delegates = None, **keywords: Any
     ) -> Any:
         """Like a call, but tracing, compiling and the work are all off the event loop.
@@ -105,7 +127,9 @@ class Function(Generic[P, R]):
         Cancelling it stops them, and leaves the arguments as they were.
         """
         traces, (leaves, key) = self._traces, read_call(arguments, keywords)
-        if (recent := traces.recent.get(key)) is None or (trace := recent.trace_for(leaves)) is None:
+        if (recent := traces.recent.get(key)) is None or (
+            trace := recent.trace_for(leaves)
+        ) is None:
             structure = taken_apart(arguments, keywords)[1]
             if holds_symbols(leaves):
                 raise InputError("On symbols a function only adds nodes: call it, without await.")
@@ -151,17 +175,18 @@ class Function(Generic[P, R]):
                 ) from None
             traces = self._by_owner.setdefault(id(owner), Traces(self._traces.options))
         bound, method = object.__new__(Function), MethodType(self._function, owner)
-        vars(bound).update(vars(self), _function=method, __wrapped__=method, _traces=traces)
+        vars(bound).update(vars(self), _function=method, __wrapped__=method)
+        bound._traces, bound._is_bound = traces, True
         return bound
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name if it has taken that of its plain function. A copy has no delegate or scheduler."""
+        """By name, if it has its plain function's. Else a copy has no delegate and no scheduler."""
         function, name = self._function, getattr(self, "__qualname__", "")
-        if type(function) is MethodType and isinstance(getattr(type(function.__self__), function.__name__, None), Function):
-            return getattr, (function.__self__, function.__name__)
-        found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(self.__module__))
-        if found is self:
-            return name
+        if self._is_bound:
+            return getattr, (cast(MethodType, function).__self__, function.__name__)
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
+                return name
         kept = {k: v for k, v in self._traces.options.items() if k in ("mode", "fast_math")}
         return functools.partial(Function, **kept), (function,)
 
@@ -179,5 +204,9 @@ def jit(function: Callable[P, R], /, **options: Unpack[FunctionOptions]) -> Func
 @overload
 def jit(**options: Unpack[FunctionOptions]) -> Callable[[Callable[P, R]], Function[P, R]]: ...
 def jit(function: Any = None, /, **options: Unpack[FunctionOptions]) -> Any:
-    """Compile a function that is written for NumPy. Use it as `@jit`, or as `@jit(fast_math=True)`."""
-    return functools.partial(Function, **options) if function is None else Function(function, **options)
+    """Compile a function that is written for NumPy, as `@jit` or as `@jit(fast_math=True)`."""
+    return (
+        functools.partial(Function, **options)
+        if function is None
+        else Function(function, **options)
+    )

@@ -2,8 +2,8 @@
 
 A call's *outline* is the nesting of its arguments, their dtypes and ranks, and those that are
 neither arrays nor numbers. Its *facts* are its lengths and numbers. The first call of an outline is
-traced with all its facts fixed, since fixed sizes give the best kernels. A fact that is then seen to
-change is left open, as `torch.compile` does it, and facts that have always been equal share one
+traced with all its facts fixed, since fixed sizes give the best kernels. A fact that is then seen
+to change is left open, as `torch.compile` does it, and facts that have always been equal share one
 variable. All of that only ever grows more general, so the number of traces stays small.
 """
 
@@ -32,15 +32,17 @@ _TOO_DEEP = "An argument is nested too deeply, or holds itself."
 
 
 def read_call(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[list[Any], Hashable]:
-    """A call's `accepted` leaves, and a key of all that decides its trace but the numbers' values."""
+    """A call's `accepted` leaves, and a key: all that decides its trace but numbers' values."""
     leaves: list[Any] = []
     try:
-        return leaves, _key_of((arguments, keywords) if keywords else arguments, leaves, not keywords)
+        return leaves, _key_of(
+            (arguments, keywords) if keywords else arguments, leaves, not keywords
+        )
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
 
 
-def _key_of(items: Iterable[Any], leaves: list[Any], label: Hashable) -> Hashable:
+def _key_of(items: Iterable[Any], leaves: list[Any], label: Any) -> Hashable:
     """It visits the leaves in the order of `trees.flatten`, in a third of the time."""
     key: tuple[Any, ...] = (label,)
     for x in items:
@@ -117,7 +119,7 @@ def _exact(x: Any) -> tuple[Any, ...]:
 
 
 def outline_of(leaves: Sequence[Any], structure: trees.Structure) -> Hashable:
-    def kind(x: Any) -> Hashable:
+    def kind(x: Any) -> object:
         if is_array(x):
             return x.dtype, x.ndim, is_contiguous(x)
         return type(x) if is_number(x) else _exact(x)

@@ -27,7 +27,7 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.models.inlining import Borrowed, catch_up
 from serrano_py.models.model import Model, runner_of
-from serrano_py.numpy_api.complexes.pairs import Complex, is_complex, part_type
+from serrano_py.numpy_api.complexes.pairs import Complex, part_type
 from serrano_py.operators.joining import StackOperator
 from serrano_py.staging.signatures import Fact, Open, Pattern, is_array, is_contiguous
 from serrano_py.tracing.attempts import Memory, invoke, traced
@@ -45,7 +45,7 @@ _MOST_OVERLAP_WORK = 10_000
 
 
 class _Port(NamedTuple):
-    """An input or an output of the model, the leaf that it belongs to, and how one becomes the other."""
+    """An input or an output of the model, its leaf, and how the one becomes the other."""
 
     position: int
     leaf: int
@@ -104,7 +104,9 @@ class Trace:
         """The model's inputs for a call, in their order."""
         if self._writes:
             self._check_targets(leaves)
-        if self._borrowed and any(m.parameters is not x.parameters for m, x in self._borrowed.items()):
+        if self._borrowed and any(
+            m.parameters is not x.parameters for m, x in self._borrowed.items()
+        ):
             with self._lock:
                 self._borrowed = catch_up(self.runner, self._borrowed)
         inputs = []
@@ -142,16 +144,18 @@ class Trace:
 
 
 def _values(ports: Iterable[_Port], outputs: Sequence[Any]) -> list[Any]:
-    return [outputs[x.position] if x.convert is None else x.convert(outputs[x.position]) for x in ports]
+    return [
+        outputs[x.position] if x.convert is None else x.convert(outputs[x.position]) for x in ports
+    ]
 
 
 def _footprint(x: Any) -> Array:
-    return x.footprint() if isinstance(x, DeviceArray) else x  # type: ignore[no-any-return]
+    return x.footprint() if isinstance(x, DeviceArray) else x
 
 
 def _overlap(a: Array, b: Array) -> bool:
     try:
-        return np.shares_memory(a, b, max_work=_MOST_OVERLAP_WORK)  # type: ignore[call-overload,no-any-return]
+        return np.shares_memory(a, b, max_work=_MOST_OVERLAP_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -1,6 +1,7 @@
-"""Functions that make a function of a function. Each works on handles, inside the trace of its call.
+"""`grad`, `jacobian` and `vmap`.
 
-So they compose in any order. The function is given copies, and never writes the caller's arrays.
+Each works on handles, inside the trace of its call, so they compose in any order. The function is
+given copies, and never writes the caller's arrays.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ def value_and_grad(function: Callable[P, R], argnums: Positions = 0) -> Function
 
 
 def jacobian(function: Callable[P, Any], argnums: Positions = 0) -> Function[P, Any]:
-    """The derivative of each element of the result by each of the argument, with the axes of both."""
+    """All the derivatives of a function's result: its axes, and then the argument's."""
     return _transformed(_jacobian, function, _positions(argnums))
 
 
@@ -65,15 +66,21 @@ def vmap(function: Callable[..., R], in_axes: Axes = 0) -> Function[..., R]:
     return _transformed(_mapped, function, in_axes)
 
 
-def _transformed(transform: Callable[..., Any], function: Any, setting: Any) -> Function[..., Any]:
+def _transformed(
+    transform: Callable[..., Any], function: Callable[P, Any], setting: Any
+) -> Function[P, Any]:
     inner = function if isinstance(function, Function) else Function(function)
-    outer = functools.update_wrapper(functools.partial(transform, inner, setting), inner, updated=())
+    outer = functools.update_wrapper(
+        functools.partial(transform, inner, setting), inner, updated=()
+    )
     return Function(outer, **inner._traces.options)
 
 
 def _positions(argnums: Any) -> Any:
     try:
-        return tuple(map(operator.index, argnums)) if np.iterable(argnums) else operator.index(argnums)
+        return (
+            tuple(map(operator.index, argnums)) if np.iterable(argnums) else operator.index(argnums)
+        )
     except TypeError:
         raise InputError(f"argnums is a position or several, and not {argnums!r}.") from None
 
@@ -100,14 +107,21 @@ class _Linearization:
     def __init__(
         self, function: Callable[..., Any], argnums: Any, arguments: Any, keywords: Any
     ) -> None:
-        self.tracer, (arguments, keywords) = _tracer(), trees.mapped(_copied, [[*arguments], keywords])
+        self.tracer, (arguments, keywords) = (
+            _tracer(),
+            trees.mapped(_copied, [[*arguments], keywords]),
+        )
         positions = argnums if isinstance(argnums, tuple) else (argnums,)
         if not all(-len(arguments) <= each < len(arguments) for each in positions):
-            raise InputError(f"argnums is {argnums}, and {len(arguments)} arguments came by position.")
+            raise InputError(
+                f"argnums is {argnums}, and {len(arguments)} arguments came by position."
+            )
         for position in {each % len(arguments) for each in positions}:
             arguments[position] = trees.mapped(self._variable, arguments[position])
         chosen = tuple(arguments[each] for each in positions)
-        self.variables, self.structure = trees.flatten(chosen if positions is argnums else chosen[0])
+        self.variables, self.structure = trees.flatten(
+            chosen if positions is argnums else chosen[0]
+        )
         self.xs: list[Symbol] = read(self.variables)
         self.tracer.differentiated.update(self.xs)
         try:
@@ -191,15 +205,15 @@ def _by_rows(y: Symbol, xs: list[Symbol]) -> list[Symbol]:
 
 
 def _mapped(function: Any, in_axes: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    tracer = _tracer()
-    leaves, structure = trees.flatten((arguments, keywords))
-    if trees.is_container(in_axes) and any(type(x) is TracedArray for x in trees.flatten(keywords)[0]):
+    tracer, (leaves, structure) = _tracer(), trees.flatten((arguments, keywords))
+    axes = [*_axes_of(arguments, in_axes)]
+    if isinstance(in_axes, Sequence) and TracedArray in map(type, leaves[len(axes) :]):
         raise InputError("in_axes goes by position, so pass the arrays by position too.")
-    axes = [*_axes_of(arguments, in_axes), *_axes_of(keywords, 0 if trees.is_container(in_axes) else in_axes)]
+    axes += [in_axes] * (len(leaves) - len(axes))
     mapped = {
         index: tracer.lift(read(np.moveaxis(x, axis, 0) if x.ndim else x))
         for index, (x, axis) in enumerate(zip(leaves, axes, strict=True))
-        if axis is not None and type(x) is TracedArray
+        if axis is not None and isinstance(x, np.ndarray)
     }
     if not mapped:
         raise InputError("vmap needs an array to map over.")
@@ -226,8 +240,12 @@ def _axes_of(tree: Any, axes: Any) -> Iterator[int | None]:
     if axes is None or not trees.is_container(axes):
         yield from (axes for _ in trees.flatten(tree)[0])
         return
-    keys = tree.keys() if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, tuple | list) else None
-    if keys is None or {*keys} != {*(axes if isinstance(axes, dict) else range(len(axes)))}:
+    keys = _keys_of(tree) if trees.is_container(tree) else None
+    if keys is None or {*keys} != {*_keys_of(axes)}:
         raise InputError(f"in_axes has {axes!r} for {trees.outline(trees.flatten(tree)[1])}.")
     for key in keys:
         yield from _axes_of(tree[key], axes[key])
+
+
+def _keys_of(container: Any) -> list[Any]:
+    return [*(container if isinstance(container, dict) else range(len(container or ())))]

@@ -91,7 +91,9 @@ def _as_int_if_bool(x: Any) -> Any:
     return number
 
 
-def _bounded(result: Any, bound: int, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+def _bounded(
+    result: Any, bound: int, function: Callable[..., Any], operands: tuple[Any, ...]
+) -> Any:
     if bound >= _BEYOND_INT64:
         for x in operands:
             _pin(x)

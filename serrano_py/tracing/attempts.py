@@ -37,7 +37,7 @@ def traced(
     It is done twice. A draw from NumPy's generator would become a constant and never be drawn
     again, and whatever made it, the second trace then has other constants than the first.
 
-    If the function needs some of the open values in Python, this raises a `Retrace` that names them.
+    If the function needs open values in another form, this raises a `Retrace` that names them.
     """
     while True:
         first, second = (Tracer(graph, opening, memory.copies, memory.shadowed) for _ in range(2))

@@ -5,8 +5,11 @@ If every operand is known, NumPy itself makes the call. Otherwise `numpy_api` ad
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,40 +33,18 @@ _GIVING_ARRAYS |= {"zeros", "ones", "full", "zeros_like", "ones_like", "full_lik
 
 
 def call(function: Callee, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """What `function` gives. It is one of NumPy's, one of Python's operators, or a `method`."""
+    """What `function` gives. It is one of NumPy's, one of Python's operators, or a `member`."""
     if (tracer := current()) is None:
         return function(*handles.read([*arguments]), **handles.read({**options}))
     if (written := writing.call(function, arguments, options)) is not NotImplemented:
         return written
-    operands = [handles.adopted(tracer, x) for x in arguments]
-    values, keywords = handles.read([operands, {**options}])
-    result = pinning(lambda _: evaluate(tracer, function, values, keywords), None, values, keywords)
-    arrays = [i for i, x in enumerate(operands) if type(x) is handles.TracedArray]
-    name = function.__name__
-
-    def handle_for(y: Value, item: int | None = None) -> Any:
-        for position in arrays if item is None or name not in views.OF_EACH else {item} & {*arrays}:
-            source: handles.TracedArray = operands[position]
-            take = functools.partial(evaluate_at, tracer, function, position, values, keywords)
-            take = take if item is None else functools.partial(_item_of, take, item)
-            others = [values[:position], values[position + 1 :], keywords]
-            if is_view := _is_view(name, take, others, source, y):
-                is_same = y is source.read() and name not in views.ALWAYS
-                return source if is_same else source.viewed(views.by_function(name, take, others), y)
-            if is_view is None:
-                copy = handles.owning(tracer, y, is_c_ordered=views.asks_for_c_order(others))
-                copy.storage.suspect([source.storage])
-                return copy
-        is_c_ordered = _keeps_order(function) and views.asks_for_c_order(keywords)
-        is_c_ordered &= all(operands[position].is_untransposed for position in arrays)
-        is_array = name in _GIVING_ARRAYS and not (is_method(function) and 0 not in arrays)
-        y = y.length if type(y) is OpenAxis else y
-        return handles.owning(tracer, y, is_array, is_c_ordered)
-
-    if isinstance(result, list | tuple):
-        items = iter([handle_for(y, item) for item, y in enumerate(all_in(result))])
-        return each_in(lambda _: next(items), result)
-    return handle_for(result)
+    recorded = _Call(tracer, function, arguments, options)
+    with pinning(recorded.values, recorded.keywords):
+        result = evaluate(tracer, function, recorded.values, recorded.keywords)
+    if not isinstance(result, list | tuple):
+        return recorded.handle_for(result, None)
+    items = itertools.count()
+    return each_in(lambda y: recorded.handle_for(y, next(items)), result)
 
 
 def evaluate(
@@ -81,30 +62,15 @@ def evaluate(
             return like.__array_ufunc__(ufunc, method, *values, **keywords)
         if (getattr(function, "__module__", None) or "").startswith("numpy"):
             return table.call(function, like.real, values, keywords)
-        first, *others = values
-        return function(tracer.lift(first) if type(first) is np.ndarray else first, *others, **keywords)
+        first = tracer.lift(values[0]) if type(values[0]) is np.ndarray else values[0]
+        return function(first, *values[1:], **keywords)
 
 
-def evaluate_at(
-    tracer: Tracer,
-    function: Callee,
-    position: int,
-    values: Sequence[Value],
-    keywords: Mapping[str, Value],
-    x: Value,
-) -> Value:
-    """The same call, with `x` as the operand at `position`."""
-    return evaluate(tracer, function, [*values[:position], x, *values[position + 1 :]], keywords)
-
-
-def _item_of(take: views.Take, item: int, x: Value) -> Value:
-    return take(x)[item]
-
-
-def pinning(work: Callable[[Any], Any], argument: Any, *operands: Any) -> Any:
-    """`work(argument)`. If that is refused, it may be that it needs an open number as an int."""
+@contextlib.contextmanager
+def pinning(*operands: Any) -> Iterator[None]:
+    """If a call is refused, it may need the value of an open number among its `operands`."""
     try:
-        return work(argument)
+        yield
     except (InputError, TypeError):
         if (tracer := current()) is not None:
             for x in all_in(operands):
@@ -113,38 +79,78 @@ def pinning(work: Callable[[Any], Any], argument: Any, *operands: Any) -> Any:
         raise
 
 
-def _is_view(
-    name: str, take: views.Take, others: Any, source: handles.TracedArray, result: Value
-) -> bool | None:
-    """Whether NumPy's `result` would be a view of `source`; None if that cannot be known."""
-    value = source.read()
-    if not is_symbolic(result):
-        is_array = type(result) is np.ndarray and not is_symbolic(value)
-        return is_array and (result is value or np.may_share_memory(result, value))
-    if name in views.ALWAYS:
-        return True
-    is_symbolic_call = any(map(is_symbolic, all_in(others)))
-    if name in views.RESHAPING_IF_POSSIBLE:
-        if others[-1].get("copy"):
-            return False
-        if source.is_contiguous and views.asks_for_c_order(others):
+class _Call:
+    """The operands of one call, and what it takes to tell how its results lie in memory."""
+
+    def __init__(
+        self, tracer: Tracer, function: Callee, arguments: Sequence[Any], options: Mapping[str, Any]
+    ) -> None:
+        self._tracer, self._function, self._name = tracer, function, function.__name__
+        operands = [handles.adopted(tracer, x) for x in arguments]
+        self.values, self.keywords = handles.read([operands, {**options}])
+        self._arrays = {i: x for i, x in enumerate(operands) if type(x) is handles.TracedArray}
+
+    def handle_for(self, y: Value, item: int | None) -> Any:
+        """For the result, or for the one with this number among several."""
+        for position, source in self._arrays.items():
+            if self._name in views.OF_EACH and item not in (None, position):
+                continue
+            take = functools.partial(self._taken_from, position, item)
+            others = [self.values[:position], self.values[position + 1 :], self.keywords]
+            is_view = self._is_view(y, source, take, others)
+            if is_view and y is source.read() and self._name not in views.ALWAYS:
+                return source
+            if is_view:
+                return source.viewed(views.by_function(self._name, take, others), y)
+            if is_view is None:
+                copy = handles.owning(self._tracer, y, True, views.asks_for_c_order(others))
+                copy.storage.suspect([source.storage])
+                return copy
+        y = y.length if type(y) is OpenAxis else y
+        is_array = self._name in _GIVING_ARRAYS and (
+            0 in self._arrays or not is_member(self._function)
+        )
+        return handles.owning(self._tracer, y, is_array, self._gives_c_order())
+
+    def _taken_from(self, position: int, item: int | None, x: Value) -> Value:
+        """The result of the same call, with `x` as the operand at `position`."""
+        values = [*self.values[:position], x, *self.values[position + 1 :]]
+        result = evaluate(self._tracer, self._function, values, self.keywords)
+        return result if item is None else result[item]
+
+    def _is_view(
+        self, y: Value, source: handles.TracedArray, take: views.Take, others: Any
+    ) -> bool | None:
+        """Whether NumPy's `y` would be a view of `source`; None if that cannot be known."""
+        x = source.read()
+        if not is_symbolic(y):
+            are_real = type(y) is np.ndarray and not is_symbolic(x)
+            return are_real and (y is x or np.may_share_memory(y, x))
+        if self._name in views.ALWAYS:
             return True
-        stand_in = None if is_symbolic_call else source.storage.stand_in(source.views)
-        return None if stand_in is None else views.shares_memory(take, stand_in)
-    if name in views.SOMETIMES and not is_symbolic_call:
-        return views.shares_memory(take, np.ones([2] * value.ndim, value.dtype))
-    return False
+        can_try = not any(map(is_symbolic, all_in(others)))
+        if self._name in views.RESHAPING_IF_POSSIBLE and not self.keywords.get("copy"):
+            if source.is_contiguous and views.asks_for_c_order(others):
+                return True
+            stand_in = source.storage.stand_in(source.views) if can_try else None
+            return None if stand_in is None else views.shares_memory(take, stand_in)
+        if self._name in views.SOMETIMES and can_try:
+            return views.shares_memory(take, np.ones([2] * x.ndim, x.dtype))
+        return False
 
-
-def _keeps_order(function: Callee) -> bool:
-    is_operator = getattr(function, "__module__", None) == "_operator" and function.__name__ != "getitem"
-    return is_operator or isinstance(function, np.ufunc) or function.__name__ in views.KEEPING_ORDER
-
-
-# Members of an array, as functions of it.
+    def _gives_c_order(self) -> bool:
+        function = self._function
+        is_operator = getattr(operator, self._name, None) is function is not operator.getitem
+        return (
+            (is_operator or isinstance(function, np.ufunc) or self._name in views.KEEPING_ORDER)
+            and views.asks_for_c_order([self.values, self.keywords])
+            and all(x.is_untransposed for x in self._arrays.values())
+        )
 
 
 class _Member:
+    """A method or an attribute of an array, as a function of it."""
+
     def __init__(self, name: str, is_called: bool) -> None:
         self.__name__, self._is_called = name, is_called
 
@@ -155,11 +161,10 @@ class _Member:
         return member(*arguments, **options) if self._is_called else member
 
 
-method = functools.cache(functools.partial(_Member, is_called=True))
-attribute = functools.cache(functools.partial(_Member, is_called=False))
+member = functools.cache(_Member)
 
 
-def is_method(function: Callee) -> bool:
+def is_member(function: Callee) -> bool:
     return type(function) is _Member
 
 
@@ -181,7 +186,7 @@ def record(op: Operator, inputs: Sequence[Any]) -> list[Any]:
         tracer.as_operands([*settings.settings_of(op).values()])
         count = len(tracer.graph.parameters)
         results = tracer.graph.apply(op, tracer.as_operands(values))
-    if len(tracer.graph.parameters) > count and not hasattr(op, "function"):
+    if len(tracer.graph.parameters) > count and tracer.graph.layer_names:
         raise InputError(f"{title(op)}: in a function a layer makes no weights, so pass them in.")
     return [handles.owning(tracer, y, is_c_ordered=True) for y in results]
 

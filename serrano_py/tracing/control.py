@@ -33,7 +33,7 @@ Build = Callable[..., Sequence[Symbol]]
 
 
 def value_of(tracer: Tracer, operand: Any) -> Value:
-    """A symbol or a pair of them, or else a real Python number, whose dtype is yet to be decided."""
+    """A symbol or a pair of them; or a real Python number, whose dtype is yet to be decided."""
     value = read(calls.call(np.asarray, [operand], {}) if type(operand) is list else operand)
     if type(value) in (bool, int, float):
         tracer.constants.note(value)
@@ -192,7 +192,11 @@ class Loop:
     def _is_handed_on(self, slot: int) -> bool:
         """Whether the body returns, in this slot, the whole of an array that it was given."""
         source, returned = self._source_of(slot), self._returned[slot]
-        return source is not None and returned.storage is self._formals[source].storage and not returned.views
+        return (
+            source is not None
+            and returned.storage is self._formals[source].storage
+            and not returned.views
+        )
 
     def _find_routes(self) -> dict[int, _Route]:
         storages = map(_storage, self._formals)
@@ -236,7 +240,7 @@ class Loop:
         return owning(self._tracer, value, is_c_ordered=False)
 
     def _origins(self, slot: int) -> list[Storage]:
-        """The storages that the loop's result in this slot may be, after some number of iterations."""
+        """The storages that the loop's result in this slot may be, for all that is known."""
         found, visited = [_storage(self._returned[slot])], {slot}
         while (source := self._source_of(slot)) is not None:
             found.append(self._initial[source].storage)
@@ -251,4 +255,8 @@ class Loop:
 def _of_one_kind(before: Value, after: Value) -> Value:
     if is_complex(after) and not is_complex(before):
         raise InputError("A carry that becomes complex must start so: write 0j, or use astype.")
-    return as_complex(before.graph, after, before.dtype) if is_complex(before) > is_complex(after) else after
+    return (
+        as_complex(before.graph, after, before.dtype)
+        if is_complex(before) > is_complex(after)
+        else after
+    )

@@ -6,12 +6,13 @@ only the calls that take the same: the condition becomes a *guard*.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from serrano_py.core.dtypes import Array
+from serrano_py.core.dtypes import Array, is_float
 from serrano_py.core.sizes import Variable, atoms_of, substitute
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.symbol import Symbol
@@ -44,23 +45,36 @@ class Derivation:
         return interpret(self._body.outputs, feeds)[0]
 
 
-def derivation_of(
-    root: Symbol, names: Mapping[Source, int], barred: Collection[Symbol] = ()
-) -> Derivation | None:
-    """None if data, a draw, a loop's carry or one of the `barred` has a part in `root`."""
-    frontier, seen, stack = [], {root}, [root]
-    while stack:
-        x = stack.pop()
-        if x in barred or not names.keys() >= _variables_in(x):
-            return None
-        if x in names or (x.known is not None and not (barred and x.operation and x.dtype.kind == "f")):
-            frontier.append(x)
-        elif x.operation is None or not is_determined(x.operation.operator):
-            return None
-        else:
-            stack += (fresh := set(x.operation.inputs) - seen)
-            seen |= fresh
-    return Derivation(root, frontier or [root.graph.constant(0)], names)
+class Derivations:
+    """Finds the derivations in one graph."""
+
+    def __init__(self, names: Mapping[Source, int]) -> None:
+        self._names = names
+        #: Those that have none, so that a search of a long chain ends at its last link.
+        self._underived: set[Symbol] = set()
+
+    def of(self, root: Symbol, barred: Collection[Symbol] = ()) -> Derivation | None:
+        """None if data, a draw, a loop's carry or one of the `barred` has a part in `root`."""
+        names, frontier, seen, queue = self._names, [], {root}, deque([root])
+        while queue:
+            x = queue.popleft()
+            if x in barred:
+                return None
+            # A float that has been folded may still have one of the `barred` behind it.
+            is_known = x.known is not None and not (barred and x.operation and is_float(x.dtype))
+            if x in names or (is_known and names.keys() >= _variables_in(x)):
+                frontier.append(x)
+            elif (
+                is_known
+                or x in self._underived
+                or not (x.operation and is_determined(x.operation.operator))
+            ):
+                self._underived.add(root)
+                return None
+            else:
+                queue += (fresh := set(x.operation.inputs) - seen)
+                seen |= fresh
+        return Derivation(root, frontier or [root.graph.constant(0)], names)
 
 
 def _variables_in(x: Symbol) -> set[Variable]:

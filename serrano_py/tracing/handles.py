@@ -6,7 +6,6 @@ A handle passes for what it stands for, even to `isinstance`. Whatever is done t
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +20,7 @@ from serrano_py.core.settings import Traced
 from serrano_py.tracing import arithmetic, calls, views, writing
 from serrano_py.tracing.storage import Storage, through
 from serrano_py.tracing.tracer import Scope, Tracer, current
-from serrano_py.tracing.values import Symbolic, Value, as_number, each_in, is_symbolic
+from serrano_py.tracing.values import Symbolic, Value, all_in, as_number, each_in, is_symbolic
 from serrano_py.tracing.views import View
 
 _NO_BOOL = (
@@ -73,7 +72,9 @@ class Handle(Traced[Any]):
         return calls.record(op, inputs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return calls.call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, options)
+        return calls.call(
+            ufunc if method == "__call__" else getattr(ufunc, method), inputs, options
+        )
 
     def __array_function__(
         self, function: Any, types: Any, arguments: Sequence[Any], options: Mapping[str, Any]
@@ -87,17 +88,18 @@ class Handle(Traced[Any]):
         """Any other method or attribute of an array is that of its value."""
         if name.startswith("_") or not hasattr(kind := self.__class__, name):
             raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
-        if not callable(getattr(kind, name)):
-            return calls.call(calls.attribute(name), [self], {})
-        return lambda *others, **options: calls.call(calls.method(name), [self, *others], options)
+        member = calls.member(name, is_called := callable(getattr(kind, name)))
+        if not is_called:
+            return calls.call(member, [self], {})
+        return lambda *others, **options: calls.call(member, [self, *others], options)
 
     def __getitem__(self, index: Any) -> Any:
         return calls.call(operator.getitem, [self, index], {})
 
     def item(self, *index: Any) -> Any:
         """A Python number, or what stands for one."""
-        one = self.reshape(()) if not index else self.ravel()[index] if len(index) == 1 else self[index]
-        value = read(one)
+        whole = self.ravel() if len(index) == 1 else self
+        value = read(whole[index] if index else whole.reshape(()))
         return TracedScalar(self.tracer, as_number(value)) if is_symbolic(value) else value.item()
 
     def tolist(self) -> Any:
@@ -145,7 +147,7 @@ class Handle(Traced[Any]):
 
 
 class TracedScalar(Handle):
-    """A NumPy scalar or a Python number. It never changes, and one that is known needs no handle."""
+    """A NumPy scalar or a Python number. It never changes. A known one needs no handle."""
 
     def __init__(self, tracer: Tracer, value: Symbolic) -> None:
         self.tracer, self._value = tracer, value
@@ -162,17 +164,20 @@ class TracedScalar(Handle):
         return self._value
 
     def __round__(self, digits: Any = None) -> Any:
-        if digits is not None and self.is_number:  # Python rounds the decimal expansion
+        if digits is None:
+            return self._whole(round)
+        if self.is_number:  # Python rounds the decimal expansion, and NumPy a product
             return round(self.concrete("For round(x, digits) write np.round.").item(), digits)
-        return round(self.item()) if digits is None and not self.is_number else (
-            calls.call(round, [self, digits], {})
-        )
+        return self.round(digits)
 
     def __floor__(self) -> Any:
-        return calls.call(math.floor, [self if self.is_number else self.item()], {})
+        return self._whole(math.floor)
 
     def __ceil__(self) -> Any:
-        return calls.call(math.ceil, [self if self.is_number else self.item()], {})
+        return self._whole(math.ceil)
+
+    def _whole(self, rounding: Callable[[Any], Any]) -> Any:
+        return calls.call(rounding, [self if self.is_number else self.item()], {})
 
     def __hash__(self) -> int:
         return hash(self.concrete(_NO_NUMBER).item())
@@ -216,7 +221,7 @@ class TracedArray(Handle):
 
     @property
     def is_untransposed(self) -> bool:
-        kept = (view.keeps_order or view.written is not None for view in self.views)
+        kept = (view.keeps_order or view.written is not NotImplemented for view in self.views)
         return self.ndim < 2 or (self.storage.is_c_ordered and all(kept))
 
     @property
@@ -257,19 +262,23 @@ class TracedArray(Handle):
     def __getitem__(self, index: Any) -> Any:
         if not views.is_basic(index):
             return super().__getitem__(index)
-        plain = read(index)
-        take = functools.partial(calls.evaluate_at, self.tracer, operator.getitem, 0, [None, plain], {})
-        value = calls.pinning(take, self.read(), plain)
-        if value.ndim or any(item is ... for item in (index if type(index) is tuple else [index])):
+        tracer, plain = self.tracer, read(index)
+
+        def take(x: Value) -> Value:
+            return calls.evaluate(tracer, operator.getitem, [x, plain], {})
+
+        with calls.pinning(plain):
+            value = take(self.read())
+        if value.ndim or any(item is ... for item in all_in(index)):
             return self.viewed(views.by_index(take, plain, index), value)
-        return TracedScalar(self.tracer, value) if is_symbolic(value) else value
+        return TracedScalar(tracer, value) if is_symbolic(value) else value
 
     def __setitem__(self, index: Any, new: Any) -> None:
         # Python does `x[i] += 1` on the view `x[i]`, and then assigns that view to itself.
         is_view = type(new) is TracedArray and new.storage is self.storage and new.views
         if not (is_view and new.views[-1].written is index and new.views[:-1] == self.views):
-            plain = read(index)
-            calls.pinning(lambda new: self.storage.write(self.views, plain, new), read(new), plain)
+            with calls.pinning(plain := read(index)):
+                self.storage.write(self.views, plain, read(new))
 
     def __len__(self) -> int:
         if not self.ndim:

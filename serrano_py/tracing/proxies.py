@@ -24,7 +24,7 @@ def proxy_for(original: Any) -> Any:
 
 
 class Proxy:
-    """A function, a ufunc, a module or an object such as `np.mgrid`, which passes for the original."""
+    """It passes for a function, a ufunc, a module or an object such as `np.mgrid`."""
 
     def __init__(self, original: Any) -> None:
         self.__wrapped__, self.__doc__ = original, original.__doc__

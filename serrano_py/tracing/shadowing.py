@@ -21,7 +21,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.forking import lock_held_across_forks
 from serrano_py.tracing.handles import Handle, TracedArray, TracedScalar, read
 from serrano_py.tracing.tracer import current
-from serrano_py.tracing.values import as_number, is_symbolic
+from serrano_py.tracing.values import as_number
 
 
 def _len(x: Any, /) -> Any:

@@ -1,9 +1,9 @@
 """The memory behind traced arrays, as a value that each write replaces.
 
 Sometimes the trace cannot know whether two arrays share memory. `reshape` gives a view or a copy
-according to strides, which a graph does not have, and a branch may return either of two arrays. Such
-storages are *suspected* of sharing. That does no harm until one of them is written and another is
-read afterwards, which is an error.
+according to strides, which a graph does not have, and a branch may return either of two arrays.
+Such storages are *suspected* of sharing. That does no harm until one of them is written and another
+is read afterwards, which is an error.
 """
 
 from __future__ import annotations
@@ -43,7 +43,9 @@ class Storage:
             return self.latest  # a constant that a cache has kept is one more outside array
         self.tracer.check_is_current()
         if not self.scope.is_open and is_symbolic(self.latest):
-            raise InputError("An array that a loop's body or a branch makes must be returned by it.")
+            raise InputError(
+                "An array that a loop's body or a branch makes must be returned by it."
+            )
         if self._is_spoilt:
             raise InputError(
                 "This array may or may not share memory with one that has been written since: one"

@@ -14,18 +14,16 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from serrano_py.core.cancellation import check_cancelled, current_run
-from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError
-from serrano_py.core.tensor import as_array
-from serrano_py.core.sizes import Variable, atoms_of
 from serrano_py.core.settings import data_and_fed
+from serrano_py.core.tensor import as_array
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
-from serrano_py.graph.values import SMALL, interpret, is_determined
+from serrano_py.graph.values import SMALL
 from serrano_py.numpy_api.complexes.pairs import Complex
 from serrano_py.tracing.constants import Constants, Copies
-from serrano_py.tracing.guards import Derivation, Source, derivation_of
+from serrano_py.tracing.guards import Derivation, Derivations, Source
 from serrano_py.tracing.outside import Surroundings
 from serrano_py.tracing.values import Symbolic, Value, each_in, is_symbolic, parts_of
 
@@ -86,7 +84,7 @@ class Tracer:
         self.models: dict[Any, Any] = {}
         #: Why the trace is being abandoned, if it is.
         self.retrace: Retrace | None = None
-        self._calls = 0
+        self._derivations, self._calls = Derivations(opening.names), 0
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[Scope]:
@@ -143,7 +141,7 @@ class Tracer:
     def _check_shapes(self, operations: Sequence[Operation]) -> None:
         """Start again if an open int has gone into a setting, such as a shape, and is no size."""
         fed = (x for each in operations for x in data_and_fed(each.operator, each.inputs)[1])
-        found = filter(None, (derivation_of(x, self.opening.names) for x in fed if x.known is None))
+        found = filter(None, (self._derivations.of(x) for x in fed if x.known is None))
         if shaping := {name for each in found for name in each.names} & {*self.opening.unsized}:
             self._start_again(Retrace(shaping=shaping))
 
@@ -175,7 +173,7 @@ class Tracer:
         if not is_symbolic(value):
             return value
         barred = self.differentiated if value.dtype.kind in "fc" else ()
-        found = [derivation_of(x, self.opening.names, barred) for x in parts_of(value)]
+        found = [self._derivations.of(x, barred) for x in parts_of(value)]
         parts = [each for each in found if each is not None]
         if len(parts) < len(found):
             return None
@@ -187,7 +185,7 @@ class Tracer:
     def decide(self, condition: Value) -> bool | None:
         """The truth of one value, or None if that depends on data. It may become a guard."""
         if type(condition) is Symbol and len(self.guards) < _MOST_GUARDS:
-            if (found := derivation_of(condition, self.opening.names)) is None:
+            if (found := self._derivations.of(condition)) is None:
                 return None
             holds = bool(found.value_for(self.opening.values))
             self.guards += [(found, holds)] * bool(found.names)

@@ -42,7 +42,7 @@ def each_in(function: Callable[[Any], Any], operand: Any) -> Any:
         return slice(function(operand.start), function(operand.stop), function(operand.step))
     if kind is list or issubclass(kind, tuple):
         items = [each_in(function, item) for item in operand]
-        return items if kind is list else getattr(kind, "_make", tuple)(items)
+        return items if isinstance(operand, list) else getattr(kind, "_make", tuple)(items)
     return function(operand)
 
 

@@ -31,7 +31,7 @@ class View(NamedTuple):
     #: Whether a contiguous source gives a contiguous view, whatever the lengths are.
     keeps_order: bool = False
     #: If it was made by indexing, the index as the user wrote it.
-    written: Any = None
+    written: Any = NotImplemented
 
 
 # The functions and methods are known by their names, which the two mostly share.

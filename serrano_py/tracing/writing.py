@@ -11,6 +11,7 @@ import numpy as np
 
 from serrano_py.core.errors import InputError
 from serrano_py.numpy_api import table
+from serrano_py.numpy_api.complexes.pairs import is_weak
 from serrano_py.operators.scattering import ScatterElementsOperator
 from serrano_py.tracing import calls, handles
 from serrano_py.tracing.storage import OUTSIDE
@@ -21,19 +22,17 @@ _SCATTERS = {np.add: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "
 def call(function: calls.Callee, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """What `function` gives if this call of it writes, and else `NotImplemented`."""
     name = function.__name__
-    if name in _FUNCTIONS or (name in _METHODS and calls.is_method(function)):
+    if name in _FUNCTIONS or (name in _METHODS and calls.is_member(function)):
         target, *others = arguments
         return (_FUNCTIONS | _METHODS)[name](_writable(target), *others, **options)
     if name == "at":
         return _at(function.__self__, *arguments)  # type: ignore[attr-defined]
     if name == "nan_to_num" and not options.get("copy", True):
         return store(arguments[0], calls.call(function, arguments, {**options, "copy": True}))
-    position = _position_of_out(function)
-    if position is not None and len(arguments) > position:
-        outs = [*arguments[position : position + getattr(function, "nout", 1)]]
-        return _into(function, arguments[:position], {**options, "out": tuple(outs)}) if len(
-            arguments
-        ) == position + len(outs) else NotImplemented
+    start, count = _position_of_out(function), getattr(function, "nout", 1)
+    if start is not None and start < len(arguments) <= start + count:
+        options = {**options, "out": (*arguments[start:], *[None] * count)[:count]}
+        arguments = arguments[:start]
     return NotImplemented if options.get("out") is None else _into(function, arguments, {**options})
 
 
@@ -48,9 +47,9 @@ def _position_of_out(function: calls.Callee) -> int | None:
 
 
 def _into(function: calls.Callee, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-    out = options.pop("out")
-    is_ufunc = isinstance(function, np.ufunc)
-    chosen, casting = options.pop("where", True) if is_ufunc else True, options.pop("casting", "same_kind")
+    out, casting = options.pop("out"), options.pop("casting", "same_kind")
+    # A reduction's `where` is another thing: it chooses among the operand's elements.
+    chosen = options.pop("where", True) if isinstance(function, np.ufunc) else True
     results = calls.call(function, arguments, options)
     results = results if isinstance(results, tuple) else (results,)
     stored = tuple(
@@ -70,7 +69,9 @@ def store(target: Any, new: Any, casting: Any = "same_kind", where: Any = True) 
         )
     if new.ndim > target.ndim:
         raise InputError(f"Cannot store the shape {new.shape} in an array of {target.shape}.")
-    target[...] = new if where is True else _numpy(np.where, where, new.astype(target.dtype), target)
+    if where is not True:
+        new = _numpy(np.where, where, new.astype(target.dtype), target)
+    target[...] = new
     return target
 
 
@@ -95,12 +96,19 @@ def _at(ufunc: np.ufunc, target: Any, index: Any, operand: Any = None) -> None:
         return _at(np.add, target, index, _numpy(np.negative, operand))
     if ufunc not in _SCATTERS:
         raise table.unsupported(f"np.{ufunc.__name__}.at")
-    flat, offsets = _writable(target).flatten(), _numpy(np.asarray, _offsets(target)[index])
-    dtype = np.result_type(target.dtype, (flat[:0] * _numpy(np.ravel, operand)[:0]).dtype if np.ndim(operand) else (flat[:0] * operand).dtype)
-    updates = _numpy(np.broadcast_to, operand, offsets.shape).astype(dtype)
+    offsets = _numpy(np.asarray, _offsets(_writable(target))[index])
+    updates = _numpy(np.broadcast_to, _beside(target, operand), offsets.shape)
+    dtype = np.result_type(target.dtype, updates.dtype)
     scatter = ScatterElementsOperator(0, _SCATTERS[ufunc])
-    target[...] = scatter(flat.astype(dtype), offsets.ravel(), updates.ravel()).reshape(target.shape)
+    flat = scatter(target.ravel().astype(dtype), offsets.ravel(), updates.ravel().astype(dtype))
+    target[...] = flat.reshape(target.shape)
     return None
+
+
+def _beside(target: Any, operand: Any) -> Any:
+    """`operand` as an array. A Python number gets the dtype that it has in a sum with `target`."""
+    dtype = np.result_type(target.dtype, operand.__class__()) if is_weak(operand) else None
+    return _numpy(np.asarray, operand, dtype)
 
 
 def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
@@ -139,8 +147,7 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> No
 
 
 def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
-    is_number = isinstance(src, int | float) and not hasattr(src, "ndim")
-    store(dst, _numpy(np.asarray, src, np.result_type(dst.dtype, src.__class__()) if is_number else None), casting, where)
+    store(dst, _beside(dst, src), casting, where)
 
 
 def _replacing(function: calls.Callee) -> Callable[..., None]:

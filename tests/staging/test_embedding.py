@@ -1,6 +1,7 @@
 """A function is an operator and a model, and it can call both."""
 
 import asyncio
+import itertools
 import pickle
 
 import onnxruntime
@@ -66,7 +67,7 @@ async def test_as_an_operator():
 
 
 def test_an_operator_that_needs_its_lengths_or_draws():
-    pairs = sr.jit(lambda x: [a * b for a, b in zip(x[:-1], x[1:], strict=True)]).operator()
+    pairs = sr.jit(lambda x: [a * b for a, b in itertools.pairwise(x)]).operator()
     assert pairs(np.arange(2.0)) == 0 and pairs(np.arange(3.0)) == (0, 2)
     op = sr.jit(lambda x: x * F.random_normal(x.shape)).operator(input_tensors=[np.ones(5, "f")])
     first, second = op.compute()[0].numpy(), op.compute()[0].numpy()
@@ -93,7 +94,10 @@ def test_as_a_model(tmp_path):
         return {"y": layer(x, extra["bias"]), "total": total}
 
     model = sr.jit(summary).model(sr.TensorSpec(("n", 3), "float32"), {"bias": BIAS}, 2)
-    assert {name: spec.shape for name, spec in model.inputs.items()} == {"x": ("n", 3), "extra.bias": (3,)}
+    assert {name: spec.shape for name, spec in model.inputs.items()} == {
+        "x": ("n", 3),
+        "extra.bias": (3,),
+    }
     model.save(path := tmp_path / "model.onnx")
     feeds = {"x": X, "extra.bias": BIAS}
     assert_same(sr.load(path).run(feeds), {"y": Y, "total": X[:2].sum(0)})

@@ -34,7 +34,10 @@ def test_arguments_and_results_are_nested():
     def function(state, how, *more):
         low, high = state["range"]
         state["x"] -= low
-        return {"range": Pair(low, high * 2), "rest": [state["x"].sum(), None, how, more, len(more)]}
+        return {
+            "range": Pair(low, high * 2),
+            "rest": [state["x"].sum(), None, how, more, len(more)],
+        }
 
     calls = [({"x": normal(n), "range": Pair(1.0, normal(1))}, "a", 3, None) for n in (2, 3)]
     assert_like_plain(function, *calls, ({"range": [0, 1], "x": normal(2)}, True))

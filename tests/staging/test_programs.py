@@ -36,7 +36,9 @@ def gauss_seidel(grid, n):
             grid[row, column] /= 5.0
 
 
-@program(lambda n: (normal(n, n + 1), normal(n, n + 1, seed=1), normal(n, n + 1, seed=2), normal(3)))
+@program(
+    lambda n: (normal(n, n + 1), normal(n, n + 1, seed=1), normal(n, n + 1, seed=2), normal(3))
+)
 def maxwell(ex, ey, hz, source):
     for t in range(len(source)):
         ey[0, :] = source[t]
@@ -64,7 +66,9 @@ def limited_diffusion(field, out):
 @program(lambda n: (normal(n, n) > 0,))
 def life(board):
     for _ in range(2):
-        count = sum(np.roll(board, (i, j), (0, 1)).astype(int) for i in (-1, 0, 1) for j in (-1, 0, 1))
+        count = sum(
+            np.roll(board, (i, j), (0, 1)).astype(int) for i in (-1, 0, 1) for j in (-1, 0, 1)
+        )
         board = (count == 3) | (board & (count == 4))
     return board
 
@@ -166,7 +170,14 @@ def correlations(data, count):
     return table
 
 
-@program(lambda n: (np.arange(0, 2 * n + 1, 2, "u4"), np.arange(2 * n, dtype="u4") % 3, normal(2 * n), normal(3)))
+@program(
+    lambda n: (
+        np.arange(0, 2 * n + 1, 2, "u4"),
+        np.arange(2 * n, dtype="u4") % 3,
+        normal(2 * n),
+        normal(3),
+    )
+)
 def sparse_product(starts, columns, values, x):
     y = np.empty(starts.size - 1, values.dtype)
     for row in range(starts.size - 1):
@@ -293,7 +304,9 @@ def n_bodies(position, velocity, mass, dt):
         inverse[inverse > 0] = inverse[inverse > 0] ** -1.5
         velocity += dt * np.hstack([(gap * inverse) @ mass for gap in gaps])
         position += dt * velocity
-        energies[step] = 0.5 * np.sum(mass * velocity**2) - np.sum(np.triu(mass * mass.T * inverse, 1))
+        energies[step] = 0.5 * np.sum(mass * velocity**2) - np.sum(
+            np.triu(mass * mass.T * inverse, 1)
+        )
     return energies
 
 
@@ -302,10 +315,18 @@ def radial_profile(data, radius, rings):
     means, edge = np.zeros(rings), radius.max()
     for i in range(rings):
         means[i] = data[(edge * i / rings <= radius) & (radius <= edge * (i + 1) / rings)].sum()
-    return means, np.histogram(radius, rings, weights=data)[0] / np.histogram(radius, rings)[0].clip(1)
+    return means, np.histogram(radius, rings, weights=data)[0] / np.histogram(radius, rings)[
+        0
+    ].clip(1)
 
 
-@program(lambda n: (normal(n, 6, 6, 2, dtype="f"), normal(3, 3, 2, 4, dtype="f"), normal(16, 3, dtype="f")))
+@program(
+    lambda n: (
+        normal(n, 6, 6, 2, dtype="f"),
+        normal(3, 3, 2, 4, dtype="f"),
+        normal(16, 3, dtype="f"),
+    )
+)
 def small_network(images, filters, head):
     maps = np.empty((images.shape[0], 4, 4, 4), dtype=np.float32)
     for i in range(4):
@@ -315,7 +336,9 @@ def small_network(images, filters, head):
     pooled = np.empty([len(maps), 2, 2, 4], dtype=maps.dtype)
     for i in range(2):
         for j in range(2):
-            pooled[:, i, j] = np.max(np.maximum(maps, 0)[:, 2 * i : 2 * i + 2, 2 * j : 2 * j + 2], (1, 2))
+            pooled[:, i, j] = np.max(
+                np.maximum(maps, 0)[:, 2 * i : 2 * i + 2, 2 * j : 2 * j + 2], (1, 2)
+            )
     scores = np.reshape(pooled, (len(images), -1)) @ head / 16
     scores = np.exp(scores - scores.max(-1, keepdims=True))
     return scores / scores.sum(-1, keepdims=True)

@@ -40,7 +40,6 @@ def nesting(i, carry):
     return F.fori_loop(i, i + 2, in_place, carry)
 
 
-
 @pytest.mark.parametrize("which", range(3))
 @pytest.mark.parametrize("body", [in_place, swapping, dropping, shifting, leapfrog, nesting])
 def test_a_write_to_a_carry_reaches_the_initial_arrays(body, which):
@@ -87,11 +86,15 @@ def writing(i, x):
 
 REFUSED = {
     "from outside it": lambda x: F.fori_loop(0, 2, lambda i, c: writing(i, x).sum(), 0.0),
-    "cannot write to an array from outside it": lambda x: F.cond(x[0] > 0, lambda: writing(1, x), lambda: x),
+    "cannot write to an array from outside it": lambda x: F.cond(
+        x[0] > 0, lambda: writing(1, x), lambda: x
+    ),
     "given twice": lambda x: F.fori_loop(0, 2, in_place, (x, x)),
     "also reads": lambda x: F.fori_loop(0, 2, lambda i, c: writing(x[1] + x[0], c), x),
     "a view of the carry": lambda x: F.fori_loop(0, 2, lambda i, c: writing(i, c)[::-1], x),
-    "one array twice": lambda x: F.fori_loop(0, 2, lambda i, c: (writing(i, c[0]),) * 2, (x, x + 1)),
+    "one array twice": lambda x: F.fori_loop(
+        0, 2, lambda i, c: (writing(i, c[0]),) * 2, (x, x + 1)
+    ),
     "an array from outside": lambda x: F.fori_loop(0, 2, lambda i, c: (writing(i, c), x)[1], x + 1),
     "write to an array": lambda x: F.scan(lambda c, row: (c, writing(c, row)), 0.0, x[None]),
     "may or may not": lambda x: writing(1, F.cond(x[0] > 0, lambda: x, lambda: x + 1)),

@@ -16,8 +16,16 @@ OPEN = {
     "arithmetic": lambda x, n, rate: (x * (n // 2 - rate**2) / len(x), n % 3, -rate, n / 2, n > 4),
     "shapes": lambda x, n, rate: (np.zeros((n, x.shape[0])), x[: n - 2], np.linspace(0, rate, n)),
     "halves": lambda x, n, rate: x[: len(x) // 2].sum() - x[len(x) // 2 :].sum(),
-    "checks": lambda x, n, rate: x if len(x) == 0 or not 0 < rate < 1e9 or x.shape != (x * x).shape else x + n,
-    "types": lambda x, n, rate: x * isinstance(n, int) * isinstance(rate, float) * np.isscalar(n) * isinstance(x, np.ndarray),
+    "checks": lambda x, n, rate: (
+        x if len(x) == 0 or not 0 < rate < 1e9 or x.shape != (x * x).shape else x + n
+    ),
+    "types": lambda x, n, rate: (
+        x
+        * isinstance(n, int)
+        * isinstance(rate, float)
+        * np.isscalar(n)
+        * isinstance(x, np.ndarray)
+    ),
     "extremes": lambda x, n, rate: x[: min(n, 1000)] * max(rate, 0),
     "rounding": lambda x, n, rate: (round(rate), math.floor(rate), math.ceil(x[0]), x.sum().item()),
     "bools": lambda x, n, rate: x * ((n > 3) + (n > 4)),

@@ -12,7 +12,9 @@ from tests.staging.plain import assert_like_plain, assert_same, normal
 
 
 def a_slice(rng):
-    return slice(rng.choice([None, 0, 1, -2]), rng.choice([None, None, -1, 2]), rng.choice([None, 1, 2, -1]))
+    return slice(
+        rng.choice([None, 0, 1, -2]), rng.choice([None, None, -1, 2]), rng.choice([None, 1, 2, -1])
+    )
 
 
 def an_index(rng, shape):
@@ -130,7 +132,9 @@ def test_a_write(name):
     assert_like_plain(WRITES[name], (normal(3, 4),), (normal(5, 6),))
 
 
-@pytest.mark.parametrize("given", [lambda x: x.T, lambda x: x[::2, ::-1], lambda x: x.astype(">f8")])
+@pytest.mark.parametrize(
+    "given", [lambda x: x.T, lambda x: x[::2, ::-1], lambda x: x.astype(">f8")]
+)
 def test_a_write_reaches_an_argument_of_any_layout(given):
     def double(x):
         x[1:] *= 2
@@ -144,7 +148,11 @@ REFUSED = {
     "Cannot store float64": lambda x: x.astype(int).__iadd__(0.5),
     "Cannot store the shape": lambda x: x[0].__iadd__(x[:1]),
     "read-only": lambda x: np.broadcast_to(x, (2, *x.shape)).fill(0),
-    "may or may not share memory": lambda x: np.cumsum(x, 0).T.reshape(-1).__iadd__(1) + (y := np.sort(x)).reshape(-1).__iadd__(1) + y.sum(),
+    "may or may not share memory": lambda x: (
+        np.cumsum(x, 0).T.reshape(-1).__iadd__(1)
+        + (y := np.sort(x)).reshape(-1).__iadd__(1)
+        + y.sum()
+    ),
     "serrano_py.numpy": lambda x: numpy.zeros(x.shape).__iadd__(x),
     "out of range": lambda x: x.__setitem__(3, 0),
 }
