@@ -138,15 +138,9 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("questions", nargs="*", type=console.text, help="what to ask (default: about this library)")
     add("-f", "--file", type=Path, action="append", help="UTF-8 text or Markdown to search")
-    add("--timeline", type=picture, default=Path("timeline.png"), help="(default: timeline.png)")
+    add("--timeline", type=console.picture, default="timeline.png", help="(default: timeline.png)")
     add("--model", type=Path, metavar="FOLDER", help=f"a copy of {REPO}, in place of the hub")
     return parser
-
-
-def picture(argument: str) -> Path:
-    if Path(argument).suffix not in (".png", ".svg", ".pdf"):
-        raise argparse.ArgumentTypeError("a timeline is a .png, an .svg or a .pdf file")
-    return Path(argument)
 
 
 if __name__ == "__main__":

@@ -67,3 +67,10 @@ def positive(argument: str) -> int:
     if not argument.isdecimal() or int(argument) < 1:
         raise argparse.ArgumentTypeError(f"{argument!r} is not a positive whole number")
     return int(argument)
+
+
+def picture(argument: str) -> Path:
+    """An argument type for the name of a plot."""
+    if Path(argument).suffix not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError("a picture is a .png, an .svg or a .pdf file")
+    return Path(argument)

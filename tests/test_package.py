@@ -12,9 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from tests import reference
+
 ROOT = Path(__file__).parent.parent
 GUIDE = (ROOT / "docs" / "guide.md").read_text(encoding="utf-8")
 PUBLIC = re.findall(r"^\| `(serrano_py[.\w]*)` \|", GUIDE, flags=re.MULTILINE)
+PUBLIC.remove("serrano_py.numpy")  # whose names are NumPy's
 
 
 def statically_bound(tree):
@@ -107,3 +110,11 @@ asyncio.run(model.run_async(feeds))
 print(sorted(set(sys.modules) - before))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_the_references_have_every_public_name():
+    pages = [ROOT / "docs" / name for name in ("reference.md", "operators.md")]
+    general, of_operators = (page.read_text(encoding="utf-8") for page in pages)
+    assert general == reference.page(), "run python -m tests.reference > docs/reference.md"
+    listed = set(re.findall(r"`(\w+)[(`]", general + of_operators))
+    assert {name for each in PUBLIC for name in importlib.import_module(each).__all__} <= listed

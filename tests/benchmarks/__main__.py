@@ -5,7 +5,16 @@ import platform
 from importlib.metadata import version
 
 from serrano_py.codegen.target import host
-from tests.benchmarks import generation, load, report, service, speed, stream_memory, wide
+from tests.benchmarks import (
+    functions,
+    generation,
+    load,
+    report,
+    service,
+    speed,
+    stream_memory,
+    wide,
+)
 from tests.benchmarks.runtimes import THREADS
 from tests.benchmarks.timing import bandwidth, fma_peak, race
 
@@ -47,10 +56,11 @@ TABLES = {
     "stream_memory": lambda _: stream_memory.table(),
     "speed": speeds,
     "wide": everyday_operations,
+    "functions": lambda _: functions.table(),
 }
 #: The peers whose versions stand above a table.
 PEERS = dict.fromkeys(TABLES, ("onnxruntime", "onnxruntime-genai", "openvino", "torch", "numpy"))
-PEERS["wide"] = "numpy", "torch", "jax"
+PEERS |= {"wide": ("numpy", "torch", "jax"), "functions": ("numpy", "jax")}
 #: The parts of two of the tables, which can be run alone.
 CASES = service.CASES | speed.CASES
 

@@ -104,7 +104,8 @@ def page():
     ]
     branches = [f"| {call(f)} | {prose(f.__doc__)} |" for f in (functions.cond, functions.case)]
     tables.append(table("Branches", "Function", branches))
-    loops = [f"| {call(f)} | {prose(f.__doc__)} |" for f in (functions.scan, functions.while_loop)]
+    kinds = functions.scan, functions.fori_loop, functions.while_loop
+    loops = [f"| {call(f)} | {prose(f.__doc__)} |" for f in kinds]
     tables.append(table("Loops", "Function", loops))
     return "\n".join([INTRODUCTION, *itertools.chain(*tables)])
 
