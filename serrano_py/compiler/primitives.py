@@ -36,6 +36,7 @@ from serrano_py.operators import (
     routing,
     signals,
     small_types,
+    trees,
     updates,
     views,
     windows,
@@ -90,6 +91,8 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         signals.STFTOperator,
         # Stacks of small matrices.
         base.InterleavedOperator,
+        # Decision trees.
+        trees.TreeEnsembleOperator,
         # Along an axis.
         reductions.ReduceSumOperator,
         reductions.ReduceMeanOperator,

@@ -19,6 +19,7 @@ from serrano_py.backends.cpu.gemm import matmul, packing
 from serrano_py.backends.cpu.reductions import argmax, cumulative, totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.sorting import searching, sort, top_k
+from serrano_py.backends.cpu.trees import walking
 from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
 from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import Pointer, Value
@@ -58,6 +59,7 @@ from serrano_py.operators.reductions import (
 )
 from serrano_py.operators.requirements import AssertOperator
 from serrano_py.operators.signals import ConvolveOperator, DFTOperator, STFTOperator
+from serrano_py.operators.trees import TreeEnsembleOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.steps import View
 
@@ -92,6 +94,9 @@ class CpuBackend:
             reason := fourier.obstacle(op, inputs, outputs)
         ):
             step.missed("native FFT", reason)
+            return False
+        if isinstance(op, TreeEnsembleOperator) and walking.forest_in(inputs) is None:
+            step.missed("native kernel", "its trees are not constants")
             return False
         lowering(op, inputs, outputs, Emitter(step, self.target))
         return True
@@ -182,6 +187,7 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     TopKOperator: top_k.lower,
     SortOperator: sort.lower,
     SearchSortedOperator: searching.lower,
+    TreeEnsembleOperator: walking.lower,
     SizesOperator: _sizes,
     **dict.fromkeys(
         [CumSumOperator, CumProdOperator, CumMaxOperator, CumMinOperator], cumulative.lower

@@ -53,6 +53,8 @@ DEPTHWISE_PIXELS = Grain(most=1 << 21, least=1 << 16, per_worker=4)
 ATTENTION_QUERIES = Grain(per_worker=4, longest=384, shortest=48)
 #: The keys of one head in decoding.
 ATTENTION_KEYS = Grain(per_worker=2, longest=4096)
+#: The rows that go down a forest, in cycles. Each tile reads all the trees.
+TREE_ROWS = Grain(most=2_000_000, least=40_000, per_worker=2, longest=256)
 
 
 def split(grain: Grain, length: Dim, work: Dim, multiple: int = 1, others: Dim = 1) -> Dim:

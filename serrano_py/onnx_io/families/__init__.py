@@ -29,5 +29,6 @@ from serrano_py.onnx_io.families import resizing as resizing
 from serrano_py.onnx_io.families import scaled_products as scaled_products
 from serrano_py.onnx_io.families import shapes as shapes
 from serrano_py.onnx_io.families import signals as signals
+from serrano_py.onnx_io.families import trees as trees
 from serrano_py.onnx_io.families import warping as warping
 from serrano_py.onnx_io.families import windows as windows

@@ -1,0 +1,1 @@
+"""Tree ensembles: `packing.py` lays the trees out, and `walking.py` takes rows down them."""
