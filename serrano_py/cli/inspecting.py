@@ -11,6 +11,7 @@ import onnx
 
 from serrano_py.cli.tables import counted, print_heading, print_table, shape_text
 from serrano_py.compiler.planner import make_plan
+from serrano_py.core.dtypes import dtype_name
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.text import printable
 from serrano_py.generation.decoders import kv_cache_names
@@ -21,8 +22,8 @@ from serrano_py.onnx_io.files import dtype_of, opened
 from serrano_py.onnx_io.nodes import name_of, nested_nodes
 from serrano_py.onnx_io.notes import header_of, metadata_in
 from serrano_py.onnx_io.reader import reading
-from serrano_py.onnx_io.support import opset_of, unsupported
-from serrano_py.onnx_io.types import type_of
+from serrano_py.onnx_io.support import opsets_of, unsupported
+from serrano_py.onnx_io.types import map_spec, type_of
 from serrano_py.plan.misses import Miss
 from serrano_py.plan.plan import Plan
 from serrano_py.plan.segment import CompileOptions
@@ -49,10 +50,10 @@ def inspect(options: argparse.Namespace) -> None:
     # From the file's own words, since a model that cannot be loaded has no graph.
     with opened(options.model) as file:
         model = file.proto
-        opset = opset_of(model.opset_import)
-        missing = unsupported(model, opset)
+        opsets = opsets_of(model.opset_import)
+        missing = unsupported(model, opsets)
     producer = f"{model.producer_name} {model.producer_version}".strip() or "an unnamed exporter"
-    print(printable(f"{options.model}: opset {opset}, written by {producer}"))
+    print(printable(f"{options.model}: opset {opsets.default}, written by {producer}"))
     stored = {tensor.name for tensor in model.graph.initializer}
     print_table("Inputs", [_declared(x) for x in model.graph.input if x.name not in stored])
     print_table("Outputs", map(_declared, model.graph.output))
@@ -73,11 +74,13 @@ def inspect(options: argparse.Namespace) -> None:
 
 def _declared(value: onnx.ValueInfoProto) -> tuple[str, str]:
     try:
+        if (maps := map_spec(value.type, "it")) is not None:
+            return value.name, repr(maps).strip("<>")
         dtype, shape, is_sequence, is_optional = type_of(value.type, "it")
     except ModelError as error:
         return value.name, str(error)
     wrapping = "optional " * is_optional + "sequence of " * is_sequence
-    return value.name, f"{wrapping}{dtype} {'' if shape is None else shape_text(shape)}"
+    return value.name, f"{wrapping}{dtype_name(dtype)} {'' if shape is None else shape_text(shape)}"
 
 
 def _print_operators(nodes: Iterable[onnx.NodeProto], missing: Collection[str]) -> None:
@@ -97,7 +100,7 @@ def _print_types(tensors: Iterable[onnx.TensorProto]) -> None:
     counts, numbers = Counter[str](), Counter[str]()
     for tensor in tensors:
         try:
-            name = dtype_of(tensor.data_type, tensor.name).name
+            name = dtype_name(dtype_of(tensor.data_type, tensor.name))
         except ModelError:
             name = "unsupported"
         counts[name] += 1

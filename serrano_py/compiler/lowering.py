@@ -18,7 +18,7 @@ from serrano_py.compiler.primitives import Category, can_refuse, category_of
 from serrano_py.compiler.trace import Trace
 from serrano_py.core import inference, settings
 from serrano_py.core.cancellation import check_cancelled
-from serrano_py.core.dtypes import DType
+from serrano_py.core.dtypes import DType, is_string
 from serrano_py.core.faults import LinkError
 from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Operator
@@ -107,6 +107,10 @@ class Lowering:
         return view if view.layout.is_dense else self.copy(view)
 
     def copy(self, view: View, target: View | None = None) -> View:
+        if is_string(view.dtype):
+            target = self.allocate((0,) * len(view.dims), view.dtype, Home.LATE)
+            self._call_forward(IdentityOperator(), [view], [target])
+            return target
         target = target or self.allocate(view.dims, view.dtype)
         self.compute(FormulaOperator([argument(0, view.dtype)], view.dims), [view], [target])
         return target
@@ -160,7 +164,8 @@ class Lowering:
                 view, op = self.copy(view), IdentityOperator(operator_label=name)
                 writer = self._finish(op, "Copy", name, (), [NamedView(view, name, view.dtype)])
                 writer.is_backward = bool(gradient_for)
-            view.buffer.home = Home.RESULT
+            if view.buffer.home is Home.ARENA:
+                view.buffer.home = Home.RESULT
         if gradient_for and writer and not isinstance(writer.operator, GradientOperator):
             others = [y for y in writer.outputs if y.view.buffer is not view.buffer]
             writer.outputs = [*others, *(NamedView(view, x, view.dtype) for x in gradient_for)]
@@ -302,7 +307,9 @@ class Lowering:
             self._control(op, node, inputs, outputs)
         elif as_written:
             if category_of(op) is not Category.CALL and is_pure(op):
-                self.missed("native kernel", "data decides one of its settings or shapes")
+                has_strings = any(is_string(x.dtype) for x in node.inputs)
+                reason = "data decides one of its settings or shapes"
+                self.missed("native kernel", "strings have none" if has_strings else reason)
             self._call_forward(op, inputs, outputs)
         elif isinstance(op, ScatterOperator):  # whose kernels update their result
             result = self.starting_as(node.outputs[0], node.inputs[0], node.inputs[1:])
@@ -338,6 +345,9 @@ class Lowering:
             raise NotNativeError("it holds a user's code, or a node that a delegate watches")
         if not is_loop and not (isinstance(op, IfOperator) and self.is_in_loop):
             raise NotNativeError("only a loop, and a branch inside one, is compiled whole")
+        inner = (each for body in op.bodies for each in all_operations(body.operations))
+        if any(is_string(x.dtype) for each in inner for x in (*each.inputs, *each.outputs)):
+            raise NotNativeError("it works on strings")
         if any(x.buffer.home is Home.LATE for x in operands):
             raise NotNativeError("it takes or gives a sequence, or a shape that depends on data")
 

@@ -19,7 +19,7 @@ from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.plan.plan import Plan
 from serrano_py.plan.segment import DRAW, CompileOptions, Segment
-from serrano_py.plan.steps import Home, View
+from serrano_py.plan.steps import Home, View, is_late
 from serrano_py.plan.strides import layout_of
 
 
@@ -47,7 +47,7 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     wanted = {x: y for x in (*segment.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
 
     feeds = {
-        x: View.whole(Home.LATE if y.dtype == object else Home.FEED, y.spec.dims, y.dtype)
+        x: View.whole(Home.LATE if is_late(y.dtype) else Home.FEED, y.spec.dims, y.dtype)
         for x, y in trace.feeds.items()
     }
     for x in segment.patterns.keys() & feeds.keys():

@@ -26,6 +26,7 @@ from serrano_py.operators import (
     integer_products,
     joining,
     linear,
+    maps,
     ngrams,
     planes,
     pooling,
@@ -36,6 +37,7 @@ from serrano_py.operators import (
     routing,
     signals,
     small_types,
+    strings,
     updates,
     views,
     windows,
@@ -140,6 +142,11 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         containers.SequenceLengthOperator,
         containers.SplitToSequenceOperator,
         containers.ConcatFromSequenceOperator,
+        # Maps and strings, likewise.
+        maps.ZipMapOperator,
+        strings.StringCastOperator,
+        strings.StringEqualOperator,
+        strings.StringWhereOperator,
         # Effects, and a user's `backward`.
         debugging.PrintOperator,
         debugging.CheckNumericsOperator,

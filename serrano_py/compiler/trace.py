@@ -22,7 +22,7 @@ from serrano_py.compiler.measures import Measures
 from serrano_py.compiler.primitives import can_refuse
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
-from serrano_py.core.dtypes import FLOAT32, Array, DType, frozen
+from serrano_py.core.dtypes import FLOAT32, Array, DType, frozen, is_string
 from serrano_py.core.operator import Operator
 from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Size
@@ -40,10 +40,11 @@ from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperato
 from serrano_py.operators.fast import approximated
 from serrano_py.operators.random import RandomOperator
 from serrano_py.operators.small_types import UnpackBitsOperator
-from serrano_py.operators.views import IdentityOperator
+from serrano_py.operators.views import IdentityOperator, Reshaping
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter
 from serrano_py.plan.misses import Miss
 from serrano_py.plan.segment import DRAW, CompileOptions, Segment
+from serrano_py.plan.steps import is_late
 
 _SHORT_TRIES = 4
 _DEEPEST_EXPR = 24
@@ -83,7 +84,7 @@ class Trace(Graph):
         self.volatile: dict[Symbol, ConstantExpr] = {}
         #: Nodes that run by their `forward`, exactly as the source graph has them.
         self.as_written: set[Operation] = set()
-        #: Values that their steps allocate: containers, and shapes that depend on data.
+        #: Values that their steps allocate: containers, strings, and shapes that depend on data.
         self.late: set[Symbol] = set()
         #: Values that must be computed even if nothing reads them.
         self.roots: list[Symbol] = []
@@ -243,13 +244,15 @@ class Trace(Graph):
             self._nodes[key] = outputs
         self.as_written.add(self.operations[-1])
         self._unbound.update(y for y in outputs if not self._is_bound(y.spec))
-        self.late.update(y for y in outputs if y in self._unbound or y.dtype == object)
+        self.late.update(y for y in outputs if y in self._unbound or is_late(y.dtype))
         return outputs
 
     def _own(self, y: Symbol, start: int) -> Symbol:
         """`y` as the result of a node at or after `start`, so that its step has work to show."""
         if y.operation is not None and y.operation.position >= start:
             return y
+        if is_string(y.dtype):
+            return self._as_written(IdentityOperator(), [y])[0]
         outputs = self._node(IdentityOperator(), [y], [y.spec], [y.known])
         self._measures.follow(IdentityOperator(), [y], outputs)
         return outputs[0]
@@ -308,7 +311,8 @@ class Trace(Graph):
 
     def constant(self, array: Any, name: str | None = None) -> Symbol:
         array = frozen(np.asarray(array))  # the one that is kept, so no other can get its id
-        key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else id(array)
+        by_value = array.size <= SMALL and not is_string(array.dtype)  # whose bytes are addresses
+        key = (array.dtype, array.shape, array.tobytes()) if by_value else id(array)
         if key not in self._constants:
             symbol = self._constants[key] = super().constant(array)
             assert symbol.array is not None
@@ -393,11 +397,21 @@ class Trace(Graph):
             return [y.astype(op.output_type) for y in plain]
         if isinstance(op, Composite):
             return self._expanded(op, inputs)
+        if any(is_string(spec.dtype) for spec in (*(x.spec for x in inputs), *specs)):
+            return self._on_strings(op, inputs, specs)
         if self.options.fast_math and isinstance(op, ElementwiseOperator):
             dtypes = [x.dtype for x in inputs]
             if FLOAT32 in dtypes:
                 op = FormulaOperator(approximated(op._expressions(dtypes)), specs[0].dims)
         return rewrites.rewrite(self, op, inputs, specs)
+
+    def _on_strings(
+        self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
+    ) -> Sequence[Symbol]:
+        """Strings have no kernels and no views, so their nodes are neither rewritten nor fused."""
+        if isinstance(op, Reshaping) and specs[0].dims == inputs[0].spec.dims:
+            return inputs
+        return self._as_written(op, inputs)
 
     def _expanded(self, op: Composite, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         """The parts of `op`, by a replay if one like it has been expanded before."""

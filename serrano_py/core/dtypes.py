@@ -22,6 +22,9 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+#: Strings have no kernels. NumPy keeps their characters apart from the array, so a tensor of them
+#: is always an array of its own, and never a view of an arena.
+STRING: DType = np.dtypes.StringDType()
 
 _SMALL_TYPES = [
     np.dtype(kind)
@@ -46,6 +49,8 @@ def as_dtype(dtype: Any) -> DType:
     if not found.isnative:
         found = found.newbyteorder("=")
     if found not in SUPPORTED:
+        if found == STRING:
+            return STRING
         raise InputError(f"the dtype {found} is not supported: use floats, integers or bool.")
     return found
 
@@ -56,6 +61,14 @@ def is_float(dtype: DType) -> bool:
 
 def is_integer(dtype: DType) -> bool:
     return dtype in _INTEGERS
+
+
+def is_string(dtype: DType) -> bool:
+    return dtype.kind == "T"
+
+
+def dtype_name(dtype: DType) -> str:
+    return "string" if is_string(dtype) else dtype.name
 
 
 def widened(dtype: DType) -> DType:
@@ -91,7 +104,12 @@ def dense(array: Array) -> Array:
     flags = array.flags
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
+    return _dense_copy(array)
+
+
+def _dense_copy(array: Array) -> Array:
+    dtype = array.dtype
+    return np.array(array, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
@@ -112,6 +130,6 @@ def read_only(array: Array) -> Array:
 def frozen(array: Array) -> Array:
     """A dense array equal to `array` that nobody can write to, copied unless it is one already."""
     if array.flags.writeable or not array.flags.owndata or dense(array) is not array:
-        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        array = _dense_copy(array)
         array.flags.writeable = False
     return array

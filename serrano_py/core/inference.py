@@ -14,7 +14,7 @@ import numpy as np
 from serrano_py.core import settings
 from serrano_py.core.assumptions import fits, show
 from serrano_py.core.device_arrays import Data, DeviceArray, on_host
-from serrano_py.core.dtypes import Array, is_float, read_only
+from serrano_py.core.dtypes import Array, is_float, is_string, read_only
 from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Dim
 from serrano_py.core.specs import TensorSpec
@@ -77,6 +77,8 @@ def infer(
             method = op._infer_open if any(isinstance(v, TensorSpec) for v in fed) else op.infer
         check_count(method, count)
         check_input_type(op, specs[:count])
+        if not (op._takes_strings or op._moves_elements) and settings.is_builtin(op):
+            refuse_strings(specs)
         outputs = _call_infer(method, specs[:count])
         if not isinstance(outputs, list | tuple) or not all(
             isinstance(output, TensorSpec) for output in outputs
@@ -91,6 +93,12 @@ def check_input_type(op: Operator, specs: Sequence[TensorSpec]) -> None:
     for index, spec in enumerate(specs if op.input_type is not None else ()):
         if spec.dtype != op.input_type:
             raise InputError(f"input {index} is {spec.dtype}, not {op.input_type}.")
+
+
+def refuse_strings(specs: Sequence[TensorSpec]) -> None:
+    for spec in specs:
+        if is_string(spec.dtype):
+            raise InputError("takes numbers, not strings.")
 
 
 def _call_infer(method: Callable[..., Any], specs: Sequence[TensorSpec]) -> Any:

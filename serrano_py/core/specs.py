@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 from serrano_py.core import sizes
 from serrano_py.core.assumptions import name_of
-from serrano_py.core.dtypes import DType, as_dtype
+from serrano_py.core.dtypes import DType, as_dtype, dtype_name
 from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Dim, Dims, Size
 
@@ -61,7 +61,7 @@ class TensorSpec:
         return TensorSpec, (self.shape, self.dtype)
 
     def __repr__(self) -> str:
-        return f"TensorSpec({self.shape}, {self.dtype.name!r})"
+        return f"TensorSpec({self.shape}, {dtype_name(self.dtype)!r})"
 
 
 def unknown(rank: int, dtype: DType) -> TensorSpec:

@@ -9,9 +9,9 @@ import numpy as np
 
 from serrano_py.backends.devices import DeviceIndex, readable_on
 from serrano_py.core import inference
-from serrano_py.core.containers import ContainerSpec, boxed
+from serrano_py.core.containers import ContainerSpec, Maps, MapSpec, boxed
 from serrano_py.core.device_arrays import Data, DeviceArray
-from serrano_py.core.dtypes import Array, DType, dense, is_float
+from serrano_py.core.dtypes import STRING, Array, DType, dense, is_float, is_string
 from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Dim
 from serrano_py.core.tensor import as_array, as_data, claim
@@ -79,6 +79,8 @@ def fitted_on(
             return _container(value, symbol.spec)
         if type(value) is np.ndarray and value.dtype is symbol.spec.dtype:
             array: Data = value if takes_strides and is_read_in_place(value) else dense(value)
+        elif is_string(symbol.dtype):
+            array = as_strings(value)
         else:
             array = converted_on(device, as_data(value), symbol.dtype)
         if not inference.has_shape(array, symbol.spec):
@@ -92,11 +94,50 @@ def fitted_on(
 def _container(value: Any, spec: ContainerSpec) -> Array:
     if value is None and spec.is_optional:
         return boxed(None, spec)
+    if isinstance(spec, MapSpec):
+        return boxed(_map(value, spec), spec)
     if not spec.is_sequence:
-        return boxed(converted(as_array(value), spec.element), spec)
+        return boxed(_tensor(value, spec.element), spec)
     if not isinstance(value, list | tuple):
         raise InputError(f"a sequence is fed as a list of arrays, not as a {type(value).__name__}.")
-    return boxed(tuple(converted(as_array(item), spec.element) for item in value), spec)
+    return boxed(tuple(_tensor(item, spec.element) for item in value), spec)
+
+
+def _map(value: Any, spec: MapSpec) -> Maps:
+    if isinstance(value, list | tuple | np.ndarray) and np.shape(value) == (1,):
+        (value,) = value  # ONNX Runtime takes that too
+    if not isinstance(value, Mapping):
+        raise InputError(f"a map is fed as one dictionary, not as a {type(value).__name__}.")
+    keys, values = _tensor([*value], spec.key), _tensor([[*value.values()]], spec.element)
+    if keys.ndim != 1 or values.ndim != 2:
+        raise InputError("each key and each value of a map is one number or one string.")
+    return Maps(tuple(keys.tolist()), values)
+
+
+def _tensor(value: Any, dtype: DType) -> Array:
+    return as_strings(value) if is_string(dtype) else converted(as_array(value), dtype)
+
+
+def as_strings(value: Any) -> Array:
+    """Nested lists of strings, or an array of any of NumPy's types for them. Bytes are UTF-8.
+
+    As in ONNX Runtime, anything else in an array of objects stands for its `str`, so that the
+    missing value of a pandas column is "nan".
+    """
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.kind not in "OUST" and array.size:
+            raise InputError(f"it must hold strings, not {array.dtype}.")
+    else:
+        array = np.array(value, object)
+        for item in array.flat:
+            if not isinstance(item, str | bytes):
+                raise InputError(f"it must hold strings, not a {type(item).__name__}.")
+    try:
+        text = np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else dense(array)
+        return np.asarray(text, STRING, order="C")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"it holds something that is not Unicode text: {error}") from None
 
 
 def converted_on(device: DeviceIndex, data: Data, dtype: DType) -> Data:
@@ -117,6 +158,8 @@ def converted(array: Array, dtype: DType) -> Array:
     array = dense(array)
     if array.dtype == dtype:
         return array
+    if is_string(array.dtype):
+        raise InputError(f"the dtype must be {dtype}, not strings.")
     if is_float(array.dtype) and not is_float(dtype) and array.size:
         raise InputError(f"the dtype must be {dtype}, and {array.dtype} would be truncated.")
     with np.errstate(all="ignore"):

@@ -39,7 +39,7 @@ from serrano_py.executor.targets import substitute_targets
 from serrano_py.executor.visits import visit
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
-from serrano_py.plan.steps import Home
+from serrano_py.plan.steps import Home, is_late
 from serrano_py.plan.strides import is_read_in_place
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_here, walk_tiny
@@ -127,7 +127,7 @@ def _is_only_kernels(plan: Plan, inputs: Collection[Symbol]) -> bool:
         and schedule.is_only_kernels
         and len(fresh) == len(outputs)  # so no two outputs are one array
         and {*plan.segment.inputs} <= {*inputs}  # so it reads no random draw
-        and not any(x.dtype == object for x in (*inputs, *outputs))  # sequences and optionals
+        and not any(is_late(x.dtype) for x in (*inputs, *outputs))
     )
 
 

@@ -69,7 +69,7 @@ class ControlFlow(Operator):
     There a tensor may be a `DeviceArray`, which has a `shape` and an `item` as an array has.
     """
 
-    _holds_graphs = True
+    _holds_graphs = _takes_strings = True
     #: Whether its bodies are the user's own nodes, which delegates may see, and not its parts.
     _shows_bodies = True
     #: Whether it is a scan that stands for a vmap: see `ScanOperator`.

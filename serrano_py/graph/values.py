@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from serrano_py.core import inference, settings
-from serrano_py.core.dtypes import Array
+from serrano_py.core.dtypes import Array, is_string
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, follows_call
 from serrano_py.core.sizes import Size
@@ -37,6 +37,7 @@ def is_determined(op: Operator) -> bool:
 def is_small(spec: TensorSpec) -> bool:
     return (
         spec.dtype != object
+        and not is_string(spec.dtype)
         and all(isinstance(dim, int) for dim in spec.dims)
         and spec.size <= SMALL  # type: ignore[operator]
     )

@@ -14,7 +14,6 @@ from itertools import chain
 from typing import Any
 
 import onnx
-from onnx.numpy_helper import from_array
 
 from serrano_py.core import settings
 from serrano_py.core.errors import ModelError
@@ -30,11 +29,18 @@ from serrano_py.graph.traversal import ancestors
 from serrano_py.onnx_io.contrib import CONTRIB, CONTRIB_VERSION
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
 from serrano_py.onnx_io.families.control import scan_attributes
-from serrano_py.onnx_io.nodes import nested_nodes
+from serrano_py.onnx_io.nodes import ML, nested_nodes
 from serrano_py.onnx_io.notes import FORMAT_VERSION, Notes
 from serrano_py.onnx_io.protos import Spelt, spell, storable
 from serrano_py.onnx_io.small_totals import is_small_total, with_wide_terms
-from serrano_py.onnx_io.writer import IR_VERSION, OPSET, type_code, type_proto
+from serrano_py.onnx_io.writer import (
+    IR_VERSION,
+    ML_OPSET,
+    OPSET,
+    tensor_proto,
+    type_code,
+    type_proto,
+)
 
 #: The bytes from which a constant of a branch or a loop is an initializer of the main graph. As a
 #: node it would be copied with each message around it, and could not go to a data file.
@@ -210,7 +216,7 @@ class _Exporter:
             if x.array.nbytes >= _SMALLEST_HOISTED:
                 self._hoisted[name] = x
             else:
-                value = from_array(x.array, name)
+                value = tensor_proto(x.array, name)
                 nodes.append(onnx.helper.make_node("Constant", [], [name], value=value))
         read = {*body.outputs, *(x for each in body.operations for x in each.inputs)}
         for each in body.operations:
@@ -233,6 +239,6 @@ class _Exporter:
 
 
 def _opsets(nodes: Iterable[onnx.NodeProto]) -> list[onnx.OperatorSetIdProto]:
-    versions = {"": OPSET, DOMAIN: FORMAT_VERSION, CONTRIB: CONTRIB_VERSION}
+    versions = {"": OPSET, ML: ML_OPSET, DOMAIN: FORMAT_VERSION, CONTRIB: CONTRIB_VERSION}
     used = {"", *(node.domain for node in nested_nodes(nodes))}
     return [onnx.helper.make_opsetid(*each) for each in versions.items() if each[0] in used]

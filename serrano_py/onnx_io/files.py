@@ -18,7 +18,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from serrano_py.core.cancellation import check_cancelled
-from serrano_py.core.dtypes import SUPPORTED, Array, DType, frozen
+from serrano_py.core.dtypes import STRING, SUPPORTED, Array, DType, frozen, is_string
 from serrano_py.core.errors import ModelError
 from serrano_py.core.overwriting import backup_of
 from serrano_py.core.specs import MAX_RANK, TensorSpec
@@ -64,8 +64,9 @@ class ModelFile:
         lengths = [entry.value for entry in tensor.external_data if entry.key == "length"]
         lengths += [] if span is None else [str(span.length)]
         read = functools.partial(self.initializer, index)
-        expected = stored_bytes(tensor.dims, spec_in(tensor).dtype)
-        return read if lengths == [str(expected)] else read()
+        dtype = spec_in(tensor).dtype
+        is_whole = not is_string(dtype) and lengths == [str(stored_bytes(tensor.dims, dtype))]
+        return read if is_whole else read()
 
     def _span(self, index: int) -> Span | None:
         return self._spans[index] if self._spans else None
@@ -73,6 +74,9 @@ class ModelFile:
     def array(self, tensor: onnx.TensorProto, span: Span | None = None) -> Array:
         dtype = spec_in(tensor).dtype
         try:
+            if is_string(dtype):
+                texts = [each.decode() for each in tensor.string_data]
+                return frozen(np.array(texts, STRING).reshape(tuple(tensor.dims)))
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external(tensor, dtype)
             if span is not None and self._file is not None:
@@ -209,6 +213,8 @@ def spec_in(tensor: onnx.TensorProto) -> TensorSpec:
 
 
 def dtype_of(code: int, what: str) -> DType:
+    if code == onnx.TensorProto.STRING:
+        return STRING
     known = code in onnx.helper.get_all_tensor_dtypes()
     if not known or (dtype := onnx.helper.tensor_dtype_to_np_dtype(code)) not in SUPPORTED:
         name = onnx.TensorProto.DataType.Name(code) if known else code

@@ -16,16 +16,21 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.onnx_io.custom import Factories
 from serrano_py.onnx_io.files import ModelFile
-from serrano_py.onnx_io.nodes import RankChoiceError, nested_nodes
+from serrano_py.onnx_io.nodes import Opsets, RankChoiceError, nested_nodes
 from serrano_py.onnx_io.scopes import Scope, names_read_by
 from serrano_py.operators.views import IdentityOperator
 
 
 class MainScope(Scope):
     def __init__(
-        self, file: ModelFile, graph: Graph, opset: int, expects_then: bool, factories: Factories
+        self,
+        file: ModelFile,
+        graph: Graph,
+        opsets: Opsets,
+        expects_then: bool,
+        factories: Factories,
     ) -> None:
-        super().__init__(file, graph, opset, expects_then=expects_then, factories=factories)
+        super().__init__(file, graph, opsets, expects_then=expects_then, factories=factories)
         self.may_defer = True
         self._named, self._deferred = set[Symbol](), set[Symbol]()
 
@@ -56,7 +61,13 @@ class MainScope(Scope):
         inputs = {name: x for name, x in read.items() if name not in constants}
         node = self._self_contained(proto)
         build = _Conversion(
-            self._context, self.opset, self.expects_then, self.factories, node, constants, [*inputs]
+            self._context,
+            self.opsets,
+            self.expects_then,
+            self.factories,
+            node,
+            constants,
+            [*inputs],
         )
         outputs = defer(build, [*inputs.values()], proto.op_type, proto.name)
         self._deferred.update(outputs)
@@ -88,7 +99,7 @@ class _Conversion:
     """Converts one node, for inputs of whichever ranks it is called with."""
 
     context: onnx.ModelProto
-    opset: int
+    opsets: Opsets
     expects_then: bool
     factories: Factories
     node: onnx.NodeProto
@@ -102,7 +113,7 @@ class _Conversion:
         values = {name: graph.constant(array) for name, array in self.constants.items()}
         values.update(zip(self.inputs, inputs, strict=True))
         file = ModelFile(self.context, None, None)
-        scope = Scope(file, graph, self.opset, values, self.expects_then, self.factories)
+        scope = Scope(file, graph, self.opsets, values, self.expects_then, self.factories)
         try:
             scope.bind(self.node, scope.results(self.node))
         except ModelError as error:  # in a plan, it is the shapes that were fed that do not fit

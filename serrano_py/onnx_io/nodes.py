@@ -45,6 +45,19 @@ class Converter(NamedTuple):
 #: An operator's domain, which is "" for the default one, and its name.
 OpId: TypeAlias = tuple[str, str]
 DEFAULT_DOMAINS = ("", "ai.onnx")
+#: The domain of classical machine learning: trees, linear models, and the steps before them.
+ML = "ai.onnx.ml"
+
+
+class Opsets(NamedTuple):
+    """The versions of ONNX's two domains that some nodes are written in."""
+
+    default: int
+    ml: int
+
+    def of(self, domain: str) -> int:
+        return self.ml if domain == ML else self.default
+
 
 CONVERTERS: dict[OpId, Converter] = {}
 
@@ -122,8 +135,9 @@ class OnnxNode:
     def __init__(
         self, proto: onnx.NodeProto, inputs: list[Symbol | None], scope: Scope, name: str
     ) -> None:
-        self.scope, self.graph, self.opset, self.file = scope, scope.graph, scope.opset, scope.file
-        self.name = name
+        self.scope, self.graph, self.file, self.name = scope, scope.graph, scope.file, name
+        #: The version of the node's own domain, or for a contrib operator of the default one.
+        self.opset = scope.opsets.of(proto.domain)
         self._check(proto, inputs)
 
     def _check(self, proto: onnx.NodeProto, inputs: list[Symbol | None]) -> None:

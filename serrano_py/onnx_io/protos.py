@@ -18,8 +18,9 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, describe, op_type_of
 from serrano_py.onnx_io.files import ModelFile
+from serrano_py.onnx_io.nodes import Opsets
 from serrano_py.onnx_io.scopes import Scope
-from serrano_py.onnx_io.writer import OPSET, Name, Writer
+from serrano_py.onnx_io.writer import ML_OPSET, OPSET, Name, Writer
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.elementwise import ElementwiseOperator, NamedFormulaOperator
 
@@ -75,7 +76,10 @@ def _read_back(
 ) -> tuple[Operator, Sequence[Symbol]]:
     graph = graph or (inputs[0].graph if inputs else Graph())
     scope = Scope(
-        ModelFile(onnx.ModelProto(), None, None), graph, OPSET, {x.name: x for x in inputs}
+        ModelFile(onnx.ModelProto(), None, None),
+        graph,
+        Opsets(OPSET, ML_OPSET),
+        {x.name: x for x in inputs},
     )
     scope.read_nodes(nodes)
     if len(graph.operations) != 1:

@@ -17,7 +17,7 @@ from serrano_py.onnx_io.files import ModelFile, Source, opened, spec_in
 from serrano_py.onnx_io.main_scope import MainScope
 from serrano_py.onnx_io.nodes import CONVERTERS, id_of, nested_nodes
 from serrano_py.onnx_io.notes import Notes, header_of, notes_of
-from serrano_py.onnx_io.support import opset_of, refuse_unsupported
+from serrano_py.onnx_io.support import opsets_of, refuse_unsupported
 from serrano_py.onnx_io.types import default_spec, input_spec
 
 #: Before this, every initializer had to be listed among the inputs, and none could be fed.
@@ -75,11 +75,11 @@ def _read(
     model, proto = file.proto, file.proto.graph
     if not model.HasField("graph"):
         raise ModelError("it has no graph: it is empty, truncated or not an ONNX model.")
-    opset, notes = opset_of(model.opset_import), notes_of(model)
-    refuse_unsupported(model, opset, factories)
+    opsets, notes = opsets_of(model.opset_import), notes_of(model)
+    refuse_unsupported(model, opsets, factories)
     graph = _empty_graph(notes)
     graph.header = header_of(model)
-    scope = MainScope(file, graph, opset, expects_then, factories)
+    scope = MainScope(file, graph, opsets, expects_then, factories)
     _add_initializers(scope, notes, defaults)
     for value in proto.input:
         if value.name not in scope.values:

@@ -13,7 +13,7 @@ from typing import IO, cast
 import onnx
 from onnx.numpy_helper import from_array
 
-from serrano_py.core.dtypes import Array
+from serrano_py.core.dtypes import Array, is_string
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.files import StrPath, naming, replacing
 from serrano_py.graph.graph import Graph
@@ -22,7 +22,7 @@ from serrano_py.onnx_io.data_files import renewing_data
 from serrano_py.onnx_io.exporting import export
 from serrano_py.onnx_io.files import stored_bytes
 from serrano_py.onnx_io.wire import graph_prefix, initializer_prefix
-from serrano_py.onnx_io.writer import type_code
+from serrano_py.onnx_io.writer import tensor_proto, type_code
 
 #: Protobuf holds at most 2 GiB. Weights beyond this many bytes go to a file of their own.
 INLINE_BYTES = 2**31 - 2**26
@@ -71,7 +71,12 @@ def save(graph: Graph, path: StrPath) -> None:
         model, symbols = export(graph)
     except (InputError, ModelError) as error:
         raise ModelError(f"Cannot save {path}: {error}") from None
-    initializers = [_Initializer(name, symbol) for name, symbol in symbols.items()]
+    initializers = []
+    for name, symbol in symbols.items():
+        if is_string(symbol.dtype) and symbol.array is not None:  # strings have no raw data
+            model.graph.initializer.append(tensor_proto(symbol.array, name))
+        else:
+            initializers.append(_Initializer(name, symbol))
     target = Path(os.path.realpath(path))
     is_large = sum(each.nbytes for each in initializers) + model.ByteSize() > INLINE_BYTES
     if is_large and os.path.exists(path) and not target.is_file():

@@ -18,9 +18,9 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.custom import Factories, custom_results
 from serrano_py.onnx_io.descriptions import ATTRIBUTE, DOMAIN, described
 from serrano_py.onnx_io.files import ModelFile
-from serrano_py.onnx_io.nodes import CONVERTERS, OnnxNode, id_of, nested_nodes, subgraphs
+from serrano_py.onnx_io.nodes import CONVERTERS, OnnxNode, Opsets, id_of, nested_nodes, subgraphs
 from serrano_py.onnx_io.small_totals import is_small_total, wrapped_total
-from serrano_py.onnx_io.support import check_nesting, check_size, is_supported, opset_of
+from serrano_py.onnx_io.support import check_nesting, check_size, is_supported, opsets_of
 from serrano_py.onnx_io.writer import type_proto
 
 
@@ -37,12 +37,12 @@ class Scope:
         self,
         file: ModelFile,
         graph: Graph,
-        opset: int,
+        opsets: Opsets,
         values: Mapping[str, Symbol | None] | None = None,
         expects_then: bool = True,
         factories: Factories | None = None,
     ) -> None:
-        self.file, self.graph, self.opset = file, graph, opset
+        self.file, self.graph, self.opsets = file, graph, opsets
         self.values: ChainMap[str, Symbol | None] = ChainMap(dict(values or {}))
         #: The user's converters. They apply to the file's own nodes, not to a body in a schema.
         self.factories = factories or {}
@@ -77,7 +77,7 @@ class Scope:
 
     def read_subgraph(self, proto: onnx.GraphProto, arguments: Sequence[Symbol]) -> list[Symbol]:
         """Add a subgraph's nodes, which can also see every name here. Returns its outputs."""
-        inner = self._child(self.values.new_child(), self.opset, self._prefix)
+        inner = self._child(self.values.new_child(), self.opsets, self._prefix)
         for tensor in proto.initializer:
             inner.define(tensor.name, self.graph.constant(self.file.array(tensor)))
         formals = [value.name for value in proto.input if value.name not in inner.values.maps[0]]
@@ -95,10 +95,10 @@ class Scope:
         texts = [attribute.s for attribute in proto.attribute if attribute.name == ATTRIBUTE]
         return described(texts[0] if texts else "")
 
-    def _child(self, values: ChainMap[str, Symbol | None], opset: int, prefix: str) -> Scope:
+    def _child(self, values: ChainMap[str, Symbol | None], opsets: Opsets, prefix: str) -> Scope:
         check_nesting(self._depth + 1)
         child = object.__new__(Scope)
-        vars(child).update(vars(self), values=values, opset=opset)
+        vars(child).update(vars(self), values=values, opsets=opsets)
         child._depth, child._prefix = self._depth + 1, prefix
         return child
 
@@ -119,8 +119,8 @@ class Scope:
         if function is not None:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, proto, inputs, defaults)
-        if not is_supported(id_of(proto), self.opset):
-            raise ModelError(f"is not supported in opset {self.opset}.")
+        if not is_supported(id_of(proto), opset := self.opsets.of(proto.domain)):
+            raise ModelError(f"is not supported in opset {opset}.")
         node = OnnxNode(
             proto, inputs, self, self._prefix + proto.name if proto.name else self._prefix[:-1]
         )
@@ -143,7 +143,7 @@ class Scope:
             if contextual
             else schema.function_opset_versions
         )
-        version = max((v for v in versions if v <= self.opset), default=min(versions, default=None))
+        version = max((v for v in versions if v <= node.opset), default=min(versions, default=None))
         text = b""
         if version is not None and contextual:
             types = [
@@ -182,8 +182,9 @@ class Scope:
         values: ChainMap[str, Symbol | None] = ChainMap(
             dict(zip(function.input, given, strict=True))
         )
-        version = opset_of(function.opset_import, opset or self.opset)
-        inner = self._child(values, version, f"{self._prefix}{caller.name or caller.op_type}/")
+        outer = self.opsets._replace(default=opset or self.opsets.default)
+        opsets = opsets_of(function.opset_import, outer)
+        inner = self._child(values, opsets, f"{self._prefix}{caller.name or caller.op_type}/")
         attributes = {**defaults, **{attribute.name: attribute for attribute in caller.attribute}}
         inner.read_nodes([_with_attributes(node, attributes) for node in function.node])
         return [values.get(name) for name in function.output]

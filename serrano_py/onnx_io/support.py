@@ -12,7 +12,9 @@ from serrano_py.onnx_io.descriptions import DOMAIN
 from serrano_py.onnx_io.nodes import (
     CONVERTERS,
     DEFAULT_DOMAINS,
+    ML,
     OpId,
+    Opsets,
     id_of,
     name_of,
     nested_nodes,
@@ -26,18 +28,24 @@ MOST_NESTING = 32
 MOST_NODES = 500_000
 
 
-def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int | None = None) -> int:
-    """The version of the default domain."""
-    imports, newest = list(imports), onnx.defs.onnx_opset_version()
-    if not imports and default is None:
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto], outer: Opsets | None = None) -> Opsets:
+    """A domain that is not imported has its version in `outer`, or else the newest."""
+    imports = list(imports)
+    if not imports and outer is None:
         raise ModelError("it names no opset: it is truncated, or not an ONNX model.")
-    versions = [each.version for each in imports if each.domain in DEFAULT_DOMAINS]
-    version: int = max(versions, default=default or newest)
-    if version > newest:
-        raise ModelError(f"its opset {version} is newer than {newest}: upgrade the onnx package.")
-    if version < 1:
-        raise ModelError(f"its opset {version} does not exist.")
-    return version
+    newest = Opsets(onnx.defs.onnx_opset_version(), onnx.defs.onnx_ml_opset_version())
+
+    def version_of(*domains: str) -> int:
+        versions = [each.version for each in imports if each.domain in domains]
+        version: int = max(versions, default=(outer or newest).of(domains[0]))
+        name = f"{domains[0]} opset {version}".lstrip()
+        if version > (last := newest.of(domains[0])):
+            raise ModelError(f"its {name} is newer than {last}: upgrade the onnx package.")
+        if version < 1:
+            raise ModelError(f"its {name} does not exist.")
+        return version
+
+    return Opsets(version_of(*DEFAULT_DOMAINS), version_of(ML))
 
 
 def is_supported(op_id: OpId, opset: int) -> bool:
@@ -54,9 +62,9 @@ def is_supported(op_id: OpId, opset: int) -> bool:
     return op_id in CONVERTERS or bool(has_body)
 
 
-def refuse_unsupported(model: onnx.ModelProto, opset: int, provided: Container[OpId]) -> None:
+def refuse_unsupported(model: onnx.ModelProto, opsets: Opsets, provided: Container[OpId]) -> None:
     """One error that names every operator which is not supported; or one for a limit."""
-    unknown = unsupported(model, opset, provided)
+    unknown, opset = unsupported(model, opsets, provided), opsets.default
     if unknown:
         names = ", ".join(map(repr, unknown))
         age = f" (the oldest that is fully supported is {OLDEST_OPSET})" * (opset < OLDEST_OPSET)
@@ -68,7 +76,7 @@ def refuse_unsupported(model: onnx.ModelProto, opset: int, provided: Container[O
 
 
 def unsupported(
-    model: onnx.ModelProto, opset: int, provided: Container[OpId] = ()
+    model: onnx.ModelProto, opsets: Opsets, provided: Container[OpId] = ()
 ) -> dict[str, OpId]:
     """The unsupported operators, by name. It also counts the nodes after inlining.
 
@@ -78,7 +86,7 @@ def unsupported(
     unknown: dict[str, OpId] = {}
     sizes: dict[tuple[str, str, str], int] = {}
 
-    def measure(nodes: Iterable[onnx.NodeProto], version: int, depth: int) -> int:
+    def measure(nodes: Iterable[onnx.NodeProto], versions: Opsets, depth: int) -> int:
         check_nesting(depth)
         total = 0
         for node in nested_nodes(nodes):
@@ -88,15 +96,15 @@ def unsupported(
             elif (function := local.get(key)) is not None:
                 if key not in sizes:
                     sizes[key] = measure(
-                        function.node, opset_of(function.opset_import, opset), depth + 1
+                        function.node, opsets_of(function.opset_import, opsets), depth + 1
                     )
                 total += sizes[key]
-            elif not is_supported(id_of(node), version):
+            elif not is_supported(id_of(node), versions.of(node.domain)):
                 unknown[name_of(node)] = id_of(node)
             check_size(total := total + 1)
         return total
 
-    measure(model.graph.node, opset, 0)
+    measure(model.graph.node, opsets, 0)
     return dict(sorted(unknown.items()))
 
 

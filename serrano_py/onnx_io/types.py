@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import onnx
 
-from serrano_py.core.containers import ContainerSpec
+from serrano_py.core.containers import ContainerSpec, MapSpec
 from serrano_py.core.dtypes import DType
 from serrano_py.core.errors import ModelError
 from serrano_py.core.inference import has_shape
@@ -35,8 +35,20 @@ def type_of(proto: onnx.TypeProto, what: str) -> Declared:
     return Declared(dtype, shape if tensor.HasField("shape") else None, is_sequence, is_optional)
 
 
+def map_spec(proto: onnx.TypeProto, what: str) -> MapSpec | None:
+    """None unless it is a map, or a sequence of maps."""
+    if is_sequence := proto.HasField("sequence_type"):
+        proto = proto.sequence_type.elem_type
+    if not proto.HasField("map_type"):
+        return None
+    element = dtype_of(proto.map_type.value_type.tensor_type.elem_type, what)
+    return MapSpec(dtype_of(proto.map_type.key_type, what), element, is_sequence)
+
+
 def input_spec(value: onnx.ValueInfoProto) -> TensorSpec:
     what = f"the input {value.name!r}"
+    if (maps := map_spec(value.type, what)) is not None and not maps.is_sequence:
+        return maps
     dtype, shape, is_sequence, is_optional = type_of(value.type, what)
     if is_sequence or is_optional:
         return ContainerSpec(dtype, None if shape is None else len(shape), is_sequence, is_optional)

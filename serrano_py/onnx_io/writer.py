@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 from serrano_py.core import inference, settings
-from serrano_py.core.containers import ContainerSpec
-from serrano_py.core.dtypes import INT64, DType
+from serrano_py.core.containers import ContainerSpec, MapSpec
+from serrano_py.core.dtypes import INT64, Array, DType, is_string
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.core.specs import TensorSpec, unknown
@@ -21,7 +21,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.composite import Composite
 
 #: Fixed, and old enough for the runtimes that are in use.
-OPSET, IR_VERSION = 21, 10
+OPSET, ML_OPSET, IR_VERSION = 21, 5, 10
 
 
 class Name(str):
@@ -54,7 +54,15 @@ def writes(*kinds: type[Operator]) -> Callable[[Spelling], Spelling]:
 
 
 def type_code(dtype: Any) -> int:
-    return int(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    dtype = np.dtype(dtype)
+    return int(
+        onnx.helper.np_dtype_to_tensor_dtype(np.dtype(object) if is_string(dtype) else dtype)
+    )
+
+
+def tensor_proto(array: Array, name: str | None = None) -> onnx.TensorProto:
+    plain = array.astype(object) if is_string(array.dtype) else array
+    return onnx.numpy_helper.from_array(plain, name)
 
 
 def type_proto(spec: TensorSpec) -> onnx.TypeProto:
@@ -62,6 +70,8 @@ def type_proto(spec: TensorSpec) -> onnx.TypeProto:
         return onnx.helper.make_tensor_type_proto(type_code(spec.dtype), spec.shape)
     shape = None if spec.rank is None else [None] * spec.rank
     proto = onnx.helper.make_tensor_type_proto(type_code(spec.element), shape)
+    if isinstance(spec, MapSpec):
+        proto = onnx.helper.make_map_type_proto(type_code(spec.key), proto)
     proto = onnx.helper.make_sequence_type_proto(proto) if spec.is_sequence else proto
     return onnx.helper.make_optional_type_proto(proto) if spec.is_optional else proto
 
@@ -75,13 +85,16 @@ class Writer:
         self._fresh = fresh or (Name(f"t{number}") for number in itertools.count())
 
     def node(self, op_type: str, *inputs: Input, outputs: int = 1, **attributes: Any) -> Any:
-        """Add a node, and return its result, or a list of them. Attributes of None are left out."""
+        """Add a node, and return its result, or a list of them. Attributes of None are left out.
+
+        `domain=` names another domain than the default one.
+        """
         names = [self.name(x) for x in inputs]
         while names and not names[-1]:
             names.pop()
         results = self.fresh_names(outputs)
         given: dict[str, Any] = {
-            key: onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+            key: tensor_proto(value) if isinstance(value, np.ndarray) else value
             for key, value in attributes.items()
             if value is not None
         }

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from serrano_py.core.containers import ContainerSpec, boxed
+from serrano_py.core.containers import ContainerSpec, MapSpec, boxed
 from serrano_py.core.dtypes import BOOL, INT64, Array, as_dtype
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import spec_of
@@ -18,7 +18,7 @@ from serrano_py.scalar.numpy_form import out_of_range
 
 
 def _sequence(spec: TensorSpec) -> ContainerSpec:
-    if not isinstance(spec, ContainerSpec) or not spec.is_sequence:
+    if not isinstance(spec, ContainerSpec) or not spec.is_sequence or isinstance(spec, MapSpec):
         raise InputError(f"takes a sequence, not {spec}.")
     return spec
 
@@ -53,6 +53,8 @@ def _of_rank(array: Array, rank: int) -> Array:
 
 class Boxing(Operator):
     """An operator whose result is a container. `contents` copies what it takes from tensors."""
+
+    _takes_strings = True
 
     def contents(self, *inputs: Any, **_: Any) -> Any:
         raise NotImplementedError

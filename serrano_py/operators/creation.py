@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 class Measure(Operator):
     """An operator whose result depends on its input's shape alone."""
 
+    _takes_strings = True
+
     def measure(self, dims: Dims) -> Any:
         raise NotImplementedError
 

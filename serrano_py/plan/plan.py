@@ -11,7 +11,7 @@ import numpy as np
 
 from serrano_py.core.assumptions import Guard
 from serrano_py.core.caches import cached_property
-from serrano_py.core.dtypes import Array
+from serrano_py.core.dtypes import Array, is_string
 from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Dim, Size
 from serrano_py.graph.symbol import Symbol
@@ -245,7 +245,7 @@ class BoundPlan:
     def array(self, view: View, arrays: Sequence[Any] | Mapping[int, Any], start: int = 0) -> Array:
         """The tensor that `view` describes, among a run's `arrays`, which begin at `start`."""
         base: Array = arrays[view.buffer.base]
-        if view.buffer.home is Home.LATE:
+        if view.buffer.home is Home.LATE or is_string(view.dtype):
             return base
         shape, itemsize = self.shape(view), view.dtype.itemsize
         if 0 in shape:

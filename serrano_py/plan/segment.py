@@ -86,7 +86,7 @@ class Segment:
 
 
 def _elements(array: Array) -> object:
-    return array.tolist() if array.dtype == object else array.tobytes()
+    return array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def whole(outputs: Sequence[Symbol], known: Sequence[Symbol] = ()) -> Segment:

@@ -26,7 +26,12 @@ class Home(enum.Enum):
     FEED = "an array that the run was given"
     FIXED = "a constant, a parameter, or something derived from them"
     RESULT = "a new array for the caller"
-    LATE = "a container, or an array whose shape depends on data, which its step allocates"
+    LATE = "a container, strings, or an array whose shape depends on data, which its step allocates"
+
+
+def is_late(dtype: DType) -> bool:
+    """Whether its elements refer to other memory, so that no tensor of them is in an arena."""
+    return dtype.kind in "OT"
 
 
 @dataclass(eq=False)

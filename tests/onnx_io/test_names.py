@@ -20,7 +20,8 @@ from serrano_py.onnx_io.names import NAMES, OPERATORS
 
 SAVED = Path(__file__).parent / "saved"
 FILES = [path for path in sorted(SAVED.glob("v*/*.onnx")) if path.with_suffix(".npz").exists()]
-#: Branches and loops are saved as ONNX's, with subgraphs. The rest hold Python or belong to plans.
+#: Branches and loops are saved as ONNX's, with subgraphs, and so are the operators on strings and
+#: maps. The rest hold Python or belong to plans.
 NEVER_DESCRIBED = {
     "AwaitedBackward",
     "AllowInt8Activations",
@@ -42,6 +43,10 @@ NEVER_DESCRIBED = {
     "Planar",
     "FromPlanes",
     "Strided",
+    "StringCast",
+    "StringEqual",
+    "StringWhere",
+    "ZipMap",
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from serrano_py.core import inference
 from serrano_py.core.containers import ContainerSpec, unboxed
 from serrano_py.core.device_arrays import Data, exported
+from serrano_py.core.dtypes import is_string
 from serrano_py.core.errors import InputError
 from serrano_py.executor.feeds import as_dictionary, claim_named, fitted
 from serrano_py.models.maps.sources import Copy
@@ -24,7 +25,7 @@ def copier(runner: Runner, outputs: tuple[str, ...] | None, read: Callable[[Any]
         feeds = as_dictionary(request, inputs, needed)
         claim_named(feeds, "Input")
         for name in filter(needed.__contains__, request):
-            if isinstance(inputs[name].spec, ContainerSpec):
+            if isinstance(inputs[name].spec, ContainerSpec) or is_string(inputs[name].dtype):
                 feeds[name] = unboxed(fitted(feeds[name], inputs[name], "Input"))
             else:
                 with inference.blaming(f"Input {name!r}"):

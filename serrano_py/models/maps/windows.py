@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from serrano_py.core.containers import tensors_in
+from serrano_py.core.containers import nbytes_of
 
 #: For the feeds and the results of the requests in a window.
 _BUDGET = 64 << 20
@@ -75,4 +75,4 @@ class BudgetedWindow(Window):
 
 
 def _nbytes(values: Mapping[str, Any]) -> int:
-    return sum(array.nbytes for value in values.values() for array in tensors_in(value))
+    return sum(map(nbytes_of, values.values()))

@@ -14,6 +14,7 @@ from serrano_py.onnx_io.families import fused_layers as fused_layers
 from serrano_py.onnx_io.families import grouped_attention as grouped_attention
 from serrano_py.onnx_io.families import indexing as indexing
 from serrano_py.onnx_io.families import linear as linear
+from serrano_py.onnx_io.families import maps as maps
 from serrano_py.onnx_io.families import ngrams as ngrams
 from serrano_py.onnx_io.families import normalization as normalization
 from serrano_py.onnx_io.families import pooling as pooling
@@ -29,5 +30,6 @@ from serrano_py.onnx_io.families import resizing as resizing
 from serrano_py.onnx_io.families import scaled_products as scaled_products
 from serrano_py.onnx_io.families import shapes as shapes
 from serrano_py.onnx_io.families import signals as signals
+from serrano_py.onnx_io.families import strings as strings
 from serrano_py.onnx_io.families import warping as warping
 from serrano_py.onnx_io.families import windows as windows

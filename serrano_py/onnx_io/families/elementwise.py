@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, UINT64, DType, is_float
+from serrano_py.core.dtypes import BOOL, FLOAT64, INT64, UINT64, DType, is_float, is_string
 from serrano_py.core.operator import Operator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.alike import written_alike
 from serrano_py.onnx_io.nodes import OnnxNode, converts
 from serrano_py.onnx_io.writer import OPSET, Name, Writer, type_code, writes
-from serrano_py.operators import activations, arithmetic, logic, transcendental
+from serrano_py.operators import activations, arithmetic, logic, strings, transcendental
 from serrano_py.operators.composite import widen
 from serrano_py.operators.elementwise import ElementwiseOperator
 from serrano_py.scalar import gaussian
@@ -89,11 +89,17 @@ _FORMULAS: dict[str, type[Operator]] = {
     "PRelu": activations.PReluOperator,
     "Swish": activations.SwishOperator,
 }
+_ON_STRINGS: dict[str, type[Operator]] = {
+    "Equal": strings.StringEqualOperator,
+    "Where": strings.StringWhereOperator,
+}
 
 
 @converts(*_STANDARD, *_FORMULAS)
 def _read_alike(node: OnnxNode) -> Symbol:
     kind = _STANDARD.get(node.op_type) or _FORMULAS[node.op_type]
+    if any(is_string(x.dtype) for x in node.inputs):
+        kind = _ON_STRINGS.get(node.op_type, kind)
     y: Symbol = node.apply(node.operator(kind), *node.inputs)
     return y.astype(node.input(0).dtype) if node.op_type == "Erf" else y
 

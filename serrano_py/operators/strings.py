@@ -1,0 +1,97 @@
+"""Operators on strings. They exist for ONNX files, and have no kernels and no gradients."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+import numpy as np
+
+from serrano_py.core.assumptions import broadcast
+from serrano_py.core.dtypes import (
+    BOOL,
+    FLOAT64,
+    STRING,
+    Array,
+    as_dtype,
+    dtype_name,
+    is_float,
+    is_string,
+)
+from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator, Options
+from serrano_py.core.specs import TensorSpec
+
+_NOT_FINITE = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
+
+
+class StringOperator(Operator):
+    _takes_strings = True
+
+
+def check_strings(*specs: TensorSpec) -> None:
+    for spec in specs:
+        if not is_string(spec.dtype):
+            raise InputError(f"takes strings, not {spec.dtype}.")
+
+
+class StringEqualOperator(StringOperator):
+    """a == b."""
+
+    def infer(self, a: TensorSpec, b: TensorSpec) -> list[TensorSpec]:
+        check_strings(a, b)
+        return [TensorSpec(broadcast(a.dims, b.dims), BOOL)]
+
+    def forward(self, a: Array, b: Array) -> list[Array]:
+        return [a == b]
+
+
+class StringWhereOperator(StringOperator):
+    """a where the condition is true, and b elsewhere."""
+
+    def infer(self, condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> list[TensorSpec]:
+        check_strings(a, b)
+        return [TensorSpec(broadcast(condition.dims, a.dims, b.dims), STRING)]
+
+    def forward(self, condition: Array, a: Array, b: Array) -> list[Array]:
+        return [np.where(condition, a, b)]
+
+
+class StringCastOperator(StringOperator):
+    """Numbers as strings, floats with 8 significant digits; or strings as numbers of type `to`."""
+
+    def __init__(self, to: Any, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.to = as_dtype(to)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        if is_string(x.dtype) == is_string(self.to) or x.dtype == object:
+            raise InputError(f"cannot cast {dtype_name(x.dtype)} to {dtype_name(self.to)}.")
+        return [TensorSpec(x.dims, self.to)]
+
+    def forward(self, x: Array) -> list[Array]:
+        if not is_string(x.dtype):
+            return [np.array(_written(x.ravel()), STRING).reshape(x.shape)]
+        try:
+            return [self._parsed(x.ravel().tolist()).reshape(x.shape).astype(self.to)]
+        except (ValueError, OverflowError) as error:
+            raise InputError(f"cannot read a string as {self.to}: {error}") from None
+
+    def _parsed(self, texts: list[str]) -> Array:
+        if is_float(self.to):
+            return np.array([*map(float, texts)], FLOAT64)
+        return np.array([*map(_integer, texts)], np.uint64 if self.to == np.uint64 else np.int64)
+
+
+def _written(x: Array) -> list[str]:
+    if not is_float(x.dtype):
+        return [str(int(number)) for number in x.tolist()]
+    texts = [f"{number:.8g}" for number in x.astype(FLOAT64).tolist()]
+    return [_NOT_FINITE.get(text, text) for text in texts]
+
+
+def _integer(text: str) -> int:
+    """A fraction is cut off."""
+    try:
+        return int(text)
+    except ValueError:
+        return int(float(text))
