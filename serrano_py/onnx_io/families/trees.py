@@ -12,7 +12,7 @@ from serrano_py.core.errors import ModelError
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.scans import closed_scan
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.families.classifiers import labels_at, post_transformed
+from serrano_py.onnx_io.families.classifiers import POST_TRANSFORMS, class_labels, labels_at, post_transformed
 from serrano_py.onnx_io.forests import COMPARISONS, Branches, by_ids, forest_of, vote_rows
 from serrano_py.onnx_io.nodes import ML, Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
@@ -21,7 +21,6 @@ from serrano_py.operators.trees import Forest, TreeEnsembleOperator, depth_of, o
 
 #: In the order of TreeEnsemble's codes for them.
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
-_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _MOST_TARGETS = 1 << 24
 
 
@@ -76,7 +75,7 @@ def _read_ensemble(node: OnnxNode) -> Converted:
     forest = forest_of(roots, branches, votes, x.dtype, np.ravel(node.get("membership_values", ())))
     aggregate = _AGGREGATES[node.choice("aggregate_function", range(len(_AGGREGATES)))]
     totals = _totals(node, x, forest, aggregate, node.get("n_targets", 1))
-    transform = _TRANSFORMS[node.choice("post_transform", range(len(_TRANSFORMS)))]
+    transform = POST_TRANSFORMS[node.choice("post_transform", range(len(POST_TRANSFORMS)))]
     return _regressed(totals.astype(x.dtype), transform).astype(node.input(0).dtype)
 
 
@@ -128,13 +127,13 @@ def _read_regressor(node: OnnxNode) -> Converted:
     aggregate = node.choice("aggregate_function", _AGGREGATES)
     totals = _totals(node, x, _older_forest(node, x, "target"), aggregate, targets)
     scores = _plus(totals, _base_values(node, targets))
-    return _regressed(scores, node.choice("post_transform", _TRANSFORMS))
+    return _regressed(scores, node.choice("post_transform", POST_TRANSFORMS))
 
 
 @converts("TreeEnsembleClassifier", domain=ML)
 def _read_classifier(node: OnnxNode) -> Converted:
-    x, transform = _rows(node), node.choice("post_transform", _TRANSFORMS)
-    count = len(node.get("classlabels_int64s") or node.get("classlabels_strings") or ())
+    x, transform = _rows(node), node.choice("post_transform", POST_TRANSFORMS)
+    count = len(class_labels(node))
     forest = _older_forest(node, x, "class")
     base = _base_values(node, count, *[1] * (count == 2))
     voted = np.unique(forest.targets[forest.targets >= 0])

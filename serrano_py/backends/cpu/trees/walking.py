@@ -40,7 +40,7 @@ class Votes(NamedTuple):
 
 def forest_in(inputs: list[View]) -> Forest | None:
     """The tables, if they are constants, as they are in any file that does not feed them."""
-    tables = [x.buffer.expr for x in inputs[1:] if x.fills_buffer and x.layout.is_dense]
+    tables = [x.buffer.expr for x in inputs[1:] if x.fills_buffer]
     arrays = [x.array for x in tables if isinstance(x, Literal)]
     is_whole = [array.shape for array in arrays] == [x.dims for x in inputs[1:]]
     return Forest(*arrays) if is_whole else None
