@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from serrano_py.core.dtypes import FLOAT64, INT32, INT64, Array, DType
+from serrano_py.core.dtypes import FLOAT64, INT32, Array, DType
 from serrano_py.core.errors import ModelError
 from serrano_py.operators.trees import Forest
 
@@ -34,7 +34,9 @@ class Branches(NamedTuple):
 
 def by_ids(trees: Array, ids: Array) -> Callable[[Array, Array], Array]:
     """A function that finds where nodes are in these columns, given their trees and their ids."""
-    (tree_names, tree_of), (id_names, id_of) = (np.unique(x, return_inverse=True) for x in (trees, ids))
+    (tree_names, tree_of), (id_names, id_of) = (
+        np.unique(x, return_inverse=True) for x in (trees, ids)
+    )
     keys, places = np.unique(tree_of * len(id_names) + id_of, return_index=True)
     if len(keys) < len(ids):
         raise ModelError("two nodes of one tree have the same id.")
@@ -109,6 +111,7 @@ def _sets(modes: Array, members: Any) -> dict[int, Array]:
     """The categories of each branch that tests for membership."""
     members, testing = np.asarray(members, FLOAT64), np.flatnonzero(modes == _MEMBER)
     sets = np.split(members, np.flatnonzero(members != members))  # the last NaN may be left out
+    sets = sets if members.size else []
     if len(sets) < len(testing) or any((each == each).any() for each in sets[len(testing) :]):
         raise ModelError(f"its membership_values do not hold {len(testing)} sets.")
     return dict(zip(testing.tolist(), sets, strict=False))
@@ -146,4 +149,6 @@ def _with_searches(forest: Forest, branches: Branches, sets: dict[int, Array]) -
         return forest
     features, thresholds, sides, *children = zip(*added, strict=True)
     more = features, np.array(thresholds, dtype), sides, np.transpose(children)
-    return Forest(forest.roots, *map(np.concatenate, zip(forest[1:5], more, strict=True)), *forest[5:])
+    return Forest(
+        forest.roots, *map(np.concatenate, zip(forest[1:5], more, strict=True)), *forest[5:]
+    )

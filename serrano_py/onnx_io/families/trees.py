@@ -7,12 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, is_float
+from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT64, Array, is_float
 from serrano_py.core.errors import ModelError
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.scans import closed_scan
 from serrano_py.graph.symbol import Symbol
-from serrano_py.onnx_io.families.classifiers import POST_TRANSFORMS, class_labels, labels_at, post_transformed
+from serrano_py.onnx_io.families.classifiers import (
+    POST_TRANSFORMS,
+    class_labels,
+    labels_at,
+    post_transformed,
+)
 from serrano_py.onnx_io.forests import COMPARISONS, Branches, by_ids, forest_of, vote_rows
 from serrano_py.onnx_io.nodes import ML, Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
@@ -61,7 +66,9 @@ def _totals(node: OnnxNode, x: Symbol, forest: Forest, aggregate: str, targets: 
 def _read_ensemble(node: OnnxNode) -> Converted:
     names = "modes featureids splits falsenodeids falseleafs truenodeids trueleafs"
     modes, features, values, *sides, nan_is_true = _columns(
-        node, *(f"nodes_{name}" for name in names.split()), optional=["nodes_missing_value_tracks_true"]
+        node,
+        *(f"nodes_{name}" for name in names.split()),
+        optional=["nodes_missing_value_tracks_true"],
     )
     targets, weights = _columns(node, "leaf_targetids", "leaf_weights")
     node.get("nodes_hitrates")  # a hint, which changes no result
@@ -80,8 +87,8 @@ def _read_ensemble(node: OnnxNode) -> Converted:
 
 
 def _regressed(scores: Symbol, transform: str) -> Symbol:
-    """ONNX Runtime takes no softmax of one score, which would be 1."""
-    is_idle = scores.shape[1] == 1 and transform.startswith("SOFTMAX")
+    """Of the transforms, ONNX Runtime applies only the probit to a single target."""
+    is_idle = scores.shape[1] == 1 and transform != "PROBIT"
     return scores if is_idle else post_transformed(scores, transform)
 
 
@@ -89,7 +96,9 @@ def _older_forest(node: OnnxNode, x: Symbol, prefix: str) -> Forest:
     """That of the older operators, whose nodes have ids, and whose leaves are nodes too."""
     names = "treeids nodeids modes featureids values falsenodeids truenodeids"
     trees, ids, modes, features, values, *children, nan_is_true = _columns(
-        node, *(f"nodes_{name}" for name in names.split()), optional=["nodes_missing_value_tracks_true"]
+        node,
+        *(f"nodes_{name}" for name in names.split()),
+        optional=["nodes_missing_value_tracks_true"],
     )
     _columns(node, "nodes_hitrates")  # a hint, which changes no result
     voting, voters, targets, weights = _columns(
@@ -103,10 +112,17 @@ def _older_forest(node: OnnxNode, x: Symbol, prefix: str) -> Forest:
     nodes = np.where(is_branch, np.cumsum(is_branch) - 1, -np.cumsum(~is_branch))
     find = by_ids(trees, ids)
     below = np.stack([nodes[find(trees[is_branch], each[is_branch])] for each in children], 1)
-    branches = Branches(codes, features[is_branch], values[is_branch], below, nan_is_true[is_branch] != 0)
+    branches = Branches(
+        codes, features[is_branch], values[is_branch], below, nan_is_true[is_branch] != 0
+    )
     # The first node of each tree is its root. Old converters gave votes to branches too.
-    roots, leaves = nodes[np.sort(np.unique(trees, return_index=True)[1])], ~nodes[find(voting, voters)]
-    votes = vote_rows(leaves[leaves >= 0], np.sum(~is_branch), targets[leaves >= 0], weights[leaves >= 0])
+    roots, leaves = (
+        nodes[np.sort(np.unique(trees, return_index=True)[1])],
+        ~nodes[find(voting, voters)],
+    )
+    votes = vote_rows(
+        leaves[leaves >= 0], np.sum(~is_branch), targets[leaves >= 0], weights[leaves >= 0]
+    )
     return forest_of(roots, branches, votes, x.dtype)
 
 
@@ -173,7 +189,9 @@ def _by_one_score(
         return winners, post_transformed(np.concatenate(pair, 1), transform)  # type: ignore[arg-type]
     other = 1 - score if is_probability and transform != "LOGISTIC" else -score
     scores: Any = np.concatenate([other, score], 1)
-    return winners, scores if transform.startswith("SOFTMAX") else post_transformed(scores, transform)
+    return winners, scores if transform.startswith("SOFTMAX") else post_transformed(
+        scores, transform
+    )
 
 
 @writes(TreeEnsembleOperator)

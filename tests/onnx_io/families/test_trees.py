@@ -29,15 +29,22 @@ def file_of(kind, dtype="float32", width=FEATURES, **attributes):
     outputs = ["label", "y"] if kind.endswith("Classifier") else ["y"]
     arrays = {k: numpy_helper.from_array(v) for k, v in attributes.items() if type(v) is np.ndarray}
     node = helper.make_node(kind, ["x"], outputs, domain="ai.onnx.ml", **attributes | arrays)
-    x = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), ["n", width])
+    x = helper.make_tensor_value_info(
+        "x", helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), ["n", width]
+    )
     graph = helper.make_graph([node], "trees", [x], [onnx.ValueInfoProto(name=y) for y in outputs])
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("ai.onnx.ml", 5 if kind == "TreeEnsemble" else 3)]
+    opsets = [
+        helper.make_opsetid("", 21),
+        helper.make_opsetid("ai.onnx.ml", 5 if kind == "TreeEnsemble" else 3),
+    ]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 
 def rows(count, dtype="float32", seed=0):
     near = np.concatenate([VALUES.astype(dtype), [np.nan]], dtype=dtype)
-    near = np.concatenate([near, np.nextafter(near, 9, dtype=dtype), np.nextafter(near, -9, dtype=dtype)])
+    near = np.concatenate(
+        [near, np.nextafter(near, 9, dtype=dtype), np.nextafter(near, -9, dtype=dtype)]
+    )
     return np.random.default_rng(seed).choice(near, (count, FEATURES))
 
 
@@ -52,22 +59,36 @@ def grown(rng, depth, votes, modes=TESTS):
 
 
 def older(trees, prefix):
-    """The attributes of the older operators. Ids leave gaps, as they may."""
+    """The attributes of the older operators. The ids of the trees leave gaps, as they may."""
     nodes, votes = [], []
 
     def add(tree, node):
-        nodes.append(row := [tree, 3 * len(nodes), "LEAF", 0, 0.0, 0, 0, 0])
+        nodes.append(row := [tree, sum(each[0] == tree for each in nodes), "LEAF", 0, 0.0, 0, 0, 0])
         if isinstance(node, list):
             votes.extend((tree, row[1], *vote) for vote in node)
         else:
-            row[2:] = f"BRANCH_{node[0]}", node[1], float(node[2]), node[3], *(add(tree, x) for x in node[4:])
+            row[2:] = (
+                f"BRANCH_{node[0]}",
+                node[1],
+                float(node[2]),
+                node[3],
+                *(add(tree, x) for x in node[4:]),
+            )
         return row[1]
 
     for index, tree in enumerate(trees):
         add(2 * index, tree)
-    names = "treeids nodeids modes featureids values missing_value_tracks_true falsenodeids truenodeids"
-    return dict(zip([f"nodes_{name}" for name in names.split()], zip(*nodes, strict=True), strict=True)) | dict(
-        zip([f"{prefix}_{name}" for name in ("treeids", "nodeids", "ids", "weights")], zip(*votes, strict=True), strict=True)
+    names = (
+        "treeids nodeids modes featureids values missing_value_tracks_true falsenodeids truenodeids"
+    )
+    return dict(
+        zip([f"nodes_{name}" for name in names.split()], zip(*nodes, strict=True), strict=True)
+    ) | dict(
+        zip(
+            [f"{prefix}_{name}" for name in ("treeids", "nodeids", "ids", "weights")],
+            zip(*votes, strict=True),
+            strict=True,
+        )
     )
 
 
@@ -78,15 +99,21 @@ def newer(trees, dtype):
         if isinstance(node, list):
             leaves.append(node[0])
             return len(leaves) - 1, 1
-        branches.append(row := [[*TESTS, "MEMBER"].index(node[0]), node[1], np.ravel(node[2])[0], node[3]])
+        branches.append(
+            row := [[*TESTS, "MEMBER"].index(node[0]), node[1], np.ravel(node[2])[0], node[3]]
+        )
         members.extend([*node[2], np.nan] if node[0] == "MEMBER" else [])
         index = len(branches) - 1
         row += [*add(node[4]), *add(node[5])]
         return index, 0
 
-    roots = [add(("LEQ", 0, 0, 0, tree, tree) if isinstance(tree, list) else tree)[0] for tree in trees]
+    roots = [
+        add(("LEQ", 0, 0, 0, tree, tree) if isinstance(tree, list) else tree)[0] for tree in trees
+    ]
     names = "modes featureids splits missing_value_tracks_true falsenodeids falseleafs truenodeids trueleafs"
-    found = dict(zip([f"nodes_{name}" for name in names.split()], zip(*branches, strict=True), strict=True))
+    found = dict(
+        zip([f"nodes_{name}" for name in names.split()], zip(*branches, strict=True), strict=True)
+    )
     return found | {
         "tree_roots": roots,
         "nodes_modes": np.uint8(found["nodes_modes"]),
@@ -105,7 +132,9 @@ def specified(trees, x, targets, aggregate):
         for node in trees:
             while not isinstance(node, list):
                 mode, feature, value, nan_is_true, *sides = node
-                holds = row[feature] in value if mode == "MEMBER" else TESTS[mode](row[feature], value)
+                holds = (
+                    row[feature] in value if mode == "MEMBER" else TESTS[mode](row[feature], value)
+                )
                 node = sides[bool(holds or (nan_is_true and np.isnan(row[feature])))]
             votes += node
         for target in {target for target, _ in votes}:
@@ -119,7 +148,9 @@ def forest(seed, targets, width, count=11, depth=5, modes=TESTS, least=-8):
     rng = np.random.default_rng(seed)
 
     def votes(tree):
-        chosen = rng.permutation(targets)[: rng.integers(1, width + 1)] if width else [tree % targets]
+        chosen = (
+            rng.permutation(targets)[: rng.integers(1, width + 1)] if width else [tree % targets]
+        )
         return lambda: [(int(each), int(rng.integers(least, 9)) / 8) for each in chosen]
 
     def any_votes():
@@ -160,7 +191,9 @@ def test_the_newer_operator(aggregate, width, dtype, tmp_path):
     options = {"n_targets": 3, "aggregate_function": AGGREGATES.index(aggregate)}
     source = file_of("TreeEnsemble", dtype, **newer(trees, dtype), **options)
     for (got,) in every_way(source, x, tmp_path):
-        np.testing.assert_allclose(got, specified(trees, x, 3, aggregate).astype(dtype), 1e-6, strict=True)
+        np.testing.assert_allclose(
+            got, specified(trees, x, 3, aggregate).astype(dtype), 1e-6, strict=True
+        )
 
 
 TRANSFORMS = "NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"
@@ -182,7 +215,9 @@ TRANSFORMS = "NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"
 def test_a_classifier(labels, voted, width, least, base, transform):
     attributes = older(forest(2, voted, width, count=3, least=least), "class")
     attributes["classlabels_strings" if type(labels[0]) is str else "classlabels_int64s"] = labels
-    source = file_of("TreeEnsembleClassifier", **attributes, base_values=base, post_transform=transform)
+    source = file_of(
+        "TreeEnsembleClassifier", **attributes, base_values=base, post_transform=transform
+    )
     (label, scores), want = sr.load(source)(x=(x := rows(200))).values(), theirs(source, x)
     np.testing.assert_array_equal(label, want[0], strict=True)
     np.testing.assert_allclose(scores, want[1], 1e-5, 1e-6, strict=True)
@@ -202,7 +237,9 @@ def test_a_regressors_transform(targets, transform):
     attributes = older(forest(4, targets, 0, count=4, least=1), "target")
     options = {"n_targets": targets, "post_transform": transform, "aggregate_function": "AVERAGE"}
     source = file_of("TreeEnsembleRegressor", **attributes, **options)
-    np.testing.assert_allclose(sr.load(source)(x=rows(30))["y"], theirs(source, rows(30))[0], 1e-4, 1e-6)
+    np.testing.assert_allclose(
+        sr.load(source)(x=rows(30))["y"], theirs(source, rows(30))[0], 1e-4, 1e-6
+    )
 
 
 def stump(**changes):
@@ -213,14 +250,19 @@ def stump(**changes):
 def test_a_threshold_in_float64_is_not_rounded_and_integers_are_rows_too():
     attributes = stump(nodes_values=None, nodes_values_as_tensor=np.array([0.1, 0, 0]))
     x = np.float32([[0, 0.1], [0, np.nextafter(np.float32(0.1), np.float32(0))]])
-    assert sr.load(file_of("TreeEnsembleRegressor", width=2, **attributes))(x=x)["y"].tolist() == [[2], [1]]
+    assert sr.load(file_of("TreeEnsembleRegressor", width=2, **attributes))(x=x)["y"].tolist() == [
+        [2],
+        [1],
+    ]
     model = sr.load(file_of("TreeEnsembleRegressor", "int64", 2, **stump()))
     assert model(x=[[0, 0], [0, 1]])["y"].tolist() == [[1], [2]]
     assert model(x=np.zeros((0, 2), int))["y"].shape == (0, 1)
 
 
 def test_a_forest_of_leaves_alone():
-    source = file_of("TreeEnsembleRegressor", **older([[(0, 1.0)], [(0, 2.0)]], "target"), n_targets=1)
+    source = file_of(
+        "TreeEnsembleRegressor", **older([[(0, 1.0)], [(0, 2.0)]], "target"), n_targets=1
+    )
     assert sr.load(source)(x=rows(2))["y"].tolist() == [[3], [3]]
 
 
@@ -261,7 +303,7 @@ def test_a_deep_thin_tree_takes_room_for_its_nodes_only():
     [
         ({"nodes_truenodeids": [0, 0, 0]}, "cycle"),
         ({"nodes_truenodeids": [7, 0, 0]}, "tree 0 has no node 7"),
-        ({"nodes_nodeids": [0, 3, 3]}, "same id"),
+        ({"nodes_nodeids": [0, 1, 1]}, "same id"),
         ({"nodes_featureids": [FEATURES, 0, 0]}, "at least 6 features"),
         ({"nodes_featureids": [-1, 0, 0]}, "a feature"),
         ({"nodes_featureids": [2**32, 0, 0]}, "a feature"),
@@ -269,7 +311,7 @@ def test_a_deep_thin_tree_takes_room_for_its_nodes_only():
         ({"nodes_modes": ["BRANCH", "LEAF", "LEAF"]}, "'BRANCH' is not supported"),
         ({"target_ids": [0, 1]}, "a target"),
         ({"target_ids": [0, -1]}, "a target"),
-        ({"target_nodeids": [3, 4]}, "no node 4"),
+        ({"target_nodeids": [1, 4]}, "no node 4"),
         ({"base_values": [1.0, 2.0]}, "2 base values"),
         ({"n_targets": 2**40}, "targets"),
     ],
@@ -281,7 +323,14 @@ def test_a_malformed_tree_is_refused_at_load(changes, message):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"tree_roots": [1]}, {"tree_roots": [-1]}, {"nodes_truenodeids": [2]}, {"nodes_trueleafs": [0], "nodes_truenodeids": [0]}, {"nodes_modes": np.uint8([7])}, {"nodes_modes": np.uint8([6])}],
+    [
+        {"tree_roots": [1]},
+        {"tree_roots": [-1]},
+        {"nodes_truenodeids": [2]},
+        {"nodes_trueleafs": [0], "nodes_truenodeids": [0]},
+        {"nodes_modes": np.uint8([7])},
+        {"nodes_modes": np.uint8([6])},
+    ],
 )
 def test_so_is_one_of_the_newer_operator(changes):
     attributes = newer([("LEQ", 1, 0.5, 0, [(0, 2.0)], [(0, 1.0)])], "float32") | changes

@@ -20,7 +20,7 @@ from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Units
 from serrano_py.backends.cpu.trees.packing import GROUP, Packed, pack
 from serrano_py.codegen.values import Pointer, Value
-from serrano_py.core.dtypes import FLOAT64, INT64, UINT64, Array, frozen
+from serrano_py.core.dtypes import FLOAT64, INT64, Array, frozen
 from serrano_py.operators.trees import Forest, TreeEnsembleOperator, only_targets
 from serrano_py.plan.constants import Literal
 from serrano_py.plan.steps import Home, View
