@@ -148,7 +148,9 @@ def _with_searches(forest: Forest, branches: Branches, sets: dict[int, Array]) -
     if not added:
         return forest
     features, thresholds, sides, *children = zip(*added, strict=True)
-    more = features, np.array(thresholds, dtype), sides, np.transpose(children)
-    return Forest(
-        forest.roots, *map(np.concatenate, zip(forest[1:5], more, strict=True)), *forest[5:]
+    return forest._replace(
+        features=np.append(forest.features, features),
+        thresholds=np.append(forest.thresholds, np.array(thresholds, dtype)),
+        nan_is_greater=np.append(forest.nan_is_greater, sides),
+        children=np.concatenate([forest.children, np.transpose(children)]),
     )

@@ -67,7 +67,7 @@ def depth_of(children: Array) -> int:
 
 
 def only_targets(forest: Forest) -> Array | None:
-    """The target of each tree, if each has just one and gives it one vote. Boosting is like that."""
+    """The target of each tree, if each has just one and gives it one vote, as in boosting."""
     if forest.targets.shape[1] > 1:
         return None
     # A tree has one target if the two children of every branch agree. Follow each node's first

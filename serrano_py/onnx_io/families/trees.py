@@ -169,7 +169,8 @@ def _always_votes_for_all(forest: Forest, count: int) -> bool:
     """Whether every leaf votes for each class, or each class has a tree of its own."""
     if (own := only_targets(forest)) is not None:
         return len(np.unique(own)) == count
-    return forest.targets.shape[1] == count and (np.sort(forest.targets) == range(count)).all()
+    is_full = forest.targets.shape[1] == count
+    return is_full and bool((np.sort(forest.targets) == range(count)).all())
 
 
 def _by_one_score(
@@ -209,7 +210,7 @@ def _write_ensemble(w: Writer, op: TreeEnsembleOperator, *inputs: Symbol) -> Any
         count = forest.roots.size * forest.targets.lengths[1]
         targets, weights = (table[leaves].reshape(rows, count) for table in forest[-2:])
         start = {"add": 0, "min": np.inf, "max": -np.inf}[op.reduction]
-        totals = np.full((rows, op.targets + 1), start, FLOAT64, like=x)
+        totals: Any = np.full((rows, op.targets + 1), start, FLOAT64, like=x)
         totals = ScatterElementsOperator(1, op.reduction)(totals, targets, weights)[:, :-1]
         return [totals if op.reduction == "add" else np.where(totals == start, np.nan, totals)]
 

@@ -49,7 +49,7 @@ def rows(count, dtype="float32", seed=0):
 
 
 def grown(rng, depth, votes, modes=TESTS):
-    """A leaf is a list of (target, weight). A branch is (mode, feature, value, NaN is true, no, yes)."""
+    """A list of (target, weight), or a branch: (mode, feature, value, NaN is true, no, yes)."""
     if not depth or rng.random() < 0.15:
         return votes()
     mode = str(rng.choice([*modes]))
@@ -110,7 +110,8 @@ def newer(trees, dtype):
     roots = [
         add(("LEQ", 0, 0, 0, tree, tree) if isinstance(tree, list) else tree)[0] for tree in trees
     ]
-    names = "modes featureids splits missing_value_tracks_true falsenodeids falseleafs truenodeids trueleafs"
+    names = "modes featureids splits missing_value_tracks_true"
+    names += " falsenodeids falseleafs truenodeids trueleafs"
     found = dict(
         zip([f"nodes_{name}" for name in names.split()], zip(*branches, strict=True), strict=True)
     )

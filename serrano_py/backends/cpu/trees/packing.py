@@ -6,8 +6,8 @@ its children swapped. So no step tests for NaN.
 
 A node has a *slot* of two words, at indices `n` and `n + 2`, and two siblings have neighbouring
 slots. The next slot is then the first child's, plus the result of the comparison. A leaf is its own
-first child, and reads the key in column 0, which is always 0. So a walk may go on past its leaf, and
-the word that would be the threshold is free to hold the leaf's vote.
+first child, and reads the key in column 0, which is always 0. So a walk may go on past its leaf,
+and the word that would be the threshold is free to hold the leaf's vote.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ def _capped_heights(forest: Forest) -> Array:
 
 
 def _grouped(forest: Forest, targets: Array | None) -> tuple[Array, Array]:
-    """The trees in each group, with -1 for none, and its target. Those of like height go together."""
+    """The trees in each group, with -1 for none, and its target. Like heights go together."""
     targets = np.zeros_like(forest.roots) if targets is None else targets
     order = np.lexsort([_capped_heights(forest), targets])
     names, starts = np.unique(targets[order], return_index=True)

@@ -57,8 +57,8 @@ def lower(op: TreeEnsembleOperator, inputs: list[View], outputs: list[View], ste
     op.check(forest)
     targets = only_targets(forest) if op.reduction == "add" else None
     if targets is None:
-        padded = (np.pad(each, [(0, 1), (0, 0)], constant_values=-1) for each in forest[-2:])
-        votes = Votes(*map(_fixed, padded), forest.targets.shape[1], op.reduction)
+        table, weights = (np.pad(x, [(0, 1), (0, 0)], constant_values=-1) for x in forest[-2:])
+        votes = Votes(_fixed(table), _fixed(weights), table.shape[1], op.reduction)
     packed = pack(forest, targets)
     columns, groups = len(packed.columns), len(packed.groups)
     levels = min(op.depth, 2 * math.log2(len(forest.targets) / len(forest.roots) + 2))
