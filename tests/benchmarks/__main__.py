@@ -13,6 +13,7 @@ from tests.benchmarks import (
     service,
     speed,
     stream_memory,
+    trees,
     wide,
 )
 from tests.benchmarks.runtimes import THREADS
@@ -54,6 +55,7 @@ TABLES = {
     "load": under_load,
     "genai": lambda _: generation.table(),
     "stream_memory": lambda _: stream_memory.table(),
+    "trees": lambda _: trees.table(),
     "speed": speeds,
     "wide": everyday_operations,
     "functions": lambda _: functions.table(),
@@ -61,6 +63,7 @@ TABLES = {
 #: The peers whose versions stand above a table.
 PEERS = dict.fromkeys(TABLES, ("onnxruntime", "onnxruntime-genai", "openvino", "torch", "numpy"))
 PEERS |= {"wide": ("numpy", "torch", "jax"), "functions": ("numpy", "jax")}
+PEERS["trees"] = "onnxruntime", "xgboost-cpu"
 #: The parts of two of the tables, which can be run alone.
 CASES = service.CASES | speed.CASES
 

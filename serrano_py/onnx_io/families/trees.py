@@ -104,26 +104,27 @@ def _older_forest(node: OnnxNode, x: Symbol, prefix: str) -> Forest:
     voting, voters, targets, weights = _columns(
         node, *(f"{prefix}_{name}" for name in ("treeids", "nodeids", "ids", "weights"))
     )
-    if not (is_branch := modes != "LEAF").size:
+    if not modes.size:
         raise ModelError("has no trees.")
-    codes = np.argmax(modes[is_branch, None] == np.array([*COMPARISONS[:-1], ""]), 1)
-    if wrong := {*modes[is_branch].tolist()} - {*COMPARISONS[:-1]}:
-        raise ModelError(f"its nodes' mode {min(wrong)!r} is not supported.")
+    is_branch, find = modes != "LEAF", by_ids(trees, ids)
+    # Branches and leaves are numbered apart. The first node of each tree is its root.
     nodes = np.where(is_branch, np.cumsum(is_branch) - 1, -np.cumsum(~is_branch))
-    find = by_ids(trees, ids)
-    below = np.stack([nodes[find(trees[is_branch], each[is_branch])] for each in children], 1)
-    branches = Branches(
-        codes, features[is_branch], values[is_branch], below, nan_is_true[is_branch] != 0
-    )
-    # The first node of each tree is its root. Old converters gave votes to branches too.
-    roots, leaves = (
-        nodes[np.sort(np.unique(trees, return_index=True)[1])],
-        ~nodes[find(voting, voters)],
-    )
-    votes = vote_rows(
-        leaves[leaves >= 0], np.sum(~is_branch), targets[leaves >= 0], weights[leaves >= 0]
-    )
-    return forest_of(roots, branches, votes, x.dtype)
+    roots = nodes[np.sort(np.unique(trees, return_index=True)[1])]
+    below = [nodes[find(trees[is_branch], each[is_branch])] for each in children]
+    tests = features[is_branch], values[is_branch], np.stack(below, 1), nan_is_true[is_branch] != 0
+    leaves = ~nodes[find(voting, voters)]
+    counts = leaves >= 0  # old converters gave votes to branches too
+    votes = vote_rows(leaves[counts], np.sum(~is_branch), targets[counts], weights[counts])
+    return forest_of(roots, Branches(_codes(modes[is_branch]), *tests), votes, x.dtype)
+
+
+def _codes(modes: Array) -> Array:
+    """TreeEnsemble's codes for the older operators' names of comparisons."""
+    names, indices = np.unique(modes, return_inverse=True)
+    if wrong := {*names.tolist()} - {*COMPARISONS[:-1]}:
+        raise ModelError(f"its nodes' mode {min(wrong)!r} is not supported.")
+    codes: Array = np.array([*map(COMPARISONS.index, names)], INT64)[indices]
+    return codes
 
 
 def _base_values(node: OnnxNode, *counts: int) -> Array:
@@ -212,6 +213,8 @@ def _write_ensemble(w: Writer, op: TreeEnsembleOperator, *inputs: Symbol) -> Any
         start = {"add": 0, "min": np.inf, "max": -np.inf}[op.reduction]
         totals: Any = np.full((rows, op.targets + 1), start, FLOAT64, like=x)
         totals = ScatterElementsOperator(1, op.reduction)(totals, targets, weights)[:, :-1]
-        return [totals if op.reduction == "add" else np.where(totals == start, np.nan, totals)]
+        if op.reduction != "add":
+            totals = np.where(totals == start, np.nan, totals)
+        return [totals]
 
     return w.composed(by_scan, inputs)
