@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from serrano_py.tracing.proxies import ArrayConstructor, proxy_for
-from serrano_py.tracing.tracer import current
+from serrano_py.tracing.proxies import constructor_for, is_constructor, proxy_for
 
 if TYPE_CHECKING:
     from numpy import *  # noqa: F403
@@ -21,9 +20,9 @@ else:
     def __getattr__(name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if name == "ndarray":
-            return numpy.ndarray if current() is None else ArrayConstructor
-        return globals().setdefault(name, proxy_for(getattr(numpy, name)))
+        if is_constructor(original := getattr(numpy, name)):
+            return constructor_for(original, sys._getframe(1))
+        return globals().setdefault(name, proxy_for(original))
 
     def __dir__() -> list[str]:
         return dir(numpy)

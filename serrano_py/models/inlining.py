@@ -102,6 +102,11 @@ def _draw_anew(copy: Graph, target: Graph) -> None:
             operation.operator = target.on_new_stream(op)
 
 
+def is_behind(borrowed: Mapping[Runner, Borrowed]) -> bool:
+    """Whether an inlined model has been updated since its parameters were read."""
+    return any(model.parameters is not x.parameters for model, x in borrowed.items())
+
+
 def catch_up(runner: Runner, borrowed: Mapping[Runner, Borrowed]) -> dict[Runner, Borrowed]:
     """Give a trace's `runner` the parameters that its inlined models have now."""
     latest = {model: Borrowed(model.parameters, old.symbols) for model, old in borrowed.items()}

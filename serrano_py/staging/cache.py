@@ -17,17 +17,19 @@ from serrano_py.models.runner import Runner
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.builds import build
 from serrano_py.serving.scheduler import admission_of
-from serrano_py.staging.signatures import History, Open, Pattern, facts_of, is_array, outline_of
+from serrano_py.staging.signatures import History, Pattern, facts_of, is_array, outline_of
 from serrano_py.staging.traces import Trace
 from serrano_py.tracing.attempts import Memory
 from serrano_py.tracing.tracer import Retrace, TooLongError
 
+_MOST_PATTERNS = 64
 #: A pattern has a trace for each way in which its calls have branched.
-_MOST_PATTERNS, _MOST_BRANCHINGS, _MOST_KEYS = 64, 16, 512
+_MOST_BRANCHINGS = 16
+_MOST_KEYS = 512
 
 
 def _nothing() -> None:
-    pass
+    """It stands in for a dead weak reference."""
 
 
 class Recent:
@@ -67,6 +69,7 @@ class Traces:
         self._parameters = ParameterSet({})
 
     def find(self, leaves: Sequence[Any], structure: trees.Structure) -> Trace | None:
+        """One that was made for just these lengths and numbers, or else one that has them open."""
         outline, facts = outline_of(leaves, structure), facts_of(leaves)
         values = dict(enumerate(facts.values()))
         candidates = self._traces.get((outline, Pattern.fixed([*facts.values()])))
@@ -102,6 +105,7 @@ class Traces:
     def _add(
         self, function: Callable[..., Any], leaves: Sequence[Any], structure: trees.Structure
     ) -> Trace:
+        """Trace with as much left open as the function allows, and keep the result."""
         outline, facts = outline_of(leaves, structure), facts_of(leaves)
         history = self._history(outline, leaves, [*facts.values()])
         while True:
@@ -119,13 +123,9 @@ class Traces:
                 # The code may have needed a value that it did not ask for by name, as a function
                 # written in C does. So fix the numbers, and then the lengths. If it still fails,
                 # the error is the user's, and has the sizes of this call in it.
-                pairs = zip(facts, pattern.facts, strict=True)
-                opened = {x.group: fact.axis for fact, x in reversed([*pairs]) if type(x) is Open}
-                if not opened:
+                if not (groups := pattern.to_fix_first(facts)):
                     raise
-                history = history.learning(
-                    {g for g, axis in opened.items() if axis is None} or {*opened}
-                )
+                history = history.learning(needed=groups)
         self._histories.put(outline, history)
         others = self._traces.get((outline, pattern)) or ()
         self._traces.put((outline, pattern), (trace, *others)[:_MOST_BRANCHINGS])

@@ -67,11 +67,9 @@ class Function(Generic[P, R]):
     _is_bound = False
 
     def __init__(self, function: Callable[P, R], **options: Unpack[FunctionOptions]) -> None:
-        if isinstance(inner := function, Function):
-            function, options = (
-                inner._function,
-                cast(FunctionOptions, inner._traces.options) | options,
-            )
+        if isinstance(function, Function):
+            options = cast(FunctionOptions, function._traces.options) | options
+            function = function._function
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise InputError(
                 f"jit takes a plain function, not {function!r}. Await its run_async, and put what"
@@ -99,9 +97,8 @@ class Function(Generic[P, R]):
             leaves, structure = taken_apart(arguments, keywords)
             return invoke(tracer, self._function, structure, [adopted(tracer, x) for x in leaves])
         traces, (leaves, key) = self._traces, read_call(arguments, keywords)
-        if (recent := traces.recent.get(key)) is None or (
-            trace := recent.trace_for(leaves)
-        ) is None:
+        recent = traces.recent.get(key)
+        if recent is None or (trace := recent.trace_for(leaves)) is None:
             structure = taken_apart(arguments, keywords)[1]
             if holds_symbols(leaves):
                 _refuse_delegate(delegate)
@@ -127,9 +124,8 @@ class Function(Generic[P, R]):
         Cancelling it stops them, and leaves the arguments as they were.
         """
         traces, (leaves, key) = self._traces, read_call(arguments, keywords)
-        if (recent := traces.recent.get(key)) is None or (
-            trace := recent.trace_for(leaves)
-        ) is None:
+        recent = traces.recent.get(key)
+        if recent is None or (trace := recent.trace_for(leaves)) is None:
             structure = taken_apart(arguments, keywords)[1]
             if holds_symbols(leaves):
                 raise InputError("On symbols a function only adds nodes: call it, without await.")
@@ -205,8 +201,6 @@ def jit(function: Callable[P, R], /, **options: Unpack[FunctionOptions]) -> Func
 def jit(**options: Unpack[FunctionOptions]) -> Callable[[Callable[P, R]], Function[P, R]]: ...
 def jit(function: Any = None, /, **options: Unpack[FunctionOptions]) -> Any:
     """Compile a function that is written for NumPy, as `@jit` or as `@jit(fast_math=True)`."""
-    return (
-        functools.partial(Function, **options)
-        if function is None
-        else Function(function, **options)
-    )
+    if function is None:
+        return functools.partial(Function, **options)
+    return Function(function, **options)

@@ -25,9 +25,11 @@ from serrano_py.tracing.handles import Handle
 
 #: Each may become an input of its own, so a long list of them should be an array.
 _MOST_NUMBERS = 1024
-_LONGEST, _INT64 = 2**31, range(-(2**63) + 1, 2**63)
-#: The bounds on open ints that traces are made for: see `tracing/arithmetic.py`.
-_BOUNDS = (2**15, 2**31, 2**47, 2**63 - 1)
+_LONGEST = 2**31
+_INT64 = range(-(2**63) + 1, 2**63)
+#: The bounds on open ints that traces are made for: see `tracing/arithmetic.py`. Each is the
+#: largest of its bit length, which is all that a call's key has of an int.
+_BOUNDS = tuple(2**bits - 1 for bits in (15, 31, 47, 63))
 _TOO_DEEP = "An argument is nested too deeply, or holds itself."
 
 
@@ -35,15 +37,18 @@ def read_call(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[lis
     """A call's `accepted` leaves, and a key: all that decides its trace but numbers' values."""
     leaves: list[Any] = []
     try:
-        return leaves, _key_of(
-            (arguments, keywords) if keywords else arguments, leaves, not keywords
-        )
+        if keywords:
+            return leaves, _key_of((arguments, keywords), leaves, "with keywords")
+        return leaves, _key_of(arguments, leaves, None)
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
 
 
 def _key_of(items: Iterable[Any], leaves: list[Any], label: Any) -> Hashable:
-    """It visits the leaves in the order of `trees.flatten`, in a third of the time."""
+    """The key of a container's `items`, which starts with a `label` for the container itself.
+
+    It collects the `leaves` in the order of `trees.flatten`, in a third of the time.
+    """
     key: tuple[Any, ...] = (label,)
     for x in items:
         if (kind := type(x)) is ndarray:
@@ -52,16 +57,18 @@ def _key_of(items: Iterable[Any], leaves: list[Any], label: Any) -> Hashable:
             key += (x.bit_length(),)
         elif kind is float and x:  # the zeros are equal, and yet they differ
             key += (kind,)
-        elif kind is dict or trees.is_container(x):
-            is_dict = kind is dict or isinstance(x, dict)
-            label = (kind, *x) if is_dict else kind
-            key += (_key_of(x.values() if is_dict else x or (), leaves, label),)
+        elif kind is dict:
+            key += (_key_of(x.values(), leaves, (kind, *x)),)
+            continue
+        elif trees.is_container(x):
+            keys, inner = trees.contents(x)
+            key += (_key_of(inner, leaves, (kind, keys)),)
             continue
         elif is_array(x := accepted(x)):
             key += x.dtype, x.shape, x.strides if type(x) is ndarray else None
         else:
-            is_loose = isinstance(x, Traced) or (isinstance(x, np.integer | np.floating) and x)
-            key += (kind,) if is_loose else (_exact(x),)
+            may_be_open = isinstance(x, Traced) or (isinstance(x, np.integer | np.floating) and x)
+            key += (kind,) if may_be_open else (_exact(x),)
         leaves.append(x)
     return key
 
@@ -91,8 +98,8 @@ def accepted(leaf: Any) -> Any:
         hash(leaf)
     except TypeError:
         raise InputError(
-            f"A traced function takes arrays, numbers and hashable values, in tuples, lists and"
-            f" dicts. A {type(leaf).__name__} is none of those: pass its arrays."
+            f"A traced function takes arrays, numbers and hashable values, in tuples, lists,"
+            f" dicts and dataclasses. A {type(leaf).__name__} is none of those: pass its arrays."
         ) from None
     return leaf
 
@@ -165,6 +172,16 @@ class Pattern(NamedTuple):
     def fixed(values: Sequence[Any]) -> Pattern:
         return Pattern(tuple(map(_exact, values)))
 
+    def takes_any_value(self, item: Hashable) -> bool:
+        """Whether this one of its `facts` is open, may be negative, and need equal no other."""
+        return type(item) is Open and not item.is_size and self.facts.count(item) == 1
+
+    def to_fix_first(self, facts: Iterable[Fact]) -> set[int]:
+        """The open groups that hold no array's length, or all of them if each holds one."""
+        opened = [(fact, x) for fact, x in zip(facts, self.facts, strict=True) if type(x) is Open]
+        groups = {x.group for _, x in opened}
+        return groups - {x.group for fact, x in opened if fact.axis is not None} or groups
+
 
 @dataclass(frozen=True)
 class History:
@@ -188,6 +205,7 @@ class History:
     def after(self, values: Sequence[Any], elements: int) -> History:
         """With one more call, whose largest array has this many `elements`."""
         ints = {i: x for i, x in enumerate(values) if type(x) is int and x in _INT64}
+        # A group splits by its members' values now, and the first of each part leads that part.
         leaders: dict[tuple[int, int], int] = {}
         groups = tuple(
             leaders.setdefault((group, ints[i]), i) if i in ints else i
@@ -223,4 +241,4 @@ class History:
             return Open(group, group in self.shaping or None)
 
         items = tuple(item(i, x) for i, x in enumerate(facts.values()))
-        return Pattern(items, self.largest * any(type(x) is Open for x in items))
+        return Pattern(items, self.largest if any(type(x) is Open for x in items) else 0)

@@ -25,7 +25,7 @@ from serrano_py.core.sizes import Size
 from serrano_py.core.tensor import as_array, as_data
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
-from serrano_py.models.inlining import Borrowed, catch_up
+from serrano_py.models.inlining import Borrowed, catch_up, is_behind
 from serrano_py.models.model import Model, runner_of
 from serrano_py.numpy_api.complexes.pairs import Complex, part_type
 from serrano_py.operators.joining import StackOperator
@@ -79,13 +79,11 @@ class Trace:
         self._feeds, self._results, self._writes = inputs.ports, outputs.results, outputs.writes
         self._structure, self._fixed = outputs.structure, outputs.fixed
         self._guards: list[tuple[Derivation, bool]] = tracer.guards
-        groups = [x.group for x in pattern.facts if type(x) is Open]
         #: The leaves that are numbers, and whose values have a part in whether this serves a call.
         self.deciding = [
             fact.leaf
-            for fact, x in zip(facts, pattern.facts, strict=True)
-            if fact.axis is None
-            and (self._guards or type(x) is not Open or x.is_size or groups.count(x.group) > 1)
+            for fact, item in zip(facts, pattern.facts, strict=True)
+            if fact.axis is None and (self._guards or not pattern.takes_any_value(item))
         ]
         self._outside = [weakref.ref(array) for array, _, _ in tracer.surroundings.arrays]
         self._borrowed: dict[Any, Borrowed] = tracer.models
@@ -104,9 +102,7 @@ class Trace:
         """The model's inputs for a call, in their order."""
         if self._writes:
             self._check_targets(leaves)
-        if self._borrowed and any(
-            m.parameters is not x.parameters for m, x in self._borrowed.items()
-        ):
+        if self._borrowed and is_behind(self._borrowed):
             with self._lock:
                 self._borrowed = catch_up(self.runner, self._borrowed)
         inputs = []
@@ -121,7 +117,7 @@ class Trace:
         """What the function returns. Its writes reach the caller's arrays now."""
         if self._writes:
             _copy([leaves[port.leaf] for port in self._writes], _values(self._writes, outputs))
-        if self._structure is None and self._results:
+        if self._structure is None and self._results:  # one array, on the path of a small call
             convert = self._results[0].convert
             return outputs[0] if convert is None else convert(outputs[0])
         results = [*self._fixed]
@@ -286,8 +282,8 @@ def is_computed(leaf: Any) -> bool:
 def check_returned(tracer: Tracer, leaf: Any) -> Any:
     if not isinstance(leaf, _IMMUTABLE):
         raise InputError(
-            "A traced function returns arrays, numbers and strings, in tuples, named tuples, lists"
-            f" and dicts. A {type(leaf).__name__} is none of those."
+            "A traced function returns arrays, numbers and strings, in tuples, lists, dicts and"
+            f" dataclasses. A {type(leaf).__name__} is none of those."
         )
     tracer.constants.note(leaf)
     return leaf

@@ -92,6 +92,7 @@ def _tracer() -> Tracer:
 
 
 def _copied(x: Any) -> Any:
+    """An array with a storage of its own, so that a write does not reach the caller's."""
     if type(x) is not TracedArray:
         return x
     value = x.read()
@@ -107,10 +108,8 @@ class _Linearization:
     def __init__(
         self, function: Callable[..., Any], argnums: Any, arguments: Any, keywords: Any
     ) -> None:
-        self.tracer, (arguments, keywords) = (
-            _tracer(),
-            trees.mapped(_copied, [[*arguments], keywords]),
-        )
+        self.tracer = _tracer()
+        arguments, keywords = trees.mapped(_copied, [[*arguments], keywords])
         positions = argnums if isinstance(argnums, tuple) else (argnums,)
         if not all(-len(arguments) <= each < len(arguments) for each in positions):
             raise InputError(
@@ -206,7 +205,8 @@ def _by_rows(y: Symbol, xs: list[Symbol]) -> list[Symbol]:
 
 def _mapped(function: Any, in_axes: Any, /, *arguments: Any, **keywords: Any) -> Any:
     tracer, (leaves, structure) = _tracer(), trees.flatten((arguments, keywords))
-    axes = [*_axes_of(arguments, in_axes)]
+    for_each = in_axes if isinstance(in_axes, Sequence | dict) else [in_axes] * len(arguments)
+    axes = [*_axes_of(arguments, for_each)]
     if isinstance(in_axes, Sequence) and TracedArray in map(type, leaves[len(axes) :]):
         raise InputError("in_axes goes by position, so pass the arrays by position too.")
     axes += [in_axes] * (len(leaves) - len(axes))
@@ -238,14 +238,18 @@ def _mapped(function: Any, in_axes: Any, /, *arguments: Any, **keywords: Any) ->
 def _axes_of(tree: Any, axes: Any) -> Iterator[int | None]:
     """The axis for each leaf of `tree`. `axes` is nested as it is, but may stop at any level."""
     if axes is None or not trees.is_container(axes):
-        yield from (axes for _ in trees.flatten(tree)[0])
+        leaves = trees.flatten(tree)[0]
+        if axes is not None and type(tree) is list and leaves and all(map(np.isscalar, leaves)):
+            raise InputError("vmap maps over arrays: pass np.array(numbers), or None in in_axes.")
+        yield from (axes for _ in leaves)
         return
-    keys = _keys_of(tree) if trees.is_container(tree) else None
-    if keys is None or {*keys} != {*_keys_of(axes)}:
+    items, chosen = _by_key(tree) if trees.is_container(tree) else None, _by_key(axes)
+    if items is None or items.keys() != chosen.keys():
         raise InputError(f"in_axes has {axes!r} for {trees.outline(trees.flatten(tree)[1])}.")
-    for key in keys:
-        yield from _axes_of(tree[key], axes[key])
+    for key, item in items.items():
+        yield from _axes_of(item, chosen[key])
 
 
-def _keys_of(container: Any) -> list[Any]:
-    return [*(container if isinstance(container, dict) else range(len(container or ())))]
+def _by_key(container: Any) -> dict[Any, Any]:
+    keys, items = trees.contents(container)
+    return dict(enumerate(items) if keys is None else zip(keys, items, strict=True))

@@ -80,6 +80,7 @@ def _power_of_ints(base: Any, exponent: Any) -> Any:
 
 
 def _whole_power(base: Any, exponent: Any) -> Any:
+    """`base ** exponent` as an int, which Python's operator on symbols does not promise."""
     return (base if isinstance(base, Symbol) else exponent)._operate(np.power, base, exponent)
 
 
@@ -94,6 +95,7 @@ def _as_int_if_bool(x: Any) -> Any:
 def _bounded(
     result: Any, bound: int, function: Callable[..., Any], operands: tuple[Any, ...]
 ) -> Any:
+    """The `result` of an operator on ints, whose magnitude is at most `bound`."""
     if bound >= _BEYOND_INT64:
         for x in operands:
             _pin(x)
@@ -106,6 +108,7 @@ def _bounded(
 
 
 def _pin(x: Any) -> None:
+    """Trace again with `x` fixed, unless it depends on data."""
     if not _is_python(x):
         x.tracer.concrete(x.read())
 

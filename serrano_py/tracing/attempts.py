@@ -26,6 +26,7 @@ class Memory:
     """What the traces of one function share."""
 
     copies: Copies = field(default_factory=Copies)
+    #: By id, the globals of the modules that need `shadowing.py`.
     shadowed: dict[int, dict[str, Any]] = field(default_factory=dict)
 
 
@@ -35,7 +36,8 @@ def traced(
     """`work(tracer)`, which calls a function on handles, and so adds its nodes to `graph`.
 
     It is done twice. A draw from NumPy's generator would become a constant and never be drawn
-    again, and whatever made it, the second trace then has other constants than the first.
+    again. Whatever made it, the second trace then has other constants than the first. A draw of
+    few values may well repeat, so the generators that the code names are compared too.
 
     If the function needs open values in another form, this raises a `Retrace` that names them.
     """
@@ -44,9 +46,12 @@ def traced(
         try:
             with graph.tentatively():
                 result = _attempt(work, first, memory)
+                before = first.surroundings.generator_states()
                 with graph.tentatively(keep=False):
                     _attempt(work, second, memory)
-                if not first.constants.are_those_of(second.constants):
+                after = second.surroundings.generator_states()
+                has_drawn = any(before[x] != after[x] for x in before.keys() & after.keys())
+                if has_drawn or not first.constants.are_those_of(second.constants):
                     raise InputError(
                         "The function reads a value that changes from call to call, such as a draw"
                         " from NumPy's generator or the time, and a trace would freeze it. Draw"
@@ -66,6 +71,9 @@ def _attempt(work: Callable[[Tracer], Result], tracer: Tracer, memory: Memory) -
         drawing = drawing_in(tracer.graph, pure_seeds=True, wrap=as_handle)
         with shadowing([*tracer.shadowed.values()]), making(tracer), drawing:
             result = work(tracer)
+        if tracer.refusal is not None:
+            tracer.refusal.add_note("The function caught this, but NumPy might not have raised it.")
+            raise tracer.refusal
     except (Exception, Retrace) as error:
         if tracer.retrace is None:
             if isinstance(error, InputError):
@@ -79,13 +87,14 @@ def _attempt(work: Callable[[Tracer], Result], tracer: Tracer, memory: Memory) -
 
 
 def _point_at_users_line(error: InputError) -> None:
-    frames = [*traceback.walk_tb(error.__traceback__)]
-    for frame, number in reversed(frames):
-        if is_users(frame) and not vars(error).get("has_line"):
-            path = frame.f_code.co_filename
-            line = linecache.getline(path, number).strip()
-            error.args = (f'{error} In "{path}", line {number}{f": {line}" * bool(line)}',)
-            vars(error)["has_line"] = True
+    """Add the innermost of the user's lines to the message, unless an inner trace has done so."""
+    steps = [step for step in traceback.walk_tb(error.__traceback__) if is_users(step[0])]
+    if steps and not vars(error).get("has_line"):
+        frame, number = steps[-1]
+        path = frame.f_code.co_filename
+        place, line = f'In "{path}", line {number}', linecache.getline(path, number).strip()
+        error.args = (f"{error} {place}: {line}" if line else f"{error} {place}",)
+        vars(error)["has_line"] = True
 
 
 def invoke(
@@ -93,6 +102,8 @@ def invoke(
 ) -> Any:
     """Call a user's function. The `structure` is that of the pair of its arguments and keywords."""
     tracer.surroundings.watch(function)
+    for leaf in leaves:
+        tracer.surroundings.watch_if_generator(leaf)
     arguments: Sequence[Any]
     keywords: Mapping[str, Any]
     arguments, keywords = given = trees.unflatten(structure, leaves)
@@ -100,7 +111,8 @@ def invoke(
     now, shape = trees.flatten(given)
     if shape != structure or not all(map(is_, now, leaves)):
         raise InputError(
-            "The function has changed a list or a dict among its arguments, which would not reach"
-            " the caller's. Write into the array, as in state['x'][...] = new, or return it."
+            "The function has changed a list, a dict or a dataclass among its arguments, which would"
+            " not reach the caller's. Write into the array, as in state['x'][...] = new, or"
+            " return it."
         )
     return result

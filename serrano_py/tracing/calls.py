@@ -71,8 +71,10 @@ def pinning(*operands: Any) -> Iterator[None]:
     """If a call is refused, it may need the value of an open number among its `operands`."""
     try:
         yield
-    except (InputError, TypeError):
+    except (InputError, TypeError) as error:
         if (tracer := current()) is not None:
+            if isinstance(error, InputError):
+                tracer.refusal = error
             for x in all_in(operands):
                 if is_symbolic(x) and not x.ndim:
                     tracer.concrete(x)

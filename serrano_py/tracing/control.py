@@ -23,7 +23,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.numpy_api.complexes.pairs import as_complex, is_complex
 from serrano_py.numpy_api.lengths import is_number
 from serrano_py.tracing import calls
-from serrano_py.tracing.handles import TracedArray, adopted, owning, read
+from serrano_py.tracing.handles import Handle, TracedArray, TracedScalar, adopted, owning, read
 from serrano_py.tracing.storage import Storage
 from serrano_py.tracing.tracer import Scope, Tracer, making
 from serrano_py.tracing.values import Value, as_number, parts_of, rebuilt
@@ -122,12 +122,17 @@ class Loop:
         self._rows = self._scanned[:rows]
         #: For each array of `initial` that the body writes to, by its first slot.
         self._routes: dict[int, _Route] = {}
+        # What the latest trace of the body was given as its carry, gave as that, and gave to stack.
+        self._formals: list[Any] = []
+        self._returned: list[Any] = []
+        self._ys: list[Value] = []
 
     @property
     def _dropped(self) -> list[int]:
         return [slot for slot, route in self._routes.items() if not route.is_cycle]
 
     def run(self, build: Build, iteration: Callable[..., list[Any]], *condition: Any) -> list[Any]:
+        """Add the loop to the graph, and return handles for its last carry and its stacked ys."""
         tracer = self._tracer
         functions = [functools.partial(self._iterate, iteration)]
         functions += [functools.partial(self._test, holds) for holds in condition]
@@ -138,17 +143,21 @@ class Loop:
                 break
         last, count, copies = self._carried_in(parts)
         results = [self._result(slot, value) for slot, value in enumerate(last)]
-        for slot, (slots, is_cycle) in self._routes.items():
-            places = [last[each] for each in slots] + ([] if is_cycle else [copies[slot]])
-            with tracer.recording():
-                step, value = count % len(slots) if is_cycle else count, places.pop()
-                for index, place in enumerate(places):
-                    value = np.where(step == index, place, value)
-            self._initial[slot][...] = owning(tracer, value)
+        self._write_back(last, count, copies)
         for slot, result in enumerate(results):
             if type(result) is TracedArray and result is not self._initial[slot]:
                 result.storage.suspect(self._origins(slot))
         return results + [owning(tracer, rebuilt(y, parts), is_c_ordered=True) for y in self._ys]
+
+    def _write_back(self, last: list[Value], count: Symbol, copies: dict[int, Value]) -> None:
+        """Give each written array of `initial` what is in the place where its route has ended."""
+        for slot, (slots, is_cycle) in self._routes.items():
+            places = [last[each] for each in slots] + ([] if is_cycle else [copies[slot]])
+            with self._tracer.recording():
+                step, value = count % len(slots) if is_cycle else count, places.pop()
+                for index, place in enumerate(places):
+                    value = np.where(step == index, place, value)
+            self._initial[slot][...] = owning(self._tracer, value)
 
     def _carried_in(self, parts: Iterator[Symbol]) -> tuple[list[Value], Any, dict[int, Value]]:
         """The user's carry, the number of iterations so far, and the copies of dropped arrays."""
@@ -164,12 +173,10 @@ class Loop:
         tracer, parts = self._tracer, iter(formals)
         before, count, copies = self._carried_in(parts)
         with body_of(tracer) as self._scope:
-            self._formals = [
-                owning(tracer, value, is_array, is_c_ordered=is_array and x.is_contiguous)
-                for x, value in zip(self._initial, before, strict=True)
-                for is_array in [type(x) is TracedArray]
-            ]
+            self._formals = [*map(self._formal, self._initial, before)]
             rows = [read_only(tracer, rebuilt(like, parts)) for like in self._rows]
+            for counter in filter(is_number, rows):
+                counter.bound = max(map(_bound_on_end, self._others))
             results = iteration(*self._formals, *rows)
             self._returned = [adopted(tracer, x) for x in results[: len(before)]]
             values, written = [value_of(tracer, x) for x in results], read(self._formals)
@@ -182,6 +189,11 @@ class Loop:
             slots = self._routes[slot].slots
             copies[slot] = np.where(count == len(slots) - 1, written[slots[-1]], copy)
         return flat([*map(_of_one_kind, before, after), count + 1, *copies.values(), *self._ys])
+
+    def _formal(self, initial: Any, value: Value) -> Any:
+        """The handle that the body gets for one slot of the carry."""
+        is_array = type(initial) is TracedArray
+        return owning(self._tracer, value, is_array, is_array and initial.is_contiguous)
 
     def _source_of(self, slot: int) -> int | None:
         """The slot whose array the body returns in this one, be it only a view of that."""
@@ -252,11 +264,17 @@ class Loop:
         return [*filter(None, found)]
 
 
+def _bound_on_end(end: Any) -> int:
+    """On the magnitude of one end of a range. One that data gives is taken to fit 32 bits."""
+    if type(end) is TracedScalar and end.is_number:
+        return end.bound
+    return 2**31 if isinstance(end, Handle) else int(abs(end))
+
+
 def _of_one_kind(before: Value, after: Value) -> Value:
+    """A carried value `after` an iteration, which is complex if it was so `before`."""
     if is_complex(after) and not is_complex(before):
         raise InputError("A carry that becomes complex must start so: write 0j, or use astype.")
-    return (
-        as_complex(before.graph, after, before.dtype)
-        if is_complex(before) > is_complex(after)
-        else after
-    )
+    if is_complex(before) and not is_complex(after):
+        return as_complex(before.graph, after, before.dtype)
+    return after

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Traced
 from serrano_py.tracing import arithmetic, calls, views, writing
 from serrano_py.tracing.storage import Storage, through
-from serrano_py.tracing.tracer import Scope, Tracer, current
+from serrano_py.tracing.tracer import Scope, Tracer, current, is_users
 from serrano_py.tracing.values import Symbolic, Value, all_in, as_number, each_in, is_symbolic
 from serrano_py.tracing.views import View
 
@@ -37,6 +38,8 @@ _NO_ARRAY = (
     " store it. Use serrano_py.numpy to make arrays, and np.asarray(table)[x] for table[x]."
     " An sr.Operator of your own can call any other library."
 )
+#: What every handle has, though not every number.
+_OF_ARRAYS = {"__iter__", "__getitem__", "dtype", "item", "tolist"}
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,8 +54,15 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, other: writing.store(self, arithmetic.operate(function, self, other))
 
 
-def _as_python(convert: Callable[..., Any], refusal: str = _NO_NUMBER) -> Callable[..., Any]:
-    return lambda self: convert(self.concrete(refusal))
+def _as_python(convert: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Handle) -> Any:
+        # Code may try a conversion to learn what it has, so NumPy's own TypeError comes first.
+        if not self.is_number:
+            convert(np.zeros(2 if self.ndim and self.size != 1 else (), self.dtype))
+        value = self.concrete(_NO_NUMBER)
+        return convert(value.item() if self.is_number else value)
+
+    return method
 
 
 class Handle(Traced[Any]):
@@ -63,9 +73,10 @@ class Handle(Traced[Any]):
         raise NotImplementedError
 
     def concrete(self, refusal: str) -> Any:
+        """Its value as NumPy has it. If only a run knows that, `refusal` is the error."""
         value = self.tracer.concrete(self.read())
         if value is None:
-            raise InputError(refusal)
+            self.tracer.refuse(refusal)
         return value
 
     def record(self, op: Operator, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -100,7 +111,12 @@ class Handle(Traced[Any]):
         """A Python number, or what stands for one."""
         whole = self.ravel() if len(index) == 1 else self
         value = read(whole[index] if index else whole.reshape(()))
-        return TracedScalar(self.tracer, as_number(value)) if is_symbolic(value) else value.item()
+        if not is_symbolic(value):
+            return value.item()
+        number = TracedScalar(self.tracer, as_number(value))
+        if value.dtype.kind in "iu" and not self.tracer.is_derived(value):
+            number.bound = min(2 ** (8 * value.dtype.itemsize), 2**63 - 1)
+        return number
 
     def tolist(self) -> Any:
         return [row.tolist() for row in self] if self.ndim else self.item()  # type: ignore[attr-defined]
@@ -113,7 +129,7 @@ class Handle(Traced[Any]):
     def __bool__(self) -> bool:
         if (holds := self.tracer.decide(self.read())) is None:
             self.tracer.shadow_if_calling("max", "min")
-            raise InputError(_NO_BOOL)
+            self.tracer.refuse(_NO_BOOL)
         return holds
 
     __index__, __int__ = _as_python(operator.index), _as_python(int)
@@ -158,6 +174,24 @@ class TracedScalar(Handle):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.dtype.type().item()) if self.is_number else self.dtype.type
+
+    # Python would iterate by `__getitem__` otherwise.
+    __iter__ = None
+
+    def __getattribute__(self, name: str) -> Any:
+        """Code that tells numbers from arrays with `hasattr` gets the real number's answer."""
+        if name in _OF_ARRAYS and is_users(sys._getframe(1)) and not hasattr(self.__class__, name):
+            raise AttributeError(name)
+        return object.__getattribute__(self, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if not self.is_number or name.startswith("_") or not hasattr(self.__class__, name):
+            return super().__getattr__(name)
+        if name in ("real", "imag"):
+            return super().__getattr__(name).item()
+        if name == "conjugate":
+            return lambda: np.conjugate(self).item()
+        return getattr(self.concrete(_NO_NUMBER).item(), name)
 
     def read(self) -> Symbolic:
         self.tracer.check_is_current()

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import linecache
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from serrano_py.numpy_api.complexes.pairs import is_weak
 from serrano_py.tracing import calls
+from serrano_py.tracing.handles import Handle
 from serrano_py.tracing.tracer import current
+from serrano_py.tracing.values import all_in
 
 #: Memory that nobody has written would differ from one trace to the next.
 _CLEARED: dict[Any, Any] = {np.empty: np.zeros, np.empty_like: np.zeros_like}
@@ -40,6 +47,10 @@ class Proxy:
         return calls.call(_CLEARED.get(function, function), arguments, options)
 
     def __getitem__(self, index: Any) -> Any:
+        items = index if type(index) is tuple else (index,)
+        is_join = self.__wrapped__ is np.r_ or self.__wrapped__ is np.c_
+        if is_join and _has_handles(items) and str not in map(type, items):
+            return _joined(self.__wrapped__, items)
         # Any handle in the index is asked for its value, so there are no symbols in the result.
         found = self.__wrapped__[index]
         return found if current() is None else calls.call(_copied, [found], {})
@@ -65,14 +76,56 @@ def _copied(grids: Any) -> Any:
     return type(grids)(map(np.copy, grids)) if isinstance(grids, list | tuple) else np.copy(grids)
 
 
-class _ArrayType(type):
-    def __call__(cls, *arguments: Any, **options: Any) -> Any:
-        is_plain = len(arguments) <= 2 and options.keys() <= {"shape", "dtype"}
-        return calls.call(np.zeros if is_plain else np.ndarray, arguments, options)
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, np.ndarray)
+def _has_handles(operand: Any) -> bool:
+    return any(isinstance(x, Handle) for x in all_in(operand))
 
 
-class ArrayConstructor(np.ndarray[Any, Any], metaclass=_ArrayType):
-    """What `np.ndarray` is during a trace, since some programs call it for `np.empty`."""
+def _joined(joiner: Any, items: tuple[Any, ...]) -> Any:
+    """`np.r_[items]` or `np.c_[items]`."""
+    items = tuple(np.r_[x] if type(x) is slice else x for x in items)
+    arrays = [calls.call(np.asarray, [x], {}) for x in items]
+    types = (x.__class__() if is_weak(x) else a.dtype for x, a in zip(items, arrays, strict=True))
+    dtype = np.result_type(*types)
+    if joiner is np.r_:
+        return np.concatenate([np.atleast_1d(x).astype(dtype) for x in arrays])
+    columns = (x if x.ndim > 1 else x.reshape(-1, 1) for x in arrays)
+    return np.concatenate([x.astype(dtype) for x in columns], axis=-1)
+
+
+# Classes. Code calls `np.float32` and `np.ndarray`, but more often compares them or passes them on,
+# and there no stand-in would do. So one is given only where the source shows a call.
+
+
+def is_constructor(original: Any) -> bool:
+    return isinstance(original, type) and (
+        original is np.ndarray or issubclass(original, np.number | np.bool_)
+    )
+
+
+def constructor_for(kind: type, frame: FrameType) -> Any:
+    """`kind`, or its traced form if the code in `frame` is looking it up to call it."""
+    if current() is None or not _is_about_to_call(frame):
+        return kind
+    return _new_array if kind is np.ndarray else functools.partial(_converted, kind)
+
+
+def _is_about_to_call(frame: FrameType) -> bool:
+    positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+    _, number, _, end = next(positions)
+    if number is None or end is None:
+        return False
+    line = linecache.getline(frame.f_code.co_filename, number).encode()
+    return line[end : end + 1] == b"("
+
+
+def _new_array(*arguments: Any, **options: Any) -> Any:
+    """Some programs call `np.ndarray` for `np.empty`."""
+    is_plain = len(arguments) <= 2 and options.keys() <= {"shape", "dtype"}
+    return calls.call(np.zeros if is_plain else np.ndarray, arguments, options)
+
+
+def _converted(kind: type, *arguments: Any) -> Any:
+    if len(arguments) != 1 or not _has_handles(arguments):
+        return kind(*arguments)
+    array = calls.call(np.asarray, [*arguments, kind], {})
+    return array if array.ndim else array[()]

@@ -36,7 +36,9 @@ class Storage:
         self.is_c_ordered = is_c_ordered
         #: How often it has been written.
         self.version = 0
-        self.latest, self._is_spoilt, self._suspects = value, False, {self}
+        self.latest = value
+        #: Those that it may share memory with, itself included, and whether another was written.
+        self._suspects, self._is_spoilt = {self}, False
 
     def read(self) -> Value:
         if current() is not self.tracer and not is_symbolic(self.latest):
@@ -47,7 +49,7 @@ class Storage:
                 "An array that a loop's body or a branch makes must be returned by it."
             )
         if self._is_spoilt:
-            raise InputError(
+            self.tracer.refuse(
                 "This array may or may not share memory with one that has been written since: one"
                 " is a reshape of the other, or came out of a loop or a branch. Add .copy() where"
                 " it was made, or write to the array itself."
@@ -57,9 +59,9 @@ class Storage:
 
     def check_is_writable(self) -> None:
         if current() is not self.tracer or any(each.is_outside for each in self._suspects):
-            raise InputError(OUTSIDE)
+            self.tracer.refuse(OUTSIDE)
         if self.scope is not self.tracer.scopes[-1]:
-            raise InputError(
+            self.tracer.refuse(
                 "The body of a loop, a branch or a vmap cannot write to an array from outside it."
                 " Make the array a part of the carry, or return the new value."
             )

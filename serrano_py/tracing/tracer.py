@@ -84,6 +84,8 @@ class Tracer:
         self.models: dict[Any, Any] = {}
         #: Why the trace is being abandoned, if it is.
         self.retrace: Retrace | None = None
+        #: What tracing could not do. If the code catches that, it goes where NumPy would not.
+        self.refusal: InputError | None = None
         self._derivations, self._calls = Derivations(opening.names), 0
 
     @contextlib.contextmanager
@@ -103,11 +105,15 @@ class Tracer:
                 " array out of a traced function, return it."
             )
 
+    def refuse(self, problem: str) -> NoReturn:
+        self.refusal = InputError(problem)
+        raise self.refusal
+
     def shadow_if_calling(self, *builtins: str) -> None:
         """Start again with traced forms of these built-ins, if the user's code may be in one."""
         frame = users_frame()
-        names = set(builtins).intersection(frame.f_code.co_names) - frame.f_globals.keys()
-        if names and id(frame.f_globals) not in self.shadowed:
+        is_named = any(name in frame.f_code.co_names for name in builtins)
+        if is_named and id(frame.f_globals) not in self.shadowed:
             self.shadowed[id(frame.f_globals)] = frame.f_globals
             self._start_again(Retrace())
 
@@ -124,10 +130,11 @@ class Tracer:
         check_cancelled()
         self._calls += 1
         if self._calls > MOST_CALLS:
-            raise TooLongError(
+            self.refusal = TooLongError(
                 f"The function makes more than {MOST_CALLS:,} calls on arrays, since a Python loop"
                 " is unrolled. Write the loop with F.fori_loop, whose body is compiled once."
             )
+            raise self.refusal
         outer, frame, start = self.graph.name_prefix, users_frame(), len(self.graph.operations)
         self.graph.name_prefix = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}/"
         try:
@@ -165,6 +172,10 @@ class Tracer:
 
         return each_in(as_operand, operands)
 
+    def is_derived(self, value: Symbol) -> bool:
+        """Whether it follows from the call's lengths and numbers, without its data."""
+        return self._derivations.of(value) is not None
+
     def concrete(self, value: Value) -> Any:
         """NumPy's own value, or None if that depends on the data in the arguments.
 
@@ -188,7 +199,8 @@ class Tracer:
             if (found := self._derivations.of(condition)) is None:
                 return None
             holds = bool(found.value_for(self.opening.values))
-            self.guards += [(found, holds)] * bool(found.names)
+            if found.names:
+                self.guards.append((found, holds))
             return holds
         value = self.concrete(condition)
         return None if value is None else bool(value)
