@@ -15,7 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import serrano_py as sr
+import serrano_py.numpy as snp
 from serrano_py import functions as F
+from serrano_py.delegates import Profiler
 from serrano_py.operators import AddOperator, ReLUOperator
 
 Array = NDArray[Any]
@@ -75,6 +77,31 @@ class Mish(sr.ElementwiseOperator):
 same(assert_type(Mish()(a), Array), np.ndarray)
 
 
+@sr.jit
+def scaled(x: Array, by: float = 2.0) -> Array:
+    y = assert_type(snp.zeros_like(x), Array)
+    return y + by * x / snp.linalg.norm(x) + snp.fft.fft(x).real * snp.pi
+
+
+class Layer:
+    @sr.jit(fast_math=True)
+    def apply(self, x: Array) -> tuple[Array, int]:
+        return F.fori_loop(0, 2, lambda i, x: x + i, x), 1
+
+
+same(assert_type(scaled(a, by=3.0), Array), np.ndarray)
+same(assert_type(scaled(a, delegate=Profiler()), Array), np.ndarray)
+same(assert_type(Layer().apply(a), tuple[Array, int]), tuple)
+same(assert_type(sr.value_and_grad(scaled)(a)[0], Array), np.ndarray)
+same(assert_type(sr.vmap(scaled)(a), Array), np.ndarray)
+same(assert_type(scaled.model(a), sr.Model), sr.Model)
+
+
+async def awaited() -> None:
+    assert_type(await scaled.run_async(a, 3.0), Array)
+    assert_type(await Layer().apply.run_async(a, delegate=Profiler()), tuple[Array, int])
+
+
 def mistakes() -> None:
     # Strict mypy refuses each of these comments if the line is not an error.
     F.exp(None)  # type: ignore[arg-type]
@@ -82,6 +109,10 @@ def mistakes() -> None:
     F.exp(x).tolist()  # type: ignore[attr-defined]
     F.exp(a).eval()  # type: ignore[attr-defined]
     x.sum(1.5)  # type: ignore[arg-type]
+    scaled(a, "twice")  # type: ignore[call-overload]
+    Layer().apply()  # type: ignore[call-overload]
+    sr.jit(scaled, fast=True)  # type: ignore[call-overload]
+    snp.zeroes(3)  # type: ignore[attr-defined]
 """
 
 

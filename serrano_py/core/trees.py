@@ -42,8 +42,10 @@ def _is_constant(value: Any) -> bool:
     """Whether it is hashable through and through, as a frozen dataclass of settings is."""
     if type(value).__hash__ is None or isinstance(value, Traced):
         return False
-    if _is_record(type(value)):
-        return all(_is_constant(getattr(value, x.name)) for x in dataclasses.fields(value) if x.compare)
+    if _is_record(type(value)):  # type: ignore[arg-type]
+        return all(
+            _is_constant(getattr(value, x.name)) for x in dataclasses.fields(value) if x.compare
+        )
     return not isinstance(value, tuple) or all(map(_is_constant, value))
 
 
@@ -63,7 +65,7 @@ def _attributes(record: Any) -> dict[str, Any]:
     return {
         name: getattr(record, name)
         for name in [*(field.name for field in fields), *getattr(record, "__dict__", ())]
-        if not isinstance(getattr(kind, name, None), functools.cached_property)
+        if not isinstance(getattr(kind, name, None), functools.cached_property)  # noqa: TID251
         and hasattr(record, name)
     }
 

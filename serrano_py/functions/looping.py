@@ -94,7 +94,9 @@ def scan(step: Callable[..., Any], initial: Any, xs: Any, reverse: bool = False)
     return trees.unflatten(carried, results), trees.unflatten(stacked, results[count:])
 
 
-def fori_loop(start: Any, stop: Any, body: Callable[[Any, Carry], Carry], initial: Carry) -> Carry:
+def fori_loop(
+    start: Symbol | Plain, stop: Symbol | Plain, body: Callable[[Any, Carry], Carry], initial: Carry
+) -> Carry:
     """The carry after `carry = body(i, carry)` has run for each `i` in `range(start, stop)`.
 
     The carry is a tensor or a nest of them, and keeps its shape and dtype. The loop is a scan, so
@@ -236,7 +238,8 @@ def _either_way(
     """
     build = functools.partial(_typing_numbers, on_symbols)
     if (tracer := current()) is not None:
-        return Loop(tracer, initial, others, rows).run(build, *functions)
+        with tracer.surroundings.around_body(*functions):
+            return Loop(tracer, initial, others, rows).run(build, *functions)
     try:
         _without_symbols([*initial, *others])
         return on_arrays()

@@ -230,7 +230,7 @@ def _mapped(function: Any, in_axes: Any, /, *arguments: Any, **keywords: Any) ->
             ys[:], shape[:] = [tracer.lift(read(y)) for y in results], [outline]
         return flat(ys)
 
-    with tracer.recording():
+    with tracer.surroundings.around_body(function._function), tracer.recording():
         stacks = iter(vectorized(one_row, flat([*mapped.values()])))
     return trees.unflatten(shape[0], [owning(tracer, rebuilt(y, stacks), True, True) for y in ys])
 

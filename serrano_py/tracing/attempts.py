@@ -16,7 +16,7 @@ from serrano_py.operators.random import drawing_in
 from serrano_py.tracing.constants import Copies
 from serrano_py.tracing.handles import owning
 from serrano_py.tracing.shadowing import shadowing
-from serrano_py.tracing.tracer import Opening, Retrace, Tracer, current, is_users, making
+from serrano_py.tracing.tracer import Opening, Retrace, Shadows, Tracer, current, is_users, making
 
 Result = TypeVar("Result")
 
@@ -26,8 +26,7 @@ class Memory:
     """What the traces of one function share."""
 
     copies: Copies = field(default_factory=Copies)
-    #: By id, the globals of the modules that need `shadowing.py`.
-    shadowed: dict[int, dict[str, Any]] = field(default_factory=dict)
+    shadowed: Shadows = field(default_factory=dict)
 
 
 def traced(
@@ -69,7 +68,7 @@ def _attempt(work: Callable[[Tracer], Result], tracer: Tracer, memory: Memory) -
 
     try:
         drawing = drawing_in(tracer.graph, pure_seeds=True, wrap=as_handle)
-        with shadowing([*tracer.shadowed.values()]), making(tracer), drawing:
+        with shadowing({**tracer.shadowed}), making(tracer), drawing:
             result = work(tracer)
         if tracer.refusal is not None:
             tracer.refusal.add_note("The function caught this, but NumPy might not have raised it.")
@@ -102,6 +101,7 @@ def invoke(
 ) -> Any:
     """Call a user's function. The `structure` is that of the pair of its arguments and keywords."""
     tracer.surroundings.watch(function)
+    tracer.shadow(["type"], tracer.surroundings.modules_naming("type"))  # no handle sees it called
     for leaf in leaves:
         tracer.surroundings.watch_if_generator(leaf)
     arguments: Sequence[Any]
@@ -111,8 +111,8 @@ def invoke(
     now, shape = trees.flatten(given)
     if shape != structure or not all(map(is_, now, leaves)):
         raise InputError(
-            "The function has changed a list, a dict or a dataclass among its arguments, which would"
-            " not reach the caller's. Write into the array, as in state['x'][...] = new, or"
-            " return it."
+            "The function has changed a list, a dict or a dataclass among its arguments, which"
+            " would not reach the caller's. Write into the array, as in state['x'][...] = new,"
+            " or return it."
         )
     return result

@@ -23,7 +23,7 @@ from serrano_py.numpy_api import table
 from serrano_py.numpy_api.lengths import OpenAxis
 from serrano_py.tracing import handles, views, writing
 from serrano_py.tracing.tracer import Tracer, current
-from serrano_py.tracing.values import Value, all_in, each_in, is_symbolic
+from serrano_py.tracing.values import Value, all_in, each_in, is_symbolic, snapshot
 
 Callee = Callable[..., Any]
 
@@ -97,12 +97,12 @@ class _Call:
         for position, source in self._arrays.items():
             if self._name in views.OF_EACH and item not in (None, position):
                 continue
-            take = functools.partial(self._taken_from, position, item)
             others = [self.values[:position], self.values[position + 1 :], self.keywords]
-            is_view = self._is_view(y, source, take, others)
+            is_view = self._is_view(y, source, self._take(others, item), others)
             if is_view and y is source.read() and self._name not in views.ALWAYS:
                 return source
             if is_view:
+                take = self._take(snapshot(others), item)
                 return source.viewed(views.by_function(self._name, take, others), y)
             if is_view is None:
                 copy = handles.owning(self._tracer, y, True, views.asks_for_c_order(others))
@@ -114,11 +114,15 @@ class _Call:
         )
         return handles.owning(self._tracer, y, is_array, self._gives_c_order())
 
-    def _taken_from(self, position: int, item: int | None, x: Value) -> Value:
-        """The result of the same call, with `x` as the operand at `position`."""
-        values = [*self.values[:position], x, *self.values[position + 1 :]]
-        result = evaluate(self._tracer, self._function, values, self.keywords)
-        return result if item is None else result[item]
+    def _take(self, others: list[Any], item: int | None) -> views.Take:
+        """The same call, as a function of the one operand that `others` leaves out."""
+        tracer, function, (before, after, keywords) = self._tracer, self._function, others
+
+        def take(x: Value) -> Value:
+            result = evaluate(tracer, function, [*before, x, *after], keywords)
+            return result if item is None else result[item]
+
+        return take
 
     def _is_view(
         self, y: Value, source: handles.TracedArray, take: views.Take, others: Any

@@ -81,7 +81,7 @@ def branched(
         sides.append((structure, [adopted(tracer, x) for x in leaves], values))
         return flat(values)
 
-    with tracer.recording():
+    with tracer.surroundings.around_body(if_true, if_false), tracer.recording():
         parts = iter(choose(flag, *(functools.partial(build, f) for f in (if_true, if_false))))
     (structure, first, values), (_, second, _) = sides
     results = []

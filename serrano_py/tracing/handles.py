@@ -21,7 +21,15 @@ from serrano_py.core.settings import Traced
 from serrano_py.tracing import arithmetic, calls, views, writing
 from serrano_py.tracing.storage import Storage, through
 from serrano_py.tracing.tracer import Scope, Tracer, current, is_users
-from serrano_py.tracing.values import Symbolic, Value, all_in, as_number, each_in, is_symbolic
+from serrano_py.tracing.values import (
+    Symbolic,
+    Value,
+    all_in,
+    as_number,
+    each_in,
+    is_symbolic,
+    snapshot,
+)
 from serrano_py.tracing.views import View
 
 _NO_BOOL = (
@@ -56,8 +64,10 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _as_python(convert: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Handle) -> Any:
-        # Code may try a conversion to learn what it has, so NumPy's own TypeError comes first.
+        if self.is_number and self.read().dtype == bool and self.tracer.is_derived(self.read()):
+            return convert(bool(self))  # a guard, where a fixed value would cost more traces
         if not self.is_number:
+            # Code may try a conversion to learn what it has, so NumPy's TypeError comes first.
             convert(np.zeros(2 if self.ndim and self.size != 1 else (), self.dtype))
         value = self.concrete(_NO_NUMBER)
         return convert(value.item() if self.is_number else value)
@@ -187,10 +197,9 @@ class TracedScalar(Handle):
     def __getattr__(self, name: str) -> Any:
         if not self.is_number or name.startswith("_") or not hasattr(self.__class__, name):
             return super().__getattr__(name)
-        if name in ("real", "imag"):
-            return super().__getattr__(name).item()
-        if name == "conjugate":
-            return lambda: np.conjugate(self).item()
+        if name in ("real", "imag", "conjugate") and self.read().dtype.kind != "b":
+            part = getattr(np, name)(self).item()
+            return (lambda: part) if name == "conjugate" else part
         return getattr(self.concrete(_NO_NUMBER).item(), name)
 
     def read(self) -> Symbolic:
@@ -296,7 +305,7 @@ class TracedArray(Handle):
     def __getitem__(self, index: Any) -> Any:
         if not views.is_basic(index):
             return super().__getitem__(index)
-        tracer, plain = self.tracer, read(index)
+        tracer, plain = self.tracer, snapshot(read(index))
 
         def take(x: Value) -> Value:
             return calls.evaluate(tracer, operator.getitem, [x, plain], {})
@@ -324,7 +333,11 @@ class TracedArray(Handle):
     def __iter__(self) -> Iterator[Any]:
         if not self.ndim:
             raise TypeError("iteration over a 0-d array")
-        return map(self.__getitem__, range(self.shape[0]))
+        return self._rows()
+
+    def _rows(self) -> Iterator[Any]:
+        """The length is asked for only with the first row, so `np.iterable` leaves it open."""
+        yield from map(self.__getitem__, range(self.shape[0]))
 
     def __contains__(self, item: Any) -> bool:
         return bool((self == item).any())

@@ -1,9 +1,9 @@
-"""The built-in `len`, `max` and `min`, for values that only a run knows.
+"""The built-in `len`, `max`, `min` and `type`, for handles.
 
-Python gives a class no say in these: `len` must return an int, and `max` branches on a comparison.
-So when a trace meets one, it starts again with the functions below among the globals of the module
-that called it, where they hide the built-ins until the trace ends. On anything but handles they are
-the built-ins, so other threads notice nothing.
+Python gives a class no say in these: `len` must return an int, `max` branches on a comparison, and
+`type` ignores `__class__`. So when a trace meets one, it starts again with its *shadow* among the
+globals of the module that names it, where that hides the built-in until the trace ends. On anything
+but handles a shadow does what the built-in does, so other threads notice nothing.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import contextlib
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
+from types import GenericAlias
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ import numpy as np
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import lock_held_across_forks
 from serrano_py.tracing.handles import Handle, TracedArray, TracedScalar, read
-from serrano_py.tracing.tracer import current
+from serrano_py.tracing.tracer import Shadows, current
 from serrano_py.tracing.values import as_number
 
 
@@ -51,24 +52,47 @@ def _extreme(builtin: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> C
     return extreme
 
 
-_SHADOWS = {"len": _len, "max": _extreme(max, operator.gt), "min": _extreme(min, operator.lt)}
-#: How many traces need each module's shadows, by the id of its globals.
-_users = Counter[int]()
+class _LikeType(type):
+    def __call__(cls, *arguments: Any, **options: Any) -> Any:
+        if cls is not _Type:  # a metaclass that was defined meanwhile
+            return super().__call__(*arguments, **options)
+        is_handle = len(arguments) == 1 and isinstance(arguments[0], Handle)
+        return arguments[0].__class__ if is_handle else type(*arguments, **options)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return type.__instancecheck__(type if cls is _Type else cls, value)
+
+
+class _Type(type, metaclass=_LikeType):
+    """It is a class, since `type` is also subclassed and given to `isinstance`."""
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+
+_SHADOWS = {
+    "len": _len,
+    "max": _extreme(max, operator.gt),
+    "min": _extreme(min, operator.lt),
+    "type": _Type,
+}
+#: How many traces need each shadow in each module.
+_users = Counter[tuple[int, str]]()
 _lock = lock_held_across_forks()
 
 
 @contextlib.contextmanager
-def shadowing(modules: Collection[dict[str, Any]]) -> Iterator[None]:
+def shadowing(shadows: Shadows) -> Iterator[None]:
     with _lock:
-        for names in modules:
-            _users[id(names)] += 1
-            names.update({name: x for name, x in _SHADOWS.items() if name not in names})
+        for (module, name), names in shadows.items():
+            _users[module, name] += 1
+            names.setdefault(name, _SHADOWS[name])
     try:
         yield
     finally:
         with _lock:
-            _users.subtract(map(id, modules))
-            for names in (names for names in modules if not _users[id(names)]):
-                del _users[id(names)]
-                for name in [name for name, x in _SHADOWS.items() if names.get(name) is x]:
-                    del names[name]
+            for (module, name), names in shadows.items():
+                _users[module, name] -= 1
+                if not _users[module, name]:
+                    del _users[module, name]
+                    if names.get(name) is _SHADOWS[name]:
+                        del names[name]

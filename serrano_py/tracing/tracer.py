@@ -6,10 +6,10 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -34,6 +34,8 @@ _MOST_GUARDS = 32
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (np.__file__, os.path.dirname(__file__))
 )
+#: What `shadowing.py` is to hide: a module's globals, by their id and the name of a built-in.
+Shadows: TypeAlias = dict[tuple[int, str], dict[str, Any]]
 
 
 class Retrace(BaseException):
@@ -68,13 +70,10 @@ class Scope:
 
 
 class Tracer:
-    def __init__(
-        self, graph: Graph, opening: Opening, copies: Copies, shadowed: dict[int, dict[str, Any]]
-    ) -> None:
+    def __init__(self, graph: Graph, opening: Opening, copies: Copies, shadowed: Shadows) -> None:
         self.graph, self.opening, self.run = graph, opening, current_run.get()
         self.constants, self.surroundings = Constants(graph, copies), Surroundings()
         self.scopes = [Scope()]
-        #: By id, the globals of the modules that need `shadowing.py`.
         self.shadowed = {**shadowed}
         #: The conditions that the code has branched on, and whether each held.
         self.guards: list[tuple[Derivation, bool]] = []
@@ -112,9 +111,14 @@ class Tracer:
     def shadow_if_calling(self, *builtins: str) -> None:
         """Start again with traced forms of these built-ins, if the user's code may be in one."""
         frame = users_frame()
-        is_named = any(name in frame.f_code.co_names for name in builtins)
-        if is_named and id(frame.f_globals) not in self.shadowed:
-            self.shadowed[id(frame.f_globals)] = frame.f_globals
+        if any(name in frame.f_code.co_names for name in builtins):
+            self.shadow(builtins, [frame.f_globals])
+
+    def shadow(self, builtins: Sequence[str], modules: Iterable[dict[str, Any]]) -> None:
+        """Start again, unless these built-ins are shadowed among these globals already."""
+        wanted = {(id(names), name): names for names in modules for name in builtins}
+        if not wanted.keys() <= self.shadowed.keys():
+            self.shadowed |= wanted
             self._start_again(Retrace())
 
     def _start_again(self, reason: Retrace) -> NoReturn:

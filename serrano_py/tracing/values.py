@@ -52,6 +52,11 @@ def all_in(operand: Any) -> list[Any]:
     return found
 
 
+def snapshot(operand: Any) -> Any:
+    """`operand` with copies of its arrays. A view is taken again later, when they may differ."""
+    return each_in(lambda x: x.copy() if type(x) is np.ndarray else x, operand)
+
+
 def as_number(value: Symbolic) -> Symbolic:
     """`value.item()`: a new symbol, which takes the dtype of what it meets."""
     dtype = np.dtype(type(parts_of(value)[0].dtype.type().item()))

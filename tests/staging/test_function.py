@@ -3,10 +3,13 @@
 import asyncio
 import collections
 import dataclasses
+import functools
 import gc
 import pickle
+import random
 import threading
 import time
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +44,67 @@ def test_arguments_and_results_are_nested():
 
     calls = [({"x": normal(n), "range": Pair(1.0, normal(1))}, "a", 3, None) for n in (2, 3)]
     assert_like_plain(function, *calls, ({"range": [0, 1], "x": normal(2)}, True))
+
+
+@dataclasses.dataclass
+class Settings:
+    rate: float
+    name: str = "slow"
+
+    def __post_init__(self):
+        self.twice = 2 * self.rate
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class State:
+    x: numpy.ndarray
+    steps: int = 0
+
+
+def test_dataclasses_are_nests():
+    def advance(state, settings, more):
+        def step(i, state):
+            return State(state.x * settings.twice + more.shift, state.steps + 1)
+
+        return F.fori_loop(0, len(settings.name), step, state)
+
+    compiled, traces = counting(advance)
+    for n in range(2, 8):
+        arguments = State(normal(n)), Settings(n / 3), types.SimpleNamespace(shift=normal(n))
+        traces.clear()
+        got, want = compiled(*arguments), advance(*arguments)
+        assert_same((got.x, got.steps), (want.x, want.steps))
+    assert not traces
+    assert_same(sr.grad(lambda layer: layer.weight**2)(Layer(normal(2))).weight, 2 * normal(2))
+    constant = State(1)
+    assert sr.jit(lambda state: state is constant)(constant)
+
+
+def test_a_call_keeps_no_argument_alive():
+    function = sr.jit(lambda x: x + 1)
+    gc.disable()
+    try:
+        for n in (2, 3, 4):
+            reference = weakref.ref(x := normal(n))
+            function(x)
+            del x
+            assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_method_may_make_a_table_when_it_first_needs_it():
+    class Window:
+        @functools.cached_property
+        def table(self):
+            return np.hanning(4)
+
+        @sr.jit
+        def apply(self, x):
+            return x * self.table
+
+    assert_same((window := Window()).apply(normal(4)), normal(4) * numpy.hanning(4))
+    assert_same(window.table, numpy.hanning(4))
 
 
 def test_keywords_and_other_libraries_arrays(tmp_path):
@@ -111,7 +175,16 @@ def grows(state):
     state["x"] = state["x"] + 1
 
 
+def catches(x):
+    try:
+        return x / float(x.max())
+    except ValueError:
+        return x
+
+
 ERRORS = {
+    "cannot become a Python number": (catches, normal(2)),
+    "pass np.array": (lambda x: sr.vmap(np.add)(x, [1.0, 2.0]), normal(2)),
     "np.where, F.cond": (lambda x: x if x.sum() > 0 else -x, normal(2)),
     "F.random_normal": (draws, normal(2)),
     "changes from call to call": (lambda x: x + time.perf_counter(), normal(2)),
@@ -134,6 +207,21 @@ def test_an_error_says_what_to_write(message):
     function, argument = ERRORS[message]
     with pytest.raises(sr.InputError, match=message):
         sr.jit(function)(argument)
+
+
+def test_a_draw_is_refused_even_if_it_repeats():
+    generator = numpy.random.default_rng(0)
+    for function, argument in [
+        (lambda x: x * (generator.random() < 2), 1.0),
+        (lambda x: x * (np.random.rand() < 2), 1.0),
+        (lambda x: x * (random.random() < 2), 1.0),
+        (lambda given: given.random() < 2, generator),
+    ]:
+        with pytest.raises(sr.InputError, match=r"F\.random_normal"):
+            sr.jit(function)(argument)
+    draw = sr.jit(lambda x, given: x + given.random())
+    want = numpy.random.default_rng(0).random()
+    assert sr.jit(lambda: draw(0, numpy.random.default_rng(0)))() == want
 
 
 def test_an_error_has_the_users_line_and_the_sizes_of_its_call():

@@ -1,5 +1,6 @@
 """Loops and branches in a traced function, and writes to what a loop carries."""
 
+import numpy
 import pytest
 
 import serrano_py as sr
@@ -121,3 +122,29 @@ def test_a_branch():
         return result, F.case([(limit > 9, x.min), (x[0] > 0, x.max)], x.sum)
 
     assert_like_plain(function, (normal(4), 0.1), (normal(5), 9.5), (-abs(normal(6)), 0.2))
+
+
+@pytest.mark.parametrize("message", ["F.random_normal", "'counts' was written", "assign to 'time'"])
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda body, x: F.fori_loop(0, 3, lambda i, x: body(x), x),
+        lambda body, x: F.cond(x[0] > 0, lambda: body(x), lambda: x),
+        lambda body, x: sr.vmap(body)(x),
+    ],
+)
+def test_a_body_cannot_change_what_has_no_handle(repeat, message):
+    def function(x):
+        generator, counts, time = numpy.random.default_rng(0), numpy.zeros(1), 0.0
+
+        def body(x):
+            nonlocal time
+            if "time" in message:
+                time += 0.5
+            counts[0] += "counts" in message
+            return x + time + (generator.normal() if "random" in message else counts[0])
+
+        return repeat(body, x)
+
+    with pytest.raises(sr.InputError, match=message):
+        sr.jit(function)(normal(2))

@@ -26,6 +26,18 @@ OPEN = {
         * np.isscalar(n)
         * isinstance(x, np.ndarray)
     ),
+    "duck typing": lambda x, n, rate: [
+        (np.iterable(y), hasattr(y, "__iter__"), hasattr(y, "dtype"), hasattr(y, "__getitem__"))
+        for y in (x, x[0], n, rate)
+    ],
+    "conversions": lambda x, n, rate: (
+        np.float32(rate),
+        np.int64(n),
+        np.float64(x),
+        np.bool_(x[0]),
+    ),
+    "joins": lambda x, n, rate: (np.r_[rate, x, n], np.r_[1:3, x], np.c_[x, np.outer(x, x)]),
+    "parts": lambda x, n, rate: (rate.real, n.imag, n.conjugate(), x * [1, 2][n > 4]),
     "extremes": lambda x, n, rate: x[: min(n, 1000)] * max(rate, 0),
     "rounding": lambda x, n, rate: (round(rate), math.floor(rate), math.ceil(x[0]), x.sum().item()),
     "bools": lambda x, n, rate: x * ((n > 3) + (n > 4)),
@@ -104,6 +116,43 @@ def test_what_python_refuses_is_an_error_for_a_traced_number_too():
     assert powers(3) == 13
     with pytest.raises(sr.InputError, match="64 bits"):
         powers(50)
+
+
+def test_an_int_never_overflows_in_silence():
+    fourth = sr.jit(lambda n: n**4 * 1.0)
+    for n in (2, 3, 2**15, 2**16 - 1):
+        assert fourth(n) == n**4 * 1.0
+    with pytest.raises(sr.InputError, match="64 bits"):
+        sr.jit(lambda x: x[0].item() * x[1].item())(np.full(2, 2**40))
+    late = sr.jit(lambda n: F.fori_loop(0, n * n, lambda i, total: total + 1.0 * i**4, 0.0))
+    assert (late(1), late(2)) == (0, 98)
+    with pytest.raises(sr.InputError, match="64 bits"):
+        late(300)
+
+
+def test_type_gives_what_a_handle_stands_for():
+    def kinds(x, n, rate):
+        return type(x) is np.ndarray, type(x[0]) is np.float32, type(n), type(rate), type(int)
+
+    def classes(x, n, rate):
+        class Kind(type):
+            pass
+
+        return isinstance(int, type), type(Kind("A", (), {})) is Kind, type("B", (), {}).__name__
+
+    assert_like_plain(kinds, *calls(3))
+    assert_like_plain(classes, *calls(1))
+    assert "type" not in globals()
+
+
+def test_a_conversion_that_numpy_refuses_may_be_caught():
+    def as_number(x):
+        try:
+            return float(x)
+        except TypeError:
+            return x.sum()
+
+    assert_like_plain(as_number, (normal(2),), (normal(3),), (1,), (2,))
 
 
 def test_the_built_ins_are_left_as_they_were():

@@ -207,3 +207,14 @@ def test_an_array_from_outside_is_never_written_in_silence():
     compiled(normal(3))
     with pytest.raises(sr.InputError, match="from outside"):
         compiled(table)
+
+
+def test_a_view_keeps_the_settings_that_it_was_made_with():
+    def function(x):
+        axes, stop = np.array([1, 0]), np.array(1)
+        turned, first = x.transpose(axes), x[:stop]
+        axes[:], stop[...] = [0, 1], 2
+        x[0] += 1
+        return turned, first
+
+    assert_like_plain(function, (normal(2, 2),))
