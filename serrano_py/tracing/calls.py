@@ -38,6 +38,8 @@ def call(function: Callee, arguments: Sequence[Any], options: Mapping[str, Any])
         return function(*handles.read([*arguments]), **handles.read({**options}))
     if (written := writing.call(function, arguments, options)) is not NotImplemented:
         return written
+    if function.__name__ == "squeeze" and len(arguments) == 1 and options.get("axis") is None:
+        options = {**options, "axis": _axes_of_length_one(tracer, arguments[0])}
     recorded = _Call(tracer, function, arguments, options)
     with pinning(recorded.values, recorded.keywords):
         result = evaluate(tracer, function, recorded.values, recorded.keywords)
@@ -45,6 +47,12 @@ def call(function: Callee, arguments: Sequence[Any], options: Mapping[str, Any])
         return recorded.handle_for(result, None)
     items = itertools.count()
     return each_in(lambda y: recorded.handle_for(y, next(items)), result)
+
+
+def _axes_of_length_one(tracer: Tracer, x: Any) -> tuple[int, ...] | None:
+    """A rank is never open, so each open length becomes a guard. None if one depends on data."""
+    are_one = [tracer.decide(handles.read(length == 1)) for length in np.shape(x)]
+    return None if None in are_one else tuple(i for i, is_one in enumerate(are_one) if is_one)
 
 
 def evaluate(

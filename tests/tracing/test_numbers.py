@@ -130,6 +130,13 @@ def test_an_int_never_overflows_in_silence():
         late(300)
 
 
+def test_squeeze_drops_an_open_length_that_is_one():
+    def squeezed(x):
+        return x[1:].squeeze(), np.squeeze(x[2:])
+
+    assert_like_plain(squeezed, *((normal(n, 2),) for n in (4, 5, 6, 2, 3)))
+
+
 def test_type_gives_what_a_handle_stands_for():
     def kinds(x, n, rate):
         return type(x) is np.ndarray, type(x[0]) is np.float32, type(n), type(rate), type(int)
