@@ -80,7 +80,8 @@ same(assert_type(Mish()(a), Array), np.ndarray)
 @sr.jit
 def scaled(x: Array, by: float = 2.0) -> Array:
     y = assert_type(snp.zeros_like(x), Array)
-    return y + by * x / snp.linalg.norm(x) + snp.fft.fft(x).real * snp.pi
+    y += by * x / snp.linalg.norm(x) + snp.fft.fft(x).real * snp.pi
+    return y
 
 
 class Layer:
