@@ -23,7 +23,7 @@ from serrano_py.numpy_api import table
 from serrano_py.numpy_api.lengths import OpenAxis
 from serrano_py.tracing import handles, views, writing
 from serrano_py.tracing.tracer import Tracer, current
-from serrano_py.tracing.values import Value, all_in, each_in, is_symbolic
+from serrano_py.tracing.values import Value, all_in, each_in, is_symbolic, snapshot
 
 Callee = Callable[..., Any]
 
@@ -38,6 +38,8 @@ def call(function: Callee, arguments: Sequence[Any], options: Mapping[str, Any])
         return function(*handles.read([*arguments]), **handles.read({**options}))
     if (written := writing.call(function, arguments, options)) is not NotImplemented:
         return written
+    if function.__name__ == "squeeze" and len(arguments) == 1 and options.get("axis") is None:
+        options = {**options, "axis": _axes_of_length_one(tracer, arguments[0])}
     recorded = _Call(tracer, function, arguments, options)
     with pinning(recorded.values, recorded.keywords):
         result = evaluate(tracer, function, recorded.values, recorded.keywords)
@@ -45,6 +47,12 @@ def call(function: Callee, arguments: Sequence[Any], options: Mapping[str, Any])
         return recorded.handle_for(result, None)
     items = itertools.count()
     return each_in(lambda y: recorded.handle_for(y, next(items)), result)
+
+
+def _axes_of_length_one(tracer: Tracer, x: Any) -> tuple[int, ...] | None:
+    """A rank is never open, so each open length becomes a guard. None if one depends on data."""
+    are_one = [tracer.decide(handles.read(length == 1)) for length in np.shape(x)]
+    return None if None in are_one else tuple(i for i, is_one in enumerate(are_one) if is_one)
 
 
 def evaluate(
@@ -71,8 +79,10 @@ def pinning(*operands: Any) -> Iterator[None]:
     """If a call is refused, it may need the value of an open number among its `operands`."""
     try:
         yield
-    except (InputError, TypeError):
+    except (InputError, TypeError) as error:
         if (tracer := current()) is not None:
+            if isinstance(error, InputError):
+                tracer.refusal = error
             for x in all_in(operands):
                 if is_symbolic(x) and not x.ndim:
                     tracer.concrete(x)
@@ -95,12 +105,12 @@ class _Call:
         for position, source in self._arrays.items():
             if self._name in views.OF_EACH and item not in (None, position):
                 continue
-            take = functools.partial(self._taken_from, position, item)
             others = [self.values[:position], self.values[position + 1 :], self.keywords]
-            is_view = self._is_view(y, source, take, others)
+            is_view = self._is_view(y, source, self._take(others, item), others)
             if is_view and y is source.read() and self._name not in views.ALWAYS:
                 return source
             if is_view:
+                take = self._take(snapshot(others), item)
                 return source.viewed(views.by_function(self._name, take, others), y)
             if is_view is None:
                 copy = handles.owning(self._tracer, y, True, views.asks_for_c_order(others))
@@ -112,11 +122,15 @@ class _Call:
         )
         return handles.owning(self._tracer, y, is_array, self._gives_c_order())
 
-    def _taken_from(self, position: int, item: int | None, x: Value) -> Value:
-        """The result of the same call, with `x` as the operand at `position`."""
-        values = [*self.values[:position], x, *self.values[position + 1 :]]
-        result = evaluate(self._tracer, self._function, values, self.keywords)
-        return result if item is None else result[item]
+    def _take(self, others: list[Any], item: int | None) -> views.Take:
+        """The same call, as a function of the one operand that `others` leaves out."""
+        tracer, function, (before, after, keywords) = self._tracer, self._function, others
+
+        def take(x: Value) -> Value:
+            result = evaluate(tracer, function, [*before, x, *after], keywords)
+            return result if item is None else result[item]
+
+        return take
 
     def _is_view(
         self, y: Value, source: handles.TracedArray, take: views.Take, others: Any

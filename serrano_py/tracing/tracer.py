@@ -6,10 +6,10 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -34,6 +34,8 @@ _MOST_GUARDS = 32
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (np.__file__, os.path.dirname(__file__))
 )
+#: What `shadowing.py` is to hide: a module's globals, by their id and the name of a built-in.
+Shadows: TypeAlias = dict[tuple[int, str], dict[str, Any]]
 
 
 class Retrace(BaseException):
@@ -68,13 +70,10 @@ class Scope:
 
 
 class Tracer:
-    def __init__(
-        self, graph: Graph, opening: Opening, copies: Copies, shadowed: dict[int, dict[str, Any]]
-    ) -> None:
+    def __init__(self, graph: Graph, opening: Opening, copies: Copies, shadowed: Shadows) -> None:
         self.graph, self.opening, self.run = graph, opening, current_run.get()
         self.constants, self.surroundings = Constants(graph, copies), Surroundings()
         self.scopes = [Scope()]
-        #: By id, the globals of the modules that need `shadowing.py`.
         self.shadowed = {**shadowed}
         #: The conditions that the code has branched on, and whether each held.
         self.guards: list[tuple[Derivation, bool]] = []
@@ -84,6 +83,8 @@ class Tracer:
         self.models: dict[Any, Any] = {}
         #: Why the trace is being abandoned, if it is.
         self.retrace: Retrace | None = None
+        #: What tracing could not do. If the code catches that, it goes where NumPy would not.
+        self.refusal: InputError | None = None
         self._derivations, self._calls = Derivations(opening.names), 0
 
     @contextlib.contextmanager
@@ -103,12 +104,21 @@ class Tracer:
                 " array out of a traced function, return it."
             )
 
+    def refuse(self, problem: str) -> NoReturn:
+        self.refusal = InputError(problem)
+        raise self.refusal
+
     def shadow_if_calling(self, *builtins: str) -> None:
         """Start again with traced forms of these built-ins, if the user's code may be in one."""
         frame = users_frame()
-        names = set(builtins).intersection(frame.f_code.co_names) - frame.f_globals.keys()
-        if names and id(frame.f_globals) not in self.shadowed:
-            self.shadowed[id(frame.f_globals)] = frame.f_globals
+        if any(name in frame.f_code.co_names for name in builtins):
+            self.shadow(builtins, [frame.f_globals])
+
+    def shadow(self, builtins: Sequence[str], modules: Iterable[dict[str, Any]]) -> None:
+        """Start again, unless these built-ins are shadowed among these globals already."""
+        wanted = {(id(names), name): names for names in modules for name in builtins}
+        if not wanted.keys() <= self.shadowed.keys():
+            self.shadowed |= wanted
             self._start_again(Retrace())
 
     def _start_again(self, reason: Retrace) -> NoReturn:
@@ -124,10 +134,11 @@ class Tracer:
         check_cancelled()
         self._calls += 1
         if self._calls > MOST_CALLS:
-            raise TooLongError(
+            self.refusal = TooLongError(
                 f"The function makes more than {MOST_CALLS:,} calls on arrays, since a Python loop"
                 " is unrolled. Write the loop with F.fori_loop, whose body is compiled once."
             )
+            raise self.refusal
         outer, frame, start = self.graph.name_prefix, users_frame(), len(self.graph.operations)
         self.graph.name_prefix = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}/"
         try:
@@ -165,6 +176,10 @@ class Tracer:
 
         return each_in(as_operand, operands)
 
+    def is_derived(self, value: Symbol) -> bool:
+        """Whether it follows from the call's lengths and numbers, without its data."""
+        return self._derivations.of(value) is not None
+
     def concrete(self, value: Value) -> Any:
         """NumPy's own value, or None if that depends on the data in the arguments.
 
@@ -188,7 +203,8 @@ class Tracer:
             if (found := self._derivations.of(condition)) is None:
                 return None
             holds = bool(found.value_for(self.opening.values))
-            self.guards += [(found, holds)] * bool(found.names)
+            if found.names:
+                self.guards.append((found, holds))
             return holds
         value = self.concrete(condition)
         return None if value is None else bool(value)
