@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import itertools
-import linecache
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,7 @@ def _joined(joiner: Any, items: tuple[Any, ...]) -> Any:
 
 
 # Classes. Code calls `np.float32` and `np.ndarray`, but more often compares them or passes them on,
-# and there no stand-in would do. So one is given only where the source shows a call.
+# and there no stand-in would do. So one is given only where the bytecode shows a call.
 
 
 def is_constructor(original: Any) -> bool:
@@ -104,18 +104,30 @@ def is_constructor(original: Any) -> bool:
 
 def constructor_for(kind: type, frame: FrameType) -> Any:
     """`kind`, or its traced form if the code in `frame` is looking it up to call it."""
-    if current() is None or not _is_about_to_call(frame):
+    if current() is None:
+        return kind
+    span = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    if span not in _callees_in(frame.f_code):
         return kind
     return _new_array if kind is np.ndarray else functools.partial(_converted, kind)
 
 
-def _is_about_to_call(frame: FrameType) -> bool:
-    positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
-    _, number, _, end = next(positions)
-    if number is None or end is None:
-        return False
-    line = linecache.getline(frame.f_code.co_filename, number).encode()
-    return line[end : end + 1] == b"("
+@functools.lru_cache(maxsize=256)
+def _callees_in(code: CodeType) -> set[tuple[int | None, ...]]:
+    """Where in the source the expressions are that this code calls.
+
+    A call begins where its callee does, which is the last thing loaded that begins there.
+    """
+    latest: dict[tuple[int | None, ...], tuple[int | None, ...]] = {}
+    callees = set()
+    for each in dis.get_instructions(code):
+        span = (*(each.positions or ()),)
+        start = span[::2]  # the first line and the first column
+        if each.opname.startswith("CALL"):
+            callees.add(latest.get(start, ()))
+        elif each.opname.startswith("LOAD_"):
+            latest[start] = span
+    return callees
 
 
 def _new_array(*arguments: Any, **options: Any) -> Any:

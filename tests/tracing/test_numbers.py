@@ -180,3 +180,8 @@ def test_outside_a_trace_it_is_numpy():
     assert type(np.zeros(2)) is np.ndarray is numpy.ndarray and np.float32 is numpy.float32
     assert isinstance(np.add, np.ufunc) and np.add == numpy.add and np.add.reduce([1, 2]) == 3
     assert norm([3, 4]) == 5 and np.r_[1:3].tolist() == [1, 2] and "einsum" in dir(np)
+
+
+def test_a_class_is_traced_where_it_is_called_even_without_source():
+    source = "lambda x: (np.float32(x[0]), np.ndarray((0,), dtype=np.int8) + x[0], x.dtype.type is np.float64)"
+    assert_like_plain(eval(source), (normal(2),))
