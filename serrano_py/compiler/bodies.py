@@ -7,7 +7,7 @@ arrange for those to be repeated or skipped.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.segment import DRAW, Segment
-from serrano_py.plan.steps import View
+from serrano_py.plan.steps import Buffer, View
 
 if TYPE_CHECKING:
     from serrano_py.compiler.lowering import Lowering
@@ -72,11 +72,11 @@ def trace_body(
 
 def lower_body(
     outer: Lowering, trace: Trace, body: Body, arguments: Sequence[View], draws: View | None,
-    wanted_at: Sequence[View] = (),
+    donated: Collection[Buffer], wanted_at: Sequence[View] = (),
 ) -> tuple[Lowering, list[View]]:  # fmt: skip
     """The lowering of a body whose inputs are in `arguments`, and where that leaves its results.
 
-    The first results are `wanted_at` some of the arguments, which the body may overwrite.
+    It may overwrite the `donated` buffers. Its first results are `wanted_at` some of those.
     """
     given = dict(zip(body.inputs, arguments, strict=True)) | ({DRAW: draws} if draws else {})
     feeds = {
@@ -86,10 +86,24 @@ def lower_body(
     }
     results = [trace.values[y] for y in body.outputs if trace.value_of(y) is not None]
     destinations = dict(zip(results, wanted_at, strict=False))
-    inner = type(outer)(trace, outer.backend, feeds, is_in_loop=True, destinations=destinations)
+    inner = type(outer)(trace, outer.backend, feeds, True, donated, destinations)
     inner.add_trace(results)
     outer.trace.misses |= trace.misses
     return inner, [inner.view(y) for y in results]
+
+
+def moves_for(
+    inner: Lowering, results: Sequence[View], targets: Sequence[View], overwritten: set[Buffer]
+) -> list[tuple[View, View]]:
+    """A source and a target for each of the first `results` that is not in its place already.
+
+    The moves happen one after another, so a source that is `overwritten` meanwhile is copied first.
+    """
+    return [
+        (inner.copy(y) if y.buffer in overwritten else y, target)
+        for y, target in zip(results, targets, strict=False)
+        if not (y.buffer is target.buffer and y.fills_buffer)
+    ]
 
 
 def draws_for(op: ControlFlow, step: Lowering) -> View | None:

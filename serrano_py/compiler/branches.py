@@ -5,24 +5,28 @@ if its side is not taken. So the walker needs no notion of a branch, and the sid
 can neither fail nor cost more than a call for each tile. For the same reason, constant folding
 leaves alone whatever can fail in a side.
 
+Only one side runs, so each may overwrite what the branch is the last to read (`in_place.py`). A
+result that a side leaves in such a buffer stays there, and `if c: x[i] = 0` costs one element.
+
 Outside a loop Python interprets a branch, which happens too seldom to notice, and compiles a side
 only when it is first taken.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from serrano_py.compiler.bodies import NotNativeError, draws_for, lower_body, trace_body
+from serrano_py.compiler.bodies import NotNativeError, draws_for, lower_body, moves_for, trace_body
 from serrano_py.core.assumptions import is_less
 from serrano_py.core.dtypes import BOOL
 from serrano_py.core.specs import TensorSpec
-from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import IfOperator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.plan.steps import KernelLaunch, Predicate, Step, View
+from serrano_py.plan.steps import Buffer, KernelLaunch, Predicate, Step, View
 from serrano_py.scalar.expression import argument
 
 if TYPE_CHECKING:
@@ -37,12 +41,11 @@ def lower_branch(
     step: Lowering,
     op: IfOperator,
     symbols: Sequence[Symbol],
-    outputs: Sequence[View],
+    made: Sequence[Symbol],
     is_shown: bool,
 ) -> None:
-    """If this raises `NotNativeError`, it has added nothing to `step`."""
-    draws = draws_for(op, step)
-    sides = [_lower_side(step, body, symbols[1:], outputs, draws) for body in op.bodies]
+    """If this raises `NotNativeError`, it has added no launch to `step`."""
+    sides = _lower_sides(step, op, symbols, made)
     condition, control = step.view(symbols[0]), step.backend.control
     assert control is not None
     if condition.dtype != BOOL:
@@ -64,25 +67,48 @@ def lower_branch(
         launches[-1].body = steps[:-1] if is_shown else ()
 
 
-def _lower_side(
-    step: Lowering,
-    body: Body,
-    captured: Sequence[Symbol],
-    outputs: Sequence[View],
-    draws: View | None,
-) -> list[Step]:
-    """Its steps, the last of which copies its results to the `outputs`."""
+def _lower_sides(
+    step: Lowering, op: IfOperator, symbols: Sequence[Symbol], made: Sequence[Symbol]
+) -> list[list[Step]]:
+    """The steps of each side, the last of which copies to the results what is not there yet."""
+    captured, outputs = symbols[1:], [step.view(y) for y in made]
     stored = [TensorSpec(y.dims, y.dtype) for y in outputs]
-    trace = trace_body(step.trace, body, (), captured, stored, is_speculative=True)
-    try:
-        inner, results = lower_body(step, trace, body, [*map(step.view, captured)], draws)
-        for result, output in zip(results, outputs, strict=True):
-            inner.copy(result, output.laid_out(output.layout._replace(dims=result.dims)))
-        inner.close_copies()
-    finally:
-        trace.dismantle()
-    if not all(isinstance(x, KernelLaunch) for each in inner.steps for x in each.launches):
+    arguments, donated = [*map(step.view, captured)], step.donate(symbols)
+    with contextlib.ExitStack() as traces:
+        sides = []
+        for body in op.bodies:
+            trace = trace_body(step.trace, body, (), captured, stored, is_speculative=True)
+            traces.callback(trace.dismantle)
+            sides.append(lower_body(step, trace, body, arguments, draws_for(op, step), donated))
+        kept_in = _left_in_place([results for _, results in sides], donated)
+        for buffer, index in kept_in.items():
+            outputs[index] = replace(outputs[index], buffer=buffer)
+        for inner, results in sides:
+            moves = moves_for(inner, results, outputs, set(kept_in))
+            for y, output in moves:
+                inner.copy(y, output.laid_out(output.layout._replace(dims=y.dims)))
+            if not moves:  # a side still needs a last launch, to note that it has been taken
+                inner.zeros((), BOOL)
+            inner.close_copies()
+            _require_predicable(inner.steps)
+    for buffer, index in kept_in.items():
+        step.relocate(made[index], buffer)
+    return [inner.steps for inner, _ in sides]
+
+
+def _left_in_place(sides: Sequence[Sequence[View]], donated: set[Buffer]) -> dict[Buffer, int]:
+    """Which result gets each `donated` buffer: the first that either side has left in it."""
+    owners: dict[Buffer, int] = {}
+    for index, results in enumerate(zip(*sides, strict=True)):
+        for y in results:
+            if y.buffer in donated and y.buffer not in owners and y.fills_buffer:
+                owners[y.buffer] = index
+                break
+    return owners
+
+
+def _require_predicable(steps: Sequence[Step]) -> None:
+    if not all(isinstance(x, KernelLaunch) for each in steps for x in each.launches):
         raise NotNativeError("an operator in it has no kernel")
-    if is_less(_MOST_RESERVED, sum(x.nbytes for each in inner.steps for x in each.writes)):
+    if is_less(_MOST_RESERVED, sum(x.nbytes for each in steps for x in each.writes)):
         raise NotNativeError("a side needs too much memory to reserve in case it is taken")
-    return inner.steps

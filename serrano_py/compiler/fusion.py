@@ -163,6 +163,7 @@ class _Fuser(Grouper):
                 and makers[x].depth < _DEEPEST_PARTS
                 and all(each in members or each not in self.live for each in x.readers)
                 and self.may_share_step(makers[x].members[-1], root)
+                and not self.crosses_update(makers[x].inputs, makers[x].members[-1], root)
             }
             if isinstance(op, UpdateSliceOperator):
                 node.parts = _filling_window(op, node, own)

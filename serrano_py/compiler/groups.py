@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from serrano_py.compiler.backend import Backend
@@ -18,6 +18,7 @@ from serrano_py.compiler.fused import lookup, row_reduction
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.dtypes import FLOAT32, FLOAT64
 from serrano_py.core.sizes import Dims
+from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
@@ -83,6 +84,15 @@ class Group:
         return tuple(values[y] for y in self.outputs), others
 
 
+def _updated_by(operation: Operation) -> Sequence[Symbol]:
+    """The inputs whose memory a result could take over (`in_place.py`)."""
+    if isinstance(operation.operator, ControlFlow):
+        specs = [y.spec for y in operation.outputs if y.ndim]
+        return [x for x in operation.inputs if x.spec in specs]
+    is_update = isinstance(operation.operator, UpdateSliceOperator | ScatterOperator)
+    return operation.inputs[:1] if is_update else ()
+
+
 class Grouper:
     """Grows groups among the `live` nodes of a trace. The `kept` values must be stored."""
 
@@ -92,12 +102,12 @@ class Grouper:
         self.trace, self.live, self.kept, self.backend = trace, set(live), kept, backend
         #: The position at which each node that has been dealt with runs.
         self.placed: dict[Operation, int] = {}
-        #: The position of the update that would like to overwrite each value.
-        self._updated_at = {
-            each.inputs[0]: each.position
-            for each in live
-            if isinstance(each.operator, UpdateSliceOperator | ScatterOperator)
-        }
+        #: The position of the last node that could overwrite each value.
+        self._updated_at = {x: each.position for each in live for x in _updated_by(each)}
+
+    def crosses_update(self, inputs: Iterable[Symbol], early: Operation, late: Operation) -> bool:
+        """Whether reading `inputs` at `late`, and not at `early`, would make an update copy one."""
+        return any(early.position < self._updated_at.get(x, -1) < late.position for x in inputs)
 
     def grow(self, root: Operation, plain: bool = True, dims: Dims | None = None) -> Group | None:
         """The largest group that ends in `root`; None if no group can.
@@ -169,9 +179,8 @@ class Grouper:
             candidate.outputs
         ):
             return False
-        updates = (self._updated_at.get(x, -1) for x in candidate.inputs)
-        if any(candidate.position < position < group.root.position for position in updates):
-            return False  # it would read the old value afterwards, so that would have to be copied
+        if self.crosses_update(candidate.inputs, candidate, group.root):
+            return False
         # Or else the group runs too late for one of the candidate's other readers.
         return all(self._first_outside(y, group) > group.root.position for y in candidate.outputs)
 

@@ -3,7 +3,8 @@
 A graph's values never change: `x[i] = row` makes a new tensor, and so does each iteration of a loop
 for its carry. Done literally, writing one row would cost a copy of all the others. So a liveness
 analysis finds the last node that reads each value. If a node is the last to read everything in a
-buffer, its result may take that buffer over.
+buffer, its result may take that buffer over. The last reader may also be a loop or a branch, which
+then *donates* the buffer to its body. Feeds and constants are never overwritten.
 
 Several values share a buffer when they are views of each other. A small view that is still needed,
 such as one element which is about to be swapped, is moved out of the way first.
@@ -51,7 +52,7 @@ class Residents:
             for x in self._by_buffer[buffer]
             if self.views[x].buffer is buffer and self._last_read.get(x, -1) >= self.now
         ]
-        return [x for x in present if self._last_read[x] > self.now or x in set(also)]
+        return [x for x in present if self._last_read[x] > self.now or any(x is y for y in also)]
 
     def reads_only_in_step(self, node: FusedNode, target: View) -> bool:
         """Whether `node` needs no element of the buffer of `target` after it has written there.

@@ -1,8 +1,9 @@
 """A loop as one step, whose launches the walker repeats without coming back to Python.
 
-The body always reads and writes the same buffers (`bodies.py`). Between iterations one kernel, the
-*head*, copies what the last iteration made to where it belongs, fetches the next slices, and says
-when the loop is over. The step's launches are, in order:
+The body always reads and writes the same buffers (`bodies.py`), and updates the carry in place
+where it can (`in_place.py`). Between iterations one kernel, the *head*, copies what else the last
+iteration made to where it belongs, fetches the next slices, and says when the loop is over. The
+step's launches are, in order:
 
     the loop-invariant launches of the body, which are hoisted out of it
     the head
@@ -15,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
-from serrano_py.compiler.bodies import NotNativeError, draws_for, lower_body, trace_body
+from serrano_py.compiler.bodies import NotNativeError, draws_for, lower_body, moves_for, trace_body
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import Dim, smaller
@@ -31,7 +32,8 @@ if TYPE_CHECKING:
 
 #: The iterations that a loop is taken to have if data decides them: too many to run unstoppably.
 _MANY = 1 << 20
-_LARGE_CARRY = 1 << 15  # elements
+#: The elements of a carry whose copy is worth sharing among threads.
+_LARGE_CARRY = 1 << 15
 
 
 def iterations_of(op: ControlFlow, inputs: Sequence[View]) -> Dim:
@@ -83,8 +85,8 @@ def lower_loop(
         own = [*carried, *slices]
     overwritten = {view.buffer for view in (*own, draws) if view}
     try:
-        arguments = [*own, *inputs[formals:]]
-        inner, results = lower_body(step, trace, op.body, arguments, draws, wanted_at=carried)
+        arguments, donated = [*own, *inputs[formals:]], {x.buffer for x in carried}
+        inner, results = lower_body(step, trace, op.body, arguments, draws, donated, carried)
         moves, rows = _hand_on(inner, results, carried, overwritten)
         inner.close_copies()
     finally:
@@ -114,14 +116,9 @@ def _hand_on(
     """The carry that the head has to move, and the rows that it has to stack, all dense.
 
     Most of a carry has been computed in its place. What is large and has not is copied by the
-    body's last launches, which threads can share. The moves happen one after another, so no source
-    may be in the target of another.
+    body's last launches, which threads can share.
     """
-    pairs = [
-        (inner.copy(y) if y.buffer in overwritten else y, carry)
-        for y, carry in zip(results, carried, strict=False)
-        if not (y.buffer is carry.buffer and y.fills_buffer)
-    ]
+    pairs = moves_for(inner, results, carried, overwritten)
     large = {carry.buffer for _, carry in pairs if not _is_small(carry.size)}
     rows = [inner.copy(y) if y.buffer in large else inner.dense(y) for y in results[len(carried) :]]
     moves = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from serrano_py.compiler import naming
 from serrano_py.compiler.backend import Backend
@@ -63,17 +63,18 @@ class Lowering:
 
     def __init__(
         self, trace: Trace, backend: Backend, feeds: dict[Symbol, View], is_in_loop: bool = False,
-        destinations: Mapping[Symbol, View] | None = None,
+        donated: Collection[Buffer] = (), destinations: Mapping[Symbol, View] | None = None,
     ) -> None:  # fmt: skip
-        """The `destinations` are where a loop wants its next carry. They may be overwritten."""
+        """A body may overwrite its `donated` feeds. A loop wants its carry at `destinations`."""
         self.is_in_loop = is_in_loop
         self.steps: list[Step] = []
         self.fast_math = trace.options.fast_math
         self.trace, self.backend = trace, backend
-        self._residents, self._destinations = Residents(feeds), destinations or {}
+        self._residents = Residents(feeds)
+        self._donated, self._destinations = donated, destinations or {}
         self._launches: list[Launch] = []
         self._writes: list[Buffer] = []
-        self._overwrites: list[Buffer] = []
+        self._overwrites: set[Buffer] = set()
         self._derivable: set[View] = set()
         self._sources = _sources_of(trace)
         self._writers: dict[Buffer, Step] = {}
@@ -185,20 +186,42 @@ class Lowering:
 
         It is the memory of `x` itself if this node is the last to need that, and else a copy.
         """
-        own, old = self.view(y), self.view(x)
-        if own.buffer not in self._writes or not self._can_take_over(x, also_read):
-            return self.copy(old, own)
+        old = self.view(x)
+        if not self._can_take_over(x, also_read):
+            return self.copy(old, self.view(y))
         for survivor in self._residents.survivors(old.buffer, also_read):
             self._residents.place(survivor, self.copy(self.view(survivor)))
-        self._writes.remove(own.buffer)
-        self._overwrites.append(old.buffer)
-        self._residents.place(y, taken := old.laid_out(own.layout))
-        return taken
+        self._overwrites.add(old.buffer)
+        return self.relocate(y, old.buffer)
+
+    def donate(self, symbols: Sequence[Symbol]) -> set[Buffer]:
+        """The buffers of those of the node's inputs, the `symbols`, that its body may overwrite."""
+        donated = {
+            self.view(x).buffer
+            for index, x in enumerate(symbols)
+            if self._is_writable(view := self.view(x))
+            and not self._residents.survivors(
+                view.buffer, [*symbols[:index], *symbols[index + 1 :]]
+            )
+        }
+        self._overwrites |= donated
+        return donated
+
+    def relocate(self, y: Symbol, buffer: Buffer) -> View:
+        """Give the result `y` a `buffer` that the node overwrites, in place of a new one."""
+        own = self.view(y)
+        if own.buffer in self._writes:
+            self._writes.remove(own.buffer)
+        self._residents.place(y, view := View(buffer, own.layout, own.dtype))
+        return view
+
+    def _is_writable(self, view: View) -> bool:
+        """Whether `view` is all of a buffer that an earlier step has made, or that is donated."""
+        is_own = view.buffer.home is Home.ARENA and view.buffer in self._writers
+        return view.fills_buffer and (is_own or view.buffer in self._donated)
 
     def _can_take_over(self, x: Symbol, also_read: Sequence[Symbol] = ()) -> bool:
-        view, carried = self.view(x), (each.buffer for each in self._destinations.values())
-        is_own = view.buffer.home is Home.ARENA and view.buffer in self._writers
-        if not (view.fills_buffer and (is_own or view.buffer in carried)):
+        if not self._is_writable(view := self.view(x)):
             return False
         survivors = self._residents.survivors(view.buffer, also_read)
         return all(y is not x for y in survivors) and are_worth_moving(survivors, view)
@@ -274,7 +297,7 @@ class Lowering:
         step.awaits = any(_awaits(x.operator) for x in step.launches if isinstance(x, PythonLaunch))
         step.overwrites = self._overwrites
         self._writers |= dict.fromkeys([*self._writes, *self._overwrites], step)
-        self._launches, self._writes, self._overwrites = [], [], []
+        self._launches, self._writes, self._overwrites = [], [], set()
         self.steps.append(step)
         return step
 
@@ -318,7 +341,7 @@ class Lowering:
         try:
             self._require_native(op, [*inputs, *outputs], is_shown)
             if isinstance(op, IfOperator):
-                lower_branch(self, op, node.inputs, outputs, is_shown)
+                lower_branch(self, op, node.inputs, node.outputs, is_shown)
             else:
                 assert isinstance(op, ScanOperator | LoopOperator)
                 lower_loop(self, op, node.inputs, node.outputs, is_shown)
@@ -366,7 +389,7 @@ class Lowering:
         is_free = not self._residents.survivors(carry.buffer)
         if not (is_free and self._residents.reads_only_in_step(node, carry)):
             return None
-        self._overwrites.append(carry.buffer)
+        self._overwrites.add(carry.buffer)
         return carry
 
     def _output(self, op: Operator, y: Symbol) -> View:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -238,7 +238,7 @@ class Step:
     #: The kind and the label that an error blames, if only some of its nodes can fail.
     suspect: tuple[str, str] | None = None
     #: The buffers of earlier steps that it writes to, since their values are no longer needed.
-    overwrites: Sequence[Buffer] = ()
+    overwrites: Collection[Buffer] = ()
     #: The steps that must have ended before this one begins, by index.
     after: set[int] = field(default_factory=set)
 

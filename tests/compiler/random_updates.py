@@ -143,7 +143,9 @@ class Program:
                     rows.append(row)
                 kept += map(np.stack, zip(*rows, strict=True))
             else:
-                carry, stacked = F.scan(lambda c, step: iterate(matrices, c, i + step), carry, steps)
+                carry, stacked = F.scan(
+                    lambda c, step: iterate(matrices, c, i + step), carry, steps
+                )
                 kept += stacked
             place(matrices, carried, carry)
 
