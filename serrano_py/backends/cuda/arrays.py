@@ -12,11 +12,13 @@ from serrano_py.backends.cuda.dlpack import hand_over
 from serrano_py.backends.cuda.gpus import Gpu, explain
 from serrano_py.core.device_arrays import REFUSALS, Data, DeviceArray, on_host, unreadable
 from serrano_py.core.dtypes import Array, as_dtype, read_only
-from serrano_py.core.errors import DeviceError
+from serrano_py.core.errors import DeviceError, InputError
 
 
 class CupyArray(DeviceArray):
     def __init__(self, device: Gpu, array: Any, source: Any = None) -> None:
+        if array.dtype.kind == "c":
+            raise InputError("an array on a GPU cannot be complex: pass its .real and .imag.")
         self._device, self._array = device, array
         self.source = array if source is None else source
         self.gpu, self.address = device.number, array.data.ptr

@@ -304,7 +304,15 @@ def arrays_of(device, cuda):
             return len(self._values)
 
         def __getitem__(self, index):
-            return self._view(self._values[index])
+            index = index if isinstance(index, tuple) else (index,)
+            # One element is an array too, which NumPy makes it only if there is an ellipsis.
+            return self._view(self._values[index if ... in index else (*index, ...)])
+
+        def view(self, dtype):
+            return self._view(self._values.view(dtype))
+
+        def item(self):
+            return self.get().item()
 
         def transpose(self, axes):
             return self._view(self._values.transpose(axes))
