@@ -111,7 +111,8 @@ def betaln(a: Scalar, b: Scalar) -> Scalar:
     """ln |gamma(a) gamma(b) / gamma(a + b)|."""
     low, high = p.minimum(a, b), p.maximum(a, b)
     # Where the pole of gamma(low) cancels one of gamma(low + high), the limit is a reflection.
-    cancels = _is_pole(low) & (low > -math.inf) & (high > 0) & _is_pole(low + high)
+    # `high` is tested too, since a small fraction is rounded away in the sum.
+    cancels = _is_pole(low) & (low > -math.inf) & _is_pole(-high) & _is_pole(low + high)
     other = where(cancels, 1 - low - high, low)
     low, high = p.minimum(other, high), p.maximum(other, high)
     total = low + high

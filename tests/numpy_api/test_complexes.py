@@ -160,6 +160,16 @@ def test_inverse_functions_take_numpys_side_of_a_cut(name):
         np.testing.assert_allclose(ours, theirs, 1e-14)
 
 
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_an_inverse_tangent_holds_near_its_poles_and_far_out(dtype):
+    info = np.finfo(dtype)
+    z = np.array(
+        [1 + 8j * info.tiny, 0.7 + 0.2j, 1.1, 30 - 0.9j * info.max, 0.9j * info.max], dtype
+    )
+    z = np.concatenate([z, -z])
+    np.testing.assert_allclose(sr.jit(lambda z: np.arctanh(z))(z), np.arctanh(z), 8 * info.eps)
+
+
 def test_a_polynomial_has_its_slope_at_zero():
     p = sr.Graph().input("p", (2,), "float64")
     y = (Complex(p[0], p[1]) ** np.arange(4) * [5, 2 + 3j, 7, 1]).sum()

@@ -95,6 +95,11 @@ def test_values(name, dtype):
     np.testing.assert_allclose(call(function, *arrays), expected, rtol, atol, strict=True)
 
 
+def test_only_a_whole_number_cancels_a_pole_of_betaln():
+    a, b = np.array([-3.0, -3, -710, -3]), np.array([1e-20, 2, 1e-300, 0])
+    np.testing.assert_allclose(call(special.betaln, a, b), special.betaln(a, b))
+
+
 def around(root):
     return root + RNG.uniform(-0.9, 0.9, 100) ** 7
 

@@ -234,8 +234,12 @@ def _arctanh(z: Complex) -> Complex:
     side = xp.copysign(1, z.real)
     a, b = side * z.real, z.imag
     distance = xp.hypot(1 - a, b)
-    real = side * xp.log1p(a / distance * 4 / distance) / 4
-    return Complex(real, xp.arctan2(2 * b, (1 - a) * (1 + a) - b * b) / 2)
+    # Near the pole at 1, the square of the distance would underflow.
+    is_near = distance < 0.5
+    near = xp.log(xp.hypot(1 + a, b)) - xp.log(distance)
+    distance = where(is_near, 1, distance)
+    real = side * where(is_near, near, xp.log1p(a / distance * 4 / distance) / 2) / 2
+    return Complex(real, xp.arctan2(b, ((1 - a) * (1 + a) - b * b) / 2) / 2)
 
 
 def _equal(z: Operand, w: Operand) -> Any:
