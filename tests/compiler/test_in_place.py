@@ -139,6 +139,47 @@ def test_an_iteration_costs_what_it_writes(body, plans):
         assert not plans[-1].misses
 
 
+def reading_the_old_value(i, x, y, fixed):
+    return branch(i, x), y + x
+
+
+def reading_an_old_view(i, x, y, fixed):
+    first = x[:1]
+    return branch(i, x), y + first
+
+
+def updating_an_invariant(i, x, y, fixed):
+    return x, y + branch(i, np.exp(fixed))
+
+
+def updating_what_is_outside(i, x, y, fixed):
+    return x, y + branch(i, fixed)
+
+
+def exchanging(i, x, y, fixed):
+    return F.cond(i % 3 == 0, lambda: (y.copy(), row(i, x.copy())), lambda: (x.copy(), y.copy()))
+
+
+def duplicating(i, x, y, fixed):
+    return F.cond(i % 3 == 0, lambda: (x.T.copy(), x.copy()), lambda: (row(i, x.copy()), x + y))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(reading_the_old_value, reading_an_old_view, updating_an_invariant),
+        *(updating_what_is_outside, exchanging, duplicating),
+    ],
+)
+def test_a_branch_overwrites_only_what_is_spent(body):
+    def function(x, y):
+        fixed = x - y
+        return F.fori_loop(1, 8, lambda i, c: body(i, *c, fixed), (x.copy(), y.copy()))
+
+    x, y, _ = matrices(8)
+    assert_same(sr.jit(function)(x, y), function(x, y))
+
+
 def large_buffers(plan, side):
     buffers = (each for step in plan.steps for each in step.writes)
     return [each.home for each in buffers if nominal(each.nbytes) >= side * side * 4]
