@@ -17,6 +17,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.control import ControlFlow
+from serrano_py.graph.scans import ScanOperator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.segment import DRAW, Segment
 from serrano_py.plan.steps import View
@@ -36,11 +37,13 @@ def trace_body(
     captured: Sequence[Symbol],
     stored: Sequence[TensorSpec],
     is_speculative: bool = False,
+    loop: tuple[ControlFlow, Sequence[Symbol]] | None = None,
 ) -> Trace:
     """The trace of `body`, whose last outputs must have the `stored` shapes whatever the data.
 
     Its inputs are the `formals`, and then the values that it has `captured` from `outer`. Those
-    that are constant there are constant in the body too, so a weight is packed only once.
+    that are constant there are constant in the body too, so a weight is packed only once. If it is
+    the body of a `loop`, which is given with its inputs, the trace knows the counters of that.
     """
     outside = dict(zip(body.inputs[len(formals) :], captured, strict=True))
     known = {x: y.known for x, y in outside.items() if y.known is not None}
@@ -55,8 +58,11 @@ def trace_body(
     segment = Segment(body.operations, fed, body.outputs, (), (), known, fixed=fixed)
     is_speculative |= outer.options.is_speculative
     options = replace(outer.options, gradients={}, interprets=False, is_speculative=is_speculative)
+    inductions = outer.inductions.renamed(outside)
+    if loop and isinstance(loop[0], ScanOperator):
+        inductions.add_counters(loop[0], loop[1])
     try:
-        trace = Trace.settled(segment, options, outer.assumptions)
+        trace = Trace.settled(segment, options, outer.assumptions, inductions)
     except InputError as error:  # which is the run's error only if the run gets there
         raise NotNativeError("its body does not fit these shapes") from error
     results = [trace.value_of(y) for y in body.outputs[len(body.outputs) - len(stored) :]]

@@ -63,7 +63,7 @@ def lower_loop(
     specs += [TensorSpec(x.dims[1:], x.dtype) for x in scanned]
     stored = specs[first : first + op.carried]
     stored += [TensorSpec(y.dims[1:], y.dtype) for y in outputs[op.carried :]]
-    trace = trace_body(step.trace, op.body, specs, symbols[formals:], stored)
+    trace = trace_body(step.trace, op.body, specs, symbols[formals:], stored, loop=(op, symbols))
 
     # A carried value lives in the node's own output, which therefore ends with the last of them.
     carried = [

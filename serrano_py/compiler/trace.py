@@ -18,6 +18,7 @@ import numpy as np
 
 from serrano_py.compiler import precision, ranks, rewrites
 from serrano_py.compiler.expansions import Expansion, appearance
+from serrano_py.compiler.induction import Inductions
 from serrano_py.compiler.measures import Measures
 from serrano_py.compiler.primitives import can_refuse
 from serrano_py.core import inference, settings
@@ -98,6 +99,7 @@ class Trace(Graph):
         self.feeds: dict[Symbol, Symbol] = {}
         #: Outputs that a later segment rounds, since it reads them or first knows their shapes.
         self.unrounded: dict[Symbol, None] = {}
+        self.inductions = Inductions()
         self._unbound: set[Symbol] = set()
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
         self._constants: dict[Hashable, Symbol] = {}
@@ -117,17 +119,18 @@ class Trace(Graph):
         self._innermost: Operation | None = None
 
     @staticmethod
-    def settled(segment: Segment, options: CompileOptions, assumptions: Assumptions) -> Trace:
+    def settled(segment: Segment, options: CompileOptions, assumptions: Assumptions, inductions: Inductions | None = None) -> Trace:
         """An equality that turns up halfway leaves one size in two forms, so this starts again.
 
         Equalities turn up together, mostly in the first layer. So the first few tries stop once
         the trace has doubled in length since the last one, and the later layers are traced once.
+        In a body, the `inductions` are among the segment's inputs.
         """
         inferred: dict[Hashable, list[TensorSpec]] = {}
         for tries in itertools.count():
             known, trace = len(assumptions.known), Trace(options, assumptions)
             trace._inferred = inferred  # it rests on guards, all of which stay
-            trace._replay(segment, stops_early=tries < _SHORT_TRIES)
+            trace._replay(segment, inductions or Inductions(), stops_early=tries < _SHORT_TRIES)
             if len(assumptions.known) == known:
                 break
             trace.dismantle()
@@ -146,12 +149,13 @@ class Trace(Graph):
             kept[symbol] = Parameter(source.name, source.spec)
         return self.values.get(source)
 
-    def _replay(self, segment: Segment, stops_early: bool) -> None:
+    def _replay(self, segment: Segment, inductions: Inductions, stops_early: bool) -> None:
         self._readers.update(x for each in segment.operations for x in each.inputs)
         self._readers.update(segment.outputs)
         equalities, limit = len(self.assumptions.known), math.inf
         for source, spec in segment.inputs.items():
             self.values[source] = self.feeds[source] = self.placeholder(self._simplified(spec))
+        self.inductions = inductions.renamed({y: x for x, y in self.feeds.items()})
         for source, expr in segment.fixed.items():
             if isinstance(expr, Literal) and expr.weight is None:
                 self.values[source] = self.constant(expr.array)
@@ -224,6 +228,7 @@ class Trace(Graph):
             outputs = self.add(op, inputs)
         finally:
             self._innermost, self._named_after = outer
+        self.inductions.follow(op, inputs, outputs)
         pairs = enumerate(zip(outputs, operation.outputs, strict=True))
         if narrow := {index: x.dtype for index, (y, x) in pairs if y.dtype != x.dtype}:
             self.narrow_types |= {outputs[index]: dtype for index, dtype in narrow.items()}
@@ -331,6 +336,8 @@ class Trace(Graph):
         return outputs
 
     def _add(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
+        if self.inductions.values and (y := self.inductions.as_gathers(op, inputs)) is not None:
+            return [y]
         op, inputs = self._settled(op._for_call(self.options.training), inputs)
         if isinstance(op, ControlFlow):
             decided = None if op._has_effects or self._stays_to_be_seen() else op.decided(inputs)
@@ -401,7 +408,8 @@ class Trace(Graph):
 
     def _expanded(self, op: Composite, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         """The parts of `op`, by a replay if one like it has been expanded before."""
-        if self._pin is not None or not _is_memoizable(op):
+        is_moving = any(x in self.inductions.values for x in inputs)  # which may decide a shape
+        if self._pin is not None or is_moving or not _is_memoizable(op):
             return op.expand(self, inputs)
         key = settings.signature_of(op), appearance(inputs)
         if (earlier := self._expansions.get(key)) is not None:
