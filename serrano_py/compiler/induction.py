@@ -72,7 +72,7 @@ class Inductions:
         self.values.update(zip(outputs, found or (), strict=False))
 
     def as_gathers(self, op: Operator, inputs: Sequence[Symbol]) -> Symbol | None:
-        """The result of a slice or of its update, if that moves with a loop and is never clamped."""
+        """The result of a slice or of its update, if it moves with a loop and is not clamped."""
         if not isinstance(op, SliceOperator | UpdateSliceOperator) or op.output_type is not None:
             return None
         (x, *new), fed = settings.data_and_fed(op, inputs)
@@ -125,7 +125,7 @@ class Inductions:
 def _updated(
     x: Symbol, moving: Sequence[tuple[int, Symbol]], window: Sequence[Sequence[Dim]], new: Symbol
 ) -> Symbol:
-    """`x` with `new` at the `moving` indices of some axes, and in a fixed `window` of the others."""
+    """`x` with `new` at the `moving` indices of some axes, and in a `window` of the others."""
     if not moving:
         return UpdateSliceOperator(*window or ((), ()))(x, new)
     (axis, indices), *others = moving

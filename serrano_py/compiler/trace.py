@@ -119,7 +119,12 @@ class Trace(Graph):
         self._innermost: Operation | None = None
 
     @staticmethod
-    def settled(segment: Segment, options: CompileOptions, assumptions: Assumptions, inductions: Inductions | None = None) -> Trace:
+    def settled(
+        segment: Segment,
+        options: CompileOptions,
+        assumptions: Assumptions,
+        inductions: Inductions | None = None,
+    ) -> Trace:
         """An equality that turns up halfway leaves one size in two forms, so this starts again.
 
         Equalities turn up together, mostly in the first layer. So the first few tries stop once

@@ -29,6 +29,7 @@ from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.dtypes import FLOAT16
 from serrano_py.models.model import runner_of
 from serrano_py.models.requests import Request, program_for
+from serrano_py.operators.elementwise import without_unused
 from serrano_py.operators.quantization import AllowInt8ActivationsOperator, DequantizeLinearOperator
 from serrano_py.plan.steps import KernelLaunch, PythonLaunch
 from tests.compiler.checking import layer_norm, normal, softmax
@@ -286,6 +287,13 @@ REWRITES = {
     ),
     "multiply a column by a row": Path(
         planned(lambda x, y: (x @ y).max(1), (64, 1), (1, 64)), steps(1)
+    ),
+    "share a masked operand": Path(
+        planned(lambda g, x: g @ without_unused(x, g.mT), (8, 1, 30), (30, 40)),
+        computes_at_most(30 * 40),
+    ),
+    "multiply columns together": Path(
+        planned(lambda x, y: x @ y, (40, 30), (16, 30, 1)), calls(packing.pack)
     ),
     "rematerialize an outer product": Path(
         planned(lambda x, y: ((z := x * y).sum(0), abs(z).max(1)), (512, 1), (512,)),

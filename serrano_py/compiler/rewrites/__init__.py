@@ -23,6 +23,7 @@ from serrano_py.compiler.rewrites import (
     operands,
     outer_products,
     quantized,
+    shared_matrices,
     slices,
     views,
     windows,
@@ -78,6 +79,8 @@ REWRITES = (
     Rewrite("interleave columns", ConcatOperator, views.interleave_columns),
     # Matrix products.
     Rewrite("canonicalize matmul", MatMulOperator, canonical.matmul),
+    Rewrite("share a masked operand", MatMulOperator, shared_matrices.share_masked_operand),
+    Rewrite("multiply columns together", MatMulOperator, shared_matrices.multiply_columns_together),
     Rewrite("sink a reshape below a matmul", MatMulOperator, views.sink_below_matmul),
     Rewrite("multiply quantized values", MatMulOperator, quantized.multiply_in_integers),
     Rewrite("fuse into attention", MatMulOperator, kv_cache.fuse_into_attention),
