@@ -3,6 +3,7 @@
 from serrano_py.numpy_api import complexes as complexes
 from serrano_py.numpy_api import creation as creation
 from serrano_py.numpy_api import elementwise as elementwise
+from serrano_py.numpy_api import grids as grids
 from serrano_py.numpy_api import histograms as histograms
 from serrano_py.numpy_api import indexing as indexing
 from serrano_py.numpy_api import joining as joining

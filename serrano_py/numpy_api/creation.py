@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from serrano_py.core.dtypes import INT64, as_dtype, is_integer, promoted
-from serrano_py.core.settings import Traced
+from serrano_py.core.errors import InputError
+from serrano_py.core.settings import Traced, integer
 from serrano_py.numpy_api.arguments import converted, whole
 from serrano_py.numpy_api.lengths import is_number
 from serrano_py.numpy_api.operands import (
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 #: A symbol has no layout in memory, so any will do.
 Order = Literal["C", "F", "A", "K"]
+NewOrder = Literal["C", "F"]
 
 
 @implements(np.asarray, np.asanyarray)
@@ -44,17 +46,34 @@ def asarray(a: Operand, dtype: Any = None, *, copy: bool | None = None, like: Sy
 
 
 @implements(np.array)
-def array(object: Operand, dtype: Any = None, *, copy: bool | None = None, like: Symbol) -> Symbol:
-    return converted(like.graph, object, dtype)
+def array(
+    object: Operand,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: Order = "K",
+    ndmin: int = 0,
+    like: Symbol,
+) -> Symbol:
+    if order in ("C", "F") and not copy:
+        raise InputError(f"order={order!r} needs copy=True, since a symbol has no layout to keep.")
+    return with_rank(converted(like.graph, object, dtype), integer(ndmin, "ndmin"))
+
+
+@implements(np.ascontiguousarray)
+def ascontiguousarray(a: Operand, dtype: Any = None, *, like: Symbol) -> Symbol:
+    return array(a, dtype, ndmin=1, like=like)
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Operand, dtype: Any = None, *, like: Symbol) -> Symbol:
+def full(
+    shape: Any, fill_value: Operand, dtype: Any = None, order: NewOrder = "C", *, like: Symbol
+) -> Symbol:
     return broadcast_to(converted(like.graph, fill_value, dtype), shape)
 
 
 def _filled(value: float) -> Callable[..., Symbol]:
-    def filled(shape: Any, dtype: Any = None, *, like: Symbol) -> Symbol:
+    def filled(shape: Any, dtype: Any = None, order: NewOrder = "C", *, like: Symbol) -> Symbol:
         return full(shape, like.graph.constant(value), dtype, like=like)
 
     return filled
@@ -201,6 +220,11 @@ def diag(v: Symbol, k: int = 0) -> Symbol:
     columns = pad(v, (larger(k, 0), larger(-k, 0)))
     side = length(columns, 0)
     return where(_offsets(v, side, side) == k, columns, v.dtype.type(0))
+
+
+@implements(np.diagflat)
+def diagflat(v: Symbol, k: int = 0) -> Symbol:
+    return diag(v.reshape(-1), k)
 
 
 @implements(np.meshgrid)

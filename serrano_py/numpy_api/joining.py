@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from serrano_py.numpy_api.operands import (
     lift,
     listed,
     on_axis,
+    require,
     resized,
     smaller,
     spread,
@@ -80,6 +82,25 @@ def dstack(tup: Sequence[Symbol]) -> Symbol:
 @implements(np.column_stack)
 def column_stack(tup: Sequence[Symbol]) -> Symbol:
     return concatenate([x if x.ndim > 1 else with_rank(x, 2).T for x in tup], 1)
+
+
+@implements(np.block, takes_complex=True)
+def block(arrays: Any) -> Any:
+    """The innermost lists are joined along the last axis, the next along the one before."""
+    depth, level = 0, [arrays]
+    while any(are_lists := [isinstance(each, list | tuple) for each in level]):
+        if not all(are_lists) or not all(type(each) is list and each for each in level):
+            raise InputError("takes lists that are nested to one depth, and none is empty.")
+        depth, level = depth + 1, [item for each in level for item in each]
+    rank = max(depth, *map(np.ndim, level))
+
+    def joined(nest: Any, axes: int) -> Any:
+        if not axes:
+            x = nest if isinstance(nest, Traced) else np.asarray(nest)
+            return x[(None,) * (rank - x.ndim)]
+        return np.concatenate([joined(each, axes - 1) for each in nest], -axes)
+
+    return joined(arrays, depth)
 
 
 @implements(np.append)
@@ -153,6 +174,16 @@ def tile(A: Symbol, reps: Any) -> Symbol:
     counts = [whole(each, "reps") for each in listed(reps)]
     x = with_rank(A, len(counts))
     return joining.TileOperator([*[1] * (x.ndim - len(counts)), *counts])(x)
+
+
+@implements(np.resize)
+def resize(a: Symbol, new_shape: Any) -> Symbol:
+    """The elements start again when they run out. With none, the result is zeros."""
+    lengths = [whole(each, "new_shape") for each in listed(new_shape)]
+    padded = concatenate([a.reshape(-1), np.zeros(1, a.dtype)])
+    for each in lengths:
+        padded = require(padded, each >= 0, "a length cannot be negative.")
+    return padded[steps(a, math.prod(lengths)) % larger(a.size, 1)].reshape(lengths)
 
 
 @implements(np.repeat)

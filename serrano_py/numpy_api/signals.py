@@ -74,6 +74,13 @@ def diff(
     return a
 
 
+@implements(np.ediff1d)
+def ediff1d(ary: Symbol, to_end: Symbol | None = None, to_begin: Symbol | None = None) -> Symbol:
+    earlier, later = _neighbours(ary.reshape(-1), 0)
+    parts = [x for x in (to_begin, later - earlier, to_end) if x is not None]
+    return concatenate(parts, None, dtype=ary.dtype)
+
+
 @implements(np.gradient)
 def gradient(f: Symbol, *varargs: Symbol, axis: Axes = None) -> Any:
     if f.dtype == BOOL:

@@ -15,6 +15,7 @@ from serrano_py.numpy_api.ufuncs import UFUNCS
 FAMILIES = {}
 
 FAMILIES["creation"] = """
+np.array(v, ndmin=3, order="F", like=x); np.ascontiguousarray(x.T, like=x); np.ascontiguousarray(w[0], "f8", like=x); np.zeros((2, 3), order="F", like=x); np.diagflat(x[:, :2], 1)
 np.array([v, v], like=x); np.asarray(x, "f8", like=x); np.asarray([1, 2], like=x); np.zeros(3, like=x)
 np.ones(x.shape, "i4", like=x); np.full(x.shape, w, like=x); np.empty(2, like=x).shape[0] * x
 np.zeros_like(x); np.ones_like(x, bool, shape=(x.shape[0], 2)); np.full_like(x, 2.5); np.full_like(x, w)
@@ -54,7 +55,14 @@ np.compress(v > 0, x, 0); x.compress([True, False, True], 1); np.extract(x > 0, 
 np.choose(x[:, :1] > 0, x.T[:2]); np.delete(x, (0, 2), 1); np.delete(v, v > 0); np.where(v > 0, [v, v], 1); x[:, [(w > 0).sum() - 1, 0]]
 """
 
+FAMILIES["grids"] = """
+x.__array_namespace__().indices(x.shape); x.__array_namespace__().indices((2, x.shape[0]), "f4", True); x[np.ix_(v > 0, [0, 2])]; np.ix_(w.argsort(stable=True), [])
+np.diag_indices_from(np.outer(v, v)); np.tril_indices_from(x); np.triu_indices_from(x, 1); np.ravel_multi_index(x.nonzero(), x.shape)
+np.ravel_multi_index((w.argsort(stable=True) * 3 - 4, 7), (3, 5), "wrap", "F"); np.ravel_multi_index((w.argsort(stable=True) * 3 - 4, [[7], [1]]), (3, 5), "clip")
+"""
+
 FAMILIES["joining"] = """
+np.block([[x, v[:, None]], [w, 1]]); np.block([v, 2.5]); np.block([[[v]], [[v]]]); np.block([[x], [np.eye(4)]]); np.resize(x, (3, 5)); np.resize(w, x.shape[0]); np.resize(w[:0], 2)
 np.concatenate([x, x > 0, np.ones((1, 4), "f4")]); np.concatenate((x, w), None); np.append(v, 1)
 np.stack([v, 2 * v], -1, dtype="f8"); np.vstack([x, w]); np.hstack([v, 1.0]); np.hstack([x, x])
 np.dstack([x, x]); np.column_stack([v, x]); np.append(x, [[1, 2, 3, v.sum()]], 0); np.unstack(x, axis=1)
@@ -124,6 +132,7 @@ np.roll(x, 3); np.roll(x, (1, -6), (0, 1)); np.roll(x, 7, 0); np.fft.fftshift(x)
 """
 
 FAMILIES["signals"] = """
+np.ediff1d(x); np.ediff1d(v, w, w[0])
 np.diff(x); np.diff(x, 2, 0); np.diff(v, prepend=0, append=w); np.trapezoid(x, dx=0.5); np.trapezoid(x, v, axis=0)
 np.lib.stride_tricks.sliding_window_view(x, 2, 0); np.lib.stride_tricks.sliding_window_view(x, (2, 3))
 np.gradient(x); np.gradient(v, 0.5); np.gradient(x, [0, 1, 3, 7], axis=1)

@@ -43,13 +43,23 @@ def _like(call: Call) -> Any:
     return fill.map(lambda x: call.on_reals(a=a, fill_value=x, dtype=part))
 
 
-@complex_rule(np.asarray, np.array, np.astype)
+@complex_rule(np.asarray, np.astype)
 def _converted(call: Call) -> Any:
     value, dtype = call.get(call.names[0]), call.get("dtype")
     if is_complex_dtype(dtype):
         return as_complex(call.graph, value, dtype)
     z = as_complex(call.graph, value)
     return z if dtype is None else z.astype(dtype)
+
+
+@complex_rule(np.array, np.ascontiguousarray)
+def _converted_and_shaped(call: Call) -> Any:
+    y, name = _converted(call), call.names[0]
+
+    def shaped(x: Any) -> Any:
+        return call.on_reals(**{name: x, "dtype": None})
+
+    return y.map(shaped) if isinstance(y, Complex) else shaped(y)
 
 
 complex_rule(np.full)(on_parts("fill_value"))

@@ -62,6 +62,7 @@ def _paired(real: Any, imag: Any) -> Any:
     np.delete, np.unstack, np.array_split, np.split, np.vsplit, np.hsplit, np.tile, np.repeat,
     np.tril, np.triu, np.diag, np.lib.stride_tricks.sliding_window_view, np.mean, np.cumsum,
     np.cumulative_sum, np.add.accumulate, np.trace, np.linalg.trace, np.round, np.gradient,
+    np.resize, np.diagflat,
 )  # fmt: skip
 def _first_argument(call: Call) -> Any:
     return on_parts(call.names[0])(call)
