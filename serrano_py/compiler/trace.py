@@ -92,6 +92,8 @@ class Trace(Graph):
         self.narrow_types: dict[Symbol, DType] = {}
         #: Formulas of keys or values, which attention may apply as it reads those.
         self.prologues: set[Symbol] = set()
+        #: The columns of each value that only interleaves a few.
+        self.columns: dict[Symbol, Sequence[Symbol]] = {}
         #: The speed paths that were declined, here or by a later pass, in order.
         self.misses: dict[Miss, None] = {}
         self.deferred: list[Operation] = []

@@ -270,6 +270,12 @@ REWRITES = {
     "interleave columns": Path(
         planned(lambda x, y: np.stack([x, y], -1), (500,), (500,)), launches(1)
     ),
+    "pick a column": Path(
+        planned(lambda x, y: np.stack([x, y], -1)[:, 1] + 1, (500,), (500,)), steps(1)
+    ),
+    "compute by columns": Path(
+        planned(lambda x, y: (np.stack([x, y], -1) * 2)[:, 1], (500,), (500,)), steps(1)
+    ),
     "canonicalize matmul": Path(planned(lambda a, b: a @ b, INT8S, (8, 8)), steps(2)),
     "sink a reshape below a matmul": Path(
         planned(lambda x, y: (x.reshape(6, 8) @ W).reshape(2, 3, 8) + y, (2, 3, 8), (2, 3, 8)),

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from serrano_py.compiler.rewrites import (
     canonical,
+    columns,
     kv_cache,
     layouts,
     narrow_floats,
@@ -76,7 +77,9 @@ REWRITES = (
     Rewrite("gather by strides", GatherOperator, views.gather_by_strides),
     Rewrite("push a slice through a matmul", (SliceOperator, GatherOperator), slices.push_through),
     Rewrite("keep the KV cache narrow", ConcatOperator, kv_cache.keep_narrow),
-    Rewrite("interleave columns", ConcatOperator, views.interleave_columns),
+    Rewrite("interleave columns", ConcatOperator, columns.interleave),
+    Rewrite("pick a column", SliceOperator, columns.pick),
+    Rewrite("compute by columns", FormulaOperator, columns.apply_to_each),
     # Matrix products.
     Rewrite("canonicalize matmul", MatMulOperator, canonical.matmul),
     Rewrite("share a masked operand", MatMulOperator, shared_matrices.share_masked_operand),

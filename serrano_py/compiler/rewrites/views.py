@@ -16,7 +16,7 @@ from serrano_py.compiler.rewrites.matching import (
 from serrano_py.core.assumptions import is_less
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import axis_in
-from serrano_py.core.sizes import Dims, nominal
+from serrano_py.core.sizes import Dims
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
 from serrano_py.operators.indexing import GatherOperator
@@ -30,12 +30,10 @@ from serrano_py.operators.views import (
     TransposeOperator,
 )
 from serrano_py.plan.constants import Literal
-from serrano_py.scalar.expression import argument, position, where
 
 if TYPE_CHECKING:
     from serrano_py.compiler.trace import Trace
 
-_MOST_COLUMNS, _FEWEST_INTERLEAVED = 8, 256
 _FEWEST_STRIDED = 1024
 
 
@@ -118,23 +116,6 @@ def _has_reduced_axes(x: Symbol, squeezed: Dims) -> bool:
     ):
         return False
     return [n for n in x.spec.dims if n != 1] == [n for n in squeezed if n != 1]
-
-
-def interleave_columns(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
-    """A few single columns side by side, as in `stack([x, y, z], -1)`, are a choice by position.
-
-    One formula then writes whole rows, where a copy of each column would scatter its elements.
-    """
-    op, columns, (spec,) = node
-    is_last = axis_in(op.axis, spec.ndim) == spec.ndim - 1
-    if not is_last or len(columns) > _MOST_COLUMNS or any(x.spec.dims[-1] != 1 for x in columns):
-        return None
-    if all(x in trace.constant_exprs for x in columns) or nominal(spec.size) < _FEWEST_INTERLEAVED:
-        return None
-    root = argument(0, spec.dtype)
-    for number in range(1, len(columns)):
-        root = where(position() == number, argument(number, spec.dtype), root)
-    return trace.add(FormulaOperator([root], spec.dims), columns)
 
 
 def gather_by_strides(trace: Trace, node: Node[GatherOperator]) -> Outcome:
