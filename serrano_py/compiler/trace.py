@@ -101,6 +101,7 @@ class Trace(Graph):
         self.feeds: dict[Symbol, Symbol] = {}
         #: Outputs that a later segment rounds, since it reads them or first knows their shapes.
         self.unrounded: dict[Symbol, None] = {}
+        #: Those of the segment's inputs, until the replay puts them in terms of the values here.
         self.inductions = Inductions()
         self._unbound: set[Symbol] = set()
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
@@ -137,7 +138,8 @@ class Trace(Graph):
         for tries in itertools.count():
             known, trace = len(assumptions.known), Trace(options, assumptions)
             trace._inferred = inferred  # it rests on guards, all of which stay
-            trace._replay(segment, inductions or Inductions(), stops_early=tries < _SHORT_TRIES)
+            trace.inductions = inductions or trace.inductions
+            trace._replay(segment, stops_early=tries < _SHORT_TRIES)
             if len(assumptions.known) == known:
                 break
             trace.dismantle()
@@ -156,13 +158,13 @@ class Trace(Graph):
             kept[symbol] = Parameter(source.name, source.spec)
         return self.values.get(source)
 
-    def _replay(self, segment: Segment, inductions: Inductions, stops_early: bool) -> None:
+    def _replay(self, segment: Segment, stops_early: bool) -> None:
         self._readers.update(x for each in segment.operations for x in each.inputs)
         self._readers.update(segment.outputs)
         equalities, limit = len(self.assumptions.known), math.inf
         for source, spec in segment.inputs.items():
             self.values[source] = self.feeds[source] = self.placeholder(self._simplified(spec))
-        self.inductions = inductions.renamed({y: x for x, y in self.feeds.items()})
+        self.inductions = self.inductions.renamed({y: x for x, y in self.feeds.items()})
         for source, expr in segment.fixed.items():
             if isinstance(expr, Literal) and expr.weight is None:
                 self.values[source] = self.constant(expr.array)

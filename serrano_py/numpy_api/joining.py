@@ -96,7 +96,7 @@ def block(arrays: Any) -> Any:
 
     def joined(nest: Any, axes: int) -> Any:
         if not axes:
-            x = nest if isinstance(nest, Traced) else np.asarray(nest)
+            x: Any = nest if isinstance(nest, Traced) else np.asarray(nest)
             return x[(None,) * (rank - x.ndim)]
         return np.concatenate([joined(each, axes - 1) for each in nest], -axes)
 

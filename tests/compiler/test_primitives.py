@@ -22,8 +22,9 @@ from tests.compiler.verifier import verify_trace
 LISTED = [kind for kinds in PRIMITIVES.values() for kind in kinds]
 #: The trace replaces these by their parts, by a formula, and by a Reshape.
 REPLACED = (Composite, ElementwiseOperator, Reshaping)
-#: These compute nothing: one marks a place in a backward pass, and one names a map's batch.
-MARKERS = {"EdgeOperator", "BatchOperator"}
+#: These compute nothing: one marks a place in a backward pass, one names a map's batch, and one is
+#: replaced by its function's nodes as it enters a graph.
+MARKERS = {"EdgeOperator", "BatchOperator", "FunctionOperator"}
 
 
 def subclasses(kind):
