@@ -142,6 +142,8 @@ class _Call:
             return are_real and (y is x or np.may_share_memory(y, x))
         if self._name in views.ALWAYS:
             return True
+        if self._name == "ascontiguousarray" and y.dtype != x.dtype:
+            return False
         can_try = not any(map(is_symbolic, all_in(others)))
         if self._name in views.RESHAPING_IF_POSSIBLE and not self.keywords.get("copy"):
             if source.is_contiguous and views.asks_for_c_order(others):

@@ -6,6 +6,7 @@ A handle passes for what it stands for, even to `isinstance`. Whatever is done t
 
 from __future__ import annotations
 
+import importlib
 import math
 import operator
 import sys
@@ -101,6 +102,9 @@ class Handle(Traced[Any]):
         self, function: Any, types: Any, arguments: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
         return calls.call(function, arguments, options)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return importlib.import_module("serrano_py.numpy")  # which stands above this layer
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.concrete(_NO_ARRAY), dtype, copy=copy)

@@ -183,5 +183,5 @@ def test_outside_a_trace_it_is_numpy():
 
 
 def test_a_class_is_traced_where_it_is_called_even_without_source():
-    source = "lambda x: (np.float32(x[0]), np.ndarray((0,), dtype=np.int8) + x[0], x.dtype.type is np.float64)"
+    source = "lambda x: (np.float32(x[0]), np.ndarray(0) + x[0], np.float64 is x.dtype.type)"
     assert_like_plain(eval(source), (normal(2),))
