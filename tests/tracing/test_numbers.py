@@ -26,6 +26,18 @@ OPEN = {
         * np.isscalar(n)
         * isinstance(x, np.ndarray)
     ),
+    "duck typing": lambda x, n, rate: [
+        (np.iterable(y), hasattr(y, "__iter__"), hasattr(y, "dtype"), hasattr(y, "__getitem__"))
+        for y in (x, x[0], n, rate)
+    ],
+    "conversions": lambda x, n, rate: (
+        np.float32(rate),
+        np.int64(n),
+        np.float64(x),
+        np.bool_(x[0]),
+    ),
+    "joins": lambda x, n, rate: (np.r_[rate, x, n], np.r_[1:3, x], np.c_[x, np.outer(x, x)]),
+    "parts": lambda x, n, rate: (rate.real, n.imag, n.conjugate(), x * [1, 2][n > 4]),
     "extremes": lambda x, n, rate: x[: min(n, 1000)] * max(rate, 0),
     "rounding": lambda x, n, rate: (round(rate), math.floor(rate), math.ceil(x[0]), x.sum().item()),
     "bools": lambda x, n, rate: x * ((n > 3) + (n > 4)),
@@ -106,6 +118,50 @@ def test_what_python_refuses_is_an_error_for_a_traced_number_too():
         powers(50)
 
 
+def test_an_int_never_overflows_in_silence():
+    fourth = sr.jit(lambda n: n**4 * 1.0)
+    for n in (2, 3, 2**15, 2**16 - 1):
+        assert fourth(n) == n**4 * 1.0
+    with pytest.raises(sr.InputError, match="64 bits"):
+        sr.jit(lambda x: x[0].item() * x[1].item())(np.full(2, 2**40))
+    late = sr.jit(lambda n: F.fori_loop(0, n * n, lambda i, total: total + 1.0 * i**4, 0.0))
+    assert (late(1), late(2)) == (0, 98)
+    with pytest.raises(sr.InputError, match="64 bits"):
+        late(300)
+
+
+def test_squeeze_drops_an_open_length_that_is_one():
+    def squeezed(x):
+        return x[1:].squeeze(), np.squeeze(x[2:])
+
+    assert_like_plain(squeezed, *((normal(n, 2),) for n in (4, 5, 6, 2, 3)))
+
+
+def test_type_gives_what_a_handle_stands_for():
+    def kinds(x, n, rate):
+        return type(x) is np.ndarray, type(x[0]) is np.float32, type(n), type(rate), type(int)
+
+    def classes(x, n, rate):
+        class Kind(type):
+            pass
+
+        return isinstance(int, type), type(Kind("A", (), {})) is Kind, type("B", (), {}).__name__
+
+    assert_like_plain(kinds, *calls(3))
+    assert_like_plain(classes, *calls(1))
+    assert "type" not in globals()
+
+
+def test_a_conversion_that_numpy_refuses_may_be_caught():
+    def as_number(x):
+        try:
+            return float(x)
+        except TypeError:
+            return x.sum()
+
+    assert_like_plain(as_number, (normal(2),), (normal(3),), (1,), (2,))
+
+
 def test_the_built_ins_are_left_as_they_were():
     assert sr.jit(lambda x: max(x[0], x[1], 0))(np.array([-1.0, 2.0])) == 2
     assert not {"max", "min", "len"} & globals().keys()
@@ -124,3 +180,8 @@ def test_outside_a_trace_it_is_numpy():
     assert type(np.zeros(2)) is np.ndarray is numpy.ndarray and np.float32 is numpy.float32
     assert isinstance(np.add, np.ufunc) and np.add == numpy.add and np.add.reduce([1, 2]) == 3
     assert norm([3, 4]) == 5 and np.r_[1:3].tolist() == [1, 2] and "einsum" in dir(np)
+
+
+def test_a_class_is_traced_where_it_is_called_even_without_source():
+    source = "lambda x: (np.float32(x[0]), np.ndarray(0) + x[0], np.float64 is x.dtype.type)"
+    assert_like_plain(eval(source), (normal(2),))

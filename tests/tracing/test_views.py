@@ -119,6 +119,9 @@ WRITES = {
     "flat": lambda x: x.flat.__setitem__(slice(None, None, 2), 0),
     "einsum's diagonal": lambda x: np.einsum("ii->i", x[:3, :3]).fill(0),
     "real and imag": lambda x: ((z := x + 0j).imag.__iadd__(x[0]), z.real.fill(2), z),
+    "a contiguous cast is a copy": lambda x: np.ascontiguousarray(x, "f").fill(0),
+    "a contiguous array is itself": lambda x: np.ascontiguousarray(x).fill(0),
+    "the array API": lambda x: x.__array_namespace__().zeros(x.shape).__iadd__(x),
     "rot90": lambda x: np.rot90(x)[0].fill(0),
     "a matrix product": lambda x: x.__imatmul__(x.T @ x),
     "a cast": lambda x: ((n := np.zeros(x.shape, "int8")).__setitem__(..., 3 * x), n),
@@ -207,3 +210,14 @@ def test_an_array_from_outside_is_never_written_in_silence():
     compiled(normal(3))
     with pytest.raises(sr.InputError, match="from outside"):
         compiled(table)
+
+
+def test_a_view_keeps_the_settings_that_it_was_made_with():
+    def function(x):
+        axes, stop = np.array([1, 0]), np.array(1)
+        turned, first = x.transpose(axes), x[:stop]
+        axes[:], stop[...] = [0, 1], 2
+        x[0] += 1
+        return turned, first
+
+    assert_like_plain(function, (normal(2, 2),))
