@@ -21,7 +21,7 @@ from serrano_py.onnx_io.support import opset_of, refuse_unsupported
 from serrano_py.onnx_io.types import default_spec, input_spec
 
 #: Before this, every initializer had to be listed among the inputs, and none could be fed.
-_FIRST_IR_WITH_DEFAULTS = 4
+FIRST_IR_WITH_DEFAULTS = 4
 
 
 @contextlib.contextmanager
@@ -47,7 +47,7 @@ def _read_as_openly_as_possible(file: ModelFile, factories: Factories) -> Graph:
     main = file.proto.graph
     inputs = {value.name: value for value in main.input}
     defaults = {t.name: inputs[t.name] for t in main.initializer if t.name in inputs}
-    if defaults and file.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+    if defaults and file.proto.ir_version >= FIRST_IR_WITH_DEFAULTS:
         with contextlib.suppress(InputError, ModelError):
             return _read_for_either_rank(file, factories, defaults)
     return _read_for_either_rank(file, factories, {})
