@@ -53,8 +53,9 @@ class InferenceSession:
         self.model: Model = load(path_or_bytes, **options)
         declared.complete_outputs(self.model)
         # Optimum reads this attribute of ONNX Runtime's, to find the files beside the model.
-        is_path = isinstance(path_or_bytes, str | os.PathLike)
-        self._model_path = os.fspath(path_or_bytes) if is_path else None
+        self._model_path = (
+            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        )
 
         self._output_names = [y.name for y in declared.outputs]
         self._output_set = set(self._output_names)
@@ -175,6 +176,6 @@ def _check_run_options(run_options: Any) -> None:
 
 def _check_lengths(x: NodeArg, feeds: Mapping[str, Any]) -> None:
     """The model leaves an overridden axis open, so its length is checked here."""
-    shape = np.shape(feeds.get(x.name)) if x.shape else ()
+    shape = np.shape(feeds[x.name]) if x.shape and x.name in feeds else ()
     if any(isinstance(axis, int) and axis != n for axis, n in zip(x.shape, shape, strict=False)):
         raise InputError(f"Input {x.name!r}: the shape must be {tuple(x.shape)}, not {shape}.")

@@ -28,8 +28,7 @@ def ort():
 
 
 def test_a_program_for_onnx_runtime_runs(ort):
-    from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-
+    errors = importlib.import_module("onnxruntime.capi.onnxruntime_pybind11_state")
     replace_onnxruntime()  # a second call changes nothing
     assert importlib.util.find_spec("onnxruntime") and ort.get_device() == "CPU"
     ort.disable_telemetry_events()
@@ -39,7 +38,7 @@ def test_a_program_for_onnx_runtime_runs(ort):
     session = ort.InferenceSession(PAIR, options, ort.get_available_providers())
     assert type(session) is InferenceSession
     assert (session.run(["relu"], {"x": X}, run_options)[0] == X.clip(0)).all()
-    with pytest.raises(InvalidArgument):
+    with pytest.raises(errors.InvalidArgument):
         session.run(None, {"x": X.T})
     with pytest.raises(sr.InputError, match="I/O binding"):
         ort.IOBinding(session).bind_output("relu")
