@@ -33,7 +33,7 @@ def test_each_public_operator_has_one_record():
 
 def test_each_public_function_is_an_operators():
     covered = {record.function.__name__ for record in RECORDS}
-    assert set(functions.__all__) - covered == {"cond", "case", "scan", "while_loop"}
+    assert set(functions.__all__) - covered == {"cond", "case", "scan", "fori_loop", "while_loop"}
 
 
 def test_text_calls_an_operator_by_the_name_of_its_function():
