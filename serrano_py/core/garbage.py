@@ -1,6 +1,6 @@
-"""Keeping Python's cycle collector out of the way while a graph is read or planned.
+"""Keeping Python's cycle collector out of the way while a graph is read, traced or planned.
 
-Both make hundreds of thousands of objects, most of which live until the work is done and are then
+These make hundreds of thousands of objects, most of which live until the work is done and are then
 freed by their reference counts. The collector would find no garbage among them. But it would
 promote them to its oldest generation, and so be led to traverse the whole heap several times, each
 time holding the GIL for a tenth of a second or more, during which no event loop can run.

@@ -11,7 +11,7 @@ import numpy as np
 
 from serrano_py.core import chains, inference, trees
 from serrano_py.core.caches import BoundedCache
-from serrano_py.core.dtypes import Array, is_float
+from serrano_py.core.dtypes import Array, is_float, promoted
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Operator, Options, label_of
 from serrano_py.core.settings import Traced
@@ -135,6 +135,11 @@ class FunctionOperator(Operator):
 
     def forward(self, *inputs: Array) -> list[Array]:
         return [*map(np.asarray, trees.flatten(self.function(*map(np.array, inputs)))[0])]
+
+    def _type_numbers(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """A Python float takes the dtype of the floating inputs, as it would in the function."""
+        dtypes = [x.dtype for x in inputs if hasattr(x, "dtype") and is_float(x.dtype)]
+        return [np.array(x, promoted(*dtypes, x)) if type(x) is float else x for x in inputs]
 
     def next_draw(self) -> np.uint64:
         self.latest_draw = np.uint64(secrets.randbits(64))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import sysconfig
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 from serrano_py.core import trees
 from serrano_py.core.errors import InputError
+from serrano_py.core.garbage import collector_paused
 from serrano_py.graph.graph import Graph
 from serrano_py.operators.random import drawing_in
 from serrano_py.tracing.constants import Copies
@@ -19,6 +21,9 @@ from serrano_py.tracing.shadowing import shadowing
 from serrano_py.tracing.tracer import Opening, Retrace, Shadows, Tracer, current, is_users, making
 
 Result = TypeVar("Result")
+
+#: Where libraries such as SciPy are, whose lines are of less use in a message.
+_INSTALLED = sysconfig.get_path("purelib")
 
 
 @dataclass
@@ -43,7 +48,7 @@ def traced(
     while True:
         first, second = (Tracer(graph, opening, memory.copies, memory.shadowed) for _ in range(2))
         try:
-            with graph.tentatively():
+            with collector_paused(), graph.tentatively():
                 result = _attempt(work, first, memory)
                 before = first.surroundings.generator_states()
                 with graph.tentatively(keep=False):
@@ -89,7 +94,8 @@ def _point_at_users_line(error: InputError) -> None:
     """Add the innermost of the user's lines to the message, unless an inner trace has done so."""
     steps = [step for step in traceback.walk_tb(error.__traceback__) if is_users(step[0])]
     if steps and not vars(error).get("has_line"):
-        frame, number = steps[-1]
+        own = [step for step in steps if not step[0].f_code.co_filename.startswith(_INSTALLED)]
+        frame, number = (own or steps)[-1]
         path = frame.f_code.co_filename
         place, line = f'In "{path}", line {number}', linecache.getline(path, number).strip()
         error.args = (f"{error} {place}: {line}" if line else f"{error} {place}",)

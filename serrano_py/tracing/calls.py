@@ -45,6 +45,8 @@ def call(function: Callee, arguments: Sequence[Any], options: Mapping[str, Any])
         result = evaluate(tracer, function, recorded.values, recorded.keywords)
     if not isinstance(result, list | tuple):
         return recorded.handle_for(result, None)
+    if hasattr(result, "_fields") and is_symbolic(result[0]):
+        result = type(function(np.eye(1)))(*result)  # NumPy's own named tuple, such as `SVDResult`
     items = itertools.count()
     return each_in(lambda y: recorded.handle_for(y, next(items)), result)
 

@@ -66,6 +66,10 @@ async def test_as_an_operator():
     assert_same(pickle.loads(pickle.dumps(sr.grad(np.sin).operator()))(X), np.cos(X))
 
 
+def test_a_float_among_an_operators_inputs_takes_their_dtype():
+    assert_same(sr.jit(lambda x, rate: x * rate).operator()(X, 0.5), X * 0.5)
+
+
 def test_an_operator_that_needs_its_lengths_or_draws():
     pairs = sr.jit(lambda x: [a * b for a, b in itertools.pairwise(x)]).operator()
     assert pairs(np.arange(2.0)) == 0 and pairs(np.arange(3.0)) == (0, 2)

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
+import scipy.special
 import trio
 
 import serrano_py as sr
@@ -113,6 +114,15 @@ def test_keywords_and_other_libraries_arrays(tmp_path):
     for result in [scaled(x), scaled(by=2, x=x), scaled(sr.Tensor(x)), scaled(mapped)]:
         assert_same(result, 2 * x)
     assert (scaled.__name__, scaled.__doc__) == ("scaled", "Its own docstring.")
+
+
+def test_a_named_tuple_of_numpys_stays_one():
+    assert_like_plain(lambda x: (np.linalg.slogdet(x), np.unique_counts(x > 0)), (normal(2, 2),))
+
+
+def test_an_error_inside_a_library_has_the_line_that_called_it():
+    with pytest.raises(sr.InputError, match=r"test_function\.py"):
+        sr.jit(lambda x: scipy.special.logsumexp(x))(normal(2))
 
 
 def test_results_are_the_callers_own():
