@@ -42,7 +42,7 @@ def test_numpy_functions_mean_the_same_on_a_symbol(habit):
 @pytest.mark.parametrize(
     ("habit", "message"),
     [
-        (np.fft.fft, "np.fft.fft does not take symbols:"),
+        (np.linalg.eig, "np.linalg.eig does not take symbols:"),
         (len, "F.shape"),
         (lambda x: range(x.shape[0]), "F.range"),
     ],
