@@ -1,31 +1,37 @@
 """A decoder's inputs and outputs, its KV cache, and how a text is split into runs.
 
-Exporters call the cache's tensors `past_key_values.*` as inputs and `present.*` as outputs.
+Exporters call the cache's tensors `past_key_values.*` as inputs and `present.*` as outputs. In an
+encoder-decoder model, those with `.encoder.` in their names are the keys and values of
+cross-attention. A run from an empty cache computes them from the context, and later runs only read
+them: what those give as their presents is a placeholder.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.specs import TensorSpec
-from serrano_py.generation.reuse import CacheTensor, Proofs, Prover
+from serrano_py.generation.context import Context, context_of
+from serrano_py.generation.reuse import CacheTensor, EncoderTensor, Proofs, Prover
 from serrano_py.graph.graph import Graph
 from serrano_py.models.model import Model, derived_from, runner_of
 from serrano_py.models.state import State
 from serrano_py.onnx_io.contrib import ContribOperator
 
-_PAST, _PRESENT = "past_key_values.", "present."
-_FED = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
+_PAST, _PRESENT, _ENCODER = "past_key_values.", "present.", ".encoder."
+_FED = ("input_ids", "attention_mask", "position_ids", "cache_position", "use_cache_branch")
 #: Chunked prefill: the most tokens of a prompt in one run, which bounds its working memory.
 _CHUNK = 1024
 #: About how many tokens of prefill take the time of one decode step.
 _TOKENS_PER_STEP = 8
+#: About how many of the encoder's positions get their keys and values for one token of prefill.
+_POSITIONS_PER_TOKEN = 7
 
 
 def kv_cache_names(inputs: Iterable[str]) -> dict[str, str]:
@@ -48,16 +54,23 @@ class Decoder:
     def __init__(self, model: Model) -> None:
         inputs, outputs = model.inputs, model.outputs
         self.runner, self._inputs = runner_of(model), inputs
-        self._carry = kv_cache_names(inputs)
+        caches = kv_cache_names(inputs)
+        #: The tensors that grow with the tokens, which are all but the encoder's.
+        self._carry = {x: y for x, y in caches.items() if _ENCODER not in x}
         missing = [
             *(["the input input_ids"] if "input_ids" not in inputs else []),
             *([f"the inputs {_PAST}*"] if not self._carry else []),
-            *(f"the output {y}" for y in ("logits", *self._carry.values()) if y not in outputs),
+            *(f"the output {y}" for y in ("logits", *caches.values()) if y not in outputs),
         ]
         if missing:
-            raise ModelError(f"Generator needs a decoder, and this lacks {', '.join(missing)}.")
-        if others := [x for x in inputs if x not in _FED and x not in self._carry]:
-            raise ModelError(f"Generator has nothing to feed to the inputs {others}.")
+            is_half = "encoder_hidden_states" in inputs or caches != self._carry
+            advice = " Of Optimum's files, use decoder_model_merged.onnx." if is_half else ""
+            raise ModelError(
+                f"Generator needs a decoder, and this lacks {', '.join(missing)}.{advice}"
+            )
+        self._context_inputs = {
+            name: x for name, x in self.runner.graph.inputs.items() if name not in (*_FED, *caches)
+        }
         if isinstance(length := inputs["input_ids"].shape[-1], int):
             raise ModelError(
                 f"Generator needs input_ids to take any number of tokens, not {length}."
@@ -77,7 +90,23 @@ class Decoder:
             shape[axis] = _window_of(self.runner.graph, x) if slides else 0
             initial[x] = np.zeros([1 if n is None else n for n in shape], inputs[x].dtype)
             self._slides |= slides
-        self.empty = KVCache(State(model, initial, self._carry), 0, 0)
+        self._encoder_tensors = [
+            EncoderTensor(x, y, _empty_shape(inputs[x], outputs[y]))
+            for x, y in caches.items()
+            if x not in self._carry
+        ]
+        initial |= {x: np.zeros(shape, inputs[x].dtype) for x, _, shape in self._encoder_tensors}
+        self.empty = KVCache(State(model, initial, caches), 0, 0)
+
+    def checked_context(self, given: Any) -> Context:
+        return context_of(given, self._context_inputs, self._inputs["input_ids"].dims[0])
+
+    def state_for(self, kv_cache: KVCache) -> State:
+        """The state of a run that goes on from `kv_cache`."""
+        state = kv_cache.state.copy()
+        if kv_cache.length:
+            state._carry_only(self._carry)
+        return state
 
     def check(self, tokens: Sequence[int]) -> None:
         """Refuse a token outside the vocabulary. Some lookups would give zeros, and no error."""
@@ -102,7 +131,7 @@ class Decoder:
         return KVCache(state, length, kv_cache.origin)
 
     def schedule(
-        self, kv_cache: KVCache, total: int, *, is_prompt: bool, may_trace: bool
+        self, kv_cache: KVCache, context: Context, total: int, *, is_prompt: bool, may_trace: bool
     ) -> tuple[KVCache, list[int]]:
         """The cheapest safe way to `total` tokens: a KV cache to start from, and each run's end.
 
@@ -110,7 +139,9 @@ class Decoder:
         after it, a chunked prefill from the start, or one run over the whole text. If the answer
         needs a new proof and `may_trace` is false, it raises `UnprovedError`.
         """
-        prover = Prover(self.runner, self._tensors, self._proofs, may_trace)
+        prover = Prover(
+            self.runner, self._tensors, self._proofs, may_trace, context, self._encoder_tensors
+        )
 
         def is_alike(length: int) -> bool:
             return prover.have_same_keys(length, total)
@@ -134,11 +165,19 @@ class Decoder:
             if is_safe(kv_cache.length, ends := chunks(kv_cache.length)):
                 return kv_cache, ends
             ends = list(range(kv_cache.length + 1, total + 1))
-            if len(ends) <= total // _TOKENS_PER_STEP and is_safe(kv_cache.length, ends):
+            anew = total + self._encoder_length(kv_cache) // _POSITIONS_PER_TOKEN
+            if len(ends) <= anew // _TOKENS_PER_STEP and is_safe(kv_cache.length, ends):
                 return kv_cache, ends
         if not shares_scales and is_safe(0, ends := chunks(0)):
             return self.empty, ends
         return self.empty, [total]
+
+    def _encoder_length(self, kv_cache: KVCache) -> int:
+        """How many positions the encoder's keys have: the length of the axis that was empty."""
+        for name, _, empty in self._encoder_tensors:
+            if 0 in empty:
+                return int(kv_cache.state._values[name].shape[empty.index(0)])
+        return 0
 
     def feeds(self, tokens: Sequence[int], start: int) -> dict[str, Array]:
         """The feeds for `tokens`, which follow `start` cached ones."""
@@ -147,6 +186,7 @@ class Decoder:
             np.array([tokens]),
             np.ones((1, end), np.int64),
             np.arange(start, end)[None],
+            np.arange(start, end),
             np.array([start > 0]),
         )
         return {name: x for name, x in zip(_FED, values, strict=True) if name in self._inputs}
@@ -163,6 +203,13 @@ def _shape_of(past: TensorSpec, present: TensorSpec) -> list[int | None]:
     """The lengths that either spec fixes. Some files leave the head size open in the input."""
     pairs = itertools.zip_longest(past.shape, present.shape)
     return [next((n for n in pair if isinstance(n, int)), None) for pair in pairs]
+
+
+def _empty_shape(past: TensorSpec, present: TensorSpec) -> tuple[int, ...]:
+    """For a batch of one, with nothing on any other open axis."""
+    return tuple(
+        int(not axis) if n is None else n for axis, n in enumerate(_shape_of(past, present))
+    )
 
 
 def _token_axis(name: str, shape: Sequence[int | None]) -> int:

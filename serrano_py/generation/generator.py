@@ -13,12 +13,13 @@ import operator
 import threading
 import traceback
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
 from serrano_py.core.delegation import Delegates
+from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.tensor import as_array
@@ -69,10 +70,12 @@ class Generator:
     """Streams the tokens that follow a prompt, and keeps their KV cache for the next prompt.
 
     It is cheap, so make one for each conversation. The steps of one model's generators are batched.
+    `context` has the inputs that stay the same throughout, such as an encoder's hidden states.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *, context: Mapping[str, Any] | None = None) -> None:
         self._decoder = decoder_of(model)
+        self._context = self._decoder.checked_context(context)
         self._tokens: list[int] = []
         #: The KV cache of a prefix of the tokens, and the parameters that it was computed with.
         self._kv_cache = self._decoder.empty
@@ -113,9 +116,10 @@ class Generator:
             if not (self._is_current() and self._decoder.can_truncate(kv_cache, shared)):
                 return 0
         kv_cache = kv_cache._replace(length=shared)
-        return self._decoder.schedule(kv_cache, len(tokens), is_prompt=True, may_trace=True)[
-            0
-        ].length
+        start, _ = self._decoder.schedule(
+            kv_cache, self._context, len(tokens), is_prompt=True, may_trace=True
+        )
+        return start.length
 
     def stream(
         self,
@@ -239,8 +243,12 @@ class Generator:
                 self._schedule(stream, False)
             except UnprovedError:
                 await build(run, decoder, self._schedule, stream, True)
-        state, start, end = self._kv_cache.state.copy(), self._kv_cache.length, stream.ends.pop(0)
-        feeds = decoder.feeds(self._tokens[start:end], start)
+        state, start, end = (
+            decoder.state_for(self._kv_cache),
+            self._kv_cache.length,
+            stream.ends.pop(0),
+        )
+        feeds = {**decoder.feeds(self._tokens[start:end], start), **self._context.feeds}
         self._reused = min(self._reused, start)
         try:
             with StateHold(state, decoder.runner, run, blocks=False) as hold:
@@ -253,12 +261,17 @@ class Generator:
         if end < total:
             return KVCache(state, end, end), None
         await run.leave_loop()
-        logits = as_array(outputs["logits"]).reshape(-1)
-        return KVCache(state, end, end), stream.sampler.choose(logits, self._tokens)
+        return KVCache(state, end, end), stream.sampler.choose(
+            _row(outputs["logits"]), self._tokens
+        )
 
     def _schedule(self, stream: _Stream, may_trace: bool) -> None:
         self._kv_cache, stream.ends = self._decoder.schedule(
-            self._kv_cache, len(self._tokens), is_prompt=not stream.has_begun, may_trace=may_trace
+            self._kv_cache,
+            self._context,
+            len(self._tokens),
+            is_prompt=not stream.has_begun,
+            may_trace=may_trace,
         )
 
     def _accept(self, stream: _Stream, kv_cache: KVCache, token: int | None) -> list[int]:
@@ -274,6 +287,16 @@ class Generator:
             stream.tokens_left -= 1
             self._tokens.append(token)
             return [token]
+
+
+def _row(logits: Any) -> Array:
+    array = as_array(logits)
+    if math.prod(array.shape[:-1]) != 1:
+        raise InputError(
+            f"The logits for one token have the shape {array.shape}, which is not one row."
+            " A context must be that of a batch of one."
+        )
+    return array.reshape(-1)
 
 
 def _ids(tokens: Any, name: str) -> list[int]:

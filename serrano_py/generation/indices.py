@@ -1,14 +1,15 @@
 """Arithmetic on the indices of tensors whose shapes depend on how a text is cut into runs.
 
-An index is a polynomial, like a size. Its variables are the two lengths of a run, and an `Index`
-for each axis, which knows its range. Those ranges settle comparisons such as `key < past + new`.
+An index is a polynomial, like a size. Its variables are the two lengths of a run, those of the
+context, and an `Index` for each axis, which knows its range. Those ranges settle comparisons such
+as `key < past + new`.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -30,6 +31,16 @@ class Index(Variable):
     """An integer in `range(length)`. Its `serial` is the axis that it runs over."""
 
     length: Dim = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ContextLength(Variable):
+    """The length of an axis of the context, which is the same in every run of a conversation."""
+
+
+def are_lengths(variables: Iterable[Atom]) -> bool:
+    """Whether all of them are known before a run starts."""
+    return all(x in (PAST, NEW) or isinstance(x, ContextLength) for x in variables)
 
 
 @_memoized

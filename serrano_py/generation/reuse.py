@@ -10,6 +10,9 @@ execution and induction:
 2. A *continuation* is executed with those very terms as its cache. It is safe if its keys, and its
    logits for the last token, are again the terms of the whole run.
 
+The context is an uninterpreted function of its indices, and the same in both runs. So are the
+encoder's keys and values, if the whole run shows that they depend on no token and not on its length.
+
 Layers repeat, so most are left out of both runs (`layers.py`). That is an induction too: one layer
 is shown to hand on a hidden state of the form that it was given, in both kinds of run.
 
@@ -28,17 +31,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-from serrano_py.core.assumptions import Assumptions
+import numpy as np
+
+from serrano_py.core.assumptions import Assumptions, concrete
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.sizes import Dim, Dims, of_atom
 from serrano_py.core.stored_arrays import Weight
 from serrano_py.core.text import printable
 from serrano_py.generation import terms
+from serrano_py.generation.context import Context
 from serrano_py.generation.elements import Elements
 from serrano_py.generation.indices import (
     NEW,
     PAST,
+    are_lengths,
     binding,
     index,
     indices,
@@ -58,6 +65,7 @@ _log = logging.getLogger("serrano_py")
 #: How many proofs are kept, each for another range of lengths.
 _MOST_VARIANTS = 16
 _PAST, _NEW = of_atom(PAST), of_atom(NEW)
+_NO_CONTEXT = Context()
 
 
 class CacheTensor(NamedTuple):
@@ -67,6 +75,14 @@ class CacheTensor(NamedTuple):
     present: str
     shape: tuple[int, ...]
     axis: int
+
+
+class EncoderTensor(NamedTuple):
+    """The keys or the values of cross-attention, which do not grow: its names and empty shape."""
+
+    past: str
+    present: str
+    shape: tuple[int, ...]
 
 
 class UnprovedError(Exception):
@@ -85,11 +101,16 @@ class _Run:
     #: The numbers of cached and of new tokens, as far as the guards fix them.
     past: Dim
     new: Dim
+    #: The shapes of the contexts that it is for, and those shapes as far as the guards fix them.
+    context_form: Mapping[str, Dims]
+    context_dims: Mapping[str, Dims]
     abridgement: Abridgement
     #: The caches of the layers that are not left out.
     caches: Sequence[CacheTensor]
     #: The last token's logits, and then the presents. Empty if they could not be followed.
     outputs: Sequence[Elements]
+    #: The encoder's keys and values that a whole run gives, by the inputs that they go to.
+    encoder_cache: Mapping[str, Elements]
     #: Why the outputs could not be followed, or "".
     obstacle: str
     #: The error, if the obstacle is that the graph does not take inputs of these shapes.
@@ -99,11 +120,14 @@ class _Run:
     shares_scales: bool
     is_unmasked: bool
 
-    def accepts(self, past: int, new: int, weights: Mapping[str, Weight]) -> bool:
-        if not self.passes_guards((past, new)):
+    def accepts(self, past: int, new: int, context: Context, weights: Mapping[str, Weight]) -> bool:
+        if context.dims != self.context_form:
             return False
+        if not self.passes_guards((past, new, *context.lengths.values())):
+            return False
+        lengths = ((PAST, past), (NEW, new), *context.lengths.items())
         for predicate, way in self.decisions.items():
-            if terms.substituted(predicate, ((PAST, past), (NEW, new))) is not way:
+            if terms.substituted(predicate, lengths) is not way:
                 return False
         return not self.weights or all(weights[x] is weight for x, weight in self.weights.items())
 
@@ -132,8 +156,15 @@ class Prover:
     """Proofs for a model with its current weights. Without `may_trace`, only earlier proofs."""
 
     def __init__(
-        self, runner: Runner, caches: Sequence[CacheTensor], proofs: Proofs, may_trace: bool
+        self,
+        runner: Runner,
+        caches: Sequence[CacheTensor],
+        proofs: Proofs,
+        may_trace: bool,
+        context: Context = _NO_CONTEXT,
+        encoder_caches: Sequence[EncoderTensor] = (),
     ) -> None:
+        self._context, self._encoder_caches = context, encoder_caches
         self._graph, self._weights = runner.graph, runner.parameters.weights
         self._caches, self._wholes, self._may_trace = caches, proofs, may_trace
 
@@ -176,7 +207,7 @@ class Prover:
         self, known: list[_Variant], past: int, new: int, prove: Callable[[], _Variant]
     ) -> _Variant:
         for variant in known[:]:
-            if variant.run.accepts(past, new, self._weights):
+            if variant.run.accepts(past, new, self._context, self._weights):
                 return variant
         if not self._may_trace:
             raise UnprovedError
@@ -187,7 +218,8 @@ class Prover:
 
     def _prove_whole(self, length: int) -> _Whole:
         inputs, outputs = self._graph.inputs, self._graph.outputs
-        cache_tensors = {inputs[cache.past]: outputs[cache.present] for cache in self._caches}
+        caches = (*self._caches, *self._encoder_caches)
+        cache_tensors = {inputs[cache.past]: outputs[cache.present] for cache in caches}
         operations = ancestors([outputs["logits"], *cache_tensors.values()])
         abridgement = abridge(operations, outputs["logits"], cache_tensors)
         run = self._execute(0, _NEW, (0, length), abridgement, None)
@@ -207,20 +239,22 @@ class Prover:
                 " later ones. Of Optimum's files, decoder_with_past_model.onnx does that: use"
                 " decoder_model_merged.onnx or model.onnx."
             )
-        if not (presents and is_causal and all(_has_rows(*each, run.new) for each in presents)):
-            reason = run.obstacle or (
-                "its presents do not hold one row for each token"
-                if is_causal
-                else "a token's keys may depend on later tokens"
-            )
+        if reason := run.obstacle or _why_not_reusable(run, is_causal):
             _log.info("Generator computes the whole text for each token: %s.", printable(reason))
             return _Whole(run, None)
-        each = [terms.closed("present", [x.term], INT64, indices(x.dims)) for x, _ in presents]
+        tensors = [*run.outputs[1:], *run.encoder_cache.values()]
+        each = [terms.closed("present", [x.term], INT64, indices(x.dims)) for x in tensors]
         return _Whole(run, terms.closed("presents", each, INT64))
 
     def _require_a_start(self) -> None:
         """If the decoder refuses even one token, blame the empty cache and not the prompt."""
         if refusal := self._execute(0, _NEW, (0, 1), Abridgement(), None).refusal:
+            if self._context.feeds:
+                shapes = {name: np.shape(x) for name, x in self._context.feeds.items()}
+                raise InputError(
+                    f"The decoder cannot start from an empty KV cache with a context of the shapes"
+                    f" {shapes}: {refusal}"
+                )
             cache = self._caches[0]
             raise ModelError(
                 "Generator needs a decoder that can start from an empty KV cache for a batch of"
@@ -251,20 +285,27 @@ class Prover:
         Where the trace needs concrete lengths it takes the `example`, and records guards.
         """
         outputs, skipped = self._graph.outputs, abridgement.skipped
-        segment = whole([outputs["logits"], *(outputs[cache.present] for cache in self._caches)])
+        encoder_caches = self._encoder_caches if reference is None else ()
+        segment = whole(
+            [outputs["logits"], *(outputs[x.present] for x in (*self._caches, *encoder_caches))]
+        )
+        encoder_caches = [x for x in encoder_caches if outputs[x.present].operation not in skipped]
         caches = [x for x in self._caches if outputs[x.present].operation not in skipped]
         results = [outputs["logits"], *(outputs[cache.present] for cache in caches)]
         segment = replace(
             segment,
             operations=[node for node in segment.operations if node not in skipped],
-            outputs=[*results, *abridgement.hidden],
+            outputs=[*results, *abridgement.hidden, *(outputs[x.present] for x in encoder_caches)],
         )
-        assumptions = Assumptions({PAST: example[0], NEW: example[1]}, real=True)
+        hidden_end = len(results) + len(abridgement.hidden)
+        examples = {PAST: example[0], NEW: example[1], **self._context.lengths}
+        assumptions = Assumptions(examples, real=True)
+        context_dims = self._context.dims if reference is None else reference.context_dims
         while True:
             equalities = len(assumptions.known)
             trace = SymbolicRun(self._weights, assumptions, abridgement.stand_ins)
             past, new = assumptions.simplify(past), assumptions.simplify(new)
-            feeds = self._feeds(past, new, reference)
+            feeds = self._feeds(past, new, context_dims, reference)
             try:
                 with assumptions.active():
                     found = trace.outputs_for(segment, feeds)
@@ -272,20 +313,31 @@ class Prover:
             except InputError as error:
                 found, refusal = [], str(error)
                 obstacle = f"it does not take those lengths ({refusal})"
+            if _ties(assumptions, context_dims):
+                # An equality would give a length of the context another form in each kind of run.
+                if reference is None:
+                    context_dims = _fixed(context_dims, assumptions)
+                else:
+                    found, obstacle = [], "it needs a context of one particular length"
             # A guard on any other length comes with an obstacle, and no run could check it.
-            guards = [x for x in assumptions.guards if variables_of(x.size) <= {PAST, NEW}]
+            guards = [x for x in assumptions.guards if are_lengths(variables_of(x.size))]
             run = _Run(
-                passes_guards=checker((_PAST, _NEW), guards),
+                passes_guards=checker([*map(of_atom, examples)], guards),
                 decisions=trace.decisions,
                 weights=trace.weights_read,
                 past=past,
                 new=new,
+                context_form=self._context.dims,
+                context_dims=context_dims,
                 abridgement=abridgement,
                 caches=caches,
                 outputs=[*map(_last_row, found[:1]), *found[1 : len(results)]],
+                encoder_cache={
+                    x.past: y for x, y in zip(encoder_caches, found[hidden_end:], strict=False)
+                },
                 obstacle=obstacle,
                 refusal=refusal,
-                hidden=found[len(results) :],
+                hidden=found[len(results) : hidden_end],
                 shares_scales=trace.shares_scales,
                 is_unmasked=trace.has_unmasked_attention(),
             )
@@ -294,13 +346,16 @@ class Prover:
             if len(assumptions.known) == equalities:
                 return run
 
-    def _feeds(self, past: Dim, new: Dim, reference: _Run | None) -> dict[str, Elements]:
-        """The terms of what `Decoder.feeds` gives, and of the KV cache."""
+    def _feeds(
+        self, past: Dim, new: Dim, context: Mapping[str, Dims], reference: _Run | None
+    ) -> dict[str, Elements]:
+        """The terms of what `Decoder.feeds` gives, of the context and of the KV cache."""
         inputs, position = self._graph.inputs, past + index(1, new)
         known = {
             "input_ids": ((1, new), terms.opaque("token", [position], INT64, [position])),
             "attention_mask": ((1, past + new), terms.size(1)),
             "position_ids": ((1, new), terms.size(position)),
+            "cache_position": ((new,), terms.size(past + index(0, new))),
             "use_cache_branch": ((1,), terms.constant(past != 0)),
         }
         feeds = {
@@ -308,12 +363,41 @@ class Prover:
             for name, (dims, term) in known.items()
             if name in inputs
         }
+        for name, dims in context.items():
+            term = terms.opaque(("context", name), indices(dims), inputs[name].dtype)
+            feeds[name] = Elements(term, dims)
         if reference is None:
-            return feeds | {c.past: Elements(terms.size(0), c.shape) for c in self._caches}
+            caches = (*self._caches, *self._encoder_caches)
+            return feeds | {c.past: Elements(terms.size(0), c.shape) for c in caches}
+        feeds |= reference.encoder_cache
         for cache, present in zip(reference.caches, reference.outputs[1:], strict=True):
             shape = (*present.dims[: cache.axis], past, *present.dims[cache.axis + 1 :])
             feeds[cache.past] = Elements(_element(present, shape, past + new), shape)
         return feeds
+
+
+def _ties(assumptions: Assumptions, context: Mapping[str, Dims]) -> bool:
+    """Whether a variable of the `context` is in an equality that the trace has assumed."""
+    own = {x for dims in context.values() for dim in dims for x in variables_of(dim)}
+    return any(x in own or own & variables_of(y) for x, y in assumptions.known.items())
+
+
+def _fixed(context: Mapping[str, Dims], assumptions: Assumptions) -> dict[str, Dims]:
+    """The example's shapes, which the proof is then guarded by."""
+    with assumptions.active():
+        return {name: tuple(concrete(n) or n for n in dims) for name, dims in context.items()}
+
+
+def _why_not_reusable(run: _Run, is_causal: bool) -> str:
+    """What keeps the cache of a whole run from serving another, or "" if nothing does."""
+    if not is_causal:
+        return "a token's keys may depend on later tokens"
+    if not all(_has_rows(*each, run.new) for each in zip(run.outputs[1:], run.caches, strict=True)):
+        return "its presents do not hold one row for each token"
+    for x in run.encoder_cache.values():
+        if x.term.reads or NEW in x.term.variables.union(*map(variables_of, x.dims)):
+            return "the encoder's keys and values may depend on the decoder's tokens"
+    return ""
 
 
 def _speaks_for_all_layers(run: _Run) -> bool:

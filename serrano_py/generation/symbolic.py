@@ -18,13 +18,12 @@ from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import FLOAT32, INT64, Array
 from serrano_py.core.operator import Operator
-from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.stored_arrays import Weight
 from serrano_py.generation import biases, elements, terms
 from serrano_py.generation.elements import Elements
 from serrano_py.generation.experts import Routes
-from serrano_py.generation.indices import NEW, PAST, Index, indices
+from serrano_py.generation.indices import ContextLength, Index, are_lengths, indices, variables_of
 from serrano_py.generation.terms import Term
 from serrano_py.graph.control import IfOperator
 from serrano_py.graph.graph import Graph
@@ -93,7 +92,8 @@ class SymbolicRun(Trace):
         """Whether some value combines two tokens, and none tests which of them comes first."""
 
         def relates_positions(x: Term) -> bool:
-            return sum(isinstance(i, Index) and isinstance(i.length, Size) for i in x.variables) > 1
+            lengths = (variables_of(i.length) for i in x.variables if isinstance(i, Index))
+            return sum(any(type(n) is not ContextLength for n in each) for each in lengths) > 1
 
         pairs = [x for x in self._terms.values() if relates_positions(x)]
         return bool(pairs) and all(x.reads and not x.has_test for x in pairs)
@@ -167,7 +167,7 @@ class SymbolicRun(Trace):
     def _decided(self, predicate: Symbol) -> Symbol:
         """A constant, if `predicate` follows from the lengths."""
         term = self._elements(predicate).term
-        if predicate.known is not None or term.has_opaque or not term.variables <= {PAST, NEW}:
+        if predicate.known is not None or term.has_opaque or not are_lengths(term.variables):
             return predicate
         outcome = terms.substituted(term, tuple(self.assumptions.examples.items()))
         self.decisions[term] = outcome

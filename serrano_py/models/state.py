@@ -89,8 +89,12 @@ class State:
     def __repr__(self) -> str:
         return f"<State: {list(self._inputs)}>"
 
+    def _carry_only(self, carry: Mapping[str, str]) -> None:
+        """Later runs read every value, but leave all except these as they are."""
+        self._carry = tuple(carry.items())
+
     def _shorten(self, axes: Mapping[str, int], length: int) -> None:
-        """Keep only the start of each value, along its axis."""
+        """Keep only the start of each of these values, along its axis."""
 
         def start(value: Any, axis: int) -> Any:
             if isinstance(value, GrowingArray) and value.axis == axis:
@@ -98,7 +102,7 @@ class State:
             index = (*[np.s_[:]] * axis, np.s_[:length])
             return viewed(as_data(plain(value)), lambda x: x[index]).copy()
 
-        self._values = {name: start(value, axes[name]) for name, value in self._values.items()}
+        self._values = self._values | {x: start(self._values[x], axis) for x, axis in axes.items()}
 
 
 def _copied(value: Any, may_be_on_gpu: bool = False) -> Any:
@@ -182,7 +186,7 @@ class StateHold:
                     f"The output {output!r} has the shape {after[name].shape},"
                     f" and the input {name!r} must have {x.shape}."
                 )
-        self._after = after
+        self._after = self._before | after
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         state = self._state
