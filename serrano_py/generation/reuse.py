@@ -125,8 +125,8 @@ class _Run:
             return False
         if not self.passes_guards((past, new, *context.lengths.values())):
             return False
-        lengths = ((PAST, past), (NEW, new), *context.lengths.items())
         for predicate, way in self.decisions.items():
+            lengths = ((PAST, past), (NEW, new), *context.lengths.items())
             if terms.substituted(predicate, lengths) is not way:
                 return False
         return not self.weights or all(weights[x] is weight for x, weight in self.weights.items())
@@ -173,7 +173,7 @@ class Prover:
         first, second = self._whole(a).keys, self._whole(b).keys
         if first is None or second is None:
             return False
-        if first is second and not first.args:  # most decoders' keys say nothing of the length
+        if first is second and NEW not in first.variables:  # as with most decoders
             return True
         first, second = (terms.substituted(x, ((NEW, n),)) for x, n in [(first, a), (second, b)])
         return (first.detail, first.args) == (second.detail, second.args)

@@ -170,7 +170,8 @@ class SymbolicRun(Trace):
         if predicate.known is not None or term.has_opaque or not are_lengths(term.variables):
             return predicate
         outcome = terms.substituted(term, tuple(self.assumptions.examples.items()))
-        self.decisions[term] = outcome
+        if term.variables:
+            self.decisions[term] = outcome
         return self.constant(not outcome.equals(0)) if outcome.is_number else predicate
 
     def _as_sizes(self, setting: Symbol) -> Symbol:

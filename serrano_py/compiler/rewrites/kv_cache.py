@@ -84,9 +84,9 @@ def fuse_into_attention(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
 
 def _is_cache(trace: Trace, x: Symbol) -> bool:
     made = x.operation
-    if made is None or not isinstance(made.operator, ConcatOperator):
-        return False
-    return trace.is_feed(made.inputs[0])
+    if made is None:  # one that does not grow, as an encoder's keys, beside one that does
+        return bool(trace.options.carried) and trace.is_feed(x) and x.ndim > 2
+    return isinstance(made.operator, ConcatOperator) and trace.is_feed(made.inputs[0])
 
 
 def _combines_a_cache(trace: Trace, x: Symbol) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.attention.heads import KEY_BLOCK, QUERY_BLOCK, Attention, Heads
 from serrano_py.backends.cpu.gemm.operands import Panel, Rows
+from serrano_py.backends.cpu.gemm.packing import Matrix
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Grid, Region, Strided
 from serrano_py.codegen.values import Value
@@ -76,7 +77,13 @@ def score(k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, 
     heads, (head, tile) = attention.heads, grid.locate(k, number)
     (q, keys, _), panel = heads.matrices(k, head), k.scratch(attention.tile.dtype)
     queries, packed = Rows(q, heads.q.down, heads.queries), Panel(panel, heads.depth)
-    for first, count in k.blocks(tile.left, tile.left + tile.width, attention.tile.nr):
+    done = k.variable(0)
+    if attention.one_query is not None:
+        with k.when(heads.queries == 1):
+            done.value, across = tile.width & -attention.tile.nr, heads.keys.across
+            source = Matrix(keys + tile.left * across, 1, across, heads.depth, done.value)
+            attention.one_query.with_keys(q, source, buffers.scores_of(heads, head, tile.left).start)
+    for first, count in k.blocks(tile.left + done.value, tile.left + tile.width, attention.tile.nr):
         attention.pack_keys(keys, first, count, panel)
         attention.multiply(queries, packed, buffers.scores_of(heads, head, first))
 
@@ -92,7 +99,17 @@ def weigh_values(
 ) -> None:
     heads, nr, (head, tile) = attention.heads, attention.tile.nr, grid.locate(k, number)
     v, packed = heads.matrices(k, head)[2], k.scratch(attention.tile.dtype)
-    for first, count in k.blocks(tile.left, tile.left + tile.width, KEY_BLOCK):
+    end, done = tile.left + tile.width, k.variable(tile.left)
+    if attention.one_query is not None:
+        with k.when(heads.queries == 1):
+            for first, count in k.blocks(tile.left, end, KEY_BLOCK):
+                attention.one_query.with_values(
+                    buffers.scores_of(heads, head, first).start,
+                    Matrix(v + first * heads.v.down, heads.v.down, 1, count, heads.features),
+                    buffers.partial_of(heads, head, first).start,
+                )
+            done.value = end
+    for first, count in k.blocks(done.value, end, KEY_BLOCK):
         for key, taken in k.blocks(0, count, _VALUES_AT_ONCE):
             attention.pack_values(k, v, first + key, taken, Strided(packed + key * nr, KEY_BLOCK))
         weights = Rows(*buffers.scores_of(heads, head, first), heads.queries)
