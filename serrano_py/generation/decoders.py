@@ -104,7 +104,7 @@ class Decoder:
     def state_for(self, kv_cache: KVCache) -> State:
         """The state of a run that goes on from `kv_cache`."""
         state = kv_cache.state.copy()
-        if kv_cache.length:
+        if kv_cache.length and self._encoder_tensors:
             state._carry_only(self._carry)
         return state
 

@@ -11,7 +11,7 @@ execution and induction:
    logits for the last token, are again the terms of the whole run.
 
 The context is an uninterpreted function of its indices, and the same in both runs. So are the
-encoder's keys and values, if the whole run shows that they depend on no token and not on its length.
+encoder's keys and values, if they depend on no token, and not on the length of the whole run.
 
 Layers repeat, so most are left out of both runs (`layers.py`). That is an induction too: one layer
 is shown to hand on a hidden state of the form that it was given, in both kinds of run.
@@ -167,14 +167,16 @@ class Prover:
         self._context, self._encoder_caches = context, encoder_caches
         self._graph, self._weights = runner.graph, runner.parameters.weights
         self._caches, self._wholes, self._may_trace = caches, proofs, may_trace
+        self._all_caches: list[CacheTensor | EncoderTensor] = [*caches, *encoder_caches]
+        self._by_length: dict[int, _Whole] = {}
 
     def have_same_keys(self, a: int, b: int) -> bool:
         """Whether whole runs over `a` and `b` tokens give the same cache for a common prefix."""
         first, second = self._whole(a).keys, self._whole(b).keys
         if first is None or second is None:
             return False
-        if first is second and NEW not in first.variables:  # as with most decoders
-            return True
+        if first is second and all(NEW not in x.variables for x in first.args):
+            return True  # most decoders' keys say nothing of the run's length
         first, second = (terms.substituted(x, ((NEW, n),)) for x, n in [(first, a), (second, b)])
         return (first.detail, first.args) == (second.detail, second.args)
 
@@ -201,7 +203,10 @@ class Prover:
         return self._whole(length).run.shares_scales
 
     def _whole(self, length: int) -> _Whole:
-        return self._found(self._wholes, 0, length, lambda: self._prove_whole(length))
+        if length not in self._by_length:
+            found = self._found(self._wholes, 0, length, lambda: self._prove_whole(length))
+            self._by_length[length] = found
+        return self._by_length[length]
 
     def _found(
         self, known: list[_Variant], past: int, new: int, prove: Callable[[], _Variant]
@@ -218,8 +223,7 @@ class Prover:
 
     def _prove_whole(self, length: int) -> _Whole:
         inputs, outputs = self._graph.inputs, self._graph.outputs
-        caches = (*self._caches, *self._encoder_caches)
-        cache_tensors = {inputs[cache.past]: outputs[cache.present] for cache in caches}
+        cache_tensors = {inputs[x.past]: outputs[x.present] for x in self._all_caches}
         operations = ancestors([outputs["logits"], *cache_tensors.values()])
         abridgement = abridge(operations, outputs["logits"], cache_tensors)
         run = self._execute(0, _NEW, (0, length), abridgement, None)
@@ -242,8 +246,11 @@ class Prover:
         if reason := run.obstacle or _why_not_reusable(run, is_causal):
             _log.info("Generator computes the whole text for each token: %s.", printable(reason))
             return _Whole(run, None)
-        tensors = [*run.outputs[1:], *run.encoder_cache.values()]
-        each = [terms.closed("present", [x.term], INT64, indices(x.dims)) for x in tensors]
+        each = [terms.closed("present", [x.term], INT64, indices(x.dims)) for x, _ in presents]
+        each += [
+            terms.closed("encoder", [x.term, *map(terms.size, x.dims)], INT64, indices(x.dims))
+            for x in run.encoder_cache.values()
+        ]
         return _Whole(run, terms.closed("presents", each, INT64))
 
     def _require_a_start(self) -> None:
@@ -286,9 +293,8 @@ class Prover:
         """
         outputs, skipped = self._graph.outputs, abridgement.skipped
         encoder_caches = self._encoder_caches if reference is None else ()
-        segment = whole(
-            [outputs["logits"], *(outputs[x.present] for x in (*self._caches, *encoder_caches))]
-        )
+        given = self._all_caches if reference is None else self._caches
+        segment = whole([outputs["logits"], *(outputs[cache.present] for cache in given)])
         encoder_caches = [x for x in encoder_caches if outputs[x.present].operation not in skipped]
         caches = [x for x in self._caches if outputs[x.present].operation not in skipped]
         results = [outputs["logits"], *(outputs[cache.present] for cache in caches)]
@@ -367,8 +373,7 @@ class Prover:
             term = terms.opaque(("context", name), indices(dims), inputs[name].dtype)
             feeds[name] = Elements(term, dims)
         if reference is None:
-            caches = (*self._caches, *self._encoder_caches)
-            return feeds | {c.past: Elements(terms.size(0), c.shape) for c in caches}
+            return feeds | {c.past: Elements(terms.size(0), c.shape) for c in self._all_caches}
         feeds |= reference.encoder_cache
         for cache, present in zip(reference.caches, reference.outputs[1:], strict=True):
             shape = (*present.dims[: cache.axis], past, *present.dims[cache.axis + 1 :])

@@ -92,6 +92,11 @@ class State:
     def _carry_only(self, carry: Mapping[str, str]) -> None:
         """Later runs read every value, but leave all except these as they are."""
         self._carry = tuple(carry.items())
+        # Only a carried input can be fed an array with room to grow.
+        self._values = {
+            name: x.array.copy() if type(x) is GrowingArray and name not in carry else x
+            for name, x in self._values.items()
+        }
 
     def _shorten(self, axes: Mapping[str, int], length: int) -> None:
         """Keep only the start of each of these values, along its axis."""

@@ -49,6 +49,21 @@ def test_a_prompt_and_its_steps_agree_bit_for_bit(name, three_workers):
     assert run(model, q, k, v, mask)[:, :200].tobytes() == whole[:, :200].tobytes()
 
 
+@pytest.mark.parametrize(("depth", "features"), [(16, 48), (64, 160)])
+def test_one_query_reads_in_place_and_gets_the_same_bits(depth, features, three_workers):
+    function = attention(SPELLINGS["added"])
+    specs = (2, "new", depth), (2, "all", depth), (2, "all", features), ("new", "all")
+    model = model_of(function, *specs, scheduler=three_workers)
+    q, k, v = normal(2, 400, depth), normal(2, 400, depth, seed=1), normal(2, 400, features)
+    mask = operands(400, 400)[3]
+    whole = run(model, q, k, v, mask)
+    assert_close(whole, function(q, k, v, mask))
+    for end in (129, 160, 256, 287, 400):
+        row = np.s_[end - 1 : end]
+        part = run(model, q[:, row], k[:, :end].copy(), v[:, :end].copy(), mask[row, :end])
+        assert part.tobytes() == whole[:, row].tobytes()
+
+
 @pytest.mark.parametrize("hidden", [LEAST, -np.inf, -3.0])
 def test_masks_of_any_pattern(hidden):
     function, rng = attention(SPELLINGS["added"]), np.random.default_rng(0)

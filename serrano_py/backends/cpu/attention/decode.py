@@ -82,7 +82,9 @@ def score(k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, 
         with k.when(heads.queries == 1):
             done.value, across = tile.width & -attention.tile.nr, heads.keys.across
             source = Matrix(keys + tile.left * across, 1, across, heads.depth, done.value)
-            attention.one_query.with_keys(q, source, buffers.scores_of(heads, head, tile.left).start)
+            attention.one_query.with_keys(
+                q, source, buffers.scores_of(heads, head, tile.left).start
+            )
     for first, count in k.blocks(tile.left + done.value, tile.left + tile.width, attention.tile.nr):
         attention.pack_keys(keys, first, count, panel)
         attention.multiply(queries, packed, buffers.scores_of(heads, head, first))
