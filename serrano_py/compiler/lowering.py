@@ -47,6 +47,7 @@ from serrano_py.plan.steps import (
     PythonLaunch,
     Step,
     View,
+    is_late,
 )
 from serrano_py.scalar.expression import argument, constant
 
@@ -54,6 +55,8 @@ _log = logging.getLogger("serrano_py")
 
 # Guesses, in cycles, for a NumPy form's call and for each element that it touches.
 _PYTHON_CALL, _PYTHON_ELEMENT = 100_000, 8
+# The same for one that a shortcut can make, on strings or maps.
+_QUICK_CALL, _QUICK_ELEMENT = 3_000, 100
 #: The cost that a user's own code is taken to have: too much to run on the caller's thread.
 UNKNOWN_COST = 3_000_000
 
@@ -461,7 +464,19 @@ class Lowering:
         fixed = _PYTHON_CALL if is_pure(op) else UNKNOWN_COST
         cost = fixed + _PYTHON_ELEMENT * elements
         self._launches.append(launch := PythonLaunch(op, inputs, outputs, cost, failure))
+        if _is_quick(op, [*inputs, *outputs]):
+            launch.is_quick, launch.cost = True, _QUICK_CALL + _QUICK_ELEMENT * elements
         return launch
+
+
+def _is_quick(op: Operator, views: Sequence[View]) -> bool:
+    """Whether it is one pass over strings or maps, whose shapes the plan knows."""
+    return (
+        (op._is_quick or op._moves_elements)
+        and is_pure(op)
+        and not settings.fed_names(op)
+        and any(is_late(view.dtype) for view in views)
+    )
 
 
 def _awaits(op: Operator) -> bool:

@@ -150,10 +150,7 @@ class PlanRun:
     # Steps without a kernel.
 
     async def _forward(self, task: int, launch: PythonLaunch) -> None:
-        op, bound = launch.operator, self._bound
-        if settings.holds_sizes(op):
-            variables = (size.atom for size in bound.plan.segment.variables if size.atom)
-            op = settings.with_sizes(op, dict(zip(variables, bound.sizes, strict=True)))
+        op, bound = self._bound.operator_of(launch), self._bound
         results: Sequence[Data]
         if isinstance(op, ControlFlow):
             log = None if self._log is None else self._log.interpreter(task, launch)

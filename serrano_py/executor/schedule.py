@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -63,11 +63,14 @@ class NativeLoop(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, plan: Plan, watch: Watch) -> None:
-        self.watch, self._steps = watch, plan.steps
+    def __init__(self, plan: Plan, watch: Watch, part: Sequence[int] | None = None) -> None:
+        """With `part`, only the steps at those indices. All that they wait for besides is done."""
+        positions = {index: n for n, index in enumerate(part or range(len(plan.steps)))}
+        steps = self._steps = [plan.steps[index] for index in positions]
+        self.watch = watch
         self.actions: list[Action] = []
         first, last = [], []
-        for step in plan.steps:
+        for step in steps:
             own = step.source is not None and is_watched(step.source)
             watched = watch is Watch.ALL or (watch is Watch.OWN and own)
             works = [Edge.BEGIN, *step.launches, Edge.END] if watched else step.launches
@@ -76,7 +79,7 @@ class Schedule:
             last.append(len(self.actions) - 1)
         works = [action.work for action in self.actions]
         self.untimed = [*map(_is_untimed, works)]
-        self.awaited_steps = [index for index, step in enumerate(plan.steps) if step.awaits]
+        self.awaited_steps = [index for index, step in enumerate(steps) if step.awaits]
         self.has_edges = any(isinstance(work, Edge) for work in works)
         self.calls_python = any(isinstance(work, PythonLaunch) for work in works)
         self.is_only_kernels = bool(works) and not (self.has_edges or self.calls_python)
@@ -94,9 +97,10 @@ class Schedule:
         waits, successors = [1] * len(works), [[index + 1] for index in range(len(works))]
         for task in last:
             successors[task] = []
-        for index in reversed(range(len(plan.steps))):  # the last to be made ready runs first
-            waits[first[index]] = len(plan.steps[index].after)
-            for before in plan.steps[index].after:
+        for index in reversed(range(len(steps))):  # the last to be made ready runs first
+            after = [positions[each] for each in steps[index].after if each in positions]
+            waits[first[index]] = len(after)
+            for before in after:
                 successors[last[before]].append(first[index])
         numbers = self._numbers = {work: index for index, work in enumerate(works)}
         exits = {}
@@ -106,13 +110,13 @@ class Schedule:
                 successors[end - 1], exits[head] = [head], end
 
         offsets = dict(zip(plan.launches, plan.offsets, strict=True))
-        shared = {self.launches[number]: offset for number, offset in plan.shared_offsets.items()}
+        shared = {plan.launches[number]: offset for number, offset in plan.shared_offsets.items()}
         tasks, lists = (Task * len(works))(), list[int]()
         start = ctypes.sizeof(tasks) // 8
         for index, work in enumerate(works):
             tasks[index] = Task(
                 launch=offsets[work] if isinstance(work, KernelLaunch) else -1,
-                shared=shared.get(index, 0),
+                shared=shared.get(work, 0) if isinstance(work, KernelLaunch) else 0,
                 untimed=self.untimed[index],
                 waits=waits[index],
                 first_successor=start + len(lists),

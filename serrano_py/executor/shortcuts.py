@@ -4,7 +4,8 @@ A call's *signature* is what it asks for, with the dtype and shape of each input
 program, plan, binding and schedule, and whether its inputs pass their checks. So once a short call
 has gone the whole way, all of those are kept in one record, and the next call with that signature
 only allocates its results and calls the kernels, on the caller's thread. If that is worth waking
-the pool for, the caller visits it (`executor/visits.py`).
+the pool for, the caller visits it (`executor/visits.py`). A model's quick steps on strings and maps
+do not stand in the way (`executor/stages.py`).
 
 A shortcut has no errors of its own. If anything is amiss, from a busy pool to an index that
 is out of range, it gives up, and the call is made again the ordinary way, which raises any error.
@@ -22,27 +23,25 @@ import contextlib
 import weakref
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from ctypes import addressof
 from typing import Any
 
 import numpy as np
 from numpy import ndarray  # NumPy has a `__getattr__`, so Python does not cache `np.ndarray`
 
-from serrano_py.codegen.abi import RunState
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.cancellation import current_run
+from serrano_py.core.containers import unboxed
 from serrano_py.core.dtypes import Array, aligned_empty, dense
 from serrano_py.core.host import TUPLE_ITEMS_OFFSET
 from serrano_py.executor.parameters import ParameterSet
-from serrano_py.executor.schedule import Watch, schedule_of
+from serrano_py.executor.stages import Kernels, QuickCall, can_be_staged, stages_of
 from serrano_py.executor.targets import substitute_targets
-from serrano_py.executor.visits import visit
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.steps import Home, is_late
 from serrano_py.plan.strides import is_read_in_place
 from serrano_py.pool.batching import BatchQueue
-from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_here, walk_tiny
+from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_tiny
 from serrano_py.pool.walker import MOST_TINY_TASKS
 from serrano_py.runs.admission import Admission
 
@@ -91,8 +90,8 @@ class Shortcuts:
         if not is_short or (signature := _signature(asked, inputs.values())) is None:
             return
         if signature not in bound.derived:
-            is_possible = bound.arena_bytes <= _LARGEST_ARENA and _is_only_kernels(
-                bound.plan, inputs
+            is_possible = bound.arena_bytes <= _LARGEST_ARENA and _can_be_cut_short(
+                bound.plan, inputs, names
             )
             bound.derived[signature] = Shortcut(bound, inputs, names) if is_possible else None
         if (shortcut := bound.derived[signature]) is not None:
@@ -116,18 +115,20 @@ def _signature(asked: Hashable, inputs: Iterable[Any]) -> Hashable:
     return signature
 
 
-def _is_only_kernels(plan: Plan, inputs: Collection[Symbol]) -> bool:
-    """Whether the CPU's kernels make each output anew, from nothing but `inputs`."""
-    schedule, outputs = schedule_of(plan, Watch.OWN), plan.segment.outputs
-    results = filter(None, map(plan.results.get, outputs))
+def _can_be_cut_short(plan: Plan, inputs: Collection[Symbol], names: Sequence[str]) -> bool:
+    """Whether the CPU makes each output anew, in stages, from nothing but `inputs`."""
+    outputs = plan.segment.outputs
+    tensors = [y for y in outputs if not is_late(y.dtype)]  # the others are copied by `unboxed`
+    results = filter(None, map(plan.results.get, tensors))
     fresh = {view.buffer for view in results if view.buffer.home is Home.RESULT}
     return (
         plan.backend.queue is None
         and plan.rest is None
-        and schedule.is_only_kernels
-        and len(fresh) == len(outputs)  # so no two outputs are one array
+        and can_be_staged(plan)
+        and len(fresh) == len(tensors)  # so no two outputs are one array
         and {*plan.segment.inputs} <= {*inputs}  # so it reads no random draw
-        and not any(is_late(x.dtype) for x in (*inputs, *outputs))
+        # Only a model converts strings and containers, as they come and go.
+        and (bool(names) or not any(is_late(x.dtype) for x in (*inputs, *outputs)))
     )
 
 
@@ -145,19 +146,18 @@ class Shortcut:
         #: What the caller calls the outputs, if it has names for them.
         self.names = names
         nbytes = bound.nbytes + sum(array.nbytes for array in inputs.values())
-        self._bound, self._schedule = bound, schedule_of(plan, Watch.OWN)
-        self._blank = RunState(
-            self._schedule.address, bound.table_address, len(self._schedule.actions)
-        )
-        self._blank_address = addressof(self._blank)
-        self._runs_inline = bound.cost < plan.backend.inline_threshold
+        self._bound, self._stages = bound, stages_of(bound)
+        kernels = [stage for stage in self._stages if isinstance(stage, Kernels)]
         self.is_tiny = (
-            self._runs_inline
-            and bound.cost <= _TINY_CYCLES
+            bound.cost <= _TINY_CYCLES
             and nbytes <= _TINY_BYTES
-            and self._blank.tasks <= MOST_TINY_TASKS
+            and all(each.runs_inline and each.blank.tasks <= MOST_TINY_TASKS for each in kernels)
         )
-        self.is_parallel = not self.is_tiny and (not self._runs_inline or bound.width(2) > 1)
+        self.is_parallel = not self.is_tiny and any(each.is_parallel for each in kernels)
+        #: The state of the one walk that a tiny call of nothing but kernels is, or else 0.
+        is_one_walk = self.is_tiny and len(kernels) == len(self._stages) == 1
+        self._blank_address = kernels[0].blank_address if is_one_walk else 0
+        self._has_boxes = any(is_late(y.dtype) for y in plan.segment.outputs)
         index_of = {x: index for index, x in enumerate(inputs)}
         self._feeds = [index_of[x] for x in plan.feeds]
         self._outputs = [plan.results[y].buffer.base for y in plan.segment.outputs]
@@ -188,26 +188,30 @@ class Shortcut:
             arrays[0] = _take_arena(bound.arena_bytes)
         pinned = tuple(arrays)
         address = id(pinned) + TUPLE_ITEMS_OFFSET
-        if self.is_tiny:
+        if self._blank_address:
             has_ended_well = walk_tiny(self._blank_address, address)
         else:
-            has_ended_well = self._walk(admission.pool, address)
+            has_ended_well = self._run_stages(admission.pool, arrays, address)
         if bound.arena_bytes:
             _arenas.append(arrays[0])
         if not has_ended_well:
             return None
         for base in self._outputs:
             outputs.append(arrays[base])
-        return outputs
+        return [*map(unboxed, outputs)] if self._has_boxes else outputs
 
-    def _walk(self, pool: Pool, arrays: int) -> bool:
-        """As a guest of the pool, or else alone. Returns whether the run has ended well."""
-        blank = self._blank
-        state = self._schedule.memory(blank.schedule, blank.table, blank.tasks, arrays)
-        has_visited = self.is_parallel and visit(pool, self._schedule, state, self._runs_inline)
-        if self._runs_inline and not has_visited:
-            walk_here(addressof(state))
-        return bool(state.retired and not state.fault)
+    def _run_stages(self, pool: Pool, arrays: list[Any], address: int) -> bool:
+        """Python's stages add their results to `arrays`. Kernels read none of those."""
+        for stage in self._stages:
+            if isinstance(stage, QuickCall):
+                has_ended_well = stage.call(arrays)
+            elif self.is_tiny:
+                has_ended_well = bool(walk_tiny(stage.blank_address, address))
+            else:
+                has_ended_well = stage.walk(pool, address)
+            if not has_ended_well:
+                return False
+        return True
 
 
 def _take_arena(nbytes: int) -> Array:

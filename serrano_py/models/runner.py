@@ -41,6 +41,7 @@ from serrano_py.models.calls import Call, names_in, upstream_in
 from serrano_py.models.requests import Program, Request, inputs_for, program_for
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
+from serrano_py.plan.steps import is_late
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.builds import build
@@ -91,6 +92,7 @@ class Runner:
         )
         self._node_listeners = listeners_of(*own)
         self._shortcuts = Shortcuts()
+        self._late_inputs = {name: x for name, x in graph.inputs.items() if is_late(x.dtype)}
         self._restart()
         restart_after_fork(self)
 
@@ -124,12 +126,22 @@ class Runner:
             if type(outputs) not in (list, tuple):  # an iterator can be read only once
                 return None
             outputs = names_in(outputs)
-        inputs = [*feeds.values()]
+        inputs = self._converted(feeds) if self._late_inputs else [*feeds.values()]
         shortcut = self._shortcuts.find(_asked(outputs, training, feeds), inputs, only_tiny)
         admission = admission_of(self.scheduler)
         if shortcut and (arrays := shortcut.run(inputs, self.parameters, admission)):
             return dict(zip(shortcut.names, arrays))  # noqa: B905
         return None
+
+    def _converted(self, feeds: dict[str, Any]) -> list[Any]:
+        """With strings and maps as a run has them. What is wrong is left for a run to report."""
+        late = self._late_inputs
+        try:
+            return [
+                fitted(x, late[name], "Input") if name in late else x for name, x in feeds.items()
+            ]
+        except InputError:
+            return [None]
 
     def shortcut_for(self, inputs: Sequence[Any]) -> Shortcut | None:
         """That of a plain call which feeds all the inputs, in their order."""

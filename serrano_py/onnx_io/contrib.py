@@ -73,6 +73,19 @@ def converts_contrib(
     converter runs again for each plan, on symbols: it cannot look at an initializer's values. The
     exception is the `size_input`, a number that shapes depend on, which it finds in `node.size`.
     """
+    declare_contrib(op_type, inputs, outputs, **attributes)
+    read = functools.partial(_read, size_input)
+    CONVERTERS[CONTRIB, op_type] = Converter(read, constant_inputs, frozen_inputs)
+
+    def register(convert: ContribConverter) -> ContribConverter:
+        _COMPOSERS[op_type] = convert
+        return convert
+
+    return register
+
+
+def declare_contrib(op_type: str, inputs: str, outputs: str, /, **attributes: Any) -> None:
+    """Register a signature alone, in the notation of `converts_contrib`."""
     declared = [_attribute(name, given) for name, given in attributes.items()]
     whole = OpSchema(
         op_type,
@@ -83,14 +96,6 @@ def converts_contrib(
         attributes=declared,
     )
     CONTRIB_SCHEMAS[CONTRIB, op_type] = Schema.of(whole)
-    read = functools.partial(_read, size_input)
-    CONVERTERS[CONTRIB, op_type] = Converter(read, constant_inputs, frozen_inputs)
-
-    def register(convert: ContribConverter) -> ContribConverter:
-        _COMPOSERS[op_type] = convert
-        return convert
-
-    return register
 
 
 def _attribute(name: str, given: Any) -> OpSchema.Attribute:

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Unpack
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, Unpack
+
+import numpy as np
 
 from serrano_py.core.assumptions import fits, show
 from serrano_py.core.containers import Maps, MapSpec, boxed
-from serrano_py.core.dtypes import FLOAT32, INT64, STRING, Array, DType
+from serrano_py.core.dtypes import (
+    FLOAT32,
+    INT64,
+    STRING,
+    Array,
+    DType,
+    as_dtype,
+    dtype_name,
+    is_string,
+)
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, Options
 from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.strings import StringCastOperator
 
 Keys = Sequence[int | str]
 
@@ -24,6 +37,8 @@ class ZipMapOperator(Operator):
 
     The result holds the rows as they are. They become dictionaries when a caller gets them.
     """
+
+    _is_quick = True
 
     def __init__(self, keys: Keys, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -40,3 +55,60 @@ class ZipMapOperator(Operator):
 
     def forward(self, x: Array) -> list[Array]:
         return [boxed(Maps(self.keys, x.reshape(-1, len(self.keys)).copy()), self._spec)]
+
+
+def _one_map(spec: TensorSpec, key: DType) -> MapSpec:
+    if not isinstance(spec, MapSpec) or spec.is_sequence or spec.key != key:
+        raise InputError(f"takes a map with {dtype_name(key)} keys, not {spec}.")
+    return spec
+
+
+def _row_for(keys: Iterable[int | str], own: Keys, values: Array, absent: Any) -> Array:
+    """One row of the `values` of the `own` keys, in the order of `keys`. Others are `absent`."""
+    positions = dict(zip(own, itertools.count()))
+    chosen = np.fromiter(map(positions.get, keys, itertools.repeat(-1)), INT64)
+    return np.concatenate([values, np.array([absent], values.dtype)]).take(chosen)[None]
+
+
+class DictVectorizerOperator(Operator):
+    """One row of a map's values for the `keys`, with 0 or "" for those that it lacks."""
+
+    _is_quick = True
+
+    def __init__(self, keys: Keys, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.keys = tuple(keys)
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        return [TensorSpec((1, len(self.keys)), _one_map(x, key_type(self.keys)).element)]
+
+    def forward(self, x: Array) -> list[Array]:
+        own, (values,) = x.item().value
+        return [_row_for(self.keys, own, values, "" if is_string(values.dtype) else 0)]
+
+
+class CastMapOperator(Operator):
+    """One row of a map's values as the dtype `to`, in the order of its integer keys.
+
+    With a `length` the keys are the positions, and the gaps hold 0. Strings are spelt as ONNX
+    Runtime spells them: a float with six decimals, and a gap as "0.f".
+    """
+
+    def __init__(self, to: Any, length: int | None, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.to, self.length = as_dtype(to), length
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        _one_map(x, INT64)
+        return [TensorSpec((1, self.length), self.to)]
+
+    def forward(self, x: Array) -> list[Array]:
+        own, (values,) = x.item().value
+        if self.length is not None and min(own, default=0) < 0:
+            raise InputError(f"a key is a position, and cannot be {min(own)}.")
+        if is_string(values.dtype) and not is_string(self.to):
+            (values,) = StringCastOperator(self.to).forward(values)
+        elif is_string(self.to) and not is_string(values.dtype):
+            values = np.array([f"{number:f}" for number in values.tolist()], STRING)
+        keys = sorted(own) if self.length is None else range(self.length)
+        return [_row_for(keys, own, values.astype(self.to), "0.f" if is_string(self.to) else 0)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -10,6 +12,7 @@ from serrano_py.core.assumptions import broadcast
 from serrano_py.core.dtypes import (
     BOOL,
     FLOAT64,
+    INT64,
     STRING,
     Array,
     as_dtype,
@@ -25,7 +28,7 @@ _NOT_FINITE = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
 
 class StringOperator(Operator):
-    _takes_strings = True
+    _takes_strings = _is_quick = True
 
 
 def check_strings(*specs: TensorSpec) -> None:
@@ -95,3 +98,33 @@ def _integer(text: str) -> int:
         return int(text)
     except ValueError:
         return int(float(text))
+
+
+class StringConcatOperator(StringOperator):
+    """Each string of a, followed by that of b."""
+
+    def infer(self, a: TensorSpec, b: TensorSpec) -> list[TensorSpec]:
+        check_strings(a, b)
+        return [TensorSpec(broadcast(a.dims, b.dims), STRING)]
+
+    def forward(self, a: Array, b: Array) -> list[Array]:
+        return [np.add(a, b)]
+
+
+class StringLookupOperator(StringOperator):
+    """For each string, the int64 among `values` of the last of `keys` that it is, or `default`."""
+
+    def __init__(
+        self, keys: Sequence[str], values: Sequence[int], default: int, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(**options)
+        self._table, self.default = dict(zip(keys, values, strict=True)), default
+        self.keys, self.values = tuple(self._table), tuple(self._table.values())
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        check_strings(x)
+        return [TensorSpec(x.dims, INT64)]
+
+    def forward(self, x: Array) -> list[Array]:
+        found = map(self._table.get, x.ravel().tolist(), itertools.repeat(self.default))
+        return [np.fromiter(found, INT64, x.size).reshape(x.shape)]

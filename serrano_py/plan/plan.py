@@ -9,17 +9,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from serrano_py.core import settings
 from serrano_py.core.assumptions import Guard
 from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import Array, is_string
 from serrano_py.core.errors import InputError
+from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import Dim, Size
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.constants import ConstantExpr
 from serrano_py.plan.evaluators import checker, evaluator
 from serrano_py.plan.misses import Miss
 from serrano_py.plan.segment import Segment
-from serrano_py.plan.steps import WORKERS, Buffer, Growth, Home, KernelLaunch, Step, View, Word
+from serrano_py.plan.steps import (
+    WORKERS,
+    Buffer,
+    Growth,
+    Home,
+    KernelLaunch,
+    PythonLaunch,
+    Step,
+    View,
+    Word,
+)
 
 if TYPE_CHECKING:
     from serrano_py.compiler.backend import Backend
@@ -227,6 +239,13 @@ class BoundPlan:
             return dim
         slot = self._slots.get(id(dim))
         return self._values[self._slots[dim] if slot is None else slot]
+
+    def operator_of(self, launch: PythonLaunch) -> Operator:
+        """Its operator, with numbers for any sizes in the settings."""
+        if not launch.holds_sizes:
+            return launch.operator
+        variables = (size.atom for size in self.plan.segment.variables if size.atom)
+        return settings.with_sizes(launch.operator, dict(zip(variables, self.sizes, strict=True)))
 
     def shape(self, view: View) -> tuple[int, ...]:
         return tuple(map(self.value, view.dims))

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from serrano_py.core import settings
+from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import DType
 from serrano_py.core.layout import Layout
 from serrano_py.core.operator import Operator
@@ -210,12 +212,19 @@ class PythonLaunch:
     bodies: dict[Any, Any] = field(default_factory=dict)
     #: Whether delegates see the steps in them, as they do not if an operator is made of the loop.
     shows_bodies: bool = False
+    #: Whether it is one pass over strings or maps, as a shortcut may make (`executor/stages.py`).
+    is_quick: bool = False
     #: As a kernel's. That of a branch or a loop includes a guess at its bodies.
     effort: Dim | None = None
 
     @property
     def buffers(self) -> list[Buffer]:
         return [view.buffer for view in (*self.inputs, *self.outputs)]
+
+    @cached_property
+    def holds_sizes(self) -> bool:
+        """Kept, since finding out means going through each setting, which may be a vocabulary."""
+        return settings.holds_sizes(self.operator)
 
 
 Launch: TypeAlias = KernelLaunch | PythonLaunch

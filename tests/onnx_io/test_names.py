@@ -46,6 +46,14 @@ NEVER_DESCRIBED = {
     "StringCast",
     "StringEqual",
     "StringWhere",
+    "StringConcat",
+    "StringLookup",
+    "StringNormalizer",
+    "StringSplit",
+    "RegexFullMatch",
+    "Tokenizer",
+    "CastMap",
+    "DictVectorizer",
     "ZipMap",
 }
 

@@ -14,10 +14,12 @@ from serrano_py.onnx_io.families import fused_layers as fused_layers
 from serrano_py.onnx_io.families import grouped_attention as grouped_attention
 from serrano_py.onnx_io.families import indexing as indexing
 from serrano_py.onnx_io.families import linear as linear
+from serrano_py.onnx_io.families import linear_models as linear_models
 from serrano_py.onnx_io.families import maps as maps
 from serrano_py.onnx_io.families import ngrams as ngrams
 from serrano_py.onnx_io.families import normalization as normalization
 from serrano_py.onnx_io.families import pooling as pooling
+from serrano_py.onnx_io.families import preprocessing as preprocessing
 from serrano_py.onnx_io.families import qlinear as qlinear
 from serrano_py.onnx_io.families import quantization as quantization
 from serrano_py.onnx_io.families import quantized_layers as quantized_layers
@@ -31,5 +33,6 @@ from serrano_py.onnx_io.families import scaled_products as scaled_products
 from serrano_py.onnx_io.families import shapes as shapes
 from serrano_py.onnx_io.families import signals as signals
 from serrano_py.onnx_io.families import strings as strings
+from serrano_py.onnx_io.families import support_vectors as support_vectors
 from serrano_py.onnx_io.families import warping as warping
 from serrano_py.onnx_io.families import windows as windows
