@@ -24,6 +24,7 @@ from serrano_py.graph.control import ControlFlow
 from serrano_py.graph.loops import LoopOperator
 from serrano_py.graph.scans import ScanOperator
 from serrano_py.graph.symbol import Symbol
+from serrano_py.plan.constants import Literal
 from serrano_py.plan.steps import Buffer, KernelLaunch, Launch, LoopHead, Step, View
 
 if TYPE_CHECKING:
@@ -38,7 +39,14 @@ def iterations_of(op: ControlFlow, inputs: Sequence[View]) -> Dim:
     """How often a body is expected to run, as far as sizes tell."""
     if isinstance(op, ScanOperator):
         return inputs[op.carried].dims[0]
-    return _MANY if isinstance(op, LoopOperator) else 1
+    return _most_iterations(inputs[0]) if isinstance(op, LoopOperator) else 1
+
+
+def _most_iterations(limit: View) -> int:
+    expr = limit.buffer.expr
+    if isinstance(expr, Literal) and expr.spec.size == 1:
+        return min(max(int(expr.array.item()), 1), _MANY)
+    return _MANY
 
 
 def lower_loop(
@@ -167,7 +175,7 @@ def _repeat(step: Lowering, head: LoopHead, body: Sequence[Launch]) -> KernelLau
     """Add the head, the `body` and the end, which is returned. The end bears the cost of all."""
     assert step.backend.control is not None
     step.launch(first := step.backend.control.loop_head(head, body))
-    iterations: Dim = _MANY if isinstance(head.limit, View) else head.limit
+    iterations: Dim = _most_iterations(head.limit) if isinstance(head.limit, View) else head.limit
     cost = iterations * sum((launch.cost for launch in body), first.cost)
     for launch in body:
         launch.effort = launch.cost if launch.effort is None else launch.effort

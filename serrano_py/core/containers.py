@@ -93,12 +93,23 @@ def unboxed(array: Array) -> Any:
         return array.astype(OBJECT) if kind == "T" else array
     value, spec = array.item()
     if isinstance(value, Maps):
-        keys = value.keys
-        maps = [dict(zip(keys, row)) for row in value.values.tolist()]  # noqa: B905
+        maps = _dictionaries(*value)
         return maps if spec.is_sequence else maps[0]
     if isinstance(value, tuple):
         return [*map(_own, value)]
     return None if value is None else _own(value)
+
+
+def _dictionaries(keys: tuple[Any, ...], values: Array) -> list[dict[Any, Any]]:
+    """Many small ones take half the time if a blank one is copied, and filled key by key."""
+    if len(values) < 4 * len(keys):
+        return [dict(zip(keys, row)) for row in values.tolist()]  # noqa: B905
+    blank = dict.fromkeys(keys)
+    maps = [blank.copy() for _ in range(len(values))]
+    for key, column in zip(keys, values.T.tolist(), strict=True):
+        for each, value in zip(maps, column, strict=True):
+            each[key] = value
+    return maps
 
 
 def _own(array: Array) -> Array:

@@ -8,11 +8,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx.backend import base
 
+from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import DeviceError, InputError
 from serrano_py.core.tensor import as_array
+from serrano_py.executor.feeds import as_strings
 from serrano_py.models.loading import load
 from serrano_py.models.model import Model
 from serrano_py.onnx_io.writer import type_code
@@ -74,7 +77,7 @@ class Backend(base.Backend):
         """One node, in the newest opset unless `opset_version` is given."""
         names = [name for name in node.input if name]
         feeds = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
-        arrays = {name: as_array(value) for name, value in feeds.items()}
+        arrays = {name: _as_tensor(value) for name, value in feeds.items()}
         graph = onnx.helper.make_graph(
             [node],
             "node",
@@ -94,6 +97,10 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         return device.partition(":")[0] == "CPU"
+
+
+def _as_tensor(value: Any) -> Array:
+    return as_strings(value) if np.asarray(value).dtype.kind in "OSU" else as_array(value)
 
 
 is_compatible = Backend.is_compatible

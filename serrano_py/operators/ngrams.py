@@ -1,10 +1,12 @@
-"""Counting the n-grams in sequences of integer tokens."""
+"""Counting the n-grams in sequences of integer tokens.
+
+The pool of n-grams is a trie. All positions of the input go down it together, a level at a time,
+and those that leave it are dropped.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Unpack
 
 import numpy as np
@@ -46,8 +48,7 @@ class TfIdfVectorizerOperator(Operator):
         if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
             raise InputError("the lengths of n-grams start from 1, and their skips from 0.")
         pool = list(self._pool())
-        count, self._numbers = len(pool), {gram: number for number, gram in enumerate(pool)}
-        if len(self._numbers) < count:
+        if len(set(pool)) < (count := len(pool)):
             raise InputError("its pool holds an n-gram twice.")
         if len(ngram_indexes) != count or len(self.weights) not in (0, count):
             raise InputError(
@@ -58,6 +59,8 @@ class TfIdfVectorizerOperator(Operator):
         self._columns, self._width = np.array(ngram_indexes, INT64), max(ngram_indexes) + 1
         is_weighted = self.weights and mode != "TF"
         self._weights = np.array(self.weights if is_weighted else [1] * count, FLOAT32)
+        self._tokens = np.unique(self.pool_int64s)
+        self._levels = _trie(pool, self._tokens)
 
     def _pool(self) -> Iterator[Gram]:
         ends = (*self.ngram_counts[1:], len(self.pool_int64s))
@@ -72,21 +75,56 @@ class TfIdfVectorizerOperator(Operator):
         return [TensorSpec([*x.dims[:-1], self._width], FLOAT32)]
 
     def forward(self, x: Array) -> list[Array]:
-        rows = np.atleast_2d(x).tolist()
-        found = [Counter(map(self._numbers.get, self._grams(row))) for row in rows]
-        for counter in found:
-            del counter[None]
-        numbers = np.fromiter(chain.from_iterable(found), INT64)
-        counts = np.fromiter(chain.from_iterable(map(Counter.values, found)), FLOAT32)
-        scores = self._weights[numbers] * (1 if self.mode == "IDF" else counts)
-        y = np.zeros((len(rows), self._width), FLOAT32)
-        starts = np.arange(0, y.size, self._width).repeat([*map(len, found)])
-        np.add.at(y.reshape(-1), starts + self._columns[numbers], scores)
-        return [y if x.ndim == 2 else y[0]]
+        y = np.zeros((*x.shape[:-1], self._width), FLOAT32)
+        for starts, numbers in self._matches(x):
+            targets = starts // x.shape[-1] * self._width + self._columns[numbers]
+            if self.mode == "IDF":
+                y.reshape(-1)[targets] = self._weights[numbers]
+            else:
+                np.add.at(y.reshape(-1), targets, self._weights[numbers])
+        return [y]
 
-    def _grams(self, tokens: list[int]) -> Iterator[Gram]:
-        for n in range(self.min_gram_length, min(self.max_gram_length, len(self.ngram_counts)) + 1):
-            widest = 1 if n == 1 else min(self.max_skip_count + 1, len(tokens))
-            for step in range(1, widest + 1):
-                check_cancelled()
-                yield from zip(*(tokens[i * step :] for i in range(n)), strict=False)
+    def _matches(self, x: Array) -> Iterator[tuple[Array, Array]]:
+        """Where in the flattened `x` some n-grams start, and their numbers in the pool."""
+        tokens, length = _positions(self._tokens, x.ravel()), x.shape[-1]
+        known = np.flatnonzero(tokens >= 0)
+        for step in range(1, min(self.max_skip_count + 1, length) + 1):
+            check_cancelled()
+            starts, nodes = known, tokens[known]
+            for depth, (edges, numbers) in enumerate(self._levels[: self.max_gram_length]):
+                if depth:
+                    following = tokens.take(starts + depth * step, mode="clip")
+                    nodes = _positions(edges, nodes * len(self._tokens) + following)
+                    is_within = starts % length + depth * step < length
+                    goes_on = is_within & (following >= 0) & (nodes >= 0)
+                    starts, nodes = starts[goes_on], nodes[goes_on]
+                if depth + 1 >= self.min_gram_length and (depth or step == 1):
+                    is_whole = (found := numbers[nodes]) >= 0
+                    yield starts[is_whole], found[is_whole]
+
+
+def _trie(pool: list[Gram], tokens: Array) -> list[tuple[Array, Array]]:
+    """For each depth, its sorted edges, and for each the n-gram that ends there, or -1.
+
+    An edge is `parent * len(tokens) + token`, and the node that it leads to is its position. At
+    depth 0 the nodes are all the tokens.
+    """
+    lengths, levels = np.array([*map(len, pool)]), []
+    nodes = np.zeros(len(pool), INT64)
+    for depth in range(lengths.max()):
+        longer = np.flatnonzero(lengths > depth)
+        own = nodes[longer] * len(tokens) + tokens.searchsorted([pool[i][depth] for i in longer])
+        edges = np.unique(own) if depth else np.arange(len(tokens))
+        nodes[longer] = edges.searchsorted(own)
+        numbers, ending = np.full(len(edges), -1), np.flatnonzero(lengths == depth + 1)
+        numbers[nodes[ending]] = ending
+        levels.append((edges, numbers))
+    return levels
+
+
+def _positions(ascending: Array, sought: Array) -> Array:
+    """The position of each of `sought`, or -1."""
+    if ascending[0] == 0 and ascending[-1] == len(ascending) - 1:  # each is its own position
+        return np.where((sought >= 0) & (sought < len(ascending)), sought, np.int64(-1))
+    found = ascending.searchsorted(sought)
+    return np.where(ascending.take(found, mode="clip") == sought, found, -1)

@@ -21,7 +21,7 @@ layer (float[batch, 4] x, int64[batch, tokens] ids)
     [lookup] e = Gather(w, ids)
 }"""
 UNSUPPORTED = """
-odd (string[n] words, float[?] x) => (float[n] y) <float[2] b = {1, 2}> {
+odd (complex64[n] words, float[?] x) => (float[n] y) <float[2] b = {1, 2}> {
     a = com.example.Magic(x, b)
     c = Relu(a)
     y = local.Wrapper(c)
@@ -74,7 +74,7 @@ def test_inspect_lists_unsupported_operators_even_inside_functions(serrano):
     status, lines, _ = serrano("inspect model.onnx")
     assert status == 0
     assert {
-        "words it has the element type STRING, which is not supported.",
+        "words it has the element type COMPLEX64, which is not supported.",
         "x float32 (?)",
         "com.example.Magic 1 unsupported",
         "Relu 1",

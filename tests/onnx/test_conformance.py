@@ -18,9 +18,9 @@ from tests.onnx_io.families.reference import node_cases
 
 #: Each of these must be a `ModelError` at load.
 REFUSED = {
-    "strings": r"equal_string|strnormalizer|string_|regex_full_match",
     "image decoding": r"image_decoder",
-    "other domains": r"ai_onnx_ml|adagrad|adam|(nesterov_)?momentum|flexattention(?!.*expanded)",
+    "trees": r"ai_onnx_ml_tree",
+    "other domains": r"adagrad|adam|(nesterov_)?momentum|flexattention(?!.*expanded)",
     "GGUF's block formats": r"dequantizepacked",
     "the rank of a value depends on data": r"affine_grid_(2d.*|3d_align_corners)_expanded",
 }

@@ -120,6 +120,7 @@ def test_a_converter_is_found_by_domain_and_name(monkeypatch):
     model = onnx_model([scaler], {"x": X})
     model.opset_import.add(domain="ai.onnx.ml", version=1)
     converter = Converter(lambda node: (node.input(0) - node["offset"][0]) * node["scale"][0], ())
+    monkeypatch.delitem(CONVERTERS, ("ai.onnx.ml", "Scaler"))
     monkeypatch.setitem(CONVERTERS, ("", "Scaler"), converter)
     with pytest.raises(sr.ModelError, match=r"'ai\.onnx\.ml\.Scaler'"):
         sr.load(model)
@@ -148,7 +149,7 @@ def test_every_unsupported_operator_is_named_at_once():
         ([make_node("Relu", ["y"], ["y"])], "cycle"),
         ([make_node("Relu", ["z"], ["y"])], "'z'"),
         ([make_node("Relu", ["x"], ["y"])] * 2, "twice"),
-        ([make_node("Cast", ["x"], ["y"], to=TensorProto.STRING)], "STRING"),
+        ([make_node("Cast", ["x"], ["y"], to=TensorProto.COMPLEX64)], "COMPLEX64"),
         ([make_node("MatMul", ["w", "w"], ["y"])], "inner sizes 6 and 4"),
     ],
 )

@@ -59,9 +59,9 @@ def test_integers_lose_their_high_bits():
     assert cast(np.int16([7, 8, -9, 200]), ml_dtypes.int4).tolist() == [7, -8, 7, -8]
 
 
-def test_strings_are_refused():
-    with pytest.raises(sr.ModelError, match="STRING"):
-        ours([node("Cast", "x", to=onnx.TensorProto.STRING)], {"x": np.float32([1])})
+def test_complex_numbers_are_refused():
+    with pytest.raises(sr.ModelError, match="COMPLEX64"):
+        ours([node("Cast", "x", to=onnx.TensorProto.COMPLEX64)], {"x": np.float32([1])})
 
 
 @pytest.mark.skipif(not onnx.defs.has("BitCast"), reason="this onnx has no BitCast")

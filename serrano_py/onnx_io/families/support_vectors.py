@@ -17,7 +17,8 @@ import numpy as np
 
 from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT64, Array
 from serrano_py.core.errors import ModelError
-from serrano_py.functions.looping import scan, while_loop
+from serrano_py.functions.looping import scan
+from serrano_py.graph.loops import loop
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.families.classifiers import (
     class_labels,
@@ -170,21 +171,20 @@ def _coupled(r: Symbol, k: int) -> Symbol:
     diagonal = (r * r).sum(0)
     q = _where(eye, diagonal, -r * r.transpose(1, 0, 2))
 
-    def measured(p: Symbol) -> tuple[Symbol, Symbol, Symbol]:
-        """p, Q p, and whether to go on. At the minimum each element of Q p is p Q p."""
+    def measured(p: Symbol) -> list[Symbol]:
+        """Whether to go on, p, Q p, and the open rows. At the minimum all of Q p is p Q p."""
         qp = (q * p).sum(1)
-        return p, qp, abs(qp - (p * qp).sum(0)).max(0) >= _TOLERANCE / k
+        is_open = abs(qp - (p * qp).sum(0)).max(0) >= _TOLERANCE / k
+        return [is_open.any(), p, qp, is_open]
 
     def descend(carry: Any, coordinate: Any) -> Any:
         (p, qp), (unit, row, own) = carry, coordinate
         step = ((p - unit) * qp).sum(0) / own
         return ((p + step * unit) / (1 + step), (qp + step * row) / (1 + step)), ()
 
-    def sweep(carry: Any) -> Any:
-        count, p, qp, is_open = carry
+    def sweep(_number: Symbol, _going: Symbol, p: Symbol, qp: Symbol, is_open: Symbol) -> Any:
         (moved, _), _ = scan(descend, (p, qp), (eye, q, diagonal))
-        return count + 1, *measured(_where(is_open, moved, p))
+        return measured(_where(is_open, moved, p))
 
-    start = r.graph.constant(np.int64(0)), *measured(diagonal * 0 + 1 / k)
-    p: Symbol = while_loop(lambda c: (c[0] < _MOST_SWEEPS) & c[3].any(), sweep, start)[1]
-    return p
+    going, *start = measured(diagonal * 0 + 1 / k)
+    return loop(r.graph.constant(np.int64(_MOST_SWEEPS)), going, start, sweep)[0]

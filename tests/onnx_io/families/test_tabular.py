@@ -1,0 +1,271 @@
+"""The operators of `ai.onnx.ml`, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from onnx.helper import make_node
+from onnx.numpy_helper import from_array
+
+import serrano_py as sr
+from serrano_py.onnx_io.families.classifiers import POST_TRANSFORMS
+from tests.compiler.checking import normal
+from tests.onnx_io.families.reference import numpy_forms
+from tests.onnx_io.families.tabular_nodes import Case, check, model_of, texts
+
+ML, NAN = "ai.onnx.ml", float("nan")
+X, INTEGERS = normal(9, 4), np.int64([[3, -1, 0, 7], [0, 0, 5, 3]])
+GAPPED = np.float32([[NAN, 1, -0.0, 2.5], [0, 0, 0, 0], [-3, -1, -2, -np.inf]])
+WORDS = texts(["de", "España", ""], ["fr", "de", "a name of more than fifteen bytes"])
+
+
+def floats(*shape, scale=1.0, seed=1):
+    return (normal(*shape, seed=seed) * scale).ravel().tolist()
+
+
+def linear(labels, rows=None, x=X, **attributes):
+    rows, kind = rows or len(labels), "strings" if isinstance(labels[0], str) else "ints"
+    given = {"coefficients": floats(rows, 4, scale=0.05), "intercepts": [0.4] * rows}
+    return Case("LinearClassifier", x, **{f"classlabels_{kind}": labels} | given | attributes)
+
+
+def svc(counts, kernel="RBF", x=X, has_probabilities=False, **attributes):
+    k, pairs = len(counts), len(counts) * (len(counts) - 1) // 2
+    given = {
+        "classlabels_ints": [10 * i + 3 for i in range(k)],
+        "vectors_per_class": counts,
+        "support_vectors": floats(sum(counts), 4),
+        "coefficients": floats(k - 1, sum(counts), seed=2),
+        "rho": floats(pairs, scale=0.1, seed=3),
+        "kernel_type": kernel,
+        "kernel_params": [0.25, 0.5, 3.0],
+    }
+    if has_probabilities:
+        given |= {"prob_a": floats(pairs, scale=3, seed=4), "prob_b": floats(pairs, seed=5)}
+    return Case("SVMClassifier", x, **given | attributes)
+
+
+def svr(kernel="RBF", x=X, **attributes):
+    given = {"n_supports": 5, "support_vectors": floats(5, 4), "coefficients": floats(5, seed=2)}
+    given |= {"rho": [0.1], "kernel_type": kernel, "kernel_params": [0.25, 0.5, 2.0]}
+    return Case("SVMRegressor", x, **given | attributes)
+
+
+def encoder(x, version=4, **attributes):
+    return Case("LabelEncoder", x, version=version, **attributes)
+
+
+#: Rows that nearly meet vectors which are far apart, so that a float32 product would cancel.
+FAR = normal(5, 4, seed=1) * 300
+PAIRS = {"cats_strings": ["de", "fr", "de", "it"], "cats_int64s": [3, 7, 5, 3]}
+CASES = [
+    *(Case("ArrayFeatureExtractor", x, np.int64([[2, 0]])) for x in (X, X[0], WORDS, X[None])),
+    Case("ArrayFeatureExtractor", INTEGERS, np.array(1)),
+    Case("Binarizer", np.float32([[0.5, 0.6, -np.inf]]), threshold=0.5),
+    Case("FeatureVectorizer", X, X[:, :2].copy(), normal(9, 2, 2), inputdimensions=[3, 4, 4]),
+    Case("FeatureVectorizer", INTEGERS[0], inputdimensions=[4]),
+    Case("Imputer", GAPPED, imputed_value_floats=floats(4), replaced_value_float=NAN),
+    Case("Imputer", GAPPED, imputed_value_floats=[9.0]),
+    Case("Imputer", INTEGERS, imputed_value_int64s=[9, 8, 7, 6], replaced_value_int64=3),
+    *(Case("Normalizer", GAPPED, norm=norm) for norm in ("MAX", "L1", "L2")),
+    Case("Normalizer", INTEGERS[0], norm="L2"),
+    *(Case("Scaler", x, offset=floats(4), scale=floats(4, seed=2)) for x in (X, INTEGERS, X[0])),
+    Case("Scaler", X.astype(float) + 2**30, offset=[2.0**30], scale=[3.0]),
+    Case("OneHotEncoder", WORDS, cats_strings=["fr", "", "de"]),
+    Case("OneHotEncoder", INTEGERS, cats_int64s=[7, 0, -1, 3, 5], zeros=0),
+    Case("OneHotEncoder", INTEGERS, cats_int64s=[3, 0, 3]),
+    Case("OneHotEncoder", X * 2, cats_int64s=[1, 0, -1]),
+    *(
+        Case("CategoryMapper", x, default_string="?", default_int64=-5, **PAIRS)
+        for x in (WORDS, INTEGERS)
+    ),
+    *(encoder(x, 1, classes_strings=["fr", "de", "x", "de"]) for x in (WORDS, INTEGERS)),
+    *(
+        case
+        for version in (2, 4)
+        for case in (
+            encoder(WORDS, version, keys_strings=["de", "", "de"], values_int64s=[4, 5, 6]),
+            encoder(WORDS, version, keys_strings=["de"], values_floats=[1.5], default_float=NAN),
+            encoder(WORDS, version, keys_strings=["de", "fr"], values_strings=["DE", "FR"]),
+            encoder(GAPPED, version, keys_floats=[2.5, NAN, 0.0], values_int64s=[1, 2, 3]),
+            encoder(GAPPED, version, keys_floats=[1.0], values_strings=["one"]),
+            encoder(INTEGERS, version, keys_int64s=[5, 3, 0, 3], values_floats=floats(4)),
+        )
+    ),
+    encoder(
+        WORDS,
+        keys_tensor=from_array(texts("fr", "de")),
+        values_tensor=from_array(np.int16([1, 2])),
+        default_tensor=from_array(np.int16([42])),
+    ),
+    Case("ZipMap", X, classlabels_int64s=[5, 1, 2, 9]),
+    Case("ZipMap", normal(40, 2), classlabels_strings=["no", "sí"]),
+    Case("ZipMap", X[0], classlabels_int64s=[0, 1, 2, 3]),
+    Case("DictVectorizer", {"b": 1.5, "z": 2.0, "a": 3.0}, string_vocabulary=["a", "c", "b"]),
+    Case("DictVectorizer", {"b": 4}, string_vocabulary=["a", "b"]),
+    Case("DictVectorizer", {7: "x", 1: "y"}, int64_vocabulary=[1, 2, 7]),
+    *(
+        Case("CastMap", x, cast_to=to, map_form=form, max_map=4)
+        for x in ({2: 1.5, 0: -2.25, 9: 3.0}, {3: "7", 1: "-2.5"})
+        for to in ("TO_FLOAT", "TO_INT64", "TO_STRING")
+        for form in ("DENSE", "SPARSE")
+    ),
+    *(linear([4, 2, 7], post_transform=name) for name in POST_TRANSFORMS),
+    linear(
+        [0, 1, 2],
+        x=np.eye(4, dtype="float32"),
+        coefficients=[1.0, 0, 1, 0, 1, 2, 0, 0, 0, 2, 1, 0],
+        intercepts=[0.0] * 3,
+        post_transform="SOFTMAX_ZERO",
+    ),
+    linear(["b", "a"], x=INTEGERS, multi_class=1),
+    *(linear(["no", "yes"], 1, X * 9, post_transform=name) for name in ("NONE", "LOGISTIC")),
+    *(linear([label], x=X * 9, post_transform="LOGISTIC") for label in (5, "five")),
+    linear([0, 1], x=X[0].astype(float)),
+    *(
+        Case(
+            "LinearRegressor",
+            X,
+            coefficients=floats(n, 4, scale=0.05),
+            intercepts=[0.5] * n,
+            targets=n,
+            post_transform=name,
+        )
+        for n in (1, 3)
+        for name in ("NONE", "SOFTMAX", "PROBIT")
+    ),
+    Case("LinearRegressor", X[0], coefficients=floats(4)),
+    *(svc([3, 2, 4], kernel) for kernel in ("LINEAR", "POLY", "RBF", "SIGMOID")),
+    svc([1, 2, 0, 2, 1], x=normal(60, 4), post_transform="SOFTMAX"),
+    *(svc([3, 2], post_transform=name) for name in ("NONE", "LOGISTIC")),
+    *(svc(counts, has_probabilities=True) for counts in ([3, 2], [2, 1, 3, 2])),
+    *(
+        Case(
+            "SVMClassifier",
+            X,
+            classlabels_strings=[*"abc"[:k]],
+            coefficients=weights,
+            rho=[0.1],
+            kernel_params=[0.0] * 3,
+        )
+        for k, weights in [(3, floats(3, 4)), (2, floats(2, 4)), (2, np.abs(floats(2, 4)).tolist())]
+    ),
+    *(svr(kernel) for kernel in ("LINEAR", "POLY", "RBF", "SIGMOID")),
+    svr(one_class=1),
+    svr(x=FAR + X[:5], support_vectors=FAR.ravel().tolist()),
+    svr(n_supports=0, coefficients=floats(4)),
+]
+
+MALFORMED = [
+    (Case("FeatureVectorizer", X, X, inputdimensions=[4]), "inputdimensions"),
+    (Case("Imputer", X), "exactly one"),
+    (Case("Imputer", X, imputed_value_int64s=[1]), "cannot impute"),
+    (Case("Normalizer", X, norm="L3"), "L3"),
+    (Case("Normalizer", X[None]), "rows"),
+    (Case("Scaler", WORDS, offset=[0.0], scale=[1.0]), "floats or integers"),
+    (Case("OneHotEncoder", X, cats_strings=["a"]), "string categories"),
+    (Case("OneHotEncoder", X, cats_strings=["a"], cats_int64s=[1]), "exactly one"),
+    (Case("CategoryMapper", WORDS, cats_strings=["a"], cats_int64s=[1, 2]), "1 keys, and 2"),
+    (encoder(X, keys_int64s=[1], values_int64s=[1]), "int64 keys for float32"),
+    (encoder(X, keys_floats=[1.0], values_int64s=[1], default_tensor=from_array(X)), "default"),
+    (encoder(X, 2, keys_floats=[1.0], values_tensor=from_array(X[0, :1])), "exactly one"),
+    (encoder(X, 99, keys_floats=[1.0], values_int64s=[1]), "ai.onnx.ml opset 99 is newer"),
+    (Case("ZipMap", X), "exactly one"),
+    (Case("ZipMap", INTEGERS, classlabels_int64s=[0, 1, 2, 3]), "float32"),
+    (Case("DictVectorizer", X, string_vocabulary=["a"]), "takes a map"),
+    (Case("DictVectorizer", {1: 1.0}, string_vocabulary=["a"]), "string keys"),
+    (Case("CastMap", {1: 1.0}, map_form="SPARSE", max_map=0), "max_map"),
+    (linear([0, 1, 2], 2), "2 intercepts for 3 labels"),
+    (linear([0, 1, 2], coefficients=floats(11)), "do not make 3 rows"),
+    (linear([0, 1, 2], post_transform="TANH"), "TANH"),
+    (linear([0, 1], 1, post_transform="PROBIT"), "PROBIT"),
+    (Case("LinearRegressor", X, coefficients=floats(4), targets=0), "0 rows"),
+    (Case("LinearRegressor", X, coefficients=floats(4), intercepts=floats(2)), "intercepts"),
+    (svc([3, 2], vectors_per_class=[6, -1]), "vectors_per_class"),
+    (svc([3, 2], coefficients=floats(4)), "coefficients"),
+    (svc([3, 2, 1], rho=[0.0]), "rho"),
+    (svc([3, 2], prob_a=[1.0]), "prob_b"),
+    (svc([3, 2], "CUBIC"), "CUBIC"),
+    (svr(support_vectors=floats(19)), "support_vectors"),
+    (svr(kernel_params=[1.0]), "kernel_params"),
+    (svr(post_transform="LOGISTIC"), "LOGISTIC"),
+]
+
+BAD_INPUT = [
+    (Case("ArrayFeatureExtractor", X, np.int64([-1])), "index"),
+    (Case("ArrayFeatureExtractor", WORDS, np.int64([3])), "index"),
+    (Case("Binarizer", GAPPED), "NaN"),
+    (Case("OneHotEncoder", WORDS, cats_strings=["de"], zeros=0), "no category"),
+    (Case("Scaler", X, offset=floats(3), scale=floats(3)), r"\(3,\)"),
+    (Case("ZipMap", X, classlabels_int64s=[0, 1]), "one for each label"),
+    (Case("CastMap", {-1: 1.0}, map_form="SPARSE"), "-1"),
+    (Case("CastMap", {1: "one"}), "one"),
+    (linear([0, 1], x=normal(2, 5)), "inner sizes"),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_node_gives_onnx_runtimes_results(case, tmp_path):
+    check(case.model, case.feeds, tmp_path)
+
+
+@pytest.mark.parametrize(("case", "message"), MALFORMED, ids=str)
+def test_a_malformed_node_is_refused_at_load(case, message):
+    with pytest.raises(sr.ModelError, match=message):
+        sr.load(case.model)
+
+
+@pytest.mark.parametrize(("case", "message"), BAD_INPUT, ids=str)
+def test_input_that_does_not_fit_is_refused(case, message):
+    with pytest.raises(sr.InputError, match=message):
+        sr.load(case.model).run(case.feeds)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        linear(["a", "b"]),
+        svc([2, 1, 2], has_probabilities=True),
+        Case("ZipMap", X, classlabels_int64s=[0, 1, 2, 3]),
+    ],
+    ids=str,
+)
+def test_there_may_be_no_rows(case):
+    assert {len(y) for y in sr.load(case.model).run({"x0": X[:0]}).values()} == {0}
+
+
+def test_a_rows_probabilities_do_not_depend_on_how_long_others_take_to_converge():
+    model = sr.load(svc([2, 1, 3, 2], has_probabilities=True).model)
+    alone = [model.run({"x0": row[None]})["z"][0] for row in X]
+    np.testing.assert_allclose(model.run({"x0": X})["z"], alone, atol=1e-6)
+
+
+def test_maps_keep_the_order_of_their_labels():
+    model = sr.load(Case("ZipMap", X, classlabels_int64s=[5, 1, 2, 9]).model)
+    for rows in (1, 50):
+        assert {tuple(row) for row in model.run({"x0": normal(rows, 4)})["y"]} == {(5, 1, 2, 9)}
+
+
+@pytest.mark.parametrize("fed", [[{"a": 1.0}] * 2, {"a": "x"}, {1: 1.0}, {"a": [1.0]}, X])
+def test_a_map_is_one_dictionary_of_the_declared_types(fed):
+    model = sr.load(Case("DictVectorizer", {"a": 1.0}, string_vocabulary=["a", "b"]).model)
+    assert model.run({"x0": {}})["y"].tolist() == [[0, 0]]
+    assert model.run({"x0": [{"b": 2}]})["y"].tolist() == [[0, 2]]
+    with pytest.raises(sr.InputError, match="x0"):
+        model.run({"x0": fed})
+
+
+def test_a_numeric_pipeline_is_only_kernels(tmp_path):
+    (classifier,) = linear([4, 2, 7], post_transform="SOFTMAX").model.graph.node
+    nodes = [
+        make_node(
+            "Imputer", ["x"], ["a"], domain=ML, imputed_value_floats=[1.0], replaced_value_float=NAN
+        ),
+        make_node(
+            "LabelEncoder", ["a"], ["b"], domain=ML, keys_floats=[1.0, 0], values_floats=[2.0, 3]
+        ),
+        make_node("Scaler", ["b"], ["c"], domain=ML, offset=floats(4), scale=floats(4, seed=2)),
+        make_node("Normalizer", ["c"], ["x0"], domain=ML, norm="L2"),
+        classifier,
+    ]
+    feeds = {"x": GAPPED}
+    model = check(model_of(nodes, feeds), feeds, tmp_path)
+    assert numpy_forms(model, {"x": GAPPED.tolist()}) == []
