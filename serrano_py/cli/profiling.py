@@ -9,6 +9,7 @@ from pathlib import Path
 
 from serrano_py.cli.feeds import generated_feeds, read_feeds
 from serrano_py.cli.tables import counted, print_table, shape_text
+from serrano_py.core.dtypes import dtype_name
 from serrano_py.core.errors import InputError
 from serrano_py.core.files import replacing
 from serrano_py.core.modes import ComputationMode
@@ -57,7 +58,11 @@ def profile(options: argparse.Namespace) -> None:
         )
         feeds = given | generated_feeds(model.inputs, given, dict(options.dim))
         rows = [
-            (name, f"{x.dtype} {shape_text(x.shape)}", "generated" * (name not in given))
+            (
+                name,
+                f"{dtype_name(x.dtype)} {shape_text(x.shape)}",
+                "generated" * (name not in given),
+            )
             for name, x in feeds.items()
         ]
         place = "the GPU" if options.gpu else counted(scheduler.workers, "thread")

@@ -46,13 +46,20 @@ def as_dtype(dtype: Any) -> DType:
         found: DType = np.dtype(dtype)
     except (TypeError, ValueError):
         raise InputError(f"{dtype!r} is not a dtype.") from None
-    if not found.isnative:
-        found = found.newbyteorder("=")
+    found = native(found)
     if found not in SUPPORTED:
-        if found == STRING:
-            return STRING
         raise InputError(f"the dtype {found} is not supported: use floats, integers or bool.")
     return found
+
+
+def as_element_type(dtype: Any) -> DType:
+    """Like `as_dtype`, but it may be `STRING`, which the models in ONNX files have."""
+    return STRING if isinstance(dtype, np.dtypes.StringDType) else as_dtype(dtype)
+
+
+def native(dtype: DType) -> DType:
+    """`dtype` in this machine's byte order. That of strings has none, and cannot be given one."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def is_float(dtype: DType) -> bool:
@@ -104,12 +111,7 @@ def dense(array: Array) -> Array:
     flags = array.flags
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
-    return _dense_copy(array)
-
-
-def _dense_copy(array: Array) -> Array:
-    dtype = array.dtype
-    return np.array(array, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
+    return np.array(array, native(array.dtype), order="C")
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
@@ -130,6 +132,6 @@ def read_only(array: Array) -> Array:
 def frozen(array: Array) -> Array:
     """A dense array equal to `array` that nobody can write to, copied unless it is one already."""
     if array.flags.writeable or not array.flags.owndata or dense(array) is not array:
-        array = _dense_copy(array)
+        array = np.array(array, native(array.dtype), order="C")
         array.flags.writeable = False
     return array

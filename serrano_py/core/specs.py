@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 from serrano_py.core import sizes
 from serrano_py.core.assumptions import name_of
-from serrano_py.core.dtypes import DType, as_dtype, dtype_name
+from serrano_py.core.dtypes import DType, as_element_type, dtype_name
 from serrano_py.core.errors import InputError
 from serrano_py.core.sizes import Dim, Dims, Size
 
@@ -28,7 +28,7 @@ class TensorSpec:
         if isinstance(shape, str) or not isinstance(shape, _SEQUENCES):
             raise InputError(f"a shape is a sequence of axes, such as ({shape!r},), not {shape!r}.")
         self.dims: Dims = tuple(map(_as_dim, shape))
-        self.dtype: DType = as_dtype(dtype)
+        self.dtype: DType = as_element_type(dtype)
         if len(self.dims) > MAX_RANK:
             raise InputError(f"a tensor has at most {MAX_RANK} axes, not {len(self.dims)}.")
 

@@ -89,10 +89,10 @@ class Tensor(NDArrayOperatorsMixin):
         return f"Tensor({exported(self._array)!r}{label})"
 
 
-def result_tensor(array: Data) -> Tensor:
+def result_tensor(array: Data, label: str | None = None) -> Tensor:
     """A tensor of an array that we have made ourselves, and so need not check."""
     tensor = object.__new__(Tensor)
-    tensor._array, tensor.label = array, None
+    tensor._array, tensor.label = array, label
     return tensor
 
 

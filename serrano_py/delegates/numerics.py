@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from serrano_py.core.dtypes import is_float
+from serrano_py.core.dtypes import is_float, native
 from serrano_py.core.errors import NumericsError
 from serrano_py.core.inference import title
 from serrano_py.core.operator import Operator
@@ -39,7 +39,7 @@ class NumericsCheck:
 def _findings(tensor: Tensor) -> str:
     """What is not finite, in words; empty if everything is."""
     array = tensor.numpy()
-    if not is_float(array.dtype.newbyteorder("=")) or (finite := np.isfinite(array)).all():
+    if not is_float(native(array.dtype)) or (finite := np.isfinite(array)).all():
         return ""
     nans = int(np.count_nonzero(np.isnan(array)))
     infinities = array.size - int(np.count_nonzero(finite)) - nans

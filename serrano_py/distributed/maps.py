@@ -12,7 +12,7 @@ from serrano_py.core.containers import tensors_in
 from serrano_py.core.dtypes import read_only
 from serrano_py.core.errors import SerranoError
 from serrano_py.core.operator import Operator
-from serrano_py.core.tensor import Tensor
+from serrano_py.core.tensor import result_tensor
 from serrano_py.distributed.remote import RemoteModel, check_open, on_loop
 from serrano_py.distributed.workers import BatchResult
 from serrano_py.models.maps.pipeline import Pipeline
@@ -118,7 +118,7 @@ class ClusterMap(Pipeline[_Batch]):
         if any(END[False] in listener.callbacks for listener in step.owed):
             # Delegates may keep what they are shown, and the caller may write to its own.
             tensors = [
-                Tensor(read_only(array.copy()), name)
+                result_tensor(read_only(array.copy()), name)
                 for name, y in outputs.items()
                 for array in tensors_in(y)
             ]

@@ -158,8 +158,6 @@ def converted(array: Array, dtype: DType) -> Array:
     array = dense(array)
     if array.dtype == dtype:
         return array
-    if is_string(array.dtype):
-        raise InputError(f"the dtype must be {dtype}, not strings.")
     if is_float(array.dtype) and not is_float(dtype) and array.size:
         raise InputError(f"the dtype must be {dtype}, and {array.dtype} would be truncated.")
     with np.errstate(all="ignore"):

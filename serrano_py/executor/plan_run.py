@@ -19,7 +19,7 @@ from serrano_py.core.errors import InputError
 from serrano_py.core.faults import Fault
 from serrano_py.core.host import usable_memory
 from serrano_py.core.operator import Operator
-from serrano_py.core.tensor import Tensor
+from serrano_py.core.tensor import Tensor, result_tensor
 from serrano_py.executor.logs import InterpreterLog, PlanLog
 from serrano_py.executor.schedule import Edge, Schedule, Watch
 from serrano_py.graph.autodiff import GradientOperator
@@ -226,7 +226,9 @@ class PlanRun:
 
     def _results_of(self, step: Step) -> list[Tensor] | dict[str, Tensor]:
         values = ((unboxed(self._copy(output)), output.name) for output in step.outputs)
-        tensors = [Tensor(array, name) for value, name in values for array in tensors_in(value)]
+        tensors = [
+            result_tensor(array, name) for value, name in values for array in tensors_in(value)
+        ]
         if not self._is_backward(step):
             return tensors
         grads: dict[str, Tensor] = {}

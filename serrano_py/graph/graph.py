@@ -14,7 +14,7 @@ import numpy as np
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import all_fit, show
 from serrano_py.core.caches import cached_property
-from serrano_py.core.dtypes import INT64, Array, DType, frozen, is_float
+from serrano_py.core.dtypes import INT64, Array, DType, frozen, is_float, is_string
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, label_of
 from serrano_py.core.settings import FED, Traced
@@ -97,7 +97,8 @@ class Graph:
 
     def constant(self, array: Any, name: str | None = None) -> Symbol:
         """A value that never changes."""
-        value = frozen(as_array(array))
+        holds_strings = isinstance(array, np.ndarray) and is_string(array.dtype)
+        value = frozen(array if holds_strings else as_array(array))
         name = self.fresh_name("Constant") if name is None else self._claim(name)
         symbol = self._source(name, inference.spec_of(value), Role.CONSTANT)
         symbol.array = symbol.known = value

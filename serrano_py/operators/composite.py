@@ -24,8 +24,6 @@ class Composite(Operator):
     `infer`, for better messages, and `gradient`, for a cheaper or more stable one.
     """
 
-    _takes_strings = True  # if its parts do
-
     def compose(self, *inputs: Any, **_: Any) -> list[Symbol]:
         """The outputs, built from the input symbols."""
         raise NotImplementedError

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from serrano_py.core.containers import ContainerSpec, MapSpec, boxed
-from serrano_py.core.dtypes import BOOL, INT64, Array, as_dtype
+from serrano_py.core.dtypes import BOOL, INT64, Array, as_element_type
 from serrano_py.core.errors import InputError
 from serrano_py.core.inference import spec_of
 from serrano_py.core.operator import Operator, Options
@@ -77,7 +77,7 @@ class EmptyOperator(Boxing):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(**options)
-        self.dtype, self.rank = as_dtype(dtype), rank
+        self.dtype, self.rank = as_element_type(dtype), rank
         self.is_sequence, self.is_optional = is_sequence, is_optional
 
     def infer(self) -> list[TensorSpec]:
@@ -91,7 +91,7 @@ class SequenceConstructOperator(Boxing):
     def infer(self, first: TensorSpec, *others: TensorSpec) -> list[TensorSpec]:
         if any(other.dtype != first.dtype for other in others):
             raise InputError("the tensors of a sequence have one dtype.")
-        return [ContainerSpec(as_dtype(first.dtype), first.ndim, True, False)]
+        return [ContainerSpec(as_element_type(first.dtype), first.ndim, True, False)]
 
     def contents(self, *tensors: Array) -> Any:
         return tuple(tensor.copy() for tensor in tensors)

@@ -172,6 +172,7 @@ class GatherNDOperator(Composite):
     The first `batch_dims` axes of the two correspond.
     """
 
+    _takes_strings = True
     _index_inputs = (1,)
 
     def __init__(self, batch_dims: int = 0, **options: Unpack[Options]) -> None:
@@ -198,6 +199,7 @@ class GatherNDOperator(Composite):
 class GatherElementsOperator(Composite):
     """One element of data for each index, which replaces its own coordinate along `axis`."""
 
+    _takes_strings = True
     _index_inputs = (1,)
 
     def __init__(self, axis: int = 0, **options: Unpack[Options]) -> None:

@@ -88,6 +88,7 @@ class SplitOperator(Composite):
     Where the axis does not divide evenly, the last part is the shorter.
     """
 
+    _takes_strings = True
     _symbolic_settings = ("sizes",)
 
     def __init__(
@@ -132,6 +133,7 @@ class SplitOperator(Composite):
 class TileOperator(Composite):
     """x repeated along each axis, as often as `repeats` says for it."""
 
+    _takes_strings = True
     _symbolic_settings = ("repeats",)
 
     def __init__(self, repeats: Any, **options: Unpack[Options]) -> None:

@@ -16,7 +16,7 @@ from serrano_py.core.dtypes import (
     STRING,
     Array,
     DType,
-    as_dtype,
+    as_element_type,
     dtype_name,
     is_string,
 )
@@ -96,7 +96,7 @@ class CastMapOperator(Operator):
 
     def __init__(self, to: Any, length: int | None, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.to, self.length = as_dtype(to), length
+        self.to, self.length = as_element_type(to), length
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         _one_map(x, INT64)

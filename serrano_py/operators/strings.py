@@ -15,7 +15,7 @@ from serrano_py.core.dtypes import (
     INT64,
     STRING,
     Array,
-    as_dtype,
+    as_element_type,
     dtype_name,
     is_float,
     is_string,
@@ -64,7 +64,7 @@ class StringCastOperator(StringOperator):
 
     def __init__(self, to: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        self.to = as_dtype(to)
+        self.to = as_element_type(to)
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         if is_string(x.dtype) == is_string(self.to) or x.dtype == object:
@@ -75,7 +75,8 @@ class StringCastOperator(StringOperator):
         if not is_string(x.dtype):
             return [np.array(_written(x.ravel()), STRING).reshape(x.shape)]
         try:
-            return [self._parsed(x.ravel().tolist()).reshape(x.shape).astype(self.to)]
+            with np.errstate(over="ignore"):
+                return [self._parsed(x.ravel().tolist()).reshape(x.shape).astype(self.to)]
         except (ValueError, OverflowError) as error:
             raise InputError(f"cannot read a string as {self.to}: {error}") from None
 

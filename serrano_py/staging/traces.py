@@ -17,7 +17,7 @@ import numpy as np
 
 from serrano_py.core import trees
 from serrano_py.core.device_arrays import DeviceArray
-from serrano_py.core.dtypes import BOOL, Array
+from serrano_py.core.dtypes import BOOL, Array, as_dtype
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.inference import blaming
@@ -219,7 +219,7 @@ class _Inputs:
             pairs = self._input(leaf, [*axes, 2], part_type(dtype.newbyteorder("=")), _as_reals)
             return Complex(pairs[..., 0], pairs[..., 1])  # type: ignore[arg-type]
         self.ports.append(_Port(len(self.ports), leaf, convert))
-        x = self.graph.input(f"argument_{leaf}", shape, dtype.newbyteorder("="))
+        x = self.graph.input(f"argument_{leaf}", shape, as_dtype(dtype))
         for axis, dim in zip(axes, x.spec.dims, strict=True):
             if isinstance(dim, Size):
                 self.opening.names[dim.atom] = axis.group  # type: ignore[index]

@@ -93,8 +93,8 @@ def test_data_outside_the_folder_is_refused(tmp_path, location):
         ({"location": ""}, "missing"),
         ({"location": "a\0b"}, "'w'|data file"),
         ({"offset": "100"}, "truncated"),
-        ({"offset": "-4"}, "'w'"),
-        ({"offset": "start"}, "'w'"),
+        ({"offset": "-4"}, "'[wb]'"),
+        ({"offset": "start"}, "'[wb]'"),
         ({"length": "8"}, "96 bytes"),
     ],
 )

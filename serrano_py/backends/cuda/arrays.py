@@ -11,7 +11,7 @@ import numpy as np
 from serrano_py.backends.cuda.dlpack import hand_over
 from serrano_py.backends.cuda.gpus import Gpu, explain
 from serrano_py.core.device_arrays import REFUSALS, Data, DeviceArray, on_host, unreadable
-from serrano_py.core.dtypes import Array, as_dtype, read_only
+from serrano_py.core.dtypes import Array, as_dtype, is_string, read_only
 from serrano_py.core.errors import DeviceError
 
 
@@ -98,9 +98,11 @@ class CudaConstant:
     """A constant on the device. It is held as bytes, since CuPy may lack its type."""
 
     def __init__(self, device: Gpu, array: Array) -> None:
-        self._bytes = CupyArray(device, uploaded(bytes_of(array), device, may_grow=False))
+        #: Strings are only here, since no kernel reads them.
+        self.host_copy: Array | None = array if is_string(array.dtype) else None
+        raw = bytes_of(array) if self.host_copy is None else np.empty(0, np.uint8)
+        self._bytes = CupyArray(device, uploaded(raw, device, may_grow=False))
         self.address: int = self._bytes.address
-        self.host_copy: Array | None = None
 
     def on_host(self) -> Array:
         """Its bytes, for steps on the CPU. They come back only once."""

@@ -22,7 +22,7 @@ from serrano_py.core.device_arrays import Data, DeviceArray
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import DeviceError
 from serrano_py.plan.plan import BoundPlan
-from serrano_py.plan.steps import Home, View
+from serrano_py.plan.steps import Home, View, is_late
 
 #: The nanoseconds of work that may be launched and not done, which is what a cancel waits for.
 AHEAD = 4_000_000
@@ -63,7 +63,7 @@ class StreamQueue:
         self._arguments = self._words.ctypes.data + 8 * np.arange(len(self._words))
         with self._gpu.active():
             for base, feed in self._feeds.items():
-                if isinstance(feed, np.ndarray) and feed.dtype != object:
+                if isinstance(feed, np.ndarray) and not is_late(feed.dtype):
                     self._copy(bytes_of(feed), self._addresses[base], to_device=True)
             if table.may_fault:
                 stream.clear(self._block, _ALIGNMENT)

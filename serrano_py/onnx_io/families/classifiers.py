@@ -105,11 +105,12 @@ def transformed_if_several(scores: Symbol, name: str) -> Symbol:
 
 
 def two_scores(node: OnnxNode, first: Symbol, second: Symbol) -> Symbol:
-    """The two columns that a linear model or an SVM makes of one score.
+    """The two columns of a linear model or an SVM that has one score, which is the `second`.
 
-    ONNX Runtime transforms neither of them, and with PROBIT it leaves one unwritten.
+    ONNX Runtime applies no softmax to them, and with PROBIT it leaves some unwritten.
     """
-    node.choice("post_transform", POST_TRANSFORMS[:-1])
+    if node.choice("post_transform", POST_TRANSFORMS[:-1]) == "LOGISTIC":
+        return SigmoidOperator()(ConcatOperator(1)(-second, second))
     return ConcatOperator(1)(first, second)
 
 

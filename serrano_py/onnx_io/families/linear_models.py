@@ -1,7 +1,5 @@
 """The linear models of `ai.onnx.ml`."""
 
-import numpy as np
-
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.errors import ModelError
 from serrano_py.graph.symbol import Symbol
@@ -16,7 +14,6 @@ from serrano_py.onnx_io.families.classifiers import (
     two_scores,
 )
 from serrano_py.onnx_io.nodes import ML, Converted, OnnxNode, converts
-from serrano_py.operators.indexing import GatherOperator
 from serrano_py.operators.linear import MatMulOperator
 
 
@@ -36,13 +33,9 @@ def _read_classifier(node: OnnxNode) -> Converted:
     labels, transform = class_labels(node), node["post_transform"]
     node.get("multi_class")  # how it was trained, which changes no score
     count = len(node["intercepts"] or labels)
-    if count != len(labels) and (count, len(labels)) != (1, 2):
+    if len(labels) != max(count, 2):
         raise ModelError(f"has {count} intercepts for {len(labels)} labels.")
     scores = _scores(node, count)
     if count > 1:
         return labels_at(node, scores.argmax(-1)), post_transformed(scores, transform)
-    is_positive = (scores[:, 0] > 0).astype(INT64)
-    if len(labels) == 2:
-        return labels_at(node, is_positive), two_scores(node, 1 - scores, scores)
-    no_and_yes = np.arange(2).astype(labels.dtype)
-    return GatherOperator()(no_and_yes, is_positive), transformed_if_several(scores, transform)
+    return labels_at(node, (scores[:, 0] > 0).astype(INT64)), two_scores(node, 1 - scores, scores)

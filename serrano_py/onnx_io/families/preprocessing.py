@@ -20,7 +20,12 @@ from serrano_py.core.errors import ModelError
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.families.classifiers import numbers_of, one_list, rows_of
 from serrano_py.onnx_io.nodes import ML, Converted, OnnxNode, converts
-from serrano_py.operators.arithmetic import DivideOperator, MultiplyOperator, SqrtOperator
+from serrano_py.operators.arithmetic import (
+    DivideOperator,
+    MaxOperator,
+    MultiplyOperator,
+    SqrtOperator,
+)
 from serrano_py.operators.indexing import CheckedClassOperator, GatherOperator, check_indices
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.logic import IsNaNOperator, WhereOperator
@@ -97,7 +102,7 @@ def _read_imputer(node: OnnxNode) -> Converted:
 def _read_binarizer(node: OnnxNode) -> Converted:
     x = numbers_of(node.input(0))
     y = (x > node["threshold"]).astype(x.dtype)
-    return require(y, ~_is_nan(x), "a NaN is on neither side of the threshold.")
+    return require(y, ~_is_nan(x), "Binarizer cannot compare a NaN with its threshold.")
 
 
 @converts("Normalizer", domain=ML)
@@ -128,7 +133,11 @@ def _read_one_hot_encoder(node: OnnxNode) -> Converted:
         x, categories = _looked_up(node, x, categories, positions, -1), positions
     is_on = x.astype(INT64)[..., None] == categories
     y = is_on.astype(FLOAT32)
-    return y if node["zeros"] else require(y, is_on.any(-1), "a value is in no category.")
+    return (
+        y
+        if node["zeros"]
+        else require(y, is_on.any(-1), "OneHotEncoder has no category for a value.")
+    )
 
 
 @converts("CategoryMapper", domain=ML)
@@ -165,7 +174,10 @@ def _read_label_encoder(node: OnnxNode) -> Converted:
             raise ModelError(f"its default_tensor must be one {dtype_name(values.dtype)}.")
         default = tensor.item()
     x = node.input(0)
-    if len(keys) == len(values):  # of equal keys the first counts here, as in ONNX Runtime
+    if len(keys) == len(values):
+        # As in ONNX Runtime, the first of equal keys counts, and NaN is a key from version 4 on.
+        if node.opset < 4 and is_float(keys.dtype):
+            values[np.isnan(keys)] = default
         firsts = np.sort(np.unique(keys, return_index=True)[1])
         keys, values = keys[firsts], values[firsts]
     return _looked_up(node, x, keys, values, default)
@@ -184,8 +196,7 @@ def _looked_up(node: OnnxNode, x: Symbol, keys: Array, values: Array, default: A
     else:  # by binary search, in which NaN comes last
         order = keys.argsort(stable=True)
         keys, values = keys[order], values[order]
-        positions = SearchSortedOperator(right=True)(keys[1:] if len(keys) > 1 else keys, x)
-        positions = positions if len(keys) > 1 else positions * 0
+        positions = MaxOperator()(SearchSortedOperator(right=True)(keys, x) - 1, 0)
         found = GatherOperator()(keys, positions)
         positions = _where((found == x) | (_is_nan(found) & _is_nan(x)), positions, len(keys))
     table = np.concatenate([values, np.array([default], values.dtype)])

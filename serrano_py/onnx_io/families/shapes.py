@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, is_float
+from serrano_py.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, STRING, is_float
 from serrano_py.core.errors import ModelError
 from serrano_py.core.settings import length_of
 from serrano_py.graph.symbol import Symbol
@@ -116,6 +116,8 @@ _CONSTANT_TYPES = {
     "value_floats": np.float32,
     "value_int": np.int64,
     "value_ints": np.int64,
+    "value_string": STRING,
+    "value_strings": STRING,
 }
 
 
@@ -124,7 +126,7 @@ def _read_constant(node: OnnxNode) -> Converted:
     given = [(node[name], dtype) for name, dtype in _CONSTANT_TYPES.items() if node.has(name)]
     found = [np.asarray(value, dtype) for value, dtype in given if value is not None]
     if len(found) != 1:
-        raise ModelError("must have one value, which is a dense tensor or numbers.")
+        raise ModelError("must have one value, which is a dense tensor, numbers or strings.")
     return node.graph.constant(found[0])
 
 

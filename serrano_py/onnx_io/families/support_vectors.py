@@ -149,7 +149,8 @@ def _gaussians(x: Symbol, vectors: Array, gamma: float) -> Symbol:
     x = x.astype(dtype) - mean
     distances: Symbol = x @ (-2 * centred.T).astype(dtype) + squares.astype(dtype)
     distances += (x * x).sum(-1, keepdims=True)
-    return ExpOperator()((-gamma * MaxOperator()(distances, 0)).astype(FLOAT32))
+    exponents: Symbol = -gamma * MaxOperator()(distances, 0)
+    return ExpOperator()(exponents.astype(FLOAT32))
 
 
 def _by_pair(kernels: Any, coefficients: Array, counts: Sequence[int]) -> Any:

@@ -16,6 +16,8 @@ from serrano_py.training import SGD
 from tests.backends.cuda.networks import assert_near, by_numpy, encoder, residual_network, text
 from tests.compiler.checking import model_of, normal, run
 from tests.compiler.test_random_graphs import check_values
+from tests.onnx_io.families import test_strings
+from tests.onnx_io.families.tabular_nodes import assert_same
 from tests.operators.oracles import forbid_numpy_forms
 from tests.scenes import Doing, counting_model
 from tests.test_docs import GPU_PAGE, program_of
@@ -156,3 +158,8 @@ def test_the_command_line_profiles_on_the_gpu(gpu, tmp_path, capsys):
     model_of(lambda x: F.argmax(x, axis=0), (3, 4)).save(path := tmp_path / "model.onnx")
     assert main(["profile", str(path), "--gpu", "--runs", "2"]) == 0
     assert "ArgMax on CPU" in capsys.readouterr().out
+
+
+def test_strings_and_maps_stay_on_the_host(gpu):
+    model, feeds = sr.load(test_strings.PIPELINE, mode=GPU), test_strings.request(5)
+    assert_same(model.run(feeds).values(), sr.load(test_strings.PIPELINE).run(feeds).values())

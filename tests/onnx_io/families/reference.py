@@ -14,6 +14,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import serrano_py as sr
 from serrano_py.core import inference
+from serrano_py.executor.shortcuts import Shortcuts
 from serrano_py.graph.control import ControlFlow
 from serrano_py.onnx_io.nodes import CONVERTERS
 from serrano_py.onnx_io.support import OLDEST_OPSET, is_supported
@@ -43,7 +44,10 @@ STRUCTURAL = ("If", "Loop", "Scan", "Sequence", "Optional")
 def numpy_forms(model, feeds):
     """The operators whose NumPy form a run calls, once all that is constant has been computed."""
     model.run(feeds)
-    with mock.patch.object(inference, "forward", wraps=inference.forward) as forward:
+    with (
+        mock.patch.object(Shortcuts, "find", return_value=None),  # which calls them by another way
+        mock.patch.object(inference, "forward", wraps=inference.forward) as forward,
+    ):
         model.run(feeds)
     return [call.args[0]._operator_kind for call in forward.call_args_list]
 

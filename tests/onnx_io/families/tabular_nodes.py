@@ -20,7 +20,8 @@ def model_of(nodes, feeds, weights=None, version=4, outputs=None):
     model = onnx_model(nodes, tensors, weights, 21, outputs)
     for name in feeds.keys() - tensors.keys():
         codes = {str: onnx.TensorProto.STRING, int: onnx.TensorProto.INT64}
-        key, value = (codes.get(type(x), onnx.TensorProto.FLOAT) for x in [*feeds[name].items()][0])
+        item = next(iter(feeds[name].items()))
+        key, value = (codes.get(type(x), onnx.TensorProto.FLOAT) for x in item)
         kind = helper.make_map_type_proto(key, helper.make_tensor_type_proto(value, []))
         model.graph.input.append(helper.make_value_info(name, kind))
     model.opset_import.add(domain="ai.onnx.ml", version=version)

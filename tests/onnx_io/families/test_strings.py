@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto
 
 import serrano_py as sr
+from serrano_py import functions as F
 from serrano_py.delegates import NumericsCheck, Profiler
 from serrano_py.models import model as models
 from tests.onnx_io.families.tabular_nodes import Case, assert_same, check, texts
@@ -44,8 +45,9 @@ CASES = [
     *(Case("Gather", WORDS[1], at) for at in (np.array(-1), np.int64([[2, 0], [2, 2]]))),
     Case("GatherElements", WORDS, np.int64([[2], [1]]), axis=1),
     Case("Slice", WORDS, np.int64([1]), np.int64([3]), np.int64([1])),
-    Case("Expand", WORDS[:1], np.int64([2, 3])),
     Case("Tile", WORDS, np.int64([2, 2])),
+    Case("Compress", WORDS, np.array([False, True]), axis=0),
+    Case("Split", WORDS, num_outputs=1),
     Case("Equal", WORDS, WORDS[0]),
     Case("Where", np.array([True, False, True]), WORDS, WORDS[::-1]),
     Case("Cast", np.float32([1, 1 / 3, -2e20, np.nan, -np.inf]), to=TensorProto.STRING),
@@ -60,7 +62,7 @@ CASES = [
     Case("StringSplit", TEXTS),
     *(Case("StringSplit", TEXTS, delimiter=d, maxsplit=n) for d in ("", ",") for n in (0, 1, 9)),
     *(
-        Case("StringNormalizer", TEXTS[None], case_change_action=action, locale="C.UTF-8")
+        Case("StringNormalizer", TEXTS, case_change_action=action, locale="C.UTF-8")
         for action in ("LOWER", "UPPER")
     ),
     *(
@@ -88,6 +90,7 @@ def test_a_node_gives_onnx_runtimes_results(case, tmp_path):
     ("case", "message"),
     [
         (Case("Add", WORDS, WORDS), "not strings"),
+        (Case("Pad", WORDS, np.int64([1, 1, 1, 1])), "not strings"),
         (Case("MatMul", WORDS, WORDS), "not strings"),
         (Case("Equal", WORDS, np.int64([1])), "takes strings"),
         (Case("StringSplit", np.int64([1])), "takes strings"),
@@ -123,10 +126,10 @@ def test_constants_branches_loops_and_sequences_hold_strings(tmp_path):
 
 
 #: Strings are looked up, kernels give the scores, and a label and a map are made of those.
-PIPELINE = parsed("""m (string[n] s, float[n, 3] x) => (string[n] label, seq(map(string, float)) p) {
+PIPELINE = parsed("""m (string[n] s, float[n, 3] x) => (string[n] y, seq(map(string, float)) p) {
     hot = ai.onnx.ml.OneHotEncoder<cats_strings = ["de", "fr", "España"], zeros = 0>(s)
     sum = Add(hot, x)
-    label, scores = ai.onnx.ml.LinearClassifier<classlabels_strings = ["no", "yes"],
+    y, scores = ai.onnx.ml.LinearClassifier<classlabels_strings = ["no", "yes"],
         coefficients = [1.0, 0.0, -1.0, 0.0, 1.0, 2.0], intercepts = [0.0, 0.1],
         post_transform = "SOFTMAX">(sum)
     p = ai.onnx.ml.ZipMap<classlabels_strings = ["no", "yes"]>(scores)
@@ -178,6 +181,12 @@ def test_what_is_no_known_string_is_refused_even_after_a_good_call(fed):
 def test_strings_are_no_numbers():
     with pytest.raises(sr.InputError, match="'x'"):
         sr.load(PIPELINE).run(request(1) | {"x": np.array([["1", "2", "3"]], "T")})
+
+
+@pytest.mark.parametrize("function", [sr.jit(lambda x: x), lambda x: F.gather(x, 0)])
+def test_functions_on_arrays_take_no_strings(function):
+    with pytest.raises(sr.InputError):
+        function(np.array(["a"], "T"))
 
 
 @pytest.mark.parametrize("rows", [1, 700])

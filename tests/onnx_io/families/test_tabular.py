@@ -100,11 +100,9 @@ CASES = [
     Case("ZipMap", normal(40, 2), classlabels_strings=["no", "sí"]),
     Case("ZipMap", X[0], classlabels_int64s=[0, 1, 2, 3]),
     Case("DictVectorizer", {"b": 1.5, "z": 2.0, "a": 3.0}, string_vocabulary=["a", "c", "b"]),
-    Case("DictVectorizer", {"b": 4}, string_vocabulary=["a", "b"]),
-    Case("DictVectorizer", {7: "x", 1: "y"}, int64_vocabulary=[1, 2, 7]),
+    Case("DictVectorizer", {7: 0.5, 1: 4.0}, int64_vocabulary=[1, 2, 7]),
     *(
-        Case("CastMap", x, cast_to=to, map_form=form, max_map=4)
-        for x in ({2: 1.5, 0: -2.25, 9: 3.0}, {3: "7", 1: "-2.5"})
+        Case("CastMap", {2: 1.5, 0: -2.25, 9: 3.0}, cast_to=to, map_form=form, max_map=4)
         for to in ("TO_FLOAT", "TO_INT64", "TO_STRING")
         for form in ("DENSE", "SPARSE")
     ),
@@ -117,8 +115,7 @@ CASES = [
         post_transform="SOFTMAX_ZERO",
     ),
     linear(["b", "a"], x=INTEGERS, multi_class=1),
-    *(linear(["no", "yes"], 1, X * 9, post_transform=name) for name in ("NONE", "LOGISTIC")),
-    *(linear([label], x=X * 9, post_transform="LOGISTIC") for label in (5, "five")),
+    *(linear(["no", "yes"], 1, X * 9, post_transform=name) for name in POST_TRANSFORMS[:3]),
     linear([0, 1], x=X[0].astype(float)),
     *(
         Case(
@@ -135,7 +132,7 @@ CASES = [
     Case("LinearRegressor", X[0], coefficients=floats(4)),
     *(svc([3, 2, 4], kernel) for kernel in ("LINEAR", "POLY", "RBF", "SIGMOID")),
     svc([1, 2, 0, 2, 1], x=normal(60, 4), post_transform="SOFTMAX"),
-    *(svc([3, 2], post_transform=name) for name in ("NONE", "LOGISTIC")),
+    *(svc([3, 2], post_transform=name) for name in POST_TRANSFORMS[:3]),
     *(svc(counts, has_probabilities=True) for counts in ([3, 2], [2, 1, 3, 2])),
     *(
         Case(
@@ -229,13 +226,23 @@ def test_input_that_does_not_fit_is_refused(case, message):
     ids=str,
 )
 def test_there_may_be_no_rows(case):
-    assert {len(y) for y in sr.load(case.model).run({"x0": X[:0]}).values()} == {0}
+    model = sr.load(case.model)
+    assert {len(y) for _ in range(2) for y in model.run({"x0": X[:0]}).values()} == {0}
 
 
 def test_a_rows_probabilities_do_not_depend_on_how_long_others_take_to_converge():
     model = sr.load(svc([2, 1, 3, 2], has_probabilities=True).model)
     alone = [model.run({"x0": row[None]})["z"][0] for row in X]
     np.testing.assert_allclose(model.run({"x0": X})["z"], alone, atol=1e-6)
+
+
+def test_maps_that_onnx_runtime_takes_from_c_only():
+    for case, expected in [
+        (Case("DictVectorizer", {"b": 2**60}, string_vocabulary=["a", "b"]), [0, 2**60]),
+        (Case("DictVectorizer", {7: "x", 1: "y"}, int64_vocabulary=[1, 2, 7]), ["y", "", "x"]),
+        (Case("CastMap", {3: "7", 1: "-2.5"}), [-2.5, 7]),
+    ]:
+        assert sr.load(case.model).run(case.feeds)["y"].tolist() == [expected]
 
 
 def test_maps_keep_the_order_of_their_labels():
@@ -268,4 +275,4 @@ def test_a_numeric_pipeline_is_only_kernels(tmp_path):
     ]
     feeds = {"x": GAPPED}
     model = check(model_of(nodes, feeds), feeds, tmp_path)
-    assert numpy_forms(model, {"x": GAPPED.tolist()}) == []
+    assert numpy_forms(model, feeds) == []
