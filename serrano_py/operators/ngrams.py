@@ -1,8 +1,11 @@
-"""Counting the n-grams in sequences of integer tokens."""
+"""Counting the n-grams in sequences of integer tokens.
+
+The pool of n-grams is a trie. All positions of the input go down it together, a level at a time,
+and those that leave it are dropped.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Unpack
 
@@ -10,7 +13,7 @@ import numpy as np
 
 from serrano_py.core.assumptions import show
 from serrano_py.core.cancellation import check_cancelled
-from serrano_py.core.dtypes import FLOAT32, Array
+from serrano_py.core.dtypes import FLOAT32, INT64, Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, Options
 from serrano_py.core.settings import one_of
@@ -41,16 +44,23 @@ class TfIdfVectorizerOperator(Operator):
         self.pool_int64s, self.ngram_counts = tuple(pool_int64s or ()), tuple(ngram_counts)
         self.ngram_indexes = tuple(ngram_indexes)
         if not self.pool_int64s:
-            raise InputError("needs pool_int64s: strings are not supported.")
+            raise InputError("needs a pool of n-grams.")
         if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
             raise InputError("the lengths of n-grams start from 1, and their skips from 0.")
-        count = len(list(self._pool()))
+        pool = list(self._pool())
+        if len(set(pool)) < (count := len(pool)):
+            raise InputError("its pool holds an n-gram twice.")
         if len(ngram_indexes) != count or len(self.weights) not in (0, count):
             raise InputError(
                 f"each of the {count} n-grams needs one index, and one weight or none."
             )
         if min(ngram_indexes, default=-1) < 0:
             raise InputError("needs ngram_indexes, none of them negative.")
+        self._columns, self._width = np.array(ngram_indexes, INT64), max(ngram_indexes) + 1
+        is_weighted = self.weights and mode != "TF"
+        self._weights = np.array(self.weights if is_weighted else [1] * count, FLOAT32)
+        self._tokens = np.unique(self.pool_int64s)
+        self._levels = _trie(pool, self._tokens)
 
     def _pool(self) -> Iterator[Gram]:
         ends = (*self.ngram_counts[1:], len(self.pool_int64s))
@@ -62,21 +72,59 @@ class TfIdfVectorizerOperator(Operator):
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         if x.ndim not in (1, 2) or x.dtype.kind != "i":
             raise InputError(f"takes integers of rank 1 or 2, not {x.dtype} {show(x.dims)}.")
-        return [TensorSpec([*x.dims[:-1], max(self.ngram_indexes) + 1], FLOAT32)]
+        return [TensorSpec([*x.dims[:-1], self._width], FLOAT32)]
 
     def forward(self, x: Array) -> list[Array]:
-        pool, y = list(self._pool()), np.zeros((*x.shape[:-1], max(self.ngram_indexes) + 1))
-        weights = np.array(self.weights if self.weights and self.mode != "TF" else 1)
-        for row in np.ndindex(x.shape[:-1]):
-            found = Counter(self._grams(x[row].tolist()))
-            counts = np.array([found[gram] for gram in pool])
-            scores = weights * (counts > 0 if self.mode == "IDF" else counts)
-            np.add.at(y[row], list(self.ngram_indexes), scores)
+        y = np.zeros((*x.shape[:-1], self._width), FLOAT32)
+        for starts, numbers in self._matches(x):
+            targets = starts // x.shape[-1] * self._width + self._columns[numbers]
+            if self.mode == "IDF":
+                y.reshape(-1)[targets] = self._weights[numbers]
+            else:
+                np.add.at(y.reshape(-1), targets, self._weights[numbers])
         return [y]
 
-    def _grams(self, tokens: list[int]) -> Iterator[Gram]:
-        for n in range(self.min_gram_length, min(self.max_gram_length, len(self.ngram_counts)) + 1):
-            widest = 1 if n == 1 else min(self.max_skip_count + 1, len(tokens))
-            for step in range(1, widest + 1):
-                check_cancelled()
-                yield from zip(*(tokens[i * step :] for i in range(n)), strict=False)
+    def _matches(self, x: Array) -> Iterator[tuple[Array, Array]]:
+        """Where in the flattened `x` some n-grams start, and their numbers in the pool."""
+        tokens, length = _positions(self._tokens, x.ravel()), x.shape[-1]
+        known = np.flatnonzero(tokens >= 0)
+        for step in range(1, min(self.max_skip_count + 1, length) + 1):
+            check_cancelled()
+            starts, nodes = known, tokens[known]
+            for depth, (edges, numbers) in enumerate(self._levels[: self.max_gram_length]):
+                if depth:
+                    following = tokens.take(starts + depth * step, mode="clip")
+                    nodes = _positions(edges, nodes * len(self._tokens) + following)
+                    is_within = starts % length + depth * step < length
+                    goes_on = is_within & (following >= 0) & (nodes >= 0)
+                    starts, nodes = starts[goes_on], nodes[goes_on]
+                if depth + 1 >= self.min_gram_length and (depth or step == 1):
+                    is_whole = (found := numbers[nodes]) >= 0
+                    yield starts[is_whole], found[is_whole]
+
+
+def _trie(pool: list[Gram], tokens: Array) -> list[tuple[Array, Array]]:
+    """For each depth, its sorted edges, and for each the n-gram that ends there, or -1.
+
+    An edge is `parent * len(tokens) + token`, and the node that it leads to is its position. At
+    depth 0 the nodes are all the tokens.
+    """
+    lengths, levels = np.array([*map(len, pool)]), []
+    nodes = np.zeros(len(pool), INT64)
+    for depth in range(lengths.max()):
+        longer = np.flatnonzero(lengths > depth)
+        own = nodes[longer] * len(tokens) + tokens.searchsorted([pool[i][depth] for i in longer])
+        edges = np.unique(own) if depth else np.arange(len(tokens))
+        nodes[longer] = edges.searchsorted(own)
+        numbers, ending = np.full(len(edges), -1), np.flatnonzero(lengths == depth + 1)
+        numbers[nodes[ending]] = ending
+        levels.append((edges, numbers))
+    return levels
+
+
+def _positions(ascending: Array, sought: Array) -> Array:
+    """The position of each of `sought`, or -1."""
+    if ascending[0] == 0 and ascending[-1] == len(ascending) - 1:  # each is its own position
+        return np.where((sought >= 0) & (sought < len(ascending)), sought, np.int64(-1))
+    found = ascending.searchsorted(sought)
+    return np.where(ascending.take(found, mode="clip") == sought, found, -1)
