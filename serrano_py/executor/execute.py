@@ -49,15 +49,17 @@ async def execute(
     nesting: Nesting = OUTERMOST,
     remember: Callable[[BoundPlan, BatchQueue | None], None] | None = None,
     targets: Sequence[Any] = (),
+    share: float = 1.0,
 ) -> list[Data]:
     """The outputs of `plans`, each an array of its own, from its inputs in `values`.
 
     The inputs are where the back end can read them, and dense unless `plans` takes strides. The
-    outputs may be written to the caller's `targets`. `logs` gets one for each segment.
+    outputs may be written to the caller's `targets`. `logs` gets one for each segment, which
+    together are this `share` of the run's progress.
     `remember` gets the plan that did all the work, if the inputs' shapes alone have chosen one,
     and the queue in which the run met its batch.
     """
-    outputs, share, is_model = plans.segment.outputs, 1.0, parameters is not NO_PARAMETERS
+    outputs, is_model = plans.segment.outputs, parameters is not NO_PARAMETERS
     if watch is Watch.ALL and not plans.options.optimize:  # to see every node, in bodies too
         plans = plans.interpreted or plans
     sizes: tuple[int, ...] = ()

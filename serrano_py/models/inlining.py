@@ -36,6 +36,8 @@ def inlined(
 ) -> dict[str, Any]:
     """What `Model.run` gives, as handles."""
     names = None if outputs is None else names_in(outputs)
+    if runner.unpad is not None:
+        raise InputError("A model that unpads cannot be inlined in a function: load it without.")
     if names is None and assignments_of(runner.graph, training=False):
         raise InputError(
             "A model that assigns to its parameters cannot do so in a traced function: name the"

@@ -36,6 +36,7 @@ def load(
     optimize: bool = True,
     fast_math: bool = False,
     delegate: Delegates = None,
+    unpad: str | None = None,
 ) -> Model:
     """Read and compile an ONNX model from a path, bytes or a `ModelProto`.
 
@@ -51,7 +52,7 @@ def load(
         for callback in callbacks(listeners, LOAD_PROGRESS):
             callback.call(fraction)
 
-    return _load(tell, source, operators, scheduler, mode, optimize, fast_math, delegate)
+    return _load(tell, source, operators, scheduler, mode, optimize, fast_math, delegate, unpad)
 
 
 async def load_async(
@@ -63,10 +64,11 @@ async def load_async(
     optimize: bool = True,
     fast_math: bool = False,
     delegate: Delegates = None,
+    unpad: str | None = None,
 ) -> Model:
     """Like `load`, on another thread. Cancelling the call stops the work."""
     watchers = callbacks(listeners_of(delegate), LOAD_PROGRESS)
-    loading = _Loading(source, operators, scheduler, mode, optimize, fast_math, delegate)
+    loading = _Loading(source, operators, scheduler, mode, optimize, fast_math, delegate, unpad)
     try:
         while (fraction := await loading.next_fraction()) is not None:
             for callback in watchers:

@@ -40,6 +40,7 @@ class Model:
     Any number of threads and tasks may run one model at once. With `optimize=False` every node
     is a step of its own. `fast_math` trades a little accuracy in exp, tanh and erf for speed.
     With `mode=AUTO` a run is on the GPU if a feed is. Its results are then CuPy arrays.
+    `unpad` names a (batch, length) mask, whose rows are computed only up to their last nonzero.
     """
 
     def __init__(
@@ -51,12 +52,13 @@ class Model:
         optimize: bool = True,
         fast_math: bool = False,
         delegate: Delegates = None,
+        unpad: str | None = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise InputError(
                 f"Model takes a Graph, not a {type(graph).__name__}: for a file, call load."
             )
-        self._adopt(Runner(graph.copy(), scheduler, mode, optimize, fast_math, delegate))
+        self._adopt(Runner(graph.copy(), scheduler, mode, optimize, fast_math, delegate, unpad))
         self._runner.warm_up()
 
     def _adopt(self, runner: Runner) -> None:
@@ -218,8 +220,7 @@ class Model:
         save(graph, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        runner = self._runner
-        return adopting, (self.graph, None, runner.mode, runner.optimize, runner.fast_math)
+        return adopting, (self.graph, None, *self._runner.portable_options)
 
     def __repr__(self) -> str:
         return f"<Model: {list(self._runner.graph.inputs)} -> {list(self._runner.graph.outputs)}>"
@@ -248,12 +249,13 @@ def adopting(
     optimize: bool = True,
     fast_math: bool = False,
     delegate: Delegates = None,
+    unpad: str | None = None,
     *,
     warm: bool = True,
 ) -> Model:
     """A model of a graph that nobody else has, which it need not copy."""
     model = Model.__new__(Model)
-    model._adopt(Runner(graph, scheduler, mode, optimize, fast_math, delegate))
+    model._adopt(Runner(graph, scheduler, mode, optimize, fast_math, delegate, unpad))
     if warm:
         model._runner.warm_up()
     return model

@@ -15,9 +15,9 @@ from serrano_py.backends.devices import check_mode, device_for
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.containers import unboxed
 from serrano_py.core.delegation import Delegates
-from serrano_py.core.device_arrays import exported
+from serrano_py.core.device_arrays import Data, exported
 from serrano_py.core.dtypes import Array
-from serrano_py.core.errors import InputError
+from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.stored_arrays import Weight
@@ -38,7 +38,15 @@ from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.models.calls import Call, names_in, upstream_in
-from serrano_py.models.requests import Program, Request, inputs_for, program_for
+from serrano_py.models.requests import (
+    Program,
+    Request,
+    assignments_of,
+    inputs_for,
+    program_for,
+    value_named,
+)
+from serrano_py.models.unpadding import Unpadding
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
 from serrano_py.pool.batching import BatchQueue
@@ -66,6 +74,7 @@ class Runner:
         optimize: bool,
         fast_math: bool,
         delegate: Delegates,
+        unpad: str | None,
     ) -> None:
         """Take `graph` over. Its parameters' arrays move out, so that packing can free them."""
         if scheduler is not None and not isinstance(scheduler, Scheduler):
@@ -76,6 +85,10 @@ class Runner:
         self.mode = mode
         self.optimize, self.fast_math = bool(optimize), bool(fast_math)
         self._plain_request = Request(device_for(mode), self.optimize, self.fast_math)
+        self.unpad = unpad
+        self._unpaddings = BoundedCache[tuple[str, ...] | None, Unpadding](_MOST_REQUESTS)
+        if unpad is not None:
+            self._add_unpadding(self._plain_request)  # a model that does not suit is an error now
         weights = {}
         for name, symbol in graph.parameters.items():
             assert symbol.stored is not None
@@ -97,6 +110,11 @@ class Runner:
     def _restart(self) -> None:
         #: `gate` serializes the runs that assign, and `_lock` guards the swap of the parameters.
         self.gate, self._lock = Gate(), threading.Lock()
+
+    @property
+    def portable_options(self) -> tuple[Any, ...]:
+        """The constructor's arguments after the scheduler, for a copy in another process."""
+        return self.mode, self.optimize, self.fast_math, None, self.unpad
 
     def warm_up(self) -> None:
         """Compile for the likeliest shapes now, so that the first run need not."""
@@ -159,12 +177,15 @@ class Runner:
         while (program := self._programs.get(request)) is None:
             await build(run, (self, request), self._add_program, request)
 
+        unpadding = None if self.unpad is None else await self._unpadding_for(run, request)
+
         # Check the feeds. On a GPU, that may have to wait for them.
         if call.reads_gpu:
             await run.leave_loop()
         fed = tuple(call.feeds)
+        needed = program.needed if self.unpad is None else [*program.needed, self.unpad]
         values = checked_feeds(
-            call.feeds, program.inputs, program.needed, request.device, program.plans.takes_strides
+            call.feeds, program.inputs, needed, request.device, program.plans.takes_strides
         )
         if self.graph.strict_axes and program.shares_axes and (conflict := axis_conflict(values)):
             raise InputError(conflict)
@@ -189,21 +210,25 @@ class Runner:
         is_plain = call.is_plain and not (
             program.assignments or run.listeners or run.node_listeners
         )
+        parameters = self.parameters
+
+        def execute_row(row: dict[Symbol, Any], share: float) -> Awaitable[list[Data]]:
+            return execute(run, program.plans, row, parameters, watch, logs, share=share)
+
+        arrays: Sequence[Data]
         try:
-            # A copy, as the run replaces the carried values.
-            given = dict(values) if call.carry else values
-            arrays = await execute(
-                run,
-                program.plans,
-                given,
-                self.parameters,
-                watch,
-                logs,
-                remember=remember if is_plain else None,
-            )
+            if unpadding is not None:
+                arrays = await unpadding.execute(run, values, execute_row)
+            else:
+                # A copy, as the run replaces the carried values.
+                given, keep = dict(values) if call.carry else values, remember if is_plain else None
+                arrays = await execute(
+                    run, program.plans, given, parameters, watch, logs, remember=keep
+                )
         except InputError as error:
-            needed = map(program.inputs.__getitem__, program.needed)
-            if conflict := axis_conflict({x: values[x] for x in needed}):
+            if conflict := axis_conflict(
+                {x: values[x] for x in map(program.inputs.__getitem__, needed)}
+            ):
                 error.args = (f"{error} {conflict}",)
             raise
 
@@ -237,11 +262,27 @@ class Runner:
         found = self._programs.get(request)
         return found or self._programs.put(request, program_for(self.graph, request))
 
+    async def _unpadding_for(self, run: ActiveRun, request: Request) -> Unpadding:
+        while (found := self._unpaddings.get(request.outputs)) is None or not _can_unpad(request):
+            await build(run, (self, request, Unpadding), self._add_unpadding, request)
+        return found
+
+    def _add_unpadding(self, request: Request) -> None:
+        graph, names = self.graph, request.outputs
+        if not _can_unpad(request) or (names is None and assignments_of(graph, training=False)):
+            raise ModelError(
+                "With unpad a model only computes outputs, on the CPU. For gradients, training, a"
+                " state, a GPU, assignments or feeds for defaults, load it without."
+            )
+        outputs = graph.outputs if names is None else {n: value_named(graph, n) for n in names}
+        self._unpaddings.put(names, Unpadding(graph, cast(str, self.unpad), outputs))
+
     def inputs_for(self, outputs: tuple[str, ...] | None) -> Collection[str]:
         if outputs is None:
             return self.graph.inputs | self.graph.defaults
         found = self._needs.get(outputs)
-        return found or self._needs.put(outputs, inputs_for(self.graph, outputs))
+        mask = [] if self.unpad is None else [self.unpad]
+        return found or self._needs.put(outputs, inputs_for(self.graph, outputs).union(mask))
 
     def parameter(self, name: str) -> Symbol:
         if name not in self.graph.parameters:
@@ -263,6 +304,11 @@ class Runner:
     def commit(self, arrays: Arrays) -> None:
         with self._lock:
             self.parameters = self.parameters.updated(arrays)
+
+
+def _can_unpad(request: Request) -> bool:
+    is_special = request.of or request.carry or request.training or request.fed
+    return request.device is None and not (is_special or request.last_position)
 
 
 def _asked(outputs: tuple[str, ...] | None, training: bool, fed: Iterable[str]) -> Hashable:
