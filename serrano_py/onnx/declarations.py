@@ -61,7 +61,10 @@ class Declarations:
         )
 
     def complete_outputs(self, model: Model) -> None:
-        """Fill in what the file leaves open and shape inference knows, as ONNX Runtime does."""
+        """Fill in what the file leaves open and shape inference knows, as ONNX Runtime does.
+
+        A tensor's type is that of its results. skl2onnx declares double for trees that give float.
+        """
         inputs, outputs = model.inputs, model.outputs
         overridden = {
             name: length
@@ -82,7 +85,7 @@ def _completed(y: NodeArg, spec: TensorSpec | None, overridden: Mapping[str, int
     shape = y.shape or inferred
     if len(shape) == len(inferred):
         shape = list(map(_more_exact, shape, inferred))
-    return NodeArg(y.name, y.type or f"tensor({_element_name(type_code(spec.dtype))})", shape)
+    return NodeArg(y.name, f"tensor({_element_name(type_code(spec.dtype))})", shape)
 
 
 def _more_exact(declared: Axis, inferred: Axis) -> Axis:

@@ -20,7 +20,7 @@ def chosen_provider(
     providers: Providers, options: ProviderOptions, sess_options: Any, mode: ComputationMode
 ) -> str:
     """The first of `providers` that can run here. An explicit `mode=GPU` overrules the list."""
-    if sess_options.has_providers():
+    if getattr(sess_options, "has_providers", bool)():  # older releases lack it
         raise InputError(
             "The providers in a SessionOptions cannot be read: give the session `providers`."
         )

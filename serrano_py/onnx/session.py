@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,35 +67,30 @@ class InferenceSession:
 
     def run(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
         """The values that `output_names` names, in its order, or all the outputs for None or []."""
-        feeds, outputs = self._request(output_names, input_feed, run_options)
-        results = self.model.run(feeds, outputs)
-        return [results[name] for name in output_names or self._output_names]
+        names = _listed(output_names)
+        results = self.model.run(*self._request(names, input_feed, run_options))
+        return [results[name] for name in names or self._output_names]
 
     async def run_async(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
         """Like `run`, to be awaited: it takes no callback. Cancelling the call stops the work."""
-        feeds, outputs = self._request(output_names, input_feed, run_options)
-        results = await self.model.run_async(feeds, outputs)
-        return [results[name] for name in output_names or self._output_names]
+        names = _listed(output_names)
+        results = await self.model.run_async(*self._request(names, input_feed, run_options))
+        return [results[name] for name in names or self._output_names]
 
     def _request(
-        self, names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any
+        self, names: list[str], feeds: Mapping[str, Any], run_options: Any
     ) -> tuple[Mapping[str, Any], Sequence[str] | None]:
         """The arguments of `Model.run` for those of `run`."""
-        if names is not None and not isinstance(names, (list, tuple)):
-            raise InputError(
-                f"`output_names` is a list or None, not a {type(names).__name__}:"
-                " write `session.run(None, feeds)`."
-            )
         if run_options is not None:
             _check_run_options(run_options)
         if self._absent or type(feeds) is not dict:
@@ -117,15 +112,15 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no default, each with a `name`, a `type` and a `shape`."""
-        return list(self._declared.inputs)
+        return _copies(self._declared.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs, in the order of `run`'s results."""
-        return list(self._declared.outputs)
+        return _copies(self._declared.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
-        return list(self._declared.initializers)
+        return _copies(self._declared.initializers)
 
     def get_modelmeta(self) -> ModelMetadata:
         """The file's `custom_metadata_map`, `producer_name`, `description` and so on."""
@@ -156,6 +151,8 @@ class InferenceSession:
     def disable_fallback(self) -> None:
         """Nothing: a run that fails is never tried again on another provider."""
 
+    enable_fallback = disable_fallback
+
     io_binding = run_with_iobinding = unsupported(
         "I/O binding", "call `run`, which reads arrays where they lie, on a GPU too"
     )
@@ -163,6 +160,27 @@ class InferenceSession:
         "OrtValues", "call `run` with arrays"
     )
     end_profiling = unsupported("ONNX Runtime's profiles", "give the session `delegate=Profiler()`")
+
+
+def _copies(listing: list[NodeArg]) -> list[NodeArg]:
+    """Callers fill in the open axes of a shape that they were given, to make a feed."""
+    return [NodeArg(x.name, x.type, [*x.shape]) for x in listing]
+
+
+def _listed(names: Any) -> list[str]:
+    if names is None:
+        return []
+    if type(names) is not list and (
+        isinstance(names, str | Mapping) or not isinstance(names, Iterable)
+    ):
+        raise InputError(
+            f"`output_names` is a list or None, not a {type(names).__name__}:"
+            " write `session.run(None, feeds)`."
+        )
+    for name in (listed := list(names)):
+        if not isinstance(name, str):
+            raise InputError(f"`output_names` holds strings, not a {type(name).__name__}.")
+    return listed
 
 
 def _check_run_options(run_options: Any) -> None:

@@ -52,7 +52,7 @@ def _module(name: str, contents: dict[str, Any]) -> ModuleType:
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
-    """For the switches of logs and telemetry that do not exist here."""
+    """For the logs, the telemetry and the CUDA libraries of a runtime that is not there."""
 
 
 class IOBinding:
@@ -96,6 +96,7 @@ _MODULES: dict[str, dict[str, Any]] = {
         # Libraries take the first provider on offer, and with CUDA they go on to bind its memory.
         "get_available_providers": lambda: [CPU],
         "get_device": lambda: "CPU",
+        "preload_dlls": _ignore,
         "set_default_logger_severity": _ignore,
         "set_default_logger_verbosity": _ignore,
     },
@@ -105,6 +106,7 @@ _MODULES: dict[str, dict[str, Any]] = {
         "InvalidArgument": InputError,
         "InvalidGraph": ModelError,
         "InvalidProtobuf": ModelError,
+        "NoSuchFile": ModelError,
     },
     "onnxruntime.transformers": {},
     "onnxruntime.transformers.io_binding_helper": {"TypeHelper": TypeHelper},

@@ -35,6 +35,18 @@ def test_inputs_and_outputs(name):
     assert {type(axis) for axis in axes} <= {int, str, type(None)}
 
 
+def test_a_shape_is_the_callers_to_change():
+    session = InferenceSession(PAIR)
+    for listing in (session.get_inputs, session.get_outputs, session.get_overridable_initializers):
+        listing()[0].shape[0] = 7
+    assert listings(session) == listings(ort.InferenceSession(PAIR))
+
+
+def test_an_outputs_type_is_that_of_its_results():
+    session = InferenceSession(serialized("g(float[3] x) => (double[3] y) {y = Neg(x)}"))
+    assert session.get_outputs()[0].type == "tensor(float)"
+
+
 def test_strings_and_maps():
     model = parsed("""g(float[n, 2] x, string[n] text, map(string, float) row)
         => (seq(map(int64, float)) y) { y = ai.onnx.ml.ZipMap<classlabels_int64s=[1, 2]>(x) }""")

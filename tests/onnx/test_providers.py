@@ -1,5 +1,7 @@
 """A session takes the first provider that can run."""
 
+from types import SimpleNamespace
+
 import onnxruntime as ort
 import pytest
 
@@ -43,6 +45,13 @@ def test_a_list_that_reaches_the_cpu(arguments):
 def test_a_list_that_does_not(providers, reason):
     with pytest.raises(sr.DeviceError, match=f"{reason}.*Add 'CPUExecutionProvider'"):
         InferenceSession(PAIR, providers=providers)
+
+
+def test_the_options_of_a_release_that_holds_no_providers_in_them():
+    options = SimpleNamespace(
+        get_session_config_entry=ort.SessionOptions().get_session_config_entry
+    )
+    assert InferenceSession(PAIR, options).get_providers() == [CPU]
 
 
 def test_the_cpu_may_be_forbidden():

@@ -45,6 +45,12 @@ def test_feeds(session, feeds):
     assert_same(session.run(None, MappingProxyType(feeds)), want)
 
 
+@pytest.mark.parametrize("form", [iter, np.array, lambda names: dict.fromkeys(names).keys()])
+def test_names_come_in_any_iterable(session, form):
+    want = ort.InferenceSession(PAIR).run(["relu", "sum"], {"x": X})
+    assert_same(session.run(form(["relu", "sum"]), {"x": X}), want)
+
+
 def test_an_ort_value_may_be_fed(session):
     assert_same(session.run(["relu"], {"x": ort.OrtValue.ortvalue_from_numpy(X)}), [X.clip(0)])
 
@@ -97,6 +103,7 @@ def test_a_run_assigns_no_parameter(tmp_path):
     [
         (("sum", {"x": X}), "is a list or None, not a str"),
         (({"x": X}, None), r"session.run\(None, feeds\)"),
+        (([["sum"]], {"x": X}), "holds strings, not a list"),
         ((["total"], {"x": X}), "no value 'total'"),
         ((None, {}), "Nothing was fed for the input 'x'"),
         ((None, {"x": X, "y": X}), "no input 'y'"),

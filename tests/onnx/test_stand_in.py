@@ -32,11 +32,15 @@ def test_a_program_for_onnx_runtime_runs(ort):
     replace_onnxruntime()  # a second call changes nothing
     assert importlib.util.find_spec("onnxruntime") and ort.get_device() == "CPU"
     ort.disable_telemetry_events()
+    ort.preload_dlls()
     options, run_options = ort.SessionOptions(), ort.RunOptions()
     options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
     run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     session = ort.InferenceSession(PAIR, options, ort.get_available_providers())
     assert type(session) is InferenceSession
+    session.enable_fallback()
+    with pytest.raises(errors.NoSuchFile):
+        ort.InferenceSession("absent.onnx")
     assert (session.run(["relu"], {"x": X}, run_options)[0] == X.clip(0)).all()
     with pytest.raises(errors.InvalidArgument):
         session.run(None, {"x": X.T})
