@@ -90,7 +90,9 @@ def forest_of(
         np.where(is_turned[:, None], children[:, ::-1], children),
         *votes,
     )
-    forest = _with_searches(forest, branches._replace(values=values), _sets(modes, members))
+    if not modes.size:  # Lone leaves get a branch that no tree has, so that no table is empty.
+        forest = _with_branches(forest, [0], [np.nan], [[-1, -1]])
+    forest = _with_searches(forest, branches, *_members(modes, values, members))
     return forest._replace(
         roots=roots.astype(INT32),
         features=_as_indices(forest.features, "a feature"),
@@ -107,50 +109,68 @@ def _at_most(values: Array, dtype: DType, is_strict: Any) -> Array:
     return np.where(is_over, below, near)
 
 
-def _sets(modes: Array, members: Any) -> dict[int, Array]:
-    """The categories of each branch that tests for membership."""
-    members, testing = np.asarray(members, FLOAT64), np.flatnonzero(modes == _MEMBER)
-    sets = np.split(members, np.flatnonzero(members != members))  # the last NaN may be left out
-    sets = sets if members.size else []
-    if len(sets) < len(testing) or any((each == each).any() for each in sets[len(testing) :]):
+def _members(modes: Array, values: Array, listed: Any) -> tuple[Array, Array]:
+    """The pairs of a branch that tests for equality or for membership, and a value that passes."""
+    listed = np.asarray(listed, FLOAT64)
+    is_end, testing = listed != listed, np.flatnonzero(modes == _MEMBER)
+    set_of = np.cumsum(is_end)[~is_end]
+    count = is_end[:-1].sum() + (listed.size > 0)  # the last NaN may be left out
+    if count < len(testing) or set_of.max(initial=-1) >= len(testing):
         raise ModelError(f"its membership_values do not hold {len(testing)} sets.")
-    return dict(zip(testing.tolist(), sets, strict=False))
+    single = np.flatnonzero(np.isin(modes, [_EQ, _NEQ]))
+    return np.append(single, testing[set_of]), np.append(values[single], listed[~is_end])
 
 
-def _with_searches(forest: Forest, branches: Branches, sets: dict[int, Array]) -> Forest:
-    """`forest`, with more branches below each one that tests for equality or for membership."""
-    dtype, count = forest.thresholds.dtype, len(branches.modes)
-    #: The feature, the threshold, NaN's side and the children of each branch that is added.
-    #: A forest of lone leaves gets one that no tree has, so that no table is empty.
-    added: list[tuple[Any, ...]] = [] if count else [(0, np.nan, False, -1, -1)]
+def _with_searches(forest: Forest, branches: Branches, owners: Array, members: Array) -> Forest:
+    """`forest`, with a binary search in place of each test for equality or for membership.
 
-    def search(feature: int, edges: list[float], outcomes: list[int]) -> int:
-        """The node that picks the outcome before the first edge that x is at most."""
-        if not edges:
-            return outcomes[0]
-        half = len(edges) // 2
-        low = search(feature, edges[:half], outcomes[: half + 1])
-        high = search(feature, edges[half + 1 :], outcomes[half + 1 :])
-        added.append((feature, edges[half], False, low, high))
-        return count + len(added) - 1
-
-    for index in np.flatnonzero(branches.modes >= _EQ).tolist():
-        mode, (if_false, if_true) = branches.modes[index], branches.children[index].tolist()
-        members = np.unique(sets[index] if mode == _MEMBER else branches.values[index])
-        members = members[_at_most(members, dtype, is_strict=False) == members]
-        edges = np.column_stack([_at_most(members, dtype, is_strict=True), members]).ravel()
-        outside, inside = (if_true, if_false) if mode == _NEQ else (if_false, if_true)
-        outcomes = [outside, inside] * len(members) + [outside]
-        # The branch itself only sets NaN aside.
-        if_nan = if_true if branches.nan_is_true[index] or mode == _NEQ else if_false
-        forest.thresholds[index], forest.nan_is_greater[index] = np.nan, False
-        forest.children[index] = if_nan, search(branches.features[index], edges.tolist(), outcomes)
-    if not added:
+    A member has two *edges*: the float below it, and itself. So x is in a set if it is greater than
+    an odd number of that set's edges. Each edge becomes a branch, and all the searches are linked
+    together, a level at a time.
+    """
+    if not (tests := np.flatnonzero(branches.modes >= _EQ)).size:
         return forest
-    features, thresholds, sides, *children = zip(*added, strict=True)
+    dtype, count = forest.thresholds.dtype, len(forest.children)
+    order = np.lexsort([members, owners])
+    order = order[(_at_most(members, dtype, is_strict=False) == members)[order]]  # x can be these
+    owners, members = owners[order], members[order]
+    is_first = (np.diff(owners, prepend=-1) != 0) | (members != np.roll(members, 1))
+    owners, members = owners[is_first].repeat(2), members[is_first].repeat(2)
+    edges = _at_most(members, dtype, is_strict=np.arange(len(members)) % 2 == 0)
+
+    # For each branch, the node for an x outside its set, and that for one inside.
+    is_unequal = branches.modes == _NEQ
+    outcomes = np.where(is_unequal[:, None], branches.children[:, ::-1], branches.children)
+    children = np.empty((len(edges), 2), outcomes.dtype)
+
+    def searches(owner: Array, low: Array, high: Array) -> Array:
+        """The first node of each search among the edges from `low` up to `high`."""
+        nodes: Array = outcomes[owner, low % 2]
+        if (is_open := low < high).any():
+            owner, low, high = owner[is_open], low[is_open], high[is_open]
+            middle = (low + high) // 2
+            halves = np.tile(owner, 2), np.append(low, middle + 1), np.append(middle, high)
+            children[middle], nodes[is_open] = searches(*halves).reshape(2, -1).T, count + middle
+        return nodes
+
+    tops = searches(tests, np.searchsorted(owners, tests), np.searchsorted(owners, tests, "right"))
+    forest = _with_branches(forest, forest.features[owners], edges, children)
+    # NaN passes no edge, and so ends outside. Where that is right, a test becomes a copy of the top
+    # of its search. Any other sets NaN aside, and sends each number on to the search.
+    is_nan_inside = (branches.nan_is_true & ~is_unequal)[tests]
+    forest.thresholds[tests], forest.nan_is_greater[tests] = np.nan, False
+    forest.children[tests] = np.column_stack([outcomes[tests, 1 * is_nan_inside], tops])
+    is_copy = ~is_nan_inside & (tops >= count)
+    for table in (forest.thresholds, forest.children):
+        table[tests[is_copy]] = table[tops[is_copy]]
+    return forest
+
+
+def _with_branches(forest: Forest, features: Any, thresholds: Any, children: Any) -> Forest:
+    """`forest` with more branches, each of which sends NaN to its first child."""
     return forest._replace(
         features=np.append(forest.features, features),
-        thresholds=np.append(forest.thresholds, np.array(thresholds, dtype)),
-        nan_is_greater=np.append(forest.nan_is_greater, sides),
-        children=np.concatenate([forest.children, np.transpose(children)]),
+        thresholds=np.append(forest.thresholds, np.asarray(thresholds, forest.thresholds.dtype)),
+        nan_is_greater=np.append(forest.nan_is_greater, np.zeros(len(features), bool)),
+        children=np.concatenate([forest.children, children]),
     )

@@ -203,19 +203,23 @@ class OnnxNode:
 
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute, or its default in this opset; `default` where the opset has neither."""
+        if (attribute := self.attribute(name)) is None:
+            return default
+        if attribute.type == attribute.TENSOR:
+            return self.file.shared_array(attribute.t)
+        return plain_attribute(self.file, onnx.helper.get_attribute_value(attribute))
+
+    def attribute(self, name: str) -> onnx.AttributeProto | None:
+        """Like `get`, as the file has it: a long list need not become Python's objects."""
         declared = self.schema.attributes.get(name)
         if declared is None:
-            return default
+            return None
         self.unread.discard(name)
         if (attribute := self._attributes.get(name)) is None:
             attribute = self.schema.defaults[name]
         elif attribute.type != declared.type.value:
             raise ModelError(f"its attribute {name!r} must be of the type {declared.type.name}.")
-        if not attribute.type:
-            return default
-        if attribute.type == attribute.TENSOR:
-            return self.file.shared_array(attribute.t)
-        return plain_attribute(self.file, onnx.helper.get_attribute_value(attribute))
+        return attribute if attribute.type else None
 
     def setting(self, name: str, default: Any = None) -> Any:
         """What is an attribute in some opsets and an input in others: numbers, or a symbol."""

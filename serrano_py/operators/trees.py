@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from serrano_py.core.assumptions import is_less, show
-from serrano_py.core.cancellation import cancellable_tiles
+from serrano_py.core.cancellation import cancellable_tiles, check_cancelled
 from serrano_py.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.inference import check_shape
@@ -21,6 +21,8 @@ from serrano_py.core.specs import TensorSpec
 
 #: The pairs of a row and a tree that the NumPy form takes down the trees at once.
 _AT_ONCE = 1 << 18
+#: For each way to combine votes, the weight that changes nothing.
+IDENTITIES = {"add": 0.0, "min": np.nan, "max": np.nan}
 
 
 class Forest(NamedTuple):
@@ -94,7 +96,7 @@ class TreeEnsembleOperator(Operator):
         self, reduction: str, targets: int, columns: int, depth: int, **options: Unpack[Options]
     ) -> None:
         super().__init__(**options)
-        self.reduction = one_of(reduction, "reduction", "add", "min", "max")
+        self.reduction = one_of(reduction, "reduction", *IDENTITIES)
         self.targets, self.columns = integer(targets, "targets"), integer(columns, "columns")
         self.depth = integer(depth, "depth")
 
@@ -114,7 +116,7 @@ class TreeEnsembleOperator(Operator):
         return [TensorSpec((x.dims[0], self.targets), FLOAT64)]
 
     def check(self, forest: Forest) -> None:
-        """Refuse tables that would lead outside themselves, or round in a circle."""
+        """Refuse tables that would lead outside themselves, or that have a cycle."""
         nodes = len(forest.features), len(forest.targets)
         for name, indices, low, high in [
             ("a root", forest.roots, -nodes[1], nodes[0]),
@@ -129,14 +131,14 @@ class TreeEnsembleOperator(Operator):
 
     def forward(self, x: Array, *tables: Array) -> list[Array]:
         self.check(forest := Forest(*tables))
-        is_sum = self.reduction == "add"
         # The last column takes the votes that only pad.
-        result = np.full((len(x), self.targets + 1), 0 if is_sum else np.nan)
+        result = np.full((len(x), self.targets + 1), IDENTITIES[self.reduction], FLOAT64)
         combine = {"add": np.add, "min": np.fmin, "max": np.fmax}[self.reduction]
         votes = forest.roots.size * forest.targets.shape[1]
         for rows in cancellable_tiles(len(x), max(_AT_ONCE // votes, 1)):
             nodes = np.tile(forest.roots, (len(x[rows]), 1))
             while (nodes >= 0).any():
+                check_cancelled()
                 nodes = forest.descended(x[rows], nodes)
             each = np.arange(len(nodes))[:, None, None]
             combine.at(result[rows], (each, forest.targets[~nodes]), forest.weights[~nodes])

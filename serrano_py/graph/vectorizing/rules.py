@@ -20,6 +20,7 @@ from serrano_py.operators import (
     ranking,
     reductions,
     signals,
+    trees,
     views,
     windows,
 )
@@ -145,6 +146,7 @@ def _product(node: Node) -> Results:
 @batches(convolution.ConvOperator, convolution.ConvTransposeOperator, convolution.CorrelateOperator)
 @batches(pooling.Pooling, pooling.AveragePoolOperator, normalization.ChannelNorm)
 @batches(windows.UnfoldOperator, windows.FoldOperator, signals.STFTOperator)
+@batches(trees.TreeEnsembleOperator)
 def _with_a_batch_axis(node: Node) -> Results:
     """The operator has a batch axis of its own, into which ours is folded if weights are shared."""
     x, *weights = node.inputs

@@ -27,14 +27,33 @@ from serrano_py.operators.trees import Forest, TreeEnsembleOperator, depth_of, o
 #: In the order of TreeEnsemble's codes for them.
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 _MOST_TARGETS = 1 << 24
+#: The older operators name their nodes' modes. They have leaves, and no test of membership.
+_LEAF = -1
+_CODES = {b"LEAF": _LEAF} | {name.encode(): code for code, name in enumerate(COMPARISONS[:-1])}
+
+
+def _column(node: OnnxNode, name: str) -> Array:
+    """An attribute as a vector of numbers, which is empty if it is absent. Modes become codes."""
+    if (given := node.attribute(name)) is None:
+        return np.zeros(0, INT64)
+    if given.type == given.STRINGS:
+        if wrong := set(given.strings) - _CODES.keys():
+            mode = min(wrong).decode(errors="replace")
+            raise ModelError(f"its nodes' mode {mode!r} is not supported.")
+        return np.fromiter(map(_CODES.__getitem__, given.strings), np.int8)
+    if given.type != given.TENSOR:
+        return np.array(given.floats, FLOAT32) if given.floats else np.array(given.ints, INT64)
+    column = np.ravel(node[name])
+    if not (is_float(column.dtype) or column.dtype.kind in "iu"):
+        raise ModelError(f"its attribute {name!r} must hold numbers, not {column.dtype}.")
+    return column
 
 
 def _columns(node: OnnxNode, *names: str, optional: Sequence[str] = ()) -> list[Array]:
     """Attributes that have one item for each row of a table. Floats may come as a tensor too."""
-    found = []
+    found: list[Array] = []
     for name in (*names, *optional):
-        given = [x for x in (node.get(f"{name}_as_tensor"), node.get(name)) if x is not None]
-        found.append(np.ravel(max(given, key=np.size, default=())))
+        found.append(max(_column(node, f"{name}_as_tensor"), _column(node, name), key=len))
         if name in optional and not found[-1].size:
             found[-1] = np.zeros(len(found[0]), INT64)
         if len(found[-1]) != len(found[0]):
@@ -71,19 +90,22 @@ def _read_ensemble(node: OnnxNode) -> Converted:
         optional=["nodes_missing_value_tracks_true"],
     )
     targets, weights = _columns(node, "leaf_targetids", "leaf_weights")
-    node.get("nodes_hitrates")  # a hint, which changes no result
-    roots = np.array(node["tree_roots"], INT64)
+    _columns(node, "nodes_hitrates")  # a hint, which changes no result
+    if not (roots := _column(node, "tree_roots")).size:
+        raise ModelError("has no trees.")
+    if not is_float(dtype := node.input(0).dtype):
+        raise ModelError(f"takes rows of floats, not {dtype}.")
     if min(each.min(initial=0) for each in (roots, *sides)) < 0:
         raise ModelError("a root or a child of its trees is negative.")
     children = [np.where(is_leaf, ~child, child) for child, is_leaf in (sides[:2], sides[2:])]
     branches = Branches(modes, features, values, np.stack(children, 1), nan_is_true != 0)
     votes = vote_rows(np.arange(len(targets)), len(targets), targets, weights)
     x = _rows(node)
-    forest = forest_of(roots, branches, votes, x.dtype, np.ravel(node.get("membership_values", ())))
+    forest = forest_of(roots, branches, votes, x.dtype, _column(node, "membership_values"))
     aggregate = _AGGREGATES[node.choice("aggregate_function", range(len(_AGGREGATES)))]
     totals = _totals(node, x, forest, aggregate, node.get("n_targets", 1))
     transform = POST_TRANSFORMS[node.choice("post_transform", range(len(POST_TRANSFORMS)))]
-    return _regressed(totals.astype(x.dtype), transform).astype(node.input(0).dtype)
+    return _regressed(totals.astype(x.dtype), transform).astype(dtype)
 
 
 def _regressed(scores: Symbol, transform: str) -> Symbol:
@@ -106,25 +128,16 @@ def _older_forest(node: OnnxNode, x: Symbol, prefix: str) -> Forest:
     )
     if not modes.size:
         raise ModelError("has no trees.")
-    is_branch, find = modes != "LEAF", by_ids(trees, ids)
+    is_branch, find = modes != _LEAF, by_ids(trees, ids)
     # Branches and leaves are numbered apart. The first node of each tree is its root.
     nodes = np.where(is_branch, np.cumsum(is_branch) - 1, -np.cumsum(~is_branch))
     roots = nodes[np.sort(np.unique(trees, return_index=True)[1])]
     below = [nodes[find(trees[is_branch], each[is_branch])] for each in children]
     tests = features[is_branch], values[is_branch], np.stack(below, 1), nan_is_true[is_branch] != 0
     leaves = ~nodes[find(voting, voters)]
-    counts = leaves >= 0  # old converters gave votes to branches too
-    votes = vote_rows(leaves[counts], np.sum(~is_branch), targets[counts], weights[counts])
-    return forest_of(roots, Branches(_codes(modes[is_branch]), *tests), votes, x.dtype)
-
-
-def _codes(modes: Array) -> Array:
-    """TreeEnsemble's codes for the older operators' names of comparisons."""
-    names, indices = np.unique(modes, return_inverse=True)
-    if wrong := {*names.tolist()} - {*COMPARISONS[:-1]}:
-        raise ModelError(f"its nodes' mode {min(wrong)!r} is not supported.")
-    codes: Array = np.array([*map(COMPARISONS.index, names)], INT64)[indices]
-    return codes
+    kept = leaves >= 0  # old converters gave votes to branches too
+    votes = vote_rows(leaves[kept], np.sum(~is_branch), targets[kept], weights[kept])
+    return forest_of(roots, Branches(modes[is_branch], *tests), votes, x.dtype)
 
 
 def _base_values(node: OnnxNode, *counts: int) -> Array:
@@ -153,9 +166,10 @@ def _read_classifier(node: OnnxNode) -> Converted:
     count = len(class_labels(node))
     forest = _older_forest(node, x, "class")
     base = _base_values(node, count, *[1] * (count == 2))
-    voted = np.unique(forest.targets[forest.targets >= 0])
-    if count == 2 and len(voted) == 1 and voted[0] < count:
-        winners, scores = _by_one_score(node, x, forest, int(voted[0]), base, transform)
+    voted = np.unique(forest.targets[forest.targets >= 0]).tolist() if count == 2 else []
+    # Given two base values, ONNX Runtime drops the second class's votes. We keep them.
+    if voted == [0] or (voted == [1] and len(base) < 2):
+        winners, scores = _by_one_score(node, x, forest, voted[0], base, transform)
         return labels_at(node, winners), scores
     scores = _plus(_totals(node, x, forest, "SUM", count), np.pad(base, (0, count - len(base))))
     ranked: Any = scores
@@ -186,14 +200,16 @@ def _by_one_score(
     single = forest._replace(targets=np.minimum(forest.targets, 0))
     score = _plus(_totals(node, x, single, "SUM", 1), base[voted : voted + 1])
     winners = (score[:, 0] > (0.5 if is_probability else 0)).astype(INT64)
-    if voted == 1 or len(base) == 2:
-        pair = [score, np.zeros_like(score)][:: -1 if voted else 1]
-        return winners, post_transformed(np.concatenate(pair, 1), transform)  # type: ignore[arg-type]
-    other = 1 - score if is_probability and transform != "LOGISTIC" else -score
-    scores: Any = np.concatenate([other, score], 1)
-    return winners, scores if transform.startswith("SOFTMAX") else post_transformed(
-        scores, transform
-    )
+    pair: list[Any]
+    if voted == 1:
+        pair = [np.zeros_like(score), score]
+    elif len(base) == 2:
+        pair = [score, np.zeros_like(score)]
+    else:  # what converters write
+        pair = [1 - score if is_probability and transform != "LOGISTIC" else -score, score]
+        transform = "NONE" if transform.startswith("SOFTMAX") else transform
+    scores: Any = np.concatenate(pair, 1)
+    return winners, post_transformed(scores, transform)
 
 
 @writes(TreeEnsembleOperator)

@@ -29,6 +29,7 @@ from serrano_py.core.host import CLOCK
 from serrano_py.pool import walker
 from tests.compiler.checking import model_of, normal
 from tests.onnx_io.families.quantized_nodes import n_bits
+from tests.onnx_io.families.test_trees import file_of, forest, older
 from tests.operators.catalogue import RECORDS, build
 from tests.operators.quantized_models import node, proto_of, random_ints
 
@@ -89,6 +90,9 @@ def plan_the_rest():
     model_of(np.convolve, ("n",), ("m",))
     feeds = {"a": random_ints("uint8", 9, 64), "b": random_ints("int8", 64, 9)}
     sr.load(proto_of([node("MatMulInteger", "a b")], feeds))
+    for targets, width in [(1, 0), (3, 2)]:
+        attributes = older(forest(0, targets, width), "target")
+        sr.load(file_of("TreeEnsembleRegressor", **attributes, n_targets=targets))
     for level in (0, 4):
         sr.load(
             n_bits(320, 70, size=32, rows=(1,)).having(accuracy_level=level).proto(is_open=True)

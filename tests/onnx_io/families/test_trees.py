@@ -1,7 +1,11 @@
 """Tree ensembles against ONNX Runtime, and against the specification where that has a fault."""
 
+import asyncio
+import collections
+import contextlib
 import itertools
 import operator
+import time
 
 import numpy as np
 import onnx
@@ -10,7 +14,11 @@ import pytest
 from onnx import helper, numpy_helper
 
 import serrano_py as sr
+from serrano_py import functions as F
+from serrano_py.backends import devices
+from serrano_py.backends.cpu.trees import walking
 from serrano_py.delegates import Profiler
+from tests.backends.cpu.sweep import baseline
 
 TESTS = {
     "LEQ": operator.le,
@@ -60,10 +68,10 @@ def grown(rng, depth, votes, modes=TESTS):
 
 def older(trees, prefix):
     """The attributes of the older operators. The ids of the trees leave gaps, as they may."""
-    nodes, votes = [], []
+    nodes, votes, ids = [], [], collections.defaultdict(itertools.count)
 
     def add(tree, node):
-        nodes.append(row := [tree, sum(each[0] == tree for each in nodes), "LEAF", 0, 0.0, 0, 0, 0])
+        nodes.append(row := [tree, next(ids[tree]), "LEAF", 0, 0.0, 0, 0, 0])
         if isinstance(node, list):
             votes.extend((tree, row[1], *vote) for vote in node)
         else:
@@ -100,7 +108,7 @@ def newer(trees, dtype):
             leaves.append(node[0])
             return len(leaves) - 1, 1
         branches.append(
-            row := [[*TESTS, "MEMBER"].index(node[0]), node[1], np.ravel(node[2])[0], node[3]]
+            row := [[*TESTS, "MEMBER"].index(node[0]), node[1], np.append(node[2], 0)[0], node[3]]
         )
         members.extend([*node[2], np.nan] if node[0] == "MEMBER" else [])
         index = len(branches) - 1
@@ -197,6 +205,64 @@ def test_the_newer_operator(aggregate, width, dtype, tmp_path):
         )
 
 
+@pytest.mark.parametrize(("targets", "width"), [(1, 0), (4, 3)])
+@pytest.mark.parametrize("aggregate", ["SUM", "MIN"])
+@pytest.mark.parametrize("way", ["NumPy", "the oldest processor"])
+def test_another_way_to_compute(way, aggregate, targets, width, monkeypatch):
+    if way == "NumPy":
+        monkeypatch.setattr(walking, "forest_in", lambda _: None)
+    else:
+        monkeypatch.setattr(devices, "host", baseline)
+    trees, x = forest(6, targets, width), rows(40)
+    options = {"n_targets": targets, "aggregate_function": aggregate}
+    model = sr.load(file_of("TreeEnsembleRegressor", **older(trees, "target"), **options))
+    np.testing.assert_array_equal(model(x=x)["y"], specified(trees, x, targets, aggregate))
+
+
+@pytest.mark.parametrize("width", [0, 2])
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
+def test_few_trees_take_several_rows_at_once(count, width):
+    trees, x = forest(count, 2, width, count), rows(19)
+    model = sr.load(file_of("TreeEnsembleRegressor", **older(trees, "target"), n_targets=2))
+    for n in (1, 3, 8, 19):
+        np.testing.assert_array_equal(model(x=x[:n])["y"], specified(trees, x[:n], 2, "SUM"))
+
+
+@pytest.mark.parametrize("nan_is_true", [0, 1])
+def test_sets_that_are_empty_large_or_repetitive(nan_is_true):
+    sets = [[], [2.0, 2.0, -0.0, 0.0], [*range(-3, 300, 2)], [-np.inf, np.inf], [0.1]]
+    trees = [
+        ("MEMBER", 0, np.float32(each), nan_is_true, [(index, 0.0)], [(index, 1.0)])
+        for index, each in enumerate(sets)
+    ]
+    x = np.float32([*range(-5, 305), *rows(200)[:, 0]])[:, None]
+    source = file_of("TreeEnsemble", width=1, **newer(trees, "float32"), n_targets=len(sets))
+    np.testing.assert_array_equal(sr.load(source)(x=x)["y"], specified(trees, x, len(sets), "SUM"))
+
+
+def test_a_vote_of_nan_is_no_extreme():
+    trees = [[(0, 1.0)], [(0, np.nan)], [(0, 2.0)]]
+    source = file_of(
+        "TreeEnsembleRegressor", **older(trees, "target"), n_targets=1, aggregate_function="MIN"
+    )
+    assert sr.load(source)(x=rows(1))["y"] == np.nanmin([1, np.nan, 2])
+
+
+@pytest.mark.parametrize("is_scan", [False, True])
+def test_a_function_keeps_the_kernel(is_scan, monkeypatch):
+    trees, x, lowered = forest(7, 1, 0), rows(12), []
+    model = sr.load(file_of("TreeEnsembleRegressor", **older(trees, "target"), n_targets=1))
+    monkeypatch.setattr(walking, "Units", lambda *a, u=walking.Units: lowered.append(a) or u(*a))
+
+    def scanned(parts):
+        return F.scan(lambda count, part: (count + 1, model(x=part)["y"]), np.float32(0), parts)[1]
+
+    function = sr.jit(scanned if is_scan else sr.vmap(lambda part: model(x=part)["y"]))
+    got = function(x.reshape(4, 3, FEATURES))
+    np.testing.assert_array_equal(got, specified(trees, x, 1, "SUM").reshape(4, 3, 1))
+    assert {count for count, *_ in lowered} == {3 if is_scan else 12}
+
+
 TRANSFORMS = "NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"
 
 
@@ -230,6 +296,16 @@ def test_two_classes_that_both_get_votes_are_two_like_any_others():
     label, scores = sr.load(source)(x=x).values()
     np.testing.assert_array_equal(scores, want := specified(trees, x, 2, "SUM"))
     np.testing.assert_array_equal(label, np.array([4, 9])[want.argmax(1)])
+
+
+def test_two_base_values_do_not_silence_the_second_class():
+    attributes = older([("LEQ", 0, 0.5, 0, [(1, 2.0)], [(1, -1.0)])], "class")
+    source = file_of(
+        "TreeEnsembleClassifier", width=1, **attributes, classlabels_int64s=[4, 9],
+        base_values=[0.25, 0.5],
+    )  # fmt: skip
+    label, scores = sr.load(source)(x=[[0.0], [1.0]]).values()
+    assert (label.tolist(), scores.tolist()) == ([4, 9], [[0.25, -0.5], [0.25, 2.5]])
 
 
 @pytest.mark.parametrize("transform", [*TRANSFORMS, "PROBIT"])
@@ -278,14 +354,14 @@ def test_it_is_one_kernel_whose_bits_do_not_depend_on_the_other_rows():
     assert "TreeEnsemble" in {record.kind for record in profiler.records}
 
 
-def test_a_deep_thin_tree_takes_room_for_its_nodes_only():
-    depth = 20_000
+def chain(depth, copies=1):
+    """A tree that finds the first whole number, up to `depth`, that x does not exceed."""
     ids = np.arange(depth)
-    source = file_of(
+    return file_of(
         "TreeEnsemble",
         width=1,
         n_targets=1,
-        tree_roots=[0],
+        tree_roots=[0] * copies,
         nodes_modes=np.zeros(depth, "uint8"),
         nodes_featureids=[0] * depth,
         nodes_splits=ids.astype("float32"),
@@ -296,7 +372,19 @@ def test_a_deep_thin_tree_takes_room_for_its_nodes_only():
         leaf_targetids=[0] * (depth + 1),
         leaf_weights=np.arange(depth + 1, dtype="float32"),
     )
-    assert sr.load(source)(x=[[-5], [12_344.5], [1e9]])["y"].tolist() == [[0], [12_345], [depth]]
+
+
+def test_a_deep_thin_tree_takes_room_for_its_nodes_only():
+    y = sr.load(chain(20_000))(x=[[-5], [12_344.5], [1e9]])["y"]
+    assert y.tolist() == [[0], [12_345], [20_000]]
+
+
+def test_a_long_run_is_cancelled():
+    model, x = sr.load(chain(5_000, copies=800)), np.full((100_000, 1), 1e9, "float32")
+    start = time.monotonic()
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(model.run_async({"x": x}), 0.05))
+    assert time.monotonic() - start < 10  # the whole run would take minutes
 
 
 @pytest.mark.parametrize(
@@ -331,12 +419,30 @@ def test_a_malformed_tree_is_refused_at_load(changes, message):
         {"nodes_trueleafs": [0], "nodes_truenodeids": [0]},
         {"nodes_modes": np.uint8([7])},
         {"nodes_modes": np.uint8([6])},
+        {"nodes_modes": np.uint8([6]), "membership_values": np.float32([1, np.nan, 2])},
+        {"nodes_splits": np.array(["0.5"], object)},
+        {"dtype": "int32"},
     ],
 )
 def test_so_is_one_of_the_newer_operator(changes):
     attributes = newer([("LEQ", 1, 0.5, 0, [(0, 2.0)], [(0, 1.0)])], "float32") | changes
     with pytest.raises(sr.ModelError):
         sr.load(file_of("TreeEnsemble", **attributes, n_targets=1))
+
+
+@pytest.mark.parametrize("prefix", ["nodes_", "leaf_", "tree_", "target_"])
+@pytest.mark.parametrize("kind", ["TreeEnsemble", "TreeEnsembleRegressor"])
+def test_empty_tables_are_refused_or_give_no_votes(kind, prefix):
+    tree = ("LEQ", 1, 0.5, 0, [(0, 0.0)], [(0, 0.0)])
+    attributes = newer([tree], "float32") if kind == "TreeEnsemble" else older([tree], "target")
+    proto = onnx.load_from_string(file_of(kind, **attributes, n_targets=1))
+    for each in proto.graph.node[0].attribute:
+        if each.name.startswith(prefix):
+            del each.ints[:], each.floats[:], each.strings[:]
+            if each.type == each.TENSOR:
+                each.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(each.t)[:0]))
+    with contextlib.suppress(sr.ModelError):
+        assert sr.load(proto)(x=rows(1))["y"] == 0
 
 
 def test_too_few_features_and_damaged_tables_are_errors(tmp_path):

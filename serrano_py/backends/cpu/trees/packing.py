@@ -19,8 +19,8 @@ import numpy as np
 from serrano_py.core.dtypes import INT32, INT64, UINT64, Array
 from serrano_py.operators.trees import Forest
 
-#: The trees that a row goes down together.
-GROUP = 8
+#: The walks that go on together: a row in each of so many trees, or more rows in fewer trees.
+WALKS = 8
 #: So many levels are walked without asking whether all of a group have reached their leaves.
 _MOST_BLIND_LEVELS = 10
 
@@ -49,7 +49,9 @@ def pack(forest: Forest, targets: Array | None) -> Packed:
     """With the trees' only `targets`, a leaf holds its weight. Else it holds its index."""
     branches, leaves = len(forest.children), len(forest.targets)
     is_negated = forest.nan_is_greater
-    columns, column_of = np.unique(2 * forest.features + is_negated, return_inverse=True)
+    columns, column_of = np.unique(
+        2 * forest.features.astype(INT64) + is_negated, return_inverse=True
+    )
     # Keys are integers, so `x > t` is the opposite of `key(-x) > key(-t) - 1`. A threshold of NaN
     # sends every number the greater way, which its key of 0 does both directly and by wrapping.
     thresholds = np.where(is_negated, keys_of(-forest.thresholds) - 1, keys_of(forest.thresholds))
@@ -57,22 +59,23 @@ def pack(forest: Forest, targets: Array | None) -> Packed:
 
     # The node in each slot. Branch i has its children in pair i, and the roots come after those.
     # A group is filled up with a leaf of our own, whose index is `leaves`.
-    order, group_targets = _grouped(forest, targets)
+    heights = _capped_heights(forest)
+    order, group_targets = _grouped(heights, targets)
     roots = np.append(forest.roots, ~leaves)[order]
     nodes = np.concatenate([children.ravel(), roots.ravel()])
     position = np.arange(len(nodes)) // 2 * 4 + np.arange(len(nodes)) % 2
     is_leaf, branch, leaf = nodes < 0, np.maximum(nodes, 0), np.maximum(~nodes, 0)
     votes = np.arange(leaves + 1) if targets is None else np.append(forest.weights, 0).view(INT64)
 
-    slots = np.empty(2 * len(nodes), UINT64)
+    slots = np.zeros(position[-1] + 3, UINT64)
     slots[position] = np.where(is_leaf, votes[leaf].view(UINT64), thresholds[branch])
     halves = slots.view(np.uint32).reshape(-1, 2)
     halves[position + 2, 0] = np.where(is_leaf, 0, column_of[branch] + 1)
     halves[position + 2, 1] = np.where(is_leaf, position, 4 * branch)
 
-    blind = np.append(_capped_heights(forest), 0)[order].max(1)
-    groups = np.column_stack([blind, group_targets, position[2 * branches :].reshape(-1, GROUP)])
-    return Packed(columns.astype(INT64), slots, groups.astype(INT32))
+    blind = np.append(heights, 0)[order].max(1)
+    groups = np.column_stack([blind, group_targets, position[2 * branches :].reshape(order.shape)])
+    return Packed(columns, slots, groups.astype(INT32))
 
 
 def _capped_heights(forest: Forest) -> Array:
@@ -84,13 +87,27 @@ def _capped_heights(forest: Forest) -> Array:
     return found
 
 
-def _grouped(forest: Forest, targets: Array | None) -> tuple[Array, Array]:
+def _grouped(heights: Array, targets: Array | None) -> tuple[Array, Array]:
     """The trees in each group, with -1 for none, and its target. Like heights go together."""
-    targets = np.zeros_like(forest.roots) if targets is None else targets
-    order = np.lexsort([_capped_heights(forest), targets])
-    names, starts = np.unique(targets[order], return_index=True)
+    targets = np.zeros(len(heights), INT32) if targets is None else targets
+    order = np.lexsort([heights, targets])
+    names, starts, counts = np.unique(targets[order], return_index=True, return_counts=True)
+    size = min(WALKS, 1 << int(counts.max() - 1).bit_length())
     parts = [
-        np.append(trees, [-1] * (-len(trees) % GROUP)).astype(INT64).reshape(-1, GROUP)
+        np.append(trees, [-1] * (-len(trees) % size)).astype(INT64).reshape(-1, size)
         for trees in np.split(order, starts[1:])
     ]
     return np.concatenate(parts), np.repeat(names, [*map(len, parts)])
+
+
+def pack_votes(forest: Forest, reduction: str) -> tuple[Array, Array, Array]:
+    """The votes as compressed sparse rows: where each leaf's begin, their targets and weights.
+
+    Votes that change nothing are dropped, and most of a random forest's are 0. One more leaf,
+    without votes, fills up the groups.
+    """
+    weights = forest.weights
+    kept = (forest.targets >= 0) & (weights != 0 if reduction == "add" else weights == weights)
+    starts = np.cumsum(np.pad(kept.sum(1), 1))
+    # No table may be empty.
+    return starts, np.append(forest.targets[kept], INT32.type(0)), np.append(weights[kept], 0)

@@ -3,7 +3,8 @@
 A walk is a chain of loads, each of which waits for the one before, and a processor cannot predict
 which way it turns. So the turn is arithmetic (`packing.py`), and a row goes down eight trees at
 once, whose chains the processor overlaps. All the rows of a tile go down one such group before the
-next, which keeps its nodes in the cache. The trees are data, so every forest runs on the same code.
+next, which keeps its nodes in the cache. A forest of fewer trees takes several rows at once.
+The trees are data, so no code is written for a model.
 """
 
 from __future__ import annotations
@@ -18,10 +19,10 @@ import numpy as np
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Units
-from serrano_py.backends.cpu.trees.packing import GROUP, Packed, pack
+from serrano_py.backends.cpu.trees.packing import WALKS, Packed, pack, pack_votes
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import FLOAT64, INT64, Array, frozen
-from serrano_py.operators.trees import Forest, TreeEnsembleOperator, only_targets
+from serrano_py.operators.trees import IDENTITIES, Forest, TreeEnsembleOperator, only_targets
 from serrano_py.plan.constants import Literal
 from serrano_py.plan.steps import Home, View
 
@@ -30,11 +31,11 @@ _UINT32 = np.dtype(np.uint32)
 
 
 class Votes(NamedTuple):
-    """The leaves' rows of votes, where a leaf's slot cannot hold its own. The last only pads."""
+    """Those of `pack_votes`, for leaves whose slots cannot hold their own."""
 
+    starts: Any
     targets: Any
     weights: Any
-    width: Any
     reduction: str
 
 
@@ -56,14 +57,18 @@ def lower(op: TreeEnsembleOperator, inputs: list[View], outputs: list[View], ste
     assert forest is not None
     op.check(forest)
     targets = only_targets(forest) if op.reduction == "add" else None
+    per_leaf = 1.0
     if targets is None:
-        table, weights = (np.pad(x, [(0, 1), (0, 0)], constant_values=-1) for x in forest[-2:])
-        votes = Votes(_fixed(table), _fixed(weights), table.shape[1], op.reduction)
+        starts, voted, weights = pack_votes(forest, op.reduction)
+        votes = Votes(_fixed(starts), _fixed(voted), _fixed(weights), op.reduction)
+        per_leaf += len(voted) / len(forest.targets)
     packed = pack(forest, targets)
-    columns, groups = len(packed.columns), len(packed.groups)
-    levels = min(op.depth, 2 * math.log2(len(forest.targets) / len(forest.roots) + 2))
-    each = _CYCLES_PER_LEVEL * (round(levels) + forest.targets.shape[1])
-    cycles = groups * GROUP * each + 4 * (columns + op.targets)
+    columns, (groups, trees) = len(packed.columns), packed.groups[:, 2:].shape
+    # A walk is about as long as in a bushy tree, unless the trees are far deeper than such a one.
+    bushy = 2 * math.log2(len(forest.targets) / len(forest.roots) + 2)
+    levels = max(min(op.depth, bushy), op.depth / 8)
+    each = _CYCLES_PER_LEVEL * round(levels + per_leaf)
+    cycles = groups * trees * each + 4 * (columns + op.targets)
     rows = Units(x.dims[0], cycles, tiling.split(tiling.TREE_ROWS, x.dims[0], cycles))
     call = Call(
         _predict,
@@ -72,6 +77,7 @@ def lower(op: TreeEnsembleOperator, inputs: list[View], outputs: list[View], ste
         y=tiling.Strided(outputs[0], op.targets),
         packed=Packed(*map(_fixed, packed)),  # type: ignore[arg-type]
         counts=(columns, groups),
+        trees=range(trees),
         votes=votes,
     )
     scratch = rows.group * (columns + 1) * x.dtype.itemsize
@@ -87,8 +93,10 @@ def _predict(
     y: tiling.Strided,
     packed: Any,
     counts: tuple[Value, Value],
+    trees: range,
     votes: Votes | None,
 ) -> None:
+    """`trees` are those of a group. It is a range so that their number is fixed in the code."""
     (first, end), (columns, groups) = rows.span(k, tile), counts
     scratch = k.scratch(np.dtype(f"u{x.start.dtype.itemsize}"))
 
@@ -98,19 +106,17 @@ def _predict(
     for row in k.range(first, end):
         _write_keys(k, x.start + row * x.pitch, packed.columns, columns, keys_of(row))
     for index in k.range(first * y.pitch, end * y.pitch):
-        y.start[index] = 0.0 if votes is None or votes.reduction == "add" else math.nan
+        y.start[index] = 0.0 if votes is None else IDENTITIES[votes.reduction]
     for index in k.range(0, groups):
-        group = packed.groups + index * (2 + GROUP)
-        for row in k.range(first, end):
-            leaves = _walk(k, packed.slots, group, keys_of(row))
-            totals = y.start + row * y.pitch
-            if votes is None:
-                weights = [packed.slots[leaf].bits_as(FLOAT64) for leaf in leaves]
-                totals[group[1]] = totals[group[1]] + functools.reduce(operator.add, weights)
-            else:
-                for leaf in leaves:
-                    _count(k, votes, packed.slots[leaf].to(INT64), totals)
-        k.leave_if_stopped()
+        group, at_once = packed.groups + index * (2 + len(trees)), WALKS // len(trees)
+        for top in k.range(first, end, at_once):
+            # Walks beyond the end of the tile repeat its last row, and do not count.
+            keys = [keys_of(k.minimum(top + offset, end - 1)) for offset in range(at_once)]
+            reached = _walk(k, packed.slots, group, keys)
+            for offset, leaves in enumerate(reached):
+                with k.when(top + offset < end):
+                    _count(k, leaves, group[1], votes, y.start + (top + offset) * y.pitch)
+            k.leave_if_stopped()
 
 
 def _write_keys(k: Kernel, x: Pointer, columns: Pointer, count: Value, keys: Pointer) -> None:
@@ -125,31 +131,42 @@ def _write_keys(k: Kernel, x: Pointer, columns: Pointer, count: Value, keys: Poi
         (keys + index + 1).store(k.select(value != value, 0, flipped).bits_as(keys.dtype), mask)
 
 
-def _walk(k: Kernel, slots: Pointer, group: Pointer, keys: Pointer) -> list[Value]:
-    """The slots of the leaves that one row reaches in a group's trees."""
-    nodes = [k.variable(group[2 + index].to(INT64)) for index in range(GROUP)]
+def _walk(k: Kernel, slots: Pointer, group: Pointer, rows: list[Pointer]) -> list[list[Value]]:
+    """For each row of keys, the first word of each leaf that it reaches in a group's trees."""
+    roots = [group[2 + index].to(INT64) for index in range(WALKS // len(rows))]
+    walks = [[k.variable(root) for root in roots] for _ in rows]
 
     def half(node: Value, which: int) -> Value:
         return (slots + node + 2).retyped(_UINT32)[which].to(INT64)
 
     def descend() -> None:
-        for node in nodes:
-            here = node.value
-            is_greater = keys[half(here, 0)] > (slots + here).retyped(keys.dtype)[0]
-            node.value = half(here, 1) + is_greater.to(INT64)
+        for keys, nodes in zip(rows, walks, strict=True):
+            for node in nodes:
+                here = node.value
+                is_greater = keys[half(here, 0)] > (slots + here).retyped(keys.dtype)[0]
+                node.value = half(here, 1) + is_greater.to(INT64)
 
     for _ in k.range(0, group[0].to(INT64)):
         descend()
     with k.forever() as loop:  # only a leaf reads column 0
-        loop.leave_if(functools.reduce(operator.or_, (half(each.value, 0) for each in nodes)) == 0)
+        columns = (half(node.value, 0) for nodes in walks for node in nodes)
+        loop.leave_if(functools.reduce(operator.or_, columns) == 0)
         descend()
         descend()
-    return [node.value for node in nodes]
+    return [[slots[node.value] for node in nodes] for nodes in walks]
 
 
-def _count(k: Kernel, votes: Votes, leaf: Value, totals: Pointer) -> None:
-    for index in k.range(leaf * votes.width, (leaf + 1) * votes.width):
-        target, weight = votes.targets[index], votes.weights[index]
-        with k.when(target >= 0):
-            combine = {"add": operator.add, "min": k.minimum, "max": k.maximum}[votes.reduction]
-            totals[target] = combine(totals[target], weight)
+def _count(
+    k: Kernel, leaves: list[Value], target: Value, votes: Votes | None, totals: Pointer
+) -> None:
+    """Each of `leaves` is an index into `votes`, or without those a weight for the `target`."""
+    if votes is None:
+        weights = [leaf.bits_as(FLOAT64) for leaf in leaves]
+        totals[target] = totals[target] + functools.reduce(operator.add, weights)
+        return
+    combine = {"add": operator.add, "min": k.minimum, "max": k.maximum}[votes.reduction]
+    for leaf in leaves:
+        starts = votes.starts + leaf.to(INT64)
+        for index in k.range(starts[0], starts[1]):
+            voted = votes.targets[index]
+            totals[voted] = combine(totals[voted], votes.weights[index])
