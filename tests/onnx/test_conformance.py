@@ -19,7 +19,6 @@ from tests.onnx_io.families.reference import node_cases
 #: Each of these must be a `ModelError` at load.
 REFUSED = {
     "image decoding": r"image_decoder",
-    "trees": r"ai_onnx_ml_tree",
     "other domains": r"adagrad|adam|(nesterov_)?momentum|flexattention(?!.*expanded)",
     "GGUF's block formats": r"dequantizepacked",
     "the rank of a value depends on data": r"affine_grid_(2d.*|3d_align_corners)_expanded",
