@@ -46,7 +46,7 @@ CASES = [
     Case("GatherElements", WORDS, np.int64([[2], [1]]), axis=1),
     Case("Slice", WORDS, np.int64([1]), np.int64([3]), np.int64([1])),
     Case("Tile", WORDS, np.int64([2, 2])),
-    Case("Compress", WORDS, np.array([False, True]), axis=0),
+    Case("Compress", WORDS, np.array([False, True, True]), axis=1),
     Case("Split", WORDS, num_outputs=1),
     Case("Equal", WORDS, WORDS[0]),
     Case("Where", np.array([True, False, True]), WORDS, WORDS[::-1]),
