@@ -10,6 +10,7 @@ Tiling never changes a result. What does, such as the order of a sum, is fixed b
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -68,6 +69,8 @@ def split(grain: Grain, length: Dim, work: Dim, multiple: int = 1, others: Dim =
     return sizes.apply(_balanced, *arguments, nonnegative=True)
 
 
+# Each token of a stream binds its plan anew, and few of its tiles depend on the stream's length.
+@functools.lru_cache(1024)
 def _balanced(length: int, work: int, multiple: int, others: int, workers: int, *row: Any) -> int:
     """`split` in numbers: as many tiles as are wanted, within the grain's limits, all alike."""
     grain: Any = Grain(*row)
