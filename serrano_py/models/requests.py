@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from serrano_py.backends.devices import DeviceIndex, backend_for
 from serrano_py.compiler.variants import PlanVariants
 from serrano_py.core.dtypes import is_float
-from serrano_py.core.errors import InputError
+from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.operator import Operator
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
 from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
+from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.models.unpadding import Unpadding
 from serrano_py.operators.creation import ones_like
 from serrano_py.operators.layers import RunningStatisticOperator
 from serrano_py.operators.random import RandomOperator
@@ -56,9 +58,13 @@ class Program(NamedTuple):
     draws: bool
     #: Whether any two axes of the needed inputs have one name.
     shares_axes: bool
+    #: How to run the plans for one row at a time, if the model unpads.
+    unpadding: Unpadding | None
 
 
-def program_for(graph: Graph, request: Request) -> Program:
+def program_for(graph: Graph, request: Request, unpad: str | None = None) -> Program:
+    if unpad is not None:
+        _check_unpadded(graph, request)
     graph = (
         graph.feeding(request.fed) if request.of or request.fed or request.last_position else graph
     )
@@ -82,8 +88,14 @@ def program_for(graph: Graph, request: Request) -> Program:
     options = CompileOptions(
         request.optimize, request.fast_math, training, volatile, gradients, carried
     )
-    needed = [name for name, x in inputs.items() if request.outputs is None or x in segment.inputs]
+    needed = [
+        name
+        for name, x in inputs.items()
+        if request.outputs is None or x in segment.inputs or name == unpad
+    ]
     axes = [dim for name in needed for dim in inputs[name].spec.dims if not isinstance(dim, int)]
+    if unpad is not None and _draws_in(segment.operations):  # each row would get the same numbers
+        raise _cannot_unpad("random draws")
     return Program(
         PlanVariants(segment, options, backend_for(request.device)),
         inputs,
@@ -97,7 +109,27 @@ def program_for(graph: Graph, request: Request) -> Program:
             for each in segment.operations
         ),
         len(set(axes)) < len(axes),
+        None if unpad is None else Unpadding(graph, unpad, outputs),
     )
+
+
+def _check_unpadded(graph: Graph, request: Request) -> None:
+    """Refuse what cannot be done row by row on the CPU."""
+    asked = {
+        "gradients": request.of,
+        "training": request.training,
+        "a state": request.carry,
+        "a GPU": request.device is not None,
+        "feeds for its defaults": request.fed,
+        "assignments": request.outputs is None and assignments_of(graph, training=False),
+    }
+    for what, is_asked in asked.items():
+        if is_asked:
+            raise _cannot_unpad(what)
+
+
+def _cannot_unpad(what: str) -> ModelError:
+    return ModelError(f"A model with unpad cannot be used with {what}: load it without.")
 
 
 def assignments_of(graph: Graph, training: bool) -> dict[str, Symbol]:
@@ -115,12 +147,15 @@ def depends_on_order(graph: Graph, outputs: Sequence[str] | None) -> bool:
     if outputs is None and assignments_of(graph, training=False):
         return True
     return any(
-        isinstance(op := each.operator, RandomOperator)
-        and (graph.seed is not None or op.seed is not None)
-        and not op.has_traced_seed
-        and not _is_off(op, False)
-        for each in all_operations(graph.operations)
+        (graph.seed is not None or op.seed is not None) and not op.has_traced_seed
+        for op in _draws_in(graph.operations)
     )
+
+
+def _draws_in(operations: Iterable[Operation]) -> list[RandomOperator]:
+    """The operators that draw in a call that does not train, in loops and branches too."""
+    operators = (each.operator for each in all_operations(operations))
+    return [op for op in operators if isinstance(op, RandomOperator) and not _is_off(op, False)]
 
 
 def keep_only(graph: Graph, outputs: Sequence[str]) -> None:

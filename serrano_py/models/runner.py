@@ -87,9 +87,6 @@ class Runner:
         self.optimize, self.fast_math = bool(optimize), bool(fast_math)
         self._plain_request = Request(device_for(mode), self.optimize, self.fast_math)
         self.unpad = unpad
-        self._unpaddings = BoundedCache[tuple[str, ...] | None, Unpadding](_MOST_REQUESTS)
-        if unpad is not None:
-            self._add_unpadding(self._plain_request)  # a model that does not suit is an error now
         weights = {}
         for name, symbol in graph.parameters.items():
             assert symbol.stored is not None
@@ -108,6 +105,8 @@ class Runner:
         self._late_inputs = {name: x for name, x in graph.inputs.items() if is_late(x.dtype)}
         self._restart()
         restart_after_fork(self)
+        if unpad is not None:
+            self._add_program(self._plain_request)  # a model that does not suit is an error now
 
     def _restart(self) -> None:
         #: `gate` serializes the runs that assign, and `_lock` guards the swap of the parameters.
@@ -189,15 +188,12 @@ class Runner:
         while (program := self._programs.get(request)) is None:
             await build(run, (self, request), self._add_program, request)
 
-        unpadding = None if self.unpad is None else await self._unpadding_for(run, request)
-
         # Check the feeds. On a GPU, that may have to wait for them.
         if call.reads_gpu:
             await run.leave_loop()
         fed = tuple(call.feeds)
-        needed = program.needed if self.unpad is None else [*program.needed, self.unpad]
         values = checked_feeds(
-            call.feeds, program.inputs, needed, request.device, program.plans.takes_strides
+            call.feeds, program.inputs, program.needed, request.device, program.plans.takes_strides
         )
         if self.graph.strict_axes and program.shares_axes and (conflict := axis_conflict(values)):
             raise InputError(conflict)
@@ -229,8 +225,8 @@ class Runner:
 
         arrays: Sequence[Data]
         try:
-            if unpadding is not None:
-                arrays = await unpadding.execute(run, values, execute_row)
+            if program.unpadding is not None:
+                arrays = await program.unpadding.execute(run, values, execute_row)
             else:
                 # A copy, as the run replaces the carried values.
                 given, keep = dict(values) if call.carry else values, remember if is_plain else None
@@ -239,7 +235,7 @@ class Runner:
                 )
         except InputError as error:
             if conflict := axis_conflict(
-                {x: values[x] for x in map(program.inputs.__getitem__, needed)}
+                {x: values[x] for x in map(program.inputs.__getitem__, program.needed)}
             ):
                 error.args = (f"{error} {conflict}",)
             raise
@@ -272,22 +268,7 @@ class Runner:
 
     def _add_program(self, request: Request) -> Program:
         found = self._programs.get(request)
-        return found or self._programs.put(request, program_for(self.graph, request))
-
-    async def _unpadding_for(self, run: ActiveRun, request: Request) -> Unpadding:
-        while (found := self._unpaddings.get(request.outputs)) is None or not _can_unpad(request):
-            await build(run, (self, request, Unpadding), self._add_unpadding, request)
-        return found
-
-    def _add_unpadding(self, request: Request) -> None:
-        graph, names = self.graph, request.outputs
-        if not _can_unpad(request) or (names is None and assignments_of(graph, training=False)):
-            raise ModelError(
-                "With unpad a model only computes outputs, on the CPU. For gradients, training, a"
-                " state, a GPU, assignments or feeds for defaults, load it without."
-            )
-        outputs = graph.outputs if names is None else {n: value_named(graph, n) for n in names}
-        self._unpaddings.put(names, Unpadding(graph, cast(str, self.unpad), outputs))
+        return found or self._programs.put(request, program_for(self.graph, request, self.unpad))
 
     def inputs_for(self, outputs: tuple[str, ...] | None) -> Collection[str]:
         if outputs is None:
@@ -316,11 +297,6 @@ class Runner:
     def commit(self, arrays: Arrays) -> None:
         with self._lock:
             self.parameters = self.parameters.updated(arrays)
-
-
-def _can_unpad(request: Request) -> bool:
-    is_special = request.of or request.carry or request.training or request.fed
-    return request.device is None and not (is_special or request.last_position)
 
 
 def _asked(outputs: tuple[str, ...] | None, training: bool, fed: Iterable[str]) -> Hashable:

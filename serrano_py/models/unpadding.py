@@ -4,8 +4,10 @@ Each row is cut to its own length and executed by itself, all within the caller'
 Continuous batching then joins the rows again at each weight, with no padding between them. So no
 operator needs to know of this, and a row has the same bits whatever rows come with it.
 
-Which axes to cut is read from the shapes. An input's axis is the batch's or the length's if it has
-the same name as the mask's. An output's is if it follows that one through shape inference.
+Which axes to cut is read from the shapes. An axis of an input is the batch or the length if it has
+the name of that axis of the mask. Outputs seldom keep those names, so their shapes are inferred for
+two sizes of the mask, and an axis that equals the batch or the length both times is taken for it.
+Two samples prove nothing of `x[:, :4]`, so the shapes of each row's results are checked as well.
 """
 
 from __future__ import annotations
@@ -13,130 +15,153 @@ from __future__ import annotations
 import enum
 import graphlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.sizes import Dim
+from serrano_py.core.sizes import Dim, Dims
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.plan.steps import is_late
+from serrano_py.pool.batching import runs_to_fill
 from serrano_py.runs.active import ActiveRun
 from serrano_py.serving.task_graphs import perform_all
 
-#: Two batch sizes and lengths to infer shapes for. No other axis is likely to follow both.
-_TRIALS = (2, 7), (3, 11)
+#: The two shapes of the mask for which the outputs' shapes are inferred.
+_SAMPLES = (2, 7), (3, 11)
 
 
-class Axis(enum.Enum):
+class _Axis(enum.Enum):
+    """An axis of the mask, by its number."""
+
     BATCH = 0
     LENGTH = 1
 
 
 #: What each axis of a value is: one of the mask's two, or a fixed length.
-Axes = tuple[Axis | int, ...]
+_Axes = tuple[_Axis | int, ...]
+#: Computes the outputs from the feeds of one row, which is this share of the run's work.
+_ExecuteRow = Callable[[dict[Symbol, Any], float], Awaitable[Sequence[Any]]]
 
 
 class Unpadding:
     """How to cut the inputs of `graph` into rows, and to join the rows of its `outputs`."""
 
     def __init__(self, graph: Graph, mask: str, outputs: Mapping[str, Symbol]) -> None:
-        if mask not in graph.inputs:
-            raise ModelError(f"unpad names no input: {mask!r} is not among {[*graph.inputs]}.")
-        self._mask = graph.inputs[mask]
-        dims = self._mask.spec.dims
-        if len(dims) != 2 or len({dim for dim in dims if not isinstance(dim, int)}) != 2:
-            raise ModelError(
-                f"unpad takes a mask with an open batch and length, and {mask!r} has the shape"
-                f" {self._mask.spec.shape}."
-            )
-        roles = dict(zip(dims, Axis, strict=True))
+        self._mask = _mask_named(graph, mask)
+        roles = dict(zip(self._mask.spec.dims, _Axis, strict=True))
         self._inputs = {x: _axes_of_input(x, roles) for x in graph.inputs.values()}
-        trials = (self._shapes(graph, [*outputs.values()], sizes) for sizes in _TRIALS)
-        self._outputs = [*map(_axes_of_output, outputs, *trials)]
-        self._dtypes = [y.dtype for y in outputs.values()]
-
-    def _shapes(self, graph: Graph, outputs: list[Symbol], sizes: tuple[int, int]) -> list[Any]:
-        """The shapes of `outputs` for a mask of these `sizes`."""
-        trial, sources = (
-            Graph(),
-            [*self._inputs, *graph.parameters.values(), *graph.defaults.values()],
-        )
-        specs = [
-            x.spec.with_dims(_shape(self._inputs[x], sizes)) if x in self._inputs else x.spec
-            for x in sources
+        samples = (self._inferred_shapes(graph, [*outputs.values()], sizes) for sizes in _SAMPLES)
+        self._outputs = [
+            (name, _axes_of_output(name, y, *shapes), y.dtype)
+            for (name, y), *shapes in zip(outputs.items(), *samples, strict=True)
         ]
+
+    def _inferred_shapes(
+        self, graph: Graph, outputs: list[Symbol], mask_shape: Sequence[int]
+    ) -> list[Dims]:
+        weights = [*graph.parameters.values(), *graph.defaults.values()]
+        specs = [x.spec.with_dims(_shape(axes, mask_shape)) for x, axes in self._inputs.items()]
+        body, scratch = Body(graph, [*self._inputs, *weights], outputs), Graph()
+        arguments = [*map(scratch.placeholder, [*specs, *(x.spec for x in weights)])]
         try:
-            results = Body(graph, sources, outputs).inline(trial, [*map(trial.placeholder, specs)])
+            return [y.spec.dims for y in body.inline(scratch, arguments)]
         except InputError as error:
             raise ModelError(
                 f"unpad needs a model that takes any batch and length: {error}"
             ) from None
-        return [y.spec.dims if y.dtype != object else [None] for y in results]
 
     async def execute(
-        self,
-        run: ActiveRun,
-        values: Mapping[Symbol, Any],
-        execute_row: Callable[[dict[Symbol, Any], float], Awaitable[Sequence[Any]]],
+        self, run: ActiveRun, values: Mapping[Symbol, Any], execute_row: _ExecuteRow
     ) -> list[Array]:
-        """The outputs, from `execute_row(values, share)` for each row that is not all padding."""
+        """The outputs for the whole batch. A row that is all padding is not executed."""
         await run.leave_loop()
-        if (mask := values.get(self._mask)) is None:
-            raise InputError(f"Nothing was fed for the mask {self._mask.name!r}.")
-        for x in self._inputs.keys() & values.keys():
-            if values[x].shape != (shape := _shape(self._inputs[x], mask.shape)):
+        mask = values[self._mask]
+        fed = {x: axes for x, axes in self._inputs.items() if x in values}
+        for x, axes in fed.items():
+            if values[x].shape != (shape := _shape(axes, mask.shape)):
                 raise InputError(
                     f"Input {x.name!r}: the shape must be {shape}, not {values[x].shape}."
                 )
+        # A row's length is the position after its last nonzero.
         lengths = ((mask != 0) * np.arange(1, mask.shape[1] + 1)).max(1, initial=0).tolist()
-        results = [
-            np.zeros(_shape(y, mask.shape), t)
-            for y, t in zip(self._outputs, self._dtypes, strict=True)
-        ]
         total = sum(lengths)
+        results = [np.zeros(_shape(axes, mask.shape), dtype) for _, axes, dtype in self._outputs]
 
         async def compute(row: int) -> None:
-            def part(axes: Axes) -> tuple[Any, ...]:
-                cuts = {Axis.BATCH: slice(row, row + 1), Axis.LENGTH: slice(lengths[row])}
-                return (*(cuts[x] if isinstance(x, Axis) else slice(None) for x in axes), ...)
+            length = lengths[row]
+            own = {x: dense(_part(values[x], axes, row, length)) for x, axes in fed.items()}
+            found = await execute_row({**values, **own}, length / total)
+            for (name, axes, _), result, y in zip(self._outputs, results, found, strict=True):
+                part = _part(result, axes, row, length)
+                if y.shape != part.shape:
+                    raise _cannot_join(name, f" A row of length {length} gave the shape {y.shape}.")
+                part[...] = y
 
-            own = {
-                x: dense(values[x][part(axes)]) for x, axes in self._inputs.items() if x in values
-            }
-            found = await execute_row({**values, **own}, lengths[row] / total)
-            for result, axes, y in zip(results, self._outputs, found, strict=True):
-                result[part(axes)] = y
-
-        rows = [row for row, length in enumerate(lengths) if length]
-        (order := graphlib.TopologicalSorter[int](dict.fromkeys(rows, ()))).prepare()
-        await perform_all(run, order, compute, awaiting=range(len(lengths)))
+        await _for_each(run, [row for row, length in enumerate(lengths) if length], compute)
         return results
 
 
-def _shape(axes: Axes, sizes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sizes[axis.value] if isinstance(axis, Axis) else axis for axis in axes)
+async def _for_each(
+    run: ActiveRun, rows: list[int], compute: Callable[[int], Awaitable[None]]
+) -> None:
+    """Keep enough rows under way to fill batches. Any more would only delay other calls."""
+    order = graphlib.TopologicalSorter[int](dict.fromkeys(rows, ()))
+    for earlier, later in zip(rows, rows[runs_to_fill(run.admission.workers) :], strict=False):
+        order.add(later, earlier)
+    order.prepare()
+    await perform_all(run, order, compute, awaiting=set(rows))
 
 
-def _axes_of_input(x: Symbol, roles: Mapping[Dim, Axis]) -> Axes:
+def _shape(axes: _Axes, mask_shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(mask_shape[axis.value] if isinstance(axis, _Axis) else axis for axis in axes)
+
+
+def _part(array: Array, axes: _Axes, row: int, length: int) -> Array:
+    """A view of one row, as a batch of one without its padding."""
+    cuts: dict[_Axis | int, slice] = {_Axis.BATCH: slice(row, row + 1), _Axis.LENGTH: slice(length)}
+    return array[*(cuts.get(axis, slice(None)) for axis in axes), ...]
+
+
+def _mask_named(graph: Graph, name: str) -> Symbol:
+    if not isinstance(name, str) or name not in graph.inputs:
+        raise ModelError(f"unpad names no input: {name!r} is not among {[*graph.inputs]}.")
+    mask = graph.inputs[name]
+    open_axes = {dim for dim in mask.spec.dims if not isinstance(dim, int)}
+    if mask.ndim != 2 or len(open_axes) != 2 or is_late(mask.dtype):
+        raise ModelError(
+            f"unpad takes a mask of numbers with an open batch and length, and {name!r} is"
+            f" {mask.spec}."
+        )
+    return mask
+
+
+def _axes_of_input(x: Symbol, roles: Mapping[Dim, _Axis]) -> _Axes:
     if x.dtype == object or not all(isinstance(dim, int) or dim in roles for dim in x.spec.dims):
         raise ModelError(
-            f"unpad cannot tell how to cut the input {x.name!r}: its shape {x.spec.shape} has an"
-            " open axis that is not named as the mask's are."
+            f"unpad cannot tell how to cut the input {x.name!r}, which is {x.spec}: each of its"
+            f" open axes must have a name of the mask's, {[*map(str, roles)]}."
         )
     return tuple(dim if isinstance(dim, int) else roles[dim] for dim in x.spec.dims)
 
 
-def _axes_of_output(name: str, *shapes: Sequence[Any]) -> Axes:
-    """From its shape in each of the `_TRIALS`."""
-    roles = dict(zip(zip(*_TRIALS, strict=True), Axis, strict=True))
-    pairs = [*zip(*shapes, strict=False)]
-    axes = tuple(a if isinstance(a, int) and a == b else roles.get((a, b)) for a, b in pairs)
-    if None in axes or axes.count(Axis.BATCH) != 1:
-        raise ModelError(
-            f"unpad cannot tell how to join the rows of {name!r}: it must have the mask's batch as"
-            " one axis, and the others must be fixed or the mask's length."
-        )
-    return axes  # type: ignore[return-value]
+def _axes_of_output(name: str, y: Symbol, first: Dims, second: Dims) -> _Axes:
+    """From the shapes that `y` has for the two `_SAMPLES`."""
+    roles = dict[Any, _Axis](zip(zip(*_SAMPLES, strict=True), _Axis, strict=True))
+    axes = tuple(
+        a if isinstance(a, int) and a == b else roles.get((a, b))
+        for a, b in zip(first, second, strict=False)
+    )
+    if y.dtype == object or None in axes or axes.count(_Axis.BATCH) != 1:
+        raise _cannot_join(name)
+    return cast(_Axes, axes)
+
+
+def _cannot_join(name: str, evidence: str = "") -> ModelError:
+    return ModelError(
+        f"unpad cannot tell how to join the rows of {name!r}: it must have the mask's batch as"
+        f" one axis, and the others must be fixed or the mask's length.{evidence}"
+    )

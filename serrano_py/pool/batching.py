@@ -158,3 +158,8 @@ class _Returns:
     @property
     def time_left(self) -> float:
         return self._until - time.perf_counter() if self._count < self._released else 0
+
+
+def runs_to_fill(workers: int) -> int:
+    """How many runs to keep under way: two full batches, or on a large pool eight a worker."""
+    return max(2 * BATCH_RUNS, 8 * workers)

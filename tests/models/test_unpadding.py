@@ -8,8 +8,11 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.core.dtypes import STRING
 from serrano_py.delegates import Profiler
+from serrano_py.models import runner
 from serrano_py.onnx import InferenceSession
+from serrano_py.pool.batching import runs_to_fill
 
 WIDTH = 1024
 RNG = np.random.default_rng(0)
@@ -104,6 +107,12 @@ def test_every_way_to_get_a_model_takes_it_and_a_file_does_not_keep_it(tmp_path)
     ("name", "more", "message"),
     [
         ("other", {}, "names no input"),
+        (["mask"], {}, "names no input"),
+        (
+            "text",
+            {"y": lambda graph: graph.input("text", ("batch", "length"), STRING)},
+            "of numbers",
+        ),
         ("mask", {"total": lambda graph: graph["ids"].sum()}, "rows of 'total'"),
         ("mask", {"rest": lambda graph: graph["ids"][:, 1:]}, "rows of 'rest'"),
         ("mask", {"y": lambda graph: graph.input("past", ("batch", "n")) * 2}, "input 'past'"),
@@ -118,7 +127,63 @@ def test_axes_that_do_not_show_what_to_cut_are_refused(name, more, message):
 def test_what_would_see_the_padding_is_refused():
     model, feeds = sr.Model(encoder(), unpad="mask"), feeds_of(3, 1)
     model.run(feeds)
-    with pytest.raises(sr.ModelError, match="load it without"):
+    with pytest.raises(sr.ModelError, match="gradients: load it without"):
         model.grad(feeds, "first")
+    state = sr.State(stateful := elementwise(lambda x: x + 1), {"ids": feeds["ids"]}, {"ids": "y"})
+    with pytest.raises(sr.ModelError, match="a state: load it without"):
+        stateful.run({"mask": feeds["mask"]}, state=state)
     with pytest.raises(sr.InputError, match="load it without"):
         sr.jit(model.run)(feeds)
+
+
+def elementwise(function):
+    graph = sr.Graph()
+    x, _ = (graph.input(name, ("batch", "length"), "int64") for name in ("ids", "mask"))
+    graph.output("y", function(x))
+    return sr.Model(graph, unpad="mask")
+
+
+@pytest.mark.parametrize("cut", [np.s_[:4], np.s_[:12], np.s_[::16]])
+def test_an_axis_that_only_seemed_fixed_or_the_length_is_refused(cut):
+    with pytest.raises(sr.ModelError, match=r"rows of 'y'.*A row of length"):
+        elementwise(lambda x: x[:, cut]).run(feeds_of(20, 1))
+
+
+def test_draws_are_refused_since_all_rows_would_get_the_same():
+    def noisy(x):
+        return F.random_normal(F.shape(x), graph=x.graph)
+
+    for function in (noisy, lambda x: F.cond(x.sum() > 0, lambda: noisy(x), lambda: noisy(x))):
+        with pytest.raises(sr.ModelError, match="random draws"):
+            elementwise(function)
+    model, feeds = elementwise(lambda x: F.dropout(x.astype("float32"), 0.5)[0]), feeds_of(2, 3)
+    assert (model.run(feeds)["y"] == feeds["ids"] * feeds["mask"]).all()
+    with pytest.raises(sr.ModelError, match="training"):
+        model.run(feeds, training=True)
+
+
+def test_the_mask_is_needed_even_if_no_output_reads_it():
+    model, feeds = sr.Model(encoder(), unpad="mask"), feeds_of(3, 1)
+    assert (model.run(feeds, ["ids"])["ids"] == feeds["ids"] * feeds["mask"]).all()
+    for outputs in (None, ["ids"]):
+        with pytest.raises(sr.InputError, match=r"for the input 'mask'\.$"):
+            model.run({"ids": feeds["ids"]}, outputs)
+
+
+def test_a_large_batch_has_few_rows_under_way(monkeypatch):
+    under_way, counts, execute = [], [], runner.execute
+
+    async def counted(run, *arguments, **options):
+        under_way.append(None)
+        counts.append(len(under_way))
+        await run.to_pool()  # behind every row that has been started
+        try:
+            return await execute(run, *arguments, **options)
+        finally:
+            under_way.pop()
+
+    model, most = elementwise(lambda x: x + 1), runs_to_fill(sr.default_scheduler().workers)
+    feeds = feeds_of(*[3, 0, 1] * 4 * most)
+    monkeypatch.setattr(runner, "execute", counted)
+    assert (model.run(feeds)["y"] == (feeds["ids"] + 1) * feeds["mask"]).all()
+    assert max(counts) <= most

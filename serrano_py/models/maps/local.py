@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
-from serrano_py.codegen.abi import BATCH_RUNS
 from serrano_py.core.cancellation import Stopped
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.tensor import as_data
@@ -23,14 +22,12 @@ from serrano_py.models.maps.sources import source_of
 from serrano_py.models.maps.windows import BudgetedWindow
 from serrano_py.models.requests import depends_on_order
 from serrano_py.models.runner import Runner
+from serrano_py.pool.batching import runs_to_fill
 from serrano_py.pool.threads import Job, current_pool
 from serrano_py.runs.active import ActiveRun, Caller
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import refuse_async
 from serrano_py.runs.listeners import CountsRuns
-
-#: The depth of a window: two full batches, or on a large pool this many runs for each worker.
-_DEPTH, _DEPTH_PER_WORKER = 2 * BATCH_RUNS, 8
 
 
 class _Request(NamedTuple):
@@ -50,7 +47,7 @@ class _LocalMap(Pipeline[_Request]):
         self._runner, self._outputs, self._delegate = runner, outputs, delegate
         #: A run like those to come, which is never started. Making it checks the delegates.
         self._sample = sample = runner.new_run(delegate)
-        depth = max(_DEPTH, _DEPTH_PER_WORKER * sample.admission.workers)
+        depth = runs_to_fill(sample.admission.workers)
         # With a depth of 1 a request starts only when the loop asks for its result. So what runs
         # assign or draw is as in a plain loop, even if that is left or a request fails.
         self._window = BudgetedWindow(1 if depends_on_order(runner.graph, outputs) else depth)
