@@ -16,25 +16,29 @@ from serrano_py.graph.symbol import Symbol
 
 
 class Context(NamedTuple):
-    """Their values, which nobody else has, and their shapes as a proof sees them.
+    """A private copy of those inputs, and their shapes as a proof sees them.
 
     Each request to a translator has a source of another length. So a proof has variables for the
     open axes, and holds for every context whose `dims` are the same.
     """
 
-    feeds: Mapping[str, Any] = {}
-    dims: Mapping[str, Dims] = {}
+    feeds: Mapping[str, Any]
+    dims: Mapping[str, Dims]
     #: The value of each variable in `dims`.
-    lengths: Mapping[Atom, int] = {}
+    lengths: Mapping[Atom, int]
 
 
 def context_of(given: Any, inputs: Mapping[str, Symbol], batch: Dim) -> Context:
-    """A checked copy of `given`, which must have just the `inputs`. `batch` is that of the ids."""
+    """A checked copy of `given`, which must hold exactly the `inputs`.
+
+    `batch` is the first axis of `input_ids`. An axis of that name must have the length 1.
+    """
     _check_names(given, inputs)
     values = {name: given[name] for name in inputs}
     claim_named(values, "Context")
     arrays = {x: fitted(values[name], x, "Context") for name, x in inputs.items()}
     _check_axes(arrays, batch)
+    # Axes of equal length share a variable, since a file may give one axis several names.
     variables: dict[int, Atom] = {}
 
     def dim_of(declared: Dim, length: int) -> Dim:

@@ -9,7 +9,7 @@ them: what those give as their presents is a placeholder.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,11 @@ from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.specs import TensorSpec
 from serrano_py.generation.context import Context, context_of
-from serrano_py.generation.reuse import CacheTensor, EncoderTensor, Proofs, Prover
+from serrano_py.generation.reuse import Proofs, Prover
+from serrano_py.generation.summaries import CacheTensor, EncoderTensor, Summarizer
 from serrano_py.graph.graph import Graph
 from serrano_py.models.model import Model, derived_from, runner_of
+from serrano_py.models.requests import inputs_for
 from serrano_py.models.state import State
 from serrano_py.onnx_io.contrib import ContribOperator
 
@@ -30,7 +32,7 @@ _FED = ("input_ids", "attention_mask", "position_ids", "cache_position", "use_ca
 _CHUNK = 1024
 #: About how many tokens of prefill take the time of one decode step.
 _TOKENS_PER_STEP = 8
-#: About how many of the encoder's positions get their keys and values for one token of prefill.
+#: The keys and values of about so many of the encoder's positions take as long as a prompt's token.
 _POSITIONS_PER_TOKEN = 7
 
 
@@ -57,24 +59,11 @@ class Decoder:
         caches = kv_cache_names(inputs)
         #: The tensors that grow with the tokens, which are all but the encoder's.
         self._carry = {x: y for x, y in caches.items() if _ENCODER not in x}
-        missing = [
-            *(["the input input_ids"] if "input_ids" not in inputs else []),
-            *([f"the inputs {_PAST}*"] if not self._carry else []),
-            *(f"the output {y}" for y in ("logits", *caches.values()) if y not in outputs),
-        ]
-        if missing:
-            is_half = "encoder_hidden_states" in inputs or caches != self._carry
-            advice = " Of Optimum's files, use decoder_model_merged.onnx." if is_half else ""
-            raise ModelError(
-                f"Generator needs a decoder, and this lacks {', '.join(missing)}.{advice}"
-            )
+        encoder_caches = {x: y for x, y in caches.items() if _ENCODER in x}
         self._context_inputs = {
             name: x for name, x in self.runner.graph.inputs.items() if name not in (*_FED, *caches)
         }
-        if isinstance(length := inputs["input_ids"].shape[-1], int):
-            raise ModelError(
-                f"Generator needs input_ids to take any number of tokens, not {length}."
-            )
+        self._check_interface(caches, encoder_caches.values())
         self._vocabulary = outputs["logits"].shape[-1]
         self._tensors: list[CacheTensor] = []
         self._proofs: Proofs = []
@@ -92,17 +81,42 @@ class Decoder:
             self._slides |= slides
         self._encoder_tensors = [
             EncoderTensor(x, y, _empty_shape(inputs[x], outputs[y]))
-            for x, y in caches.items()
-            if x not in self._carry
+            for x, y in encoder_caches.items()
         ]
         initial |= {x: np.zeros(shape, inputs[x].dtype) for x, _, shape in self._encoder_tensors}
         self.empty = KVCache(State(model, initial, caches), 0, 0)
+
+    def _check_interface(self, caches: Mapping[str, str], of_encoder: Collection[str]) -> None:
+        """Refuse a model that is no decoder, or that is one half of a merged one."""
+        graph = self.runner.graph
+        is_half = of_encoder or "encoder_hidden_states" in graph.inputs
+        advice = " Of Optimum's files, use decoder_model_merged.onnx." if is_half else ""
+        missing = [
+            *(["the input input_ids"] if "input_ids" not in graph.inputs else []),
+            *([f"the inputs {_PAST}*"] if not self._carry else []),
+            *(f"the output {y}" for y in ("logits", *caches.values()) if y not in graph.outputs),
+        ]
+        if missing:
+            raise ModelError(
+                f"Generator needs a decoder, and this lacks {', '.join(missing)}.{advice}"
+            )
+        if isinstance(length := graph.inputs["input_ids"].shape[-1], int):
+            raise ModelError(
+                f"Generator needs input_ids to take any number of tokens, not {length}."
+            )
+        # A decoder that only hands on the encoder's keys would attend to none, with no error.
+        for name in of_encoder:
+            if inputs_for(graph, [name]).isdisjoint(self._context_inputs):
+                raise ModelError(
+                    f"Generator needs a decoder that computes {name!r} from the encoder's hidden"
+                    f" states, and this one does not.{advice}"
+                )
 
     def checked_context(self, given: Any) -> Context:
         return context_of(given, self._context_inputs, self._inputs["input_ids"].dims[0])
 
     def state_for(self, kv_cache: KVCache) -> State:
-        """The state of a run that goes on from `kv_cache`."""
+        """A state for the next run. Only a run from the empty cache sets the encoder's tensors."""
         state = kv_cache.state.copy()
         if kv_cache.length and self._encoder_tensors:
             state._carry_only(self._carry)
@@ -130,6 +144,12 @@ class Decoder:
         state._shorten({cache.past: cache.axis for cache in self._tensors}, length)
         return KVCache(state, length, kv_cache.origin)
 
+    def prover(self, context: Context, may_trace: bool) -> Prover:
+        """One for the model's current weights."""
+        graph, weights = self.runner.graph, self.runner.parameters.weights
+        summarizer = Summarizer(graph, weights, self._tensors, self._encoder_tensors, context)
+        return Prover(summarizer, self._proofs, may_trace)
+
     def schedule(
         self, kv_cache: KVCache, context: Context, total: int, *, is_prompt: bool, may_trace: bool
     ) -> tuple[KVCache, list[int]]:
@@ -139,9 +159,7 @@ class Decoder:
         after it, a chunked prefill from the start, or one run over the whole text. If the answer
         needs a new proof and `may_trace` is false, it raises `UnprovedError`.
         """
-        prover = Prover(
-            self.runner, self._tensors, self._proofs, may_trace, context, self._encoder_tensors
-        )
+        prover = self.prover(context, may_trace)
 
         def is_alike(length: int) -> bool:
             return prover.have_same_keys(length, total)
@@ -165,8 +183,9 @@ class Decoder:
             if is_safe(kv_cache.length, ends := chunks(kv_cache.length)):
                 return kv_cache, ends
             ends = list(range(kv_cache.length + 1, total + 1))
-            anew = total + self._encoder_length(kv_cache) // _POSITIONS_PER_TOKEN
-            if len(ends) <= anew // _TOKENS_PER_STEP and is_safe(kv_cache.length, ends):
+            # Starting again would compute the encoder's keys and values too.
+            prefill = total + self._encoder_length(kv_cache) // _POSITIONS_PER_TOKEN
+            if len(ends) <= prefill // _TOKENS_PER_STEP and is_safe(kv_cache.length, ends):
                 return kv_cache, ends
         if not shares_scales and is_safe(0, ends := chunks(0)):
             return self.empty, ends

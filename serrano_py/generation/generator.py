@@ -243,11 +243,8 @@ class Generator:
                 self._schedule(stream, False)
             except UnprovedError:
                 await build(run, decoder, self._schedule, stream, True)
-        state, start, end = (
-            decoder.state_for(self._kv_cache),
-            self._kv_cache.length,
-            stream.ends.pop(0),
-        )
+        state = decoder.state_for(self._kv_cache)
+        start, end = self._kv_cache.length, stream.ends.pop(0)
         feeds = {**decoder.feeds(self._tokens[start:end], start), **self._context.feeds}
         self._reused = min(self._reused, start)
         try:
@@ -261,9 +258,8 @@ class Generator:
         if end < total:
             return KVCache(state, end, end), None
         await run.leave_loop()
-        return KVCache(state, end, end), stream.sampler.choose(
-            _row(outputs["logits"]), self._tokens
-        )
+        token = stream.sampler.choose(_row(outputs["logits"]), self._tokens)
+        return KVCache(state, end, end), token
 
     def _schedule(self, stream: _Stream, may_trace: bool) -> None:
         self._kv_cache, stream.ends = self._decoder.schedule(

@@ -10,8 +10,9 @@ execution and induction:
 2. A *continuation* is executed with those very terms as its cache. It is safe if its keys, and its
    logits for the last token, are again the terms of the whole run.
 
-The context is an uninterpreted function of its indices, and the same in both runs. So are the
-encoder's keys and values, if they depend on no token, and not on the length of the whole run.
+`summaries.py` executes both. The context is an uninterpreted function of its indices, and the same
+in both runs. The encoder's keys and values are handed from the one to the other unchanged, so they
+must depend neither on a token nor on the length of the whole run.
 
 Layers repeat, so most are left out of both runs (`layers.py`). That is an induction too: one layer
 is shown to hand on a hidden state of the form that it was given, in both kinds of run.
@@ -24,122 +25,49 @@ only a condition on positions could mask a whole row.
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from serrano_py.core.assumptions import Assumptions, concrete
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.errors import InputError, ModelError
-from serrano_py.core.sizes import Dim, Dims, of_atom
-from serrano_py.core.stored_arrays import Weight
+from serrano_py.core.sizes import Dim, of_atom
 from serrano_py.core.text import printable
 from serrano_py.generation import terms
-from serrano_py.generation.context import Context
 from serrano_py.generation.elements import Elements
 from serrano_py.generation.indices import (
     NEW,
-    PAST,
-    are_lengths,
-    binding,
-    index,
     indices,
     is_nonnegative,
     variables_of,
 )
-from serrano_py.generation.layers import Abridgement, abridge
-from serrano_py.generation.symbolic import SymbolicRun
+from serrano_py.generation.layers import Abridgement
+from serrano_py.generation.summaries import CacheTensor, Summarizer, Summary, part_of
 from serrano_py.generation.terms import Term
-from serrano_py.graph.traversal import ancestors
-from serrano_py.models.runner import Runner
-from serrano_py.plan.evaluators import Evaluator, checker
-from serrano_py.plan.segment import whole
 
 _log = logging.getLogger("serrano_py")
 
 #: How many proofs are kept, each for another range of lengths.
 _MOST_VARIANTS = 16
-_PAST, _NEW = of_atom(PAST), of_atom(NEW)
-_NO_CONTEXT = Context()
-
-
-class CacheTensor(NamedTuple):
-    """One tensor of a KV cache: its input and output names, its empty shape and its token axis."""
-
-    past: str
-    present: str
-    shape: tuple[int, ...]
-    axis: int
-
-
-class EncoderTensor(NamedTuple):
-    """The keys or the values of cross-attention, which do not grow: its names and empty shape."""
-
-    past: str
-    present: str
-    shape: tuple[int, ...]
+_NEW = of_atom(NEW)
 
 
 class UnprovedError(Exception):
     """The answer needs a trace, which would take too long for an event loop."""
 
 
-@dataclass
-class _Run:
-    """What a run gives, for the lengths and the weights that it accepts."""
-
-    passes_guards: Evaluator
-    #: The outcome of each branch whose condition depends on the lengths.
-    decisions: Mapping[Term, Term]
-    #: The weights whose values the proof has read. An update of one invalidates the proof.
-    weights: Mapping[str, Weight]
-    #: The numbers of cached and of new tokens, as far as the guards fix them.
-    past: Dim
-    new: Dim
-    #: The shapes of the contexts that it is for, and those shapes as far as the guards fix them.
-    context_form: Mapping[str, Dims]
-    context_dims: Mapping[str, Dims]
-    abridgement: Abridgement
-    #: The caches of the layers that are not left out.
-    caches: Sequence[CacheTensor]
-    #: The last token's logits, and then the presents. Empty if they could not be followed.
-    outputs: Sequence[Elements]
-    #: The encoder's keys and values that a whole run gives, by the inputs that they go to.
-    encoder_cache: Mapping[str, Elements]
-    #: Why the outputs could not be followed, or "".
-    obstacle: str
-    #: The error, if the obstacle is that the graph does not take inputs of these shapes.
-    refusal: str
-    #: The values of the abridgement's hidden states.
-    hidden: Sequence[Elements]
-    shares_scales: bool
-    is_unmasked: bool
-
-    def accepts(self, past: int, new: int, context: Context, weights: Mapping[str, Weight]) -> bool:
-        if context.dims != self.context_form:
-            return False
-        if not self.passes_guards((past, new, *context.lengths.values())):
-            return False
-        for predicate, way in self.decisions.items():
-            lengths = ((PAST, past), (NEW, new), *context.lengths.items())
-            if terms.substituted(predicate, lengths) is not way:
-                return False
-        return not self.weights or all(weights[x] is weight for x, weight in self.weights.items())
-
-
 class _Continuation(NamedTuple):
-    run: _Run
+    run: Summary
     is_safe: bool
 
 
 @dataclass
 class _Whole:
-    run: _Run
+    run: Summary
     #: The whole KV cache as one function of the run's length, or None if it cannot be reused.
     keys: Term | None
     #: The proved continuations, by the number of their new tokens, which is open or 1.
@@ -153,21 +81,10 @@ Proofs = list[_Whole]
 
 
 class Prover:
-    """Proofs for a model with its current weights. Without `may_trace`, only earlier proofs."""
+    """Proofs for the weights and context of `summarizer`. Without `may_trace`, no new ones."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        caches: Sequence[CacheTensor],
-        proofs: Proofs,
-        may_trace: bool,
-        context: Context = _NO_CONTEXT,
-        encoder_caches: Sequence[EncoderTensor] = (),
-    ) -> None:
-        self._context, self._encoder_caches = context, encoder_caches
-        self._graph, self._weights = runner.graph, runner.parameters.weights
-        self._caches, self._wholes, self._may_trace = caches, proofs, may_trace
-        self._all_caches: list[CacheTensor | EncoderTensor] = [*caches, *encoder_caches]
+    def __init__(self, summarizer: Summarizer, proofs: Proofs, may_trace: bool) -> None:
+        self._summarizer, self._wholes, self._may_trace = summarizer, proofs, may_trace
         self._by_length: dict[int, _Whole] = {}
 
     def have_same_keys(self, a: int, b: int) -> bool:
@@ -212,7 +129,7 @@ class Prover:
         self, known: list[_Variant], past: int, new: int, prove: Callable[[], _Variant]
     ) -> _Variant:
         for variant in known[:]:
-            if variant.run.accepts(past, new, self._context, self._weights):
+            if variant.run.accepts(past, new, self._summarizer.context, self._summarizer.weights):
                 return variant
         if not self._may_trace:
             raise UnprovedError
@@ -222,13 +139,10 @@ class Prover:
         return variant
 
     def _prove_whole(self, length: int) -> _Whole:
-        inputs, outputs = self._graph.inputs, self._graph.outputs
-        cache_tensors = {inputs[x.past]: outputs[x.present] for x in self._all_caches}
-        operations = ancestors([outputs["logits"], *cache_tensors.values()])
-        abridgement = abridge(operations, outputs["logits"], cache_tensors)
-        run = self._execute(0, _NEW, (0, length), abridgement, None)
+        abridgement = self._summarizer.abridgement()
+        run = self._summarizer.whole_run(length, abridgement)
         if abridgement.skipped and not _speaks_for_all_layers(run):
-            run = self._execute(0, _NEW, (0, length), Abridgement(), None)
+            run = self._summarizer.whole_run(length, Abridgement())
         if run.refusal:
             self._require_a_start()
         presents = list(zip(run.outputs[1:], run.caches, strict=False))
@@ -255,14 +169,14 @@ class Prover:
 
     def _require_a_start(self) -> None:
         """If the decoder refuses even one token, blame the empty cache and not the prompt."""
-        if refusal := self._execute(0, _NEW, (0, 1), Abridgement(), None).refusal:
-            if self._context.feeds:
-                shapes = {name: np.shape(x) for name, x in self._context.feeds.items()}
+        if refusal := self._summarizer.whole_run(1, Abridgement()).refusal:
+            if context := self._summarizer.context.feeds:
+                shapes = {name: np.shape(x) for name, x in context.items()}
                 raise InputError(
                     f"The decoder cannot start from an empty KV cache with a context of the shapes"
                     f" {shapes}: {refusal}"
                 )
-            cache = self._caches[0]
+            cache = self._summarizer.caches[0]
             raise ModelError(
                 "Generator needs a decoder that can start from an empty KV cache for a batch of"
                 f" one, such as {cache.shape} for {cache.past!r}, and this one cannot: {refusal}"
@@ -271,129 +185,16 @@ class Prover:
             )
 
     def _prove_continuation(
-        self, reference: _Run, new: Dim, start: int, count: int
+        self, reference: Summary, new: Dim, start: int, count: int
     ) -> _Continuation:
-        run = self._execute(_PAST, new, (start, count), reference.abridgement, reference)
+        run = self._summarizer.continuation(reference, new, start, count)
         if reason := run.obstacle or _difference(run, reference):
             what = "one token" if new == 1 else "several tokens"
             _log.info("Generator cannot run %s from a KV cache: %s.", what, printable(reason))
         return _Continuation(run, is_safe=not reason)
 
-    def _execute(
-        self,
-        past: Dim,
-        new: Dim,
-        example: tuple[int, int],
-        abridgement: Abridgement,
-        reference: _Run | None,
-    ) -> _Run:
-        """Execute a run on symbols, with the KV cache of `reference`, or else an empty one.
 
-        Where the trace needs concrete lengths it takes the `example`, and records guards.
-        """
-        outputs, skipped = self._graph.outputs, abridgement.skipped
-        encoder_caches = self._encoder_caches if reference is None else ()
-        given = self._all_caches if reference is None else self._caches
-        segment = whole([outputs["logits"], *(outputs[cache.present] for cache in given)])
-        encoder_caches = [x for x in encoder_caches if outputs[x.present].operation not in skipped]
-        caches = [x for x in self._caches if outputs[x.present].operation not in skipped]
-        results = [outputs["logits"], *(outputs[cache.present] for cache in caches)]
-        segment = replace(
-            segment,
-            operations=[node for node in segment.operations if node not in skipped],
-            outputs=[*results, *abridgement.hidden, *(outputs[x.present] for x in encoder_caches)],
-        )
-        hidden_end = len(results) + len(abridgement.hidden)
-        examples = {PAST: example[0], NEW: example[1], **self._context.lengths}
-        assumptions = Assumptions(examples, real=True)
-        context_dims = self._context.dims if reference is None else reference.context_dims
-        while True:
-            equalities = len(assumptions.known)
-            trace = SymbolicRun(self._weights, assumptions, abridgement.stand_ins)
-            past, new = assumptions.simplify(past), assumptions.simplify(new)
-            feeds = self._feeds(past, new, context_dims, reference)
-            try:
-                with assumptions.active():
-                    found = trace.outputs_for(segment, feeds)
-                obstacle, refusal = "" if found else trace.obstacle(), ""
-            except InputError as error:
-                found, refusal = [], str(error)
-                obstacle = f"it does not take those lengths ({refusal})"
-            if _ties(assumptions, context_dims):
-                # An equality would give a length of the context another form in each kind of run.
-                if reference is None:
-                    context_dims = _fixed(context_dims, assumptions)
-                else:
-                    found, obstacle = [], "it needs a context of one particular length"
-            # A guard on any other length comes with an obstacle, and no run could check it.
-            guards = [x for x in assumptions.guards if are_lengths(variables_of(x.size))]
-            run = _Run(
-                passes_guards=checker([*map(of_atom, examples)], guards),
-                decisions=trace.decisions,
-                weights=trace.weights_read,
-                past=past,
-                new=new,
-                context_form=self._context.dims,
-                context_dims=context_dims,
-                abridgement=abridgement,
-                caches=caches,
-                outputs=[*map(_last_row, found[:1]), *found[1 : len(results)]],
-                encoder_cache={
-                    x.past: y for x, y in zip(encoder_caches, found[hidden_end:], strict=False)
-                },
-                obstacle=obstacle,
-                refusal=refusal,
-                hidden=found[len(results) : hidden_end],
-                shares_scales=trace.shares_scales,
-                is_unmasked=trace.has_unmasked_attention(),
-            )
-            trace.dismantle()
-            # An equality that is found halfway leaves one size in two forms, so trace again.
-            if len(assumptions.known) == equalities:
-                return run
-
-    def _feeds(
-        self, past: Dim, new: Dim, context: Mapping[str, Dims], reference: _Run | None
-    ) -> dict[str, Elements]:
-        """The terms of what `Decoder.feeds` gives, of the context and of the KV cache."""
-        inputs, position = self._graph.inputs, past + index(1, new)
-        known = {
-            "input_ids": ((1, new), terms.opaque("token", [position], INT64, [position])),
-            "attention_mask": ((1, past + new), terms.size(1)),
-            "position_ids": ((1, new), terms.size(position)),
-            "cache_position": ((new,), terms.size(past + index(0, new))),
-            "use_cache_branch": ((1,), terms.constant(past != 0)),
-        }
-        feeds = {
-            name: Elements(terms.combined("cast", [term], inputs[name].dtype), dims)
-            for name, (dims, term) in known.items()
-            if name in inputs
-        }
-        for name, dims in context.items():
-            term = terms.opaque(("context", name), indices(dims), inputs[name].dtype)
-            feeds[name] = Elements(term, dims)
-        if reference is None:
-            return feeds | {c.past: Elements(terms.size(0), c.shape) for c in self._all_caches}
-        feeds |= reference.encoder_cache
-        for cache, present in zip(reference.caches, reference.outputs[1:], strict=True):
-            shape = (*present.dims[: cache.axis], past, *present.dims[cache.axis + 1 :])
-            feeds[cache.past] = Elements(_element(present, shape, past + new), shape)
-        return feeds
-
-
-def _ties(assumptions: Assumptions, context: Mapping[str, Dims]) -> bool:
-    """Whether a variable of the `context` is in an equality that the trace has assumed."""
-    own = {x for dims in context.values() for dim in dims for x in variables_of(dim)}
-    return any(x in own or own & variables_of(y) for x, y in assumptions.known.items())
-
-
-def _fixed(context: Mapping[str, Dims], assumptions: Assumptions) -> dict[str, Dims]:
-    """The example's shapes, which the proof is then guarded by."""
-    with assumptions.active():
-        return {name: tuple(concrete(n) or n for n in dims) for name, dims in context.items()}
-
-
-def _why_not_reusable(run: _Run, is_causal: bool) -> str:
+def _why_not_reusable(run: Summary, is_causal: bool) -> str:
     """What keeps the cache of a whole run from serving another, or "" if nothing does."""
     if not is_causal:
         return "a token's keys may depend on later tokens"
@@ -405,7 +206,7 @@ def _why_not_reusable(run: _Run, is_causal: bool) -> str:
     return ""
 
 
-def _speaks_for_all_layers(run: _Run) -> bool:
+def _speaks_for_all_layers(run: Summary) -> bool:
     """The induction step: whether the sample layer's output has the form of its input.
 
     Both must be uninterpreted functions of the same arguments. No proof looks inside such a
@@ -424,7 +225,7 @@ def _speaks_for_all_layers(run: _Run) -> bool:
     )
 
 
-def _difference(continuation: _Run, reference: _Run) -> str:
+def _difference(continuation: Summary, reference: Summary) -> str:
     """How `continuation` differs from a whole run to the same end, or "" if it does not."""
     total = continuation.past + continuation.new
     if not continuation.abridgement.weights.isdisjoint(continuation.weights):
@@ -432,12 +233,12 @@ def _difference(continuation: _Run, reference: _Run) -> str:
     names = ["logits", *(cache.present for cache in continuation.caches)]
     for name, got, want in zip(names, continuation.outputs, reference.outputs, strict=True):
         dims = tuple(total if dim == _NEW else dim for dim in want.dims)
-        if got.dims != dims or got.term is not _element(want, dims, total):
+        if got.dims != dims or got.term is not part_of(want, dims, total):
             return f"{name!r} may differ from that of a run over the whole text"
     for got, want in zip(continuation.hidden, reference.hidden, strict=True):
         dims = tuple(continuation.new if dim == _NEW else dim for dim in want.dims)
         starts = [continuation.past if dim == _NEW else 0 for dim in want.dims]
-        if got.dims != dims or got.term is not _element(want, dims, total, starts):
+        if got.dims != dims or got.term is not part_of(want, dims, total, starts):
             return "a hidden state may differ from that of a run over the whole text"
     return ""
 
@@ -446,19 +247,3 @@ def _has_rows(present: Elements, cache: CacheTensor, count: Dim) -> bool:
     """Whether it has `count` rows, of a size that is fixed."""
     dims = list(present.dims)
     return dims.pop(cache.axis) == count and all(isinstance(length, int) for length in dims)
-
-
-def _last_row(logits: Elements) -> Elements:
-    if len(logits.dims) != 3:
-        return logits
-    batch, length, width = logits.dims
-    return Elements(logits.at([index(0, batch), length - 1, index(2, width)]), (batch, 1, width))
-
-
-def _element(output: Elements, dims: Dims, total: Dim, starts: Sequence[Dim] = ()) -> Term:
-    """A value of a whole run over `total` tokens, as a tensor of `dims` that begins at `starts`."""
-    coordinates = [
-        i + start for i, start in itertools.zip_longest(indices(dims), starts, fillvalue=0)
-    ]
-    values = binding([*indices(output.dims), _NEW], [*coordinates, total])
-    return terms.substituted(output.term, values)

@@ -91,11 +91,12 @@ class SymbolicRun(Trace):
     def has_unmasked_attention(self) -> bool:
         """Whether some value combines two tokens, and none tests which of them comes first."""
 
-        def relates_positions(x: Term) -> bool:
-            lengths = (variables_of(i.length) for i in x.variables if isinstance(i, Index))
-            return sum(any(type(n) is not ContextLength for n in each) for each in lengths) > 1
+        def is_position(x: object) -> bool:
+            """Whether `x` indexes tokens, and not an axis that is fixed or is the context's."""
+            lengths = variables_of(x.length) if isinstance(x, Index) else ()
+            return any(not isinstance(length, ContextLength) for length in lengths)
 
-        pairs = [x for x in self._terms.values() if relates_positions(x)]
+        pairs = [x for x in self._terms.values() if sum(map(is_position, x.variables)) > 1]
         return bool(pairs) and all(x.reads and not x.has_test for x in pairs)
 
     # Where the trace alone would stop, or would make something that terms cannot follow.

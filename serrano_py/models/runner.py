@@ -17,7 +17,7 @@ from serrano_py.core.containers import unboxed
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.device_arrays import Data, exported
 from serrano_py.core.dtypes import Array
-from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.stored_arrays import Weight
@@ -41,12 +41,9 @@ from serrano_py.models.calls import Call, names_in, upstream_in
 from serrano_py.models.requests import (
     Program,
     Request,
-    assignments_of,
     inputs_for,
     program_for,
-    value_named,
 )
-from serrano_py.models.unpadding import Unpadding
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
 from serrano_py.plan.steps import is_late

@@ -90,7 +90,7 @@ class State:
         return f"<State: {list(self._inputs)}>"
 
     def _carry_only(self, carry: Mapping[str, str]) -> None:
-        """Later runs read every value, but leave all except these as they are."""
+        """From now on runs replace only the values in `carry`. They still read all of them."""
         self._carry = tuple(carry.items())
         # Only a carried input can be fed an array with room to grow.
         self._values = {

@@ -123,7 +123,8 @@ def _shape(axes: _Axes, mask_shape: Sequence[int]) -> tuple[int, ...]:
 def _part(array: Array, axes: _Axes, row: int, length: int) -> Array:
     """A view of one row, as a batch of one without its padding."""
     cuts: dict[_Axis | int, slice] = {_Axis.BATCH: slice(row, row + 1), _Axis.LENGTH: slice(length)}
-    return array[*(cuts.get(axis, slice(None)) for axis in axes), ...]
+    index: tuple[Any, ...] = (*(cuts.get(axis, slice(None)) for axis in axes), ...)
+    return array[index]
 
 
 def _mask_named(graph: Graph, name: str) -> Symbol:

@@ -9,7 +9,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.delegates import Profiler
 from serrano_py.generation import Generator
-from serrano_py.generation.reuse import Prover
+from serrano_py.generation.summaries import Summarizer
 from tests import hub
 from tests.generation.test_decoders import summing
 
@@ -84,7 +84,10 @@ def merged(fault="", **options):
         nothing = graph.constant(np.zeros((0, HEADS, 1, WIDTH), np.float32))
         return *layer(w, ids, places, past[:2], cross, seen, is_causal), nothing, nothing
 
-    results = F.cond(graph.input("use_cache_branch", (1,), "bool"), with_cache, without_cache)
+    if fault == "not merged":  # as Optimum once wrote decoder_with_past_model.onnx
+        results = *with_cache()[:3], *past[2:]
+    else:
+        results = F.cond(graph.input("use_cache_branch", (1,), "bool"), with_cache, without_cache)
     for name, y in zip(["logits", *(f"present.{x}" for x in CACHE)], results, strict=True):
         graph.output(name, y)
     return sr.Model(graph, **options)
@@ -159,7 +162,7 @@ def test_without_optimization():
 
 def test_one_proof_serves_sources_of_all_lengths(model, monkeypatch):
     converse(model, 9)
-    monkeypatch.delattr(Prover, "_execute")
+    monkeypatch.delattr(Summarizer, "_execute")
     for length in (2, 5, 31):
         converse(model, length)
 
@@ -245,6 +248,11 @@ def test_a_context_that_is_absent_or_no_dictionary(model):
         Generator(model)
     with pytest.raises(sr.InputError, match="dictionary"):
         Generator(model, context=np.zeros((1, 7, SIZE)))
+
+
+def test_a_decoder_that_only_hands_on_the_encoders_keys():
+    with pytest.raises(sr.ModelError, match=r"computes 'present.0.encoder.key'.*merged"):
+        Generator(merged("not merged"), context=context_of(7))
 
 
 def test_a_context_that_only_the_graph_refuses():

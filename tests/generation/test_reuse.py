@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16, float8_e5m2
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.generation import Generator
-from serrano_py.generation.reuse import Prover
+from serrano_py.generation.summaries import Summarizer
 from serrano_py.graph.values import interpret
 from serrano_py.operators import NonZeroOperator, ScatterElementsOperator, ScatterNDOperator
 from serrano_py.operators.quantization import DynamicQuantizeLinearOperator
@@ -68,7 +68,7 @@ def reusable(graph, origin, start, end):
     If it is said to, NumPy must agree.
     """
     decoder = Generator(sr.Model(graph))._decoder
-    prover = Prover(decoder.runner, decoder._tensors, [], may_trace=True)
+    prover = decoder.prover(decoder.checked_context(None), may_trace=True)
     if not (prover.have_same_keys(origin, end) and prover.is_safe(start, end)):
         return False
     _, *past = outputs_of(graph, 0, origin)
@@ -351,7 +351,7 @@ def test_a_proof_for_each_length_does_not_stall_a_stream(monkeypatch):
 
 
 def test_streams_share_their_proofs_and_make_them_off_the_event_loop(monkeypatch):
-    model, threads, execute = sr.Model(decoder()), [], Prover._execute
+    model, threads, execute = sr.Model(decoder()), [], Summarizer._execute
 
     def noted(*arguments):
         threads.append(threading.current_thread())
@@ -363,7 +363,7 @@ def test_streams_share_their_proofs_and_make_them_off_the_event_loop(monkeypatch
     async def everyone():
         await asyncio.gather(*map(listen, [4, 7, 9]))
 
-    monkeypatch.setattr(Prover, "_execute", noted)
+    monkeypatch.setattr(Summarizer, "_execute", noted)
     asyncio.run(everyone())
     assert len(threads) == 2  # a whole run, and a continuation
     assert threading.current_thread() not in threads

@@ -77,15 +77,16 @@ def score(k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, 
     heads, (head, tile) = attention.heads, grid.locate(k, number)
     (q, keys, _), panel = heads.matrices(k, head), k.scratch(attention.tile.dtype)
     queries, packed = Rows(q, heads.q.down, heads.queries), Panel(panel, heads.depth)
-    done = k.variable(0)
+    nr, first_to_pack = attention.tile.nr, k.variable(tile.left)
     if attention.one_query is not None:
         with k.when(heads.queries == 1):
-            done.value, across = tile.width & -attention.tile.nr, heads.keys.across
-            source = Matrix(keys + tile.left * across, 1, across, heads.depth, done.value)
-            attention.one_query.with_keys(
-                q, source, buffers.scores_of(heads, head, tile.left).start
-            )
-    for first, count in k.blocks(tile.left + done.value, tile.left + tile.width, attention.tile.nr):
+            # Whole panels are read in place, and a short last one is packed. NR is a power of two.
+            in_place, across = tile.width & -nr, heads.keys.across
+            source = Matrix(keys + tile.left * across, 1, across, heads.depth, in_place)
+            scores = buffers.scores_of(heads, head, tile.left).start
+            attention.one_query.with_keys(q, source, scores)
+            first_to_pack.value = tile.left + in_place
+    for first, count in k.blocks(first_to_pack.value, tile.left + tile.width, nr):
         attention.pack_keys(keys, first, count, panel)
         attention.multiply(queries, packed, buffers.scores_of(heads, head, first))
 
@@ -101,7 +102,7 @@ def weigh_values(
 ) -> None:
     heads, nr, (head, tile) = attention.heads, attention.tile.nr, grid.locate(k, number)
     v, packed = heads.matrices(k, head)[2], k.scratch(attention.tile.dtype)
-    end, done = tile.left + tile.width, k.variable(tile.left)
+    end, first_to_pack = tile.left + tile.width, k.variable(tile.left)
     if attention.one_query is not None:
         with k.when(heads.queries == 1):
             for first, count in k.blocks(tile.left, end, KEY_BLOCK):
@@ -110,8 +111,8 @@ def weigh_values(
                     Matrix(v + first * heads.v.down, heads.v.down, 1, count, heads.features),
                     buffers.partial_of(heads, head, first).start,
                 )
-            done.value = end
-    for first, count in k.blocks(done.value, end, KEY_BLOCK):
+            first_to_pack.value = end
+    for first, count in k.blocks(first_to_pack.value, end, KEY_BLOCK):
         for key, taken in k.blocks(0, count, _VALUES_AT_ONCE):
             attention.pack_values(k, v, first + key, taken, Strided(packed + key * nr, KEY_BLOCK))
         weights = Rows(*buffers.scores_of(heads, head, first), heads.queries)

@@ -22,12 +22,14 @@ from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.dtypes import DType
 from serrano_py.scalar.expression import Scalar, ordered
 
-_KEYS_AHEAD = 32  # to prefetch
-_MOST_VECTORS = 8  # of sums, which stay in registers
+#: How far ahead keys and values are prefetched.
+_KEYS_AHEAD = 32
+#: The most vectors of sums at a time, so that they stay in registers.
+_MOST_VECTORS = 8
 
 
 class Products(NamedTuple):
-    """Routines of a row, a `Matrix`, and where to put their product."""
+    """Two routines. Each takes the address of a row, a `Matrix`, and that of their product."""
 
     with_keys: Any
     with_values: Any
