@@ -38,12 +38,7 @@ from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.models.calls import Call, names_in, upstream_in
-from serrano_py.models.requests import (
-    Program,
-    Request,
-    inputs_for,
-    program_for,
-)
+from serrano_py.models.requests import Program, Request, inputs_for, program_for
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
 from serrano_py.plan.steps import is_late

@@ -124,7 +124,7 @@ def _part(array: Array, axes: _Axes, row: int, length: int) -> Array:
     """A view of one row, as a batch of one without its padding."""
     cuts: dict[_Axis | int, slice] = {_Axis.BATCH: slice(row, row + 1), _Axis.LENGTH: slice(length)}
     index: tuple[Any, ...] = (*(cuts.get(axis, slice(None)) for axis in axes), ...)
-    return array[index]
+    return cast(Array, array[index])  # the ellipsis keeps a scalar an array
 
 
 def _mask_named(graph: Graph, name: str) -> Symbol:
