@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from serrano_py.core.layout import Layout
     from serrano_py.core.operator import Operator
     from serrano_py.plan.plan import BoundPlan
-    from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, Predicate, View
+    from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, Predicate, View, Word
 
 #: Is told the number of a launch, and the times at which it began and each from there on ended.
 Stamp = Callable[[int, Sequence[float]], Any]
@@ -70,6 +70,9 @@ class NativeControl(Protocol):
 
     def predicate(self, launch: KernelLaunch, predicate: Predicate) -> None:
         """Make `launch` do nothing unless its side of a branch is taken."""
+
+    def alternate(self, launch: KernelLaunch, is_odd: View, words: Sequence[Word]) -> None:
+        """Make `launch` take these `words` in place of its own whenever the bool `is_odd`."""
 
 
 class Failure(NamedTuple):

@@ -18,10 +18,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from serrano_py.compiler.fusion import FusedNode
 from serrano_py.compiler.rewrites.matching import reads_rows
-from serrano_py.core.sizes import nominal
+from serrano_py.core.layout import Layout
+from serrano_py.core.sizes import Dims, nominal, product
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.views import SliceOperator, Slicing
 from serrano_py.plan.steps import Buffer, View
+
+#: The fewest elements of a window for which it pays to launch a copy for each edge around it.
+_FEWEST_FRAMED = 1 << 15
 
 
 class Residents:
@@ -76,6 +81,26 @@ def stored_inputs(node: FusedNode) -> Iterator[Symbol]:
     """What `node` reads from memory, through its parts too."""
     for x in node.inputs:
         yield from stored_inputs(node.parts[x]) if x in node.parts else [x]
+
+
+def thin_frame(op: Slicing, dims: Dims) -> list[SliceOperator]:
+    """The slices around the window of `op`, if that is large and nearly all of these `dims`.
+
+    A stencil cannot be written over what it reads. It goes to a new buffer, and only these are
+    copied there.
+    """
+    cuts = [*op.cuts(dims)]
+    inside = nominal(product(op.window(Layout.dense(dims)).dims))
+    if any(cut.step != 1 for cut in cuts) or inside < max(
+        _FEWEST_FRAMED, 0.9 * nominal(product(dims))
+    ):
+        return []
+    return [
+        SliceOperator([start], [end], [cut.axis])
+        for cut in cuts
+        for start, end in ((0, cut.start), (cut.start + cut.length, dims[cut.axis]))
+        if start != end
+    ]
 
 
 def are_worth_moving(survivors: Sequence[Symbol], whole: View) -> bool:

@@ -9,6 +9,7 @@ step's launches are, in order:
     the head
     the rest of the body, whose last launch goes back to the head
     the end, which does nothing, and which the head goes to when the loop is over
+    a copy of each carry that has ended in its spare buffer (`double_buffering.py`)
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 from serrano_py.compiler.bodies import NotNativeError, draws_for, lower_body, moves_for, trace_body
+from serrano_py.compiler.double_buffering import DoubleBuffers, is_large
 from serrano_py.core.dtypes import INT64
 from serrano_py.core.layout import Layout
 from serrano_py.core.sizes import Dim, smaller
@@ -32,8 +34,6 @@ if TYPE_CHECKING:
 
 #: The iterations that a loop is taken to have if data decides them: too many to run unstoppably.
 _MANY = 1 << 20
-#: The elements of a carry whose copy is worth sharing among threads.
-_LARGE_CARRY = 1 << 15
 
 
 def iterations_of(op: ControlFlow, inputs: Sequence[View]) -> Dim:
@@ -84,10 +84,17 @@ def lower_loop(
     else:
         own = [*carried, *slices]
     overwritten = {view.buffer for view in (*own, draws) if view}
+    # The head stacks a carry's history before each iteration, so the body may overwrite it.
+    before = dict(zip(op.body.inputs[: op.carried], carried, strict=False))
+    stacks = [*zip(op.body.outputs[len(carried) :], outputs[op.carried :], strict=True)]
+    history = [(before[y], stack) for y, stack in stacks if y in before]
+    stacks = [(y, stack) for y, stack in stacks if y not in before]
+    body = op.body.only(range(len(carried))).giving([y for y, _ in stacks])
     try:
         arguments, donated = [*own, *inputs[formals:]], {x.buffer for x in carried}
-        inner, results = lower_body(step, trace, op.body, arguments, draws, donated, carried)
-        moves, rows = _hand_on(inner, results, carried, overwritten)
+        inner, results = lower_body(step, trace, body, arguments, draws, donated, carried)
+        doubles = DoubleBuffers(inner, results, carried)
+        moves, rows = _hand_on(inner, results, [*map(doubles.other, carried)], overwritten)
         inner.close_copies()
     finally:
         trace.dismantle()
@@ -99,15 +106,20 @@ def lower_loop(
             begun,
             scanned[0].dims[0],
             carried=moves,
-            stacked=[*zip(rows, outputs[op.carried :], strict=True)],
+            stacked=[(row, stack) for row, (_, stack) in zip(rows, stacks, strict=True)],
+            saved=[(x, doubles.other(x), stack) for x, stack in history],
             sliced=[*zip(map(step.dense, scanned), slices, strict=True)],
             reverse=op.reverse,
         )
     overwritten.update(buffer for each in inner.steps for buffer in each.overwrites)
+    overwritten.update(spare.buffer for spare in doubles.spares.values())
     if outer_draws and draws and any(draws.buffer in each.buffers for each in inner.steps):
         head = head._replace(draws=(outer_draws, draws), is_map=op.is_map)
-    end = _repeat(step, head, _hoist_invariants(step, head, inner.steps, overwritten))
+    repeated = _hoist_invariants(step, head, inner.steps, overwritten)
+    end = _repeat(step, head._replace(is_odd=doubles.alternate(step, repeated)), repeated)
     end.body, end.is_conditional = inner.steps if is_shown else (), isinstance(op, LoopOperator)
+    for launch in doubles.last_copies:
+        step.launch(launch)
 
 
 def _hand_on(
@@ -119,7 +131,7 @@ def _hand_on(
     body's last launches, which threads can share.
     """
     pairs = moves_for(inner, results, carried, overwritten)
-    large = {carry.buffer for _, carry in pairs if not _is_small(carry.size)}
+    large = {carry.buffer for _, carry in pairs if is_large(carry.size)}
     rows = [inner.copy(y) if y.buffer in large else inner.dense(y) for y in results[len(carried) :]]
     moves = []
     for y, carry in pairs:
@@ -128,10 +140,6 @@ def _hand_on(
         else:
             moves.append((inner.dense(y), carry))
     return moves, rows
-
-
-def _is_small(size: Dim) -> bool:
-    return isinstance(size, int) and size < _LARGE_CARRY
 
 
 def _hoist_invariants(

@@ -11,7 +11,7 @@ from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.bodies import NotNativeError
 from serrano_py.compiler.branches import lower_branch
 from serrano_py.compiler.fusion import FusedNode, fuse
-from serrano_py.compiler.in_place import Residents, are_worth_moving
+from serrano_py.compiler.in_place import Residents, are_worth_moving, thin_frame
 from serrano_py.compiler.loops import iterations_of, lower_loop
 from serrano_py.compiler.piecewise import Joined, boxes
 from serrano_py.compiler.primitives import Category, can_refuse, category_of
@@ -430,6 +430,16 @@ class Lowering:
             return whole.laid_out(window.reshape(value.spec.dims) or window if part else window)
 
         is_in_step = part and self._residents.reads_only_in_step(part, window_of(self.view(x)))
+        if (
+            part
+            and not (is_in_step and self._can_take_over(x))
+            and (edges := thin_frame(op, x.spec.dims))
+        ):
+            old, (new,) = self.view(x), self._outputs(node, self.allocate(x.spec.dims, x.dtype))
+            self._lower(part, window_of(new))
+            for edge in edges:
+                self.copy(*(each.laid_out(edge.window(each.layout)) for each in (old, new)))
+            return
         if part and not is_in_step and self._can_take_over(x):
             self._lower(part)  # to memory of its own, since it reads what the update overwrites
             part = None

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.compiler import precision, ranks, rewrites
+from serrano_py.compiler import precision, ranks, repeated_scans, rewrites
 from serrano_py.compiler.expansions import Expansion, appearance
 from serrano_py.compiler.induction import Inductions
 from serrano_py.compiler.measures import Measures
@@ -105,6 +105,8 @@ class Trace(Graph):
         self.inductions = Inductions()
         self._unbound: set[Symbol] = set()
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
+        #: Those that a later scan may be merged into.
+        self._scans: set[Operation] = set()
         self._constants: dict[Hashable, Symbol] = {}
         self._measures = Measures()
         self._readers = Counter[Symbol]()
@@ -356,13 +358,31 @@ class Trace(Graph):
             is_typed = isinstance(op, ScanOperator) and op.takes(inputs)
             if not (is_typed and all(map(self._is_bound, self._infer(op, inputs)))):
                 raise _DependsOnDataError
-            return self._as_written(op, inputs)
+            assert isinstance(op, ScanOperator)
+            return self._scan(op, inputs)
         if self._pin is not None or not _is_repeatable(op):
             return self._add_anew(op, inputs)
         key = (settings.signature_of(op), *map(id, inputs))
         if key not in self._added:
             self._added[key] = self._add_anew(op, inputs)
         return self._added[key]
+
+    def _scan(self, op: ScanOperator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
+        """A node of its own, unless it repeats an earlier scan, which then does its work too."""
+        if self._pin is not None or not repeated_scans.is_mergeable(op):
+            return self._as_written(op, inputs)
+        for earlier in inputs[0].readers:
+            if earlier in self._scans and (found := repeated_scans.merged(earlier, op, inputs)):
+                earlier.operator, positions = found
+                for spec in self._infer(op, inputs)[op.carried :]:
+                    earlier.outputs += (
+                        y := self._source(self.fresh_name("Stack"), spec, Role.RESULT),
+                    )
+                    y.operation = earlier
+                return [earlier.outputs[position] for position in positions]
+        outputs = self._as_written(op, inputs)
+        self._scans.add(self.operations[-1])
+        return outputs
 
     def _stays_to_be_seen(self) -> bool:
         """Whether the branch or loop in hand is kept for delegates, even if sizes decide it.

@@ -1,9 +1,10 @@
 """The gradient of a scan, which is backpropagation through time.
 
 A forward scan saves the carry that each iteration began with, and the results of its matrix
-products. A reverse scan then applies the gradient of the body, and recomputes whatever else that
-needs. Both are ordinary scans, so any order of derivative works, and the cost is linear in the
-length. `graph/iterations.py` moves the sums for the weights' gradients out of the reverse scan.
+products. Of a carry that is only read a few rows at a time, it saves those rows. A reverse scan
+then applies the gradient of the body, and recomputes whatever else that needs. Both are ordinary
+scans, so any order of derivative works, and the cost is linear in the length. `graph/iterations.py`
+moves the sums for the weights' gradients out of the reverse scan.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from serrano_py.core.dtypes import INT64, is_float, widened
 from serrano_py.core.operator import Gradients
+from serrano_py.core.sizes import nominal
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.autodiff import weighted_gradients
 from serrano_py.graph.bodies import Body
@@ -23,15 +25,30 @@ from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors, floats_following
 from serrano_py.graph.usage import Usage, is_stored
 from serrano_py.operators.composite import widen
-from serrano_py.operators.creation import ZerosLikeOperator, is_zeros
+from serrano_py.operators.creation import ShapeOperator, ZerosLikeOperator, is_zeros
+from serrano_py.operators.indexing import GatherNDOperator, GatherOperator
 from serrano_py.operators.layers import FullyConnectedOperator
 from serrano_py.operators.linear import GemmOperator, MatMulOperator
+from serrano_py.operators.scattering import ScatterNDOperator
+from serrano_py.operators.updates import PutOperator, UpdateSliceOperator
+from serrano_py.operators.views import ViewOperator
 
 if TYPE_CHECKING:
     from serrano_py.graph.scans import ScanOperator
 
 #: The forward scan saves the results of these. The reverse scan recomputes everything else.
 _COSTLY = (MatMulOperator, GemmOperator, FullyConnectedOperator)
+#: These pick or replace elements of their first input, whose values decide no shape and no error.
+_INDEXING = (
+    ViewOperator,
+    GatherOperator,
+    GatherNDOperator,
+    PutOperator,
+    UpdateSliceOperator,
+    ScatterNDOperator,
+)
+#: A part of a carry is small if so many of it fit in the whole.
+_SMALL_PART = 16
 
 
 def scan_gradients(
@@ -86,13 +103,17 @@ def scan_gradients(
 
     products = [each.outputs[0] for each in body.operations if isinstance(each.operator, _COSTLY)]
     kept = [*carry, *filter(iterations.is_worth_stacking, products)]
-    kept = _read_among(kept, [*carried.values(), *stacked])
+    results = [*carried.values(), *stacked]
+    stand_ins, parts = _read_in_parts(body, carry, kept, results, iterations)
+    kept = [x for x in _read_among([*kept, *parts], results) if x not in stand_ins]
     forward = dict(zip(carry, body.outputs, strict=False))
-    scan = functools.partial(_scan, type(op), captured, shapes)
-    _, history = scan(op.reverse, forward, given, kept, outer, last=False)
+    scan = functools.partial(_scan, type(op), shapes)
+    _, history = scan(op.reverse, forward, given, captured, kept, outer, last=False)
 
     scanned = [*given, *kept, *(g for index, g in seeds.items() if index >= op.carried)]
-    last, stacks = scan(not op.reverse, carried, scanned, stacked, outer | history)
+    last, stacks = scan(
+        not op.reverse, carried, scanned, [*captured, *stand_ins], stacked, outer | history
+    )
 
     found = {x: last[g] for x, g in returned.items()}
     found |= {x: stacks[grads[x]] for x in rows if x in active}
@@ -130,6 +151,46 @@ def _of_one_iteration(
     return dict(zip(wrt, grads, strict=True))
 
 
+def _read_in_parts(
+    body: Body, carry: Sequence[Symbol], kept: Sequence[Symbol], results: Sequence[Symbol],
+    iterations: Iterations,
+) -> tuple[dict[Symbol, None], list[Symbol]]:  # fmt: skip
+    """The carried values of which `results` need only the shapes and small parts; and those parts.
+
+    The forward scan saves the parts, and the initial value stands in for the whole. One that is
+    needed whole has its parts recomputed, which may need another whole, so this is a fixed point.
+    """
+    while True:
+        parts = [*filter(iterations.is_worth_stacking, _small_parts(body, carry))]
+        read = _read_for_elements(results, {*kept, *parts})
+        if read.isdisjoint(carry):
+            return dict.fromkeys(carry), parts
+        carry = [x for x in carry if x not in read]
+
+
+def _small_parts(body: Body, wholes: Sequence[Symbol]) -> list[Symbol]:
+    """The rows and elements that `body` reads from these values, and from updates of them."""
+    sizes, parts = {x: nominal(x.spec.size) for x in wholes}, []
+    for each in body.operations:
+        if isinstance(each.operator, _INDEXING) and (x := each.inputs[0]) in sizes:
+            (y,) = each.outputs
+            if nominal(y.spec.size) * _SMALL_PART <= sizes[x]:
+                parts.append(y)
+            else:
+                sizes[y] = sizes[x]
+    return parts
+
+
+def _read_for_elements(results: Sequence[Symbol], given: set[Symbol]) -> set[Symbol]:
+    """The values of which `results` need more than the shape, if they start from the `given`."""
+    read = set(results)
+    for each in reversed(ancestors(results, given)):
+        is_unread = isinstance(each.operator, _INDEXING) and each.outputs[0] not in read
+        is_measured = is_unread or isinstance(each.operator, ShapeOperator)
+        read.update(each.inputs[1:] if is_measured else each.inputs)
+    return read
+
+
 def _read_among(given: Sequence[Symbol], results: Sequence[Symbol]) -> list[Symbol]:
     read = {*results, *(x for each in ancestors(results, set(given)) for x in each.inputs)}
     return [x for x in given if x in read]
@@ -137,11 +198,11 @@ def _read_among(given: Sequence[Symbol], results: Sequence[Symbol]) -> list[Symb
 
 def _scan(
     kind: type[ScanOperator],
-    captured: Sequence[Symbol],
     shapes: Mapping[Symbol, Symbol],
     reverse: bool,
     carried: dict[Symbol, Symbol],
     scanned: Sequence[Symbol],
+    captured: Sequence[Symbol],
     stacked: Sequence[Symbol],
     outer: dict[Symbol, Symbol],
     last: bool = True,

@@ -116,6 +116,10 @@ class LoopHead(NamedTuple):
     #: The last iteration's row of each target is written, and the next one's of each source read.
     stacked: Sequence[tuple[View, View]] = ()
     sliced: Sequence[tuple[View, View]] = ()
+    #: A carry in even and in odd iterations, and a stack of the values that each begins with.
+    saved: Sequence[tuple[View, View, View]] = ()
+    #: A bool that says whether an odd number of iterations have ended.
+    is_odd: View | None = None
     reverse: bool = False
     #: Where the body reads the iteration's number; and a bool that ends the loop if it is false.
     number: View | None = None

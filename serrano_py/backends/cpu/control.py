@@ -42,8 +42,8 @@ _SAMPLING_PERIOD = 32
 class _Launched(Call):
     """A launch, as a routine that takes the number of a tile."""
 
-    def __init__(self, launch: KernelLaunch) -> None:
-        self._words = list(launch.words)
+    def __init__(self, words: Sequence[Word]) -> None:
+        self._words = list(words)
 
     def words(self, target: Target) -> list[Word]:
         return self._words
@@ -62,7 +62,11 @@ class CpuControl:
     target: Target
 
     def predicate(self, launch: KernelLaunch, predicate: Predicate) -> None:
-        call = Call(predicated, predicate=predicate, launch=_Launched(launch))
+        call = Call(predicated, predicate=predicate, launch=_Launched(launch.words))
+        launch.words, launch.inlined = call.words(self.target), None
+
+    def alternate(self, launch: KernelLaunch, is_odd: View, words: Sequence[Word]) -> None:
+        call = Call(alternating, is_odd=is_odd, even=_Launched(launch.words), odd=_Launched(words))
         launch.words, launch.inlined = call.words(self.target), None
 
     def loop_head(self, head: LoopHead, body: Sequence[Launch]) -> KernelLaunch:
@@ -75,8 +79,10 @@ class CpuControl:
         stacked = tuple(move(y, ys, y) for y, ys in head.stacked)
         sliced = tuple(move(xs, x, x) for xs, x in head.sliced)
         bound: Any = head._replace(carried=carried, stacked=stacked, sliced=sliced)  # type: ignore[arg-type]
-        bound = bound._replace(reverse=bool(head.reverse))
-        copying = sum(each.nbytes for each in (*carried, *stacked, *sliced)) // 16
+        saved = tuple((move(even, ys, even), odd) for even, odd, ys in head.saved)
+        bound = bound._replace(reverse=bool(head.reverse), saved=saved)
+        moves = *carried, *stacked, *sliced, *(each for each, _ in saved)
+        copying = sum(each.nbytes for each in moves) // 16
         kernels = [each for each in body if isinstance(each, KernelLaunch) and each.closes is None]
         scratch: Dim = 0
         if len(kernels) < len(body):  # only the walker can run Python's steps, or an inner loop
@@ -94,7 +100,7 @@ class CpuControl:
 def _as_inline(kernels: Sequence[KernelLaunch]) -> tuple[tuple[Any, Dim], ...]:
     """For each launch, a formula to write out or a routine to call, and its tiles."""
     written = [each for each in kernels if each.inlined is not None][:_MOST_INLINED]
-    return tuple((x.inlined if x in written else _Launched(x), x.tiles) for x in kernels)
+    return tuple((x.inlined if x in written else _Launched(x.words), x.tiles) for x in kernels)
 
 
 def _inline_iterations(cycles: int) -> int:
@@ -111,6 +117,13 @@ def predicated(k: Kernel, tile: Value, /, predicate: Any, launch: Routine) -> No
         with ledger.if_watched(*k.own_task()) as tally:
             tally.iterations = 1
     launch(tile)
+
+
+def alternating(k: Kernel, tile: Value, /, is_odd: Pointer, even: Routine, odd: Routine) -> None:
+    with k.when(is_odd[0]):
+        odd(tile)
+        k.leave()
+    even(tile)
 
 
 def run_inline(
@@ -160,7 +173,9 @@ def next_iteration(k: Kernel, tile: Value, /, head: Any) -> None:
             copy(move, target=limit - begun if head.reverse else begun - 1)
         for move in head.carried:
             copy(move)
-    is_over = begun >= limit
+    is_over, is_odd = begun >= limit, (begun & 1) != 0
+    if head.is_odd is not None:
+        head.is_odd[0] = is_odd
     with k.when(is_over if head.condition is None else is_over | ~head.condition[0]):
         with ledger.if_watched(*k.own_task()) as tally:
             tally.begun = 0
@@ -168,6 +183,9 @@ def next_iteration(k: Kernel, tile: Value, /, head: Any) -> None:
     row = limit - 1 - begun if head.reverse else begun
     for move in head.sliced:
         copy(move, source=row)
+    for move, odd in head.saved:
+        source = k.select(is_odd, odd.integer(), move.source.integer()).pointer(BYTE)
+        copy(move._replace(source=source), target=row)
     if head.number is not None:
         head.number[0] = begun
     if head.draws is not None:

@@ -6,8 +6,9 @@ this table too, and those that it leaves without a reader are dropped before fus
 
 A rewrite answers in one of four ways (`matching.Outcome`). If none replaces the node, it is a
 primitive, and is added as it is. No rewrite changes a result, except that "multiply quantized
-values" rounds less often than the graph does, and that "keep the KV cache narrow" and "multiply
-narrow floats" round where the graph does and the trace would not have.
+values" rounds less often than the graph does, that "keep the KV cache narrow" and "multiply narrow
+floats" round where the graph does and the trace would not have, and that "add a sparse term in
+place" keeps a -0.0 and adds the updates of a repeated index one by one.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from serrano_py.compiler.rewrites import (
     quantized,
     shared_matrices,
     slices,
+    sparse_sums,
     views,
     windows,
 )
@@ -72,6 +74,7 @@ REWRITES = (
     Rewrite("sink a reshape below elementwise", FormulaOperator, views.sink_below_elementwise),
     Rewrite("keep reduced axes", FormulaOperator, views.keep_reduced_axes),
     Rewrite("rematerialize an outer product", FormulaOperator, outer_products.rematerialize),
+    Rewrite("add a sparse term in place", FormulaOperator, sparse_sums.add_in_place),
     Rewrite("transpose before restacking", TransposeOperator, operands.transpose_before_restacking),
     Rewrite("gather before widening", GatherOperator, narrow_floats.gather_before_widening),
     Rewrite("gather by strides", GatherOperator, views.gather_by_strides),

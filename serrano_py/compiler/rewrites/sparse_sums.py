@@ -1,0 +1,76 @@
+"""Adding what is 0 outside a slice or a few rows, at the cost of only those.
+
+The gradient of `x[1:]` or of `x[i]` has the shape of `x`, and a value that is read in several
+places gets a sum of such terms. Done literally, each would be filled with zeros and then added
+whole. As an update of the sum so far, it happens in place (`compiler/in_place.py`).
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from serrano_py.compiler.rewrites.matching import Node, Outcome, input_of
+from serrano_py.core.sizes import nominal
+from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.indexing import ScatterOperator
+from serrano_py.operators.updates import UpdateSliceOperator
+from serrano_py.operators.views import (
+    BroadcastOperator,
+    ReshapeOperator,
+    SliceOperator,
+    UnsliceOperator,
+)
+
+if TYPE_CHECKING:
+    from serrano_py.compiler.trace import Trace
+
+#: A smaller sum is one formula, which costs less than a launch for each term.
+_FEWEST_ELEMENTS = 256
+#: Updates of one index are added one by one to the sum, and no longer to each other first. With few
+#: of them that loses no accuracy.
+_MOST_INDICES = 256
+
+
+def add_in_place(trace: Trace, node: Node[FormulaOperator]) -> Outcome:
+    """x + (zeros, but for a part) is x with that part added to."""
+    op, terms, (spec, *others) = node
+    if others or len(terms) != 2 or any(x.spec != spec for x in terms):
+        return None
+    is_sum = op.roots[0].primitive == "add" and all(
+        x.primitive == "argument" for x in op.roots[0].args
+    )
+    if not (is_sum and trace.options.is_for_cpu) or nominal(spec.size) < _FEWEST_ELEMENTS:
+        return None
+    for total, term in (terms, terms[::-1]):
+        if (result := _added(trace, total, term)) is not None:
+            return [result]
+    return None
+
+
+def _added(trace: Trace, total: Symbol, term: Symbol) -> Symbol | None:
+    """The sum as an update of `total`, if `term` is sparse."""
+    made = term.operation
+    if made is None or made in trace.as_written or not trace.may_redo(made):
+        return None
+    op = made.operator
+    if isinstance(op, UnsliceOperator):
+        window = op.starts, op.ends, op.axes, op.steps
+        return UpdateSliceOperator(*window)(total, SliceOperator(*window)(total) + made.inputs[0])
+    if _is_scattered(term):
+        return op(total, *made.inputs[1:])
+    if (flat := input_of(ReshapeOperator, term)) is not None and _is_scattered(flat):
+        return (total.reshape(flat.spec.dims) + flat).reshape(term.spec.dims)
+    return None
+
+
+def _is_scattered(x: Symbol) -> bool:
+    """Whether `x` is zeros with a few updates added."""
+    made = x.operation
+    if made is None or not isinstance(made.operator, ScatterOperator):
+        return False
+    data, indices, _ = made.inputs
+    fill = input_of(BroadcastOperator, data)
+    is_zeros = fill is not None and fill.known is not None and not fill.known.any()
+    is_few = nominal(indices.spec.size) <= _MOST_INDICES
+    return made.operator.reduction == "add" and is_zeros and is_few
