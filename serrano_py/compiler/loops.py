@@ -1,6 +1,6 @@
 """A loop as one step, whose launches the walker repeats without coming back to Python.
 
-The body always reads and writes the same buffers (`bodies.py`), and updates the carry in place
+The body reads and writes buffers that are fixed (`bodies.py`), and updates the carry in place
 where it can (`in_place.py`). Between iterations one kernel, the *head*, copies what else the last
 iteration made to where it belongs, fetches the next slices, and says when the loop is over. The
 step's launches are, in order:

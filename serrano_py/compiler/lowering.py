@@ -14,7 +14,7 @@ from serrano_py.compiler.fusion import FusedNode, fuse
 from serrano_py.compiler.in_place import Residents, are_worth_moving, thin_frame
 from serrano_py.compiler.loops import iterations_of, lower_loop
 from serrano_py.compiler.piecewise import Joined, boxes
-from serrano_py.compiler.primitives import Category, can_refuse, category_of
+from serrano_py.compiler.primitives import Category, PredicatedOperator, can_refuse, category_of
 from serrano_py.compiler.trace import Trace
 from serrano_py.core import inference, settings
 from serrano_py.core.cancellation import check_cancelled
@@ -359,7 +359,8 @@ class Lowering:
             raise NotNativeError("this device has no native control flow")
         if op._has_effects or (is_shown and self.trace.options.interprets):
             raise NotNativeError("it holds a user's code, or a node that a delegate watches")
-        if not is_loop and not (isinstance(op, IfOperator) and self.is_in_loop):
+        is_predicated = isinstance(op, IfOperator if self.is_in_loop else PredicatedOperator)
+        if not (is_loop or is_predicated):
             raise NotNativeError("only a loop, and a branch inside one, is compiled whole")
         if any(x.buffer.home is Home.LATE for x in operands):
             raise NotNativeError("it takes or gives a sequence, or a shape that depends on data")
@@ -430,11 +431,8 @@ class Lowering:
             return whole.laid_out(window.reshape(value.spec.dims) or window if part else window)
 
         is_in_step = part and self._residents.reads_only_in_step(part, window_of(self.view(x)))
-        if (
-            part
-            and not (is_in_step and self._can_take_over(x))
-            and (edges := thin_frame(op, x.spec.dims))
-        ):
+        needs_copy = not (is_in_step and self._can_take_over(x))
+        if part and needs_copy and (edges := thin_frame(op, x.spec.dims)):
             old, (new,) = self.view(x), self._outputs(node, self.allocate(x.spec.dims, x.dtype))
             self._lower(part, window_of(new))
             for edge in edges:

@@ -73,10 +73,8 @@ def _output_numbers(body: Body, inputs: Sequence[int], table: dict[Hashable, int
 
     for each in body.operations:
         op = each.operator
-        key = (
-            id(op) if op._holds_graphs else settings.signature_of(op),
-            *map(number_of, each.inputs),
-        )
+        has_signature = settings.is_ours(type(op)) and not op._holds_graphs
+        key = settings.signature_of(op) if has_signature else id(op), *map(number_of, each.inputs)
         numbers |= {y: _number(table, (key, index)) for index, y in enumerate(each.outputs)}
     return [*map(number_of, body.outputs)]
 

@@ -20,7 +20,7 @@ from serrano_py.compiler import precision, ranks, repeated_scans, rewrites
 from serrano_py.compiler.expansions import Expansion, appearance
 from serrano_py.compiler.induction import Inductions
 from serrano_py.compiler.measures import Measures
-from serrano_py.compiler.primitives import can_refuse
+from serrano_py.compiler.primitives import PredicatedOperator, can_refuse
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.dtypes import FLOAT32, Array, DType, frozen
@@ -354,6 +354,8 @@ class Trace(Graph):
             decided = None if op._has_effects or self._stays_to_be_seen() else op.decided(inputs)
             if decided is not None:
                 return decided
+            if isinstance(op, PredicatedOperator):
+                return self._as_written(op, inputs)
             # A composite can go on after a scan in it, unless data decides the scan's shapes.
             is_typed = isinstance(op, ScanOperator) and op.takes(inputs)
             if not (is_typed and all(map(self._is_bound, self._infer(op, inputs)))):
@@ -369,16 +371,14 @@ class Trace(Graph):
 
     def _scan(self, op: ScanOperator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         """A node of its own, unless it repeats an earlier scan, which then does its work too."""
-        if self._pin is not None or not repeated_scans.is_mergeable(op):
+        if self._pin is not None or self.options.interprets or not repeated_scans.is_mergeable(op):
             return self._as_written(op, inputs)
         for earlier in inputs[0].readers:
             if earlier in self._scans and (found := repeated_scans.merged(earlier, op, inputs)):
                 earlier.operator, positions = found
                 for spec in self._infer(op, inputs)[op.carried :]:
-                    earlier.outputs += (
-                        y := self._source(self.fresh_name("Stack"), spec, Role.RESULT),
-                    )
-                    y.operation = earlier
+                    y = self._source(self.fresh_name("Stack"), spec, Role.RESULT)
+                    y.operation, earlier.outputs = earlier, (*earlier.outputs, y)
                 return [earlier.outputs[position] for position in positions]
         outputs = self._as_written(op, inputs)
         self._scans.add(self.operations[-1])

@@ -12,11 +12,15 @@ from typing import Any
 
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import is_builtin
+from serrano_py.core.sizes import Atom, Size, atoms_of
 from serrano_py.core.specs import TensorSpec
+from serrano_py.graph.editing import connect
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.graph.values import is_determined
+from serrano_py.operators.creation import Measure
 from serrano_py.operators.random import RandomOperator
 
 #: `build(graph, *inputs)` adds nodes to the graph and returns their results.
@@ -99,6 +103,14 @@ def _may_not_repeat(op: Operator) -> bool:
     return not is_builtin(op) or isinstance(op, RandomOperator) or any(map(_may_not_repeat, inner))
 
 
+def _atoms(values: Sequence[Symbol]) -> set[Atom]:
+    """The open lengths in the shapes of these values, and in those of them that are known."""
+    dims = [dim for x in values for dim in x.spec.dims]
+    known = (x.known for x in values if x.known is not None and x.known.dtype == object)
+    dims += [n for array in known for n in array.flat]
+    return {atom for dim in dims if isinstance(dim, Size) for atom in atoms_of(dim)}
+
+
 def _by_names(graph: Graph, inputs: list[str], outputs: list[str]) -> Body:
     return Body(graph, [graph[name] for name in inputs], [graph[name] for name in outputs])
 
@@ -107,14 +119,20 @@ Builder = Callable[..., Sequence[Any]]
 
 
 def carve(
-    graph: Graph, builders: Sequence[Builder], formals: Sequence[TensorSpec] = ()
+    graph: Graph,
+    builders: Sequence[Builder],
+    formals: Sequence[TensorSpec] = (),
+    initial: Sequence[Symbol] | None = None,
 ) -> tuple[list[Body], list[Symbol]]:
     """Call each builder, and move the nodes that it adds to `graph` into a body.
 
     A body's inputs are the `formals`, which its builder is called with, and then the values of
     `graph` that any of the builders has read. Those are returned too.
+
+    A loop that is sure to run gives the `initial` values of its first formals. The nodes that
+    decide a length, and do so alike in every iteration, then stay in `graph`.
     """
-    parts = [_Part(graph, builder, formals) for builder in builders]
+    parts = [_Part(graph, builder, formals, initial) for builder in builders]
     captured = list({x: None for part in parts for x in part.outside()})
     return [part.body(captured) for part in parts], captured
 
@@ -122,15 +140,49 @@ def carve(
 class _Part:
     """The nodes that one builder has added, moved into a new graph but not yet closed over."""
 
-    def __init__(self, graph: Graph, builder: Builder, formals: Sequence[TensorSpec]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        builder: Builder,
+        formals: Sequence[TensorSpec],
+        initial: Sequence[Symbol] | None,
+    ) -> None:
         start = len(graph.operations)
         self.formals = [graph.placeholder(spec) for spec in formals]
         graph.open_bodies += 1
         try:
             self.results = [graph.lift(y) for y in builder(*self.formals)]
+            if initial is not None:
+                start = self._hoist_lengths(graph, start, initial)
         finally:
             graph.open_bodies -= 1
             self._move(graph, start)
+
+    def _hoist_lengths(self, graph: Graph, start: int, initial: Sequence[Symbol]) -> int:
+        """Put first the loop-invariant nodes whose shapes depend on data. Returns where they end.
+
+        Python would have to interpret a loop that holds `x[mask]` or a `bincount`. Ahead of the
+        loop, such a length is one more open axis.
+        """
+        own, varying, sized = graph.operations[start:], set(self.formals), list[Symbol]()
+        first = dict(zip(self.formals, initial, strict=False))  # a carry keeps its shape
+        for each in own:
+            op = each.operator
+            is_watched = each.breakpoint or op.computation_delegate is not None
+            read = () if isinstance(op, Measure) and each.inputs[0] in first else each.inputs
+            if is_watched or not is_determined(op) or not varying.isdisjoint(read):
+                varying.update(each.outputs)
+            elif not _atoms(each.outputs) <= _atoms(each.inputs):
+                sized += each.outputs
+        needed = set(ancestors(self.results, since=start))
+        sized = [y for y in sized if y.operation in needed]
+        hoisted = dict.fromkeys(ancestors(sized, since=start))
+        for each in hoisted:
+            connect(each, each.operator, [first.get(x, x) for x in each.inputs])
+        graph.operations[start:] = [*hoisted, *(each for each in own if each not in hoisted)]
+        for position, each in enumerate(graph.operations[start:], start):
+            each.position = position
+        return start + len(hoisted)
 
     def _move(self, graph: Graph, start: int) -> None:
         self.graph = Graph()

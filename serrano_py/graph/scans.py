@@ -245,7 +245,9 @@ def scan(
 ) -> Sequence[Symbol]:
     """A scan whose body is what `step(*carried, *rows)` builds. It may read any outer value."""
     graph, formals = xs[0].graph, [*(x.spec for x in initial), *rows_of([x.spec for x in xs])]
-    (body,), captured = carve(graph, [step], formals)
+    count = xs[0].spec.dims[0]
+    is_sure_to_run = isinstance(count, int) and count > 0
+    (body,), captured = carve(graph, [step], formals, initial if is_sure_to_run else None)
     if len(body.outputs) < len(initial):
         raise InputError("its body must give each carried value.")
     whole, ragged = _stacking_answers(body, len(initial))

@@ -25,6 +25,7 @@ from serrano_py.numpy_api.operands import (
     require,
     spread,
     steps,
+    where,
 )
 from serrano_py.numpy_api.table import implements
 from serrano_py.operators import views
@@ -217,8 +218,11 @@ def _rolled(a: Symbol, axis: int, shift: Length) -> Symbol:
     """Two slices change places. Only a shift that depends on data needs a gather."""
     period = length(a, axis)
     cut = -shift % larger(period, 1)
-    if holds_symbols(cut) and a.graph.lift(cut).known is None:
+    if holds_symbols(shift) and a.graph.lift(shift).known is None:
         return along(a, axis, (steps(a, period) + cut) % larger(period, 1))
+    if holds_symbols(cut):  # a plan knows which side this takes, and is then rid of the division
+        near = (shift > 0) * period - shift
+        cut = where(abs(shift) < period, near, cut)
     head, tail = a.record(SplitOperator(axis, [cut, period - cut]), [a])
     return ConcatOperator(axis)(tail, head).reshape(a.lengths)
 

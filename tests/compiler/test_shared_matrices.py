@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
+from serrano_py.compiler.primitives import PredicatedOperator
 from serrano_py.compiler.rewrites import shared_matrices
+from serrano_py.plan.steps import KernelLaunch
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -37,3 +39,12 @@ def test_a_hessian_through_a_matrix():
     for rows, columns in (30, 10), (25, 12):
         w, x = rng.standard_normal(columns) / 4, rng.standard_normal((rows, columns))
         np.testing.assert_allclose(hessian(w, x), x.T * np.exp(x @ w) @ x)
+
+
+def test_a_finite_matrix_takes_one_product(plans):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal(30), rng.standard_normal((40, 30))
+    found = sr.jacobian(lambda x, w: np.tanh(w @ x))(x, w)
+    np.testing.assert_allclose(found, w / np.cosh(w @ x)[:, None] ** 2, atol=1e-12)
+    assert PredicatedOperator in {type(step.operator) for step in plans[-1].steps}
+    assert all(isinstance(launch, KernelLaunch) for launch in plans[-1].launches)

@@ -3,7 +3,8 @@
 The gradient of a product zeroes the infinities and NaNs of an operand that only meet zeros of the
 upstream gradient (`graph/usage.py`). Under vmap each row of the batch has its own zeros, and so
 would get its own copy of that operand. But the copies differ only in what is not finite. So one
-product with the finite part serves them all, and two more count the other terms of each sum.
+product with the finite part serves them all, and two more count the other terms of each sum. A
+branch skips those two if all of the matrix is finite.
 """
 
 from __future__ import annotations
@@ -11,10 +12,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from serrano_py.compiler.primitives import PredicatedOperator
 from serrano_py.compiler.rewrites.matching import Node, Outcome, input_of
 from serrano_py.core.assumptions import is_less
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.sizes import nominal, product
+from serrano_py.graph.bodies import Body
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator, apply_formula, renumbered
 from serrano_py.operators.linear import MatMulOperator
@@ -54,9 +57,9 @@ def share_masked_operand(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
     if nominal(product(node.dims[:-2])) < _FEWEST or not is_less(depth, _DEEPEST):
         return None
     if (right := _masked(trace, b, is_transposed=False)) is not None:
-        return [_masked_product(a, *right)]
+        return [_product(a, *right)]
     if (left := _masked(trace, a, is_transposed=True)) is not None:
-        return [_masked_product(_transposed(b), *left).mT]
+        return [_product(_transposed(b), *left).mT]
     return None
 
 
@@ -88,6 +91,14 @@ def _masked(trace: Trace, x: Symbol, is_transposed: bool) -> tuple[Symbol, Symbo
     if matrix.spec.dims != (rows, columns) or uses.spec.dims != (*stack, *lines):
         return None
     return (matrix.T, uses) if is_transposed else (matrix, _transposed(uses))
+
+
+def _product(stack: Symbol, matrix: Symbol, uses: Symbol) -> Symbol:
+    operands = stack, matrix, uses
+    plain = Body.of(lambda _, stack, matrix, uses: [stack @ matrix], operands)
+    masked = Body.of(lambda _, *own: [_masked_product(*own)], operands)
+    is_finite = apply_formula(lambda x: abs(x) < math.inf, matrix).all()
+    return stack.graph.add(PredicatedOperator(plain, masked), [is_finite, *operands])[0]
 
 
 def _masked_product(stack: Symbol, matrix: Symbol, uses: Symbol) -> Symbol:

@@ -1,0 +1,88 @@
+"""The gradient of reading a part of an array costs that part, in a loop too."""
+
+import numpy as np
+import pytest
+
+import serrano_py as sr
+from serrano_py import functions as F
+from serrano_py.core.sizes import nominal
+from tests.staging.plain import normal
+
+
+def check_gradient(loss, compiled, side):
+    x, direction = normal(2, side, side)
+    ahead, behind = (loss(x + step * direction) for step in (1e-6, -1e-6))
+    slope = (compiled(x) * direction).sum()
+    assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-5, abs=1e-7)
+
+
+def reading(part):
+    return lambda x: F.fori_loop(1, 9, lambda i, s: np.sin(s + (part(x, i) ** 2).mean()), 0.0)
+
+
+def row(i, x):
+    x[i] += np.sin(x[i - 1])
+    return x
+
+
+def element(i, x):
+    x[i, 3] = x[i, 2] * x[i - 1, 3]
+    return x
+
+
+def writing(body):
+    return lambda x: np.sin(F.fori_loop(1, 9, body, x.copy())).sum()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        reading(lambda x, i: x[i]),
+        reading(lambda x, i: x[i : i + 3]),
+        reading(lambda x, i: x[1:, 2 * i : 2 * i + 4 : 2]),
+        reading(lambda x, i: x[i : i + 2, i : i + 3]),
+        writing(row),
+        writing(element),
+    ],
+)
+def test_an_iteration_costs_what_it_reads(loss, plans):
+    compiled = sr.grad(loss)
+    for side in 300, 320:  # fixed, and then open
+        check_gradient(loss, compiled, side)
+        (result,) = (plan := plans[-1]).results.values()
+        repeated = [x for x in plan.launches if x.effort is not None and x.closes is None]
+        assert max(nominal(x.effort) for x in repeated) < nominal(result.size) / 8
+        written = (buffer for step in plan.steps for buffer in step.writes)
+        assert max(nominal(x.nbytes) for x in written) == nominal(result.buffer.nbytes)
+        assert not [miss for miss in plan.misses if miss.path == "native control flow"]
+
+
+def test_an_unrolled_loop_fills_one_array(plans):
+    def loss(x):
+        return sum((np.sin(x[i]) * x[i : i + 3]).sum() + x[i, 2] for i in range(6))
+
+    check_gradient(loss, sr.grad(loss), 300)
+    written = (buffer for step in plans[-1].steps for buffer in step.writes)
+    assert sum(x.nbytes >= 300 * 300 * 8 for x in written) == 1
+
+
+def test_a_row_that_passes_through_a_carry_which_is_needed_whole():
+    def step(i, carry):
+        x, y, total = carry
+        total = total + np.sin(x).mean()
+        x[1:] = y[1:]
+        return x, y + 1, total + np.sin(x[i]).sum()
+
+    def loss(x):
+        return F.fori_loop(1, 4, step, (x.copy(), 2 * x, 0.0))[2]
+
+    check_gradient(loss, sr.grad(loss), 20)
+
+
+def test_a_second_derivative_through_saved_rows():
+    slope, direction = sr.grad(writing(row)), normal(20, 20, seed=2)
+
+    def loss(x):
+        return (slope(x) * direction).sum()
+
+    check_gradient(loss, sr.grad(loss), 20)
