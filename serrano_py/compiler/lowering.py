@@ -14,7 +14,7 @@ from serrano_py.compiler.fusion import FusedNode, fuse
 from serrano_py.compiler.in_place import Residents, are_worth_moving, thin_frame
 from serrano_py.compiler.loops import iterations_of, lower_loop
 from serrano_py.compiler.piecewise import Joined, boxes
-from serrano_py.compiler.primitives import Category, PredicatedOperator, can_refuse, category_of
+from serrano_py.compiler.primitives import Category, can_refuse, category_of
 from serrano_py.compiler.trace import Trace
 from serrano_py.core import inference, settings
 from serrano_py.core.cancellation import check_cancelled
@@ -359,7 +359,7 @@ class Lowering:
             raise NotNativeError("this device has no native control flow")
         if op._has_effects or (is_shown and self.trace.options.interprets):
             raise NotNativeError("it holds a user's code, or a node that a delegate watches")
-        is_predicated = isinstance(op, IfOperator if self.is_in_loop else PredicatedOperator)
+        is_predicated = isinstance(op, IfOperator) and (self.is_in_loop or not op._shows_bodies)
         if not (is_loop or is_predicated):
             raise NotNativeError("only a loop, and a branch inside one, is compiled whole")
         if any(x.buffer.home is Home.LATE for x in operands):

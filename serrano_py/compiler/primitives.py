@@ -15,7 +15,6 @@ import enum
 from serrano_py.core import settings
 from serrano_py.core.operator import Operator
 from serrano_py.graph import autodiff, control, deferred, loops, scans
-from serrano_py.graph.control import IfOperator
 from serrano_py.operators import (
     containers,
     convolution,
@@ -43,10 +42,6 @@ from serrano_py.operators import (
 )
 from serrano_py.operators.linalg import base, determinants, qr, spectra, systems
 from serrano_py.scalar.expression import can_fail, ordered
-
-
-class PredicatedOperator(IfOperator):
-    """A branch that a rewrite has made. It is native code even outside a loop (`branches.py`)."""
 
 
 class Category(enum.Enum):

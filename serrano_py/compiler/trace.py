@@ -20,7 +20,7 @@ from serrano_py.compiler import precision, ranks, repeated_scans, rewrites
 from serrano_py.compiler.expansions import Expansion, appearance
 from serrano_py.compiler.induction import Inductions
 from serrano_py.compiler.measures import Measures
-from serrano_py.compiler.primitives import PredicatedOperator, can_refuse
+from serrano_py.compiler.primitives import can_refuse
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.dtypes import FLOAT32, Array, DType, frozen
@@ -29,7 +29,7 @@ from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.stored_arrays import Weight
-from serrano_py.graph.control import ControlFlow, is_watched, shows_bodies
+from serrano_py.graph.control import ControlFlow, IfOperator, is_watched, shows_bodies
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.scans import ScanOperator, prune_scans
@@ -354,7 +354,7 @@ class Trace(Graph):
             decided = None if op._has_effects or self._stays_to_be_seen() else op.decided(inputs)
             if decided is not None:
                 return decided
-            if isinstance(op, PredicatedOperator):
+            if isinstance(op, IfOperator) and not op._shows_bodies:  # a rewrite has made it
                 return self._as_written(op, inputs)
             # A composite can go on after a scan in it, unless data decides the scan's shapes.
             is_typed = isinstance(op, ScanOperator) and op.takes(inputs)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
-from serrano_py.compiler.primitives import PredicatedOperator
 from serrano_py.compiler.rewrites import shared_matrices
+from serrano_py.graph.control import IfOperator
 from serrano_py.plan.steps import KernelLaunch
 
 
@@ -46,5 +46,5 @@ def test_a_finite_matrix_takes_one_product(plans):
     x, w = rng.standard_normal(30), rng.standard_normal((40, 30))
     found = sr.jacobian(lambda x, w: np.tanh(w @ x))(x, w)
     np.testing.assert_allclose(found, w / np.cosh(w @ x)[:, None] ** 2, atol=1e-12)
-    assert PredicatedOperator in {type(step.operator) for step in plans[-1].steps}
+    assert IfOperator in {type(step.operator) for step in plans[-1].steps}
     assert all(isinstance(launch, KernelLaunch) for launch in plans[-1].launches)

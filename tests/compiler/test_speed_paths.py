@@ -31,6 +31,7 @@ from serrano_py.models.model import runner_of
 from serrano_py.models.requests import Request, program_for
 from serrano_py.operators.elementwise import without_unused
 from serrano_py.operators.quantization import AllowInt8ActivationsOperator, DequantizeLinearOperator
+from serrano_py.operators.views import UnsliceOperator
 from serrano_py.plan.steps import KernelLaunch, PythonLaunch
 from tests.compiler.checking import layer_norm, normal, softmax
 from tests.compiler.test_architectures import repeated
@@ -304,6 +305,12 @@ REWRITES = {
     "rematerialize an outer product": Path(
         planned(lambda x, y: ((z := x * y).sum(0), abs(z).max(1)), (512, 1), (512,)),
         computes_at_most(512),
+    ),
+    "add a sparse term in place": Path(
+        planned(
+            lambda x, y: np.tanh(x) + UnsliceOperator((40, 40), [1], [3])(y), (40, 40), (2, 40)
+        ),
+        launches(2),
     ),
     "take the top one by argmax": Path(
         planned(lambda x: F.top_k(x, 1), (9, 9)), calls(argmax.find)

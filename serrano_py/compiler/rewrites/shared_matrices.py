@@ -4,7 +4,7 @@ The gradient of a product zeroes the infinities and NaNs of an operand that only
 upstream gradient (`graph/usage.py`). Under vmap each row of the batch has its own zeros, and so
 would get its own copy of that operand. But the copies differ only in what is not finite. So one
 product with the finite part serves them all, and two more count the other terms of each sum. A
-branch skips those two if all of the matrix is finite.
+branch leaves all three for a matrix that is not finite, and any other takes one plain product.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from serrano_py.compiler.primitives import PredicatedOperator
-from serrano_py.compiler.rewrites.matching import Node, Outcome, input_of
+from serrano_py.compiler.rewrites.matching import Node, Outcome, behind_views, input_of
+from serrano_py.core import settings
 from serrano_py.core.assumptions import is_less
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.sizes import nominal, product
 from serrano_py.graph.bodies import Body
+from serrano_py.graph.control import IfOperator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator, apply_formula, renumbered
 from serrano_py.operators.linear import MatMulOperator
@@ -94,11 +95,13 @@ def _masked(trace: Trace, x: Symbol, is_transposed: bool) -> tuple[Symbol, Symbo
 
 
 def _product(stack: Symbol, matrix: Symbol, uses: Symbol) -> Symbol:
-    operands = stack, matrix, uses
-    plain = Body.of(lambda _, stack, matrix, uses: [stack @ matrix], operands)
-    masked = Body.of(lambda _, *own: [_masked_product(*own)], operands)
-    is_finite = apply_formula(lambda x: abs(x) < math.inf, matrix).all()
-    return stack.graph.add(PredicatedOperator(plain, masked), [is_finite, *operands])[0]
+    """The plain product, which the masked one replaces if `matrix` is not finite."""
+    is_finite = apply_formula(lambda x: abs(x) < math.inf, behind_views(matrix)[0]).all()
+    operands = stack @ matrix, stack, matrix, uses
+    plain = Body.of(lambda _, result, *others: [result], operands)
+    masked = Body.of(lambda _, result, *others: [_masked_product(*others)], operands)
+    branch = settings.replace(IfOperator(plain, masked), _shows_bodies=False)
+    return stack.graph.add(branch, [is_finite, *operands])[0]
 
 
 def _masked_product(stack: Symbol, matrix: Symbol, uses: Symbol) -> Symbol:
