@@ -11,7 +11,7 @@ from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.bodies import NotNativeError
 from serrano_py.compiler.branches import lower_branch
 from serrano_py.compiler.fusion import FusedNode, fuse
-from serrano_py.compiler.in_place import Residents, are_worth_moving
+from serrano_py.compiler.in_place import Residents, are_worth_moving, thin_frame
 from serrano_py.compiler.loops import iterations_of, lower_loop
 from serrano_py.compiler.piecewise import Joined, boxes
 from serrano_py.compiler.primitives import Category, can_refuse, category_of
@@ -369,7 +369,8 @@ class Lowering:
             raise NotNativeError("this device has no native control flow")
         if op._has_effects or (is_shown and self.trace.options.interprets):
             raise NotNativeError("it holds a user's code, or a node that a delegate watches")
-        if not is_loop and not (isinstance(op, IfOperator) and self.is_in_loop):
+        is_predicated = isinstance(op, IfOperator) and (self.is_in_loop or not op._shows_bodies)
+        if not (is_loop or is_predicated):
             raise NotNativeError("only a loop, and a branch inside one, is compiled whole")
         inner = (each for body in op.bodies for each in all_operations(body.operations))
         if any(is_string(x.dtype) for each in inner for x in (*each.inputs, *each.outputs)):
@@ -443,6 +444,13 @@ class Lowering:
             return whole.laid_out(window.reshape(value.spec.dims) or window if part else window)
 
         is_in_step = part and self._residents.reads_only_in_step(part, window_of(self.view(x)))
+        needs_copy = not (is_in_step and self._can_take_over(x))
+        if part and needs_copy and (edges := thin_frame(op, x.spec.dims)):
+            old, (new,) = self.view(x), self._outputs(node, self.allocate(x.spec.dims, x.dtype))
+            self._lower(part, window_of(new))
+            for edge in edges:
+                self.copy(*(each.laid_out(edge.window(each.layout)) for each in (old, new)))
+            return
         if part and not is_in_step and self._can_take_over(x):
             self._lower(part)  # to memory of its own, since it reads what the update overwrites
             part = None
