@@ -55,7 +55,7 @@ _log = logging.getLogger("serrano_py")
 
 # Guesses, in cycles, for a NumPy form's call and for each element that it touches.
 _PYTHON_CALL, _PYTHON_ELEMENT = 100_000, 8
-# The same for one that a shortcut can make, on strings or maps.
+# The same for a quick one, on strings or maps, as a shortcut calls it.
 _QUICK_CALL, _QUICK_ELEMENT = 3_000, 100
 #: The cost that a user's own code is taken to have: too much to run on the caller's thread.
 UNKNOWN_COST = 3_000_000
@@ -487,18 +487,22 @@ class Lowering:
         fixed = _PYTHON_CALL if is_pure(op) else UNKNOWN_COST
         cost = fixed + _PYTHON_ELEMENT * elements
         self._launches.append(launch := PythonLaunch(op, inputs, outputs, cost, failure))
-        if _is_quick(op, [*inputs, *outputs]):
-            launch.is_quick, launch.cost = True, _QUICK_CALL + _QUICK_ELEMENT * elements
+        launch.can_be_staged = _can_be_staged(launch)
+        if launch.can_be_staged and (op._is_quick or op._moves_elements):
+            launch.cost = _QUICK_CALL + _QUICK_ELEMENT * elements
         return launch
 
 
-def _is_quick(op: Operator, views: Sequence[View]) -> bool:
-    """Whether it is one pass over strings or maps, whose shapes the plan knows."""
+def _can_be_staged(launch: PythonLaunch) -> bool:
+    """Whether it works on strings or containers, and has one result that needs no check."""
+    op, outputs = launch.operator, launch.outputs
     return (
-        (op._is_quick or op._moves_elements)
+        (op._is_quick or op._moves_elements or op._takes_strings)
         and is_pure(op)
-        and not settings.fed_names(op)
-        and any(is_late(view.dtype) for view in views)
+        and not (op._holds_graphs or settings.fed_names(op))
+        and any(is_late(view.dtype) for view in (*launch.inputs, *outputs))
+        and len(outputs) == 1
+        and is_late(outputs[0].dtype) == (outputs[0].buffer.home is Home.LATE)
     )
 
 

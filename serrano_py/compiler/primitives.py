@@ -22,6 +22,7 @@ from serrano_py.operators import (
     debugging,
     detection,
     elementwise,
+    hashing,
     indexing,
     integer_products,
     joining,
@@ -147,6 +148,7 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         containers.SplitToSequenceOperator,
         containers.ConcatFromSequenceOperator,
         # Maps and strings, likewise.
+        hashing.MurmurHash3Operator,
         maps.CastMapOperator,
         maps.DictVectorizerOperator,
         maps.ZipMapOperator,
@@ -158,6 +160,7 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         text.RegexFullMatchOperator,
         text.StringNormalizerOperator,
         text.StringSplitOperator,
+        text.TextVectorizerOperator,
         text.TokenizerOperator,
         # Effects, and a user's `backward`.
         debugging.PrintOperator,

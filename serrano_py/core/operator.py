@@ -56,7 +56,7 @@ class Operator:
     _moves_elements: ClassVar[bool] = False
     #: Whether an input may hold strings, as it may for any operator that only moves elements.
     _takes_strings: ClassVar[bool] = False
-    #: Whether `forward`, on strings or maps, is one pass over them that may be called unchecked.
+    #: Whether `forward`, on strings or maps, is one pass over them, whose time their shapes tell.
     _is_quick: ClassVar[bool] = False
     #: Whether it holds graphs of its own, which were built for the shapes that it was given.
     _holds_graphs: ClassVar[bool] = False

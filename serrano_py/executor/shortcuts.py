@@ -4,7 +4,7 @@ A call's *signature* is what it asks for, with the dtype and shape of each input
 program, plan, binding and schedule, and whether its inputs pass their checks. So once a short call
 has gone the whole way, all of those are kept in one record, and the next call with that signature
 only allocates its results and calls the kernels, on the caller's thread. If that is worth waking
-the pool for, the caller visits it (`executor/visits.py`). A model's quick steps on strings and maps
+the pool for, the caller visits it (`executor/visits.py`). A model's steps on strings and maps
 do not stand in the way (`executor/stages.py`).
 
 A shortcut has no errors of its own. If anything is amiss, from a busy pool to an index that
@@ -34,7 +34,7 @@ from serrano_py.core.containers import unboxed
 from serrano_py.core.dtypes import Array, aligned_empty, dense
 from serrano_py.core.host import TUPLE_ITEMS_OFFSET
 from serrano_py.executor.parameters import ParameterSet
-from serrano_py.executor.stages import Kernels, QuickCall, can_be_staged, stages_of
+from serrano_py.executor.stages import Kernels, PythonCall, can_be_staged, stages_of
 from serrano_py.executor.targets import substitute_targets
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan, Plan
@@ -203,7 +203,7 @@ class Shortcut:
     def _run_stages(self, pool: Pool, arrays: list[Any], address: int) -> bool:
         """Python's stages add their results to `arrays`. Kernels read none of those."""
         for stage in self._stages:
-            if isinstance(stage, QuickCall):
+            if isinstance(stage, PythonCall):
                 has_ended_well = stage.call(arrays)
             elif self.is_tiny:
                 has_ended_well = bool(walk_tiny(stage.blank_address, address))

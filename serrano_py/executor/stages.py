@@ -1,4 +1,4 @@
-"""A plan as a shortcut runs it: kernels, and between them quick steps on strings and maps.
+"""A plan as a shortcut runs it: kernels, and between them Python's steps on strings and maps.
 
 A tabular model may look its strings up, run kernels, and end in a label and a map. The walker could
 come back to Python for each such step, but that takes the bookkeeping of a run. So the steps are
@@ -26,18 +26,18 @@ from serrano_py.pool.threads import Pool, walk_here
 
 
 def can_be_staged(plan: Plan) -> bool:
-    """Whether each step is kernels or one quick call, and no delegate watches any."""
+    """Whether each step is kernels or one call that can be staged, and no delegate watches any."""
     schedule = schedule_of(plan, Watch.OWN)
     if not schedule.calls_python:
         return schedule.is_only_kernels
     return not schedule.has_edges and all(
-        isinstance(launch, KernelLaunch) or (launch.is_quick and len(step.launches) == 1)
+        isinstance(launch, KernelLaunch) or (launch.can_be_staged and len(step.launches) == 1)
         for step in plan.steps
         for launch in step.launches
     )
 
 
-def stages_of(bound: BoundPlan) -> list[Kernels | QuickCall]:
+def stages_of(bound: BoundPlan) -> list[Kernels | PythonCall]:
     plan = bound.plan
     if (whole := schedule_of(plan, Watch.OWN)).is_only_kernels:
         return [Kernels(bound, whole, bound.cost)]
@@ -47,10 +47,10 @@ def stages_of(bound: BoundPlan) -> list[Kernels | QuickCall]:
         number = max((numbers[each] for each in step.after), default=0)
         numbers.append(number + (number % 2 != _is_kernels(step)))
         members[numbers[-1]].append(index)
-    stages: list[Kernels | QuickCall] = []
+    stages: list[Kernels | PythonCall] = []
     for number, indices in sorted(members.items()):
         launches = [launch for index in indices for launch in plan.steps[index].launches]
-        stages += [QuickCall(bound, each) for each in launches if isinstance(each, PythonLaunch)]
+        stages += [PythonCall(bound, each) for each in launches if isinstance(each, PythonLaunch)]
         if number % 2:
             cost = sum(bound.value(launch.cost) for launch in launches)
             stages.append(Kernels(bound, Schedule(plan, Watch.NONE, indices), cost))
@@ -81,7 +81,7 @@ class Kernels:
         return bool(state.retired and not state.fault)
 
 
-class QuickCall:
+class PythonCall:
     """One call of a NumPy form, without the checks that a run of these shapes has passed."""
 
     def __init__(self, bound: BoundPlan, launch: PythonLaunch) -> None:

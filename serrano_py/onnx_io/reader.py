@@ -60,7 +60,9 @@ def _read_for_either_rank(
     try:
         return _read(file, factories, defaults, expects_then=True)
     except (InputError, ModelError):
-        if any(node.op_type == "If" for node in nested_nodes(file.proto.graph.node)):
+        in_functions = (node for function in file.proto.functions for node in function.node)
+        nodes = nested_nodes([*file.proto.graph.node, *in_functions])
+        if any(node.op_type == "If" for node in nodes):
             with contextlib.suppress(InputError, ModelError):
                 return _read(file, factories, defaults, expects_then=False)
         raise

@@ -55,6 +55,11 @@ class GatherOperator(Operator):
         return [TensorSpec(data.dims[:axis] + indices.dims + data.dims[axis + 1 :], data.dtype)]
 
     def forward(self, data: Array, indices: Array) -> list[Array]:
+        if data.size:  # then NumPy checks the indices itself, and much faster
+            try:
+                return [data.take(numpy_form.as_index(indices), self.axis)]
+            except IndexError:
+                pass
         return [data.take(wrapped(indices, data.shape[self.axis]), self.axis)]
 
     def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:

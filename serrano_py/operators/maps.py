@@ -63,11 +63,11 @@ def _one_map(spec: TensorSpec, key: DType) -> MapSpec:
     return spec
 
 
-def _row_for(keys: Iterable[int | str], own: Keys, values: Array, absent: Any) -> Array:
-    """One row of the `values` of the `own` keys, in the order of `keys`. Others are `absent`."""
-    positions = dict(zip(own, itertools.count()))
-    chosen = np.fromiter(map(positions.get, keys, itertools.repeat(-1)), INT64)
-    return np.concatenate([values, np.array([absent], values.dtype)]).take(chosen)[None]
+def _row(values: Array, positions: Iterable[int], length: int, absent: Any) -> Array:
+    """One row of that `length` with the `values` at their `positions`. At -1 they are left out."""
+    row = np.full(length + 1, absent, values.dtype)
+    row[np.fromiter(positions, INT64, len(values))] = values
+    return row[:length]
 
 
 class DictVectorizerOperator(Operator):
@@ -78,13 +78,19 @@ class DictVectorizerOperator(Operator):
     def __init__(self, keys: Keys, **options: Unpack[Options]) -> None:
         super().__init__(**options)
         self.keys = tuple(keys)
+        # A map has few of a vocabulary's keys, so it is the map's keys that are looked up.
+        self._positions = {key: position for position, key in enumerate(keys)}
+        is_repeating = len(self._positions) < len(keys)
+        self._columns = [self._positions[key] for key in keys] if is_repeating else slice(None)
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec((1, len(self.keys)), _one_map(x, key_type(self.keys)).element)]
 
     def forward(self, x: Array) -> list[Array]:
         own, (values,) = x.item().value
-        return [_row_for(self.keys, own, values, "" if is_string(values.dtype) else 0)]
+        positions = map(self._positions.get, own, itertools.repeat(-1))
+        row = _row(values, positions, len(self.keys), "" if is_string(values.dtype) else 0)
+        return [row[None, self._columns]]
 
 
 class CastMapOperator(Operator):
@@ -110,5 +116,8 @@ class CastMapOperator(Operator):
             (values,) = StringCastOperator(self.to).forward(values)
         elif is_string(self.to) and not is_string(values.dtype):
             values = np.array([f"{number:f}" for number in values.tolist()], STRING)
-        keys = sorted(own) if self.length is None else range(self.length)
-        return [_row_for(keys, own, values.astype(self.to), "0.f" if is_string(self.to) else 0)]
+        if self.length is None:
+            return [values.astype(self.to)[None, np.argsort(np.array(own, INT64))]]
+        positions = [key if key < self.length else -1 for key in own]
+        gap = "0.f" if is_string(self.to) else 0
+        return [_row(values.astype(self.to), positions, self.length, gap)[None]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -45,7 +45,8 @@ class StringEqualOperator(StringOperator):
         return [TensorSpec(broadcast(a.dims, b.dims), BOOL)]
 
     def forward(self, a: Array, b: Array) -> list[Array]:
-        return [a == b]
+        # NumPy compares its own strings only as far as the first NUL.
+        return [a.astype(object) == b.astype(object)]
 
 
 class StringWhereOperator(StringOperator):
@@ -127,5 +128,7 @@ class StringLookupOperator(StringOperator):
         return [TensorSpec(x.dims, INT64)]
 
     def forward(self, x: Array) -> list[Array]:
-        found = map(self._table.get, x.ravel().tolist(), itertools.repeat(self.default))
-        return [np.fromiter(found, INT64, x.size).reshape(x.shape)]
+        return [self.values_of(x.ravel().tolist()).reshape(x.shape)]
+
+    def values_of(self, texts: Iterable[str]) -> Array:
+        return np.fromiter(map(self._table.get, texts, itertools.repeat(self.default)), INT64)

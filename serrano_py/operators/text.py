@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Unpack
@@ -9,28 +10,17 @@ from typing import Unpack
 import numpy as np
 
 from serrano_py.core.assumptions import fits, show
+from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import BOOL, INT64, STRING, Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator, Options
 from serrano_py.core.settings import one_of
 from serrano_py.core.specs import TensorSpec
-from serrano_py.operators.strings import check_strings
+from serrano_py.operators.ngrams import TfIdfVectorizerOperator
+from serrano_py.operators.patterns import compiled
+from serrano_py.operators.strings import StringLookupOperator, check_strings
 
-#: The parts of a pattern in which a `$` is no anchor, which are escapes and classes; and a `$`.
-_PARTS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$", re.DOTALL)
-_MULTILINE, _POSIX_CLASS = re.compile(r"\(\?[a-zA-Z]*m"), re.compile(r"\[:\^?[a-z]+:\]")
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
-
-
-def _compiled(pattern: str) -> re.Pattern[str]:
-    r"""A pattern in RE2's syntax, where \w, \d and \b are ASCII and $ is the very end."""
-    ends = ("\\z",) if _MULTILINE.search(pattern) else ("\\z", "$")
-    try:
-        if _POSIX_CLASS.search(pattern):
-            raise re.error("write a class such as [:digit:] as its range")
-        return re.compile(_PARTS.sub(lambda m: "\\Z" if m[0] in ends else m[0], pattern), re.ASCII)
-    except (re.error, ValueError, OverflowError, RecursionError) as error:
-        raise InputError(f"the pattern {pattern!r} is not supported: {error}.") from None
 
 
 def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> Array:
@@ -42,6 +32,8 @@ def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> Arra
 
 
 class TextOperator(Operator):
+    """Its time depends on the length of the text, which no plan knows, so it is never quick."""
+
     _takes_strings = True
 
 
@@ -52,15 +44,18 @@ class RegexFullMatchOperator(TextOperator):
         super().__init__(**options)
         if pattern is None:
             raise InputError("needs a pattern.")
-        self.pattern, self._regex = pattern, _compiled(pattern)
+        self.pattern, self._regex = pattern, compiled(pattern)
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         check_strings(x)
         return [TensorSpec(x.dims, BOOL)]
 
     def forward(self, x: Array) -> list[Array]:
-        matches = map(self._regex.fullmatch, x.ravel().tolist())
-        return [np.fromiter(map(bool, matches), BOOL, x.size).reshape(x.shape)]
+        return [np.fromiter(map(self._matches, x.ravel().tolist()), BOOL).reshape(x.shape)]
+
+    def _matches(self, text: str) -> bool:
+        check_cancelled()
+        return self._regex.fullmatch(text) is not None
 
 
 class StringSplitOperator(TextOperator):
@@ -134,10 +129,11 @@ class StringNormalizerOperator(TextOperator):
     def _in_case(self, text: str, upper: bool) -> str:
         """Letter for letter, as in C. Python would make two letters of some, such as "ß"."""
         change = str.upper if upper else str.lower
-        if text.isascii():
-            return change(text)
         if self.locale in ("C", "POSIX"):
-            return "".join(change(c) if c.isascii() else c for c in text)
+            return (text.encode().upper() if upper else text.encode().lower()).decode()
+        changed = change(text)
+        if len(changed) == len(text) and "Σ" not in text:  # which Python lowers by its place
+            return changed
         return "".join(c if upper and len(change(c)) > 1 else change(c)[0] for c in text)
 
 
@@ -165,26 +161,65 @@ class TokenizerOperator(TextOperator):
         self._is_by_character = tokenexp == "." or self.separators == ("",)
         if mincharnum < 1 or (self._is_by_character and mincharnum > 1):
             raise InputError(f"its tokens cannot have the mincharnum {mincharnum}.")
-        self._patterns = [*map(_compiled, [tokenexp] if tokenexp else self.separators)]
+        self._patterns = [*map(compiled, [tokenexp] if tokenexp else self.separators)]
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         check_strings(x)
         return [TensorSpec((*x.dims, None), STRING)]
 
     def forward(self, x: Array) -> list[Array]:
+        return [_padded(self.tokens_of(x), x.shape, self.pad_value)]
+
+    def tokens_of(self, x: Array) -> list[list[str]]:
+        """A row for each string, without padding."""
         rows = [*map(self._tokens, x.ravel().tolist())]
         if self.mark and any(rows):
-            rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
-        return [_padded(rows, x.shape, self.pad_value)]
+            return [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
+        return rows
 
     def _tokens(self, text: str) -> list[str]:
+        check_cancelled()
         if self._is_by_character:
             return list(text)
         if self.tokenexp:
-            (regex,) = self._patterns
-            tokens = [m[0] for m in regex.finditer(text)] if regex.groups else regex.findall(text)
+            tokens = self._patterns[0].findall(text)
         else:
             tokens = [text]
-            for regex in self._patterns:  # `split` puts what the groups matched between the pieces
-                tokens = [x for each in tokens for x in regex.split(each)[:: regex.groups + 1]]
-        return [token for token in tokens if len(token) >= self.mincharnum]
+            for separator in self._patterns:
+                tokens = [piece for token in tokens for piece in separator.split(token)]
+        least = self.mincharnum
+        return [*filter(None, tokens)] if least == 1 else [x for x in tokens if len(x) >= least]
+
+
+class TextVectorizerOperator(TextOperator):
+    """`counter(lookup(tokenizer(x)))` for a vector of texts, as in scikit-learn's vectorizers.
+
+    In one step the tokens never become an array of strings, and no shape depends on their number,
+    so a model keeps one plan and can have a shortcut.
+    """
+
+    def __init__(
+        self,
+        tokenizer: TokenizerOperator,
+        lookup: StringLookupOperator,
+        counter: TfIdfVectorizerOperator,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self.tokenizer, self.lookup, self.counter = tokenizer, lookup, counter
+        (self._padding,) = lookup.values_of([tokenizer.pad_value])
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        (tokens,) = self.tokenizer.infer(x)
+        return self.counter.infer(TensorSpec(tokens.dims, INT64))
+
+    def forward(self, x: Array) -> list[Array]:
+        rows = self.tokenizer.tokens_of(x)
+        numbers = self.lookup.values_of(itertools.chain.from_iterable(rows))
+        if len(rows) == 1:
+            return self.counter.forward(numbers[None])
+        lengths = np.array([*map(len, rows)], INT64)
+        is_token = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        padded = np.full(is_token.shape, self._padding)
+        padded[is_token] = numbers
+        return self.counter.forward(padded)

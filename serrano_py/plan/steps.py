@@ -212,8 +212,8 @@ class PythonLaunch:
     bodies: dict[Any, Any] = field(default_factory=dict)
     #: Whether delegates see the steps in them, as they do not if an operator is made of the loop.
     shows_bodies: bool = False
-    #: Whether it is one pass over strings or maps, as a shortcut may make (`executor/stages.py`).
-    is_quick: bool = False
+    #: Whether a shortcut may call its `forward` between kernels (`executor/stages.py`).
+    can_be_staged: bool = False
     #: As a kernel's. That of a branch or a loop includes a guess at its bodies.
     effort: Dim | None = None
 

@@ -52,6 +52,8 @@ NEVER_DESCRIBED = {
     "StringSplit",
     "RegexFullMatch",
     "Tokenizer",
+    "TextVectorizer",
+    "MurmurHash3",
     "CastMap",
     "DictVectorizer",
     "ZipMap",

@@ -8,6 +8,7 @@ from serrano_py.onnx_io.families import containers as containers
 from serrano_py.onnx_io.families import control as control
 from serrano_py.onnx_io.families import convolution as convolution
 from serrano_py.onnx_io.families import detection as detection
+from serrano_py.onnx_io.families import distances as distances
 from serrano_py.onnx_io.families import elementwise as elementwise
 from serrano_py.onnx_io.families import fused_attention as fused_attention
 from serrano_py.onnx_io.families import fused_layers as fused_layers

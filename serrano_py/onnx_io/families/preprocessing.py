@@ -92,8 +92,8 @@ def _read_imputer(node: OnnxNode) -> Converted:
     values = one_list(node, {"imputed_value_floats": FLOAT32, "imputed_value_int64s": INT64})
     if is_float(values.dtype) != is_float(x.dtype):
         raise ModelError(f"cannot impute {values.dtype} to {x.dtype}.")
-    replaced = node["replaced_value_int64"], node["replaced_value_float"]
-    missing = replaced[is_float(x.dtype)]
+    integer, real = node["replaced_value_int64"], node["replaced_value_float"]
+    missing = real if is_float(x.dtype) else integer
     is_missing = _is_nan(x) if np.isnan(missing) else x == missing
     return node.apply(WhereOperator(), is_missing, _per_feature(x, values, "value", x.dtype), x)
 
@@ -127,25 +127,24 @@ def _read_one_hot_encoder(node: OnnxNode) -> Converted:
         raise ModelError(
             f"has {dtype_name(categories.dtype)} categories for {dtype_name(x.dtype)}."
         )
-    positions = np.arange(len(categories))
+    if is_float(x.dtype):  # a cast would make 0 of NaN, which is no category
+        x = _where(_is_nan(x), np.iinfo(INT64).min, x.astype(INT64))
+    elif not is_string(x.dtype):
+        x = numbers_of(x).astype(INT64)
     if is_string(x.dtype) or len(np.unique(categories)) < len(categories):
-        x = x if is_string(x.dtype) else x.astype(INT64)
+        positions = np.arange(len(categories))
         x, categories = _looked_up(node, x, categories, positions, -1), positions
-    is_on = x.astype(INT64)[..., None] == categories
+    is_on = x[..., None] == categories
     y = is_on.astype(FLOAT32)
-    return (
-        y
-        if node["zeros"]
-        else require(y, is_on.any(-1), "OneHotEncoder has no category for a value.")
-    )
+    if node["zeros"]:
+        return y
+    return require(y, is_on.any(-1), "OneHotEncoder has no category for a value.")
 
 
 @converts("CategoryMapper", domain=ML)
 def _read_category_mapper(node: OnnxNode) -> Converted:
-    texts, numbers = (
-        one_list(node, {"cats_strings": STRING}),
-        one_list(node, {"cats_int64s": INT64}),
-    )
+    texts = one_list(node, {"cats_strings": STRING})
+    numbers = one_list(node, {"cats_int64s": INT64})
     return _either_way(node, texts, numbers)
 
 

@@ -9,6 +9,7 @@ from serrano_py.onnx_io.contrib import CONTRIB, declare_contrib
 from serrano_py.onnx_io.nodes import ML, Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, type_code, writes
 from serrano_py.operators import strings, text
+from serrano_py.operators.hashing import MurmurHash3Operator
 
 mirrors("RegexFullMatch", text.RegexFullMatchOperator)
 mirrors("StringConcat", strings.StringConcatOperator)
@@ -38,6 +39,19 @@ def _read_tokenizer(node: OnnxNode) -> Converted:
 def _write_tokenizer(w: Writer, op: text.TokenizerOperator, x: Symbol) -> Any:
     attributes: dict[str, Any] = settings_of(op) | {"separators": op.separators or None}
     return w.node("Tokenizer", x, domain=CONTRIB, **attributes)
+
+
+declare_contrib("MurmurHash3", "X", "Y", seed=0, positive=1)
+
+
+@converts("MurmurHash3", domain=CONTRIB)
+def _read_hash(node: OnnxNode) -> Converted:
+    return node.apply(MurmurHash3Operator(node["seed"], node.flag("positive")), node.input(0))
+
+
+@writes(MurmurHash3Operator)
+def _write_hash(w: Writer, op: MurmurHash3Operator, x: Symbol) -> Any:
+    return w.node("MurmurHash3", x, domain=CONTRIB, seed=op.seed, positive=int(op.positive))
 
 
 @writes(strings.StringCastOperator)

@@ -40,6 +40,8 @@ from serrano_py.operators.transcendental import ExpOperator, TanhOperator
 _KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
 #: The largest exponent of an RBF kernel's terms that float32 can cancel and keep five digits.
 _LARGEST_CANCELLED = 32
+#: A feature beyond this is as good as infinite, and below it the terms do not meet as inf - inf.
+_FARTHEST = 1e18
 #: Coupling stops where LIBSVM's does. That is far from the minimum, so the results depend on it.
 _MOST_SWEEPS, _TOLERANCE, _LEAST_PROBABILITY = 100, 0.005, 1e-7
 
@@ -146,7 +148,7 @@ def _gaussians(x: Symbol, vectors: Array, gamma: float) -> Symbol:
     centred = vectors.astype(FLOAT64) - mean
     squares = (centred * centred).sum(1)
     dtype = FLOAT32 if gamma * squares.max() <= _LARGEST_CANCELLED else FLOAT64
-    x = x.astype(dtype) - mean
+    x = ClipOperator()(x, -_FARTHEST, _FARTHEST).astype(dtype) - mean
     distances: Symbol = x @ (-2 * centred.T).astype(dtype) + squares.astype(dtype)
     distances += (x * x).sum(-1, keepdims=True)
     exponents: Symbol = -gamma * MaxOperator()(distances, 0)

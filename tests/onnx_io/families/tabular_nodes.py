@@ -34,7 +34,7 @@ class Case:
 
     def __init__(self, op_type, *inputs, version=4, **attributes):
         domain = "ai.onnx.ml" if onnx.defs.has(op_type, "ai.onnx.ml") else ""
-        domain = "com.microsoft" if op_type == "Tokenizer" else domain
+        domain = "com.microsoft" if op_type in ("CDist", "MurmurHash3", "Tokenizer") else domain
         outputs = ["y", "z"][: 1 + op_type.endswith(("Classifier", "StringSplit"))]
         self.op_type, self.feeds = op_type, {f"x{i}": x for i, x in enumerate(inputs)}
         node = helper.make_node(op_type, [*self.feeds], outputs, domain=domain, **attributes)

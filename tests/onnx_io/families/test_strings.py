@@ -1,6 +1,7 @@
 """Strings as a dtype, and the operators on them, against ONNX Runtime."""
 
 import asyncio
+import threading
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.delegates import NumericsCheck, Profiler
 from serrano_py.models import model as models
+from serrano_py.operators import text
 from tests.onnx_io.families.tabular_nodes import Case, assert_same, check, texts
 from tests.onnx_io.small_models import onnx_runtime_results
 
@@ -32,8 +34,9 @@ def counter(mode, least, most, skips, x=TOKENS, **attributes):
     return Case("TfIdfVectorizer", x, **given | POOL | attributes)
 
 
-def parsed(text):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["":21, "ai.onnx.ml":3]>{text}')
+def parsed(graph):
+    opsets = '["": 21, "ai.onnx.ml": 3, "com.microsoft": 1]'
+    return onnx.parser.parse_model(f"<ir_version: 10, opset_import: {opsets}>{graph}")
 
 
 CASES = [
@@ -46,9 +49,12 @@ CASES = [
     Case("GatherElements", WORDS, np.int64([[2], [1]]), axis=1),
     Case("Slice", WORDS, np.int64([1]), np.int64([3]), np.int64([1])),
     Case("Tile", WORDS, np.int64([2, 2])),
-    Case("Compress", WORDS, np.array([False, True]), axis=0),
+    Case("Compress", WORDS, np.array([False, True, True]), axis=1),
     Case("Split", WORDS, num_outputs=1),
     Case("Equal", WORDS, WORDS[0]),
+    Case("Equal", texts("a\0b", "a\0", "a\0b"), texts("a\0c", "a", "a\0b")),
+    *(Case("MurmurHash3", x, seed=-3, positive=0) for x in (WORDS, TEXTS, np.float32([1, 0.1]))),
+    *(Case("MurmurHash3", x) for x in (texts(*(LONG[:n] for n in range(10))), np.int64([-1, 7]))),
     Case("Where", np.array([True, False, True]), WORDS, WORDS[::-1]),
     Case("Cast", np.float32([1, 1 / 3, -2e20, np.nan, -np.inf]), to=TensorProto.STRING),
     Case("Cast", np.int64([-(2**62), 7]), to=TensorProto.STRING),
@@ -57,13 +63,15 @@ CASES = [
     Case("StringConcat", WORDS, WORDS[0]),
     *(
         Case("RegexFullMatch", TEXTS, pattern=p)
-        for p in (r"[\w\s,.]*", r"\S+ .*$\n?", r"a[,$b]+\z")
+        for p in (r"[\w\s,.]*", r"\S+ .*$\n?", r"a[,$b]+\z", r"[[:alpha:]\pL]+ .*\s")
     ),
     Case("StringSplit", TEXTS),
     *(Case("StringSplit", TEXTS, delimiter=d, maxsplit=n) for d in ("", ",") for n in (0, 1, 9)),
     *(
-        Case("StringNormalizer", TEXTS, case_change_action=action, locale="C.UTF-8")
+        Case("StringNormalizer", x, case_change_action=action, locale=locale)
+        for x in (TEXTS, texts("ΟΔΟΣ", "İx"))
         for action in ("LOWER", "UPPER")
+        for locale in ("C.UTF-8", "C")
     ),
     *(
         Case("StringNormalizer", x, stopwords=["DE", "fr"], is_case_sensitive=n, locale="C.UTF-8")
@@ -72,6 +80,8 @@ CASES = [
     ),
     tokenizer(tokenexp=r"\b\w\w+\b"),
     tokenizer(tokenexp="([a-z])+", mark=1, mincharnum=2),
+    tokenizer(tokenexp="a|at|(at,)"),
+    tokenizer(texts("a\vb c"), tokenexp=r"\S+"),
     tokenizer(WORDS, tokenexp="."),
     tokenizer(separators=[" ", r"(,|\.)"]),
     tokenizer(texts("", " "), separators=[" "], mark=1),
@@ -95,9 +105,10 @@ def test_a_node_gives_onnx_runtimes_results(case, tmp_path):
         (Case("Equal", WORDS, np.int64([1])), "takes strings"),
         (Case("StringSplit", np.int64([1])), "takes strings"),
         (Case("RegexFullMatch", WORDS), "pattern"),
-        *((Case("RegexFullMatch", WORDS, pattern=p), "pattern") for p in ("(", "[[:alpha:]]")),
+        *((Case("RegexFullMatch", WORDS, pattern=p), "pattern") for p in ("(", "[b-a]", r"(a)\1")),
         (Case("StringNormalizer", WORDS[0], locale="tr_TR"), "locale"),
         (tokenizer(), "separators"),
+        (Case("MurmurHash3", np.int8([1])), "32 or 64 bits"),
         (counter("TF", 1, 1, 0, np.int64([1])), "takes strings"),
         (counter("TF", 1, 1, 0, pool_strings=[*"aac", *"abaacbaba"]), "twice"),
     ],
@@ -123,6 +134,44 @@ def test_constants_branches_loops_and_sequences_hold_strings(tmp_path):
     }""")
     for way in (True, False):
         check(proto, {"s": WORDS[1], "c": np.array(way)}, tmp_path)
+
+
+def vectorizer(padding):
+    """As scikit-learn's are exported."""
+    return parsed(f"""m (string[n] s) => (float[n, 4] y) {{
+        lower = StringNormalizer<case_change_action = "LOWER", locale = "C.UTF-8">(s)
+        tokens = com.microsoft.Tokenizer<mark = 0, mincharnum = 1, pad_value = "{padding}",
+            tokenexp = "[a-z]+">(lower)
+        rows = Flatten(tokens)
+        counts = TfIdfVectorizer<mode = "TF", min_gram_length = 1, max_gram_length = 2,
+            max_skip_count = 0, pool_strings = ["the", "a", "b", "a", "b"], ngram_counts = [0, 3],
+            ngram_indexes = [0, 1, 2, 3]>(rows)
+        y = Sqrt(counts)
+    }}""")
+
+
+@pytest.mark.parametrize("padding", ["#", "b"])
+@pytest.mark.parametrize("fed", [TEXTS, TEXTS[:1]])
+def test_a_text_vectorizer_makes_no_run_whatever_the_number_of_tokens(padding, fed, tmp_path):
+    proto, other = vectorizer(padding), {"s": fed + " A b"}
+    for model in (check(proto, {"s": fed}, tmp_path), sr.load(tmp_path / "saved.onnx")):
+        assert model.run({"s": fed[:0]})["y"].shape == (0, 4)
+        model.run({"s": fed})
+        with mock.patch.object(models, "run_blocking", side_effect=AssertionError):
+            assert_same(model.run(other).values(), onnx_runtime_results(proto, other))
+
+
+def test_text_of_any_length_is_never_split_on_the_event_loop():
+    model, threads = sr.load(vectorizer("#")), set()
+
+    def note_thread():
+        threads.add(threading.current_thread())
+
+    model.run({"s": ["a b"]})
+    with mock.patch.object(text, "check_cancelled", note_thread):
+        for _ in range(2):
+            asyncio.run(model.run_async({"s": ["a b"]}))
+    assert threads and threading.current_thread() not in threads
 
 
 #: Strings are looked up, kernels give the scores, and a label and a map are made of those.

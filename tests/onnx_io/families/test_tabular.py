@@ -1,6 +1,7 @@
 """The operators of `ai.onnx.ml`, against ONNX Runtime."""
 
 import numpy as np
+import onnx.parser
 import pytest
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array
@@ -72,6 +73,7 @@ CASES = [
     Case("OneHotEncoder", WORDS, cats_strings=["fr", "", "de"]),
     Case("OneHotEncoder", INTEGERS, cats_int64s=[7, 0, -1, 3, 5], zeros=0),
     Case("OneHotEncoder", INTEGERS, cats_int64s=[3, 0, 3]),
+    Case("OneHotEncoder", GAPPED, cats_int64s=[1, 0, -1]),
     Case("OneHotEncoder", X * 2, cats_int64s=[1, 0, -1]),
     *(
         Case("CategoryMapper", x, default_string="?", default_int64=-5, **PAIRS)
@@ -100,6 +102,7 @@ CASES = [
     Case("ZipMap", normal(40, 2), classlabels_strings=["no", "sí"]),
     Case("ZipMap", X[0], classlabels_int64s=[0, 1, 2, 3]),
     Case("DictVectorizer", {"b": 1.5, "z": 2.0, "a": 3.0}, string_vocabulary=["a", "c", "b"]),
+    Case("DictVectorizer", {"a": 1.5}, string_vocabulary=["a", "c", "a"]),
     Case("DictVectorizer", {7: 0.5, 1: 4.0}, int64_vocabulary=[1, 2, 7]),
     *(
         Case("CastMap", {2: 1.5, 0: -2.25, 9: 3.0}, cast_to=to, map_form=form, max_map=4)
@@ -147,12 +150,16 @@ CASES = [
     ),
     *(svr(kernel) for kernel in ("LINEAR", "POLY", "RBF", "SIGMOID")),
     svr(one_class=1),
+    svr(x=GAPPED),
     svr(x=FAR + X[:5], support_vectors=FAR.ravel().tolist()),
     svr(n_supports=0, coefficients=floats(4)),
+    *(Case("CDist", X, normal(5, 4, seed=1), metric=m) for m in ("euclidean", "sqeuclidean")),
 ]
 
 MALFORMED = [
     (Case("FeatureVectorizer", X, X, inputdimensions=[4]), "inputdimensions"),
+    (Case("CDist", X, X, metric="cosine"), "cosine"),
+    (Case("CDist", X, X[0]), "two matrices"),
     (Case("Imputer", X), "exactly one"),
     (Case("Imputer", X, imputed_value_int64s=[1]), "cannot impute"),
     (Case("Normalizer", X, norm="L3"), "L3"),
@@ -190,6 +197,7 @@ BAD_INPUT = [
     (Case("ArrayFeatureExtractor", X, np.int64([-1])), "index"),
     (Case("ArrayFeatureExtractor", WORDS, np.int64([3])), "index"),
     (Case("Binarizer", GAPPED), "NaN"),
+    (Case("CDist", X, X[:, :1].copy()), "B"),
     (Case("OneHotEncoder", WORDS, cats_strings=["de"], zeros=0), "no category"),
     (Case("Scaler", X, offset=floats(3), scale=floats(3)), r"\(3,\)"),
     (Case("ZipMap", X, classlabels_int64s=[0, 1]), "one for each label"),
@@ -258,6 +266,19 @@ def test_a_map_is_one_dictionary_of_the_declared_types(fed):
     assert model.run({"x0": [{"b": 2}]})["y"].tolist() == [[0, 2]]
     with pytest.raises(sr.InputError, match="x0"):
         model.run({"x0": fed})
+
+
+def test_a_function_may_hold_a_branch_whose_rank_does_not_fit():
+    """As KNNImputer is exported, with a `then` branch that no runtime could go on from."""
+    proto = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18, "own": 1]>
+        m (float[n] x) => (float[?] y) { y = own.doubled(x) }
+        <domain: "own", opset_import: ["": 18]> doubled (x) => (y) {
+            size = Size(x)  one = Constant<value_int = 1>()  c = Equal(size, one)
+            b = If(c) <then_branch = a () => (float[?, ?] u) { u = Flatten(x) },
+                       else_branch = b () => (float[?] v) { v = Identity(x) }>
+            y = Concat<axis = 0>(b, x) }""")
+    y = sr.load(proto).run({"x": X[0]})["y"]
+    np.testing.assert_array_equal(y, np.tile(X[0], 2))
 
 
 def test_a_numeric_pipeline_is_only_kernels(tmp_path):
