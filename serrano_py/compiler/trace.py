@@ -21,6 +21,7 @@ from serrano_py.compiler.expansions import Expansion, appearance
 from serrano_py.compiler.induction import Inductions
 from serrano_py.compiler.measures import Measures
 from serrano_py.compiler.primitives import can_refuse
+from serrano_py.compiler.rewrites import strings
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.dtypes import FLOAT32, Array, DType, frozen, is_string
@@ -41,7 +42,7 @@ from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperato
 from serrano_py.operators.fast import approximated
 from serrano_py.operators.random import RandomOperator
 from serrano_py.operators.small_types import UnpackBitsOperator
-from serrano_py.operators.views import IdentityOperator, Reshaping
+from serrano_py.operators.views import IdentityOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter
 from serrano_py.plan.misses import Miss
 from serrano_py.plan.segment import DRAW, CompileOptions, Segment
@@ -424,9 +425,9 @@ class Trace(Graph):
     def _on_strings(
         self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
     ) -> Sequence[Symbol]:
-        """Strings have no kernels and no views, so their nodes are neither rewritten nor fused."""
-        if isinstance(op, Reshaping) and specs[0].dims == inputs[0].spec.dims:
-            return inputs
+        """Strings have no kernels and no views, so their nodes are never fused."""
+        if (y := strings.simplified(op, inputs, specs[0])) is not None:
+            return [y]
         return self._as_written(op, inputs)
 
     def _expanded(self, op: Composite, inputs: Sequence[Symbol]) -> Sequence[Symbol]:

@@ -19,7 +19,7 @@ from serrano_py.core.specs import TensorSpec
 
 
 class MurmurHash3Operator(Operator):
-    """The hash of each string's UTF-8, or number's bytes. It is uint32 if `positive`, else int32."""
+    """The hash of each string's UTF-8, or number's bytes: uint32 if `positive`, else int32."""
 
     _takes_strings = True
 

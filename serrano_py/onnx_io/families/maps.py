@@ -13,6 +13,10 @@ from serrano_py.operators import maps
 _CASTS = {"TO_FLOAT": FLOAT32, "TO_INT64": INT64, "TO_STRING": STRING}
 
 
+def _keys_attribute(keys: maps.Keys, for_strings: str, for_integers: str) -> dict[str, Any]:
+    return {for_strings if is_string(maps.key_type(keys)) else for_integers: keys}
+
+
 @converts("ZipMap", domain=ML)
 def _read_zip_map(node: OnnxNode) -> Converted:
     return node.apply(maps.ZipMapOperator(class_labels(node).tolist()), node.input(0))
@@ -20,8 +24,7 @@ def _read_zip_map(node: OnnxNode) -> Converted:
 
 @writes(maps.ZipMapOperator)
 def _write_zip_map(w: Writer, op: maps.ZipMapOperator, x: Symbol) -> Any:
-    name = "classlabels_strings" if is_string(maps.key_type(op.keys)) else "classlabels_int64s"
-    labels: dict[str, Any] = {name: op.keys}
+    labels = _keys_attribute(op.keys, "classlabels_strings", "classlabels_int64s")
     return w.node("ZipMap", x, domain=ML, **labels)
 
 
@@ -33,9 +36,8 @@ def _read_dict_vectorizer(node: OnnxNode) -> Converted:
 
 @writes(maps.DictVectorizerOperator)
 def _write_dict_vectorizer(w: Writer, op: maps.DictVectorizerOperator, x: Symbol) -> Any:
-    name = "string_vocabulary" if is_string(maps.key_type(op.keys)) else "int64_vocabulary"
-    keys: dict[str, Any] = {name: op.keys}
-    return w.node("DictVectorizer", x, domain=ML, **keys)
+    vocabulary = _keys_attribute(op.keys, "string_vocabulary", "int64_vocabulary")
+    return w.node("DictVectorizer", x, domain=ML, **vocabulary)
 
 
 @converts("CastMap", domain=ML)

@@ -14,6 +14,7 @@ from serrano_py import functions as F
 from serrano_py.delegates import NumericsCheck, Profiler
 from serrano_py.models import model as models
 from serrano_py.operators import text
+from tests.onnx_io.families.reference import numpy_forms
 from tests.onnx_io.families.tabular_nodes import Case, assert_same, check, texts
 from tests.onnx_io.small_models import onnx_runtime_results
 
@@ -134,6 +135,22 @@ def test_constants_branches_loops_and_sequences_hold_strings(tmp_path):
     }""")
     for way in (True, False):
         check(proto, {"s": WORDS[1], "c": np.array(way)}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("index", "result", "is_skipped"),
+    [
+        ("int64[1] i = {1}", "?, ?", True),
+        ("int64 i = {0}", "?", True),
+        ("int64 i = {-1}", "?", False),
+    ],
+)
+def test_columns_are_not_joined_only_to_be_gathered_again(index, result, is_skipped, tmp_path):
+    proto = parsed(f"""m (string[n, 1] a, string[n, 1] b) => (string[{result}] y) <{index}> {{
+        table = Concat<axis = 1>(a, b)  y = Gather<axis = -1>(table, i) }}""")
+    feeds = {"a": WORDS[0, :, None], "b": WORDS[1, :, None]}
+    model = check(proto, feeds, tmp_path)
+    assert ("Concat" not in str(numpy_forms(model, feeds))) == is_skipped
 
 
 def vectorizer(padding):
