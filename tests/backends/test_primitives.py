@@ -31,6 +31,6 @@ def test_a_gpu_leaves_only_these_primitives_to_the_host():
         "Planar",
         "STFT",
     ]
-    names += ["SearchSorted", "Sort", "TopK"]
+    names += ["SearchSorted", "Sort", "TopK", "TreeEnsemble"]
     differing.remove("FusedFormulaOperator")  # which fusion does not make for a GPU
     assert differing == {f"{name}Operator" for name in names}

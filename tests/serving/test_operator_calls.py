@@ -6,7 +6,7 @@ import pytest
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py import operators as ops
-from serrano_py.executor.shortcuts import Shortcut
+from serrano_py.executor.stages import Kernels
 from tests.compiler.checking import (
     assert_close,
     assert_same,
@@ -90,11 +90,11 @@ def test_kernels_write_straight_into_a_supplied_output(monkeypatch):
 
 def test_a_call_that_begins_again_has_not_overwritten_its_input(monkeypatch):
     """The shortcut reads a copy of this input. Its walk is stopped if its thread is descheduled."""
-    memory, walk, walks = normal(170, 170), Shortcut._walk, []
+    memory, walk, walks = normal(170, 170), Kernels.walk, []
     op = ops.SinOperator(input_tensors=[memory.T], output_tensors=[memory])
     op.compute()
     expected = np.sin(memory.T)
-    monkeypatch.setattr(Shortcut, "_walk", lambda *arguments: walks.append(walk(*arguments)))
+    monkeypatch.setattr(Kernels, "walk", lambda *arguments: walks.append(walk(*arguments)))
     op.compute()
     assert len(walks) == 1
     assert_close(memory, expected)

@@ -87,6 +87,7 @@ def plan_the_rest():
     model_of(lambda xs: F.scan(branching, xs[0], xs)[0], ("n", 4))
     model_of(lambda xs: F.scan(nesting, xs[0], xs)[0], ("n", 4))
     model_of(lambda x: np.histogram(np.sort(x))[0], ("n",))
+    model_of(lambda q, k, v: F.softmax(q @ k.mT) @ v, ("new", 32), ("all", 32), ("all", 32))
     model_of(np.convolve, ("n",), ("m",))
     feeds = {"a": random_ints("uint8", 9, 64), "b": random_ints("int8", 64, 9)}
     sr.load(proto_of([node("MatMulInteger", "a b")], feeds))
