@@ -19,10 +19,18 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.scans import ScanOperator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.values import is_determined
+from serrano_py.plan.steps import is_late
 
 
 def is_mergeable(op: ScanOperator) -> bool:
-    return is_determined(op) and not op.ragged
+    """Whether its inputs decide its outputs, and it holds only numbers in rows of one shape.
+
+    Strings and containers refer to other memory: their bytes do not tell them apart, and a stack of
+    them has no place in the arena.
+    """
+    read = (x for each in op.body.operations for x in each.inputs)
+    holds_references = any(is_late(x.dtype) for x in (*read, *op.body.inputs, *op.body.outputs))
+    return is_determined(op) and not (op.ragged or holds_references)
 
 
 def merged(

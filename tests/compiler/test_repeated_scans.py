@@ -5,6 +5,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from tests.compiler.checking import model_of, run
 from tests.staging.plain import assert_same, normal
 
 
@@ -56,3 +57,17 @@ def test_only_the_same_recurrence_is_merged(second, reverse, loops, plans):
     start, xs = normal(3), normal(6, 3, seed=1)
     assert_same(sr.jit(function)(start, xs), function(start, xs))
     assert loops_in(plans[-1]) == loops
+
+
+def test_scans_over_strings_are_kept_apart():
+    def function(word, xs):
+        def becoming(last):
+            constant = word.graph.constant(np.array(last, word.dtype))
+            return F.scan(lambda before, x: (constant, before), word, xs)[1]
+
+        return tuple(map(becoming, lasts))
+
+    lasts = ["c" * 30, "d" * 30, "c" * 30]  # too long to be stored in the array itself
+    word, xs = np.array("a", np.dtypes.StringDType()), normal(2)
+    found = run(model_of(function, word, xs), word, xs)
+    assert [stack.tolist() for stack in found] == [["a", last] for last in lasts]

@@ -27,9 +27,6 @@ if TYPE_CHECKING:
 
 #: A smaller sum is one formula, which costs less than a launch for each term.
 _FEWEST_ELEMENTS = 256
-#: Updates of one index are added one by one to the sum, and no longer to each other first. With few
-#: of them that loses no accuracy.
-_MOST_INDICES = 256
 
 
 def add_in_place(trace: Trace, node: Node[FormulaOperator]) -> Outcome:
@@ -37,15 +34,19 @@ def add_in_place(trace: Trace, node: Node[FormulaOperator]) -> Outcome:
     op, terms, (spec, *others) = node
     if others or len(terms) != 2 or any(x.spec != spec for x in terms):
         return None
-    is_sum = op.roots[0].primitive == "add" and all(
-        x.primitive == "argument" for x in op.roots[0].args
-    )
-    if not (is_sum and trace.options.is_for_cpu) or nominal(spec.size) < _FEWEST_ELEMENTS:
+    if not (_is_sum(op) and trace.options.is_for_cpu) or nominal(spec.size) < _FEWEST_ELEMENTS:
         return None
     for total, term in (terms, terms[::-1]):
         if (result := _added(trace, total, term)) is not None:
             return [result]
     return None
+
+
+def _is_sum(op: FormulaOperator) -> bool:
+    """Whether it only adds two of its inputs."""
+    root, *others = op.roots
+    adds_inputs = root.primitive == "add" and all(x.primitive == "argument" for x in root.args)
+    return adds_inputs and not others
 
 
 def _added(trace: Trace, total: Symbol, term: Symbol) -> Symbol | None:
@@ -60,17 +61,37 @@ def _added(trace: Trace, total: Symbol, term: Symbol) -> Symbol | None:
     if _is_scattered(term):
         return op(total, *made.inputs[1:])
     if (flat := input_of(ReshapeOperator, term)) is not None and _is_scattered(flat):
-        return (total.reshape(flat.spec.dims) + flat).reshape(term.spec.dims)
+        # Not a sum of the flat forms, which "keep reduced axes" may turn back into this one.
+        result = _added(trace, total.reshape(flat.spec.dims), flat)
+        return None if result is None else result.reshape(term.spec.dims)
     return None
 
 
 def _is_scattered(x: Symbol) -> bool:
-    """Whether `x` is zeros with a few updates added."""
+    """Whether `x` is zeros with updates added, no two of them to the same element."""
     made = x.operation
     if made is None or not isinstance(made.operator, ScatterOperator):
         return False
     data, indices, _ = made.inputs
     fill = input_of(BroadcastOperator, data)
     is_zeros = fill is not None and fill.known is not None and not fill.known.any()
-    is_few = nominal(indices.spec.size) <= _MOST_INDICES
-    return made.operator.reduction == "add" and is_zeros and is_few
+    return made.operator.reduction == "add" and is_zeros and _are_distinct(indices)
+
+
+def _are_distinct(indices: Symbol) -> bool:
+    """Whether they are one index, constants that differ, or such constants plus one offset.
+
+    The updates of a repeated index must be added to each other first. Added one by one to a large
+    sum, each might be rounded away.
+    """
+    if indices.spec.size == 1:
+        return True
+    if (known := indices.known) is not None:
+        return (
+            known.dtype != object and known.min(initial=0) >= 0 and len({*known.flat}) == known.size
+        )
+    made = indices.operation
+    if made is None or not isinstance(made.operator, FormulaOperator) or not _is_sum(made.operator):
+        return False
+    varying = [x for x in made.inputs if x.spec.size != 1]
+    return len(varying) == 1 and _are_distinct(varying[0])
