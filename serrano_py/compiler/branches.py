@@ -9,7 +9,7 @@ Only one side runs, so each may overwrite what the branch is the last to read (`
 result that a side leaves in such a buffer stays there, and `if c: x[i] = 0` costs one element.
 
 Outside a loop Python interprets a branch, which happens too seldom to notice, and compiles a side
-only when it is first taken. Those that the compiler adds itself are always predicated.
+only when it is first taken. A branch that a rewrite adds is predicated even outside a loop.
 """
 
 from __future__ import annotations

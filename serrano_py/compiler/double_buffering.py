@@ -29,16 +29,20 @@ def is_large(size: Dim) -> bool:
 
 
 class DoubleBuffers:
-    """Those of a loop whose lowered `body` leaves the next `carried` values in its `results`."""
+    """The spare buffers of one loop.
+
+    Its lowered `body` reads the `carried` values, and leaves the next ones in its first `results`.
+    The buffer of such a result becomes the spare, if no other result lies in either of the two.
+    """
 
     def __init__(self, body: Lowering, results: Sequence[View], carried: Sequence[View]) -> None:
         #: The spare of each carry that has one, by the carry's own buffer.
         self.spares: dict[Buffer, View] = {}
-        #: What follows the loop.
+        #: The copies that bring each carry home after an odd number of iterations.
         self.last_copies: list[KernelLaunch] = []
         made = {buffer for step in body.steps for buffer in step.writes}
         uses = Counter(y.buffer for y in results)
-        # The head, Python and a batch's shared launches have only one list of arguments.
+        # Python's launches and a batch's shared ones cannot take a second list of arguments.
         launches = (launch for step in body.steps for launch in step.launches)
         rigid = (x for x in launches if not isinstance(x, KernelLaunch) or x.shared)
         fixed = {buffer for launch in rigid for buffer in launch.buffers}

@@ -36,9 +36,9 @@ def is_mergeable(op: ScanOperator) -> bool:
 def merged(
     earlier: Operation, op: ScanOperator, inputs: Sequence[Symbol]
 ) -> tuple[ScanOperator, list[int]] | None:
-    """The `earlier` scan with the stacks of `op` too, and where it has each output of `op`.
+    """A scan that does the work of both, and the index there of each output of `op`.
 
-    None unless it goes through all the values that `op` carries, and reads all that `op` does.
+    None unless `earlier` already carries every value that `op` carries, and reads all its inputs.
     """
     first = earlier.operator
     assert isinstance(first, ScanOperator)
@@ -56,7 +56,7 @@ def merged(
 
 
 def _input_numbers(scans: Sequence[tuple[ScanOperator, Sequence[Symbol]]]) -> list[list[int]]:
-    """A number for each input of each body, which those share that are equal in every iteration."""
+    """A value number for each input of each body. Equal numbers mean equal in every iteration."""
     table: dict[Hashable, int] = {}
     numbers = [
         [_number(table, (role, id(x))) for role, xs in enumerate(op.split(inputs)) for x in xs]

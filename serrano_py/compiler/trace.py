@@ -106,7 +106,7 @@ class Trace(Graph):
         self.inductions = Inductions()
         self._unbound: set[Symbol] = set()
         self._nodes: dict[Hashable, Sequence[Symbol]] = {}
-        #: Those that a later scan may be merged into.
+        #: The scans so far that a later one may be merged into.
         self._scans: set[Operation] = set()
         self._constants: dict[Hashable, Symbol] = {}
         self._measures = Measures()

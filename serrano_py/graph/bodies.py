@@ -129,8 +129,8 @@ def carve(
     A body's inputs are the `formals`, which its builder is called with, and then the values of
     `graph` that any of the builders has read. Those are returned too.
 
-    A loop that is sure to run gives the `initial` values of its first formals. The nodes that
-    decide a length, and do so alike in every iteration, then stay in `graph`.
+    A loop that runs at least once passes the `initial` values of its carry, which is the first of
+    the formals. Its loop-invariant nodes whose shapes depend on data then stay in `graph`.
     """
     parts = [_Part(graph, builder, formals, initial) for builder in builders]
     captured = list({x: None for part in parts for x in part.outside()})
@@ -159,10 +159,10 @@ class _Part:
             self._move(graph, start)
 
     def _hoist_lengths(self, graph: Graph, start: int, initial: Sequence[Symbol]) -> int:
-        """Put first the loop-invariant nodes whose shapes depend on data. Returns where they end.
+        """Move the loop-invariant nodes whose shapes depend on data ahead of the body's others.
 
         Python would have to interpret a loop that holds `x[mask]` or a `bincount`. Ahead of the
-        loop, such a length is one more open axis.
+        loop, such a length is one more open axis. Returns the position where the body now starts.
         """
         own, varying, sized = graph.operations[start:], set(self.formals), list[Symbol]()
         first = dict(zip(self.formals, initial, strict=False))  # a carry keeps its shape

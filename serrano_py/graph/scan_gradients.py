@@ -155,10 +155,11 @@ def _read_in_parts(
     body: Body, carry: Sequence[Symbol], kept: Sequence[Symbol], results: Sequence[Symbol],
     iterations: Iterations,
 ) -> tuple[dict[Symbol, None], list[Symbol]]:  # fmt: skip
-    """The carried values of which `results` need only the shapes and small parts; and those parts.
+    """The carried values that need not be saved whole, and the parts to save in their place.
 
-    The forward scan saves the parts, and the initial value stands in for the whole. One that is
-    needed whole has its parts recomputed, which may need another whole, so this is a fixed point.
+    Apart from those parts, `results` read only the shape of such a value, so its initial value can
+    stand in for it. If a value is saved whole, its parts are recomputed. That may read all of
+    another carried value, so this iterates to a fixed point.
     """
     while True:
         parts = [*filter(iterations.is_worth_stacking, _small_parts(body, carry))]
@@ -182,7 +183,7 @@ def _small_parts(body: Body, wholes: Sequence[Symbol]) -> list[Symbol]:
 
 
 def _read_for_elements(results: Sequence[Symbol], given: set[Symbol]) -> set[Symbol]:
-    """The values of which `results` need more than the shape, if they start from the `given`."""
+    """The values whose elements are read in computing `results` from the `given` values."""
     read = set(results)
     for each in reversed(ancestors(results, given)):
         is_unread = isinstance(each.operator, _INDEXING) and each.outputs[0] not in read

@@ -220,7 +220,9 @@ def _rolled(a: Symbol, axis: int, shift: Length) -> Symbol:
     cut = -shift % larger(period, 1)
     if holds_symbols(shift) and a.graph.lift(shift).known is None:
         return along(a, axis, (steps(a, period) + cut) % larger(period, 1))
-    if holds_symbols(cut):  # a plan knows which side this takes, and is then rid of the division
+    if holds_symbols(cut):
+        # A shift of less than one period needs no remainder. A plan knows whether that holds, so it
+        # gets slices whose bounds are linear in the length of the axis.
         near = (shift > 0) * period - shift
         cut = where(abs(shift) < period, near, cut)
     head, tail = a.record(SplitOperator(axis, [cut, period - cut]), [a])

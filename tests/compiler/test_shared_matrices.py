@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import serrano_py as sr
+from serrano_py.compiler import branches
 from serrano_py.compiler.rewrites import shared_matrices
 from serrano_py.graph.control import IfOperator
 from serrano_py.plan.steps import KernelLaunch
@@ -48,3 +49,16 @@ def test_a_finite_matrix_takes_one_product(plans):
     np.testing.assert_allclose(found, w / np.cosh(w @ x)[:, None] ** 2, atol=1e-12)
     assert IfOperator in {type(step.operator) for step in plans[-1].steps}
     assert all(isinstance(launch, KernelLaunch) for launch in plans[-1].launches)
+
+
+def test_a_branch_that_is_too_large_to_reserve_is_interpreted(plans, monkeypatch):
+    monkeypatch.setattr(branches, "_MOST_RESERVED", 0)
+    rng, jacobian = np.random.default_rng(0), sr.jacobian(lambda x, w: 2 * (w @ x))
+    for rows, columns in (40, 30), (20, 10):  # fixed, and then open
+        x, w = rng.standard_normal(columns), rng.standard_normal((rows, columns))
+        np.testing.assert_array_equal(jacobian(x, w), 2 * w)
+        launches = (launch for plan in plans for launch in plan.launches)
+        assert not all(isinstance(launch, KernelLaunch) for launch in launches)
+        plans.clear()
+        w[2, 1], w[4, 0] = np.inf, np.nan
+        np.testing.assert_array_equal(jacobian(x, w), 2 * w)

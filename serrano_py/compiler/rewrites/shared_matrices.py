@@ -3,8 +3,9 @@
 The gradient of a product zeroes the infinities and NaNs of an operand that only meet zeros of the
 upstream gradient (`graph/usage.py`). Under vmap each row of the batch has its own zeros, and so
 would get its own copy of that operand. But the copies differ only in what is not finite. So one
-product with the finite part serves them all, and two more count the other terms of each sum. A
-branch leaves all three for a matrix that is not finite, and any other takes one plain product.
+product with the finite part serves them all, and two more count the other terms of each sum.
+Nearly every matrix is finite, and needs only the plain product. So a branch skips those three
+products unless the matrix has an infinity or a NaN.
 """
 
 from __future__ import annotations
