@@ -19,18 +19,26 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.scans import ScanOperator
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.values import is_determined
+from serrano_py.plan.steps import is_late
 
 
 def is_mergeable(op: ScanOperator) -> bool:
-    return is_determined(op) and not op.ragged
+    """Whether its inputs decide its outputs, and it holds only numbers in rows of one shape.
+
+    Strings and containers refer to other memory: their bytes do not tell them apart, and a stack of
+    them has no place in the arena.
+    """
+    read = (x for each in op.body.operations for x in each.inputs)
+    holds_references = any(is_late(x.dtype) for x in (*read, *op.body.inputs, *op.body.outputs))
+    return is_determined(op) and not (op.ragged or holds_references)
 
 
 def merged(
     earlier: Operation, op: ScanOperator, inputs: Sequence[Symbol]
 ) -> tuple[ScanOperator, list[int]] | None:
-    """The `earlier` scan with the stacks of `op` too, and where it has each output of `op`.
+    """A scan that does the work of both, and the index there of each output of `op`.
 
-    None unless it goes through all the values that `op` carries, and reads all that `op` does.
+    None unless `earlier` already carries every value that `op` carries, and reads all its inputs.
     """
     first = earlier.operator
     assert isinstance(first, ScanOperator)
@@ -48,7 +56,7 @@ def merged(
 
 
 def _input_numbers(scans: Sequence[tuple[ScanOperator, Sequence[Symbol]]]) -> list[list[int]]:
-    """A number for each input of each body, which those share that are equal in every iteration."""
+    """A value number for each input of each body. Equal numbers mean equal in every iteration."""
     table: dict[Hashable, int] = {}
     numbers = [
         [_number(table, (role, id(x))) for role, xs in enumerate(op.split(inputs)) for x in xs]
