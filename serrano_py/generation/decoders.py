@@ -9,7 +9,7 @@ them: what those give as their presents is a placeholder.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +27,14 @@ from serrano_py.models.state import State
 from serrano_py.onnx_io.contrib import ContribOperator
 
 _PAST, _PRESENT, _ENCODER = "past_key_values.", "present.", ".encoder."
-_FED = ("input_ids", "attention_mask", "position_ids", "cache_position", "use_cache_branch")
+#: The inputs that a generator feeds, from a run's tokens and the number of cached ones before them.
+_FED: dict[str, Callable[[Sequence[int], int], Array]] = {
+    "input_ids": lambda tokens, start: np.array([tokens]),
+    "attention_mask": lambda tokens, start: np.ones((1, start + len(tokens)), np.int64),
+    "position_ids": lambda tokens, start: np.arange(start, start + len(tokens))[None],
+    "cache_position": lambda tokens, start: np.arange(start, start + len(tokens)),
+    "use_cache_branch": lambda tokens, start: np.array([start > 0]),
+}
 #: Chunked prefill: the most tokens of a prompt in one run, which bounds its working memory.
 _CHUNK = 1024
 #: About how many tokens of prefill take the time of one decode step.
@@ -200,15 +207,7 @@ class Decoder:
 
     def feeds(self, tokens: Sequence[int], start: int) -> dict[str, Array]:
         """The feeds for `tokens`, which follow `start` cached ones."""
-        end = start + len(tokens)
-        values = (
-            np.array([tokens]),
-            np.ones((1, end), np.int64),
-            np.arange(start, end)[None],
-            np.arange(start, end),
-            np.array([start > 0]),
-        )
-        return {name: x for name, x in zip(_FED, values, strict=True) if name in self._inputs}
+        return {name: make(tokens, start) for name, make in _FED.items() if name in self._inputs}
 
 
 def decoder_of(model: Model) -> Decoder:

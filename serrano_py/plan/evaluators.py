@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from serrano_py.core.assumptions import Guard
-from serrano_py.core.sizes import Atom, Dim, Size, Variable
+from serrano_py.core.sizes import Atom, Dim, Size, Variable, quotient
 
 Evaluator = Callable[[Sequence[int]], Any]
 
@@ -44,10 +44,14 @@ class _EvaluatorWriter:
     def atom(self, atom: Atom) -> str:
         if atom not in self.names:
             assert not isinstance(atom, Variable), f"{atom} is not among the segment's variables"
-            arguments = ", ".join(map(self.expression, atom.arguments))
+            arguments = [*map(self.expression, atom.arguments)]
             name = self.names[atom] = f"t{len(self.lines)}"
-            self.functions[f"f{name}"] = atom.function
-            self.lines.append(f"{name} = f{name}({arguments})")
+            if atom.function is quotient:  # the commonest, so it is spared a call
+                a, b = arguments
+                self.lines.append(f"{name} = ({a}) // b if (b := {b}) else 0")
+            else:
+                self.functions[f"f{name}"] = atom.function
+                self.lines.append(f"{name} = f{name}({', '.join(arguments)})")
         return self.names[atom]
 
     def function(self, result: str) -> Evaluator:

@@ -15,7 +15,7 @@ from serrano_py.core.caches import cached_property
 from serrano_py.core.dtypes import Array, is_string
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
-from serrano_py.core.sizes import Dim, Size
+from serrano_py.core.sizes import Dim, Size, total
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.constants import ConstantExpr
 from serrano_py.plan.evaluators import checker, evaluator
@@ -100,7 +100,7 @@ class Plan:
                 words += [shared.tiles, shared.scratch, *map(_number, shared.words)]
         costs = [launch.cost for launch in self.launches]
         # Layers repeat, and each token of a stream binds the plan anew: equal sizes are taken once.
-        self.cost_counts = Counter(costs)
+        self.cost = total([cost * count for cost, count in Counter(costs).items()])
         self.work_counts = Counter(
             (launch.cost, launch.tiles if isinstance(launch, KernelLaunch) else 1)
             for launch in self.launches
@@ -118,7 +118,7 @@ class Plan:
         #: not: those of nested while loops multiply.
         self._counted = len(distinct)
         estimates = [*costs, *(each.effort for each in self.launches if each.effort is not None)]
-        estimates += [cost for _, cost, _ in self.shared_counts]
+        estimates += [self.cost, *(cost for _, cost, _ in self.shared_counts)]
         distinct |= dict.fromkeys(n for n in estimates if isinstance(n, Size))
         slots = {size: i for i, size in enumerate(distinct)}
         self._evaluate = evaluator([*segment.variables, WORKERS], slots)
@@ -192,7 +192,7 @@ class BoundPlan:
         self._widths: dict[int, float] = {}
         self.table_address: int = table.ctypes.data
         self.arena_bytes = self.value(arena)
-        self.cost = sum(self.value(cost) * count for cost, count in plan.cost_counts.items())
+        self.cost = self.value(plan.cost)
         fresh = (view for view in plan.results.values() if view.buffer.home is Home.RESULT)
         #: The base, shape and dtype of each array that a run allocates for its results.
         self.allocations = [(view.buffer.base, self.shape(view), view.dtype) for view in fresh]
@@ -213,13 +213,13 @@ class BoundPlan:
 
     @cached_property
     def shared(self) -> Sharing:
-        most, total, weighted = 0, 0, 0
+        most, work, weighted = 0, 0, 0
         for sizes, count in self.plan.shared_counts.items():
             rows, cost, tiles = map(self.value, sizes)
             if rows:
-                most, total = max(most, rows), total + count * cost
+                most, work = max(most, rows), work + count * cost
                 weighted += count * cost * tiles
-        return Sharing(most, total, weighted // max(total, 1))
+        return Sharing(most, work, weighted // max(work, 1))
 
     def width(self, threads: int) -> float:
         """How many of the `threads` a run keeps busy: its work over its span.
