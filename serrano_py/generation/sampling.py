@@ -35,7 +35,8 @@ class Sampler:
         self._random = np.random.default_rng(seed) if temperature else None
 
     def choose(self, logits: Array, earlier: Sequence[int]) -> int:
-        scores = logits.astype(np.float32)
+        is_overwritten = self._penalty != 1 or self._random is not None
+        scores = logits.astype(np.float32, copy=is_overwritten)
         if self._penalty != 1:
             ids = np.fromiter(earlier, np.int64, len(earlier))
             seen = scores[ids := ids[ids < len(scores)]]
