@@ -85,14 +85,13 @@ def multiply(
             (ahead.value + stream * part + stride * line // lines_in_row).pointer().prefetch()
         ahead.value = ahead.value + stride
 
-    def row_tile(top: Value, height: int, streams: int) -> None:
+    def row_tile(top: Value, height: int, streams: int, unroll: int = _UNROLL) -> None:
         sums = Accumulators(k, tile, height)
         rows = [row.opaque() for row in a.pointers(k, tile.dtype, top, height)]
 
         def step(p: Value) -> None:
             sums.add_outer_product((row[p] for row in rows), tile.load_row(panel + p * tile.nr))
 
-        unroll = _UNROLL if height == tile.mr else _UNROLL // 2
         for p in k.range(0, b.depth & -unroll, unroll):
             if streams:
                 prefetch(unroll, streams)
@@ -108,6 +107,10 @@ def multiply(
             for top in k.range(0, a.count - tile.mr - _SMALLEST_EFFICIENT_MR + 1, tile.mr):
                 row_tile(top, tile.mr, streams=1)
                 done.value = top + tile.mr
+        # A lone row tile has the whole next panel to prefetch. Fully unrolled, it would skip half.
+        with k.when(a.count == tile.mr):
+            row_tile(done.value, tile.mr, _STREAMS, _UNROLL // 2)
+            k.leave()
     with k.forever() as loop:
         top, left = done.value, a.count - done.value
         loop.leave_if(left <= 0)
@@ -117,5 +120,6 @@ def multiply(
         for each in range(tile.mr, 0, -1):
             with k.when(height == each):
                 streams = _STREAMS if each > _SMALLEST_EFFICIENT_MR else _STREAMS_OF_SMALLEST
-                row_tile(top, each, streams if prefetches else 0)
+                unroll = _UNROLL if each == tile.mr else _UNROLL // 2
+                row_tile(top, each, streams if prefetches else 0, unroll)
         done.value = top + height
