@@ -13,7 +13,8 @@ from numpy.typing import DTypeLike
 from serrano_py.core.annotations import Integers, T, TensorLike
 from serrano_py.core.operator import Operator
 from serrano_py.core.settings import Result
-from serrano_py.operators import random
+from serrano_py.operators import distributions
+from serrano_py.operators.dropout import DropoutOperator
 
 
 class GraphOf(Protocol[Result]):
@@ -32,7 +33,7 @@ def random_uniform(
     graph: GraphOf[T] | None = None,
 ) -> T:
     """Floats that are uniform between `low` and `high`."""
-    return _draw(random.RandomUniformOperator(shape, low, high, dtype, seed), graph)
+    return _draw(distributions.RandomUniformOperator(shape, low, high, dtype, seed), graph)
 
 
 def random_normal(
@@ -45,7 +46,7 @@ def random_normal(
     graph: GraphOf[T] | None = None,
 ) -> T:
     """Floats that are normal, with this `mean` and with `scale` as their standard deviation."""
-    return _draw(random.RandomNormalOperator(shape, mean, scale, dtype, seed), graph)
+    return _draw(distributions.RandomNormalOperator(shape, mean, scale, dtype, seed), graph)
 
 
 def truncated_normal(
@@ -58,7 +59,7 @@ def truncated_normal(
     graph: GraphOf[T] | None = None,
 ) -> T:
     """Normal floats, but only those within two standard deviations of the mean."""
-    return _draw(random.TruncatedNormalOperator(shape, mean, stddev, dtype, seed), graph)
+    return _draw(distributions.TruncatedNormalOperator(shape, mean, stddev, dtype, seed), graph)
 
 
 def glorot_uniform(
@@ -69,7 +70,7 @@ def glorot_uniform(
     graph: GraphOf[T] | None = None,
 ) -> T:
     """Uniform floats with the variance that suits a weight of (..., inputs, outputs)."""
-    return _draw(random.GlorotUniformOperator(shape, dtype, seed), graph)
+    return _draw(distributions.GlorotUniformOperator(shape, dtype, seed), graph)
 
 
 def random_integers(
@@ -82,7 +83,7 @@ def random_integers(
     graph: GraphOf[T] | None = None,
 ) -> T:
     """Integers that are uniform from `low` up to `high`, which is excluded."""
-    op = random.RandomIntegersOperator(shape, low, high, dtype, seed)
+    op = distributions.RandomIntegersOperator(shape, low, high, dtype, seed)
     return _draw(op.with_bounds_as_arrays(), graph)
 
 
@@ -93,8 +94,8 @@ def dropout(
     seed: TensorLike[T] | None = None,
 ) -> tuple[T, T]:
     """x with a share `ratio` of it zeroed and the rest scaled up, and the mask of what is kept."""
-    return cast(tuple[T, T], random.DropoutOperator(ratio, training, seed)(x))
+    return cast(tuple[T, T], DropoutOperator(ratio, training, seed)(x))
 
 
-def _draw(op: random.Distribution, graph: GraphOf[T] | None) -> T:
+def _draw(op: distributions.Distribution, graph: GraphOf[T] | None) -> T:
     return cast(T, op() if graph is None else op.node_in(cast(Any, graph)))

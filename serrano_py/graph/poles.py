@@ -38,6 +38,7 @@ from serrano_py.graph.usage import Usage, is_stored
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.convolution import ConvOperator, CorrelateOperator
 from serrano_py.operators.creation import is_zeros, ones_like, zeros_like
+from serrano_py.operators.dropout import DropoutOperator
 from serrano_py.operators.einsum import EinsumOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, apply_formula, formula_of
 from serrano_py.operators.images import ConvLayer
@@ -48,7 +49,6 @@ from serrano_py.operators.linalg.determinants import DetOperator
 from serrano_py.operators.linear import GemmOperator, MatMulOperator
 from serrano_py.operators.padding import PadOperator
 from serrano_py.operators.pooling import AveragePoolOperator, Pooling
-from serrano_py.operators.random import DropoutOperator
 from serrano_py.operators.ranking import TopKOperator
 from serrano_py.operators.reductions import (
     CumProdOperator,

@@ -73,6 +73,14 @@ from serrano_py.operators.debugging import (
 from serrano_py.operators.detection import (
     NonMaxSuppressionOperator,
 )
+from serrano_py.operators.distributions import (
+    GlorotUniformOperator,
+    RandomIntegersOperator,
+    RandomNormalOperator,
+    RandomUniformOperator,
+    TruncatedNormalOperator,
+)
+from serrano_py.operators.dropout import DropoutOperator
 from serrano_py.operators.einsum import (
     EinsumOperator,
 )
@@ -162,14 +170,6 @@ from serrano_py.operators.padding import (
 from serrano_py.operators.pixels import (
     DepthToSpaceOperator,
     SpaceToDepthOperator,
-)
-from serrano_py.operators.random import (
-    DropoutOperator,
-    GlorotUniformOperator,
-    RandomIntegersOperator,
-    RandomNormalOperator,
-    RandomUniformOperator,
-    TruncatedNormalOperator,
 )
 from serrano_py.operators.ranking import (
     ArgMaxOperator,

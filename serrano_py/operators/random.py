@@ -1,4 +1,4 @@
-"""Random operators, which are pure functions of a key.
+"""The base of the random operators, which are pure functions of a key.
 
 Each element is a hash of its position, the node's stream and the run's draw. So there is no state
 to share between threads, the hash runs on the ordinary kernels, and a gradient that needs the same
@@ -8,45 +8,32 @@ numbers again simply computes them again. A traced seed stands in for both the s
 from __future__ import annotations
 
 import contextlib
-import math
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from serrano_py.core import inference, settings
-from serrano_py.core.assumptions import all_fit, broadcast, fits, show
+from serrano_py.core import settings
+from serrano_py.core.assumptions import show
 from serrano_py.core.dtypes import (
-    BOOL,
-    FLOAT32,
     FLOAT64,
     INT32,
     INT64,
     Array,
     DType,
-    as_dtype,
-    is_float,
     is_integer,
-    widened,
 )
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
-from serrano_py.core.operator import Gradients, Operator, Options, Symbols
-from serrano_py.core.settings import OPERAND, Item, Traced, integer, length_of
+from serrano_py.core.operator import Operator
+from serrano_py.core.settings import OPERAND, Item, Traced, integer
 from serrano_py.core.sizes import Dims, product
-from serrano_py.core.specs import TensorSpec, unknown
-from serrano_py.operators import transcendental
-from serrano_py.operators.arithmetic import ClampOperator
-from serrano_py.operators.composite import Composite, widen
-from serrano_py.operators.creation import FillOperator
-from serrano_py.operators.elementwise import FormulaOperator, real
-from serrano_py.operators.logic import WhereOperator
-from serrano_py.operators.normalization import check_float
-from serrano_py.operators.requirements import require
-from serrano_py.operators.views import checked_shape, required
+from serrano_py.core.specs import TensorSpec
+from serrano_py.operators.composite import Composite
+from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.scalar.expression import Scalar, argument, position
 
 if TYPE_CHECKING:
@@ -55,7 +42,6 @@ if TYPE_CHECKING:
 
 UINT64: DType = np.dtype(np.uint64)
 _GOLDEN = 0x9E3779B97F4A7C15
-_LOW_HALF = 2**32 - 1
 #: The index of the draw that tells only the iteration numbers (`graph/draws.py`).
 ITERATIONS = 2
 
@@ -122,18 +108,11 @@ def drawing_in(
         _building.destination = outer
 
 
-def _is_tensor(setting: Any) -> bool:
+def is_tensor(setting: Any) -> bool:
     return isinstance(setting, Traced | np.ndarray)
 
 
-def _number_or_tensor(value: Any, name: str, number: Callable[[Any, str], Any]) -> Any:
-    """A setting that may vary from element to element. `number` checks one that does not."""
-    if settings.is_pending(value):
-        return value
-    return np.asarray(value) if np.size(value) != 1 else number(np.asarray(value).item(), name)
-
-
-def _as_word(seed: int) -> Array:
+def as_word(seed: int) -> Array:
     """The uint64 that a cast makes of `seed`. One that no dtype holds is hashed, and not cut."""
     return np.array(seed % 2**64 if -(2**63) <= seed < 2**64 else digest(seed), UINT64)
 
@@ -177,16 +156,22 @@ class RandomOperator(Composite):
 
     def _holds_tensors(self) -> bool:
         """Whether a setting has yet to be moved to the inputs."""
-        return any(map(_is_tensor, self._operands(())))
+        return any(map(is_tensor, self._operands(())))
 
     def add_nodes(self, record: Record, inputs: Sequence[Any], pure_seeds: bool) -> Sequence[Any]:
         """The results of this call, by operators whose settings hold no tensors."""
         given = {name: getattr(self, name) for name in self._operand_settings}
-        moved = {name: value for name, value in given.items() if _is_tensor(value)}
+        moved = {name: value for name, value in given.items() if is_tensor(value)}
         if pure_seeds and isinstance(self.seed, int):
-            moved["seed"] = _as_word(self.seed)
+            moved["seed"] = as_word(self.seed)
         op = settings.replace(self, **dict.fromkeys(moved, OPERAND)) if moved else self
         return record(op, [*inputs, *moved.values()])
+
+    def node_in(self, graph: Graph) -> Any:
+        """A draw that is a node of `graph`."""
+        destination = _building.destination
+        pure_seeds = destination.pure_seeds and graph is destination.graph
+        return self.add_nodes(graph.apply, [], pure_seeds)[0]
 
     def with_operands(self, inputs: Sequence[Item]) -> tuple[Self, Sequence[Item]]:
         """A copy whose `OPERAND` settings hold the last of a node's `inputs`, and the others."""
@@ -260,352 +245,3 @@ class RandomOperator(Composite):
             return ((bits >> (64 - digits)).astype(whole).astype(dtype) + 0.5) * 2.0**-digits
 
         return self._hashed(graph, dims, part, fraction)
-
-
-class Distribution(RandomOperator):
-    """A tensor of the given shape, which `sample` fills."""
-
-    _symbolic_settings = ("shape",)
-
-    def _describe(self, shape: Any, dtype: Any, seed: Any) -> None:
-        self.shape, self.dtype = required(shape, "shape"), as_dtype(dtype)
-        self._take_seed(seed)
-        self._check_dtype()
-
-    def _check_dtype(self) -> None:
-        if not is_float(self.dtype):
-            raise InputError(f"{self._operator_kind}: draws floats, not {self.dtype}.")
-
-    def node_in(self, graph: Graph) -> Any:
-        """A draw that is a node of `graph`."""
-        destination = _building.destination
-        pure_seeds = destination.pure_seeds and graph is destination.graph
-        return self.add_nodes(graph.apply, [], pure_seeds)[0]
-
-    def sample(self, graph: Graph, dtype: DType) -> Symbol:
-        return self.from_uniform(self.uniform(graph, self.shape, dtype))
-
-    def from_uniform(self, u: Symbol) -> Symbol:
-        raise NotImplementedError
-
-    def _checked(self, inputs: Sequence[TensorSpec]) -> tuple[Self, Sequence[TensorSpec]]:
-        op, data = super()._checked(inputs)
-        if data:
-            raise InputError(f"takes {len(inputs) - len(data)} inputs, not {len(inputs)}.")
-        return op, data
-
-    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
-        self._checked(inputs)
-        return [TensorSpec(checked_shape(self.shape), self.dtype)]
-
-    def _infer_open(self, *inputs: TensorSpec) -> list[TensorSpec]:
-        self._checked(inputs)
-        return [unknown(length_of(self.shape), self.dtype)]
-
-    def expand(self, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
-        op, _ = self.with_operands(inputs)
-        return [op.sample(graph, widened(self.dtype)).astype(self.dtype)]
-
-
-def _check_broadcasts(setting: Dims, shape: Dims) -> None:
-    """A setting must not widen the result, whose elements would then share their draws."""
-    if len(setting) > len(shape) or not all_fit(broadcast(setting, shape), shape):
-        raise InputError(f"a setting of the shape {show(setting)} does not fit in {show(shape)}.")
-
-
-def _reals(value: Any, name: str) -> Any:
-    return _number_or_tensor(value, name, real)
-
-
-class RescaleOperator(Composite):
-    """`start + scale * draws` in `dtype`. If `is_range`, its last input is `start + scale`."""
-
-    def __init__(self, dtype: Any, is_range: bool, **options: Unpack[Options]) -> None:
-        super().__init__(**options)
-        self.dtype, self.is_range = as_dtype(dtype), bool(is_range)
-
-    def infer(self, draws: TensorSpec, start: TensorSpec, scale: TensorSpec) -> list[TensorSpec]:
-        for setting in (start, scale):
-            _check_broadcasts(setting.dims, draws.dims)
-        return [TensorSpec(draws.dims, self.dtype)]
-
-    def compose(self, draws: Symbol, start: Symbol, scale: Symbol) -> list[Symbol]:
-        if self.is_range:  # in float64, as the difference of two Python numbers is
-            scale = scale.astype(FLOAT64) - start.astype(FLOAT64)
-        return [(start.astype(draws.dtype) + scale.astype(draws.dtype) * draws).astype(self.dtype)]
-
-
-class LocationScale(Distribution):
-    """A distribution whose two settings shift and stretch a standard one.
-
-    If either is a tensor, that is done by a node of its own. The gradient by them then reads the
-    standard draw as it would any other value, and so sees the same numbers in every runtime.
-    """
-
-    _location_and_scale: ClassVar[tuple[str, str]]
-    _is_range: ClassVar[bool] = False
-
-    def _parameters(self) -> list[Any]:
-        return [getattr(self, name) for name in self._location_and_scale]
-
-    def _operands(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return super()._operands((*inputs, *self._parameters()))
-
-    def add_nodes(self, record: Record, inputs: Sequence[Any], pure_seeds: bool) -> Sequence[Any]:
-        if not any(map(_is_tensor, self._parameters())):
-            return super().add_nodes(record, inputs, pure_seeds)
-        unit = dict(zip(self._location_and_scale, (0.0, 1.0), strict=True))
-        standard = settings.replace(self, dtype=widened(self.dtype), _output_type=None, **unit)
-        (draws,) = standard.add_nodes(record, inputs, pure_seeds)
-        given = (x if _is_tensor(x) else np.array(x, FLOAT64) for x in self._parameters())
-        rescale = RescaleOperator(self.dtype, self._is_range, output_type=self.output_type)
-        return record(rescale, [draws, *given])
-
-
-class RandomUniformOperator(LocationScale):
-    """Floats that are uniform between `low` and `high`."""
-
-    _location_and_scale, _is_range, _salt = ("low", "high"), True, 1
-
-    def __init__(
-        self,
-        shape: Any,
-        low: Any = 0.0,
-        high: Any = 1.0,
-        dtype: Any = "float32",
-        seed: Any = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(**options)
-        self._describe(shape, dtype, seed)
-        self.low, self.high = _reals(low, "low"), _reals(high, "high")
-
-    def from_uniform(self, u: Symbol) -> Symbol:
-        result: Symbol = self.low + (self.high - self.low) * u
-        return result
-
-
-class RandomNormalOperator(LocationScale):
-    """Floats that are normal, with this `mean` and with `scale` as their standard deviation."""
-
-    _location_and_scale, _salt = ("mean", "scale"), 2
-
-    def __init__(
-        self,
-        shape: Any,
-        mean: Any = 0.0,
-        scale: Any = 1.0,
-        dtype: Any = "float32",
-        seed: Any = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(**options)
-        self._describe(shape, dtype, seed)
-        self.mean, self.scale = _reals(mean, "mean"), _reals(scale, "scale")
-
-    def sample(self, graph: Graph, dtype: DType) -> Symbol:
-        u, v = (self.uniform(graph, self.shape, dtype, part) for part in range(2))
-        normal: Symbol = np.sqrt(-2 * np.log(u)) * np.cos(2 * math.pi * v)  # Box and Muller
-        result: Symbol = self.mean + self.scale * normal
-        return result
-
-
-class TruncatedNormalOperator(LocationScale):
-    """Normal floats, but only those within two standard deviations of the mean."""
-
-    _location_and_scale, _salt = ("mean", "stddev"), 3
-
-    def __init__(
-        self,
-        shape: Any,
-        mean: Any = 0.0,
-        stddev: Any = 1.0,
-        dtype: Any = "float32",
-        seed: Any = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(**options)
-        self._describe(shape, dtype, seed)
-        self.mean, self.stddev = _reals(mean, "mean"), _reals(stddev, "stddev")
-
-    def from_uniform(self, u: Symbol) -> Symbol:
-        inside = (2 * u - 1) * math.erf(math.sqrt(2))
-        normal = ClampOperator(-2, 2)(math.sqrt(2) * transcendental.ErfInvOperator()(inside))
-        result: Symbol = self.mean + self.stddev * normal
-        return result
-
-
-class GlorotUniformOperator(Distribution):
-    """Uniform floats with the variance that suits a weight of this shape.
-
-    As in TensorFlow, the last two axes are the inputs and the outputs, and the others a window.
-    """
-
-    _salt = 4
-
-    def __init__(
-        self,
-        shape: Any,
-        dtype: Any = "float32",
-        seed: Any = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(**options)
-        self._describe(shape, dtype, seed)
-
-    def from_uniform(self, u: Symbol) -> Symbol:
-        *window, fan_in, fan_out = u.lengths if u.ndim > 1 else (u.lengths or (1,)) * 2
-        fans = u.graph.lift(product(window) * (fan_in + fan_out)).astype(u.dtype)
-        result: Symbol = (2 * u - 1) * np.sqrt(6 / fans)
-        return result
-
-
-class RandomIntegersOperator(Distribution):
-    """Integers that are uniform from `low` up to `high`, which is excluded."""
-
-    _operand_settings, _salt = ("low", "high", "seed"), 6
-
-    def __init__(
-        self,
-        shape: Any,
-        low: Any,
-        high: Any,
-        dtype: Any = "int64",
-        seed: Any = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(**options)
-        self._describe(shape, dtype, seed)
-        self.low = _number_or_tensor(low, "low", integer)
-        self.high = _number_or_tensor(high, "high", integer)
-        if isinstance(self.low, int) and isinstance(self.high, int):
-            for holds, problem in self._conditions():
-                if not holds:
-                    raise InputError(f"{self._operator_kind}: {problem} Got {low} and {high}.")
-
-    def _check_dtype(self) -> None:
-        if self.dtype.kind not in "iu":
-            raise InputError(f"{self._operator_kind}: draws integers, not {self.dtype}.")
-
-    def with_bounds_as_arrays(self) -> Self:
-        """A copy whose bounds will be inputs, so that one kernel serves every range."""
-        bounds = {"low": self.low, "high": self.high}
-        fitting = {k: n for k, n in bounds.items() if isinstance(n, int) and abs(n) < 2**63}
-        return settings.replace(self, **{k: np.array(n, INT64) for k, n in fitting.items()})
-
-    def _conditions(self) -> list[tuple[Any, str]]:
-        least, end = int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max) + 1
-        outside = f"low and high must be from {least} to {end} for {self.dtype}."
-        return [
-            (self.low < self.high, "low must be below high, which is never drawn."),
-            (self.low >= least, outside),
-            (self.high <= end, outside),
-        ]
-
-    def _checked(self, inputs: Sequence[TensorSpec]) -> tuple[Self, Sequence[TensorSpec]]:
-        op, data = super()._checked(inputs)
-        for bound in op._bound_specs():
-            if not is_integer(bound.dtype):
-                raise InputError(f"low and high must be integers, not {bound.dtype}.")
-        return op, data
-
-    def _bound_specs(self) -> list[TensorSpec]:
-        return [bound for bound in (self.low, self.high) if isinstance(bound, TensorSpec)]
-
-    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
-        (result,) = super().infer(*inputs)
-        for bound in self.with_operands(inputs)[0]._bound_specs():
-            _check_broadcasts(bound.dims, result.dims)
-        return [result]
-
-    def sample(self, graph: Graph, dtype: DType) -> Symbol:
-        first, second = (self._hashed(graph, self.shape, part, lambda x: x) for part in range(2))
-        return self.from_words([first & _LOW_HALF, first >> 32, second & _LOW_HALF, second >> 32])
-
-    def from_words(self, words: Sequence[Symbol]) -> Symbol:
-        """`low + floor(u * (high - low))`, where `words` are the digits of u in base 2 ** 32.
-
-        The product is a long multiplication, from the least significant word on, which keeps only
-        the carry. With four words no integer's probability is off by more than 2 ** -64 of itself,
-        so nothing has to be rejected and drawn again. Signed bounds wrap round in uint64.
-        """
-        graph = words[0].graph
-        low, high = (
-            graph.constant(_as_word(bound % 2**64)) if isinstance(bound, int) else bound
-            for bound in (self.low, self.high)
-        )
-        low = low.astype(UINT64)
-        for holds, problem in self._conditions():
-            low = require(low, holds, problem)
-        # The count may be 2 ** 64, which fits only as upper * 2 ** 32 + lower.
-        last = high.astype(UINT64) - low - 1
-        upper, lower = last >> 32, (last & _LOW_HALF) + 1
-        carry = graph.constant(_as_word(0))
-        for word in words:
-            carry = word * upper + (carry >> 32) + ((word * lower + (carry & _LOW_HALF)) >> 32)
-        return (low + carry).astype(self.dtype)
-
-
-class DropoutOperator(RandomOperator):
-    """x with a share `ratio` of it set to 0 and the rest scaled up, and the mask of what was kept.
-
-    Outside training it keeps everything. `training=None` follows the call.
-    """
-
-    _salt = 5
-
-    def __init__(
-        self,
-        ratio: Any = 0.5,
-        training: bool | None = None,
-        seed: Any = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(**options)
-        self.ratio = ratio if ratio is None or isinstance(ratio, Traced) else real(ratio, "ratio")
-        self.training = None if training is None else bool(training)
-        self._take_seed(seed)
-        if isinstance(self.ratio, int | float) and not 0 <= self.ratio < 1:
-            raise InputError(f"Dropout: the ratio must be at least 0 and below 1, not {ratio}.")
-
-    def __call__(self, *inputs: Any) -> Any:
-        if isinstance(self.ratio, Traced):  # it shapes nothing, so it is simply a second input
-            return settings.replace(self, ratio=None)(*inputs, self.ratio)
-        return super().__call__(*inputs)
-
-    def _for_call(self, training: bool) -> Operator:
-        return self if self.training is not None else settings.replace(self, training=training)
-
-    def infer(self, x: TensorSpec, *others: TensorSpec) -> list[TensorSpec]:
-        _, data = self._checked([x, *others])
-        inference.check_count(self.compose, len(data))
-        ratio = data[1] if data[1:] else None
-        check_float(x)
-        if (ratio is None) == (self.ratio is None):
-            raise InputError(
-                "takes its ratio either as a setting or, with ratio=None, as an input."
-            )
-        if ratio is not None and not fits(ratio.size, 1):
-            raise InputError(f"the ratio must be one number, not {show(ratio.dims)}.")
-        return [x, TensorSpec(x.dims, BOOL)]
-
-    def _ratio(self, inputs: Sequence[Symbol]) -> Any:
-        return inputs[1].reshape(()).astype(widened(inputs[0].dtype)) if inputs[1:] else self.ratio
-
-    def expand(self, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
-        op, data = self.with_operands(inputs)
-        return op.compose(*data)
-
-    def compose(self, x: Symbol, ratio: Symbol | None = None) -> list[Symbol]:
-        if self.training is False:
-            return [x, *x.record(FillOperator(x.lengths, True), [])]
-        share = self._ratio([x] if ratio is None else [x, ratio])
-        kept = self.uniform(x.graph, x.spec.dims, FLOAT32) >= share
-        return [WhereOperator()(kept, widen(x) / (1 - share), 0).astype(x.dtype), kept]
-
-    def gradient(self, inputs: Symbols, outputs: Symbols, upstream: Symbols) -> Gradients:
-        g = upstream[0]
-        if self.training is not False:
-            share = self._ratio(self.with_operands(inputs)[1])
-            g = WhereOperator()(outputs[1], widen(g) / (1 - share), 0)
-        return [g, *[None] * (len(inputs) - 1)]

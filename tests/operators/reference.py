@@ -45,7 +45,7 @@ SECTIONS = {
     "Reductions and ranking": ["reductions", "ranking"],
     "Shapes and indices": ["views", "joining", "padding", "indexing", "scattering", "routing"],
     "New tensors": ["creation"],
-    "Random numbers": ["random"],
+    "Random numbers": ["dropout", "distributions"],
     "Layers": ["linear", "einsum", "normalization", "attention", "layers", "transformers"],
     "Linear algebra": ["linalg.systems"],
     "Recurrent layers": ["recurrent_layers"],

@@ -13,10 +13,11 @@ from serrano_py.numpy_api.subscripts import MaskOperator
 from serrano_py.operators import (
     convolution,
     creation,
+    distributions,
+    dropout,
     joining,
     normalization,
     pooling,
-    random,
     ranking,
     reductions,
     signals,
@@ -156,17 +157,17 @@ def _with_a_batch_axis(node: Node) -> Results:
     return [y.reshape([*x.lengths[:2], *y.lengths[1:]])]
 
 
-@batches(random.Distribution)
+@batches(distributions.Distribution)
 def _draw(node: Node) -> Results:
     """One larger draw. That would change a traced seed's numbers, and Glorot's variance."""
-    if node.op.has_traced_seed or isinstance(node.op, random.GlorotUniformOperator):
+    if node.op.has_traced_seed or isinstance(node.op, distributions.GlorotUniformOperator):
         return None
     shape = items(node.op.shape)
     bounds = (node.aligned(index, len(shape)) for index in range(len(node.inputs)))
     return node.apply(*bounds, shape=(node.batch.size, *shape))
 
 
-@batches(random.DropoutOperator)
+@batches(dropout.DropoutOperator)
 def _dropout(node: Node) -> Results:
     if node.op.has_traced_seed or any(node.batched[1:]):
         return None

@@ -12,7 +12,7 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.nodes import Converted, OnnxNode, converts
 from serrano_py.onnx_io.writer import Writer, writes
-from serrano_py.operators import random
+from serrano_py.operators import distributions, dropout
 from serrano_py.operators.logic import WhereOperator
 from serrano_py.operators.normalization import SoftmaxOperator
 from serrano_py.operators.reductions import CumSumOperator
@@ -30,7 +30,7 @@ def _like(node: OnnxNode) -> tuple[Any, Any]:
     return node.input(0).lengths, node.dtype("dtype", node.input(0).dtype)
 
 
-def _drawn(w: Writer, op: random.Distribution, op_type: str, **parameters: float) -> Any:
+def _drawn(w: Writer, op: distributions.Distribution, op_type: str, **parameters: float) -> Any:
     like = w.node("ConstantOfShape", w.vector(op.shape), value=np.zeros(1, widened(op.dtype)))
     attributes: dict[str, Any] = {name: float(value) for name, value in parameters.items()}
     return w.node(op_type, like, **attributes)
@@ -40,12 +40,12 @@ def _drawn(w: Writer, op: random.Distribution, op_type: str, **parameters: float
 def _read_uniform(node: OnnxNode) -> Converted:
     shape, dtype = _like(node)
     return node.apply(
-        random.RandomUniformOperator(shape, node["low"], node["high"], dtype, _seed(node))
+        distributions.RandomUniformOperator(shape, node["low"], node["high"], dtype, _seed(node))
     )
 
 
-@writes(random.RandomUniformOperator)
-def _write_uniform(w: Writer, op: random.RandomUniformOperator, *_seed: Symbol) -> Any:
+@writes(distributions.RandomUniformOperator)
+def _write_uniform(w: Writer, op: distributions.RandomUniformOperator, *_seed: Symbol) -> Any:
     return w.cast(_drawn(w, op, "RandomUniformLike", low=op.low, high=op.high), op.dtype)
 
 
@@ -53,24 +53,24 @@ def _write_uniform(w: Writer, op: random.RandomUniformOperator, *_seed: Symbol) 
 def _read_normal(node: OnnxNode) -> Converted:
     shape, dtype = _like(node)
     return node.apply(
-        random.RandomNormalOperator(shape, node["mean"], node["scale"], dtype, _seed(node))
+        distributions.RandomNormalOperator(shape, node["mean"], node["scale"], dtype, _seed(node))
     )
 
 
-@writes(random.RandomNormalOperator)
-def _write_normal(w: Writer, op: random.RandomNormalOperator, *_seed: Symbol) -> Any:
+@writes(distributions.RandomNormalOperator)
+def _write_normal(w: Writer, op: distributions.RandomNormalOperator, *_seed: Symbol) -> Any:
     return w.cast(_drawn(w, op, "RandomNormalLike", mean=op.mean, scale=op.scale), op.dtype)
 
 
-@writes(random.TruncatedNormalOperator, random.GlorotUniformOperator)
+@writes(distributions.TruncatedNormalOperator, distributions.GlorotUniformOperator)
 def _write_from_uniform(w: Writer, op: Any, *_seed: Symbol) -> Any:
     spec = unknown(length_of(op.shape), widened(op.dtype))
     uniform = w.as_symbol(_drawn(w, op, "RandomUniformLike"), spec)
     return w.composed(lambda graph, u: [op.from_uniform(u).astype(op.dtype)], [uniform])
 
 
-@writes(random.RandomIntegersOperator)
-def _write_integers(w: Writer, op: random.RandomIntegersOperator, *inputs: Symbol) -> Any:
+@writes(distributions.RandomIntegersOperator)
+def _write_integers(w: Writer, op: distributions.RandomIntegersOperator, *inputs: Symbol) -> Any:
     """ONNX draws only floats, so each word of 32 bits is the whole part of one."""
     shape = w.node("Concat", w.vector((4,)), w.vector(op.shape), axis=0)
     like = w.node("ConstantOfShape", shape, value=np.zeros(1, FLOAT64))
@@ -90,7 +90,7 @@ def _write_integers(w: Writer, op: random.RandomIntegersOperator, *inputs: Symbo
 def _read_bernoulli(node: OnnxNode) -> Converted:
     (shape, dtype), p = _like(node), node.input(0)
     uniform = node.apply(
-        random.RandomUniformOperator(shape, dtype=widened(p.dtype), seed=_seed(node))
+        distributions.RandomUniformOperator(shape, dtype=widened(p.dtype), seed=_seed(node))
     )
     return (uniform < p).astype(dtype)
 
@@ -101,7 +101,9 @@ def _read_multinomial(node: OnnxNode) -> Converted:
     if logits.ndim != 2 or dtype not in (INT32, INT64):
         raise ModelError(f"draws int32 or int64 from a matrix, not {dtype} from {logits.shape}.")
     shape = [logits.lengths[0], node["sample_size"], 1]
-    uniform = node.apply(random.RandomUniformOperator(shape, dtype=FLOAT64, seed=_seed(node)))
+    uniform = node.apply(
+        distributions.RandomUniformOperator(shape, dtype=FLOAT64, seed=_seed(node))
+    )
     ends = CumSumOperator(2)(SoftmaxOperator()(logits[:, None].astype(FLOAT64)))
     return (ends[..., :-1] <= uniform * ends[..., -1:]).sum(-1).astype(dtype)
 
@@ -117,16 +119,16 @@ def _read_dropout(node: OnnxNode) -> Converted:
     if isinstance(training, Symbol):  # outside training it is as if nothing were dropped
         ratio, training = WhereOperator()(training.reshape(()), ratio, 0.0), True
     if not training:
-        y, mask = node.apply(random.DropoutOperator(0.0, training=False), x)
+        y, mask = node.apply(dropout.DropoutOperator(0.0, training=False), x)
     elif isinstance(ratio, Symbol):
-        y, mask = node.apply(random.DropoutOperator(None, True, seed), x, ratio)
+        y, mask = node.apply(dropout.DropoutOperator(None, True, seed), x, ratio)
     else:
-        y, mask = node.apply(random.DropoutOperator(np.asarray(ratio), True, seed), x)
+        y, mask = node.apply(dropout.DropoutOperator(np.asarray(ratio), True, seed), x)
     return y, mask.astype(x.dtype) if node.opset < 10 and node.wants(1) else mask
 
 
-@writes(random.DropoutOperator)
-def _write_dropout(w: Writer, op: random.DropoutOperator, *inputs: Symbol) -> Any:
+@writes(dropout.DropoutOperator)
+def _write_dropout(w: Writer, op: dropout.DropoutOperator, *inputs: Symbol) -> Any:
     _, (x, *ratio) = op.with_operands(inputs)
     if not op.training:
         return w.node("Identity", x), w.node("Expand", np.ones((), BOOL), w.node("Shape", x))
