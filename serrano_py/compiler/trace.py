@@ -36,6 +36,7 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.scans import ScanOperator, prune_scans
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.values import SMALL, is_determined, is_pure, known_outputs
+from serrano_py.operators.arithmetic import AddOperator
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
@@ -296,6 +297,11 @@ class Trace(Graph):
             return False
         returned = (y.dtype for y in self._origin.outputs if y in self._results)
         return dtype in returned and any(y.dtype == dtype for y in self._innermost.outputs)
+
+    def is_summing_gradients(self) -> bool:
+        """Whether the node in hand adds two terms of a gradient."""
+        op = self._innermost and self._innermost.operator
+        return isinstance(op, AddOperator) and op._sums_gradients
 
     def is_unread(self, index: int) -> bool:
         """Whether the graph has no use for this output of the node in hand."""

@@ -33,6 +33,7 @@ from serrano_py.graph.poles import Poles
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors, floats_following
 from serrano_py.graph.usage import Usage, usage_of_inputs, used_operands
+from serrano_py.operators.arithmetic import AddOperator
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import ShapeOperator, ones_like, zeros_like
 from serrano_py.operators.reductions import SumToOperator
@@ -65,6 +66,12 @@ def as_upstream(g: Symbol, y: Symbol) -> Symbol:
     return UpstreamOperator(operator_label=y.name)(g, y) if is_float(y.dtype) else g
 
 
+def gradient_sum(total: Symbol, term: Symbol) -> Symbol:
+    """total + term, where the compiler need not add the zeros of a sparse one."""
+    result: Symbol = settings.replace(AddOperator(), _sums_gradients=True)(total, term)
+    return result
+
+
 def _backpropagate(
     seeds: Sequence[tuple[Symbol, Symbol]], wrt: Sequence[Symbol], usage: Usage
 ) -> list[Symbol | None]:
@@ -81,7 +88,7 @@ def _backpropagate(
     def receive(x: Symbol, g: Symbol | None, usage: Usage) -> None:
         if g is not None and x in active:
             g = _unbroadcast(g, x)
-            totals[x] = totals[x] + g if x in totals else g
+            totals[x] = gradient_sum(totals[x], g) if x in totals else g
             usages[x] = max(usages[x], usage)
 
     def unbroadcast_rule(operation: Operation, upstream: list[Symbol]) -> Gradients:

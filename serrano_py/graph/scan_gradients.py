@@ -17,7 +17,7 @@ from serrano_py.core.dtypes import INT64, is_float, widened
 from serrano_py.core.operator import Gradients
 from serrano_py.core.sizes import nominal
 from serrano_py.core.specs import TensorSpec
-from serrano_py.graph.autodiff import weighted_gradients
+from serrano_py.graph.autodiff import gradient_sum, weighted_gradients
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.iterations import Iterations
@@ -97,7 +97,7 @@ def scan_gradients(
             term = widen(total.per_iteration)
             returned[x] = so_far = body.graph.placeholder(term.spec)
             outer[so_far] = ZerosLikeOperator(widened(x.dtype))(outer[x])
-            carried[so_far] = so_far + term
+            carried[so_far] = gradient_sum(so_far, term)
     factors = [factor for total in sums.values() for factor in total.factors]
     stacked = list(dict.fromkeys([*(grads[x] for x in rows if x in active), *factors]))
 
@@ -119,7 +119,7 @@ def scan_gradients(
     found |= {x: stacks[grads[x]] for x in rows if x in active}
     for x, total in sums.items():
         for term in iterations.after_the_loop(total, stacks, outer):
-            found[x] = found[x] + term if x in found else term
+            found[x] = gradient_sum(found[x], term) if x in found else term
     return [found.get(x) for x in body.inputs]
 
 

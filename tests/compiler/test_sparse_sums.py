@@ -108,3 +108,18 @@ def test_updates_of_one_index_are_not_rounded_away(stride):
     for length in 160, 16000:  # fixed, and then open
         indices = np.zeros(length, int)
         np.testing.assert_array_equal(compiled(total, indices), function(total, indices))
+
+
+def test_a_gradient_does_not_round_away_the_reads_of_one_index():
+    slope = sr.grad(lambda x, indices: x[indices].sum() + (x * 2**24).sum())
+    assert slope(np.ones(300, "float32"), np.zeros(160, int))[0] == 2**24 + 160
+
+
+def test_a_sum_that_the_user_wrote_has_the_zeros_of_numpy():
+    def function(x, index):
+        term = np.zeros_like(x)
+        np.add.at(term, index, 3.0)
+        return x + term
+
+    arguments = -np.zeros(300), np.array(2)
+    assert sr.jit(function)(*arguments).tobytes() == function(*arguments).tobytes()

@@ -27,6 +27,7 @@ from serrano_py.backends.cpu.sorting import merge_sort
 from serrano_py.compiler import fusion, groups, planner, rewrites, variants
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.dtypes import FLOAT16
+from serrano_py.graph.autodiff import gradient_sum
 from serrano_py.models.model import runner_of
 from serrano_py.models.requests import Request, program_for
 from serrano_py.operators.elementwise import without_unused
@@ -308,7 +309,9 @@ REWRITES = {
     ),
     "add a sparse term in place": Path(
         planned(
-            lambda x, y: np.tanh(x) + UnsliceOperator((40, 40), [1], [3])(y), (40, 40), (2, 40)
+            lambda x, y: gradient_sum(np.tanh(x), UnsliceOperator((40, 40), [1], [3])(y)),
+            (40, 40),
+            (2, 40),
         ),
         launches(2),
     ),

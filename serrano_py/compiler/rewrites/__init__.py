@@ -8,7 +8,7 @@ A rewrite answers in one of four ways (`matching.Outcome`). If none replaces the
 primitive, and is added as it is. No rewrite changes a result, except that "multiply quantized
 values" rounds less often than the graph does, that "keep the KV cache narrow" and "multiply narrow
 floats" round where the graph does and the trace would not have, and that "add a sparse term in
-place" leaves a -0.0 where adding 0 would have made it 0.0.
+place" may change the sign of a zero in a gradient.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 The gradient of `x[1:]` or of `x[i]` has the shape of `x`, and a value that is read in several
 places gets a sum of such terms. Done literally, each would be filled with zeros and then added
 whole. As an update of the sum so far, it happens in place (`compiler/in_place.py`).
+
+A sum that the user wrote is left alone, since there -0.0 + 0.0 must give 0.0.
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ _FEWEST_ELEMENTS = 256
 def add_in_place(trace: Trace, node: Node[FormulaOperator]) -> Outcome:
     """x + (zeros, but for a part) is x with that part added to."""
     op, terms, (spec, *others) = node
-    if others or len(terms) != 2 or any(x.spec != spec for x in terms):
+    if not trace.is_summing_gradients() or others or [x.spec for x in terms] != [spec, spec]:
         return None
     if not (_is_sum(op) and trace.options.is_for_cpu) or nominal(spec.size) < _FEWEST_ELEMENTS:
         return None
