@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 from collections.abc import Iterator
 
 from serrano_py.codegen.abi import Launch, RunState, Task, TaskState
 from serrano_py.codegen.builder import Function, Record, words
 from serrano_py.codegen.values import Pointer, Value
-from serrano_py.core.dtypes import INT64
+from serrano_py.core.dtypes import CACHE_LINE, INT64
 
 #: How far ahead of the others a run may get and still keep its thread, whose caches it has warmed.
 QUANTUM_NS = 1_000_000
+
+
+class Outlook(enum.IntEnum):
+    """What an idle worker can expect."""
+
+    NOTHING = 0
+    #: A kernel is in progress, and its end may bring work within microseconds.
+    RUNNING = 1
+    WORK = 2
+
+
+def _padding(name: str) -> list[str]:
+    return [f"{name}_{index}" for index in range(CACHE_LINE // INT64.itemsize)]
 
 
 class PoolState(ctypes.Structure):
@@ -24,13 +38,18 @@ class PoolState(ctypes.Structure):
         "sleepers",  # the head of the list of sleeping workers
         "vacancies",  # how many of those no guest stands in for, and so may be woken
         "warmth",  # for how many nanoseconds idle workers stay awake after a guest has left
-        "warm_until",
         "welcome",  # after how many nanoseconds a guest's run is stopped
         "jobs",  # how many Python jobs wait
-        "work",  # unclaimed tiles and jobs, which idle workers watch without the lock
-        "running",  # kernels in progress, whose end may bring more work within microseconds
+        "work",  # unclaimed tiles and jobs
+        "running",  # kernels in progress
         "clock",  # virtual time: the service that a new run is taken to have had
         "contenders",  # how many runs and threads wanted service at the last choice
+        # Idle workers watch the next two without the lock. They have a cache line to themselves,
+        # so that watching does not slow the threads that write the fields above at every tile.
+        *_padding("before"),
+        "outlook",  # an `Outlook`, as of the last time that the lock was released
+        "warm_until",
+        *_padding("after"),
     )
 
 

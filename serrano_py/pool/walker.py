@@ -36,7 +36,7 @@ from serrano_py.codegen.abi import (
     claims_of,
     run_memory,
 )
-from serrano_py.codegen.builder import Function, Record, module_text
+from serrano_py.codegen.builder import Function, Record, Register, module_text
 from serrano_py.codegen.linker import Library
 from serrano_py.codegen.target import Target, host
 from serrano_py.codegen.values import Value
@@ -45,7 +45,7 @@ from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
 from serrano_py.core.faults import Fault
 from serrano_py.core.host import IS_FREE_THREADED
 from serrano_py.pool import rendezvous
-from serrano_py.pool.records import QUANTUM_NS, PoolState, RunRecord, linked, unlink
+from serrano_py.pool.records import QUANTUM_NS, Outlook, PoolState, RunRecord, linked, unlink
 
 _LOCK_TRIES = 200
 #: How long a thread waits for another's kernel before it sleeps. Waking it costs about as much.
@@ -133,10 +133,11 @@ class _WalkerWriter:
         self._lock()
         with fn.when(newcomer != 0):
             self._call("start", newcomer)
+        idle_since = fn.variable(self._now())
         with fn.forever() as loop:
             now, chosen = self._now(), fn.variable(0)
             with fn.when(worker.claimed != 0):
-                run = RunRecord(worker.run)
+                run, idle_since.value = RunRecord(worker.run), now
                 self._settle_claims(worker, now)
                 with fn.when(worker.retired != 0):
                     self._return(Event.RETIRED)
@@ -151,7 +152,7 @@ class _WalkerWriter:
             with fn.when(chosen.value == 0):
                 with fn.when(pool.is_private != 0):  # whose one run was stopped
                     self._return(Event.RETIRED)
-                self._idle(worker)
+                self._idle(worker, idle_since)
             loop.repeat_if(chosen.value == 0)
             self._work(worker, RunRecord(chosen.value), now)
 
@@ -207,7 +208,7 @@ class _WalkerWriter:
         # A thread that woke now might take the processor from this one, which has more to admit.
         fn, batch = self.fn, RunRecord(address).batch
         with fn.when(batch != 0), fn.when(Record(BatchState, batch).expected != 0):
-            self._release(self.pool.lock)
+            self._unlock()
             fn.leave()
         self._unlock_and_wake()
 
@@ -433,31 +434,41 @@ class _WalkerWriter:
         self._lock()
         with fn.when((run.depth == 0) & (run.retired == 0)):
             run.bell = guest.bell
-            self._release(self.pool.lock)
+            self._unlock()
             self._acquire(guest.bell, wait=True)
             self._lock()
 
-    def _idle(self, worker: Record) -> None:
-        fn, pool = self.fn, self.pool
-        self._release(pool.lock)
-        deadline = self._now() + _SPIN_NS
+    def _idle(self, worker: Record, since: Register) -> None:
+        """Wait until there may be work: awake while some is likely to come soon, and else asleep.
+
+        Another thread may take the work first. That is no reason to sleep, since the end of its
+        tile is likely to bring more, and a decode step has hundreds of such moments. A worker that
+        has had no tile `since` a while ago does sleep, so a large pool thins out to what is needed.
+        """
+        fn, pool, deadline = self.fn, self.pool, since.value + _SPIN_NS
+
+        def is_worth_spinning() -> Value:
+            now, outlook = self._now(), pool.outlook
+            is_due = ((outlook == Outlook.RUNNING) & (now < deadline)) | (now < pool.warm_until)
+            return is_due & (outlook != Outlook.WORK)
+
+        self._unlock()
         with fn.forever() as spin:
-            now = self._now()
-            awaits_kernel = (pool.running != 0) & (now < deadline)
-            spin.leave_if((pool.work != 0) | ~(awaits_kernel | (now < pool.warm_until)))
+            spin.leave_if(~is_worth_spinning())
             fn.relax()
         with fn.when(
             (pool.runs == 0) & (pool.running == 0) & (worker.scratch_bytes > KEPT_SCRATCH)
         ):
             self._free_scratch(worker)
         self._lock()
-        with fn.when(pool.work == 0):
+        with fn.when((pool.work == 0) & ~is_worth_spinning()):
             worker.next_sleeper, pool.sleepers = pool.sleepers, worker.address
             pool.add(vacancies=1)
-            self._release(pool.lock)
+            self._unlock()
             if IS_FREE_THREADED:
                 fn.leave(Event.IDLE)
             self._acquire(worker.bell, wait=True)
+            since.value = self._now()
             self._lock()
 
     def _unlock_and_wake(self) -> None:
@@ -469,7 +480,7 @@ class _WalkerWriter:
                 sleeper = Record(WorkerState, pool.sleepers)
                 bell.value, pool.sleepers = sleeper.bell, sleeper.next_sleeper
                 pool.add(vacancies=-1)
-        self._release(pool.lock)
+        self._unlock()
         for bell in bells:
             with fn.when(bell.value != 0):
                 self._release(bell.value)
@@ -484,6 +495,14 @@ class _WalkerWriter:
             loop.leave_if(self._acquire(self.pool.lock, wait=tries.value >= _LOCK_TRIES))
             tries.value = tries.value + 1
             fn.relax()
+
+    def _unlock(self) -> None:
+        fn, pool = self.fn, self.pool
+        without_work = fn.select(pool.running != 0, Outlook.RUNNING, Outlook.NOTHING)
+        outlook = fn.select(pool.work != 0, Outlook.WORK, without_work)
+        with fn.when(outlook != pool.outlook):  # a store would take the line from its watchers
+            pool.outlook = outlook
+        self._release(pool.lock)
 
     def _acquire(self, lock: Value, wait: Value | bool) -> Value:
         flag = self.fn.size(wait).to(INT32)
