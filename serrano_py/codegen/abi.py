@@ -77,6 +77,7 @@ class RunState(ctypes.Structure):
         "batch",  # a `BatchState`, or 0
         "ledger",  # a `Ledger` if delegates watch the run, or 0
         "guest",  # the `WorkerState` of its caller, if that one works on it and sees it end, or 0
+        "can_be_left",  # whether that guest may leave it to the workers, and wait for its end
         "bell",  # that guest's, while it sleeps until another thread ends a tile
         "next",
         "listed",  # whether it is in the pool's list

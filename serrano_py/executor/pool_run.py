@@ -16,12 +16,12 @@ from serrano_py.executor.logs import TASK_STATE, PlanLog
 from serrano_py.executor.plan_run import PlanRun
 from serrano_py.executor.schedule import Schedule
 from serrano_py.executor.targets import substitute_targets
-from serrano_py.executor.visits import visit
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import Home, PythonLaunch, View
 from serrano_py.pool.batching import Batch
-from serrano_py.pool.threads import LONGEST_VISIT, Job, RunList, walk_here
+from serrano_py.pool.threads import Job, RunList, walk_here
+from serrano_py.pool.walker import Visit
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.driver import Driver, suspend
 
@@ -59,8 +59,10 @@ class PoolRun(PlanRun):
                 state.retired = True
             elif run_inline and schedule.is_only_kernels:
                 walk_here(self.address)
-            elif not (self._may_visit and visit(pool, schedule, state)):
-                if self._stays_here(run_inline):
+            elif (outcome := self._visit()) != Visit.OVER:
+                if outcome == Visit.LEFT:
+                    await suspend(self._leave_to_pool)
+                elif self._stays_here(run_inline):
                     walk_here(self.address, self)
                 else:
                     await suspend(self._hand_to_pool)
@@ -80,13 +82,15 @@ class PoolRun(PlanRun):
                     pool.arenas.give_back(arrays[0])
                 del self._arrays, self._pinned, arrays  # an error's traceback keeps this frame
 
-    @property
-    def _may_visit(self) -> bool:
-        """Whether the caller's thread may stand in for a worker (`executor/visits.py`)."""
+    def _visit(self) -> int:
+        """Have a sync caller stand in for a worker, unless its run might find a batch to join."""
         run, caller = self._run, self._run.caller
         is_free = caller.is_blocked and caller.free_thread == threading.get_ident()
-        is_plain = self.schedule.is_only_kernels and self.batches is None
-        return is_free and is_plain and self._bound.cost <= LONGEST_VISIT and not run.stopped
+        is_alone = self.batches is None or not self.batches.has_company
+        if not (is_free and is_alone and self.schedule.is_only_kernels) or run.stopped or run.inline:
+            return Visit.REFUSED
+        self._state.can_be_left = True
+        return run.admission.pool.visit_with(self)
 
     def _stays_here(self, run_inline: bool) -> bool:
         """Whether the current thread should walk the plan alone, without the pool."""
@@ -99,6 +103,10 @@ class PoolRun(PlanRun):
             return run_inline or run.may_block
         launches = plan.launches
         return len(launches) == 1 and isinstance(launches[0], PythonLaunch) and run.on_pool
+
+    def _leave_to_pool(self, resume: Job) -> None:
+        self._resume = resume
+        self._run.admission.pool.take_over(self)
 
     def _hand_to_pool(self, resume: Job) -> None:
         self._resume = resume

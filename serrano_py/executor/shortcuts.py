@@ -41,7 +41,7 @@ from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.steps import Home, is_late
 from serrano_py.plan.strides import is_read_in_place
 from serrano_py.pool.batching import BatchQueue
-from serrano_py.pool.threads import LONGEST_VISIT, Pool, walk_tiny
+from serrano_py.pool.threads import Pool, walk_tiny
 from serrano_py.pool.walker import MOST_TINY_TASKS
 from serrano_py.runs.admission import Admission
 
@@ -49,9 +49,9 @@ from serrano_py.runs.admission import Admission
 #: µs of work at most. Its inputs, results and arena are bounded too, since a cost is only an
 #: estimate: it knows nothing of slow cases in a formula, or of an input that is mapped from a disk.
 _TINY_CYCLES, _TINY_BYTES = 100_000, 1 << 16
-#: The limits for any other shortcut, which only a sync call takes. Its memory is outside
-#: admission's budget, and its arena is kept afterwards.
-_MOST_BYTES, _LARGEST_ARENA = 1 << 25, 1 << 22
+#: The limits for any other shortcut, which only a sync call takes. It has about 2 ms of work, its
+#: memory is outside admission's budget, and its arena is kept afterwards.
+_MOST_CYCLES, _MOST_BYTES, _LARGEST_ARENA = 6_000_000, 1 << 25, 1 << 22
 #: With this many cycles to share, a batch saves more than the bookkeeping of a run costs.
 _WORTH_A_BATCH = 800_000
 _MOST_SIGNATURES = 512
@@ -86,7 +86,7 @@ class Shortcuts:
 
         `inputs` are the values that were checked, in the order that the caller gave them.
         """
-        is_short = bound.cost <= LONGEST_VISIT and bound.nbytes <= _MOST_BYTES
+        is_short = bound.cost <= _MOST_CYCLES and bound.nbytes <= _MOST_BYTES
         if not is_short or (signature := _signature(asked, inputs.values())) is None:
             return
         if signature not in bound.derived:

@@ -1,12 +1,12 @@
-"""Letting a sync caller work on its own short run, as a *guest* of the pool (`pool/walker.py`).
+"""Letting a sync caller work on its own shortcut, as a *guest* of the pool (`pool/walker.py`).
 
 The caller takes the place of a sleeping worker, which saves waking that worker and then being woken
 by it.
 
 A run is taken to be short by its estimated cost, which can be wrong by a factor of a thousand: the
-time of `fmod`, for one, depends on its operands. So the walker stops a guest's run that takes far
-too long. Kernels change nothing but their own results, so the run can then begin again on the
-workers, where it shares its time and can be cancelled.
+time of `fmod`, for one, depends on its operands. A shortcut has no `ActiveRun` that could wait for
+the workers, so the walker stops one that takes far too long. Kernels change nothing but their own
+results, so it can then begin again as an ordinary run, which shares its time and can be cancelled.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from serrano_py.core.host import at_fork, usable_cpus
 from serrano_py.pool.arenas import Arenas
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.pool.records import PoolState
-from serrano_py.pool.walker import KEPT_SCRATCH, Event, Walker, walker
+from serrano_py.pool.walker import KEPT_SCRATCH, Event, Visit, Walker, walker
 
 Job: TypeAlias = Callable[[], object]
 
@@ -38,9 +38,7 @@ _wait_for_lock = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_longlo
 _LONGEST_SLEEP = 100_000
 #: How long the workers stay awake after a guest's run: enough for a script to make its next call.
 _WARMTH_NS = 200_000
-#: The cycles, about 2 ms, of the longest run that a guest may bring.
-LONGEST_VISIT = 6_000_000
-#: How long a guest may in fact stay, since a cost is only an estimate.
+#: How long a guest may stay.
 _WELCOME_NS = 20_000_000
 
 _thread_numbers = itertools.count(1)
@@ -210,15 +208,29 @@ class Pool(RunList):
         self._runs[run.address] = run
         self.admit(run)
 
-    def visit(self, address: int, may_run_inline: bool = False) -> bool:
-        """Do a run of kernels on this thread, helped by the workers. False if they are busy.
+    def visit(self, address: int, may_run_inline: bool = False) -> int:
+        """Work on a run of kernels on this thread, helped by the workers. Returns a `Visit`.
 
-        One that outstays its welcome is stopped, with no fault.
+        Unless the run `can_be_left`, it is stopped, with no fault, when it outstays its welcome.
         """
         guest = _Guest.borrow()
-        was_welcome = guest.walker.visit(self.address, guest.address, address, may_run_inline)
+        outcome = guest.walker.visit(self.address, guest.address, address, may_run_inline)
         guest.give_back()
-        return was_welcome != 0
+        return outcome
+
+    def visit_with(self, run: NativeRun) -> int:
+        """`visit` for a run that can be left. If it has been, `take_over` must follow."""
+        self._runs[run.address], run.run_list = run, self
+        if (outcome := self.visit(run.address)) != Visit.LEFT:
+            del self._runs[run.address]
+        return outcome
+
+    def take_over(self, run: NativeRun) -> None:
+        """Go on with a run that its guest has left, as if it had been given to `walk`."""
+        if walker().hand_over(self.address, run.address):
+            self._retire(run.address)
+        else:
+            run.did_join()
 
     def settle(self, run: NativeRun, task: int) -> None:
         """End a task that `perform` left unfinished."""

@@ -10,11 +10,11 @@ time over the number of contenders. Without that, a stream of short runs would a
 same point, and a long run that is past it would never be served again.
 
 Handing a run over and getting it back takes two wake-ups, which is more than many runs' work. So a
-caller with a short run may `visit` a pool that has nothing else to do. As a *guest* it takes the
-place of a sleeping worker, which stays asleep meanwhile, so no more threads work than the pool has.
-The others help it, and then stay awake for a moment, since a script's next call comes soon.
-A guest serves no other run and hears no cancellation, so its run is stopped if it is not short
-after all.
+sync caller may `visit` a pool that has nothing else to do. As a *guest* it takes the place of a
+sleeping worker, which stays asleep meanwhile, so no more threads work than the pool has. The others
+help it, and then stay awake for a moment, since a script's next call comes soon. A guest serves no
+other run and hears no cancellation. So it leaves its run to the workers as soon as other work
+arrives, or when it has stayed too long. A run that nobody could wait for is stopped instead.
 """
 
 from __future__ import annotations
@@ -66,14 +66,26 @@ class Event(enum.IntEnum):
     IDLE = 4
 
 
+class Visit(enum.IntEnum):
+    """How a guest's visit has ended."""
+
+    REFUSED = 0
+    #: The run has retired.
+    OVER = 1
+    #: The workers go on with the run. None of them reports its end until it is handed over.
+    LEFT = 2
+
+
 class Walker(NamedTuple):
     """The entry points. Only `serve` and `visit` give up the GIL: the others take a microsecond."""
 
     #: (pool, worker, a run to start or 0) -> Event. Settles the worker's claims, and works until
     #: Python is needed.
     serve: Callable[[int, int, int], int]
-    #: (pool, guest, run, `may_run_inline`) -> whether the guest was let in, and its run is over.
+    #: (pool, guest, run, `may_run_inline`) -> Visit.
     visit: Callable[[int, int, int, int], int]
+    #: (pool, a run that its guest has left) -> whether it has retired meanwhile.
+    hand_over: Callable[[int, int], int]
     #: (pool, run). Starts a run.
     admit: Callable[[int, int], int]
     #: (pool, run) -> whether the run has retired. Lets no further tile of it be claimed.
@@ -88,7 +100,7 @@ class Walker(NamedTuple):
     library: Library
 
 
-_ENTRY_POINTS = ("serve", "visit", "admit", "stop", "settle", "announce", "walk_tiny")
+_ENTRY_POINTS = [name for name in Walker._fields if name != "library"]
 
 
 @functools.cache
@@ -162,11 +174,11 @@ class _WalkerWriter:
         self._lock()
         # Whatever waits for a thread has come first, and must not find the places taken by guests.
         with fn.when((pool.work != 0) | (pool.vacancies == 0)):
-            self._return(0)
+            self._return(Visit.REFUSED)
         # Such a run is not worth a wake-up, unless it is one of a series that will share that.
         with fn.when((may_run_inline != 0) & ((now := self._now()) > pool.warm_until)):
             pool.warm_until = now + pool.warmth
-            self._return(0)
+            self._return(Visit.REFUSED)
         pool.add(vacancies=-1)
         run.guest, deadline = address, self._now() + pool.welcome
         self._call("start", newcomer)
@@ -174,17 +186,24 @@ class _WalkerWriter:
             now = self._now()
             with fn.when(guest.claimed != 0):
                 self._settle_claims(guest, now)
-            # A watched run is left to finish: it could not begin again, as its ledger only grows.
-            with fn.when((now > deadline) & (run.remaining != 0) & (run.ledger == 0)):
-                self._stop(run)
-                self._retire_if_over(run)
             loop.leave_if(run.retired != 0)
+            has_company = pool.work > run.open_tiles
+            loop.leave_if((run.can_be_left != 0) & (has_company | (now > deadline)))
+            with fn.when((now > deadline) & (run.remaining != 0)):
+                self._stop(run)
+                loop.leave_if(self._retire_if_over(run))
             with fn.when(must_wait := run.depth == 0):
                 self._wait_for_helpers(guest, run)
             loop.repeat_if(must_wait)
             self._work(guest, run, now)
         pool.vacancies, pool.warm_until = pool.vacancies + 1, self._now() + pool.warmth
-        self._return(1)
+        self._return(fn.select(run.retired != 0, Visit.OVER, Visit.LEFT))
+
+    def hand_over(self, address: Value) -> None:
+        self._lock()
+        run = RunRecord(address)
+        run.guest = 0
+        self._return(run.retired)
 
     def walk_tiny(self, address: Value, blank: Value, arrays: Value) -> None:
         """`serve`, with the run's state on the stack, which is cheaper than Python's memory."""
@@ -432,7 +451,8 @@ class _WalkerWriter:
             spin.leave_if((run.depth != 0) | (run.retired != 0) | (self._now() > deadline))
             fn.relax()
         self._lock()
-        with fn.when((run.depth == 0) & (run.retired == 0)):
+        # A helper may have taken the tile that ended the spin, and as in `_idle` more will follow.
+        with fn.when((run.depth == 0) & (run.retired == 0) & (self._now() > deadline)):
             run.bell = guest.bell
             self._unlock()
             self._acquire(guest.bell, wait=True)

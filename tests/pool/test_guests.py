@@ -1,16 +1,18 @@
-"""A sync caller with a short run works on it in the place of a sleeping worker."""
+"""A sync caller works on its own run in the place of a sleeping worker."""
 
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import serrano_py as sr
+from serrano_py import functions as F
 from serrano_py.delegates import Profiler
 from serrano_py.executor import shortcuts
 from serrano_py.pool.threads import Pool
+from serrano_py.pool.walker import Visit
 from tests.scenes import FEEDS, Hold, deep_model, model_doing, wait_until
 
 X = np.random.default_rng(0).integers(-9, 9, (1500, 400)).astype(np.float32)
@@ -30,7 +32,7 @@ def feeds(scale=1):
 
 @pytest.fixture
 def visits(monkeypatch):
-    """Whether each visit was let in."""
+    """How each visit has ended."""
     answers, visit = [], Pool.visit
     monkeypatch.setattr(Pool, "visit", lambda *a: answers.append(found := visit(*a)) or found)
     return answers
@@ -107,22 +109,52 @@ def test_a_map_leaves_its_runs_to_the_pool(visits):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize("has_shortcut", [False, True])
-def test_a_run_that_outstays_its_welcome_begins_again_on_the_workers(workers, has_shortcut, visits):
+def test_a_run_that_outstays_its_welcome_is_left_to_the_workers(workers, visits):
+    with sr.Scheduler(workers) as scheduler:
+        model, given = three_steps(scheduler), feeds() | {"x": X.astype(np.float64)}
+        until_visited(visits, lambda: model.run(given))
+        pool = scheduler._admission.pool
+        pool._state.welcome = 0
+        for _ in range(20):
+            y = until_visited(visits, lambda: model.run(given))["y"]
+            np.testing.assert_array_equal(y, EXPECTED)
+            assert visits[-1] == Visit.LEFT and not pool._runs
+        with pytest.raises(sr.InputError, match="1500"):
+            model.run(given | {"rows": np.arange(1, 1501)})
+
+
+def test_a_guest_makes_way_for_other_work_and_can_then_be_cancelled(visits):
+    graph = sr.Graph()
+    limit = graph.input("limit", ())
+    graph.output("y", F.while_loop(lambda x: x < limit, lambda x: x + 1, np.float32(0)))
+    with sr.Scheduler(1) as scheduler, ThreadPoolExecutor(1) as threads:
+        endless, short = sr.Model(graph, scheduler=scheduler), three_steps(scheduler)
+        until_visited(visits, lambda: short.run(feeds()))
+        pool = scheduler._admission.pool
+        pool._state.welcome = 10**15
+        wait_until(lambda: pool._state.vacancies)
+        call = threads.submit(endless.run, {"limit": np.inf})
+        wait_until(lambda: pool._state.running)
+        np.testing.assert_array_equal(asyncio.run(short.run_async(feeds()))["y"], EXPECTED)
+        wait_until(lambda: Visit.LEFT in visits)
+        scheduler.close(cancel=True)
+        assert isinstance(call.exception(), CancelledError)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_shortcut_that_outstays_its_welcome_begins_again(workers, visits):
     with sr.Scheduler(workers) as scheduler:
         model, given = three_steps(scheduler), feeds()
-        if not has_shortcut:
-            given["x"] = X.astype(np.float64)
         until_visited(visits, lambda: model.run(given))
         scheduler._admission.pool._state.welcome = 0
-        np.testing.assert_array_equal(
-            until_visited(visits, lambda: model.run(given))["y"], EXPECTED
-        )
+        visits.clear()
+        while Visit.OVER not in visits:
+            np.testing.assert_array_equal(model.run(given)["y"], EXPECTED)
         visits.clear()
         for _ in range(5):
             np.testing.assert_array_equal(model.run(given)["y"], EXPECTED)
-        assert not visits
-        until_visited(visits, lambda: model.run(given))  # it gets another chance
+        assert Visit.OVER not in visits  # these were ordinary runs, which are left and not stopped
+        wait_until(lambda: model.run(given) and Visit.OVER in visits)  # it gets another chance
 
 
 def test_callers_in_company_go_in_batches_and_a_lone_one_visits_again(visits, monkeypatch):

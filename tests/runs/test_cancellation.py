@@ -397,4 +397,5 @@ def test_the_pool_takes_the_gil_once_however_many_steps_there_are(caller):
             np.testing.assert_array_equal(y["y"], feeds["x"])
             return len(count)
 
-    assert entries(4) <= entries(100) == entries(300) == 1  # a short run may not need it at all
+    # A sync caller that sees its run to the end, as a guest, does not need a worker to say so.
+    assert {entries(4), entries(100), entries(300)} <= ({0, 1} if caller == "sync" else {1})
