@@ -39,7 +39,7 @@ from serrano_py.codegen.abi import (
 from serrano_py.codegen.builder import Function, Record, Register, module_text
 from serrano_py.codegen.linker import Library
 from serrano_py.codegen.target import Target, host
-from serrano_py.codegen.values import Value
+from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core.caches import compiling
 from serrano_py.core.dtypes import CACHE_LINE, INT32, INT64
 from serrano_py.core.faults import Fault
@@ -307,22 +307,22 @@ class _WalkerWriter:
         worker.claimed_at, worker.had_job = now, 0
         with fn.when(offset.value < 0):
             self._return(Event.TASK)
-        pool.add(running=1)
-        self._unlock_and_wake()
+        launch = run.launch(offset.value)
+        with fn.when(launch[Launch.TILES] != 0):  # an empty launch is not worth leaving the lock
+            pool.add(running=1)
+            self._unlock_and_wake()
+            self._call_kernel(worker, launch, tile.value)
+            self._lock()
+            pool.add(running=-1)
 
-        launch, fault = run.launch(offset.value), fn.variable(0)
-        with fn.when(launch[Launch.TILES] != 0):
-            has_room = self._grow_scratch(worker, launch[Launch.SCRATCH])
-            fault.value = fn.select(has_room, 0, Fault.NO_MEMORY)
-            with fn.when(has_room):
-                code = launch + Launch.CODE
-                fault.value = fn.call_address(code[0], code, worker.address, tile.value)
+    def _call_kernel(self, worker: Record, launch: Pointer, tile: Value) -> None:
+        fn, code = self.fn, launch + Launch.CODE
+        fault = fn.variable(Fault.NO_MEMORY)
+        with fn.when(self._grow_scratch(worker, launch[Launch.SCRATCH])):
+            fault.value = fn.call_address(code[0], code, worker.address, tile)
         with fn.when(fault.value != 0):
             for claim in claims_of(fn, worker):
                 claim.fault = fault.value
-
-        self._lock()
-        pool.add(running=-1)
 
     def _claim(
         self, worker: Record, run: RunRecord, task: Value, offset: Value, now: Value
