@@ -15,6 +15,7 @@ from serrano_py.models.loading import load
 from serrano_py.models.model import Model, runner_of
 from serrano_py.onnx.declarations import Declarations, ModelMetadata, NodeArg
 from serrano_py.onnx.options import FixedAxes, SessionOptions, unsupported
+from serrano_py.onnx.probes import refuse_adapters, refuse_added_weights
 from serrano_py.onnx.providers import CPU, CUDA, ProviderOptions, Providers, chosen_provider
 from serrano_py.onnx_io.files import Source, opened
 
@@ -49,6 +50,7 @@ class InferenceSession:
 
         fixed = getattr(sess_options, "fixed_axes", FixedAxes())
         with opened(path_or_bytes) as file:
+            refuse_added_weights(sess_options, file.proto.graph)
             self._declared = declared = Declarations(file.proto, fixed)
         self.model: Model = load(path_or_bytes, **options)
         declared.complete_outputs(self.model)
@@ -190,6 +192,7 @@ def _check_run_options(run_options: Any) -> None:
         )
     if run_options.terminate:
         raise InputError("The run was not started, because `run_options.terminate` is set.")
+    refuse_adapters(run_options)
 
 
 def _check_lengths(x: NodeArg, feeds: Mapping[str, Any]) -> None:
