@@ -23,6 +23,7 @@ from serrano_py.onnx_io.nodes import ML, Converted, OnnxNode, converts
 from serrano_py.operators.arithmetic import (
     DivideOperator,
     MaxOperator,
+    MinOperator,
     MultiplyOperator,
     SqrtOperator,
 )
@@ -108,16 +109,27 @@ def _read_binarizer(node: OnnxNode) -> Converted:
 @converts("Normalizer", domain=ML)
 def _read_normalizer(node: OnnxNode) -> Converted:
     """A row whose norm is 0 stays as it is. MAX is the largest element, not the largest in size."""
-    x = rows_of(node)
+    x, given = rows_of(node), node.input(0)
+    if given.dtype == FLOAT64:  # the quotients may fit in float32 where the features do not
+        x = given.reshape(x.lengths)
     match node.choice("norm", ("MAX", "L1", "L2")):
         case "MAX":  # which passes over a NaN
-            norm = _where(_is_nan(x), np.finfo(FLOAT32).min, x).max(-1, keepdims=True)
+            norm = _where(_is_nan(x), np.finfo(x.dtype).min, x).max(-1, keepdims=True)
         case "L1":
+            x = _scaled(x)
             norm = abs(x).sum(-1, keepdims=True)
         case _:
+            x = _scaled(x)
             norm = SqrtOperator()((x * x).sum(-1, keepdims=True))
-    y = node.apply(DivideOperator(), x, _where(norm == 0, 1, norm))
-    return y if node.input(0).ndim == 2 else y[0]
+    y = node.apply(DivideOperator(), x, _where(norm == 0, 1, norm)).astype(FLOAT32)
+    return y if given.ndim == 2 else y[0]
+
+
+def _scaled(x: Symbol) -> Symbol:
+    """Each row over its largest magnitude, so that its norm can neither overflow nor underflow."""
+    peak = MinOperator()(np.max(abs(x), -1, keepdims=True, initial=0), np.finfo(x.dtype).max)
+    scaled: Symbol = x / _where(peak == 0, 1, peak)
+    return scaled
 
 
 @converts("OneHotEncoder", domain=ML)

@@ -57,7 +57,9 @@ def _read_regressor(node: OnnxNode) -> Converted:
         y = _decisions(node, count, lambda kernels: kernels @ coefficients[:, None], rho)
     else:
         y = _without_vectors(node, matrix_of(node, "coefficients", 1), rho)
-    return _where(y > 0, np.float32(1), np.float32(-1)) if node["one_class"] else y
+    if node["one_class"]:  # a NaN is neither an inlier nor an outlier, and stays
+        return _where(y > 0, 1, _where(y <= 0, -1, y))
+    return y
 
 
 @converts("SVMClassifier", domain=ML)
@@ -130,8 +132,8 @@ def _decisions(node: OnnxNode, count: int, combined: Callable[[Any], Any], rho: 
             return (x.astype(FLOAT64) @ weights + rho).astype(FLOAT32)
         case "RBF":
             kernels = _gaussians(x, vectors, gamma)
-        case "POLY":
-            kernels = (gamma * (x @ vectors.T) + coef0) ** degree
+        case "POLY":  # unscaled features give powers beyond float32, and tiny coefficients
+            kernels = (gamma * (x @ vectors.T).astype(FLOAT64) + coef0) ** degree
         case _:
             kernels = TanhOperator()(gamma * (x @ vectors.T) + coef0)
     scores: Symbol = combined(kernels.astype(FLOAT64)) + rho

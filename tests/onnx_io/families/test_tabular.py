@@ -11,6 +11,7 @@ from serrano_py.onnx_io.families.classifiers import POST_TRANSFORMS
 from tests.compiler.checking import normal
 from tests.onnx_io.families.reference import numpy_forms
 from tests.onnx_io.families.tabular_nodes import Case, check, model_of, texts
+from tests.onnx_io.small_models import onnx_runtime_results
 
 ML, NAN = "ai.onnx.ml", float("nan")
 X, INTEGERS = normal(9, 4), np.int64([[3, -1, 0, 7], [0, 0, 5, 3]])
@@ -242,6 +243,59 @@ def test_a_rows_probabilities_do_not_depend_on_how_long_others_take_to_converge(
     model = sr.load(svc([2, 1, 3, 2], has_probabilities=True).model)
     alone = [model.run({"x0": row[None]})["z"][0] for row in X]
     np.testing.assert_allclose(model.run({"x0": X})["z"], alone, atol=1e-6)
+
+
+@pytest.mark.parametrize("norm", ["MAX", "L1", "L2"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_normalized_row_does_not_depend_on_its_scale(norm, dtype, tmp_path):
+    """ONNX Runtime's norms overflow and underflow here."""
+    row, limits = np.array([3.0, -2, 0, 3]), np.finfo(dtype)
+    scales = [limits.max / 4, limits.max**0.5, 1, limits.tiny, limits.smallest_subnormal]
+    case = Case("Normalizer", np.outer(scales, row).astype(dtype), norm=norm)
+    expected = row / np.linalg.norm(row, {"MAX": np.inf, "L1": 1, "L2": 2}[norm])
+    (model := sr.load(case.model)).save(path := tmp_path / "saved.onnx")
+    for y in model.run(case.feeds)["y"], *onnx_runtime_results(onnx.load(path), case.feeds):
+        np.testing.assert_allclose(y, np.float32([expected] * 5), 1e-6, strict=True)
+
+
+def test_a_polynomial_kernel_may_overflow_where_its_score_fits():
+    vectors, coefficients = np.abs(normal(5, 4, seed=1)) * 1e7, np.abs(normal(5, seed=2)) * 1e-30
+    case = svr(
+        "POLY",
+        x := np.abs(X) * 1e7,
+        support_vectors=vectors.ravel().tolist(),
+        coefficients=coefficients.tolist(),
+        kernel_params=[1.0, 0.0, 3.0],
+    )
+    expected = (x.astype(float) @ vectors.T) ** 3 @ coefficients[:, None] + 0.1
+    np.testing.assert_allclose(sr.load(case.model).run(case.feeds)["y"], expected, 1e-5)
+
+
+def test_an_infinite_feature_gives_a_linear_machine_the_limit_of_its_score():
+    """ONNX Runtime sums the vectors' infinite terms, of both signs, to NaN."""
+    x = np.where(np.eye(4), np.inf, X[:4])
+    weights = normal(5, seed=2) @ normal(5, 4, seed=1)
+    y = sr.load(svr("LINEAR", x).model).run({"x0": x})["y"]
+    np.testing.assert_array_equal(y[:, 0], weights * np.inf)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(svr(kernel) for kernel in ("LINEAR", "POLY", "RBF", "SIGMOID")),
+        svr(one_class=1),
+        *(svc(counts, has_probabilities=True) for counts in ([3, 2], [2, 1, 3])),
+        *(linear([4, 2, 7], post_transform=name) for name in POST_TRANSFORMS),
+        linear([0, 1], 1, post_transform="LOGISTIC"),
+    ],
+    ids=str,
+)
+def test_a_nan_feature_shows_in_the_scores_of_its_row_alone(case):
+    """ONNX Runtime calls such a row an outlier, or gives each class the same probability."""
+    x = X.copy()
+    x[2, 1] = NAN
+    *_, scores = sr.load(case.model).run({"x0": x}).values()
+    assert np.isnan(scores[2]).all() and not np.isnan(np.delete(scores, 2, 0)).any()
 
 
 def test_maps_that_onnx_runtime_takes_from_c_only():
