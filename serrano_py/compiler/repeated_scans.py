@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from serrano_py.core import settings
+from serrano_py.core.array_keys import array_key
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.scans import ScanOperator
@@ -23,13 +24,11 @@ from serrano_py.plan.steps import is_late
 
 
 def is_mergeable(op: ScanOperator) -> bool:
-    """Whether its inputs decide its outputs, and it holds only numbers in rows of one shape.
+    """Whether its inputs decide its outputs, and it takes and gives numbers in rows of one shape.
 
-    Strings and containers refer to other memory: their bytes do not tell them apart, and a stack of
-    them has no place in the arena.
+    Strings and containers refer to other memory, so a stack of them has no place in the arena.
     """
-    read = (x for each in op.body.operations for x in each.inputs)
-    holds_references = any(is_late(x.dtype) for x in (*read, *op.body.inputs, *op.body.outputs))
+    holds_references = any(is_late(x.dtype) for x in (*op.body.inputs, *op.body.outputs))
     return is_determined(op) and not (op.ragged or holds_references)
 
 
@@ -76,7 +75,7 @@ def _output_numbers(body: Body, inputs: Sequence[int], table: dict[Hashable, int
     def number_of(x: Symbol) -> int:
         if x not in numbers:
             assert x.array is not None
-            numbers[x] = _number(table, (x.dtype, x.array.shape, x.array.tobytes()))
+            numbers[x] = _number(table, array_key(x.array))
         return numbers[x]
 
     for each in body.operations:

@@ -23,6 +23,7 @@ from serrano_py.compiler.measures import Measures
 from serrano_py.compiler.primitives import can_refuse
 from serrano_py.compiler.rewrites import strings
 from serrano_py.core import inference, settings
+from serrano_py.core.array_keys import array_key
 from serrano_py.core.assumptions import Assumptions
 from serrano_py.core.dtypes import FLOAT32, Array, DType, frozen, is_string
 from serrano_py.core.operator import Operator
@@ -334,8 +335,7 @@ class Trace(Graph):
 
     def constant(self, array: Any, name: str | None = None) -> Symbol:
         array = frozen(np.asarray(array))  # the one that is kept, so no other can get its id
-        by_value = array.size <= SMALL and not is_string(array.dtype)  # whose bytes are addresses
-        key = (array.dtype, array.shape, array.tobytes()) if by_value else id(array)
+        key = array_key(array) if array.size <= SMALL else id(array)
         if key not in self._constants:
             symbol = self._constants[key] = super().constant(array)
             assert symbol.array is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from serrano_py.core.array_keys import array_key
 from serrano_py.core.dtypes import Array, DType
 from serrano_py.core.sizes import Dim, Size, Variable, variable
 from serrano_py.core.specs import TensorSpec
@@ -79,14 +80,10 @@ class Segment:
         # A symbol's == builds a node, so symbols are compared as the keys of dictionaries.
         return (
             {x: ([names.get(d, d) for d in s.dims], s.dtype) for x, s in self.inputs.items()},
-            {x: (array.dtype, array.shape, _elements(array)) for x, array in self.known.items()},
+            {x: array_key(array) for x, array in self.known.items()},
             dict.fromkeys(self.outputs),
             self.fixed,
         )
-
-
-def _elements(array: Array) -> object:
-    return array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def whole(outputs: Sequence[Symbol], known: Sequence[Symbol] = ()) -> Segment:

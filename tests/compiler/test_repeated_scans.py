@@ -5,6 +5,8 @@ import pytest
 
 import serrano_py as sr
 from serrano_py import functions as F
+from serrano_py.core.dtypes import STRING
+from serrano_py.operators.strings import StringLookupOperator
 from tests.compiler.checking import model_of, run
 from tests.staging.plain import assert_same, normal
 
@@ -68,6 +70,22 @@ def test_scans_over_strings_are_kept_apart():
         return tuple(map(becoming, lasts))
 
     lasts = ["c" * 30, "d" * 30, "c" * 30]  # too long to be stored in the array itself
-    word, xs = np.array("a", np.dtypes.StringDType()), normal(2)
+    word, xs = np.array("a", STRING), normal(2)
     found = run(model_of(function, word, xs), word, xs)
     assert [stack.tolist() for stack in found] == [["a", last] for last in lasts]
+
+
+def test_scans_that_differ_only_in_a_string_that_they_read():
+    def function(start, indices):
+        def counting(table):
+            def step(count, index):
+                word = F.gather(index.graph.constant(np.array(table, STRING)), index)
+                return count + StringLookupOperator(words[:1], [1], 0)(word), count
+
+            return F.scan(step, start, indices)[1]
+
+        return tuple(map(counting, [words, words[::-1], words]))
+
+    words, start, indices = ["c" * 30, "d" * 30], np.array(0), np.array([0, 0, 1, 0])
+    found = run(model_of(function, start, indices), start, indices)
+    assert [counts.tolist() for counts in found] == [[0, 1, 2, 2], [0, 0, 0, 1], [0, 1, 2, 2]]
