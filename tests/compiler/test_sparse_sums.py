@@ -6,7 +6,8 @@ import pytest
 import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.core.sizes import nominal
-from tests.staging.plain import assert_like_plain, normal
+from serrano_py.graph.autodiff import gradient_sum
+from tests.staging.plain import assert_same, normal
 
 
 def check_gradient(loss, compiled, side):
@@ -89,25 +90,29 @@ def test_a_second_derivative_through_saved_rows():
 
 
 def test_a_term_that_is_sparse_in_another_shape_than_a_reduction_has():
-    def function(x, index):
+    def terms(x, index):
         term = np.zeros_like(x, shape=len(x))
         np.add.at(term, index, 3.0)
-        return x.sum(1) + term
+        return x.sum(1), term
 
-    assert_like_plain(function, (normal(300, 4), np.array(2)))
+    compiled = sr.jit(lambda *arguments: gradient_sum(*terms(*arguments)))
+    for rows in 300, 320:  # fixed, and then open
+        arguments = normal(rows, 4), np.array(2)
+        assert_same(compiled(*arguments), np.add(*terms(*arguments)))
 
 
 @pytest.mark.parametrize("stride", [1, 8])
 def test_updates_of_one_index_are_not_rounded_away(stride):
-    def function(total, indices):
+    def counted(total, indices):
         counts = np.zeros_like(total)
         np.add.at(counts, indices[::stride], 1)
-        return total + counts
+        return counts
 
-    compiled, total = sr.jit(function), np.full(300, 2**24, "float32")
+    compiled = sr.jit(lambda total, indices: gradient_sum(total, counted(total, indices)))
+    total = np.full(300, 2**24, "float32")
     for length in 160, 16000:  # fixed, and then open
         indices = np.zeros(length, int)
-        np.testing.assert_array_equal(compiled(total, indices), function(total, indices))
+        np.testing.assert_array_equal(compiled(total, indices), total + counted(total, indices))
 
 
 def test_a_gradient_does_not_round_away_the_reads_of_one_index():
