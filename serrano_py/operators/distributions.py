@@ -10,15 +10,7 @@ import numpy as np
 
 from serrano_py.core import settings
 from serrano_py.core.assumptions import all_fit, broadcast, show
-from serrano_py.core.dtypes import (
-    FLOAT64,
-    INT64,
-    DType,
-    as_dtype,
-    is_float,
-    is_integer,
-    widened,
-)
+from serrano_py.core.dtypes import FLOAT64, INT64, DType, as_dtype, is_float, is_integer, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Options
 from serrano_py.core.settings import integer, length_of

@@ -7,11 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from serrano_py.core import inference, settings
 from serrano_py.core.assumptions import fits, show
-from serrano_py.core.dtypes import (
-    BOOL,
-    FLOAT32,
-    widened,
-)
+from serrano_py.core.dtypes import BOOL, FLOAT32, widened
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Gradients, Operator, Options, Symbols
 from serrano_py.core.settings import Traced

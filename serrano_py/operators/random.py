@@ -18,14 +18,7 @@ import numpy as np
 
 from serrano_py.core import settings
 from serrano_py.core.assumptions import show
-from serrano_py.core.dtypes import (
-    FLOAT64,
-    INT32,
-    INT64,
-    Array,
-    DType,
-    is_integer,
-)
+from serrano_py.core.dtypes import FLOAT64, INT32, INT64, Array, DType, is_integer
 from serrano_py.core.engine import engine
 from serrano_py.core.errors import InputError
 from serrano_py.core.operator import Operator
