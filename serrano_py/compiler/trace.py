@@ -31,13 +31,13 @@ from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.stored_arrays import Weight
+from serrano_py.graph.autodiff import GradientSumOperator
 from serrano_py.graph.control import ControlFlow, IfOperator, is_watched, shows_bodies
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.scans import ScanOperator, prune_scans
 from serrano_py.graph.symbol import Role, Symbol
 from serrano_py.graph.values import SMALL, is_determined, is_pure, known_outputs
-from serrano_py.operators.arithmetic import AddOperator
 from serrano_py.operators.composite import Composite
 from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
@@ -301,8 +301,8 @@ class Trace(Graph):
 
     def is_summing_gradients(self) -> bool:
         """Whether the node in hand adds two terms of a gradient."""
-        op = self._innermost and self._innermost.operator
-        return isinstance(op, AddOperator) and op._sums_gradients
+        node = self._innermost
+        return node is not None and isinstance(node.operator, GradientSumOperator)
 
     def is_unread(self, index: int) -> bool:
         """Whether the graph has no use for this output of the node in hand."""

@@ -66,10 +66,19 @@ def as_upstream(g: Symbol, y: Symbol) -> Symbol:
     return UpstreamOperator(operator_label=y.name)(g, y) if is_float(y.dtype) else g
 
 
-def gradient_sum(total: Symbol, term: Symbol) -> Symbol:
-    """total + term, where the compiler need not add the zeros of a sparse one."""
-    result: Symbol = settings.replace(AddOperator(), _sums_gradients=True)(total, term)
-    return result
+class GradientSumOperator(AddOperator):
+    """a + b, for two terms of a gradient, where the compiler need not add a sparse one's zeros.
+
+    That can change the sign of a zero. As a class of its own it is never merged with a sum that
+    the user wrote, and a saved file keeps it.
+    """
+
+    @property
+    def _operator_kind(self) -> str:
+        return "Add"
+
+
+gradient_sum = GradientSumOperator()
 
 
 def _backpropagate(

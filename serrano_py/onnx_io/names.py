@@ -109,6 +109,7 @@ OPERATORS: dict[str, type[Operator]] = {
     "TrueDivideOperator": arithmetic.TrueDivideOperator,
     "AttentionOperator": attention.AttentionOperator,
     "MaskedSoftmaxOperator": attention.MaskedSoftmaxOperator,
+    "GradientSumOperator": autodiff.GradientSumOperator,
     "RuleOperator": autodiff.RuleOperator,
     "UpstreamOperator": autodiff.UpstreamOperator,
     "ConcatFromSequenceOperator": containers.ConcatFromSequenceOperator,

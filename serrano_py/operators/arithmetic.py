@@ -15,9 +15,6 @@ from serrano_py.scalar.expression import Scalar, cast, floor_mod, to_float, wher
 class AddOperator(ElementwiseOperator):
     """a + b."""
 
-    #: Whether it adds two terms of a gradient, in which the sign of a zero means nothing.
-    _sums_gradients = False
-
     def formula(self, a: Scalar, b: Scalar) -> Scalar:
         return a + b
 

@@ -128,3 +128,19 @@ def test_a_sum_that_the_user_wrote_has_the_zeros_of_numpy():
 
     arguments = -np.zeros(300), np.array(2)
     assert sr.jit(function)(*arguments).tobytes() == function(*arguments).tobytes()
+
+
+def test_a_sum_that_the_user_wrote_is_not_merged_with_an_equal_one_in_a_gradient():
+    def function(x, index):
+        slope = sr.grad(lambda y: y[index] + (y * x).sum())(x)
+        return slope, sr.grad(lambda y: (y * x).sum())(x) + sr.grad(lambda y: y[index])(x)
+
+    assert not np.signbit(sr.jit(function)(-np.zeros(300), np.array(2))[1]).any()
+
+
+def test_an_iteration_of_a_saved_gradient_costs_what_it_reads(plans, tmp_path):
+    loss, path = writing(row), tmp_path / "slope.onnx"
+    sr.grad(loss).model(normal(300, 300)).save(path)
+    check_gradient(loss, lambda x: sr.load(path).run({"x": x})["output_0"], 300)
+    repeated = [x for x in plans[-1].launches if x.effort is not None and x.closes is None]
+    assert max(nominal(x.effort) for x in repeated) < 300 * 300 / 8
