@@ -98,7 +98,6 @@ class Growth(NamedTuple):
     input: Symbol
     output: Symbol
     axis: int
-    length: Dim
     past: View
     present: View
 

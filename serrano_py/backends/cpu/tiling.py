@@ -11,6 +11,7 @@ Tiling never changes a result. What does, such as the order of a sum, is fixed b
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class Grain(NamedTuple):
     most: Dim = _NO_LIMIT
     least: Dim = 0
     #: The tiles to aim at for each worker. With 0, every tile has about the `most` work.
-    per_worker: int = 0
+    per_worker: Dim = 0
     #: The most and the fewest items along the axis that is cut.
     longest: Dim = _NO_LIMIT
     shortest: int = 0
@@ -52,8 +53,8 @@ WINOGRAD_FILTERS = Grain(most=45_000_000, per_worker=2)
 DEPTHWISE_PIXELS = Grain(most=1 << 21, least=1 << 16, per_worker=4)
 #: The queries of one head in prefill. Each tile packs that head's keys and values anew.
 ATTENTION_QUERIES = Grain(per_worker=4, longest=384, shortest=48)
-#: The keys of one head in decoding.
-ATTENTION_KEYS = Grain(per_worker=2, longest=4096)
+#: The keys in decoding. The work of each is the number of heads in the tile.
+ATTENTION_KEYS = Grain(most=4096, per_worker=2)
 #: The rows that go down a forest, in cycles. Each tile reads all the trees.
 TREE_ROWS = Grain(most=2_000_000, least=40_000, per_worker=2, longest=256)
 
@@ -63,7 +64,7 @@ def split(grain: Grain, length: Dim, work: Dim, multiple: int = 1, others: Dim =
 
     Each item is so much `work`, and the other axes are cut into so many `others` tiles already.
     """
-    if not grain.per_worker:  # a polynomial, which is the quickest to evaluate for a new shape
+    if grain.per_worker == 0:  # a polynomial, which is the quickest to evaluate for a new shape
         return ceil_divide(grain.most, work * multiple) * multiple
     arguments = length, work, multiple, others, WORKERS, *grain
     return sizes.apply(_balanced, *arguments, nonnegative=True)
@@ -77,8 +78,13 @@ def _balanced(length: int, work: int, multiple: int, others: int, workers: int, 
     units, work = max(1, -(-length // multiple)), max(1, work * multiple)
     wanted = -(-workers * grain.per_worker // max(1, others)) if workers > 1 else 1
     each = max(units // wanted, -(-grain.least // work), -(-grain.shortest // multiple))
-    each = max(1, min(each, grain.most // work, grain.longest // multiple))
-    return _even(units, each, 1) * multiple
+    largest = max(1, min(grain.most // work, grain.longest // multiple))
+    count = -(-units // max(1, min(each, largest)))
+    # Three tiles take two workers as long as four do, so the tiles are made to come out even.
+    step = workers // math.gcd(workers, others)
+    if count > step and (extra := count % step):
+        count += -extra if (count - extra) * largest >= units else step - extra
+    return -(-units // count) * multiple
 
 
 def block_length(length: Dim, most: Dim, multiple: int) -> Dim:

@@ -3,27 +3,46 @@
 All its time goes on reading the KV cache, and a model may have fewer KV heads than there are
 threads. So the keys are split among the threads, as in Flash-Decoding. It takes four launches: the
 scores, the softmax of each row, a partial result for each block of keys, and the sum of those.
+
+A cache that grows in place has the heads of one position side by side. Reading it a head at a time
+would take short pieces that lie far apart, which memory delivers at two thirds of the speed of one
+stream. So a tile of a long cache has all the heads, and takes a *chunk* of positions through each
+of them in turn. With each load it prefetches a line of the next chunk, in the order of memory.
+
+Every sum is in the order of the micro-kernel's, so the bits are those of `prefill.py`.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.attention.heads import KEY_BLOCK, QUERY_BLOCK, Attention, Heads
-from serrano_py.backends.cpu.gemm.operands import Panel, Rows
-from serrano_py.backends.cpu.gemm.packing import Matrix
+from serrano_py.backends.cpu.elementwise import elements
+from serrano_py.backends.cpu.gemm.microkernel import Accumulators
+from serrano_py.backends.cpu.gemm.operands import Panel, RegisterTile, Rows, Stack
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Grid, Region, Strided
+from serrano_py.codegen.shuffles import transposed
 from serrano_py.codegen.values import Value
 from serrano_py.core import sizes
 from serrano_py.core.sizes import Dim, ceil_divide, product, round_up
+from serrano_py.plan.steps import WORKERS
+from serrano_py.scalar.expression import Scalar, ordered
 
-_VALUES_AT_ONCE = 16  # to pack, so that each is read whole while its neighbours are prefetched
+#: Keys and values are read in vectors of at least so many lanes, and at most so many at a time.
+_FEWEST_LANES, _MOST_VECTORS = 4, 8
 
 
 def suits(heads: Heads) -> Dim:
-    """1 if this kernel is the faster for these sizes, and else 0."""
+    """1 if this kernel can read these heads and is the faster for their sizes, and else 0."""
+    widths = heads.depth, heads.features
+    are_vectors = all(isinstance(n, int) and n and not n % _FEWEST_LANES for n in widths)
+    if not are_vectors or heads.keys.down != 1 or heads.v.across != 1:
+        return 0
     return sizes.apply(_suits, heads.queries, heads.length, nonnegative=True)
 
 
@@ -48,47 +67,123 @@ class _Buffers(NamedTuple):
         return Strided(self.partial + block * heads.queries * self.features, self.features)
 
 
-def launch(step: Emitter, attention: Attention, wanted: Dim, cost: Dim, scratch: Dim) -> None:
+def launch(
+    step: Emitter, attention: Attention, prologues: tuple[Scalar, Scalar], wanted: Dim, cost: Dim,
+    scratch: Dim,
+) -> None:  # fmt: skip
     """There are neither tiles nor buffers in a run for which `wanted` is 0."""
     heads, tile = attention.heads, attention.tile
     count, blocks = wanted * product(heads.batch), ceil_divide(heads.length, KEY_BLOCK)
-    keys, features = blocks * KEY_BLOCK, round_up(heads.features, tile.nr)
+    keys, features = blocks * KEY_BLOCK, round_up(heads.features, tile.lanes)
     buffers = _Buffers(
         step.allocate((count, heads.queries, keys), tile.dtype),
         step.allocate((count, blocks, heads.queries, features), tile.dtype),
         keys,
         features,
     )
-    span = tiling.split(tiling.ATTENTION_KEYS, heads.length, 1, KEY_BLOCK, count)
-    grid = Grid(1, heads.length, 1, span)
-    by_keys = {
-        "tiles": count * grid.tiles,
-        "cost": wanted * (cost // 2),
-        "scratch": (heads.depth * tile.nr + KEY_BLOCK * features) * tile.dtype.itemsize,
-    }
+    grid, half = _grid(heads, count), wanted * (cost // 2)
     operands = {"attention": attention, "buffers": buffers}
-    step.launch(Call(score, grid=grid, **operands), **by_keys)
+    keys_row, values_row = (_row_of(tile, n) for n in (heads.depth, heads.features))
+    step.launch(
+        Call(score, grid=grid, reader=_Reader(keys_row, prologues[0], heads.depth), **operands),
+        tiles=grid.tiles,
+        cost=half,
+        scratch=heads.depth * tile.nr * tile.dtype.itemsize,
+    )
     step.launch(Call(softmax, **operands), tiles=count, scratch=wanted * scratch, cost=0)
-    step.launch(Call(weigh_values, grid=grid, **operands), **by_keys)
+    weigh = Call(weigh_values, grid=grid, reader=_Reader(values_row, prologues[1], heads.features), **operands)
+    step.launch(weigh, tiles=grid.tiles, cost=half)
     step.launch(Call(finish, **operands), tiles=count, cost=0)
 
 
-def score(k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, grid: Grid) -> None:
-    heads, (head, tile) = attention.heads, grid.locate(k, number)
-    (q, keys, _), panel = heads.matrices(k, head), k.scratch(attention.tile.dtype)
-    queries, packed = Rows(q, heads.q.down, heads.queries), Panel(panel, heads.depth)
-    nr, first_to_pack = attention.tile.nr, k.variable(tile.left)
-    if attention.one_query is not None:
-        with k.when(heads.queries == 1):
-            # Whole panels are read in place, and a short last one is packed. NR is a power of two.
-            in_place, across = tile.width & -nr, heads.keys.across
-            source = Matrix(keys + tile.left * across, 1, across, heads.depth, in_place)
-            scores = buffers.scores_of(heads, head, tile.left).start
-            attention.one_query.with_keys(q, source, scores)
-            first_to_pack.value = tile.left + in_place
-    for first, count in k.blocks(first_to_pack.value, tile.left + tile.width, nr):
-        attention.pack_keys(keys, first, count, panel)
-        attention.multiply(queries, packed, buffers.scores_of(heads, head, first))
+def _grid(heads: Heads, count: Dim) -> Grid:
+    """Tiles of one head, or of all `count` of them, by whole blocks of keys."""
+    height: Dim = 1
+    if (heads.keys.batch, heads.v.batch) == ((heads.depth,), (heads.features,)):
+        height = sizes.apply(_heads_in_tile, count, heads.length, WORKERS, nonnegative=True)
+    others = ceil_divide(count, height)
+    span = tiling.split(tiling.ATTENTION_KEYS, heads.length, height, KEY_BLOCK, others)
+    return Grid(count, heads.length, height, span)
+
+
+def _heads_in_tile(count: int, length: int, workers: int) -> int:
+    """All, if the blocks of keys alone make enough tiles."""
+    wanted = workers * cast(int, tiling.ATTENTION_KEYS.per_worker)
+    return count if count and length > (wanted - 1) * KEY_BLOCK else 1
+
+
+def _row_of(tile: RegisterTile, width: int) -> RegisterTile:
+    """The most of a key or a value that whole vectors cover, and that stays in registers."""
+    lanes = math.gcd(tile.lanes, width)
+    vectors = max(n for n in range(1, _MOST_VECTORS + 1) if width % (n * lanes) == 0)
+    return RegisterTile(tile.dtype, lanes, vectors, mr=1)
+
+
+class _Chunk(NamedTuple):
+    """The keys or the values of `head` at `count` positions from `first` on, a row for each."""
+
+    head: Value
+    first: Value
+    count: Value
+    rows: Strided
+    #: As many rows again, which are to be prefetched while these are read.
+    upcoming: Strided
+
+    def prefetch(self, row: Value, column: Value) -> None:
+        (self.upcoming.start + (row * self.upcoming.pitch + column)).prefetch()
+
+
+def _chunks(
+    k: Kernel, attention: Attention, cache: Stack, pitch: Value, width: Value, tile: Region
+) -> Iterator[_Chunk]:
+    """A loop over the chunks of a tile, in a `cache` whose rows of `width` are `pitch` apart."""
+    batch, size = attention.heads.batch, attention.tile.nr
+    corner = cache.matrix(k, k.unravel(tile.top, batch))
+    # Several heads lie side by side, and each prefetches an equal part of their next chunk.
+    upcoming_pitch = k.select(tile.height > 1, width, pitch)
+    for first, count in k.blocks(tile.left, tile.left + tile.width, size):
+        for index in k.range(0, tile.height):
+            rows = Strided(corner + (first * pitch + index * width), pitch)
+            upcoming = corner + ((first + size) * pitch + index * size * width)
+            yield _Chunk(tile.top + index, first, count, rows, Strided(upcoming, upcoming_pitch))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads a `row` of vectors from a cache, through the `prologue`."""
+
+    row: RegisterTile
+    prologue: Scalar
+    width: int
+
+    def vector(self, k: Kernel, chunk: _Chunk, row: Value, column: Value) -> Value:
+        stored = (chunk.rows.start + (row * chunk.rows.pitch + column)).load(self.row.lanes)
+        parts = ordered([self.prologue])
+        return elements.evaluate(k, parts, lambda _: stored, self.row.lanes)[self.prologue]
+
+
+def score(
+    k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, grid: Grid,
+    reader: _Reader,
+) -> None:  # fmt: skip
+    """Each chunk of keys is transposed in registers, a square at a time, into one panel."""
+    heads, (_, tile) = attention.heads, grid.locate(k, number)
+    panel, nr, lanes = k.scratch(attention.tile.dtype), attention.tile.nr, reader.row.lanes
+    for chunk in _chunks(k, attention, heads.keys, heads.keys.across, heads.depth, tile):
+        q, keys, _ = heads.matrices(k, chunk.head)
+        with k.when(chunk.count == nr):
+            for key in k.range(0, nr, lanes):
+                for column in k.range(0, heads.depth, lanes):
+                    for i in range(lanes):  # as many vectors as the square has, but row by row
+                        element = (column + i) * lanes
+                        chunk.prefetch(key + element // reader.width, element % reader.width)
+                    square = [reader.vector(k, chunk, key + i, column) for i in range(lanes)]
+                    for i, vector in enumerate(transposed(square)):
+                        (panel + ((column + i) * nr + key)).store(vector)
+        with k.when(chunk.count < nr):
+            attention.pack_keys(keys, chunk.first, chunk.count, panel)
+        scores = buffers.scores_of(heads, chunk.head, chunk.first)
+        attention.multiply(Rows(q, heads.q.down, heads.queries), Panel(panel, heads.depth), scores)
 
 
 def softmax(k: Kernel, head: Value, /, attention: Attention, buffers: _Buffers) -> None:
@@ -98,28 +193,28 @@ def softmax(k: Kernel, head: Value, /, attention: Attention, buffers: _Buffers) 
 
 
 def weigh_values(
-    k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, grid: Grid
-) -> None:
-    heads, nr, (head, tile) = attention.heads, attention.tile.nr, grid.locate(k, number)
-    v, packed = heads.matrices(k, head)[2], k.scratch(attention.tile.dtype)
-    end, first_to_pack = tile.left + tile.width, k.variable(tile.left)
-    if attention.one_query is not None:
-        with k.when(heads.queries == 1):
-            for first, count in k.blocks(tile.left, end, KEY_BLOCK):
-                attention.one_query.with_values(
-                    buffers.scores_of(heads, head, first).start,
-                    Matrix(v + first * heads.v.down, heads.v.down, 1, count, heads.features),
-                    buffers.partial_of(heads, head, first).start,
-                )
-            first_to_pack.value = end
-    for first, count in k.blocks(first_to_pack.value, end, KEY_BLOCK):
-        for key, taken in k.blocks(0, count, _VALUES_AT_ONCE):
-            attention.pack_values(k, v, first + key, taken, Strided(packed + key * nr, KEY_BLOCK))
-        weights = Rows(*buffers.scores_of(heads, head, first), heads.queries)
-        sums = buffers.partial_of(heads, head, first)
-        for column in k.range(0, buffers.features, nr):
-            panel = Panel(packed + column * KEY_BLOCK, count)
-            attention.multiply(weights, panel, sums._replace(start=sums.start + column))
+    k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, grid: Grid,
+    reader: _Reader,
+) -> None:  # fmt: skip
+    """Values are read in place. A chunk goes on with its block's sums where the last left them."""
+    heads, (_, tile), row = attention.heads, grid.locate(k, number), reader.row
+    for chunk in _chunks(k, attention, heads.v, heads.v.down, heads.features, tile):
+        scores = buffers.scores_of(heads, chunk.head, chunk.first)
+        partial = buffers.partial_of(heads, chunk.head, chunk.first)
+        with k.when(chunk.first % KEY_BLOCK == 0):
+            partial.start.clear(heads.queries * partial.pitch)
+        for query in k.range(0, heads.queries):
+            weights = scores.start + query * scores.pitch
+            for column in k.range(0, heads.features, row.nr):
+                target = partial.start + (query * partial.pitch + column)
+                sums = Accumulators(k, row, 1, row.load_row(target))
+                for key in k.range(0, chunk.count):
+                    offsets = range(0, row.nr, row.lanes)
+                    for offset in offsets:
+                        chunk.prefetch(key, column + offset)
+                    value = [reader.vector(k, chunk, key, column + i) for i in offsets]
+                    sums.add_outer_product([weights[key]], value)
+                sums.store(Strided(target.integer(), 0), k.size(0))
 
 
 def finish(k: Kernel, head: Value, /, attention: Attention, buffers: _Buffers) -> None:

@@ -68,8 +68,6 @@ class Attention(NamedTuple):
     multiply: Any
     softmax: Any
     epilogue: Any
-    #: The products that need no packing (`one_query.py`), if the layouts allow those.
-    one_query: Any = None
 
     def pack_keys(self, keys: Pointer, first: Value, count: Value, panel: Pointer) -> None:
         """At most NR keys of a head, as one panel."""

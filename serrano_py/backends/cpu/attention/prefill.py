@@ -11,7 +11,7 @@ Under a causal or a padding mask, a block stops after the last key that any of i
 from __future__ import annotations
 
 from serrano_py.backends.cpu import tiling
-from serrano_py.backends.cpu.attention import decode, one_query
+from serrano_py.backends.cpu.attention import decode
 from serrano_py.backends.cpu.attention.heads import KEY_BLOCK, QUERY_BLOCK, Attention, Heads
 from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.gemm import microkernel, packing
@@ -56,8 +56,7 @@ def lower(
     # If an open size decides between the two kernels, both are launched, and one gets no tiles.
     decodes = 0 if dims[-2] == length else decode.suits(heads)
     if decodes != 0:
-        unpacked = one_query.products_for(heads, tile, op.prologues)
-        decode.launch(step, attention._replace(one_query=unpacked), decodes, cost, softmax.scratch)
+        decode.launch(step, attention, op.prologues, decodes, cost, softmax.scratch)
     if decodes == 1:
         return
     count, visible = product(heads.batch), visibility(op.weights)

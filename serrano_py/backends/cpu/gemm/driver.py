@@ -118,17 +118,17 @@ def launch(step: Emitter, gemm: Gemm, rows: RowBlocking, grain: Grain, epilogue_
 
 
 def _width(gemm: Gemm, grain: Grain, height: Dim, row_tiles: Dim) -> Dim:
-    others = sizes.apply(_counted_tiles, row_tiles, height, nonnegative=True)
-    return tiling.split(grain, gemm.n, height * gemm.b.work, gemm.b.tile.nr, others)
+    """With few rows a product waits for memory, and nothing prefetches a tile's first panel.
 
-
-def _counted_tiles(row_tiles: int, height: int) -> int:
-    """How many tiles along M count towards the number that `tiling.split` aims at.
-
-    With few rows a product waits for memory, and nothing prefetches a tile's first panel. Counting
-    such tiles twice makes them half as many, and twice as wide.
+    Such tiles are therefore half as many, and twice as wide.
     """
-    return 2 * row_tiles if height <= _FEW_ROWS else row_tiles
+    wider = sizes.apply(_widening, height, nonnegative=True)
+    grain = grain._replace(per_worker=grain.per_worker // wider, least=grain.least * wider)
+    return tiling.split(grain, gemm.n, height * gemm.b.work, gemm.b.tile.nr, row_tiles)
+
+
+def _widening(height: int) -> int:
+    return 2 if height <= _FEW_ROWS else 1
 
 
 def _scratch_bytes(gemm: Gemm, rows: Dim, width: Dim) -> Dim:
