@@ -8,7 +8,7 @@ import inspect
 
 from serrano_py import ComputationMode
 from serrano_py.training.base import Optimizer
-from tests.operators.reference import call, prose
+from tests.operators.reference import call, summary
 
 MODULES = ["", ".delegates", ".generation", ".training", ".distributed", ".onnx"]
 #: The members of these that are not listed here are internal.
@@ -28,20 +28,19 @@ INTRODUCTION = """\
 
 <!-- Written by `python -m tests.reference > docs/reference.md`. Edit the docstrings. -->
 
-Every public name, with the first paragraph of its docstring. Those of `serrano_py.operators` and
-`serrano_py.functions` are in [Operators](operators.md). `serrano_py.numpy` has NumPy's names, and
-[NumPy code](numpy.md) says which of them take traced arrays.
+Every public name, and the members of each class. `help()` describes each one. The names of
+`serrano_py.operators` and `serrano_py.functions` are in [Operators](operators.md), and those of
+`serrano_py.numpy` in [NumPy code](numpy.md).
 """
 
 
-def row(name, definition):
-    summary = ALIASES.get(name) or prose(inspect.getdoc(definition).split("\n\n")[0])
+def signature(name, definition):
     is_error = inspect.isclass(definition) and issubclass(definition, Exception)
     if not callable(definition) or is_error or name in NOT_CALLED:
-        return f"| `{name}` | {summary} |"
+        return f"`{name}`"
     parameters = [each for each in inspect.signature(definition).parameters if each != "self"]
-    signature = call(definition, parameters).replace(definition.__name__, name, 1)
-    return f"| {signature.replace(repr(ComputationMode.AUTO), 'AUTO')} | {summary} |"
+    text = call(definition, parameters).replace(definition.__name__, name, 1)
+    return text.replace(repr(ComputationMode.AUTO), "AUTO")
 
 
 def members(name, kind):
@@ -51,16 +50,18 @@ def members(name, kind):
         is_shown = not member.startswith("_") or member == "__call__"
         is_defined = inspect.isroutine(defined[member]) or isinstance(defined[member], property)
         if is_shown and is_defined and getattr(kind, member).__doc__:
-            yield f"{name}.{member}", getattr(kind, member)
+            yield signature(member, getattr(kind, member))
+
+
+def entry(name, definition):
+    line = f"- {signature(name, definition)}: {ALIASES.get(name) or summary(definition)}"
+    inner = ", ".join(members(name, definition)) if inspect.isclass(definition) else ""
+    return f"{line}\n  - {inner}" if inner else line
 
 
 def section(module):
-    rows = []
-    for name in module.__all__:
-        definition = getattr(module, name)
-        inner = members(name, definition) if inspect.isclass(definition) else ()
-        rows += [row(*each) for each in [(name, definition), *inner]]
-    return "\n".join([f"## `{module.__name__}`", "", "| Name | Is |", "| --- | --- |", *rows, ""])
+    entries = (entry(name, getattr(module, name)) for name in module.__all__)
+    return "\n".join([f"## `{module.__name__}`", "", *entries, ""])
 
 
 def page():

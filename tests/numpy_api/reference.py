@@ -1,6 +1,5 @@
 """The table in docs/numpy.md. Run this module to write it there."""
 
-import inspect
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -12,19 +11,11 @@ from serrano_py.numpy_api.table import TABLE, name_of
 from serrano_py.numpy_api.ufuncs import UFUNCS
 
 
-def _entry(original, ours):
-    """Its name, and the arguments that it need not be given."""
-    parameters = [p for p in inspect.signature(ours).parameters.values() if p.name != "like"]
-    optional = [p.name for p in parameters if p.default is not p.empty and p.annotation != "None"]
-    return f"`{name_of(original).removeprefix('np.')}`" + f" ({', '.join(optional)})" * bool(
-        optional
-    )
-
-
 def table():
     rows = defaultdict(list, ufuncs=[f"`{ufunc.__name__}`" for ufunc in UFUNCS])
     for original, ours in TABLE.items():
-        rows[ours.__module__.rpartition(".")[2]].append(_entry(original, ours))
+        name = f"`{name_of(original).removeprefix('np.')}`"
+        rows[ours.__module__.rpartition(".")[2]].append(name)
     shared = {name for name in set(dir(np.ndarray)) & set(dir(sr.Symbol)) if name[0] != "_"}
     rows["members"] = [f"`{name}`" for name in shared - {"item", "sort"}]
     order = ["ufuncs", *sorted(rows.keys() - {"ufuncs", "members"}), "members"]

@@ -4,7 +4,6 @@ python -m tests.operators.reference > docs/operators.md
 """
 
 import inspect
-import itertools
 import re
 
 from serrano_py import functions, operators
@@ -17,7 +16,7 @@ INTRODUCTION = """\
 <!-- Written by `python -m tests.operators.reference > docs/operators.md`. Edit the docstrings. -->
 
 Each operator is a class in `serrano_py.operators` and a function in `serrano_py.functions`.
-On arrays they compute, and on symbols they add a node to the graph.
+On arrays they compute, and on symbols they add a node to the graph. `help()` on a class says more.
 
 ```python
 import numpy as np
@@ -28,12 +27,10 @@ x = np.float32([-3, 0.5, 3])
 assert ClampOperator(min=-1, max=1)(x).tolist() == F.clamp(x, -1, 1).tolist() == [-1, 0.5, 1]
 ```
 
-- A constructor takes the settings below, and the keywords `operator_label`, `computation_delegate`,
-  `input_tensors`, `output_tensors`, `input_type` and `output_type`.
-- Entrywise operators broadcast as NumPy does. Comparisons and logic give bool.
-- Floats are float16, float32 and float64. Arithmetic on float16 is done in float32.
+- A constructor takes its function's settings, unless others are shown, and the
+  [keywords of every operator](guide.md#operators).
+- Elementwise operators broadcast as NumPy does. Comparisons and logic give bool.
 - Each operator has a gradient for its floating inputs. It is zero where the result is not a float.
-- [Porting](porting.md) lists the names that other systems have for them.
 """
 
 SECTIONS = {
@@ -61,6 +58,8 @@ SECTIONS = {
     "Debugging": ["debugging"],
 }
 SECTION_OF = {module: title for title, modules in SECTIONS.items() for module in modules}
+#: The functions that have no class.
+CONTROL_FLOW = [getattr(functions, f) for f in ("cond", "case", "scan", "fori_loop", "while_loop")]
 
 
 def call(definition, names=None):
@@ -74,40 +73,32 @@ def call(definition, names=None):
     return f"`{definition.__name__}{inspect.Signature(parameters)}`"
 
 
-def prose(text):
-    """A docstring as one table cell, in which its formulas are not taken for Markdown."""
-    parts = " ".join(text.split()).split("`")
+def summary(definition):
+    """Its docstring's first paragraph on one line, with formulas kept from being Markdown."""
+    parts = " ".join(inspect.getdoc(definition).split("\n\n")[0].split()).split("`")
     parts[::2] = [re.sub(r"([*<\[])", r"\\\1", part) for part in parts[::2]]
-    return "`".join(parts).replace("|", r"\|")
+    return "`".join(parts)
 
 
-def row(kind):
-    op = CLASSES[kind]
-    meaning = prose(op.__doc__)
+def entry(kind):
+    op, function = CLASSES[kind], FUNCTIONS[kind.lower()]
+    has_same_settings = set(setting_names(op)) <= set(inspect.signature(function).parameters)
+    constructor = f"`{op.__name__}`" if has_same_settings else call(op, setting_names(op))
+    meaning = summary(op)
     if op._symbolic_settings:
         meaning += f" May be symbols: {', '.join(f'`{name}`' for name in op._symbolic_settings)}."
-    return f"| {call(op, setting_names(op))}<br>{call(FUNCTIONS[kind.lower()])} | {meaning} |"
+    return f"- {call(function)}, {constructor}: {meaning}"
 
 
 def section_of(kind):
     return SECTION_OF[CLASSES[kind].__module__.removeprefix(f"{operators.__name__}.")]
 
 
-def table(title, heading, rows):
-    return [f"## {title}", "", f"| {heading} | Result |", "| --- | --- |", *rows, ""]
-
-
 def page():
-    tables = [
-        table(title, "Class and function", [row(k) for k in CLASSES if section_of(k) == title])
-        for title in SECTIONS
-    ]
-    branches = [f"| {call(f)} | {prose(f.__doc__)} |" for f in (functions.cond, functions.case)]
-    tables.append(table("Branches", "Function", branches))
-    kinds = functions.scan, functions.fori_loop, functions.while_loop
-    loops = [f"| {call(f)} | {prose(f.__doc__)} |" for f in kinds]
-    tables.append(table("Loops", "Function", loops))
-    return "\n".join([INTRODUCTION, *itertools.chain(*tables)])
+    sections = {title: [entry(k) for k in CLASSES if section_of(k) == title] for title in SECTIONS}
+    sections["Branches and loops"] = [f"- {call(f)}: {summary(f)}" for f in CONTROL_FLOW]
+    lists = ("\n".join([f"## {title}", "", *entries, ""]) for title, entries in sections.items())
+    return "\n".join([INTRODUCTION, *lists])
 
 
 if __name__ == "__main__":

@@ -39,6 +39,12 @@ EXTRA_CASES = [
 MAKERS = ("ConstantOfShape", "Range", "Window", "MelWeightMatrix")
 #: What these run on and whether they have a gradient is not a property of one node.
 STRUCTURAL = ("If", "Loop", "Scan", "Sequence", "Optional")
+FORMS = {
+    "kernel": "Run on kernels",
+    "NumPy": "Call NumPy",
+    "Python": "Are branches, loops or containers",
+    "constant": "Are computed from constants and shapes",
+}
 
 
 def numpy_forms(model, feeds):
@@ -110,10 +116,10 @@ def gradient_of(model, feeds):
     return "yes"
 
 
-def row(op_type, opsets):
-    span = f"{opsets[0]} to {opsets[-1]}" if len(opsets) > 1 else opsets[0]
+def behaviour(op_type):
+    """What it runs on, and "no" if it should have a gradient and has none."""
     if any(word in op_type for word in STRUCTURAL) and op_type != "ReverseSequence":
-        return f"| {op_type} | {span} | Python | |"
+        return "Python", ""
     proto, feeds = example(op_type)
     model = sr.load(proto)
     form = "NumPy" if numpy_forms(model, feeds) else "kernel"
@@ -121,23 +127,28 @@ def row(op_type, opsets):
         form = "Python"
     if not feeds and not op_type.startswith("Random"):
         form = "constant"
-    return f"| {op_type} | {span} | {form} | {gradient_of(model, feeds)} |"
+    return form, gradient_of(model, feeds)
 
 
 def table():
     names = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
-    opsets = {
-        n: [v for v in range(OLDEST_OPSET, NEWEST + 1) if is_supported(("", n), v)] for n in names
+    opsets = range(OLDEST_OPSET, NEWEST + 1)
+    loaded = [name for name in names if any(is_supported(("", name), v) for v in opsets)]
+    behaviours = {name: behaviour(name) for name in loaded}
+    rows = {
+        title: [name for name in loaded if behaviours[name][0] == form]
+        for form, title in FORMS.items()
     }
-    refused = ", ".join(name for name in names if not opsets[name])
+    rows["Have no gradient"] = [name for name in loaded if behaviours[name][1] == "no"]
+    rows["Are refused"] = [name for name in names if name not in loaded]
     return "\n".join(
         [
             HEADING,
-            f"Generated with {VERSION} by `python -m tests.onnx_io.families.reference`.\n",
-            f"Refused: {refused}.\n",
-            "| Operator | Opsets | Runs as | Gradient |",
-            "| --- | --- | --- | --- |",
-            *(row(name, opsets[name]) for name in names if opsets[name]),
+            f"Generated with {VERSION} by `python -m tests.onnx_io.families.reference`,"
+            " which runs one node of each in float32, with constant settings.\n",
+            "| These | Operators |",
+            "| --- | --- |",
+            *(f"| {title} | {', '.join(members)} |" for title, members in rows.items()),
             "",
         ]
     )
