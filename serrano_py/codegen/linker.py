@@ -3,6 +3,9 @@
 The engine is MCJIT, since llvmlite calls its ORC JIT experimental. It maps a library's code and
 its constants wherever there is room, and aborts the process if an offset between them does not
 fit. So kernels use the large code model, in which every address has 64 bits.
+
+llvmlite's own memory manager would keep the two together, but aborts on position-independent x86
+code (in releases 0.45 and 0.50). LLVM is under a lock, so one kernel is compiled at a time.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 f(concat(a, b), c) is f(a, the first part of c) beside f(b, the rest of c). So the formula is cut at
 each seam of its inputs, and launched once for each box in between, where every input is a plain
 view. A stencil that is written with `np.roll` becomes its interior, its edges and its corners.
+
+A concatenation is copied after all if its pieces come from far larger values, which would all be
+kept until the formula ran.
 """
 
 from __future__ import annotations

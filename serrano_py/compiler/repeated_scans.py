@@ -7,6 +7,8 @@ Which carried values are equal is found by optimistic value numbering. Those wit
 value are assumed to stay equal, and both bodies are numbered under that assumption. Values whose
 successors then get different numbers are told apart, and so on until nothing changes. What is still
 assumed then holds in every iteration, by induction.
+
+The price is that the histories of all scans are in memory together.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Branches that a run's feeds decide before it starts, such as on a flag or a sample rate."""
+"""Branches that a run's feeds decide before it starts, such as on a flag or a sample rate.
+
+Each way through such branches gets a plan of its own, so Python need not interpret them.
+"""
 
 from __future__ import annotations
 

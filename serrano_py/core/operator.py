@@ -266,6 +266,8 @@ class Operator:
         """The gradient for each floating input, given one for each output (by default, ones).
 
         The keys are the inputs' labels, or `input_0`, `input_1`, ... for those that have none.
+
+        Such a key gets a `_` added if a label is spelt the same.
         """
         grads: dict[str, Tensor] = engine().compute(self, mode, True, upstream)
         return grads

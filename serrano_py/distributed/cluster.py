@@ -50,7 +50,14 @@ class ClusterModel:
     def map(
         self, batches: Iterable[Feeds], delegate: Delegates = None
     ) -> Generator[Arrays, None, None]:
-        """The outputs for each batch of feeds, in order. Leaving the loop cancels the rest."""
+        """The outputs for each batch of feeds, in order. Leaving the loop cancels the rest.
+
+        To delegates a map is one run, whose steps are the batches. A step begins when its batch is
+        sent, and ends just before its outputs are yielded. The callbacks are made in the caller's
+        thread or task. If the source has no length, `run.total` counts the batches read so far, and
+        `run.fraction` is 0 until the source ends. A loop that is left early gives a
+        `CancelledError` as `run.error`.
+        """
         if self._client.asynchronous:
             raise InputError("map would block the event loop of its own client: use map_async.")
         listeners = listeners_of(runner_of(self._model).delegate, delegate)

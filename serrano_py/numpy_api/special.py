@@ -1,4 +1,8 @@
-"""The common ufuncs of `scipy.special`, as formulas. SciPy itself is never imported."""
+"""The common ufuncs of `scipy.special`, as formulas. SciPy itself is never imported.
+
+Poles, infinities and NaN give SciPy's results, except that `betaln` of a NaN is always NaN, and
+that a result at the edge of float64's range may be finite or nonzero where SciPy's is not.
+"""
 
 import math
 import sys

@@ -1,4 +1,8 @@
-"""Operators on strings. They exist for ONNX files, and have no kernels and no gradients."""
+"""Operators on strings. They exist for ONNX files, and have no kernels and no gradients.
+
+A tensor of strings has NumPy's `StringDType`, whose characters lie outside the array. So it is
+never in an arena or viewed: each step on it calls a NumPy form, which allocates the result.
+"""
 
 from __future__ import annotations
 

@@ -142,6 +142,9 @@ class TokenizerOperator(TextOperator):
 
     They are the matches of `tokenexp`, or else what lies between matches of the `separators`. With
     `mark`, a token for the start of the text comes before them, and one for its end after.
+
+    A separator that matches the empty string splits there. ONNX Runtime drops the next character
+    too.
     """
 
     def __init__(

@@ -1,4 +1,8 @@
-"""Text generation with 4-bit SmolLM2, against ONNX Runtime GenAI."""
+"""Text generation with 4-bit SmolLM2, against ONNX Runtime GenAI.
+
+Decoding is greedy, and a figure is the median of rounds that the two take in turns. GenAI gets the
+concurrent streams as one batch, and a thread for each of the two that overlap.
+"""
 
 import asyncio
 import json

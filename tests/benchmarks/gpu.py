@@ -1,4 +1,8 @@
-"""Race the CUDA back end against eager PyTorch on one device, on networks with random weights."""
+"""Race the CUDA back end against eager PyTorch on one device, on networks with random weights.
+
+The aims, as shares of PyTorch's time, are 0.3 for an elementwise chain, at 80% of the device's
+bandwidth, and for a BERT-sized encoder 0.5 at batch 1 and 1.0 at batch 32.
+"""
 
 import argparse
 

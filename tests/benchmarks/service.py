@@ -1,4 +1,8 @@
-"""What an asyncio server sees, beside the best that ONNX Runtime does in threads."""
+"""What an asyncio server sees, beside the best that ONNX Runtime does in threads.
+
+Each figure is one measurement, except for the CPU after a cancel, which is a median of three, and
+the Profiler's cost.
+"""
 
 import asyncio
 import functools

@@ -1,4 +1,8 @@
-"""Timing contenders side by side, and this machine's limits."""
+"""Timing contenders side by side, and this machine's limits.
+
+Contenders take turns in several rounds, and a figure is the median of the rounds' medians. The
+probes of the limits take their turns among the runtimes, and so meet the same noise.
+"""
 
 import ctypes
 import functools

@@ -1,4 +1,8 @@
-"""Boosted trees, against ONNX Runtime and XGBoost's own predictor."""
+"""Boosted trees, against ONNX Runtime and XGBoost's own predictor.
+
+Each peer is timed with one thread and with all, and has the better time. Every call gets other
+rows.
+"""
 
 import itertools
 

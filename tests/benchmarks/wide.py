@@ -1,4 +1,12 @@
-"""Everyday operations, through each of our interfaces, against the fastest of three peers."""
+"""Everyday operations, through each of our interfaces, against the fastest of three peers.
+
+All forms of a row are first checked against NumPy's: integers exactly, and floats to within 2e-4 of
+the largest. A turn begins only when the process is idle, so that no peer's spinning threads slow
+the next. Compilation is not timed, and each call allocates its result. The inputs are the same at
+every call and take at most 18 MB, so the last-level cache may hold them. They are float32 unless a
+row says otherwise, and float64 in the stacks that are factorized. JAX's arrays have no strides, so
+it gets a dense copy of a strided feed for free.
+"""
 
 import copy
 import statistics

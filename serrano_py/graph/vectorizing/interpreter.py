@@ -7,6 +7,10 @@
 
 A value whose shape may differ between rows cannot be stacked, although what follows from it may be,
 as with the sum of a row's positive elements. The scan then takes in the body around it.
+
+A branch or a loop on a batched condition becomes such a scan too. Computing both sides and
+selecting would be faster, but could raise or hang in a row that never takes that side. The scan is
+marked as a map, so that a draw with a traced seed does not take its rows for iterations.
 """
 
 from __future__ import annotations

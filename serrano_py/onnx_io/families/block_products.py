@@ -3,6 +3,10 @@
 The weight has a row of K quantized values for each of N outputs, and a scale for each block of a
 row. It is dequantized by one elementwise formula that feeds the product. The compiler moves such a
 formula into the product's kernel, so the weight is never widened in memory.
+
+In two places the results follow ONNX Runtime's documentation and not its CPU kernels of version
+1.32, which drop packed zero points beside a `g_idx`, and transpose the weight of MatMulBnb4
+whatever `transB` is.
 """
 
 import math

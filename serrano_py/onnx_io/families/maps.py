@@ -1,4 +1,7 @@
-"""The operators of `ai.onnx.ml` that make and read maps."""
+"""The operators of `ai.onnx.ml` that make and read maps.
+
+ZipMap's keys are in the order of the labels, where ONNX Runtime sorts them.
+"""
 
 from typing import Any
 

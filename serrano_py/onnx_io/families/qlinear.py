@@ -1,6 +1,8 @@
 """ONNX Runtime's QLinear operators, whose inputs and outputs are quantized.
 
 Each dequantizes its inputs, computes in float32 and quantizes again, which the compiler fuses.
+
+A result halfway between two quantized values may differ from ONNX Runtime's by one.
 """
 
 import sys

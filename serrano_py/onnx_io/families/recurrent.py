@@ -1,4 +1,8 @@
-"""Recurrent layers."""
+"""Recurrent layers.
+
+Where the specification is unclear, they do as ONNX Runtime does: `clip` bounds the input of each
+gate but not an LSTM's cell state, and a sequence of length 0 ends in a state of zeros.
+"""
 
 from typing import Any
 

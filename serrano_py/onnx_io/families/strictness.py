@@ -3,6 +3,11 @@
 Arithmetic broadcasts an axis of length 1, and a gather counts a negative index from the end. A
 fused node does neither: there a bias of one element or a token of -1 is the caller's mistake, and
 must not become a plausible result.
+
+A few inputs that ONNX Runtime refuses have one meaning, and so do run. The standard Attention takes
+a mask that broadcasts or is short. GroupQueryAttention takes a batch of several new tokens after
+cached ones without `query_seqlens`, and right padding in a sliding cache's first prompt. The
+quantized operators take a scale or a zero point with further axes of length 1, or no zero point.
 """
 
 from typing import Any

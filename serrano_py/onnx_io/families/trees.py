@@ -1,4 +1,9 @@
-"""The tree ensembles of `ai.onnx.ml`: TreeEnsemble, and the regressor and classifier before it."""
+"""The tree ensembles of `ai.onnx.ml`: TreeEnsemble, and the regressor and classifier before it.
+
+A saved file holds our tables under a Scan of standard nodes, since TreeEnsemble has one vote for
+each leaf, and the older operators give only float32. They do so here too, even where a file for
+float64 rows declares double.
+"""
 
 from __future__ import annotations
 
