@@ -5,6 +5,7 @@ from __future__ import annotations
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.layout import Layout
 from serrano_py.core.settings import axis_in
+from serrano_py.core.sizes import Dim
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.plan.segment import Segment
@@ -15,7 +16,7 @@ _PATH = "growth in place"
 
 def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
     """The carried inputs whose next values are themselves with more at the end of one axis."""
-    growths = []
+    growths, lengths = [], dict[Dim, Dim]()
     for x, y in trace.options.carried.items():
         past, present = trace.feeds.get(x), trace.values.get(y)
         if past is None or present is None or (made := present.operation) is None:
@@ -29,7 +30,8 @@ def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
         elif sources != [y] or not trace.may_redo(made) or made in trace.as_written:
             trace.missed(_PATH, "it is also another output, or is watched", made)
         elif not isinstance(x.spec.dims[axis], int):  # or the state will refuse a longer value
-            growths.append(Growth(x, y, axis, _view(past, axis), _view(present, axis)))
+            length = lengths.setdefault(present.spec.dims[axis], present.spec.dims[axis])
+            growths.append(Growth(x, y, axis, length, _view(past, axis), _view(present, axis)))
     return growths
 
 

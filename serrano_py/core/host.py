@@ -197,27 +197,10 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
-#: Memory is taken a huge page at a time, which would waste too much of a smaller mapping.
-FEWEST_BYTES_ON_HUGE_PAGES = 8 << 20
-
-
 def fresh_pages(nbytes: int) -> mmap.mmap:
     """Zeros that take memory only once they are written, and that no forked child shares."""
     # Windows has no fork, and would reserve room for a private mapping twice.
-    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_WRITE if _IS_WINDOWS else mmap.ACCESS_COPY)
-    if nbytes >= FEWEST_BYTES_ON_HUGE_PAGES:
-        _advise(pages, "MADV_HUGEPAGE", 0, nbytes)
-    return pages
-
-
-def release_pages(pages: mmap.mmap, start: int, nbytes: int) -> None:
-    """Give a part of a mapping back to the system, where that is possible. It starts on a page."""
-    _advise(pages, "MADV_DONTNEED", start, nbytes)
-
-
-def _advise(pages: mmap.mmap, advice: str, start: int, nbytes: int) -> None:
-    with contextlib.suppress(AttributeError, OSError):  # this system has no such advice
-        pages.madvise(getattr(mmap, advice), start, nbytes)
+    return mmap.mmap(-1, nbytes, access=mmap.ACCESS_WRITE if _IS_WINDOWS else mmap.ACCESS_COPY)
 
 
 # Files.

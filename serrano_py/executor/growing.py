@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,20 +42,13 @@ class GrowingArray:
         self.block, self.shape, self.dtype = block, shape, dtype
 
     @staticmethod
-    def starting_with(
-        arrays: Sequence[Data], shape: tuple[int, ...], dtype: DType, axis: int, backend: Backend
-    ) -> list[GrowingArray]:
-        """One of this `shape` for each of `arrays`, whose further rows have yet to be written.
-
-        They share one allocation, so that the KV cache of a long text lies on huge pages.
-        """
-        length, others = shape[axis], (*shape[:axis], *shape[axis + 1 :])
-        memory, grown = backend.empty((len(arrays), _room_for(length), *others), dtype), []
-        for index, array in enumerate(arrays):
-            block = _Block(viewed(memory, operator.itemgetter(index)), axis, length)
-            fill(GrowingArray(block, array.shape, dtype).array, array)
-            grown.append(GrowingArray(block, shape, dtype))
-        return grown
+    def starting_with(array: Data, axis: int, length: int, backend: Backend) -> GrowingArray:
+        """One in new memory. Its rows beyond those of `array` have yet to be written."""
+        before, after = array.shape[:axis], array.shape[axis + 1 :]
+        memory = backend.empty((_room_for(length), *before, *after), array.dtype)
+        block = _Block(memory, axis, length)
+        fill(GrowingArray(block, array.shape, array.dtype).array, array)
+        return GrowingArray(block, (*before, length, *after), array.dtype)
 
     @property
     def axis(self) -> int:
@@ -99,7 +90,7 @@ async def make_room(
         for alike in plan.alike_growths:
             axis, shape = alike[0].axis, bound.shape(alike[0].present)
             kind, length = (axis, plan.backend.device), shape[axis]
-            for x, y, _, _, _ in alike:
+            for x, y, _, _, _, _ in alike:
                 if type(past := values[x]) is GrowingArray:
                     block = past.block
                     if (
@@ -108,16 +99,12 @@ async def make_room(
                     ):
                         block.taken, grown[y] = length, GrowingArray(block, shape, past.dtype)
                         values[x] = values[y] = block.memory
-    for alike in plan.alike_growths:
-        if left := [growth for growth in alike if growth.output not in grown]:
+    for x, y, axis, size, _, _ in plan.growths:
+        if y not in grown:
             await run.leave_loop()
-            pasts, (_, _, axis, _, present) = [plain(values[x]) for x, *_ in left], left[0]
-            presents = GrowingArray.starting_with(
-                pasts, bound.shape(present), present.dtype, axis, plan.backend
-            )
-            for (x, y, *_), array in zip(left, presents, strict=True):
-                grown[y] = array
-                values[x] = values[y] = array.block.memory
+            array = plain(values[x])
+            grown[y] = GrowingArray.starting_with(array, axis, bound.value(size), plan.backend)
+            values[x] = values[y] = grown[y].block.memory
     for x in only_read:
         values[x] = array = values[x].array
         if plan.backend.queue or not (isinstance(array, np.ndarray) and array.flags.c_contiguous):

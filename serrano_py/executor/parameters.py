@@ -16,7 +16,6 @@ from serrano_py.core import inference
 from serrano_py.core.cancellation import current_run
 from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.progress import Stage, through
-from serrano_py.core.slabs import Slab
 from serrano_py.core.stored_arrays import Weight
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.integer_products import with_top_bit_flipped
@@ -64,24 +63,20 @@ class ParameterSet:
         # The largest go first, while a load has little else in memory.
         missing = sorted((x for x in plan.constants if x not in table), key=_nbytes, reverse=True)
         threads = min(workers, _MOST_THREADS, sum(map(_nbytes, missing)) // _BYTES_PER_THREAD)
-        packed = filter(_is_packed, missing) if plan.backend.queue is None else ()
-        slab = Slab({expr: _nbytes(expr) for expr in packed})
-        keep = functools.partial(self._kept, backend=plan.backend, slab=slab)
+        keep = functools.partial(self._kept, backend=plan.backend)
         with _mapped(keep, missing, threads if plan.backend.queue is None else 1) as made:
             table.update(zip(through(missing, Stage.PACKING), made, strict=True))
         self._ready[plan] = [table[expr] for expr in plan.constants]
 
-    def _kept(self, expr: ConstantExpr, backend: Backend, slab: Slab[ConstantExpr]) -> Any:
-        array = slab.holding(expr, dense(self._evaluate(expr, {})))
-        self._drop_originals(expr, array)
-        return backend.keep(array)
+    def _kept(self, expr: ConstantExpr, backend: Backend) -> Any:
+        return backend.keep(self._derive(expr))
 
     def _all_tables(self) -> list[tuple[Plan, dict[ConstantExpr, Any]]]:
         plans = (reference() for reference in self._tables.keyrefs())
         return [(plan, self._tables[plan]) for plan in plans if plan is not None]
 
-    def _drop_originals(self, expr: ConstantExpr, array: Array) -> None:
-        """Let the weights that can be restored from `array` keep nothing else."""
+    def _derive(self, expr: ConstantExpr) -> Array:
+        array = dense(self._evaluate(expr, {}))
         if isinstance(expr, Derived) and isinstance(packing := expr.operator, Repacking):
             specs = [source.spec for source in expr.inputs]
             for index, source in enumerate(expr.inputs):
@@ -89,6 +84,7 @@ class ParameterSet:
                 if (weight := self._weight_of(origin)) and packing.can_restore(specs, index):
                     restore = functools.partial(packing.restore, array, specs[index], index)
                     weight.keep_only(functools.partial(_undo, steps, restore))
+        return array
 
     def _weight_of(self, expr: ConstantExpr) -> Weight | None:
         if isinstance(expr, Parameter):
@@ -108,10 +104,6 @@ class ParameterSet:
 
 #: For graphs without parameters. It keeps what is derived from their constants.
 NO_PARAMETERS = ParameterSet({})
-
-
-def _is_packed(expr: ConstantExpr) -> bool:
-    return isinstance(expr, Derived) and isinstance(expr.operator, Repacking)
 
 
 def _nbytes(expr: ConstantExpr) -> int:

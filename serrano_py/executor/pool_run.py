@@ -87,7 +87,11 @@ class PoolRun(PlanRun):
         run, caller = self._run, self._run.caller
         is_free = caller.is_blocked and caller.free_thread == threading.get_ident()
         is_alone = self.batches is None or not self.batches.has_company
-        if not (is_free and is_alone and self.schedule.is_only_kernels) or run.stopped or run.inline:
+        if (
+            not (is_free and is_alone and self.schedule.is_only_kernels)
+            or run.stopped
+            or run.inline
+        ):
             return Visit.REFUSED
         self._state.can_be_left = True
         return run.admission.pool.visit_with(self)

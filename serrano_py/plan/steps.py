@@ -98,6 +98,7 @@ class Growth(NamedTuple):
     input: Symbol
     output: Symbol
     axis: int
+    length: Dim
     past: View
     present: View
 

@@ -175,10 +175,11 @@ def held(monkeypatch):
     owners, allocate = [], GrowingArray.starting_with
 
     def recording(*arguments):
-        arrays = allocate(*arguments)
-        for memory in (array.block.memory for array in arrays):
-            owners.append((weakref.ref(memory.base), memory.nbytes))
-        return arrays
+        array = allocate(*arguments)
+        memory = array.block.memory
+        owner = memory if memory.base is None else memory.base
+        owners.append((weakref.ref(owner), memory.nbytes))
+        return array
 
     monkeypatch.setattr(GrowingArray, "starting_with", recording)
     gc.disable()

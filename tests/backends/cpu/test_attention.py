@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import serrano_py as sr
 from serrano_py import functions as F
 from tests.compiler.checking import assert_close, model_of, normal, run, softmax
 
@@ -49,8 +50,8 @@ def test_a_prompt_and_its_steps_agree_bit_for_bit(name, three_workers):
     assert run(model, q, k, v, mask)[:, :200].tobytes() == whole[:, :200].tobytes()
 
 
-@pytest.mark.parametrize(("depth", "features"), [(16, 48), (64, 160)])
-def test_one_query_reads_in_place_and_gets_the_same_bits(depth, features, three_workers):
+@pytest.mark.parametrize(("depth", "features"), [(16, 48), (64, 160), (20, 12), (6, 10)])
+def test_one_query_gets_the_same_bits(depth, features, three_workers):
     function = attention(SPELLINGS["added"])
     specs = (2, "new", depth), (2, "all", depth), (2, "all", features), ("new", "all")
     model = model_of(function, *specs, scheduler=three_workers)
@@ -62,6 +63,27 @@ def test_one_query_reads_in_place_and_gets_the_same_bits(depth, features, three_
         row = np.s_[end - 1 : end]
         part = run(model, q[:, row], k[:, :end].copy(), v[:, :end].copy(), mask[row, :end])
         assert part.tobytes() == whole[:, row].tobytes()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_heads_that_lie_side_by_side_get_the_same_bits(workers):
+    """As in a KV cache that grows in place. From some length on, a tile has all the heads."""
+
+    def function(q, k, v, mask):
+        return attention(SPELLINGS["added"])(q, k.transpose(1, 0, 2), v.transpose(1, 0, 2), mask)
+
+    q, k, v = normal(3, 700, 24), normal(700, 3, 24, seed=1), normal(700, 3, 40)
+    mask = operands(700, 700)[3]
+    with sr.Scheduler(workers) as scheduler:
+        specs = (3, "new", 24), ("all", 3, 24), ("all", 3, 40), ("new", "all")
+        model = model_of(function, *specs, scheduler=scheduler)
+        whole = run(model, q, k, v, mask)
+        assert_close(whole, function(q, k, v, mask))
+        for start, end in [(129, 130), (383, 385), (509, 512), (699, 700)]:
+            part = run(
+                model, q[:, start:end].copy(), k[:end], v[:end], mask[start:end, :end].copy()
+            )
+            assert part.tobytes() == whole[:, start:end].tobytes()
 
 
 @pytest.mark.parametrize("hidden", [LEAST, -np.inf, -3.0])

@@ -91,7 +91,12 @@ def launch(
         scratch=heads.depth * tile.nr * tile.dtype.itemsize,
     )
     step.launch(Call(softmax, **operands), tiles=count, scratch=wanted * scratch, cost=0)
-    weigh = Call(weigh_values, grid=grid, reader=_Reader(values_row, prologues[1], heads.features), **operands)
+    weigh = Call(
+        weigh_values,
+        grid=grid,
+        reader=_Reader(values_row, prologues[1], heads.features),
+        **operands,
+    )
     step.launch(weigh, tiles=grid.tiles, cost=half)
     step.launch(Call(finish, **operands), tiles=count, cost=0)
 
@@ -120,11 +125,11 @@ def _row_of(tile: RegisterTile, width: int) -> RegisterTile:
 
 
 class _Chunk(NamedTuple):
-    """The keys or the values of `head` at `count` positions from `first` on, a row for each."""
+    """The keys or the values of `head` at `length` positions from `first` on, a row for each."""
 
     head: Value
     first: Value
-    count: Value
+    length: Value
     rows: Strided
     #: As many rows again, which are to be prefetched while these are read.
     upcoming: Strided
@@ -150,7 +155,7 @@ def _chunks(
 
 @dataclass(frozen=True)
 class _Reader:
-    """Reads a `row` of vectors from a cache, through the `prologue`."""
+    """Reads keys or values of this `width`, in vectors like `row`'s, through the `prologue`."""
 
     row: RegisterTile
     prologue: Scalar
@@ -171,7 +176,7 @@ def score(
     panel, nr, lanes = k.scratch(attention.tile.dtype), attention.tile.nr, reader.row.lanes
     for chunk in _chunks(k, attention, heads.keys, heads.keys.across, heads.depth, tile):
         q, keys, _ = heads.matrices(k, chunk.head)
-        with k.when(chunk.count == nr):
+        with k.when(chunk.length == nr):
             for key in k.range(0, nr, lanes):
                 for column in k.range(0, heads.depth, lanes):
                     for i in range(lanes):  # as many vectors as the square has, but row by row
@@ -180,8 +185,8 @@ def score(
                     square = [reader.vector(k, chunk, key + i, column) for i in range(lanes)]
                     for i, vector in enumerate(transposed(square)):
                         (panel + ((column + i) * nr + key)).store(vector)
-        with k.when(chunk.count < nr):
-            attention.pack_keys(keys, chunk.first, chunk.count, panel)
+        with k.when(chunk.length < nr):
+            attention.pack_keys(keys, chunk.first, chunk.length, panel)
         scores = buffers.scores_of(heads, chunk.head, chunk.first)
         attention.multiply(Rows(q, heads.q.down, heads.queries), Panel(panel, heads.depth), scores)
 
@@ -208,7 +213,7 @@ def weigh_values(
             for column in k.range(0, heads.features, row.nr):
                 target = partial.start + (query * partial.pitch + column)
                 sums = Accumulators(k, row, 1, row.load_row(target))
-                for key in k.range(0, chunk.count):
+                for key in k.range(0, chunk.length):
                     offsets = range(0, row.nr, row.lanes)
                     for offset in offsets:
                         chunk.prefetch(key, column + offset)
