@@ -6,13 +6,14 @@ import argparse
 import os
 import statistics
 from pathlib import Path
+from typing import get_args
 
 from serrano_py.cli.feeds import generated_feeds, read_feeds
 from serrano_py.cli.tables import counted, print_table, shape_text
 from serrano_py.core.dtypes import dtype_name
 from serrano_py.core.errors import InputError
 from serrano_py.core.files import replacing
-from serrano_py.core.modes import ComputationMode
+from serrano_py.core.modes import ComputationMode, Precision
 from serrano_py.core.text import printable
 from serrano_py.delegates import Profiler
 from serrano_py.models.loading import load
@@ -41,6 +42,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=_picture, metavar="FILE", help=f"draw the last run: {', '.join(_PICTURES)}")
     add("--no-optimize", action="store_true", help="make each node a step of its own")
     add("--fast-math", action="store_true", help="use the fast forms of exp, tanh and erf")
+    add("--precision", choices=get_args(Precision), default="float32", help="of the products")
     add("--gpu", action="store_true", help="run on the GPU")
 
 
@@ -55,6 +57,7 @@ def profile(options: argparse.Namespace) -> None:
             mode=ComputationMode.GPU if options.gpu else ComputationMode.CPU,
             optimize=not options.no_optimize,
             fast_math=options.fast_math,
+            precision=options.precision,
         )
         feeds = given | generated_feeds(model.inputs, given, dict(options.dim))
         rows = [

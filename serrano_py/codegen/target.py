@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass, replace
 
 from serrano_py.core.dtypes import DType
+from serrano_py.core.errors import InputError
 from serrano_py.core.host import DEFAULT_CACHES, data_caches, processor
 
 
@@ -49,7 +51,27 @@ def describe(triple: str, cpu: str, features: str) -> Target:
     return Target(triple, cpu, features, 16, 16 if triple.startswith("x86") else 32)
 
 
+#: The values of `SERRANO_MAX_ISA`, each with LLVM's name for a level of x86-64 and its features.
+_LEVELS = {
+    "avx512": ("x86-64-v4", "+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl,+avx2,+fma,+f16c"),
+    "avx2": ("x86-64-v3", "+avx2,+fma,+f16c"),
+    "sse4": ("x86-64-v2", "+sse4.1,+sse4.2,+ssse3"),
+}
+
+
+def limited(target: Target, level: str) -> Target:
+    """`target` with no instructions beyond those of `level`. One that lacks any stays as it is."""
+    if level not in _LEVELS:
+        raise InputError(f"SERRANO_MAX_ISA must be one of {', '.join(_LEVELS)}, not {level!r}.")
+    cpu, features = _LEVELS[level]
+    is_above = all(target.has(feature[1:]) for feature in features.split(","))
+    return describe(target.triple, cpu, features) if is_above else target
+
+
 @functools.cache
 def host() -> Target:
-    first, second = data_caches()
-    return replace(describe(*processor()), l1_bytes=first, l2_bytes=second)
+    """This processor; or a lower one that `SERRANO_MAX_ISA` asks for, to test and time its code."""
+    target, (first, second) = describe(*processor()), data_caches()
+    if level := os.environ.get("SERRANO_MAX_ISA"):
+        target = limited(target, level)
+    return replace(target, l1_bytes=first, l2_bytes=second)

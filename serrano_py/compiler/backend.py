@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from serrano_py.core.device_arrays import Data, DeviceArray
     from serrano_py.core.dtypes import Array, DType
     from serrano_py.core.layout import Layout
+    from serrano_py.core.modes import Precision
     from serrano_py.core.operator import Operator
     from serrano_py.plan.plan import BoundPlan
+    from serrano_py.plan.segment import Rounding
     from serrano_py.plan.steps import KernelLaunch, Launch, LoopHead, Predicate, View, Word
 
 #: Is told the number of a launch, and the times at which it began and each from there on ended.
@@ -47,6 +49,9 @@ class Backend(Protocol):
     @property
     def control(self) -> NativeControl | None:
         """None if its kernels cannot be repeated or skipped without Python."""
+
+    def rounding_for(self, precision: Precision) -> Rounding:
+        """How it meets a request for less precision: by float32, unless it would be faster."""
 
     def supports(self, dtype: DType) -> bool:
         """Whether formulas can compute with `dtype`."""

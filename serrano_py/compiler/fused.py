@@ -12,14 +12,15 @@ from serrano_py.operators.composite import Composite
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator
-from serrano_py.operators.integer_products import ByteMatMulOperator
+from serrano_py.operators.integer_products import ByteCorrelateOperator, ByteMatMulOperator
 from serrano_py.operators.planes import PlanarOperator
 from serrano_py.operators.pooling import WindowReduction
 from serrano_py.operators.views import BroadcastOperator
 from serrano_py.operators.windows import FoldOperator
 from serrano_py.scalar.expression import ROW_REDUCTIONS, Scalar, argument, node, ordered
 
-Windowed: TypeAlias = CorrelateOperator | WindowReduction | FoldOperator | PlanarOperator
+Convolving: TypeAlias = CorrelateOperator | ByteCorrelateOperator
+Windowed: TypeAlias = Convolving | WindowReduction | FoldOperator | PlanarOperator
 
 _REDUCTIONS: dict[str, type[reductions.Reduction]] = {
     "row_sum": reductions.ReduceSumOperator,
@@ -139,7 +140,7 @@ class FusedWindowOperator(Fused):
         super().__init__(**options)
         self.first, self.epilogue = first, epilogue
         inner = first.inner if isinstance(first, PlanarOperator) else first
-        self.count = 2 if isinstance(inner, CorrelateOperator) else 1
+        self.count = 2 if isinstance(inner, Convolving) else 1
 
     def compose(self, *inputs: Symbol) -> list[Symbol]:
         own, others = inputs[: self.count], inputs[self.count :]

@@ -36,7 +36,7 @@ from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.indexing import GatherOperator
-from serrano_py.operators.integer_products import ByteMatMulOperator
+from serrano_py.operators.integer_products import ByteCorrelateOperator, ByteMatMulOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.reductions import ReduceMaxOperator, Reduction
@@ -355,7 +355,7 @@ class _Fuser(Grouper):
     def _is_product(self, operation: Operation) -> bool:
         """Whether the kernel of `operation` can take an epilogue."""
         op = operation.operator
-        if type(op) is ByteMatMulOperator:
+        if type(op) in (ByteMatMulOperator, ByteCorrelateOperator):
             return True
         if type(op) is MatMulOperator and operation.outputs[0].dtype.kind in "iu":
             return self.trace.options.is_for_cpu and operation not in self.trace.as_written

@@ -29,7 +29,10 @@ def make_plan(
 ) -> Plan:
     """A plan that accepts `sizes`. Without them, one for the sizes that are most likely."""
     narrow_factors, is_for_cpu = frozenset(backend.narrow_factors), backend.device is None
-    options = replace(options, narrow_factors=narrow_factors, is_for_cpu=is_for_cpu)
+    rounding = backend.rounding_for(options.rounding.precision)
+    options = replace(
+        options, rounding=rounding, narrow_factors=narrow_factors, is_for_cpu=is_for_cpu
+    )
     if sizes is None:
         trace = _likely_trace(segment, options)
     else:

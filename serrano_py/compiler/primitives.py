@@ -35,6 +35,7 @@ from serrano_py.operators import (
     ranking,
     reductions,
     requirements,
+    rounding,
     routing,
     signals,
     small_types,
@@ -83,6 +84,7 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         linear.MatMulOperator,
         integer_products.ByteMatMulOperator,
         convolution.CorrelateOperator,
+        integer_products.ByteCorrelateOperator,
         convolution.FilterGradientOperator,
         pooling.WindowMaxOperator,
         pooling.WindowSumOperator,
@@ -112,6 +114,7 @@ PRIMITIVES: dict[Category, tuple[type[Operator], ...]] = {
         ranking.TopKOperator,
         ranking.SortOperator,
         ranking.SearchSortedOperator,
+        rounding.RoundRowsOperator,
         # Indices, checks and sizes.
         indexing.GatherOperator,
         indexing.ScatterOperator,

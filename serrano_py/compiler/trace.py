@@ -22,6 +22,7 @@ from serrano_py.compiler.induction import Inductions
 from serrano_py.compiler.measures import Measures
 from serrano_py.compiler.primitives import can_refuse
 from serrano_py.compiler.rewrites import strings
+from serrano_py.compiler.rewrites.matching import Node
 from serrano_py.core import inference, settings
 from serrano_py.core.array_keys import array_key
 from serrano_py.core.assumptions import Assumptions
@@ -43,6 +44,7 @@ from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
 from serrano_py.operators.fast import approximated
 from serrano_py.operators.random import RandomOperator
+from serrano_py.operators.rounding import RoundRowsOperator
 from serrano_py.operators.small_types import UnpackBitsOperator
 from serrano_py.operators.views import IdentityOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter
@@ -96,6 +98,8 @@ class Trace(Graph):
         self.narrow_types: dict[Symbol, DType] = {}
         #: Formulas of keys or values, which attention may apply as it reads those.
         self.prologues: set[Symbol] = set()
+        #: The factors of each product that has been rewritten for less precision, by its result.
+        self.factors: dict[Symbol, Sequence[Symbol]] = {}
         #: The columns of each value that only interleaves a few.
         self.columns: dict[Symbol, Sequence[Symbol]] = {}
         #: The speed paths that were declined, here or by a later pass, in order.
@@ -288,6 +292,11 @@ class Trace(Graph):
         """Whether the work of `operation` may be added again in another form."""
         origin = self.origins.get(operation)
         return self._pin is None and origin is not None and origin not in self.pinned
+
+    def standing_for(self, product: Node[Operator], y: Symbol) -> list[Symbol]:
+        """`y` as the result of `product`, which a later rewrite may want to make again."""
+        self.factors[y] = product.inputs
+        return [y]
 
     def is_feed(self, x: Symbol) -> bool:
         return x.operation is None and x not in self.constant_exprs and x not in self.volatile
@@ -546,7 +555,7 @@ class Trace(Graph):
         if self.options.is_speculative and can_refuse(op):
             return False  # folded, it would fail even in the runs that do not take this side
         growth = sum(spec.size for spec in specs) - sum(x.spec.size for x in inputs)
-        if isinstance(op, UnpackBitsOperator):  # the same bits, which a product packs again
+        if isinstance(op, UnpackBitsOperator | RoundRowsOperator):  # more elements, but not bits
             growth = 0
         return (
             not settings.holds_sizes(op)

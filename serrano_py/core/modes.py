@@ -1,6 +1,7 @@
 """Where a computation runs."""
 
 import enum
+from typing import Literal, TypeAlias
 
 
 class ComputationMode(enum.Enum):
@@ -9,3 +10,7 @@ class ComputationMode(enum.Enum):
     CPU = "cpu"
     GPU = "gpu"
     AUTO = "auto"
+
+
+#: What the factors of a product may be rounded to. With "float32" they stay as the graph has them.
+Precision: TypeAlias = Literal["float32", "bfloat16", "int8"]

@@ -38,6 +38,10 @@ def inlined(
     names = None if outputs is None else names_in(outputs)
     if runner.unpad is not None:
         raise InputError("A model that unpads cannot be inlined in a function: load it without.")
+    if runner.precision != "float32":
+        raise InputError(
+            "A model with a precision cannot be inlined in a function: load it without."
+        )
     if names is None and assignments_of(runner.graph, training=False):
         raise InputError(
             "A model that assigns to its parameters cannot do so in a traced function: name the"

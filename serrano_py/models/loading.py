@@ -15,7 +15,7 @@ import anyio.to_thread
 from serrano_py.backends.devices import backend_for, check_mode, device_for
 from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.core.delegation import Delegates
-from serrano_py.core.modes import ComputationMode
+from serrano_py.core.modes import ComputationMode, Precision
 from serrano_py.core.progress import observer
 from serrano_py.models.model import Model, adopting
 from serrano_py.onnx_io.custom import OperatorFactory
@@ -37,6 +37,7 @@ def load(
     fast_math: bool = False,
     delegate: Delegates = None,
     unpad: str | None = None,
+    precision: Precision = "float32",
 ) -> Model:
     """Read and compile an ONNX model from a path, bytes or a `ModelProto`.
 
@@ -52,7 +53,9 @@ def load(
         for callback in callbacks(listeners, LOAD_PROGRESS):
             callback.call(fraction)
 
-    return _load(tell, source, operators, scheduler, mode, optimize, fast_math, delegate, unpad)
+    return _load(
+        tell, source, operators, scheduler, mode, optimize, fast_math, delegate, unpad, precision
+    )
 
 
 async def load_async(
@@ -65,10 +68,13 @@ async def load_async(
     fast_math: bool = False,
     delegate: Delegates = None,
     unpad: str | None = None,
+    precision: Precision = "float32",
 ) -> Model:
     """Like `load`, on another thread. Cancelling the call stops the work."""
     watchers = callbacks(listeners_of(delegate), LOAD_PROGRESS)
-    loading = _Loading(source, operators, scheduler, mode, optimize, fast_math, delegate, unpad)
+    loading = _Loading(
+        source, operators, scheduler, mode, optimize, fast_math, delegate, unpad, precision
+    )
     try:
         while (fraction := await loading.next_fraction()) is not None:
             for callback in watchers:

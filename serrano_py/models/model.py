@@ -11,7 +11,7 @@ import anyio.lowlevel
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.dtypes import frozen
 from serrano_py.core.errors import InputError
-from serrano_py.core.modes import ComputationMode
+from serrano_py.core.modes import ComputationMode, Precision
 from serrano_py.core.specs import TensorSpec
 from serrano_py.executor.feeds import fitted
 from serrano_py.executor.parameters import ParameterSet
@@ -41,6 +41,7 @@ class Model:
     is a step of its own. `fast_math` trades a little accuracy in exp, tanh and erf for speed.
     With `mode=AUTO` a run is on the GPU if a feed is. Its results are then CuPy arrays.
     `unpad` names a (batch, length) mask, whose rows are computed only up to their last nonzero.
+    `precision` lets products with a weight round their factors to "bfloat16" or "int8".
     """
 
     def __init__(
@@ -53,12 +54,15 @@ class Model:
         fast_math: bool = False,
         delegate: Delegates = None,
         unpad: str | None = None,
+        precision: Precision = "float32",
     ) -> None:
         if not isinstance(graph, Graph):
             raise InputError(
                 f"Model takes a Graph, not a {type(graph).__name__}: for a file, call load."
             )
-        self._adopt(Runner(graph.copy(), scheduler, mode, optimize, fast_math, delegate, unpad))
+        self._adopt(
+            Runner(graph.copy(), scheduler, mode, optimize, fast_math, delegate, unpad, precision)
+        )
         self._runner.warm_up()
 
     def _adopt(self, runner: Runner) -> None:
@@ -250,12 +254,13 @@ def adopting(
     fast_math: bool = False,
     delegate: Delegates = None,
     unpad: str | None = None,
+    precision: Precision = "float32",
     *,
     warm: bool = True,
 ) -> Model:
     """A model of a graph that nobody else has, which it need not copy."""
     model = Model.__new__(Model)
-    model._adopt(Runner(graph, scheduler, mode, optimize, fast_math, delegate, unpad))
+    model._adopt(Runner(graph, scheduler, mode, optimize, fast_math, delegate, unpad, precision))
     if warm:
         model._runner.warm_up()
     return model

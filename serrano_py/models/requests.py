@@ -9,6 +9,7 @@ from serrano_py.backends.devices import DeviceIndex, backend_for
 from serrano_py.compiler.variants import PlanVariants
 from serrano_py.core.dtypes import is_float
 from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.modes import Precision
 from serrano_py.core.operator import Operator
 from serrano_py.graph.autodiff import as_upstream, weighted_gradients
 from serrano_py.graph.control import all_operations
@@ -20,7 +21,7 @@ from serrano_py.models.unpadding import Unpadding
 from serrano_py.operators.creation import ones_like
 from serrano_py.operators.layers import RunningStatisticOperator
 from serrano_py.operators.random import RandomOperator
-from serrano_py.plan.segment import CompileOptions, whole
+from serrano_py.plan.segment import CompileOptions, Rounding, whole
 
 
 class Request(NamedTuple):
@@ -29,6 +30,7 @@ class Request(NamedTuple):
     device: DeviceIndex = None
     optimize: bool = True
     fast_math: bool = False
+    precision: Precision = "float32"
     training: bool = False
     #: None for the graph's own outputs, with its assignments.
     outputs: tuple[str, ...] | None = None
@@ -86,7 +88,13 @@ def program_for(graph: Graph, request: Request, unpad: str | None = None) -> Pro
     trained = [n for n, w in graph.parameters.items() if trains and (w.trainable or n in gradients)]
     volatile = frozenset([*trained, *assigned])
     options = CompileOptions(
-        request.optimize, request.fast_math, training, volatile, gradients, carried
+        request.optimize,
+        request.fast_math,
+        training,
+        volatile,
+        gradients,
+        carried,
+        Rounding(request.precision),
     )
     needed = [
         name

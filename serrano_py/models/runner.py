@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Awaitable, Collection, Hashable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from serrano_py.backends.devices import check_mode, device_for
 from serrano_py.core.caches import BoundedCache
@@ -19,7 +19,7 @@ from serrano_py.core.device_arrays import Data, exported
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
-from serrano_py.core.modes import ComputationMode
+from serrano_py.core.modes import ComputationMode, Precision
 from serrano_py.core.stored_arrays import Weight
 from serrano_py.core.tensor import as_array
 from serrano_py.executor.execute import execute
@@ -68,6 +68,7 @@ class Runner:
         fast_math: bool,
         delegate: Delegates,
         unpad: str | None,
+        precision: Precision,
     ) -> None:
         """Take `graph` over. Its parameters' arrays move out, so that packing can free them."""
         if scheduler is not None and not isinstance(scheduler, Scheduler):
@@ -75,9 +76,11 @@ class Runner:
         self.graph, self.scheduler, self.delegate = graph, scheduler, delegate
         listeners_of(delegate)  # a bad one is an error now, and not in every run
         check_mode(mode)
-        self.mode = mode
+        if not isinstance(precision, str) or precision not in get_args(Precision):
+            raise InputError(f"precision must be one of {get_args(Precision)}, not {precision!r}.")
+        self.mode, self.precision = mode, precision
         self.optimize, self.fast_math = bool(optimize), bool(fast_math)
-        self._plain_request = Request(device_for(mode), self.optimize, self.fast_math)
+        self._plain_request = Request(device_for(mode), self.optimize, self.fast_math, precision)
         self.unpad = unpad
         weights = {}
         for name, symbol in graph.parameters.items():
@@ -107,7 +110,7 @@ class Runner:
     @property
     def portable_options(self) -> tuple[Any, ...]:
         """The constructor's arguments after the scheduler, for a copy in another process."""
-        return self.mode, self.optimize, self.fast_math, None, self.unpad
+        return self.mode, self.optimize, self.fast_math, None, self.unpad, self.precision
 
     def warm_up(self) -> None:
         """Compile for the likeliest shapes now, so that the first run need not."""
@@ -249,6 +252,7 @@ class Runner:
             device_for(self.mode, call.gpus),
             self.optimize and not any(each.sees_every_node for each in run.listeners),
             self.fast_math,
+            "float32" if of or call.training else self.precision,
             bool(call.training),
             call.outputs,
             frozenset(defaults.keys() & call.feeds.keys()) if defaults else _NONE_FED,

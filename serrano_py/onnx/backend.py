@@ -58,7 +58,7 @@ class Backend(base.Backend):
         """Keywords that `load` takes go to it. Tools pass others too, which mean nothing here."""
         if not cls.supports_device(device):
             raise DeviceError(f"The device {device!r} is not supported: use 'CPU'.")
-        known = ("scheduler", "optimize", "fast_math", "delegate")
+        known = ("scheduler", "optimize", "fast_math", "delegate", "precision")
         loaded = load(model, **{name: kwargs[name] for name in known if name in kwargs})
         is_proto = isinstance(model, onnx.ModelProto)
         return BackendRep(

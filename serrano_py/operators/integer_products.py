@@ -1,8 +1,8 @@
 """Matrix products and convolutions of 8-bit quantized values, with int32 accumulation.
 
-They are exact until the accumulator wraps around. All reduce to one uint8 by int8 product, with
-corrections for the zero points (`centred_product`). Only a grouped convolution goes through floats,
-which are wide enough to hold its sums exactly.
+They are exact until the accumulator wraps around. All reduce to a product or a convolution of uint8
+by int8, with corrections for the zero points (`centred_product`). Only a grouped convolution goes
+through floats, which are wide enough to hold its sums exactly.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from serrano_py.operators.composite import Composite
 from serrano_py.operators.convolution import CorrelateOperator, Filtering
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.linear import MatMulOperator
+from serrano_py.operators.padding import PadOperator
 from serrano_py.operators.quantization import (
     INT8,
     UINT8,
@@ -30,7 +31,7 @@ from serrano_py.operators.quantization import (
     is_zero,
 )
 from serrano_py.operators.reductions import ReduceSumOperator
-from serrano_py.operators.windows import UnfoldOperator, channels_first, channels_last
+from serrano_py.operators.windows import UnfoldOperator, Window, channels_first, channels_last
 from serrano_py.scalar.expression import Scalar, argument, cast
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ _EXACT_IN_FLOAT32 = 2**24
 
 
 class ByteMatMulOperator(Operator):
-    """uint8 matrices times int8 matrices, in int32: the one integer product that has a kernel."""
+    """uint8 matrices times int8 matrices, in int32."""
 
     def infer(self, a: TensorSpec, b: TensorSpec) -> list[TensorSpec]:
         if (a.dtype, b.dtype) != (UINT8, INT8) or min(a.ndim, b.ndim) < 2:
@@ -52,6 +53,22 @@ class ByteMatMulOperator(Operator):
     def forward(self, a: Array, b: Array) -> list[Array]:
         # NumPy multiplies only floats quickly, and float64 holds every such sum exactly.
         return [np.matmul(a, b, dtype=FLOAT64).astype(INT64).astype(INT32)]
+
+
+class ByteCorrelateOperator(Filtering):
+    """`CorrelateOperator` for an image of uint8 and filters of int8, in int32.
+
+    It has one group and no padding, which would have to be the image's zero point.
+    """
+
+    def infer(self, x: TensorSpec, w: TensorSpec) -> list[TensorSpec]:
+        if (x.dtype, w.dtype, self.groups) != (UINT8, INT8, 1) or self.window.pads:
+            raise InputError(f"takes uint8 and int8, in one group and unpadded, not {x} and {w}.")
+        return [TensorSpec(CorrelateOperator(self.window).infer(x, w)[0].dims, INT32)]
+
+    def forward(self, x: Array, w: Array) -> list[Array]:
+        (sums,) = CorrelateOperator(self.window).forward(x.astype(FLOAT64), w.astype(FLOAT64))
+        return [sums.astype(INT64).astype(INT32)]
 
 
 class MatMulIntegerOperator(Composite):
@@ -84,23 +101,10 @@ class ConvIntegerOperator(Filtering, Composite):
         CorrelateOperator(self.window, self.groups).infer(x.spec, w.spec)
         x_zero = None if x_zero is None else x_zero.reshape(())
         w_zero = _offset(w_zero, w.reshape(w.lengths[0], product(w.lengths[1:])), -2)
-        method = self._as_product if self.groups == 1 else self._in_floats
-        return [channels_first(method(x, w, x_zero, w_zero))]
-
-    def _as_product(
-        self, x: Symbol, w: Symbol, x_zero: Symbol | None, w_zero: Symbol | None
-    ) -> Symbol:
-        unfold, window = UnfoldOperator(self.window), self.window
-        if x_zero is None or not (window.same or any(window.before) or any(window.after)):
-            patches = unfold(x)
-        else:  # unfolding pads with 0, but the padding must be the zero point
-            patches = unfold(x - x_zero) + x_zero
-        *out_shape, taps, channels = patches.lengths
-        filters = w.reshape(w.lengths[0], channels, taps).mT.reshape(w.lengths[0], taps * channels)
+        if self.groups > 1:
+            return [channels_first(self._in_floats(x, w, x_zero, w_zero))]
         w_zero = None if w_zero is None else w_zero.reshape(w_zero.lengths[:1])
-        return centred_product(
-            patches.reshape(*out_shape, taps * channels), filters.T, x_zero, w_zero
-        )
+        return [channels_first(centred_convolution(self.window, x, w, x_zero, w_zero))]
 
     def _in_floats(
         self, x: Symbol, w: Symbol, x_zero: Symbol | None, w_zero: Symbol | None
@@ -132,6 +136,26 @@ def centred_product(a: Symbol, b: Symbol, a_zero: Symbol | None, b_zero: Symbol 
     if b_zero is not None:
         centred = a.astype(INT32) if a_zero is None else a.astype(INT32) - a_zero
         y = y - b_zero * ReduceSumOperator(-1, keepdims=True)(centred)
+    return y
+
+
+def centred_convolution(
+    window: Window, x: Symbol, w: Symbol, x_zero: Symbol | None, w_zero: Symbol | None
+) -> Symbol:
+    """`centred_product` for the patches of `x`, which has one zero point and its channels last."""
+    (x, x_zero), (w, w_zero) = _recoded(x, x_zero, UINT8), _recoded(w, w_zero, INT8)
+    if window.pads:
+        before, after = zip(*window.margins(x.spec.dims[1:-1]), strict=True)
+        fill = 0 if x_zero is None else x_zero
+        x = PadOperator([0, *before, 0, 0, *after, 0], constant_value=fill)(x)
+        window = Window.of(window.kernel, window.strides, window.dilations)
+    y = ByteCorrelateOperator(window)(x, w)
+    if x_zero is not None:
+        y = y - x_zero * ReduceSumOperator(range(1, w.ndim))(w.astype(INT32))
+    if w_zero is not None:
+        centred = x.astype(INT32) if x_zero is None else x.astype(INT32) - x_zero
+        patches = UnfoldOperator(window)(ReduceSumOperator(-1, keepdims=True)(centred))
+        y = y - w_zero * ReduceSumOperator(-2)(patches)
     return y
 
 

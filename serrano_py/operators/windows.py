@@ -118,6 +118,11 @@ class Window(NamedTuple):
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
 
     @property
+    def pads(self) -> bool:
+        """Whether any tap may lie outside the image."""
+        return bool(self.same or self.ceil or any(self.before) or any(self.after))
+
+    @property
     def pads_are_below_kernel(self) -> bool:
         pads = zip(self.before + self.after, self.kernel * 2, strict=True)
         return all(pad < length for pad, length in pads)
@@ -165,6 +170,16 @@ class Window(NamedTuple):
         return tuple(
             map(Slide, lengths, outputs, self.kernel, self.strides, self.dilations, before)
         )
+
+    def margins(self, lengths: Dims) -> list[tuple[Dim, Dim]]:
+        """The pixels of padding before and after each axis of an image of these `lengths`."""
+        if self.same is None and not self.ceil:
+            return list(zip(self.before, self.after, strict=True))
+        slides = zip(self.slides(lengths, self.output_lengths(lengths)), self.extents, strict=True)
+        return [
+            (s.before, larger((s.outputs - 1) * s.stride + extent - s.before - s.length, 0))
+            for s, extent in slides
+        ]
 
     def _before(self, axis: int, length: Dim, outputs: Dim) -> Dim:
         if self.same is None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from serrano_py.core.array_keys import array_key
 from serrano_py.core.dtypes import Array, DType
+from serrano_py.core.modes import Precision
 from serrano_py.core.sizes import Dim, Size, Variable, variable
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.bodies import Body
@@ -22,6 +23,15 @@ DRAW = Graph(seed=0).input("draw", (3,), "uint64")
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """What the factors of a product with a weight are rounded to."""
+
+    precision: Precision = "float32"
+    #: For int8. A processor may have a faster instruction for weights that leave one bit unused.
+    largest_weight: int = 127
+
+
+@dataclass(frozen=True)
 class CompileOptions:
     """The choices that give one graph different plans."""
 
@@ -34,6 +44,8 @@ class CompileOptions:
     gradients: Mapping[str, Symbol] = field(default_factory=dict)
     #: The inputs that a state holds, each with the output that takes its place there.
     carried: Mapping[Symbol, Symbol] = field(default_factory=dict)
+    #: As the caller asks, and then as the back end grants.
+    rounding: Rounding = Rounding()
     #: As the back end says.
     narrow_factors: frozenset[DType] = frozenset()
     #: Whether the rewrites may make the primitives that only the CPU has kernels for.

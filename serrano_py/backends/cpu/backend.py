@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from serrano_py.backends.cpu import assertions, classes, fourier, scatter, small_matrices
+from serrano_py.backends.cpu import assertions, classes, fourier, rounding, scatter, small_matrices
 from serrano_py.backends.cpu.attention import prefill
 from serrano_py.backends.cpu.control import CpuControl
 from serrano_py.backends.cpu.conv import filter_gradients, im2col, sequences, windows
 from serrano_py.backends.cpu.elementwise import lowering as formulas
 from serrano_py.backends.cpu.elementwise import tiny_formulas
-from serrano_py.backends.cpu.gemm import matmul, packing
+from serrano_py.backends.cpu.gemm import dots, matmul, packing
 from serrano_py.backends.cpu.reductions import argmax, cumulative, totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.sorting import searching, sort, top_k
@@ -35,6 +35,7 @@ from serrano_py.compiler.rewrites.matching import reads_rows
 from serrano_py.core.dtypes import Array, DType, aligned_empty
 from serrano_py.core.host import fresh_pages
 from serrano_py.core.layout import SHORT, Layout, collapse
+from serrano_py.core.modes import Precision
 from serrano_py.core.operator import Operator
 from serrano_py.core.sizes import Dim
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
@@ -58,9 +59,11 @@ from serrano_py.operators.reductions import (
     CumSumOperator,
 )
 from serrano_py.operators.requirements import AssertOperator
+from serrano_py.operators.rounding import RoundRowsOperator
 from serrano_py.operators.signals import ConvolveOperator, DFTOperator, STFTOperator
 from serrano_py.operators.trees import TreeEnsembleOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
+from serrano_py.plan.segment import Rounding
 from serrano_py.plan.steps import View
 
 _FEWEST_MAPPED_BYTES = 16 << 10
@@ -77,6 +80,11 @@ class CpuBackend:
     narrow_factors = ()
     has_general_formulas = True
     queue = None
+
+    def rounding_for(self, precision: Precision) -> Rounding:
+        if precision == "bfloat16" and not dots.has_fast_bfloat16(self.target):
+            return Rounding()
+        return Rounding(precision, dots.SMALL_FACTOR if dots.prefers_small(self.target) else 127)
 
     def supports(self, dtype: DType) -> bool:
         return dtype in CPU_TYPES
@@ -168,6 +176,7 @@ LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter],
     FusedAttentionOperator: prefill.lower,
     FusedWindowOperator: windows.lower,
     CorrelateOperator: windows.lower_alone,
+    RoundRowsOperator: rounding.lower,
     WindowMaxOperator: windows.lower_alone,
     WindowSumOperator: windows.lower_alone,
     FilterGradientOperator: filter_gradients.lower,

@@ -32,6 +32,7 @@ from serrano_py.compiler.lowering import Lowering
 from serrano_py.core.device_arrays import Data
 from serrano_py.core.dtypes import FLOAT16, Array, DType
 from serrano_py.core.layout import Layout
+from serrano_py.core.modes import Precision
 from serrano_py.core.operator import Operator
 from serrano_py.operators.convolution import CorrelateOperator, FilterGradientOperator
 from serrano_py.operators.creation import SizesOperator
@@ -42,6 +43,7 @@ from serrano_py.operators.requirements import AssertOperator
 from serrano_py.operators.signals import ConvolveOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.plan import BoundPlan
+from serrano_py.plan.segment import Rounding
 from serrano_py.plan.steps import View
 
 _SIZES_AT_ONCE = 256  # a kernel's arguments may take 4 KiB
@@ -61,6 +63,9 @@ class CudaBackend:
     @property
     def device(self) -> int:
         return self.gpu.number
+
+    def rounding_for(self, precision: Precision) -> Rounding:
+        return Rounding()
 
     def supports(self, dtype: DType) -> bool:
         return dtype in NATIVE

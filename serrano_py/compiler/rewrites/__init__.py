@@ -5,10 +5,13 @@ already, so a rewrite only looks back at how they were made. The nodes that it b
 this table too, and those that it leaves without a reader are dropped before fusion.
 
 A rewrite answers in one of four ways (`matching.Outcome`). If none replaces the node, it is a
-primitive, and is added as it is. No rewrite changes a result, except that "multiply quantized
-values" rounds less often than the graph does, that "keep the KV cache narrow" and "multiply narrow
-floats" round where the graph does and the trace would not have, and that "add a sparse term in
-place" may change the sign of a zero in a gradient.
+primitive, and is added as it is. No rewrite changes a result, except that:
+
+- those on "quantized values" round less often than the graph does;
+- "keep the KV cache narrow" and "multiply narrow floats" round where the graph does, and the trace
+  would not have;
+- "add a sparse term in place" may change the sign of a zero in a gradient;
+- those that `precision=` asks for round as it says.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from serrano_py.compiler.rewrites import (
     columns,
     kv_cache,
     layouts,
+    less_precision,
     narrow_floats,
     operands,
     outer_products,
@@ -38,6 +42,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
 from serrano_py.operators.indexing import GatherOperator
+from serrano_py.operators.integer_products import ByteCorrelateOperator
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.operators.linalg.base import MatrixOperator
 from serrano_py.operators.linalg.qr import QROperator
@@ -91,11 +96,17 @@ REWRITES = (
     Rewrite("multiply quantized values", MatMulOperator, quantized.multiply_in_integers),
     Rewrite("fuse into attention", MatMulOperator, kv_cache.fuse_into_attention),
     Rewrite("multiply narrow floats", MatMulOperator, narrow_floats.multiply_narrow),
+    Rewrite("multiply in int8", MatMulOperator, less_precision.multiply_in_int8),
+    Rewrite("multiply in bfloat16", MatMulOperator, less_precision.multiply_in_bfloat16),
     Rewrite("hoist elementwise", MatMulOperator, operands.hoist_elementwise),
     Rewrite("multiply a column by a row", MatMulOperator, outer_products.multiply_elementwise),
     Rewrite("unroll a shallow matmul", MatMulOperator, canonical.unroll_matmul),
     # Windows.
+    Rewrite("unfold bytes", ByteCorrelateOperator, quantized.unfold_bytes),
+    Rewrite("convolve quantized values", CorrelateOperator, quantized.convolve_in_integers),
     Rewrite("absorb padding", CorrelateOperator, windows.absorb_padding),
+    Rewrite("convolve in int8", CorrelateOperator, less_precision.convolve_in_int8),
+    Rewrite("convolve in bfloat16", CorrelateOperator, less_precision.multiply_in_bfloat16),
     Rewrite("slide over planes", (CorrelateOperator, WindowReduction), windows.slide_over_planes),
     # Reductions, sorts and factorizations.
     Rewrite("canonicalize reduction", Reduction, canonical.reduction),

@@ -10,12 +10,21 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from serrano_py.compiler.rewrites.matching import Declined, Node, Outcome
 from serrano_py.core.dtypes import FLOAT32, INT32
+from serrano_py.core.sizes import product
 from serrano_py.graph.symbol import Symbol
+from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.elementwise import FormulaOperator
-from serrano_py.operators.integer_products import LARGEST_TERM, centred_product
+from serrano_py.operators.integer_products import (
+    LARGEST_TERM,
+    ByteCorrelateOperator,
+    ByteMatMulOperator,
+    centred_convolution,
+    centred_product,
+)
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.quantization import INT8, UINT8
 from serrano_py.operators.views import TransposeOperator
+from serrano_py.operators.windows import UnfoldOperator
 from serrano_py.scalar.expression import Scalar
 
 if TYPE_CHECKING:
@@ -45,10 +54,43 @@ def multiply_in_integers(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
         return Declined("the inner axis is open, or so long that a sum could overflow int32")
     if not (left.is_uniform_along(-1) and right.is_uniform_along(-2)):
         return Declined("a scale or a zero point changes along the inner axis")
-    y = centred_product(left.values, right.values, left.zero, right.zero).astype(FLOAT32)
-    for scale in (left.scale, right.scale):
+    sums = centred_product(left.values, right.values, left.zero, right.zero)
+    return [_scaled(sums, left.scale, right.scale)]
+
+
+def convolve_in_integers(trace: Trace, node: Node[CorrelateOperator]) -> Outcome:
+    """The same for a convolution, whose image has one scale and whose filters may have one each."""
+    op, (x, w), _ = node
+    if (image := _quantized(trace, x)) is None or (filters := _quantized(trace, w)) is None:
+        return None
+    if op.groups > 1 or not trace.options.is_for_cpu:
+        return None
+    if not isinstance(depth := product(w.spec.dims[1:]), int) or depth > _DEEPEST:
+        return Declined("a filter's size is open, or so large that a sum could overflow int32")
+    is_uniform = all(map(image.is_uniform_along, range(x.ndim)))
+    if not (is_uniform and all(map(filters.is_uniform_along, range(1, w.ndim)))):
+        return Declined("a scale or a zero point changes within the image or within a filter")
+    x_zero, x_scale = (None if each is None else each.reshape(()) for each in image[1:])
+    w_zero, w_scale = (None if each is None else each.reshape(-1) for each in filters[1:])
+    sums = centred_convolution(op.window, image.values, filters.values, x_zero, w_zero)
+    return [_scaled(sums, x_scale, w_scale)]
+
+
+def unfold_bytes(trace: Trace, node: Node[ByteCorrelateOperator]) -> Outcome:
+    """Only the CPU convolves bytes. Elsewhere the patches are written out, and multiplied."""
+    op, (x, w), _ = node
+    if trace.options.is_for_cpu:
+        return None
+    patches, depth = UnfoldOperator(op.window)(x), product(w.spec.dims[1:])
+    filters = w.reshape(*w.lengths[:2], op.window.taps).mT.reshape(w.lengths[0], depth)
+    return [ByteMatMulOperator()(patches.reshape(*patches.lengths[:-2], depth), filters.T)]
+
+
+def _scaled(sums: Symbol, *scales: Symbol | None) -> Symbol:
+    y = sums.astype(FLOAT32)
+    for scale in scales:
         y = y if scale is None else y * scale
-    return [y]
+    return y
 
 
 def _quantized(trace: Trace, x: Symbol) -> _Quantized | None:

@@ -29,7 +29,7 @@ def push_through(trace: Trace, node: Node[SliceOperator | GatherOperator]) -> Ou
     if not (chain := _chain_from_product(trace, x)):
         return None
     product, *formulas = chain
-    a, b = product.inputs
+    a, b = trace.factors.get(product.outputs[0], product.inputs)
     axes = (
         [cut.axis for cut in op.cuts(x.spec.dims)] if isinstance(op, SliceOperator) else [op.axis]
     )
@@ -55,7 +55,7 @@ def _chain_from_product(trace: Trace, x: Symbol) -> list[Operation]:
     chain: list[Operation] = []
     while (made := x.operation) and len(chain) <= _MOST_FORMULAS and trace.has_one_reader(made):
         chain.insert(0, made)
-        if isinstance(made.operator, MatMulOperator):
+        if isinstance(made.operator, MatMulOperator) or x in trace.factors:
             return chain
         matrices = [each for each in made.inputs if each.ndim > 1]
         if [each.spec.dims for each in matrices] != [x.spec.dims] or not _treats_rows_alike(made):

@@ -16,13 +16,14 @@ from serrano_py.backends.cpu.conv.im2col import Image, Patches
 from serrano_py.backends.cpu.elementwise.formulas import BoundFormula
 from serrano_py.backends.cpu.gemm import driver, formats, microkernel
 from serrano_py.backends.cpu.gemm.driver import Gemm, RowBlocking
-from serrano_py.backends.cpu.gemm.operands import Stack
+from serrano_py.backends.cpu.gemm.operands import PackedB, Stack
 from serrano_py.backends.cpu.routines import Emitter
 from serrano_py.backends.cpu.tiling import Strided
 from serrano_py.core import sizes
+from serrano_py.core.dtypes import DType
 from serrano_py.core.layout import collapse
-from serrano_py.core.sizes import Dim, product
-from serrano_py.operators.convolution import CorrelateOperator
+from serrano_py.core.sizes import Dim, ceil_divide, product
+from serrano_py.operators.convolution import Filtering
 from serrano_py.operators.windows import Slide
 from serrano_py.plan.steps import View
 
@@ -33,18 +34,19 @@ _SMALL_FILTERS_SHARE, _MC_FOR_SMALL_FILTERS = 1 / 8, 24
 
 
 def launch(
-    op: CorrelateOperator, x: View, w: View, epilogue: BoundFormula, operands: Sequence[View],
+    op: Filtering, x: View, w: View, epilogue: BoundFormula, operands: Sequence[View],
     step: Emitter,
 ) -> None:  # fmt: skip
     """`operands` are what the `epilogue` writes, and then what it reads."""
     dims, columns, channels = operands[0].dims, w.dims[0] // op.groups, w.dims[1]
-    by_winograd, is_small = winograd.chosen(op, channels, dims), _are_small(w, op.groups, step)
+    is_wide, is_small = x.dtype.itemsize >= 4, _are_small(w, op.groups, step)
+    by_winograd = winograd.chosen(op, channels, dims) if is_wide else 0
     # Winograd's method transforms floats, and small filters would be decoded for too few rows.
     prefers_floats = by_winograd != 0 or is_small != 0
     x, b = formats.prepare(Convolution.of(x, w, op.groups, step, prefers_floats), step)
     image, slides = Image.of(x, step), op.window.slides(x.dims[1:-1], dims[1:-1])
     a = _in_place(image, slides, channels) or Patches(
-        im2col.gatherer(image, slides, channels), channels, b.kc + b.tile.lanes, x.dtype
+        im2col.gatherer(image, slides, channels), channels, _pitch(b, x.dtype), x.dtype
     )
     if op.window.taps == 1 and isinstance(a, Patches):
         step.missed("1x1 convolution in place", "the image is strided, padded or a slice")
@@ -58,7 +60,7 @@ def launch(
         winograd.launch(
             step, gemm, image, slides, (dims[0] * by_winograd, *dims[1:]), epilogue.cost
         )
-    elif op.window.kernel == (3, 3):
+    elif is_wide and op.window.kernel == (3, 3):
         step.missed("Winograd", "it has a stride, a dilation, groups, or few channels or pixels")
     if by_winograd != 1:
         gemm = gemm._replace(m=gemm.m * (1 - by_winograd))
@@ -66,6 +68,11 @@ def launch(
         images += [image.data] if isinstance(a, Stack) else []
         blocking = _blocking(gemm, w, is_small, images)
         driver.launch(step, gemm, blocking, tiling.CONV_FILTERS, epilogue.cost)
+
+
+def _pitch(b: PackedB, dtype: DType) -> Dim:
+    """The words of scratch memory for a row of patches, after which `gather` may store a vector."""
+    return ceil_divide(b.kc, b.tile.dtype.itemsize // dtype.itemsize) + b.tile.lanes
 
 
 def _in_place(image: Image, slides: tuple[Slide, ...], channels: Dim) -> Stack | None:

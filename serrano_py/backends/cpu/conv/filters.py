@@ -43,7 +43,13 @@ class Convolution(Product):
     def panels(self, nr: int, group: int, routine: Call, step: Emitter) -> Stack:
         if self.weight is not None:
             return packing.constant_panels(self.weight, self.batch, nr, group)
-        assert group == 1, "a group of rows would straddle the taps, which are packed one by one"
+        if group > 1:  # which would straddle the taps, so those are first copied to one matrix
+            w = step.dense(self.b)
+            stored = Layout.dense(_stored(w.dims, 1))._replace(offset=w.layout.offset)
+            matrix = step.dense(w.laid_out(stored.permute(_AS_B)))
+            upright = Layout.dense((1, self.depth, self.columns))
+            matrix = matrix.laid_out(upright._replace(offset=matrix.layout.offset))
+            return packing.panels_of(matrix, self.batch, nr, group, routine, step)
         return _packed_in_run(self.b, nr, self.batch[0], routine, step)
 
 

@@ -20,7 +20,7 @@ from serrano_py.core.sizes import Dim, ceil_divide, product, smaller
 from serrano_py.operators.windows import Slide, UnfoldOperator
 from serrano_py.plan.steps import View
 
-MOST_LANES = 16  # on any target
+MOST_LANES = 16  # of floats, on any target
 _UNFOLDED_PIECE = 1 << 12
 
 
@@ -70,11 +70,14 @@ class Patches(NamedTuple):
     gather: Any
     channels: Any
     buffer_pitch: Any
-    #: The image's dtype. The buffer is sized for the dtype of the sums, which may be wider.
+    #: The image's dtype. The buffer and its pitch are in that of the sums, which may be wider.
     dtype: DType
 
     def rows(self, k: Kernel, index: Sequence[Value], part: Region, buffer: Pointer) -> Strided:
-        rows = Strided(buffer.retyped(self.dtype), self.buffer_pitch)
+        rows = Strided(
+            buffer.retyped(self.dtype),
+            self.buffer_pitch * (buffer.dtype.itemsize // self.dtype.itemsize),
+        )
         with k.when(part.width > 0):
             self.gather(part, index[0] * self.channels, rows)
         return rows
@@ -136,7 +139,7 @@ class _Copier:
 
     def __init__(self, k: Kernel, fill: Value, pitch: Value, step: Value, ahead: Value) -> None:
         self._k, self._pitch, self._step, self._ahead = k, pitch, step, ahead
-        self._lanes = k.target.vector_bytes // max(fill.dtype.itemsize, 4)
+        self._lanes = k.target.lanes(fill.dtype)
         self._fill = fill.splat(self._lanes)
 
     def line(
@@ -187,7 +190,8 @@ def lower_unfold(
     step.launch(
         Call(unfold, result=result, rows=rows, depth=depth, height=height, gather=patches),
         tiles=ceil_divide(rows, height),
-        scratch=height * (smaller(depth, _UNFOLDED_PIECE) + MOST_LANES) * x.dtype.itemsize,
+        scratch=height
+        * (smaller(depth, _UNFOLDED_PIECE) * x.dtype.itemsize + step.target.vector_bytes),
         cost=result.size // 2,
     )
 
@@ -201,7 +205,7 @@ def unfold(
     count = k.minimum(height, rows - first)
     for start, length in k.blocks(0, depth, _UNFOLDED_PIECE):
         k.leave_if_stopped()
-        pitch = length + MOST_LANES
+        pitch = length + k.target.lanes(result.dtype)
         gather(Region(first, count, start, length), 0, Strided(staged, pitch))
         for row in k.range(0, count):
             (result + ((first + row) * depth + start)).copy_from(staged + row * pitch, length)

@@ -14,12 +14,13 @@ from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.tiling import Region, Strided
 from serrano_py.backends.rows import Block
 from serrano_py.codegen.values import Value
-from serrano_py.compiler.fused import FusedWindowOperator, Windowed
-from serrano_py.core.dtypes import DType
+from serrano_py.compiler.fused import Convolving, FusedWindowOperator, Windowed
+from serrano_py.core.dtypes import INT32, DType, widened
 from serrano_py.core.layout import Layout
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.planes import PlanarOperator
+from serrano_py.operators.quantization import UINT8
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import argument
 
@@ -30,10 +31,13 @@ def lower(op: FusedWindowOperator, inputs: list[View], outputs: list[View], step
         epilogue = formulas.bind(op.epilogue, dims, [Block(x.dtype), *inputs[op.count :]], outputs)
         planar.launch(first.inner, x, inputs[1] if op.count > 1 else None, dims, epilogue, step)
         return
-    epilogue = _epilogue(op, x.dtype, inputs[op.count :], outputs)
-    if not isinstance(first, CorrelateOperator):
-        depthwise.launch(first, x, None, dims, epilogue, step)
-    elif first.is_depthwise(TensorSpec(inputs[1].dims, x.dtype)):
+    if not isinstance(first, Convolving):
+        depthwise.launch(first, x, None, dims, _epilogue(op, x.dtype, inputs[1:], outputs), step)
+        return
+    epilogue = _epilogue(op, INT32 if x.dtype == UINT8 else widened(x.dtype), inputs[2:], outputs)
+    if isinstance(first, CorrelateOperator) and first.is_depthwise(
+        TensorSpec(inputs[1].dims, x.dtype)
+    ):
         # As one panel with a column for each channel, the weights are a matrix (taps, channels).
         weights = filters.packed(inputs[1], nr=first.groups, groups=1, step=step).data
         depthwise.launch(first, x, weights, dims, epilogue, step)

@@ -29,7 +29,7 @@ from serrano_py.codegen.values import Operand, Pointer, Value
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import BOOL, CACHE_LINE
 from serrano_py.core.sizes import Dim, Dims, ceil_divide
-from serrano_py.operators.convolution import CorrelateOperator
+from serrano_py.operators.convolution import Filtering
 from serrano_py.operators.windows import Slide
 
 _COMPONENTS, _TAPS = 16, 9
@@ -42,7 +42,7 @@ _KC = 64  # channels
 _FEWEST_CHANNELS = 16  # with fewer, the transforms cost more than the products that they save
 
 
-def chosen(op: CorrelateOperator, channels: Dim, dims: Dims) -> Dim:
+def chosen(op: Filtering, channels: Dim, dims: Dims) -> Dim:
     """1 if this method is the faster for a result of these `dims`, and else 0."""
     window = op.window
     if op.groups > 1 or window.kernel != (3, 3) or {*window.strides, *window.dilations} != {1}:

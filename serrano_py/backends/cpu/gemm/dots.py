@@ -1,7 +1,7 @@
-"""The instructions that multiply small integers and add neighbouring products, all exactly.
+"""The instructions that multiply narrow numbers and add neighbouring products.
 
 Each reads 32-bit words that hold a group of two or four factors, and adds a group's products to
-the int32 in the same lane.
+the sum in the same lane. Those for integers are exact.
 """
 
 from __future__ import annotations
@@ -116,3 +116,24 @@ def of_bytes(target: Target) -> Dot:
     """One that takes bytes on both sides, for `add_small`."""
     dot = best_for(target, is_small=True)
     return dot if dot.group == INT32.itemsize else Dot(UINT8, INT8)
+
+
+def prefers_small(target: Target) -> bool:
+    """Whether factors up to `SMALL_FACTOR` get a faster instruction than the others."""
+    return best_for(target, is_small=True) != best_for(target, is_small=False)
+
+
+def has_fast_bfloat16(target: Target) -> bool:
+    """AMD's processors multiply pairs of bfloat16 at the rate of single floats, and Intel's do not.
+
+    SSE4a is a feature that only AMD's have.
+    """
+    return target.has("avx512bf16") and target.has("sse4a")
+
+
+def add_bfloat16_pairs(total: Value, left: Value, right: Value) -> Value:
+    """`total` plus the products of the pairs of bfloat16 that `left` and `right` hold as floats."""
+    fn, pairs = total.fn, f"<{2 * total.lanes} x bfloat>"
+    factors = (f"{pairs} {fn.assign(f'bitcast {x} to {pairs}')}" for x in (left, right))
+    ref = fn.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *factors)
+    return Value(fn, ref, total.dtype, total.lanes)

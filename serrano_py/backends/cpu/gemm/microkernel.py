@@ -1,4 +1,4 @@
-"""The micro-kernel for floats, and the accumulators that every micro-kernel is built on.
+"""The micro-kernel for floats and for dot instructions, and the accumulators that all are built on.
 
 A micro-kernel holds an MR by NR block of C in registers while it runs down one panel of B. At each
 step it loads a row of the panel, broadcasts one element from each of MR rows of A, and adds their
@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from serrano_py.backends.cpu.gemm.operands import Panel, RegisterTile, Rows
 from serrano_py.backends.cpu.routines import Kernel
 from serrano_py.backends.cpu.tiling import Strided
 from serrano_py.codegen.values import Value
-from serrano_py.core.dtypes import CACHE_LINE
+from serrano_py.core.dtypes import CACHE_LINE, DType
 
 #: With fewer rows there are too few independent sums to hide the latency of a multiply-add.
 _SMALLEST_EFFICIENT_MR = 3
@@ -68,11 +69,36 @@ class Accumulators:
             target.store(total.value)
 
 
+class Words(NamedTuple):
+    """How the factors are multiplied. Narrow ones come in groups, each as wide as one sum.
+
+    A dot instruction multiplies such a *word* of A by one of B in each lane, and adds all of the
+    group's products to the sum. So a word takes the place of a float, and the loops are the same.
+    """
+
+    #: The type of A's elements, which K counts.
+    factors: DType
+    multiply_add: Callable[[Value, Value, Value], Value] = _fma
+    #: The row that the sums start from, if that is not zeros.
+    initial: Sequence[Value] = ()
+    #: How many times smaller the next panel is, if this one has been widened.
+    widening: int = 1
+
+
 def multiply(
     k: Kernel, a: Rows, b: Panel, c: Strided, /, tile: RegisterTile, prefetches: bool = True
 ) -> None:
-    """All the rows of `a` by a panel of floats, MR rows at a time."""
-    panel, row_bytes = b.start.pointer(tile.dtype), tile.nr * tile.dtype.itemsize
+    """The micro-kernel for a panel of the sums' own type."""
+    sum_rows(k, a, b, c, tile, Words(tile.dtype), prefetches)
+
+
+def sum_rows(
+    k: Kernel, a: Rows, b: Panel, c: Strided, tile: RegisterTile, words: Words,
+    prefetches: bool = True,
+) -> None:  # fmt: skip
+    """All the rows of `a` by a panel, MR rows at a time."""
+    panel, row_bytes = b.start.pointer(tile.dtype), tile.nr * tile.dtype.itemsize // words.widening
+    depth = b.depth // (tile.dtype.itemsize // words.factors.itemsize)
     row_tiles = k.maximum((a.count + tile.mr - 1) // tile.mr, 1)
     # Each row tile prefetches an equal part of the next panel, so that memory is busy throughout.
     ahead, pace = k.variable(b.upcoming), (row_bytes + row_tiles - 1) // row_tiles
@@ -80,24 +106,26 @@ def multiply(
 
     def prefetch(steps: int, streams: int) -> None:
         """The share of the next panel that is due in so many `steps`, in that many `streams`."""
-        part, stride = b.depth * row_bytes // streams, pace * (steps // streams)
+        part, stride = depth * row_bytes // streams, pace * (steps // streams)
         for stream, line in itertools.product(range(streams), range(lines_in_row)):
             (ahead.value + stream * part + stride * line // lines_in_row).pointer().prefetch()
         ahead.value = ahead.value + stride
 
     def row_tile(top: Value, height: int, streams: int, unroll: int = _UNROLL) -> None:
-        sums = Accumulators(k, tile, height)
-        rows = [row.opaque() for row in a.pointers(k, tile.dtype, top, height)]
+        sums = Accumulators(k, tile, height, words.initial)
+        starts = a.pointers(k, words.factors, top, height)
+        rows = [start.opaque().retyped(tile.dtype) for start in starts]
 
         def step(p: Value) -> None:
-            sums.add_outer_product((row[p] for row in rows), tile.load_row(panel + p * tile.nr))
+            vectors = tile.load_row(panel + p * tile.nr)
+            sums.add_outer_product((row[p] for row in rows), vectors, words.multiply_add)
 
-        for p in k.range(0, b.depth & -unroll, unroll):
+        for p in k.range(0, depth & -unroll, unroll):
             if streams:
                 prefetch(unroll, streams)
             for offset in range(unroll):
                 step(p + offset)
-        for p in k.range(b.depth & -unroll, b.depth):
+        for p in k.range(depth & -unroll, depth):
             step(p)
         sums.store(c, top, adds=b.first)
 

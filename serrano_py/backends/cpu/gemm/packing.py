@@ -9,6 +9,7 @@ rows is interleaved. A panel is then (K / group, NR, group). Panels are padded w
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -223,3 +224,38 @@ def pack(
             line[column] = converted(start[row * down + column * across])
         for column in k.range(columns, width):
             line[column] = 0
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Panels of `nr` columns of `dtype`, in which each `group` of rows is interleaved."""
+
+    dtype: DType
+    nr: int
+    group: int
+
+
+def pack_groups(
+    k: Kernel, source: Matrix, target: Strided, width: Value, /, layout: Groups
+) -> None:
+    """As `pack`, for a dot instruction."""
+    (_, down, across, depth, columns), nr, group = source, layout.nr, layout.group
+    start, panel = source.start.pointer(layout.dtype), target.start.pointer(layout.dtype)
+    done = k.variable(0)
+    with k.when((across == 1) & (columns == nr)):
+        done.value = depth & -group
+        for top in k.range(0, done.value, group):
+            rows = [(start + (top + i) * down).load(nr) for i in range(group)]
+            while half := len(rows) // 2:
+                rows = [*map(_interleaved, rows[:half], rows[half:])]
+            (panel + top * nr).store(rows[0])
+    for top in k.range(done.value, depth, group):
+        (panel + top * nr).store(k.constant(0, layout.dtype, nr * group))
+        for row in k.range(top, k.minimum(top + group, depth)):
+            line = panel + (top * nr + (row - top))
+            for column in k.range(0, columns):
+                line[column * group] = start[row * down + column * across]
+
+
+def _interleaved(a: Value, b: Value) -> Value:
+    return a.shuffle(b, [lane // 2 + lane % 2 * a.lanes for lane in range(2 * a.lanes)])

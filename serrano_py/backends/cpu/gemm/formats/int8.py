@@ -1,21 +1,21 @@
 """B as int8, for an A of uint8. The sums are exact, in int32.
 
-A dot instruction (`dots.py`) multiplies a 32-bit word of A by one of B in each lane. So this is the
-micro-kernel for floats, with a word of two or four factors in the place of each float. B's padding
-is zeros, and so A may be padded with anything. B stays bytes in memory: for an instruction that
-takes 16-bit factors, each KC block of a panel is first widened into the L1 cache.
+It is the micro-kernel for floats, with a dot instruction (`dots.py`) for its multiply-add. B's
+padding is zeros, and so A may be padded with anything. B stays bytes in memory: for an instruction
+that takes 16-bit factors, each KC block of a panel is first widened into the L1 cache.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
+from serrano_py.backends.cpu import tiling
 from serrano_py.backends.cpu.elementwise.lowering import lower_formula
-from serrano_py.backends.cpu.gemm import dots
+from serrano_py.backends.cpu.gemm import dots, packing
 from serrano_py.backends.cpu.gemm.dots import SMALL_FACTOR, Dot
-from serrano_py.backends.cpu.gemm.microkernel import Accumulators
+from serrano_py.backends.cpu.gemm.microkernel import Accumulators, Words, sum_rows
 from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, RegisterTile, Rows
-from serrano_py.backends.cpu.gemm.packing import Matrix
+from serrano_py.backends.cpu.gemm.packing import Groups
 from serrano_py.backends.cpu.gemm.product import Product
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
 from serrano_py.backends.cpu.tiling import Strided
@@ -23,9 +23,11 @@ from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.core import inference
 from serrano_py.core.dtypes import INT32, Array
-from serrano_py.core.sizes import ceil_divide, round_up
+from serrano_py.core.sizes import Dim, ceil_divide, round_up
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.quantization import INT8
+from serrano_py.operators.rounding import RoundRowsOperator
+from serrano_py.operators.views import ViewOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import argument, cast
@@ -33,35 +35,43 @@ from serrano_py.scalar.expression import argument, cast
 #: Subtracted from each element of A for an instruction that wants it signed, as Arm's does.
 _SIGNED_SHIFT = 128
 _L1_SHARE = 3 / 4  # for a KC block of one panel
-_UNROLL = 4
-_ROWS_PER_PREFETCH = 64  # the prefetch of the next panel is spread over the time that these take
 
 
 def prepare(product: Product, step: Emitter) -> tuple[View, PackedB] | None:
     a, b = product.a, product.b
     if b.dtype != INT8:
         return None
-    dot = dots.best_for(step.target, _has_seven_bits(b))
-    tile, groups = _tile_for(step.target, dot), ceil_divide(a.dims[-1], dot.group)
+    dot = dots.best_for(step.target, dots.prefers_small(step.target) and _has_seven_bits(b))
+    tile, groups = (
+        _tile_for(step.target, dot, product.columns),
+        ceil_divide(product.depth, dot.group),
+    )
     block_bytes = int(_L1_SHARE * step.target.l1_bytes)
-    kc = block_bytes // (tile.nr * INT32.itemsize) * dot.group
-    a, routine = _in_words(a, dot, step), Call(pack, tile=tile, dot=dot)
+    kc = tiling.block_length(groups, block_bytes // (tile.nr * INT32.itemsize), 1) * dot.group
+    a, routine = (
+        _in_words(a, dot, step),
+        Call(packing.pack_groups, layout=Groups(INT8, tile.nr, dot.group)),
+    )
     panels = product.panels(tile.nr, dot.group, routine, step)
     kernel = Call(multiply, tile=tile, dot=dot)
     return a, PackedB(panels, tile, groups * dot.group, kc, kernel, groups, scratch=block_bytes)
 
 
-def _tile_for(target: Target, dot: Dot) -> RegisterTile:
+def _tile_for(target: Target, dot: Dot, columns: Dim) -> RegisterTile:
     if not dot.whole and target.vector_registers < 32:
         # A sum waits only for an addition, so a few are enough. What counts is to broadcast
         # seldom, which competes with the arithmetic: on Zen 3 this is 15% faster than 6 by 2.
         return RegisterTile(INT32, target.lanes(INT32), vectors=4, mr=2)
-    return RegisterTile.of(target, INT32)
+    return RegisterTile.best(target, INT32, columns)
 
 
 def _has_seven_bits(b: View) -> bool:
     """Whether `b` is a constant of reduced range, as is usual for processors without VNNI."""
-    expr = b.buffer.expr
+    expr = source = b.buffer.expr
+    while isinstance(source, Derived) and isinstance(source.operator, ViewOperator):
+        source = source.inputs[0]
+    if isinstance(source, Derived) and isinstance(source.operator, RoundRowsOperator):
+        return source.operator.limit <= SMALL_FACTOR
     if expr is None or expr.parameters:
         return False
     values = _value_of(expr)
@@ -89,36 +99,11 @@ def _in_words(a: View, dot: Dot, step: Emitter) -> View:
 
 
 def multiply(k: Kernel, a: Rows, b: Panel, c: Strided, /, tile: RegisterTile, dot: Dot) -> None:
-    groups, ahead = b.depth // dot.group, k.variable(b.upcoming)
+    groups = b.depth // dot.group
     panel = _widened(k, b.start.pointer(INT8), groups, tile, dot).retyped(INT32)
     initial = _shift_undone(k, panel, groups, tile, dot) if dot.left == INT8 else []
-    pace = _UNROLL * tile.nr * dot.group * tile.mr // _ROWS_PER_PREFETCH
-
-    def row_tile(top: Value, height: int) -> None:
-        sums = Accumulators(k, tile, height, initial)
-        rows = [row.retyped(INT32) for row in a.pointers(k, dot.left, top, height)]
-
-        def step(p: Value) -> None:
-            words = tile.load_row(panel + p * tile.nr)
-            sums.add_outer_product((row[p] for row in rows), words, dot.add_to)
-
-        unrolled = groups & -_UNROLL if height == tile.mr else k.size(0)
-        if height == tile.mr:
-            for p in k.range(0, unrolled, _UNROLL):
-                ahead.value.pointer().prefetch()
-                ahead.value = ahead.value + pace
-                for offset in range(_UNROLL):
-                    step(p + offset)
-        for p in k.range(unrolled, groups):
-            step(p)
-        sums.store(c, top, adds=b.first)
-
-    whole = a.count - a.count % tile.mr
-    for top in k.range(0, whole, tile.mr):
-        row_tile(top, tile.mr)
-    for height in range(1, tile.mr):
-        with k.when(a.count - whole == height):
-            row_tile(whole, height)
+    words = Words(dot.left, dot.add_to, initial, widening=dot.right.itemsize)
+    sum_rows(k, a, b._replace(start=panel.integer()), c, tile, words)
 
 
 def _widened(k: Kernel, block: Pointer, groups: Value, tile: RegisterTile, dot: Dot) -> Pointer:
@@ -139,28 +124,3 @@ def _shift_undone(
         words = tile.load_row(panel + p * tile.nr)
         sums.add_outer_product([k.constant(shifts, INT32)], words, dot.add_to)
     return [-total.value for total in sums.rows[0]]
-
-
-def pack(
-    k: Kernel, source: Matrix, target: Strided, width: Value, /, tile: RegisterTile, dot: Dot
-) -> None:
-    """As `packing.pack`, with each group of rows interleaved."""
-    _, down, across, depth, columns = source
-    start, panel, done = source.start.pointer(INT8), target.start.pointer(INT8), k.variable(0)
-    with k.when((across == 1) & (columns == tile.nr)):
-        done.value = depth & -dot.group
-        for top in k.range(0, done.value, dot.group):
-            rows = [(start + (top + i) * down).load(tile.nr) for i in range(dot.group)]
-            while half := len(rows) // 2:
-                rows = [*map(_interleaved, rows[:half], rows[half:])]
-            (panel + top * tile.nr).store(rows[0])
-    for top in k.range(done.value, depth, dot.group):
-        (panel + top * tile.nr).store(k.constant(0, INT8, tile.nr * dot.group))
-        for row in k.range(top, k.minimum(top + dot.group, depth)):
-            line = panel + (top * tile.nr + (row - top))
-            for column in k.range(0, columns):
-                line[column * dot.group] = start[row * down + column * across]
-
-
-def _interleaved(a: Value, b: Value) -> Value:
-    return a.shuffle(b, [lane // 2 + lane % 2 * a.lanes for lane in range(2 * a.lanes)])
