@@ -169,10 +169,14 @@ def _data_locations(model: onnx.ModelProto) -> set[str]:
     attributes += (each for node in nodes for each in node.attribute)
     while attributes:
         attribute = attributes.pop()
-        tensors += (attribute.t, *attribute.tensors)
-        for graph in (attribute.g, *attribute.graphs):
-            tensors += graph.initializer
-            attributes += (each for node in graph.node for each in node.attribute)
+        # Most have none of these fields, and protobuf would make an object for each absent one.
+        for field, value in attribute.ListFields():
+            if field.name in ("t", "tensors"):
+                tensors += [value] if field.name == "t" else value
+            elif field.name in ("g", "graphs"):
+                for graph in [value] if field.name == "g" else value:
+                    tensors += graph.initializer
+                    attributes += (each for node in graph.node for each in node.attribute)
     return {_location(x) for x in tensors if x.data_location == onnx.TensorProto.EXTERNAL}
 
 

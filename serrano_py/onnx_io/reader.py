@@ -149,7 +149,7 @@ def _special_values(
     """The values that are read only as settings or scales, and those that must not be trained."""
     as_setting, as_data, frozen = set[str](), set[str](), set[str]()
     for node in nested_nodes(nodes):
-        converter = None if id_of(node) in factories else CONVERTERS.get(id_of(node))
+        converter = None if (op_id := id_of(node)) in factories else CONVERTERS.get(op_id)
         for index, name in enumerate(node.input):
             (as_setting if converter and index in converter.constant_inputs else as_data).add(name)
             if converter and index in converter.frozen_inputs:

@@ -63,6 +63,13 @@ class Scope:
             raise ModelError(f"the value {name!r} is read, and nothing defines it.")
         return symbol
 
+    def _optional(self, name: str) -> Symbol | None:
+        """A function's input that its caller left out is defined, as None."""
+        try:
+            return self.values[name]
+        except KeyError:
+            return self.value(name)
+
     def read_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
         self._shared.nodes += len(nodes)
         check_size(self._shared.nodes)
@@ -103,12 +110,9 @@ class Scope:
         return child
 
     def results(self, proto: onnx.NodeProto) -> Sequence[Symbol | None]:
-        # A function's input that its caller left out is defined, as None.
-        inputs = [
-            None if not name or self.values.get(name, ...) is None else self.value(name)
-            for name in proto.input
-        ]
-        if (factory := self.factories.get(id_of(proto))) is not None:
+        inputs = [self._optional(name) if name else None for name in proto.input]
+        op_id = id_of(proto)
+        if (factory := self.factories.get(op_id)) is not None:
             return custom_results(self, proto, inputs, factory)
         if proto.domain == DOMAIN:
             op, present = self.our_operator(proto), [self.value(name) for name in proto.input]
@@ -119,12 +123,12 @@ class Scope:
         if function is not None:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, proto, inputs, defaults)
-        if not is_supported(id_of(proto), opset := self.opsets.of(proto.domain)):
+        if not is_supported(op_id, opset := self.opsets.of(proto.domain)):
             raise ModelError(f"is not supported in opset {opset}.")
         node = OnnxNode(
             proto, inputs, self, self._prefix + proto.name if proto.name else self._prefix[:-1]
         )
-        converter = CONVERTERS.get(id_of(proto))
+        converter = CONVERTERS.get(op_id)
         results = converter.convert(node) if converter else NotImplemented
         if results is NotImplemented:
             return self._call_definition(node, inputs)
@@ -224,12 +228,13 @@ def _with_attributes(
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
     """The nodes in topological order, which the format requires but graph editors forget."""
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = {
-        index: {makers[name] for name in names_read_by(node) if name in makers}
-        for index, node in enumerate(nodes)
-    }
-    if all(max(earlier, default=-1) < index for index, earlier in needs.items()):
+    reads = [*map(names_read_by, nodes)]
+    if all(makers.get(name, -1) < index for index, names in enumerate(reads) for name in names):
         return nodes
+    needs = {
+        index: {makers[name] for name in names if name in makers}
+        for index, names in enumerate(reads)
+    }
     try:
         return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError:
