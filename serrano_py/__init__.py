@@ -1,5 +1,7 @@
 """A tensor-operator runtime that you can await, cancel, watch and differentiate."""
 
+from typing import TYPE_CHECKING
+
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.delegation import Delegate
 from serrano_py.core.engine import bind as _bind
@@ -11,6 +13,7 @@ from serrano_py.core.errors import (
     OverloadedError,
     SerranoError,
 )
+from serrano_py.core.lazy import lazy_imports
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator
 from serrano_py.core.protocols import ComputableOperator, OperatorCalculationDelegate
@@ -30,8 +33,13 @@ from serrano_py.runs.records import StepRecord
 from serrano_py.runs.run import Run
 from serrano_py.scalar.expression import Scalar
 from serrano_py.serving.scheduler import Scheduler, default_scheduler, set_default_scheduler
-from serrano_py.staging.function import Function, jit
-from serrano_py.staging.transforms import grad, jacobian, value_and_grad, vmap
+
+if TYPE_CHECKING:
+    from serrano_py import functions as functions
+    from serrano_py.staging.function import Function, jit
+    from serrano_py.staging.transforms import grad, jacobian, value_and_grad, vmap
+else:
+    __getattr__, __dir__ = lazy_imports()
 
 __all__ = [
     "ComputableOperator",

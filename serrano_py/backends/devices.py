@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from serrano_py.backends import cuda
 from serrano_py.backends.cpu.backend import CpuBackend
 from serrano_py.backends.cuda.arrays import CupyArray, ManagedArray
-from serrano_py.backends.cuda.backend import CudaBackend
 from serrano_py.backends.cuda.dlpack import hand_over, locate
 from serrano_py.backends.cuda.gpus import gpu_number
 from serrano_py.codegen.target import host
@@ -41,7 +41,7 @@ def device_for(mode: ComputationMode, gpus: Sequence[int] = ()) -> DeviceIndex:
 
 def backend_for(device: DeviceIndex) -> Backend:
     """A `DeviceError` if there is no such device. The first call for a GPU takes a second."""
-    return CpuBackend(host()) if device is None else CudaBackend(gpu_number(device))
+    return CpuBackend(host()) if device is None else cuda.CudaBackend(gpu_number(device))
 
 
 def device_array(source: Any) -> DeviceArray | None:

@@ -15,10 +15,12 @@ from onnx.defs import OpSchema
 
 from serrano_py.core import settings
 from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.lazy import import_all
 from serrano_py.core.operator import Options
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io import families
 from serrano_py.onnx_io.files import ModelFile
 from serrano_py.onnx_io.nodes import (
     CONTRIB_SCHEMAS,
@@ -154,6 +156,7 @@ class ContribOperator(Composite):
         return [y.spec for y in op.compose(*map(graph.placeholder, inputs))]
 
     def proto(self, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.NodeProto:
+        import_all(families)  # in a process that has unpickled this, and read no file
         node = onnx.NodeProto(op_type=self.op_type, domain=CONTRIB)
         node.input[:] = _spread(inputs, self.given, "")
         node.output[:] = _spread(outputs, self.wanted, "")

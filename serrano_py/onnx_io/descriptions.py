@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from serrano_py import onnx_io
 from serrano_py.core import inference, settings
 from serrano_py.core.dtypes import as_dtype
 from serrano_py.core.errors import ModelError
 from serrano_py.core.operator import Operator, label_of
 from serrano_py.core.settings import FED, OPERAND
-from serrano_py.onnx_io.names import NAMES, OPERATORS
 from serrano_py.operators.elementwise import NamedFormulaOperator
 from serrano_py.operators.random import RandomOperator
 from serrano_py.scalar import expression, primitives
@@ -85,10 +85,10 @@ def _encode(value: Any) -> Any:
 
 
 def _name_of(op: Operator) -> str:
-    if type(op) not in NAMES:
+    if (name := onnx_io.names.NAMES.get(type(op))) is None:
         why = "has no ONNX form" if settings.is_ours(type(op)) else "is Python code"
         raise ModelError(f"{inference.title(op)} {why}, which a file cannot hold.")
-    return NAMES[type(op)]
+    return name
 
 
 def _encode_operator(op: Operator) -> dict[str, Any]:
@@ -117,11 +117,11 @@ def _decode(value: Any) -> Any:
         case list():
             return tuple(map(_decode, value))
         case {"class": name, "settings": given}:
-            if name not in OPERATORS:
+            if (kind := onnx_io.names.OPERATORS.get(name)) is None:
                 raise ModelError(
                     f"it has the operator {name!r}, which this release of serrano_py lacks."
                 )
-            op = OPERATORS[name](**{key: _decode(item) for key, item in given.items()})
+            op = kind(**{key: _decode(item) for key, item in given.items()})
             return settings.replace(op, stream=int(value["stream"])) if "stream" in value else op
         case {"formula": rows}:
             parts: list[Scalar] = []

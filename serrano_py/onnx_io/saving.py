@@ -13,13 +13,13 @@ from typing import IO, cast
 import onnx
 from onnx.numpy_helper import from_array
 
+from serrano_py import onnx_io
 from serrano_py.core.dtypes import Array, is_string
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.files import StrPath, naming, replacing
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.onnx_io.data_files import renewing_data
-from serrano_py.onnx_io.exporting import export
 from serrano_py.onnx_io.files import stored_bytes
 from serrano_py.onnx_io.wire import graph_prefix, initializer_prefix
 from serrano_py.onnx_io.writer import tensor_proto, type_code
@@ -68,7 +68,7 @@ def _chunks(array: Array) -> Iterator[Array]:
 
 def save(graph: Graph, path: StrPath) -> None:
     try:
-        model, symbols = export(graph)
+        model, symbols = onnx_io.exporting.export(graph)
     except (InputError, ModelError) as error:
         raise ModelError(f"Cannot save {path}: {error}") from None
     initializers = []

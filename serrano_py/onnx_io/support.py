@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Iterable
 
 import onnx
 
 from serrano_py.core.errors import ModelError
-from serrano_py.onnx_io import families as families
+from serrano_py.core.lazy import import_all
+from serrano_py.onnx_io import families
 from serrano_py.onnx_io.descriptions import DOMAIN
+from serrano_py.onnx_io.families import common
 from serrano_py.onnx_io.nodes import (
     CONVERTERS,
     DEFAULT_DOMAINS,
@@ -50,6 +53,8 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto], outer: Opsets | None =
 
 def is_supported(op_id: OpId, opset: int) -> bool:
     """Whether we have a converter for the operator, or the standard has a body to inline."""
+    if op_id not in common.OPERATORS:
+        import_all(families)
     if (schema := schema_of(op_id, opset)) is None:
         return False
     if op_id[0]:
@@ -85,13 +90,14 @@ def unsupported(
     local = {(f.domain, f.name, f.overload): f for f in model.functions}
     unknown: dict[str, OpId] = {}
     sizes: dict[tuple[str, str, str], int] = {}
+    supports = functools.cache(is_supported)
 
     def measure(nodes: Iterable[onnx.NodeProto], versions: Opsets, depth: int) -> int:
         check_nesting(depth)
         total = 0
         for node in nested_nodes(nodes):
-            key = node.domain, node.op_type, node.overload
-            if node.domain == DOMAIN or id_of(node) in provided:
+            key, op_id = (node.domain, node.op_type, node.overload), id_of(node)
+            if node.domain == DOMAIN or op_id in provided:
                 pass
             elif (function := local.get(key)) is not None:
                 if key not in sizes:
@@ -99,8 +105,8 @@ def unsupported(
                         function.node, opsets_of(function.opset_import, opsets), depth + 1
                     )
                 total += sizes[key]
-            elif not is_supported(id_of(node), versions.of(node.domain)):
-                unknown[name_of(node)] = id_of(node)
+            elif not supports(op_id, versions.of(node.domain)):
+                unknown[name_of(node)] = op_id
             check_size(total := total + 1)
         return total
 

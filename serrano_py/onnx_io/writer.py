@@ -13,11 +13,13 @@ from serrano_py.core import inference, settings
 from serrano_py.core.containers import ContainerSpec, MapSpec
 from serrano_py.core.dtypes import INT64, Array, DType, is_string
 from serrano_py.core.errors import ModelError
+from serrano_py.core.lazy import import_all
 from serrano_py.core.operator import Operator
 from serrano_py.core.specs import TensorSpec, unknown
 from serrano_py.graph.bodies import Body
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
+from serrano_py.onnx_io import families
 from serrano_py.operators.composite import Composite
 
 #: Fixed, and old enough for the runtimes that are in use.
@@ -138,6 +140,7 @@ class Writer:
         if (dtype := op.output_type) is not None:
             uncast = self.spell(settings.replace(op, _output_type=None), inputs)
             return [self.cast(y, dtype) for y in uncast]
+        import_all(families)
         spelling = next((SPELLINGS[kind] for kind in type(op).__mro__ if kind in SPELLINGS), None)
         if spelling is None and isinstance(op, Composite):
             return self.composed(lambda graph, *own: _expanded(op, graph, own), inputs)

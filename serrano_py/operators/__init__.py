@@ -1,241 +1,248 @@
 """The built-in operators. `serrano_py.functions` has each as a function."""
 
-from serrano_py.operators.activations import (
-    ELUOperator,
-    GeluOperator,
-    HardSigmoidOperator,
-    HardSwishOperator,
-    LeakyReLUOperator,
-    LogSigmoidOperator,
-    MishOperator,
-    PReluOperator,
-    ReLUOperator,
-    SeluOperator,
-    SigmoidOperator,
-    SiLUOperator,
-    SoftplusOperator,
-    SoftsignOperator,
-    ThresholdedReLUOperator,
-)
-from serrano_py.operators.arithmetic import (
-    AbsOperator,
-    AddConstantOperator,
-    AddOperator,
-    CastOperator,
-    CeilOperator,
-    ClampOperator,
-    ConstantSubtractOperator,
-    DegreesOperator,
-    DivideOperator,
-    FloorOperator,
-    MaxConstantOperator,
-    MaxOperator,
-    MinConstantOperator,
-    MinOperator,
-    ModOperator,
-    MultiplyOperator,
-    NegativeOperator,
-    PowOperator,
-    RadiansOperator,
-    ReciprocalOperator,
-    RoundOperator,
-    RsqrtOperator,
-    SafeDivideOperator,
-    SafeReciprocalOperator,
-    ScaleOperator,
-    SignOperator,
-    SqrtOperator,
-    SquareDifferenceOperator,
-    SquareOperator,
-    SubtractConstantOperator,
-    SubtractOperator,
-)
-from serrano_py.operators.attention import (
-    AttentionOperator,
-)
-from serrano_py.operators.creation import (
-    ConstantOfShapeOperator,
-    EyeOperator,
-    FillOperator,
-    OnesLikeOperator,
-    OnesOperator,
-    RangeOperator,
-    RankOperator,
-    ShapeOperator,
-    SizeOperator,
-    ZerosLikeOperator,
-    ZerosOperator,
-)
-from serrano_py.operators.debugging import (
-    CheckNumericsOperator,
-    PrintOperator,
-)
-from serrano_py.operators.detection import (
-    NonMaxSuppressionOperator,
-)
-from serrano_py.operators.distributions import (
-    GlorotUniformOperator,
-    RandomIntegersOperator,
-    RandomNormalOperator,
-    RandomUniformOperator,
-    TruncatedNormalOperator,
-)
-from serrano_py.operators.dropout import DropoutOperator
-from serrano_py.operators.einsum import (
-    EinsumOperator,
-)
-from serrano_py.operators.fast import (
-    FastErfOperator,
-    FastExpOperator,
-    FastSoftmaxOperator,
-    FastTanhOperator,
-)
-from serrano_py.operators.images import (
-    AvgPool1DOperator,
-    AvgPool2DOperator,
-    AvgPool3DOperator,
-    ConvOperator1D,
-    ConvOperator2D,
-    ConvOperator3D,
-    ConvTransposeOperator1D,
-    ConvTransposeOperator2D,
-    ConvTransposeOperator3D,
-    MaxPool1DOperator,
-    MaxPool2DOperator,
-    MaxPool3DOperator,
-    SumPool2DOperator,
-)
-from serrano_py.operators.indexing import (
-    GatherElementsOperator,
-    GatherNDOperator,
-    GatherOperator,
-    NonZeroOperator,
-    OneHotOperator,
-)
-from serrano_py.operators.interpolation import (
-    ResizeOperator,
-)
-from serrano_py.operators.joining import (
-    ConcatOperator,
-    SplitOperator,
-    StackOperator,
-    TileOperator,
-)
-from serrano_py.operators.layers import (
-    BatchNormOperator,
-    FullyConnectedOperator,
-)
-from serrano_py.operators.linalg.systems import SolveTriangularOperator
-from serrano_py.operators.linear import (
-    MatMulOperator,
-)
-from serrano_py.operators.logic import (
-    EqualConstantOperator,
-    EqualOperator,
-    GreaterConstantOperator,
-    GreaterEqualConstantOperator,
-    GreaterEqualOperator,
-    GreaterOperator,
-    LessConstantOperator,
-    LessEqualConstantOperator,
-    LessEqualOperator,
-    LessOperator,
-    LogicalAndOperator,
-    LogicalNotOperator,
-    LogicalOrOperator,
-    LogicalXorOperator,
-    NotEqualConstantOperator,
-    NotEqualOperator,
-    WhereOperator,
-)
-from serrano_py.operators.losses import (
-    BinaryCrossEntropyOperator,
-    BooleanAccuracyOperator,
-    BooleanFalseNegativeOperator,
-    BooleanFalsePositiveOperator,
-    SigmoidBinaryCrossEntropyOperator,
-    SoftmaxCrossEntropyOperator,
-)
-from serrano_py.operators.normalization import (
-    GroupNormOperator,
-    InstanceNormOperator,
-    LayerNormOperator,
-    LogSoftmaxOperator,
-    RMSNormOperator,
-    SoftmaxOperator,
-)
-from serrano_py.operators.padding import (
-    PadOperator,
-)
-from serrano_py.operators.pixels import (
-    DepthToSpaceOperator,
-    SpaceToDepthOperator,
-)
-from serrano_py.operators.ranking import (
-    ArgMaxOperator,
-    ArgMinOperator,
-    TopKOperator,
-)
-from serrano_py.operators.recurrent_layers import GRUOperator, LSTMOperator, RNNOperator
-from serrano_py.operators.reductions import (
-    CumSumOperator,
-    ReduceMaxOperator,
-    ReduceMeanOperator,
-    ReduceMinOperator,
-    ReduceProdOperator,
-    ReduceSumOperator,
-)
-from serrano_py.operators.routing import (
-    DynamicPartitionOperator,
-    DynamicStitchOperator,
-)
-from serrano_py.operators.scattering import (
-    ScatterElementsOperator,
-    ScatterNDOperator,
-)
-from serrano_py.operators.signals import (
-    STFTOperator,
-)
-from serrano_py.operators.transcendental import (
-    AcoshOperator,
-    AcosOperator,
-    AsinhOperator,
-    AsinOperator,
-    AtanhOperator,
-    AtanOperator,
-    CoshOperator,
-    CosOperator,
-    ErfInvOperator,
-    ErfOperator,
-    Expm1Operator,
-    ExpOperator,
-    Log1pOperator,
-    Log2Operator,
-    Log10Operator,
-    LogOperator,
-    SinhOperator,
-    SinOperator,
-    TanhOperator,
-    TanOperator,
-)
-from serrano_py.operators.transformers import (
-    EmbeddingOperator,
-    MultiHeadAttentionOperator,
-    RotaryEmbeddingOperator,
-)
-from serrano_py.operators.views import (
-    BroadcastOperator,
-    IdentityOperator,
-    ReshapeOperator,
-    SliceOperator,
-    SqueezeOperator,
-    StopGradientOperator,
-    TransposeOperator,
-    UnsqueezeOperator,
-)
-from serrano_py.operators.warping import (
-    GridSampleOperator,
-)
+from typing import TYPE_CHECKING
+
+from serrano_py.core.lazy import lazy_imports
+
+if TYPE_CHECKING:
+    from serrano_py.operators.activations import (
+        ELUOperator,
+        GeluOperator,
+        HardSigmoidOperator,
+        HardSwishOperator,
+        LeakyReLUOperator,
+        LogSigmoidOperator,
+        MishOperator,
+        PReluOperator,
+        ReLUOperator,
+        SeluOperator,
+        SigmoidOperator,
+        SiLUOperator,
+        SoftplusOperator,
+        SoftsignOperator,
+        ThresholdedReLUOperator,
+    )
+    from serrano_py.operators.arithmetic import (
+        AbsOperator,
+        AddConstantOperator,
+        AddOperator,
+        CastOperator,
+        CeilOperator,
+        ClampOperator,
+        ConstantSubtractOperator,
+        DegreesOperator,
+        DivideOperator,
+        FloorOperator,
+        MaxConstantOperator,
+        MaxOperator,
+        MinConstantOperator,
+        MinOperator,
+        ModOperator,
+        MultiplyOperator,
+        NegativeOperator,
+        PowOperator,
+        RadiansOperator,
+        ReciprocalOperator,
+        RoundOperator,
+        RsqrtOperator,
+        SafeDivideOperator,
+        SafeReciprocalOperator,
+        ScaleOperator,
+        SignOperator,
+        SqrtOperator,
+        SquareDifferenceOperator,
+        SquareOperator,
+        SubtractConstantOperator,
+        SubtractOperator,
+    )
+    from serrano_py.operators.attention import (
+        AttentionOperator,
+    )
+    from serrano_py.operators.creation import (
+        ConstantOfShapeOperator,
+        EyeOperator,
+        FillOperator,
+        OnesLikeOperator,
+        OnesOperator,
+        RangeOperator,
+        RankOperator,
+        ShapeOperator,
+        SizeOperator,
+        ZerosLikeOperator,
+        ZerosOperator,
+    )
+    from serrano_py.operators.debugging import (
+        CheckNumericsOperator,
+        PrintOperator,
+    )
+    from serrano_py.operators.detection import (
+        NonMaxSuppressionOperator,
+    )
+    from serrano_py.operators.distributions import (
+        GlorotUniformOperator,
+        RandomIntegersOperator,
+        RandomNormalOperator,
+        RandomUniformOperator,
+        TruncatedNormalOperator,
+    )
+    from serrano_py.operators.dropout import DropoutOperator
+    from serrano_py.operators.einsum import (
+        EinsumOperator,
+    )
+    from serrano_py.operators.fast import (
+        FastErfOperator,
+        FastExpOperator,
+        FastSoftmaxOperator,
+        FastTanhOperator,
+    )
+    from serrano_py.operators.images import (
+        AvgPool1DOperator,
+        AvgPool2DOperator,
+        AvgPool3DOperator,
+        ConvOperator1D,
+        ConvOperator2D,
+        ConvOperator3D,
+        ConvTransposeOperator1D,
+        ConvTransposeOperator2D,
+        ConvTransposeOperator3D,
+        MaxPool1DOperator,
+        MaxPool2DOperator,
+        MaxPool3DOperator,
+        SumPool2DOperator,
+    )
+    from serrano_py.operators.indexing import (
+        GatherElementsOperator,
+        GatherNDOperator,
+        GatherOperator,
+        NonZeroOperator,
+        OneHotOperator,
+    )
+    from serrano_py.operators.interpolation import (
+        ResizeOperator,
+    )
+    from serrano_py.operators.joining import (
+        ConcatOperator,
+        SplitOperator,
+        StackOperator,
+        TileOperator,
+    )
+    from serrano_py.operators.layers import (
+        BatchNormOperator,
+        FullyConnectedOperator,
+    )
+    from serrano_py.operators.linalg.systems import SolveTriangularOperator
+    from serrano_py.operators.linear import (
+        MatMulOperator,
+    )
+    from serrano_py.operators.logic import (
+        EqualConstantOperator,
+        EqualOperator,
+        GreaterConstantOperator,
+        GreaterEqualConstantOperator,
+        GreaterEqualOperator,
+        GreaterOperator,
+        LessConstantOperator,
+        LessEqualConstantOperator,
+        LessEqualOperator,
+        LessOperator,
+        LogicalAndOperator,
+        LogicalNotOperator,
+        LogicalOrOperator,
+        LogicalXorOperator,
+        NotEqualConstantOperator,
+        NotEqualOperator,
+        WhereOperator,
+    )
+    from serrano_py.operators.losses import (
+        BinaryCrossEntropyOperator,
+        BooleanAccuracyOperator,
+        BooleanFalseNegativeOperator,
+        BooleanFalsePositiveOperator,
+        SigmoidBinaryCrossEntropyOperator,
+        SoftmaxCrossEntropyOperator,
+    )
+    from serrano_py.operators.normalization import (
+        GroupNormOperator,
+        InstanceNormOperator,
+        LayerNormOperator,
+        LogSoftmaxOperator,
+        RMSNormOperator,
+        SoftmaxOperator,
+    )
+    from serrano_py.operators.padding import (
+        PadOperator,
+    )
+    from serrano_py.operators.pixels import (
+        DepthToSpaceOperator,
+        SpaceToDepthOperator,
+    )
+    from serrano_py.operators.ranking import (
+        ArgMaxOperator,
+        ArgMinOperator,
+        TopKOperator,
+    )
+    from serrano_py.operators.recurrent_layers import GRUOperator, LSTMOperator, RNNOperator
+    from serrano_py.operators.reductions import (
+        CumSumOperator,
+        ReduceMaxOperator,
+        ReduceMeanOperator,
+        ReduceMinOperator,
+        ReduceProdOperator,
+        ReduceSumOperator,
+    )
+    from serrano_py.operators.routing import (
+        DynamicPartitionOperator,
+        DynamicStitchOperator,
+    )
+    from serrano_py.operators.scattering import (
+        ScatterElementsOperator,
+        ScatterNDOperator,
+    )
+    from serrano_py.operators.signals import (
+        STFTOperator,
+    )
+    from serrano_py.operators.transcendental import (
+        AcoshOperator,
+        AcosOperator,
+        AsinhOperator,
+        AsinOperator,
+        AtanhOperator,
+        AtanOperator,
+        CoshOperator,
+        CosOperator,
+        ErfInvOperator,
+        ErfOperator,
+        Expm1Operator,
+        ExpOperator,
+        Log1pOperator,
+        Log2Operator,
+        Log10Operator,
+        LogOperator,
+        SinhOperator,
+        SinOperator,
+        TanhOperator,
+        TanOperator,
+    )
+    from serrano_py.operators.transformers import (
+        EmbeddingOperator,
+        MultiHeadAttentionOperator,
+        RotaryEmbeddingOperator,
+    )
+    from serrano_py.operators.views import (
+        BroadcastOperator,
+        IdentityOperator,
+        ReshapeOperator,
+        SliceOperator,
+        SqueezeOperator,
+        StopGradientOperator,
+        TransposeOperator,
+        UnsqueezeOperator,
+    )
+    from serrano_py.operators.warping import (
+        GridSampleOperator,
+    )
+else:
+    __getattr__, __dir__ = lazy_imports()
 
 __all__ = [
     "AbsOperator",

@@ -7,6 +7,8 @@ from onnx import TensorProto
 from onnx.helper import make_node, make_tensor, make_tensor_value_info
 
 import serrano_py as sr
+from serrano_py.core.lazy import import_all
+from serrano_py.onnx_io import families
 from serrano_py.onnx_io.nodes import CONVERTERS, Converter
 from tests.compiler.checking import assert_close, normal
 from tests.onnx_io.small_models import B, W, X, dense_layer, onnx_model, onnx_runtime_results
@@ -120,6 +122,7 @@ def test_a_converter_is_found_by_domain_and_name(monkeypatch):
     model = onnx_model([scaler], {"x": X})
     model.opset_import.add(domain="ai.onnx.ml", version=1)
     converter = Converter(lambda node: (node.input(0) - node["offset"][0]) * node["scale"][0], ())
+    import_all(families)
     monkeypatch.delitem(CONVERTERS, ("ai.onnx.ml", "Scaler"))
     monkeypatch.setitem(CONVERTERS, ("", "Scaler"), converter)
     with pytest.raises(sr.ModelError, match=r"'ai\.onnx\.ml\.Scaler'"):

@@ -5,21 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from serrano_py.backends.cpu import assertions, classes, fourier, scatter, small_matrices
+from serrano_py.backends import cpu
+from serrano_py.backends.cpu import assertions, classes
 from serrano_py.backends.cpu.attention import prefill
 from serrano_py.backends.cpu.control import CpuControl
-from serrano_py.backends.cpu.conv import filter_gradients, im2col, sequences, windows
 from serrano_py.backends.cpu.elementwise import lowering as formulas
 from serrano_py.backends.cpu.elementwise import tiny_formulas
 from serrano_py.backends.cpu.gemm import matmul, packing
-from serrano_py.backends.cpu.reductions import argmax, cumulative, totals
+from serrano_py.backends.cpu.reductions import totals
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.backends.cpu.sorting import searching, sort, top_k
-from serrano_py.backends.cpu.trees import walking
 from serrano_py.backends.scope import CPU_TYPES, REDUCTIONS, has_kernel_types
 from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import Pointer, Value
@@ -63,6 +61,8 @@ from serrano_py.operators.trees import TreeEnsembleOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
 from serrano_py.plan.steps import View
 
+Lower: TypeAlias = Callable[[Any, list[View], list[View], Emitter], None]
+
 _FEWEST_MAPPED_BYTES = 16 << 10
 
 
@@ -91,11 +91,11 @@ class CpuBackend:
         if lowering is None or not has_kernel_types(op, inputs, outputs, CPU_TYPES):
             return False
         if isinstance(op, DFTOperator | STFTOperator) and (
-            reason := fourier.obstacle(op, inputs, outputs)
+            reason := cpu.fourier.obstacle(op, inputs, outputs)
         ):
             step.missed("native FFT", reason)
             return False
-        if isinstance(op, TreeEnsembleOperator) and walking.forest_in(inputs) is None:
+        if isinstance(op, TreeEnsembleOperator) and cpu.walking.forest_in(inputs) is None:
             step.missed("native kernel", "its trees are not constants")
             return False
         lowering(op, inputs, outputs, Emitter(step, self.target))
@@ -160,37 +160,43 @@ def _write_sizes(k: Kernel, tile: Value, /, result: Pointer, values: tuple[Value
         result[index] = value.to(result.dtype)
 
 
-LOWERINGS: dict[type[Operator], Callable[[Any, list[View], list[View], Emitter], None]] = {
+def _lazy(find: Callable[[], Lower]) -> Lower:
+    """A lowering whose module is imported when a plan first needs it."""
+    return lambda *arguments: find()(*arguments)
+
+
+LOWERINGS: dict[type[Operator], Lower] = {
     FormulaOperator: _formula,
     FusedFormulaOperator: formulas.lower_fused,
     FusedMatMulOperator: matmul.lower,
     FusedByteMatMulOperator: matmul.lower,
     FusedAttentionOperator: prefill.lower,
-    FusedWindowOperator: windows.lower,
-    CorrelateOperator: windows.lower_alone,
-    WindowMaxOperator: windows.lower_alone,
-    WindowSumOperator: windows.lower_alone,
-    FilterGradientOperator: filter_gradients.lower,
-    PlanarOperator: windows.lower_alone,
-    FoldOperator: windows.lower_alone,
-    UnfoldOperator: im2col.lower_unfold,
-    ConvolveOperator: sequences.lower,
-    DFTOperator: fourier.lower_dft,
-    STFTOperator: fourier.lower_stft,
-    InterleavedOperator: small_matrices.lower,
+    FusedWindowOperator: _lazy(lambda: cpu.windows.lower),
+    CorrelateOperator: _lazy(lambda: cpu.windows.lower_alone),
+    WindowMaxOperator: _lazy(lambda: cpu.windows.lower_alone),
+    WindowSumOperator: _lazy(lambda: cpu.windows.lower_alone),
+    FilterGradientOperator: _lazy(lambda: cpu.filter_gradients.lower),
+    PlanarOperator: _lazy(lambda: cpu.windows.lower_alone),
+    FoldOperator: _lazy(lambda: cpu.windows.lower_alone),
+    UnfoldOperator: _lazy(lambda: cpu.im2col.lower_unfold),
+    ConvolveOperator: _lazy(lambda: cpu.sequences.lower),
+    DFTOperator: _lazy(lambda: cpu.fourier.lower_dft),
+    STFTOperator: _lazy(lambda: cpu.fourier.lower_stft),
+    InterleavedOperator: _lazy(lambda: cpu.small_matrices.lower),
     GatherOperator: formulas.lower_gather,
-    ScatterOperator: scatter.lower,
+    ScatterOperator: _lazy(lambda: cpu.scatter.lower),
     CheckedClassOperator: classes.lower_checked_class,
     AssertOperator: assertions.lower,
-    ArgMaxOperator: argmax.lower,
-    ArgMinOperator: argmax.lower,
-    TopKOperator: top_k.lower,
-    SortOperator: sort.lower,
-    SearchSortedOperator: searching.lower,
-    TreeEnsembleOperator: walking.lower,
+    ArgMaxOperator: _lazy(lambda: cpu.argmax.lower),
+    ArgMinOperator: _lazy(lambda: cpu.argmax.lower),
+    TopKOperator: _lazy(lambda: cpu.top_k.lower),
+    SortOperator: _lazy(lambda: cpu.sort.lower),
+    SearchSortedOperator: _lazy(lambda: cpu.searching.lower),
+    TreeEnsembleOperator: _lazy(lambda: cpu.walking.lower),
     SizesOperator: _sizes,
     **dict.fromkeys(
-        [CumSumOperator, CumProdOperator, CumMaxOperator, CumMinOperator], cumulative.lower
+        [CumSumOperator, CumProdOperator, CumMaxOperator, CumMinOperator],
+        _lazy(lambda: cpu.cumulative.lower),
     ),
     **dict.fromkeys(REDUCTIONS, totals.lower),
 }

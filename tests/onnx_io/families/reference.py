@@ -14,8 +14,10 @@ from onnx.backend.test.loader import load_model_tests
 
 import serrano_py as sr
 from serrano_py.core import inference
+from serrano_py.core.lazy import import_all
 from serrano_py.executor.shortcuts import Shortcuts
 from serrano_py.graph.control import ControlFlow
+from serrano_py.onnx_io import families
 from serrano_py.onnx_io.nodes import CONVERTERS
 from serrano_py.onnx_io.support import OLDEST_OPSET, is_supported
 from tests.onnx_io.families import nodes
@@ -62,6 +64,7 @@ def with_constant_settings(case):
     """The model and the feeds of one of ONNX's cases, with its settings as initializers."""
     model, feeds = onnx.ModelProto.FromString(case.model.SerializeToString()), {}
     (node,) = model.graph.node
+    import_all(families)
     converter = CONVERTERS.get(("", node.op_type))
     for value, given in zip(model.graph.input, case.data_sets[0][0], strict=True):
         x = onnx.numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto) else given
