@@ -8,3 +8,12 @@ be stale after an update or a reallocation, and needs no invalidation. DLPack or
 the default stream, and CuPy's pool reuses memory in that stream's order too. So a run that touches
 callers' arrays waits for one event there, and no feed needs a stream or an event of its own.
 """
+
+from typing import TYPE_CHECKING
+
+from serrano_py.core.lazy import lazy_imports
+
+if TYPE_CHECKING:
+    from serrano_py.backends.cuda.backend import CudaBackend as CudaBackend
+else:
+    __getattr__, __dir__ = lazy_imports()
