@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from serrano_py.compiler.rewrites.matching import before_narrowing, before_widening
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.layout import Layout
 from serrano_py.core.settings import axis_in
-from serrano_py.core.sizes import Dim
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.joining import ConcatOperator
 from serrano_py.plan.segment import Segment
@@ -15,24 +15,36 @@ _PATH = "growth in place"
 
 
 def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
-    """The carried inputs whose next values are themselves with more at the end of one axis."""
-    growths, lengths = [], dict[Dim, Dim]()
+    """The carried inputs whose next values are themselves with more at the end of one axis.
+
+    One that the trace has rounded for that is stored narrow. The casts at its two ends are then
+    dropped, and the trace is changed to be fed and to give the narrow values.
+    """
+    growths = []
     for x, y in trace.options.carried.items():
-        past, present = trace.feeds.get(x), trace.values.get(y)
-        if past is None or present is None or (made := present.operation) is None:
+        fed, result = trace.feeds.get(x), trace.values.get(y)
+        if fed is None or result is None:
             continue
-        if not isinstance(made.operator, ConcatOperator):
+        narrow = before_widening(result) if trace.options.rounding.precision == "int8" else None
+        present = result if narrow is None else narrow
+        if (made := present.operation) is None or not isinstance(made.operator, ConcatOperator):
             continue
-        sources = [each for each in segment.outputs if trace.values.get(each) is present]
-        axis = axis_in(made.operator.axis, past.ndim)
-        if made.inputs[0] is not past:
+        sources = [each for each in segment.outputs if trace.values.get(each) is result]
+        past, axis = made.inputs[0], axis_in(made.operator.axis, fed.ndim)
+        is_rounded = before_narrowing(past) is fed and len(fed.readers) == 1
+        if not (past is fed if narrow is None else is_rounded and _is_unseen(x, segment, trace)):
             trace.missed(_PATH, "it does not begin with the carried input as that is", made)
         elif sources != [y] or not trace.may_redo(made) or made in trace.as_written:
             trace.missed(_PATH, "it is also another output, or is watched", made)
         elif not isinstance(x.spec.dims[axis], int):  # or the state will refuse a longer value
-            length = lengths.setdefault(present.spec.dims[axis], present.spec.dims[axis])
-            growths.append(Growth(x, y, axis, length, _view(past, axis), _view(present, axis)))
+            past.operation, trace.feeds[x], trace.values[y] = None, past, present
+            growths.append(Growth(x, y, axis, _view(past, axis), _view(present, axis)))
     return growths
+
+
+def _is_unseen(x: Symbol, segment: Segment, trace: Trace) -> bool:
+    """Whether the input `x` is not also an output, which would need it in its own type."""
+    return all(trace.values.get(y) is not trace.feeds[x] for y in segment.outputs)
 
 
 def _view(x: Symbol, axis: int) -> View:

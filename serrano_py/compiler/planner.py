@@ -47,6 +47,7 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     assumptions = trace.assumptions
     rest = _remainder(segment, trace)
     handed_on = [x for x in (rest.inputs if rest else ()) if x not in segment.inputs]
+    growths = growths_of(segment, trace)
     wanted = {x: y for x in (*segment.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
 
     feeds = {
@@ -57,7 +58,7 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
         feeds[x] = feeds[x].laid_out(
             layout_of(segment.patterns[x], feeds[x].dims, segment.variables)
         )
-    growths, needed = growths_of(segment, trace), list(wanted.values())
+    needed = list(wanted.values())
     if backend.queue:
         growths = [growth for growth in growths if backend.supports(growth.past.dtype)]
     for growth in growths:

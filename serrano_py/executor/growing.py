@@ -10,8 +10,10 @@ from serrano_py.compiler.backend import Backend
 from serrano_py.core.device_arrays import Data, fill, gpu_of, viewed
 from serrano_py.core.dtypes import DType
 from serrano_py.core.forking import lock_held_across_forks
+from serrano_py.core.tensor import as_array
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
+from serrano_py.plan.steps import Growth
 from serrano_py.runs.active import ActiveRun
 
 _SPARE_ROWS = 32
@@ -26,7 +28,7 @@ class _Block:
     def __init__(self, memory: Data, axis: int, taken: int) -> None:
         self.memory, self.room, self.taken = memory, memory.shape[0], taken
         #: What a plan must agree with, to write to it.
-        self.kind = axis, gpu_of(memory)
+        self.kind = axis, gpu_of(memory), memory.dtype
 
 
 class GrowingArray:
@@ -34,6 +36,7 @@ class GrowingArray:
 
     Its elements never change, so any number of them share a block. The rows after the longest go to
     whichever run asks first. So a copy, a failed run and a shortened array need no bookkeeping.
+    The block may hold them in a narrower type than their `dtype`.
     """
 
     __slots__ = ("block", "dtype", "shape")
@@ -42,13 +45,14 @@ class GrowingArray:
         self.block, self.shape, self.dtype = block, shape, dtype
 
     @staticmethod
-    def starting_with(array: Data, axis: int, length: int, backend: Backend) -> GrowingArray:
+    def starting_with(array: Data, growth: Growth, length: int, backend: Backend) -> GrowingArray:
         """One in new memory. Its rows beyond those of `array` have yet to be written."""
+        axis, dtype = growth.axis, growth.input.dtype
         before, after = array.shape[:axis], array.shape[axis + 1 :]
-        memory = backend.empty((_room_for(length), *before, *after), array.dtype)
+        memory = backend.empty((_room_for(length), *before, *after), growth.present.dtype)
         block = _Block(memory, axis, length)
-        fill(GrowingArray(block, array.shape, array.dtype).array, array)
-        return GrowingArray(block, (*before, length, *after), array.dtype)
+        fill(GrowingArray(block, array.shape, dtype).stored, array)
+        return GrowingArray(block, (*before, length, *after), dtype)
 
     @property
     def axis(self) -> int:
@@ -56,7 +60,13 @@ class GrowingArray:
 
     @property
     def array(self) -> Data:
-        """A view."""
+        """A view; or a copy, if the block is narrower."""
+        stored = self.stored
+        return stored if stored.dtype == self.dtype else as_array(stored).astype(self.dtype)
+
+    @property
+    def stored(self) -> Data:
+        """A view, in the block's type."""
         axis, rank = self.axis, len(self.shape)
         order = (*range(1, axis + 1), 0, *range(axis + 1, rank))
         return viewed(self.block.memory, lambda x: x[: self.shape[axis]].transpose(order))
@@ -89,8 +99,8 @@ async def make_room(
     with _lock:  # each token does this for every layer, so it is kept short
         for alike in plan.alike_growths:
             axis, shape = alike[0].axis, bound.shape(alike[0].present)
-            kind, length = (axis, plan.backend.device), shape[axis]
-            for x, y, _, _, _, _ in alike:
+            kind, length = (axis, plan.backend.device, alike[0].present.dtype), shape[axis]
+            for x, y, _, _, _ in alike:
                 if type(past := values[x]) is GrowingArray:
                     block = past.block
                     if (
@@ -99,13 +109,17 @@ async def make_room(
                     ):
                         block.taken, grown[y] = length, GrowingArray(block, shape, past.dtype)
                         values[x] = values[y] = block.memory
-    for x, y, axis, size, _, _ in plan.growths:
+    for growth in plan.growths:
+        x, y, axis, _, present = growth
         if y not in grown:
             await run.leave_loop()
-            array = plain(values[x])
-            grown[y] = GrowingArray.starting_with(array, axis, bound.value(size), plan.backend)
+            past, length = values[x], bound.value(present.dims[axis])
+            array = past.stored if type(past) is GrowingArray else past
+            grown[y] = GrowingArray.starting_with(array, growth, length, plan.backend)
             values[x] = values[y] = grown[y].block.memory
     for x in only_read:
+        if values[x].block.memory.dtype != values[x].dtype:
+            await run.leave_loop()
         values[x] = array = values[x].array
         if plan.backend.queue or not (isinstance(array, np.ndarray) and array.flags.c_contiguous):
             await run.leave_loop()

@@ -61,8 +61,8 @@ class Plan:
         self.feeds, self.results, self.growths = list(feeds), results, growths
         by_shape = defaultdict(list)
         for growth in growths:
-            by_shape[growth.axis, growth.present.dims].append(growth)
-        #: The same in groups of one shape, such as the keys and values of all layers.
+            by_shape[growth.axis, growth.present.dims, growth.present.dtype].append(growth)
+        #: The same in groups of one shape and type, such as the keys and values of all layers.
         self.alike_growths = list(by_shape.values())
         #: The inputs that it appends to; and the other feeds that a state may hold.
         self.growing = {growth.input for growth in growths}
@@ -112,7 +112,7 @@ class Plan:
         )
         shown = [*results.values(), *(view for step in steps for view in _shown(step))]
         numbers = [*words, arena, *(dim for view in shown for dim in _numbers_of(view))]
-        numbers += [dim for growth in growths for dim in (growth.length, *growth.present.dims)]
+        numbers += [dim for growth in growths for dim in growth.present.dims]
         distinct = dict.fromkeys(n for n in numbers if isinstance(n, Size))
         #: How many of the sizes must fit in 64 bits. The estimates of work, which follow them, need
         #: not: those of nested while loops multiply.

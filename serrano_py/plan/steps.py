@@ -93,12 +93,14 @@ class NamedView(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """An output that is an input with more along `axis`. Both are fed, as the same memory."""
+    """An output that is an input with more along `axis`. Both are fed, as the same memory.
+
+    That may have a narrower type than the two symbols.
+    """
 
     input: Symbol
     output: Symbol
     axis: int
-    length: Dim
     past: View
     present: View
 

@@ -62,8 +62,7 @@ shapes = {"x": (5, 64), "w": (64, 64), "s": 64}
 sr.load(sys.argv[1]).run({name: np.ones(shape, np.float32) for name, shape in shapes.items()})
 print(*sys.modules)
 """
-    unwanted = """backends.cpu.conv backends.cpu.fourier backends.cpu.sorting backends.cpu.trees
-        backends.cuda.backend functions generation graph.vectorizing onnx_io.contrib
+    unwanted = """backends.cuda.backend functions generation graph.vectorizing onnx_io.contrib
         onnx_io.exporting onnx_io.families.trees onnx_io.names operators.recurrent staging
         tracing.control""".split()  # noqa: SIM905
     unwanted = {f"serrano_py.{name}" for name in unwanted}

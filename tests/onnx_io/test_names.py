@@ -39,6 +39,8 @@ NEVER_DESCRIBED = {
     "Scatter",
     "Sort",
     "ByteMatMul",
+    "ByteCorrelate",
+    "RoundRows",
     "Interleaved",
     "Planar",
     "FromPlanes",

@@ -85,6 +85,7 @@ REWRITES = (
     Rewrite("gather by strides", GatherOperator, views.gather_by_strides),
     Rewrite("push a slice through a matmul", (SliceOperator, GatherOperator), slices.push_through),
     Rewrite("keep the KV cache narrow", ConcatOperator, kv_cache.keep_narrow),
+    Rewrite("round the KV cache", ConcatOperator, kv_cache.round_to_bfloat16),
     Rewrite("interleave columns", ConcatOperator, columns.interleave),
     Rewrite("pick a column", SliceOperator, columns.pick),
     Rewrite("compute by columns", FormulaOperator, columns.apply_to_each),

@@ -14,6 +14,7 @@ from serrano_py.compiler.rewrites.matching import (
     Declined,
     Node,
     Outcome,
+    before_narrowing,
     before_widening,
     behind_views,
     made_by,
@@ -45,6 +46,21 @@ def keep_narrow(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
     if not trace.returns(cache.dtype):
         return Declined("the graph does not return the result in the type of the feed")
     return [node.op(cache, *(x.astype(cache.dtype) for x in new)).astype(FLOAT32)]
+
+
+def round_to_bfloat16(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
+    """Under `precision="int8"`, a state's keys and values are bfloat16, which halves their reading.
+
+    That has the range of float32, so it needs no scale and cannot overflow. The cast of the old
+    entries costs nothing where the cache grows in place, since it is then stored so.
+    """
+    cache = node.inputs[0]
+    if trace.options.rounding.precision != "int8" or cache.dtype != FLOAT32 or cache.ndim < 3:
+        return None
+    is_carried = any(trace.feeds.get(x) is cache for x in trace.options.carried)
+    if not is_carried or isinstance(cache.spec.dims[node.op.axis], int):
+        return None
+    return [node.op(*(x.astype(BFLOAT16) for x in node.inputs)).astype(FLOAT32)]
 
 
 def fuse_into_attention(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
@@ -86,7 +102,10 @@ def _is_cache(trace: Trace, x: Symbol) -> bool:
     made = x.operation
     if made is None:  # a run with a state may also be fed caches that do not grow: an encoder's
         return bool(trace.options.carried) and trace.is_feed(x) and x.ndim > 2
-    return isinstance(made.operator, ConcatOperator) and trace.is_feed(made.inputs[0])
+    if not isinstance(made.operator, ConcatOperator):
+        return False
+    past, wide = made.inputs[0], before_narrowing(made.inputs[0])
+    return trace.is_feed(past if wide is None else wide)
 
 
 def _combines_a_cache(trace: Trace, x: Symbol) -> bool:

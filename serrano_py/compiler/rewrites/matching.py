@@ -88,13 +88,23 @@ def before_regrouping(x: Symbol, kept: int) -> Symbol | None:
 
 def before_widening(wide: Symbol) -> Symbol | None:
     """The narrow floats that `wide` is a cast of."""
-    made = made_by(wide, FormulaOperator)
-    if made is None or (x := made.inputs[0]).spec.dims != wide.spec.dims:
+    x = _before_cast(wide)
+    return x if x is not None and widened(x.dtype) == wide.dtype else None
+
+
+def before_narrowing(narrow: Symbol) -> Symbol | None:
+    """The float32 that the narrow floats are a cast of."""
+    x = _before_cast(narrow)
+    return x if x is not None and widened(narrow.dtype) == x.dtype else None
+
+
+def _before_cast(y: Symbol) -> Symbol | None:
+    made = made_by(y, FormulaOperator)
+    if made is None or (x := made.inputs[0]).spec.dims != y.spec.dims or x.dtype == y.dtype:
         return None
     assert isinstance(made.operator, FormulaOperator)
-    widening = cast(argument(0, x.dtype), widened(x.dtype))
     (root, *others) = made.operator.roots
-    return x if root is widening and root.args and not others else None
+    return x if root is cast(argument(0, x.dtype), y.dtype) and not others else None
 
 
 def reads_rows(op: FormulaOperator) -> bool:
