@@ -116,10 +116,13 @@ class _Fuser(Grouper):
         general = self.grow(root, plain=False)
         if general is None:
             return None
-        if (wider := self._with_reductions_before(general)) and not self._has_rival(wider):
+        wider = self._with_reductions_before(general)
+        if wider and (wider := self._without_rivals(wider)) and len(wider.members) > 1:
             return wider
-        is_best = general.is_plain or (len(general.members) > 1 and not self._has_rival(general))
-        return general if is_best else self.grow(root)
+        if general.is_plain:
+            return general
+        best = self._without_rivals(general)
+        return best if best and len(best.members) > 1 else self.grow(root)
 
     def _with_reductions_before(self, small: Group) -> Group | None:
         """A light formula of some reductions' results with those, as in a cosine similarity."""
@@ -132,19 +135,23 @@ class _Fuser(Grouper):
                     return group
         return None
 
-    def _has_rival(self, general: Group) -> bool:
-        """Whether some of its formulas are better left to a plain group."""
-        if self.is_formula(general.root) and general.root.outputs[0].spec.dims == general.dims:
-            ends = {general.root}
-        else:
-            reduced = (each.inputs[0] for each in general.members if not self.is_formula(each))
-            ends = {x.operation for x in reduced if x.operation in general.members}
-        for plain in filter(None, map(self.grow, ends)):
-            if plain.reduces() and plain.axes != general.axes:
-                return True
-            if not plain.reduces() and None in self._products_read_by(plain).values():
-                return True
-        return False
+    def _without_rivals(self, general: Group) -> Group | None:
+        """`general` less the formulas that are better left to a plain group; None if its root is."""
+        reduced = (each.inputs[0] for each in general.members if not self.is_formula(each))
+        ends = {x.operation for x in reduced if x.operation in general.members}
+        is_whole = general.root.outputs[0].spec.dims == general.dims
+        if is_whole and self._is_rival(general.root, general):
+            return None
+        rivals = {each for each in ends if self._is_rival(each, general)}
+        return self.grow(general.root, False, general.dims, rivals) if rivals else general
+
+    def _is_rival(self, end: Operation, general: Group) -> bool:
+        """Whether the plain group that ends there would reduce other rows, or be an epilogue."""
+        if (plain := self.grow(end)) is None:
+            return False
+        if plain.reduces():
+            return plain.axes != general.axes
+        return None in self._products_read_by(plain).values()
 
     def _without_copies(self, nodes: list[FusedNode]) -> list[FusedNode]:
         """Join concatenations and updates with the nodes that write their pieces, or read them."""

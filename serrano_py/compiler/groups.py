@@ -109,26 +109,30 @@ class Grouper:
         """Whether reading `inputs` at `late`, and not at `early`, would make an update copy one."""
         return any(early.position < self._updated_at.get(x, -1) < late.position for x in inputs)
 
-    def grow(self, root: Operation, plain: bool = True, dims: Dims | None = None) -> Group | None:
-        """The largest group that ends in `root`; None if no group can.
+    def grow(
+        self, root: Operation, plain: bool = True, dims: Dims | None = None,
+        barred: Collection[Operation] = (),
+    ) -> Group | None:  # fmt: skip
+        """The largest group that ends in `root` and has nothing `barred`; None if no group can.
 
         If it is to be over larger `dims` than its own, `root` has one number for each row.
         """
         if not self.is_formula(root) and (plain or not self._is_general(root)):
             return None
         # Half-way through a wide expression, many values are inputs that will later be members.
-        group = self._grown(root, plain, dims, most_operands=math.inf)
+        group = self._grown(root, plain, dims, barred, most_operands=math.inf)
         if len(group.inputs) + len(group.outputs) > _MOST_OPERANDS:
-            group = self._grown(root, plain, dims, _MOST_OPERANDS)
+            group = self._grown(root, plain, dims, barred, _MOST_OPERANDS)
         return group
 
     def _grown(
-        self, root: Operation, plain: bool, dims: Dims | None, most_operands: float
-    ) -> Group:
+        self, root: Operation, plain: bool, dims: Dims | None, barred: Collection[Operation],
+        most_operands: float,
+    ) -> Group:  # fmt: skip
         whole = root.inputs[0] if isinstance(root.operator, Reduction) else root.outputs[0]
         is_plain = dims is None and self.is_formula(root)
         group = Group(root, whole.spec.dims if dims is None else dims, is_plain=is_plain)
-        queue, seen = [(0, root)], {root}
+        queue, seen = [(0, root)], {root, *barred}
         while queue:
             # Latest first: by the time that a node is tried, all its readers have been.
             _, candidate = heapq.heappop(queue)

@@ -170,10 +170,10 @@ class DynamicQuantizeLinearOperator(Composite):
     def compose(self, x: Symbol) -> list[Symbol]:
         if x.dtype != FLOAT32:
             raise InputError(f"takes float32, not {x.dtype}.")
-        low, high = x.min(initial=0), x.max(initial=0)
+        low, high = x.min(initial=0, keepdims=True), x.max(initial=0, keepdims=True)
         scale = WhereOperator()(high == low, 1, (high - low) / 255)
         zero = NearestLevelOperator(UINT8)(-low / scale)
-        return [NearestLevelOperator(UINT8)(x / scale, zero), scale, zero]
+        return [NearestLevelOperator(UINT8)(x / scale, zero), scale.reshape(()), zero.reshape(())]
 
 
 def by_block(
