@@ -136,7 +136,7 @@ class _Fuser(Grouper):
         return None
 
     def _without_rivals(self, general: Group) -> Group | None:
-        """`general` less the formulas that are better left to a plain group; None if its root is."""
+        """`general` less what is better left to a plain group; None if that is its root."""
         reduced = (each.inputs[0] for each in general.members if not self.is_formula(each))
         ends = {x.operation for x in reduced if x.operation in general.members}
         is_whole = general.root.outputs[0].spec.dims == general.dims

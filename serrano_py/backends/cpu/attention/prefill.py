@@ -17,13 +17,13 @@ from serrano_py.backends.cpu.elementwise import formulas
 from serrano_py.backends.cpu.gemm import microkernel, packing
 from serrano_py.backends.cpu.gemm.operands import Panel, RegisterTile, Rows
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
-from serrano_py.backends.cpu.tiling import Region, Strided
+from serrano_py.backends.cpu.tiling import Region, Strided, Units
 from serrano_py.backends.rows import Block
 from serrano_py.codegen.values import Pointer, Value
 from serrano_py.compiler.fused import FusedAttentionOperator
 from serrano_py.compiler.masks import visibility
 from serrano_py.core.dtypes import BOOL
-from serrano_py.core.sizes import Dim, ceil_divide, product, round_up
+from serrano_py.core.sizes import Dim, ceil_divide, larger, product, round_up
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar
 
@@ -66,9 +66,12 @@ def lower(
     elements = (heads.depth + QUERY_BLOCK) * round_up(length, tile.nr)
     elements += (length + QUERY_BLOCK) * round_up(heads.features, tile.nr)
     mask = None if visible is None else formulas.bind([visible], scores, masks, [Block(BOOL)]).call
+    blocks = count * ceil_divide(heads.queries, height)
+    each = 1 + cost // larger(blocks, 1)
+    units = Units((1 - decodes) * blocks, each, tiling.split(tiling.ATTENTION_HEADS, blocks, each))
     step.launch(
-        Call(compute_tile, attention=attention, height=height, mask=mask),
-        tiles=(1 - decodes) * count * ceil_divide(heads.queries, height),
+        Call(compute_tile, attention=attention, height=height, units=units, mask=mask),
+        tiles=units.tiles,
         scratch=(1 - decodes) * (elements * q.dtype.itemsize + softmax.scratch),
         cost=(1 - decodes) * cost,
     )
@@ -79,7 +82,16 @@ def _packer(prologue: Scalar, source: View, pitch: Dim) -> Call:
 
 
 def compute_tile(
-    k: Kernel, number: Value, /, attention: Attention, height: Value, mask: Routine | None
+    k: Kernel, tile: Value, /, attention: Attention, height: Value, units: Units,
+    mask: Routine | None,
+) -> None:  # fmt: skip
+    """A unit is `height` queries of one head. The heads of a short text go several to a tile."""
+    for number in units.in_tile(k, tile):
+        _attend(k, number, attention, height, mask)
+
+
+def _attend(
+    k: Kernel, number: Value, attention: Attention, height: Value, mask: Routine | None
 ) -> None:
     heads, nr, length = attention.heads, attention.tile.nr, attention.heads.length
     down = (heads.queries + height - 1) // height
