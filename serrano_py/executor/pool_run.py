@@ -16,12 +16,14 @@ from serrano_py.executor.logs import TASK_STATE, PlanLog
 from serrano_py.executor.plan_run import PlanRun
 from serrano_py.executor.schedule import Schedule
 from serrano_py.executor.targets import substitute_targets
+from serrano_py.executor.visits import has_short_tiles
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import Home, PythonLaunch, View
 from serrano_py.pool.batching import Batch
 from serrano_py.pool.threads import Job, RunList, walk_here
 from serrano_py.pool.walker import Visit
+from serrano_py.runs import ctrl_c
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.driver import Driver, suspend
 
@@ -82,19 +84,33 @@ class PoolRun(PlanRun):
                     pool.arenas.give_back(arrays[0])
                 del self._arrays, self._pinned, arrays  # an error's traceback keeps this frame
 
-    def _visit(self) -> int:
-        """Have a sync caller stand in for a worker, unless its run might find a batch to join."""
+    def _may_visit(self) -> bool:
+        """Whether the caller's thread may stand in for a worker (`executor/visits.py`)."""
         run, caller = self._run, self._run.caller
         is_free = caller.is_blocked and caller.free_thread == threading.get_ident()
-        is_alone = self.batches is None or not self.batches.has_company
-        if (
-            not (is_free and is_alone and self.schedule.is_only_kernels)
-            or run.stopped
-            or run.inline
-        ):
+        if not is_free or run.inline or run.stopped:
+            return False
+        if self.batches is not None and self.batches.has_company:
+            return False  # it had better join a batch
+        return self.schedule.is_only_kernels and has_short_tiles(self._bound, self.schedule)
+
+    def _visit(self) -> int:
+        """Work on the run as a guest of the pool, if it may. Returns a `Visit`."""
+        if not self._may_visit():
             return Visit.REFUSED
-        self._state.can_be_left = True
-        return run.admission.pool.visit_with(self)
+        pool, self._state.can_be_left = self._run.admission.pool, True
+        pool.keep(self)
+        try:
+            outcome = pool.visit(self.address)
+            ctrl_c.deliver()
+        except BaseException as interruption:
+            # The handler of a signal that came during the visit raises as soon as that returns,
+            # and its outcome is lost. The workers may still be in the run, so wait for its end.
+            self._run.stop(interruption)
+            outcome = Visit.LEFT if self._state.guest else Visit.REFUSED
+        if outcome != Visit.LEFT:
+            pool.forget(self)
+        return outcome
 
     def _stays_here(self, run_inline: bool) -> bool:
         """Whether the current thread should walk the plan alone, without the pool."""

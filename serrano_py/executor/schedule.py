@@ -148,6 +148,12 @@ class Schedule:
             launch += not isinstance(work, Edge)
         return found
 
+    @cached_property
+    def tilings(self) -> set[tuple[Dim, Dim]]:
+        """The effort and the tiles of each kernel. Layers repeat, so few are different."""
+        pairs = zip(self.efforts, self.actions, strict=True)
+        return {(effort, x.tiles) for effort, (_, x) in pairs if isinstance(x, KernelLaunch)}
+
     # For logs.
 
     @cached_property

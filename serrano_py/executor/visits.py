@@ -1,11 +1,12 @@
-"""Letting a sync caller work on its own shortcut, as a *guest* of the pool (`pool/walker.py`).
+"""Letting a sync caller work on its own run, as a *guest* of the pool (`pool/walker.py`).
 
 The caller takes the place of a sleeping worker, which saves waking that worker and then being woken
-by it.
+by it. But a guest hears no signal or cancellation, and it can leave only between two tiles. So an
+ordinary run visits only if all its tiles are short.
 
-A run is taken to be short by its estimated cost, which can be wrong by a factor of a thousand: the
-time of `fmod`, for one, depends on its operands. A shortcut has no `ActiveRun` that could wait for
-the workers, so the walker stops one that takes far too long. Kernels change nothing but their own
+A shortcut is taken to be short by its estimated cost, which can be wrong by a factor of a thousand:
+the time of `fmod`, for one, depends on its operands. It has no `ActiveRun` that could wait for the
+workers, so the walker stops one that takes far too long. Kernels change nothing but their own
 results, so it can then begin again as an ordinary run, which shares its time and can be cancelled.
 """
 
@@ -15,15 +16,29 @@ import ctypes
 
 from serrano_py.codegen.abi import RunState
 from serrano_py.executor.schedule import Schedule
+from serrano_py.plan.plan import BoundPlan
 from serrano_py.pool.threads import Pool
 
 #: How many visits a plan skips after one that took too long, which bounds the work done twice. It
 #: tries again after those, because the thread may only have been descheduled.
 _VISITS_FORGONE = 100
+#: In cycles: about 2 ms. Work that cannot be split, such as one long scatter, is a longer tile.
+_LONGEST_TILE = 6_000_000
+
+
+def has_short_tiles(bound: BoundPlan, schedule: Schedule) -> bool:
+    """Whether a guest could soon leave a run of this schedule of kernels, at any point of it."""
+    if bound.cost > _LONGEST_TILE:
+        for effort, tiles in schedule.tilings:
+            cycles = bound.value(effort)
+            # The end of a loop has no tiles, and the effort of all its iterations.
+            if cycles > _LONGEST_TILE and 0 < bound.value(tiles) * _LONGEST_TILE < cycles:
+                return False
+    return True
 
 
 def visit(pool: Pool, schedule: Schedule, state: RunState, may_run_inline: bool = False) -> bool:
-    """Try to walk the run as a guest. Returns whether it is over.
+    """Try to walk a shortcut as a guest. Returns whether it is over.
 
     If not, `state` is as it was, and the run can be walked some other way.
     """

@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,13 +19,14 @@ import numpy as np
 import onnx
 
 from serrano_py.core.errors import InputError
+from serrano_py.core.forking import lock_held_across_forks
 
 #: ONNX Runtime's extension module. Its sessions are made in two steps, and only the second one
 #: optimizes the model, writes it to `optimized_model_filepath` and uses up the added initializers.
 _BINDINGS = "onnxruntime.capi.onnxruntime_pybind11_state"
 _VERBOSE, _INFO, _WARNING = range(3)
 
-_muting = threading.Lock()
+_muting = lock_held_across_forks()
 
 
 def refuse_added_weights(options: Any, graph: onnx.GraphProto) -> None:

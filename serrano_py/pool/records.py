@@ -38,7 +38,7 @@ class PoolState(ctypes.Structure):
         "sleepers",  # the head of the list of sleeping workers
         "vacancies",  # how many of those no guest stands in for, and so may be woken
         "warmth",  # for how many nanoseconds idle workers stay awake after a guest has left
-        "welcome",  # after how many nanoseconds a guest's run is stopped
+        "welcome",  # after how many nanoseconds a guest leaves its run, or stops it
         "jobs",  # how many Python jobs wait
         "work",  # unclaimed tiles and jobs
         "running",  # kernels in progress

@@ -17,7 +17,7 @@ from serrano_py.core.host import at_fork, usable_cpus
 from serrano_py.pool.arenas import Arenas
 from serrano_py.pool.batching import BatchQueue
 from serrano_py.pool.records import PoolState
-from serrano_py.pool.walker import KEPT_SCRATCH, Event, Visit, Walker, walker
+from serrano_py.pool.walker import KEPT_SCRATCH, Event, Walker, walker
 
 Job: TypeAlias = Callable[[], object]
 
@@ -205,24 +205,26 @@ class Pool(RunList):
     def walk(self, run: NativeRun) -> None:
         """Have the threads do `run`."""
         self.start()
-        self._runs[run.address] = run
+        self.keep(run)
         self.admit(run)
+
+    def keep(self, run: NativeRun) -> None:
+        """Hold `run` until it retires, so that its memory outlives the threads that are in it."""
+        self._runs[run.address], run.run_list = run, self
+
+    def forget(self, run: NativeRun) -> None:
+        """Undo `keep` for a run that no thread is in, and whose end no worker will report."""
+        del self._runs[run.address]
 
     def visit(self, address: int, may_run_inline: bool = False) -> int:
         """Work on a run of kernels on this thread, helped by the workers. Returns a `Visit`.
 
-        Unless the run `can_be_left`, it is stopped, with no fault, when it outstays its welcome.
+        For a run that `can_be_left`, call `keep` before, and `take_over` if it has been left. Any
+        other is stopped, with no fault, when it outstays its welcome.
         """
         guest = _Guest.borrow()
         outcome = guest.walker.visit(self.address, guest.address, address, may_run_inline)
         guest.give_back()
-        return outcome
-
-    def visit_with(self, run: NativeRun) -> int:
-        """`visit` for a run that can be left. If it has been, `take_over` must follow."""
-        self._runs[run.address], run.run_list = run, self
-        if (outcome := self.visit(run.address)) != Visit.LEFT:
-            del self._runs[run.address]
         return outcome
 
     def take_over(self, run: NativeRun) -> None:

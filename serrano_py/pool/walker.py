@@ -187,9 +187,9 @@ class _WalkerWriter:
             with fn.when(guest.claimed != 0):
                 self._settle_claims(guest, now)
             loop.leave_if(run.retired != 0)
-            has_company = pool.work > run.open_tiles
-            loop.leave_if((run.can_be_left != 0) & (has_company | (now > deadline)))
-            with fn.when((now > deadline) & (run.remaining != 0)):
+            others_wait, is_late = pool.work > run.open_tiles, now > deadline
+            loop.leave_if((run.can_be_left != 0) & (others_wait | is_late))
+            with fn.when(is_late & (run.remaining != 0)):  # and nobody could wait for it
                 self._stop(run)
                 loop.leave_if(self._retire_if_over(run))
             with fn.when(must_wait := run.depth == 0):

@@ -1,6 +1,8 @@
 """A sync caller works on its own run in the place of a sleeping worker."""
 
 import asyncio
+import signal
+import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -11,9 +13,11 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.delegates import Profiler
 from serrano_py.executor import shortcuts
+from serrano_py.operators.indexing import ScatterAddOperator
 from serrano_py.pool.threads import Pool
 from serrano_py.pool.walker import Visit
-from tests.scenes import FEEDS, Hold, deep_model, model_doing, wait_until
+from serrano_py.runs import ctrl_c
+from tests.scenes import FEEDS, Hold, deep_model, model_doing, raising, wait_until
 
 X = np.random.default_rng(0).integers(-9, 9, (1500, 400)).astype(np.float32)
 EXPECTED = (X * 2 - X.sum(0)).max(1)
@@ -123,12 +127,75 @@ def test_a_run_that_outstays_its_welcome_is_left_to_the_workers(workers, visits)
             model.run(given | {"rows": np.arange(1, 1501)})
 
 
-def test_a_guest_makes_way_for_other_work_and_can_then_be_cancelled(visits):
+def counting_to_limit(scheduler):
     graph = sr.Graph()
     limit = graph.input("limit", ())
     graph.output("y", F.while_loop(lambda x: x < limit, lambda x: x + 1, np.float32(0)))
+    return sr.Model(graph, scheduler=scheduler)
+
+
+def after_each_visit(monkeypatch, action):
+    """Python handles the signals that came during a visit just as that returns."""
+    visit = Pool.visit
+    monkeypatch.setattr(Pool, "visit", lambda *a: [visit(*a), action()][0])
+
+
+@pytest.mark.parametrize("outcome", Visit)
+def test_an_exception_from_a_signal_stops_the_run(outcome, visits, monkeypatch):
+    with sr.Scheduler(1) as scheduler:
+        model, pool = counting_to_limit(scheduler), scheduler._admission.pool
+        until_visited(visits, lambda: model.run({"limit": 3}))
+        wait_until(lambda: pool._state.vacancies)
+        pool._state.welcome = 0 if outcome == Visit.LEFT else 10**15
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+            if outcome == Visit.REFUSED:
+                patch.setattr(Pool, "visit", lambda *_: visits.append(outcome))
+            after_each_visit(patch, raising(TimeoutError))
+            model.run({"limit": 3 if outcome == Visit.OVER else np.inf})
+        assert visits[-1] == outcome and not pool._runs and not pool._state.work
+        assert model.run({"limit": 3}) == {"y": 3}
+
+
+def test_ctrl_c_during_a_visit_leaves_the_state_as_it_was(visits, monkeypatch):
+    graph = sr.Graph()
+    graph.output("next", graph.input("last", X.shape) + graph.input("x", X.shape))
+    with sr.Scheduler(1) as scheduler:
+        model = sr.Model(graph, scheduler=scheduler)
+        state = sr.State(model, initial={"last": X}, carry={"last": "next"})
+        until_visited(visits, lambda: model.run({"x": 0 * X}, state=state))
+        wait_until(lambda: scheduler._admission.pool._state.vacancies)
+        after_each_visit(monkeypatch, lambda: ctrl_c._handle(signal.SIGINT, sys._getframe()))
+        with pytest.raises(KeyboardInterrupt):
+            model.run({"x": X}, state=state)
+    np.testing.assert_array_equal(state["last"], X)
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_run_with_a_long_tile_goes_to_the_workers(in_loop, visits):
+    """Its caller must be free to hear Ctrl-C."""
+    graph = sr.Graph()
+    ones, bins = graph.input("ones", ("n",)), graph.input("bins", ("n",), "int64")
+
+    def counts(x):
+        return ScatterAddOperator([1 << 20])(ones * (x + 1), bins).max()
+
+    start = np.float32(0)
+    graph.output("y", F.while_loop(lambda x: x < 1, counts, start) if in_loop else counts(start))
+    with sr.Scheduler(1) as scheduler:
+        model = sr.Model(graph, scheduler=scheduler)
+
+        def check(n):
+            assert model.run({"ones": np.ones(n, "f"), "bins": np.zeros(n, "int64")}) == {"y": n}
+
+        until_visited(visits, lambda: check(200_000))
+        visits.clear()
+        check(4_000_000)
+    assert not visits
+
+
+def test_a_guest_makes_way_for_other_work_and_can_then_be_cancelled(visits):
     with sr.Scheduler(1) as scheduler, ThreadPoolExecutor(1) as threads:
-        endless, short = sr.Model(graph, scheduler=scheduler), three_steps(scheduler)
+        endless, short = counting_to_limit(scheduler), three_steps(scheduler)
         until_visited(visits, lambda: short.run(feeds()))
         pool = scheduler._admission.pool
         pool._state.welcome = 10**15
