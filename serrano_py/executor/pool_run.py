@@ -99,8 +99,10 @@ class PoolRun(PlanRun):
         if not self._may_visit():
             return Visit.REFUSED
         pool, self._state.can_be_left = self._run.admission.pool, True
+        guests = set() if self.batches is None else self.batches.guests
         pool.keep(self)
         try:
+            guests.add(self)
             outcome = pool.visit(self.address)
             ctrl_c.deliver()
         except BaseException as interruption:
@@ -108,6 +110,7 @@ class PoolRun(PlanRun):
             # and its outcome is lost. The workers may still be in the run, so wait for its end.
             self._run.stop(interruption)
             outcome = Visit.LEFT if self._state.guest else Visit.REFUSED
+        guests.discard(self)
         if outcome != Visit.LEFT:
             pool.forget(self)
         return outcome

@@ -63,11 +63,18 @@ class BatchQueue:
         self._alarm = Alarm()
         #: How many runs in a row have found no other here.
         self._lone_joins = _LONE_JOINS
+        #: Runs that found no company, and went alone as guests of the pool. They are company for
+        #: the next, or a pool with a place for every caller would never see a batch.
+        self.guests: set[Member] = set()
 
     @property
     def has_company(self) -> bool:
         """Whether a run that joined now would be likely to meet another."""
-        return bool(self._waiting or self._under_way) or self._lone_joins < _LONE_JOINS
+        return not self._is_empty or self._lone_joins < _LONE_JOINS
+
+    @property
+    def _is_empty(self) -> bool:
+        return not (self._waiting or self._under_way or self.guests)
 
     def load_of(self, rows: int) -> float:
         """The part of the queue's window that a member with this many rows fills."""
@@ -75,7 +82,7 @@ class BatchQueue:
 
     def join(self, member: Member) -> None:
         with self._lock:
-            self._lone_joins = 0 if self._waiting or self._under_way else self._lone_joins + 1
+            self._lone_joins = self._lone_joins + 1 if self._is_empty else 0
             self._waiting[member] = None
             self._returns.count_one()
         self._start_if_due()

@@ -241,3 +241,19 @@ def test_callers_in_company_go_in_batches_and_a_lone_one_visits_again(visits, mo
         np.testing.assert_array_equal(model.run(given)["y"], given["x"])
         assert not visits
         until_visited(visits, lambda: model.run(given))
+
+
+def test_a_guest_is_company_for_the_next_caller(visits, monkeypatch):
+    given, hold = {"x": np.ones((1, 256))}, Hold()  # float64 is converted, so it has no shortcut
+    with sr.Scheduler(4) as scheduler, ThreadPoolExecutor(1) as threads:
+        model = deep_model(48, scheduler=scheduler)
+        until_visited(visits, lambda: model.run(given))
+        after_each_visit(monkeypatch, lambda: hold.entered or hold())
+        first = threads.submit(model.run, given)
+        wait_until(lambda: hold.entered)
+        visits.clear()
+        model.run(given)
+        hold.released.set()
+        first.result()
+        model.run(given)  # and the guest's next run joins the queue too
+    assert not visits
