@@ -156,18 +156,19 @@ def test_an_exception_from_a_signal_stops_the_run(outcome, visits, monkeypatch):
         assert model.run({"limit": 3}) == {"y": 3}
 
 
-def test_ctrl_c_during_a_visit_leaves_the_state_as_it_was(visits, monkeypatch):
+def test_a_run_that_meets_ctrl_c_in_a_visit_assigns_nothing(visits, monkeypatch):
     graph = sr.Graph()
-    graph.output("next", graph.input("last", X.shape) + graph.input("x", X.shape))
+    total = graph.parameter("total", X)
+    graph.assign(total, total + graph.input("x", X.shape))
+    graph.output("before", total.sum(1))
     with sr.Scheduler(1) as scheduler:
         model = sr.Model(graph, scheduler=scheduler)
-        state = sr.State(model, initial={"last": X}, carry={"last": "next"})
-        until_visited(visits, lambda: model.run({"x": 0 * X}, state=state))
+        until_visited(visits, lambda: model.run({"x": 0 * X}))
         wait_until(lambda: scheduler._admission.pool._state.vacancies)
-        after_each_visit(monkeypatch, lambda: ctrl_c._handle(signal.SIGINT, sys._getframe()))
-        with pytest.raises(KeyboardInterrupt):
-            model.run({"x": X}, state=state)
-    np.testing.assert_array_equal(state["last"], X)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            after_each_visit(patch, lambda: ctrl_c._handle(signal.SIGINT, sys._getframe()))
+            model.run({"x": X})
+        np.testing.assert_array_equal(model.run({"x": X})["before"], X.sum(1))
 
 
 @pytest.mark.parametrize("in_loop", [False, True])
