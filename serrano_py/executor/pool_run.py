@@ -21,7 +21,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import Home, PythonLaunch, View
 from serrano_py.pool.batching import Batch
-from serrano_py.pool.threads import Job, RunList, walk_here
+from serrano_py.pool.threads import BRIEF_CYCLES, Job, RunList, walk_here
 from serrano_py.pool.walker import Visit
 from serrano_py.runs import ctrl_c
 from serrano_py.runs.active import ActiveRun
@@ -164,6 +164,11 @@ class PoolRun(PlanRun):
             self.batches.leave(self, self._batch, has_finished)
 
     # As a `NativeRun`.
+
+    @property
+    def is_brief(self) -> bool:
+        is_short = self.schedule.is_only_kernels and self._bound.cost <= BRIEF_CYCLES
+        return is_short and self._run.caller.is_blocked
 
     def did_join(self) -> None:
         self._run.attach(self._stop)

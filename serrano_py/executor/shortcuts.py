@@ -41,7 +41,7 @@ from serrano_py.plan.plan import BoundPlan, Plan
 from serrano_py.plan.steps import Home, is_late
 from serrano_py.plan.strides import is_read_in_place
 from serrano_py.pool.batching import BatchQueue
-from serrano_py.pool.threads import Pool, walk_tiny
+from serrano_py.pool.threads import BRIEF_CYCLES, Pool, walk_tiny
 from serrano_py.pool.walker import MOST_TINY_TASKS
 from serrano_py.runs.admission import Admission
 
@@ -49,11 +49,11 @@ from serrano_py.runs.admission import Admission
 #: µs of work at most. Its inputs, results and arena are bounded too, since a cost is only an
 #: estimate: it knows nothing of slow cases in a formula, or of an input that is mapped from a disk.
 _TINY_CYCLES, _TINY_BYTES = 100_000, 1 << 16
-#: The limits for any other shortcut, which only a sync call takes. It has about 2 ms of work, its
-#: memory is outside admission's budget, and its arena is kept afterwards.
-_MOST_CYCLES, _MOST_BYTES, _LARGEST_ARENA = 6_000_000, 1 << 25, 1 << 22
+#: The limits for any other shortcut, which only a brief sync call takes. Its memory is outside
+#: admission's budget, and its arena is kept afterwards.
+_MOST_BYTES, _LARGEST_ARENA = 1 << 25, 1 << 22
 #: With this many cycles to share, a batch saves more than the bookkeeping of a run costs.
-_WORTH_A_BATCH = 800_000
+_WORTH_A_BATCH = 3_000_000
 _MOST_SIGNATURES = 512
 #: Arenas that are not in use. Unlike a pool's they need no lock, which Ctrl-C could leave held.
 _arenas = deque[Array](maxlen=4)
@@ -86,7 +86,7 @@ class Shortcuts:
 
         `inputs` are the values that were checked, in the order that the caller gave them.
         """
-        is_short = bound.cost <= _MOST_CYCLES and bound.nbytes <= _MOST_BYTES
+        is_short = bound.cost <= BRIEF_CYCLES and bound.nbytes <= _MOST_BYTES
         if not is_short or (signature := _signature(asked, inputs.values())) is None:
             return
         if signature not in bound.derived:
@@ -154,6 +154,7 @@ class Shortcut:
             and all(each.runs_inline and each.blank.tasks <= MOST_TINY_TASKS for each in kernels)
         )
         self.is_parallel = not self.is_tiny and any(each.is_parallel for each in kernels)
+        self._needs_place = not all(each.runs_inline for each in kernels)
         #: The state of the one walk that a tiny call of nothing but kernels is, or else 0.
         is_one_walk = self.is_tiny and len(kernels) == len(self._stages) == 1
         self._blank_address = kernels[0].blank_address if is_one_walk else 0
@@ -168,10 +169,21 @@ class Shortcut:
         parameters: ParameterSet,
         admission: Admission,
         targets: Sequence[Any] = (),
+        is_placed: bool = False,
     ) -> list[Array] | None:
-        """The outputs, or None if the call must go the ordinary way."""
+        """The outputs, or None if the call must go the ordinary way.
+
+        Unless it `is_placed`, one that is too long to run inline first takes a place of the pool's.
+        """
         if self.batches is not None and self.batches.has_company:
             return None
+        if self._needs_place and not (is_placed or self.batches or admission.pool.long_runs):
+            with (place := admission.pool.places.choose()).lock:
+                try:
+                    place.is_taken = True
+                    return self.run(inputs, parameters, admission, targets, is_placed=True)
+                finally:
+                    place.is_taken = False
         bound, outer = self._bound, current_run.get()
         constants = parameters.ready(bound.plan)
         if constants is None or admission.is_refusing or (outer is not None and outer.stopped):
@@ -191,7 +203,8 @@ class Shortcut:
         if self._blank_address:
             has_ended_well = walk_tiny(self._blank_address, address)
         else:
-            has_ended_well = self._run_stages(admission.pool, arrays, address)
+            is_alone = is_placed and admission.pool.has_callers_only
+            has_ended_well = self._run_stages(None if is_alone else admission.pool, arrays, address)
         if bound.arena_bytes:
             _arenas.append(arrays[0])
         if not has_ended_well:
@@ -200,7 +213,7 @@ class Shortcut:
             outputs.append(arrays[base])
         return [*map(unboxed, outputs)] if self._has_boxes else outputs
 
-    def _run_stages(self, pool: Pool, arrays: list[Any], address: int) -> bool:
+    def _run_stages(self, pool: Pool | None, arrays: list[Any], address: int) -> bool:
         """Python's stages add their results to `arrays`. Kernels read none of those."""
         for stage in self._stages:
             if isinstance(stage, PythonCall):

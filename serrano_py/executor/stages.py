@@ -71,7 +71,7 @@ class Kernels:
         self.runs_inline = cost < bound.plan.backend.inline_threshold
         self.is_parallel = not self.runs_inline or bound.width(2) > 1
 
-    def walk(self, pool: Pool, arrays: int) -> bool:
+    def walk(self, pool: Pool | None, arrays: int) -> bool:
         """As a guest of the pool, or else alone. Returns whether the run has ended well."""
         blank = self.blank
         state = self._schedule.memory(blank.schedule, blank.table, blank.tasks, arrays)

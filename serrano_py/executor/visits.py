@@ -17,35 +17,41 @@ import ctypes
 from serrano_py.codegen.abi import RunState
 from serrano_py.executor.schedule import Schedule
 from serrano_py.plan.plan import BoundPlan
-from serrano_py.pool.threads import Pool
+from serrano_py.pool.threads import BRIEF_CYCLES, Pool, visit_alone
 
 #: How many visits a plan skips after one that took too long, which bounds the work done twice. It
 #: tries again after those, because the thread may only have been descheduled.
 _VISITS_FORGONE = 100
-#: In cycles: about 2 ms. Work that cannot be split, such as one long scatter, is a longer tile.
-_LONGEST_TILE = 6_000_000
 
 
 def has_short_tiles(bound: BoundPlan, schedule: Schedule) -> bool:
-    """Whether a guest could soon leave a run of this schedule of kernels, at any point of it."""
-    if bound.cost > _LONGEST_TILE:
+    """Whether a guest could soon leave a run of this schedule of kernels, at any point of it.
+
+    Work that cannot be split, such as one long scatter, is one long tile.
+    """
+    if bound.cost > BRIEF_CYCLES:
         for effort, tiles in schedule.tilings:
             cycles = bound.value(effort)
             # The end of a loop has no tiles, and the effort of all its iterations.
-            if cycles > _LONGEST_TILE and 0 < bound.value(tiles) * _LONGEST_TILE < cycles:
+            if cycles > BRIEF_CYCLES and 0 < bound.value(tiles) * BRIEF_CYCLES < cycles:
                 return False
     return True
 
 
-def visit(pool: Pool, schedule: Schedule, state: RunState, may_run_inline: bool = False) -> bool:
-    """Try to walk a shortcut as a guest. Returns whether it is over.
+def visit(
+    pool: Pool | None, schedule: Schedule, state: RunState, may_run_inline: bool = False
+) -> bool:
+    """Try to walk a shortcut as a guest of `pool`, or else alone. Returns whether it is over.
 
     If not, `state` is as it was, and the run can be walked some other way.
     """
     if schedule.visits_to_forgo > 0:
         schedule.visits_to_forgo -= 1
         return False
-    if not pool.visit(ctypes.addressof(state), may_run_inline):
+    address = ctypes.addressof(state)
+    if pool is None:
+        visit_alone(address)
+    elif not pool.visit(address, may_run_inline):
         return False
     if state.fault or not state.stopped:
         return True

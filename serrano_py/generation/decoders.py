@@ -213,7 +213,7 @@ class Decoder:
 def decoder_of(model: Model) -> Decoder:
     """A decoder is slow to make and gathers proofs, so all of a model's generators share one."""
     if not isinstance(model, Model):
-        raise InputError(f"Generator takes a Model, not a {type(model).__name__}.")
+        raise InputError(f"Generator takes a Model, such as a session's `model`, not {model!r}.")
     return derived_from(model, Decoder)
 
 

@@ -177,7 +177,7 @@ def _listed(names: Any) -> list[str]:
     ):
         raise InputError(
             f"`output_names` is a list or None, not a {type(names).__name__}:"
-            " write `session.run(None, feeds)`."
+            " write `session.run([name], feeds)`, or `session.run(None, feeds)` for all."
         )
     for name in (listed := list(names)):
         if not isinstance(name, str):

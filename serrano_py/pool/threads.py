@@ -16,6 +16,7 @@ from serrano_py.codegen.abi import RunState, WorkerState
 from serrano_py.core.host import at_fork, usable_cpus
 from serrano_py.pool.arenas import Arenas
 from serrano_py.pool.batching import BatchQueue
+from serrano_py.pool.places import Places
 from serrano_py.pool.records import PoolState
 from serrano_py.pool.walker import KEPT_SCRATCH, Event, Walker, walker
 
@@ -38,6 +39,8 @@ _wait_for_lock = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_longlo
 _LONGEST_SLEEP = 100_000
 #: How long the workers stay awake after a guest's run: enough for a script to make its next call.
 _WARMTH_NS = 200_000
+#: The cycles, about 2 ms, of the longest call that is brief.
+BRIEF_CYCLES = 6_000_000
 #: How long a guest may stay.
 _WELCOME_NS = 20_000_000
 
@@ -78,6 +81,10 @@ class NativeRun(Protocol):
     address: int
     #: Set before any thread can be in it, since a task that fails must stop it at once.
     run_list: RunList
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it is a sync call of a few milliseconds at most, which a shortcut could be."""
 
     def did_join(self) -> None:
         """It is in its list now, and so can be stopped from outside."""
@@ -133,6 +140,8 @@ class _Guest(_Worker):
     def __init__(self) -> None:
         super().__init__()
         self.runs, self.walker = RunList(is_private=True), walker()
+        #: A pool with no workers, which it can always visit.
+        self.empty_pool = RunList(vacancies=1, welcome=_WELCOME_NS)
 
     @staticmethod
     def borrow() -> _Guest:
@@ -165,6 +174,14 @@ def walk_here(address: int, run: NativeRun | None = None) -> None:
     guest.give_back()
 
 
+def visit_alone(address: int) -> int:
+    """`Pool.visit` with nobody to help, and so with no lock to share."""
+    guest = _Guest.borrow()
+    outcome = guest.walker.visit(guest.empty_pool.address, guest.address, address, False)
+    guest.give_back()
+    return outcome
+
+
 def walk_tiny(blank: int, arrays: int) -> int:
     """Do a run of a few short kernels here, with the GIL. Nonzero if it has ended well.
 
@@ -188,7 +205,7 @@ class Pool(RunList):
     def __init__(self, workers: int) -> None:
         # A worker that stayed awake without a processor of its own would take the caller's.
         super().__init__(warmth=_WARMTH_NS if workers <= usable_cpus() else 0, welcome=_WELCOME_NS)
-        self.arenas = Arenas(workers + 2)
+        self.arenas, self.places = Arenas(workers + 2), Places(workers)
         #: For each model whose runs go in batches, by the magnitude of their loops.
         self.batch_queues = weakref.WeakKeyDictionary[Any, dict[int, BatchQueue]]()
         #: Threads that are yet to start; and those that are neither blocked nor told to end.
@@ -196,6 +213,8 @@ class Pool(RunList):
         self._jobs: deque[Job | None] = deque()
         #: Keeps each run, and so its memory, alive while threads may be in it.
         self._runs: dict[int, NativeRun] = {}
+        #: The addresses of those that are not brief. While there are any, callers take no places.
+        self.long_runs: set[int] = set()
         self._threads: set[threading.Thread] = set()
         self._lock = threading.RLock()
         #: Whether the walker has been compiled, and told of the jobs that came before that.
@@ -208,12 +227,20 @@ class Pool(RunList):
         self.keep(run)
         self.admit(run)
 
+    @property
+    def has_callers_only(self) -> bool:
+        """Whether the holder of a place had better work alone than ask the workers for help."""
+        return not self.long_runs and (self.places.are_several_taken or bool(self._runs))
+
     def keep(self, run: NativeRun) -> None:
         """Hold `run` until it retires, so that its memory outlives the threads that are in it."""
         self._runs[run.address], run.run_list = run, self
+        if not run.is_brief:
+            self.long_runs.add(run.address)
 
     def forget(self, run: NativeRun) -> None:
         """Undo `keep` for a run that no thread is in, and whose end no worker will report."""
+        self.long_runs.discard(run.address)
         del self._runs[run.address]
 
     def visit(self, address: int, may_run_inline: bool = False) -> int:
@@ -240,6 +267,7 @@ class Pool(RunList):
             self._retire(run.address)
 
     def _retire(self, address: int) -> None:
+        self.long_runs.discard(address)
         self._runs.pop(address).did_retire()
 
     def post(self, job: Job | None) -> None:
