@@ -21,7 +21,7 @@ from serrano_py.operators.composite import Composite
 from serrano_py.operators.convolution import CorrelateOperator, Filtering
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.linear import MatMulOperator
-from serrano_py.operators.padding import PadOperator
+from serrano_py.operators.padding import Margin, framed
 from serrano_py.operators.quantization import (
     INT8,
     UINT8,
@@ -145,9 +145,9 @@ def centred_convolution(
     """`centred_product` for the patches of `x`, which has one zero point and its channels last."""
     (x, x_zero), (w, w_zero) = _recoded(x, x_zero, UINT8), _recoded(w, w_zero, INT8)
     if window.pads:
-        before, after = zip(*window.margins(x.spec.dims[1:-1]), strict=True)
-        fill = 0 if x_zero is None else x_zero
-        x = PadOperator([0, *before, 0, 0, *after, 0], constant_value=fill)(x)
+        filler = x.graph.constant(np.uint8(0)) if x_zero is None else x_zero.astype(UINT8)
+        for axis, pads in enumerate(window.margins(x.spec.dims[1:-1]), 1):
+            x = framed(x, Margin(axis, *pads), filler)
         window = Window.of(window.kernel, window.strides, window.dilations)
     y = ByteCorrelateOperator(window)(x, w)
     if x_zero is not None:

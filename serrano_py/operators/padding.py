@@ -103,19 +103,11 @@ class PadOperator(Composite):
         added = []
         for axis, before, after in self._margins(x.ndim):
             if self.mode == "constant":
-                x = self._framed(x, axis, before, after)
+                x = framed(x, Margin(axis, _positive(before), _positive(after)), self._filler(x))
             elif not _is_zero(_positive(before)) or not _is_zero(_positive(after)):
                 added.append(Margin(axis, _positive(before), _positive(after)))
             x = _cropped(x, axis, before, after)
         return [extended(x, added, self.mode)]
-
-    def _framed(self, x: Symbol, axis: int, before: Any, after: Any) -> Symbol:
-        def margin(width: Any) -> list[Symbol]:
-            shape = [*x.lengths[:axis], width, *x.lengths[axis + 1 :]]
-            return [] if _is_zero(width) else [BroadcastOperator(shape)(self._filler(x))]
-
-        parts = [*margin(_positive(before)), x, *margin(_positive(after))]
-        return x.record(ConcatOperator(axis), parts)[0]
 
     def _filler(self, x: Symbol) -> Symbol:
         if not isinstance(self.constant_value, int | float):
@@ -124,6 +116,17 @@ class PadOperator(Composite):
             return x.graph.constant(np.array(self.constant_value, x.dtype))
         except (OverflowError, ValueError):
             raise InputError(f"{self.constant_value!r} does not fit in {x.dtype}.") from None
+
+
+def framed(x: Symbol, margin: Margin, filler: Symbol) -> Symbol:
+    """`x` between margins of the one number `filler`."""
+    axis, before, after = margin
+
+    def piece(width: Any) -> list[Symbol]:
+        shape = [*x.lengths[:axis], width, *x.lengths[axis + 1 :]]
+        return [] if _is_zero(width) else [BroadcastOperator(shape)(filler)]
+
+    return x.record(ConcatOperator(axis), [*piece(before), x, *piece(after)])[0]
 
 
 def extended(x: Symbol, margins: Sequence[Margin], mode: str) -> Symbol:

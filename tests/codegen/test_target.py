@@ -9,7 +9,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.codegen.builder import module_text
 from serrano_py.codegen.linker import machine_code
-from serrano_py.codegen.target import describe
+from serrano_py.codegen.target import describe, host, limited
 from serrano_py.pool import walker
 from tests.codegen.assembly import listings_for
 from tests.compiler.checking import model_of
@@ -54,3 +54,22 @@ def test_the_walker_compiles(name):
 def test_the_features_decide_the_width():
     assert [target.vector_bytes for target, _, _ in TARGETS.values()] == [64, 32, 16]
     assert describe(X86, "x86-64", "-avx512f,-avx2").vector_bytes == 16
+
+
+def test_a_target_can_be_lowered_and_not_raised():
+    zen = describe(X86, "znver3", "+avx2,+fma,+f16c,+sse4.1,+sse4.2,+ssse3,+sse4a")
+    assert [limited(zen, level).vector_bytes for level in ("avx512", "avx2", "sse4")] == [
+        32,
+        32,
+        16,
+    ]
+    assert limited(zen, "avx512") == zen and not limited(zen, "avx2").has("sse4a")
+    assert limited(TARGETS["NEON"][0], "sse4") == TARGETS["NEON"][0]
+
+
+def test_the_environment_lowers_the_host(monkeypatch):
+    monkeypatch.setenv("SERRANO_MAX_ISA", "sse4")
+    assert host.__wrapped__().vector_bytes == 16
+    monkeypatch.setenv("SERRANO_MAX_ISA", "mmx")
+    with pytest.raises(sr.InputError, match="avx2"):
+        host.__wrapped__()

@@ -41,7 +41,7 @@ def test_attention_widens_and_scales_as_it_reads(plans, dtype, tolerance):
         assert_close(appended, feeds["x"].astype(float) * 0.7, tolerance)
         assert [type(value) for value in state._values.values()] == [GrowingArray] * 2
     for step in (step for plan in plans if plan.growths for step in plan.steps):
-        lengths = {growth.length for plan in plans for growth in plan.growths}
+        lengths = {each.present.dims[each.axis] for plan in plans for each in plan.growths}
         assert step.kind == "Concat" or lengths.isdisjoint(step.outputs[0].view.dims)
 
 

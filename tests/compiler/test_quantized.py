@@ -91,6 +91,41 @@ def test_near_misses_stay_in_floats(name, integer_kernels):
     assert not integer_kernels
 
 
+def convolution(optimize=True, size=3, channels=SIDE, image=None, **changes):
+    """Of an image with a zero point, by filters with one each."""
+    attributes = {name: changes.pop(name) for name in [*changes] if name in CONV_ATTRIBUTES}
+    filters = random_ints("int8", SIDE, channels // attributes.get("group", 1), size, size)
+    given = {"a": random_ints("uint8", 2, channels, SIDE, 11), "b": filters} | changes
+    check([node("Conv", "l r c", **attributes)], image, {"axis": 0}, optimize=optimize, **given)
+
+
+CONV_ATTRIBUTES = ("pads", "strides", "dilations", "auto_pad", "group")
+CONVOLUTIONS = {
+    "plain": {},
+    "pointwise": {"size": 1},
+    "pointwise, with channels that fill no word": {"size": 1, "channels": 71},
+    "padded with the zero point": {"pads": [1, 2, 0, 3]},
+    "three channels": {"size": 7, "channels": 3, "strides": [2, 2], "pads": [3] * 4},
+    "same and strided": {"auto_pad": "SAME_LOWER", "strides": [2, 3]},
+    "dilated": {"dilations": [2, 1], "pads": [2, 1, 2, 1]},
+    "deep": {"channels": 500, "pads": [1] * 4},
+    "signed": {"a": random_ints("int8", 1, SIDE, 5, 5), "a_zero": np.int8(-7), "pads": [1] * 4},
+    "no zero points": {"a_zero": np.uint8(0), "b_zero": np.zeros(SIDE, "int8"), "pads": [1] * 4},
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_in_integers(name, integer_kernels):
+    convolution(**CONVOLUTIONS[name])
+    assert integer_kernels
+
+
+@pytest.mark.parametrize("changes", [{"group": 2}, PER_ROW], ids=["groups", "scales by channel"])
+def test_convolutions_that_stay_in_floats(changes, integer_kernels):
+    convolution(**changes)
+    assert not integer_kernels
+
+
 def dequantized_filters(x, w):
     weight = DequantizeLinearOperator("float32", axis=0)(w, np.full(len(w), 0.5, np.float32))
     return F.conv2d(x.astype("float32"), weight, stride=3)

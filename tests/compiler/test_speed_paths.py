@@ -19,8 +19,8 @@ from serrano_py.backends.cpu.attention import decode, prefill
 from serrano_py.backends.cpu.conv import direct, im2col, planar, winograd
 from serrano_py.backends.cpu.elementwise import nests, tiny_formulas
 from serrano_py.backends.cpu.elementwise.formulas import Vectors
-from serrano_py.backends.cpu.gemm import formats, matmul, packing, split_k
-from serrano_py.backends.cpu.gemm.formats import decoded, int4, int8
+from serrano_py.backends.cpu.gemm import dots, formats, matmul, packing, split_k
+from serrano_py.backends.cpu.gemm.formats import bfloat16, decoded, int4, int8
 from serrano_py.backends.cpu.reductions import argmax
 from serrano_py.backends.cpu.routines import Call, Emitter
 from serrano_py.backends.cpu.sorting import merge_sort
@@ -31,8 +31,10 @@ from serrano_py.graph.autodiff import gradient_sum
 from serrano_py.models.model import runner_of
 from serrano_py.models.requests import Request, program_for
 from serrano_py.operators.elementwise import without_unused
+from serrano_py.operators.integer_products import ConvIntegerOperator
 from serrano_py.operators.quantization import AllowInt8ActivationsOperator, DequantizeLinearOperator
 from serrano_py.operators.views import UnsliceOperator
+from serrano_py.operators.windows import Window
 from serrano_py.plan.steps import KernelLaunch, PythonLaunch
 from tests.compiler.checking import layer_norm, normal, softmax
 from tests.compiler.test_architectures import repeated
@@ -63,7 +65,7 @@ def half(*shape):
     return sr.TensorSpec(shape, "float16")
 
 
-def planned(function, *specs, carry=()):
+def planned(function, *specs, carry=(), precision="float32"):
     """What makes the plan of `function`, of the inputs x0, x1, ... and the outputs y0, y1, ..."""
 
     def make():
@@ -72,14 +74,14 @@ def planned(function, *specs, carry=()):
         results = function(*(graph.input(f"x{i}", x.shape, x.dtype) for i, x in enumerate(typed)))
         for index, y in enumerate(results if isinstance(results, tuple) else [results]):
             graph.output(f"y{index}", y)
-        return plan_of(graph, carry)
+        return plan_of(graph, carry, precision)
 
     return make
 
 
-def plan_of(graph, carry=()):
+def plan_of(graph, carry=(), precision="float32"):
     """For a run whose feeds are zeros, if those choose among plans."""
-    plans = program_for(graph, Request(carry=carry)).plans
+    plans = program_for(graph, Request(precision=precision, carry=carry)).plans
     if switches := plans.switches:
         plans = plans.switched(switches, {x: np.zeros(x.shape, x.dtype) for x in switches.feeds})
     return plans.plan(None)
@@ -94,6 +96,24 @@ def on_a_device_with_narrow_factors():
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(backend.CpuBackend, "narrow_factors", (FLOAT16,))
         return planned(lambda a, b: a @ b, half(8, 8), half(8, 8))()
+
+
+def with_bfloat16(function, *specs):
+    def make():
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(dots, "has_fast_bfloat16", lambda _: True)
+            return planned(function, *specs, precision="bfloat16")()
+
+    return make
+
+
+def bytes_on_another_device():
+    def convolve(x):
+        return ConvIntegerOperator(Window.of((3, 3)))(x, normal(16, 16, 3, 3).astype("int8"))
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(backend.CpuBackend, "device", 0)
+        return planned(convolve, sr.TensorSpec(IMAGE, "uint8"))()
 
 
 # What the graphs are made of.
@@ -112,6 +132,10 @@ def assigned(x, array):
 
 def conv(x, size, **options):
     return F.conv2d(x, normal(16, 16, size, size), **options)
+
+
+def wide_conv(x):
+    return F.conv2d(x, normal(32, 16, 3, 3), stride=2)
 
 
 def attend(q, k, v, mask=None):
@@ -285,6 +309,33 @@ REWRITES = {
     ),
     "multiply quantized values": Path(
         planned(lambda a, b: dequantized(a) @ dequantized(b), UINT8S, INT8S), calls(int8.multiply)
+    ),
+    "convolve quantized values": Path(
+        planned(
+            lambda x, w: F.conv2d(dequantized(x), dequantized(w)),
+            sr.TensorSpec(IMAGE, "uint8"),
+            sr.TensorSpec((8, 16, 3, 3), "int8"),
+        ),
+        lambda plan: calls(int8.multiply)(plan) and never_calls(im2col.unfold)(plan),
+    ),
+    "unfold bytes": Path(bytes_on_another_device, calls(im2col.unfold)),
+    "multiply in int8": Path(
+        planned(lambda x: x @ LARGE, (8, 128), precision="int8"), calls(int8.multiply)
+    ),
+    "convolve in int8": Path(planned(wide_conv, IMAGE, precision="int8"), calls(int8.multiply)),
+    "multiply in bfloat16": Path(
+        with_bfloat16(lambda x: x @ LARGE, (8, 128)), calls(bfloat16.multiply)
+    ),
+    "convolve in bfloat16": Path(with_bfloat16(wide_conv, IMAGE), calls(bfloat16.multiply)),
+    "round the KV cache": Path(
+        planned(attend_to_cache, *CACHE, carry=(("x1", "y0"),), precision="int8"),
+        lambda plan: (
+            [each.present.dtype for each in plan.growths] == [ml_dtypes.bfloat16]
+            and len(plan.steps) == 2
+        ),
+    ),
+    "rematerialize a scaled constant": Path(
+        planned(lambda x, scale: x @ W * (scale * W[0]), (8, 8), ()), steps(1)
     ),
     "fuse into attention": Path(planned(attend_to_cache, *CACHE), steps(2)),
     "multiply narrow floats": Path(on_a_device_with_narrow_factors, steps(1)),
@@ -504,6 +555,12 @@ def test_a_trace_needs_its_canonical_forms(name, monkeypatch):
 
 #: A path, a part of the reason, and a graph that just misses the path for that reason.
 NEAR_MISSES = [
+    (
+        "multiply in int8",
+        "no multiple of 16",
+        planned(lambda x: x @ LARGE[:100], (8, 100), precision="int8"),
+    ),
+    ("multiply in bfloat16", "odd", with_bfloat16(lambda x: x @ LARGE[:99], (8, 99))),
     (
         "keep channels last",
         "order of the elements",

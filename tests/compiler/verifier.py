@@ -10,6 +10,7 @@ from serrano_py.core import inference, settings
 from serrano_py.core.dtypes import widened
 from serrano_py.core.specs import TensorSpec
 from serrano_py.graph.values import is_pure
+from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.plan.steps import Home
@@ -32,7 +33,10 @@ def verify_trace(trace, operations):
             assert [root.dtype for root in op.roots] == [y.dtype for y in operation.outputs]
         elif category is Category.KERNEL:
             inputs = [x.spec for x in operation.inputs]
-            if type(op) is MatMulOperator:  # which sums narrow factors in float32
+            if type(op) in (
+                MatMulOperator,
+                CorrelateOperator,
+            ):  # which sum narrow factors in float32
                 inputs = [TensorSpec(x.dims, widened(x.dtype)) for x in inputs]
             specs = inference.infer(op, inputs, [None] * 99)
             assert [(s.ndim, s.dtype) for s in specs] == [

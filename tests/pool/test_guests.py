@@ -13,6 +13,7 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.delegates import Profiler
 from serrano_py.executor import shortcuts
+from serrano_py.executor import visits as visiting
 from serrano_py.operators.indexing import ScatterAddOperator
 from serrano_py.pool.threads import Pool
 from serrano_py.pool.walker import Visit
@@ -258,3 +259,30 @@ def test_a_guest_is_company_for_the_next_caller(visits, monkeypatch):
         first.result()
         model.run(given)  # and the guest's next run joins the queue too
     assert not visits
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_many_callers_walk_alone_and_no_more_at_once_than_there_are_workers(workers, monkeypatch):
+    inside, counts, visit_alone = [], [], visiting.visit_alone
+
+    def counting(address):
+        inside.append(address)
+        counts.append(len(inside))
+        try:
+            return visit_alone(address)
+        finally:
+            inside.remove(address)
+
+    def calling(scale):
+        given = feeds(scale)
+        for _ in range(30):
+            np.testing.assert_array_equal(model.run(given)["y"], EXPECTED * scale)
+        with pytest.raises(sr.InputError, match="1500"):
+            model.run(given | {"rows": np.arange(1, 1501)})
+
+    monkeypatch.setattr(visiting, "visit_alone", counting)
+    with sr.Scheduler(workers) as scheduler, ThreadPoolExecutor(8) as threads:
+        model = three_steps(scheduler)
+        wait_until(lambda: [*threads.map(calling, range(1, 9))] and (counts or workers == 1))
+        assert max(counts, default=0) <= workers
+        assert not any(place.is_taken for place in scheduler._admission.pool.places._all)

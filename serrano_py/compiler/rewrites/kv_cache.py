@@ -57,8 +57,8 @@ def round_to_bfloat16(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
     cache = node.inputs[0]
     if trace.options.rounding.precision != "int8" or cache.dtype != FLOAT32 or cache.ndim < 3:
         return None
-    is_carried = any(trace.feeds.get(x) is cache for x in trace.options.carried)
-    if not is_carried or isinstance(cache.spec.dims[node.op.axis], int):
+    carried = next((x for x in trace.options.carried if trace.feeds.get(x) is cache), None)
+    if carried is None or isinstance(carried.spec.dims[node.op.axis], int):
         return None
     return [node.op(*(x.astype(BFLOAT16) for x in node.inputs)).astype(FLOAT32)]
 

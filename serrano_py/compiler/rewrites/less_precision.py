@@ -18,6 +18,7 @@ from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.integer_products import centred_convolution, centred_product
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.quantization import INT8, UINT8, AllowInt8ActivationsOperator
+from serrano_py.operators.reductions import ReduceMaxOperator
 from serrano_py.operators.rounding import UNSIGNED_ZERO, RoundRowsOperator
 from serrano_py.operators.small_types import UnpackBitsOperator, bits_in
 from serrano_py.plan.constants import ConstantExpr, Derived
@@ -64,7 +65,7 @@ def convolve_in_int8(trace: Trace, node: Node[CorrelateOperator]) -> Outcome:
     rounding = RoundRowsOperator(UINT8, _LIMIT, block)
     pixels, of_pixels = rounding(x)
     if op.window.taps > 1 or _moves_pixels(op):
-        of_pixels = of_pixels.max(tuple(range(1, x.ndim)), keepdims=True)
+        of_pixels = ReduceMaxOperator(range(1, x.ndim), keepdims=True)(of_pixels)
         pixels, _ = rounding(x, of_pixels)
     upright = w.transpose([0, *range(2, w.ndim), 1])
     filters, of_filters = _rounded_weight(trace, upright.reshape(dims[0], -1), block)

@@ -19,6 +19,8 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.backends import cpu, devices
 from serrano_py.backends.cpu import routines
+from serrano_py.backends.cpu.gemm import dots
+from serrano_py.backends.cpu.gemm.formats import bfloat16
 from serrano_py.backends.scope import CPU_TYPES
 from serrano_py.codegen.builder import module_text
 from serrano_py.codegen.linker import machine_code
@@ -39,7 +41,7 @@ WINDOWS, MAC_X86 = "x86_64-pc-windows-msvc-elf", "x86_64-apple-darwin24"
 PROCESSORS = {
     "NEON": ("neoverse-n1", "+dotprod", [LINUX_ARM, MAC_ARM]),
     "AVX2": ("haswell", "+avx2", [WINDOWS]),
-    "AVX-512": ("cascadelake", "+avx512f,+avx512bw,+avx512vnni", [MAC_X86]),
+    "AVX-512": ("znver4", "+avx512f,+avx512bw,+avx512vnni,+avx512bf16,+sse4a", [MAC_X86]),
 }
 
 # Those of C99 that are functions, and not macros, in Microsoft's runtime too.
@@ -79,6 +81,8 @@ def plan_the_rest():
         spec = sr.TensorSpec(["n"], source)
         model_of(lambda x: sum(x.astype(dtype).astype("f") for dtype in CPU_TYPES), spec)
     model_of(lambda x: x @ normal(128, 128), ("n", 128))
+    for precision in ("int8", "bfloat16"):
+        model_of(lambda x: x @ normal(128, 128), ("n", 128), precision=precision)
     model_of(lambda x: F.conv2d(x, normal(64, 64, 3, 3)), (1, 64, "height", "width"))
     model_of(lambda x: F.relu(F.conv2d(x, normal(1, 8, 3, 3))), (1, 8, 9, 8))
     model_of(lambda x, w: tuple(sr.gradients(F.conv2d(x, w), [x, w])), (2, 3, 9, 8), (5, 3, 3, 3))
@@ -148,6 +152,7 @@ def test_every_kernel_compiles(name, monkeypatch):
     target = describe(triples[0], processor, features)
     kernels = kernels_for(target, monkeypatch)
     unreached = set(every_routine()) - {routine for routine, _ in kernels}
+    unreached -= set() if dots.has_fast_bfloat16(target) else {bfloat16.multiply}
     assert [f"{each.__module__}.{each.__name__}" for each in unreached] == []
 
     sources = [module_text(walker.write(target)), *covering(kernels)]

@@ -6,7 +6,9 @@ the sum in the same lane. Those for integers are exact.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from serrano_py.codegen.target import Target
 from serrano_py.codegen.values import Value
 from serrano_py.core.dtypes import FLOAT32, INT32, DType
 from serrano_py.operators.quantization import INT8, UINT8
+
+Entry = TypeVar("Entry")
 
 INT16: DType = np.dtype(np.int16)
 #: x86 can add products of bytes in pairs, but saturates at 16 bits. Factors up to this are safe.
@@ -101,15 +105,22 @@ _PAIRWISE = {
 
 def best_for(target: Target, is_small: bool) -> Dot:
     """`is_small` says that no factor on the right is further from 0 than `SMALL_FACTOR`."""
-    for (feature, vector_bytes), dot in WHOLE.items():
+    if whole := _entry_for(target, WHOLE):
+        return whole
+    if (pairwise := _entry_for(target, _PAIRWISE)) is None:
+        return PORTABLE
+    return (
+        Dot(UINT8, INT8, pairwise=pairwise)
+        if is_small
+        else Dot(INT16, INT16, pairwise=pairwise[1:])
+    )
+
+
+def _entry_for(target: Target, table: Mapping[tuple[str, int], Entry]) -> Entry | None:
+    for (feature, vector_bytes), entry in table.items():
         if target.has(feature) and target.vector_bytes == vector_bytes:
-            return dot
-    for (feature, vector_bytes), (of_bytes, of_halves) in _PAIRWISE.items():
-        if target.has(feature) and target.vector_bytes == vector_bytes:
-            if is_small:
-                return Dot(UINT8, INT8, pairwise=(of_bytes, of_halves))
-            return Dot(INT16, INT16, pairwise=(of_halves,))
-    return PORTABLE
+            return entry
+    return None
 
 
 def of_bytes(target: Target) -> Dot:
@@ -120,7 +131,7 @@ def of_bytes(target: Target) -> Dot:
 
 def prefers_small(target: Target) -> bool:
     """Whether factors up to `SMALL_FACTOR` get a faster instruction than the others."""
-    return best_for(target, is_small=True) != best_for(target, is_small=False)
+    return not _entry_for(target, WHOLE) and bool(_entry_for(target, _PAIRWISE))
 
 
 def has_fast_bfloat16(target: Target) -> bool:

@@ -46,6 +46,20 @@ def every_instruction(request, monkeypatch):
 
 @pytest.mark.usefixtures("every_instruction")
 class TestWithEveryInstruction:
+    @pytest.mark.parametrize(("channels", "size"), [(3, 3), (6, 1), (16, 1), (150, 3)])
+    @pytest.mark.parametrize("is_fed", [False, True], ids=["constant", "fed"])
+    def test_a_convolution(self, channels, size, is_fed):
+        x, w = (
+            random_ints("uint8", 2, channels, 6, 9),
+            random_ints("int8", 37, channels, size, size),
+        )
+        given = {"x": x, "zero": np.uint8(77)} | ({"w": w} if is_fed else {})
+        nodes = [node("ConvInteger", "x w zero", pads=[size // 2] * 4)]
+        y = ours(nodes, given, {} if is_fed else {"w": w})
+        padded = np.pad(x.astype(int) - 77, [(0, 0), (0, 0), *[(size // 2,) * 2] * 2])
+        patches = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (2, 3))
+        assert_same(y, np.einsum("nchwij,fcij->nfhw", patches, w).astype(np.int32))
+
     def test_any_size(self):
         feeds = {"a": random_ints("uint8", 1, 1), "b": random_ints("int8", 1, 1)}
         model = sr.load(proto_of(PRODUCT, feeds, is_open=True))
