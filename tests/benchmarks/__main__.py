@@ -9,6 +9,7 @@ from tests.benchmarks import (
     functions,
     generation,
     load,
+    precision,
     report,
     service,
     speed,
@@ -56,6 +57,7 @@ TABLES = {
     "genai": lambda _: generation.table(),
     "stream_memory": lambda _: stream_memory.table(),
     "trees": lambda _: trees.table(),
+    "precision": lambda _: precision.table(),
     "speed": speeds,
     "wide": everyday_operations,
     "functions": lambda _: functions.table(),
@@ -63,7 +65,7 @@ TABLES = {
 #: The peers whose versions stand above a table.
 PEERS = dict.fromkeys(TABLES, ("onnxruntime", "onnxruntime-genai", "openvino", "torch", "numpy"))
 PEERS |= {"wide": ("numpy", "torch", "jax"), "functions": ("numpy", "jax")}
-PEERS["trees"] = "onnxruntime", "xgboost-cpu"
+PEERS |= {"trees": ("onnxruntime", "xgboost-cpu"), "precision": ()}
 #: The parts of two of the tables, which can be run alone.
 CASES = service.CASES | speed.CASES
 
