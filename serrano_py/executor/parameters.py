@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent import futures
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -26,6 +27,9 @@ from serrano_py.plan.plan import Plan
 
 #: The bytes that repay a thread of their own. Each thread holds one more weight in two forms.
 _BYTES_PER_THREAD, _MOST_THREADS = 8 << 20, 8
+
+#: The results of the NumPy forms that have been called, by `Derived.call`.
+_Done: TypeAlias = dict[Hashable, list[Array]]
 
 
 class ParameterSet:
@@ -63,20 +67,26 @@ class ParameterSet:
         # The largest go first, while a load has little else in memory.
         missing = sorted((x for x in plan.constants if x not in table), key=_nbytes, reverse=True)
         threads = min(workers, _MOST_THREADS, sum(map(_nbytes, missing)) // _BYTES_PER_THREAD)
-        keep = functools.partial(self._kept, backend=plan.backend)
-        with _mapped(keep, missing, threads if plan.backend.queue is None else 1) as made:
-            table.update(zip(through(missing, Stage.PACKING), made, strict=True))
+        # What comes from one weight, such as its rounded values and their sums, shares the work.
+        families = defaultdict(list)
+        for expr in missing:
+            families[_largest_source(expr)].append(expr)
+        keep, groups = functools.partial(self._kept, backend=plan.backend), [*families.values()]
+        with _mapped(keep, groups, threads if plan.backend.queue is None else 1) as made:
+            for group, arrays in zip(through(groups, Stage.PACKING), made, strict=True):
+                table.update(zip(group, arrays, strict=True))
         self._ready[plan] = [table[expr] for expr in plan.constants]
 
-    def _kept(self, expr: ConstantExpr, backend: Backend) -> Any:
-        return backend.keep(self._derive(expr))
+    def _kept(self, exprs: Sequence[ConstantExpr], backend: Backend) -> list[Any]:
+        done: _Done = {}
+        return [backend.keep(self._derive(expr, done)) for expr in exprs]
 
     def _all_tables(self) -> list[tuple[Plan, dict[ConstantExpr, Any]]]:
         plans = (reference() for reference in self._tables.keyrefs())
         return [(plan, self._tables[plan]) for plan in plans if plan is not None]
 
-    def _derive(self, expr: ConstantExpr) -> Array:
-        array = dense(self._evaluate(expr, {}))
+    def _derive(self, expr: ConstantExpr, done: _Done) -> Array:
+        array = dense(self._evaluate(expr, done))
         if isinstance(expr, Derived) and isinstance(packing := expr.operator, Repacking):
             specs = [source.spec for source in expr.inputs]
             for index, source in enumerate(expr.inputs):
@@ -91,19 +101,25 @@ class ParameterSet:
             return self.weights[expr.name]
         return expr.weight if isinstance(expr, Literal) else None
 
-    def _evaluate(self, expr: ConstantExpr, done: dict[ConstantExpr, Array]) -> Array:
+    def _evaluate(self, expr: ConstantExpr, done: _Done) -> Array:
         if isinstance(expr, Literal):
             return expr.array
         if isinstance(expr, Parameter):
             return self.weights[expr.name].array
-        if expr not in done:
+        if expr.call not in done:
             inputs = [self._evaluate(each, done) for each in expr.inputs]
-            done[expr] = inference.forward(expr.operator, inputs)[expr.output]
-        return done[expr]
+            done[expr.call] = inference.forward(expr.operator, inputs)
+        return done[expr.call][expr.output]
 
 
 #: For graphs without parameters. It keeps what is derived from their constants.
 NO_PARAMETERS = ParameterSet({})
+
+
+def _largest_source(expr: ConstantExpr) -> ConstantExpr:
+    while isinstance(expr, Derived) and expr.inputs:
+        expr = max(expr.inputs, key=_nbytes)
+    return expr
 
 
 def _nbytes(expr: ConstantExpr) -> int:

@@ -56,7 +56,9 @@ class Derived:
         self.operator, self.inputs, self.output = operator, tuple(inputs), output
         self.depth: int = 1 + max((each.depth for each in inputs), default=0)
         self.parameters: frozenset[str] = frozenset().union(*(each.parameters for each in inputs))
-        self._key: Hashable = (settings.signature_of(operator), self.inputs, output)
+        #: What it has in common with the other outputs of the same call.
+        self.call: Hashable = (settings.signature_of(operator), self.inputs)
+        self._key = self.call, output
         self._hash = hash(self._key)
 
     @cached_property
