@@ -14,6 +14,7 @@ from serrano_py.backends.rows import Block
 from serrano_py.compiler.fused import FusedMatMulOperator
 from serrano_py.core import sizes
 from serrano_py.core.assumptions import is_less
+from serrano_py.core.dtypes import BFLOAT16
 from serrano_py.core.layout import SHORT, collapse
 from serrano_py.core.sizes import Dims
 from serrano_py.plan.steps import View
@@ -24,10 +25,11 @@ _DEEP = 8192
 
 def lower(op: FusedMatMulOperator, inputs: list[View], outputs: list[View], step: Emitter) -> None:
     (x, w), dims = inputs[:2], outputs[0].dims
-    if type(op) is FusedMatMulOperator and _is_thin(x, w, dims):
+    is_wide = type(op) is FusedMatMulOperator and x.dtype != BFLOAT16  # as wide as its sums
+    if is_wide and _is_thin(x, w, dims):
         lower_product(op.epilogue, inputs, outputs, step)
         return
-    if type(op) is FusedMatMulOperator and _is_deep(x, w, dims):
+    if is_wide and _is_deep(x, w, dims):
         _lower_split(op, inputs, outputs, step)
         return
     product = Product(x, w, step.expression_of(w), dims[:-2], x.dims[-1], dims[-1])
