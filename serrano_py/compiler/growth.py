@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from serrano_py.compiler.rewrites.matching import before_narrowing, before_widening
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.layout import Layout
@@ -14,13 +16,14 @@ from serrano_py.plan.steps import Growth, Home, View
 _PATH = "growth in place"
 
 
-def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
+def growths_of(segment: Segment, handed_on: Sequence[Symbol], trace: Trace) -> list[Growth]:
     """The carried inputs whose next values are themselves with more at the end of one axis.
 
-    One that the trace has rounded for that is stored narrow. The casts at its two ends are then
-    dropped, and the trace is changed to be fed and to give the narrow values.
+    Where the trace has `widen(concat(narrow(fed), new))`, the value is stored narrow. Those two
+    casts are then dropped: the trace is changed to be fed and to give the narrow values.
     """
     growths = []
+    kept = {*map(trace.values.get, (*segment.outputs, *handed_on)), *trace.roots}
     for x, y in trace.options.carried.items():
         fed, result = trace.feeds.get(x), trace.values.get(y)
         if fed is None or result is None:
@@ -31,20 +34,17 @@ def growths_of(segment: Segment, trace: Trace) -> list[Growth]:
             continue
         sources = [each for each in segment.outputs if trace.values.get(each) is result]
         past, axis = made.inputs[0], axis_in(made.operator.axis, fed.ndim)
-        is_rounded = before_narrowing(past) is fed and len(fed.readers) == 1
-        if not (past is fed if narrow is None else is_rounded and _is_unseen(x, segment, trace)):
+        start = past if narrow is None else before_narrowing(past)
+        if start is not fed:
             trace.missed(_PATH, "it does not begin with the carried input as that is", made)
+        elif narrow is not None and (len(fed.readers) > 1 or fed in kept):
+            trace.missed(_PATH, "the carried input is also needed in its own type", made)
         elif sources != [y] or not trace.may_redo(made) or made in trace.as_written:
             trace.missed(_PATH, "it is also another output, or is watched", made)
         elif not isinstance(x.spec.dims[axis], int):  # or the state will refuse a longer value
             past.operation, trace.feeds[x], trace.values[y] = None, past, present
             growths.append(Growth(x, y, axis, _view(past, axis), _view(present, axis)))
     return growths
-
-
-def _is_unseen(x: Symbol, segment: Segment, trace: Trace) -> bool:
-    """Whether the input `x` is not also an output, which would need it in its own type."""
-    return all(trace.values.get(y) is not trace.feeds[x] for y in segment.outputs)
 
 
 def _view(x: Symbol, axis: int) -> View:

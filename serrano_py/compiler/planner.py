@@ -47,7 +47,7 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     assumptions = trace.assumptions
     rest = _remainder(segment, trace)
     handed_on = [x for x in (rest.inputs if rest else ()) if x not in segment.inputs]
-    growths = growths_of(segment, trace)
+    growths = growths_of(segment, handed_on, trace)  # first, since it may narrow an output
     wanted = {x: y for x in (*segment.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
 
     feeds = {

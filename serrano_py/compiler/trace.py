@@ -308,6 +308,10 @@ class Trace(Graph):
         returned = (y.dtype for y in self._origin.outputs if y in self._results)
         return dtype in returned and any(y.dtype == dtype for y in self._innermost.outputs)
 
+    def is_making(self, source: Symbol) -> bool:
+        """Whether the node in hand is, or is part of, the one that makes `source` in the graph."""
+        return self._origin is not None and source.operation is self._origin
+
     def is_summing_gradients(self) -> bool:
         """Whether the node in hand adds two terms of a gradient."""
         node = self._innermost

@@ -97,6 +97,13 @@ def test_bfloat16_sums_rounded_factors_in_float32():
     assert errors(linear("bfloat16", w)(x=x)["y"], as_bfloat16(x) @ as_bfloat16(w)).max() < 2e-6
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(1, 192), (3, 8192)], ids=["thin", "deep"])
+def test_bfloat16_of_a_weight_that_is_rounded_in_each_run(rows, depth):
+    x, w = normal(rows, depth), normal(depth, 32)
+    got = run(model_of(lambda x: x @ w, x, precision="bfloat16", optimize=False), x)
+    assert errors(got, as_bfloat16(x) @ as_bfloat16(w)).max() < 4e-6
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_row_depends_on_no_other(precision):
     x, model = normal(40, 192), linear(precision)
@@ -190,6 +197,38 @@ def test_a_state_holds_keys_in_bfloat16_and_shows_them_in_float32():
     assert_same(state["so_far"], x[:, 1:2] + x[:, 2:3] + x[:, 3:4])
     by_hand = model.run({"past": x, "new": x, "so_far": x[:, :1]})
     assert_same(by_hand["all"], np.concatenate([x, x], 1))
+
+
+def after_one_step(function, past, new):
+    """The next value and the output, as `function` gives them, of a model with a state."""
+    graph = sr.Graph()
+    results = function(graph.input("past", (1, "n", 8)), graph.input("new", (1, "m", 8)))
+    for name, y in zip(["next", "y"], results, strict=True):
+        graph.output(name, y)
+    model = sr.Model(graph, precision="int8")
+    state = sr.State(model, {"past": past}, {"past": "next"})
+    y = model.run({"new": new}, state=state)["y"]
+    return state["past"], y
+
+
+def test_a_later_segment_reads_a_cache_under_another_name():
+    def step(past, new):
+        return np.concatenate([past, new], 1), F.identity(past) * new[new > -9][:1]
+
+    past, new = normal(1, 3, 8), normal(1, 2, 8)
+    kept, y = after_one_step(step, past, new)
+    assert_close(kept, np.concatenate([past, new], 1), 0.01)
+    assert_close(y, past * new[0, 0, 0])
+
+
+def test_a_sliding_buffer_is_no_cache_and_keeps_its_bits():
+    def step(past, new):
+        joined = np.concatenate([past, new], 1)
+        return joined[:, -3:], joined.max(1)
+
+    past, new = normal(1, 3, 8), normal(1, 2, 8)
+    for pair in zip(after_one_step(step, past, new), step(past, new), strict=True):
+        assert_same(*pair)
 
 
 def test_a_conversation_does_not_depend_on_how_it_is_cut():

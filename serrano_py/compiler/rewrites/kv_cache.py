@@ -51,16 +51,18 @@ def keep_narrow(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
 def round_to_bfloat16(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
     """Under `precision="int8"`, a state's keys and values are bfloat16, which halves their reading.
 
-    That has the range of float32, so it needs no scale and cannot overflow. The cast of the old
-    entries costs nothing where the cache grows in place, since it is then stored so.
+    That has the exponents of float32, so it needs no scale. The cast of the old entries costs
+    nothing where the cache grows in place, since it is then stored so. A Concat that is not the
+    state's next value, as in the sliding buffer of a convolution, would gain nothing.
     """
     cache = node.inputs[0]
     if trace.options.rounding.precision != "int8" or cache.dtype != FLOAT32 or cache.ndim < 3:
         return None
-    carried = next((x for x in trace.options.carried if trace.feeds.get(x) is cache), None)
-    if carried is None or isinstance(carried.spec.dims[node.op.axis], int):
-        return None
-    return [node.op(*(x.astype(BFLOAT16) for x in node.inputs)).astype(FLOAT32)]
+    for x, y in trace.options.carried.items():
+        is_next_value = trace.feeds.get(x) is cache and trace.is_making(y)
+        if is_next_value and not isinstance(x.spec.dims[node.op.axis], int):
+            return [node.op(*(each.astype(BFLOAT16) for each in node.inputs)).astype(FLOAT32)]
+    return None
 
 
 def fuse_into_attention(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
