@@ -173,17 +173,18 @@ class Shortcut:
     ) -> list[Array] | None:
         """The outputs, or None if the call must go the ordinary way.
 
-        Unless it `is_placed`, one that is too long to run inline first takes a place of the pool's.
+        One that is too long to run inline first waits for a place (`pool/places.py`), and then
+        calls this again as `is_placed`.
         """
         if self.batches is not None and self.batches.has_company:
             return None
         if self._needs_place and not (is_placed or self.batches or admission.pool.long_runs):
-            with (place := admission.pool.places.choose()).lock:
+            places = admission.pool.places
+            if (place := places.take()) is not None:
                 try:
-                    place.is_taken = True
                     return self.run(inputs, parameters, admission, targets, is_placed=True)
                 finally:
-                    place.is_taken = False
+                    places.leave(place)
         bound, outer = self._bound, current_run.get()
         constants = parameters.ready(bound.plan)
         if constants is None or admission.is_refusing or (outer is not None and outer.stopped):

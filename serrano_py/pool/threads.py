@@ -230,7 +230,7 @@ class Pool(RunList):
     @property
     def has_callers_only(self) -> bool:
         """Whether the holder of a place had better work alone than ask the workers for help."""
-        return not self.long_runs and (self.places.are_several_taken or bool(self._runs))
+        return not self.long_runs and (len(self.places.callers) > 1 or bool(self._runs))
 
     def keep(self, run: NativeRun) -> None:
         """Hold `run` until it retires, so that its memory outlives the threads that are in it."""

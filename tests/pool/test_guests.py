@@ -285,4 +285,4 @@ def test_many_callers_walk_alone_and_no_more_at_once_than_there_are_workers(work
         model = three_steps(scheduler)
         wait_until(lambda: [*threads.map(calling, range(1, 9))] and (counts or workers == 1))
         assert max(counts, default=0) <= workers
-        assert not any(place.is_taken for place in scheduler._admission.pool.places._all)
+        assert not scheduler._admission.pool.places.callers
