@@ -21,6 +21,7 @@ from serrano_py.operators.quantization import INT8, UINT8, AllowInt8ActivationsO
 from serrano_py.operators.reductions import ReduceMaxOperator
 from serrano_py.operators.rounding import UNSIGNED_ZERO, RoundRowsOperator
 from serrano_py.operators.small_types import UnpackBitsOperator, bits_in
+from serrano_py.operators.windows import Window
 from serrano_py.plan.constants import ConstantExpr, Derived
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def convolve_in_int8(trace: Trace, node: Node[CorrelateOperator]) -> Outcome:
         return block
     rounding = RoundRowsOperator(UINT8, _LIMIT, block)
     pixels, of_pixels = rounding(x)
-    if op.window.taps > 1 or _moves_pixels(op):
+    if not _is_pointwise(op.window):
         of_pixels = ReduceMaxOperator(range(1, x.ndim), keepdims=True)(of_pixels)
         pixels, _ = rounding(x, of_pixels)
     upright = w.transpose([0, *range(2, w.ndim), 1])
@@ -118,7 +119,11 @@ def _block_for(length: Any, depth: Any) -> int | Declined:
 
 
 def _rounded_weight(trace: Trace, rows: Symbol, block: int) -> tuple[Symbol, Symbol]:
-    """Its integers; and for each row, what turns a sum into a multiple of the other magnitude."""
+    """The weight's integers, and a scale for each row.
+
+    A real dot product is the integer one, times that scale, times the other side's largest
+    magnitude. So the scale also holds the other side's limit, and the `block` that rotating lost.
+    """
     limit = trace.options.rounding.largest_weight
     rounded, largest = RoundRowsOperator(INT8, limit, block)(rows)
     return rounded, largest.reshape(-1) * (block / (limit * _LIMIT))
@@ -128,8 +133,9 @@ def _zero(trace: Trace) -> Symbol:
     return trace.constant(UINT8.type(UNSIGNED_ZERO))
 
 
-def _moves_pixels(op: CorrelateOperator) -> bool:
-    return max(op.window.strides) > 1 or op.window.pads
+def _is_pointwise(window: Window) -> bool:
+    """Whether each pixel of the result reads only the pixel in its own place."""
+    return window.taps == 1 and max(window.strides) == 1 and not window.pads
 
 
 def _suits_winograd(op: CorrelateOperator) -> bool:

@@ -187,11 +187,11 @@ def lower_unfold(
     rows, depth = product(result.dims[:-2]), product(result.dims[-2:])
     height = tiling.split(tiling.STREAM, rows, 2 * (depth + MOST_LANES))
     patches = gatherer(Image.of(x, step), slides, x.dims[-1], op.fill)
+    row_bytes = smaller(depth, _UNFOLDED_PIECE) * x.dtype.itemsize + step.target.vector_bytes
     step.launch(
         Call(unfold, result=result, rows=rows, depth=depth, height=height, gather=patches),
         tiles=ceil_divide(rows, height),
-        scratch=height
-        * (smaller(depth, _UNFOLDED_PIECE) * x.dtype.itemsize + step.target.vector_bytes),
+        scratch=height * row_bytes,
         cost=result.size // 2,
     )
 

@@ -42,16 +42,12 @@ def prepare(product: Product, step: Emitter) -> tuple[View, PackedB] | None:
     if b.dtype != INT8:
         return None
     dot = dots.best_for(step.target, dots.prefers_small(step.target) and _has_seven_bits(b))
-    tile, groups = (
-        _tile_for(step.target, dot, product.columns),
-        ceil_divide(product.depth, dot.group),
-    )
+    tile = _tile_for(step.target, dot, product.columns)
+    groups = ceil_divide(product.depth, dot.group)
     block_bytes = int(_L1_SHARE * step.target.l1_bytes)
     kc = tiling.block_length(groups, block_bytes // (tile.nr * INT32.itemsize), 1) * dot.group
-    a, routine = (
-        _in_words(a, dot, step),
-        Call(packing.pack_groups, layout=Groups(INT8, tile.nr, dot.group)),
-    )
+    a = _in_words(a, dot, step)
+    routine = Call(packing.pack_groups, layout=Groups(INT8, tile.nr, dot.group))
     panels = product.panels(tile.nr, dot.group, routine, step)
     kernel = Call(multiply, tile=tile, dot=dot)
     return a, PackedB(panels, tile, groups * dot.group, kc, kernel, groups, scratch=block_bytes)
