@@ -10,7 +10,7 @@ from serrano_py.compiler.backend import Backend
 from serrano_py.core.device_arrays import Data, fill, gpu_of, viewed
 from serrano_py.core.dtypes import DType
 from serrano_py.core.forking import lock_held_across_forks
-from serrano_py.core.tensor import as_array
+from serrano_py.core.tensor import as_array, as_data
 from serrano_py.graph.symbol import Symbol
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.steps import Growth
@@ -83,6 +83,14 @@ def _room_for(length: int) -> int:
 
 def plain(value: Any) -> Any:
     return value.array if isinstance(value, GrowingArray) else value
+
+
+def shortened(value: Any, axis: int, length: int) -> Any:
+    """The start of an array along `axis`, which is no copy if that is the axis that it grows on."""
+    if isinstance(value, GrowingArray) and value.axis == axis:
+        return value.shortened(length)
+    index = (*[np.s_[:]] * axis, np.s_[:length])
+    return viewed(as_data(plain(value)), lambda x: x[index]).copy()
 
 
 async def make_room(

@@ -16,17 +16,23 @@ import numpy as np
 
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
+from serrano_py.core.modes import ComputationMode
 from serrano_py.core.specs import TensorSpec
+from serrano_py.executor.feeds import claim_named
+from serrano_py.executor.growing import GrowingArray, shortened
 from serrano_py.generation.context import Context, context_of
 from serrano_py.generation.reuse import Proofs, Prover
 from serrano_py.generation.summaries import CacheTensor, EncoderTensor, Summarizer
 from serrano_py.graph.graph import Graph
+from serrano_py.models.calls import Call
 from serrano_py.models.model import Model, derived_from, runner_of
 from serrano_py.models.requests import inputs_for
-from serrano_py.models.state import State
+from serrano_py.models.state import check_pair
 from serrano_py.onnx_io.contrib import ContribOperator
+from serrano_py.runs.active import ActiveRun
 
 _PAST, _PRESENT, _ENCODER = "past_key_values.", "present.", ".encoder."
+_LOGITS = ("logits",)
 #: The inputs that a generator feeds, from a run's tokens and the number of cached ones before them.
 _FED: dict[str, Callable[[Sequence[int], int], Array]] = {
     "input_ids": lambda tokens, start: np.array([tokens]),
@@ -49,9 +55,12 @@ def kv_cache_names(inputs: Iterable[str]) -> dict[str, str]:
 
 
 class KVCache(NamedTuple):
-    """The keys and values of `length` tokens. It is immutable: a run gets a copy of the state."""
+    """The keys and values of `length` tokens, by the inputs that they are for.
 
-    state: State
+    Neither they nor the dictionary ever change, so generators share a cache with no lock.
+    """
+
+    values: Mapping[str, Any]
     length: int
     #: Where the run that made it ended. That exceeds `length` if it has been truncated since.
     origin: int
@@ -91,7 +100,10 @@ class Decoder:
             for x, y in encoder_caches.items()
         ]
         initial |= {x: np.zeros(shape, inputs[x].dtype) for x, _, shape in self._encoder_tensors}
-        self.empty = KVCache(State(model, initial, caches), 0, 0)
+        for x, y in caches.items():
+            check_pair(self.runner.graph.inputs, self.runner.graph.outputs, x, y)
+        self.empty = KVCache(initial, 0, 0)
+        self._carried_first, self._carried_later = tuple(caches.items()), tuple(self._carry.items())
 
     def _check_interface(self, caches: Mapping[str, str], of_encoder: Collection[str]) -> None:
         """Refuse a model that is no decoder, or that is one half of a merged one."""
@@ -122,12 +134,26 @@ class Decoder:
     def checked_context(self, given: Any) -> Context:
         return context_of(given, self._context_inputs, self._inputs["input_ids"].dims[0])
 
-    def state_for(self, kv_cache: KVCache) -> State:
-        """A state for the next run. Only a run from the empty cache sets the encoder's tensors."""
-        state = kv_cache.state.copy()
-        if kv_cache.length and self._encoder_tensors:
-            state._carry_only(self._carry)
-        return state
+    async def extend(
+        self, run: ActiveRun, kv_cache: KVCache, tokens: Sequence[int], context: Context
+    ) -> tuple[KVCache, Any]:
+        """One run: `kv_cache` with `tokens` after it, and the logits for the last of those."""
+        runner, start, end = self.runner, kv_cache.length, kv_cache.length + len(tokens)
+        feeds = {x: make(tokens, start) for x, make in _FED.items() if x in self._inputs}
+        # Only a run from the empty cache sets the encoder's tensors.
+        carry = self._carried_later if start else self._carried_first
+        call = Call(
+            {**feeds, **context.feeds, **kv_cache.values}, _LOGITS, carry=carry, last_position=True
+        )
+        if runner.mode is ComputationMode.GPU:  # where a cache stays, unlike the other feeds
+            call.reads_gpu = bool(claim_named(kv_cache.values, "Input"))
+        outputs, _ = await runner.answer(run, call)
+        values = {**kv_cache.values, **{x: outputs[y] for x, y in carry}}
+        if not start:  # only a carried input can be fed an array with room to grow
+            for x, _, _ in self._encoder_tensors:
+                if type(values[x]) is GrowingArray:
+                    values[x] = values[x].array.copy()
+        return KVCache(values, end, end), outputs["logits"]
 
     def check(self, tokens: Sequence[int]) -> None:
         """Refuse a token outside the vocabulary. Some lookups would give zeros, and no error."""
@@ -138,7 +164,7 @@ class Decoder:
         """Whether `kv_cache` can be truncated to its first `length` tokens."""
         if length == kv_cache.length:
             return True
-        held = {kv_cache.state._values[name].shape[axis] for name, _, _, axis in self._tensors}
+        held = {kv_cache.values[name].shape[axis] for name, _, _, axis in self._tensors}
         return length > 0 and not self._slides and held == {kv_cache.length}
 
     def truncated(self, kv_cache: KVCache, length: int) -> KVCache:
@@ -147,9 +173,10 @@ class Decoder:
             return self.empty
         if length == kv_cache.length:
             return kv_cache
-        state = kv_cache.state.copy()
-        state._shorten({cache.past: cache.axis for cache in self._tensors}, length)
-        return KVCache(state, length, kv_cache.origin)
+        shorter = {
+            x: shortened(kv_cache.values[x], axis, length) for x, _, _, axis in self._tensors
+        }
+        return KVCache({**kv_cache.values, **shorter}, length, kv_cache.origin)
 
     def prover(self, context: Context, may_trace: bool) -> Prover:
         """One for the model's current weights."""
@@ -202,12 +229,8 @@ class Decoder:
         """How many positions the encoder's keys have: the length of the axis that was empty."""
         for name, _, empty in self._encoder_tensors:
             if 0 in empty:
-                return int(kv_cache.state._values[name].shape[empty.index(0)])
+                return int(kv_cache.values[name].shape[empty.index(0)])
         return 0
-
-    def feeds(self, tokens: Sequence[int], start: int) -> dict[str, Array]:
-        """The feeds for `tokens`, which follow `start` cached ones."""
-        return {name: make(tokens, start) for name, make in _FED.items() if name in self._inputs}
 
 
 def decoder_of(model: Model) -> Decoder:

@@ -26,9 +26,7 @@ from serrano_py.core.tensor import as_array
 from serrano_py.generation.decoders import KVCache, decoder_of
 from serrano_py.generation.reuse import UnprovedError
 from serrano_py.generation.sampling import Sampler, require
-from serrano_py.models.calls import Call
 from serrano_py.models.model import Model
-from serrano_py.models.state import StateHold
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
@@ -185,7 +183,7 @@ class Generator:
     def _is_current(self) -> bool:
         return self._parameters() is self._decoder.runner.parameters
 
-    # A step's state is local to `_step`, so a stream that is left half read keeps no cache alive.
+    # A step's results are local to `_step`, so a stream that is left half read keeps no cache.
 
     def _iterate(self, stream: _Stream) -> Iterator[int]:
         try:
@@ -243,23 +241,21 @@ class Generator:
                 self._schedule(stream, False)
             except UnprovedError:
                 await build(run, decoder, self._schedule, stream, True)
-        state = decoder.state_for(self._kv_cache)
         start, end = self._kv_cache.length, stream.ends.pop(0)
-        feeds = {**decoder.feeds(self._tokens[start:end], start), **self._context.feeds}
         self._reused = min(self._reused, start)
         try:
-            with StateHold(state, decoder.runner, run, blocks=False) as hold:
-                outputs = await hold.compute(run, Call(feeds, ["logits"], last_position=True))
+            tokens = self._tokens[start:end]
+            kv_cache, logits = await decoder.extend(run, self._kv_cache, tokens, self._context)
         except InputError as error:
             error.add_note(f"The model was given the tokens at positions {start} to {end - 1}.")
             raise
         if start and not self._is_current():  # the run may have read newer weights than the cache
             return self._kv_cache, None
         if end < total:
-            return KVCache(state, end, end), None
+            return kv_cache, None
         await run.leave_loop()
-        token = stream.sampler.choose(_row(outputs["logits"]), self._tokens)
-        return KVCache(state, end, end), token
+        token = stream.sampler.choose(_row(logits), self._tokens)
+        return kv_cache, token
 
     def _schedule(self, stream: _Stream, may_trace: bool) -> None:
         self._kv_cache, stream.ends = self._decoder.schedule(

@@ -7,12 +7,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from serrano_py.core import inference
 from serrano_py.core.cancellation import current_run
 from serrano_py.core.containers import unboxed
-from serrano_py.core.device_arrays import DeviceArray, exported, viewed
+from serrano_py.core.device_arrays import DeviceArray, exported
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.tensor import as_data
@@ -88,26 +86,6 @@ class State:
 
     def __repr__(self) -> str:
         return f"<State: {list(self._inputs)}>"
-
-    def _carry_only(self, carry: Mapping[str, str]) -> None:
-        """From now on runs replace only the values in `carry`. They still read all of them."""
-        self._carry = tuple(carry.items())
-        # Only a carried input can be fed an array with room to grow.
-        self._values = {
-            name: x.array.copy() if type(x) is GrowingArray and name not in carry else x
-            for name, x in self._values.items()
-        }
-
-    def _shorten(self, axes: Mapping[str, int], length: int) -> None:
-        """Keep only the start of each of these values, along its axis."""
-
-        def start(value: Any, axis: int) -> Any:
-            if isinstance(value, GrowingArray) and value.axis == axis:
-                return value.shortened(length)
-            index = (*[np.s_[:]] * axis, np.s_[:length])
-            return viewed(as_data(plain(value)), lambda x: x[index]).copy()
-
-        self._values = self._values | {x: start(self._values[x], axis) for x, axis in axes.items()}
 
 
 def _copied(value: Any, may_be_on_gpu: bool = False) -> Any:

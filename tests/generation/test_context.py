@@ -171,11 +171,11 @@ def test_the_encoders_keys_are_computed_once_and_never_copied(model):
     context = context_of(150)
     generator = Generator(model, context=context)
     next(stream := generator.stream([1, 2], 5))
-    keys = generator._kv_cache.state._values["past_key_values.0.encoder.key"]
+    keys = generator._kv_cache.values["past_key_values.0.encoder.key"]
     list(stream)
     twin, profiler = generator.copy(), Profiler()
     assert list(twin.stream([1, 9], 3, delegate=profiler)) == greedy(context, [1, 9], 3)
-    assert twin._kv_cache.state._values["past_key_values.0.encoder.key"] is keys
+    assert twin._kv_cache.values["past_key_values.0.encoder.key"] is keys
     kinds = [record.kind for record in profiler.records]
     assert kinds.count("MatMul") == 3 * 2 and kinds.count("Attention") == 3 * 2
     assert "TrueDivide" not in kinds  # attention scales the keys as it reads

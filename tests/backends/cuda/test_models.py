@@ -11,11 +11,13 @@ import serrano_py as sr
 from serrano_py import functions as F
 from serrano_py.cli import main
 from serrano_py.delegates import NumericsCheck, Profiler
+from serrano_py.generation import Generator
 from serrano_py.operators import ArgMaxOperator
 from serrano_py.training import SGD
 from tests.backends.cuda.networks import assert_near, by_numpy, encoder, residual_network, text
-from tests.compiler.checking import model_of, normal, run
+from tests.compiler.checking import assert_close, model_of, normal, run
 from tests.compiler.test_random_graphs import check_values
+from tests.generation import tiny
 from tests.onnx_io.families import test_strings
 from tests.onnx_io.families.tabular_nodes import assert_same
 from tests.operators.oracles import forbid_numpy_forms
@@ -163,3 +165,16 @@ def test_the_command_line_profiles_on_the_gpu(gpu, tmp_path, capsys):
 def test_strings_and_maps_stay_on_the_host(gpu):
     model, feeds = sr.load(test_strings.PIPELINE, mode=GPU), test_strings.request(5)
     assert_same(model.run(feeds).values(), sr.load(test_strings.PIPELINE).run(feeds).values())
+
+
+def test_a_generator_goes_on_from_a_cache_on_the_device(gpu):
+    generator, prompt = Generator(tiny.decoder(mode=sr.ComputationMode.GPU)), [3, 1, 4, 1, 5]
+    assert list(generator.stream(prompt, 4)) == tiny.greedy(prompt, 4)
+    assert list(generator.stream([*prompt[:4], 9], 3)) == tiny.greedy([*prompt[:4], 9], 3)
+    assert generator.reused == 4
+
+
+def test_precision_changes_nothing(gpu):
+    x, w = normal(3, 128), normal(128, 64)
+    model = model_of(lambda x: x @ w, x, mode=sr.ComputationMode.GPU, precision="int8")
+    assert_close(run(model, x), x @ w, 1e-4)

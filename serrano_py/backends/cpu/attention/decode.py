@@ -25,7 +25,7 @@ from serrano_py.backends.cpu.elementwise import elements
 from serrano_py.backends.cpu.gemm.microkernel import Accumulators
 from serrano_py.backends.cpu.gemm.operands import Panel, RegisterTile, Rows, Stack
 from serrano_py.backends.cpu.routines import Call, Emitter, Kernel
-from serrano_py.backends.cpu.tiling import Grid, Region, Strided
+from serrano_py.backends.cpu.tiling import Grid, Region, Strided, Units
 from serrano_py.codegen.shuffles import transposed
 from serrano_py.codegen.values import Value
 from serrano_py.core import sizes
@@ -90,7 +90,10 @@ def launch(
         cost=half,
         scratch=heads.depth * tile.nr * tile.dtype.itemsize,
     )
-    step.launch(Call(softmax, **operands), tiles=count, scratch=wanted * scratch, cost=0)
+    # The softmax and the final sum are so short that several heads go in a tile.
+    rows, totals = (_heads_of(count, heads.queries * n) for n in (keys, blocks * features // 8))
+    call = Call(softmax, units=rows, **operands)
+    step.launch(call, tiles=rows.tiles, scratch=wanted * scratch, cost=0)
     weigh = Call(
         weigh_values,
         grid=grid,
@@ -98,7 +101,11 @@ def launch(
         **operands,
     )
     step.launch(weigh, tiles=grid.tiles, cost=half)
-    step.launch(Call(finish, **operands), tiles=count, cost=0)
+    step.launch(Call(finish, units=totals, **operands), tiles=totals.tiles, cost=0)
+
+
+def _heads_of(count: Dim, cycles: Dim) -> Units:
+    return Units(count, cycles, tiling.split(tiling.ATTENTION_HEADS, count, cycles + 1))
 
 
 def _grid(heads: Heads, count: Dim) -> Grid:
@@ -191,10 +198,13 @@ def score(
         attention.multiply(Rows(q, heads.q.down, heads.queries), Panel(panel, heads.depth), scores)
 
 
-def softmax(k: Kernel, head: Value, /, attention: Attention, buffers: _Buffers) -> None:
+def softmax(
+    k: Kernel, tile: Value, /, attention: Attention, buffers: _Buffers, units: Units
+) -> None:
     heads = attention.heads
-    rows = Region(head * heads.queries, heads.queries, 0, heads.length)
-    attention.softmax(rows, buffers.scores_of(heads, head), k.scratch())
+    for head in units.in_tile(k, tile):
+        rows = Region(head * heads.queries, heads.queries, 0, heads.length)
+        attention.softmax(rows, buffers.scores_of(heads, head), k.scratch())
 
 
 def weigh_values(
@@ -222,11 +232,15 @@ def weigh_values(
                 sums.store(Strided(target.integer(), 0), k.size(0))
 
 
-def finish(k: Kernel, head: Value, /, attention: Attention, buffers: _Buffers) -> None:
+def finish(
+    k: Kernel, tile: Value, /, attention: Attention, buffers: _Buffers, units: Units
+) -> None:
     heads, lanes = attention.heads, attention.tile.lanes
-    total, size = buffers.partial_of(heads, head), heads.queries * buffers.features
-    for start in k.range(size, buffers.keys // KEY_BLOCK * size, size):
-        for index in k.range(0, size, lanes):
-            term = (total.start + (start + index)).load(lanes)
-            (total.start + index).store((total.start + index).load(lanes) + term)
-    attention.epilogue(Region(head * heads.queries, heads.queries, 0, heads.features), total, 0)
+    size = heads.queries * buffers.features
+    for head in units.in_tile(k, tile):
+        total = buffers.partial_of(heads, head)
+        for start in k.range(size, buffers.keys // KEY_BLOCK * size, size):
+            for index in k.range(0, size, lanes):
+                term = (total.start + (start + index)).load(lanes)
+                (total.start + index).store((total.start + index).load(lanes) + term)
+        attention.epilogue(Region(head * heads.queries, heads.queries, 0, heads.features), total, 0)
