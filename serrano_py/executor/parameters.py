@@ -14,21 +14,21 @@ import numpy as np
 
 from serrano_py.compiler.backend import Backend
 from serrano_py.core import inference
-from serrano_py.core.cancellation import current_run
+from serrano_py.core.cancellation import check_cancelled, current_run
 from serrano_py.core.dtypes import Array, dense
 from serrano_py.core.progress import Stage, through
 from serrano_py.core.stored_arrays import Weight
 from serrano_py.operators.elementwise import FormulaOperator
 from serrano_py.operators.integer_products import with_top_bit_flipped
 from serrano_py.operators.quantization import UINT8
-from serrano_py.operators.views import ReshapeOperator, TransposeOperator
+from serrano_py.operators.views import ReshapeOperator, SliceOperator, TransposeOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter, Repacking
 from serrano_py.plan.plan import Plan
 
-#: The bytes that repay a thread of their own. Each thread holds one more weight in two forms.
+#: The bytes that repay a thread of their own. Each holds one more weight, with all made from it.
 _BYTES_PER_THREAD, _MOST_THREADS = 8 << 20, 8
 
-#: The results of the NumPy forms that have been called, by `Derived.call`.
+#: The weights that have been read, and by `Derived.call` the results of the NumPy forms.
 _Done: TypeAlias = dict[Hashable, list[Array]]
 
 
@@ -79,7 +79,11 @@ class ParameterSet:
 
     def _kept(self, exprs: Sequence[ConstantExpr], backend: Backend) -> list[Any]:
         done: _Done = {}
-        return [backend.keep(self._derive(expr, done)) for expr in exprs]
+        kept = []
+        for expr in exprs:
+            check_cancelled()
+            kept.append(backend.keep(self._derive(expr, done)))
+        return kept
 
     def _all_tables(self) -> list[tuple[Plan, dict[ConstantExpr, Any]]]:
         plans = (reference() for reference in self._tables.keyrefs())
@@ -102,10 +106,11 @@ class ParameterSet:
         return expr.weight if isinstance(expr, Literal) else None
 
     def _evaluate(self, expr: ConstantExpr, done: _Done) -> Array:
-        if isinstance(expr, Literal):
-            return expr.array
-        if isinstance(expr, Parameter):
-            return self.weights[expr.name].array
+        if not isinstance(expr, Derived):
+            if expr not in done:  # once it is packed, reading it again would unpack it
+                stored = expr if isinstance(expr, Literal) else self.weights[expr.name]
+                done[expr] = [stored.array]
+            return done[expr][0]
         if expr.call not in done:
             inputs = [self._evaluate(each, done) for each in expr.inputs]
             done[expr.call] = inference.forward(expr.operator, inputs)
@@ -117,7 +122,8 @@ NO_PARAMETERS = ParameterSet({})
 
 
 def _largest_source(expr: ConstantExpr) -> ConstantExpr:
-    while isinstance(expr, Derived) and expr.inputs:
+    """The weight that `expr` is mostly made from. Each slice of a stack counts as one."""
+    while isinstance(expr, Derived) and expr.inputs and type(expr.operator) is not SliceOperator:
         expr = max(expr.inputs, key=_nbytes)
     return expr
 

@@ -5,7 +5,7 @@ program, plan, binding and schedule, and whether its inputs pass their checks. S
 has gone the whole way, all of those are kept in one record, and the next call with that signature
 only allocates its results and calls the kernels, on the caller's thread. If that is worth waking
 the pool for, the caller visits it (`executor/visits.py`). A model's steps on strings and maps
-do not stand in the way (`executor/stages.py`).
+do not stand in the way (`executor/stages.py`). Many such callers take turns (`pool/places.py`).
 
 A shortcut has no errors of its own. If anything is amiss, from a busy pool to an index that
 is out of range, it gives up, and the call is made again the ordinary way, which raises any error.

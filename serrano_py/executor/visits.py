@@ -1,6 +1,6 @@
 """Letting a sync caller work on its own run, as a *guest* of the pool (`pool/walker.py`).
 
-The caller takes the place of a sleeping worker, which saves waking that worker and then being woken
+The caller stands in for a sleeping worker, which saves waking that worker and then being woken
 by it. But a guest hears no signal or cancellation, and it can leave only between two tiles. So an
 ordinary run visits only if all its tiles are short.
 

@@ -160,7 +160,7 @@ class Runner:
         return self._shortcuts.find(_asked(None, False, self.graph.inputs), inputs, only_tiny=False)
 
     def compute(self, run: ActiveRun, call: Call) -> Awaitable[tuple[Arrays, Arrays]]:
-        """The work of every call: its outputs, and its gradients if there is an `of`."""
+        """`answer`, for a call whose arguments are as the user gave them."""
         self.accept(call)
         return self.answer(run, call)
 
@@ -178,6 +178,7 @@ class Runner:
         call.gpus, call.reads_gpu = tuple(gpus), bool(gpus)
 
     async def answer(self, run: ActiveRun, call: Call) -> tuple[Arrays, Arrays]:
+        """The work of every call: its outputs, and its gradients if there is an `of`."""
         # Say what the call asks for, and find or make the program for that.
         request = self._request(run, call)
         while (program := self._programs.get(request)) is None:

@@ -169,7 +169,7 @@ class StateHold:
                     f"The output {output!r} has the shape {after[name].shape},"
                     f" and the input {name!r} must have {x.shape}."
                 )
-        self._after = self._before | after
+        self._after = after
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         state = self._state

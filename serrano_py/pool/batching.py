@@ -64,7 +64,7 @@ class BatchQueue:
         #: How many runs in a row have found no other here.
         self._lone_joins = _LONE_JOINS
         #: Runs that found no company, and went alone as guests of the pool. They are company for
-        #: the next, or a pool with a place for every caller would never see a batch.
+        #: the next, or a pool with a worker for every caller would never see a batch.
         self.guests: set[Member] = set()
 
     @property

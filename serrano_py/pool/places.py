@@ -50,8 +50,12 @@ class Places:
             if has_turn and place.lock.acquire(blocking=False):
                 return place
         place = self._free_or_next()
-        with place.queue:
-            place.lock.acquire()
+        try:
+            with place.queue:
+                place.lock.acquire()
+        except BaseException:  # such as a timeout of gevent's
+            self.callers.remove(thread)
+            raise
         place.thread, place.turn_ends = thread, time.perf_counter() + _TURN_SECONDS
         return place
 

@@ -10,7 +10,7 @@ time over the number of contenders. Without that, a stream of short runs would a
 same point, and a long run that is past it would never be served again.
 
 Handing a run over and getting it back takes two wake-ups, which is more than many runs' work. So a
-sync caller may `visit` a pool that has nothing else to do. As a *guest* it takes the place of a
+sync caller may `visit` a pool that has nothing else to do. As a *guest* it stands in for a
 sleeping worker, which stays asleep meanwhile, so no more threads work than the pool has. The others
 help it, and then stay awake for a moment, since a script's next call comes soon. A guest serves no
 other run and hears no cancellation. So it leaves its run to the workers as soon as other work
@@ -172,7 +172,7 @@ class _WalkerWriter:
         fn, pool = self.fn, self.pool
         guest, run = Record(WorkerState, address), RunRecord(newcomer)
         self._lock()
-        # Whatever waits for a thread has come first, and must not find the places taken by guests.
+        # Whatever waits for a thread has come first, and must not find the vacancies all taken.
         with fn.when((pool.work != 0) | (pool.vacancies == 0)):
             self._return(Visit.REFUSED)
         # Such a run is not worth a wake-up, unless it is one of a series that will share that.

@@ -1,8 +1,9 @@
 """What `precision=` and `unpad=` save and what they cost, against the same model without them.
 
-The texts are the sentences of Python's language reference, as `pydoc` has it. The images are crops
-of scikit-learn's two sample photographs. A decoder reads its text through a `State`, so that its
-keys and values are rounded as they are in a conversation.
+The texts are the sentences of Python's language reference, as `pydoc` has it, so they change a
+little with Python's version. The images are crops of scikit-learn's two sample photographs. A
+decoder reads its text through a `State`, so that its keys and values are rounded as they are in a
+conversation.
 """
 
 import re
@@ -41,7 +42,7 @@ def agreement(logits, exact):
 
 
 class Encoder:
-    title, name, options = f"MiniLM, {BATCH} padded sentences", "minilm", PRECISIONS | UNPADDED
+    name, options = "minilm", PRECISIONS | UNPADDED
 
     def __init__(self):
         tokenizer, texts = tokenizer_of("Xenova/all-MiniLM-L6-v2"), sentences()[:SENTENCES]
@@ -53,15 +54,16 @@ class Encoder:
             self.batches.append(
                 {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
             )
+        padding = 1 - self.batches[0]["attention_mask"].mean()
+        self.title = f"MiniLM, {BATCH} sentences with {padding:.0%} padding"
 
     def timed(self, model):
         return lambda: model.run(self.batches[0])
 
     def results(self, model):
         def embeddings(feeds):
-            return (model.run(feeds)["last_hidden_state"] * feeds["attention_mask"][..., None]).sum(
-                1
-            )
+            states = model.run(feeds)["last_hidden_state"]
+            return (states * feeds["attention_mask"][..., None]).sum(1)
 
         return np.concatenate([*map(embeddings, self.batches)])
 

@@ -53,7 +53,7 @@ WINOGRAD_FILTERS = Grain(most=45_000_000, per_worker=2)
 DEPTHWISE_PIXELS = Grain(most=1 << 21, least=1 << 16, per_worker=4)
 #: The queries of one head in prefill. Each tile packs that head's keys and values anew.
 ATTENTION_QUERIES = Grain(per_worker=4, longest=384, shortest=48)
-#: Such parts of heads, in cycles. Only the smallest share a tile.
+#: Heads, or such parts of them, in cycles. Only the smallest share a tile.
 ATTENTION_HEADS = Grain(most=5_000)
 #: The keys in decoding. The work of each is the number of heads in the tile.
 ATTENTION_KEYS = Grain(most=4096, per_worker=2)

@@ -102,7 +102,7 @@ def fuse_into_attention(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
 
 def _is_cache(trace: Trace, x: Symbol) -> bool:
     made = x.operation
-    if made is None:  # a run with a state may also be fed caches that do not grow: an encoder's
+    if made is None:  # a generator's run may also be fed caches that do not grow: an encoder's
         return bool(trace.options.carried) and trace.is_feed(x) and x.ndim > 2
     if not isinstance(made.operator, ConcatOperator):
         return False

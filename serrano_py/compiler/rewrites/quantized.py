@@ -1,4 +1,4 @@
-"""Integer products for graphs in the QDQ format, which dequantize both sides of a float product.
+"""Integer products and convolutions for the QDQ format, which dequantizes both of their sides.
 
 A scale that does not change along the inner axis can be factored out of the sum, which leaves a sum
 of integers. That one is exact, so the result differs from the graph's only by fewer roundings.

@@ -91,7 +91,8 @@ def launch(
         scratch=heads.depth * tile.nr * tile.dtype.itemsize,
     )
     # The softmax and the final sum are so short that several heads go in a tile.
-    rows, totals = (_heads_of(count, heads.queries * n) for n in (keys, blocks * features // 8))
+    rows = _heads_of(count, cycles=heads.queries * keys)
+    totals = _heads_of(count, cycles=heads.queries * blocks * (features // tile.lanes))
     call = Call(softmax, units=rows, **operands)
     step.launch(call, tiles=rows.tiles, scratch=wanted * scratch, cost=0)
     weigh = Call(
@@ -199,10 +200,10 @@ def score(
 
 
 def softmax(
-    k: Kernel, tile: Value, /, attention: Attention, buffers: _Buffers, units: Units
+    k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, units: Units
 ) -> None:
     heads = attention.heads
-    for head in units.in_tile(k, tile):
+    for head in units.in_tile(k, number):
         rows = Region(head * heads.queries, heads.queries, 0, heads.length)
         attention.softmax(rows, buffers.scores_of(heads, head), k.scratch())
 
@@ -233,11 +234,11 @@ def weigh_values(
 
 
 def finish(
-    k: Kernel, tile: Value, /, attention: Attention, buffers: _Buffers, units: Units
+    k: Kernel, number: Value, /, attention: Attention, buffers: _Buffers, units: Units
 ) -> None:
     heads, lanes = attention.heads, attention.tile.lanes
     size = heads.queries * buffers.features
-    for head in units.in_tile(k, tile):
+    for head in units.in_tile(k, number):
         total = buffers.partial_of(heads, head)
         for start in k.range(size, buffers.keys // KEY_BLOCK * size, size):
             for index in k.range(0, size, lanes):
