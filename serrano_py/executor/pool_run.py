@@ -92,13 +92,17 @@ class PoolRun(PlanRun):
             return False
         if self.batches is not None and self.batches.has_company:
             return False  # it had better join a batch
+        if self._log is not None:
+            # A watched run is never left: its ledger, and its timeline, have as many threads as the
+            # pool has workers. So its guest must see it to the end, and that must come soon.
+            return self.is_brief
         return self.schedule.is_only_kernels and has_short_tiles(self._bound, self.schedule)
 
     def _visit(self) -> int:
         """Work on the run as a guest of the pool, if it may. Returns a `Visit`."""
         if not self._may_visit():
             return Visit.REFUSED
-        pool, self._state.can_be_left = self._run.admission.pool, True
+        pool, self._state.can_be_left = self._run.admission.pool, self._log is None
         guests = set() if self.batches is None else self.batches.guests
         pool.keep(self)
         try:

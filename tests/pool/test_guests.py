@@ -66,6 +66,15 @@ def test_no_more_threads_work_than_the_pool_has(workers, visits):
             assert threading.get_ident() in threads and len(threads) <= workers
 
 
+def test_a_watched_run_is_not_left(visits):
+    with sr.Scheduler(2) as scheduler:
+        model = three_steps(scheduler)
+        scheduler._admission.pool._state.welcome = 0
+        y = until_visited(visits, lambda: model.run(feeds(), delegate=Profiler()))["y"]
+        np.testing.assert_array_equal(y, EXPECTED)
+        assert visits[-1] == Visit.OVER
+
+
 def test_a_bad_index_is_the_same_error(visits):
     with sr.Scheduler(2) as scheduler:
         model = three_steps(scheduler)
