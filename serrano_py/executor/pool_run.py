@@ -93,8 +93,8 @@ class PoolRun(PlanRun):
         if self.batches is not None and self.batches.has_company:
             return False  # it had better join a batch
         if self._log is not None:
-            # A watched run is never left: its ledger, and its timeline, have as many threads as the
-            # pool has workers. So its guest must see it to the end, and that must come soon.
+            # A guest that leaves is replaced by a worker, so the timeline would show one thread
+            # more than the pool has. A watched run therefore visits only if it should end in time.
             return self.is_brief
         return self.schedule.is_only_kernels and has_short_tiles(self._bound, self.schedule)
 
@@ -102,7 +102,7 @@ class PoolRun(PlanRun):
         """Work on the run as a guest of the pool, if it may. Returns a `Visit`."""
         if not self._may_visit():
             return Visit.REFUSED
-        pool, self._state.can_be_left = self._run.admission.pool, self._log is None
+        pool, self._state.can_be_left = self._run.admission.pool, True
         guests = set() if self.batches is None else self.batches.guests
         pool.keep(self)
         try:

@@ -247,7 +247,7 @@ class Pool(RunList):
         """Work on a run of kernels on this thread, helped by the workers. Returns a `Visit`.
 
         For a run that `can_be_left`, call `keep` before, and `take_over` if it has been left. Any
-        other that nobody watches is stopped, with no fault, when it outstays its welcome.
+        other is stopped, with no fault, when it outstays its welcome.
         """
         guest = _Guest.borrow()
         outcome = guest.walker.visit(self.address, guest.address, address, may_run_inline)

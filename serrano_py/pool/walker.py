@@ -189,8 +189,7 @@ class _WalkerWriter:
             loop.leave_if(run.retired != 0)
             others_wait, is_late = pool.work > run.open_tiles, now > deadline
             loop.leave_if((run.can_be_left != 0) & (others_wait | is_late))
-            # A watched run finishes here. It could not begin again, since its ledger only grows.
-            with fn.when(is_late & (run.remaining != 0) & (run.ledger == 0)):
+            with fn.when(is_late & (run.remaining != 0)):  # and nobody could wait for it
                 self._stop(run)
                 loop.leave_if(self._retire_if_over(run))
             with fn.when(must_wait := run.depth == 0):

@@ -55,6 +55,7 @@ def until_visited(visits, function):
 def test_no_more_threads_work_than_the_pool_has(workers, visits):
     with sr.Scheduler(workers) as scheduler:
         model = three_steps(scheduler)
+        scheduler._admission.pool._state.welcome = 10**15  # however busy the machine is
 
         def threads_of_a_run():
             y = model.run(feeds(), delegate=(profiler := Profiler()))["y"]
@@ -66,13 +67,19 @@ def test_no_more_threads_work_than_the_pool_has(workers, visits):
             assert threading.get_ident() in threads and len(threads) <= workers
 
 
-def test_a_watched_run_is_not_left(visits):
+def test_a_watched_run_that_outlasts_its_estimate_is_left_to_the_workers(visits):
+    """Or it could not be cancelled, and would keep other runs waiting."""
+
+    def run():
+        y = model.run(feeds(), delegate=(profiler := Profiler()))["y"]
+        np.testing.assert_array_equal(y, EXPECTED)
+        return sorted(record.label for record in profiler.records)
+
     with sr.Scheduler(2) as scheduler:
         model = three_steps(scheduler)
+        steps = run()
         scheduler._admission.pool._state.welcome = 0
-        y = until_visited(visits, lambda: model.run(feeds(), delegate=Profiler()))["y"]
-        np.testing.assert_array_equal(y, EXPECTED)
-        assert visits[-1] == Visit.OVER
+        assert until_visited(visits, run) == steps and visits[-1] == Visit.LEFT
 
 
 def test_a_bad_index_is_the_same_error(visits):
