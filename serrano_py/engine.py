@@ -25,6 +25,7 @@ from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
 from serrano_py.graph.values import interpret
 from serrano_py.models.model import adopting
+from serrano_py.models.options import ModelOptions
 from serrano_py.onnx_io import protos
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
@@ -69,7 +70,7 @@ class Runtime:
         return _by_shortcut(op, inputs) or run_blocking(_run_of(op), _call, op, inputs)
 
     def evaluate(self, symbol: Symbol, feeds: Mapping[str, Any]) -> Array:
-        model = adopting(symbol.graph.copy(), warm=False)
+        model = adopting(symbol.graph.copy(), ModelOptions(), warm=False)
         symbol.graph.draws.count += any(each.operator._is_random for each in ancestors([symbol]))
         return model.run(feeds, [symbol.name])[symbol.name]
 

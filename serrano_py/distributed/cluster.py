@@ -60,7 +60,7 @@ class ClusterModel:
         """
         if self._client.asynchronous:
             raise InputError("map would block the event loop of its own client: use map_async.")
-        listeners = listeners_of(runner_of(self._model).delegate, delegate)
+        listeners = listeners_of(runner_of(self._model).options.delegate, delegate)
         for listener in listeners:
             listener.refuse_async()
         return iterate(self._results(Blocking(), batches, listeners))
@@ -70,7 +70,7 @@ class ClusterModel:
     ) -> AsyncGenerator[Arrays, None]:
         """Like `map`, for `async for`. The batches may come from an async iterable too."""
         return self._results(
-            Awaiting(), batches, listeners_of(runner_of(self._model).delegate, delegate)
+            Awaiting(), batches, listeners_of(runner_of(self._model).options.delegate, delegate)
         )
 
     def _results(

@@ -47,9 +47,8 @@ class RemoteModel:
 
     async def send(self, model: Model) -> None:
         """With cloudpickle, so that a user's operators need not be importable on the workers."""
-        runner = runner_of(model)
-        options = runner.portable_options
-        pickled = await asyncio.to_thread(lambda: cloudpickle.dumps((model.graph, *options)))
+        options = runner_of(model).options.portable
+        pickled = await asyncio.to_thread(lambda: cloudpickle.dumps((model.graph, options)))
         await self._client.run_on_scheduler(install, self._name, self._client.id, pickled)
 
     async def serves(self, model: Model) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import pickle
 import threading
 import time
@@ -48,8 +49,9 @@ class Replica(distributed.WorkerPlugin):
         """Compiled by the first task, since `setup` runs on the worker's event loop."""
         with self._lock:
             if self._model is None:
-                graph, *options = pickle.loads(self._pickled)
-                self._model = adopting(graph, Scheduler(self._threads), *options)
+                graph, options = pickle.loads(self._pickled)
+                scheduler = Scheduler(self._threads)
+                self._model = adopting(graph, dataclasses.replace(options, scheduler=scheduler))
                 self._pickled = b""
             return self._model
 

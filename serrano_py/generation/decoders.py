@@ -18,7 +18,6 @@ from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError, ModelError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.specs import TensorSpec
-from serrano_py.executor.feeds import claim_named
 from serrano_py.executor.growing import GrowingArray, shortened
 from serrano_py.generation.context import Context, context_of
 from serrano_py.generation.reuse import Proofs, Prover
@@ -142,11 +141,8 @@ class Decoder:
         feeds = {x: make(tokens, start) for x, make in _FED.items() if x in self._inputs}
         # Only a run from the empty cache sets the encoder's tensors.
         carry = self._carried_later if start else self._carried_first
-        call = Call(
-            {**feeds, **context.feeds, **kv_cache.values}, _LOGITS, carry=carry, last_position=True
-        )
-        if runner.mode is ComputationMode.GPU:  # where a cache stays, unlike the other feeds
-            call.reads_gpu = bool(claim_named(kv_cache.values, "Input"))
+        call = Call({**feeds, **context.feeds}, _LOGITS, carry=carry, last_position=True)
+        call.feed_carried(kv_cache.values, runner.options.mode is ComputationMode.GPU)
         outputs, _ = await runner.answer(run, call)
         values = {**kv_cache.values, **{x: outputs[y] for x, y in carry}}
         if not start:  # only a carried input can be fed an array with room to grow

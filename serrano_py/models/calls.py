@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from serrano_py.core.errors import InputError
+from serrano_py.executor.feeds import claim_named
 
 
 @dataclass(slots=True)
@@ -29,6 +30,12 @@ class Call:
     gpus: tuple[int, ...] = ()
     #: Whether any feed is on a GPU, be it the caller's or a state's.
     reads_gpu: bool = False
+
+    def feed_carried(self, values: Mapping[str, Any], may_be_on_gpu: bool = True) -> None:
+        """Add what an earlier call has left. It moves to this call's device, wherever it is."""
+        if may_be_on_gpu and claim_named(values, "Input"):
+            self.reads_gpu = True
+        self.feeds = {**self.feeds, **values}
 
     @property
     def is_plain(self) -> bool:

@@ -36,9 +36,9 @@ def inlined(
 ) -> dict[str, Any]:
     """What `Model.run` gives, as handles."""
     names = None if outputs is None else names_in(outputs)
-    if runner.unpad is not None:
+    if runner.options.unpad is not None:
         raise InputError("A model that unpads cannot be inlined in a function: load it without.")
-    if runner.precision != "float32":
+    if runner.options.precision != "float32":
         raise InputError(
             "A model with a precision cannot be inlined in a function: load it without."
         )

@@ -7,20 +7,21 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextvars import copy_context
-from typing import Any
+from typing import NamedTuple
 
 import anyio
 import anyio.to_thread
 
-from serrano_py.backends.devices import backend_for, check_mode, device_for
+from serrano_py.backends.devices import backend_for, device_for
 from serrano_py.core.cancellation import Stopped, current_run
 from serrano_py.core.delegation import Delegates
 from serrano_py.core.modes import ComputationMode, Precision
 from serrano_py.core.progress import observer
 from serrano_py.models.model import Model, adopting
+from serrano_py.models.options import ModelOptions
 from serrano_py.onnx_io.custom import OperatorFactory
 from serrano_py.onnx_io.files import Source
-from serrano_py.onnx_io.reader import reading
+from serrano_py.onnx_io.reader import Inspector, reading
 from serrano_py.runs.listeners import LOAD_PROGRESS, callbacks, listeners_of
 from serrano_py.serving.scheduler import Scheduler
 
@@ -45,17 +46,8 @@ def load(
     yours. It takes a node's attributes as keywords, and returns an operator, or any function
     of symbols.
     """
-    listeners = listeners_of(delegate)
-    for listener in listeners:
-        listener.refuse_async([LOAD_PROGRESS])
-
-    def tell(fraction: float) -> None:
-        for callback in callbacks(listeners, LOAD_PROGRESS):
-            callback.call(fraction)
-
-    return _load(
-        tell, source, operators, scheduler, mode, optimize, fast_math, delegate, unpad, precision
-    )
+    options = ModelOptions(scheduler, mode, optimize, fast_math, delegate, unpad, precision)
+    return Load(source, operators, options).blocking()
 
 
 async def load_async(
@@ -72,9 +64,8 @@ async def load_async(
 ) -> Model:
     """Like `load`, on another thread. Cancelling the call stops the work."""
     watchers = callbacks(listeners_of(delegate), LOAD_PROGRESS)
-    loading = _Loading(
-        source, operators, scheduler, mode, optimize, fast_math, delegate, unpad, precision
-    )
+    options = ModelOptions(scheduler, mode, optimize, fast_math, delegate, unpad, precision)
+    loading = _Loading(Load(source, operators, options))
     try:
         while (fraction := await loading.next_fraction()) is not None:
             for callback in watchers:
@@ -87,35 +78,53 @@ async def load_async(
     return loading.result()
 
 
-def _load(
-    tell: Callable[[float], None], source: Source, operators: Mapping[str, OperatorFactory] | None,
-    scheduler: Scheduler | None, mode: ComputationMode, *options: Any,
-) -> Model:  # fmt: skip
-    check_mode(mode)
-    backend_for(device_for(mode))  # a missing device is reported before a long read
-    told, outside = 0.0, copy_context()
+class Load(NamedTuple):
+    """A model that is yet to be read and compiled."""
 
-    def report(fraction: float) -> None:
-        nonlocal told
-        is_own = current_run.get() is outside.get(current_run)  # and not of a run within the load
-        if is_own and fraction >= told + _LEAST_PROGRESS:
-            try:
-                # A delegate may compile things too, under none of this load's assumptions.
-                outside.run(tell, told := fraction)
-            except Exception as error:
-                raise _DelegateFailure(error) from None
+    source: Source
+    operators: Mapping[str, OperatorFactory] | None
+    options: ModelOptions
+    #: Is shown the file's structure before anything is made of it, and may refuse it.
+    inspect: Inspector | None = None
 
-    tell(0.0)
-    token = observer.set(report)
-    try:
-        with reading(source, operators) as graph:
-            model = adopting(graph, scheduler, mode, *options)
-    except _DelegateFailure as failure:
-        raise failure.args[0] from failure.args[0].__cause__
-    finally:
-        observer.reset(token)
-    tell(1.0)
-    return model
+    def blocking(self) -> Model:
+        """Do it on this thread, which also calls the delegates."""
+        listeners = listeners_of(self.options.delegate)
+        for listener in listeners:
+            listener.refuse_async([LOAD_PROGRESS])
+
+        def tell(fraction: float) -> None:
+            for callback in callbacks(listeners, LOAD_PROGRESS):
+                callback.call(fraction)
+
+        return self.telling(tell)
+
+    def telling(self, tell: Callable[[float], None]) -> Model:
+        """Do it, and `tell` the fraction that is done, from 0 to 1."""
+        backend_for(device_for(self.options.mode))  # so a missing GPU is reported before the read
+        told, outside = 0.0, copy_context()
+
+        def report(fraction: float) -> None:
+            nonlocal told
+            is_own = current_run.get() is outside.get(current_run)  # not of a run within the load
+            if is_own and fraction >= told + _LEAST_PROGRESS:
+                try:
+                    # A delegate may compile things too, under none of this load's assumptions.
+                    outside.run(tell, told := fraction)
+                except Exception as error:
+                    raise _DelegateFailure(error) from None
+
+        tell(0.0)
+        token = observer.set(report)
+        try:
+            with reading(self.source, self.operators, self.inspect) as graph:
+                model = adopting(graph, self.options)
+        except _DelegateFailure as failure:
+            raise failure.args[0] from failure.args[0].__cause__
+        finally:
+            observer.reset(token)
+        tell(1.0)
+        return model
 
 
 class _DelegateFailure(BaseException):
@@ -125,16 +134,16 @@ class _DelegateFailure(BaseException):
 class _Loading:
     """A load on a thread of its own, which does not wait for its delegates."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, load: Load) -> None:
         self.stopped = False
         self._fractions: queue.SimpleQueue[float | None] = queue.SimpleQueue()
         self._outcome = Future[Model]()
-        threading.Thread(target=copy_context().run, args=(self._work, *arguments)).start()
+        threading.Thread(target=copy_context().run, args=(self._work, load)).start()
 
-    def _work(self, *arguments: Any) -> None:
+    def _work(self, load: Load) -> None:
         current_run.set(self)
         try:
-            self._outcome.set_result(_load(self._fractions.put, *arguments))
+            self._outcome.set_result(load.telling(self._fractions.put))
         except Stopped:
             self._outcome.cancel()
         except BaseException as error:

@@ -20,6 +20,7 @@ from serrano_py.models.calls import Call, names_in
 from serrano_py.models.inlining import inlined
 from serrano_py.models.maps.consumers import iterate
 from serrano_py.models.maps.local import AwaitingMap, BlockingMap
+from serrano_py.models.options import ModelOptions
 from serrano_py.models.parameter_values import ParameterValues
 from serrano_py.models.requests import keep_only
 from serrano_py.models.runner import Arrays, Runner
@@ -60,9 +61,8 @@ class Model:
             raise InputError(
                 f"Model takes a Graph, not a {type(graph).__name__}: for a file, call load."
             )
-        self._adopt(
-            Runner(graph.copy(), scheduler, mode, optimize, fast_math, delegate, unpad, precision)
-        )
+        options = ModelOptions(scheduler, mode, optimize, fast_math, delegate, unpad, precision)
+        self._adopt(Runner(graph.copy(), options))
         self._runner.warm_up()
 
     def _adopt(self, runner: Runner) -> None:
@@ -224,7 +224,7 @@ class Model:
         save(graph, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return adopting, (self.graph, None, *self._runner.portable_options)
+        return adopting, (self.graph, self._runner.options.portable)
 
     def __repr__(self) -> str:
         return f"<Model: {list(self._runner.graph.inputs)} -> {list(self._runner.graph.outputs)}>"
@@ -246,21 +246,10 @@ def derived_from(model: Model, make: Callable[[Model], T]) -> T:
     return cast(T, model._derived.get(make) or model._derived.setdefault(make, make(model)))
 
 
-def adopting(
-    graph: Graph,
-    scheduler: Scheduler | None = None,
-    mode: ComputationMode = ComputationMode.AUTO,
-    optimize: bool = True,
-    fast_math: bool = False,
-    delegate: Delegates = None,
-    unpad: str | None = None,
-    precision: Precision = "float32",
-    *,
-    warm: bool = True,
-) -> Model:
+def adopting(graph: Graph, options: ModelOptions, *, warm: bool = True) -> Model:
     """A model of a graph that nobody else has, which it need not copy."""
     model = Model.__new__(Model)
-    model._adopt(Runner(graph, scheduler, mode, optimize, fast_math, delegate, unpad, precision))
+    model._adopt(Runner(graph, options))
     if warm:
         model._runner.warm_up()
     return model

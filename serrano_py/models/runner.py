@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Awaitable, Collection, Hashable, Iterable, Sequence
-from typing import Any, cast, get_args
+from typing import Any, cast
 
-from serrano_py.backends.devices import check_mode, device_for
+from serrano_py.backends.devices import device_for
 from serrano_py.core.caches import BoundedCache
 from serrano_py.core.containers import unboxed
 from serrano_py.core.delegation import Delegates
@@ -19,7 +19,6 @@ from serrano_py.core.device_arrays import Data, exported
 from serrano_py.core.dtypes import Array
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
-from serrano_py.core.modes import ComputationMode, Precision
 from serrano_py.core.stored_arrays import Weight
 from serrano_py.core.tensor import as_array
 from serrano_py.executor.execute import execute
@@ -38,6 +37,7 @@ from serrano_py.graph.control import all_operations
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.symbol import Symbol
 from serrano_py.models.calls import Call, names_in, upstream_in
+from serrano_py.models.options import ModelOptions
 from serrano_py.models.requests import Program, Request, inputs_for, program_for
 from serrano_py.plan.plan import BoundPlan
 from serrano_py.plan.segment import DRAW
@@ -48,7 +48,7 @@ from serrano_py.runs.builds import build
 from serrano_py.runs.gates import Gate
 from serrano_py.runs.listeners import listeners_of
 from serrano_py.runs.run import logs_of
-from serrano_py.serving.scheduler import Scheduler, admission_of
+from serrano_py.serving.scheduler import admission_of
 
 Arrays = dict[str, Array]
 
@@ -59,29 +59,15 @@ _NONE_FED = frozenset[str]()
 class Runner:
     """A model's graph, which must not be changed, its parameters and its cached programs."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        scheduler: Scheduler | None,
-        mode: ComputationMode,
-        optimize: bool,
-        fast_math: bool,
-        delegate: Delegates,
-        unpad: str | None,
-        precision: Precision,
-    ) -> None:
+    def __init__(self, graph: Graph, options: ModelOptions) -> None:
         """Take `graph` over. Its parameters' arrays move out, so that packing can free them."""
-        if scheduler is not None and not isinstance(scheduler, Scheduler):
-            raise InputError(f"scheduler must be a Scheduler, not {scheduler!r}.")
-        self.graph, self.scheduler, self.delegate = graph, scheduler, delegate
-        listeners_of(delegate)  # a bad one is an error now, and not in every run
-        check_mode(mode)
-        if not isinstance(precision, str) or precision not in get_args(Precision):
-            raise InputError(f"precision must be one of {get_args(Precision)}, not {precision!r}.")
-        self.mode, self.precision = mode, precision
-        self.optimize, self.fast_math = bool(optimize), bool(fast_math)
-        self._plain_request = Request(device_for(mode), self.optimize, self.fast_math, precision)
-        self.unpad = unpad
+        self.graph, self.options = graph, options
+        self._plain_request = Request(
+            device_for(options.mode),
+            bool(options.optimize),
+            bool(options.fast_math),
+            options.precision,
+        )
         weights = {}
         for name, symbol in graph.parameters.items():
             assert symbol.stored is not None
@@ -100,37 +86,33 @@ class Runner:
         self._late_inputs = {name: x for name, x in graph.inputs.items() if is_late(x.dtype)}
         self._restart()
         restart_after_fork(self)
-        if unpad is not None:
+        if options.unpad is not None:
             self._add_program(self._plain_request)  # a model that does not suit is an error now
 
     def _restart(self) -> None:
         #: `gate` serializes the runs that assign, and `_lock` guards the swap of the parameters.
         self.gate, self._lock = Gate(), threading.Lock()
 
-    @property
-    def portable_options(self) -> tuple[Any, ...]:
-        """The constructor's arguments after the scheduler, for a copy in another process."""
-        return self.mode, self.optimize, self.fast_math, None, self.unpad, self.precision
-
     def warm_up(self) -> None:
         """Compile for the likeliest shapes now, so that the first run need not."""
         program = self._add_program(self._plain_request)
+        workers = admission_of(self.options.scheduler).workers
         with contextlib.suppress(InputError):  # no guess fits every model; its first run plans
-            self.parameters.prepare(program.plans.plan(None), admission_of(self.scheduler).workers)
+            self.parameters.prepare(program.plans.plan(None), workers)
         for weight in self.parameters.weights.values():
             weight.leave_file()
 
     def new_run(self, delegate: Delegates) -> ActiveRun:
         """A run on the model's scheduler, which its delegates watch, and `delegate` too."""
-        is_watched = self.delegate is not None or delegate is not None
-        listeners = listeners_of(self.delegate, delegate) if is_watched else ()
-        return ActiveRun(admission_of(self.scheduler), listeners, self._node_listeners)
+        is_watched = self.options.delegate is not None or delegate is not None
+        listeners = listeners_of(self.options.delegate, delegate) if is_watched else ()
+        return ActiveRun(admission_of(self.options.scheduler), listeners, self._node_listeners)
 
     def by_shortcut(
         self, feeds: Any, outputs: Any, training: bool, delegate: Delegates, only_tiny: bool = False
     ) -> Arrays | None:
         """The results of a short call that nobody watches, if one like it has been made."""
-        is_watched = delegate is not None or self.delegate is not None
+        is_watched = delegate is not None or self.options.delegate is not None
         may_have = self._shortcuts.has_tiny if only_tiny else self._shortcuts.has_any
         if is_watched or not may_have or type(feeds) is not dict:
             return None
@@ -140,7 +122,7 @@ class Runner:
             outputs = names_in(outputs)
         inputs = self._converted(feeds) if self._late_inputs else [*feeds.values()]
         shortcut = self._shortcuts.find(_asked(outputs, training, feeds), inputs, only_tiny)
-        admission = admission_of(self.scheduler)
+        admission = admission_of(self.options.scheduler)
         if shortcut and (arrays := shortcut.run(inputs, self.parameters, admission)):
             return dict(zip(shortcut.names, arrays))  # noqa: B905
         return None
@@ -245,15 +227,15 @@ class Runner:
         return named, dict(zip(program.gradients, results)) if call.of else {}  # noqa: B905
 
     def _request(self, run: ActiveRun, call: Call) -> Request:
-        defaults, of = self.graph.defaults, call.of
+        plain, defaults, of = self._plain_request, self.graph.defaults, call.of
         is_special = call.gpus or call.training or call.carry or run.listeners or defaults or of
         if not is_special and call.outputs is None:
-            return self._plain_request
+            return plain
         return Request(
-            device_for(self.mode, call.gpus),
-            self.optimize and not any(each.sees_every_node for each in run.listeners),
-            self.fast_math,
-            "float32" if of or call.training else self.precision,
+            device_for(self.options.mode, call.gpus),
+            plain.optimize and not any(each.sees_every_node for each in run.listeners),
+            plain.fast_math,
+            "float32" if of or call.training else plain.precision,
             bool(call.training),
             call.outputs,
             frozenset(defaults.keys() & call.feeds.keys()) if defaults else _NONE_FED,
@@ -264,14 +246,15 @@ class Runner:
         )
 
     def _add_program(self, request: Request) -> Program:
-        found = self._programs.get(request)
-        return found or self._programs.put(request, program_for(self.graph, request, self.unpad))
+        return self._programs.get(request) or self._programs.put(
+            request, program_for(self.graph, request, self.options.unpad)
+        )
 
     def inputs_for(self, outputs: tuple[str, ...] | None) -> Collection[str]:
         if outputs is None:
             return self.graph.inputs | self.graph.defaults
         found = self._needs.get(outputs)
-        mask = [] if self.unpad is None else [self.unpad]
+        mask = [] if self.options.unpad is None else [self.options.unpad]
         return found or self._needs.put(outputs, inputs_for(self.graph, outputs).union(mask))
 
     def parameter(self, name: str) -> Symbol:

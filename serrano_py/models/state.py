@@ -14,7 +14,7 @@ from serrano_py.core.device_arrays import DeviceArray, exported
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import restart_after_fork
 from serrano_py.core.tensor import as_data
-from serrano_py.executor.feeds import claim_named, fitted
+from serrano_py.executor.feeds import fitted
 from serrano_py.executor.growing import GrowingArray, plain
 from serrano_py.graph.symbol import Symbol
 from serrano_py.models.calls import Call
@@ -145,9 +145,7 @@ class StateHold:
             raise InputError(f"The input {clashes[0]!r} comes from the state, and cannot be fed.")
         await run.wait_for(state._gate, self._ticket)
         self._before = state._values
-        # The carried values move to the run's device, and take no part in choosing it.
-        call.reads_gpu |= bool(claim_named(self._before, "Input"))
-        call.feeds = call.feeds | self._before
+        call.feed_carried(self._before)
         outputs, _ = await runner.answer(run, call)
         await self._keep(outputs, call)
         return outputs

@@ -7,17 +7,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 
 from serrano_py.backends.devices import device_for
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
-from serrano_py.models.loading import load
+from serrano_py.models.loading import Load
 from serrano_py.models.model import Model, runner_of
+from serrano_py.models.options import ModelOptions
 from serrano_py.onnx.declarations import Declarations, ModelMetadata, NodeArg
 from serrano_py.onnx.options import FixedAxes, SessionOptions, unsupported
 from serrano_py.onnx.probes import refuse_adapters, refuse_added_weights
 from serrano_py.onnx.providers import CPU, CUDA, ProviderOptions, Providers, chosen_provider
-from serrano_py.onnx_io.files import Source, opened
+from serrano_py.onnx_io.files import Source
 
 #: Keywords of ONNX Runtime's constructor that only steer its own optimizer and providers.
 _IGNORED_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
@@ -49,10 +51,15 @@ class InferenceSession:
             options["mode"] = ComputationMode.GPU
 
         fixed = getattr(sess_options, "fixed_axes", FixedAxes())
-        with opened(path_or_bytes) as file:
-            refuse_added_weights(sess_options, file.proto.graph)
-            self._declared = declared = Declarations(file.proto, fixed)
-        self.model: Model = load(path_or_bytes, **options)
+
+        def declare(proto: onnx.ModelProto) -> None:
+            refuse_added_weights(sess_options, proto.graph)
+            self._declared = Declarations(proto, fixed)
+
+        operators = options.pop("operators", None)
+        load = Load(path_or_bytes, operators, ModelOptions(**options), declare)
+        self.model: Model = load.blocking()
+        declared = self._declared
         declared.complete_outputs(self.model)
         # Optimum reads this attribute of ONNX Runtime's, to find the files beside the model.
         self._model_path = (

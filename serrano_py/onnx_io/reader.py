@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import onnx
 
@@ -23,10 +23,14 @@ from serrano_py.onnx_io.types import default_spec, input_spec
 #: Before this, every initializer had to be listed among the inputs, and none could be fed.
 FIRST_IR_WITH_DEFAULTS = 4
 
+Inspector = Callable[[onnx.ModelProto], None]
+
 
 @contextlib.contextmanager
 def reading(
-    source: Source, operators: Mapping[str, OperatorFactory] | None = None
+    source: Source,
+    operators: Mapping[str, OperatorFactory] | None = None,
+    inspect: Inspector | None = None,
 ) -> Iterator[Graph]:
     """The graph's parameters are read when they are asked for, which must be within the block.
 
@@ -34,6 +38,8 @@ def reading(
     """
     factories = factories_of(operators)
     with opened(source) as file:
+        if inspect is not None:
+            inspect(file.proto)
         try:
             graph = _read_as_openly_as_possible(file, factories)
         except InputError as error:

@@ -13,6 +13,7 @@ from serrano_py.executor.parameters import ParameterSet
 from serrano_py.executor.shortcuts import Shortcut
 from serrano_py.graph.graph import Graph
 from serrano_py.models.model import Model, adopting, runner_of
+from serrano_py.models.options import ModelOptions
 from serrano_py.models.runner import Runner
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.builds import build
@@ -52,7 +53,7 @@ class Recent:
             if (shortcut := runner.shortcut_for(inputs)) is None:
                 return None
             self._shortcut = weakref.ref(shortcut)
-        return shortcut.run(inputs, runner.parameters, admission_of(runner.scheduler))
+        return shortcut.run(inputs, runner.parameters, admission_of(runner.options.scheduler))
 
 
 class Traces:
@@ -132,7 +133,7 @@ class Traces:
         return trace
 
     def _compile(self, graph: Graph) -> Model:
-        model = adopting(graph, **self.options, warm=False)
+        model = adopting(graph, ModelOptions(**self.options), warm=False)
         if not graph.parameters:
             runner_of(model).parameters = self._parameters
         return model

@@ -27,8 +27,8 @@ from serrano_py.core.delegation import Delegates
 from serrano_py.core.errors import InputError
 from serrano_py.core.modes import ComputationMode
 from serrano_py.core.operator import Operator, Options
-from serrano_py.graph.graph import Graph
 from serrano_py.models.model import Model, adopting
+from serrano_py.models.options import ModelOptions
 from serrano_py.runs.active import ActiveRun
 from serrano_py.runs.awaiting import run_awaiting
 from serrano_py.runs.blocking import run_blocking
@@ -77,7 +77,7 @@ class Function(Generic[P, R]):
             )
         if unknown := options.keys() - FunctionOptions.__optional_keys__:
             raise TypeError(f"jit() got an unexpected keyword argument {unknown.pop()!r}")
-        adopting(Graph(), **options, warm=False)  # a bad option is an error now
+        ModelOptions(**options)  # a bad option is an error now
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._traces = Traces({**options})
@@ -146,7 +146,7 @@ class Function(Generic[P, R]):
         Its inputs have the names of the function's parameters. Its outputs have the keys of a dict
         that the function returns, and else are `output_0`, `output_1`, ...
         """
-        return adopting(embedding.graph_of(self, examples), **self._traces.options)
+        return adopting(embedding.graph_of(self, examples), ModelOptions(**self._traces.options))
 
     def _new_run(self) -> ActiveRun:
         return ActiveRun(admission_of(self._traces.options.get("scheduler")))

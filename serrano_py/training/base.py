@@ -52,12 +52,14 @@ class Optimizer:
     def step(self, model: Model, grads: Mapping[str, Any]) -> None:
         """Update the parameters that `grads` names: all of them, or on an error none."""
         runner = _runner_to_update(model, grads)
-        run_blocking(ActiveRun(admission_of(runner.scheduler)), self._step, runner, grads)
+        run_blocking(ActiveRun(admission_of(runner.options.scheduler)), self._step, runner, grads)
 
     async def step_async(self, model: Model, grads: Mapping[str, Any]) -> None:
         """Like `step`. Cancelling the call stops the work, and never leaves half a step."""
         runner = _runner_to_update(model, grads)
-        await run_awaiting(ActiveRun(admission_of(runner.scheduler)), self._step, runner, grads)
+        await run_awaiting(
+            ActiveRun(admission_of(runner.options.scheduler)), self._step, runner, grads
+        )
 
     def state_dict(self) -> dict[str, Array]:
         """What the optimizer has learnt, without its settings, as arrays for `np.savez`."""

@@ -113,7 +113,7 @@ def largest_batch(profiler):
 @contextlib.asynccontextmanager
 async def all_at_once(model, count):
     """The first `count` runs to arrive in the block make up one batch, if they fit in one."""
-    queues = model._runner.scheduler._admission.pool.batch_queues
+    queues = model._runner.options.scheduler._admission.pool.batch_queues
     await model.run_async(request())
     (queue, *_) = next(iter(queues.values())).values()
     side_by_side, queue._side_by_side = queue._side_by_side, 0

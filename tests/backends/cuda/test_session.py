@@ -13,7 +13,7 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 def test_it_runs_on_the_gpu(gpu):
     session = InferenceSession(PAIR, providers=[(CUDA, {"device_id": 0})])
     assert session.get_providers() == [CUDA, CPU]
-    assert runner_of(session.model).mode is sr.ComputationMode.GPU
+    assert runner_of(session.model).options.mode is sr.ComputationMode.GPU
     assert (session.run(["relu"], {"x": X})[0] == X.clip(0)).all()
     with pytest.raises(sr.InputError, match="make a new one"):
         session.set_providers([CPU])
