@@ -6,12 +6,23 @@ kept, since libraries read them back, and have no effect. The ones that would ch
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
+import onnx
+
 from serrano_py.core.errors import InputError
+from serrano_py.onnx_io.files import data_locations
+
+INSTEAD_OF_INITIALIZERS = (
+    "replace the tensor in the model's file,"
+    " or call `session.model.update({name: array})` if it is in `session.model.parameters`"
+)
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def unsupported(what: str, instead: str) -> Callable[..., NoReturn]:
@@ -90,7 +101,7 @@ class SessionOptions:
         "providers in SessionOptions", "give the session `providers`"
     )
     add_initializer = add_external_initializers = unsupported(
-        "added initializers", "call `session.model.update({name: array})`"
+        "added initializers", INSTEAD_OF_INITIALIZERS
     )
     add_external_initializers_from_files_in_memory = unsupported(
         "data files in memory", "load the model by its path"
@@ -116,6 +127,24 @@ class RunOptions:
         return _entry(self._entries, key)
 
     add_active_adapter = unsupported("LoRA adapters", "feed the adapter's arrays by name")
+
+
+def config_entry(options: Any, key: str) -> str | None:
+    """An entry of ours or of ONNX Runtime's `SessionOptions`, if it is set."""
+    with contextlib.suppress(RuntimeError):
+        return str(options.get_session_config_entry(key))
+    return None
+
+
+def refuse_other_data_folder(options: Any, model: onnx.ModelProto, path: str | None) -> None:
+    """An `InputError` if the options send for the weights to another folder than the model's."""
+    if not (folder := config_entry(options, _DATA_FOLDER)) or not data_locations(model):
+        return
+    if path is None or Path(folder).resolve() != Path(path).parent.resolve():
+        raise InputError(
+            f"serrano_py does not support the entry {_DATA_FOLDER!r}:"
+            f" put the model file in {folder!r}, and load it by its path."
+        )
 
 
 def _entry(entries: dict[str, str], key: str) -> str:

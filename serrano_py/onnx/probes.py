@@ -20,6 +20,8 @@ import onnx
 
 from serrano_py.core.errors import InputError
 from serrano_py.core.forking import lock_held_across_forks
+from serrano_py.onnx.options import INSTEAD_OF_INITIALIZERS
+from serrano_py.onnx_io.files import data_locations
 
 #: ONNX Runtime's extension module. Its sessions are made in two steps, and only the second one
 #: optimizes the model, writes it to `optimized_model_filepath` and uses up the added initializers.
@@ -29,26 +31,24 @@ _VERBOSE, _INFO, _WARNING = range(3)
 _muting = lock_held_across_forks()
 
 
-def refuse_added_weights(options: Any, graph: onnx.GraphProto) -> None:
-    """An `InputError` if these are ONNX Runtime's options, and replace a weight of `graph`."""
+def refuse_added_weights(options: Any, model: onnx.ModelProto) -> None:
+    """An `InputError` if these are ONNX Runtime's options, and replace a weight of `model`."""
     if not _is_onnx_runtimes(options, "SessionOptions"):
         return
-    tensors = dict(_stored_tensors(graph))
     session, byte = _unfinished_session(options), np.zeros(1, np.uint8)
     value = sys.modules["onnxruntime"].OrtValue.ortvalue_from_numpy(byte)
     copy = session.session_options
-    for name in tensors:
+    for name in dict.fromkeys(_replaceable_names(model.graph)):
         if _is_refused(copy.add_initializer, name, value) or _is_refused(
             copy.add_external_initializers, [name], [value]
         ):
             raise InputError(
                 f"serrano_py cannot read the initializer {name!r} that was added to `sess_options`:"
-                " leave it out, and call `session.model.update({name: array})`."
+                f" leave it out, and {INSTEAD_OF_INITIALIZERS}."
             )
     if not hasattr(copy, "add_external_initializers_from_files_in_memory"):  # an older release
         return
-    entries = (entry for tensor in tensors.values() for entry in tensor.external_data)
-    for file in {entry.value for entry in entries if entry.key == "location"}:
+    for file in data_locations(model):
         copy = session.session_options  # a fresh one, since "./a" would clash with an earlier "a"
         if _is_refused(copy.add_external_initializers_from_files_in_memory, [file], [byte], [1]):
             raise InputError(
@@ -85,16 +85,18 @@ def _is_refused(add: Callable[..., None], *arguments: Any) -> bool:
     return False
 
 
-def _stored_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
-    """All that ONNX Runtime counts as initializers, in branches and loops too."""
-    yield from ((x.name, x) for x in graph.initializer)
-    yield from ((x.values.name, x.values) for x in graph.sparse_initializer)
+def _replaceable_names(graph: onnx.GraphProto) -> Iterator[str]:
+    """All that ONNX Runtime may count as initializers, in branches and loops too.
+
+    The result of any node may be one, since it folds constants before it looks for replacements.
+    """
+    yield from (x.name for x in graph.initializer)
+    yield from (x.values.name for x in graph.sparse_initializer)
     for node in graph.node:
+        yield from filter(None, node.output)
         for attribute in node.attribute:
-            if node.op_type == "Constant":
-                yield from ((name, attribute.t) for name in node.output)
-            elif attribute.HasField("g"):
-                yield from _stored_tensors(attribute.g)
+            if attribute.HasField("g"):
+                yield from _replaceable_names(attribute.g)
 
 
 @functools.cache

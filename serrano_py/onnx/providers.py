@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from serrano_py.backends.devices import backend_for, device_for
 from serrano_py.core.errors import DeviceError, InputError
 from serrano_py.core.modes import ComputationMode
+from serrano_py.onnx.options import config_entry
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -41,13 +41,8 @@ def _obstacle(
     name: str, settings: Mapping[Any, Any], sess_options: Any, mode: ComputationMode
 ) -> str | None:
     if name == CPU:
-        with contextlib.suppress(RuntimeError):  # which says that the entry is not set
-            if (
-                sess_options.get_session_config_entry(key := "session.disable_cpu_ep_fallback")
-                == "1"
-            ):
-                return f"the entry {key!r} forbids it."
-        return None
+        key = "session.disable_cpu_ep_fallback"
+        return f"the entry {key!r} forbids it." if config_entry(sess_options, key) == "1" else None
     if name != CUDA:
         return "serrano_py has no such provider."
     if mode is ComputationMode.CPU:

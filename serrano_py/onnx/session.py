@@ -16,7 +16,7 @@ from serrano_py.models.loading import Load
 from serrano_py.models.model import Model, runner_of
 from serrano_py.models.options import ModelOptions
 from serrano_py.onnx.declarations import Declarations, ModelMetadata, NodeArg
-from serrano_py.onnx.options import FixedAxes, SessionOptions, unsupported
+from serrano_py.onnx.options import FixedAxes, SessionOptions, refuse_other_data_folder, unsupported
 from serrano_py.onnx.probes import refuse_adapters, refuse_added_weights
 from serrano_py.onnx.providers import CPU, CUDA, ProviderOptions, Providers, chosen_provider
 from serrano_py.onnx_io.files import Source
@@ -51,9 +51,14 @@ class InferenceSession:
             options["mode"] = ComputationMode.GPU
 
         fixed = getattr(sess_options, "fixed_axes", FixedAxes())
+        # Optimum reads this attribute of ONNX Runtime's, to find the files beside the model.
+        self._model_path = (
+            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        )
 
         def declare(proto: onnx.ModelProto) -> None:
-            refuse_added_weights(sess_options, proto.graph)
+            refuse_other_data_folder(self._sess_options, proto, self._model_path)
+            refuse_added_weights(sess_options, proto)
             self._declared = Declarations(proto, fixed)
 
         operators = options.pop("operators", None)
@@ -61,10 +66,6 @@ class InferenceSession:
         self.model: Model = load.blocking()
         declared = self._declared
         declared.complete_outputs(self.model)
-        # Optimum reads this attribute of ONNX Runtime's, to find the files beside the model.
-        self._model_path = (
-            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
-        )
 
         self._output_names = [y.name for y in declared.outputs]
         self._output_set = set(self._output_names)

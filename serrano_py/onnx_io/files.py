@@ -141,7 +141,7 @@ def _opened_at(path: Path) -> Iterator[ModelFile]:
     with snapshot.file:
         try:
             model = _parse(snapshot.file, snapshot)
-            snapshot.include(_data_locations(model.proto))
+            snapshot.include(data_locations(model.proto))
             snapshot.verify()  # before the long work, which may take the structure to be whole
             yield model
         except ModelError:
@@ -158,10 +158,10 @@ def _opened_at(path: Path) -> Iterator[ModelFile]:
 def data_files_of(path: Path) -> set[str]:
     """The data files that the model file at `path` names, whether or not they exist."""
     with path.open("rb") as file:
-        return _data_locations(_parse(file, None).proto)
+        return data_locations(_parse(file, None).proto)
 
 
-def _data_locations(model: onnx.ModelProto) -> set[str]:
+def data_locations(model: onnx.ModelProto) -> set[str]:
     """The data files that a model names, in its branches and functions too."""
     tensors = list(model.graph.initializer)
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]

@@ -11,6 +11,7 @@ import pytest
 
 import serrano_py as sr
 from serrano_py.onnx import InferenceSession
+from serrano_py.onnx.options import SessionOptions
 from tests.onnx.sessions import PAIR, X, parsed, serialized
 
 TENS = np.full(3, 10, np.float32)
@@ -19,6 +20,7 @@ HEAD = "g(float[2, 3] x) => (float[2, 3] y)"
 PLACES = {
     "initializer": HEAD + "<float[3] w = {1, 2, 3}> { y = Add(x, w) }",
     "constant": HEAD + "{ w = Constant<value = float[3] {1, 2, 3}>()  y = Add(x, w) }",
+    "folded": HEAD + "<float[3] v = {1, 2, 3}> { w = Neg(v)  y = Add(x, w) }",
     "branch": HEAD
     + """{ top = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(top)
         y = If(c) <then_branch = a () => (float[2, 3] p) <float[3] w = {1, 2, 3}> { p = Add(x, w) },
@@ -67,6 +69,25 @@ def test_a_data_file_in_memory(external, name):
     with pytest.raises(sr.InputError, match="data file"):
         InferenceSession(external, options)
     assert result(ort.InferenceSession, external, options) == (X + 20).tolist()
+
+
+@pytest.mark.parametrize("kind", [ort.SessionOptions, SessionOptions])
+def test_another_folder_for_data_files(external, kind):
+    def options_for(folder, kind=kind):
+        key = "session.model_external_initializers_file_folder_path"
+        (options := kind()).add_session_config_entry(key, str(folder))
+        return options
+
+    (other := external.parent / "other").mkdir()
+    TENS.tofile(other / "data")
+    theirs = options_for(other, ort.SessionOptions)
+    assert result(ort.InferenceSession, external, theirs) == (X + 20).tolist()
+    for source in external, external.read_bytes():
+        with pytest.raises(sr.InputError, match="put the model file in"):
+            InferenceSession(source, options_for(other))
+    assert result(InferenceSession, external, options_for(external.parent)) == (X + 2).tolist()
+    whole = serialized(PLACES["initializer"])
+    assert result(InferenceSession, whole, options_for(other)) == np.add(X, [1, 2, 3]).tolist()
 
 
 def test_what_changes_no_result_is_accepted_and_the_options_stay_as_they_were(external):

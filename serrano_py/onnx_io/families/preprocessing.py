@@ -114,7 +114,8 @@ def _read_normalizer(node: OnnxNode) -> Converted:
         x = given.reshape(x.lengths)
     match node.choice("norm", ("MAX", "L1", "L2")):
         case "MAX":  # which passes over a NaN
-            norm = _where(_is_nan(x), np.finfo(x.dtype).min, x).max(-1, keepdims=True)
+            least = np.finfo(x.dtype).min
+            norm = np.max(_where(_is_nan(x), least, x), -1, keepdims=True, initial=least)
         case "L1":
             x = _scaled(x)
             norm = abs(x).sum(-1, keepdims=True)

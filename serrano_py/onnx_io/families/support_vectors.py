@@ -40,8 +40,10 @@ from serrano_py.operators.transcendental import ExpOperator, TanhOperator
 _KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
 #: The largest exponent of an RBF kernel's terms that float32 can cancel and keep five digits.
 _LARGEST_CANCELLED = 32
-#: A feature beyond this is as good as infinite, and below it the terms do not meet as inf - inf.
-_FARTHEST = 1e18
+#: A distance beyond this is as good as infinite, and below it the terms do not meet as inf - inf.
+_FARTHEST = {FLOAT32: 1e18, FLOAT64: 1e150}
+#: With a smaller gamma, the farthest distance of float32 would be too near to count as infinite.
+_LEAST_GAMMA = 1e-24
 #: Coupling stops where LIBSVM's does. That is far from the minimum, so the results depend on it.
 _MOST_SWEEPS, _TOLERANCE, _LEAST_PROBABILITY = 100, 0.005, 1e-7
 
@@ -146,11 +148,12 @@ def _gaussians(x: Symbol, vectors: Array, gamma: float) -> Symbol:
     Those terms cancel where x is near v. They are made small by moving the origin to the vectors'
     mean, and if the vectors are still far apart for this gamma, the product is in float64.
     """
-    mean = vectors.mean(0)
+    mean = vectors.mean(0, FLOAT64).astype(FLOAT32)
     centred = vectors.astype(FLOAT64) - mean
     squares = (centred * centred).sum(1)
-    dtype = FLOAT32 if gamma * squares.max() <= _LARGEST_CANCELLED else FLOAT64
-    x = ClipOperator()(x, -_FARTHEST, _FARTHEST).astype(dtype) - mean
+    fits = gamma >= _LEAST_GAMMA and gamma * squares.max() <= _LARGEST_CANCELLED
+    dtype = FLOAT32 if fits else FLOAT64
+    x = ClipOperator()(x.astype(dtype) - mean, -_FARTHEST[dtype], _FARTHEST[dtype])
     distances: Symbol = x @ (-2 * centred.T).astype(dtype) + squares.astype(dtype)
     distances += (x * x).sum(-1, keepdims=True)
     exponents: Symbol = -gamma * MaxOperator()(distances, 0)

@@ -271,6 +271,28 @@ def test_a_polynomial_kernel_may_overflow_where_its_score_fits():
     np.testing.assert_allclose(sr.load(case.model).run(case.feeds)["y"], expected, 1e-5)
 
 
+@pytest.mark.parametrize("scale", [1e-6, 1e11, 1e13, 1e18])
+def test_a_gaussian_kernel_does_not_depend_on_the_unit_of_its_features(scale):
+    vectors, coefficients = normal(5, 4, seed=1), normal(5, seed=2)
+    x = np.vstack([X, np.full(4, np.inf, np.float32)])
+    case = svr(
+        "RBF",
+        x * scale,
+        support_vectors=(vectors * scale).ravel().tolist(),
+        coefficients=coefficients.tolist(),
+        kernel_params=[0.25 / scale**2, 0.0, 3.0],
+    )
+    expected = np.exp(-0.25 * ((x[:, None] - vectors) ** 2).sum(-1)) @ coefficients[:, None] + 0.1
+    np.testing.assert_allclose(sr.load(case.model).run(case.feeds)["y"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("x", [np.zeros((2, 0), np.float32), np.full((1, 2), -np.inf, np.float32)])
+def test_normalizing_by_the_maximum_of_no_finite_element(x):
+    case = Case("Normalizer", x, norm="MAX")
+    (expected,) = onnx_runtime_results(case.model, case.feeds)
+    np.testing.assert_array_equal(sr.load(case.model).run(case.feeds)["y"], expected, strict=True)
+
+
 def test_an_infinite_feature_gives_a_linear_machine_the_limit_of_its_score():
     """ONNX Runtime sums the vectors' infinite terms, of both signs, to NaN."""
     x = np.where(np.eye(4), np.inf, X[:4])
