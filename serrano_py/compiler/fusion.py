@@ -169,7 +169,7 @@ class _Fuser(Grouper):
                 and x not in self.kept
                 and makers[x].depth < _DEEPEST_PARTS
                 and all(each in members or each not in self.live for each in x.readers)
-                and self.may_share_step(makers[x].members[-1], root)
+                and self.trace.provenance.may_share_step(makers[x].members[-1], root)
                 and not self.crosses_update(makers[x].inputs, makers[x].members[-1], root)
             }
             if isinstance(op, UpdateSliceOperator):

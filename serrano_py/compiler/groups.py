@@ -222,14 +222,8 @@ class Grouper:
 
     def is_free(self, candidate: Operation, root: Operation) -> bool:
         """Whether `candidate` is in no step yet, and may run in that of `root`."""
-        return candidate not in self.placed and self.may_share_step(candidate, root)
-
-    def may_share_step(self, candidate: Operation, root: Operation) -> bool:
-        if candidate not in self.trace.origins:  # sizes that an earlier segment handed on
-            return False
-        a, b = self.trace.origins[candidate], self.trace.origins[root]
-        apart = a is not b and (a in self.trace.pinned or b in self.trace.pinned)
-        return not apart and a.is_backward == b.is_backward
+        provenance = self.trace.provenance
+        return candidate not in self.placed and provenance.may_share_step(candidate, root)
 
     def is_formula(self, operation: Operation) -> bool:
         op = operation.operator

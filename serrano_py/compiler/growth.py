@@ -16,8 +16,8 @@ from serrano_py.plan.steps import Growth, Home, View
 _PATH = "growth in place"
 
 
-def growths_of(segment: Segment, handed_on: Sequence[Symbol], trace: Trace) -> list[Growth]:
-    """The carried inputs whose next values are themselves with more at the end of one axis.
+def grow_in_place(segment: Segment, handed_on: Sequence[Symbol], trace: Trace) -> list[Growth]:
+    """Arrange this for each carried input whose next value is itself with more along one axis.
 
     Where the trace has `widen(concat(narrow(fed), new))`, the value is stored narrow. Those two
     casts are then dropped: the trace is changed to be fed and to give the narrow values.
@@ -39,7 +39,7 @@ def growths_of(segment: Segment, handed_on: Sequence[Symbol], trace: Trace) -> l
             trace.missed(_PATH, "it does not begin with the carried input as that is", made)
         elif narrow is not None and (len(fed.readers) > 1 or fed in kept):
             trace.missed(_PATH, "the carried input is also needed in its own type", made)
-        elif sources != [y] or not trace.may_redo(made) or made in trace.as_written:
+        elif sources != [y] or not trace.provenance.may_redo(made) or made in trace.as_written:
             trace.missed(_PATH, "it is also another output, or is watched", made)
         elif not isinstance(x.spec.dims[axis], int):  # or the state will refuse a longer value
             past.operation, trace.feeds[x], trace.values[y] = None, past, present

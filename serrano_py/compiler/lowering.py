@@ -15,8 +15,9 @@ from serrano_py.compiler.in_place import Residents, are_worth_moving, thin_frame
 from serrano_py.compiler.loops import iterations_of, lower_loop
 from serrano_py.compiler.piecewise import Joined, boxes
 from serrano_py.compiler.primitives import Category, can_refuse, category_of
+from serrano_py.compiler.python_launches import awaits, interpreting_cost, python_launch
 from serrano_py.compiler.trace import Trace
-from serrano_py.core import inference, settings
+from serrano_py.core import settings
 from serrano_py.core.cancellation import check_cancelled
 from serrano_py.core.dtypes import DType, is_string
 from serrano_py.core.faults import LinkError
@@ -47,18 +48,10 @@ from serrano_py.plan.steps import (
     PythonLaunch,
     Step,
     View,
-    is_late,
 )
 from serrano_py.scalar.expression import argument, constant
 
 _log = logging.getLogger("serrano_py")
-
-# Guesses, in cycles, for a NumPy form's call and for each element that it touches.
-_PYTHON_CALL, _PYTHON_ELEMENT = 100_000, 8
-# The same for a quick one, on strings or maps, as a shortcut calls it.
-_QUICK_CALL, _QUICK_ELEMENT = 3_000, 100
-#: The cost that a user's own code is taken to have: too much to run on the caller's thread.
-UNKNOWN_COST = 3_000_000
 
 
 class Lowering:
@@ -73,13 +66,13 @@ class Lowering:
         self.steps: list[Step] = []
         self.fast_math = trace.options.fast_math
         self.trace, self.backend = trace, backend
-        self._residents = Residents(feeds)
+        self._provenance, self._residents = trace.provenance, Residents(feeds)
         self._donated, self._destinations = donated, destinations or {}
         self._launches: list[Launch] = []
         self._writes: list[Buffer] = []
         self._overwrites: set[Buffer] = set()
         self._derivable: set[View] = set()
-        self._sources = _sources_of(trace)
+        self._sources = naming.sources_of(trace)
         self._writers: dict[Buffer, Step] = {}
         self._kept: set[Symbol] = set()
         self._in_hand: Operation | None = None
@@ -235,11 +228,11 @@ class Lowering:
         return all(y is not x for y in survivors) and are_worth_moving(survivors, view)
 
     def _pinned_source(self, node: FusedNode) -> Operation | None:
-        source = self.trace.origins.get(node.members[-1])
-        return source if source in self.trace.pinned else None
+        last = node.members[-1]
+        return self._provenance.origins[last] if self._provenance.is_pinned(last) else None
 
     def _add_pinned(self, source: Operation, nodes: list[FusedNode]) -> None:
-        inputs, outputs = self.trace.pinned[source]
+        inputs, outputs = self._provenance.pinned[source]
         for node in nodes:
             self._lower(node)
             self._residents.now += 1
@@ -267,20 +260,20 @@ class Lowering:
         """Make a step of what lowering `node` launched, if it launched anything."""
         if not self._launches:
             return
-        members = [member for member in node.members if member in self.trace.origins]
+        members = [member for member in node.members if member in self._provenance.origins]
         names, kinds = self._names_of(members)
         kind = naming.kind_of(node, kinds or [node.operator._operator_kind])
         label = naming.label_of(names or [kind])
         op = settings.replace(node.operator, _operator_label=label, computation_delegate=None)
         step = self._finish(op, kind, label, names, [self._shown(y, label) for y in node.outputs])
-        step.is_backward = any(self.trace.origins[member].is_backward for member in members)
+        step.is_backward = any(self._provenance.origins[member].is_backward for member in members)
         names, kinds = self._names_of([each for each in members if can_refuse(each.operator)])
         if names:
             step.suspect = kinds[0] if len(set(kinds)) == 1 else kind, naming.label_of(names)
 
     def _names_of(self, members: Sequence[Operation]) -> tuple[tuple[str, ...], list[str]]:
         """The names and the kinds of the graph's nodes that these stem from."""
-        sources = dict.fromkeys(self.trace.named_after[member] for member in members)
+        sources = dict.fromkeys(self._provenance.named_after[member] for member in members)
         return tuple(x.name for x in sources), [x.operator._operator_kind for x in sources]
 
     def _shown(self, y: Symbol, label: str) -> NamedView:
@@ -302,7 +295,7 @@ class Lowering:
         self, op: Operator, kind: str, label: str, nodes: tuple[str, ...], outputs: list[NamedView]
     ) -> Step:
         step = Step(op, kind, label, nodes, self._launches, self._writes, outputs)
-        step.awaits = any(_awaits(x.operator) for x in step.launches if isinstance(x, PythonLaunch))
+        step.awaits = any(awaits(x.operator) for x in step.launches if isinstance(x, PythonLaunch))
         step.overwrites = self._overwrites
         self._writers |= dict.fromkeys([*self._writes, *self._overwrites], step)
         self._launches, self._writes, self._overwrites = [], [], set()
@@ -347,7 +340,7 @@ class Lowering:
         self, op: ControlFlow, node: FusedNode, inputs: list[View], outputs: list[View]
     ) -> None:
         """Native code if possible, and else a launch in which Python interprets it."""
-        is_shown = shows_bodies(self.trace.named_after.get(node.members[-1]))
+        is_shown = shows_bodies(self._provenance.named_after.get(node.members[-1]))
         try:
             self._require_native(op, [*inputs, *outputs], is_shown)
             if isinstance(op, IfOperator):
@@ -359,8 +352,7 @@ class Lowering:
             if self.is_in_loop or isinstance(op, ScanOperator | LoopOperator):
                 self.missed("native control flow", str(reason))
             launch = self._call_forward(op, inputs, outputs)
-            nodes = max(len([*all_operations(body.operations)]) for body in op.bodies)
-            launch.effort = launch.cost + iterations_of(op, inputs) * (1 + nodes) * _PYTHON_CALL
+            launch.effort = launch.cost + interpreting_cost(op, iterations_of(op, inputs))
             launch.shows_bodies = is_shown
 
     def _require_native(self, op: ControlFlow, operands: Sequence[View], is_shown: bool) -> None:
@@ -489,53 +481,5 @@ class Lowering:
     def _call_forward(
         self, op: Operator, inputs: list[View], outputs: list[View], failure: str | None = None
     ) -> PythonLaunch:
-        # One that only moves elements reads as many as it writes, however large its table is.
-        read = outputs if op._moves_elements else inputs
-        elements = sum(view.size for view in (*read, *outputs))
-        fixed = _PYTHON_CALL if is_pure(op) else UNKNOWN_COST
-        cost = fixed + _PYTHON_ELEMENT * elements
-        self._launches.append(launch := PythonLaunch(op, inputs, outputs, cost, failure))
-        launch.can_be_staged = _can_be_staged(launch)
-        if launch.can_be_staged and (op._is_quick or op._moves_elements):
-            launch.cost = _QUICK_CALL + _QUICK_ELEMENT * elements
+        self._launches.append(launch := python_launch(op, inputs, outputs, failure))
         return launch
-
-
-def _can_be_staged(launch: PythonLaunch) -> bool:
-    """Whether it works on strings or containers, and has one result that needs no check."""
-    op, outputs = launch.operator, launch.outputs
-    return (
-        (op._is_quick or op._moves_elements or op._takes_strings)
-        and is_pure(op)
-        and not (op._holds_graphs or settings.fed_names(op))
-        and any(is_late(view.dtype) for view in (*launch.inputs, *outputs))
-        and len(outputs) == 1
-        and is_late(outputs[0].dtype) == (outputs[0].buffer.home is Home.LATE)
-    )
-
-
-def _awaits(op: Operator) -> bool:
-    """Whether `op`, or any operator inside it, computes in an `async def`."""
-    bodies = op.bodies if isinstance(op, ControlFlow) else ()
-    inner = (each.operator for body in bodies for each in all_operations(body.operations))
-    return any(inference.is_async(each.forward) for each in (op, *inner))
-
-
-def _sources_of(trace: Trace) -> dict[Symbol, tuple[Symbol, list[Operation]]]:
-    """What the trace's values are in the graph, and by way of which views.
-
-    A reduction keeps its axes here, and an image has its channels last.
-    """
-    found: dict[Symbol, tuple[Symbol, list[Operation]]] = {}
-    for source, y in trace.values.items():
-        found[y] = source, []
-        views: list[Operation] = []
-        while (
-            (view := y.operation) is not None
-            and isinstance(view.operator, ViewOperator)
-            and view not in trace.as_written  # which is a step, with a result of its own
-            and trace.origins.get(view) is source.operation
-        ):
-            y, views = view.inputs[0], [view, *views]
-            found.setdefault(y, (source, views))
-    return found

@@ -1,4 +1,4 @@
-"""What a step that holds several nodes is called in a profile."""
+"""What a step that holds several nodes, and each of its results, is called in a profile."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -10,7 +10,11 @@ from serrano_py.compiler.fused import (
     FusedWindowOperator,
 )
 from serrano_py.compiler.fusion import FusedNode
+from serrano_py.compiler.trace import Trace
+from serrano_py.graph.operation import Operation
+from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
+from serrano_py.operators.views import ViewOperator
 from serrano_py.scalar.expression import ROW_REDUCTIONS, ordered
 
 _ROW_KINDS: dict[tuple[str, ...], str] = {
@@ -49,3 +53,23 @@ def label_of(names: Sequence[str]) -> str:
     if not shared:
         return "+".join(names)
     return f"{shared}/{{{'+'.join(name[len(shared) + 1 :] for name in names)}}}"
+
+
+def sources_of(trace: Trace) -> dict[Symbol, tuple[Symbol, list[Operation]]]:
+    """What the trace's values are in the graph, and by way of which views.
+
+    A reduction keeps its axes here, and an image has its channels last.
+    """
+    found: dict[Symbol, tuple[Symbol, list[Operation]]] = {}
+    for source, y in trace.values.items():
+        found[y] = source, []
+        views: list[Operation] = []
+        while (
+            (view := y.operation) is not None
+            and isinstance(view.operator, ViewOperator)
+            and view not in trace.as_written  # which is a step, with a result of its own
+            and trace.provenance.origins.get(view) is source.operation
+        ):
+            y, views = view.inputs[0], [view, *views]
+            found.setdefault(y, (source, views))
+    return found

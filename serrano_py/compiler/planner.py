@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from serrano_py.compiler import memory
 from serrano_py.compiler.backend import Backend
-from serrano_py.compiler.growth import growths_of
+from serrano_py.compiler.growth import grow_in_place
 from serrano_py.compiler.lowering import Lowering
 from serrano_py.compiler.trace import Trace
 from serrano_py.core.assumptions import Assumptions, fits
@@ -47,7 +47,7 @@ def _plan_of(segment: Segment, trace: Trace, backend: Backend) -> Plan:
     assumptions = trace.assumptions
     rest = _remainder(segment, trace)
     handed_on = [x for x in (rest.inputs if rest else ()) if x not in segment.inputs]
-    growths = growths_of(segment, handed_on, trace)  # first, since it may narrow an output
+    growths = grow_in_place(segment, handed_on, trace)  # first, since it may narrow an output
     wanted = {x: y for x in (*segment.outputs, *handed_on) if (y := trace.value_of(x)) is not None}
 
     feeds = {

@@ -7,11 +7,9 @@ depends on parameters alone becomes a constant expression. Only primitives are l
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from serrano_py.compiler.expansions import Expansion, appearance
 from serrano_py.compiler.induction import Inductions
 from serrano_py.compiler.measures import Measures
 from serrano_py.compiler.primitives import can_refuse
+from serrano_py.compiler.provenance import Provenance
 from serrano_py.compiler.rewrites import strings
 from serrano_py.compiler.rewrites.matching import Node
 from serrano_py.core import inference, settings
@@ -32,7 +31,6 @@ from serrano_py.core.progress import Stage, through
 from serrano_py.core.sizes import Size
 from serrano_py.core.specs import TensorSpec
 from serrano_py.core.stored_arrays import Weight
-from serrano_py.graph.autodiff import GradientSumOperator
 from serrano_py.graph.control import ControlFlow, IfOperator, is_watched, shows_bodies
 from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
@@ -44,8 +42,6 @@ from serrano_py.operators.creation import SizesOperator
 from serrano_py.operators.elementwise import ElementwiseOperator, FormulaOperator
 from serrano_py.operators.fast import approximated
 from serrano_py.operators.random import RandomOperator
-from serrano_py.operators.rounding import RoundRowsOperator
-from serrano_py.operators.small_types import UnpackBitsOperator
 from serrano_py.operators.views import IdentityOperator
 from serrano_py.plan.constants import ConstantExpr, Derived, Literal, Parameter
 from serrano_py.plan.misses import Miss
@@ -77,14 +73,9 @@ class Trace(Graph):
     def __init__(self, options: CompileOptions, assumptions: Assumptions) -> None:
         super().__init__()
         self.options, self.assumptions = options, assumptions
+        self.provenance = Provenance()
         #: The value here of each symbol of the source graph.
         self.values: dict[Symbol, Symbol] = {}
-        #: The node of the source graph that each node here stems from.
-        self.origins: dict[Operation, Operation] = {}
-        #: The one that it is named after: its origin, or a node in a branch that was inlined.
-        self.named_after: dict[Operation, Operation] = {}
-        #: Source nodes that must stay steps of their own, with their inputs and outputs here.
-        self.pinned: dict[Operation, tuple[Sequence[Symbol], Sequence[Symbol]]] = {}
         self.constant_exprs: dict[Symbol, ConstantExpr] = {}
         #: Values that are fixed during a run, but not worth deriving anything from.
         self.volatile: dict[Symbol, ConstantExpr] = {}
@@ -117,19 +108,12 @@ class Trace(Graph):
         self._scans: set[Operation] = set()
         self._constants: dict[Hashable, Symbol] = {}
         self._measures = Measures()
-        self._readers = Counter[Symbol]()
         #: Layers repeat, so what was inferred or added once is remembered.
         self._inferred: dict[Hashable, list[TensorSpec]] = {}
         self._added: dict[Hashable, Sequence[Symbol]] = {}
         self._expansions: dict[Hashable, Expansion] = {}
         #: The expansion whose `compose` is asking for nodes, if that is who asks.
         self._recording: Expansion | None = None
-        self._results: set[Symbol] = set()
-        self._origin: Operation | None = None
-        self._named_after: Operation | None = None
-        self._pin: Operation | None = None
-        #: The node in hand: `_origin`, or one in a body of it.
-        self._innermost: Operation | None = None
 
     @staticmethod
     def settled(
@@ -169,8 +153,7 @@ class Trace(Graph):
         return self.values.get(source)
 
     def _replay(self, segment: Segment, stops_early: bool) -> None:
-        self._readers.update(x for each in segment.operations for x in each.inputs)
-        self._readers.update(segment.outputs)
+        self.provenance.expect(segment)
         equalities, limit = len(self.assumptions.known), math.inf
         for source, spec in segment.inputs.items():
             self.values[source] = self.feeds[source] = self.placeholder(self._simplified(spec))
@@ -183,7 +166,7 @@ class Trace(Graph):
                 self.constant_exprs[self.values[source]] = expr
         for source, array in segment.known.items():
             self.values[source] = self._literal(array, source.dtype)
-        results = self._results = set(segment.outputs)
+        results = set(segment.outputs)
         rounded = self._rounded(x for x in self.values if x in results)
         for operation in through(segment.operations, Stage.TRACING):
             if stops_early and len(self.assumptions.known) > equalities:
@@ -219,8 +202,7 @@ class Trace(Graph):
     def _replay_node(self, operation: Operation, inputs: list[Symbol]) -> Sequence[Symbol]:
         op = operation.operator._for_call(self.options.training)
         pinned = is_watched(operation) or not self.options.optimize or not is_pure(op)
-        self._origin = self._named_after = operation
-        self._pin = operation if pinned else None
+        self.provenance.begin(operation, pinned)
         start = len(self.operations)
         with inference.blaming(op, operation.name):
             try:
@@ -231,7 +213,7 @@ class Trace(Graph):
                 outputs = self._as_written(*precision.unrounded(op, operation, inputs))
         if pinned:
             outputs = [self._own(y, start) for y in outputs]
-            self.pinned[operation] = inputs, outputs
+            self.provenance.pinned[operation] = inputs, outputs
             self.roots += [*inputs, *outputs]
         return outputs
 
@@ -240,13 +222,11 @@ class Trace(Graph):
         op = operation.operator._for_call(self.options.training)
         if not isinstance(op, ControlFlow):  # whose nodes are replayed in their turn
             op, inputs = precision.unrounded(op, operation, inputs)
-        outer, self._innermost = (self._innermost, self._named_after), operation
-        if shows_bodies(self._named_after):
-            self._named_after = operation
+        outer = self.provenance.enter(operation)
         try:
             outputs = self.add(op, inputs)
         finally:
-            self._innermost, self._named_after = outer
+            self.provenance.leave(outer)
         self.inductions.follow(op, inputs, outputs)
         pairs = enumerate(zip(outputs, operation.outputs, strict=True))
         if narrow := {index: x.dtype for index, (y, x) in pairs if y.dtype != x.dtype}:
@@ -258,7 +238,7 @@ class Trace(Graph):
     def _as_written(self, op: Operator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         """A node that runs by its `forward`, since nothing more can be known of it now."""
         # Merged, two such nodes have outputs whose lengths are known to be equal.
-        is_mergeable = self._pin is None and _is_memoizable(op)
+        is_mergeable = self.provenance.pin is None and _is_memoizable(op)
         key = ("as written", settings.signature_of(op), *map(id, inputs)) if is_mergeable else None
         if key in self._nodes:
             return self._nodes[key]
@@ -282,16 +262,10 @@ class Trace(Graph):
 
     def missed(self, path: str, reason: str, operation: Operation | None = None) -> None:
         """Report that a node cannot take a speed path: one of this trace, or the one in hand."""
-        source = self._named_after if operation is None else self.named_after.get(operation)
+        names = self.provenance
+        source = names.namesake if operation is None else names.named_after.get(operation)
         if source is not None:
             self.misses[Miss(path, reason, source.name)] = None
-
-    # How nodes are added.
-
-    def may_redo(self, operation: Operation) -> bool:
-        """Whether the work of `operation` may be added again in another form."""
-        origin = self.origins.get(operation)
-        return self._pin is None and origin is not None and origin not in self.pinned
 
     def standing_for(self, product: Node[Operator], y: Symbol) -> list[Symbol]:
         """`y` as the result of `product`, which a later rewrite may want to make again."""
@@ -301,44 +275,7 @@ class Trace(Graph):
     def is_feed(self, x: Symbol) -> bool:
         return x.operation is None and x not in self.constant_exprs and x not in self.volatile
 
-    def returns(self, dtype: DType) -> bool:
-        """Whether the node in hand gives this type, and so does an output that it is part of."""
-        if self._origin is None or self._innermost is None or self._pin is not None:
-            return False
-        returned = (y.dtype for y in self._origin.outputs if y in self._results)
-        return dtype in returned and any(y.dtype == dtype for y in self._innermost.outputs)
-
-    def is_making(self, source: Symbol) -> bool:
-        """Whether the node in hand is, or is part of, the one that makes `source` in the graph."""
-        return self._origin is not None and source.operation is self._origin
-
-    def is_summing_gradients(self) -> bool:
-        """Whether the node in hand adds two terms of a gradient."""
-        node = self._innermost
-        return node is not None and isinstance(node.operator, GradientSumOperator)
-
-    def is_unread(self, index: int) -> bool:
-        """Whether the graph has no use for this output of the node in hand."""
-        node = self._origin
-        if node is None or node is not self._innermost or self._pin is not None:
-            return False
-        return not any(self._readers[y] for y in node.outputs[index : index + 1])
-
-    def has_one_reader(self, operation: Operation) -> bool:
-        """Whether redoing the work of `operation` for one reader leaves it with none."""
-        return self.may_redo(operation) and (
-            sum(self._readers[y] for y in self.origins[operation].outputs) == 1
-        )
-
-    @contextlib.contextmanager
-    def redoing(self, operation: Operation) -> Iterator[None]:
-        """The nodes added meanwhile keep the name of `operation` in a profile."""
-        current = self._origin, self._named_after
-        self._origin, self._named_after = self.origins[operation], self.named_after[operation]
-        try:
-            yield
-        finally:
-            self._origin, self._named_after = current
+    # How nodes are added.
 
     def length(self, x: Symbol, axis: int) -> Any:
         return x.spec.dims[axis]
@@ -386,7 +323,7 @@ class Trace(Graph):
                 raise _DependsOnDataError
             assert isinstance(op, ScanOperator)
             return self._scan(op, inputs)
-        if self._pin is not None or not _is_repeatable(op):
+        if self.provenance.pin is not None or not _is_repeatable(op):
             return self._add_anew(op, inputs)
         key = (settings.signature_of(op), *map(id, inputs))
         if key not in self._added:
@@ -395,7 +332,11 @@ class Trace(Graph):
 
     def _scan(self, op: ScanOperator, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         """A node of its own, unless it repeats an earlier scan, which then does its work too."""
-        if self._pin is not None or self.options.interprets or not repeated_scans.is_mergeable(op):
+        if (
+            self.provenance.pin is not None
+            or self.options.interprets
+            or not repeated_scans.is_mergeable(op)
+        ):
             return self._as_written(op, inputs)
         for earlier in inputs[0].readers:
             if earlier in self._scans and (found := repeated_scans.merged(earlier, op, inputs)):
@@ -414,7 +355,7 @@ class Trace(Graph):
         Keeping it rounds the narrow floats that cross its edge, which inlining it does not. Being
         watched must not change a result, so one that has any is inlined as usual.
         """
-        node = self._origin
+        node = self.provenance.origin
         if node is None or not (self.options.interprets and shows_bodies(node)):
             return False
         return not any(precision.is_narrow(x.dtype) for x in (*node.inputs, *node.outputs))
@@ -427,7 +368,7 @@ class Trace(Graph):
         if not is_pure(op):
             return self._node(op, inputs, specs, None)
         values = known_outputs(op, inputs, specs)
-        if values is not None and self._pin is None:
+        if values is not None and self.provenance.pin is None:
             return [self._literal(v, spec.dtype) for v, spec in zip(values, specs, strict=True)]
         outputs = self._decomposed(op, inputs, specs)
         if values is not None:
@@ -440,7 +381,7 @@ class Trace(Graph):
         """`y` as sizes, if floats that were made of sizes have become integers again in it."""
         if y.known is not None or (lengths := self._measures.lengths(y)) is None:
             return y
-        if self._pin is None:
+        if self.provenance.pin is None:
             return self._literal(lengths, y.dtype)
         y.known = lengths
         return y
@@ -472,7 +413,7 @@ class Trace(Graph):
     def _expanded(self, op: Composite, inputs: Sequence[Symbol]) -> Sequence[Symbol]:
         """The parts of `op`, by a replay if one like it has been expanded before."""
         is_moving = any(x in self.inductions.values for x in inputs)  # which may decide a shape
-        if self._pin is not None or is_moving or not _is_memoizable(op):
+        if self.provenance.pin is not None or is_moving or not _is_memoizable(op):
             return op.expand(self, inputs)
         key = settings.signature_of(op), appearance(inputs)
         if (earlier := self._expansions.get(key)) is not None:
@@ -493,7 +434,7 @@ class Trace(Graph):
         self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
     ) -> Sequence[Symbol]:
         """Add a node in its final form, unless there is one like it already."""
-        key = (settings.signature_of(op), self._pin, *map(id, inputs))
+        key = (settings.signature_of(op), self.provenance.pin, *map(id, inputs))
         if key not in self._nodes:
             outputs = self._nodes[key] = self._node(op, inputs, specs, None)
             self._measures.follow(op, inputs, outputs)
@@ -512,8 +453,7 @@ class Trace(Graph):
         values: Sequence[Array | None] | None,
     ) -> Sequence[Symbol]:
         operation = self.append(op, inputs, specs, values)
-        if self._origin is not None and self._named_after is not None:
-            self.origins[operation], self.named_after[operation] = self._origin, self._named_after
+        self.provenance.record(operation)
         return operation.outputs
 
     def _literal(self, array: Array, dtype: DType) -> Symbol:
@@ -554,13 +494,12 @@ class Trace(Graph):
     def _is_derivable(
         self, op: Operator, inputs: Sequence[Symbol], specs: Sequence[TensorSpec]
     ) -> bool:
-        if self._pin is not None or not all(x in self.constant_exprs for x in inputs):
+        if self.provenance.pin is not None or not all(x in self.constant_exprs for x in inputs):
             return False
         if self.options.is_speculative and can_refuse(op):
             return False  # folded, it would fail even in the runs that do not take this side
-        growth = sum(spec.size for spec in specs) - sum(x.spec.size for x in inputs)
-        if isinstance(op, UnpackBitsOperator | RoundRowsOperator):  # more elements, but not bits
-            growth = 0
+        before, after = sum(x.spec.size for x in inputs), sum(spec.size for spec in specs)
+        growth = 0 if op._narrows else after - before
         return (
             not settings.holds_sizes(op)
             and not isinstance(growth, Size)

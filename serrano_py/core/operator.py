@@ -58,6 +58,10 @@ class Operator:
     _takes_strings: ClassVar[bool] = False
     #: Whether `forward`, on strings or maps, is one pass over them, whose time their shapes tell.
     _is_quick: ClassVar[bool] = False
+    #: Whether its results have no more bits than its inputs, even if they have more elements.
+    _narrows: ClassVar[bool] = False
+    #: Whether the ONNX reader makes it again from the standard nodes that it is saved as.
+    _is_read_from_its_parts: ClassVar[bool] = False
     #: Whether it holds graphs of its own, which were built for the shapes that it was given.
     _holds_graphs: ClassVar[bool] = False
     #: Whether running the operator matters beyond its outputs, so that it runs every time.

@@ -93,8 +93,8 @@ class PoolRun(PlanRun):
         if self.batches is not None and self.batches.has_company:
             return False  # it had better join a batch
         if self._log is not None:
-            # A guest that leaves is replaced by a worker, so the timeline would show one thread
-            # more than the pool has. A watched run therefore visits only if it should end in time.
+            # A guest that leaves, being late or in the way of other work, is replaced by a worker.
+            # The timeline then shows one thread more than the pool has, so only brief runs visit.
             return self.is_brief
         return self.schedule.is_only_kernels and has_short_tiles(self._bound, self.schedule)
 
@@ -102,7 +102,8 @@ class PoolRun(PlanRun):
         """Work on the run as a guest of the pool, if it may. Returns a `Visit`."""
         if not self._may_visit():
             return Visit.REFUSED
-        pool, self._state.can_be_left = self._run.admission.pool, True
+        self._state.can_be_left = True
+        pool = self._run.admission.pool
         guests = set() if self.batches is None else self.batches.guests
         pool.keep(self)
         try:

@@ -169,22 +169,29 @@ class Shortcut:
         parameters: ParameterSet,
         admission: Admission,
         targets: Sequence[Any] = (),
-        is_placed: bool = False,
     ) -> list[Array] | None:
         """The outputs, or None if the call must go the ordinary way.
 
-        One that is too long to run inline first waits for a place (`pool/places.py`), and then
-        calls this again as `is_placed`.
+        One that is too long to run inline first waits for a place (`pool/places.py`).
         """
         if self.batches is not None and self.batches.has_company:
             return None
-        if self._needs_place and not (is_placed or self.batches or admission.pool.long_runs):
-            places = admission.pool.places
-            if (place := places.take()) is not None:
-                try:
-                    return self.run(inputs, parameters, admission, targets, is_placed=True)
-                finally:
-                    places.leave(place)
+        waits = self._needs_place and not (self.batches or admission.pool.long_runs)
+        if not waits or (place := admission.pool.places.take()) is None:
+            return self._compute(inputs, parameters, admission, targets, False)
+        try:
+            return self._compute(inputs, parameters, admission, targets, True)
+        finally:
+            admission.pool.places.leave(place)
+
+    def _compute(
+        self,
+        inputs: Sequence[Array],
+        parameters: ParameterSet,
+        admission: Admission,
+        targets: Sequence[Any],
+        is_placed: bool,
+    ) -> list[Array] | None:
         bound, outer = self._bound, current_run.get()
         constants = parameters.ready(bound.plan)
         if constants is None or admission.is_refusing or (outer is not None and outer.stopped):

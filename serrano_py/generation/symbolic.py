@@ -82,7 +82,8 @@ class SymbolicRun(Trace):
         """Why there are no outputs."""
         for node in self.operations:
             if node in self.as_written:
-                return f"data decides the shape or the control flow of {self.origins[node].name!r}"
+                name = self.provenance.origins[node].name
+                return f"data decides the shape or the control flow of {name!r}"
         return "its control flow depends on how many elements a NonZero finds"
 
     def value_of(self, source: Symbol) -> Symbol | None:

@@ -41,7 +41,6 @@ from serrano_py.onnx_io.writer import (
     type_code,
     type_proto,
 )
-from serrano_py.operators.text import TextVectorizerOperator
 
 #: The bytes from which a constant of a branch or a loop is an initializer of the main graph. As a
 #: node it would be copied with each message around it, and could not go to a data file.
@@ -136,8 +135,7 @@ class _Exporter:
             to = type_code(operands[0].dtype)
             yield onnx.helper.make_node("Cast", [terms], inputs[:1], to=to)
         spelt = self._spell(op, operands)
-        # The reader makes a text vectorizer of its three nodes again, so it needs no description.
-        if not (spelt.is_standard or isinstance(op, TextVectorizerOperator)):
+        if not (spelt.is_standard or op._is_read_from_its_parts):
             function = self._function(op_type_of(op), len(inputs), spelt)
             described = {ATTRIBUTE: describe(op)}
             yield onnx.helper.make_node(function, inputs, outputs, name, domain=DOMAIN, **described)

@@ -82,6 +82,7 @@ class Writer:
     """Collects nodes. `names` has the name of each symbol that they may read."""
 
     def __init__(self, names: dict[Symbol, Name], fresh: Iterator[Name] | None = None) -> None:
+        import_all(families)  # which fill `SPELLINGS`
         self.nodes: list[onnx.NodeProto] = []
         self._names = names
         self._fresh = fresh or (Name(f"t{number}") for number in itertools.count())
@@ -140,7 +141,6 @@ class Writer:
         if (dtype := op.output_type) is not None:
             uncast = self.spell(settings.replace(op, _output_type=None), inputs)
             return [self.cast(y, dtype) for y in uncast]
-        import_all(families)
         spelling = next((SPELLINGS[kind] for kind in type(op).__mro__ if kind in SPELLINGS), None)
         if spelling is None and isinstance(op, Composite):
             return self.composed(lambda graph, *own: _expanded(op, graph, own), inputs)

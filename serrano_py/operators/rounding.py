@@ -19,6 +19,8 @@ from serrano_py.core.operator import Operator, Options
 from serrano_py.core.specs import TensorSpec
 from serrano_py.operators.quantization import UINT8
 
+#: The largest magnitude that both signs have in 8 bits.
+INT8_LIMIT = 127
 #: What stands for 0 in a result of uint8.
 UNSIGNED_ZERO = 128
 #: No row counts as smaller than this, so that one of zeros has a scale to divide by.
@@ -43,6 +45,8 @@ class RoundRowsOperator(Operator):
     is therefore that of the originals over `block`. In a row that is not finite the integers mean
     nothing, and the magnitude is not finite either.
     """
+
+    _narrows = True
 
     def __init__(self, to: Any, limit: int, block: int, **options: Unpack[Options]) -> None:
         super().__init__(**options)

@@ -88,6 +88,8 @@ class BitCastOperator(Operator):
 class UnpackBitsOperator(Operator):
     """Bytes as the integers of four or two bits that they hold on the last axis, low bits first."""
 
+    _narrows = True
+
     def __init__(self, to: Any, **options: Unpack[Options]) -> None:
         super().__init__(**options)
         self.to = as_dtype(to)

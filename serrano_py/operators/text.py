@@ -201,6 +201,8 @@ class TextVectorizerOperator(TextOperator):
     so a model keeps one plan and can have a shortcut.
     """
 
+    _is_read_from_its_parts = True
+
     def __init__(
         self,
         tokenizer: TokenizerOperator,

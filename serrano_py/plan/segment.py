@@ -15,6 +15,7 @@ from serrano_py.graph.graph import Graph
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.graph.traversal import ancestors
+from serrano_py.operators.rounding import INT8_LIMIT
 from serrano_py.plan.constants import ConstantExpr
 from serrano_py.plan.strides import Pattern
 
@@ -28,7 +29,7 @@ class Rounding:
 
     precision: Precision = "float32"
     #: For int8. A processor may have a faster instruction for weights that leave one bit unused.
-    largest_weight: int = 127
+    largest_weight: int = INT8_LIMIT
 
 
 @dataclass(frozen=True)

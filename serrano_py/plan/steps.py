@@ -19,6 +19,9 @@ from serrano_py.plan.constants import ConstantExpr
 
 #: The number of threads that share a run, for a back end to choose its tiles by.
 WORKERS = variable()
+#: The most rows that a run brings to a product which a batch shares. With more, it keeps the
+#: processor busy by itself while the next weights arrive.
+MOST_SHARED_ROWS = 64
 
 
 class Home(enum.Enum):

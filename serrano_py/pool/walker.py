@@ -189,7 +189,8 @@ class _WalkerWriter:
             loop.leave_if(run.retired != 0)
             others_wait, is_late = pool.work > run.open_tiles, now > deadline
             loop.leave_if((run.can_be_left != 0) & (others_wait | is_late))
-            with fn.when(is_late & (run.remaining != 0)):  # and nobody could wait for it
+            # Only a shortcut is still here when it is late. It cannot be left, so it is stopped.
+            with fn.when(is_late & (run.remaining != 0)):
                 self._stop(run)
                 loop.leave_if(self._retire_if_over(run))
             with fn.when(must_wait := run.depth == 0):

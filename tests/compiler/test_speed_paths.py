@@ -469,7 +469,7 @@ PATHS = {
     "Winograd": Path(
         planned(lambda x: conv(x, 3), IMAGE),
         calls(winograd.compute_tile),
-        answering(winograd, "chosen", 0),
+        answering(direct, "suits_winograd", 0),
     ),
     "native FFT": Path(
         planned(lambda x: F.stft(x, normal(400), 160), (1, "samples", 1)),
@@ -516,7 +516,7 @@ PATHS = {
     "growth in place": Path(
         planned(attend_to_cache, *CACHE, carry=(("x1", "y0"),)),
         lambda plan: len(plan.growths) == 1 and len(plan.steps[0].launches) == 1,
-        answering(planner, "growths_of", []),
+        answering(planner, "grow_in_place", []),
     ),
     "native loops": Path(
         planned(scan, (5, 8)), has_no_python, replacing(backend.CpuBackend, "control", None)

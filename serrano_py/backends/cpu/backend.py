@@ -59,7 +59,7 @@ from serrano_py.operators.reductions import (
     CumSumOperator,
 )
 from serrano_py.operators.requirements import AssertOperator
-from serrano_py.operators.rounding import RoundRowsOperator
+from serrano_py.operators.rounding import INT8_LIMIT, RoundRowsOperator
 from serrano_py.operators.signals import ConvolveOperator, DFTOperator, STFTOperator
 from serrano_py.operators.trees import TreeEnsembleOperator
 from serrano_py.operators.windows import FoldOperator, UnfoldOperator
@@ -84,7 +84,9 @@ class CpuBackend:
     def rounding_for(self, precision: Precision) -> Rounding:
         if precision == "bfloat16" and not dots.has_fast_bfloat16(self.target):
             return Rounding()
-        return Rounding(precision, dots.SMALL_FACTOR if dots.prefers_small(self.target) else 127)
+        return Rounding(
+            precision, dots.SMALL_FACTOR if dots.prefers_small(self.target) else INT8_LIMIT
+        )
 
     def supports(self, dtype: DType) -> bool:
         return dtype in CPU_TYPES

@@ -38,11 +38,9 @@ from serrano_py.core.dtypes import BOOL, INT64, DType
 from serrano_py.core.faults import Fault
 from serrano_py.core.host import ARRAY_DATA_OFFSET
 from serrano_py.core.sizes import Dim, Size, apply
-from serrano_py.plan.steps import KernelLaunch, SharedLaunch, View, Word
+from serrano_py.plan.steps import MOST_SHARED_ROWS, KernelLaunch, SharedLaunch, View, Word
 from serrano_py.scalar.numpy_form import LARGEST_INDEX
 
-#: A run with more rows than this keeps the processor busy while the next weights arrive.
-MOST_SHARED_ROWS = 64
 #: A smaller weight is read sooner than runs can meet.
 _LEAST_SHARED_BYTES = 32 << 10
 

@@ -91,7 +91,11 @@ def reduction(trace: Trace, node: Node[Reduction]) -> Outcome:
 def skip_q(trace: Trace, node: Node[QROperator]) -> Outcome:
     """Forming Q takes longer than finding R. A Q that nothing reads is dropped with its node."""
     op, inputs, _ = node
-    if op.mode != "reduced" or not trace.is_unread(0) or factorizations.suits_kernels(op, inputs):
+    if (
+        op.mode != "reduced"
+        or not trace.provenance.is_unread(0)
+        or factorizations.suits_kernels(op, inputs)
+    ):
         return None
     return [trace.primitive(*node)[0], QROperator("r")(*inputs)]
 

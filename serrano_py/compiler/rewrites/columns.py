@@ -79,4 +79,6 @@ def apply_to_each(trace: Trace, node: Node[FormulaOperator]) -> Outcome:
 
 
 def _columns_of(trace: Trace, x: Symbol) -> Sequence[Symbol]:
-    return trace.columns.get(x, ()) if x.operation and trace.may_redo(x.operation) else ()
+    return (
+        trace.columns.get(x, ()) if x.operation and trace.provenance.may_redo(x.operation) else ()
+    )

@@ -43,7 +43,7 @@ def keep_narrow(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
     wide, *new = node.inputs
     if (cache := before_widening(wide)) is None or not trace.is_feed(cache):
         return None
-    if not trace.returns(cache.dtype):
+    if not trace.provenance.returns(cache.dtype):
         return Declined("the graph does not return the result in the type of the feed")
     return [node.op(cache, *(x.astype(cache.dtype) for x in new)).astype(FLOAT32)]
 
@@ -59,7 +59,7 @@ def round_to_bfloat16(trace: Trace, node: Node[ConcatOperator]) -> Outcome:
     if trace.options.rounding.precision != "int8" or cache.dtype != FLOAT32 or cache.ndim < 3:
         return None
     for x, y in trace.options.carried.items():
-        is_next_value = trace.feeds.get(x) is cache and trace.is_making(y)
+        is_next_value = trace.feeds.get(x) is cache and trace.provenance.is_making(y)
         if is_next_value and not isinstance(x.spec.dims[node.op.axis], int):
             return [node.op(*(each.astype(BFLOAT16) for each in node.inputs)).astype(FLOAT32)]
     return None
@@ -75,7 +75,7 @@ def fuse_into_attention(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
         return None
     a, b = node.inputs
     source, chain = b, list[Operation]()
-    while (made := made_by(source, FormulaOperator, *VIEWS)) and trace.may_redo(made):
+    while (made := made_by(source, FormulaOperator, *VIEWS)) and trace.provenance.may_redo(made):
         source, chain = made.inputs[0], [made, *chain]
     if not _is_cache(trace, source):
         if _combines_a_cache(trace, source):

@@ -11,6 +11,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from serrano_py.compiler.rewrites.matching import Declined, Node, Outcome
+from serrano_py.compiler.winograd import suits_winograd
 from serrano_py.core.dtypes import BFLOAT16, FLOAT32
 from serrano_py.core.operator import Operator
 from serrano_py.graph.symbol import Symbol
@@ -19,7 +20,7 @@ from serrano_py.operators.integer_products import centred_convolution, centred_p
 from serrano_py.operators.linear import MatMulOperator
 from serrano_py.operators.quantization import INT8, UINT8, AllowInt8ActivationsOperator
 from serrano_py.operators.reductions import ReduceMaxOperator
-from serrano_py.operators.rounding import UNSIGNED_ZERO, RoundRowsOperator
+from serrano_py.operators.rounding import INT8_LIMIT, UNSIGNED_ZERO, RoundRowsOperator
 from serrano_py.operators.small_types import UnpackBitsOperator, bits_in
 from serrano_py.operators.windows import Window
 from serrano_py.plan.constants import ConstantExpr, Derived
@@ -31,8 +32,7 @@ if TYPE_CHECKING:
 _SMALLEST, _FEWEST_COLUMNS = 1 << 12, 32
 #: The elements that are rotated together. Fewer would not spread an outlier enough.
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 64
-_LIMIT = 127
-_DEEPEST = (2**31 - 1) // _LIMIT**2  # a longer sum could wrap around
+_DEEPEST = (2**31 - 1) // INT8_LIMIT**2  # a longer sum could wrap around
 
 
 def multiply_in_int8(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
@@ -46,7 +46,7 @@ def multiply_in_int8(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
         return Node(node.op, [a, marked], node.specs)
     if isinstance(block := _block_for(b.spec.dims[0], b.spec.dims[0]), Declined):
         return block
-    rows, of_rows = RoundRowsOperator(UINT8, _LIMIT, block)(a)
+    rows, of_rows = RoundRowsOperator(UINT8, INT8_LIMIT, block)(a)
     columns, of_columns = _rounded_weight(trace, b.T, block)
     sums = centred_product(rows, columns.T, _zero(trace), None)
     return trace.standing_for(node, sums.astype(FLOAT32) * of_columns * of_rows)
@@ -63,7 +63,7 @@ def convolve_in_int8(trace: Trace, node: Node[CorrelateOperator]) -> Outcome:
     dims: Any = w.spec.dims
     if isinstance(block := _block_for(dims[1], math.prod(dims[1:])), Declined):
         return block
-    rounding = RoundRowsOperator(UINT8, _LIMIT, block)
+    rounding = RoundRowsOperator(UINT8, INT8_LIMIT, block)
     pixels, of_pixels = rounding(x)
     if not _is_pointwise(op.window):
         of_pixels = ReduceMaxOperator(range(1, x.ndim), keepdims=True)(of_pixels)
@@ -84,7 +84,7 @@ def multiply_in_bfloat16(trace: Trace, node: Node[MatMulOperator | CorrelateOper
         return None
     if x.spec.dims[-1] % 2 != 0:
         return Declined("the inner axis is odd, and the instruction takes pairs")
-    if isinstance(op, CorrelateOperator) and _suits_winograd(op):
+    if isinstance(op, CorrelateOperator) and suits_winograd(op, w.spec.dims[1], node.dims) != 0:
         return None  # which saves as many multiplications, and rounds nothing
     (y,) = trace.primitive(op, [x.astype(BFLOAT16), w.astype(BFLOAT16)], specs)
     return trace.standing_for(node, y) if isinstance(op, MatMulOperator) else [y]
@@ -126,7 +126,7 @@ def _rounded_weight(trace: Trace, rows: Symbol, block: int) -> tuple[Symbol, Sym
     """
     limit = trace.options.rounding.largest_weight
     rounded, largest = RoundRowsOperator(INT8, limit, block)(rows)
-    return rounded, largest.reshape(-1) * (block / (limit * _LIMIT))
+    return rounded, largest.reshape(-1) * (block / (limit * INT8_LIMIT))
 
 
 def _zero(trace: Trace) -> Symbol:
@@ -136,7 +136,3 @@ def _zero(trace: Trace) -> Symbol:
 def _is_pointwise(window: Window) -> bool:
     """Whether each pixel of the result reads only the pixel in its own place."""
     return window.taps == 1 and max(window.strides) == 1 and not window.pads
-
-
-def _suits_winograd(op: CorrelateOperator) -> bool:
-    return op.window.kernel == (3, 3) and op.window.strides == op.window.dilations == (1, 1)

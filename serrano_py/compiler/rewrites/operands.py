@@ -61,11 +61,11 @@ def _hoisted(trace: Trace, x: Symbol) -> Symbol | Declined | None:
     if made is None or made.inputs[0].spec.dims != x.spec.dims or len(made.outputs) > 1:
         return None
     source, views = behind_views(made.inputs[0])
-    if not views or x in trace.constant_exprs or not trace.may_redo(made):
+    if not views or x in trace.constant_exprs or not trace.provenance.may_redo(made):
         return None
     assert isinstance(made.operator, FormulaOperator)
     if reads_rows(made.operator):
         return Declined("the formula depends on where in its row an element is")
-    with trace.redoing(made):
+    with trace.provenance.redoing(made):
         y = FormulaOperator(made.operator.roots, source.spec.dims)(source)
     return through_views(views, y)

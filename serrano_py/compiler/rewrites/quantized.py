@@ -96,7 +96,7 @@ def _scaled(sums: Symbol, *scales: Symbol | None) -> Symbol:
 def _quantized(trace: Trace, x: Symbol) -> _Quantized | None:
     """What `x` was dequantized from, and perhaps then transposed."""
     made = x.operation
-    if made is None or made in trace.as_written or trace.origins.get(made) in trace.pinned:
+    if made is None or made in trace.as_written or trace.provenance.is_pinned(made):
         return None
     op = made.operator
     if isinstance(op, TransposeOperator):

@@ -56,7 +56,7 @@ def _maker(trace: Trace, x: Symbol) -> Operation | None:
     made = (x if source is None else source).operation
     if made is None or type(made.operator) is not FormulaOperator or len(made.outputs) > 1:
         return None
-    return made if trace.may_redo(made) else None
+    return made if trace.provenance.may_redo(made) else None
 
 
 def _absorbing(node: Node[FormulaOperator], makers: Mapping[Symbol, Operation]) -> Outcome:
@@ -73,7 +73,8 @@ def _absorbing(node: Node[FormulaOperator], makers: Mapping[Symbol, Operation]) 
         x: _formula(made)._on_elements([stored[each] for each in operands[x]])[0]
         for x, made in makers.items()
     }
-    roots, used = renumbered(node.op._on_elements([(stored | computed)[x] for x in node.inputs]))
+    elements = stored | computed
+    roots, used = renumbered(node.op._on_elements([elements[x] for x in node.inputs]))
     return Node(FormulaOperator(roots, node.dims), [symbols[index] for index in used], node.specs)
 
 

@@ -85,7 +85,7 @@ def _masked(trace: Trace, x: Symbol, is_transposed: bool) -> tuple[Symbol, Symbo
         return None
     element, use = argument(0, x.dtype), argument(1, x.dtype)
     roots, order = renumbered(simplified([where(is_unused(element, use), 0, element)]))
-    if [*map(id, made.operator.roots)] != [*map(id, roots)] or not trace.may_redo(made):
+    if [*map(id, made.operator.roots)] != [*map(id, roots)] or not trace.provenance.may_redo(made):
         return None
     matrix, uses = (made.inputs[order.index(index)] for index in range(2))
     *stack, rows, columns = x.spec.dims

@@ -40,11 +40,11 @@ def push_through(trace: Trace, node: Node[SliceOperator | GatherOperator]) -> Ou
     if any(each.ndim for each in index):
         return Declined("its indices are a tensor, and not one number")
     rows = op(a, *index)
-    with trace.redoing(product):
+    with trace.provenance.redoing(product):
         y: Symbol = rows @ b
     for made in formulas:
         assert isinstance(made.operator, FormulaOperator)
-        with trace.redoing(made):
+        with trace.provenance.redoing(made):
             inputs = [y if each.ndim > 1 else each for each in made.inputs]
             (y,) = trace.add(FormulaOperator(made.operator.roots, y.spec.dims), inputs)
     return [y]
@@ -53,7 +53,11 @@ def push_through(trace: Trace, node: Node[SliceOperator | GatherOperator]) -> Ou
 def _chain_from_product(trace: Trace, x: Symbol) -> list[Operation]:
     """A product and the formulas that lead from it to `x`, each with one reader. Else empty."""
     chain: list[Operation] = []
-    while (made := x.operation) and len(chain) <= _MOST_FORMULAS and trace.has_one_reader(made):
+    while (
+        (made := x.operation)
+        and len(chain) <= _MOST_FORMULAS
+        and trace.provenance.has_one_reader(made)
+    ):
         chain.insert(0, made)
         if isinstance(made.operator, MatMulOperator) or x in trace.factors:
             return chain

@@ -34,7 +34,11 @@ _FEWEST_ELEMENTS = 256
 def add_in_place(trace: Trace, node: Node[FormulaOperator]) -> Outcome:
     """x + (zeros, but for a part) is x with that part added to."""
     op, terms, (spec, *others) = node
-    if not trace.is_summing_gradients() or others or [x.spec for x in terms] != [spec, spec]:
+    if (
+        not trace.provenance.is_summing_gradients()
+        or others
+        or [x.spec for x in terms] != [spec, spec]
+    ):
         return None
     if not (_is_sum(op) and trace.options.is_for_cpu) or nominal(spec.size) < _FEWEST_ELEMENTS:
         return None
@@ -54,7 +58,7 @@ def _is_sum(op: FormulaOperator) -> bool:
 def _added(trace: Trace, total: Symbol, term: Symbol) -> Symbol | None:
     """The sum as an update of `total`, if `term` is sparse."""
     made = term.operation
-    if made is None or made in trace.as_written or not trace.may_redo(made):
+    if made is None or made in trace.as_written or not trace.provenance.may_redo(made):
         return None
     op = made.operator
     if isinstance(op, UnsliceOperator):

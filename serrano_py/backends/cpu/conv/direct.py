@@ -19,6 +19,7 @@ from serrano_py.backends.cpu.gemm.driver import Gemm, RowBlocking
 from serrano_py.backends.cpu.gemm.operands import PackedB, Stack
 from serrano_py.backends.cpu.routines import Emitter
 from serrano_py.backends.cpu.tiling import Strided
+from serrano_py.compiler.winograd import suits_winograd
 from serrano_py.core import sizes
 from serrano_py.core.dtypes import DType
 from serrano_py.core.layout import collapse
@@ -40,7 +41,7 @@ def launch(
     """`operands` are what the `epilogue` writes, and then what it reads."""
     dims, columns, channels = operands[0].dims, w.dims[0] // op.groups, w.dims[1]
     is_wide, is_small = x.dtype.itemsize >= 4, _are_small(w, op.groups, step)
-    by_winograd = winograd.chosen(op, channels, dims) if is_wide else 0
+    by_winograd = suits_winograd(op, channels, dims) if is_wide else 0
     # Winograd's method transforms floats, and small filters would be decoded for too few rows.
     prefers_floats = by_winograd != 0 or is_small != 0
     x, b = formats.prepare(Convolution.of(x, w, op.groups, step, prefers_floats), step)

@@ -23,43 +23,20 @@ from serrano_py.backends.cpu.conv.im2col import Image, is_inside, origins, withi
 from serrano_py.backends.cpu.gemm import driver
 from serrano_py.backends.cpu.gemm.driver import Gemm
 from serrano_py.backends.cpu.gemm.operands import PackedB, Panel, Rows
-from serrano_py.backends.cpu.routines import MOST_SHARED_ROWS, Call, Emitter, Kernel, Routine
+from serrano_py.backends.cpu.routines import Call, Emitter, Kernel, Routine
 from serrano_py.backends.cpu.tiling import Grid, Region, Strided
 from serrano_py.codegen.values import Operand, Pointer, Value
-from serrano_py.core import sizes
+from serrano_py.compiler.winograd import COMPONENTS, TAPS
 from serrano_py.core.dtypes import BOOL, CACHE_LINE
-from serrano_py.core.sizes import Dim, Dims, ceil_divide
-from serrano_py.operators.convolution import Filtering
+from serrano_py.core.sizes import Dims, ceil_divide
 from serrano_py.operators.windows import Slide
 
-_COMPONENTS, _TAPS = 16, 9
 _CENTRE = 5  # the component that all four results of a square are made of
 #: A sum of squares times this overflows unless each number is below 2**44 in float32. Then no sum
 #: of products can overflow, over any number of channels that fits in memory.
 _MARGIN = 2.0**40
 _MOST_SQUARES = 64  # in a tile
 _KC = 64  # channels
-_FEWEST_CHANNELS = 16  # with fewer, the transforms cost more than the products that they save
-
-
-def chosen(op: Filtering, channels: Dim, dims: Dims) -> Dim:
-    """1 if this method is the faster for a result of these `dims`, and else 0."""
-    window = op.window
-    if op.groups > 1 or window.kernel != (3, 3) or {*window.strides, *window.dilations} != {1}:
-        return 0
-    if any(isinstance(n, int) and n < _FEWEST_CHANNELS for n in (channels, dims[-1])):
-        return 0  # whatever the image's size, so that no plan compiles this for nothing
-    return sizes.apply(_pays, *dims[1:], channels, nonnegative=True)
-
-
-def _pays(lines: int, length: int, filters: int, channels: int) -> int:
-    """The two methods round differently, so only one image's size may decide between them.
-
-    An image that is small enough for continuous batching is left to the driver, which does that.
-    """
-    products = _COMPONENTS * -(-lines // 2) * -(-length // 2)
-    is_large = lines * length > MOST_SHARED_ROWS and min(filters, channels) >= _FEWEST_CHANNELS
-    return int(is_large and 3 * products <= 2 * _TAPS * lines * length)
 
 
 def launch(
@@ -71,17 +48,17 @@ def launch(
     squares, columns = dims[0] * ceil_divide(dims[1], 2) * ceil_divide(dims[2], 2), dims[3]
     height = tiling.block_length(squares, _MOST_SQUARES, tile.mr // 2)
     # The sums of the widest tile fill half of the L2 cache.
-    widest = step.target.l2_bytes // (2 * _COMPONENTS * _MOST_SQUARES * tile.dtype.itemsize)
-    grain, work = tiling.WINOGRAD_FILTERS._replace(longest=widest), _COMPONENTS * height * channels
+    widest = step.target.l2_bytes // (2 * COMPONENTS * _MOST_SQUARES * tile.dtype.itemsize)
+    grain, work = tiling.WINOGRAD_FILTERS._replace(longest=widest), COMPONENTS * height * channels
     width = tiling.split(grain, columns, work, tile.nr, ceil_divide(squares, height))
     grid, kc = Grid(squares, columns, height, width), tiling.block_length(channels, _KC, tile.lanes)
     matrices = height * (width + kc) + kc * tile.nr + 3 * CACHE_LINE
-    scratch = _COMPONENTS * matrices + kc + height * (6 * width + 2 * direct.a.buffer_pitch)
+    scratch = COMPONENTS * matrices + kc + height * (6 * width + 2 * direct.a.buffer_pitch)
     call = Call(
         compute_tile, image=image, slides=slides, b=direct.b._replace(depth=channels, kc=kc),
         grid=grid, directly=Call(sum_directly, gemm=direct), epilogue=direct.epilogue,
     )  # fmt: skip
-    cost = squares * columns * (_COMPONENTS * channels // tile.lanes + epilogue_cost) // 2
+    cost = squares * columns * (COMPONENTS * channels // tile.lanes + epilogue_cost) // 2
     step.launch(call, tiles=grid.tiles, scratch=scratch * tile.dtype.itemsize, cost=cost)
 
 
@@ -105,14 +82,14 @@ class _Matrices:
 
     @property
     def end(self) -> Pointer:
-        return self[_COMPONENTS]
+        return self[COMPONENTS]
 
     def __getitem__(self, component: Operand) -> Pointer:
         return self.data + self.spacing * component
 
     def elements(self, row: Value, column: Value) -> list[Pointer]:
         first = self.data + (row * self.pitch + column)
-        steps = [self.spacing] * (_COMPONENTS - 1)
+        steps = [self.spacing] * (COMPONENTS - 1)
         return list(itertools.accumulate(steps, Pointer.__add__, initial=first))
 
 
@@ -142,9 +119,9 @@ def compute_tile(
                 _transform_pixels(k, under, depth, image.strides[0], pixels, row + offset)
         for column, panel in driver.panels_in(k, b, weights, tile.width, first, depth):
             _transform_filters(k, panel.start, between_taps, depth * b.tile.nr, filters)
-            for each in k.range(0, _COMPONENTS):
+            for each in k.range(0, COMPONENTS):
                 # Each of the first nine products prefetches one tap of the next block.
-                upcoming = panel.upcoming + k.minimum(each, _TAPS - 1) * between_taps
+                upcoming = panel.upcoming + k.minimum(each, TAPS - 1) * between_taps
                 b.microkernel(
                     Rows(pixels[each], b.kc, tile.height),
                     Panel(filters[each], depth, first, upcoming),
@@ -192,7 +169,7 @@ def _transform_filters(
 ) -> None:
     lanes = k.target.lanes(panel.dtype)
     for element in k.range(0, size, lanes):
-        taps = [(panel + (element + tap * between_taps)).load(lanes) for tap in range(_TAPS)]
+        taps = [(panel + (element + tap * between_taps)).load(lanes) for tap in range(TAPS)]
         _store(_of_filter, taps, target.elements(k.size(0), element))
 
 

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import serrano_py as sr
 from serrano_py import functions as F
-from serrano_py.backends.cpu.conv import winograd
+from serrano_py.compiler.winograd import suits_winograd
 from serrano_py.operators.convolution import CorrelateOperator
 from serrano_py.operators.windows import Window
 from tests.compiler.checking import assert_same, model_of, normal, run
@@ -34,7 +34,7 @@ def convolution(channels, filters, dtype="float32", workers=2):
 
 def is_chosen(x, w):
     dims = (len(x), x.shape[2] + 1, x.shape[3] - 1, len(w))
-    return winograd.chosen(CorrelateOperator(Window.of((3, 3))), x.shape[1], dims)
+    return suits_winograd(CorrelateOperator(Window.of((3, 3))), x.shape[1], dims)
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ from serrano_py.core import sizes
 from serrano_py.core.dtypes import CACHE_LINE, FLOAT32, INT32
 from serrano_py.core.sizes import round_up
 from serrano_py.operators.quantization import INT8
+from serrano_py.operators.rounding import INT8_LIMIT
 from serrano_py.plan.steps import View
 from serrano_py.scalar.expression import Scalar, cast
 
@@ -96,7 +97,7 @@ def quantize_rows(
             inside = k.first_lanes(k.minimum(source.pitch - group * _GROUP, _GROUP), _GROUP)
             x = (source.start + (row * source.pitch + group * _GROUP)).load(_GROUP, inside)
             # Magnitudes are ordered as their bits are, and NaN comes last.
-            scale = elements.across(abs(x).bits_as(INT32), k.maximum).bits_as(FLOAT32) / 127
+            scale = elements.across(abs(x).bits_as(INT32), k.maximum).bits_as(FLOAT32) / INT8_LIMIT
             q = (x / scale).intrinsic("rint").to(INT8)
             header = (target.start + (row * target.pitch + group * _GROUP_WORDS)).retyped(FLOAT32)
             header[0] = scale
