@@ -10,6 +10,7 @@ from serrano_py.compiler import naming
 from serrano_py.compiler.backend import Backend
 from serrano_py.compiler.bodies import NotNativeError
 from serrano_py.compiler.branches import lower_branch
+from serrano_py.compiler.fused import FusedWindowOperator
 from serrano_py.compiler.fusion import FusedNode, fuse
 from serrano_py.compiler.in_place import Residents, are_worth_moving, thin_frame
 from serrano_py.compiler.loops import iterations_of, lower_loop
@@ -227,6 +228,26 @@ class Lowering:
         survivors = self._residents.survivors(view.buffer, also_read)
         return all(y is not x for y in survivors) and are_worth_moving(survivors, view)
 
+    def _residual_of(self, node: FusedNode, outputs: Sequence[View]) -> Buffer | None:
+        """An image that only the epilogue of a window still reads, which the result may replace.
+
+        Such images are too large for the cache, so this halves the lines that the epilogue fetches.
+        """
+        op = node.operator
+        if not (isinstance(op, FusedWindowOperator) and self.trace.options.is_for_cpu):
+            return None
+        result, *more = outputs
+        if more or result.buffer not in self._writes:
+            return None
+        for index in range(op.count, len(node.inputs)):
+            view, others = self.view(node.inputs[index]), [*node.inputs]
+            del others[index]
+            is_alike = view.layout == result.layout and view.dtype == result.dtype
+            is_spent = not self._residents.survivors(view.buffer, others)
+            if is_alike and is_spent and self._is_writable(view):
+                return view.buffer
+        return None
+
     def _pinned_source(self, node: FusedNode) -> Operation | None:
         last = node.members[-1]
         return self._provenance.origins[last] if self._provenance.is_pinned(last) else None
@@ -333,6 +354,9 @@ class Lowering:
         elif isinstance(op, ScatterOperator):  # whose kernels update their result
             result = self.starting_as(node.outputs[0], node.inputs[0], node.inputs[1:])
             self.compute(op, [result, *map(self.view, node.inputs[1:])], [result])
+        elif target is None and (buffer := self._residual_of(node, outputs)):
+            self._overwrites.add(buffer)
+            self.compute(op, inputs, [self.relocate(node.outputs[0], buffer)])
         else:
             self.compute(op, inputs, outputs)
 

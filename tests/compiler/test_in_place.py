@@ -139,6 +139,35 @@ def test_an_iteration_costs_what_it_writes(body, plans):
         assert not plans[-1].misses
 
 
+def residual_blocks(x, conv):
+    """Each of its results, with how many convolutions may write over what they add."""
+    skip = conv(x)
+    yield conv(np.maximum(conv(conv(skip)) + skip, 0)), 1
+    yield conv(conv(skip) + skip), 0  # the window reads it too
+    yield conv(conv(conv(skip)) + skip) * skip, 1  # only the last to read it
+    yield conv(conv(conv(skip)) + skip + skip[..., ::-1]), 0
+    yield conv(conv(conv(x)) + x), 0  # a feed
+
+
+@pytest.mark.parametrize("case", range(5))
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_convolution_writes_over_a_residual_that_is_spent(case, kernel, plans, three_workers):
+    x, w = normal(2, 24, 19, 21), normal(24, 24, kernel, kernel) / (5 * kernel)
+
+    def by_numpy(x):
+        padded = np.pad(x, [(0, 0)] * 2 + [(kernel // 2,) * 2] * 2)
+        windows = np.lib.stride_tricks.sliding_window_view(padded, w.shape[2:], (2, 3))
+        return np.einsum("ncyxij,fcij->nfyx", windows, w, optimize=True)
+
+    def by_kernels(x):
+        return [*residual_blocks(x, lambda x: F.conv2d(x, w, padding=kernel // 2))][case][0]
+
+    expected, count = [*residual_blocks(x, by_numpy)][case]
+    model = model_of(by_kernels, x, scheduler=three_workers)
+    assert_same(run(model, x), expected, 1e-9)
+    assert sum(bool(step.overwrites) for step in plans[-1].steps) == count
+
+
 def reading_the_old_value(i, x, y, fixed):
     return branch(i, x), y + x
 

@@ -44,7 +44,7 @@ INLINE_ITERATIONS = Grain(most=1_000_000)
 #: The columns of a product, in multiply-adds.
 GEMM_COLUMNS = Grain(most=12_000_000, least=250_000, per_worker=8, longest=384)
 #: A convolution's filters. Each tile gathers its patches anew, so the tiles are fewer and wider.
-CONV_FILTERS = Grain(most=45_000_000, least=500_000, per_worker=4, longest=512)
+CONV_FILTERS = Grain(most=45_000_000, least=500_000, per_worker=2, longest=512)
 #: Its output pixels, if the filters are so few that the image is what comes from memory.
 CONV_PIXELS = Grain(most=11_000_000, per_worker=4, longest=1920, shortest=108)
 #: The filters under Winograd's method, in which each tile transforms its pixels anew.

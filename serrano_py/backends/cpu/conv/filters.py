@@ -27,6 +27,9 @@ _L1_SHARE = 5 / 8
 class Convolution(Product):
     """The product of the patches of the image `a` and the filters `b`, with a batch of groups."""
 
+    #: Pixels are many, and filters mostly a power of two, which three vectors do not divide.
+    most_vectors = 4
+
     @staticmethod
     def of(x: View, w: View, groups: int, step: Emitter, prefers_floats: bool) -> Convolution:
         if (weight := step.expression_of(w)) is not None:

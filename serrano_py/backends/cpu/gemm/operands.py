@@ -37,11 +37,11 @@ class RegisterTile:
         return RegisterTile(dtype, target.lanes(dtype), vectors, mr)
 
     @staticmethod
-    def best(target: Target, dtype: DType, columns: Dim) -> RegisterTile:
+    def best(target: Target, dtype: DType, columns: Dim, widest: int = 3) -> RegisterTile:
         """The one that gets through this many columns soonest, padding included."""
-        tiles = [RegisterTile.of(target, dtype, vectors) for vectors in (3, 2, 1)]
         if not isinstance(columns, int):
-            return tiles[0]
+            return RegisterTile.of(target, dtype)
+        tiles = [RegisterTile.of(target, dtype, vectors) for vectors in range(widest, 0, -1)]
         return min(tiles, key=lambda tile: -(-columns // tile.nr) * tile.nr * tile.slowness)
 
     @property

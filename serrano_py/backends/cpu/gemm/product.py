@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from serrano_py.backends.cpu.gemm import packing
 from serrano_py.backends.cpu.gemm.operands import RegisterTile, Stack
@@ -29,6 +30,8 @@ class Product:
     columns: Dim
     #: Whether plain floats are so much faster here that a format which only saves memory declines.
     prefers_floats: bool = False
+    #: The widest register tile. With four vectors it has six rows, and eight rows take two passes.
+    most_vectors: ClassVar[int] = 3
 
     def kc(self, tile: RegisterTile, preferred: Dim, step: Emitter) -> Dim:
         """The KC that a format must use, given the one that it would choose."""
