@@ -8,6 +8,7 @@ a node that a delegate watches, or that has effects, stays a step of its own, as
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -91,12 +92,6 @@ class Provenance:
         """Whether the work of `operation` may be added again in another form."""
         return self.pin is None and operation in self.origins and not self.is_pinned(operation)
 
-    def has_one_reader(self, operation: Operation) -> bool:
-        """Whether redoing the work of `operation` for one reader leaves it with none."""
-        return self.may_redo(operation) and (
-            sum(self._readers[y] for y in self.origins[operation].outputs) == 1
-        )
-
     # Questions about the node in hand.
 
     def returns(self, dtype: DType) -> bool:
@@ -105,6 +100,19 @@ class Provenance:
             return False
         returned = (y.dtype for y in self.origin.outputs if y in self._results)
         return dtype in returned and any(y.dtype == dtype for y in self._innermost.outputs)
+
+    def read_only_by_origin(self, most: int) -> set[Operation]:
+        """The nodes of the segment that are there only for `origin`: the nearest `most` of them.
+
+        They are found as dead code is, by counting down each value's readers as if it were removed.
+        """
+        found, gone = [] if self.origin is None else [self.origin], Counter[Symbol]()
+        for reader in itertools.islice(found, most):  # which grows meanwhile
+            for x in reader.inputs:
+                gone[x] += 1
+                if x.operation and all(gone[y] == self._readers[y] for y in x.operation.outputs):
+                    found.append(x.operation)
+        return set(found[1:])
 
     def is_making(self, source: Symbol) -> bool:
         """Whether it is, or is part of, the one that makes `source` in the graph."""

@@ -21,7 +21,6 @@ from serrano_py.compiler.measures import Measures
 from serrano_py.compiler.primitives import can_refuse
 from serrano_py.compiler.provenance import Provenance
 from serrano_py.compiler.rewrites import strings
-from serrano_py.compiler.rewrites.matching import Node
 from serrano_py.core import inference, settings
 from serrano_py.core.array_keys import array_key
 from serrano_py.core.assumptions import Assumptions
@@ -89,8 +88,6 @@ class Trace(Graph):
         self.narrow_types: dict[Symbol, DType] = {}
         #: Formulas of keys or values, which attention may apply as it reads those.
         self.prologues: set[Symbol] = set()
-        #: The factors of each product that has been rewritten for less precision, by its result.
-        self.factors: dict[Symbol, Sequence[Symbol]] = {}
         #: The columns of each value that only interleaves a few.
         self.columns: dict[Symbol, Sequence[Symbol]] = {}
         #: The speed paths that were declined, here or by a later pass, in order.
@@ -266,11 +263,6 @@ class Trace(Graph):
         source = names.namesake if operation is None else names.named_after.get(operation)
         if source is not None:
             self.misses[Miss(path, reason, source.name)] = None
-
-    def standing_for(self, product: Node[Operator], y: Symbol) -> list[Symbol]:
-        """`y` as the result of `product`, which a later rewrite may want to make again."""
-        self.factors[y] = product.inputs
-        return [y]
 
     def is_feed(self, x: Symbol) -> bool:
         return x.operation is None and x not in self.constant_exprs and x not in self.volatile

@@ -49,7 +49,7 @@ def multiply_in_int8(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
     rows, of_rows = RoundRowsOperator(UINT8, INT8_LIMIT, block)(a)
     columns, of_columns = _rounded_weight(trace, b.T, block)
     sums = centred_product(rows, columns.T, _zero(trace), None)
-    return trace.standing_for(node, sums.astype(FLOAT32) * of_columns * of_rows)
+    return [sums.astype(FLOAT32) * of_columns * of_rows]
 
 
 def convolve_in_int8(trace: Trace, node: Node[CorrelateOperator]) -> Outcome:
@@ -86,8 +86,7 @@ def multiply_in_bfloat16(trace: Trace, node: Node[MatMulOperator | CorrelateOper
         return Declined("the inner axis is odd, and the instruction takes pairs")
     if isinstance(op, CorrelateOperator) and suits_winograd(op, w.spec.dims[1], node.dims) != 0:
         return None  # which saves as many multiplications, and rounds nothing
-    (y,) = trace.primitive(op, [x.astype(BFLOAT16), w.astype(BFLOAT16)], specs)
-    return trace.standing_for(node, y) if isinstance(op, MatMulOperator) else [y]
+    return trace.primitive(op, [x.astype(BFLOAT16), w.astype(BFLOAT16)], specs)
 
 
 def _is_worth_rounding(trace: Trace, node: Node[Operator]) -> bool:

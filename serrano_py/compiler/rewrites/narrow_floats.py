@@ -49,7 +49,7 @@ def multiply_narrow(trace: Trace, node: Node[MatMulOperator]) -> Outcome:
         if (narrow := _narrow_factor(trace, x)) is None:
             return None
         factors.append(narrow)
-    return trace.standing_for(node, *trace.primitive(node.op, factors, node.specs))
+    return trace.primitive(node.op, factors, node.specs)
 
 
 def _narrow_factor(trace: Trace, x: Symbol) -> Symbol | None:
