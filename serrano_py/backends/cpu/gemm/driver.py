@@ -107,7 +107,7 @@ def launch(step: Emitter, gemm: Gemm, rows: RowBlocking, grain: Grain, epilogue_
     if gemm.batch and not gemm.side_by_side:
         step.missed("batching", "the rows of the left side are not evenly spaced in memory")
     else:
-        grid = Grid(1, gemm.n, 1, _width(gemm, tiling.GEMM_COLUMNS, _LIKELY_BATCH_ROWS, count))
+        grid = Grid(1, gemm.n, 1, _width(gemm, tiling.SHARED_COLUMNS, _LIKELY_BATCH_ROWS, count))
         step.share(
             Call(compute_shared_tile, gemm=gemm, grid=grid),
             weight=b.panels.data,
