@@ -200,19 +200,24 @@ def pack(
     # A transposed source is read along its columns, and transposed in registers a square at a time.
     done_rows, done_columns = k.variable(0), k.variable(0)
     with k.when((down == 1) & (across != 1)):
-        done_rows.value, done_columns.value = rows & -lanes, columns & -lanes
-        for column in k.range(0, done_columns.value, lanes):
+        # Where the padding has room, zeros fill up the last square, as for a short text's keys.
+        filled = k.minimum(columns + lanes - 1, width) & -lanes
+        done_rows.value, zeros = rows & -lanes, k.constant(0, root.dtype, lanes)
+        for column in k.range(0, filled, lanes):
             for row in k.range(0, done_rows.value, lanes):
-                square = [load((column + i) * across + row) for i in range(lanes)]
+                square = [
+                    k.select(i < columns, load(k.minimum(i, columns - 1) * across + row), zeros)
+                    for i in map(column.__add__, range(lanes))
+                ]
                 for i, vector in enumerate(transposed(square)):
                     (end + ((row + i) * pitch + column)).store(vector)
         # The columns that are left, such as the three of an RGB image, are read in vectors too.
-        for column in k.range(done_columns.value, columns):
+        for column in k.range(filled, columns):
             for row in k.range(0, done_rows.value, lanes):
                 vector = load(column * across + row)
                 for i in range(lanes):
                     end[(row + i) * pitch + column] = vector.lane(i)
-        done_columns.value = columns
+        done_columns.value = k.maximum(filled, columns)
     for row in k.range(k.select(done_columns.value == width, done_rows.value, 0), rows):
         line: Pointer = end + row * pitch
         done = k.variable(k.select(row < done_rows.value, done_columns.value, 0))
@@ -222,8 +227,8 @@ def pack(
                 (line + column).store(load(row * down + column))
         for column in k.range(done.value, columns):
             line[column] = converted(start[row * down + column * across])
-        for column in k.range(columns, width):
-            line[column] = 0
+        for column, mask in k.vectors(width - (first := k.maximum(done.value, columns)), lanes):
+            (line + (first + column)).store(k.constant(0, root.dtype, lanes), mask)
 
 
 @dataclass(frozen=True)
