@@ -17,7 +17,7 @@ _PATH = "growth in place"
 
 
 def grow_in_place(segment: Segment, handed_on: Sequence[Symbol], trace: Trace) -> list[Growth]:
-    """Arrange this for each carried input whose next value is itself with more along one axis.
+    """A `Growth` for each carried input whose next value is itself with more along one axis.
 
     Where the trace has `widen(concat(narrow(fed), new))`, the value is stored narrow. Those two
     casts are then dropped: the trace is changed to be fed and to give the narrow values.

@@ -198,14 +198,7 @@ class Lowering:
 
     def donate(self, symbols: Sequence[Symbol]) -> set[Buffer]:
         """The buffers of those of the node's inputs, the `symbols`, that its body may overwrite."""
-        donated = {
-            self.view(x).buffer
-            for index, x in enumerate(symbols)
-            if self._is_writable(view := self.view(x))
-            and not self._residents.survivors(
-                view.buffer, [*symbols[:index], *symbols[index + 1 :]]
-            )
-        }
+        donated = {self.view(x).buffer for n, x in enumerate(symbols) if self._is_spent(symbols, n)}
         self._overwrites |= donated
         return donated
 
@@ -222,6 +215,11 @@ class Lowering:
         is_own = view.buffer.home is Home.ARENA and view.buffer in self._writers
         return view.fills_buffer and (is_own or view.buffer in self._donated)
 
+    def _is_spent(self, inputs: Sequence[Symbol], index: int) -> bool:
+        """Whether the node in hand may overwrite this one of its `inputs`, once it has read it."""
+        view, others = self.view(inputs[index]), [*inputs[:index], *inputs[index + 1 :]]
+        return self._is_writable(view) and not self._residents.survivors(view.buffer, others)
+
     def _can_take_over(self, x: Symbol, also_read: Sequence[Symbol] = ()) -> bool:
         if not self._is_writable(view := self.view(x)):
             return False
@@ -231,7 +229,7 @@ class Lowering:
     def _residual_of(self, node: FusedNode, outputs: Sequence[View]) -> Buffer | None:
         """An image that only the epilogue of a window still reads, which the result may replace.
 
-        Such images are too large for the cache, so this halves the lines that the epilogue fetches.
+        The epilogue then writes to cache lines that it has just fetched, and not to as many others.
         """
         op = node.operator
         if not (isinstance(op, FusedWindowOperator) and self.trace.options.is_for_cpu):
@@ -239,12 +237,9 @@ class Lowering:
         result, *more = outputs
         if more or result.buffer not in self._writes:
             return None
-        for index in range(op.count, len(node.inputs)):
-            view, others = self.view(node.inputs[index]), [*node.inputs]
-            del others[index]
+        for index, view in enumerate(map(self.view, node.inputs)):
             is_alike = view.layout == result.layout and view.dtype == result.dtype
-            is_spent = not self._residents.survivors(view.buffer, others)
-            if is_alike and is_spent and self._is_writable(view):
+            if index >= op.count and is_alike and self._is_spent(node.inputs, index):
                 return view.buffer
         return None
 

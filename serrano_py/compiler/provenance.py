@@ -21,7 +21,7 @@ from serrano_py.plan.segment import Segment
 
 
 class Provenance:
-    """That of one trace."""
+    """A trace keeps this up to date as it replays its segment."""
 
     def __init__(self) -> None:
         #: The node of the segment that each node of the trace stems from.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from serrano_py.onnx_io.files import Source
 
 #: Keywords of ONNX Runtime's constructor that only steer its own optimizer and providers.
 _IGNORED_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
+_LOAD_KEYWORDS = {"operators", *(field.name for field in dataclasses.fields(ModelOptions))}
 
 
 class InferenceSession:
@@ -43,6 +45,10 @@ class InferenceSession:
         if not hasattr(self._sess_options, "get_session_config_entry"):
             raise InputError(f"`sess_options` is a SessionOptions or None, not {sess_options!r}.")
         options = {key: value for key, value in options.items() if key not in _IGNORED_KEYWORDS}
+        if unknown := options.keys() - _LOAD_KEYWORDS:
+            raise TypeError(
+                f"InferenceSession() got an unexpected keyword argument {unknown.pop()!r}"
+            )
         self._mode = options.get("mode", ComputationMode.AUTO)
         self._provider = chosen_provider(
             providers, provider_options, self._sess_options, self._mode

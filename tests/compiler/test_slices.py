@@ -1,4 +1,4 @@
-"""A slice of rows goes up through all that treats rows alike, and nothing is computed twice."""
+"""A slice of rows goes up through all that treats rows alike, unless the other rows are read."""
 
 import numpy as np
 import pytest
@@ -78,6 +78,21 @@ def test_rows_that_something_else_reads_are_computed_once(reader, is_first, rows
 
     assert_close(run(model_of(function, X), X), function(X), 1e-4)
     assert rows_multiplied == [BATCH * LENGTH] * 10
+
+
+@pytest.mark.parametrize(
+    "reader", [lambda y: tuple(np.split(y, LENGTH, 1)), lambda y: np.roll(y, 3, 1)]
+)
+def test_one_node_that_takes_several_slices_leaves_the_products_whole(reader, rows_multiplied):
+    assert_close(run(model_of(lambda x: reader(encoder(x)), X), X), reader(encoder(X)), 1e-4)
+    assert rows_multiplied == [BATCH * LENGTH] * 10
+
+
+@pytest.mark.parametrize("rows", [1, "open"])
+@pytest.mark.parametrize("cut", [np.s_[1:], np.s_[:-1], np.s_[1:2]])
+def test_no_rows_of_one(rows, cut):
+    model = model_of(lambda x: (layer_norm(x) @ WEIGHTS[0])[cut], (rows, WIDTH))
+    assert run(model, X[0, :1]).shape == (0, WIDTH)
 
 
 def test_an_index_out_of_range_is_still_refused():

@@ -119,6 +119,8 @@ def test_bad_calls(session, arguments, message):
 def test_a_callback_is_refused_at_the_call(session):
     with pytest.raises(TypeError):
         session.run_async(None, {"x": X}, print, None)
+    with pytest.raises(TypeError, match=r"InferenceSession\(\) .* 'optimise'"):
+        InferenceSession(PAIR, optimise=False)
 
 
 def test_a_terminated_run_does_not_start(session):

@@ -13,12 +13,13 @@ is left without a reader. The slice itself ends up on the values where the two k
 from __future__ import annotations
 
 import heapq
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from serrano_py.compiler.primitives import can_refuse
 from serrano_py.compiler.rewrites.matching import Declined, Node, Outcome, before_regrouping
 from serrano_py.core.operator import Operator
-from serrano_py.core.sizes import Dims, nominal
+from serrano_py.core.sizes import Dims, nominal, product
 from serrano_py.graph.operation import Operation
 from serrano_py.graph.symbol import Symbol
 from serrano_py.operators.elementwise import FormulaOperator
@@ -45,11 +46,17 @@ def push_through(trace: Trace, node: Node[SliceOperator | GatherOperator]) -> Ou
     )
     if any(axis % x.ndim == x.ndim - 1 for axis in axes):
         return None  # columns, as where a Split parts queries, keys and values: all are needed
-    if x.operation is None or 2 * nominal(spec.size) >= nominal(x.spec.size):
+    if x.operation is None or not 0 < 2 * nominal(spec.size) < nominal(x.spec.size):
         return None
-    if isinstance(x.operation.operator, _PRODUCTS) and x.operation.inputs[1].ndim != 2:
+    origin, last = trace.provenance.origin, x.operation
+    if origin is None or not isinstance(origin.operator, SliceOperator | GatherOperator):
+        return None  # a part of a larger node, such as a Split, which may read the other rows too
+    only_for_slice = trace.provenance.read_only_by_origin(_MOST_NODES)
+    if trace.provenance.origins.get(last) not in only_for_slice:
+        return None
+    if isinstance(last.operator, _PRODUCTS) and last.inputs[1].ndim != 2:
         return Declined("the product's right side is a stack of matrices")
-    nodes = _wanted_in_part(trace, x)
+    nodes = _wanted_in_part(trace, last, only_for_slice)
     if not any(isinstance(each.operator, _PRODUCTS) for each in nodes):
         return None  # a formula fuses with its slice as it is
     if any(each.ndim for each in index):
@@ -61,39 +68,44 @@ def push_through(trace: Trace, node: Node[SliceOperator | GatherOperator]) -> Ou
     return [slicer.sliced[x].reshape(spec.dims)]
 
 
-def _wanted_in_part(trace: Trace, x: Symbol) -> list[Operation]:
-    """The nodes of which a slice of the rows of `x` leaves only those rows to compute, in order.
+def _wanted_in_part(
+    trace: Trace, last: Operation, only_for_slice: Container[Operation]
+) -> list[Operation]:
+    """The nodes, up to the `last`, of which only the slice's rows are needed, in order.
 
-    Nodes are visited from the latest back, so each comes after all its readers that matter.
+    They must stem from nodes of the graph that are there `only_for_slice`. The walk goes from the
+    latest node back, so when it comes to one, it has seen all of that one's readers.
     """
-    last, provenance = x.operation, trace.provenance
-    if last is None or not _row_operands(last):
-        return []
-    only_for_slice = provenance.read_only_by_origin(_MOST_NODES)
 
     def can_shrink(made: Operation) -> bool:
+        provenance = trace.provenance
         is_free = provenance.may_redo(made) and provenance.origins[made] in only_for_slice
         is_plain = made not in trace.as_written and made.outputs[0] not in trace.constant_exprs
         return is_free and is_plain and bool(_row_operands(made))
 
-    nodes, queue, seen = [], [-last.position], {last}
-    in_part = {last} if can_shrink(last) else set()  # the others in the queue are wanted whole
+    found, seen, latest_first = [], set[Operation](), list[int]()
+    in_part = set[Operation]()  # of the nodes still to visit, those that no reader wants whole
+
+    def want(made: Operation, is_whole: bool) -> None:
+        if made not in seen:
+            seen.add(made)
+            heapq.heappush(latest_first, -made.position)
+            if can_shrink(made):
+                in_part.add(made)
+        if is_whole:
+            in_part.discard(made)
+
+    want(last, is_whole=False)
     while in_part:
-        made, operands = trace.operations[-heapq.heappop(queue)], []
+        made, by_rows = trace.operations[-heapq.heappop(latest_first)], []
         if made in in_part:
             in_part.remove(made)
-            nodes.append(made)
-            operands = _row_operands(made)
-        for index, each in enumerate(made.inputs):
-            if (maker := each.operation) is None:
-                continue
-            if maker not in seen:
-                seen.add(maker)
-                heapq.heappush(queue, -maker.position)
-                in_part.update([maker] if can_shrink(maker) else [])
-            if index not in operands:
-                in_part.discard(maker)
-    return nodes[::-1]
+            found.append(made)
+            by_rows = _row_operands(made)
+        for index, x in enumerate(made.inputs):
+            if x.operation is not None:
+                want(x.operation, is_whole=index not in by_rows)
+    return found[::-1]
 
 
 def _row_operands(made: Operation) -> list[int]:
@@ -140,7 +152,7 @@ class _Slicer:
         if value in self.sliced:
             return self.sliced[value]
         width = value.spec.dims[-1:]
-        if all(length == 1 for length in value.spec.dims[:-1]):  # one row serves all
+        if value.spec.dims[:-1] != leading and product(value.spec.dims[:-1]) == 1:  # a bias
             return value.reshape(width)
         op, (x, *index), (spec,) = self._node
         spread = BroadcastOperator((*leading, *width))(value).reshape((*x.spec.dims[:-1], *width))

@@ -27,9 +27,6 @@ _L1_SHARE = 5 / 8
 class Convolution(Product):
     """The product of the patches of the image `a` and the filters `b`, with a batch of groups."""
 
-    #: Pixels are many, and filters mostly a power of two, which three vectors do not divide.
-    most_vectors = 4
-
     @staticmethod
     def of(x: View, w: View, groups: int, step: Emitter, prefers_floats: bool) -> Convolution:
         if (weight := step.expression_of(w)) is not None:
@@ -38,6 +35,13 @@ class Convolution(Product):
             weight = narrow if is_narrow else _as_matrices(weight, groups)
         depth, columns = product(w.dims[1:]), w.dims[0] // groups
         return Convolution(x, w, weight, (groups,), depth, columns, prefers_floats)
+
+    def register_tile(self, step: Emitter) -> RegisterTile:
+        """Filters mostly come in powers of two, which four vectors divide and three do not.
+
+        Such a tile has fewer rows. That slows a product of eight rows, but pixels are many.
+        """
+        return RegisterTile.best(step.target, self.a.dtype, self.columns, most_vectors=4)
 
     def kc(self, tile: RegisterTile, preferred: Dim, step: Emitter) -> Dim:
         most = int(_L1_SHARE * step.target.l1_bytes) // (tile.nr * tile.dtype.itemsize)

@@ -19,6 +19,7 @@ from serrano_py.core.sizes import Dim, Dims
 from serrano_py.plan.steps import View
 
 _LARGEST_MR = 8  # each row needs an address register
+_VECTORS = 3  # in a row of the usual register tile
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,19 @@ class RegisterTile:
     mr: int
 
     @staticmethod
-    def of(target: Target, dtype: DType, vectors: int = 3) -> RegisterTile:
+    def of(target: Target, dtype: DType, vectors: int = _VECTORS) -> RegisterTile:
         """The tallest that leaves registers for one row of B and one element of A."""
         mr = min(_LARGEST_MR, (target.vector_registers - vectors - 1) // vectors)
         return RegisterTile(dtype, target.lanes(dtype), vectors, mr)
 
     @staticmethod
-    def best(target: Target, dtype: DType, columns: Dim, widest: int = 3) -> RegisterTile:
+    def best(
+        target: Target, dtype: DType, columns: Dim, most_vectors: int = _VECTORS
+    ) -> RegisterTile:
         """The one that gets through this many columns soonest, padding included."""
         if not isinstance(columns, int):
             return RegisterTile.of(target, dtype)
-        tiles = [RegisterTile.of(target, dtype, vectors) for vectors in range(widest, 0, -1)]
+        tiles = [RegisterTile.of(target, dtype, vectors) for vectors in range(most_vectors, 0, -1)]
         return min(tiles, key=lambda tile: -(-columns // tile.nr) * tile.nr * tile.slowness)
 
     @property

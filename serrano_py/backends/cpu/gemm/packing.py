@@ -206,8 +206,8 @@ def pack(
         for column in k.range(0, filled, lanes):
             for row in k.range(0, done_rows.value, lanes):
                 square = [
-                    k.select(i < columns, load(k.minimum(i, columns - 1) * across + row), zeros)
-                    for i in map(column.__add__, range(lanes))
+                    k.select(j < columns, load(k.minimum(j, columns - 1) * across + row), zeros)
+                    for j in (column + i for i in range(lanes))
                 ]
                 for i, vector in enumerate(transposed(square)):
                     (end + ((row + i) * pitch + column)).store(vector)

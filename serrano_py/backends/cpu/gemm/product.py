@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from serrano_py.backends.cpu.gemm import packing
 from serrano_py.backends.cpu.gemm.operands import RegisterTile, Stack
@@ -30,8 +29,10 @@ class Product:
     columns: Dim
     #: Whether plain floats are so much faster here that a format which only saves memory declines.
     prefers_floats: bool = False
-    #: The widest register tile. With four vectors it has six rows, and eight rows take two passes.
-    most_vectors: ClassVar[int] = 3
+
+    def register_tile(self, step: Emitter) -> RegisterTile:
+        """That of every format which multiplies in the type of A, so that all sum in one order."""
+        return RegisterTile.best(step.target, self.a.dtype, self.columns)
 
     def kc(self, tile: RegisterTile, preferred: Dim, step: Emitter) -> Dim:
         """The KC that a format must use, given the one that it would choose."""

@@ -43,7 +43,7 @@ def prepare(product: Product, step: Emitter) -> tuple[View, PackedB] | None:
         if expr is not None and is_stored_narrow(expr):
             step.missed("narrow weights", "it is not a float32 matrix scaled by blocks of a column")
         return None
-    tile, depth = RegisterTile.best(step.target, FLOAT32, product.columns), product.depth
+    tile, depth = product.register_tile(step), product.depth
     row_bytes = tile.nr * FLOAT32.itemsize
     kc = product.kc(tile, int(_L1_SHARE * step.target.l1_bytes) // row_bytes // 32 * 32, step)
     panels, blocks = weight.packed(tile.nr, len(product.batch))

@@ -20,7 +20,7 @@ _L2_SHARE = 15 / 16
 
 def prepare(product: Product, step: Emitter) -> tuple[View, PackedB]:
     a, b, depth = product.a, product.b, product.depth
-    tile = RegisterTile.best(step.target, a.dtype, product.columns, product.most_vectors)
+    tile = product.register_tile(step)
     kc = kc_for(depth, tile, step)
     # A loop finds a small weight in the cache, where prefetching it only takes time.
     is_cached = step.is_in_loop and isinstance(b.size, int) and b.size <= _room(tile, step)
