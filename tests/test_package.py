@@ -26,7 +26,7 @@ def statically_bound(tree):
         match node:
             case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
                 yield from (alias.asname or alias.name for alias in aliases)
-            case ast.If(test=ast.Name(id="TYPE_CHECKING")):
+            case ast.If(test=ast.Name(id="TYPE_CHECKING")) | ast.With():
                 yield from statically_bound(node)
             case ast.ClassDef(name=name) | ast.FunctionDef(name=name):
                 yield name
