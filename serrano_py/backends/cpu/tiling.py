@@ -42,7 +42,7 @@ STREAM = Grain(most=60_000)
 #: The iterations that the head of a loop runs inline, in cycles.
 INLINE_ITERATIONS = Grain(most=1_000_000)
 #: The columns of a product, in multiply-adds.
-GEMM_COLUMNS = Grain(most=24_000_000, least=250_000, per_worker=4, longest=384)
+GEMM_COLUMNS = Grain(most=45_000_000, least=250_000, per_worker=4, longest=384)
 #: Those of a product that a batch shares. Each tile fetches every member's rows, from whichever
 #: core wrote them, and calls every member's epilogue.
 SHARED_COLUMNS = Grain(most=12_000_000, least=250_000, per_worker=2, longest=384)
